@@ -1,0 +1,88 @@
+"""Build the benchmark's data. It is seeded, so every build gives the same values.
+
+python datasets/synthetic.py DIR [FILES [ROWS_PER_FILE]]
+"""
+
+import sys
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+FEATURES = [
+    "normal",
+    "heavy",
+    "offset",
+    "trend",
+    "sparse",
+    "price",
+    "gaps",
+    "f32",
+    "clicks",
+    "bytes",
+]
+MILLION = 1_000_000
+
+
+def features(index: int, rows: int) -> pa.Table:
+    """An id, ten numeric columns that are each hard in their own way, and two categories."""
+    random = np.random.default_rng([7, index])
+
+    def categories(names: str) -> pa.Array:
+        return pa.array(names.split()).take(random.integers(0, len(names.split()), rows))
+
+    columns = {"id": index * rows + np.arange(rows)}
+    columns["normal"] = random.normal(50, 10, rows)
+    columns["heavy"] = random.lognormal(0, 2, rows)
+    columns["offset"] = random.normal(0, 1, rows) + 1e9  # Defeats a sum of squares.
+    columns["trend"] = np.sort(random.random(rows)) + index  # No file is a fair sample.
+    is_zero = random.random(rows) < 0.8
+    columns["sparse"] = np.where(is_zero, 0, random.lognormal(0, 1, rows))
+    columns["price"] = random.gamma(2, 12, rows).round(2)  # Thousands of short runs of ties.
+    columns["gaps"] = pa.array(random.normal(0, 3, rows), mask=random.random(rows) < 0.1)
+    columns["f32"] = random.standard_t(3, rows).astype(np.float32)
+    columns["clicks"] = random.poisson(2, rows).astype(np.int32)
+    columns["bytes"] = random.integers(0, 2**40, rows)
+    columns["country"] = categories("US DE FR BR IN JP GB MX")
+    columns["device"] = categories("phone desktop tablet")
+    return pa.table(columns)
+
+
+def _write(table: pa.Table, path: Path, row_group_size: int = 250_000) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    pq.write_table(table, path, row_group_size=row_group_size)
+
+
+def lake(root: Path, files: int = 20, rows: int = MILLION) -> None:
+    for index in range(files):
+        _write(features(index, rows), root / f"day={index // 2:03d}" / f"part-{index}.parquet")
+
+
+def one_row_group(root: Path, millions: int = 20) -> None:
+    table = pa.concat_tables(features(index, MILLION) for index in range(millions))
+    _write(table, root / "part-0.parquet", row_group_size=len(table))
+
+
+def wide(root: Path, columns: int = 2_000, rows: int = 100_000) -> None:
+    random = np.random.default_rng(11)
+    table = pa.table({f"c{number}": random.normal(number, 1, rows) for number in range(columns)})
+    _write(table, root / "part-0.parquet")
+
+
+def keyed(root: Path, files: int = 20, rows: int = MILLION) -> None:
+    """The ten features beside 10,000 stores, 100,000 sensors and 5 million users."""
+    users = files * rows // 4
+    for index in range(files):
+        random = np.random.default_rng([13, index])
+        table = features(index, rows).select(FEATURES)
+        table = table.append_column("store", [random.integers(0, 10_000, rows)])
+        table = table.append_column("sensor", [random.integers(0, 100_000, rows)])
+        # Every user occurs, and the order is scrambled.
+        numbers = (index * rows + np.arange(rows)) * 2_654_435_761 % users
+        names = np.char.add("user-", np.char.zfill(numbers.astype(str), 9))
+        _write(table.append_column("user", [names]), root / f"part-{index:02d}.parquet")
+
+
+if __name__ == "__main__":
+    lake(Path(sys.argv[1]), *map(int, sys.argv[2:]))

@@ -1,0 +1,125 @@
+"""Reading ranks and values off a digest's centroids. Every array here has one row a slot."""
+
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from streamscale.accumulators.centroids import Centroids
+from streamscale.accumulators.sample import PerSlot
+from streamscale.accumulators.segments import Array, bisect, offsets_of, order_within
+
+
+class Estimate(NamedTuple):
+    """Quantiles and, for each, a bound on its error in rank: 0 where it equals NumPy's."""
+
+    values: PerSlot
+    rank_errors: PerSlot
+
+
+def neighbouring_ranks(counts: Array, q: Array) -> tuple[Array, Array, Array]:
+    """The two ranks that a linear quantile lies between, and how far from the first."""
+    position = np.maximum(counts - 1, 0) * q
+    below = np.floor(position).astype(np.int64)
+    return below, np.ceil(position).astype(np.int64), position - below
+
+
+@np.errstate(over="ignore", invalid="ignore")
+def interpolate(start: Array, stop: Array, share: Array) -> Array:
+    """NumPy's own formula for quantiles, so that the last bit agrees."""
+    gap = stop - start
+    return np.asarray(np.where(share < 0.5, start + gap * share, stop - gap * (1 - share)))
+
+
+class _Envelope:
+    """The data as it would be if each centroid's values all lay at its low, or at its high."""
+
+    def __init__(self, ends: Array, centroids: Centroids) -> None:
+        order = order_within(ends, centroids.slot_of_each())
+        self.ends, self.offsets = ends.take(order), centroids.offsets
+        self.ranks = offsets_of(centroids.weights.take(order))
+        self.first = self.ranks[self.offsets[:-1], None]
+
+    def value_at(self, rank: Array) -> Array:
+        holder = np.searchsorted(self.ranks, self.first + rank, "right") - 1
+        return _take(self.ends, holder)
+
+    def count(self, value: Array, side: Literal["left", "right"]) -> Array:
+        counts: Array = self.ranks[bisect(self.ends, self.offsets, value, side)] - self.first
+        return counts
+
+
+class OrderStatistics:
+    """Estimates interpolate between centroids; the two envelopes bound the truth."""
+
+    def __init__(self, centroids: Centroids) -> None:
+        self.centroids = centroids
+        self.ranks = offsets_of(centroids.weights)
+        self.start, self.stop = centroids.offsets[:-1, None], centroids.offsets[1:, None]
+        self.first = self.ranks[self.start]
+        self.counts = self.ranks[self.stop] - self.first
+        self.floor = _Envelope(centroids.lows, centroids)
+        self.ceiling = _Envelope(centroids.highs, centroids)
+
+    def bracket(self, rank: Array) -> tuple[Array, Array]:
+        """Two values between which the value of this rank is certain to lie."""
+        low, high = self.floor.value_at(rank), self.ceiling.value_at(rank)
+        # The minimum and the maximum are known exactly.
+        return np.where(rank == self.counts - 1, high, low), np.where(rank == 0, low, high)
+
+    def quantiles(self, q: Array) -> Estimate:
+        below, above, share = neighbouring_ranks(self.counts, q)
+        (lower, lower_known), (upper, upper_known) = self._value(below), self._value(above)
+        values = np.where(self.counts > 0, interpolate(lower, upper, share), np.nan)
+        counts = np.maximum(self.counts, 1)
+        too_high = self.floor.count(values, "left") / counts - q
+        too_low = q - self.ceiling.count(values, "right") / counts
+        errors = np.maximum(np.maximum(too_high, too_low), 0) + 1 / counts
+        return Estimate(
+            values, np.where((lower_known & upper_known) | (self.counts == 0), 0.0, errors)
+        )
+
+    @np.errstate(invalid="ignore", divide="ignore", over="ignore")
+    def shares_up_to(self, x: Array) -> Array:
+        x = np.broadcast_to(x, (len(self.counts), len(x)))
+        right = bisect(self.centroids.means, self.centroids.offsets, x, "right")
+        (rank0, value0), (rank1, value1) = self._knots(right)
+        share = np.nan_to_num((x - value0) / (value1 - value0)).clip(0, 1)
+        count = rank0 + (rank1 - rank0) * share
+        count = count.clip(self.ceiling.count(x, "right"), self.floor.count(x, "right"))
+        return np.where(np.isnan(x), np.nan, count / self.counts)
+
+    @np.errstate(invalid="ignore", divide="ignore", over="ignore")
+    def _value(self, rank: Array) -> tuple[Array, Array]:
+        """The estimated value of a rank, and whether it is certain."""
+        holder = np.searchsorted(self.ranks, self.first + rank, "right") - 1
+        middle = rank + 0.5
+        before, after = (self.ranks.take(holder + i, mode="clip") - self.first for i in (0, 1))
+        (rank0, value0), (rank1, value1) = self._knots(holder + (2 * middle >= before + after))
+        value = value0 + (value1 - value0) * ((middle - rank0) / (rank1 - rank0))
+        value = np.where(
+            self._is_point(holder), _take(self.centroids.means, holder), value.clip(value0, value1)
+        )
+        low, high = self.bracket(rank)
+        return np.where(low == high, low, value.clip(low, high)), low == high
+
+    def _knots(self, right: Array) -> tuple[tuple[Array, Array], tuple[Array, Array]]:
+        """The known (rank, value) pairs on either side of the boundary before a centroid.
+
+        A point's value holds up to the boundary. Any other centroid's mean stands at its middle.
+        """
+        left, centroids = right - 1, self.centroids
+        boundary = self.ranks.take(right, mode="clip") - self.first
+        at_start, at_stop = right <= self.start, right >= self.stop
+        back = np.where(at_start | self._is_point(left), 0, _take(centroids.weights, left) / 2)
+        ahead = np.where(at_stop | self._is_point(right), 0, _take(centroids.weights, right) / 2)
+        value0 = np.where(at_start, _take(centroids.lows, right), _take(centroids.means, left))
+        value1 = np.where(at_stop, _take(centroids.highs, left), _take(centroids.means, right))
+        return (boundary - back, value0), (boundary + ahead, value1)
+
+    def _is_point(self, index: Array) -> Array:
+        return np.asarray(_take(self.centroids.lows, index) == _take(self.centroids.highs, index))
+
+
+def _take(values: Array, index: Array) -> Array:
+    """Positions out of range belong to empty slots or unused branches; any value will do."""
+    return values.take(index, mode="clip") if len(values) else np.zeros(index.shape)

@@ -1,0 +1,86 @@
+"""Sorting and searching many runs of one array at once.
+
+Run `i` is `values[offsets[i]:offsets[i + 1]]`. This is how groups avoid a Python loop.
+"""
+
+from typing import Any, Literal, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array: TypeAlias = NDArray[Any]
+
+
+def offsets_of(sizes: Array) -> Array:
+    return np.concatenate([[0], np.cumsum(sizes, dtype=np.int64)])
+
+
+def owners(offsets: Array) -> Array:
+    """The run that each position belongs to."""
+    return np.repeat(np.arange(len(offsets) - 1), np.diff(offsets))
+
+
+def ranges(starts: Array, sizes: Array) -> Array:
+    """`arange(start, start + size)` for each pair, end to end."""
+    offsets = offsets_of(sizes)
+    positions: Array = np.repeat(starts - offsets[:-1], sizes)
+    positions += np.arange(offsets[-1])
+    return positions
+
+
+def totals(values: Array, offsets: Array) -> Array:
+    """The sum of each run, 0 for an empty one."""
+    filled = offsets[1:] > offsets[:-1]
+    sums = np.zeros(len(filled), values.dtype)
+    sums[filled] = np.add.reduceat(values, offsets[:-1][filled])
+    return sums
+
+
+def sort_by_slot(values: Array, slots: Array, offsets: Array) -> Array:
+    """Gather each slot's finite values into its run, and sort every run.
+
+    Runs of similar length are padded into the rows of one matrix, which NumPy sorts five times
+    as fast as it finds the permutation of a two-key sort.
+    """
+    order = slots.astype(np.int64)
+    order <<= 32
+    order |= np.arange(len(slots), dtype=np.uint32)
+    order.sort()
+    order &= 0xFFFFFFFF
+    values = values.take(order)
+    del order
+
+    sizes = np.diff(offsets)
+    size_class = np.frexp(sizes)[1]
+    for alike in np.unique(size_class[sizes > 1]):
+        members = size_class == alike
+        lengths, places = sizes[members], np.repeat(members, sizes)
+        used = np.arange(lengths.max()) < lengths[:, None]
+        matrix = np.full(used.shape, np.inf, values.dtype)
+        matrix[used] = values[places]
+        matrix.sort(axis=1)
+        values[places] = matrix[used]
+    return values
+
+
+def order_within(values: Array, slots: Array | None) -> Array:
+    """The stable order by slot, then value. Nearly linear on a few sorted stretches."""
+    if slots is None:
+        return np.argsort(values, kind="stable")
+    pairs = np.empty(len(values), np.complex128)  # Complex numbers sort as pairs.
+    pairs.real, pairs.imag = slots, values
+    return np.argsort(pairs, kind="stable")
+
+
+def bisect(values: Array, offsets: Array, targets: Array, side: Literal["left", "right"]) -> Array:
+    """`searchsorted` of row `i` of `targets` in run `i`, as positions in `values`."""
+    if len(offsets) == 2 and values.dtype == targets.dtype:
+        return np.searchsorted(values, targets, side)
+    low = np.broadcast_to(offsets[:-1, None], targets.shape)
+    high = np.broadcast_to(offsets[1:, None], targets.shape)
+    precedes = np.less if side == "left" else np.less_equal
+    for _ in range(int(np.diff(offsets).max(initial=0)).bit_length()):
+        middle = (low + high) >> 1
+        beyond = (low < high) & precedes(values.take(middle, mode="clip"), targets)
+        low, high = np.where(beyond, middle + 1, low), np.where(beyond, high, middle)
+    return low

@@ -1,0 +1,89 @@
+"""Distinct values and how often each occurs.
+
+Past its capacity a vocabulary becomes a Misra-Gries summary of the heavy hitters: Agarwal and
+others, "Mergeable summaries" (2012).
+"""
+
+from dataclasses import dataclass, replace
+from functools import reduce
+from typing import Any, Self
+
+import polars as pl
+
+from streamscale.columns import as_keys, common_key_type, is_plain
+from streamscale.errors import DataError
+
+_GLANCE = 4096
+
+
+@dataclass(frozen=True, eq=False)
+class Vocabulary:
+    """`counts` has the columns `value` and `count`, in no particular order.
+
+    A true count exceeds the one held, or 0 for a value not held, by at most `error`.
+
+    >>> Vocabulary.of(["b", "a", None]).merge(Vocabulary.of(["b"])).sorted().counts.rows()
+    [('a', 1), ('b', 2)]
+    """
+
+    counts: pl.DataFrame
+    missing: int = 0
+    capacity: int | None = None
+    error: int = 0
+
+    def __post_init__(self) -> None:
+        if self.counts.columns != ["value", "count"] or self.counts["count"].dtype != pl.Int64:
+            raise ValueError("a vocabulary has the columns 'value' and 'count'")
+
+    @classmethod
+    def of(cls, values: Any, capacity: int | None = None) -> Self:
+        keys = _keys(values)
+        counts = keys.drop_nulls().value_counts().cast({"count": pl.Int64})
+        return cls(counts, keys.null_count(), capacity)._trimmed()
+
+    @classmethod
+    def glance(cls, values: Any, capacity: int) -> Self:
+        """Like `of`, but a large batch that looks like ids is not counted: it is all `error`."""
+        keys = _keys(values)
+        present = len(keys) - keys.null_count()
+        if present > capacity:
+            few = keys.drop_nulls().gather_every(present // _GLANCE + 1)
+            # A stride can fall in step with runs of repeats, so neighbours must differ as well.
+            if few.n_unique() > 0.98 * len(few) and keys.head(_GLANCE).n_unique() > _GLANCE / 2:
+                return replace(
+                    cls.of(keys.clear(), capacity), missing=keys.null_count(), error=present
+                )
+        return cls.of(keys, capacity)
+
+    def merge(self, *others: Self) -> Self:
+        parts = (self, *others)
+        dtype = reduce(common_key_type, (part.counts["value"].dtype for part in parts))
+        stacked = pl.concat(part.counts.lazy().cast({"value": dtype}) for part in parts)
+        counts = stacked.group_by("value").agg(pl.col("count").sum()).collect(engine="streaming")
+        capacity = min((part.capacity for part in parts if part.capacity), default=None)
+        missing, error = sum(part.missing for part in parts), sum(part.error for part in parts)
+        return type(self)(counts, missing, capacity, error)._trimmed()
+
+    def sorted(self) -> Self:
+        if self.counts["value"].is_sorted():
+            return self
+        return replace(self, counts=self.counts.sort("value"))
+
+    def most_frequent(self, how_many: int) -> pl.DataFrame:
+        """The commonest first; among equals, the smallest value."""
+        top = self.counts.top_k(how_many, by=["count", "value"], reverse=[False, True])
+        return top.sort(["count", "value"], descending=[True, False])
+
+    def _trimmed(self) -> Self:
+        if self.capacity is None or len(self.counts) <= self.capacity:
+            return self
+        cutoff = int(self.counts["count"].top_k(self.capacity + 1).min())  # type: ignore[arg-type]
+        survivors = self.counts.with_columns(pl.col("count") - cutoff).filter(pl.col("count") > 0)
+        return replace(self, counts=survivors, error=self.error + cutoff)
+
+
+def _keys(values: Any) -> pl.Series:
+    column = values if isinstance(values, pl.Series) else pl.Series(values, strict=False)
+    if not is_plain(column.dtype):
+        raise DataError(f"Values of type {column.dtype} cannot be categories.")
+    return as_keys(column, column.dtype)

@@ -1,0 +1,72 @@
+"""A close look at a few narrow ranges of values: the second pass of an exact quantile."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+from streamscale.accumulators.centroids import Centroids
+from streamscale.accumulators.sample import Sample
+from streamscale.accumulators.segments import Array, bisect, offsets_of, owners, ranges, totals
+
+_FEW = 8  # Up to this many windows, comparing each value with each beats sorting the batch.
+
+
+@dataclass(frozen=True, eq=False)
+class Brackets:
+    """Closed ranges, one row a slot. `limit` is the most distinct values to keep from each."""
+
+    lows: Array
+    highs: Array
+    limit: int
+
+
+@dataclass(frozen=True, eq=False)
+class Windows:
+    """For each bracket, how many values lie below it, and a digest of those inside."""
+
+    below: Array
+    inside: Centroids
+    limit: int
+
+    @classmethod
+    def of_sample(cls, sample: Sample, brackets: Brackets) -> Self:
+        lows, highs = brackets.lows, brackets.highs
+        if sample.slots is None and lows.size <= _FEW:
+            below, values, sizes = _by_comparing(sample.values, lows[0], highs[0])
+        else:
+            ordered, offsets = sample.sorted()
+            starts = bisect(ordered, offsets, lows, "left")
+            sizes = np.maximum(bisect(ordered, offsets, highs, "right") - starts, 0).ravel()
+            below, values = starts - offsets[:-1, None], ordered[ranges(starts.ravel(), sizes)]
+        inside = Centroids.of_sorted(values, offsets_of(sizes), brackets.limit)
+        return cls(below.reshape(lows.shape), inside, brackets.limit)
+
+    def merge(self, *others: Self) -> Self:
+        inside = Centroids.merged([windows.inside for windows in (self, *others)], self.limit)
+        return type(self)(sum((other.below for other in others), self.below), inside, self.limit)
+
+
+def _by_comparing(values: Array, lows: Array, highs: Array) -> tuple[Array, Array, Array]:
+    values = values.astype(np.float64, copy=False)
+    below, inside = [], []
+    for low, high in zip(lows, highs, strict=True):
+        reached = values >= low
+        below.append(len(values) - np.count_nonzero(reached))
+        inside.append(np.sort(values[np.logical_and(reached, values <= high, out=reached)]))
+    return np.array(below), np.concatenate(inside), np.array([len(part) for part in inside])
+
+
+@dataclass(frozen=True, eq=False)
+class Distances:
+    """For each slot, the sum of each value's distance from the slot's first bracket."""
+
+    sums: Array
+
+    @classmethod
+    def of_sample(cls, sample: Sample, brackets: Brackets) -> Self:
+        values, offsets = sample.sorted()
+        return cls(totals(abs(values - brackets.lows[owners(offsets), 0]), offsets))
+
+    def merge(self, *others: Self) -> Self:
+        return type(self)(sum((other.sums for other in others), self.sums))

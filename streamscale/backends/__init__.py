@@ -1,0 +1,1 @@
+"""Lowers frozen operations to something that runs them: one module a target."""

@@ -1,0 +1,324 @@
+"""The commands. Each is a thin front for the library."""
+
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import reduce
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Annotated, Any, Literal
+
+import pyarrow as pa
+from cyclopts import App, Parameter
+
+import streamscale as ss
+from streamscale.cli import display
+from streamscale.cli.flags import PIPE, CsvFlags, FlagError, Names, RunFlags, StepFlags, split
+from streamscale.storage import Location
+from streamscale.store import check_replaceable
+from streamscale.writer.destination import Mode, check_destination
+from streamscale.writer.encoding import parse_compression
+
+DRIFT_FOUND = 3
+
+app = App(
+    name="streamscale",
+    help="Centre, scale and encode features in data sets larger than memory.",
+    version=ss.__version__,
+    default_parameter=Parameter(negative=(), show_default=False),
+    result_action="return_value",
+    suppress_keyboard_interrupt=False,
+)
+
+File = Annotated[str, Parameter(help="A saved scaler.")]
+Sources = Annotated[
+    str, Parameter(name="SOURCE", help="Files, folders, globs or URLs; '-' is an Arrow IPC stream.")
+]
+SaveTo = Annotated[str, Parameter(alias="-o", metavar="FILE", help="Where to save the scaler.")]
+Filter = Annotated[
+    str | None, Parameter(metavar="SQL", help="Take only the rows that meet this condition.")
+]
+AsJson = Annotated[bool, Parameter(help="Print a JSON list of objects.")]
+
+_NO_STEPS, _NO_RUN, _NO_CSV = StepFlags(), RunFlags(), CsvFlags()
+
+
+@Parameter(name="*", group="Output")
+@dataclass(frozen=True)
+class WriteFlags:
+    output: Annotated[str, Parameter(alias="-o", metavar="DEST")]
+    """The folder to write; '-' is an Arrow IPC stream on standard output."""
+    columns: Names = None
+    """Keep only these input columns."""
+    overwrite: bool = False
+    """Replace an earlier output, once the new one is complete."""
+    resume: bool = False
+    """Write only what is missing or out of date."""
+    compression: str = "zstd"
+    """zstd (the default), snappy, gzip, lz4, brotli or uncompressed; a level follows a colon."""
+
+    @property
+    def mode(self) -> Mode:
+        if self.overwrite and self.resume:
+            raise FlagError("Give only one of --overwrite and --resume.")
+        return "overwrite" if self.overwrite else "resume" if self.resume else "error"
+
+    def check(self, sources: tuple[str, ...]) -> None:
+        parse_compression(self.compression)
+        if self.output != PIPE:
+            check_destination(
+                Location.of(self.output), self.mode, [Location.of(s) for s in sources if s != PIPE]
+            )
+        elif sys.stdout.isatty():
+            raise FlagError("'-o -' writes an Arrow IPC stream. Pipe it or redirect it.")
+
+
+@app.command(sort_key=1)
+def scale(
+    *sources: Sources,
+    to: WriteFlags,
+    fit_where: Annotated[
+        str | None, Parameter(metavar="SQL", help="Fit only on the rows that meet this condition.")
+    ] = None,
+    save: Annotated[str | None, Parameter(metavar="FILE", help="Also save the scaler.")] = None,
+    steps: StepFlags = _NO_STEPS,
+    run: RunFlags = _NO_RUN,
+    csv: CsvFlags = _NO_CSV,
+) -> None:
+    """Fit, then write the data back scaled."""
+    to.check(sources)
+    if save is not None:
+        _check_saving(save, sources)
+        if to.output != PIPE and Location.of(to.output).holds(Location.of(save)):
+            raise FlagError(
+                "--save must lie outside the output folder, or readers of the lake would trip on "
+                "it."
+            )
+    fitting = steps.arguments()
+    with run.arguments() as running, _rereadable(csv.source(sources)) as source:
+        scaler = ss.fit(source, where=fit_where, **fitting, **running)
+        if not run.quiet:
+            display.fitted(scaler, to_stderr=to.output == PIPE)
+        if save is not None:
+            scaler.save(save)
+        _write(scaler, source, to, None, running, inverse=False, quiet=run.quiet)
+
+
+@app.command(sort_key=2)
+def fit(
+    *sources: Sources,
+    output: SaveTo,
+    where: Filter = None,
+    steps: StepFlags = _NO_STEPS,
+    run: RunFlags = _NO_RUN,
+    csv: CsvFlags = _NO_CSV,
+) -> None:
+    """Learn the parameters and save them."""
+    _check_saving(output, sources)
+    fitting = steps.arguments()
+    with run.arguments() as running:
+        scaler = ss.fit(csv.source(sources), where=where, **fitting, **running)
+    scaler.save(output)
+    if not run.quiet:
+        display.fitted(scaler)
+
+
+@app.command(sort_key=3)
+def transform(
+    file: File,
+    /,
+    *sources: Sources,
+    to: WriteFlags,
+    where: Filter = None,
+    inverse: Annotated[bool, Parameter(help="Undo the scaling.")] = False,
+    run: RunFlags = _NO_RUN,
+    csv: CsvFlags = _NO_CSV,
+) -> None:
+    """Apply a saved scaler, and write the result as Parquet."""
+    to.check(sources)
+    scaler = ss.load(file)
+    with run.arguments() as running:
+        _write(scaler, csv.source(sources), to, where, running, inverse=inverse, quiet=run.quiet)
+
+
+@app.command(sort_key=4)
+def show(
+    file: File,
+    /,
+    *,
+    json: AsJson = False,
+    html: Annotated[
+        str | None, Parameter(metavar="PAGE", help="Write a report as one HTML page.")
+    ] = None,
+) -> None:
+    """Show what a saved scaler does to each column."""
+    scaler = ss.load(file)
+    if html is not None:
+        _check_apart(html, [file])
+        scaler.report(html)
+    if json:
+        display.as_json(scaler.params)
+    elif html is None:
+        display.fitted(scaler)
+
+
+@app.command(sort_key=5)
+def update(
+    file: File,
+    /,
+    *sources: Sources,
+    output: Annotated[
+        str | None, Parameter(alias="-o", metavar="FILE", help="Save here, rather than in place.")
+    ] = None,
+    where: Filter = None,
+    new_categories: Annotated[
+        Literal["append", "ignore"],
+        Parameter(help="'ignore' keeps the output columns as they are."),
+    ] = "append",
+    run: RunFlags = _NO_RUN,
+    csv: CsvFlags = _NO_CSV,
+) -> None:
+    """Add new files to a saved scaler, without reading the old ones."""
+    _check_saving(output or file, sources)
+    before = ss.load(file)
+    with run.arguments() as running:
+        after = before.update(
+            csv.source(sources), where=where, new_categories=new_categories, **running
+        )
+    after.save(output or file)
+    if not run.quiet:
+        display.say(f"Added {after.rows - before.rows:,} rows, for {after.rows:,} in all.")
+
+
+@app.command(sort_key=6)
+def merge(
+    *files: Annotated[
+        str, Parameter(name="FILE", help="Saved scalers. The first one's codes are kept.")
+    ],
+    output: SaveTo,
+) -> None:
+    """Combine scalers that were fitted on separate data."""
+    if len(files) < 2:
+        raise FlagError("merge takes two or more saved scalers.")
+    _check_saving(output, ())
+    if len({Location.of(file).url for file in files}) < len(files):
+        raise FlagError("A scaler is named twice, so its rows would count twice.")
+    merged = reduce(ss.Scaler.merge, map(ss.load, files))
+    merged.save(output)
+    display.say(f"Merged {len(files)} scalers, for {merged.rows:,} rows in all.")
+
+
+@app.command(sort_key=7)
+def drift(
+    file: File,
+    /,
+    *sources: Sources,
+    where: Filter = None,
+    threshold: Annotated[float, Parameter(help="The size of change to flag (default 0.1).")] = 0.1,
+    json: AsJson = False,
+    run: RunFlags = _NO_RUN,
+    csv: CsvFlags = _NO_CSV,
+) -> int:
+    """Check whether new data looks like what was fitted. Exits with 3 if not."""
+    scaler = ss.load(file)
+    with run.arguments() as running:
+        found = scaler.drift(csv.source(sources), where=where, threshold=threshold, **running)
+    if json:
+        display.as_json(found)
+    elif not run.quiet:
+        display.drifted(found)
+    return DRIFT_FOUND if found["drifted"].any() else 0
+
+
+@app.command(sort_key=8)
+def export(
+    file: File,
+    /,
+    *,
+    sql: Annotated[
+        str | None, Parameter(metavar="DIALECT", help="Print a query in this dialect.")
+    ] = None,
+    table: Annotated[
+        str | None, Parameter(metavar="NAME", help="The table that the query reads.")
+    ] = None,
+    onnx: Annotated[str | None, Parameter(metavar="PATH", help="Write an ONNX model.")] = None,
+) -> None:
+    """Express a saved scaler as SQL or ONNX."""
+    if sql is not None and table is not None and onnx is None:
+        print(ss.load(file).to_sql(table, sql))
+    elif onnx is not None and sql is None and table is None:
+        _check_apart(onnx, [file])
+        model, place = ss.load(file).to_onnx(), Location.of(onnx)
+        with place.reporting(ss.WriteError, "write"), place.create() as stream:
+            stream.write(model.SerializeToString())
+    else:
+        raise FlagError("export takes either --sql DIALECT --table NAME, or --onnx PATH.")
+
+
+def _check_apart(output: str, inputs: Sequence[str]) -> None:
+    place = Location.of(output)
+    if any(place.holds(Location.of(path)) for path in inputs if path != PIPE):
+        raise ss.WriteError(f"Writing {place} would replace an input. Choose another name.")
+
+
+def _check_saving(output: str, sources: tuple[str, ...]) -> None:
+    """Refuse before a long fit, not after it."""
+    if output == PIPE:
+        raise FlagError("A scaler is saved to a file, not to '-'.")
+    _check_apart(output, sources)
+    check_replaceable(Location.of(output))
+
+
+def _write(
+    scaler: ss.Scaler,
+    source: Any,
+    to: WriteFlags,
+    where: str | None,
+    running: dict[str, Any],
+    *,
+    inverse: bool,
+    quiet: bool,
+) -> None:
+    columns = split(to.columns) or None
+    if to.output == PIPE:
+        schema, tables = scaler._stream(source, where, columns, None, inverse=inverse)
+        # Not a `with` block: after a failure, the stream must lack its end marker.
+        stream = pa.ipc.new_stream(sys.stdout.buffer, schema)
+        for table in tables:
+            stream.write_table(table)
+        stream.close()
+        return
+    written = scaler.write(
+        source,
+        to.output,
+        where=where,
+        columns=columns,
+        inverse=inverse,
+        mode=to.mode,
+        compression=to.compression,
+        **running,
+    )
+    if not quiet:
+        skipped = f" ({written.skipped:,} more were up to date)" if written.skipped else ""
+        display.say(
+            f"Wrote {written.rows:,} rows to {written.files:,} file{'s' * (written.files != 1)} "
+            f"in {Location.of(to.output)}{skipped}."
+        )
+
+
+@contextmanager
+def _rereadable(source: Any) -> Iterator[Any]:
+    """Fitting and writing are two reads, so a pipe goes through a temporary file."""
+    if not isinstance(source, pa.RecordBatchReader):
+        yield source
+        return
+    with TemporaryDirectory(prefix="streamscale-") as folder:
+        place = Location.of(Path(folder) / "part.arrows")
+        with (
+            place.reporting(ss.SourceError, "copy standard input to"),
+            pa.ipc.new_stream(place.path, source.schema) as stream,
+        ):
+            for batch in source:
+                stream.write_batch(batch)
+        yield place.path

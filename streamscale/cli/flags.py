@@ -1,0 +1,162 @@
+"""Flags that several commands share, and what they stand for in the library."""
+
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal
+
+import polars as pl
+import pyarrow as pa
+from cyclopts import Parameter, validators
+
+from streamscale import csv, read_recipe
+from streamscale.errors import SourceError, first_line
+from streamscale.steps import KINDS, Step
+from streamscale.steps.selection import Pattern
+
+PIPE = "-"
+
+Names = Annotated[list[str] | None, Parameter(metavar="COLS", json_list=False)]
+Count = Annotated[int | None, Parameter(validator=validators.Number(gte=1), metavar="N")]
+
+
+class FlagError(Exception):
+    """Flags that do not go together."""
+
+
+def split(values: Sequence[str] | None) -> list[Pattern]:
+    """The names in repeated, comma-separated flags."""
+    names = [
+        Pattern(name.strip()) for value in values or () for name in value.split(",") if name.strip()
+    ]
+    if values and not names:
+        raise FlagError("A flag that takes columns was given none.")
+    return names
+
+
+@Parameter(name="*", group="Steps")
+@dataclass(frozen=True)
+class StepFlags:
+    standard: Names = None
+    """Z-score these columns: comma-separated names, or patterns such as 'fare_*'."""
+    robust: Names = None
+    """Subtract the median and divide by the interquartile range."""
+    max_abs: Names = None
+    """Divide by the largest absolute value."""
+    min_max: Names = None
+    """Map the range onto 0 to 1."""
+    one_hot: Names = None
+    """Make a 0-or-1 column for each category."""
+    ordinal: Names = None
+    """Give each category an integer code."""
+    auto: Names = None
+    """Choose a step for each column. With no step flags, this takes all columns."""
+    exclude: Names = None
+    """Columns that no step may take, such as the label."""
+    recipe: Annotated[str | None, Parameter(metavar="FILE")] = None
+    """A TOML file of steps, in place of the step flags."""
+    exact: bool = False
+    """Spend a further pass on exact quantiles."""
+    profile: bool = False
+    """Gather every statistic, for richer drift checks and reports."""
+    dtype: Literal["float32", "float64"] | None = None
+    """The type of scaled outputs."""
+
+    def arguments(self) -> dict[str, Any]:
+        """For `fit`."""
+        kinds = ("standard", "robust", "max_abs", "min_max", "one_hot", "ordinal", "auto")
+        steps: list[Step] = [
+            KINDS[kind](*split(names)) for kind in kinds if (names := getattr(self, kind))
+        ]
+        if self.recipe is not None:
+            if steps:
+                raise FlagError("--recipe cannot be combined with step flags.")
+            steps = read_recipe(self.recipe)
+        return {
+            "steps": steps or None,
+            "exclude": split(self.exclude),
+            "exact": self.exact,
+            "profile": self.profile,
+            "dtype": self.dtype,
+        }
+
+
+@Parameter(name="*", group="Running")
+@dataclass(frozen=True)
+class RunFlags:
+    threads: Count = None
+    """Threads in this process. The default is one for each core."""
+    workers: Count = None
+    """Start a local dask cluster of this many processes."""
+    scheduler: Annotated[str | None, Parameter(metavar="ADDRESS")] = None
+    """Run on the dask cluster at this address."""
+    quiet: Annotated[bool, Parameter(alias="-q")] = False
+    """Show no progress, table or summary; only warnings and errors."""
+
+    @contextmanager
+    def arguments(self) -> Iterator[dict[str, Any]]:
+        """For anything that reads data. A local cluster lives as long as the block."""
+        if sum(flag is not None for flag in (self.threads, self.workers, self.scheduler)) > 1:
+            raise FlagError("Give only one of --threads, --workers and --scheduler.")
+        progress = False if self.quiet else None
+        if self.workers is None:
+            yield {"threads": self.threads, "scheduler": self.scheduler, "progress": progress}
+            return
+        from streamscale.executors.cluster import local_cluster
+
+        with local_cluster(self.workers) as client:
+            yield {"scheduler": client, "progress": progress}
+
+
+@Parameter(name="*", group="CSV")
+@dataclass(frozen=True)
+class CsvFlags:
+    separator: Annotated[str | None, Parameter(metavar="CHAR")] = None
+    """The character between cells, or 'tab'."""
+    decimal_comma: Annotated[bool | None, Parameter(negative="--no-decimal-comma")] = None
+    """Whether 1,5 is one and a half."""
+    skip_rows: Annotated[int | None, Parameter(metavar="N")] = None
+    """The number of lines above the header."""
+    no_header: bool = False
+    """The first row is data. Columns are named column_1, column_2, ..."""
+    null_values: Annotated[
+        list[str] | None, Parameter(metavar="TEXTS", allow_leading_hyphen=True, json_list=False)
+    ] = None
+    """Comma-separated cells that mean missing."""
+    text: Names = None
+    """Columns to read as text, whatever they look like."""
+    encoding: str | None = None
+    """The text encoding, if not UTF-8."""
+
+    def source(self, paths: Sequence[str]) -> Any:
+        if not paths:
+            raise FlagError("Name at least one SOURCE.")
+        if PIPE in paths:
+            if len(paths) > 1 or self != CsvFlags():
+                raise FlagError(
+                    "'-' is an Arrow IPC stream, and takes no other source or CSV flag."
+                )
+            return _standard_input()
+        if self == CsvFlags():
+            return list(paths)
+        return csv(
+            list(paths),
+            separator="\t" if self.separator in ("tab", r"\t") else self.separator,
+            decimal_comma=self.decimal_comma,
+            skip_rows=self.skip_rows,
+            has_header=not self.no_header,
+            null_values=[str(value) for value in split(self.null_values)],
+            schema=dict.fromkeys(map(str, split(self.text)), pl.String),
+            encoding=self.encoding,
+        )
+
+
+def _standard_input() -> pa.RecordBatchReader:
+    try:
+        return pa.ipc.open_stream(sys.stdin.buffer)
+    except (pa.ArrowException, OSError) as error:
+        raise SourceError(
+            f"Standard input is not an Arrow IPC stream: {first_line(error)}. Name Parquet and "
+            "CSV files by their paths."
+        ) from error

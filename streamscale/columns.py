@@ -1,0 +1,119 @@
+"""What a column's name and type mean, said once for every layer."""
+
+from collections.abc import Collection, Iterable
+from typing import TypeVar
+
+import polars as pl
+import polars.selectors as cs
+
+from streamscale.errors import DataError, suggest
+
+Values = TypeVar("Values", pl.Series, pl.Expr)
+
+
+def col(name: str) -> pl.Expr:
+    """The column of exactly this name; `pl.col` would read `*` and `^a$` as patterns."""
+    is_pattern = name == "*" or name.startswith("^")
+    return cs.by_name(name).as_expr() if is_pattern else pl.col(name)
+
+
+def unnamed(values: Values) -> Values:
+    """Polars runs most methods of a series through `pl.col`, so its name must be harmless."""
+    return values.alias("value")
+
+
+def frame_of(names: Iterable[str], columns: Iterable[pl.Series]) -> pl.DataFrame:
+    """From a list of series, Polars would make up a name in place of the empty one."""
+    return pl.DataFrame(dict(zip(names, columns, strict=True)))
+
+
+def require(names: Iterable[str], available: Collection[str], where: str = "the data") -> None:
+    """Refuse a name that is absent, offering the near matches."""
+    for name in names:
+        if name not in available:
+            raise DataError(f"There is no column {name!r} in {where}. {suggest(name, available)}")
+
+
+def is_text(dtype: pl.DataType) -> bool:
+    return isinstance(dtype, pl.String | pl.Categorical | pl.Enum)
+
+
+def is_plain(dtype: pl.DataType) -> bool:
+    """Whether values of this type can be categories or group keys."""
+    return not (dtype.is_nested() or isinstance(dtype, pl.Object | pl.Unknown | pl.BaseExtension))
+
+
+def is_sequence(dtype: pl.DataType) -> bool:
+    return isinstance(dtype, pl.List | pl.Array)
+
+
+def element_type(dtype: pl.DataType) -> pl.DataType:
+    """The type of a list's or array's elements; any other type is its own element."""
+    return dtype.inner if isinstance(dtype, pl.List | pl.Array) else dtype  # type: ignore[return-value]
+
+
+def with_elements(container: pl.DataType, element: pl.DataType) -> pl.DataType:
+    """The same kind of list or array, if any, holding another type."""
+    if isinstance(container, pl.Array):
+        return pl.Array(element, container.size)
+    return pl.List(element) if isinstance(container, pl.List) else element
+
+
+def holds_numbers(dtype: pl.DataType) -> bool:
+    """Whether arithmetic applies. A column that is null throughout has no type to object."""
+    return dtype.is_numeric() or dtype == pl.Null
+
+
+def float_type(dtype: pl.DataType) -> pl.DataType:
+    """The type in which scaled values of this type come out."""
+    return pl.Float32() if element_type(dtype) in (pl.Float32, pl.Float16) else pl.Float64()
+
+
+def key_type(dtype: pl.DataType) -> pl.DataType:
+    """The type in which values are compared, so that a width or a dictionary makes no odds."""
+    if is_text(dtype):
+        return pl.String()
+    if dtype.is_integer() and dtype not in (pl.UInt64, pl.Int128, pl.UInt128):
+        return pl.Int64()
+    return pl.Float32() if dtype == pl.Float16 else dtype
+
+
+def as_keys(values: Values, dtype: pl.DataType) -> Values:
+    """Values as categories or group keys: NaN is missing, and -0.0 is 0.0."""
+    values = unnamed(values).cast(key_type(dtype))
+    return values.fill_nan(None).replace(0.0, 0.0) if dtype.is_float() else values
+
+
+def are_comparable(one: pl.DataType, other: pl.DataType) -> bool:
+    """Whether values of the two types can be the same category."""
+    if pl.Null in (one, other) or (one.is_numeric() and other.is_numeric()):
+        return True
+    if isinstance(one, pl.Datetime) and isinstance(other, pl.Datetime):
+        return (one.time_zone is None) == (other.time_zone is None)
+    return key_type(one).base_type() == key_type(other).base_type()
+
+
+def common_key_type(first: pl.DataType, second: pl.DataType) -> pl.DataType:
+    """The type that holds keys of both. A float32 key stays one, so its name does not change."""
+    if not are_comparable(first, second):
+        raise DataError(f"Values of type {first} and of type {second} cannot be combined.")
+    if first == second or second == pl.Null or first.is_float():
+        return first
+    if first == pl.Null or (first.is_integer() and second.is_decimal()):
+        return second
+    if second.is_float():
+        return pl.Float64()
+    return pl.Int128() if first.is_integer() else first
+
+
+def label(value: object, dtype: pl.DataType) -> str:
+    """A category as it appears in a column name: 1 and 1.0 are both `1`."""
+    if isinstance(value, float) and value.is_integer() and abs(value) < 1e16:
+        return str(int(value))
+    if isinstance(value, bytes):
+        return value.decode(errors="backslashreplace")
+    if dtype == pl.Float32:
+        return str(pl.Series([value], dtype=dtype).cast(pl.String).item())
+    if dtype.is_decimal() and "." in (digits := format(value, "f")):
+        return digits.rstrip("0").rstrip(".")
+    return str(value)

@@ -1,0 +1,137 @@
+"""The order of work, which is the same on every executor. That is what makes fits repeatable."""
+
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from itertools import chain
+from typing import Any, Protocol, TypeVar
+
+from streamscale.storage import Location
+
+Result = TypeVar("Result")
+
+_ITEMS_A_TASK = 64
+
+
+class Job(Protocol[Result]):
+    """What all of its tasks share. A cluster sends it to each worker once."""
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def fan_in(self) -> int: ...
+
+    def run(self, task: Any) -> Result: ...
+
+    def merge(self, results: Sequence[Result]) -> Result: ...
+
+
+class Session(Protocol):
+    """One job's futures. `run` may submit each task only when its future is asked for."""
+
+    @property
+    def window(self) -> int:
+        """How many futures may be unfinished, or finished and waiting their turn."""
+
+    def run(self, tasks: Iterable[tuple[Any, float]]) -> Iterator[tuple[Any, float]]: ...
+
+    def merge(self, futures: Sequence[Any]) -> Any: ...
+
+    def wait(self, future: Any) -> None:
+        """Raise the task's error, if any, without fetching its result."""
+
+
+def merge_in_tree(
+    items: Iterable[Result], merge: Callable[[Sequence[Result]], Result], fan_in: int
+) -> Result | None:
+    """Merge neighbours, `fan_in` at a time, holding only a few items of each level."""
+    levels: list[list[Result]] = [[]]
+    for item in items:
+        levels[0].append(item)
+        del item
+        for height, level in enumerate(levels):
+            if len(level) < fan_in:
+                break
+            if height + 1 == len(levels):
+                levels.append([])
+            levels[height + 1].append(merge(level[:]))
+            level.clear()
+    rest: list[Result] = []
+    for level in levels:
+        rest = level + rest
+        level.clear()
+        rest = [merge(rest)] if len(rest) > 1 else rest
+    return rest[0] if rest else None
+
+
+class Executor(ABC):
+    shares_memory: bool
+
+    @abstractmethod
+    def _session(self, job: Job[Any], *, is_graph: bool) -> AbstractContextManager[Session]: ...
+
+    @abstractmethod
+    def check_visible(self, place: Location) -> None:
+        """Refuse a place that exists here but not where the work is done."""
+
+    def fold(
+        self,
+        job: Job[Result],
+        tasks: Iterable[tuple[Any, float]],
+        advance: Callable[[float], None] = lambda _: None,
+        *,
+        is_graph: bool = False,
+    ) -> Result | None:
+        """Run each task and merge the results. Each comes with its share of the progress."""
+        with self._session(job, is_graph=is_graph) as session:
+            merges: deque[Any] = deque()
+
+            def finished() -> Iterator[Any]:
+                running: deque[tuple[Any, float]] = deque()
+                for submitted in chain(session.run(tasks), [None]):
+                    if submitted is not None:
+                        running.append(submitted)
+                    while running and (submitted is None or len(running) >= session.window):
+                        session.wait(running[0][0])
+                        advance(running[0][1])
+                        yield running.popleft()[0]
+
+            def merge(futures: Sequence[Any]) -> Any:
+                merges.append(merged := session.merge(futures))
+                while merges and (merges[0].done() or len(merges) >= session.window):
+                    session.wait(merges.popleft())
+                return merged
+
+            root = merge_in_tree(finished(), merge, job.fan_in)
+            if root is None:
+                return None
+            session.wait(root)
+            result: Result = root.result()
+            return result
+
+    def map(
+        self,
+        function: Callable[[list[Any]], list[Any]],
+        items: list[Any],
+        name: str = "read-footers",
+    ) -> list[Any]:
+        """Apply a list-to-list function to stretches of the items, and join the results."""
+        size = max(1, min(_ITEMS_A_TASK, len(items) // 16))
+        stretches = ((items[start : start + size], 0) for start in range(0, len(items), size))
+        return self.fold(_Mapping(function, name), stretches) or []
+
+
+@dataclass(frozen=True)
+class _Mapping:
+    function: Callable[[list[Any]], list[Any]]
+    name: str
+    fan_in = 64
+
+    def run(self, task: list[Any]) -> list[Any]:
+        return self.function(task)
+
+    def merge(self, results: Sequence[list[Any]]) -> list[Any]:
+        return list(chain.from_iterable(results))

@@ -1,0 +1,221 @@
+"""A dask cluster. The only module that knows dask's scheduler."""
+
+import logging
+import os
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import CancelledError
+from contextlib import contextmanager
+from itertools import count
+from typing import Any
+from uuid import uuid4
+from weakref import WeakSet
+
+import dask
+from dask.delayed import delayed
+from distributed import Client, KilledWorker, LocalCluster
+
+from streamscale.errors import ClusterError, StreamscaleError, UsageError, first_line, listing, warn
+from streamscale.executors.base import Executor, Job
+from streamscale.storage import Location
+from streamscale.version import __version__
+
+_CONNECT_SECONDS = 5
+_INSTALL = f"Install streamscale {__version__} on the scheduler and on every worker."
+
+
+@contextmanager
+def connect(scheduler: Any) -> Iterator["Cluster"]:
+    """A client is borrowed; an address or a cluster gets a client of its own."""
+    if isinstance(scheduler, Client):
+        yield Cluster(scheduler)
+        return
+    if not (isinstance(scheduler, str) or hasattr(scheduler, "scheduler_address")):
+        raise UsageError(f"scheduler takes a distributed.Client or an address, not {scheduler!r}.")
+    try:
+        client = Client(scheduler, timeout=_CONNECT_SECONDS, set_as_default=False)
+    except (OSError, ValueError) as error:
+        raise ClusterError(
+            f"Cannot reach the dask scheduler at {scheduler}: {first_line(error)}. Check the "
+            "address, such as tcp://host:8786, and that `dask scheduler` is running there."
+        ) from error
+    try:
+        yield Cluster(client)
+    finally:
+        client.close()
+
+
+@contextmanager
+def local_cluster(workers: int) -> Iterator[Client]:
+    """Worker processes on loopback, which share this machine's cores."""
+    if workers < 1:
+        raise UsageError(f"The number of workers must be at least 1, not {workers}.")
+    threads = max(1, dask.system.CPU_COUNT // workers)
+    # Polars sizes its pool on import, before a worker's own `env` is set. dask applies this
+    # setting earlier, by changing our environment, which we put back.
+    setting, environment = "distributed.nanny.pre-spawn-environ", dict(os.environ)
+    early = {
+        **dask.config.get(setting),
+        "POLARS_MAX_THREADS": threads,
+        "MALLOC_TRIM_THRESHOLD_": 1 << 27,
+        "MALLOC_MMAP_THRESHOLD_": 1 << 25,
+    }
+    try:
+        with (
+            dask.config.set({setting: early}),
+            LocalCluster(
+                n_workers=workers,
+                threads_per_worker=threads,
+                host="127.0.0.1",
+                dashboard_address="127.0.0.1:0",
+                silence_logs=logging.CRITICAL,
+                scheduler_kwargs={"dashboard": False},
+            ) as cluster,
+            Client(cluster, set_as_default=False) as client,
+        ):
+            yield client
+    finally:
+        for name in os.environ.keys() - environment.keys():
+            del os.environ[name]
+        os.environ.update(environment)
+
+
+class Cluster(Executor):
+    shares_memory = False
+
+    def __init__(self, client: Client) -> None:
+        self.client = client
+
+        def installed() -> str:  # Nested, so that it is sent by value and runs without us.
+            try:
+                return f"streamscale {__import__('streamscale').__version__}"
+            except ImportError:
+                return "no streamscale"
+
+        installed.__module__ = "__main__"
+        with _explained():
+            found = client.run(installed)
+        if not found:
+            warn("The cluster has no workers yet, so the job waits for one. Start `dask worker`.")
+        for worker, version in found.items():
+            if version != f"streamscale {__version__}":
+                raise ClusterError(f"The worker {worker} has {version}. {_INSTALL}")
+
+    def check_visible(self, place: Location) -> None:
+        with _explained():
+            blind = [worker for worker, sees in self.client.run(_exists, place).items() if not sees]
+        if blind:
+            raise ClusterError(
+                f"{place} exists here, but not for the worker {listing(blind, most=3)}. Use "
+                "storage that all of them share, such as a mount or s3://, or run without a "
+                "scheduler."
+            )
+
+    @contextmanager
+    def _session(self, job: Job[Any], *, is_graph: bool) -> Iterator["_Session"]:
+        with _explained():
+            session = _Session(self.client, job, is_graph=is_graph)
+            try:
+                yield session
+            finally:
+                if self.client.status == "running":
+                    self.client.cancel(list(session.futures))
+
+
+class _Parcel:
+    """Keeps dask from searching our objects for tasks, which is slow and finds none."""
+
+    def __init__(self, content: Any) -> None:
+        self.content = content
+
+
+class _Session:
+    def __init__(self, client: Client, job: Job[Any], *, is_graph: bool) -> None:
+        self.client, self.name, self.is_graph = client, f"streamscale-{job.name}", is_graph
+        self.futures: WeakSet[Any] = WeakSet()
+        self._token, self._numbers = uuid4().hex, count()
+        self.window = self._fitting_window()
+        # The job is a task's result rather than scattered data, so that it outlives any worker.
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Sending large graph")
+            self.job = self._submit("-plan", _unpack, _Parcel(job))
+
+    def run(self, tasks: Iterable[tuple[Any, float]]) -> Iterator[tuple[Any, float]]:
+        if self.is_graph:  # Together, so that the partitions share the work that they come from.
+            listed = list(tasks)
+            graph = [
+                delayed(_run)(self.job, task, __version__, dask_key_name=self._key(""))
+                for task, _ in listed
+            ]
+            futures = self.client.compute(graph)[::-1]
+            self.futures.update(futures)
+            yield from ((futures.pop(), share) for _, share in listed)
+            return
+        for number, (task, share) in enumerate(tasks, 1):
+            if number % 64 == 0:  # Workers come and go.
+                self.window = self._fitting_window()
+            yield self._submit("", _run, self.job, _Parcel(task), __version__), share
+
+    def merge(self, futures: Sequence[Any]) -> Any:
+        return self._submit("-merge", _merge, self.job, *futures, priority=1)
+
+    def wait(self, future: Any) -> None:
+        if (error := future.exception()) is not None:
+            raise error
+
+    def _fitting_window(self) -> int:
+        return max(32, 4 * sum(self.client.nthreads().values()))
+
+    def _key(self, role: str) -> tuple[str, int]:
+        return f"{self.name}{role}-{self._token}", next(self._numbers)
+
+    def _submit(self, role: str, function: Any, *arguments: Any, priority: int = 0) -> Any:
+        future = self.client.submit(function, *arguments, key=self._key(role), priority=priority)
+        self.futures.add(future)
+        return future
+
+
+def _unpack(parcel: _Parcel) -> Any:
+    return parcel.content
+
+
+def _run(job: Job[Any], task: Any, version: str) -> Any:
+    if version != __version__:  # A worker that joined after the first check.
+        raise ClusterError(
+            f"A worker has streamscale {__version__}. Install streamscale {version} on it."
+        )
+    return job.run(task.content if isinstance(task, _Parcel) else task)
+
+
+def _merge(job: Job[Any], *results: Any) -> Any:
+    return job.merge(results)
+
+
+def _exists(place: Location) -> bool:
+    # An object store has no empty folders, and is the same from everywhere.
+    is_shared = place.remote is not None and "memory" not in place.remote.protocol
+    return is_shared or bool(place.fs.exists(place.path))
+
+
+@contextmanager
+def _explained() -> Iterator[None]:
+    try:
+        yield
+    except StreamscaleError:
+        raise
+    except KilledWorker as error:
+        raise ClusterError(
+            f"Several workers died on {error.task}. Give each thread 1 GB of memory or more, and "
+            "see the workers' logs."
+        ) from error
+    except (CancelledError, ConnectionError, TimeoutError) as error:
+        raise ClusterError(
+            f"The cluster dropped the job: {first_line(error)}. Check the scheduler, and run it "
+            "again."
+        ) from error
+    except (ImportError, RuntimeError) as error:
+        if isinstance(error, RuntimeError) and "deserialization" not in str(error):
+            raise
+        raise ClusterError(
+            f"The cluster cannot load the job: {first_line(error)}. {_INSTALL}"
+        ) from error

@@ -1,0 +1,50 @@
+"""Threads in this process. Decoding, sorting and compressing all release the GIL."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import polars as pl
+
+from streamscale.errors import UsageError
+from streamscale.executors.base import Executor, Job
+from streamscale.storage import Location
+
+
+class Threads(Executor):
+    shares_memory = True
+
+    def __init__(self, threads: int | None = None) -> None:
+        if threads is not None and not (isinstance(threads, int) and threads >= 1):
+            raise UsageError(f"threads must be a whole number, at least 1, not {threads!r}.")
+        self.threads = threads or pl.thread_pool_size()  # Polars heeds a container's CPU quota.
+
+    def check_visible(self, place: Location) -> None:
+        pass
+
+    @contextmanager
+    def _session(self, job: Job[Any], *, is_graph: bool) -> Iterator["_Session"]:
+        pool = ThreadPoolExecutor(self.threads, thread_name_prefix=f"streamscale-{job.name}")
+        try:
+            yield _Session(job, pool, window=self.threads + 1 + self.threads // 2)
+        finally:
+            pool.shutdown(cancel_futures=True)
+
+
+@dataclass(frozen=True)
+class _Session:
+    job: Job[Any]
+    pool: ThreadPoolExecutor
+    window: int
+
+    def run(self, tasks: Iterable[tuple[Any, float]]) -> Iterator[tuple[Future[Any], float]]:
+        return ((self.pool.submit(self.job.run, task), share) for task, share in tasks)
+
+    def merge(self, futures: Sequence[Future[Any]]) -> Future[Any]:
+        # The pool starts tasks in order, so those waited for here have started: no deadlock.
+        return self.pool.submit(lambda: self.job.merge([future.result() for future in futures]))
+
+    def wait(self, future: Future[Any]) -> None:
+        future.result()

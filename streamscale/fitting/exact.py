@@ -1,0 +1,119 @@
+"""Exact quantiles: the digest brackets each rank, and further passes look inside the brackets."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+import polars as pl
+
+from streamscale.accumulators import TDigest
+from streamscale.accumulators.centroids import Centroids
+from streamscale.accumulators.order_statistics import (
+    Estimate,
+    OrderStatistics,
+    interpolate,
+    neighbouring_ranks,
+)
+from streamscale.accumulators.sample import PerSlot
+from streamscale.accumulators.segments import Array, owners, totals
+from streamscale.accumulators.summary import Summary
+from streamscale.accumulators.windows import Brackets
+from streamscale.fitting.passes import Passes
+from streamscale.fitting.request import CloseLook, Request, changed_between_passes
+
+_FEWEST_KEPT = 200
+
+Answer = tuple[Estimate, PerSlot]  # The quantiles, and the mean distance if it was asked for.
+
+
+@dataclass(frozen=True, eq=False)
+class Question:
+    """Quantiles of what `request` reads, of which `digest` is the first pass's summary."""
+
+    request: Request
+    keys: pl.DataFrame | None
+    digest: TDigest
+    quantiles: tuple[float, ...]
+    of_magnitudes: bool = False
+    distance: bool = False  # Also the mean distance from the first quantile.
+
+
+def settle(question: Question, budget: int) -> Passes[Answer]:
+    """Keep about `budget` values in a pass. If a bracket holds more, narrow it and go again."""
+    digest, order = question.digest, OrderStatistics(question.digest.centroids)
+    counts = order.counts
+    below, above, share = neighbouring_ranks(counts, np.array(question.quantiles))
+    ranks = np.stack([below, above], axis=-1)
+    lows, highs = (
+        ends.reshape(ranks.shape)
+        for ends in order.bracket(ranks.reshape(len(counts), 2 * share.shape[1]))
+    )
+    del order
+    limit = max(budget // max(share.size, 1), _FEWEST_KEPT)
+    looked: tuple[Brackets, Summary] | None = None
+
+    while True:
+        values = interpolate(lows[..., 0], lows[..., 1], share)
+        unsettled = (lows < highs).any(axis=-1) & (counts > 0)
+        distance = (
+            _distance(digest, values, looked) if question.distance and not unsettled.any() else None
+        )
+        if not unsettled.any() and (distance is not None or not question.distance):
+            break
+        unsettled[:, 0] |= question.distance
+        brackets = Brackets(
+            np.where(unsettled, lows[..., 0], np.inf),
+            np.where(unsettled, highs[..., 1], -np.inf),
+            limit,
+        )
+        look = CloseLook(brackets, question.keys, question.of_magnitudes, question.distance)
+        [summary] = yield [replace(question.request, close_look=look)]
+        if (summary.tally.count != digest.count).any():
+            raise changed_between_passes(question.request.column)
+        assert summary.windows is not None
+        within = (ranks - summary.windows.below[..., None]).reshape(-1, 2)
+        closer = OrderStatistics(summary.windows.inside).bracket(within)
+        lows, highs = (
+            np.where(unsettled[..., None], new.reshape(ranks.shape), old)
+            for new, old in zip(closer, (lows, highs), strict=True)
+        )
+        looked, limit = (brackets, summary), 2 * limit  # Doubling makes certain that this ends.
+
+    values = np.where(counts > 0, values, np.nan)
+    if not digest.slotted:
+        values, distance = values[0], None if distance is None else distance[0]
+    return Estimate(values, np.zeros(values.shape)), distance
+
+
+def _distance(
+    digest: TDigest, quantiles: Array, looked: tuple[Brackets, Summary] | None
+) -> Array | None:
+    """The exact mean distance from the first quantile, or None if it takes another look."""
+    point, counts = quantiles[:, 0], np.maximum(np.atleast_1d(digest.count), 1)
+    if looked is None:
+        return (
+            None
+            if _spans(digest.centroids, point[owners(digest.centroids.offsets)]).any()
+            else np.atleast_1d(digest.mean_distance(point))
+        )
+
+    # The pass summed distances from the bracket's low end. Moving to the point lengthens those
+    # below the bracket and shortens those above by the same amount; those inside are at hand.
+    brackets, summary = looked
+    assert summary.windows is not None and summary.distances is not None
+    inside, width = summary.windows.inside, quantiles.shape[1]
+    slot, window = np.divmod(owners(inside.offsets), width)
+    if (_spans(inside, point[slot]) & (window == 0)).any():
+        return None
+    low, below = brackets.lows[:, 0], summary.windows.below[:, 0]
+    above = counts - below - totals(inside.weights, inside.offsets)[::width]
+    change = inside.weights * (abs(inside.means - point[slot]) - (inside.means - low[slot]))
+    total = (
+        summary.distances.sums
+        + (point - low) * (below - above)
+        + totals(change, inside.offsets)[::width]
+    )
+    return np.asarray(total / counts)
+
+
+def _spans(centroids: Centroids, points: Array) -> Array:
+    return np.asarray((centroids.lows < points) & (points < centroids.highs))

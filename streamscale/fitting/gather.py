@@ -1,0 +1,199 @@
+"""One pass over a source, which answers any number of requests."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import numpy as np
+import polars as pl
+
+from streamscale.accumulators.summary import Summary
+from streamscale.errors import DataError, listing
+from streamscale.executors import Executor, merge_in_tree
+from streamscale.fitting.request import Groupings, Request, Summariser
+from streamscale.progress import tracking
+from streamscale.sources import Piece, Source, Where
+
+MOST_GROUPS = 5_000_000
+MOST_GROUPS_WITH_QUANTILES = 250_000
+
+# Sizes are counted in 8-byte cells and depend only on the data's layout and the requests.
+_PIECE_CELLS = 4_200_000
+_PIECE_ROWS = 1 << 20
+_BATCH_ROWS = 1 << 18  # A batch's column stays in the processor's cache.
+_BULK_ROWS = 1 << 22  # Keyed digests and large vocabularies only shrink once values repeat.
+
+
+@dataclass(frozen=True, eq=False)
+class Gathered:
+    """Summaries by the number of their request; rows taken in all, and from each file."""
+
+    summaries: dict[int, Summary] = field(default_factory=dict)
+    rows: int = 0
+    taken: Counter[int] = field(default_factory=Counter)
+
+
+@dataclass(frozen=True)
+class _Strip:
+    """Requests whose columns are read together. Narrow strips keep wide tables in memory bounds."""
+
+    requests: tuple[int, ...]
+    columns: tuple[str, ...]
+    piece_rows: int
+    batch_rows: int
+
+
+@dataclass(frozen=True)
+class Reading:
+    """A source, which of its rows count, and where the work is done."""
+
+    source: Source
+    where: Where | None
+    executor: Executor
+    progress: bool | None
+
+    def gather(self, requests: Sequence[Request], label: str) -> Gathered:
+        source = self.source
+        filtered_by = [] if self.where is None else self.where.columns(source.schema)
+        strips = _strips(requests, source, filtered_by)
+        job = _Gathering(tuple(requests), strips, self.where)
+        tasks = (
+            ((piece, number), (piece.rows or 0) / len(strips))
+            for number, strip in enumerate(strips)
+            for piece in source.pieces(strip.columns, strip.piece_rows)
+        )
+        with tracking(label, source.rows, self.progress) as advance:
+            return self.executor.fold(job, tasks, advance, is_graph=source.is_graph) or Gathered()
+
+
+def _is_bulky(request: Request) -> bool:
+    return bool(request.by) and request.digest_limit is not None
+
+
+def _strips(
+    requests: Sequence[Request], source: Source, filtered_by: list[str]
+) -> tuple[_Strip, ...]:
+    def strip(numbers: Sequence[int]) -> _Strip:
+        chosen = [requests[number] for number in numbers]
+        columns = (
+            tuple(dict.fromkeys([*(name for r in chosen for name in r.reads), *filtered_by]))
+            or tuple(source.schema)[:1]
+        )
+        scale = _BULK_ROWS // _PIECE_ROWS if any(map(_is_bulky, chosen)) else 1
+        cells = sum(map(source.cells, columns))
+        rows = max(min(_PIECE_ROWS * scale, _PIECE_CELLS * min(scale, 2) // cells), 256)
+        return _Strip(
+            tuple(numbers),
+            columns,
+            rows,
+            rows if any(r.is_keyed for r in chosen) else min(rows, _BATCH_ROWS),
+        )
+
+    together = source.rows_read_together(_PIECE_ROWS)
+    if together is None or not requests:
+        return (strip(range(len(requests))),)
+    by_column: dict[str, list[int]] = {}
+    for number, request in enumerate(requests):
+        by_column.setdefault(request.column, []).append(number)
+    groups: list[list[int]] = []
+    room = 0
+    for column, numbers in by_column.items():
+        is_alone = together >= _BATCH_ROWS // 64 and any(
+            _is_bulky(requests[number]) for number in numbers
+        )
+        size = _PIECE_CELLS if is_alone else source.cells(column) * together
+        if size > room:
+            groups.append([])
+            room = _PIECE_CELLS
+        groups[-1] += numbers
+        room -= size
+    return tuple(map(strip, groups))
+
+
+@dataclass(eq=False)
+class _Gathering:
+    requests: tuple[Request, ...]
+    strips: tuple[_Strip, ...]
+    where: Where | None
+    name = "fit"
+
+    @property
+    def fan_in(self) -> int:
+        """Keyed summaries are large, so fewer of them wait to be merged."""
+        return 2 if any(request.by for request in self.requests) else 8
+
+    @cached_property
+    def _summarisers(self) -> list[Summariser]:
+        return [Summariser(request) for request in self.requests]
+
+    def run(self, task: tuple[Piece, int]) -> Gathered:
+        piece, number = task
+        batches = self._batches(piece, self.strips[number], counts_rows=number == 0)
+        return merge_in_tree(batches, self.merge, self.fan_in) or Gathered()
+
+    def merge(self, results: Sequence[Gathered]) -> Gathered:
+        parts: dict[int, list[Summary]] = {}
+        taken: Counter[int] = Counter()
+        for result in results:
+            taken.update(result.taken)
+            for number, summary in result.summaries.items():
+                parts.setdefault(number, []).append(summary)
+        merged = {
+            number: merge_summaries(self.requests[number], found) for number, found in parts.items()
+        }
+        return Gathered(merged, sum(result.rows for result in results), taken)
+
+    def _batches(self, piece: Piece, strip: _Strip, *, counts_rows: bool) -> Iterator[Gathered]:
+        files = [number for number, _ in piece.file_rows]
+        bounds = np.cumsum([0, *(rows for _, rows in piece.file_rows)])
+        for whole in piece.frames(strip.columns, strip.batch_rows):
+            frame, ends = whole, bounds.clip(0, len(whole))
+            if self.where is not None:
+                mask = self.where.mask(whole)
+                frame, ends = whole.filter(mask), np.searchsorted(mask.arg_true().to_numpy(), ends)
+            bounds = bounds - len(whole)
+            taken: Counter[int] = Counter()
+            for file, rows in zip(files, np.diff(ends).tolist(), strict=True):
+                taken[file] += rows
+            summaries = self._summarise(frame, strip) if len(frame) else {}
+            del whole
+            yield Gathered(summaries, len(frame), taken) if counts_rows else Gathered(summaries)
+
+    def _summarise(self, frame: pl.DataFrame, strip: _Strip) -> dict[int, Summary]:
+        groupings: Groupings = {}
+        return {
+            number: _within_limits(
+                self.requests[number], self._summarisers[number](frame, groupings)
+            )
+            for number in strip.requests
+        }
+
+
+def merge_summaries(request: Request, summaries: Sequence[Summary]) -> Summary:
+    first, *rest = summaries
+    try:
+        merged = first.merge(*rest) if rest else first
+    except DataError as error:
+        raise DataError(
+            f"Column {listing(request.reads)} changes type: {error} Cast it first."
+        ) from error
+    return _within_limits(request, merged)
+
+
+def _within_limits(request: Request, summary: Summary) -> Summary:
+    if (
+        request.counting
+        and request.counting.refusal
+        and summary.vocabulary
+        and summary.vocabulary.error
+    ):
+        raise DataError(request.counting.refusal)
+    most = MOST_GROUPS if summary.digest is None else MOST_GROUPS_WITH_QUANTILES
+    if summary.keys is not None and len(summary.keys) > most:
+        raise DataError(
+            f"Column {request.column!r} has more than {most:,} groups of "
+            f"{listing(summary.keys.columns)}, the limit for this step. Group by something "
+            "coarser, or fit each part of the lake apart."
+        )
+    return summary

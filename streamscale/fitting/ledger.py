@@ -1,0 +1,142 @@
+"""Which files a scaler has taken rows from, so that none counts twice."""
+
+import posixpath
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+import polars as pl
+
+from streamscale.errors import DataError, UsageError, listing, warn
+from streamscale.sources import Lake, Source, Where, hive
+from streamscale.sources.files import File
+
+# `filter` is null for a file taken whole, and otherwise identifies the filter that took part.
+_SCHEMA = pl.Schema(
+    {"path": pl.String, "size": pl.Int64, "fingerprint": pl.String, "filter": pl.String}
+)
+
+
+@dataclass(frozen=True, eq=False)
+class Ledger:
+    files: pl.DataFrame = field(default_factory=lambda: pl.DataFrame(schema=_SCHEMA))
+    filtered: bool = False
+
+    def __post_init__(self) -> None:
+        if self.files.schema != _SCHEMA or self.files["path"].has_nulls():
+            raise ValueError("the table of files has other columns than expected")
+
+    @classmethod
+    def of(cls, source: Source, where: Where | None, taken: Mapping[int, int]) -> Self:
+        files = source.files if isinstance(source, Lake) else []
+        identity, above = None if where is None else where.identity, _partitions_above(source)
+        rows = [
+            (
+                above + file.entry.name,
+                file.entry.size,
+                file.footer.fingerprint,
+                None if taken[file.number] == file.rows else identity,
+            )
+            for file in files
+            if taken.get(file.number)
+        ]
+        return cls(pl.DataFrame(rows, _SCHEMA, orient="row"), where is not None)
+
+    def __add__(self, other: Self) -> Self:
+        return type(self)(
+            pl.concat([self.files, other.files], rechunk=True), self.filtered or other.filtered
+        )
+
+    def check_apart_from(self, other: Self) -> None:
+        ours = self._by_content()
+        if shared := [
+            row["path"]
+            for content, rows in other._by_content().items()
+            if content in ours
+            for row in rows
+        ]:
+            raise DataError(
+                f"Both scalers took rows from {listing(shared, most=3)}, which would count twice. "
+                "Merge only fits on separate files, or use update, which skips known files."
+            )
+
+    def unseen(self, source: Source, where: Where | None) -> Source:
+        """The source without the files that were taken before."""
+        if self.filtered and where is None:
+            raise UsageError(
+                "This scaler was fitted with a filter, so an update needs one too (where=, "
+                "--where): without it, held-out rows would be taken in. To take all rows, give "
+                "the filter 'true'."
+            )
+        if not isinstance(source, Lake):
+            return source
+        above, known, paths = _partitions_above(source), self._by_content(), set(self.files["path"])
+        listed = {above + name for name in source.names}
+        fresh: list[File] = []
+        vanished = paths - listed
+        for file in source.files:
+            path = above + file.entry.name
+            same = known.get(_content(path, file.entry.size, file.footer.fingerprint), [])
+            # Under another name it is the same file moved, unless the first is still there.
+            record = next((row for row in same if row["path"] == path), None) or next(
+                (row for row in same if row["path"] in vanished), None
+            )
+            if record is None and path in paths:
+                raise DataError(
+                    f"{file.entry.location} has changed since the scaler took rows from it, and "
+                    "those cannot be taken out. Fit again or, if it is another file of the same "
+                    "name, fit it apart and merge."
+                )
+            if record is None:
+                fresh.append(file)
+                continue
+            vanished.discard(record["path"])
+            if record["filter"] is not None and (
+                where is None or record["filter"] != where.identity
+            ):
+                raise DataError(
+                    f"The scaler took some rows of {file.entry.location} under another filter, so "
+                    "they might count twice. Update with the same filter, or leave that file out."
+                )
+        _warn_of_rewrites(
+            source, vanished, {posixpath.dirname(above + file.entry.name) for file in fresh}, paths
+        )
+        return source.only(fresh)
+
+    def _by_content(self) -> dict[object, list[dict[str, Any]]]:
+        known: dict[object, list[dict[str, Any]]] = {}
+        for row in self.files.iter_rows(named=True):
+            known.setdefault(_content(row["path"], row["size"], row["fingerprint"]), []).append(row)
+        return known
+
+
+def _content(path: str, size: int, fingerprint: str) -> object:
+    """Equal bytes in different partitions are different rows."""
+    return frozenset(hive.parse(path).items()), size, fingerprint
+
+
+def _partitions_above(source: Source) -> str:
+    """`lake/day=1` and `lake` must agree on what their common files are called."""
+    folders = source.root.path.split("/") if isinstance(source, Lake) else []
+    above = ""
+    while folders and hive.key_of(folders[-1]):
+        above = f"{folders.pop()}/{above}"
+    return above
+
+
+def _warn_of_rewrites(
+    lake: Lake, vanished: set[str], fresh_folders: set[str], known: set[str]
+) -> None:
+    is_whole_folder = list(lake.places) == [lake.root]
+    is_same_lake = len(vanished) < len(known) or any(map(hive.parse, vanished))
+    replaced = sorted(path for path in vanished if posixpath.dirname(path) in fresh_folders)
+    if replaced and is_whole_folder and (is_same_lake or lake.is_table):
+        message = (
+            f"The fitted file {listing(replaced, most=3)} is gone, and its folder has new ones."
+        )
+        if lake.is_table:
+            raise DataError(
+                f"{message} The table has rewritten those rows, so they would count twice. Fit "
+                "again."
+            )
+        warn(f"{message} If they hold the same rows, compacted, those now count twice: fit again.")

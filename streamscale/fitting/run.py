@@ -1,0 +1,189 @@
+"""Fit, update and merge: each gets summaries from somewhere, and freezes the steps on them."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from streamscale.accumulators.summary import Summary
+from streamscale.accumulators.tdigest import DEFAULT_LIMIT
+from streamscale.columns import require
+from streamscale.errors import DataError, UsageError, listing, warn
+from streamscale.fitting.column import Budget, ColumnFitter, takes_several_passes
+from streamscale.fitting.gather import Gathered, Reading, merge_summaries
+from streamscale.fitting.ledger import Ledger
+from streamscale.fitting.passes import together
+from streamscale.fitting.plan import plan
+from streamscale.fitting.request import Request, changed_between_passes
+from streamscale.fitting.state import FittedColumn, Settings, State, Tap
+from streamscale.sources import Lake
+from streamscale.steps import Step
+from streamscale.steps.selection import Selection
+
+_MANY_COLUMNS = 250
+_EXACT_VALUES = 4_000_000  # Kept in a pass, over all columns.
+_WHY_SEVERAL = "exact=True, or a step that learns from another fitted step's output"
+
+
+def fit(
+    reading: Reading, steps: Sequence[Step], exclude: Sequence[Selection], settings: Settings
+) -> State:
+    source = reading.source
+    chains = plan(steps, source, exclude)
+    if source.one_shot and (
+        slow := [c.column for c in chains if takes_several_passes(c, settings)]
+    ):
+        raise UsageError(
+            f"Fitting {listing(slow)} takes several passes ({_WHY_SEVERAL}), but this stream can "
+            "be read only once. Write it to a file first."
+        )
+    budget = Budget(
+        DEFAULT_LIMIT // (1 if len(chains) <= _MANY_COLUMNS else 2),
+        _EXACT_VALUES // max(len(chains), 4),
+    )
+    fitting = together([ColumnFitter(chain, settings, budget).fit() for chain in chains])
+
+    requests = next(fitting)
+    first = gathered = reading.gather(requests, "Fitting")
+    if not first.rows:
+        reason = "" if reading.where is None else f" that pass the filter {reading.where.condition}"
+        raise DataError(f"The source has no rows{reason}, so there is nothing to fit.")
+    passes = 1
+    while True:
+        try:
+            requests = fitting.send([gathered.summaries[number] for number in range(len(requests))])
+        except StopIteration as stop:
+            ledger = Ledger.of(source, reading.where, first.taken)
+            return _with_warnings(
+                State(tuple(source.schema), settings, first.rows, passes, tuple(stop.value), ledger)
+            )
+        passes += 1
+        gathered = reading.gather(requests, f"Pass {passes}")
+        if gathered.rows != first.rows:
+            raise changed_between_passes(requests[0].column)
+
+
+def update(state: State, reading: Reading, *, may_grow: bool) -> State:
+    check_extensible(state)
+    reading = replace(reading, source=state.ledger.unseen(reading.source, reading.where))
+    if isinstance(reading.source, Lake) and not reading.source.rows:
+        return state
+    requests = [tap.request for column in state.columns for tap in column.taps]
+    gathered = gather_again(reading, requests, "Updating")
+    if not gathered.rows:
+        return state
+    fresh = [gathered.summaries[number] for number in range(len(requests))]
+    return _extended(
+        state,
+        fresh,
+        gathered.rows,
+        Ledger.of(reading.source, reading.where, gathered.taken),
+        may_grow=may_grow,
+    )
+
+
+def gather_again(reading: Reading, requests: Sequence[Request], label: str) -> Gathered:
+    """Put a fit's requests to other data."""
+    names = [name for request in requests for name in request.reads]
+    require(names, reading.source.schema)
+    reading.source.check_beyond_doubt(names)
+    return reading.gather(requests, label)
+
+
+def merge(left: State, right: State) -> State:
+    check_extensible(left)
+    check_extensible(right)
+    left.ledger.check_apart_from(right.ledger)
+    theirs = {column.name: column for column in right.columns}
+    ours = {column.name: column for column in left.columns}
+    for name in ours | theirs:
+        if _asked(ours.get(name)) != _asked(theirs.get(name)) or (
+            name in ours and ours[name].taps and not theirs[name].taps
+        ):
+            raise UsageError(
+                f"The scalers cannot be merged, because their steps differ: column {name!r} has "
+                f"{_described(ours.get(name))} in one and {_described(theirs.get(name))} in the "
+                "other."
+            )
+    if left.settings.dtype != right.settings.dtype:
+        raise UsageError(
+            "The scalers cannot be merged, because they were fitted with different dtype."
+        )
+    fresh = [_matching(tap, theirs[column.name]) for column in left.columns for tap in column.taps]
+    return _extended(left, fresh, right.rows, right.ledger, may_grow=True)
+
+
+def check_extensible(state: State) -> None:
+    if slow := [c.name for c in state.columns if takes_several_passes(c.chain, state.settings)]:
+        raise UsageError(
+            f"This scaler cannot be updated or merged, because fitting {listing(slow)} takes "
+            f"several passes ({_WHY_SEVERAL}). Fit again on all the data."
+        )
+
+
+def _asked(column: FittedColumn | None) -> list[Step | None]:
+    """The steps as the user gave them. None stands for `Auto`, whose first choice is kept."""
+    stages = column.stages if column is not None else ()
+    return [None if stage.reason else stage.step for stage in stages]
+
+
+def _described(column: FittedColumn | None) -> str:
+    return ", ".join(repr(stage.step) for stage in column.stages) if column else "no step"
+
+
+def _matching(tap: Tap, column: FittedColumn) -> Summary:
+    def stream(request: Request) -> object:
+        return len(request.operations), request.by, request.per_element
+
+    found = next(
+        other.summary for other in column.taps if stream(other.request) == stream(tap.request)
+    )
+    if column.stages[-1].reason and (found.vocabulary is None) != (tap.summary.vocabulary is None):
+        raise UsageError(
+            f"The scalers cannot be merged, because column {column.name!r} holds text in only one "
+            "of them."
+        )
+    return found
+
+
+def _extended(
+    state: State, fresh: Sequence[Summary], rows: int, ledger: Ledger, *, may_grow: bool
+) -> State:
+    """Refit every step on its old summaries merged with `fresh`, one for each tap."""
+    taps = [tap for column in state.columns for tap in column.taps]
+    merged = [
+        merge_summaries(tap.request, [tap.summary, summary])
+        for tap, summary in zip(taps, fresh, strict=True)
+    ]
+    unused = Budget(0, 0)  # The requests are those of the first fit.
+    fitting = together(
+        [
+            ColumnFitter(c.chain, state.settings, unused, c, may_grow=may_grow).fit()
+            for c in state.columns
+        ]
+    )
+    next(fitting)
+    try:
+        fitting.send(merged)
+    except StopIteration as stop:
+        return _with_warnings(
+            replace(
+                state,
+                rows=state.rows + rows,
+                columns=tuple(stop.value),
+                ledger=state.ledger + ledger,
+            )
+        )
+    raise AssertionError("a fit that can be extended takes one pass")
+
+
+def _with_warnings(state: State) -> State:
+    for message in dict.fromkeys(
+        m for column in state.columns for stage in column.stages for m in stage.warnings
+    ):
+        warn(message)
+    counts = {c.name: int(c.taps[0].summary.tally.infinite) for c in state.columns if c.taps}
+    if infinite := [name for name, count in counts.items() if count]:
+        warn(
+            f"The fit skipped {sum(counts.values()):,} infinite values in {listing(infinite)}. "
+            "Scaling passes them through; put Clip with fixed bounds first to bound them."
+        )
+    return state

@@ -1,0 +1,118 @@
+"""Everything that a fit leaves behind. A scaler is a front for one `State`."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+import polars as pl
+
+from streamscale.accumulators.sample import PerSlot
+from streamscale.accumulators.summary import Summary
+from streamscale.accumulators.tally import Tally
+from streamscale.errors import DataError, listing
+from streamscale.fitting.ledger import Ledger
+from streamscale.fitting.plan import Chain, Link
+from streamscale.fitting.request import Request
+from streamscale.operations import Operation, Track
+from streamscale.steps import Step
+
+
+@dataclass(frozen=True, eq=False)
+class Stage:
+    """One step, fitted to one column. `reason` is set if `Auto` chose the step.
+
+    `tally` and `rank_error` have one slot for each key of a keyed operation.
+    """
+
+    position: int
+    step: Step
+    reason: str | None
+    operations: tuple[Operation, ...]
+    tally: Tally | None
+    rank_error: PerSlot
+    note: str | None
+    warnings: tuple[str, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Tap:
+    """A summary from the first pass, with the request that gathers more of the same."""
+
+    request: Request
+    summary: Summary
+
+
+@dataclass(frozen=True, eq=False)
+class FittedColumn:
+    """The first of `taps`, if there are any, summarises the column as it came."""
+
+    name: str
+    dtype: pl.DataType
+    stages: tuple[Stage, ...]
+    taps: tuple[Tap, ...]
+    rounding: pl.DataType | None
+
+    @property
+    def track(self) -> Track:
+        named = [
+            (stage.step.name, operation) for stage in self.stages for operation in stage.operations
+        ]
+        return Track(
+            self.name,
+            self.dtype,
+            tuple(op for _, op in named),
+            tuple(name for name, _ in named),
+            self.rounding,
+        )
+
+    @property
+    def chain(self) -> Chain:
+        return Chain(
+            self.name, self.dtype, tuple(Link(s.position, s.step, s.reason) for s in self.stages)
+        )
+
+
+@dataclass(frozen=True)
+class Settings:
+    exact: bool = False
+    profile: bool = False
+    dtype: pl.DataType | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class State:
+    """`schema` names all the columns of the data that was fitted, in order."""
+
+    schema: tuple[str, ...]
+    settings: Settings
+    rows: int
+    passes: int
+    columns: tuple[FittedColumn, ...]
+    ledger: Ledger
+
+    def __post_init__(self) -> None:
+        tracks = self.tracks
+        replaced = {track.column for track in tracks}
+        makers = [(name, track.column) for track in tracks for name in track.outputs]
+        names = Counter(
+            [name for name, _ in makers] + [name for name in self.schema if name not in replaced]
+        )
+        for name, column in makers:
+            if names[name] > 1:
+                raise DataError(
+                    f"The output name {name!r}, made from column {column!r}, collides with another "
+                    f"column or category. Rename the column or the value, or use Ordinal."
+                )
+        if len({column.name for column in self.columns}) < len(self.columns):
+            raise ValueError(f"a column is fitted twice among {listing(replaced)}")
+
+    @property
+    def tracks(self) -> list[Track]:
+        """Columns that are left alone have none."""
+        return [track for column in self.columns if (track := column.track).operations]
+
+    @property
+    def hints(self) -> dict[str, pl.DataType]:
+        """The types that were fitted, so that text sources are read the same way again."""
+        tracks = self.tracks
+        keys = {name: dtype for track in tracks for name, dtype in track.group_keys.items()}
+        return keys | {track.column: track.dtype for track in tracks}

@@ -1,0 +1,157 @@
+"""Applying a plan to whatever came in, and giving the same kind back."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import polars as pl
+import pyarrow as pa
+from polars.io.plugins import register_io_source
+
+from streamscale.backends import arrow
+from streamscale.backends.polars import Plan
+from streamscale.errors import DataError, UsageError, listing
+from streamscale.interop import empty_table, from_pandas, to_polars
+from streamscale.sources import Hints, Source, is_files, open_source
+from streamscale.sources.base import check_distinct
+from streamscale.sources.memory import from_numpy, is_instance, open_held
+from streamscale.storage import StorageOptions
+
+_BATCH_CELLS = 2_000_000
+
+
+@dataclass(frozen=True)
+class Application:
+    """`orders` are the lists of names that an array's columns may stand for, told by width."""
+
+    plan: Plan
+    inverse: bool
+    orders: Sequence[Sequence[str]]
+    hints: Hints
+    storage_options: StorageOptions = None
+
+    def __call__(self, data: Any) -> Any:
+        if isinstance(data, pl.LazyFrame):
+            return self.plan.apply(data, inverse=self.inverse)
+        if isinstance(data, pl.DataFrame):
+            return self(data.lazy()).collect()
+        if isinstance(data, pa.Table | pa.RecordBatch):
+            return self._arrow(data)
+        if isinstance(data, np.ndarray):
+            return self._numpy(data)
+        if is_instance(data, "pandas", "DataFrame"):
+            return self._pandas(data)
+        if is_instance(data, "dask.dataframe", "DataFrame"):
+            return self._dask(data)
+        if isinstance(data, pl.Series) or is_instance(data, "pandas", "Series"):
+            return self._series(data)
+        if is_files(data):
+            source = open_source(data, hints=self.hints, storage_options=self.storage_options)
+            source.check_beyond_doubt(self.plan.reads(inverse=self.inverse))
+            return self(_scan(source))
+        if hasattr(data, "__arrow_c_stream__") or is_instance(data, "pyarrow.dataset", "Dataset"):
+            return self._reader(open_held(data))
+        if isinstance(data, list | tuple):
+            is_matrix = bool(data) and isinstance(data[0], int | float | list | tuple)
+            return (
+                self._numpy(np.array(data, object)) if is_matrix else [self(item) for item in data]
+            )
+        if isinstance(data, Iterable) and not isinstance(data, dict | bytes):
+            return map(self, data)
+        raise UsageError(
+            f"Cannot transform a {type(data).__name__}. Pass a frame, a path or a stream; for one "
+            "record, use transform_row."
+        )
+
+    def _arrow(self, data: Any) -> Any:
+        check_distinct(data.schema.names, "the table")
+        table = arrow.apply(self.plan, pa.table(data), inverse=self.inverse)
+        if isinstance(data, pa.Table):
+            return table
+        return pa.RecordBatch.from_arrays(
+            [column.combine_chunks() for column in table.columns], schema=table.schema
+        )
+
+    def _reader(self, stream: Any) -> pa.RecordBatchReader:
+        schema = self._arrow(empty_table(stream.arrow_schema)).schema
+        tables = stream.chunks(stream.schema.names())
+        return pa.RecordBatchReader.from_batches(
+            schema, (batch for table in tables for batch in self._arrow(table).to_batches())
+        )
+
+    def _numpy(self, array: Any) -> Any:
+        if array.dtype.names:
+            return self(from_numpy(array)).to_numpy(structured=True)
+        is_column = array.ndim == 1 and len(self.orders[0]) == 1
+        matrix = array[:, None] if is_column else np.atleast_2d(array)
+        names = next((order for order in self.orders if len(order) == matrix.shape[-1]), None)
+        if names is None:
+            raise DataError(
+                f"The array has {matrix.shape[-1]} columns, but the scaler takes "
+                f"{len(self.orders[0])}: {listing(self.orders[0])}."
+            )
+        result = self(from_numpy(matrix, names)).to_numpy(order="c", writable=True)
+        if array.ndim == 1 and not (is_column and result.shape[1] > 1):
+            return result.ravel()
+        return result
+
+    def _series(self, series: Any) -> Any:
+        """A lone column needs no name if the scaler has only one."""
+        name = self.orders[0][0] if len(self.orders[0]) == 1 else series.name
+        result = self(series.to_frame(name))
+        return result[result.columns[0]] if result.shape[1] == 1 else result
+
+    def _pandas(self, frame: Any, types: Any = None) -> Any:
+        """`types` fixes those of the computed columns, which otherwise depend on having nulls."""
+        import pandas as pd
+
+        labels = {str(label): label for label in frame.columns}
+        check_distinct(list(map(str, frame.columns)), "the frame")
+        layout = self.plan.layout(list(labels), inverse=self.inverse)
+        if not self.plan.tracks:
+            return frame.copy(deep=False)
+        computed = self(to_polars(from_pandas(frame, self.plan.reads(inverse=self.inverse))))
+        computed = computed[[name for name, is_computed in layout if is_computed]].to_pandas(
+            types_mapper=types
+        )
+        computed = computed.set_axis(frame.index).rename(columns=labels)
+        kept = frame[[labels[name] for name, is_computed in layout if not is_computed]]
+        return pd.concat([kept, computed], axis=1)[[labels.get(name, name) for name, _ in layout]]
+
+    def _dask(self, frame: Any) -> Any:
+        from dask.delayed import delayed
+
+        meta = _partition(frame._meta, self)
+        # One task holds the plan, so that each worker receives it and builds its tables once.
+        return frame.map_partitions(_partition, delayed(self, traverse=False), meta=meta)
+
+
+def _partition(frame: Any, application: Application) -> Any:
+    import pandas as pd
+
+    nullable = {
+        pa.int32(): pd.Int32Dtype(),
+        pa.int64(): pd.Int64Dtype(),
+        pa.bool_(): pd.BooleanDtype(),
+    }
+    return application._pandas(frame, nullable.get)
+
+
+def _scan(source: Source) -> pl.LazyFrame:
+    """A lazy frame over our own reader, so that every lake reads as it does in a fit."""
+
+    def frames(
+        columns: list[str] | None, predicate: pl.Expr | None, most: int | None, _: int | None
+    ) -> Iterator[pl.DataFrame]:
+        names = source.schema.names() if columns is None else columns
+        read = names or source.schema.names()[:1]
+        rows = max(_BATCH_CELLS // sum(map(source.cells, read)), 64)
+        for piece in source.pieces(read, rows):
+            for whole in piece.frames(read, rows):
+                frame = whole if most is None else whole.head(most)
+                yield frame if predicate is None else frame.filter(predicate)
+                if most is not None and (most := most - len(frame)) <= 0:
+                    return
+
+    return register_io_source(frames, schema=source.schema)

@@ -1,0 +1,1 @@
+"""Readers of the fitted state: drift, and pictures of what was fitted."""

@@ -1,0 +1,220 @@
+"""Does new data look like what was fitted? Judged by the size of each change, not by p-values."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import polars as pl
+
+from streamscale.accumulators import TDigest, Vocabulary
+from streamscale.accumulators.summary import Summary
+from streamscale.accumulators.tdigest import DEFAULT_LIMIT
+from streamscale.columns import common_key_type
+from streamscale.errors import DataError, UsageError
+from streamscale.fitting.gather import Reading
+from streamscale.fitting.request import Request
+from streamscale.fitting.run import gather_again
+from streamscale.fitting.state import State
+from streamscale.steps.base import Counting
+
+_MEASURES = (
+    "missing_change",
+    "mean_shift",
+    "spread_ratio",
+    "outside_range",
+    "unseen_share",
+    "category_shift",
+    "ks_distance",
+)
+_SCHEMA = pl.Schema(
+    {
+        "column": pl.String,
+        "drifted": pl.Boolean,
+        "reason": pl.String,
+        **dict.fromkeys(_MEASURES, pl.Float64),
+    }
+)
+_SPARE_CAPACITY = 100_000
+_COMPARED_CATEGORIES = 20
+_CHANCE = 4  # Standard errors. In a small sample a large effect may still be chance.
+
+
+@dataclass(frozen=True)
+class _Measure:
+    """`size` is on the scale of a share, to be compared with the threshold and with `chance`."""
+
+    name: str
+    value: float
+    size: float
+    chance: float
+    phrase: str
+
+
+def measure(state: State, reading: Reading, threshold: float) -> pl.DataFrame:
+    if threshold <= 0:
+        raise UsageError(f"threshold must be above 0, not {threshold}.")
+    taps = [tap for column in state.columns for tap in column.taps if not tap.request.is_keyed]
+    gathered = gather_again(
+        reading, [_lenient(tap.request, tap.summary) for tap in taps], "Comparing"
+    )
+    if not gathered.rows:
+        raise DataError("The source has no rows, so there is nothing to compare.")
+    pairs: dict[str, list[tuple[Summary, Summary]]] = {}
+    for number, tap in enumerate(taps):
+        pairs.setdefault(tap.request.column, []).append((tap.summary, gathered.summaries[number]))
+    return pl.DataFrame(
+        [_row(column, found, threshold) for column, found in pairs.items()], _SCHEMA
+    )
+
+
+def _lenient(request: Request, fitted: Summary) -> Request:
+    """A flood of new categories is a finding here, not a reason to refuse."""
+    if request.numbers:  # The share outside the fitted range is read off a digest.
+        request = replace(request, digest_limit=request.digest_limit or DEFAULT_LIMIT // 4)
+    if fitted.vocabulary is None:
+        return request
+    return replace(request, counting=Counting(2 * len(fitted.vocabulary.counts) + _SPARE_CAPACITY))
+
+
+def _row(column: str, pairs: Sequence[tuple[Summary, Summary]], threshold: float) -> dict[str, Any]:
+    old, new = pairs[0]
+    measures = [_missing(old, new)]
+    if old.tally.count and new.tally.count:
+        noise = _CHANCE * math.sqrt(1 / old.tally.count + 1 / new.tally.count)
+        digests = next(((a.digest, b.digest) for a, b in pairs if a.digest and b.digest), None)
+        vocabularies = next(
+            ((a.vocabulary, b.vocabulary) for a, b in pairs if a.vocabulary and b.vocabulary), None
+        )
+        measures += _of_numbers(old, new, noise) if old.moments else []
+        measures += _of_digests(*digests, noise) if digests else []
+        measures += _of_categories(column, *vocabularies, old, new, noise) if vocabularies else []
+    notable = sorted(
+        (m for m in measures if m.size > max(threshold, m.chance)), key=lambda m: -m.size
+    )
+    reason = "; ".join(m.phrase for m in notable) or None
+    return {"column": column, "drifted": bool(notable), "reason": reason} | {
+        m.name: m.value for m in measures
+    }
+
+
+def _missing(old: Summary, new: Summary) -> _Measure:
+    totals = [max(int(summary.tally.total), 1) for summary in (old, new)]
+    before, now = (
+        1 - summary.tally.count / total for summary, total in zip((old, new), totals, strict=True)
+    )
+    chance = _CHANCE * math.sqrt(before * (1 - before) * (1 / totals[0] + 1 / totals[1]))
+    return _Measure(
+        "missing_change",
+        now - before,
+        abs(now - before),
+        chance,
+        f"missing or infinite went from {before:.1%} to {now:.1%}",
+    )
+
+
+@np.errstate(all="ignore")
+def _of_numbers(old: Summary, new: Summary, noise: float) -> Iterator[_Measure]:
+    assert old.moments and new.moments and old.extrema and new.extrema
+    before, now = old.moments.std(), new.moments.std()
+    gap = new.moments.mean - old.moments.mean
+    if old.extrema.min == old.extrema.max:
+        same = new.extrema.min == new.extrema.max == old.extrema.min
+        yield _Measure(
+            "mean_shift",
+            0.0 if same else math.copysign(math.inf, gap),
+            0.0 if same else 1.0,
+            0.0,
+            "no longer the constant that was fitted",
+        )
+        return
+    # A normal curve moved by d deviations is 0.4 d away in Kolmogorov-Smirnov distance.
+    shift = float(gap / before)
+    yield _Measure(
+        "mean_shift",
+        shift,
+        0.4 * abs(shift),
+        0.4 * noise,
+        f"the mean moved by {shift:+.2g} deviations",
+    )
+
+    # A deviation is only as steady as the tails are light: one extreme value, seen or not, can
+    # make most of it. So it is judged without that value, on whichever side has the larger one.
+    ratio = float(now / before)
+    wide, narrow = (new, before) if ratio > 1 else (old, now)
+    assert wide.moments and wide.extrema
+    reach = (
+        max(wide.extrema.max - wide.moments.mean, wide.moments.mean - wide.extrema.min)
+        / wide.moments.std()
+    )
+    extreme_share = min(reach**2 / wide.moments.count, 1)
+    change = math.log(max(ratio, 1 / ratio)) if narrow else math.inf
+    chance = noise * max(1, reach / 4) + _CHANCE * extreme_share
+    yield _Measure(
+        "spread_ratio",
+        ratio,
+        min(change / 4, 10),
+        chance / 4,
+        f"the spread is {ratio:.3g} times what it was",
+    )
+
+    if new.digest is not None:
+        below = new.digest.cdf(np.nextafter(old.extrema.min, -np.inf))
+        outside = float(below + 1 - new.digest.cdf(old.extrema.max))
+        chance = 2 * _CHANCE / (old.tally.count + 1) + 1 / new.tally.count
+        yield _Measure(
+            "outside_range",
+            outside,
+            outside,
+            chance,
+            f"{outside:.1%} lies outside the fitted range",
+        )
+
+
+def _of_digests(old: TDigest, new: TDigest, noise: float) -> Iterator[_Measure]:
+    points = np.concatenate([old.centroids.means, new.centroids.means])
+    distance = float(abs(old.cdf(points) - new.cdf(points)).max())
+    yield _Measure(
+        "ks_distance",
+        distance,
+        distance,
+        noise / 2,
+        f"the distributions are {distance:.2f} apart (Kolmogorov-Smirnov)",
+    )
+
+
+def _of_categories(
+    column: str, old: Vocabulary, new: Vocabulary, before: Summary, now: Summary, noise: float
+) -> Iterator[_Measure]:
+    try:
+        dtype = common_key_type(old.counts["value"].dtype, new.counts["value"].dtype)
+    except DataError as error:
+        raise DataError(f"Column {column!r} has changed type. {error}") from error
+    counts = (
+        old.counts.cast({"value": dtype})
+        .join(new.counts.cast({"value": dtype}), on="value", how="left", suffix="_now")
+        .fill_null(0)
+    )
+    old_rows, new_rows = int(before.tally.count), int(now.tally.count)
+    unseen = 1 - int(counts["count_now"].sum()) / new_rows
+    # Good and Turing: a second sample meets new values about as often as the first met singletons.
+    expected = (
+        int((counts["count"] == 1).sum()) + old_rows - int(counts["count"].sum())
+    ) / old_rows
+    chance = noise * math.sqrt(max(expected, 1 / old_rows))
+    yield _Measure(
+        "unseen_share",
+        unseen,
+        unseen - expected,
+        chance,
+        f"{unseen:.1%} are categories that the fit never saw",
+    )
+
+    top = counts.sort(["count", "value"], descending=True).head(_COMPARED_CATEGORIES)
+    changes = (top["count_now"] / new_rows - top["count"] / old_rows).to_numpy()
+    moved = float(abs(changes).sum() + abs(changes.sum())) / 2
+    chance = noise * (0.5 + math.sqrt(len(top)) / 10)
+    yield _Measure(
+        "category_shift", moved, moved, chance, f"{moved:.1%} of the rows moved between categories"
+    )

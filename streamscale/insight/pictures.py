@@ -1,0 +1,86 @@
+"""A column's distribution before and after its steps, from its digest alone."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import takewhile
+
+import numpy as np
+import polars as pl
+
+from streamscale.accumulators.segments import Array
+from streamscale.backends.polars import Plan
+from streamscale.fitting.state import FittedColumn
+from streamscale.operations import Affine, Fill, Lookup, Operation, SignedLog, Track
+
+_POINTS = 4000
+_TAIL = 0.005
+
+
+@dataclass(frozen=True, eq=False)
+class Histogram:
+    """Equal bins from `low` to `high`. The share `beyond` lies in far tails that are not drawn."""
+
+    low: float
+    high: float
+    shares: Array
+    beyond: float
+
+
+@dataclass(frozen=True, eq=False)
+class Pictures:
+    before: Histogram
+    after: Histogram | None
+
+
+def pictures(column: FittedColumn, bins: int) -> Pictures | None:
+    """Evenly spaced quantiles stand in for the data, and go through the real operations.
+
+    Filled values are left out, and groups are drawn with their overall parameters.
+    """
+    tap = next((t for t in column.taps if t.summary.digest and not t.request.is_keyed), None)
+    if tap is None or tap.summary.digest is None or not tap.summary.tally.count:
+        return None
+    count = int(tap.summary.tally.count)
+    points = tap.summary.digest.quantile(np.linspace(0, 1, min(count, _POINTS)))
+    earlier = tap.request.operations
+    logs = [operation for operation in earlier if isinstance(operation, SignedLog)]
+    changes = [op for op in column.track.operations if not isinstance(op, Fill)][len(earlier) :]
+    later = [
+        replace(op, keyed=None) if isinstance(op, Affine) else op
+        for op in takewhile(lambda op: not isinstance(op, Lookup), changes)
+    ]
+    after = _histogram(_through(later, points), bins) if later or earlier else None
+    return Pictures(_histogram(_through(logs, points, inverse=True), bins), after)
+
+
+def _through(operations: Sequence[Operation], points: Array, *, inverse: bool = False) -> Array:
+    if not operations:
+        return points
+    plan = Plan([Track("x", pl.Float64(), tuple(operations), ("",) * len(operations))])
+    return (
+        plan.apply(pl.LazyFrame({"x": points}), inverse=inverse)
+        .collect()["x"]
+        .cast(pl.Float64)
+        .to_numpy()
+    )
+
+
+@np.errstate(all="ignore")
+def _histogram(points: Array, bins: int) -> Histogram:
+    points = np.nan_to_num(points)
+    low, high = points.min(), points.max()
+    near_low, near_high = np.quantile(points, [_TAIL, 1 - _TAIL], method="nearest")
+    if near_low < near_high:  # A far tail would squeeze everything else into one bar.
+        reach = near_high / 2 - near_low / 2
+        low, high = (
+            low if near_low - low < reach else near_low,
+            high if high - near_high < reach else near_high,
+        )
+    shown = points[(low <= points) & (points <= high)]
+    if low == high:
+        return Histogram(float(low), float(high), np.eye(1, bins, bins // 2)[0], 0.0)
+    places = (shown / 2 - low / 2) / (high / 2 - low / 2)
+    counts = np.bincount(
+        np.minimum(np.nan_to_num(places) * bins, bins - 1).astype(int), minlength=bins
+    )
+    return Histogram(float(low), float(high), counts / len(points), 1 - len(shown) / len(points))

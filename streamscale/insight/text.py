@@ -1,0 +1,18 @@
+"""Numbers and names as people read them."""
+
+
+def number(value: float | None) -> str:
+    if value is None:
+        return ""
+    if isinstance(value, int) or 1e4 <= abs(value) < 1e10:
+        return f"{value:,.0f}"
+    return f"{value:.4g}"
+
+
+def printable(text: str) -> str:
+    """Spell out control characters, so that data cannot steer a terminal or reorder a page."""
+    return (
+        text
+        if text.isprintable()
+        else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+    )

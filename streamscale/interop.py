@@ -1,0 +1,106 @@
+"""Crossing between Arrow, pandas and Polars."""
+
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import polars as pl
+import pyarrow as pa
+
+from streamscale.errors import DataError, first_line
+
+
+def map_types(dtype: pa.DataType, leaf: Callable[[pa.DataType], pa.DataType]) -> pa.DataType:
+    """The same nesting, with each innermost type passed through `leaf`."""
+
+    def inner(field: pa.Field) -> pa.Field:
+        return field.with_type(map_types(field.type, leaf))
+
+    if pa.types.is_struct(dtype):
+        return pa.struct([inner(field) for field in dtype])
+    if pa.types.is_map(dtype):
+        return pa.map_(inner(dtype.key_field), inner(dtype.item_field))
+    if pa.types.is_fixed_size_list(dtype):
+        return pa.list_(inner(dtype.value_field), dtype.list_size)
+    if pa.types.is_list(dtype):
+        return pa.list_(inner(dtype.value_field))
+    if pa.types.is_large_list(dtype):
+        return pa.large_list(inner(dtype.value_field))
+    return leaf(dtype)
+
+
+def polars_can_hold(dtype: pa.DataType) -> pa.DataType:
+    """The nearest type that Polars imports without changing a value."""
+    return map_types(dtype, _nearest)
+
+
+def _nearest(dtype: pa.DataType) -> pa.DataType:
+    if pa.types.is_timestamp(dtype) and re.match(r"[+-]", dtype.tz or ""):
+        return pa.timestamp(dtype.unit, "UTC")
+    if pa.types.is_decimal256(dtype):
+        return (
+            pa.decimal128(dtype.precision, dtype.scale)
+            if dtype.precision <= 38
+            else pa.large_string()
+        )
+    if isinstance(dtype, pa.BaseExtensionType):
+        return polars_can_hold(dtype.storage_type)
+    return dtype
+
+
+def to_polars(table: pa.Table) -> pl.DataFrame:
+    # Field metadata would make Polars restore types, such as Enum, that differ between files.
+    plain = pa.schema([(field.name, polars_can_hold(field.type)) for field in table.schema])
+    columns = [
+        c if c.type == dtype else c.cast(dtype)
+        for c, dtype in zip(table.columns, plain.types, strict=True)
+    ]
+    frame = pl.DataFrame(pa.Table.from_arrays(columns, schema=plain))
+    if "" in plain.names:  # Polars makes up a name for this one.
+        frame.columns = plain.names
+    return frame
+
+
+def empty_table(schema: pa.Schema) -> pa.Table:
+    """Unlike `schema.empty_table()`, this does not import pandas."""
+    return pa.Table.from_arrays([pa.nulls(0, field.type) for field in schema], schema=schema)
+
+
+def polars_schema(schema: pa.Schema) -> pl.Schema:
+    """A type that Polars cannot hold becomes `Object`: its column can only pass through."""
+    opaque = {
+        field.name
+        for field in schema
+        if any(
+            is_kind(field.type)
+            for is_kind in (
+                pa.types.is_interval,
+                pa.types.is_union,
+                pa.types.is_list_view,
+                pa.types.is_large_list_view,
+                pa.types.is_run_end_encoded,
+            )
+        )
+    }
+    known = to_polars(empty_table(pa.schema([f for f in schema if f.name not in opaque]))).schema
+    return pl.Schema({name: known.get(name, pl.Object()) for name in schema.names})
+
+
+def from_pandas(frame: Any, columns: Sequence[str]) -> pa.Table:
+    """Some columns of a pandas frame, whose labels need not be text."""
+    places = {str(label): place for place, label in enumerate(frame.columns)}
+    arrays = []
+    for name in columns:
+        try:
+            column = frame.iloc[:, places[name]]
+            arrays.append(
+                pa.array(
+                    column.sparse.to_dense() if hasattr(column, "sparse") else column,
+                    from_pandas=True,
+                )
+            )
+        except (pa.ArrowException, TypeError, OverflowError) as error:
+            raise DataError(
+                f"Column {name!r} mixes types ({first_line(error)}). Convert it to one."
+            ) from error
+    return pa.Table.from_arrays(arrays, names=list(columns))

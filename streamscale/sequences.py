@@ -1,0 +1,47 @@
+"""Taking list and array columns apart into their elements, and putting them together again."""
+
+import numpy as np
+import polars as pl
+
+from streamscale.accumulators.segments import Array, offsets_of, ranges
+from streamscale.columns import element_type, unnamed, with_elements
+from streamscale.errors import DataError
+
+
+class Elements:
+    """The elements of a column of lists or arrays, end to end. A null row has none."""
+
+    def __init__(self, column: pl.Series, name: str) -> None:
+        self.column = column = unnamed(column)
+        self.name = name
+        lengths = column.arr.len() if isinstance(column.dtype, pl.Array) else column.list.len()
+        self.lengths: Array = lengths.fill_null(0).cast(pl.Int64).to_numpy()
+        self.values = column.explode(empty_as_null=False, keep_nulls=False)
+
+    def rows(self) -> Array:
+        return np.repeat(np.arange(len(self.lengths)), self.lengths)
+
+    def positions(self, width: int | None = None) -> Array:
+        """Each element's place in its row. Rows must be empty or of one `width`."""
+        widths = np.unique(np.append(self.lengths, width or 0))
+        if np.count_nonzero(widths) > 1:
+            raise uneven_lengths(self.name, *widths[-2:])
+        return ranges(np.zeros_like(self.lengths), self.lengths)
+
+    def rebuild(self, values: pl.Series) -> pl.Series:
+        """The same rows, holding other values."""
+        import pyarrow as pa
+
+        absent = self.column.is_null().rechunk().to_arrow() if self.column.has_nulls() else None
+        offsets = pl.Series(offsets_of(self.lengths)).to_arrow()
+        lists = pl.Series(
+            pa.LargeListArray.from_arrays(offsets, values.rechunk().to_arrow(), mask=absent)
+        )
+        return lists.cast(with_elements(self.column.dtype, element_type(lists.dtype)))
+
+
+def uneven_lengths(column: str, one: int, other: int) -> DataError:
+    return DataError(
+        f"per_element=True needs lists of one length, but {column!r} has lists of {one} and of "
+        f"{other} elements. Pad them, or let all elements share one set of parameters."
+    )

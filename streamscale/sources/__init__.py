@@ -1,0 +1,67 @@
+"""Turns anything a user passes into one schema and an ordered series of pieces."""
+
+import os
+from typing import Any
+
+from streamscale.errors import UsageError
+from streamscale.sources.base import Hints, Piece, Source, Workers
+from streamscale.sources.csv import CsvSource, csv
+from streamscale.sources.dask_frame import DaskFrame
+from streamscale.sources.lake import Lake
+from streamscale.sources.memory import is_instance, open_held
+from streamscale.sources.where import Where
+from streamscale.storage import Location, StorageOptions
+
+__all__ = [
+    "Hints",
+    "Lake",
+    "Piece",
+    "Source",
+    "Where",
+    "csv",
+    "is_files",
+    "is_portable",
+    "open_source",
+]
+
+
+def is_files(data: object) -> bool:
+    if isinstance(data, list | tuple):
+        return bool(data) and all(isinstance(item, str | os.PathLike) for item in data)
+    return isinstance(data, str | os.PathLike | CsvSource)
+
+
+def is_portable(data: object) -> bool:
+    """Whether other processes could read the source for themselves."""
+    return is_files(data) or is_instance(data, "dask.dataframe", "DataFrame")
+
+
+def open_source(
+    data: Any,
+    *,
+    where: Where | None = None,
+    hints: Hints | None = None,
+    storage_options: StorageOptions = None,
+    workers: Workers | None = None,
+) -> Source:
+    """`where` only prunes partitions here. Whoever reads the pieces applies it to rows."""
+    if is_instance(data, "dask.dataframe", "DataFrame"):
+        return DaskFrame(data)
+    if not is_files(data):
+        return open_held(data)
+    paths: Any
+    paths, options = (data.path, data.options) if isinstance(data, CsvSource) else (data, None)
+    places = [
+        Location.of(path, storage_options)
+        for path in (paths if isinstance(paths, list | tuple) else [paths])
+    ]
+    if not places:
+        raise UsageError("The list of paths is empty.")
+    return Lake.open(
+        places,
+        where=where,
+        hints=hints or {},
+        csv=options,
+        options=storage_options,
+        workers=workers,
+    )

@@ -1,0 +1,116 @@
+"""What every source is: one schema, and an ordered series of pieces that yield batches."""
+
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, Protocol, TypeAlias
+
+import polars as pl
+import pyarrow as pa
+
+from streamscale.errors import DataError, listing
+from streamscale.storage import Location
+
+Chunk: TypeAlias = Any  # An Arrow table or a Polars frame.
+
+# The types that the caller expects, for sources whose types are inferred from text.
+Hints: TypeAlias = Mapping[str, pl.DataType]
+
+
+class Piece(Protocol):
+    """Consecutive rows. How they are cut into batches depends on nothing but the arguments."""
+
+    @property
+    def rows(self) -> int | None: ...
+
+    @property
+    def file_rows(self) -> Sequence[tuple[int, int]]:
+        """Which of the source's files the rows come from, and how many from each."""
+
+    def frames(self, columns: Sequence[str], rows: int) -> Iterator[pl.DataFrame]: ...
+
+    def tables(self, columns: Sequence[str], rows: int) -> Iterator[pa.Table]: ...
+
+
+class Workers(Protocol):
+    """Wherever the work is being done, which is also where footers are read."""
+
+    def map(self, function: Callable[[list[Any]], list[Any]], items: list[Any]) -> list[Any]: ...
+
+    def check_visible(self, place: Location) -> None: ...
+
+
+class Source(ABC):
+    schema: pl.Schema
+    rows: int | None = None
+    partition_keys: tuple[str, ...] = ()
+    doubts: Mapping[str, str] = {}  # For a text column that may be numbers, what is in the way.
+    examples: Mapping[str, str] = {}  # For any other text column of a CSV file, one of its cells.
+    one_shot = False
+    is_graph = False  # Whether the pieces hold dask tasks, which a cluster must be given together.
+
+    @property
+    @abstractmethod
+    def arrow_schema(self) -> pa.Schema: ...
+
+    @abstractmethod
+    def pieces(self, columns: Sequence[str], rows: int) -> Iterator[Piece]:
+        """Pieces of about `rows` rows, able to give any of `columns`."""
+
+    def rows_read_together(self, wanted: int) -> int | None:
+        """How many rows one read brings, if columns can be read apart at no extra cost."""
+        return None
+
+    def check_beyond_doubt(self, columns: Iterable[str]) -> None:
+        for name in columns:
+            if name in self.doubts:
+                raise DataError(self.doubts[name])
+
+    def cells(self, column: str) -> int:
+        """Roughly how many 8-byte cells one row of the column takes."""
+        dtype = self.schema[column]
+        if isinstance(dtype, pl.Array):
+            return dtype.size
+        return 64 if isinstance(dtype, pl.List) else 2 if dtype == pl.String else 1
+
+
+def check_distinct(names: Sequence[str], where: object) -> None:
+    if twice := [name for name, count in Counter(names).items() if count > 1]:
+        raise DataError(f"More than one column of {where} is named {listing(twice)}. Rename them.")
+
+
+def recut(chunks: Iterable[Chunk], rows: int) -> Iterator[Chunk]:
+    """The same rows in chunks of `rows`, the last perhaps shorter. Nothing is copied."""
+    held: list[Chunk] = []
+    room = rows
+    for chunk in chunks:
+        start = 0
+        while len(chunk) - start >= room:
+            held.append(chunk.slice(start, room))
+            start, room = start + room, rows
+            yield _drain(held)
+        if start < len(chunk):
+            held.append(chunk.slice(start))
+            room -= len(chunk) - start
+        del chunk
+    if held:
+        yield _drain(held)
+
+
+def _drain(chunks: list[Chunk]) -> Chunk:
+    """Join chunks and forget them, so that a waiting generator does not keep them alive."""
+    if len(chunks) == 1:
+        return chunks.pop()
+    is_polars = isinstance(chunks[0], pl.DataFrame)
+    joined = (
+        pl.concat(chunks, rechunk=False)
+        if is_polars
+        else pa.concat_tables(chunks, promote_options="permissive")
+    )
+    chunks.clear()
+    return joined
+
+
+def even_size(total: int, most: int) -> int:
+    """The size of the fewest equal parts that are no larger than `most`."""
+    return max(-(-total // max(-(-total // most), 1)), 1)

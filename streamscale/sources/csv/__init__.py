@@ -1,0 +1,6 @@
+"""CSV and TSV files, as people save them."""
+
+from streamscale.sources.csv.options import CsvOptions, CsvSource, csv
+from streamscale.sources.csv.reader import Csv, settle_types
+
+__all__ = ["Csv", "CsvOptions", "CsvSource", "csv", "settle_types"]

@@ -1,0 +1,42 @@
+"""What is known of a file before its rows are read, and the interface of a file format."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from hashlib import sha256
+from typing import Any, Protocol
+
+import pyarrow as pa
+
+from streamscale.sources.listing import Entry
+
+END_BYTES = 1 << 14
+
+
+@dataclass(frozen=True, eq=False)
+class Footer:
+    schema: pa.Schema
+    groups: tuple[int, ...]  # The rows of each stretch that can be read on its own.
+    fingerprint: str
+    cells: Mapping[str, int] = field(default_factory=dict)  # A row's size, for bulky columns.
+    details: Any = None  # Whatever else the format's own reader needs.
+
+
+class Format(Protocol):
+    def inspect(self, entry: Entry) -> Footer: ...
+
+    def read(
+        self, entry: Entry, footer: Footer, groups: range, columns: Sequence[str], rows: int
+    ) -> Iterator[pa.Table]:
+        """Tables of at most about `rows` rows, with the file's own types."""
+
+
+def fingerprint(*parts: bytes) -> str:
+    return sha256(b"".join(parts)).hexdigest()[:32]
+
+
+def fingerprint_of_ends(entry: Entry) -> str:
+    """For formats whose footer, if any, says little about the values."""
+    with entry.location.open(cache_type="none") as file:
+        head = file.read(END_BYTES)
+        file.seek(max(entry.size - END_BYTES, 0))
+        return fingerprint(head, file.read())

@@ -1,0 +1,70 @@
+"""Partition keys, read from `key=value` folder names. The only place that parses them."""
+
+from collections.abc import Callable, Sequence
+from urllib.parse import unquote
+
+import polars as pl
+
+from streamscale.columns import is_text
+from streamscale.errors import SourceError
+from streamscale.sources.base import Hints
+
+NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
+
+
+def key_of(folder: str) -> str | None:
+    key, equals, _ = folder.partition("=")
+    return unquote(key) if key and equals else None
+
+
+def parse(relative_path: str) -> dict[str, str | None]:
+    """The keys in the folders of a path, which must be relative to the lake's root."""
+    keys: dict[str, str | None] = {}
+    for folder in relative_path.split("/")[:-1]:
+        if (key := key_of(folder)) is None:
+            continue
+        text = folder.partition("=")[2]
+        try:
+            value = None if text in ("", NULL_PARTITION) else unquote(text, errors="strict")
+            f"{key}{value}".encode()
+        except UnicodeError:
+            raise SourceError(
+                f"The folder {folder!r} in {relative_path!r} is not UTF-8. Rename it."
+            ) from None
+        if keys.setdefault(key, value) != value:
+            raise SourceError(
+                f"The path {relative_path!r} gives the key {key!r} two values. Rename a folder."
+            )
+    return keys
+
+
+def typed(keys: Sequence[dict[str, str | None]], hints: Hints) -> pl.DataFrame:
+    """One row for each file, and one column for each key."""
+    names = dict.fromkeys(name for found in keys for name in found)
+    texts = {
+        name: pl.Series([found.get(name) for found in keys], dtype=pl.String) for name in names
+    }
+    return pl.DataFrame({name: _typed(text, hints.get(name)) for name, text in texts.items()})
+
+
+def _typed(text: pl.Series, hint: pl.DataType | None) -> pl.Series:
+    """The first type that reads every value and keeps different folders apart."""
+    if text.null_count() == len(text):
+        return pl.Series([None] * len(text))
+    if hint is not None and is_text(hint):
+        return text
+    readings: dict[str, Callable[[], pl.Series]] = {
+        r"^[+-]?[0-9]+$": lambda: text.cast(pl.Int64, strict=False),
+        r"^[+-]?[0-9]{1,15}(\.[0-9]+)?$": lambda: text.cast(pl.Float64, strict=False),
+        r"^[0-9]{4}-[0-9]{2}-[0-9]{2}$": lambda: text.str.to_date("%Y-%m-%d", strict=False),
+        r"^[0-9]{4}-[0-9]{2}-[0-9]{2}[ T][0-9:.]{8,15}$": lambda: text.str.replace(
+            "T", " "
+        ).str.to_datetime("%Y-%m-%d %H:%M:%S%.f", time_unit="us", strict=False),
+        r"^(?i:true|false)$": lambda: text.str.to_lowercase() == "true",
+    }
+    for pattern, read in readings.items():
+        if text.str.contains(pattern).all():
+            values = read()
+            if values.null_count() == text.null_count() and values.n_unique() == text.n_unique():
+                return values
+    return text

@@ -1,0 +1,196 @@
+"""From paths, folders and globs to an ordered list of data files."""
+
+import os
+import posixpath
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from streamscale.errors import SourceError, UsageError, suggest
+from streamscale.sources.hive import key_of
+from streamscale.storage import Location
+
+_COMPRESSED = r"(\.(gz|bz2|xz|zst|zip))?$"
+_BY_NAME = {
+    "parquet": re.compile(r"(?i)\.(parquet|parq|pq|pqt)(\.(gz|gzip|snappy|zstd?|br|lz4))?$"),
+    "ipc": re.compile(r"(?i)\.(arrows?|feather|ipc)$"),
+    "csv": re.compile(rf"(?i)\.(csv|tsv|tab|psv){_COMPRESSED}"),
+}
+_BY_MAGIC = {b"PAR1": "parquet", b"PARE": "parquet", b"ARRO": "ipc", b"\xff\xff\xff\xff": "ipc"}
+_TEXT = re.compile(rf"(?i)(\.(txt|dat|data)|^[^.]*){_COMPRESSED}")
+_WILDCARD = re.compile(r"[*?[]")
+_TABLE_FORMATS = {
+    re.compile(
+        r"(^|/)_delta_log/"
+    ): "a Delta table. Pass the table's own folder, and pick rows with where=",
+    re.compile(r"(^|/)\.hoodie/"): "a Hudi table. Pass the record batches that a Hudi reader gives",
+    re.compile(r"(^|/)metadata/[^/]*\.metadata\.json(\.gz)?$"): (
+        "an Iceberg table. Pass polars.scan_iceberg(table), or PyIceberg's "
+        "table.scan().to_arrow_batch_reader()"
+    ),
+}
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A data file. `name` is its path below the root."""
+
+    location: Location
+    name: str
+    size: int
+    format: str
+
+
+def is_data_name(name: str) -> bool:
+    return _format_by_name(name) is not None
+
+
+def stem(name: str) -> str:
+    """A data file's path without the ending that gives its format."""
+    for pattern in (*_BY_NAME.values(), re.compile(rf"(?i)\.txt{_COMPRESSED}")):
+        if match := pattern.search(name):
+            return name[: match.start()]
+    return name
+
+
+def find(places: Sequence[Location], *, as_csv: bool = False) -> tuple[Location, list[Entry]]:
+    """The root, below which folder names are partition keys, and the files in order."""
+    if len({repr(place.fs.protocol) for place in places}) > 1:
+        raise UsageError("The paths of one source must be on one filesystem. Fit each, then merge.")
+    roots: list[str] = []
+    found: dict[str, tuple[Location, int, str]] = {}
+    for place in places:
+        with place.reporting(SourceError, "list"):
+            root, files = _expand(place, as_csv)
+        roots.append(root.path)
+        for location, size, kind in files:  # A file that is named twice is read once.
+            found.setdefault(location.path, (location, size, kind))
+    root = places[0].at(posixpath.commonpath(roots) if len(set(roots)) > 1 else roots[0])
+    start = len(root.path.rstrip("/")) + 1 if root.path else 0
+    return root, [
+        Entry(place, path[start:], size, kind) for path, (place, size, kind) in found.items()
+    ]
+
+
+def _expand(place: Location, as_csv: bool) -> tuple[Location, list[tuple[Location, int, str]]]:
+    fs = place.fs
+    if fs.isfile(place.path):
+        return place.parent, [
+            (place, fs.size(place.path), "csv" if as_csv else _format_of_named(place))
+        ]
+    if fs.isdir(place.path):
+        root, sizes = place, dict(_walk(place))
+    elif _WILDCARD.search(place.path):
+        root = place
+        while _WILDCARD.search(root.path) and not fs.isdir(root.path):
+            root = root.parent
+        literal = re.sub(r"[*?[]", r"[\g<0>]", root.path.rstrip("/"))
+        sizes = {}
+        for path, info in fs.glob(
+            literal + place.path[len(root.path.rstrip("/")) :], detail=True
+        ).items():
+            sizes.update(
+                _walk(place.at(path))
+                if info["type"] == "directory"
+                else [(path, fs.size(path) if info.get("islink") else info["size"])]
+            )
+    else:
+        raise SourceError(f"There is no file or folder {place}. {_near(place)}".rstrip())
+
+    relative = {path: path[len(root.path.rstrip("/")) + 1 :] for path in sorted(sizes)}
+    _refuse_tables(root, list(relative.values()))
+    files = []
+    for path, name in relative.items():
+        if not _is_hidden(name) and (
+            kind := _format_of_found(place.at(path), as_csv, is_glob=root is not place)
+        ):
+            files.append((place.at(path), sizes[path], kind))
+    if not files:
+        raise SourceError(f"There are no Parquet, Arrow or CSV files in {place}.")
+    if len({kind == "csv" for _, _, kind in files}) > 1:
+        raise SourceError(
+            f"{place} holds CSV files beside Parquet or Arrow files, which may be the same rows. "
+            f"Pick some with a glob, such as '{root}/**/*.parquet'."
+        )
+    return root, files
+
+
+def _walk(folder: Location) -> Iterator[tuple[str, int]]:
+    if folder.remote is not None:
+        listed = folder.fs.find(folder.path, detail=True)
+        yield from ((path, info["size"]) for path, info in listed.items() if not path.endswith("/"))
+        return
+
+    def fail(error: OSError) -> None:
+        raise error
+
+    # Unlike fsspec's, this walk follows links to folders and does not skip unreadable ones.
+    seen = set()
+    for parent, folders, names in os.walk(folder.path, onerror=fail, followlinks=True):
+        folders.sort()
+        if (real := os.path.realpath(parent)) in seen:
+            folders.clear()
+            continue
+        seen.add(real)
+        for name in names:
+            path = os.path.join(parent, name)
+            yield path.replace(os.sep, "/"), 0 if _is_hidden(name) else os.path.getsize(path)
+
+
+def _is_hidden(name: str) -> bool:
+    """Hadoop's rule, by which `_temporary/` and `.x.crc` are not data but `_key=1/` is."""
+    *folders, file = name.split("/")
+    hidden_folder = any(f.startswith(".") or (f.startswith("_") and not key_of(f)) for f in folders)
+    return hidden_folder or file.startswith((".", "_", "~$"))
+
+
+def _format_by_name(name: str) -> str | None:
+    return next((kind for kind, pattern in _BY_NAME.items() if pattern.search(name)), None)
+
+
+def _format_by_content(file: Location) -> str | None:
+    return _BY_MAGIC.get(file.fs.cat_file(file.path, 0, 4)) if file.fs.size(file.path) else None
+
+
+def _format_of_found(file: Location, as_csv: bool, *, is_glob: bool) -> str | None:
+    kind = _format_by_name(file.name)
+    if as_csv:
+        return "csv" if kind == "csv" or (is_glob and kind is None) else None
+    is_unfinished = re.search(r"(?i)\.(tmp|temp|bak|crc|part|inprogress|_copying_)$|~$", file.name)
+    return kind or (None if is_unfinished else _format_by_content(file))
+
+
+def _format_of_named(file: Location) -> str:
+    kind = _format_by_content(file) or _format_by_name(file.name)
+    if kind is None and not _TEXT.search(file.name):
+        raise SourceError(
+            f"{file} is not a Parquet, Arrow or CSV file. If it is CSV, pass it through ss.csv, "
+            "or give --separator."
+        )
+    return kind or "csv"
+
+
+def _refuse_tables(root: Location, names: list[str]) -> None:
+    """Read as plain Parquet, a table format's folder would bring deleted rows back."""
+    table = root
+    while key_of(table.name):
+        table = table.parent
+    for folder in [table, table.parent] if table.name == "data" else [table]:
+        names = names + [
+            f"{log}/" for log in ("_delta_log", ".hoodie") if folder.fs.isdir((folder / log).path)
+        ]
+        if folder.fs.isdir((folder / "metadata").path):
+            names += folder.fs.ls((folder / "metadata").path, detail=False)
+    for pattern, advice in _TABLE_FORMATS.items():
+        if any(map(pattern.search, names)):
+            raise SourceError(
+                f"The files in {root} belong to {advice}: read as plain Parquet, they would "
+                "include deleted rows."
+            )
+
+
+def _near(place: Location) -> str:
+    if place.remote is not None or not os.path.isdir(place.parent.path):
+        return ""
+    advice = suggest(place.name, os.listdir(place.parent.path))
+    return advice if advice.startswith("Did") else ""

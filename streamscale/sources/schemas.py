@@ -1,0 +1,96 @@
+"""One schema for files written over years by different tools."""
+
+from collections.abc import Iterable
+
+import pyarrow as pa
+
+from streamscale.errors import DataError, first_line
+from streamscale.interop import map_types
+
+
+def unify(schemas: Iterable[tuple[object, pa.Schema]]) -> pa.Schema:
+    """Every column, in order of first appearance, in a type that holds all its values.
+
+    Each schema comes with the name of its file, for the message if two conflict.
+    """
+    fields: dict[str, pa.Field] = {}
+    origins: dict[str, object] = {}
+    for origin, schema in schemas:
+        for field in schema:
+            known = fields.get(field.name)
+            if known is None or pa.types.is_null(known.type):
+                dtype = map_types(field.type, _roomy)
+                fields[field.name], origins[field.name] = (
+                    field.with_type(dtype).with_nullable(True),
+                    origin,
+                )
+            elif known.type != (dtype := map_types(field.type, _roomy)):
+                if (wider := _wider(known.type, dtype)) is None:
+                    raise DataError(
+                        f"Column {field.name!r} holds {known.type} in {origins[field.name]} but "
+                        f"{field.type} in {origin}. Rewrite one of them, or leave it out with a "
+                        "glob."
+                    )
+                fields[field.name] = pa.field(field.name, wider)
+            elif known.metadata != field.metadata and not pa.types.is_null(dtype):
+                fields[field.name] = known.remove_metadata()
+    return pa.schema(fields.values())
+
+
+def conform(table: pa.Table, schema: pa.Schema, origin: object) -> pa.Table:
+    """The table's columns in the order and types of `schema`; absent ones are null."""
+    present = dict(zip(table.column_names, table.columns, strict=True))
+    columns = []
+    for field in schema:
+        column = present.get(field.name)
+        if column is None or (pa.types.is_null(column.type) and column.type != field.type):
+            column = pa.nulls(len(table), field.type)
+        elif column.type != field.type:
+            try:
+                column = column.cast(field.type)
+            except pa.ArrowException as error:
+                raise DataError(
+                    f"Column {field.name!r} holds {column.type} in {origin} and {field.type} "
+                    f"elsewhere, and its values would change ({first_line(error)}). Give it one "
+                    "type."
+                ) from error
+        columns.append(column)
+    return pa.Table.from_arrays(columns, schema=schema)
+
+
+def _roomy(dtype: pa.DataType) -> pa.DataType:
+    """Narrow dictionary indices would overflow once the dictionaries of several files meet."""
+    if pa.types.is_dictionary(dtype) and dtype.index_type.bit_width < 32:
+        return pa.dictionary(pa.int32(), dtype.value_type, dtype.ordered)
+    return dtype
+
+
+def _decoded(dtype: pa.DataType) -> pa.DataType:
+    dtype = dtype.value_type if pa.types.is_dictionary(dtype) else dtype
+    return (
+        {pa.string_view(): pa.large_string(), pa.binary_view(): pa.large_binary()}.get(dtype, dtype)
+        if dtype.num_fields == 0 and not isinstance(dtype, pa.BaseExtensionType)
+        else dtype
+    )
+
+
+def _wider(one: pa.DataType, other: pa.DataType) -> pa.DataType | None:
+    if pa.types.is_null(other):
+        return one
+    one, other = map_types(one, _decoded), map_types(other, _decoded)
+    pair = (one, other)
+    if any(map(pa.types.is_floating, pair)) and any(
+        pa.types.is_integer(t) or pa.types.is_decimal(t) for t in pair
+    ):
+        return pa.float64()
+    if all(map(pa.types.is_timestamp, pair)) and one.tz and other.tz and one.tz != other.tz:
+        one, other = (pa.timestamp(dtype.unit, "UTC") for dtype in pair)
+    if any(map(pa.types.is_date, pair)) and (
+        stamps := [t for t in pair if pa.types.is_timestamp(t) and not t.tz]
+    ):
+        return stamps[0]
+    try:
+        both = [pa.schema([("column", dtype)]) for dtype in (one, other)]
+        return pa.unify_schemas(both, promote_options="permissive").field(0).type
+    except pa.ArrowException:
+        return None

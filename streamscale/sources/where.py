@@ -1,0 +1,112 @@
+"""The row filter: a Polars expression or a SQL condition."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from hashlib import sha256
+
+import polars as pl
+import polars.selectors as cs
+
+from streamscale.columns import require, unnamed
+from streamscale.errors import UsageError, first_line
+
+
+@dataclass(frozen=True, eq=False)
+class Where:
+    condition: pl.Expr | str
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.condition, pl.Expr | str):
+            raise UsageError(
+                f"where takes a Polars expression or a SQL condition, not {self.condition!r}."
+            )
+        self._expression()
+
+    @property
+    def identity(self) -> str:
+        """Equal for equal filters. `str()` would not do: it cuts long lists short."""
+        condition = self.condition
+        content = (
+            condition.strip().encode() if isinstance(condition, str) else condition.meta.serialize()
+        )
+        return sha256(content).hexdigest()[:32]
+
+    def columns(self, schema: pl.Schema) -> list[str]:
+        """Check the filter against the data, and list the columns that it reads."""
+        expression = self._expression()
+        names = expression.meta.root_names()
+        require(names, schema)
+        if _has_selector(expression):
+            names = schema.names()
+        empty = pl.DataFrame(schema={name: schema[name] for name in names or schema.names()[:1]})
+        self.mask(empty)
+        if not any(_is_row_wise(expression, frame.schema) for frame in _readings(empty)):
+            raise UsageError(
+                f"The filter {self.condition} looks at more than one row at a time, so its result "
+                "would depend on the batch. Compute the statistic first, and compare with it."
+            )
+        return empty.columns
+
+    def mask(self, frame: pl.DataFrame) -> pl.Series:
+        try:
+            if isinstance(self.condition, str):  # Only a query knows the types, to read dates.
+                result = pl.SQLContext(data=frame).execute(
+                    f"SELECT (\n{self.condition}\n) AS kept FROM data", eager=True
+                )
+            else:
+                result = frame.select(self.condition)
+        except pl.exceptions.PolarsError as error:
+            raise UsageError(f"The filter {self.condition} failed: {first_line(error)}.") from error
+        if result.dtypes != [pl.Boolean]:
+            raise UsageError(f"The filter {self.condition} must give true or false for each row.")
+        mask = unnamed(result.to_series()).fill_null(False)
+        return mask.new_from_index(0, len(frame)) if len(mask) == 1 else mask
+
+    def may_match(self, keys: pl.DataFrame) -> pl.Series:
+        """For each row of partition keys, false if no row with those keys can pass."""
+        possible = pl.repeat(True, len(keys), eager=True)
+        for part in _conjuncts(self._expression()):
+            names = set(part.meta.root_names())
+            if names and names <= set(keys.columns) and not _has_selector(part):
+                for frame in _readings(keys):
+                    with suppress(UsageError):  # Reported once the whole schema is known.
+                        if _is_row_wise(part, frame.schema):
+                            possible &= Where(part).mask(frame)
+                            break
+        return possible
+
+    def _expression(self) -> pl.Expr:
+        try:
+            return (
+                pl.sql_expr(self.condition) if isinstance(self.condition, str) else self.condition
+            )
+        except pl.exceptions.PolarsError as error:
+            raise UsageError(
+                f"The filter {self.condition!r} is not a SQL condition: {first_line(error)}."
+            ) from error
+
+
+def _readings(frame: pl.DataFrame) -> Iterator[pl.DataFrame]:
+    """SQL writes dates as text. ISO dates compare as text the way they do as dates."""
+    yield frame
+    yield frame.with_columns((cs.date() | cs.datetime() | cs.time()).cast(pl.String))
+
+
+def _is_row_wise(expression: pl.Expr, schema: pl.Schema) -> bool:
+    with suppress(pl.exceptions.PolarsError):
+        return expression.meta.is_row_separable(schema=schema)
+    return expression.meta.is_row_separable()
+
+
+def _has_selector(expression: pl.Expr) -> bool:
+    return expression.meta.has_multiple_outputs()
+
+
+def _conjuncts(expression: pl.Expr) -> Iterator[pl.Expr]:
+    inputs = expression.meta.pop()
+    if len(inputs) == 2 and expression.meta.eq(inputs[1] & inputs[0]):
+        for side in inputs:
+            yield from _conjuncts(side)
+    else:
+        yield expression

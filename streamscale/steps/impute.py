@@ -1,0 +1,108 @@
+"""Filling in missing values."""
+
+import math
+from typing import Literal, TypeAlias
+
+import numpy as np
+import polars as pl
+
+from streamscale.columns import are_comparable, holds_numbers, is_text, key_type
+from streamscale.errors import DataError, UsageError
+from streamscale.operations import Fill
+from streamscale.steps import options
+from streamscale.steps.base import Counting, Evidence, Needs, Outcome, Step, no_values
+from streamscale.steps.encode import MOST_CATEGORIES
+from streamscale.steps.selection import Columns
+
+Constant: TypeAlias = bool | int | float | str
+
+
+class Impute(Step):
+    """Replace null and NaN. The `indicator` column `<column>_missing` records where.
+
+    As in scikit-learn, `"constant"` with no `value` gives 0, or `"missing_value"` in text.
+    """
+
+    name = "impute"
+    wants = "numbers (or text, with strategy='most_frequent' or 'constant')"
+    fills = prepares = True
+
+    def __init__(
+        self,
+        *columns: Columns,
+        strategy: Literal["mean", "median", "most_frequent", "constant"] = "median",
+        value: Constant | None = None,
+        indicator: bool = False,
+    ) -> None:
+        super().__init__(columns)
+        self.strategy = options.one_of(
+            "strategy", strategy, "mean", "median", "most_frequent", "constant"
+        )
+        self.value = value.item() if isinstance(value, np.generic) else value
+        self.indicator = options.flag("indicator", indicator)
+        if self.value is not None and strategy != "constant":
+            raise UsageError(f"value={value!r} goes with strategy='constant', not {strategy!r}.")
+        if not isinstance(self.value, str | bool | None):
+            is_whole = isinstance(self.value, int) and abs(self.value) < 2**63
+            self.value = self.value if is_whole else options.number("value", self.value)
+
+    def accepts(self, dtype: pl.DataType) -> bool:
+        if self.value is not None:
+            return are_comparable(dtype, pl.Series([self.value]).dtype)
+        is_category = is_text(dtype) or dtype == pl.Boolean
+        return holds_numbers(dtype) or (
+            is_category and self.strategy in ("most_frequent", "constant")
+        )
+
+    def suits(self, dtype: pl.DataType) -> bool:
+        return (dtype.is_numeric() or is_text(dtype)) and self.accepts(dtype)
+
+    def result_type(self, dtype: pl.DataType) -> pl.DataType:
+        if dtype == pl.Null:
+            return pl.Float64() if self.value is None else pl.Series([self.value]).dtype
+        stays_whole = self.strategy in ("most_frequent", "constant") and not isinstance(
+            self.value, float
+        )
+        # Whole numbers stay whole for an encoder that may follow, since float64 merges long ids.
+        return (
+            key_type(dtype)
+            if not dtype.is_numeric() or (dtype.is_integer() and stays_whole)
+            else pl.Float64()
+        )
+
+    def needs(self, column: str, dtype: pl.DataType) -> Needs | None:
+        if self.strategy == "most_frequent":
+            refusal = (
+                f"Column {column!r} has more than {MOST_CATEGORIES:,} distinct values. Use "
+                "another strategy than 'most_frequent'."
+            )
+            return Needs(counting=Counting(MOST_CATEGORIES, refusal))
+        return None if self.strategy == "constant" else Needs((0.5,) * (self.strategy == "median"))
+
+    def fit(self, evidence: Evidence) -> Outcome:
+        dtype = self.result_type(evidence.dtype)
+        learned = None if self.strategy == "constant" else self._learn(evidence)
+        default = (
+            self.value if self.value is not None else "missing_value" if dtype == pl.String else 0
+        )
+        value = pl.Series([default if learned is None else learned]).cast(dtype, strict=False)
+        if value.has_nulls():
+            raise DataError(
+                f"Column {evidence.column!r} holds {evidence.dtype}, which cannot hold {default!r}."
+            )
+        is_empty = learned is None and self.strategy != "constant"
+        return Outcome(
+            (Fill(value, f"{evidence.column}_missing" if self.indicator else None),),
+            evidence.overall.rank_error,
+            f"{self.strategy}: {value.item()!r}",
+            (no_values(evidence.column, f"it is filled with {default!r}"),) * is_empty,
+        )
+
+    def _learn(self, evidence: Evidence) -> object:
+        found = evidence.overall
+        if self.strategy == "most_frequent":
+            return next(iter(found.vocabulary.most_frequent(1)["value"]), None)
+        value = float(found.moments.mean if self.strategy == "mean" else found.quantiles.values[0])
+        if found.count and not math.isfinite(value):
+            raise DataError(f"The {self.strategy} of {evidence.column!r} is not finite in float64.")
+        return value if found.count else None

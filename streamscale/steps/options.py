@@ -1,0 +1,58 @@
+"""Checks on the options of steps. Each returns the option in its plainest form."""
+
+import math
+import sys
+from collections.abc import Sequence
+from numbers import Integral, Real
+from typing import Any, TypeVar, cast
+
+from streamscale.errors import UsageError, suggest
+
+Choice = TypeVar("Choice")
+
+
+def one_of(option: str, value: Choice, *choices: object) -> Choice:
+    if not isinstance(value, str | None) or value not in choices:
+        names = [choice for choice in choices if isinstance(choice, str)]
+        raise UsageError(f"{option}={value!r} is not known. {suggest(value, names)}")
+    return value
+
+
+def flag(option: str, value: Any) -> bool:
+    if not (isinstance(value, Real) or hasattr(value, "dtype")) or value not in (True, False):
+        raise UsageError(f"{option} must be true or false, not {value!r}.")
+    return bool(value)
+
+
+def whole(option: str, value: Any, least: int = -(2**30), most: int = 2**30) -> int:
+    if (
+        isinstance(value, bool)
+        or not isinstance(value, Integral)
+        or not least <= int(value) <= most
+    ):
+        raise UsageError(
+            f"{option} must be a whole number from {least:,} to {most:,}, not {value!r}."
+        )
+    return int(value)
+
+
+def number(option: str, value: Any) -> float:
+    if (
+        isinstance(value, bool)
+        or not isinstance(value, Real)
+        or not abs(cast(float, value)) <= sys.float_info.max
+    ):
+        raise UsageError(f"{option} must be a finite number, not {value!r}.")
+    return float(value)
+
+
+def interval(
+    option: str, value: Any, least: float = -math.inf, most: float = math.inf
+) -> tuple[float, float]:
+    if isinstance(value, str) or not isinstance(value, Sequence) or len(value) != 2:
+        raise UsageError(f"{option} must be a pair of numbers, not {value!r}.")
+    low, high = (number(option, end) for end in value)
+    if not least <= low < high <= most or not math.isfinite(high - low):
+        bounds = f", within {least:g} to {most:g}" if math.isfinite(most) else ""
+        raise UsageError(f"{option} must run from low to high{bounds}, not {value!r}.")
+    return low, high

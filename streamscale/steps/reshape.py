@@ -1,0 +1,117 @@
+"""Steps that change the shape of a distribution and keep its order."""
+
+from typing import Literal
+
+import numpy as np
+import polars as pl
+
+from streamscale.operations import Affine, Bucket, Interpolate, Operation, Probit, SignedLog
+from streamscale.steps import options
+from streamscale.steps.base import Evidence, Needs, Outcome, Step, holds_numeric_elements, no_values
+from streamscale.steps.selection import Columns
+
+MOST_QUANTILES = 100_000
+
+
+class Log(Step):
+    """`sign(x) * log1p(abs(x))`: shortens long tails, and keeps zero and the sign."""
+
+    name = "log"
+    prepares = True
+
+    def __init__(self, *columns: Columns) -> None:
+        super().__init__(columns)
+
+    def accepts(self, dtype: pl.DataType) -> bool:
+        return holds_numeric_elements(dtype)
+
+    def needs(self, column: str, dtype: pl.DataType) -> None:
+        return None
+
+    def fit(self, evidence: Evidence) -> Outcome:
+        return Outcome((SignedLog(),))
+
+
+class Quantile(Step):
+    """Replace each value by its rank: uniform on 0 to 1, or standard normal."""
+
+    name = "quantile"
+
+    def __init__(
+        self,
+        *columns: Columns,
+        output: Literal["uniform", "normal"] = "uniform",
+        n_quantiles: int = 1000,
+    ) -> None:
+        super().__init__(columns)
+        self.output = options.one_of("output", output, "uniform", "normal")
+        self.n_quantiles = options.whole("n_quantiles", n_quantiles, 2, MOST_QUANTILES)
+
+    def needs(self, column: str, dtype: pl.DataType) -> Needs:
+        return Needs(_levels(self.n_quantiles))
+
+    def fit(self, evidence: Evidence) -> Outcome:
+        found = evidence.overall
+        if not found.count:
+            return Outcome(
+                (Affine(0.0, 1.0),), warnings=(no_values(evidence.column, "it is left as it is"),)
+            )
+        knots = found.quantiles.values
+        rows = int(found.summary.tally.total)
+        if rows < self.n_quantiles:  # As in scikit-learn, there are no more knots than rows.
+            knots = found.digest.quantile(_levels(rows))
+        # Interpolating between equal neighbours can slip by a last bit.
+        operations: tuple[Operation, ...] = (Interpolate(np.maximum.accumulate(knots)),)
+        return Outcome(
+            operations + (Probit(),) * (self.output == "normal"),
+            found.rank_error,
+            f"{len(knots):,} quantiles, {self.output}",
+        )
+
+
+class Bins(Step):
+    """The `Int32` index of a value's bin. A value on an edge goes up."""
+
+    name = "bins"
+    encodes = True
+
+    def __init__(
+        self,
+        *columns: Columns,
+        n_bins: int = 5,
+        strategy: Literal["quantile", "uniform"] = "quantile",
+    ) -> None:
+        super().__init__(columns)
+        self.n_bins = options.whole("n_bins", n_bins, 2, MOST_QUANTILES)
+        self.strategy = options.one_of("strategy", strategy, "quantile", "uniform")
+
+    def needs(self, column: str, dtype: pl.DataType) -> Needs:
+        if self.strategy == "uniform":
+            return Needs()
+        return Needs(tuple((np.linspace(0, 100, self.n_bins + 1) / 100).tolist()))
+
+    def fit(self, evidence: Evidence) -> Outcome:
+        found = evidence.overall
+        if not found.count:
+            return Outcome(
+                (Bucket(np.empty(0)),), warnings=(no_values(evidence.column, "it has one bin"),)
+            )
+        edges = found.quantiles.values
+        if self.strategy == "uniform":
+            edges = np.linspace(found.extrema.min / 2, found.extrema.max / 2, self.n_bins + 1) * 2
+        edges = np.unique(edges + 0.0)
+        bins = max(len(edges) - 1, 1)
+        fewer = (
+            f"Column {evidence.column!r} has so many equal values that only {bins} of its "
+            f"{self.n_bins} bins remain. Lower n_bins, or use OneHot or Ordinal."
+        )
+        shown = ", ".join(f"{edge:.6g}" for edge in edges[1:-1][:9]) + ", ..." * (bins > 10)
+        note = f"{bins} bins, split at {shown}" if bins > 1 else "1 bin"
+        return Outcome(
+            (Bucket(edges[1:-1]),), found.rank_error, note, (fewer,) * (bins < self.n_bins)
+        )
+
+
+def _levels(count: int) -> tuple[float, ...]:
+    # By way of percentages, as scikit-learn goes, so that knots agree to the last bit.
+    return tuple((np.linspace(0, 1, count) * 100 / 100).tolist())

@@ -1,0 +1,325 @@
+"""`(x - center) / scale`, and its four presets."""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import NormalDist
+from typing import Literal, TypeAlias
+
+import numpy as np
+import polars as pl
+
+from streamscale.accumulators.sample import PerSlot
+from streamscale.columns import element_type, is_sequence
+from streamscale.errors import DataError, UsageError
+from streamscale.operations import Affine, Clamp, Keyed, Operation, Stretch
+from streamscale.steps import options
+from streamscale.steps.base import (
+    Evidence,
+    Needs,
+    Outcome,
+    Statistics,
+    Step,
+    holds_numeric_elements,
+    no_values,
+)
+from streamscale.steps.selection import Columns
+
+Center: TypeAlias = Literal["mean", "median", "min"] | None
+Spread: TypeAlias = Literal["std", "iqr", "l1", "range", "max_abs", "nonzero_median"] | None
+GroupBy: TypeAlias = str | Sequence[str] | None
+
+_FEW_ULPS = 4 * np.finfo(np.float64).eps
+_LARGE = 100
+
+
+@dataclass(frozen=True)
+class Method:
+    """Which statistics give the centre and the scale."""
+
+    center: Center
+    scale: Spread
+    ddof: int = 0
+    quantile_range: tuple[float, float] = (25, 75)
+    unit_variance: bool = False
+
+    @property
+    def quantiles(self) -> tuple[float, ...]:
+        """The median, if it is needed, comes first."""
+        median = self.center == "median" or self.scale == "l1"
+        return (0.5,) * median + tuple(q / 100 for q in self.quantile_range) * (self.scale == "iqr")
+
+    @np.errstate(all="ignore")
+    def parameters(self, found: Statistics) -> tuple[PerSlot, PerSlot, PerSlot]:
+        """The centre, the scale, and whether the values vary although their spread is zero."""
+        low, high, size = found.extrema.min, found.extrema.max, found.extrema.max_abs
+        quantiles = found.quantiles.values
+        constant = ~(high - low > _FEW_ULPS * size)
+        centers = {"mean": found.moments.mean, "min": low, None: 0.0}
+        center = quantiles[..., 0] if self.center == "median" else centers[self.center]
+
+        is_zero = constant
+        match self.scale:
+            case "std":
+                spread = found.moments.std(self.ddof)
+            case "l1":
+                spread = found.distance
+            case "range":
+                spread = high - low
+            case "iqr":
+                spread = quantiles[..., -1] - quantiles[..., -2]
+                is_zero = constant | (spread <= _FEW_ULPS * abs(quantiles[..., -2:]).max(axis=-1))
+                if self.unit_variance:
+                    lower, upper = (NormalDist().inv_cdf(q) for q in self.quantiles[-2:])
+                    spread = spread / (upper - lower)
+            case "max_abs":
+                spread, is_zero = size, size == 0
+            case "nonzero_median":
+                spread, is_zero = found.magnitudes.values[..., 0], size == 0
+            case None:
+                spread, is_zero = size * 0 + 1, size < 0
+        is_zero = is_zero | (spread == 0) | (found.count <= self.ddof)
+        return (
+            np.where(found.count > 0, center, 0.0) + 0.0,
+            np.where(is_zero, 1.0, spread),
+            is_zero & ~constant,
+        )
+
+
+class Scaling(Step):
+    """What `Scale` and its presets share: groups, elements and the checks on the result."""
+
+    def __init__(
+        self, columns: tuple[Columns, ...], by: GroupBy, min_group_size: int, per_element: bool
+    ) -> None:
+        super().__init__(columns)
+        keys = [] if by is None else list(by) if isinstance(by, list | tuple) else [by]
+        if not all(isinstance(key, str) for key in keys):
+            raise UsageError(f"by takes a column's name or a list of names, not {by!r}.")
+        self.by = tuple(dict.fromkeys(map(str, keys))) or None
+        self.min_group_size = options.whole("min_group_size", min_group_size, 1)
+        self.per_element = options.flag("per_element", per_element)
+        if self.by and self.per_element:
+            raise UsageError("A step takes either by= or per_element=True, not both.")
+
+    @property
+    @abstractmethod
+    def method(self) -> Method: ...
+
+    @property
+    def afterwards(self) -> tuple[Operation, ...]:
+        return ()
+
+    def accepts(self, dtype: pl.DataType) -> bool:
+        return holds_numeric_elements(dtype)
+
+    def suits(self, dtype: pl.DataType) -> bool:
+        return is_sequence(dtype) == self.per_element and element_type(dtype).is_numeric()
+
+    def needs(self, column: str, dtype: pl.DataType) -> Needs:
+        if self.per_element and not is_sequence(dtype):
+            raise DataError(
+                f"per_element=True is for lists and arrays, but {column!r} holds {dtype}."
+            )
+        method = self.method
+        return Needs(
+            method.quantiles,
+            magnitudes=(0.5,) * (method.scale == "nonzero_median"),
+            distance=method.scale == "l1",
+            by=self.by or (),
+            per_element=self.per_element,
+        )
+
+    def fit(self, evidence: Evidence) -> Outcome:
+        found = evidence.overall
+        center, scale, flat = self.method.parameters(found)
+        centers, scales, rank_error, keyed = center, scale, found.rank_error, None
+        if evidence.keyed is not None and len(evidence.keyed.count):
+            found = evidence.keyed
+            small = found.count < (1 if self.per_element else self.min_group_size)
+            centers, scales, flat = self.method.parameters(found)
+            fallback = (0.0, 1.0) if self.per_element else (center, scale)
+            centers, scales = (
+                np.where(small, fallback[0], centers),
+                np.where(small, fallback[1], scales),
+            )
+            flat = flat & ~small
+            rank_error = (
+                None if rank_error is None else np.where(small, rank_error, found.rank_error)
+            )
+        if not all(np.isfinite(parameter).all() for parameter in (center, scale, centers, scales)):
+            raise DataError(
+                f"The values of {evidence.column!r} are too far apart for float64, so the "
+                f"{self.name} step has no finite parameters. Divide the column, or use Log first."
+            )
+        if found is evidence.keyed:
+            keyed = Keyed(centers, scales, None if self.per_element else found.summary.keys)
+        operations = (Affine(float(center), float(scale), keyed), *self.afterwards)
+        return Outcome(
+            operations, rank_error, warnings=self._doubts(evidence, found, centers, scales, flat)
+        )
+
+    @np.errstate(over="ignore")
+    def _doubts(
+        self,
+        evidence: Evidence,
+        found: Statistics,
+        centers: PerSlot,
+        scales: PerSlot,
+        flat: PerSlot,
+    ) -> tuple[str, ...]:
+        column, doubts = evidence.column, []
+        if not evidence.overall.count:
+            return (no_values(column, "it keeps centre 0 and scale 1"),)
+        if flat.any():
+            place = (
+                f" in {flat.sum():,} of its {'elements' if self.per_element else 'groups'}"
+                if flat.ndim
+                else ""
+            )
+            doubts.append(
+                f"Column {column!r} varies but its {self.method.scale} is zero{place}, so it keeps "
+                "scale 1. Use MaxAbs, Scale(scale='nonzero_median') or a wider quantile_range."
+            )
+        reach = np.maximum(found.extrema.max - centers, centers - found.extrema.min) / scales
+        if (
+            self.method.scale is not None
+            and (largest := np.max(reach, where=~flat, initial=0)) > _LARGE
+        ):
+            doubts.append(
+                f"Column {column!r} has scaled values as large as {largest:,.4g}. If the model "
+                "minds outliers, put Clip or Log before this step, or use Quantile."
+            )
+        return tuple(doubts)
+
+
+class Scale(Scaling):
+    """`(x - center) / scale`, with any centre and any scale.
+
+    `l1` is the mean absolute deviation about the median. `nonzero_median` is the median size of
+    the non-zero values, for sparse columns with outliers.
+    """
+
+    name = "scale"
+
+    def __init__(
+        self,
+        *columns: Columns,
+        center: Center = None,
+        scale: Spread = None,
+        by: GroupBy = None,
+        min_group_size: int = 2,
+        per_element: bool = False,
+    ) -> None:
+        super().__init__(columns, by, min_group_size, per_element)
+        self.center = options.one_of("center", center, "mean", "median", "min", None)
+        self.scale = options.one_of(
+            "scale", scale, "std", "iqr", "l1", "range", "max_abs", "nonzero_median", None
+        )
+
+    @property
+    def method(self) -> Method:
+        return Method(self.center, self.scale)
+
+
+class Standard(Scaling):
+    """The z-score: subtract the mean and divide by the standard deviation."""
+
+    name = "standard"
+
+    def __init__(
+        self,
+        *columns: Columns,
+        center: bool = True,
+        ddof: int = 0,
+        by: GroupBy = None,
+        min_group_size: int = 2,
+        per_element: bool = False,
+    ) -> None:
+        super().__init__(columns, by, min_group_size, per_element)
+        self.center = options.flag("center", center)
+        self.ddof = options.whole("ddof", ddof, 0)
+
+    @property
+    def method(self) -> Method:
+        return Method("mean" if self.center else None, "std", ddof=self.ddof)
+
+
+class Robust(Scaling):
+    """Subtract the median and divide by the interquartile range, which outliers hardly move."""
+
+    name = "robust"
+
+    def __init__(
+        self,
+        *columns: Columns,
+        center: bool = True,
+        quantile_range: tuple[float, float] = (25, 75),
+        unit_variance: bool = False,
+        by: GroupBy = None,
+        min_group_size: int = 2,
+        per_element: bool = False,
+    ) -> None:
+        super().__init__(columns, by, min_group_size, per_element)
+        self.center = options.flag("center", center)
+        self.quantile_range = options.interval("quantile_range", quantile_range, 0, 100)
+        self.unit_variance = options.flag("unit_variance", unit_variance)
+        if self.unit_variance and not all(0 < end / 100 < 1 for end in self.quantile_range):
+            raise UsageError("unit_variance=True needs a quantile_range strictly inside 0 to 100.")
+
+    @property
+    def method(self) -> Method:
+        center: Center = "median" if self.center else None
+        return Method(
+            center, "iqr", quantile_range=self.quantile_range, unit_variance=self.unit_variance
+        )
+
+
+class MaxAbs(Scaling):
+    """Divide by the largest absolute value. Zero stays zero."""
+
+    name = "max_abs"
+
+    def __init__(
+        self,
+        *columns: Columns,
+        by: GroupBy = None,
+        min_group_size: int = 2,
+        per_element: bool = False,
+    ) -> None:
+        super().__init__(columns, by, min_group_size, per_element)
+
+    @property
+    def method(self) -> Method:
+        return Method(None, "max_abs")
+
+
+class MinMax(Scaling):
+    """Map the training range onto `feature_range`. `clip` holds later values within it too."""
+
+    name = "min_max"
+
+    def __init__(
+        self,
+        *columns: Columns,
+        feature_range: tuple[float, float] = (0, 1),
+        clip: bool = False,
+        by: GroupBy = None,
+        min_group_size: int = 2,
+        per_element: bool = False,
+    ) -> None:
+        super().__init__(columns, by, min_group_size, per_element)
+        self.feature_range = options.interval("feature_range", feature_range)
+        self.clip = options.flag("clip", clip)
+
+    @property
+    def method(self) -> Method:
+        return Method("min", "range")
+
+    @property
+    def afterwards(self) -> tuple[Operation, ...]:
+        low, high = self.feature_range
+        stretch: tuple[Operation, ...] = (
+            () if (low, high) == (0, 1) else (Stretch(high - low, low),)
+        )
+        return stretch + (Clamp(low, high, guard=True),) * self.clip

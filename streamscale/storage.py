@@ -1,0 +1,168 @@
+"""Paths and URLs: reaching them, naming them without their secrets, and writing atomically."""
+
+import os
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field, replace
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import IO, Any, Self, TypeAlias
+from uuid import uuid4
+
+from streamscale.errors import StreamscaleError, UsageError, first_line
+from streamscale.extras import needing_extra
+
+PathLike: TypeAlias = str | os.PathLike[str]
+StorageOptions: TypeAlias = Mapping[str, Any] | None
+
+UNFINISHED = ".streamscale-tmp"
+_URL_SECRETS = re.compile(r"(?<=://)[^/\s]*@|\?[^\s/=]*=\S*")
+
+
+@dataclass(frozen=True)
+class Location:
+    """A path on this machine, or on the fsspec filesystem `remote`."""
+
+    path: str
+    remote: Any = field(default=None, repr=False)
+    secrets: tuple[str, ...] = field(default=(), repr=False)
+
+    @classmethod
+    def of(cls, where: PathLike, options: StorageOptions = None) -> Self:
+        text = os.fspath(where) if isinstance(where, str | os.PathLike) else ""
+        if not text or "\0" in text:
+            raise UsageError(f"{where!r} is not a path or a URL.")
+        if "://" not in text or text.startswith("file://"):
+            return cls(
+                Path(os.path.abspath(os.path.expanduser(text.removeprefix("file://")))).as_posix()
+            )
+        import fsspec
+
+        secrets = tuple(_secrets_in(options))
+        with cls(text, secrets=secrets).reporting(UsageError, "open"):
+            if text.startswith(("s3://", "s3a://")):
+                with needing_extra("s3", "Reaching S3"):
+                    import s3fs  # noqa: F401
+            # Another process may have written since any listing that fsspec remembers.
+            remote, path = fsspec.core.url_to_fs(text, **(options or {}))
+            remote.invalidate_cache()
+        return cls(path.rstrip("/"), remote, secrets)
+
+    @property
+    def fs(self) -> Any:
+        if self.remote is not None:
+            return self.remote
+        from fsspec.implementations.local import LocalFileSystem
+
+        return LocalFileSystem()
+
+    @property
+    def name(self) -> str:
+        return self.path.rpartition("/")[2]
+
+    @property
+    def parent(self) -> Self:
+        return self.at(self.path.rpartition("/")[0] or "/")
+
+    @property
+    def url(self) -> str:
+        return self.path if self.remote is None else str(self.remote.unstrip_protocol(self.path))
+
+    def at(self, path: str) -> Self:
+        return replace(self, path=path)
+
+    def __truediv__(self, relative: str) -> Self:
+        return self.at(f"{self.path.rstrip('/')}/{relative}")
+
+    def __str__(self) -> str:
+        return self.path if self.remote is None else _URL_SECRETS.sub("", self.url)
+
+    def holds(self, other: "Location") -> bool:
+        """Whether `other` is this place or lies below it, by any route of links."""
+        ours, theirs = (
+            os.path.realpath(p.path) if p.remote is None else p.url for p in (self, other)
+        )
+        return f"{theirs}/".replace(os.sep, "/").startswith(
+            f"{ours.rstrip('/')}/".replace(os.sep, "/")
+        )
+
+    def matches_below(self, folder: "Location") -> bool:
+        """Whether this path, read as a glob, could take in files below `folder`."""
+        for pattern, name in zip(self.url.split("/"), folder.url.split("/"), strict=False):
+            if pattern == "**":
+                return True
+            if pattern != name and not fnmatchcase(name, pattern):
+                return False
+        return True
+
+    def open(self, **remote_options: Any) -> IO[bytes]:
+        if self.remote is None:
+            return open(self.path, "rb")
+        opened: IO[bytes] = self.remote.open(self.path, "rb", **remote_options)
+        return opened
+
+    @contextmanager
+    def create(self, *, durable: bool = False) -> Iterator[IO[bytes]]:
+        """A file that appears under its name only once it is whole."""
+        if self.remote is not None:
+            with suppress(OSError, NotImplementedError):  # Object stores have no folders to make.
+                if "/" in self.parent.path and not hasattr(self.remote, "split_path"):
+                    self.remote.makedirs(self.parent.path, exist_ok=True)
+            upload = self.remote.open(self.path, "wb", autocommit=False)
+            try:
+                yield upload
+                if hasattr(upload, "blocksize"):  # In-memory files are emptied by closing.
+                    upload.close()
+                upload.commit()
+            except BaseException:
+                with suppress(Exception):
+                    upload.discard()
+                raise
+            return
+        final = Path(os.path.realpath(self.path))
+        final.parent.mkdir(parents=True, exist_ok=True)
+        hidden = final.with_name(f".{uuid4().hex}{UNFINISHED}")
+        try:
+            with hidden.open("wb") as file:
+                yield file
+                if durable:
+                    file.flush()
+                    os.fsync(file.fileno())
+            hidden.replace(final)
+        finally:
+            hidden.unlink(missing_ok=True)
+
+    @contextmanager
+    def reporting(
+        self, kind: type[StreamscaleError], verb: str, remedy: str = ""
+    ) -> Iterator[None]:
+        """Turn whatever a filesystem or a decoder raises into one message about this place."""
+        try:
+            yield
+        except (StreamscaleError, MemoryError):
+            raise
+        except Exception as error:
+            is_system = isinstance(error, OSError) and error.errno and self.remote is None
+            reason = os.strerror(error.errno) if is_system else str(error)  # type: ignore[attr-defined]
+            message = f"Cannot {verb} {self}: {reason}"
+            for secret in self.secrets:
+                message = message.replace(secret, "***")
+            message = first_line(
+                Exception(_URL_SECRETS.sub("", message) if "://" in message else message), 1000
+            )
+            # A remote error's own text and traceback may hold credentials.
+            cause = error if self.remote is None and not self.secrets else None
+            raise kind(f"{message.rstrip('.')}. {'' if is_system else remedy}".rstrip()) from cause
+
+
+def _secrets_in(options: StorageOptions) -> Iterator[str]:
+    for name, value in (options or {}).items():
+        if isinstance(value, Mapping):
+            yield from _secrets_in(value)
+        elif (
+            isinstance(value, str)
+            and value
+            and re.search("(?i)key|secret|token|pass|cred|auth|connection", name)
+        ):
+            yield value

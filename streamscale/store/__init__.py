@@ -1,0 +1,104 @@
+"""The saved file: a zip of `manifest.json` and Parquet tables. See docs/file-format.md."""
+
+import json
+import zipfile
+from typing import Any
+
+import polars as pl
+
+from streamscale.errors import SavedFileError, StreamscaleError, WriteError, first_line
+from streamscale.fitting.state import State
+from streamscale.sources.listing import is_data_name
+from streamscale.storage import Location
+from streamscale.store.checks import check_consistent
+from streamscale.store.codec import Decoder, Encoder
+from streamscale.version import __version__
+
+FORMAT = "streamscale"
+FORMAT_VERSION = 1
+LARGEST_MANIFEST = 128 * 2**20
+_MANIFEST = "manifest.json"
+
+
+def check_replaceable(place: Location) -> None:
+    """A slip of the hand, such as `-o data.parquet`, must not put a scaler in the place of data."""
+    with place.reporting(WriteError, "save"):
+        if place.fs.isdir(place.path):
+            raise WriteError(
+                f"{place} is a folder. A scaler is saved as one file, such as {place.name}.scaler."
+            )
+        if is_data_name(place.name) and place.fs.exists(place.path):
+            raise WriteError(f"{place} is a data file. Save the scaler under another name.")
+
+
+def save(state: State, place: Location) -> None:
+    check_replaceable(place)
+    encoder = Encoder()
+    header = {"format": FORMAT, "version": FORMAT_VERSION, "written_by": __version__}
+    manifest = json.dumps(
+        header | {"scaler": encoder.encode(state)}, indent=1, allow_nan=False
+    ).encode()
+    if len(manifest) > LARGEST_MANIFEST:
+        raise WriteError(
+            "The scaler has too many columns for one file. Save parts of it, with select."
+        )
+    with (
+        place.reporting(WriteError, "save"),
+        place.create(durable=True) as file,
+        zipfile.ZipFile(file, "w") as archive,
+    ):
+        # ZipInfo's fixed date makes equal scalers equal files.
+        archive.writestr(zipfile.ZipInfo(_MANIFEST), manifest, zipfile.ZIP_DEFLATED)
+        for name, content in encoder.members.items():
+            archive.writestr(zipfile.ZipInfo(name), content)
+
+
+def load(place: Location) -> State:
+    with place.reporting(SavedFileError, "open"), place.open() as file:
+        try:
+            with zipfile.ZipFile(file) as archive:
+                manifest = json.loads(_member(archive, _MANIFEST))
+                _check_version(manifest, place)
+                state: State = Decoder(lambda name: _member(archive, name)).decode(
+                    manifest["scaler"], State
+                )
+            check_consistent(state)
+        except SavedFileError:
+            raise
+        except (Exception, pl.exceptions.PanicException) as error:
+            if isinstance(error, OSError) and place.remote is not None:
+                raise
+            reason = (
+                first_line(error)
+                if isinstance(error, ValueError | zipfile.BadZipFile | StreamscaleError)
+                else repr(error)[:200]
+            )
+            raise SavedFileError(
+                f"{place} is damaged, or is not a saved scaler ({reason}). Restore it, or fit "
+                "again."
+            ) from error
+    return state
+
+
+def _member(archive: zipfile.ZipFile, name: str) -> bytes:
+    """Only the manifest is compressed, and it is bounded, so no member can be a zip bomb."""
+    info = archive.getinfo(name)
+    allowed = zipfile.ZIP_DEFLATED if info.file_size <= LARGEST_MANIFEST else None
+    if info.compress_type not in (zipfile.ZIP_STORED, allowed):
+        raise ValueError(f"{name} is too large, or compressed in an unknown way")
+    with archive.open(info) as member:
+        return member.read(info.file_size)
+
+
+def _check_version(manifest: Any, place: Location) -> None:
+    if (
+        manifest["format"] != FORMAT
+        or type(manifest["version"]) is not int
+        or manifest["version"] < 1
+    ):
+        raise ValueError("its manifest is of another kind")
+    if manifest["version"] > FORMAT_VERSION:
+        raise SavedFileError(
+            f"{place} has format version {manifest['version']}, from a newer release; streamscale "
+            f"{__version__} reads up to version {FORMAT_VERSION}. Upgrade streamscale."
+        )

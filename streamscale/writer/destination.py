@@ -1,0 +1,256 @@
+"""The output folder: what may be replaced, what is already done, and when it is complete."""
+
+import json
+import os
+import shutil
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from hashlib import sha256
+from typing import Any, Literal, TypeAlias
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from streamscale.errors import StreamscaleError, UsageError, WriteError, listing, suggest
+from streamscale.executors import Executor
+from streamscale.sources.parquet import read_tail
+from streamscale.storage import UNFINISHED, Location
+from streamscale.writer.encoding import FOOTER_KEY, Part
+
+Mode: TypeAlias = Literal["error", "overwrite", "resume"]
+Stamps: TypeAlias = dict[str, dict[str, Any]]
+
+SUCCESS = "_SUCCESS"
+_MODES = ("error", "overwrite", "resume")
+
+
+def check_destination(place: Location, mode: Mode, sources: Sequence[Location]) -> None:
+    """The refusals that need no look at the data, so that they can come before a long fit."""
+    if mode not in _MODES:
+        raise UsageError(f"mode={mode!r} is not known. {suggest(mode, _MODES)}")
+    for source in sources:
+        if place.holds(source) or source.holds(place):
+            raise WriteError(
+                f"The destination {place} is, holds or lies inside the source {source}. Choose "
+                "another folder."
+            )
+    with place.reporting(WriteError, "write to"):
+        if place.fs.isfile(place.path):
+            raise WriteError(f"The destination {place} exists and is a file. Choose a folder.")
+        if mode == "error" and _files_in(place):
+            raise WriteError(
+                f"The destination {place} already exists. Choose another, replace it with "
+                "mode='overwrite' (--overwrite), or finish it with mode='resume' (--resume)."
+            )
+
+
+class Destination:
+    def __init__(
+        self, place: Location, mode: Mode, job: str, sources: Sequence[Location], executor: Executor
+    ) -> None:
+        check_destination(place, mode, sources)
+        self.place = place.at(os.path.realpath(place.path)) if place.remote is None else place
+        self.mode, self.executor, self.sources = mode, executor, sources
+        self.stamp = {
+            "job": job,
+            "source": sha256("\n".join(map(str, sources)).encode()).hexdigest()[:16],
+        }
+        self.found = {} if mode == "error" else self._stamps(self.place)
+        if mode == "resume" and any(stamp.get("job") != job for stamp in self.found.values()):
+            raise WriteError(
+                f"{place} was written by another scaler or with other options, so it cannot be "
+                "resumed. Replace it with mode='overwrite' (--overwrite)."
+            )
+
+    def check_apart_from(self, files: Sequence[Location]) -> None:
+        """Links and globs can lead into the destination by other routes than the source's name."""
+        for folder in dict.fromkeys(
+            file.parent.path if file.remote else os.path.dirname(os.path.realpath(file.path))
+            for file in files
+        ):
+            if self.place.holds(files[0].at(folder)):
+                raise WriteError(
+                    f"The destination {self.place} holds files of the source. Choose another "
+                    "folder."
+                )
+        for source in self.sources:
+            if source.matches_below(self.place):
+                raise WriteError(
+                    f"The destination {self.place} lies inside the source {source}. Choose "
+                    "another folder."
+                )
+
+    @contextmanager
+    def writing(self) -> Iterator[Location]:
+        """Yields the folder to write in. `_SUCCESS` is the last thing to appear."""
+        place = self.place
+        is_staged = self.mode == "overwrite" and bool(self.found)
+        folder = self._staging() if is_staged else place
+        with place.reporting(WriteError, "write to"):
+            is_new = place.remote is None and not os.path.exists(folder.path)
+            if is_staged:
+                _remove_tree(folder)
+            if place.remote is None:
+                os.makedirs(folder.path, exist_ok=True)
+        try:
+            self.executor.check_visible(folder)
+            yield folder
+        except BaseException as error:
+            with suppress(Exception):
+                self._tidy(folder, everything=is_staged)
+                if is_new or is_staged:
+                    _prune(folder, keep_top=False)
+            if isinstance(error, StreamscaleError) and not is_staged and _files_in(folder):
+                error.add_note(
+                    f"The files finished so far are in {place}, with no {SUCCESS}; mode='resume' "
+                    "(--resume) goes on from there."
+                )
+            raise
+        with place.reporting(WriteError, "write to"):
+            self._tidy(folder, everything=False)
+            if is_staged:
+                self._replace_by(folder)
+            for leftover in (self._staging(), self._set_aside()) if place.remote is None else ():
+                _remove_tree(leftover)  # From this overwrite, or from one that was killed.
+            with (place / SUCCESS).create():
+                pass
+
+    def finished(self, parts: Sequence[Part]) -> set[str]:
+        """The parts that need no writing. On resuming, removes all that is out of date."""
+        versions = {part.name: part.version for part in parts}
+        done: set[str] = set()
+        if self.mode == "resume":
+            done = {
+                name
+                for name, stamp in self.found.items()
+                if name in versions and stamp.get("version") == versions[name]
+            }
+            inputs = {part.input for part in parts} or {None}
+            if strays := [
+                name
+                for name, stamp in self.found.items()
+                if stamp.get("input") not in inputs and stamp.get("source") != self.stamp["source"]
+            ]:
+                raise WriteError(
+                    f"{self.place} holds {listing(strays, most=3)}, made from files that are not "
+                    "in this source. Resume with the whole source, or replace it with "
+                    "mode='overwrite' (--overwrite)."
+                )
+        is_unchanged = bool(done) and len(done) == len(versions) == len(self.found)
+        if not is_unchanged and not (self.mode == "overwrite" and self.found):
+            with self.place.reporting(WriteError, "write to"):
+                _remove(self.place, [SUCCESS, *(self.found.keys() - done)])
+        return done
+
+    def _stamps(self, folder: Location) -> Stamps:
+        with folder.reporting(WriteError, "list"):
+            files = [
+                (name, size) for name, size in _files_in(folder).items() if not _is_litter(name)
+            ]
+        stamps = self.executor.map(_read_stamps, [(folder / name, size) for name, size in files])
+        if foreign := [
+            name for (name, _), stamp in zip(files, stamps, strict=True) if stamp is None
+        ]:
+            raise WriteError(
+                f"{folder} holds files that streamscale did not write, or that are damaged: "
+                f"{listing(foreign, most=3)}. Nothing was changed. Choose another folder, or "
+                "remove them yourself."
+            )
+        return {name: stamp for (name, _), stamp in zip(files, stamps, strict=True)}
+
+    def _staging(self) -> Location:
+        """Beside the output, where its readers do not look; inside it if it has no siblings."""
+        place = self.place
+        if place.remote is None:
+            has_siblings = not os.path.ismount(place.path) and os.access(place.parent.path, os.W_OK)
+        else:
+            has_siblings = "/" in place.path.strip("/")
+        return (
+            place.parent / f".{place.name}{UNFINISHED}"
+            if has_siblings
+            else place / f".new{UNFINISHED}"
+        )
+
+    def _set_aside(self) -> Location:
+        return self.place.parent / f".{self.place.name}.old{UNFINISHED}"
+
+    def _tidy(self, folder: Location, *, everything: bool) -> None:
+        if everything:
+            _remove_tree(folder)
+        else:
+            _remove(folder, [name for name in _files_in(folder) if UNFINISHED in name])
+
+    def _replace_by(self, staged: Location) -> None:
+        place = self.place
+        if (
+            place.remote is None
+            and not place.holds(staged)
+            and not place.holds(place.at(os.getcwd()))
+        ):
+            old = self._set_aside()
+            _remove_tree(old)
+            shutil.copymode(place.path, staged.path)
+            os.rename(place.path, old.path)
+            os.rename(staged.path, place.path)
+            return
+        # Without a rename of folders, the old parts go first: rows may be absent, never doubled.
+        _remove(place, [SUCCESS, *self.found])
+        for name in _files_in(staged):
+            if place.remote is None:
+                os.renames((staged / name).path, (place / name).path)
+            else:
+                place.fs.cp_file((staged / name).path, (place / name).path)
+        _remove_tree(staged)
+
+
+def _is_litter(name: str) -> bool:
+    return name == SUCCESS or UNFINISHED in name or name.rpartition("/")[2] == ".DS_Store"
+
+
+def _read_stamps(files: list[tuple[Location, int]]) -> list[dict[str, Any] | None]:
+    stamps: list[dict[str, Any] | None] = []
+    for place, size in files:
+        try:
+            stamps.append(
+                dict(
+                    json.loads(
+                        pq.read_metadata(pa.BufferReader(read_tail(place, size))).metadata[
+                            FOOTER_KEY
+                        ]
+                    )
+                )
+            )
+        except (OSError, ValueError, KeyError, TypeError):
+            stamps.append(None)
+    return stamps
+
+
+def _files_in(folder: Location) -> dict[str, int]:
+    folder.fs.invalidate_cache()
+    found = folder.fs.find(folder.path, detail=True)
+    start = len(folder.path.rstrip("/")) + 1
+    return {
+        path[start:]: info["size"]
+        for path, info in found.items()
+        if path[start:] and not path.endswith("/")
+    }
+
+
+def _remove(folder: Location, names: Sequence[str]) -> None:
+    for name in names:  # One by one, since fsspec's `rm` reads brackets in names as patterns.
+        with suppress(FileNotFoundError):
+            folder.fs.rm_file((folder / name).path)
+    _prune(folder, keep_top=True)
+
+
+def _remove_tree(folder: Location) -> None:
+    _remove(folder, list(_files_in(folder)))
+    _prune(folder, keep_top=False)
+
+
+def _prune(folder: Location, *, keep_top: bool) -> None:
+    """Remove empty folders."""
+    for path, _, _ in os.walk(folder.path, topdown=False) if folder.remote is None else ():
+        if path != folder.path or not keep_top:
+            with suppress(OSError):
+                os.rmdir(path)

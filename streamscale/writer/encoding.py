@@ -1,0 +1,139 @@
+"""Writing the files themselves: the part of a write that runs on threads or workers."""
+
+import json
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Self
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from streamscale.backends.polars import UnknownLog
+from streamscale.errors import UsageError, WriteError, suggest
+from streamscale.sources import Piece
+from streamscale.sources.base import recut
+from streamscale.storage import Location
+from streamscale.writer.projection import Projection
+
+FOOTER_KEY = b"streamscale"
+_CODECS = ("zstd", "snappy", "gzip", "lz4", "brotli", "uncompressed")
+
+
+def parse_compression(compression: str | None) -> tuple[str, int | None]:
+    """A codec, perhaps with a level, as in `zstd:9`."""
+    name, _, level = str(compression).lower().partition(":")
+    name = "uncompressed" if name == "none" else name
+    if name not in _CODECS:
+        raise UsageError(f"The compression {compression!r} is not known. {suggest(name, _CODECS)}")
+    if not level:  # zstd's level 1 is a quarter faster than its default, for files 4% larger.
+        return "none" if name == "uncompressed" else name, 1 if name == "zstd" else None
+    has_levels = name != "uncompressed" and pa.Codec.supports_compression_level(name)
+    if not (
+        has_levels
+        and level.isdecimal()
+        and 1 <= int(level) <= pa.Codec.maximum_compression_level(name)
+    ):
+        raise UsageError(f"The compression {name} has no level {level!r}.")
+    return name, int(level)
+
+
+@dataclass(frozen=True)
+class Part:
+    """An output file. `version` changes when its content would; `number` is within a piece."""
+
+    name: str
+    input: str | None = None
+    version: str | None = None
+    number: int = 0
+
+
+@dataclass(frozen=True, eq=False)
+class Assignment:
+    """A piece becomes one part or, with `part_rows`, a part for each so many rows."""
+
+    piece: Piece
+    parts: tuple[Part, ...]
+    part_rows: int | None = None
+
+    def without(self, done: Collection[str]) -> Self:
+        return replace(self, parts=tuple(part for part in self.parts if part.name not in done))
+
+
+@dataclass(frozen=True)
+class Receipt:
+    files: int = 0
+    rows: int = 0
+    unknown: Counter[str] = field(default_factory=Counter)
+
+
+@dataclass(frozen=True, eq=False)
+class Encoding:
+    """Running an assignment twice does no harm: each file is replaced whole, by the same rows."""
+
+    projection: Projection
+    schema: pa.Schema
+    folder: Location
+    stamp: dict[str, str]
+    codec: str
+    level: int | None
+    batch_rows: int
+    name = "write"
+    fan_in = 64
+
+    def run(self, task: Assignment) -> Receipt:
+        if task.part_rows is None:
+            return self._write(
+                task.parts[0], task.piece.tables(self.projection.reads, self.batch_rows)
+            )
+        wanted = {part.number: part for part in task.parts}
+        stretches = enumerate(self.stretches(task))
+        return self.merge(
+            [
+                self._write(wanted[n], recut([table], self.batch_rows))
+                for n, table in stretches
+                if n in wanted
+            ]
+        )
+
+    def merge(self, results: Sequence[Receipt]) -> Receipt:
+        unknown = sum((receipt.unknown for receipt in results), Counter[str]())
+        return Receipt(sum(r.files for r in results), sum(r.rows for r in results), unknown)
+
+    def stretches(self, task: Assignment) -> Iterator[pa.Table]:
+        assert task.part_rows is not None
+        return recut(task.piece.tables(self.projection.reads, self.batch_rows), task.part_rows)
+
+    def _write(self, part: Part, tables: Iterable[pa.Table]) -> Receipt:
+        place, rows = self.folder / part.name, 0
+        log: UnknownLog = []
+        with (
+            place.reporting(WriteError, "write"),
+            place.create() as file,
+            self._writer(file) as writer,
+        ):
+            for table in tables:
+                result = self.projection(table, log).select(self.schema.names)
+                del table
+                if len(result):
+                    writer.write_table(result)
+                rows += len(result)
+                del result
+            # Readers reject side files, so what resuming needs goes in each file's own footer.
+            stamp = self.stamp | {"input": part.input, "version": part.version}
+            writer.add_key_value_metadata({FOOTER_KEY: json.dumps(stamp)})
+        unknown: Counter[str] = Counter()
+        for column, count in log:
+            unknown[column] += count
+        return Receipt(1, rows, unknown)
+
+    def _writer(self, file: object) -> pq.ParquetWriter:
+        # A small dictionary still serves repetitive columns, and others give it up early.
+        return pq.ParquetWriter(
+            file,
+            self.schema,
+            compression=self.codec,
+            compression_level=self.level,
+            dictionary_pagesize_limit=1 << 16,
+            write_batch_size=1 << 13,
+        )

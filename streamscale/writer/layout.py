@@ -1,0 +1,139 @@
+"""Which rows go to which output file."""
+
+from collections import Counter
+from collections.abc import Iterator
+from hashlib import sha256
+from urllib.parse import quote
+
+import pyarrow as pa
+
+from streamscale.errors import DataError, WriteError, listing
+from streamscale.interop import empty_table
+from streamscale.sources import Lake, Source, hive
+from streamscale.sources.base import even_size
+from streamscale.sources.files import File, FilePiece
+from streamscale.sources.listing import stem
+from streamscale.sources.memory import HeldPiece
+from streamscale.writer.encoding import Assignment, Part
+from streamscale.writer.projection import Projection
+
+# In 8-byte cells, and independent of the machine, so that any run can resume any other.
+_BATCH_CELLS = 4_000_000
+_BATCH_ROWS = 1 << 18
+_HELD_CELLS = 8_000_000  # A part that waits in memory for a thread.
+_FILE_CELLS = 80_000_000  # An input file up to this size stays one file.
+
+
+class Layout:
+    def __init__(self, source: Source, projection: Projection) -> None:
+        self.source, self.projection = source, projection
+        self.cells = projection.cells(source)
+        self.batch_rows = max(min(_BATCH_ROWS, _BATCH_CELLS // self.cells), 64)
+        self.held_rows = max(_HELD_CELLS // self.cells, 64)
+        files = source.files if isinstance(source, Lake) else []
+        self._keys = [hive.parse(file.entry.name) for file in files]
+        self.folder_keys = list(dict.fromkeys(key for keys in self._keys for key in keys))
+        # A key that some file holds as a column only cannot live in folder names.
+        self._demoted = {
+            key
+            for file, keys in zip(files, self._keys, strict=True)
+            for key in self.folder_keys
+            if key not in keys and key in file.footer.schema.names
+        }
+        self.folder_keys = [key for key in self.folder_keys if key not in self._demoted]
+
+    def file_schema(self) -> pa.Schema:
+        """Partition keys live in folder names alone, which is where all readers look first."""
+        projection = self.projection
+        made = [name for track in projection.plan.tracks for name in track.outputs]
+        if clashes := [key for key in self.folder_keys if key in made]:
+            raise DataError(
+                f"The output {listing(clashes)} would be hidden by the partition folders of that "
+                "name. Use OneHot, drop the column from the scaler, or write from "
+                "polars.scan_parquet(source) for no folders."
+            )
+        schema = pa.schema(
+            [field for field in projection.schema if field.name not in self.folder_keys]
+        )
+        if not schema.names:
+            raise DataError(
+                "Only partition keys are left to write. Keep at least one other column."
+            )
+        return schema
+
+    def assignments(self) -> Iterator[Assignment]:
+        if not isinstance(self.source, Lake):
+            return self._of_stream()
+        files = self.source.files
+        stems = [
+            self._stem(file.entry.name, keys) for file, keys in zip(files, self._keys, strict=True)
+        ]
+        repeats = Counter(stems)
+        # Files that differ only in their ending, as a.parquet and a.arrow do, keep it.
+        stems = [
+            s + f.entry.name[len(stem(f.entry.name)) :] if repeats[s] > 1 else s
+            for s, f in zip(stems, files, strict=True)
+        ]
+        schema = self.file_schema().serialize().to_pybytes()
+        planned = [
+            a
+            for file, name in zip(files, stems, strict=True)
+            for a in self._of_file(file, name, sha256(schema).hexdigest()[:16], self.source)
+        ]
+        names = Counter(part.name for assignment in planned for part in assignment.parts)
+        if clashes := [name for name, count in names.items() if count > 1]:
+            raise WriteError(
+                f"Two input files would both be written to {listing(clashes)}. Rename one."
+            )
+        return iter(planned) if planned else self._of_stream()
+
+    def _stem(self, name: str, keys: dict[str, str | None]) -> str:
+        """The input's own folders, unless their keys are uneven, which most readers refuse."""
+        *folders, file = stem(name).split("/")
+        if list(keys) != self.folder_keys:
+            given = {hive.key_of(folder): folder for folder in folders}
+            plain = [
+                folder.replace("=", "-")
+                for folder in folders
+                if hive.key_of(folder) not in self.folder_keys
+            ]
+            folders = [
+                given.get(key, f"{quote(key)}={hive.NULL_PARTITION}") for key in self.folder_keys
+            ] + plain
+        return "/".join([*folders, file.lstrip("._") or "part"])
+
+    def _of_file(self, file: File, name: str, schema: str, lake: Lake) -> Iterator[Assignment]:
+        most = _FILE_CELLS // self.cells or 1
+        origin = f"{file.entry.size} {file.footer.fingerprint} {schema}"
+        if file.rows <= most:
+            [span] = file.spans(max(file.rows, 1))
+            yield Assignment(
+                FilePiece((span,), lake.unified),
+                (Part(f"{name}.parquet", file.entry.name, origin),),
+            )
+            return
+        count = 0
+        for span in file.spans(most // 2):
+            size = even_size(span.rows, self.held_rows) if span.rows > most else None
+            numbers = range(1 if size is None else -(-span.rows // size))
+            parts = tuple(
+                Part(
+                    f"{name}.{count + n:05d}.parquet",
+                    file.entry.name,
+                    f"{origin} {span.start} {size}",
+                    n,
+                )
+                for n in numbers
+            )
+            yield Assignment(FilePiece((span,), lake.unified), parts, size)
+            count += len(parts)
+
+    def _of_stream(self) -> Iterator[Assignment]:
+        reads, number = self.projection.reads, -1
+        for number, piece in enumerate(self.source.pieces(reads, self.held_rows)):
+            yield Assignment(piece, (Part(f"part-{number:06d}.parquet"),))
+            del piece
+        if number < 0:  # An empty lake still has a schema.
+            yield Assignment(
+                HeldPiece(empty_table(self.source.arrow_schema)), (Part("part-000000.parquet"),)
+            )
