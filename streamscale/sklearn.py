@@ -1,0 +1,149 @@
+"""streamscale's steps as a scikit-learn transformer."""
+
+from collections.abc import Sequence
+from typing import Any, Literal, Self
+
+import numpy as np
+import polars as pl
+
+from streamscale.extras import needing_extra
+from streamscale.scaler import Scaler, fit
+from streamscale.sources.memory import from_numpy, is_instance
+from streamscale.steps import Step
+
+with needing_extra("sklearn", "The scikit-learn transformer"):
+    from sklearn import get_config
+    from sklearn.base import BaseEstimator, TransformerMixin
+    from sklearn.utils.validation import (
+        _check_feature_names_in,
+        check_array,
+        check_is_fitted,
+        validate_data,
+    )
+
+__all__ = ["Transformer"]
+
+
+class Transformer(TransformerMixin, BaseEstimator):  # type: ignore[misc]
+    """Fits `steps` on the data that it is given. Columns that no step takes pass through.
+
+    An array's columns are named `x0`, `x1`, and so on. The fitted scaler is `scaler_`.
+    With `frozen`, which `from_scaler` sets, fitting changes no parameter.
+    """
+
+    def __init__(
+        self,
+        steps: Step | Sequence[Step] | None = None,
+        *,
+        exact: bool = False,
+        dtype: Literal["float32", "float64"] | None = None,
+        frozen: Scaler | None = None,
+    ) -> None:
+        self.steps = steps
+        self.exact = exact
+        self.dtype = dtype
+        self.frozen = frozen
+
+    @classmethod
+    def from_scaler(cls, scaler: Scaler) -> Self:
+        """Wrap a scaler fitted elsewhere. It survives `clone`, and is never refitted."""
+        transformer = cls(frozen=scaler)
+        transformer.scaler_, transformer._names = scaler, None
+        return transformer
+
+    def fit(self, X: Any, y: object = None) -> Self:
+        frame = self._frame(X, reset=True)
+        self.scaler_ = self.frozen or fit(
+            frame, self.steps, exact=self.exact, dtype=self.dtype, progress=False
+        )
+        self._names: list[str] | None = [str(name) for name in frame.columns]
+        return self
+
+    def partial_fit(self, X: Any, y: object = None) -> Self:
+        if self.frozen is not None or not hasattr(self, "scaler_"):
+            return self.fit(X)
+        self.scaler_ = self.scaler_.update(self._frame(X, reset=False), progress=False)
+        return self
+
+    def transform(self, X: Any) -> Any:
+        check_is_fitted(self)
+        result = self.scaler_.transform(self._frame(X, reset=False))
+        wanted = (
+            getattr(self, "_sklearn_output_config", {}).get("transform")
+            or get_config()["transform_output"]
+        )
+        if wanted == "default":
+            return np.array(result.to_numpy())
+        if isinstance(result, pl.DataFrame):  # Converting here keeps each column's own type.
+            return (
+                result.to_pandas().set_axis(
+                    getattr(X, "index", None) if hasattr(X, "iloc") else range(len(result))
+                )
+                if wanted == "pandas"
+                else result
+            )
+        return pl.from_pandas(result) if wanted == "polars" else result
+
+    def inverse_transform(self, X: Any) -> Any:
+        """A frame gives a frame, and an array an array."""
+        check_is_fitted(self)
+        if _is_named(X):
+            return self.scaler_.inverse_transform(X)
+        array, names = _as_array(X), list(self.get_feature_names_out())
+        if array.shape[1] != len(names):
+            raise ValueError(
+                f"X has {array.shape[1]} features, but the transformer gives {len(names)}."
+            )
+        return np.array(self.scaler_.inverse_transform(from_numpy(array, names)).to_numpy())
+
+    def get_feature_names_out(self, input_features: Any = None) -> Any:
+        check_is_fitted(self)
+        own = self._names or self.scaler_.input_columns
+        made = {track.column: track.outputs for track in self.scaler_._plan.tracks}
+        is_renamed = input_features is not None and self._names is not None
+        given = _check_feature_names_in(self, input_features) if is_renamed else own
+        # An array's columns may be given other names, which then prefix their outputs.
+        return np.array(
+            [
+                f"{new}{output[len(old) :]}"
+                for old, new in zip(own, given, strict=True)
+                for output in made.get(old, [old])
+            ],
+            object,
+        )
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return hasattr(self, "scaler_")
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan = tags.input_tags.string = True
+        tags.transformer_tags.preserves_dtype = (
+            [self.dtype] if self.dtype else ["float64", "float32"]
+        )
+        return tags
+
+    def _frame(self, X: Any, *, reset: bool) -> Any:
+        is_named = _is_named(X)
+        data = X if is_named else _as_array(X)
+        if reset or self._names is not None:
+            validate_data(self, data, reset=reset, skip_check_array=True)
+        if is_named and (reset or self._names is None or hasattr(self, "feature_names_in_")):
+            return data
+        names = None if reset else self._names
+        if names is None and self.frozen is not None:
+            names = next(
+                (order for order in self.frozen._orders if len(order) == data.shape[1]), None
+            )
+        return from_numpy(np.asarray(data), names)
+
+
+def _is_named(X: Any) -> bool:
+    is_frame = isinstance(X, pl.DataFrame) or is_instance(X, "pandas", "DataFrame")
+    return is_frame and all(isinstance(name, str) for name in X.columns)
+
+
+def _as_array(X: Any) -> Any:
+    if isinstance(X, list):  # NumPy would turn the numbers in a mixed row into text.
+        X = np.array(X, object if np.asarray(X).dtype.kind == "U" else None)
+    return check_array(X, dtype=None, ensure_all_finite=False)
