@@ -17,7 +17,9 @@ PathLike: TypeAlias = str | os.PathLike[str]
 StorageOptions: TypeAlias = Mapping[str, Any] | None
 
 UNFINISHED = ".streamscale-tmp"
-_URL_SECRETS = re.compile(r"(?<=://)[^/\s]*@|\?[^\s/=]*=\S*")
+_URL_SECRETS = re.compile(
+    r"(?<=://)[^/\s]*:[^/\s]*@|(?<=:///)[^/\s]*:[^/\s]*@|(?<=https://)[^/\s]*@|\?[^\s/=]*=\S*"
+)
 
 
 @dataclass(frozen=True)

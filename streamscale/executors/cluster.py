@@ -5,7 +5,7 @@ import os
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import CancelledError
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import count
 from typing import Any
 from uuid import uuid4
@@ -160,6 +160,9 @@ class _Session:
         return self._submit("-merge", _merge, self.job, *futures, priority=1)
 
     def wait(self, future: Any) -> None:
+        while not future.done():  # In short waits, between which Ctrl-C is noticed.
+            with suppress(TimeoutError):
+                future.exception(timeout=0.5)
         if (error := future.exception()) is not None:
             raise error
 

@@ -1,7 +1,7 @@
 """Threads in this process. Decoding, sorting and compressing all release the GIL."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -47,4 +47,7 @@ class _Session:
         return self.pool.submit(lambda: self.job.merge([future.result() for future in futures]))
 
     def wait(self, future: Future[Any]) -> None:
+        # Polars' own signal handler restarts system calls, so an endless wait would miss Ctrl-C.
+        while not wait([future], timeout=0.1).done:
+            pass
         future.result()

@@ -71,7 +71,12 @@ def settle(question: Question, budget: int) -> Passes[Answer]:
             raise changed_between_passes(question.request.column)
         assert summary.windows is not None
         within = (ranks - summary.windows.below[..., None]).reshape(-1, 2)
-        closer = OrderStatistics(summary.windows.inside).bracket(within)
+        inside = OrderStatistics(summary.windows.inside)
+        if ((within < 0) | (within >= inside.counts))[
+            unsettled.ravel() & (counts > 0).repeat(share.shape[1])
+        ].any():
+            raise changed_between_passes(question.request.column)
+        closer = inside.bracket(within)
         lows, highs = (
             np.where(unsettled[..., None], new.reshape(ranks.shape), old)
             for new, old in zip(closer, (lows, highs), strict=True)

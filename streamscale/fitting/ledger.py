@@ -3,6 +3,7 @@
 import posixpath
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from itertools import takewhile
 from typing import Any, Self
 
 import polars as pl
@@ -29,7 +30,7 @@ class Ledger:
     @classmethod
     def of(cls, source: Source, where: Where | None, taken: Mapping[int, int]) -> Self:
         files = source.files if isinstance(source, Lake) else []
-        identity, above = None if where is None else where.identity, _partitions_above(source)
+        identity, above = None if where is None else where.identity, _prefix(source)
         rows = [
             (
                 above + file.entry.name,
@@ -70,7 +71,7 @@ class Ledger:
             )
         if not isinstance(source, Lake):
             return source
-        above, known, paths = _partitions_above(source), self._by_content(), set(self.files["path"])
+        above, known, paths = _prefix(source), self._by_content(), set(self.files["path"])
         listed = {above + name for name in source.names}
         fresh: list[File] = []
         vanished = paths - listed
@@ -98,9 +99,7 @@ class Ledger:
                     f"The scaler took some rows of {file.entry.location} under another filter, so "
                     "they might count twice. Update with the same filter, or leave that file out."
                 )
-        _warn_of_rewrites(
-            source, vanished, {posixpath.dirname(above + file.entry.name) for file in fresh}, paths
-        )
+        _check_rewrites(source, vanished, [above + file.entry.name for file in fresh], paths)
         return source.only(fresh)
 
     def _by_content(self) -> dict[object, list[dict[str, Any]]]:
@@ -115,28 +114,32 @@ def _content(path: str, size: int, fingerprint: str) -> object:
     return frozenset(hive.parse(path).items()), size, fingerprint
 
 
-def _partitions_above(source: Source) -> str:
+def _prefix(source: Source) -> str:
     """`lake/day=1` and `lake` must agree on what their common files are called."""
-    folders = source.root.path.split("/") if isinstance(source, Lake) else []
-    above = ""
-    while folders and hive.key_of(folders[-1]):
-        above = f"{folders.pop()}/{above}"
-    return above
+    if not isinstance(source, Lake):
+        return ""
+    if source.table_id is not None:
+        return f"{source.table_id}/"
+    folders = takewhile(hive.key_of, reversed(source.root.path.split("/")))
+    return "".join(f"{folder}/" for folder in reversed(list(folders)))
 
 
-def _warn_of_rewrites(
-    lake: Lake, vanished: set[str], fresh_folders: set[str], known: set[str]
-) -> None:
-    is_whole_folder = list(lake.places) == [lake.root]
-    is_same_lake = len(vanished) < len(known) or any(map(hive.parse, vanished))
-    replaced = sorted(path for path in vanished if posixpath.dirname(path) in fresh_folders)
-    if replaced and is_whole_folder and (is_same_lake or lake.is_table):
-        message = (
-            f"The fitted file {listing(replaced, most=3)} is gone, and its folder has new ones."
+def _check_rewrites(lake: Lake, vanished: set[str], fresh: list[str], known: set[str]) -> None:
+    """Compaction replaces files by others with the same rows, in the same partition."""
+    is_table = lake.table_id is not None
+    place_of = (lambda path: str(hive.parse(path))) if is_table else posixpath.dirname
+    grown = set(map(place_of, fresh))
+    replaced = sorted(
+        path for path in vanished if path.startswith(_prefix(lake)) and place_of(path) in grown
+    )
+    if not replaced or list(lake.places) != [lake.root]:
+        return
+    message = (
+        f"The fitted file {listing(replaced, most=3)} is gone, and its partition has new ones."
+    )
+    if is_table:
+        raise DataError(
+            f"{message} The table has rewritten those rows, so they would count twice. Fit again."
         )
-        if lake.is_table:
-            raise DataError(
-                f"{message} The table has rewritten those rows, so they would count twice. Fit "
-                "again."
-            )
+    if len(vanished) < len(known) or any(map(hive.parse, replaced)):  # Else, another folder.
         warn(f"{message} If they hold the same rows, compacted, those now count twice: fit again.")

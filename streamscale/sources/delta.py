@@ -1,16 +1,17 @@
 """Delta tables: the Parquet files that the log lists, less their deleted rows."""
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
-from typing import Any
+from typing import Any, Self
 from urllib.parse import unquote
 
 import numpy as np
 import polars as pl
 import pyarrow as pa
 
-from streamscale.errors import SourceError
+from streamscale.errors import SourceError, listing
 from streamscale.extras import needing_extra
 from streamscale.sources.footer import Footer, fingerprint
 from streamscale.sources.listing import Entry
@@ -44,68 +45,68 @@ class DeltaEntry(Entry):
     live: pl.Series | None
 
 
-def is_table(place: Location) -> bool:
-    with place.reporting(SourceError, "list"):
-        return bool(place.fs.isdir((place / "_delta_log").path))
-
-
-def live_files(
-    root: Location, options: StorageOptions
-) -> tuple[list[Entry], pl.DataFrame, pa.Schema]:
-    """The files of the newest version, their partition values, and the table's schema.
+@dataclass(frozen=True, eq=False)
+class Table:
+    """The newest version of a table. `keys` has the partition values of each entry.
 
     deltalake's own scan is not used, because it does not promise an order of rows.
     """
-    with root.reporting(SourceError, "read the Delta table"):
-        table = _open(root, options)
-        schema = pa.schema(table.schema().to_arrow())
-        actions = pl.DataFrame(table.get_add_actions(flatten=True)).sort("path")
-        features = set(table.protocol().reader_features or ())
-        vectors = pl.DataFrame(table.deletion_vectors()) if "deletionVectors" in features else None
-    names = {
-        (f.metadata or {}).get(_PHYSICAL_NAME, f.name.encode()).decode(): f.name for f in schema
-    }
-    is_mapped = any(stored != name for stored, name in names.items())
-    paths = [unquote(path) for path in actions["path"]]
-    if (
-        features - _KNOWN_FEATURES
-        or (is_mapped and "struct<" in str(schema.types))
-        or any(path.startswith("/") or "://" in path or ".." in path.split("/") for path in paths)
-    ):
-        raise SourceError(
-            f"The Delta table {root} uses renamed struct fields, files outside its folder, or a "
-            "newer feature. Pass deltalake.DeltaTable(path).scan() instead."
-        )
 
-    masks = (
-        {}
-        if vectors is None
-        else {
-            unquote(url).rpartition("/")[2]: (unquote(url), vectors["selection_vector"][row])
-            for row, url in enumerate(vectors["filepath"])
+    id: str
+    schema: pa.Schema
+    entries: list[Entry]
+    keys: pl.DataFrame
+
+    @classmethod
+    def at(cls, root: Location, options: StorageOptions) -> Self | None:
+        with root.reporting(SourceError, "read"):
+            if not root.fs.isdir((root / "_delta_log").path):
+                return None
+            log = _open(root, options)
+            schema = pa.schema(log.schema().to_arrow())
+            actions = pl.DataFrame(log.get_add_actions(flatten=True)).sort("path")
+            features = set(log.protocol().reader_features or ())
+            paths = [unquote(path) for path in actions["path"]]
+            masks = _masks(root, log, paths) if "deletionVectors" in features else {}
+        names = {
+            (field.metadata or {}).get(_PHYSICAL_NAME, field.name.encode()).decode(): field.name
+            for field in schema
         }
+        is_mapped = any(stored != name for stored, name in names.items())
+        if features - _KNOWN_FEATURES:
+            raise _unsupported(root, f"the features {listing(features - _KNOWN_FEATURES)}")
+        if is_mapped and any("struct<" in str(dtype) for dtype in schema.types):
+            raise _unsupported(root, "column mapping inside structs")
+        if any(re.search(r"^/|://|(^|/)\.\./", path) for path in paths):
+            raise _unsupported(root, "files outside its folder")
+
+        entries = [
+            DeltaEntry(root / path, path, size, "delta", names, masks.get(path))
+            if is_mapped or path in masks
+            else Entry(root / path, path, size, "parquet")
+            for path, size in zip(paths, actions["size_bytes"], strict=True)
+        ]
+        keys = {key: actions[f"partition.{key}"] for key in log.metadata().partition_columns}
+        plain = pa.schema([field.remove_metadata() for field in schema])
+        return cls(str(log.metadata().id), plain, entries, pl.DataFrame(keys))
+
+
+def _masks(root: Location, log: Any, paths: list[str]) -> dict[str, pl.Series]:
+    """Which rows are live, by the path of each file that has deleted ones."""
+    vectors, known, masks = pl.DataFrame(log.deletion_vectors()), set(paths), {}
+    for url, live in zip(vectors["filepath"], vectors["selection_vector"], strict=True):
+        parts = unquote(url).split("/")
+        endings = ("/".join(parts[start:]) for start in range(len(parts)))
+        if (path := next((ending for ending in endings if ending in known), None)) is None:
+            raise _unsupported(root, "deletion vectors for files outside its folder")
+        masks[path] = live
+    return masks
+
+
+def _unsupported(root: Location, what: str) -> SourceError:
+    return SourceError(
+        f"The Delta table {root} uses {what}. Pass deltalake.DeltaTable(path).scan() instead."
     )
-    entries: list[Entry] = []
-    for path, size in zip(paths, actions["size_bytes"], strict=True):
-        url, live = masks.get(path.rpartition("/")[2], ("", None))
-        live = live if url.endswith(f"/{path}") else None
-        is_plain = live is None and not is_mapped
-        entries.append(
-            Entry(root / path, path, size, "parquet")
-            if is_plain
-            else DeltaEntry(root / path, path, size, "delta", names, live)
-        )
-    if sum(isinstance(e, DeltaEntry) and e.live is not None for e in entries) != (
-        0 if vectors is None else len(vectors)
-    ):
-        raise SourceError(
-            f"The deletion vectors of {root} cannot be matched to its files. Pass "
-            "deltalake.DeltaTable(path).scan() instead."
-        )
-    keys = pl.DataFrame(
-        {key: actions[f"partition.{key}"] for key in table.metadata().partition_columns}
-    )
-    return entries, keys, pa.schema([field.remove_metadata() for field in schema])
 
 
 class Delta:

@@ -1,7 +1,7 @@
 """A source made of files."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Self
 
@@ -34,16 +34,17 @@ class Lake(Source):
     files: list[File]
     names: frozenset[str]
     unified: pa.Schema
-    is_table: bool  # Whether a log, rather than the folder, lists the files.
+    table_id: str | None  # Set if a log, rather than the folder, lists the files.
+    partition_keys: tuple[str, ...] = ()
+    doubts: Mapping[str, str] = field(default_factory=dict)
+    examples: Mapping[str, str] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self.schema = polars_schema(self.unified)
         self.rows = sum(file.rows for file in self.files)
         self._cells: dict[str, int] = {}
-        for file in self.files:
-            self._cells |= {
-                n: size for n, size in file.footer.cells.items() if size > self._cells.get(n, 0)
-            }
+        for name, size in (pair for file in self.files for pair in file.footer.cells.items()):
+            self._cells[name] = max(size, self._cells.get(name, 0))
 
     @classmethod
     def open(
@@ -56,63 +57,66 @@ class Lake(Source):
         options: StorageOptions,
         workers: Workers | None,
     ) -> Self:
+        table = delta.Table.at(places[0], options) if len(places) == 1 else None
+        root, entries = (
+            (places[0], table.entries) if table else listing.find(places, as_csv=csv is not None)
+        )
+        folders = [] if table else [hive.parse(entry.name) for entry in entries]
+        keys = table.keys if table else hive.typed(folders, hints)
+        names = frozenset(entry.name for entry in entries)
+        kept = list(range(len(entries)))
+        if where is not None and len(keys):
+            # With no match, one file still gives the schema; the filter then drops its rows.
+            kept = where.may_match(keys).arg_true().to_list() or [0]
+            entries = [entries[number] for number in kept]
+
+        csv = csv or CsvOptions()
         formats: dict[str, Format] = {
             "parquet": Parquet(),
             "ipc": Ipc(),
             "delta": delta.Delta(),
-            "csv": Csv(csv or CsvOptions()),
+            "csv": Csv(csv),
         }
-        declared: list[tuple[object, pa.Schema]] = []
-        if len(places) == 1 and delta.is_table(places[0]):
-            root = places[0]
-            entries, keys, schema = delta.live_files(root, options)
-            declared.append((root, schema))
-        else:
-            root, entries = listing.find(places, as_csv=csv is not None)
-            keys = hive.typed([hive.parse(entry.name) for entry in entries], hints)
-
-        names = frozenset(entry.name for entry in entries)
-        if where is not None and len(keys):
-            # With no match, one file still gives the schema; the filter then drops its rows.
-            kept = where.may_match(keys).arg_true().to_list() or [0]
-            entries, keys = [entries[number] for number in kept], keys[kept]
         if workers is None:
             footers = _inspect(formats, entries)
         else:
             workers.check_visible(entries[0].location if entries else root)
             footers = workers.map(partial(_inspect, formats), entries)
-        footers, doubts, examples = settle_types(entries, footers, hints, csv or CsvOptions())
+        footers, doubts, examples = settle_types(entries, footers, hints, csv)
 
-        distinct: dict[int, tuple[object, pa.Schema]] = {}
+        schemas: dict[int, tuple[object, pa.Schema]] = {0: (root, table.schema)} if table else {}
         for entry, footer in zip(entries, footers, strict=True):
-            distinct.setdefault(id(footer.schema), (entry.location, footer.schema))
-        unified = unify([*declared, *distinct.values()])
+            schemas.setdefault(id(footer.schema), (entry.location, footer.schema))
+        stored = unify(schemas.values())
+        if not table and not set(stored.names).isdisjoint(keys.columns):  # The files know better.
+            keys = hive.typed(folders, {**hints, **polars_schema(stored)})
         key_fields = keys.clear().to_arrow(compat_level=pl.CompatLevel.oldest()).schema
-        unified = pa.schema([*unified, *(f for f in key_fields if f.name not in unified.names)])
-        values = keys.iter_rows(named=True) if keys.width else ({} for _ in entries)
+        unified = pa.schema([*stored, *(key for key in key_fields if key.name not in stored.names)])
+
+        values = keys[kept].to_dicts() if keys.width else [{}] * len(entries)
+        described = enumerate(zip(entries, footers, values, strict=True))
         files = [
-            File(number, entry, footer, formats[entry.format], found)
-            for number, (entry, footer, found) in enumerate(
-                zip(entries, footers, values, strict=True)
-            )
+            File(n, entry, footer, formats[entry.format], own)
+            for n, (entry, footer, own) in described
         ]
-        lake = cls(root, places, files, names, unified, is_table=bool(declared))
-        lake.partition_keys, lake.doubts, lake.examples = tuple(keys.columns), doubts, examples
-        return lake
+        return cls(
+            root,
+            places,
+            files,
+            names,
+            unified,
+            table and table.id,
+            tuple(keys.columns),
+            doubts,
+            examples,
+        )
 
     @property
     def arrow_schema(self) -> pa.Schema:
         return self.unified
 
     def only(self, files: Sequence[File]) -> Self:
-        renumbered = [replace(file, number=number) for number, file in enumerate(files)]
-        lake = replace(self, files=renumbered)
-        lake.partition_keys, lake.doubts, lake.examples = (
-            self.partition_keys,
-            self.doubts,
-            self.examples,
-        )
-        return lake
+        return replace(self, files=[replace(file, number=n) for n, file in enumerate(files)])
 
     def cells(self, column: str) -> int:
         return self._cells.get(column) or min(super().cells(column), 64)

@@ -5,6 +5,7 @@ import posixpath
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import PurePosixPath
 
 from streamscale.errors import SourceError, UsageError, suggest
 from streamscale.sources.hive import key_of
@@ -18,6 +19,7 @@ _BY_NAME = {
 }
 _BY_MAGIC = {b"PAR1": "parquet", b"PARE": "parquet", b"ARRO": "ipc", b"\xff\xff\xff\xff": "ipc"}
 _TEXT = re.compile(rf"(?i)(\.(txt|dat|data)|^[^.]*){_COMPRESSED}")
+_MOST_SUSPECTS = 100
 _WILDCARD = re.compile(r"[*?[]")
 _TABLE_FORMATS = {
     re.compile(
@@ -75,36 +77,21 @@ def find(places: Sequence[Location], *, as_csv: bool = False) -> tuple[Location,
 def _expand(place: Location, as_csv: bool) -> tuple[Location, list[tuple[Location, int, str]]]:
     fs = place.fs
     if fs.isfile(place.path):
-        return place.parent, [
-            (place, fs.size(place.path), "csv" if as_csv else _format_of_named(place))
-        ]
-    if fs.isdir(place.path):
-        root, sizes = place, dict(_walk(place))
-    elif _WILDCARD.search(place.path):
-        root = place
-        while _WILDCARD.search(root.path) and not fs.isdir(root.path):
-            root = root.parent
-        literal = re.sub(r"[*?[]", r"[\g<0>]", root.path.rstrip("/"))
-        sizes = {}
-        for path, info in fs.glob(
-            literal + place.path[len(root.path.rstrip("/")) :], detail=True
-        ).items():
-            sizes.update(
-                _walk(place.at(path))
-                if info["type"] == "directory"
-                else [(path, fs.size(path) if info.get("islink") else info["size"])]
-            )
-    else:
+        named = "csv" if as_csv else _format_of_named(place)
+        return place.parent, [(place, fs.size(place.path), named)]
+    root = place
+    while _WILDCARD.search(root.path) and not fs.isdir(root.path):
+        root = root.parent
+    is_glob = root is not place
+    if not (is_glob or fs.isdir(place.path)):
         raise SourceError(f"There is no file or folder {place}. {_near(place)}".rstrip())
 
+    sizes = dict(_glob(root, place) if is_glob else _walk(place))
     relative = {path: path[len(root.path.rstrip("/")) + 1 :] for path in sorted(sizes)}
-    _refuse_tables(root, list(relative.values()))
-    files = []
-    for path, name in relative.items():
-        if not _is_hidden(name) and (
-            kind := _format_of_found(place.at(path), as_csv, is_glob=root is not place)
-        ):
-            files.append((place.at(path), sizes[path], kind))
+    _refuse_tables(root, list(relative.values()), is_glob=is_glob)
+    visible = (place.at(path) for path, name in relative.items() if not _is_hidden(name))
+    kinds = ((file, _format_of_found(file, as_csv, is_glob=is_glob)) for file in visible)
+    files = [(file, sizes[file.path], kind) for file, kind in kinds if kind]
     if not files:
         raise SourceError(f"There are no Parquet, Arrow or CSV files in {place}.")
     if len({kind == "csv" for _, _, kind in files}) > 1:
@@ -113,6 +100,16 @@ def _expand(place: Location, as_csv: bool) -> tuple[Location, list[tuple[Locatio
             f"Pick some with a glob, such as '{root}/**/*.parquet'."
         )
     return root, files
+
+
+def _glob(root: Location, pattern: Location) -> Iterator[tuple[str, int]]:
+    literal = root.path.rstrip("/")
+    escaped = _WILDCARD.sub(r"[\g<0>]", literal) + pattern.path[len(literal) :]
+    for path, info in root.fs.glob(escaped, detail=True).items():
+        if info["type"] == "directory":
+            yield from _walk(root.at(path))
+        else:
+            yield path, root.fs.size(path) if info.get("islink") else info["size"]
 
 
 def _walk(folder: Location) -> Iterator[tuple[str, int]]:
@@ -170,15 +167,20 @@ def _format_of_named(file: Location) -> str:
     return kind or "csv"
 
 
-def _refuse_tables(root: Location, names: list[str]) -> None:
+def _refuse_tables(root: Location, names: list[str], *, is_glob: bool) -> None:
     """Read as plain Parquet, a table format's folder would bring deleted rows back."""
     table = root
     while key_of(table.name):
         table = table.parent
-    for folder in [table, table.parent] if table.name == "data" else [table]:
-        names = names + [
-            f"{log}/" for log in ("_delta_log", ".hoodie") if folder.fs.isdir((folder / log).path)
-        ]
+    # The log may lie where the listing did not look: above the root, or beside a glob's matches.
+    suspects = [table, table.parent] if table.name == "data" else [table]
+    if is_glob:
+        below = {str(folder) for name in names for folder in PurePosixPath(name).parents[:-1]}
+        plain = sorted((folder for folder in below if "=" not in folder), key=len)
+        suspects += [root / folder for folder in plain[:_MOST_SUSPECTS]]
+    for folder in suspects:
+        logs = [log for log in ("_delta_log", ".hoodie") if folder.fs.isdir((folder / log).path)]
+        names = names + [f"{log}/" for log in logs]
         if folder.fs.isdir((folder / "metadata").path):
             names += folder.fs.ls((folder / "metadata").path, detail=False)
     for pattern, advice in _TABLE_FORMATS.items():

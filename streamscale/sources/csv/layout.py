@@ -4,12 +4,13 @@ import csv
 import re
 from collections import Counter
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import takewhile
 
 from streamscale.errors import SourceError
 from streamscale.sources.csv.options import CsvOptions
 
 _SEPARATORS = "\t;|,"  # On a tie the rarer wins, since a comma also turns up inside values.
+_MOST_TITLES = 20
 _NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?")
 
 
@@ -60,28 +61,27 @@ def find_layout(lines: list[str], options: CsvOptions, file: object) -> Layout:
             skipped + header.starts_after,
             tuple(f"column_{n}" for n in range(1, width + 1)),
         )
-    if options.skip_rows is None and header.numbers:
-        is_data = len(header.numbers) == len(header.filled) and (
-            first or not all(map(str.isdigit, header.numbers))
+    above = rows[first - 1] if first else None
+    if options.skip_rows is None and _looks_like_data(header, above, width):
+        if above and (separator, width) == (",", 2) and options.decimal_comma:  # One column.
+            return Layout(";", skipped + above.ends_on, (above.cells[0],))
+        raise SourceError(
+            f"Line {skipped + header.starts_after + 1} of {file} should be the header but "
+            f"looks like data: {separator.join(header.cells)[:80]!r}. Say which with "
+            "skip_rows (--skip-rows), has_header=False (--no-header), separator "
+            "(--separator) or decimal_comma (--decimal-comma)."
         )
-        if first and width == 2 and separator == "," and is_data and options.decimal_comma:
-            return Layout(";", skipped + rows[first - 1].ends_on, (rows[first - 1].cells[0],))
-        if (
-            is_data
-            or (
-                first
-                and len(rows[first - 1].filled) > 1
-                and not all(map(str.isdigit, header.numbers))
-            )
-            or (first and len(rows[first - 1].filled) == width - 1 > 1)
-        ):
-            raise SourceError(
-                f"Line {skipped + header.starts_after + 1} of {file} should be the header but "
-                f"looks like data: {separator.join(header.cells)[:80]!r}. Say which with "
-                "skip_rows (--skip-rows), has_header=False (--no-header), separator "
-                "(--separator) or decimal_comma (--decimal-comma)."
-            )
     return Layout(separator, skipped + header.ends_on, tuple(header.cells))
+
+
+def _looks_like_data(header: _Row, above: _Row | None, width: int) -> bool:
+    """Whole numbers make fair names, as years do, unless the row above could be the header."""
+    has_fractions = not all(map(str.isdigit, header.numbers))
+    if len(header.numbers) == len(header.filled):
+        return has_fractions or above is not None
+    if above is None or len(above.filled) == 1 or not header.numbers:
+        return False
+    return has_fractions or len(above.filled) == width - 1
 
 
 def _split(lines: list[str], separator: str) -> list[_Row]:
@@ -113,15 +113,12 @@ def _agreement(rows: list[_Row]) -> int:
 
 def _count_titles(rows: list[_Row], width: int) -> int:
     """A title fills few of the columns. Spreadsheets pad it with separators."""
-    for place, (row, following) in enumerate(pairwise(rows)):
+    for place, row in enumerate(rows[:-1]):
+        wordy = takewhile(lambda later: not later.numbers, rows[place + 1 : place + _MOST_TITLES])
+        is_outdone = any(len(later.filled) > len(row.filled) for later in wordy)
+        is_sparse = len(row.cells) < width or len(row.filled) <= width / 2
         is_lone = width > 1 and len(row.filled) == 1 and bool(row.cells[0])
         is_comment = row.cells[0].startswith("#") and len(row.cells) != width
-        is_sparse = (
-            len(row.filled) < len(following.filled)
-            and not following.numbers
-            and len(row.filled) < width - (not row.cells[0])
-        )
-        is_short = len(row.cells) < width - 1
-        if not (is_lone or is_comment or is_sparse or is_short):
+        if not ((is_outdone and is_sparse) or is_lone or is_comment or len(row.cells) < width - 1):
             return place
     return len(rows) - 1

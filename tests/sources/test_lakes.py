@@ -1,0 +1,383 @@
+import os
+import shutil
+from datetime import UTC, date, datetime
+from decimal import Decimal
+
+import numpy as np
+import polars as pl
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+import streamscale as ss
+from streamscale.interop import to_polars
+from streamscale.sources import parquet
+from tests.support import ROOT, fit, param, public_data, put, read, sample
+
+PASS_THROUGH = ss.fit(pl.DataFrame({"x": [1]}), ss.Log()).drop("x")
+
+
+def test_schemas_that_drift_are_unified(tmp_path):
+    put(
+        tmp_path / "1.parquet",
+        {
+            "n": pa.array([1], pa.int8()),
+            "f": pa.array([0.5], pa.float32()),
+            "z": pa.nulls(1),
+            "c": pa.array(["a"]).dictionary_encode(),
+            "gone": [7],
+        },
+    )
+    put(
+        tmp_path / "2.parquet",
+        {
+            "c": pa.array(["b"], pa.large_string()),
+            "z": [2.5],
+            "f": [0.1],
+            "n": [2**40],
+            "new": ["x"],
+        },
+    )
+    put(
+        tmp_path / "3.parquet",
+        {
+            "n": pa.array([1.5], pa.float32()),
+            "c": pa.DictionaryArray.from_arrays(pa.array([1], pa.int8()), ["q", "a"]),
+        },
+    )
+    expected = {
+        "n": [1, 2**40, 1.5],
+        "f": [0.5, 0.1, None],
+        "z": [None, 2.5, None],
+        "c": ["a", "b", "a"],
+        "gone": [7, None, None],
+        "new": [None, "x", None],
+    }
+    assert read(tmp_path).to_dict(as_series=False) == expected
+    scaler = ss.fit(tmp_path, [ss.MaxAbs("z"), ss.Ordinal("c")])
+    assert (param(scaler, "missing", "z"), scaler.categories("c")) == (2, ["a", "b"])
+
+
+@pytest.mark.parametrize(
+    ("one", "other", "expected"),
+    [
+        (pa.array([1], pa.uint8()), pa.array([-1], pa.int8()), [1, -1]),
+        ([Decimal("1.5")], [Decimal("100.25")], [Decimal("1.5"), Decimal("100.25")]),
+        ([Decimal("1.5")], [2.25], [1.5, 2.25]),
+        (
+            [date(2024, 1, 1)],
+            [datetime(2024, 1, 2, 3)],
+            [datetime(2024, 1, 1), datetime(2024, 1, 2, 3)],
+        ),
+        (
+            pa.array([0], pa.timestamp("ms", "Asia/Tokyo")),
+            pa.array([0], pa.timestamp("us", "UTC")),
+            [datetime(1970, 1, 1, tzinfo=UTC)] * 2,
+        ),
+        ([[1]], [[2.5]], [[1], [2.5]]),
+        ([[]], [[2]], [[], [2]]),
+        ([{"a": 1}], [{"b": "x", "a": 2}], [{"a": 1, "b": None}, {"a": 2, "b": "x"}]),
+    ],
+)
+def test_types_widen_without_changing_values(tmp_path, one, other, expected):
+    put(tmp_path / "1.parquet", {"x": one})
+    put(tmp_path / "2.parquet", {"x": other})
+    assert read(tmp_path)["x"].to_list() == expected
+
+
+def test_a_true_conflict_names_both_files_and_the_column(tmp_path):
+    put(tmp_path / "jan.parquet", {"fare": [1.0]})
+    put(tmp_path / "feb.parquet", {"fare": ["1"]})
+    with pytest.raises(ss.DataError, match=r"'fare'.*feb\.parquet.*jan\.parquet"):
+        ss.fit(tmp_path)
+    put(tmp_path / "feb.parquet", {"fare": [2**60 + 1]})
+    with pytest.raises(ss.DataError, match=r"'fare'.*feb\.parquet.*would change"):
+        read(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("folders", "expected"),
+    [
+        (["k=01", "k=12", "k=__HIVE_DEFAULT_PARTITION__"], [1, 12, None]),
+        (["k=007", "k=7"], ["007", "7"]),
+        (["k=-1.5", "k=2"], [-1.5, 2]),
+        (["k=2024-01-31"], [date(2024, 1, 31)]),
+        (["k=2024-01-31 10%3A30%3A00"], [datetime(2024, 1, 31, 10, 30)]),
+        (["k=2024-13-45"], ["2024-13-45"]),
+        (["k=false", "k=true"], [False, True]),
+        (["k=12345678901234567890123"], ["12345678901234567890123"]),
+        (["k=A%2FB", "k=a=b", "k=caf%C3%A9 [1]+", "k=é"], ["A/B", "a=b", "café [1]+", "é"]),
+        (["j=1/k=2", "k=3/extra", "old"], [2, 3, None]),
+    ],
+)
+def test_partition_keys(tmp_path, folders, expected):
+    root = tmp_path / "above=1" / "lake"
+    for folder in folders:
+        put(root / folder / "part.parquet", {"x": [1]})
+    frame = read(root)
+    assert frame["k"].to_list() == expected
+    assert "above" not in frame.columns
+    assert fit(root, ss.Ordinal("k")).categories("k") == sorted(set(expected) - {None})
+
+
+def test_a_key_fitted_as_text_is_read_as_text_again(tmp_path):
+    for name in ("both/k=007", "both/k=7", "one/k=007"):
+        put(tmp_path / name / "part.parquet", {"x": [1]})
+    assert ss.fit(tmp_path / "both", ss.Ordinal("k")).transform(tmp_path / "one").collect()[
+        "k"
+    ].to_list() == [0]
+
+
+def test_a_key_may_be_in_the_file_too_but_not_disagree(tmp_path):
+    put(tmp_path / "k=1/a.parquet", {"k": pa.array([1], pa.int32()), "x": [1]})
+    put(tmp_path / "k=2/a.parquet", {"x": [2]})
+    assert read(tmp_path).rows() == [(1, 1), (2, 2)]
+    put(tmp_path / "k=3/a.parquet", {"k": [4], "x": [3]})
+    with pytest.raises(ss.DataError, match="disagrees with the folder's k=3"):
+        read(tmp_path)
+
+
+def test_a_text_key_in_the_file_keeps_its_zeros(tmp_path):
+    put(tmp_path / "zip=00501/a.parquet", {"zip": ["00501"], "x": [1]})
+    assert read(tmp_path).rows() == [("00501", 1)]
+
+
+def test_only_data_files_are_read_whatever_their_names(tmp_path):
+    root = tmp_path / "my läke [1]"
+    for name in ("a[1].parquet", "a1.parquet", "b ç/000000_0", "_k=1/c.parq"):
+        put(root / name, {"x": [1]})
+    for name in (
+        "_temporary/0/a.parquet",
+        ".hidden.parquet",
+        ".trash/a.parquet",
+        "_metadata",
+        "d.parquet.tmp",
+    ):
+        put(root / name, {"x": [100]})
+    for name in (
+        "_SUCCESS",
+        ".a.parquet.crc",
+        "README.md",
+        "LICENSE",
+        "manifest.json",
+        "b_$folder$",
+    ):
+        (root / name).write_text("" if name[0] in "_b" else "text")
+    assert read(root)["x"].to_list() == [1] * 4
+    assert [
+        len(read(source))
+        for source in (root / "a[1].parquet", f"{root}/a*", [root, root / "a1.parquet"])
+    ] == [1, 2, 4]
+    assert ss.fit(root / "a[1].parquet", ss.Log()).rows == 1
+
+
+def test_linked_folders_are_followed(tmp_path, lake):
+    (tmp_path / "view").mkdir()
+    (tmp_path / "view/day=01").symlink_to(lake / "day=01")
+    assert read(tmp_path / "view")["day"].to_list() == [1] * 500
+
+
+@pytest.mark.parametrize(
+    "where", ["day < 2 AND n > 1", (pl.col("n") > 1) & pl.col("day").is_in([0, 1])]
+)
+def test_a_filter_prunes_partitions_unread(lake, where):
+    (lake / "day=03/part.parquet").write_bytes(b"not read")
+    expected = sample()[:1000].filter(pl.col("n") > 1)
+    scaler = ss.fit(lake, ss.Standard("x"), where=where)
+    assert (scaler.rows, param(scaler, "center")) == (
+        len(expected),
+        pytest.approx(expected["x"].mean()),
+    )
+
+
+def test_sql_filters_compare_dates(tmp_path):
+    for day in (1, 2):
+        put(
+            tmp_path / f"d=2024-01-0{day}/a.parquet",
+            {"x": [1, 2], "t": [datetime(2024, 5, 1), datetime(2024, 5, 2, 12)]},
+        )
+    (tmp_path / "d=2024-01-02/a.parquet").write_bytes(b"not read")
+    assert (
+        ss.fit(tmp_path, ss.MaxAbs("x"), where="d <= '2024-01-01' AND t > '2024-05-02'").rows == 1
+    )
+
+
+def test_a_filter_with_or_prunes_nothing(lake):
+    assert ss.fit(lake, ss.MaxAbs("x"), where="day = 0 OR id >= 1990").rows == 510
+
+
+@pytest.mark.parametrize(
+    ("where", "message"),
+    [
+        (pl.col("x") > pl.col("x").mean(), "more than one row"),
+        (pl.col("day") < pl.col("day").max(), "more than one row"),
+        ("x > AVG(x)", "more than one row|failed|not a SQL"),
+        ("dya < 2", "Did you mean 'day'"),
+        ("x >", "not a SQL condition"),
+        ("x + 1", "true or false"),
+        (pl.col("city") > 3, "failed"),
+        (3, "where takes"),
+    ],
+)
+def test_bad_filters_are_explained(lake, where, message):
+    with pytest.raises(ss.StreamscaleError, match=message):
+        ss.fit(lake, ss.Standard("x"), where=where)
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda b: b[:-40],
+        lambda b: b"",
+        lambda b: b[:4] + bytes(6000) + b[6004:],
+        lambda b: b[3000:],
+    ],
+)
+def test_a_damaged_file_is_named(lake, damage):
+    path = lake / "day=02/part.parquet"
+    path.write_bytes(damage(path.read_bytes()))
+    with pytest.raises(ss.SourceError, match=r"day=02/part\.parquet"):
+        ss.fit(lake, ss.Standard())
+
+
+def test_absent_and_mixed_sources_are_explained(lake):
+    with pytest.raises(ss.SourceError, match="Did you mean 'lake'"):
+        ss.fit(lake.with_name("laek"))
+    with pytest.raises(ss.SourceError, match="no Parquet, Arrow or CSV files"):
+        ss.fit(f"{lake}/*.nothing")
+    (lake / "export.csv").write_text("x\n1\n")
+    with pytest.raises(ss.SourceError, match="CSV files beside Parquet"):
+        ss.fit(lake)
+
+
+def test_only_the_needed_columns_are_decoded(tmp_path):
+    path = put(tmp_path / "a.parquet", sample(), compression="zstd")
+    chunk = pq.read_metadata(path).row_group(0).column(2)
+    with path.open("r+b") as file:
+        file.seek(chunk.dictionary_page_offset)
+        file.write(bytes(chunk.total_compressed_size))
+    assert ss.fit(path, [ss.Standard("x"), ss.OneHot("city")]).rows == 2000
+
+
+def test_a_very_wide_file_goes_by_way_of_disk(tmp_path, monkeypatch):
+    monkeypatch.setattr(parquet, "_SMALL_CELLS", 0)
+    frame = pl.DataFrame(np.random.default_rng(0).random((300, 230))).with_columns(
+        c=pl.int_range(300).cast(pl.String).cast(pl.Categorical)
+    )
+    PASS_THROUGH.write(put(tmp_path / "a.parquet", frame, row_group_size=70), tmp_path / "out")
+    assert pl.read_parquet(tmp_path / "out").rows() == frame.rows()
+
+
+def test_columns_that_polars_cannot_hold_pass_through(tmp_path):
+    table = pa.table(
+        {
+            "x": [2],
+            "t": pa.array([5], pa.timestamp("ms", "+05:30")),
+            "d": pa.array([Decimal(10**45 + 1)], pa.decimal256(50, 0)),
+            "u": pa.array([b"0123456789abcdef"], pa.uuid()),
+            "a.b": [1],
+            "a": [{"b": 2}],
+        }
+    )
+    scaler = ss.fit(put(tmp_path / "a.parquet", table), ss.MaxAbs("x", "a.b"))
+    scaler.write(tmp_path / "a.parquet", tmp_path / "out")
+    kept = ["t", "d", "u", "a"]
+    assert pq.read_table(tmp_path / "out").select(kept).equals(table.select(kept))
+    assert scaler.transform(tmp_path / "a.parquet").collect()["d"].item() == str(10**45 + 1)
+
+
+REFERENCE_FILES = sorted(
+    path.name for path in (ROOT.parent / "shared/data/parquet-testing").glob("*.parquet")
+)
+
+
+@pytest.mark.parametrize("name", REFERENCE_FILES or ["*.parquet"])
+def test_reference_files_read_and_pass_through_as_pyarrow_reads_them(name, tmp_path):
+    path = public_data(f"parquet-testing/{name}")
+    expected = pq.read_table(path, coerce_int96_timestamp_unit="us")
+    assert read(path).equals(to_polars(expected))
+    PASS_THROUGH.write(path, tmp_path / "out")
+    written = pq.read_table(tmp_path / "out")
+    assert written.schema.types == expected.schema.types
+    assert to_polars(written).equals(to_polars(expected))
+    for column in to_polars(expected).select(pl.selectors.numeric()) if len(expected) else []:
+        values = column.cast(pl.Float64).drop_nulls().to_numpy()
+        assert param(fit(path, ss.MaxAbs(column.name)), "scale") == (
+            abs(values[np.isfinite(values)]).max(initial=0) or 1
+        )
+
+
+def test_spark_dates_far_from_today_survive():
+    assert (
+        datetime(9999, 12, 31, 3)
+        in read(public_data("parquet-testing/int96_from_spark.parquet"))
+        .to_series()
+        .head(3)
+        .to_list()
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "columns"),
+    [
+        ("spark-hive-split", {"cat", "catnum"}),
+        ("spark-empty-part", set()),
+        ("added-column", {"email"}),
+    ],
+)
+def test_public_lakes(name, columns, tmp_path):
+    root = public_data(f"lakes/{name}")
+    rows = sum(pq.read_metadata(path).num_rows for path in root.rglob("[!.]*.parquet"))
+    fit(root).write(root, tmp_path / "out")
+    assert len(read(root)) == len(pl.read_parquet(tmp_path / "out")) == rows
+    assert columns <= set(read(root).columns)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "removed-file",
+        "many-versions",
+        "deletion-vector",
+        "column-mapping",
+        "with-checkpoint",
+        "null-partition",
+        "escaped-partition",
+    ],
+)
+def test_delta_tables_are_read_by_their_log(name, tmp_path):
+    from deltalake import DeltaTable
+
+    root = public_data(f"delta/{name}")
+    expected = pl.DataFrame(DeltaTable(root).scan())
+    assert len(expected) == {"removed-file": 4, "many-versions": 3, "deletion-vector": 8}.get(
+        name, len(expected)
+    )
+    PASS_THROUGH.write(root, tmp_path / "out")
+    for frame in (read(root), read(tmp_path / "out")):
+        assert (
+            frame.select(expected.columns).sort(expected.columns).rows()
+            == expected.sort(expected.columns).rows()
+        )
+    assert fit(root).rows == len(expected)
+
+
+def test_table_formats_are_never_read_as_plain_parquet(tmp_path):
+    iceberg, delta = public_data("iceberg"), public_data("delta/null-partition")
+    put(tmp_path / "hudi/a.parquet", {"x": [1]})
+    os.mkdir(tmp_path / "hudi/.hoodie")
+    shutil.copytree(delta, tmp_path / "tables/one")
+    sources = {
+        "scan_iceberg": [iceberg, iceberg / "data", f"{iceberg}/**/*.parquet"],
+        "Hudi reader": [tmp_path / "hudi"],
+        "Delta table": [
+            delta / "k=A",
+            f"{delta}/*/*.parquet",
+            tmp_path / "tables",
+            f"{tmp_path}/tables/**/*.parquet",
+        ],
+    }
+    for advice, paths in sources.items():
+        for path in paths:
+            with pytest.raises(ss.SourceError, match=advice):
+                ss.fit(path)

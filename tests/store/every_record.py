@@ -1,0 +1,67 @@
+"""A fit that uses every kind of record in the saved file.
+
+To keep a fixture of a new format version: python -m tests.store.every_record
+"""
+
+import json
+from datetime import date
+from decimal import Decimal
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import polars as pl
+
+import streamscale as ss
+from streamscale.store import FORMAT_VERSION
+from tests.support import ROOT, fit, lake_of
+
+FIXTURES = ROOT / "tests/fixtures"
+STEPS = [
+    ss.Impute("a", indicator=True),
+    ss.Log("a"),
+    ss.Standard("a"),
+    ss.Robust("b", by="word"),
+    ss.MinMax("c", feature_range=(-1, 1), clip=True),
+    ss.Quantile("d", output="normal", n_quantiles=50),
+    ss.Bins("e"),
+    ss.Clip("f"),
+    ss.MaxAbs("pair", per_element=True),
+    ss.Scale("money", center="median", scale="l1"),
+    ss.OneHot("word", max_categories=3),
+    ss.Ordinal("when", start=2, unknown_value=0, missing_value=1),
+    ss.Auto(),
+]
+
+
+def data(start=0, rows=90):
+    """From arithmetic alone, so that it never changes with a random generator."""
+    numbers = range(start, start + rows)
+    columns = {
+        name: [None if n % 9 == 4 else (n * (7 + k)) % 41 - 9.5 for n in numbers]
+        for k, name in enumerate("abcdefg")
+    }
+    return pl.DataFrame(
+        columns
+        | {
+            "id": numbers,
+            "pair": [[n % 5, -n] for n in numbers],
+            "money": [Decimal(n * n % 97) / 4 for n in numbers],
+            "word": [["x", "y", "x", "é", None, "y", "rare"][n % 7] for n in numbers],
+            "when": [date(2024, 1, 1 + n % 3) for n in numbers],
+        }
+    )
+
+
+def fitted(folder):
+    return fit(lake_of(folder, data(), 2), STEPS, where="id >= 10")
+
+
+if __name__ == "__main__":
+    with TemporaryDirectory() as folder:
+        scaler = fitted(Path(folder))
+    scaler.save(FIXTURES / f"version-{FORMAT_VERSION}.scaler")
+    answers = {
+        "params": scaler.params.to_dict(as_series=False),
+        "rows": scaler.transform(data(85, 12)).to_dict(as_series=False),
+    }
+    (FIXTURES / f"version-{FORMAT_VERSION}.json").write_text(json.dumps(answers) + "\n")

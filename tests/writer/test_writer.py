@@ -1,0 +1,281 @@
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import time
+
+import dask.dataframe as dd
+import duckdb
+import polars as pl
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+import streamscale as ss
+from streamscale.writer import layout
+from tests.support import contents, files_in, fit, put, read, sample
+
+STEPS = [ss.Standard("x"), ss.OneHot("city")]
+SCALER = ss.fit(sample(), STEPS)
+PARTS = [f"day=0{day}/part.parquet" for day in range(4)]
+
+
+@pytest.fixture
+def out(tmp_path):
+    return tmp_path / "out"
+
+
+def assert_complete(out, lake, scaler=SCALER):
+    assert (out / "_SUCCESS").read_bytes() == b""
+    assert pl.read_parquet(out).equals(scaler.transform(lake).collect())
+    assert not list(out.parent.rglob("*.streamscale-tmp"))
+
+
+def test_folders_order_and_other_columns_are_kept(lake, out):
+    written = SCALER.write(lake, out)
+    assert (written.files, written.skipped, written.rows) == (4, 0, 2000)
+    assert files_in(out) == ["_SUCCESS", *PARTS]
+    assert pl.read_parquet(out).equals(SCALER.transform(pl.read_parquet(lake)))
+
+
+@pytest.mark.parametrize(
+    "extra", [None, "day=7/hour=1/deep.parquet", "loose.parquet", "holds its key.parquet"]
+)
+def test_a_ragged_lake_comes_out_with_one_schema_that_every_reader_opens(tmp_path, out, extra):
+    root = tmp_path / "lake"
+    put(
+        root / "day=1/a.parquet",
+        {"id": pa.array([1], pa.int8()), "x": [1], "city": pa.nulls(1), "day": [1]},
+    )
+    put(
+        root / "day=2/a.parquet",
+        {"city": pa.array(["Oslo"]).dictionary_encode(), "x": [2.5], "id": [2], "new": ["n"]},
+    )
+    put(root / "day=3/empty.parquet", sample(0).select("id", "x", "city").cast({"city": pl.String}))
+    if extra:
+        put(
+            root / extra,
+            {"id": [3], "x": [3.0], "city": ["Lima"]} | ({"day": [9]} if "key" in extra else {}),
+        )
+    fit(root, STEPS).write(root, out)
+    assert len({pq.read_schema(path).remove_metadata() for path in out.rglob("*.parquet")}) == 1
+    days = read(root).sort("id")["day"].to_list()
+    readings = [
+        pl.read_parquet(out),
+        pl.DataFrame(pq.read_table(out)),
+        duckdb.sql(f"FROM '{out}/**/*.parquet'").pl(),
+    ]
+    for frame in readings:
+        assert frame.sort("id")["day"].cast(pl.Int64).to_list() == days
+    assert sorted(dd.read_parquet(out, columns=["id"]).compute(scheduler="sync")["id"]) == list(
+        range(1, len(days) + 1)
+    )
+
+
+@pytest.mark.parametrize("group", [100, 5000])
+def test_a_large_file_becomes_several_in_order(tmp_path, out, monkeypatch, group):
+    monkeypatch.setattr(layout, "_FILE_CELLS", 4000)
+    monkeypatch.setattr(layout, "_HELD_CELLS", 1500)
+    path = put(tmp_path / "big.parquet", sample(), row_group_size=group)
+    assert SCALER.write(path, out).files > 3
+    assert_complete(out, path)
+    (out / "big.00002.parquet").unlink()
+    assert SCALER.write(path, out, mode="resume").files == 1
+    assert_complete(out, path)
+
+
+def test_where_columns_inverse_and_compression(lake, out, tmp_path):
+    SCALER.write(lake, out, where="day > 1 AND n = 2", columns=["city", "id"], compression="gzip:3")
+    expected = (
+        SCALER.transform(lake)
+        .filter(pl.col("day") > 1, n=2)
+        .select("id", "^city.*$", "day")
+        .collect()
+    )
+    assert pl.read_parquet(out).equals(expected)
+    assert pq.read_metadata(out / PARTS[2]).row_group(0).column(0).compression == "GZIP"
+    SCALER.write(out, tmp_path / "back", inverse=True, columns=["id", "city"])
+    assert (
+        pl.read_parquet(tmp_path / "back")
+        .drop("day")
+        .equals(sample().select("id", "city")[expected["id"]])
+    )
+
+
+@pytest.mark.parametrize("source", ["lake", "frame"])
+def test_no_rows_still_makes_a_lake_with_a_schema(lake, out, source):
+    SCALER.write(
+        lake if source == "lake" else sample().clear(),
+        out,
+        where="day > 99" if source == "lake" else None,
+    )
+    assert (
+        pl.read_parquet(out).drop("day", strict=False).schema == SCALER.transform(sample()).schema
+    )
+
+
+def test_partition_keys_can_be_groups_or_one_hot_but_not_hidden(lake, out):
+    scaler = ss.fit(lake, [ss.Standard("x", by="day"), ss.OneHot("day")])
+    scaler.write(lake, out)
+    assert pl.read_parquet(out).drop("day").equals(scaler.transform(lake).collect())
+    with pytest.raises(ss.DataError, match="hidden by the partition folders"):
+        ss.fit(lake, ss.Standard("day")).write(lake, out, mode="overwrite")
+
+
+def test_unknown_categories_warn_when_notable(out):
+    frame = sample().with_columns(
+        pl.when(pl.col("id") < 100).then(pl.lit("oslo")).otherwise("city").alias("city")
+    )
+    with pytest.warns(ss.StreamscaleWarning, match=r"5\.0% of the values in 'city'"):
+        SCALER.write(frame, out)
+    SCALER.write(frame[99:], out, mode="overwrite")
+
+
+def test_refusals_change_nothing(lake, out, tmp_path):
+    SCALER.write(lake, out)
+    (tmp_path / "link").symlink_to(lake)
+    put(tmp_path / "theirs/a.parquet", {"x": [1]})
+    before = contents(tmp_path)
+    cases = [
+        (lake, out, {}, "already exists"),
+        (lake, lake / PARTS[0], {"mode": "overwrite"}, "inside the source"),
+        (lake, lake, {"mode": "overwrite"}, "is, holds or lies inside"),
+        (lake, tmp_path, {"mode": "overwrite"}, "is, holds or lies inside"),
+        (lake, tmp_path / "link/sub", {}, "is, holds or lies inside"),
+        (f"{lake}/**/*.parquet", lake / "sub", {}, "inside the source"),
+        (f"{tmp_path}/o*/*/*.parquet", out, {"mode": "overwrite", "inverse": True}, "source"),
+        (lake, tmp_path / "theirs", {"mode": "overwrite"}, "did not write"),
+        (lake, tmp_path / "theirs", {"mode": "resume"}, "did not write"),
+        (lake, tmp_path / "theirs/a.parquet", {"mode": "overwrite"}, "is a file"),
+        (lake, out, {"mode": "resume", "where": "n > 1"}, "other options"),
+        (lake, out, {"mode": "resume", "compression": "snappy"}, "other options"),
+        (lake / "day=01", out, {"mode": "resume"}, "not in this source"),
+        (lake, tmp_path / "new", {"mode": "append"}, "not known"),
+        (lake, tmp_path / "new", {"compression": "zsdt"}, "Did you mean 'zstd'"),
+        (lake, tmp_path / "new", {"columns": ["idd"]}, "Did you mean 'id'"),
+        (sample().drop("x"), tmp_path / "new", {}, "no column 'x'"),
+    ]
+    for source, dest, options, message in cases:
+        with pytest.raises(ss.StreamscaleError, match=message):
+            SCALER.write(source, dest, **options)
+    with pytest.raises(ss.WriteError, match="another scaler"):
+        ss.fit(sample(seed=1), STEPS).write(lake, out, mode="resume")
+    assert contents(tmp_path) == before
+    assert not (tmp_path / "new").exists()
+
+
+def test_resume_follows_the_source(lake, out, tmp_path):
+    SCALER.write(lake, out)
+    SCALER.save(tmp_path / "saved")
+    scaler = ss.load(tmp_path / "saved")
+    assert scaler.write(lake, out, mode="resume").files == 0
+    put(lake / PARTS[1], sample(30, seed=1))
+    put(lake / "day=09/part.parquet", sample(20, seed=2))
+    shutil.rmtree(lake / "day=00")
+    written = scaler.write(lake, out, mode="resume")
+    assert (written.files, written.skipped, written.rows) == (2, 2, 50)
+    assert_complete(out, lake)
+    put(lake / "day=10/part.parquet", sample(5).with_columns(added=1))
+    assert scaler.write(lake, out, mode="resume").files == 5
+    assert_complete(out, lake)
+
+
+def test_resuming_a_stream_writes_it_all_again(out):
+    SCALER.write(sample(), out)
+    assert SCALER.write(sample(9), out, mode="resume").rows == len(pl.read_parquet(out)) == 9
+
+
+def test_overwrite_keeps_the_old_until_the_new_is_whole(lake, out):
+    SCALER.write(lake, out)
+    before = contents(out)
+    strict = ss.fit(sample(), ss.OneHot("city", unknown="error"))
+    put(lake / "day=08/part.parquet", sample(5).with_columns(city=pl.lit("Rome")))
+    with pytest.raises(ss.DataError, match="Rome"):
+        strict.write(lake, out, mode="overwrite")
+    assert contents(out) == before and sorted(os.listdir(out.parent)) == ["lake", "out"]
+    strict.write(lake, out, mode="overwrite", where="day = 2")
+    assert sorted(os.listdir(out)) == ["_SUCCESS", "day=02"]
+
+
+# Writes with one thread, and stalls halfway through the third file, for the test to end it there.
+STALLING = """
+import sys, time, pathlib, pyarrow.parquet as pq
+from streamscale.cli import main
+write, calls = pq.ParquetWriter.write_table, []
+def stall(*arguments):
+    write(*arguments)
+    calls.append(1)
+    if len(calls) == 3:
+        pathlib.Path("stalled").touch()
+        time.sleep(2)
+pq.ParquetWriter.write_table = stall
+sys.exit(main(sys.argv[1:]))
+"""
+
+
+@pytest.mark.parametrize("ending", [signal.SIGKILL, signal.SIGINT])
+@pytest.mark.parametrize("flags", [[], ["--overwrite"]])
+def test_a_real_kill_loses_and_doubles_nothing(lake, out, tmp_path, ending, flags):
+    SCALER.save(tmp_path / "saved")
+    if flags:
+        SCALER.write(sample(7), out)
+    before = contents(out)
+    command = [
+        sys.executable,
+        "-c",
+        STALLING,
+        "transform",
+        "saved",
+        "lake",
+        "-o",
+        "out",
+        "--threads",
+        "1",
+        *flags,
+    ]
+    with subprocess.Popen(
+        command,
+        cwd=tmp_path,
+        stderr=subprocess.PIPE,
+        text=True,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    ) as process:
+        while not (tmp_path / "stalled").exists():
+            assert process.poll() is None
+            time.sleep(0.01)
+        process.send_signal(ending)
+        errors = process.communicate()[1]
+    assert (process.returncode, "Traceback" in errors) == (
+        130 if ending == signal.SIGINT else -9,
+        False,
+    )
+
+    if flags:
+        assert contents(out) == before
+        SCALER.write(lake, out, mode="overwrite")
+    else:
+        visible = [name for name in files_in(out) if not name.rpartition("/")[2].startswith(".")]
+        assert visible in (PARTS[:2], PARTS[:3])
+        assert all(pq.read_metadata(out / name).num_rows == 500 for name in visible)
+        assert SCALER.write(lake, out, mode="resume").skipped == len(visible)
+    assert_complete(out, lake)
+
+
+def test_a_full_disk_leaves_only_whole_files(lake, out, tmp_path):
+    """A limit on the size of files makes `write` fail in the kernel, as a full disk does."""
+    SCALER.save(tmp_path / "saved")
+    put(lake / PARTS[3], sample(20_000))
+    limited = "import resource, sys; from streamscale.cli import main; resource.setrlimit(resource.RLIMIT_FSIZE, (99_000, 99_000)); sys.exit(main(sys.argv[1:]))"
+    result = subprocess.run(
+        [sys.executable, "-c", limited, "transform", "saved", "lake", "-o", "out"],
+        cwd=tmp_path,
+        capture_output=True,
+        text=True,
+        check=False,
+    )
+    assert (result.returncode, result.stderr.count("\n")) == (1, 1)
+    assert "day=03/part.parquet" in result.stderr and "--resume" in result.stderr
+    assert files_in(out) == PARTS[:3]
+    SCALER.write(lake, out, mode="resume")
+    assert_complete(out, lake)
