@@ -26,12 +26,12 @@ Writer: TypeAlias = Callable[[Any, Record, dict[str, Any]], None]
 
 def compile_tracks(tracks: Sequence[op.Track]) -> Callable[[Record], dict[str, Any]]:
     writers = {track.column: _writer(track) for track in tracks}
-    needed = dict.fromkeys([*writers, *(key for track in tracks for key in track.group_keys)])
+    needed = frozenset([*writers, *(key for track in tracks for key in track.group_keys)])
     made = {name for track in tracks for name in track.outputs} - writers.keys()
 
     def transform(record: Record) -> dict[str, Any]:
-        if not needed.keys() <= record.keys():
-            require(needed, list(map(str, record.keys())), "the record")
+        if not needed.issubset(record.keys()):
+            require(sorted(needed), list(map(str, record.keys())), "the record")
         if made and not made.isdisjoint(record.keys()):
             raise name_clash(sorted(made.intersection(record.keys())))
         result: dict[str, Any] = {}

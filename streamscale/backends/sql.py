@@ -76,11 +76,14 @@ def to_sql(tracks: Sequence[op.Track], columns: Sequence[str], table: str, diale
             f"{len(selected):,} columns in all are too many for {dialect}. Lower max_categories, "
             "or use Ordinal",
         )
-    return str(
-        exp.select(*selected)
-        .from_(query.source(table), copy=False)
-        .sql(dialect, copy=False, pretty=True)
-    )
+    select = exp.select(*selected).from_(query.source(table), copy=False)
+    if dialect == "sqlite":  # It reads the word as zero, but a number too large as infinite.
+        for cast in list(select.find_all(exp.Cast)):
+            if cast.this.is_string and cast.name.endswith("Infinity"):
+                cast.replace(
+                    exp.Literal(this=cast.name.replace("Infinity", "9e999"), is_string=False)
+                )
+    return str(select.sql(dialect, copy=False, pretty=True))
 
 
 class _Query:

@@ -9,7 +9,7 @@ from cyclopts import CycloptsError
 
 from streamscale.cli.commands import app
 from streamscale.cli.display import tell
-from streamscale.cli.flags import FlagError
+from streamscale.cli.flags import FlagError, with_pipes
 from streamscale.errors import StreamscaleError, StreamscaleWarning
 
 FAILED, WRONG_USAGE, INTERRUPTED = 1, 2, 130
@@ -20,7 +20,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
         warnings.simplefilter("always", StreamscaleWarning)
         warnings.showwarning = lambda message, *_, **__: tell("warning", str(message))
         try:
-            status: int | None = app(arguments, print_error=False, exit_on_error=False)
+            status: int | None = app(
+                with_pipes(sys.argv[1:] if arguments is None else arguments),
+                print_error=False,
+                exit_on_error=False,
+            )
             sys.stdout.flush()
         except (CycloptsError, FlagError) as error:
             tell("error", f"{error} See streamscale --help.")

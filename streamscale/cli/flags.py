@@ -4,6 +4,7 @@ import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Annotated, Any, Literal
 
 import polars as pl
@@ -15,7 +16,7 @@ from streamscale.errors import SourceError, first_line
 from streamscale.steps import KINDS, Step
 from streamscale.steps.selection import Pattern
 
-PIPE = "-"
+PIPE = "\0-"  # Stands for a lone dash, which the parser would take for a flag.
 
 Names = Annotated[list[str] | None, Parameter(metavar="COLS", json_list=False)]
 Count = Annotated[int | None, Parameter(validator=validators.Number(gte=1), metavar="N")]
@@ -23,6 +24,11 @@ Count = Annotated[int | None, Parameter(validator=validators.Number(gte=1), meta
 
 class FlagError(Exception):
     """Flags that do not go together."""
+
+
+def with_pipes(arguments: Sequence[str]) -> list[str]:
+    pairs = pairwise(["", *arguments])
+    return [PIPE if word == "-" and flag != "--null-values" else word for flag, word in pairs]
 
 
 def split(values: Sequence[str] | None) -> list[Pattern]:

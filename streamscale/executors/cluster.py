@@ -118,8 +118,7 @@ class Cluster(Executor):
             try:
                 yield session
             finally:
-                if self.client.status == "running":
-                    self.client.cancel(list(session.futures))
+                session.release()
 
 
 class _Parcel:
@@ -134,6 +133,7 @@ class _Session:
         self.client, self.name, self.is_graph = client, f"streamscale-{job.name}", is_graph
         self.futures: WeakSet[Any] = WeakSet()
         self._token, self._numbers = uuid4().hex, count()
+        self._merging: list[tuple[Any, Sequence[Any]]] = []
         self.window = self._fitting_window()
         # The job is a task's result rather than scattered data, so that it outlives any worker.
         with warnings.catch_warnings():
@@ -141,6 +141,7 @@ class _Session:
             self.job = self._submit("-plan", _unpack, _Parcel(job))
 
     def run(self, tasks: Iterable[tuple[Any, float]]) -> Iterator[tuple[Any, float]]:
+        self.wait(self.job)
         if self.is_graph:  # Together, so that the partitions share the work that they come from.
             listed = list(tasks)
             graph = [
@@ -157,7 +158,16 @@ class _Session:
             yield self._submit("", _run, self.job, _Parcel(task), __version__), share
 
     def merge(self, futures: Sequence[Any]) -> Any:
-        return self._submit("-merge", _merge, self.job, *futures, priority=1)
+        merged = self._submit("-merge", _merge, self.job, *futures, priority=1)
+        # The scheduler may hear that inputs were let go before it hears of the task that needs
+        # them, so we hold on to them until that is done.
+        self._merging = [pair for pair in self._merging if not pair[0].done()] + [(merged, futures)]
+        return merged
+
+    def release(self) -> None:
+        """The scheduler drops tasks that nobody wants. `cancel` trips over released ones."""
+        for future in list(self.futures) if self.client.status == "running" else ():
+            future.release()
 
     def wait(self, future: Any) -> None:
         while not future.done():  # In short waits, between which Ctrl-C is noticed.

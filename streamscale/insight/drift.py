@@ -87,7 +87,8 @@ def _row(column: str, pairs: Sequence[tuple[Summary, Summary]], threshold: float
         vocabularies = next(
             ((a.vocabulary, b.vocabulary) for a, b in pairs if a.vocabulary and b.vocabulary), None
         )
-        measures += _of_numbers(old, new, noise) if old.moments else []
+        with np.errstate(all="ignore"):
+            measures += _of_numbers(old, new, noise) if old.moments else []
         measures += _of_digests(*digests, noise) if digests else []
         measures += _of_categories(column, *vocabularies, old, new, noise) if vocabularies else []
     notable = sorted(
@@ -114,7 +115,6 @@ def _missing(old: Summary, new: Summary) -> _Measure:
     )
 
 
-@np.errstate(all="ignore")
 def _of_numbers(old: Summary, new: Summary, noise: float) -> Iterator[_Measure]:
     assert old.moments and new.moments and old.extrema and new.extrema
     before, now = old.moments.std(), new.moments.std()
@@ -130,31 +130,25 @@ def _of_numbers(old: Summary, new: Summary, noise: float) -> Iterator[_Measure]:
         )
         return
     # A normal curve moved by d deviations is 0.4 d away in Kolmogorov-Smirnov distance.
-    shift = float(gap / before)
-    yield _Measure(
-        "mean_shift",
-        shift,
-        0.4 * abs(shift),
-        0.4 * noise,
-        f"the mean moved by {shift:+.2g} deviations",
-    )
+    shift, ratio = float(gap / before), float(now / before)
+    phrase = f"the mean moved by {shift:+.2g} deviations"
+    yield _Measure("mean_shift", shift, 0.4 * abs(shift), 0.4 * noise * max(ratio, 1), phrase)
 
     # A deviation is only as steady as the tails are light: one extreme value, seen or not, can
     # make most of it. So it is judged without that value, on whichever side has the larger one.
-    ratio = float(now / before)
-    wide, narrow = (new, before) if ratio > 1 else (old, now)
+    wide, narrow = (new, old) if ratio > 1 else (old, new)
     assert wide.moments and wide.extrema
     reach = (
         max(wide.extrema.max - wide.moments.mean, wide.moments.mean - wide.extrema.min)
         / wide.moments.std()
     )
     extreme_share = min(reach**2 / wide.moments.count, 1)
-    change = math.log(max(ratio, 1 / ratio)) if narrow else math.inf
+    change = min(abs(np.log(ratio)), math.log(narrow.tally.count))  # A few values can all be 0.
     chance = noise * max(1, reach / 4) + _CHANCE * extreme_share
     yield _Measure(
         "spread_ratio",
         ratio,
-        min(change / 4, 10),
+        change / 4,
         chance / 4,
         f"the spread is {ratio:.3g} times what it was",
     )

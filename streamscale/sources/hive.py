@@ -31,6 +31,8 @@ def parse(relative_path: str) -> dict[str, str | None]:
             raise SourceError(
                 f"The folder {folder!r} in {relative_path!r} is not UTF-8. Rename it."
             ) from None
+        if "\0" in key:
+            raise SourceError(f"The folder {folder!r} cannot name a column. Rename it.")
         if keys.setdefault(key, value) != value:
             raise SourceError(
                 f"The path {relative_path!r} gives the key {key!r} two values. Rename a folder."

@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Iterator
 from hashlib import sha256
-from urllib.parse import quote
 
 import pyarrow as pa
 
@@ -32,15 +31,9 @@ class Layout:
         self.held_rows = max(_HELD_CELLS // self.cells, 64)
         files = source.files if isinstance(source, Lake) else []
         self._keys = [hive.parse(file.entry.name) for file in files]
-        self.folder_keys = list(dict.fromkeys(key for keys in self._keys for key in keys))
-        # A key that some file holds as a column only cannot live in folder names.
-        self._demoted = {
-            key
-            for file, keys in zip(files, self._keys, strict=True)
-            for key in self.folder_keys
-            if key not in keys and key in file.footer.schema.names
-        }
-        self.folder_keys = [key for key in self.folder_keys if key not in self._demoted]
+        # Readers refuse folders of uneven depth, so a key that some lack moves into the files.
+        first = self._keys[0] if files else {}
+        self.folder_keys = [key for key in first if all(key in keys for keys in self._keys)]
 
     def file_schema(self) -> pa.Schema:
         """Partition keys live in folder names alone, which is where all readers look first."""
@@ -88,18 +81,13 @@ class Layout:
         return iter(planned) if planned else self._of_stream()
 
     def _stem(self, name: str, keys: dict[str, str | None]) -> str:
-        """The input's own folders, unless their keys are uneven, which most readers refuse."""
+        """The input's own folders, but `key=value` becomes `key-value` if it is no folder key."""
         *folders, file = stem(name).split("/")
         if list(keys) != self.folder_keys:
             given = {hive.key_of(folder): folder for folder in folders}
-            plain = [
-                folder.replace("=", "-")
-                for folder in folders
-                if hive.key_of(folder) not in self.folder_keys
-            ]
-            folders = [
-                given.get(key, f"{quote(key)}={hive.NULL_PARTITION}") for key in self.folder_keys
-            ] + plain
+            others = [folder for folder in folders if hive.key_of(folder) not in self.folder_keys]
+            plain = [folder.replace("=", "-").lstrip("_") or "-" for folder in others]
+            folders = [given[key] for key in self.folder_keys] + plain
         return "/".join([*folders, file.lstrip("._") or "part"])
 
     def _of_file(self, file: File, name: str, schema: str, lake: Lake) -> Iterator[Assignment]:

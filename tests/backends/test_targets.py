@@ -347,8 +347,14 @@ def test_a_missing_extra_gives_the_install_command(tmp_path):
 import sys, importlib, polars as pl, streamscale as ss, streamscale.accumulators as accumulators
 sys.modules.update(dict.fromkeys(["sqlglot", "onnx", "sklearn", "tdigest", "deltalake", "s3fs"]))
 scaler = ss.fit(pl.DataFrame({"x": [1]}), ss.Log())
-for call in (lambda: scaler.to_sql("t"), scaler.to_onnx, lambda: importlib.import_module("streamscale.sklearn"),
-             accumulators.TDigest.of([1]).to_tdigest, lambda: ss.fit(sys.argv[1]), lambda: ss.fit("s3://bucket")):
+for call in (
+    lambda: scaler.to_sql("t"),
+    scaler.to_onnx,
+    lambda: importlib.import_module("streamscale.sklearn"),
+    accumulators.TDigest.of([1]).to_tdigest,
+    lambda: ss.fit(sys.argv[1]),
+    lambda: ss.fit("s3://bucket"),
+):
     try:
         call()
     except ss.StreamscaleError as error:

@@ -189,7 +189,9 @@ def describe_flags():
                 name,
                 *sorted(
                     flag
-                    for argument in commands.app[name].assemble_argument_collection()
+                    for argument in commands.app[name].assemble_argument_collection(
+                        default_parameter=commands.app.default_parameter
+                    )
                     for flag in argument.names
                     if flag.startswith("-") and flag != "--*"
                 ),

@@ -233,8 +233,9 @@ if __name__ == "__main__":
     import dask.system, polars
     before = dict(os.environ)
     with local_cluster(2) as client:
-        assert set(client.run(polars.thread_pool_size).values()) == {max(1, dask.system.CPU_COUNT // 2)}
-        assert all("//127.0.0.1:" in address for address in [*client.nthreads(), client.scheduler.address])
+        pools = client.run(polars.thread_pool_size)
+        assert set(pools.values()) == {max(1, dask.system.CPU_COUNT // 2)}
+        assert all("//127.0.0.1:" in address for address in [*pools, client.scheduler.address])
     assert dict(os.environ) == before and not multiprocessing.active_children()
 """
     subprocess.run([sys.executable, "-c", code], check=True)

@@ -2,6 +2,7 @@ import json
 import os
 import zipfile
 
+import numpy as np
 import pytest
 
 import streamscale as ss
@@ -28,14 +29,15 @@ def test_every_format_version_opens_whole(version, tmp_path):
     )
     result = scaler.transform(data(85, 12)).to_dict(as_series=False)
     for name in ("a", "d"):  # These take a logarithm, whose last bit is the platform's.
-        assert result.pop(name) == pytest.approx(answers["rows"].pop(name), rel=1e-14)
+        ours, theirs = (np.array(rows.pop(name), float) for rows in (result, answers["rows"]))
+        np.testing.assert_allclose(ours, theirs, rtol=1e-14)
     assert result == answers["rows"]
 
     # Its summaries and its list of files are whole too.
     grown, expected = (
         quietly(s.update, data(200), where="true") for s in (scaler, fitted(tmp_path))
     )
-    assert grown.params["scale"].to_list() == pytest.approx(expected.params["scale"].to_list())
+    np.testing.assert_allclose(grown.params["scale"], expected.params["scale"])
     assert scaler._state.ledger.files["path"].to_list() == [
         "day=00/part.parquet",
         "day=01/part.parquet",

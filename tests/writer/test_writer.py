@@ -200,7 +200,8 @@ def test_overwrite_keeps_the_old_until_the_new_is_whole(lake, out):
 
 # Writes with one thread, and stalls halfway through the third file, for the test to end it there.
 STALLING = """
-import sys, time, pathlib, pyarrow.parquet as pq
+import signal, sys, time, pathlib, pyarrow.parquet as pq
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job inherits none.
 from streamscale.cli import main
 write, calls = pq.ParquetWriter.write_table, []
 def stall(*arguments):
@@ -234,13 +235,7 @@ def test_a_real_kill_loses_and_doubles_nothing(lake, out, tmp_path, ending, flag
         "1",
         *flags,
     ]
-    with subprocess.Popen(
-        command,
-        cwd=tmp_path,
-        stderr=subprocess.PIPE,
-        text=True,
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
-    ) as process:
+    with subprocess.Popen(command, cwd=tmp_path, stderr=subprocess.PIPE, text=True) as process:
         while not (tmp_path / "stalled").exists():
             assert process.poll() is None
             time.sleep(0.01)
@@ -266,7 +261,10 @@ def test_a_full_disk_leaves_only_whole_files(lake, out, tmp_path):
     """A limit on the size of files makes `write` fail in the kernel, as a full disk does."""
     SCALER.save(tmp_path / "saved")
     put(lake / PARTS[3], sample(20_000))
-    limited = "import resource, sys; from streamscale.cli import main; resource.setrlimit(resource.RLIMIT_FSIZE, (99_000, 99_000)); sys.exit(main(sys.argv[1:]))"
+    limited = (
+        "import resource, sys; from streamscale.cli import main; "
+        "resource.setrlimit(resource.RLIMIT_FSIZE, (99_000, 99_000)); sys.exit(main())"
+    )
     result = subprocess.run(
         [sys.executable, "-c", limited, "transform", "saved", "lake", "-o", "out"],
         cwd=tmp_path,

@@ -1,0 +1,55 @@
+"""The data sets that the benchmark reads, built on first use."""
+
+import shutil
+import subprocess
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from datasets import synthetic
+
+FOLDER = Path("build/benchmark")
+
+
+@dataclass(frozen=True)
+class Data:
+    name: str
+    build: Callable[[Path], None]
+    columns: list[str]
+
+    @property
+    def root(self) -> Path:
+        return FOLDER / self.name
+
+    @property
+    def files(self) -> list[str]:
+        return sorted(map(str, self.root.rglob("*.parquet")))
+
+
+def _lineitem(root: Path) -> None:
+    options = ["--tables=lineitem", "--scale-factor=3", "--parts=6", f"--output-dir={root}"]
+    subprocess.run(["tpchgen-cli", "parquet", *options], check=True, capture_output=True)
+
+
+_FEATURES = synthetic.FEATURES
+DATA = {
+    data.name: data
+    for data in [
+        Data("lake", synthetic.lake, _FEATURES),
+        Data("large", lambda root: synthetic.lake(root, files=200), _FEATURES),
+        Data("tpch", _lineitem, ["l_quantity", "l_extendedprice", "l_discount", "l_tax"]),
+        Data("one-group", synthetic.one_row_group, _FEATURES),
+        Data("wide", synthetic.wide, [f"c{number}" for number in range(2_000)]),
+        Data("tiny-files", lambda root: synthetic.lake(root, files=5_000, rows=100), _FEATURES),
+        Data("keyed", synthetic.keyed, _FEATURES),
+    ]
+}
+
+if __name__ == "__main__":
+    wanted = DATA[sys.argv[1]]
+    if not wanted.root.exists():
+        unfinished = wanted.root.with_suffix(".unfinished")
+        shutil.rmtree(unfinished, ignore_errors=True)
+        wanted.build(unfinished)
+        unfinished.rename(wanted.root)
