@@ -9,7 +9,7 @@ import polars as pl
 import pyarrow as pa
 from polars.io.plugins import register_io_source
 
-from streamscale.backends import arrow
+from streamscale.backends.arrow import ArrowPlan
 from streamscale.backends.polars import Plan
 from streamscale.errors import DataError, UsageError, listing
 from streamscale.interop import empty_table, from_pandas, to_polars
@@ -66,7 +66,7 @@ class Application:
 
     def _arrow(self, data: Any) -> Any:
         check_distinct(data.schema.names, "the table")
-        table = arrow.apply(self.plan, pa.table(data), inverse=self.inverse)
+        table = ArrowPlan(self.plan, inverse=self.inverse)(pa.table(data))
         if isinstance(data, pa.Table):
             return table
         return pa.RecordBatch.from_arrays(

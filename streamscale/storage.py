@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
@@ -105,7 +105,9 @@ class Location:
         return opened
 
     @contextmanager
-    def create(self, *, durable: bool = False) -> Iterator[IO[bytes]]:
+    def create(
+        self, open_local: Callable[[str], IO[bytes]] | None = None, *, durable: bool = False
+    ) -> Iterator[IO[bytes]]:
         """A file that appears under its name only once it is whole."""
         if self.remote is not None:
             with suppress(OSError, NotImplementedError):  # Object stores have no folders to make.
@@ -126,7 +128,7 @@ class Location:
         final.parent.mkdir(parents=True, exist_ok=True)
         hidden = final.with_name(f".{uuid4().hex}{UNFINISHED}")
         try:
-            with hidden.open("wb") as file:
+            with hidden.open("wb") if open_local is None else open_local(str(hidden)) as file:
                 yield file
                 if durable:
                     file.flush()

@@ -1,4 +1,4 @@
-"""One measurement, in a process of its own: python -m scripts.benchmarks.child DATA JOB [ANSWER]."""
+"""One measurement, in a process of its own. Its arguments are the data and the job."""
 
 import json
 import resource
@@ -7,7 +7,9 @@ import time
 import warnings
 from pathlib import Path
 
+import fsspec.implementations.local  # noqa: F401  Imports are not timed, and this one is lazy.
 import polars as pl
+import pyarrow.compute  # noqa: F401
 
 import streamscale as ss
 from scripts.benchmarks import jobs

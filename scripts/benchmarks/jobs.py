@@ -130,7 +130,9 @@ def exact_polars(data: Data) -> Work:
     query = _polars_quartiles(
         data, lambda values: values.quantile(QUARTILES, "linear"), "in-memory"
     )
-    return lambda: np.transpose([(median, high - low) for low, median, high in query()]).tolist()
+    return lambda: np.transpose(
+        [(median, high - low or 1) for low, median, high in query()]
+    ).tolist()
 
 
 def exact_sklearn(data: Data) -> Work:

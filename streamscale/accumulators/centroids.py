@@ -9,11 +9,20 @@ non-zero values of a sparse column keep the full resolution.
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
-from typing import Self
+from typing import Literal, Self
 
 import numpy as np
 
-from streamscale.accumulators.segments import Array, bisect, offsets_of, order_within, owners
+from streamscale.accumulators.segments import (
+    Array,
+    bisect,
+    offsets_of,
+    order_within,
+    owners,
+    totals,
+)
+
+_SIDES: tuple[Literal["left", "right"], ...] = ("left", "right")
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,15 +52,29 @@ class Centroids:
         starts_run = np.ones(len(values) + 1, bool)
         np.not_equal(values[1:], values[:-1], out=starts_run[1:-1])
         starts_run[offsets] = True
-        ranks = np.flatnonzero(starts_run)
-        run_offsets = np.searchsorted(ranks, offsets)
-        crowded = np.diff(run_offsets) > limit
+        is_single = len(offsets) == 2
+        runs = (
+            np.array([np.count_nonzero(starts_run) - 1])
+            if is_single
+            else totals(starts_run[:-1], offsets)
+        )
+        crowded = runs > limit
         if not crowded.any():
+            ranks = np.flatnonzero(starts_run)
             points = values[ranks[:-1]] + 0.0
-            return cls(points, np.diff(ranks), points, points, run_offsets)
+            return cls(points, np.diff(ranks), points, points, offsets_of(runs))
 
-        zeros = np.searchsorted(ranks, _zero_span(values, offsets))
-        cuts = ranks[_cuts(ranks, run_offsets, zeros, crowded, limit)]
+        zeros = _zero_span(values, offsets)
+        edges = _edges(offsets, zeros, crowded, limit)
+        is_tied = ~(starts_run[edges] & starts_run[edges + 1])
+        found = [offsets, zeros.ravel(), edges[~is_tied]]
+        if is_single:  # Smooth data has few tied edges, so this beats listing every run.
+            found += [np.searchsorted(values, values[edges[is_tied]], side) for side in _SIDES]
+        else:
+            ranks = np.flatnonzero(starts_run)
+            met = np.searchsorted(ranks, edges[is_tied], "right")
+            found += [ranks[met - 1], ranks[met], ranks[:-1][np.repeat(~crowded, runs)]]
+        cuts = _distinct(np.concatenate(found))
         weights, lows, highs = np.diff(cuts), values[cuts[:-1]] + 0.0, values[cuts[1:] - 1] + 0.0
         means = _means(values, None, cuts[:-1], weights)
         return cls(means.clip(lows, highs), weights, lows, highs, np.searchsorted(cuts, offsets))
@@ -82,31 +105,29 @@ class Centroids:
         if crowded.any():
             zeros = np.searchsorted(cuts, _zero_span(means, offsets))
             ranks = offsets_of(weights)[cuts]
-            cuts = cuts[_cuts(ranks, run_offsets, zeros, crowded, limit, is_point[cuts[:-1]])]
+            cuts = cuts[_pooled(ranks, run_offsets, zeros, crowded, limit, is_point[cuts[:-1]])]
         if len(cuts) > len(means):
             return cls(means, weights, lows, highs, offsets)
 
         starts = cuts[:-1]
-        totals = np.add.reduceat(weights, starts)
+        pooled = np.add.reduceat(weights, starts)
         lows, highs = np.minimum.reduceat(lows, starts), np.maximum.reduceat(highs, starts)
-        means = _means(means, weights, starts, totals)
-        return cls(means.clip(lows, highs), totals, lows, highs, np.searchsorted(cuts, offsets))
+        means = _means(means, weights, starts, pooled)
+        return cls(means.clip(lows, highs), pooled, lows, highs, np.searchsorted(cuts, offsets))
 
 
 @np.errstate(over="ignore", under="ignore")
-def _means(values: Array, weights: Array | None, starts: Array, totals: Array) -> Array:
-    means: Array = np.add.reduceat(values if weights is None else values * weights, starts) / totals
+def _means(values: Array, weights: Array | None, starts: Array, counts: Array) -> Array:
+    means: Array = np.add.reduceat(values if weights is None else values * weights, starts) / counts
     if (overflowed := np.isinf(means)).any():
-        means[overflowed] = _means(values / 2.0**64, weights, starts, totals)[overflowed] * 2.0**64
+        means[overflowed] = _means(values / 2.0**64, weights, starts, counts)[overflowed] * 2.0**64
     return means
 
 
 def _zero_span(values: Array, offsets: Array) -> Array:
     """For each slot, where its zeros start and stop."""
     zero = np.zeros((len(offsets) - 1, 1))
-    return np.hstack(
-        [bisect(values, offsets, zero, "left"), bisect(values, offsets, zero, "right")]
-    )
+    return np.hstack([bisect(values, offsets, zero, side) for side in _SIDES])
 
 
 @cache
@@ -116,27 +137,30 @@ def _cell_edges(cells: int) -> Array:
     return np.asarray(np.round(edges * 2**36) / 2**36)
 
 
-def _cuts(
-    ranks: Array,
-    offsets: Array,
-    zeros: Array,
-    crowded: Array,
-    limit: int,
-    is_point: Array | None = None,
+def _edges(bounds: Array, zeros: Array, crowded: Array, limit: int) -> Array:
+    """The ranks at which the cells of crowded slots meet, given those of slots and of zeros."""
+    first, last = bounds[:-1][crowded, None], bounds[1:][crowded, None]
+    zeros_from, skipped = zeros[crowded, :1], np.diff(zeros[crowded])
+    edges = first + ((last - first - skipped) * _cell_edges(limit // 2 - 1)).astype(np.int64)
+    return np.asarray(edges + skipped * (edges > zeros_from)).ravel()
+
+
+def _distinct(positions: Array) -> Array:
+    """`np.unique`, but quick on a few sorted stretches."""
+    positions.sort(kind="stable")
+    return positions[np.append(True, positions[1:] != positions[:-1])]
+
+
+def _pooled(
+    ranks: Array, offsets: Array, zeros: Array, crowded: Array, limit: int, is_point: Array
 ) -> Array:
     """The runs at which centroids start, and the end. `ranks` is the weight before each run."""
     cut = np.append(np.repeat(~crowded, np.diff(offsets)), True)
     cut[offsets] = cut[zeros] = True
-
-    first, last = ranks[offsets[:-1][crowded], None], ranks[offsets[1:][crowded], None]
-    zeros_from, zeros_to = np.hsplit(ranks[zeros[crowded]], 2)
-    skipped = zeros_to - zeros_from
-    edges = first + ((last - first - skipped) * _cell_edges(limit // 2 - 1)).astype(np.int64)
-    edges = (edges + skipped * (edges > zeros_from)).ravel()
-
+    edges = _edges(ranks[offsets], ranks[zeros], crowded, limit)
     met = np.searchsorted(ranks, edges, "right") - 1
     before, after = ranks[met], ranks[met + 1]
     cut[met + (edges - before > after - edges)] = True
-    tied = met[(after - before > 1) & (True if is_point is None else is_point[met])]
+    tied = met[(after - before > 1) & is_point[met]]
     cut[tied] = cut[tied + 1] = True
     return np.flatnonzero(cut)

@@ -1,6 +1,7 @@
 """A batch of numbers, made ready once for every accumulator that reads it."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Self, TypeAlias
 
 import numpy as np
@@ -13,6 +14,11 @@ from streamscale.errors import DataError
 # A statistic: one number or, where values belong to slots (groups, elements), one for each slot.
 PerSlot: TypeAlias = Any
 
+_NUMPY_TYPES = {
+    *(pl.Int8(), pl.Int16(), pl.Int32(), pl.Int64(), pl.Float32(), pl.Float64()),
+    *(pl.UInt8(), pl.UInt16(), pl.UInt32(), pl.UInt64()),
+}
+
 
 @dataclass(frozen=True)
 class Slots:
@@ -21,10 +27,12 @@ class Slots:
     index: Array
     size: int
 
-    def count(self, chosen: Array | None = None) -> Array:
-        return np.bincount(
-            self.index if chosen is None else self.index[chosen], minlength=self.size
-        )
+    @cached_property
+    def sizes(self) -> Array:
+        return np.bincount(self.index, minlength=self.size)
+
+    def count(self, chosen: Array) -> Array:
+        return np.bincount(self.index[chosen], minlength=self.size)
 
     def total(self, values: Array) -> Array:
         return np.bincount(self.index, values, self.size)
@@ -37,40 +45,39 @@ class Slots:
 
 
 class Sample:
-    """The finite values of a batch, their extremes, and a count of what was skipped."""
+    """The finite values of a batch, their extremes, and a count of what was skipped.
 
-    def __init__(self, column: pl.Series, slots: Slots | None = None) -> None:
+    With `any_order`, plain floats are sorted at once, which gives their extremes for free.
+    """
+
+    def __init__(
+        self, column: pl.Series, slots: Slots | None = None, *, any_order: bool = False
+    ) -> None:
         if not holds_numbers(column.dtype):
             raise DataError(f"Column {column.name!r} holds {column.dtype}, not numbers.")
-        column = unnamed(column)
-        if not (column.dtype.is_float() or column.dtype in _NUMPY_INTEGERS):
-            column = column.cast(pl.Float64)
-        elif column.dtype == pl.Float16:
-            column = column.cast(pl.Float32)
-
-        self.missing: PerSlot = np.int64(column.null_count())
-        if slots is not None:
-            self.missing = np.zeros(slots.size, np.int64)
-            if column.has_nulls():
-                absent = column.is_null().to_numpy()
-                self.missing = slots.count(absent)
-                slots = Slots(slots.index[~absent], slots.size)
-        self.infinite: PerSlot = self.missing * 0
-        self.values: Array = column.drop_nulls().to_numpy()
+        if column.dtype not in _NUMPY_TYPES:
+            column = column.cast(pl.Float32 if column.dtype == pl.Float16 else pl.Float64)
         self.slots = slots
+        self.missing: PerSlot = np.int64(0) if slots is None else np.zeros(slots.size, np.int64)
+        self.infinite: PerSlot = self.missing * 0
+        if column.has_nulls():
+            self._skip_nulls(unnamed(column))
+        else:
+            self.values: Array = column.to_numpy()
+        self._is_sorted = any_order and slots is None and self.values.dtype.kind == "f"
+        if self._is_sorted:
+            self.values = _sort(self.values)
         self._sorted: Array | None = None
 
         # The extremes are needed anyway, and they show whether anything is not finite.
-        low, high = self._extremes()
-        if len(self.values) and not (np.isfinite(low) and np.isfinite(high)):
+        self.low, self.high = self._extremes()
+        if len(self.values) and not (np.isfinite(self.low) and np.isfinite(self.high)):
             self._skip_non_finite()
-            low, high = self._extremes()
+            self.low, self.high = self._extremes()
         self.count: PerSlot = np.int64(len(self.values))
-        self.low: PerSlot = low
-        self.high: PerSlot = high
         if self.slots is not None:
             self.values = self.values.astype(np.float64, copy=False)
-            self.count = self.slots.count()
+            self.count = self.slots.sizes
             self.low, self.high = np.full((2, self.slots.size), [[np.inf], [-np.inf]])
             np.minimum.at(self.low, self.slots.index, self.values)
             np.maximum.at(self.high, self.slots.index, self.values)
@@ -84,17 +91,35 @@ class Sample:
     def sorted(self) -> tuple[Array, Array]:
         """The values in order of slot, then size; and the offset at which each slot starts."""
         offsets = offsets_of(np.atleast_1d(self.count))
-        if self._sorted is None:
-            if self.slots is None:
-                self._sorted = _sort(self.values, self.low, self.high)
-            else:
-                self._sorted = sort_by_slot(self.values, self.slots.index, offsets)
+        if self._sorted is not None:
+            return self._sorted, offsets
+        values = self.values
+        if self.slots is not None:
+            values = sort_by_slot(values, self.slots.index, offsets)
+        elif not self._is_sorted:
+            if values.dtype.kind in "iu":  # The narrowest type that has a vectorised sort.
+                values = values.astype(
+                    np.int32 if -(2**31) <= self.low <= self.high < 2**31 else np.float64
+                )
+            values = _sort(values)
+        self._sorted = values.astype(np.float64, copy=False)
         return self._sorted, offsets
 
-    def _extremes(self) -> tuple[np.float64, np.float64]:
+    def _extremes(self) -> tuple[PerSlot, PerSlot]:
         if not len(self.values):
             return np.float64(np.inf), np.float64(-np.inf)
+        if self._is_sorted:  # NaN sorts last.
+            return np.float64(self.values[0]), np.float64(self.values[-1])
         return np.float64(self.values.min()), np.float64(self.values.max())
+
+    def _skip_nulls(self, column: pl.Series) -> None:
+        self.values = column.drop_nulls().to_numpy()
+        if self.slots is None:
+            self.missing = np.int64(column.null_count())
+        else:
+            absent = column.is_null().to_numpy()
+            self.missing = self.slots.count(absent)
+            self.slots = Slots(self.slots.index[~absent], self.slots.size)
 
     def _skip_non_finite(self) -> None:
         tally = np.count_nonzero if self.slots is None else self.slots.count
@@ -106,11 +131,7 @@ class Sample:
             self.slots = Slots(self.slots.index[finite], self.slots.size)
 
 
-_NUMPY_INTEGERS = (pl.Int8, pl.Int16, pl.Int32, pl.Int64, pl.UInt8, pl.UInt16, pl.UInt32, pl.UInt64)
-
-
-def _sort(values: Array, low: float, high: float) -> Array:
-    """Sort in the narrowest type that NumPy has a vectorised sort for, and return float64."""
-    if values.dtype.kind in "iu":
-        values = values.astype(np.int32 if low >= -(2**31) and high < 2**31 else np.float64)
-    return np.sort(values).astype(np.float64, copy=False)
+def _sort(values: Array) -> Array:
+    glimpse = values[:: len(values) // 64 + 1]
+    is_sorted = (glimpse[1:] >= glimpse[:-1]).all() and (values[1:] >= values[:-1]).all()
+    return values if is_sorted else np.sort(values)  # Times and ids often come in order.

@@ -31,8 +31,8 @@ def ranges(starts: Array, sizes: Array) -> Array:
 def totals(values: Array, offsets: Array) -> Array:
     """The sum of each run, 0 for an empty one."""
     filled = offsets[1:] > offsets[:-1]
-    sums = np.zeros(len(filled), values.dtype)
-    sums[filled] = np.add.reduceat(values, offsets[:-1][filled])
+    sums = np.zeros(len(filled), np.promote_types(values.dtype, np.int64))
+    sums[filled] = np.add.reduceat(values, offsets[:-1][filled], dtype=sums.dtype)
     return sums
 
 

@@ -52,13 +52,16 @@ class Summary:
             counts = Vocabulary.of(fill).counts.with_columns(pl.col("count") * int(gaps))
             roomy = replace(self.vocabulary, missing=0, capacity=None)
             result = replace(result, vocabulary=roomy.merge(Vocabulary(counts)))
-        if self.moments is not None and self.extrema is not None:
+        if self.extrema is not None:
             value = float(fill.cast(pl.Float64).item())
             point = Moments(gaps, np.where(gaps, value, 0.0)[()], none * 0.0, none * 0.0)
             ends = Extrema(np.where(gaps, value, np.inf)[()], np.where(gaps, value, -np.inf)[()])
-            digest = self.digest and self.digest.with_point(value, gaps)
-            moments, extrema = self.moments.merge(point), self.extrema.merge(ends)
-            result = replace(result, moments=moments, extrema=extrema, digest=digest)
+            result = replace(
+                result,
+                moments=self.moments and self.moments.merge(point),
+                extrema=self.extrema.merge(ends),
+                digest=self.digest and self.digest.with_point(value, gaps),
+            )
         return result
 
 

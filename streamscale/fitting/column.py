@@ -123,6 +123,7 @@ class ColumnFitter:
             wanted[key] = replace(
                 request,
                 numbers=request.numbers or (numbers and needs.counting is None),
+                moments=request.moments or needs.moments,
                 digest_limit=self.budget.digest
                 if needs.quantiles or needs.magnitudes
                 else request.digest_limit,

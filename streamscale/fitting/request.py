@@ -43,6 +43,7 @@ class Request:
     by: tuple[str, ...] = ()
     per_element: bool = False
     numbers: bool = False
+    moments: bool = False
     digest_limit: int | None = None
     counting: Counting | None = None
     close_look: CloseLook | None = None
@@ -50,6 +51,11 @@ class Request:
     @property
     def is_keyed(self) -> bool:
         return bool(self.by) or self.per_element
+
+    @property
+    def has_moments(self) -> bool:
+        """Drift needs a mean and a deviation too, but those of a digest are near enough."""
+        return self.numbers and (self.moments or self.digest_limit is None)
 
     @property
     def track(self) -> Track:
@@ -130,7 +136,8 @@ class Summariser:
             return Summary(
                 Tally(len(column) - missing, missing, np.int64(0)), vocabulary=vocabulary
             )
-        sample = Sample(column, slots)
+        sample = Sample(column, slots, any_order=not request.has_moments)
+        moments = Moments.of_sample(sample) if request.has_moments else None
         digest = (
             None
             if request.digest_limit is None
@@ -138,7 +145,7 @@ class Summariser:
         )
         return Summary(
             _tally(sample),
-            Moments.of_sample(sample),
+            moments,
             Extrema.of_sample(sample),
             digest,
             vocabulary,

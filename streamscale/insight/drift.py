@@ -72,7 +72,9 @@ def measure(state: State, reading: Reading, threshold: float) -> pl.DataFrame:
 def _lenient(request: Request, fitted: Summary) -> Request:
     """A flood of new categories is a finding here, not a reason to refuse."""
     if request.numbers:  # The share outside the fitted range is read off a digest.
-        request = replace(request, digest_limit=request.digest_limit or DEFAULT_LIMIT // 4)
+        request = replace(
+            request, moments=True, digest_limit=request.digest_limit or DEFAULT_LIMIT // 4
+        )
     if fitted.vocabulary is None:
         return request
     return replace(request, counting=Counting(2 * len(fitted.vocabulary.counts) + _SPARE_CAPACITY))
@@ -88,7 +90,7 @@ def _row(column: str, pairs: Sequence[tuple[Summary, Summary]], threshold: float
             ((a.vocabulary, b.vocabulary) for a, b in pairs if a.vocabulary and b.vocabulary), None
         )
         with np.errstate(all="ignore"):
-            measures += _of_numbers(old, new, noise) if old.moments else []
+            measures += _of_numbers(old, new, noise) if old.extrema else []
         measures += _of_digests(*digests, noise) if digests else []
         measures += _of_categories(column, *vocabularies, old, new, noise) if vocabularies else []
     notable = sorted(
@@ -116,9 +118,9 @@ def _missing(old: Summary, new: Summary) -> _Measure:
 
 
 def _of_numbers(old: Summary, new: Summary, noise: float) -> Iterator[_Measure]:
-    assert old.moments and new.moments and old.extrema and new.extrema
-    before, now = old.moments.std(), new.moments.std()
-    gap = new.moments.mean - old.moments.mean
+    assert old.extrema and new.extrema
+    (old_mean, before), (new_mean, now) = _mean_and_deviation(old), _mean_and_deviation(new)
+    gap = new_mean - old_mean
     if old.extrema.min == old.extrema.max:
         same = new.extrema.min == new.extrema.max == old.extrema.min
         yield _Measure(
@@ -137,12 +139,10 @@ def _of_numbers(old: Summary, new: Summary, noise: float) -> Iterator[_Measure]:
     # A deviation is only as steady as the tails are light: one extreme value, seen or not, can
     # make most of it. So it is judged without that value, on whichever side has the larger one.
     wide, narrow = (new, old) if ratio > 1 else (old, new)
-    assert wide.moments and wide.extrema
-    reach = (
-        max(wide.extrema.max - wide.moments.mean, wide.moments.mean - wide.extrema.min)
-        / wide.moments.std()
-    )
-    extreme_share = min(reach**2 / wide.moments.count, 1)
+    assert wide.extrema
+    mean = new_mean if ratio > 1 else old_mean
+    reach = max(wide.extrema.max - mean, mean - wide.extrema.min) / max(before, now)
+    extreme_share = min(reach**2 / wide.tally.count, 1)
     change = min(abs(np.log(ratio)), math.log(narrow.tally.count))  # A few values can all be 0.
     chance = noise * max(1, reach / 4) + _CHANCE * extreme_share
     yield _Measure(
@@ -164,6 +164,16 @@ def _of_numbers(old: Summary, new: Summary, noise: float) -> Iterator[_Measure]:
             chance,
             f"{outside:.1%} lies outside the fitted range",
         )
+
+
+def _mean_and_deviation(summary: Summary) -> tuple[np.float64, np.float64]:
+    if summary.moments is not None:
+        return summary.moments.mean, summary.moments.std()
+    assert summary.digest is not None and summary.extrema is not None
+    centroids, unit = summary.digest.centroids, summary.extrema.max_abs or 1
+    mean = np.average(centroids.means / unit, weights=centroids.weights)
+    variance = np.average((centroids.means / unit - mean) ** 2, weights=centroids.weights)
+    return mean * unit, np.sqrt(variance) * unit
 
 
 def _of_digests(old: TDigest, new: TDigest, noise: float) -> Iterator[_Measure]:

@@ -39,6 +39,8 @@ def unify(schemas: Iterable[tuple[object, pa.Schema]]) -> pa.Schema:
 
 def conform(table: pa.Table, schema: pa.Schema, origin: object) -> pa.Table:
     """The table's columns in the order and types of `schema`; absent ones are null."""
+    if table.schema.equals(schema, check_metadata=True):
+        return table
     present = dict(zip(table.column_names, table.columns, strict=True))
     columns = []
     for field in schema:

@@ -65,7 +65,7 @@ class Auto(Step):
             return None
         if is_text(dtype):
             return Needs(counting=Counting(_TRACKED, glance=True))
-        return Needs((0.25, 0.75))
+        return Needs((0.25, 0.75), moments=True)
 
     def fit(self, evidence: Evidence) -> Outcome:
         raise AssertionError("Auto is replaced by its choice before it is fitted")

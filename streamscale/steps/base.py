@@ -30,10 +30,11 @@ class Counting:
 
 @dataclass(frozen=True)
 class Needs:
-    """The statistics that a step reads. Numbers always get counts, moments and extrema."""
+    """The statistics that a step reads. Numbers always get counts and extrema."""
 
     quantiles: tuple[float, ...] = ()
     magnitudes: tuple[float, ...] = ()  # Quantiles of the sizes of the non-zero values.
+    moments: bool = False
     distance: bool = False  # Also the mean distance from the one quantile.
     counting: Counting | None = None
     by: tuple[str, ...] = ()

@@ -77,7 +77,7 @@ class Impute(Step):
                 "another strategy than 'most_frequent'."
             )
             return Needs(counting=Counting(MOST_CATEGORIES, refusal))
-        return None if self.strategy == "constant" else Needs((0.5,) * (self.strategy == "median"))
+        return {"mean": Needs(moments=True), "median": Needs((0.5,))}.get(self.strategy)
 
     def fit(self, evidence: Evidence) -> Outcome:
         dtype = self.result_type(evidence.dtype)

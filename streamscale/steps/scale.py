@@ -55,8 +55,9 @@ class Method:
         low, high, size = found.extrema.min, found.extrema.max, found.extrema.max_abs
         quantiles = found.quantiles.values
         constant = ~(high - low > _FEW_ULPS * size)
-        centers = {"mean": found.moments.mean, "min": low, None: 0.0}
-        center = quantiles[..., 0] if self.center == "median" else centers[self.center]
+        center = low if self.center == "min" else 0.0
+        if self.center in ("mean", "median"):
+            center = found.moments.mean if self.center == "mean" else quantiles[..., 0]
 
         is_zero = constant
         match self.scale:
@@ -125,6 +126,7 @@ class Scaling(Step):
         return Needs(
             method.quantiles,
             magnitudes=(0.5,) * (method.scale == "nonzero_median"),
+            moments=method.center == "mean" or method.scale == "std",
             distance=method.scale == "l1",
             by=self.by or (),
             per_element=self.per_element,

@@ -52,9 +52,8 @@ def _check_column(column: FittedColumn) -> None:
             == (column.name, column.dtype, summary.keys is not None),
             what,
         )
-        _check(
-            request.numbers == (summary.moments is not None) == (summary.extrema is not None), what
-        )
+        _check(request.numbers == (summary.extrema is not None), what)
+        _check(not request.numbers or summary.moments or summary.digest, what)
         _check(not request.numbers or holds_numbers(element_type(column.dtype)), what)
         _check(_has_one_shape(summary), what)
 

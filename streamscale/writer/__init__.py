@@ -46,7 +46,7 @@ def write(
     schema = layout.file_schema()
     job = digest_of(
         (
-            projection.plan.tracks,
+            projection.tracks,
             inverse,
             where and where.identity,
             columns and sorted(projection.schema.names),

@@ -3,8 +3,9 @@
 import json
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
-from typing import Self
+from typing import Any, Self
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -17,6 +18,7 @@ from streamscale.storage import Location
 from streamscale.writer.projection import Projection
 
 FOOTER_KEY = b"streamscale"
+_GLIMPSE = 2048
 _CODECS = ("zstd", "snappy", "gzip", "lz4", "brotli", "uncompressed")
 
 
@@ -109,16 +111,19 @@ class Encoding:
         log: UnknownLog = []
         with (
             place.reporting(WriteError, "write"),
-            place.create() as file,
-            self._writer(file) as writer,
+            place.create(_open_natively) as file,
+            ExitStack() as stack,
         ):
+            writer = None
             for table in tables:
                 result = self.projection(table, log).select(self.schema.names)
                 del table
                 if len(result):
+                    writer = writer or stack.enter_context(self._writer(file, _repetitive(result)))
                     writer.write_table(result)
                 rows += len(result)
                 del result
+            writer = writer or stack.enter_context(self._writer(file, True))
             # Readers reject side files, so what resuming needs goes in each file's own footer.
             stamp = self.stamp | {"input": part.input, "version": part.version}
             writer.add_key_value_metadata({FOOTER_KEY: json.dumps(stamp)})
@@ -127,13 +132,36 @@ class Encoding:
             unknown[column] += count
         return Receipt(1, rows, unknown)
 
-    def _writer(self, file: object) -> pq.ParquetWriter:
-        # A small dictionary still serves repetitive columns, and others give it up early.
+    def _writer(self, file: object, dictionaries: list[str] | bool) -> pq.ParquetWriter:
         return pq.ParquetWriter(
             file,
             self.schema,
             compression=self.codec,
             compression_level=self.level,
-            dictionary_pagesize_limit=1 << 16,
+            use_dictionary=dictionaries,
+            dictionary_pagesize_limit=1 << 17,
             write_batch_size=1 << 13,
+            max_rows_per_page=1 << 16,
         )
+
+
+def _open_natively(path: str) -> Any:
+    """Through a Python file, every page would be copied under the GIL."""
+    return pa.OSFile(path, "wb")
+
+
+def _repetitive(table: pa.Table) -> list[str] | bool:
+    """The columns that may gain from a dictionary. Trying one on the others wastes time."""
+    if any(dtype.num_fields for dtype in table.schema.types):  # Leaves have names of their own.
+        return True
+    names = []
+    for name, column in zip(table.column_names, table.columns, strict=True):
+        is_number = pa.types.is_floating(column.type) or pa.types.is_integer(column.type)
+        glimpse = (
+            column.slice(0, _GLIMPSE).drop_null()
+            if is_number and column.type.bit_width > 16
+            else None
+        )
+        if glimpse is None or len(glimpse.unique()) <= 0.97 * len(glimpse):
+            names.append(name)
+    return names

@@ -38,7 +38,7 @@ class Layout:
     def file_schema(self) -> pa.Schema:
         """Partition keys live in folder names alone, which is where all readers look first."""
         projection = self.projection
-        made = [name for track in projection.plan.tracks for name in track.outputs]
+        made = [name for track in projection.tracks for name in track.outputs]
         if clashes := [key for key in self.folder_keys if key in made]:
             raise DataError(
                 f"The output {listing(clashes)} would be hidden by the partition folders of that "

@@ -7,11 +7,12 @@ from typing import Self
 import polars as pl
 import pyarrow as pa
 
-from streamscale.backends import arrow
+from streamscale.backends.arrow import ArrowPlan
 from streamscale.backends.polars import Plan, UnknownLog
 from streamscale.columns import require
 from streamscale.errors import UsageError
 from streamscale.interop import empty_table, to_polars
+from streamscale.operations import Track
 from streamscale.sources import Source, Where
 from streamscale.sources.schemas import conform
 from streamscale.steps.selection import expand
@@ -23,8 +24,7 @@ _STREAMED_CELLS = 2_000_000
 class Projection:
     """`reads` are the source's columns that it takes; `schema` is what comes out."""
 
-    plan: Plan
-    inverse: bool
+    apply: ArrowPlan
     where: Where | None
     filtered_by: list[str]
     reads: list[str]
@@ -42,47 +42,28 @@ class Projection:
     ) -> Self:
         """`columns` are named as they were before the transform."""
         names = source.schema.names()
-        kept = set(names)
-        if columns is not None:
-            tracks = {track.column: track for track in plan.tracks}
-            known = pl.Schema(dict.fromkeys([*names, *tracks] if inverse else names, pl.Null()))
-            columns = [name for item in columns for name in expand(item, known)]
-            if not columns:
-                raise UsageError("columns matches no column. Leave it out to keep them all.")
-            kept = {*columns} - tracks.keys() | {
-                name
-                for c in columns
-                if c in tracks
-                for name in (tracks[c].outputs if inverse else [c])
-            }
+        chosen = None if columns is None else _chosen(columns, plan, names, inverse=inverse)
+        if chosen is not None:
             # Going back, a group key may itself have to be decoded before it can be used.
-            keys = (
-                {key for column in columns if column in tracks for key in tracks[column].group_keys}
-                if inverse
-                else set()
-            )
-            plan = Plan(
-                [track for track in plan.tracks if track.column in columns or track.column in keys]
-            )
+            keys = [key for track in plan.only(chosen).tracks for key in track.group_keys]
+            plan = plan.only([*chosen, *keys] if inverse else chosen)
         needed = plan.reads(inverse=inverse)
         require(needed, source.schema)
         source.check_beyond_doubt(needed)
         filtered_by = [] if where is None else where.columns(source.schema)
-        wanted = {*kept, *needed, *filtered_by}
+        wanted = {*(chosen or names), *needed, *filtered_by}
         reads = [name for name in names if name in wanted]
 
-        fields = {field.name: field for field in source.arrow_schema}
-        made = arrow.apply(
-            plan, empty_table(pa.schema([fields[name] for name in reads])), inverse=inverse
-        ).schema
-        if columns is not None:
-            outputs = (
-                {*columns}
-                if inverse
-                else {*columns} | {name for track in plan.tracks for name in track.outputs}
-            )
+        apply, stored = ArrowPlan(plan, inverse=inverse), source.arrow_schema
+        made = apply(empty_table(pa.schema(map(stored.field, reads)))).schema
+        if chosen is not None:
+            outputs = chosen if inverse else chosen.union(*(track.outputs for track in plan.tracks))
             made = pa.schema([field for field in made if field.name in outputs])
-        return cls(plan, inverse, where, filtered_by, reads, made)
+        return cls(apply, where, filtered_by, reads, made)
+
+    @property
+    def tracks(self) -> tuple[Track, ...]:
+        return self.apply.plan.tracks
 
     def cells(self, source: Source) -> int:
         """The size of a row on its way in or on its way out, where indicators take a byte each."""
@@ -100,8 +81,13 @@ class Projection:
             table = table.filter(
                 self.where.mask(to_polars(table.select(self.filtered_by))).to_arrow()
             )
-        return conform(
-            arrow.apply(self.plan, table, inverse=self.inverse, unknown=unknown),
-            self.schema,
-            "a batch",
-        )
+        return conform(self.apply(table, unknown), self.schema, "a batch")
+
+
+def _chosen(columns: Sequence[str], plan: Plan, names: list[str], *, inverse: bool) -> set[str]:
+    known = [*names, *(track.column for track in plan.tracks)] if inverse else names
+    schema = pl.Schema(dict.fromkeys(known, pl.Null()))
+    chosen = {name for item in columns for name in expand(item, schema)}
+    if not chosen:
+        raise UsageError("columns matches no column. Leave it out to keep them all.")
+    return chosen

@@ -1,6 +1,6 @@
 """Whole tracks as one lazy plan."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 
 import polars as pl
@@ -36,6 +36,13 @@ class Plan:
     @cached_property
     def _lowered(self) -> dict[str, "_Lowered"]:
         return {track.column: _Lowered(track) for track in self.tracks}
+
+    def only(self, columns: Iterable[str]) -> "Plan":
+        """A plan for some of the tracks, which shares their tables with this one."""
+        kept = set(columns)
+        plan = Plan([track for track in self.tracks if track.column in kept])
+        plan._lowered = {name: lowered for name, lowered in self._lowered.items() if name in kept}
+        return plan
 
     def reads(self, *, inverse: bool = False) -> list[str]:
         """The columns that the plan looks at."""
