@@ -91,7 +91,8 @@ class Location:
 
     def matches_below(self, folder: "Location") -> bool:
         """Whether this path, read as a glob, could take in files below `folder`."""
-        for pattern, name in zip(self.url.split("/"), folder.url.split("/"), strict=False):
+        patterns, names = self.url.split("/"), folder.url.split("/")
+        for pattern, name in zip(patterns, names, strict=False):
             if pattern == "**":
                 return True
             if pattern != name and not fnmatchcase(name, pattern):

@@ -24,7 +24,7 @@ class Data:
 
     @property
     def files(self) -> list[str]:
-        return sorted(map(str, self.root.rglob("*.parquet")))
+        return sorted(map(str, self.root.glob("**/*.parquet")))
 
 
 def _lineitem(root: Path) -> None:
@@ -43,6 +43,7 @@ DATA = {
         Data("wide", synthetic.wide, [f"c{number}" for number in range(2_000)]),
         Data("tiny-files", lambda root: synthetic.lake(root, files=5_000, rows=100), _FEATURES),
         Data("keyed", synthetic.keyed, _FEATURES),
+        Data("keyed-3", lambda root: root.symlink_to("keyed"), _FEATURES[:3]),
     ]
 }
 

@@ -13,16 +13,14 @@ from streamscale.columns import as_keys, common_key_type, frame_of
 
 def factorize(keys: pl.DataFrame) -> tuple[pl.DataFrame, Slots]:
     """The distinct keys, and the slot of each row."""
-    columns = [as_keys(column, column.dtype) for column in keys]
-    index, size = _ranks(columns[0])
-    for column in columns[1:]:
-        minor, width = _ranks(column)
-        index, size = _ranks(pl.Series(index * width + minor))
-    example = np.empty(size, np.int64)
-    example[index] = np.arange(len(index))
-    return frame_of(keys.columns, (column.gather(example) for column in columns)), Slots(
-        index, size
-    )
+    distinct, index = _ranks(keys.to_series(0))
+    found = [distinct]
+    for column in keys.get_columns()[1:]:
+        distinct, minor = _ranks(column)
+        pairs, index = _ranks(pl.Series(index * len(distinct) + minor))
+        major, minor = np.divmod(pairs.to_numpy(), max(len(distinct), 1))
+        found = [*(earlier.gather(major) for earlier in found), distinct.gather(minor)]
+    return frame_of(keys.columns, found), Slots(index, len(found[0]))
 
 
 def unite(tables: Sequence[pl.DataFrame]) -> tuple[pl.DataFrame, list[Slots]]:
@@ -38,21 +36,23 @@ def unite(tables: Sequence[pl.DataFrame]) -> tuple[pl.DataFrame, list[Slots]]:
     return keys, [Slots(index, slots.size) for index in np.split(slots.index, ends[:-1])]
 
 
-def _ranks(column: pl.Series) -> tuple[Array, int]:
-    """Each value's place among the distinct values, and their number."""
+def _ranks(column: pl.Series) -> tuple[pl.Series, Array]:
+    """The distinct values in order, and each value's place among them."""
+    column = as_keys(column, column.dtype)
     if column.null_count() == len(column):
-        return np.zeros(len(column), np.int64), min(len(column), 1)
-    if column.dtype == pl.Int64:
-        low, high = int(column.min()), int(column.max())  # type: ignore[arg-type]
+        return column.head(1), np.zeros(len(column), np.int64)
+    if column.dtype == pl.Int64 and not column.has_nulls():
+        values = column.to_numpy()
+        low, high = int(values.min()), int(values.max())
         if high - low < 4 * len(column):  # Dense whole numbers index a table, with no hashing.
-            codes = (column - low).fill_null(-1).to_numpy() + 1
-            seen = np.zeros(high - low + 2, bool)
+            codes, seen = values - low if low else values, np.zeros(high - low + 1, bool)
             seen[codes] = True
-            return (np.cumsum(seen) - 1).take(codes), int(np.count_nonzero(seen))
-    distinct = column.drop_nulls().unique().sort()
+            places = codes if seen.all() else (np.cumsum(seen) - 1).take(codes)
+            return pl.Series(np.flatnonzero(seen) + low), places
+    distinct = column.unique().sort()
+    present = distinct.drop_nulls()
     if column.dtype == pl.String:
-        places = column.cast(pl.Enum(distinct)).to_physical()
+        found = column.cast(pl.Enum(present)).to_physical()
     else:
-        places = column.replace_strict(distinct, pl.int_range(len(distinct), eager=True))
-    shift = int(column.has_nulls())
-    return places.cast(pl.Int64).fill_null(-1).to_numpy() + shift, len(distinct) + shift
+        found = column.replace_strict(present, pl.int_range(len(present), eager=True))
+    return distinct, found.cast(pl.Int64).fill_null(-1).to_numpy() + distinct.null_count()

@@ -13,8 +13,10 @@ import numpy as np
 from streamscale.accumulators.sample import PerSlot, Sample, Slots
 from streamscale.accumulators.segments import Array
 
-_BLOCK = 1 << 16  # Values whose deviations stay in the processor's cache between passes.
-_SAFE_EXPONENT = 400  # Past 2 ** ±400, sums of squares may overflow or underflow.
+_BLOCK = (
+    1 << 17
+)  # Fits the cache. Smaller blocks lose more in handing the GIL round than they gain.
+_SAFE = 2.0**400  # Beyond this, or its reciprocal, sums of squares may overflow or underflow.
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,15 +42,14 @@ class Moments:
     @classmethod
     def of_sample(cls, sample: Sample) -> Self:
         values, slots = sample.values, sample.slots
-        exponent = np.frexp(np.maximum(np.maximum(-sample.low, sample.high), 0.0))[1]
-        exponent = exponent * (abs(exponent) > _SAFE_EXPONENT)
-        if exponent.any():
+        exponent = _exponent_if_extreme(np.maximum(np.maximum(-sample.low, sample.high), 0.0))
+        if exponent is not None:
             values = np.ldexp(values, -(exponent if slots is None else exponent[slots.index]))
         origin, offset, variance = (
-            _reduce(values) if slots is None else _reduce_slots(values, slots, sample.count)
+            _reduce(values) if slots is None else _reduce_slots(values, slots)
         )
-        deviation = np.sqrt(np.maximum(variance, 0.0)) * (sample.low < sample.high)
-        return cls(sample.count, *(np.ldexp(x, exponent) for x in (origin, offset, deviation)))
+        parts = origin, offset, np.sqrt(np.maximum(variance, 0.0)) * (sample.low < sample.high)
+        return cls(sample.count, *(_scaled(part, exponent, 1) for part in parts))
 
     @property
     def mean(self) -> PerSlot:
@@ -78,11 +79,20 @@ class Moments:
         our_mean = (self.origin - origin) + self.offset
         their_mean = (other.origin - origin) + other.offset
         gap = (their_mean - our_mean) * np.sqrt(ours * theirs)
-        # Chan's update, on terms scaled by a power of two so that their squares are in range.
-        exponent = np.frexp(np.maximum(np.maximum(self.deviation, other.deviation), abs(gap)))[1]
-        a, b, between = (np.ldexp(x, -exponent) for x in (self.deviation, other.deviation, gap))
-        deviation = np.ldexp(np.sqrt(ours * a * a + theirs * b * b + between * between), exponent)
+        exponent = _exponent_if_extreme(np.maximum(self.deviation + other.deviation, abs(gap)))
+        a, b, between = (_scaled(x, exponent, -1) for x in (self.deviation, other.deviation, gap))
+        deviation = _scaled(np.sqrt(ours * a * a + theirs * b * b + between * between), exponent, 1)
         return type(self)(count, origin, ours * our_mean + theirs * their_mean, deviation)
+
+
+def _exponent_if_extreme(size: PerSlot) -> PerSlot:
+    """The power of two to take out, exactly, before squaring; None if there is no need."""
+    is_extreme = (size > _SAFE) | ((size < 1 / _SAFE) & (size > 0))
+    return np.frexp(np.minimum(size, 1e308))[1] * is_extreme if is_extreme.any() else None
+
+
+def _scaled(values: PerSlot, exponent: PerSlot, sign: int) -> PerSlot:
+    return values if exponent is None else np.ldexp(values, sign * exponent)
 
 
 def _reduce(values: Array) -> tuple[np.float64, np.float64, np.float64]:
@@ -115,8 +125,8 @@ def _about(origin: np.float64, values: Array) -> tuple[np.float64, np.float64]:
     return offset, second / len(values) - offset * offset
 
 
-def _reduce_slots(values: Array, slots: Slots, count: Array) -> tuple[Array, Array, Array]:
-    divisor = np.maximum(count, 1)
+def _reduce_slots(values: Array, slots: Slots) -> tuple[Array, Array, Array]:
+    divisor = np.maximum(slots.sizes, 1)
     origin = slots.total(values) / divisor
     deviations = values - origin.take(slots.index)
     offset = slots.total(deviations) / divisor

@@ -10,6 +10,8 @@ from numpy.typing import NDArray
 
 Array: TypeAlias = NDArray[Any]
 
+_CHUNK_BITS = 18
+
 
 def offsets_of(sizes: Array) -> Array:
     return np.concatenate([[0], np.cumsum(sizes, dtype=np.int64)])
@@ -42,25 +44,37 @@ def sort_by_slot(values: Array, slots: Array, offsets: Array) -> Array:
     Runs of similar length are padded into the rows of one matrix, which NumPy sorts five times
     as fast as it finds the permutation of a two-key sort.
     """
-    order = slots.astype(np.int64)
-    order <<= 32
-    order |= np.arange(len(slots), dtype=np.uint32)
-    order.sort()
-    order &= 0xFFFFFFFF
-    values = values.take(order)
-    del order
-
+    values = _gather_by_slot(values, slots, offsets)
     sizes = np.diff(offsets)
     size_class = np.frexp(sizes)[1]
+    size_class = size_class + 64 * (offsets[:-1] // (4 << _CHUNK_BITS))  # Keeps matrices small.
     for alike in np.unique(size_class[sizes > 1]):
-        members = size_class == alike
-        lengths, places = sizes[members], np.repeat(members, sizes)
+        members = np.flatnonzero(size_class == alike)
+        lengths, span = sizes[members], slice(members[0], members[-1] + 1)
+        stretch = values[offsets[span.start] : offsets[span.stop]]
+        places = np.repeat(size_class[span] == alike, sizes[span])
         used = np.arange(lengths.max()) < lengths[:, None]
         matrix = np.full(used.shape, np.inf, values.dtype)
-        matrix[used] = values[places]
+        matrix[used] = stretch[places]
         matrix.sort(axis=1)
-        values[places] = matrix[used]
+        stretch[places] = matrix[used]
     return values
+
+
+def _gather_by_slot(values: Array, slots: Array, offsets: Array) -> Array:
+    """A counting sort, in chunks small enough that their random reads stay in the cache."""
+    gathered, filled = np.empty_like(values), offsets[:-1].copy()
+    packed = np.uint32 if len(filled) <= 1 << (32 - _CHUNK_BITS) else np.uint64
+    for start in range(0, len(values), 1 << _CHUNK_BITS):
+        chunk = slice(start, start + (1 << _CHUNK_BITS))
+        sizes = np.bincount(slots[chunk], minlength=len(filled))
+        order = slots[chunk].astype(packed) << _CHUNK_BITS
+        order |= np.arange(len(order), dtype=packed)
+        order.sort()
+        order &= (1 << _CHUNK_BITS) - 1
+        gathered[ranges(filled, sizes)] = values[chunk].take(order)
+        filled += sizes
+    return gathered
 
 
 def order_within(values: Array, slots: Array | None) -> Array:

@@ -38,7 +38,8 @@ class Vocabulary:
     @classmethod
     def of(cls, values: Any, capacity: int | None = None) -> Self:
         keys = _keys(values)
-        counts = keys.drop_nulls().value_counts().cast({"count": pl.Int64})
+        groups = keys.drop_nulls().to_frame().lazy().group_by("value")
+        counts = groups.agg(count=pl.len().cast(pl.Int64)).collect(engine="streaming")
         return cls(counts, keys.null_count(), capacity)._trimmed()
 
     @classmethod

@@ -1,13 +1,13 @@
 """Finding values in a fixed table, without rebuilding the table for each batch."""
 
+from itertools import count
+
 import numpy as np
 import polars as pl
 
-from streamscale.accumulators.segments import Array
+from streamscale.accumulators.segments import Array, offsets_of
 from streamscale.columns import are_comparable, as_keys, is_text, key_type, unnamed
 from streamscale.errors import DataError
-
-_DENSE = 8  # Whole numbers that fill one in this many places of their range index an array.
 
 
 def check_comparable(column: str, found: pl.DataType, fitted: pl.DataType) -> None:
@@ -18,32 +18,36 @@ def check_comparable(column: str, found: pl.DataType, fitted: pl.DataType) -> No
 
 
 class KeyIndex:
-    """The position of a value among distinct `keys`, or null. Null finds a null key."""
+    """The position of a value among distinct `keys`, or null. Null finds a null key.
+
+    Polars' own lookups will not do: `replace_strict` and a cast to `Enum` both rebuild their
+    tables for a batch, which takes seconds at five million keys.
+    """
 
     def __init__(self, keys: pl.Series) -> None:
-        keys, self.dtype = unnamed(keys), keys.dtype
-        self._null = keys.index_of(None) if keys.has_nulls() else None
-        self._places = keys.is_not_null().arg_true().cast(pl.Int64)
-        self._keys = keys.drop_nulls()
-        self._enum = pl.Enum(self._keys) if keys.dtype == pl.String else None
-        self._low: int | None = None
-        if self._enum is None and len(self._keys):
-            order = self._keys.arg_sort()
-            self._keys, self._places = self._keys.gather(order), self._places.gather(order)
-            if (
-                self.dtype == pl.Int64
-                and self._keys[-1] - self._keys[0] < _DENSE * len(keys) + 1024
-            ):
-                self._low = self._keys[0]
-                blank = pl.repeat(None, self._keys[-1] - self._low + 1, dtype=pl.Int64, eager=True)
-                self._places = blank.scatter(self._keys - self._low, self._places)
+        self.keys, self.dtype = unnamed(keys).rechunk(), keys.dtype
+        self._null = self.keys.index_of(None) if keys.has_nulls() else None
+        for seed in count():  # Two equal hashes among ten million keys: one chance in 400,000.
+            hashes = self.keys.hash(seed).to_numpy()
+            order = np.argsort(hashes)
+            hashes = hashes[order]
+            if (hashes[1:] != hashes[:-1]).all():
+                break
+        self._seed, self._shift = seed, np.uint64(63 - len(keys).bit_length())
+        # The last hash stops every search. A hash's top bits say where its own search starts.
+        self._hashes = np.append(hashes, np.uint64(2**64 - 1))
+        self._places = np.append(order, 0).astype(np.uint32)
+        buckets = (hashes >> self._shift).astype(np.int64)
+        self._starts = offsets_of(
+            np.bincount(buckets, minlength=2 << len(keys).bit_length())
+        ).astype(np.uint32)
 
     def find(self, values: pl.Series) -> pl.Series:
         values = as_keys(values, values.dtype)
-        if values.dtype == pl.Null or self._keys.is_empty():
+        if values.dtype == pl.Null or self.keys.null_count() == len(self.keys):
             found = pl.repeat(None, len(values), dtype=pl.Int64, eager=True)
         else:
-            found = self._places.gather(self._search(self._conform(values)))
+            found = self._search(self._conform(values))
         if self._null is not None and values.has_nulls():
             found = found.scatter(values.is_null().arg_true(), self._null)
         return found
@@ -56,16 +60,18 @@ class KeyIndex:
             values = values.dt.convert_time_zone(self.dtype.time_zone)
         cast = values.cast(self.dtype, strict=False)
         if self.dtype.is_float():
-            return cast
+            return as_keys(cast, self.dtype)
         return _where(cast.cast(key_type(values.dtype), strict=False) == values, cast)
 
     def _search(self, values: pl.Series) -> pl.Series:
-        if self._enum is not None:
-            return values.cast(self._enum, strict=False).to_physical()
-        if self._low is not None:
-            return _where(values.is_between(self._low, self._keys[-1]), values - self._low)
-        nearest = self._keys.search_sorted(values, side="left").clip(0, len(self._keys) - 1)
-        return _where(self._keys.gather(nearest) == values, nearest)
+        hashes = values.hash(self._seed).to_numpy()
+        at = self._starts.take((hashes >> self._shift).astype(np.int64))
+        short = np.flatnonzero(self._hashes.take(at) < hashes)
+        while len(short):
+            at[short] += 1
+            short = short[self._hashes.take(at[short]) < hashes[short]]
+        candidates = pl.Series(self._places.take(at))
+        return _where(self.keys.gather(candidates) == values, candidates.cast(pl.Int64))
 
 
 class RowIndex:

@@ -19,9 +19,10 @@ MOST_GROUPS = 5_000_000
 MOST_GROUPS_WITH_QUANTILES = 250_000
 
 # Sizes are counted in 8-byte cells and depend only on the data's layout and the requests.
-_PIECE_CELLS = 4_200_000
+_PIECE_CELLS = 5_300_000
 _PIECE_ROWS = 1 << 20
 _BATCH_ROWS = 1 << 18  # A batch's column stays in the processor's cache.
+_SMALL_FILE_ROWS = 1 << 12  # Below this, opening a file again costs more than reading it.
 _BULK_ROWS = 1 << 22  # Keyed digests and large vocabularies only shrink once values repeat.
 
 
@@ -68,53 +69,45 @@ class Reading:
 
 
 def _is_bulky(request: Request) -> bool:
-    return bool(request.by) and request.digest_limit is not None
+    """Whether its summary of a batch is nearly as large as the batch, unless that is long."""
+    is_vocabulary = request.counting is not None and request.counting.capacity >= _BULK_ROWS
+    return is_vocabulary or (bool(request.by) and request.digest_limit is not None)
 
 
-def _strips(
-    requests: Sequence[Request], source: Source, filtered_by: list[str]
-) -> tuple[_Strip, ...]:
-    def strip(numbers: Sequence[int]) -> _Strip:
-        chosen = [requests[number] for number in numbers]
-        columns = (
-            tuple(dict.fromkeys([*(name for r in chosen for name in r.reads), *filtered_by]))
-            or tuple(source.schema)[:1]
-        )
-        scale = _BULK_ROWS // _PIECE_ROWS if any(map(_is_bulky, chosen)) else 1
-        cells = sum(map(source.cells, columns))
-        rows = max(min(_PIECE_ROWS * scale, _PIECE_CELLS * min(scale, 2) // cells), 256)
-        return _Strip(
-            tuple(numbers),
-            columns,
-            rows,
-            rows if any(r.is_keyed for r in chosen) else min(rows, _BATCH_ROWS),
-        )
-
+def _strips(requests: Sequence[Request], source: Source, filtered_by: list[str]) -> list[_Strip]:
     together = source.rows_read_together(_PIECE_ROWS)
     if together is None or not requests:
-        return (strip(range(len(requests))),)
-    by_column: dict[str, list[int]] = {}
+        return [_strip(dict(enumerate(requests)), source, filtered_by)]
+    by_column: dict[str, dict[int, Request]] = {}
     for number, request in enumerate(requests):
-        by_column.setdefault(request.column, []).append(number)
-    groups: list[list[int]] = []
+        by_column.setdefault(request.column, {})[number] = request
+    groups: list[dict[int, Request]] = []
     room = 0
-    for column, numbers in by_column.items():
-        is_alone = together >= _BATCH_ROWS // 64 and any(
-            _is_bulky(requests[number]) for number in numbers
-        )
+    for column, own in by_column.items():
+        is_alone = together >= _SMALL_FILE_ROWS and any(map(_is_bulky, own.values()))
         size = _PIECE_CELLS if is_alone else source.cells(column) * together
         if size > room:
-            groups.append([])
+            groups.append({})
             room = _PIECE_CELLS
-        groups[-1] += numbers
+        groups[-1] |= own
         room -= size
-    return tuple(map(strip, groups))
+    return [_strip(group, source, filtered_by) for group in groups]
+
+
+def _strip(requests: dict[int, Request], source: Source, filtered_by: list[str]) -> _Strip:
+    read = [name for request in requests.values() for name in request.reads]
+    columns = tuple(dict.fromkeys([*read, *filtered_by])) or tuple(source.schema)[:1]
+    is_bulky = any(map(_is_bulky, requests.values()))
+    rows, cells = (_BULK_ROWS, 2 * _PIECE_CELLS) if is_bulky else (_PIECE_ROWS, _PIECE_CELLS)
+    rows = max(min(rows, cells // sum(map(source.cells, columns))), 256)
+    is_whole = is_bulky or any(request.is_keyed for request in requests.values())
+    return _Strip(tuple(requests), columns, rows, rows if is_whole else min(rows, _BATCH_ROWS))
 
 
 @dataclass(eq=False)
 class _Gathering:
     requests: tuple[Request, ...]
-    strips: tuple[_Strip, ...]
+    strips: list[_Strip]
     where: Where | None
     name = "fit"
 

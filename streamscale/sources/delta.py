@@ -1,7 +1,7 @@
 """Delta tables: the Parquet files that the log lists, less their deleted rows."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
 from typing import Any, Self
@@ -122,7 +122,7 @@ class Delta:
             stored,
             schema=schema,
             details=stored,
-            cells={entry.names.get(n, n): size for n, size in stored.cells.items()},
+            sizes={entry.names.get(n, n): size for n, size in stored.sizes.items()},
         )
         if entry.live is None:
             return footer
@@ -139,14 +139,16 @@ class Delta:
         )
 
     def read(
-        self, entry: Entry, footer: Footer, groups: range, columns: Sequence[str], rows: int
+        self, entry: Entry, footer: Footer, groups: range, wanted: pa.Schema, rows: int
     ) -> Iterator[pa.Table]:
         assert isinstance(entry, DeltaEntry)
         stored: Footer = footer.details
-        wanted = [physical for physical, name in entry.names.items() if name in columns]
+        columns = pa.schema(
+            [field for field in stored.schema if entry.names.get(field.name) in wanted.names]
+        )
         live = None if entry.live is None else _padded(entry.live, sum(stored.groups))
         start = sum(stored.groups[: groups.start])
-        for table in Parquet().read(entry, stored, groups, wanted, rows):
+        for table in Parquet().read(entry, stored, groups, columns, rows):
             named = table.rename_columns([entry.names[name] for name in table.column_names])
             yield named if live is None else named.filter(live.slice(start, len(table)).to_arrow())
             start += len(table)

@@ -8,6 +8,7 @@ import numpy as np
 import polars as pl
 import pyarrow as pa
 
+from streamscale.columns import unnamed
 from streamscale.errors import DataError, SourceError
 from streamscale.interop import to_polars
 from streamscale.sources import parquet
@@ -53,47 +54,39 @@ class Span:
     rows: int
 
     def tables(self, schema: pa.Schema, rows: int) -> Iterator[pa.Table]:
-        file, entry = self.file, self.file.entry
+        if not self.rows:
+            return
+        file, place, seen = self.file, self.file.entry.location, 0
         stored = set(file.footer.schema.names)
-        columns = [name for name in schema.names if name in stored] or file.footer.schema.names[:1]
-        seen = 0
-        with entry.location.reporting(SourceError, "read", REMEDY):
-            for table in (
-                file.format.read(entry, file.footer, self.groups, columns, rows)
-                if self.rows
-                else ()
-            ):
+        # If the file has none of the columns, any one of its own still gives the rows.
+        wanted = pa.schema(
+            [field for field in schema if field.name in stored] or [file.footer.schema.field(0)]
+        )
+        with place.reporting(SourceError, "read", REMEDY):
+            for table in file.format.read(file.entry, file.footer, self.groups, wanted, rows):
                 seen += len(table)
-                yield self._with_keys(conform(table, schema, entry.location), stored)
+                yield self._with_keys(conform(table, schema, place), stored)
         if seen != self.rows:
             raise SourceError(
-                f"{entry.location} gave {seen:,} rows in place of {self.rows:,}: it is damaged, "
-                "or changed while it was read."
+                f"{place} gave {seen:,} rows in place of {self.rows:,}: it is damaged, or changed "
+                "while it was read."
             )
 
     def _with_keys(self, table: pa.Table, stored: set[str]) -> pa.Table:
+        place = self.file.entry.location
         for name, value in self.file.keys.items():
-            if value is None or (place := table.schema.get_field_index(name)) < 0:
+            if value is None or (position := table.schema.get_field_index(name)) < 0:
                 continue
-            field = table.schema.field(place)
-            key = conform(
-                pl.DataFrame({name: [value]}).to_arrow(),
-                pa.schema([field]),
-                self.file.entry.location,
-            )
-            if (
-                name in stored
-                and not to_polars(table.select([name]))
-                .to_series()
-                .drop_nulls()
-                .eq(to_polars(key).item())
-                .all()
-            ):
-                raise DataError(
-                    f"Column {name!r} in {self.file.entry.location} disagrees with the folder's "
-                    f"{name}={value}. Rename the column or the folder."
-                )
-            table = table.set_column(place, field, pa.repeat(key.column(0)[0], len(table)))
+            field = table.schema.field(position)
+            key = conform(pl.DataFrame({name: [value]}).to_arrow(), pa.schema([field]), place)
+            if name in stored:
+                own = unnamed(to_polars(table.select([name])).to_series())
+                if (own != to_polars(key).item()).any():
+                    raise DataError(
+                        f"Column {name!r} in {place} disagrees with the folder's {name}={value}. "
+                        "Rename the column or the folder."
+                    )
+            table = table.set_column(position, field, pa.repeat(key.column(0)[0], len(table)))
         return table
 
 
@@ -143,14 +136,12 @@ def _through_polars(spans: list[Span], schema: pa.Schema) -> pl.DataFrame | None
         return None
     keys = [field for field in schema if field.name in file.keys]
     stored = [field for field in schema if field.name not in file.keys]
-    own = file.footer.schema
-    is_plain = all(
-        f.name in file.footer.details and own.field(f.name).type == f.type for f in stored
-    )
-    cells = sum(file.footer.cells.get(field.name, 1) for field in stored)
-    if not (stored and is_plain and rows * cells <= _WHOLE_READ_CELLS) or any(
-        own.get_field_index(f.name) >= 0 for f in keys
-    ):
+    own, plain = file.footer.schema, file.footer.details
+    if not stored or any(own.get_field_index(key.name) >= 0 for key in keys):
+        return None
+    if not all(f.name in plain and own.field(f.name).type == f.type for f in stored):
+        return None
+    if rows * sum(file.footer.cells(field.name) for field in stored) > _WHOLE_READ_CELLS:
         return None
     paths = list(dict.fromkeys(span.file.entry.location.path for span in spans))
     frame = parquet.read_plain(paths, [field.name for field in stored], spans[0].start, rows)

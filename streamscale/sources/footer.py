@@ -1,6 +1,6 @@
 """What is known of a file before its rows are read, and the interface of a file format."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from hashlib import sha256
 from typing import Any, Protocol
@@ -17,17 +17,20 @@ class Footer:
     schema: pa.Schema
     groups: tuple[int, ...]  # The rows of each stretch that can be read on its own.
     fingerprint: str
-    cells: Mapping[str, int] = field(default_factory=dict)  # A row's size, for bulky columns.
+    sizes: Mapping[str, int] = field(default_factory=dict)  # Stored bytes a row, where known.
     details: Any = None  # Whatever else the format's own reader needs.
+
+    def cells(self, column: str) -> int:
+        return max(self.sizes.get(column, 0) // 8, 1)
 
 
 class Format(Protocol):
     def inspect(self, entry: Entry) -> Footer: ...
 
     def read(
-        self, entry: Entry, footer: Footer, groups: range, columns: Sequence[str], rows: int
+        self, entry: Entry, footer: Footer, groups: range, wanted: pa.Schema, rows: int
     ) -> Iterator[pa.Table]:
-        """Tables of at most about `rows` rows, with the file's own types."""
+        """Tables of at most about `rows` rows, in the wanted types or the file's own."""
 
 
 def fingerprint(*parts: bytes) -> str:

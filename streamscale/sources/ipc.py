@@ -1,6 +1,6 @@
 """Arrow IPC, in its file and its stream form."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -26,9 +26,11 @@ class Ipc:
         return Footer(schema, groups, fingerprint_of_ends(entry))
 
     def read(
-        self, entry: Entry, footer: Footer, groups: range, columns: Sequence[str], rows: int
+        self, entry: Entry, footer: Footer, groups: range, wanted: pa.Schema, rows: int
     ) -> Iterator[pa.Table]:
-        with _opened(entry, [footer.schema.get_field_index(name) for name in columns]) as reader:
+        with _opened(
+            entry, [footer.schema.get_field_index(name) for name in wanted.names]
+        ) as reader:
             is_file = isinstance(reader, pa.ipc.RecordBatchFileReader)
             for batch in map(reader.get_batch, groups) if is_file else reader:
                 batch.validate(

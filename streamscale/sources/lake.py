@@ -1,6 +1,6 @@
 """A source made of files."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Self
@@ -42,9 +42,9 @@ class Lake(Source):
     def __post_init__(self) -> None:
         self.schema = polars_schema(self.unified)
         self.rows = sum(file.rows for file in self.files)
-        self._cells: dict[str, int] = {}
-        for name, size in (pair for file in self.files for pair in file.footer.cells.items()):
-            self._cells[name] = max(size, self._cells.get(name, 0))
+        self._sizes: dict[str, int] = {}
+        for name, size in (pair for file in self.files for pair in file.footer.sizes.items()):
+            self._sizes[name] = max(size, self._sizes.get(name, 0))
 
     @classmethod
     def open(
@@ -119,7 +119,22 @@ class Lake(Source):
         return replace(self, files=[replace(file, number=n) for n, file in enumerate(files)])
 
     def cells(self, column: str) -> int:
-        return self._cells.get(column) or min(super().cells(column), 64)
+        return self._sizes.get(column, 0) // 8 or super().cells(column)
+
+    def keeping_codes(self, columns: Collection[str]) -> Self:
+        """Leave as dictionary codes those of the columns that are stored as small ones.
+
+        Spelling out text that is only to be encoded again is a sixth of the cost of a write.
+        """
+        fields = [
+            field.with_type(pa.dictionary(pa.int32(), field.type))
+            if field.name in columns
+            and field.type in (pa.string(), pa.large_string())
+            and self._sizes.get(field.name, 8) < 2
+            else field
+            for field in self.unified
+        ]
+        return replace(self, unified=pa.schema(fields))
 
     def rows_read_together(self, wanted: int) -> int | None:
         if not self.files or any(file.entry.format != "parquet" for file in self.files):

@@ -1,7 +1,9 @@
 """Parquet files. PyArrow is the reference reader; Polars is a faster one for plain columns."""
 
+import re
+from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from functools import lru_cache
 from tempfile import TemporaryFile
 
@@ -16,7 +18,13 @@ from streamscale.sources.listing import Entry
 from streamscale.storage import Location
 
 _MOST_OPEN_COLUMNS = 200  # Each holds a page and a dictionary: up to 2 MB.
-_SMALL_CELLS = 16_000_000
+_SMALL_CELLS = 8_000_000  # A row group up to this size is read whole.
+_SMALL_FILE = 1 << 20
+_PLAIN_TYPES = re.compile(r"u?int\d+|float|double|bool|(large_)?string|date32\[day\]")
+_READING = {
+    "pre_buffer": False,  # It would keep all that it has read.
+    "coerce_int96_timestamp_unit": "us",  # In nanoseconds, Spark's far dates silently wrap round.
+}
 
 
 def read_tail(location: Location, size: int) -> bytes:
@@ -42,36 +50,33 @@ class Parquet:
 
     def inspect(self, entry: Entry) -> Footer:
         tail = read_tail(entry.location, entry.size)
-        # In nanoseconds, Spark's INT96 dates outside 1677 to 2262 would silently wrap round.
-        file = pq.ParquetFile(
-            pa.BufferReader(tail), coerce_int96_timestamp_unit="us", pre_buffer=False
-        )
+        file = pq.ParquetFile(pa.BufferReader(tail), **_READING)
         metadata = file.metadata
-        groups = tuple(
-            metadata.row_group(group).num_rows for group in range(metadata.num_row_groups)
-        )
+        groups = tuple(metadata.row_group(n).num_rows for n in range(metadata.num_row_groups))
         schema, plain = _interned(file.schema_arrow.remove_metadata().serialize().to_pybytes())
-        cells = (
-            _bulky_columns(file, groups.index(max(groups)))
-            if entry.size > 1 << 20 and any(groups)
-            else {}
-        )
-        is_consistent = metadata.num_rows == sum(groups)
-        return Footer(
-            schema, groups, fingerprint(tail), cells, plain if is_consistent else frozenset()
-        )
+        if metadata.num_rows != sum(groups):  # Polars would believe the first.
+            plain = frozenset()
+        is_large = entry.size > _SMALL_FILE and any(groups)
+        sizes = _bytes_a_row(file, groups.index(max(groups))) if is_large else {}
+        return Footer(schema, groups, fingerprint(tail), sizes, plain)
 
     def read(
-        self, entry: Entry, footer: Footer, groups: range, columns: Sequence[str], rows: int
+        self, entry: Entry, footer: Footer, groups: range, wanted: pa.Schema, rows: int
     ) -> Iterator[pa.Table]:
-        with _opened(entry.location) as file:
-            cells = sum(footer.groups[groups.start : groups.stop]) * len(columns)
-            read = (
-                _by_way_of_disk
-                if len(columns) > _MOST_OPEN_COLUMNS and cells > _SMALL_CELLS
-                else _read
-            )
-            yield from read(file, groups, columns, rows)
+        location, columns = entry.location, wanted.names
+        cells = max(footer.groups[groups.start : groups.stop]) * sum(map(footer.cells, columns))
+        # fsspec's read-ahead would fetch columns that are not needed.
+        is_local = location.remote is None
+        buffer = 0 if cells <= _SMALL_CELLS else 1 << (18 if is_local else 23)
+        coded = [
+            field.name
+            for field in wanted
+            if pa.types.is_dictionary(field.type) and field.name.isidentifier()
+        ]
+        with pa.OSFile(location.path) if is_local else location.open(cache_type="none") as opened:
+            file = pq.ParquetFile(opened, buffer_size=buffer, read_dictionary=coded, **_READING)
+            is_wide = len(columns) > _MOST_OPEN_COLUMNS and cells > _SMALL_CELLS
+            yield from (_by_way_of_disk if is_wide else _read)(file, groups, columns, rows)
 
 
 def read_plain(
@@ -82,11 +87,8 @@ def read_plain(
         scan = pl.scan_parquet(
             list(paths), glob=False, hive_partitioning=False, credential_provider=None
         )
-        frame = (
-            scan.select(pl.selectors.by_name(columns))
-            .slice(start, rows)
-            .collect(engine="in-memory")
-        )
+        chosen = scan.select(pl.selectors.by_name(columns)).slice(start, rows)
+        frame = chosen.collect(engine="in-memory")
     except (pl.exceptions.PolarsError, pl.exceptions.PanicException, OSError):
         return None
     return frame if len(frame) == rows else None
@@ -98,40 +100,21 @@ def _interned(serialized: bytes) -> tuple[pa.Schema, frozenset[str]]:
     schema = pa.ipc.read_schema(pa.py_buffer(serialized))
     if any(polars_can_hold(dtype) != dtype for dtype in schema.types):
         return schema, frozenset()
-    kinds = (
-        pa.types.is_integer,
-        pa.types.is_float32,
-        pa.types.is_float64,
-        pa.types.is_boolean,
-        pa.types.is_string,
-        pa.types.is_large_string,
-        pa.types.is_date32,
-    )
-    return schema, frozenset(f.name for f in schema if any(is_kind(f.type) for is_kind in kinds))
+    return schema, frozenset(f.name for f in schema if _PLAIN_TYPES.fullmatch(str(f.type)))
 
 
-def _bulky_columns(file: pq.ParquetFile, group: int) -> dict[str, int]:
-    stored = file.metadata.row_group(group)
-    cells: dict[str, int] = {}
+def _bytes_a_row(file: pq.ParquetFile, group: int) -> dict[str, int]:
+    """For text and nested columns, whose size their type does not tell."""
+    stored, sizes = file.metadata.row_group(group), Counter[str]()
     for leaf, path in enumerate(file.reader.column_paths):
         chunk = stored.column(leaf)
-        size = max(chunk.num_values, chunk.total_uncompressed_size // 8) // stored.num_rows
-        cells[path[0]] = cells.get(path[0], 0) + size
-    return {name: size for name, size in cells.items() if size > 2}
-
-
-@contextmanager
-def _opened(location: Location) -> Iterator[pq.ParquetFile]:
-    # fsspec's read-ahead would fetch columns that are not needed, and PyArrow's `pre_buffer`
-    # would keep all that it has read.
-    is_local = location.remote is None
-    with pa.OSFile(location.path) if is_local else location.open(cache_type="none") as file:
-        yield pq.ParquetFile(
-            file,
-            pre_buffer=False,
-            buffer_size=1 << (18 if is_local else 23),
-            coerce_int96_timestamp_unit="us",
-        )
+        if len(path) > 1:
+            sizes[path[0]] += (
+                max(8 * chunk.num_values, chunk.total_uncompressed_size) // stored.num_rows
+            )
+        elif chunk.physical_type == "BYTE_ARRAY":
+            sizes[path[0]] += chunk.total_uncompressed_size // stored.num_rows
+    return dict(sizes)
 
 
 def _read(

@@ -49,6 +49,8 @@ def conform(table: pa.Table, schema: pa.Schema, origin: object) -> pa.Table:
             column = pa.nulls(len(table), field.type)
         elif column.type != field.type:
             try:
+                if pa.types.is_dictionary(field.type) and not pa.types.is_dictionary(column.type):
+                    column = column.cast(field.type.value_type).dictionary_encode()
                 column = column.cast(field.type)
             except pa.ArrowException as error:
                 raise DataError(

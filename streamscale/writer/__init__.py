@@ -1,7 +1,7 @@
 """Applies a plan to a source and writes a Parquet lake. See docs/reading-and-writing.md."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from streamscale.backends.polars import Plan
@@ -41,43 +41,24 @@ def write(
 ) -> Written:
     source, where, executor = reading.source, reading.where, reading.executor
     codec, level = parse_compression(compression)
-    projection = Projection.of(plan, source, where, columns, inverse=inverse)
-    layout = Layout(source, projection)
-    schema = layout.file_schema()
-    job = digest_of(
-        (
-            projection.tracks,
-            inverse,
-            where and where.identity,
-            columns and sorted(projection.schema.names),
-            codec,
-            level,
-        )
-    )
-    destination = Destination(
-        place, mode, job, source.places if isinstance(source, Lake) else [], executor
-    )
+    declared = projection = Projection.of(plan, source, where, columns, inverse=inverse)
     if isinstance(source, Lake):
-        destination.check_apart_from([file.entry.location for file in source.files])
+        read = {*plan.reads(inverse=inverse), *declared.filtered_by, *source.partition_keys}
+        source = source.keeping_codes(set(declared.reads) - read)
+        projection = Projection.of(plan, source, where, columns, inverse=inverse)
+    layout = Layout(source, declared)
+    chosen = columns and sorted(declared.schema.names)
+    job = digest_of((declared.tracks, inverse, where and where.identity, chosen, codec, level))
+    destination = Destination(place, mode, job, source, executor)
 
     with destination.writing() as folder:
-        assignments, skipped = layout.assignments(), 0
-        total = source.rows
-        if isinstance(source, Lake):
-            planned = list(assignments)
-            done = destination.finished(
-                [part for assignment in planned for part in assignment.parts]
-            )
-            remaining = [left for assignment in planned if (left := assignment.without(done)).parts]
-            assignments, skipped, total = (
-                iter(remaining),
-                len(done),
-                sum(a.piece.rows or 0 for a in remaining),
-            )
-        else:
-            destination.finished([])
+        assignments: Iterable[Assignment] = layout.assignments()
+        done, total = destination.finished(layout.parts), source.rows
+        if done:
+            assignments = [left for whole in assignments if (left := whole.without(done)).parts]
+            total = sum(assignment.piece.rows or 0 for assignment in assignments)
         encoding = Encoding(
-            projection, schema, folder, destination.stamp, codec, level, layout.batch_rows
+            projection, layout.schema, folder, destination.stamp, codec, level, layout.batch_rows
         )
         if executor.shares_memory:
             assignments = _spread(assignments, encoding)
@@ -87,12 +68,12 @@ def write(
 
     _warn_of_unknowns(receipt.unknown, receipt.rows)
     for name, doubt in source.doubts.items():
-        if name in schema.names:
+        if name in layout.schema.names:
             warn(f"{doubt} It was written as text.")
-    return Written(receipt.files, skipped, receipt.rows)
+    return Written(receipt.files, len(done), receipt.rows)
 
 
-def _spread(assignments: Iterator[Assignment], encoding: Encoding) -> Iterator[Assignment]:
+def _spread(assignments: Iterable[Assignment], encoding: Encoding) -> Iterator[Assignment]:
     """Decode here what can only be read from its start, so that all threads share the encoding."""
     for assignment in assignments:
         if assignment.part_rows is None:

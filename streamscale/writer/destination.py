@@ -13,6 +13,7 @@ import pyarrow.parquet as pq
 
 from streamscale.errors import StreamscaleError, UsageError, WriteError, listing, suggest
 from streamscale.executors import Executor
+from streamscale.sources import Lake, Source
 from streamscale.sources.parquet import read_tail
 from streamscale.storage import UNFINISHED, Location
 from streamscale.writer.encoding import FOOTER_KEY, Part
@@ -29,7 +30,7 @@ def check_destination(place: Location, mode: Mode, sources: Sequence[Location]) 
     if mode not in _MODES:
         raise UsageError(f"mode={mode!r} is not known. {suggest(mode, _MODES)}")
     for source in sources:
-        if place.holds(source) or source.holds(place):
+        if place.holds(source) or source.holds(place) or source.matches_below(place):
             raise WriteError(
                 f"The destination {place} is, holds or lies inside the source {source}. Choose "
                 "another folder."
@@ -44,13 +45,25 @@ def check_destination(place: Location, mode: Mode, sources: Sequence[Location]) 
             )
 
 
+def _check_no_file_inside(place: Location, files: Sequence[Location]) -> None:
+    """Links and globs can lead into the destination by other routes than the source's name."""
+    paths = (file.path if file.remote else os.path.realpath(file.path) for file in files)
+    if any(place.holds(files[0].at(folder)) for folder in set(map(os.path.dirname, paths))):
+        raise WriteError(
+            f"The destination {place} holds files of the source. Choose another folder."
+        )
+
+
 class Destination:
     def __init__(
-        self, place: Location, mode: Mode, job: str, sources: Sequence[Location], executor: Executor
+        self, place: Location, mode: Mode, job: str, source: Source, executor: Executor
     ) -> None:
+        sources = source.places if isinstance(source, Lake) else []
         check_destination(place, mode, sources)
+        if isinstance(source, Lake):
+            _check_no_file_inside(place, [file.entry.location for file in source.files])
         self.place = place.at(os.path.realpath(place.path)) if place.remote is None else place
-        self.mode, self.executor, self.sources = mode, executor, sources
+        self.mode, self.executor = mode, executor
         self.stamp = {
             "job": job,
             "source": sha256("\n".join(map(str, sources)).encode()).hexdigest()[:16],
@@ -61,24 +74,6 @@ class Destination:
                 f"{place} was written by another scaler or with other options, so it cannot be "
                 "resumed. Replace it with mode='overwrite' (--overwrite)."
             )
-
-    def check_apart_from(self, files: Sequence[Location]) -> None:
-        """Links and globs can lead into the destination by other routes than the source's name."""
-        for folder in dict.fromkeys(
-            file.parent.path if file.remote else os.path.dirname(os.path.realpath(file.path))
-            for file in files
-        ):
-            if self.place.holds(files[0].at(folder)):
-                raise WriteError(
-                    f"The destination {self.place} holds files of the source. Choose another "
-                    "folder."
-                )
-        for source in self.sources:
-            if source.matches_below(self.place):
-                raise WriteError(
-                    f"The destination {self.place} lies inside the source {source}. Choose "
-                    "another folder."
-                )
 
     @contextmanager
     def writing(self) -> Iterator[Location]:

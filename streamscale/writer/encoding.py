@@ -1,6 +1,7 @@
 """Writing the files themselves: the part of a write that runs on threads or workers."""
 
 import json
+from base64 import b64encode
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import ExitStack
@@ -126,7 +127,11 @@ class Encoding:
             writer = writer or stack.enter_context(self._writer(file, True))
             # Readers reject side files, so what resuming needs goes in each file's own footer.
             stamp = self.stamp | {"input": part.input, "version": part.version}
-            writer.add_key_value_metadata({FOOTER_KEY: json.dumps(stamp)})
+            # Text that passed through as dictionary codes is declared as the text that it was.
+            declared = b64encode(self.schema.serialize().to_pybytes())
+            writer.add_key_value_metadata(
+                {FOOTER_KEY: json.dumps(stamp), b"ARROW:schema": declared}
+            )
         unknown: Counter[str] = Counter()
         for column, count in log:
             unknown[column] += count
@@ -135,7 +140,8 @@ class Encoding:
     def _writer(self, file: object, dictionaries: list[str] | bool) -> pq.ParquetWriter:
         return pq.ParquetWriter(
             file,
-            self.schema,
+            pa.schema(map(self.projection.schema.field, self.schema.names)),
+            store_schema=False,
             compression=self.codec,
             compression_level=self.level,
             use_dictionary=dictionaries,

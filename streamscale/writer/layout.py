@@ -34,51 +34,49 @@ class Layout:
         # Readers refuse folders of uneven depth, so a key that some lack moves into the files.
         first = self._keys[0] if files else {}
         self.folder_keys = [key for key in first if all(key in keys for keys in self._keys)]
+        self.schema = self._file_schema()
+        self._planned = self._of_lake(source) if isinstance(source, Lake) else []
 
-    def file_schema(self) -> pa.Schema:
+    @property
+    def parts(self) -> list[Part]:
+        """Those that are known before any reading: all of a lake's, and none of a stream's."""
+        return [part for assignment in self._planned for part in assignment.parts]
+
+    def assignments(self) -> Iterator[Assignment]:
+        return iter(self._planned) if self._planned else self._of_stream()
+
+    def _file_schema(self) -> pa.Schema:
         """Partition keys live in folder names alone, which is where all readers look first."""
-        projection = self.projection
-        made = [name for track in projection.tracks for name in track.outputs]
+        made = {name for track in self.projection.tracks for name in track.outputs}
         if clashes := [key for key in self.folder_keys if key in made]:
             raise DataError(
                 f"The output {listing(clashes)} would be hidden by the partition folders of that "
                 "name. Use OneHot, drop the column from the scaler, or write from "
                 "polars.scan_parquet(source) for no folders."
             )
-        schema = pa.schema(
-            [field for field in projection.schema if field.name not in self.folder_keys]
-        )
-        if not schema.names:
+        fields = [field for field in self.projection.schema if field.name not in self.folder_keys]
+        if not fields:
             raise DataError(
                 "Only partition keys are left to write. Keep at least one other column."
             )
-        return schema
+        return pa.schema(fields)
 
-    def assignments(self) -> Iterator[Assignment]:
-        if not isinstance(self.source, Lake):
-            return self._of_stream()
-        files = self.source.files
-        stems = [
-            self._stem(file.entry.name, keys) for file, keys in zip(files, self._keys, strict=True)
-        ]
+    def _of_lake(self, lake: Lake) -> list[Assignment]:
+        names = [file.entry.name for file in lake.files]
+        stems = list(map(self._stem, names, self._keys))
         repeats = Counter(stems)
-        # Files that differ only in their ending, as a.parquet and a.arrow do, keep it.
-        stems = [
-            s + f.entry.name[len(stem(f.entry.name)) :] if repeats[s] > 1 else s
-            for s, f in zip(stems, files, strict=True)
-        ]
-        schema = self.file_schema().serialize().to_pybytes()
-        planned = [
-            a
-            for file, name in zip(files, stems, strict=True)
-            for a in self._of_file(file, name, sha256(schema).hexdigest()[:16], self.source)
-        ]
-        names = Counter(part.name for assignment in planned for part in assignment.parts)
-        if clashes := [name for name, count in names.items() if count > 1]:
+        schema = sha256(self.schema.serialize().to_pybytes()).hexdigest()[:16]
+        planned: list[Assignment] = []
+        for file, name, bare in zip(lake.files, names, stems, strict=True):
+            # Files that differ only in their ending, as a.parquet and a.arrow do, keep it.
+            ending = name.removeprefix(stem(name)) if repeats[bare] > 1 else ""
+            planned += self._of_file(file, bare + ending, schema, lake)
+        outputs = Counter(part.name for assignment in planned for part in assignment.parts)
+        if clashes := [name for name, count in outputs.items() if count > 1]:
             raise WriteError(
                 f"Two input files would both be written to {listing(clashes)}. Rename one."
             )
-        return iter(planned) if planned else self._of_stream()
+        return planned
 
     def _stem(self, name: str, keys: dict[str, str | None]) -> str:
         """The input's own folders, but `key=value` becomes `key-value` if it is no folder key."""

@@ -38,7 +38,9 @@ def tally(frame):
 
 
 def summary(column, dtype, **options):
-    summariser = Summariser(Request(column, dtype, numbers=True, digest_limit=8000, **options))
+    summariser = Summariser(
+        Request(column, dtype, numbers=True, moments=True, digest_limit=8000, **options)
+    )
     return lambda frame: summariser(frame, {})
 
 

@@ -85,6 +85,23 @@ def test_a_large_file_becomes_several_in_order(tmp_path, out, monkeypatch, group
     assert_complete(out, path)
 
 
+def test_text_that_passes_through_as_codes_is_still_text(tmp_path, out):
+    root, frame = (
+        tmp_path / "lake",
+        sample(60_000).with_columns(pl.col("city").replace("Pune", None)),
+    )
+    put(root / "a.parquet", frame, row_group_size=25_000)
+    put(root / "b.parquet", frame[:9], use_dictionary=False)
+    put(root / "c.parquet", frame[:9].drop("city"))
+    frame[:9].write_ipc(root / "d.arrow")
+    scaler = ss.fit(root, ss.Standard("x"))
+    scaler.write(root, out)
+    assert {pq.read_schema(path).field("city").type for path in out.glob("*.parquet")} == {
+        pa.large_string()
+    }
+    assert_complete(out, root, scaler)
+
+
 def test_where_columns_inverse_and_compression(lake, out, tmp_path):
     SCALER.write(lake, out, where="day > 1 AND n = 2", columns=["city", "id"], compression="gzip:3")
     expected = (

@@ -1,7 +1,7 @@
 """Streaming a CSV file twice: once to settle its types from every cell, once for its values."""
 
 import io
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from itertools import islice
@@ -65,12 +65,12 @@ class Csv:
         return Footer(pa.schema([]), (rows,), fingerprint_of_ends(entry), details=details)
 
     def read(
-        self, entry: Entry, footer: Footer, groups: range, columns: Sequence[str], rows: int
+        self, entry: Entry, footer: Footer, groups: range, wanted: pa.Schema, rows: int
     ) -> Iterator[pa.Table]:
         details: _Details = footer.details
         for chunk in self._chunks(entry, details.layout):
             parsed = {}
-            for name in columns:
+            for name in wanted.names:
                 try:
                     parsed[name] = parse(
                         unnamed(chunk[name]), details.types[name], details.commas[name]
