@@ -1,0 +1,49 @@
+"""Every example in the docs runs, in order, in a folder that holds the flights lake."""
+
+import doctest
+import os
+import re
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from datasets import flights
+from tests.support import ROOT
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+@pytest.fixture(scope="module")
+def flights_lake(tmp_path_factory):
+    flights.build(root := tmp_path_factory.mktemp("flights"))
+    return root
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_examples_and_links(page, flights_lake, tmp_path, monkeypatch):
+    (tmp_path / "flights").symlink_to(flights_lake)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
+    text = page.read_text(encoding="utf-8")
+    blocks = re.findall(r"^```(\w*)\n(.*?)^```", text, re.MULTILINE | re.DOTALL)
+    # `sh` is for set-up and benchmark commands, and `text` for what is not code.
+    assert {language for language, _ in blocks} <= {"bash", "pycon", "sh", "text"}
+    for language, code in blocks:
+        if language == "bash":
+            subprocess.run(["bash", "-euo", "pipefail", "-c", code], check=True)
+    session = doctest.DocTestParser().get_doctest(text, {}, page.name, str(page), 0)
+    assert not doctest.DocTestRunner(optionflags=doctest.ELLIPSIS).run(session).failed
+    for target in re.findall(r"\]\(([^)#]+)", text):
+        assert (page.parent / target).exists(), target
+
+
+@pytest.mark.parametrize("script", sorted(ROOT.glob("scripts/examples/*.py")), ids=lambda s: s.stem)
+def test_why_scale_at_all(script, tmp_path, monkeypatch, capsys):
+    """Each script holds its own assertions."""
+    monkeypatch.setattr(sys, "argv", [str(script), str(tmp_path / "plot.png")])
+    runpy.run_path(str(script))
+    assert capsys.readouterr().out
+    assert (tmp_path / "plot.png").exists() == (script.stem == "gradient_descent")
