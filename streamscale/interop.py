@@ -9,6 +9,8 @@ import pyarrow as pa
 
 from streamscale.errors import DataError, first_line
 
+_OPAQUE = re.compile(r"^\w*(interval|union|list_view|run_end_encoded)")
+
 
 def map_types(dtype: pa.DataType, leaf: Callable[[pa.DataType], pa.DataType]) -> pa.DataType:
     """The same nesting, with each innermost type passed through `leaf`."""
@@ -68,20 +70,7 @@ def empty_table(schema: pa.Schema) -> pa.Table:
 
 def polars_schema(schema: pa.Schema) -> pl.Schema:
     """A type that Polars cannot hold becomes `Object`: its column can only pass through."""
-    opaque = {
-        field.name
-        for field in schema
-        if any(
-            is_kind(field.type)
-            for is_kind in (
-                pa.types.is_interval,
-                pa.types.is_union,
-                pa.types.is_list_view,
-                pa.types.is_large_list_view,
-                pa.types.is_run_end_encoded,
-            )
-        )
-    }
+    opaque = {field.name for field in schema if _OPAQUE.search(str(field.type))}
     known = to_polars(empty_table(pa.schema([f for f in schema if f.name not in opaque]))).schema
     return pl.Schema({name: known.get(name, pl.Object()) for name in schema.names})
 

@@ -2,6 +2,7 @@
 
 import numpy as np
 import polars as pl
+import pyarrow as pa
 
 from streamscale.accumulators.segments import Array, offsets_of, ranges
 from streamscale.columns import element_type, unnamed, with_elements
@@ -30,8 +31,6 @@ class Elements:
 
     def rebuild(self, values: pl.Series) -> pl.Series:
         """The same rows, holding other values."""
-        import pyarrow as pa
-
         absent = self.column.is_null().rechunk().to_arrow() if self.column.has_nulls() else None
         offsets = pl.Series(offsets_of(self.lengths)).to_arrow()
         lists = pl.Series(

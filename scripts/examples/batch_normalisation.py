@@ -1,4 +1,4 @@
-"""Each mini-batch by its own statistics, as batch normalisation trains; and frozen, as it infers."""
+"""Each mini-batch by its own statistics, as batch normalisation trains; frozen, as it infers."""
 
 import numpy as np
 import polars as pl

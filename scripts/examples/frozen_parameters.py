@@ -12,7 +12,10 @@ model = np.polynomial.Polynomial.fit(scaler.transform(train)["area"], 150 * trai
 
 frozen = model(scaler.transform(test)["area"].to_numpy())
 refitted = model(ss.fit(test, ss.Standard()).transform(test)["area"].to_numpy())
-print(f"true prices {150 * test['area'].to_numpy()}, frozen {frozen.round()}, refitted {refitted.round()}")
+print(
+    f"true prices {150 * test['area'].to_numpy()}, frozen {frozen.round()}, refitted "
+    f"{refitted.round()}"
+)
 np.testing.assert_allclose(frozen, 150 * test["area"])
 np.testing.assert_allclose(refitted, 150 * train["area"])  # Small flats priced as large houses.
 

@@ -30,7 +30,9 @@ def descend(features):
     shares = curvatures * (directions.T @ best) ** 2
 
     def excess(steps):
-        return (shares * shrinking ** (2 * np.asarray(steps)[..., None])).sum(axis=-1) / shares.sum()
+        return (shares * shrinking ** (2 * np.asarray(steps)[..., None])).sum(
+            axis=-1
+        ) / shares.sum()
 
     candidates = np.unique(np.geomspace(1, 1e10, 4000).astype(int))
     needed = candidates[np.argmax(excess(candidates) < 1e-6)]
@@ -55,7 +57,9 @@ if len(sys.argv) > 1:
 
     figure = Figure(figsize=(6.4, 3.2), layout="constrained")
     axes = figure.subplots()
-    for (name, (_, needed, excess)), colour in zip(runs.items(), ["#8b95a5", "#2f7de1"], strict=True):
+    for (name, (_, needed, excess)), colour in zip(
+        runs.items(), ["#8b95a5", "#2f7de1"], strict=True
+    ):
         steps = np.unique(np.geomspace(1, needed, 300).astype(int))
         axes.loglog(steps, excess(steps), color=colour, label=f"{name}: {needed:,} steps")
     axes.set(xlabel="Steps of gradient descent", ylabel="Loss above the best (relative)")

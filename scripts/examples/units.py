@@ -6,7 +6,9 @@ import polars as pl
 import streamscale as ss
 
 celsius = np.random.default_rng(0).normal(12, 8, 1000)
-weather = pl.DataFrame({"celsius": celsius, "fahrenheit": celsius * 1.8 + 32, "kelvin": celsius + 273.15})
+weather = pl.DataFrame(
+    {"celsius": celsius, "fahrenheit": celsius * 1.8 + 32, "kelvin": celsius + 273.15}
+)
 
 for step, is_invariant in ((ss.Standard(), True), (ss.Robust(), True), (ss.MaxAbs(), False)):
     scores = ss.fit(weather, step).transform(weather).to_numpy()

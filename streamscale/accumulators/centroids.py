@@ -148,7 +148,7 @@ def _edges(bounds: Array, zeros: Array, crowded: Array, limit: int) -> Array:
 def _distinct(positions: Array) -> Array:
     """`np.unique`, but quick on a few sorted stretches."""
     positions.sort(kind="stable")
-    return positions[np.append(True, positions[1:] != positions[:-1])]
+    return np.asarray(positions[np.append(True, positions[1:] != positions[:-1])])
 
 
 def _pooled(

@@ -68,7 +68,8 @@ def _gather_by_slot(values: Array, slots: Array, offsets: Array) -> Array:
     for start in range(0, len(values), 1 << _CHUNK_BITS):
         chunk = slice(start, start + (1 << _CHUNK_BITS))
         sizes = np.bincount(slots[chunk], minlength=len(filled))
-        order = slots[chunk].astype(packed) << _CHUNK_BITS
+        order: Array = slots[chunk].astype(packed)
+        order <<= _CHUNK_BITS
         order |= np.arange(len(order), dtype=packed)
         order.sort()
         order &= (1 << _CHUNK_BITS) - 1

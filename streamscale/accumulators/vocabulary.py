@@ -10,7 +10,7 @@ from typing import Any, Self
 
 import polars as pl
 
-from streamscale.columns import as_keys, common_key_type, is_plain
+from streamscale.columns import as_keys, common_key_type, is_plain, is_text, key_type, unnamed
 from streamscale.errors import DataError
 
 _GLANCE = 4096
@@ -40,6 +40,7 @@ class Vocabulary:
         keys = _keys(values)
         groups = keys.drop_nulls().to_frame().lazy().group_by("value")
         counts = groups.agg(count=pl.len().cast(pl.Int64)).collect(engine="streaming")
+        counts = counts.cast({"value": key_type(keys.dtype)})
         return cls(counts, keys.null_count(), capacity)._trimmed()
 
     @classmethod
@@ -87,4 +88,5 @@ def _keys(values: Any) -> pl.Series:
     column = values if isinstance(values, pl.Series) else pl.Series(values, strict=False)
     if not is_plain(column.dtype):
         raise DataError(f"Values of type {column.dtype} cannot be categories.")
-    return as_keys(column, column.dtype)
+    # Dictionary codes are counted as they are, and only the distinct ones are spelled out.
+    return unnamed(column) if is_text(column.dtype) else as_keys(column, column.dtype)

@@ -93,12 +93,12 @@ def _to_float32(value: float) -> float:
 
 
 def _to_float(column: str, value: Any) -> float | None:
-    if isinstance(value, Number) and not isinstance(value, bool | complex):
+    if type(value) is int or (isinstance(value, Number) and not isinstance(value, bool | complex)):
         try:
             return float(value)  # type: ignore[arg-type]
         except OverflowError:
             pass
-    elif not isinstance(value, Iterable) and _is_missing(value):
+    elif value is None or (not isinstance(value, Iterable) and _is_missing(value)):
         return None
     raise DataError(f"Column {column!r} needs a number, not {value!r}. Convert it first.")
 
@@ -114,23 +114,14 @@ def _over(track: op.Track, function: Function) -> Stage:
 
 def _arithmetic(track: op.Track, operation: op.Operation, *, converts: bool) -> Stage:
     column = track.column
-    is_keyed = isinstance(operation, op.Affine) and operation.keyed is not None
-    stage = (
-        _keyed(track, operation)
-        if isinstance(operation, op.Affine) and is_keyed
-        else _over(track, _function(operation))
-    )
+    if isinstance(operation, op.Affine) and operation.keyed is not None:
+        stage = _keyed(track, operation)
+    else:
+        stage = _over(track, _function(operation))
     if not converts:
         return stage
     if not is_sequence(track.dtype):
-        return lambda x, record: stage(
-            x
-            if type(x) is float
-            else float(x)
-            if type(x) is int and abs(x) < 2**1000
-            else _to_float(column, x),
-            record,
-        )
+        return lambda x, record: stage(x if type(x) is float else _to_float(column, x), record)
 
     def of_list(row: Any, record: Record) -> Any:
         if row is not None and (isinstance(row, str | bytes) or not isinstance(row, Iterable)):
@@ -248,10 +239,8 @@ def _fill(column: str, fill: op.Fill) -> Stage:
 
 def _lookup(column: str, lookup: op.Lookup) -> Stage:
     known, codes = lookup.table()
-    table, read = (
-        dict(zip(known.to_list(), codes.to_list(), strict=True)),
-        _key_reader(column, known.dtype),
-    )
+    table = dict(zip(known.to_list(), codes.to_list(), strict=True))
+    read = _key_reader(column, known.dtype)
 
     def code(value: Any, _: Record) -> int | None:
         key = read(value)

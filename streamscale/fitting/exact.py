@@ -72,9 +72,8 @@ def settle(question: Question, budget: int) -> Passes[Answer]:
         assert summary.windows is not None
         within = (ranks - summary.windows.below[..., None]).reshape(-1, 2)
         inside = OrderStatistics(summary.windows.inside)
-        if ((within < 0) | (within >= inside.counts))[
-            unsettled.ravel() & (counts > 0).repeat(share.shape[1])
-        ].any():
+        has_escaped = ((within < 0) | (within >= inside.counts)).reshape(ranks.shape)
+        if has_escaped[unsettled & (counts > 0)].any():
             raise changed_between_passes(question.request.column)
         closer = inside.bracket(within)
         lows, highs = (
@@ -95,11 +94,8 @@ def _distance(
     """The exact mean distance from the first quantile, or None if it takes another look."""
     point, counts = quantiles[:, 0], np.maximum(np.atleast_1d(digest.count), 1)
     if looked is None:
-        return (
-            None
-            if _spans(digest.centroids, point[owners(digest.centroids.offsets)]).any()
-            else np.atleast_1d(digest.mean_distance(point))
-        )
+        is_spanned = _spans(digest.centroids, point[owners(digest.centroids.offsets)]).any()
+        return None if is_spanned else np.atleast_1d(digest.mean_distance(point))
 
     # The pass summed distances from the bracket's low end. Moving to the point lengthens those
     # below the bracket and shortens those above by the same amount; those inside are at hand.

@@ -57,6 +57,8 @@ class Reading:
     def gather(self, requests: Sequence[Request], label: str) -> Gathered:
         source = self.source
         filtered_by = [] if self.where is None else self.where.columns(source.schema)
+        counted = {r.column for r in requests if r.counting and not r.operations}
+        source = source.keeping_codes(counted - {*filtered_by, *source.partition_keys})
         strips = _strips(requests, source, filtered_by)
         job = _Gathering(tuple(requests), strips, self.where)
         tasks = (
@@ -84,7 +86,8 @@ def _strips(requests: Sequence[Request], source: Source, filtered_by: list[str])
     groups: list[dict[int, Request]] = []
     room = 0
     for column, own in by_column.items():
-        is_alone = together >= _SMALL_FILE_ROWS and any(map(_is_bulky, own.values()))
+        is_coded = source.schema[column] == pl.Categorical  # It takes the other decoder.
+        is_alone = together >= _SMALL_FILE_ROWS and (is_coded or any(map(_is_bulky, own.values())))
         size = _PIECE_CELLS if is_alone else source.cells(column) * together
         if size > room:
             groups.append({})

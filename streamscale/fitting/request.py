@@ -53,6 +53,11 @@ class Request:
         return bool(self.by) or self.per_element
 
     @property
+    def identity(self) -> tuple[int, tuple[str, ...], bool]:
+        """Which of its column's streams of values it reads."""
+        return len(self.operations), self.by, self.per_element
+
+    @property
     def has_moments(self) -> bool:
         """Drift needs a mean and a deviation too, but those of a digest are near enough."""
         return self.numbers and (self.moments or self.digest_limit is None)

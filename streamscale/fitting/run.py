@@ -5,14 +5,15 @@ from dataclasses import replace
 
 from streamscale.accumulators.summary import Summary
 from streamscale.accumulators.tdigest import DEFAULT_LIMIT
-from streamscale.columns import require
+from streamscale.columns import are_comparable, element_type, require
 from streamscale.errors import DataError, UsageError, listing, warn
-from streamscale.fitting.column import Budget, ColumnFitter, takes_several_passes
+from streamscale.fitting.column import Budget, ColumnFitter
 from streamscale.fitting.gather import Gathered, Reading, merge_summaries
 from streamscale.fitting.ledger import Ledger
 from streamscale.fitting.passes import together
 from streamscale.fitting.plan import plan
 from streamscale.fitting.request import Request, changed_between_passes
+from streamscale.fitting.segments import takes_several_passes
 from streamscale.fitting.state import FittedColumn, Settings, State, Tap
 from streamscale.sources import Lake
 from streamscale.steps import Step
@@ -28,9 +29,8 @@ def fit(
 ) -> State:
     source = reading.source
     chains = plan(steps, source, exclude)
-    if source.one_shot and (
-        slow := [c.column for c in chains if takes_several_passes(c, settings)]
-    ):
+    slow = [chain.column for chain in chains if takes_several_passes(chain, settings)]
+    if source.one_shot and slow:
         raise UsageError(
             f"Fitting {listing(slow)} takes several passes ({_WHY_SEVERAL}), but this stream can "
             "be read only once. Write it to a file first."
@@ -92,22 +92,24 @@ def merge(left: State, right: State) -> State:
     check_extensible(left)
     check_extensible(right)
     left.ledger.check_apart_from(right.ledger)
-    theirs = {column.name: column for column in right.columns}
-    ours = {column.name: column for column in left.columns}
+    ours, theirs = ({column.name: column for column in state.columns} for state in (left, right))
     for name in ours | theirs:
-        if _asked(ours.get(name)) != _asked(theirs.get(name)) or (
-            name in ours and ours[name].taps and not theirs[name].taps
-        ):
+        if not _are_alike(ours.get(name), theirs.get(name)):
             raise UsageError(
                 f"The scalers cannot be merged, because their steps differ: column {name!r} has "
                 f"{_described(ours.get(name))} in one and {_described(theirs.get(name))} in the "
                 "other."
             )
     if left.settings.dtype != right.settings.dtype:
-        raise UsageError(
-            "The scalers cannot be merged, because they were fitted with different dtype."
-        )
-    fresh = [_matching(tap, theirs[column.name]) for column in left.columns for tap in column.taps]
+        raise UsageError("The scalers cannot be merged: they were fitted with different dtype.")
+    pairs = [
+        list(zip(column.taps, theirs[column.name].taps, strict=False)) for column in left.columns
+    ]
+    if not right.settings.profile:  # What only one of them gathered is lost.
+        taps = [tuple(Tap(other.request, own.summary) for own, other in found) for found in pairs]
+        columns = tuple(replace(c, taps=own) for c, own in zip(left.columns, taps, strict=True))
+        left = replace(left, columns=columns, settings=replace(left.settings, profile=False))
+    fresh = [other.summary for found in pairs for _, other in found]
     return _extended(left, fresh, right.rows, right.ledger, may_grow=True)
 
 
@@ -119,29 +121,23 @@ def check_extensible(state: State) -> None:
         )
 
 
-def _asked(column: FittedColumn | None) -> list[Step | None]:
-    """The steps as the user gave them. None stands for `Auto`, whose first choice is kept."""
-    stages = column.stages if column is not None else ()
-    return [None if stage.reason else stage.step for stage in stages]
+def _are_alike(left: FittedColumn | None, right: FittedColumn | None) -> bool:
+    """`Auto` may have chosen otherwise on the right, so long as it gathered the same."""
+    if left is None or right is None:
+        return False
+    ours, theirs = ([None if s.reason else s.step for s in c.stages] for c in (left, right))
+    if ours != theirs or not left.taps:
+        return ours == theirs
+    streams = [[tap.request.identity for tap in column.taps] for column in (left, right)]
+    return streams[0] == streams[1] and are_comparable(
+        *(element_type(c.dtype) for c in (left, right))
+    )
 
 
 def _described(column: FittedColumn | None) -> str:
-    return ", ".join(repr(stage.step) for stage in column.stages) if column else "no step"
-
-
-def _matching(tap: Tap, column: FittedColumn) -> Summary:
-    def stream(request: Request) -> object:
-        return len(request.operations), request.by, request.per_element
-
-    found = next(
-        other.summary for other in column.taps if stream(other.request) == stream(tap.request)
-    )
-    if column.stages[-1].reason and (found.vocabulary is None) != (tap.summary.vocabulary is None):
-        raise UsageError(
-            f"The scalers cannot be merged, because column {column.name!r} holds text in only one "
-            "of them."
-        )
-    return found
+    if column is None:
+        return "no step"
+    return f"{', '.join(repr(stage.step) for stage in column.stages)} on {column.dtype}"
 
 
 def _extended(
@@ -176,9 +172,8 @@ def _extended(
 
 
 def _with_warnings(state: State) -> State:
-    for message in dict.fromkeys(
-        m for column in state.columns for stage in column.stages for m in stage.warnings
-    ):
+    stages = [stage for column in state.columns for stage in column.stages]
+    for message in dict.fromkeys(message for stage in stages for message in stage.warnings):
         warn(message)
     counts = {c.name: int(c.taps[0].summary.tally.infinite) for c in state.columns if c.taps}
     if infinite := [name for name, count in counts.items() if count]:

@@ -8,9 +8,9 @@ import numpy as np
 import polars as pl
 
 from streamscale.accumulators.segments import Array
-from streamscale.backends.polars import Plan
+from streamscale.backends.polars import through
 from streamscale.fitting.state import FittedColumn
-from streamscale.operations import Affine, Fill, Lookup, Operation, SignedLog, Track
+from streamscale.operations import Affine, Fill, Lookup, Operation, SignedLog
 
 _POINTS = 4000
 _TAIL = 0.005
@@ -54,15 +54,7 @@ def pictures(column: FittedColumn, bins: int) -> Pictures | None:
 
 
 def _through(operations: Sequence[Operation], points: Array, *, inverse: bool = False) -> Array:
-    if not operations:
-        return points
-    plan = Plan([Track("x", pl.Float64(), tuple(operations), ("",) * len(operations))])
-    return (
-        plan.apply(pl.LazyFrame({"x": points}), inverse=inverse)
-        .collect()["x"]
-        .cast(pl.Float64)
-        .to_numpy()
-    )
+    return through(operations, pl.Series(points), inverse=inverse).cast(pl.Float64).to_numpy()
 
 
 @np.errstate(all="ignore")

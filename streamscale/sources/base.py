@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Protocol, TypeAlias
 
 import polars as pl
@@ -65,6 +65,10 @@ class Source(ABC):
         for name in columns:
             if name in self.doubts:
                 raise DataError(self.doubts[name])
+
+    def keeping_codes(self, columns: Collection[str]) -> "Source":
+        """The same rows, but text in these columns may come as dictionary codes."""
+        return self
 
     def cells(self, column: str) -> int:
         """Roughly how many 8-byte cells one row of the column takes."""

@@ -9,7 +9,8 @@ import pyarrow as pa
 
 from streamscale.interop import from_pandas, polars_schema
 from streamscale.sources.base import Piece, Source
-from streamscale.sources.memory import HeldPiece, pandas_types
+from streamscale.sources.memory import pandas_types
+from streamscale.sources.stream import HeldPiece
 
 
 @dataclass(frozen=True, eq=False)

@@ -105,7 +105,7 @@ class Lake(Source):
             files,
             names,
             unified,
-            table and table.id,
+            table.id if table else None,
             tuple(keys.columns),
             doubts,
             examples,
@@ -134,7 +134,7 @@ class Lake(Source):
             else field
             for field in self.unified
         ]
-        return replace(self, unified=pa.schema(fields))
+        return self if fields == list(self.unified) else replace(self, unified=pa.schema(fields))
 
     def rows_read_together(self, wanted: int) -> int | None:
         if not self.files or any(file.entry.format != "parquet" for file in self.files):

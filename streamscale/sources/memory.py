@@ -1,11 +1,10 @@
-"""Sources that this process holds or produces: frames, lazy frames, readers and iterables."""
+"""Frames, lazy frames, arrays, readers and iterables, each as a stream."""
 
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
-from itertools import chain
-from typing import Any, Self
+from dataclasses import replace
+from itertools import chain, islice
+from typing import Any
 
 import numpy as np
 import polars as pl
@@ -13,143 +12,132 @@ import pyarrow as pa
 
 from streamscale.errors import (
     DataError,
-    SourceError,
-    StreamscaleError,
     UsageError,
     first_line,
     listing,
 )
-from streamscale.interop import from_pandas, polars_schema, to_polars
-from streamscale.sources.base import Chunk, Piece, Source, check_distinct, even_size, recut
+from streamscale.interop import from_pandas, polars_schema
+from streamscale.sources.base import Chunk, check_distinct
 from streamscale.sources.schemas import conform, unify
+from streamscale.sources.stream import Stream, as_arrow, reading_errors
 
 _PANDAS_ROWS = 1 << 17
 
 
-@dataclass(frozen=True, eq=False)
-class HeldPiece:
-    """Rows that are already in memory."""
+def open_held(data: Any) -> Stream:
+    """Any source that is not made of files."""
+    if isinstance(data, pl.Series) or is_instance(data, "pandas", "Series"):
+        data = data.to_frame()
+    if isinstance(data, np.ndarray):
+        data = from_numpy(data)
+    if isinstance(data, pl.DataFrame | pl.LazyFrame):
+        return _of_polars(data)
+    if is_instance(data, "pandas", "DataFrame"):
+        return _of_pandas(data)
+    if isinstance(data, pa.Table | pa.RecordBatch):
+        return _of_arrow(data.schema, lambda _: [data], rows=len(data))
+    if is_instance(data, "pyarrow.dataset", "Dataset"):
+        return _of_dataset(data)
+    if hasattr(data, "__arrow_c_stream__"):
+        with reading_errors():
+            is_reader = isinstance(data, pa.RecordBatchReader)
+            reader = data if is_reader else pa.RecordBatchReader.from_stream(data)
+        return replace(_of_arrow(reader.schema, lambda _: reader), one_shot=True)
+    if isinstance(data, Iterable) and not isinstance(data, dict | bytes):
+        return _of_iterable(data)
+    raise UsageError(
+        f"{type(data).__name__} is not a source. Pass a path, a frame, an Arrow stream or an "
+        "iterable of batches."
+    )
 
-    chunk: Chunk
-    file_rows = ()
 
-    @property
-    def rows(self) -> int:
-        return len(self.chunk)
+def _of_polars(frame: pl.DataFrame | pl.LazyFrame) -> Stream:
+    with reading_errors():
+        schema = frame.collect_schema()
 
-    def frames(self, columns: Sequence[str], rows: int) -> Iterator[pl.DataFrame]:
-        chunk = _select(self.chunk, columns)
-        return recut(
-            [chunk if isinstance(chunk, pl.DataFrame) else to_polars(chunk)],
-            even_size(self.rows, rows),
-        )
+    def chunks(columns: Sequence[str]) -> Iterable[Chunk]:
+        chosen = frame.select(pl.selectors.by_name(columns))
+        return [chosen] if isinstance(chosen, pl.DataFrame) else chosen.collect_batches()
 
-    def tables(self, columns: Sequence[str], rows: int) -> Iterator[pa.Table]:
-        return map(as_arrow, recut([_select(self.chunk, columns)], even_size(self.rows, rows)))
+    rows = len(frame) if isinstance(frame, pl.DataFrame) else None
+    return Stream(schema, chunks, lambda: as_arrow(pl.DataFrame(schema=schema)).schema, rows)
 
 
-@dataclass(eq=False)
-class Stream(Source):
-    """`chunks` starts a read of some columns. Its chunks may be of any size."""
+def _of_arrow(
+    schema: pa.Schema, batches: Callable[[Sequence[str]], Iterable[Any]], rows: int | None = None
+) -> Stream:
+    check_distinct(schema.names, "the data")
 
-    schema: pl.Schema
-    chunks: Callable[[Sequence[str]], Iterable[Chunk]]
-    arrow: Callable[[], pa.Schema]
-    rows: int | None = None
-    one_shot: bool = False
+    def chunks(columns: Sequence[str]) -> Iterator[Chunk]:
+        return (pa.table(batch).select(columns) for batch in batches(columns))
 
-    @property
-    def arrow_schema(self) -> pa.Schema:
-        return self.arrow()
+    return Stream(polars_schema(schema), chunks, schema.remove_metadata, rows)
 
-    def pieces(self, columns: Sequence[str], rows: int) -> Iterator[Piece]:
-        with _reading():
-            yield from map(HeldPiece, recut(self.chunks(columns), rows))
 
-    @classmethod
-    def of_polars(cls, frame: pl.DataFrame | pl.LazyFrame) -> Self:
-        with _reading():
-            schema = frame.collect_schema()
+def _of_pandas(frame: Any) -> Stream:
+    types = pandas_types(frame)
+    arrow = pa.schema(
+        [(name, pa.null() if dtype is None else dtype) for name, dtype in types.items()]
+    )
 
-        def chunks(columns: Sequence[str]) -> Iterable[Chunk]:
-            if isinstance(frame, pl.DataFrame):
-                return [_select(frame, columns)]
-            return frame.select(pl.selectors.by_name(columns)).collect_batches()
+    def chunks(columns: Sequence[str]) -> Iterator[Chunk]:
+        wanted = pa.schema(map(arrow.field, columns))
+        for start in range(0, len(frame), _PANDAS_ROWS):
+            table = from_pandas(frame.iloc[start : start + _PANDAS_ROWS], columns)
+            yield conform(table, wanted, "the frame")
 
-        rows = len(frame) if isinstance(frame, pl.DataFrame) else None
-        return cls(schema, chunks, lambda: as_arrow(pl.DataFrame(schema=schema)).schema, rows)
+    mixed = {name: pl.Object() for name, dtype in types.items() if dtype is None}
+    return Stream(pl.Schema({**polars_schema(arrow), **mixed}), chunks, lambda: arrow, len(frame))
 
-    @classmethod
-    def of_arrow(
-        cls,
-        schema: pa.Schema,
-        batches: Callable[[Sequence[str]], Iterable[Any]],
-        rows: int | None = None,
-        *,
-        one_shot: bool = False,
-    ) -> Self:
-        check_distinct(schema.names, "the data")
 
-        def chunks(columns: Sequence[str]) -> Iterator[Chunk]:
-            return (pa.table(batch).select(columns) for batch in batches(columns))
+def _of_dataset(dataset: Any) -> Stream:
+    def batches(columns: Sequence[str]) -> Iterator[pa.RecordBatch]:
+        import pyarrow.dataset as ds
 
-        return cls(polars_schema(schema), chunks, schema.remove_metadata, rows, one_shot)
+        fields = {name: ds.field(name) for name in columns}
+        yield from dataset.to_batches(columns=fields, batch_readahead=2, fragment_readahead=1)
 
-    @classmethod
-    def of_pandas(cls, frame: Any) -> Self:
-        types = pandas_types(frame)
+    stream = _of_arrow(dataset.schema, batches)
+    partitioning = getattr(dataset, "partitioning", None)
+    if partitioning is not None and partitioning.schema != dataset.schema:
+        stream.partition_keys = tuple(partitioning.schema.names)
+    return stream
 
-        def chunks(columns: Sequence[str]) -> Iterator[Chunk]:
-            for start in range(0, len(frame), _PANDAS_ROWS):
-                table = from_pandas(frame.iloc[start : start + _PANDAS_ROWS], columns)
-                yield conform(
-                    table,
-                    pa.schema([(name, types[name] or pa.null()) for name in columns]),
-                    "the frame",
+
+def _of_iterable(items: Iterable[Any]) -> Stream:
+    """An iterator's first batch gives the columns. A list shows all of its batches at once."""
+    is_held, rest = isinstance(items, Sequence), map(_of_batch, items)
+    with reading_errors():
+        shown = list(islice(rest, None if is_held else 1))
+    if not shown:
+        raise DataError("The source has no rows: it gave no batches.")
+    schema = unify((f"batch {number}", one.arrow_schema) for number, one in enumerate(shown, 1))
+
+    def batches(columns: Sequence[str]) -> Iterator[pa.Table]:
+        wanted = pa.schema(map(schema.field, columns))
+        for number, batch in enumerate(chain(shown, rest), 1):
+            origin, names = f"batch {number}", batch.schema.names()
+            if len(columns) == len(schema) and (late := sorted(set(names) - set(columns))):
+                raise DataError(
+                    f"Column {listing(late)} first appears in {origin}. Give every batch the same "
+                    "columns."
                 )
+            read = [name for name in columns if name in batch.schema] or names[:1]
+            for table in map(as_arrow, batch.chunks(read)):
+                wanted = unify([("an earlier batch", wanted), (origin, table.schema)])
+                yield conform(table, wanted, origin)
 
-        known = polars_schema(
-            pa.schema([(name, dtype) for name, dtype in types.items() if dtype is not None])
+    one_shot = not is_held or any(batch.one_shot for batch in shown)
+    return replace(_of_arrow(schema, batches), one_shot=one_shot)
+
+
+def _of_batch(item: object) -> Stream:
+    is_frame = hasattr(item, "__arrow_c_stream__") or isinstance(item, pl.LazyFrame)
+    if not (is_frame or getattr(item, "ndim", 0) == 2):
+        raise UsageError(
+            f"A source's batches must be frames or Arrow batches, not {type(item).__name__}."
         )
-        schema = pl.Schema({name: known.get(name, pl.Object()) for name in types})
-        return cls(
-            schema,
-            chunks,
-            lambda: pa.schema([(n, t or pa.null()) for n, t in types.items()]),
-            len(frame),
-        )
-
-    @classmethod
-    def of_iterable(cls, items: Iterable[Any]) -> Self:
-        """The first batch gives the columns. A list, unlike an iterator, shows all its types."""
-        is_held = isinstance(items, Sequence)
-        with _reading():
-            rest = iter(items)
-            first = next(rest, None)
-        if first is None:
-            raise DataError("The source has no rows: it gave no batches.")
-        shown = items if is_held else [first]
-        schema = unify(
-            (f"batch {number}", _batch_schema(item)) for number, item in enumerate(shown, 1)
-        )
-
-        def batches(columns: Sequence[str]) -> Iterator[pa.Table]:
-            wanted = pa.schema([schema.field(name) for name in columns])
-            for number, item in enumerate(items if is_held else chain([first], rest), 1):
-                origin = f"batch {number}"
-                for table in _batch_tables(item):
-                    if len(columns) == len(schema) and (
-                        late := set(table.column_names) - set(columns)
-                    ):
-                        raise DataError(
-                            f"Column {listing(sorted(late))} first appears in {origin}. Give "
-                            "every batch the same columns."
-                        )
-                    own = pa.schema([field for field in table.schema if field.name in wanted.names])
-                    wanted = unify([("an earlier batch", wanted), (origin, own)])
-                    yield conform(table, wanted, origin)
-
-        return cls.of_arrow(schema, batches, one_shot=not is_held)
+    return open_held(item)
 
 
 def is_instance(value: object, module: str, name: str) -> bool:
@@ -193,93 +181,3 @@ def pandas_types(frame: Any) -> dict[str, pa.DataType | None]:
         except DataError:
             types[name] = None
     return types
-
-
-def as_arrow(chunk: Chunk) -> pa.Table:
-    if not isinstance(chunk, pl.DataFrame):
-        return chunk
-    for name, dtype in chunk.schema.items():
-        if dtype in (pl.Object, pl.Int128, pl.UInt128):
-            raise DataError(
-                f"Column {name!r} holds {dtype}, which Arrow and Parquet cannot. Cast or drop it."
-            )
-    return chunk.to_arrow(compat_level=pl.CompatLevel.oldest())
-
-
-def open_held(data: object) -> Stream:
-    """Any source that is not made of files."""
-    if isinstance(data, pl.DataFrame | pl.LazyFrame):
-        return Stream.of_polars(data)
-    if isinstance(data, pl.Series):
-        return Stream.of_polars(data.to_frame())
-    if isinstance(data, np.ndarray):
-        return Stream.of_polars(from_numpy(data))
-    if is_instance(data, "pandas", "DataFrame"):
-        return Stream.of_pandas(data)
-    held: Any = data
-    if is_instance(data, "pandas", "Series"):
-        return Stream.of_pandas(held.to_frame())
-    if isinstance(data, pa.Table | pa.RecordBatch):
-        return Stream.of_arrow(held.schema, lambda _: [held], len(held))
-    if is_instance(data, "pyarrow.dataset", "Dataset"):
-        return _of_dataset(held)
-    if hasattr(data, "__arrow_c_stream__"):
-        with _reading():
-            reader = (
-                data
-                if isinstance(data, pa.RecordBatchReader)
-                else pa.RecordBatchReader.from_stream(data)
-            )
-        return Stream.of_arrow(reader.schema, lambda _: reader, one_shot=True)
-    if isinstance(data, Iterable) and not isinstance(data, dict | bytes):
-        return Stream.of_iterable(data)
-    raise UsageError(
-        f"{type(data).__name__} is not a source. Pass a path, a frame, an Arrow stream or an "
-        "iterable of batches."
-    )
-
-
-def _of_dataset(dataset: Any) -> Stream:
-    def batches(columns: Sequence[str]) -> Iterator[pa.RecordBatch]:
-        import pyarrow.dataset as ds
-
-        fields = {name: ds.field(name) for name in columns}
-        yield from dataset.to_batches(columns=fields, batch_readahead=2, fragment_readahead=1)
-
-    stream = Stream.of_arrow(dataset.schema, batches)
-    partitioning = getattr(dataset, "partitioning", None)
-    if partitioning is not None and partitioning.schema != dataset.schema:
-        stream.partition_keys = tuple(partitioning.schema.names)
-    return stream
-
-
-def _batch_schema(item: object) -> pa.Schema:
-    if not (
-        hasattr(item, "__arrow_c_stream__")
-        or isinstance(item, pl.LazyFrame)
-        or getattr(item, "ndim", 0) == 2
-    ):
-        raise UsageError(
-            f"A source's batches must be frames or Arrow batches, not {type(item).__name__}."
-        )
-    return open_held(item).arrow_schema
-
-
-def _batch_tables(item: object) -> Iterator[pa.Table]:
-    _batch_schema(item)
-    stream = open_held(item)
-    return map(as_arrow, stream.chunks(stream.schema.names()))
-
-
-def _select(chunk: Chunk, columns: Sequence[str]) -> Chunk:
-    return chunk[list(columns)] if isinstance(chunk, pl.DataFrame) else chunk.select(columns)
-
-
-@contextmanager
-def _reading() -> Iterator[None]:
-    try:
-        yield
-    except StreamscaleError:
-        raise
-    except (pl.exceptions.PolarsError, pa.ArrowException, OSError) as error:
-        raise SourceError(f"Cannot read the source: {first_line(error)}.") from error

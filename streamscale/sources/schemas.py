@@ -71,30 +71,26 @@ def _roomy(dtype: pa.DataType) -> pa.DataType:
 
 def _decoded(dtype: pa.DataType) -> pa.DataType:
     dtype = dtype.value_type if pa.types.is_dictionary(dtype) else dtype
-    return (
-        {pa.string_view(): pa.large_string(), pa.binary_view(): pa.large_binary()}.get(dtype, dtype)
-        if dtype.num_fields == 0 and not isinstance(dtype, pa.BaseExtensionType)
-        else dtype
-    )
+    if pa.types.is_string_view(dtype):
+        return pa.large_string()
+    return pa.large_binary() if pa.types.is_binary_view(dtype) else dtype
 
 
 def _wider(one: pa.DataType, other: pa.DataType) -> pa.DataType | None:
+    """Arrow's own promotion, but for pairs that it would narrow to float32 or refuse."""
     if pa.types.is_null(other):
         return one
-    one, other = map_types(one, _decoded), map_types(other, _decoded)
-    pair = (one, other)
-    if any(map(pa.types.is_floating, pair)) and any(
-        pa.types.is_integer(t) or pa.types.is_decimal(t) for t in pair
-    ):
+    pair = [map_types(one, _decoded), map_types(other, _decoded)]
+    is_exact = any(pa.types.is_integer(dtype) or pa.types.is_decimal(dtype) for dtype in pair)
+    if is_exact and any(map(pa.types.is_floating, pair)):
         return pa.float64()
-    if all(map(pa.types.is_timestamp, pair)) and one.tz and other.tz and one.tz != other.tz:
-        one, other = (pa.timestamp(dtype.unit, "UTC") for dtype in pair)
-    if any(map(pa.types.is_date, pair)) and (
-        stamps := [t for t in pair if pa.types.is_timestamp(t) and not t.tz]
-    ):
+    stamps = list(filter(pa.types.is_timestamp, pair))
+    if len({stamp.tz for stamp in stamps} - {None}) == 2:
+        pair = [pa.timestamp(stamp.unit, "UTC") for stamp in stamps]
+    if any(map(pa.types.is_date, pair)) and stamps and not stamps[0].tz:
         return stamps[0]
     try:
-        both = [pa.schema([("column", dtype)]) for dtype in (one, other)]
+        both = [pa.schema([("column", dtype)]) for dtype in pair]
         return pa.unify_schemas(both, promote_options="permissive").field(0).type
     except pa.ArrowException:
         return None

@@ -12,6 +12,7 @@ from streamscale.accumulators import Extrema, Moments, TDigest, Vocabulary
 from streamscale.accumulators.order_statistics import Estimate
 from streamscale.accumulators.sample import PerSlot
 from streamscale.accumulators.summary import Summary
+from streamscale.accumulators.tally import Tally
 from streamscale.columns import element_type, holds_numbers
 from streamscale.operations import Operation
 from streamscale.steps.selection import Columns, flatten
@@ -39,6 +40,10 @@ class Needs:
     counting: Counting | None = None
     by: tuple[str, ...] = ()
     per_element: bool = False
+
+    @property
+    def reads_digest(self) -> bool:
+        return bool(self.quantiles or self.magnitudes)
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,6 +84,9 @@ class Statistics:
         """The worst of the quantiles' bounds, or None if no quantile was needed."""
         needed = [e.rank_errors for e in (self.quantiles, self.magnitudes) if e is not NOT_NEEDED]
         return np.concatenate(needed, axis=-1).max(axis=-1) if needed else None
+
+
+UNREAD = Statistics(Summary(Tally(np.int64(0), np.int64(0), np.int64(0))))
 
 
 @dataclass(frozen=True, eq=False)

@@ -78,7 +78,7 @@ class Method:
             case "nonzero_median":
                 spread, is_zero = found.magnitudes.values[..., 0], size == 0
             case None:
-                spread, is_zero = size * 0 + 1, size < 0
+                spread, is_zero = np.ones_like(size), np.zeros_like(constant)
         is_zero = is_zero | (spread == 0) | (found.count <= self.ddof)
         return (
             np.where(found.count > 0, center, 0.0) + 0.0,
@@ -141,14 +141,11 @@ class Scaling(Step):
             small = found.count < (1 if self.per_element else self.min_group_size)
             centers, scales, flat = self.method.parameters(found)
             fallback = (0.0, 1.0) if self.per_element else (center, scale)
-            centers, scales = (
-                np.where(small, fallback[0], centers),
-                np.where(small, fallback[1], scales),
-            )
+            centers = np.where(small, fallback[0], centers)
+            scales = np.where(small, fallback[1], scales)
             flat = flat & ~small
-            rank_error = (
-                None if rank_error is None else np.where(small, rank_error, found.rank_error)
-            )
+            if rank_error is not None:
+                rank_error = np.where(small, rank_error, found.rank_error)
         if not all(np.isfinite(parameter).all() for parameter in (center, scale, centers, scales)):
             raise DataError(
                 f"The values of {evidence.column!r} are too far apart for float64, so the "

@@ -7,6 +7,8 @@ from streamscale import operations as op
 from streamscale.accumulators.summary import Summary
 from streamscale.backends.polars import Plan
 from streamscale.columns import element_type, holds_numbers, is_plain, is_sequence
+from streamscale.fitting.request import Request
+from streamscale.fitting.segments import requests_for, segments
 from streamscale.fitting.state import FittedColumn, Stage, State
 
 
@@ -45,6 +47,8 @@ def _check_column(column: FittedColumn) -> None:
             _check(is_sequence(column.dtype), what)
     for stage in column.stages:
         _check(_has_its_slots(stage), what)
+    if column.taps:
+        _check(_gathered_what_it_needs(column), what)
     for tap in column.taps:
         request, summary = tap.request, tap.summary
         _check(
@@ -58,16 +62,39 @@ def _check_column(column: FittedColumn) -> None:
         _check(_has_one_shape(summary), what)
 
 
+def _gathered_what_it_needs(column: FittedColumn) -> bool:
+    base = Request(column.name, column.dtype)
+    held = {tap.request.identity: tap for tap in column.taps}
+    for needed in requests_for(next(segments(column.chain)), base, 1, is_first=True, profile=False):
+        if (tap := held.get(needed.identity)) is None:
+            return False
+        asked, found = tap.request, tap.summary
+        parts = [
+            (needed.numbers, asked.numbers and found.extrema),
+            (needed.moments, asked.has_moments and found.moments),
+            (needed.digest_limit, (asked.digest_limit or 0) >= 4 and found.digest),
+            (needed.counting, asked.counting and asked.counting.capacity > 0 and found.vocabulary),
+        ]
+        if any(is_needed and not part for is_needed, part in parts):
+            return False
+    return True
+
+
 def _has_its_slots(stage: Stage) -> bool:
     keyed = next((o.keyed for o in stage.operations if isinstance(o, op.Affine) and o.keyed), None)
     if keyed is None:
-        return True
+        counts = vars(stage.tally).values() if stage.tally else ()
+        return all(isinstance(count, np.int64) for count in counts) and not np.ndim(
+            stage.rank_error
+        )
     statistics = [
         *vars(stage.tally).values(),
         keyed.centers if stage.rank_error is None else stage.rank_error,
     ]
-    return "min_group_size" in stage.step.options and all(
-        np.shape(s) == keyed.centers.shape for s in statistics
+    return (
+        all(s is not None for s in statistics)
+        and "min_group_size" in stage.step.options
+        and all(np.shape(s) == keyed.centers.shape for s in statistics)
     )
 
 

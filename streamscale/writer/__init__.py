@@ -8,8 +8,7 @@ from streamscale.backends.polars import Plan
 from streamscale.errors import warn
 from streamscale.fitting.gather import Reading
 from streamscale.progress import tracking
-from streamscale.sources import Lake
-from streamscale.sources.memory import HeldPiece
+from streamscale.sources.stream import HeldPiece
 from streamscale.storage import Location
 from streamscale.store.codec import digest_of
 from streamscale.writer.destination import Destination, Mode
@@ -41,11 +40,10 @@ def write(
 ) -> Written:
     source, where, executor = reading.source, reading.where, reading.executor
     codec, level = parse_compression(compression)
-    declared = projection = Projection.of(plan, source, where, columns, inverse=inverse)
-    if isinstance(source, Lake):
-        read = {*plan.reads(inverse=inverse), *declared.filtered_by, *source.partition_keys}
-        source = source.keeping_codes(set(declared.reads) - read)
-        projection = Projection.of(plan, source, where, columns, inverse=inverse)
+    declared = Projection.of(plan, source, where, columns, inverse=inverse)
+    read = {*plan.reads(inverse=inverse), *declared.filtered_by, *source.partition_keys}
+    source = source.keeping_codes(set(declared.reads) - read)
+    projection = Projection.of(plan, source, where, columns, inverse=inverse)
     layout = Layout(source, declared)
     chosen = columns and sorted(declared.schema.names)
     job = digest_of((declared.tracks, inverse, where and where.identity, chosen, codec, level))

@@ -17,6 +17,7 @@ from streamscale.sources import Lake, Source
 from streamscale.sources.parquet import read_tail
 from streamscale.storage import UNFINISHED, Location
 from streamscale.writer.encoding import FOOTER_KEY, Part
+from streamscale.writer.folders import files_in, prune, remove, remove_tree
 
 Mode: TypeAlias = Literal["error", "overwrite", "resume"]
 Stamps: TypeAlias = dict[str, dict[str, Any]]
@@ -38,7 +39,7 @@ def check_destination(place: Location, mode: Mode, sources: Sequence[Location]) 
     with place.reporting(WriteError, "write to"):
         if place.fs.isfile(place.path):
             raise WriteError(f"The destination {place} exists and is a file. Choose a folder.")
-        if mode == "error" and _files_in(place):
+        if mode == "error" and files_in(place):
             raise WriteError(
                 f"The destination {place} already exists. Choose another, replace it with "
                 "mode='overwrite' (--overwrite), or finish it with mode='resume' (--resume)."
@@ -84,7 +85,7 @@ class Destination:
         with place.reporting(WriteError, "write to"):
             is_new = place.remote is None and not os.path.exists(folder.path)
             if is_staged:
-                _remove_tree(folder)
+                remove_tree(folder)
             if place.remote is None:
                 os.makedirs(folder.path, exist_ok=True)
         try:
@@ -94,8 +95,8 @@ class Destination:
             with suppress(Exception):
                 self._tidy(folder, everything=is_staged)
                 if is_new or is_staged:
-                    _prune(folder, keep_top=False)
-            if isinstance(error, StreamscaleError) and not is_staged and _files_in(folder):
+                    prune(folder, keep_top=False)
+            if isinstance(error, StreamscaleError) and not is_staged and files_in(folder):
                 error.add_note(
                     f"The files finished so far are in {place}, with no {SUCCESS}; mode='resume' "
                     "(--resume) goes on from there."
@@ -106,41 +107,40 @@ class Destination:
             if is_staged:
                 self._replace_by(folder)
             for leftover in (self._staging(), self._set_aside()) if place.remote is None else ():
-                _remove_tree(leftover)  # From this overwrite, or from one that was killed.
+                remove_tree(leftover)  # From this overwrite, or from one that was killed.
             with (place / SUCCESS).create():
                 pass
 
     def finished(self, parts: Sequence[Part]) -> set[str]:
         """The parts that need no writing. On resuming, removes all that is out of date."""
-        versions = {part.name: part.version for part in parts}
-        done: set[str] = set()
-        if self.mode == "resume":
-            done = {
-                name
-                for name, stamp in self.found.items()
-                if name in versions and stamp.get("version") == versions[name]
-            }
-            inputs = {part.input for part in parts} or {None}
-            if strays := [
-                name
-                for name, stamp in self.found.items()
-                if stamp.get("input") not in inputs and stamp.get("source") != self.stamp["source"]
-            ]:
-                raise WriteError(
-                    f"{self.place} holds {listing(strays, most=3)}, made from files that are not "
-                    "in this source. Resume with the whole source, or replace it with "
-                    "mode='overwrite' (--overwrite)."
-                )
-        is_unchanged = bool(done) and len(done) == len(versions) == len(self.found)
+        done = self._up_to_date(parts) if self.mode == "resume" else set()
+        is_unchanged = bool(done) and len(done) == len(parts) == len(self.found)
         if not is_unchanged and not (self.mode == "overwrite" and self.found):
             with self.place.reporting(WriteError, "write to"):
-                _remove(self.place, [SUCCESS, *(self.found.keys() - done)])
+                remove(self.place, [SUCCESS, *(self.found.keys() - done)])
         return done
+
+    def _up_to_date(self, parts: Sequence[Part]) -> set[str]:
+        """Refuses a resume that would delete rows which this source cannot give again."""
+        inputs = {part.input for part in parts}
+        strays = [name for name, stamp in self.found.items() if stamp.get("input") not in inputs]
+        is_same_source = all(
+            self.found[name].get("source") == self.stamp["source"] for name in strays
+        )
+        # A stream has no files to compare, so it can only start an unfinished write again.
+        is_finished_stream = not parts and SUCCESS in files_in(self.place)
+        if strays and (not is_same_source or is_finished_stream):
+            raise WriteError(
+                f"{self.place} holds {listing(strays, most=3)}, made from files that are not "
+                "in this source. Resume with the whole source, or replace it with "
+                "mode='overwrite' (--overwrite)."
+            )
+        return {p.name for p in parts if self.found.get(p.name, {}).get("version") == p.version}
 
     def _stamps(self, folder: Location) -> Stamps:
         with folder.reporting(WriteError, "list"):
             files = [
-                (name, size) for name, size in _files_in(folder).items() if not _is_litter(name)
+                (name, size) for name, size in files_in(folder).items() if not _is_litter(name)
             ]
         stamps = self.executor.map(_read_stamps, [(folder / name, size) for name, size in files])
         if foreign := [
@@ -171,9 +171,9 @@ class Destination:
 
     def _tidy(self, folder: Location, *, everything: bool) -> None:
         if everything:
-            _remove_tree(folder)
+            remove_tree(folder)
         else:
-            _remove(folder, [name for name in _files_in(folder) if UNFINISHED in name])
+            remove(folder, [name for name in files_in(folder) if UNFINISHED in name])
 
     def _replace_by(self, staged: Location) -> None:
         place = self.place
@@ -183,19 +183,19 @@ class Destination:
             and not place.holds(place.at(os.getcwd()))
         ):
             old = self._set_aside()
-            _remove_tree(old)
+            remove_tree(old)
             shutil.copymode(place.path, staged.path)
             os.rename(place.path, old.path)
             os.rename(staged.path, place.path)
             return
         # Without a rename of folders, the old parts go first: rows may be absent, never doubled.
-        _remove(place, [SUCCESS, *self.found])
-        for name in _files_in(staged):
+        remove(place, [SUCCESS, *self.found])
+        for name in files_in(staged):
             if place.remote is None:
                 os.renames((staged / name).path, (place / name).path)
             else:
                 place.fs.cp_file((staged / name).path, (place / name).path)
-        _remove_tree(staged)
+        remove_tree(staged)
 
 
 def _is_litter(name: str) -> bool:
@@ -206,46 +206,8 @@ def _read_stamps(files: list[tuple[Location, int]]) -> list[dict[str, Any] | Non
     stamps: list[dict[str, Any] | None] = []
     for place, size in files:
         try:
-            stamps.append(
-                dict(
-                    json.loads(
-                        pq.read_metadata(pa.BufferReader(read_tail(place, size))).metadata[
-                            FOOTER_KEY
-                        ]
-                    )
-                )
-            )
+            footer = pq.read_metadata(pa.BufferReader(read_tail(place, size)))
+            stamps.append(dict(json.loads(footer.metadata[FOOTER_KEY])))
         except (OSError, ValueError, KeyError, TypeError):
             stamps.append(None)
     return stamps
-
-
-def _files_in(folder: Location) -> dict[str, int]:
-    folder.fs.invalidate_cache()
-    found = folder.fs.find(folder.path, detail=True)
-    start = len(folder.path.rstrip("/")) + 1
-    return {
-        path[start:]: info["size"]
-        for path, info in found.items()
-        if path[start:] and not path.endswith("/")
-    }
-
-
-def _remove(folder: Location, names: Sequence[str]) -> None:
-    for name in names:  # One by one, since fsspec's `rm` reads brackets in names as patterns.
-        with suppress(FileNotFoundError):
-            folder.fs.rm_file((folder / name).path)
-    _prune(folder, keep_top=True)
-
-
-def _remove_tree(folder: Location) -> None:
-    _remove(folder, list(_files_in(folder)))
-    _prune(folder, keep_top=False)
-
-
-def _prune(folder: Location, *, keep_top: bool) -> None:
-    """Remove empty folders."""
-    for path, _, _ in os.walk(folder.path, topdown=False) if folder.remote is None else ():
-        if path != folder.path or not keep_top:
-            with suppress(OSError):
-                os.rmdir(path)

@@ -12,7 +12,7 @@ from streamscale.sources import Lake, Source, hive
 from streamscale.sources.base import even_size
 from streamscale.sources.files import File, FilePiece
 from streamscale.sources.listing import stem
-from streamscale.sources.memory import HeldPiece
+from streamscale.sources.stream import HeldPiece
 from streamscale.writer.encoding import Assignment, Part
 from streamscale.writer.projection import Projection
 

@@ -166,6 +166,15 @@ def test_no_code_moves():
     assert widened.output_columns == ["w_5", "w_0.5"]
 
 
+@pytest.mark.parametrize("profiles", [(True, False), (False, True), (True, True)])
+def test_a_profiled_fit_merges_with_a_plain_one(profiles, tmp_path):
+    steps = [ss.MinMax("x"), ss.Robust("heavy"), ss.Ordinal("n", "city")]
+    left, right = (ss.fit(sample(seed=n), steps, profile=p) for n, p in enumerate(profiles))
+    left.merge(right).save(tmp_path / "saved")
+    merged = ss.load(tmp_path / "saved").update(sample(seed=2))
+    assert merged.rows == 6000 and not merged.drift(sample(seed=3))["drifted"].any()
+
+
 def test_autos_choices_stay():
     wild = sample(seed=1).with_columns(pl.col("x").exp())
     first = fit(sample())

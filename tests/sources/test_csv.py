@@ -134,6 +134,14 @@ def test_what_is_ambiguous_names_the_option_that_settles_it(saved, text, option,
     assert read(ss.csv(saved(text), **option)).to_series().to_list() == expected
 
 
+def test_a_row_of_totals_is_not_taken_for_data(saved):
+    path = saved("brand,litres\nAgip,1\nEsso,2\nTotal,3\n\n")
+    with pytest.raises(ss.SourceError, match=r"labelled 'Total'.*schema"):
+        ss.fit(path)
+    assert len(read(ss.csv(path, schema={"brand": pl.String}))) == 3
+    assert len(read(saved("brand,litres\nTotal,1\nEsso,2\nTotal,3\n"))) == 3
+
+
 def test_options_are_obeyed(saved):
     path = saved("a:b\nc:d\nwhen:café\n2024-01-31:-999\n", "export.log", "cp1252")
     frame = read(

@@ -94,6 +94,8 @@ def test_text_that_passes_through_as_codes_is_still_text(tmp_path, out):
     put(root / "b.parquet", frame[:9], use_dictionary=False)
     put(root / "c.parquet", frame[:9].drop("city"))
     frame[:9].write_ipc(root / "d.arrow")
+    counted = ss.fit(root, ss.Ordinal(), where="x > -999")
+    assert counted.params.equals(ss.fit(read(root), ss.Ordinal()).params)
     scaler = ss.fit(root, ss.Standard("x"))
     scaler.write(root, out)
     assert {pq.read_schema(path).field("city").type for path in out.glob("*.parquet")} == {
@@ -198,8 +200,11 @@ def test_resume_follows_the_source(lake, out, tmp_path):
     assert_complete(out, lake)
 
 
-def test_resuming_a_stream_writes_it_all_again(out):
+def test_a_stream_can_only_start_an_unfinished_write_again(out):
     SCALER.write(sample(), out)
+    with pytest.raises(ss.WriteError, match="not in this source"):
+        SCALER.write(sample(9), out, mode="resume")
+    (out / "_SUCCESS").unlink()
     assert SCALER.write(sample(9), out, mode="resume").rows == len(pl.read_parquet(out)) == 9
 
 

@@ -104,6 +104,16 @@ class Plan:
         )
 
 
+def through(
+    operations: Sequence[op.Operation], values: pl.Series, *, inverse: bool = False
+) -> pl.Series:
+    """A few values, put through some operations."""
+    if not operations:
+        return values
+    track = op.Track("x", values.dtype, tuple(operations), ("",) * len(operations))
+    return Plan([track]).apply(values.to_frame("x").lazy(), inverse=inverse).collect().to_series()
+
+
 class _Lowered:
     """One track's expressions, and the tables behind them."""
 

@@ -25,6 +25,7 @@ _MARKERS = [
     "?",
     ".",
 ]
+TOTAL = r"(?i)^((grand )?totals?|sum|summe|gesamt):?$"
 _GAP = "[ \u00a0\u202f'\u2019]"
 _EXPONENT = r"([eE][+-]?[0-9]+)?"
 _COMMA_GROUPS = rf"[1-9][0-9]{{0,2}}((,|{_GAP})[0-9]{{3}})+"
@@ -53,11 +54,13 @@ class Census:
 
     counts: Counter[str] = field(default_factory=Counter)
     examples: dict[str, str] = field(default_factory=dict)
+    totals: int = 0  # Cells that read like the label of a row of sums.
 
     def add(self, cells: pl.Series, file: object, first_row: int) -> None:
         """Each pattern sees only the cells that are left, so a clean column costs little."""
         left = pl.DataFrame({"cell": _plain_minus(cells)}).with_row_index("row").drop_nulls()
         cell = pl.col("cell")
+        self.totals += int(cells.str.contains(TOTAL).sum())
         tests = {kind: cell.str.contains(pattern) for kind, pattern in _KINDS.items()}
         tests["id"] &= cell.cast(pl.Int64, strict=False).is_null()
         tests |= {"marker": cell.str.to_lowercase().is_in(_MARKERS), "text": cell.is_not_null()}

@@ -1,21 +1,23 @@
 """Streaming a CSV file twice: once to settle its types from every cell, once for its values."""
 
 import io
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import islice
 from typing import IO
 
 import polars as pl
 import pyarrow as pa
 
-from streamscale.columns import is_text, require, unnamed
+from streamscale.columns import unnamed
 from streamscale.errors import DataError, SourceError, first_line
-from streamscale.sources.base import Hints, check_distinct
-from streamscale.sources.csv.cells import Census, parse
+from streamscale.sources.base import check_distinct
+from streamscale.sources.csv.cells import TOTAL, Census, parse
 from streamscale.sources.csv.layout import Layout, find_layout
 from streamscale.sources.csv.options import CsvOptions
+from streamscale.sources.csv.types import Details, decimal_commas
 from streamscale.sources.footer import Footer, fingerprint_of_ends
 from streamscale.sources.listing import Entry
 
@@ -23,14 +25,6 @@ _CELLS_A_CHUNK = 500_000
 _LINES_INSPECTED = 200
 _LONGEST_LINE = 1 << 24
 _COMPRESSIONS = {"gz": "gzip", "bz2": "bz2", "xz": "xz"}
-
-
-@dataclass(frozen=True, eq=False)
-class _Details:
-    layout: Layout
-    censuses: dict[str, Census]
-    commas: dict[str, bool | None]
-    types: dict[str, pl.DataType]
 
 
 @dataclass(frozen=True)
@@ -50,24 +44,30 @@ class Csv:
         )
         names = _names(layout)
         check_distinct(names, entry.location)
-        censuses, rows = {name: Census() for name in names}, 0
+        censuses, rows, last = {name: Census() for name in names}, 0, None
         for chunk in self._chunks(entry, layout):
             for cells in chunk:
                 censuses[cells.name].add(unnamed(cells), entry.location, rows + 1)
             rows += len(chunk)
+            last = chunk.tail(1) if len(chunk) else last
+        if last is not None and last.null_count().sum_horizontal().item() < last.width:
+            self._refuse_totals(last, censuses, entry)
         # A spreadsheet's blank columns have neither a name nor a value.
         censuses = {
             name: censuses[name]
             for name, given in zip(names, layout.names, strict=True)
             if given or censuses[name].counts
         }
-        details = _Details(layout, censuses, self._decimal_commas(layout, censuses), {})
+        commas = decimal_commas(layout, censuses)
+        if self.options.decimal_comma is not None:
+            commas = dict.fromkeys(censuses, self.options.decimal_comma)
+        details = Details(layout, censuses, commas, {})
         return Footer(pa.schema([]), (rows,), fingerprint_of_ends(entry), details=details)
 
     def read(
         self, entry: Entry, footer: Footer, groups: range, wanted: pa.Schema, rows: int
     ) -> Iterator[pa.Table]:
-        details: _Details = footer.details
+        details: Details = footer.details
         for chunk in self._chunks(entry, details.layout):
             parsed = {}
             for name in wanted.names:
@@ -82,24 +82,17 @@ class Csv:
                     ) from error
             yield pl.DataFrame(parsed).to_arrow(compat_level=pl.CompatLevel.oldest())
 
-    def _decimal_commas(
-        self, layout: Layout, censuses: dict[str, Census]
-    ) -> dict[str, bool | None]:
-        """For each column, whether its decimal mark is a comma; None if the file does not tell."""
-        if self.options.decimal_comma is not None:
-            return dict.fromkeys(censuses, self.options.decimal_comma)
-        marks = {census.decimal_mark() for census in censuses.values()} - {None}
-        commas: dict[str, bool | None] = {}
-        for name, census in censuses.items():
-            counts = census.counts
-            if len(marks) == 1:
-                commas[name] = marks == {"comma"}
-            elif not (counts["comma"] or counts["either_comma"]):
-                # Files with semicolons come from places where 1.234 may well be a thousand.
-                commas[name] = None if layout.separator == ";" and not counts["point"] else False
-            else:
-                commas[name] = None
-        return commas
+    def _refuse_totals(self, last: pl.DataFrame, censuses: dict[str, Census], entry: Entry) -> None:
+        """A spreadsheet's row of totals would pass for data, and ruin every statistic."""
+        cells = [(column.name, column[0]) for column in last if column[0] is not None]
+        name, label = cells[0]
+        is_total = re.match(TOTAL, label) and censuses[name].totals == 1 and len(cells) > 1
+        if is_total and name not in self.options.schema:
+            raise SourceError(
+                f"The last row of {entry.location} is labelled {label!r}, so it looks like a sum "
+                f"of the others. Delete it or, if it is data, give schema={{{name!r}: pl.String}} "
+                "(--text)."
+            )
 
     def _chunks(self, entry: Entry, layout: Layout) -> Iterator[pl.DataFrame]:
         """Trimmed cells, null if empty, without blank rows."""
@@ -198,64 +191,3 @@ def _not_text(entry: Entry, encoding: str) -> SourceError:
         f"{entry.location} is not {encoding.removesuffix('-sig').upper()} text. Give its encoding "
         "(--encoding), such as cp1252 or utf-16, or save it as UTF-8."
     )
-
-
-def settle_types(
-    entries: list[Entry], footers: list[Footer], hints: Hints, options: CsvOptions
-) -> tuple[list[Footer], dict[str, str], dict[str, str]]:
-    """Give each column one type in all the CSV files; also return doubts and examples."""
-    files: list[_Details] = [
-        footer.details for footer in footers if isinstance(footer.details, _Details)
-    ]
-    names = dict.fromkeys(name for file in files for name in file.censuses)
-    if files:
-        require(options.schema, names, str(entries[0].location))
-    types, doubts, examples = {}, {}, {}
-    for name in names:
-        columns = [
-            (file.censuses[name], file.commas[name]) for file in files if name in file.censuses
-        ]
-        whole = sum((census for census, _ in columns), Census())
-        obstacle = next(filter(None, (census.obstacle(comma) for census, comma in columns)), None)
-        hint = hints.get(name)
-        dtype = options.schema.get(name)
-        if dtype is not None and dtype.is_numeric() and obstacle and not whole.counts["id"]:
-            raise DataError(f"Column {name!r} is not all numbers: {obstacle}.")
-        if dtype is None and hint is not None and is_text(hint):
-            dtype = pl.String()
-        elif dtype is None:
-            is_whole = all(census.is_whole(comma) for census, comma in columns)
-            dtype = _inferred(
-                whole, obstacle, is_whole, wants_numbers=hint is not None and hint.is_numeric()
-            )
-            if dtype == pl.String and obstacle and whole.is_nearly_numeric():
-                doubts[name] = (
-                    f"Column {name!r} looks numeric, but {obstacle}. If it is text, say so with "
-                    f"schema={{{name!r}: pl.String}} (--text)."
-                )
-            elif dtype == pl.String and obstacle:
-                examples[name] = obstacle.partition(". Correct")[0]
-        types[name] = dtype
-
-    settled = []
-    for footer in footers:
-        if isinstance(footer.details, _Details):
-            own = {name: types[name] for name in footer.details.censuses}
-            schema = pl.DataFrame(schema=own).to_arrow(compat_level=pl.CompatLevel.oldest()).schema
-            details = replace(footer.details, censuses={}, types=own)
-            footer = replace(footer, schema=schema, details=details)  # noqa: PLW2901
-        settled.append(footer)
-    return settled, doubts, examples
-
-
-def _inferred(
-    census: Census, obstacle: str | None, is_whole: bool, *, wants_numbers: bool
-) -> pl.DataType:
-    if not census.values:
-        return pl.Null()
-    if census.counts["flag"] == census.values:
-        return pl.Boolean()
-    # Leading zeros mark a code, such as a postcode, unless numbers were asked for.
-    if obstacle or (is_whole and census.counts["padded"] and not wants_numbers):
-        return pl.String()
-    return pl.Int64() if is_whole else pl.Float64()

@@ -1,0 +1,81 @@
+"""A source that this process reads from start to end, and the pieces that it is cut into."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import polars as pl
+import pyarrow as pa
+
+from streamscale.errors import (
+    DataError,
+    SourceError,
+    StreamscaleError,
+    first_line,
+)
+from streamscale.interop import to_polars
+from streamscale.sources.base import Chunk, Piece, Source, even_size, recut
+
+
+@dataclass(frozen=True, eq=False)
+class HeldPiece:
+    """Rows that are already in memory."""
+
+    chunk: Chunk
+    file_rows = ()
+
+    @property
+    def rows(self) -> int:
+        return len(self.chunk)
+
+    def frames(self, columns: Sequence[str], rows: int) -> Iterator[pl.DataFrame]:
+        chunk = _select(self.chunk, columns)
+        frame = chunk if isinstance(chunk, pl.DataFrame) else to_polars(chunk)
+        return recut([frame], even_size(self.rows, rows))
+
+    def tables(self, columns: Sequence[str], rows: int) -> Iterator[pa.Table]:
+        return map(as_arrow, recut([_select(self.chunk, columns)], even_size(self.rows, rows)))
+
+
+@dataclass(eq=False)
+class Stream(Source):
+    """`chunks` starts a read of some columns. Its chunks may be of any size."""
+
+    schema: pl.Schema
+    chunks: Callable[[Sequence[str]], Iterable[Chunk]]
+    arrow: Callable[[], pa.Schema]
+    rows: int | None = None
+    one_shot: bool = False
+
+    @property
+    def arrow_schema(self) -> pa.Schema:
+        return self.arrow()
+
+    def pieces(self, columns: Sequence[str], rows: int) -> Iterator[Piece]:
+        with reading_errors():
+            yield from map(HeldPiece, recut(self.chunks(columns), rows))
+
+
+def as_arrow(chunk: Chunk) -> pa.Table:
+    if not isinstance(chunk, pl.DataFrame):
+        return chunk
+    for name, dtype in chunk.schema.items():
+        if dtype in (pl.Object, pl.Int128, pl.UInt128):
+            raise DataError(
+                f"Column {name!r} holds {dtype}, which Arrow and Parquet cannot. Cast or drop it."
+            )
+    return chunk.to_arrow(compat_level=pl.CompatLevel.oldest())
+
+
+def _select(chunk: Chunk, columns: Sequence[str]) -> Chunk:
+    return chunk[list(columns)] if isinstance(chunk, pl.DataFrame) else chunk.select(columns)
+
+
+@contextmanager
+def reading_errors() -> Iterator[None]:
+    try:
+        yield
+    except StreamscaleError:
+        raise
+    except (pl.exceptions.PolarsError, pa.ArrowException, OSError) as error:
+        raise SourceError(f"Cannot read the source: {first_line(error)}.") from error
