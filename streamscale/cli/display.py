@@ -5,9 +5,8 @@ from collections.abc import Sequence
 
 import numpy as np
 import polars as pl
-from rich import box
+from rich.cells import cell_len
 from rich.console import Console
-from rich.table import Table
 from rich.text import Text
 
 from streamscale import Scaler
@@ -17,7 +16,7 @@ from streamscale.params import overall_row, stages_in_order
 
 _BARS = " ▁▂▃▄▅▆▇█"
 _ASCII_BARS = " ..::++##"
-_TEXT_COLUMNS = ("column", "step", "note", "shape", "drifted", "reason")
+_TEXT_COLUMNS = ("column", "step", "shape", "drifted")
 
 
 def tell(kind: str, message: str) -> None:
@@ -86,24 +85,21 @@ def _console(to_stderr: bool) -> Console:
 
 
 def _table(console: Console, headings: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
-    """Columns with nothing in them are left out. Only the last is squeezed to fit."""
-    used = [place for place in range(len(headings)) if any(row[place] for row in rows)]
-    table = Table(
-        box=box.SIMPLE_HEAD,
-        show_edge=False,
-        pad_edge=False,
-        collapse_padding=True,
-        padding=(0, 0, 0, 1),
-    )
-    for place in used:
-        heading = headings[place]
-        is_prose = heading in ("note", "reason")
-        table.add_column(
-            heading,
-            justify="left" if heading in _TEXT_COLUMNS else "right",
-            overflow="fold",
-            no_wrap=not is_prose and max(len(row[place]) for row in rows) < 30,
-        )
-    for row in rows:
-        table.add_row(*(Text(printable(row[place])) for place in used))
-    console.print(table)
+    """The last column is prose: beside its row if there is room, and else beneath it."""
+    cells = [[printable(cell) for cell in row] for row in [headings, *rows]]
+    used = [place for place in range(len(headings) - 1) if any(row[place] for row in rows)]
+    widths = {place: max(cell_len(row[place]) for row in cells) for place in used}
+    room = console.width - sum(widths.values()) - 2 * len(used)
+    is_beside = all(cell_len(row[-1]) <= room for row in cells)
+    for row in cells:
+        line = Text(style="bold" if row is cells[0] else "")
+        for place, width in widths.items():
+            padding = " " * (width - cell_len(row[place]))
+            is_left = headings[place] in _TEXT_COLUMNS
+            line.append(f"{row[place]}{padding}  " if is_left else f"{padding}{row[place]}  ")
+        if is_beside:
+            line.append(row[-1])
+        elif row[-1] and row is not cells[0]:
+            line.append(f"\n  {row[-1]}", "dim")
+        line.rstrip()
+        console.print(line)
