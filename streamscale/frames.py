@@ -54,9 +54,7 @@ class Application:
             return self._reader(open_held(data))
         if isinstance(data, list | tuple):
             is_matrix = bool(data) and isinstance(data[0], int | float | list | tuple)
-            return (
-                self._numpy(np.array(data, object)) if is_matrix else [self(item) for item in data]
-            )
+            return self._numpy(np.array(data, object)) if is_matrix else list(map(self, data))
         if isinstance(data, Iterable) and not isinstance(data, dict | bytes):
             return map(self, data)
         raise UsageError(
@@ -112,10 +110,8 @@ class Application:
         if not self.plan.tracks:
             return frame.copy(deep=False)
         computed = self(to_polars(from_pandas(frame, self.plan.reads(inverse=self.inverse))))
-        computed = computed[[name for name, is_computed in layout if is_computed]].to_pandas(
-            types_mapper=types
-        )
-        computed = computed.set_axis(frame.index).rename(columns=labels)
+        made = computed[[name for name, is_computed in layout if is_computed]]
+        computed = made.to_pandas(types_mapper=types).set_axis(frame.index).rename(columns=labels)
         kept = frame[[labels[name] for name, is_computed in layout if not is_computed]]
         return pd.concat([kept, computed], axis=1)[[labels.get(name, name) for name, _ in layout]]
 

@@ -281,6 +281,8 @@ def check_invertible(tracks: Sequence[Track]) -> None:
                     )
                 case Clamp(guard=False) | Bucket():
                     fault = "discards information"
+                case Indicators() if not operation.named():
+                    fault = "leaves no column"
                 case Lookup(rare_code=None) | Indicators() | Fill():
                     continue
                 case _ if track.column in keys:

@@ -68,21 +68,16 @@ class Transformer(TransformerMixin, BaseEstimator):  # type: ignore[misc]
     def transform(self, X: Any) -> Any:
         check_is_fitted(self)
         result = self.scaler_.transform(self._frame(X, reset=False))
-        wanted = (
-            getattr(self, "_sklearn_output_config", {}).get("transform")
-            or get_config()["transform_output"]
-        )
-        if wanted == "default":
-            return np.array(result.to_numpy())
-        if isinstance(result, pl.DataFrame):  # Converting here keeps each column's own type.
-            return (
-                result.to_pandas().set_axis(
-                    getattr(X, "index", None) if hasattr(X, "iloc") else range(len(result))
-                )
-                if wanted == "pandas"
-                else result
+        own_setting = getattr(self, "_sklearn_output_config", {}).get("transform")
+        wanted = own_setting or get_config()["transform_output"]
+        # Converting here, rather than through an array, keeps each column's own type.
+        if wanted == "polars":
+            return result if isinstance(result, pl.DataFrame) else pl.from_pandas(result)
+        if wanted == "pandas" and isinstance(result, pl.DataFrame):
+            return result.to_pandas().set_axis(
+                X.index if hasattr(X, "iloc") else range(len(result))
             )
-        return pl.from_pandas(result) if wanted == "polars" else result
+        return result if wanted == "pandas" else np.array(result.to_numpy())
 
     def inverse_transform(self, X: Any) -> Any:
         """A frame gives a frame, and an array an array."""

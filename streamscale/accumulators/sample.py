@@ -47,11 +47,11 @@ class Slots:
 class Sample:
     """The finite values of a batch, their extremes, and a count of what was skipped.
 
-    With `any_order`, plain floats are sorted at once, which gives their extremes for free.
+    With `will_sort`, plain floats are sorted at once, which gives their extremes for free.
     """
 
     def __init__(
-        self, column: pl.Series, slots: Slots | None = None, *, any_order: bool = False
+        self, column: pl.Series, slots: Slots | None = None, *, will_sort: bool = False
     ) -> None:
         if not holds_numbers(column.dtype):
             raise DataError(f"Column {column.name!r} holds {column.dtype}, not numbers.")
@@ -64,10 +64,8 @@ class Sample:
             self._skip_nulls(unnamed(column))
         else:
             self.values: Array = column.to_numpy()
-        self._is_sorted = any_order and slots is None and self.values.dtype.kind == "f"
-        if self._is_sorted:
-            self.values = _sort(self.values)
-        self._sorted: Array | None = None
+        sorts_now = will_sort and slots is None and self.values.dtype.kind == "f"
+        self._sorted = _sort(self.values) if sorts_now else None
 
         # The extremes are needed anyway, and they show whether anything is not finite.
         self.low, self.high = self._extremes()
@@ -91,25 +89,21 @@ class Sample:
     def sorted(self) -> tuple[Array, Array]:
         """The values in order of slot, then size; and the offset at which each slot starts."""
         offsets = offsets_of(np.atleast_1d(self.count))
-        if self._sorted is not None:
-            return self._sorted, offsets
-        values = self.values
-        if self.slots is not None:
-            values = sort_by_slot(values, self.slots.index, offsets)
-        elif not self._is_sorted:
+        if self._sorted is None and self.slots is not None:
+            self._sorted = sort_by_slot(self.values, self.slots.index, offsets)
+        elif self._sorted is None:
+            values = self.values
             if values.dtype.kind in "iu":  # The narrowest type that has a vectorised sort.
-                values = values.astype(
-                    np.int32 if -(2**31) <= self.low <= self.high < 2**31 else np.float64
-                )
-            values = _sort(values)
-        self._sorted = values.astype(np.float64, copy=False)
-        return self._sorted, offsets
+                is_small = -(2**31) <= self.low <= self.high < 2**31
+                values = values.astype(np.int32 if is_small else np.float64)
+            self._sorted = _sort(values)
+        return self._sorted.astype(np.float64, copy=False), offsets
 
     def _extremes(self) -> tuple[PerSlot, PerSlot]:
         if not len(self.values):
             return np.float64(np.inf), np.float64(-np.inf)
-        if self._is_sorted:  # NaN sorts last.
-            return np.float64(self.values[0]), np.float64(self.values[-1])
+        if self._sorted is not None:  # NaN sorts last.
+            return np.float64(self._sorted[0]), np.float64(self._sorted[-1])
         return np.float64(self.values.min()), np.float64(self.values.max())
 
     def _skip_nulls(self, column: pl.Series) -> None:
@@ -127,6 +121,8 @@ class Sample:
         self.infinite = self.infinite + tally(np.isinf(self.values))
         finite = np.isfinite(self.values)
         self.values = self.values[finite]
+        if self._sorted is not None:
+            self._sorted = self._sorted[np.isfinite(self._sorted)]
         if self.slots is not None:
             self.slots = Slots(self.slots.index[finite], self.slots.size)
 

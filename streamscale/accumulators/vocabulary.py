@@ -8,9 +8,10 @@ from dataclasses import dataclass, replace
 from functools import reduce
 from typing import Any, Self
 
+import numpy as np
 import polars as pl
 
-from streamscale.columns import as_keys, common_key_type, is_plain, is_text, key_type, unnamed
+from streamscale.columns import as_keys, common_key_type, is_plain, is_text, unnamed
 from streamscale.errors import DataError
 
 _GLANCE = 4096
@@ -38,9 +39,7 @@ class Vocabulary:
     @classmethod
     def of(cls, values: Any, capacity: int | None = None) -> Self:
         keys = _keys(values)
-        groups = keys.drop_nulls().to_frame().lazy().group_by("value")
-        counts = groups.agg(count=pl.len().cast(pl.Int64)).collect(engine="streaming")
-        counts = counts.cast({"value": key_type(keys.dtype)})
+        counts = _count(keys.drop_nulls() if keys.has_nulls() else keys)
         return cls(counts, keys.null_count(), capacity)._trimmed()
 
     @classmethod
@@ -48,7 +47,7 @@ class Vocabulary:
         """Like `of`, but a large batch that looks like ids is not counted: it is all `error`."""
         keys = _keys(values)
         present = len(keys) - keys.null_count()
-        if present > capacity:
+        if present > capacity and keys.dtype == pl.String:
             few = keys.drop_nulls().gather_every(present // _GLANCE + 1)
             # A stride can fall in step with runs of repeats, so neighbours must differ as well.
             if few.n_unique() > 0.98 * len(few) and keys.head(_GLANCE).n_unique() > _GLANCE / 2:
@@ -84,9 +83,18 @@ class Vocabulary:
         return replace(self, counts=survivors, error=self.error + cutoff)
 
 
+def _count(keys: pl.Series) -> pl.DataFrame:
+    if isinstance(keys.dtype, pl.Categorical | pl.Enum):  # Codes are counted with no hashing.
+        codes = keys.to_physical()
+        counts = np.bincount(codes.to_numpy())
+        used = pl.Series(np.flatnonzero(counts)).cast(codes.dtype).cat.to(keys.dtype)
+        return pl.DataFrame({"value": used.cast(pl.String), "count": counts[counts > 0]})
+    groups = keys.to_frame().lazy().group_by("value")
+    return groups.agg(count=pl.len().cast(pl.Int64)).collect(engine="streaming")
+
+
 def _keys(values: Any) -> pl.Series:
     column = values if isinstance(values, pl.Series) else pl.Series(values, strict=False)
     if not is_plain(column.dtype):
         raise DataError(f"Values of type {column.dtype} cannot be categories.")
-    # Dictionary codes are counted as they are, and only the distinct ones are spelled out.
     return unnamed(column) if is_text(column.dtype) else as_keys(column, column.dtype)

@@ -112,22 +112,17 @@ class Executor(ABC):
             result: Result = root.result()
             return result
 
-    def map(
-        self,
-        function: Callable[[list[Any]], list[Any]],
-        items: list[Any],
-        name: str = "read-footers",
-    ) -> list[Any]:
+    def map(self, function: Callable[[list[Any]], list[Any]], items: list[Any]) -> list[Any]:
         """Apply a list-to-list function to stretches of the items, and join the results."""
         size = max(1, min(_ITEMS_A_TASK, len(items) // 16))
         stretches = ((items[start : start + size], 0) for start in range(0, len(items), size))
-        return self.fold(_Mapping(function, name), stretches) or []
+        return self.fold(_Mapping(function), stretches) or []
 
 
 @dataclass(frozen=True)
 class _Mapping:
     function: Callable[[list[Any]], list[Any]]
-    name: str
+    name = "read-footers"
     fan_in = 64
 
     def run(self, task: list[Any]) -> list[Any]:

@@ -57,6 +57,7 @@ def local_cluster(workers: int) -> Iterator[Client]:
     early = {
         **dask.config.get(setting),
         "POLARS_MAX_THREADS": threads,
+        # dask's default gives memory back at once, so that every batch faults its pages in anew.
         "MALLOC_TRIM_THRESHOLD_": 1 << 27,
         "MALLOC_MMAP_THRESHOLD_": 1 << 25,
     }

@@ -141,7 +141,7 @@ class Summariser:
             return Summary(
                 Tally(len(column) - missing, missing, np.int64(0)), vocabulary=vocabulary
             )
-        sample = Sample(column, slots, any_order=not request.has_moments)
+        sample = Sample(column, slots, will_sort=request.digest_limit is not None)
         moments = Moments.of_sample(sample) if request.has_moments else None
         digest = (
             None

@@ -67,7 +67,7 @@ class Parquet:
         cells = max(footer.groups[groups.start : groups.stop]) * sum(map(footer.cells, columns))
         # fsspec's read-ahead would fetch columns that are not needed.
         is_local = location.remote is None
-        buffer = 0 if cells <= _SMALL_CELLS else 1 << (18 if is_local else 23)
+        buffer = 1 << 18 if is_local else 1 << 23 if cells > _SMALL_CELLS else 0
         coded = [
             field.name
             for field in wanted

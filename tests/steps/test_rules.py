@@ -329,7 +329,13 @@ def test_inverse_gives_the_data_back(steps):
 
 @pytest.mark.parametrize(
     "steps",
-    [ss.Clip("x"), ss.Bins("x"), ss.Impute("x"), [ss.Standard("n"), ss.Standard("x", by="n")]],
+    [
+        ss.Clip("x"),
+        ss.Bins("x"),
+        ss.Impute("x"),
+        [ss.Standard("n"), ss.Standard("x", by="n")],
+        ss.OneHot("n", max_categories=1, drop="first"),
+    ],
     ids=repr,
 )
 def test_what_has_no_inverse_says_so(steps):

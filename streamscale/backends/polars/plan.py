@@ -74,15 +74,7 @@ class Plan:
         schema = frame.collect_schema()
         layout = self.layout(schema.names(), inverse=inverse)
         if inverse:
-            op.check_invertible(self.tracks)
-            # Group keys are needed as they first were, so tracks that read none go first.
-            for keyed in (False, True):
-                chosen = [
-                    low for low in self._lowered.values() if bool(low.track.group_keys) == keyed
-                ]
-                schema = frame.collect_schema()
-                frame = frame.with_columns(low.backward(schema) for low in chosen)
-            return frame.select(col(name) for name, _ in layout)
+            return self._undo(frame).select(col(name) for name, _ in layout)
 
         outputs: dict[str, pl.Expr] = {}
         codes = []
@@ -103,6 +95,15 @@ class Plan:
             outputs[name].alias(name) if computed else col(name) for name, computed in layout
         )
 
+    def _undo(self, frame: pl.LazyFrame) -> pl.LazyFrame:
+        op.check_invertible(self.tracks)
+        # Group keys are needed as they first were, so tracks that read none go first.
+        for keyed in (False, True):
+            chosen = [track.column for track in self.tracks if bool(track.group_keys) == keyed]
+            schema = frame.collect_schema()
+            frame = frame.with_columns(self._lowered[name].backward(schema) for name in chosen)
+        return frame
+
 
 def through(
     operations: Sequence[op.Operation], values: pl.Series, *, inverse: bool = False
@@ -119,14 +120,12 @@ class _Lowered:
 
     def __init__(self, track: op.Track) -> None:
         self.track = track
-        self._tables = {
-            place: Codes(track.column, operation)
-            if isinstance(operation, op.Lookup)
-            else Groups(track.column, operation)
-            for place, operation in enumerate(track.operations)
-            if isinstance(operation, op.Lookup)
-            or (isinstance(operation, op.Affine) and operation.keyed)
-        }
+        self._tables: dict[int, Codes | Groups] = {}
+        for place, operation in enumerate(track.operations):
+            if isinstance(operation, op.Lookup):
+                self._tables[place] = Codes(track.column, operation)
+            elif isinstance(operation, op.Affine) and operation.keyed:
+                self._tables[place] = Groups(track.column, operation)
 
     def forward(
         self, schema: pl.Schema, unknown: UnknownLog | None
@@ -176,11 +175,10 @@ class _Lowered:
         return value.alias(track.column)
 
     def _as_floats(self, value: pl.Expr, dtype: pl.DataType) -> tuple[pl.Expr, pl.DataType]:
+        fitted = self.track.dtype
         if dtype == pl.Null:
-            dtype = self.track.dtype
-        elif not holds_numbers(element_type(dtype)) or is_sequence(dtype) != is_sequence(
-            self.track.dtype
-        ):
+            dtype = fitted
+        elif not holds_numbers(element_type(dtype)) or is_sequence(dtype) != is_sequence(fitted):
             raise DataError(
                 f"Column {self.track.column!r} holds {dtype}, but held {self.track.dtype} in the "
                 "fit. Cast it first."
@@ -193,11 +191,7 @@ class _Lowered:
     ) -> tuple[pl.Expr, pl.DataType]:
         """Widen the column so that it can hold the fill."""
         check_comparable(self.track.column, dtype, fill)
-        if (
-            fill.is_numeric()
-            and dtype not in (pl.Null, fill)
-            and not (fill.is_integer() and dtype.is_integer())
-        ):
+        if fill.is_integer() and not (dtype.is_integer() or dtype == pl.Null):
             fill = _FLOAT
         value = value.cast(fill)
         return value.fill_nan(None) if fill.is_float() else value, fill

@@ -10,11 +10,7 @@ from streamscale import operations as op
 from streamscale.accumulators.segments import Array
 from streamscale.backends.key_index import KeyIndex, RowIndex, check_comparable
 from streamscale.backends.polars.arithmetic import with_nulls_of
-from streamscale.columns import (
-    col,
-    holds_numbers,
-    is_sequence,
-)
+from streamscale.columns import col, holds_numbers, is_sequence
 from streamscale.errors import DataError
 from streamscale.sequences import Elements
 
@@ -63,9 +59,8 @@ class Codes:
         if not holds_numbers(dtype):
             raise DataError(f"Column {self.column!r} holds {dtype}, not codes. Is it transformed?")
         categories = self.lookup.categories
-        place = (code.round() if dtype.is_float() else code).cast(
-            pl.Int64, strict=False
-        ) - self.lookup.start
+        whole = code.round() if dtype.is_float() else code
+        place = whole.cast(pl.Int64, strict=False) - self.lookup.start
         place = pl.when(place.is_between(0, len(categories) - 1)).then(place)
         return place.map_batches(categories.gather, self.dtype, is_elementwise=True)
 
@@ -96,11 +91,8 @@ class Groups:
             if not is_sequence(column.dtype):
                 return self._scale(column, self._slots(keys), inverse)
             elements = Elements(column, self.column)
-            slots = (
-                self._slots(keys)[elements.rows()]
-                if keys
-                else elements.positions(len(self.centers) - 1)
-            )
+            width = len(self.centers) - 1
+            slots = self._slots(keys)[elements.rows()] if keys else elements.positions(width)
             return elements.rebuild(self._scale(elements.values, slots, inverse))
 
         keys = [col(name).alias(f"key {number}") for number, name in enumerate(fitted)]
