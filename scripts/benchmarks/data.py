@@ -37,6 +37,7 @@ DATA = {
     data.name: data
     for data in [
         Data("lake", synthetic.lake, _FEATURES),
+        Data("small", lambda root: synthetic.lake(root, files=4), _FEATURES),
         Data("large", lambda root: synthetic.lake(root, files=200), _FEATURES),
         Data("tpch", _lineitem, ["l_quantity", "l_extendedprice", "l_discount", "l_tax"]),
         Data("one-group", synthetic.one_row_group, _FEATURES),

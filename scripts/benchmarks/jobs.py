@@ -187,6 +187,26 @@ def write(data: Data, scheduler: Any = None) -> Work:
     return lambda: scaler.write(data.root, OUT, scheduler=scheduler) and _written(data.columns)
 
 
+def _every_step(data: Data) -> ss.Scaler:
+    steps = [
+        *(ss.Impute("gaps", indicator=True), ss.Standard("gaps", by="country"), ss.Log("heavy")),
+        *(ss.Clip("f32"), ss.Quantile("normal", output="normal"), ss.Quantile("bytes")),
+        *(
+            ss.Bins("price"),
+            ss.MinMax("trend", clip=True),
+            ss.OneHot("country"),
+            ss.Ordinal("device"),
+        ),
+    ]
+    return ss.fit(data.files[0], steps)
+
+
+def write_every_step(data: Data) -> Work:
+    _before_writing(data)
+    scaler = _every_step(data)
+    return lambda: scaler.write(data.root, OUT) and None
+
+
 def write_polars(data: Data) -> Work:
     """Two files at a time, which is faster than one after another or a partitioned sink."""
     rows = _before_writing(data).params.select("column", "center", "scale").rows()
@@ -320,6 +340,7 @@ def write_workers(data: Data) -> Work:
 
 
 def _dask_ml(data: Data, name: str) -> Callable[[], Any]:
+    import dask
     import dask.dataframe as dd
     import dask_ml.preprocessing
 
@@ -327,9 +348,9 @@ def _dask_ml(data: Data, name: str) -> Callable[[], Any]:
     client.run(__import__, "dask_ml.preprocessing")
 
     def work() -> Any:
-        with client.as_current(), __import__("dask").config.set(scheduler=client):
+        with client.as_current(), dask.config.set(scheduler=client):
             frame = dd.read_parquet(data.files, columns=data.columns).astype(float)
-            values = frame if name == "StandardScaler" else frame.to_dask_array(lengths=True)
+            values = frame if name == "StandardScaler" else frame.optimize().to_dask_array(True)
             return getattr(dask_ml.preprocessing, name)().fit(values)
 
     return work
@@ -350,7 +371,6 @@ def _many_pieces(data: Data, pieces: int) -> Work:
     """The client's and the scheduler's cost: every file is a piece, and has next to no rows."""
     from distributed import Client
 
-    from streamscale.fitting import gather
     from streamscale.sources import lake
 
     folder = FOLDER / f"pieces-{pieces}"
@@ -359,7 +379,6 @@ def _many_pieces(data: Data, pieces: int) -> Work:
         for number in range(pieces):
             content.write_parquet(folder / f"day={number // 100}" / f"{number}.parquet", mkdir=True)
     lake._MOST_FILES_A_PIECE = 1
-    assert gather  # Imported before the clock starts.
     client = CLEAN_UP.enter_context(Client(_separate_scheduler(), set_as_default=False))
     client.wait_for_workers(2)
     return lambda: ss.fit(folder, ss.Standard("x"), scheduler=client).rows / pieces

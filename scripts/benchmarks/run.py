@@ -45,6 +45,7 @@ SUITES = {
         Contest("lake", "digest digest_package", 0.05),
         Contest("lake", "row row_polars row_sklearn"),
     ],
+    "steps": [Contest(data, "write_every_step") for data in ("small", "lake")],
     "large": [*_fits_and_write("large"), Contest("large", "exact")],
     "tpch": [*_fits_and_write("tpch"), Contest("tpch", "exact_polars exact")],
     "shapes": [

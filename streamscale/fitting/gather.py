@@ -103,7 +103,10 @@ def _strip(requests: dict[int, Request], source: Source, filtered_by: list[str])
     is_bulky = any(map(_is_bulky, requests.values()))
     rows, cells = (_BULK_ROWS, 2 * _PIECE_CELLS) if is_bulky else (_PIECE_ROWS, _PIECE_CELLS)
     rows = max(min(rows, cells // sum(map(source.cells, columns))), 256)
-    is_whole = is_bulky or any(request.is_keyed for request in requests.values())
+    # Only plain numbers gain from batches that fit the cache.
+    is_whole = any(r.is_keyed for r in requests.values()) or not any(
+        r.numbers for r in requests.values()
+    )
     return _Strip(tuple(requests), columns, rows, rows if is_whole else min(rows, _BATCH_ROWS))
 
 

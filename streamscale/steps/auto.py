@@ -92,11 +92,9 @@ def _evident_reason(column: str, dtype: pl.DataType) -> str | None:
         return "lists; name the column in a step to scale its elements"
     if not (dtype.is_numeric() or is_text(dtype)):
         return "neither numbers nor text"
-    return (
-        "whole numbers named like an id"
-        if dtype.is_integer() and _is_named_like_id(column)
-        else None
-    )
+    if dtype.is_integer() and _is_named_like_id(column):
+        return "whole numbers named like an id"
+    return None
 
 
 def _is_named_like_id(column: str) -> bool:
@@ -135,16 +133,14 @@ def _for_numbers(column: str, found: Statistics) -> tuple[Step, str]:
     if low == high:
         return Standard(), "constant, so it becomes 0"
 
-    hint = f"; only {levels} values, so use OneHot if they are codes" * (
-        is_whole and levels <= _FEW_LEVELS
-    )
+    may_be_codes = is_whole and levels <= _FEW_LEVELS
+    hint = f"; only {levels} values, so use OneHot if they are codes" if may_be_codes else ""
     zeros = centroids.weights[centroids.means == 0].sum() / found.count
     if zeros >= 0.5:
         reach = found.extrema.max_abs / found.digest.magnitudes().quantile(0.5)
         if reach > 10:
-            return Scale(
-                scale="nonzero_median"
-            ), f"{zeros:.0%} zeros, with outliers {reach:,.0f} times the usual size{hint}"
+            reason = f"{zeros:.0%} zeros, with outliers {reach:,.0f} times the usual size{hint}"
+            return Scale(scale="nonzero_median"), reason
         return MaxAbs(), f"{zeros:.0%} zeros, which stay zero{hint}"
 
     mean, deviation = found.moments.mean, found.moments.std()

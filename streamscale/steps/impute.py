@@ -60,15 +60,11 @@ class Impute(Step):
     def result_type(self, dtype: pl.DataType) -> pl.DataType:
         if dtype == pl.Null:
             return pl.Float64() if self.value is None else pl.Series([self.value]).dtype
-        stays_whole = self.strategy in ("most_frequent", "constant") and not isinstance(
-            self.value, float
-        )
+        if not dtype.is_numeric():
+            return key_type(dtype)
         # Whole numbers stay whole for an encoder that may follow, since float64 merges long ids.
-        return (
-            key_type(dtype)
-            if not dtype.is_numeric() or (dtype.is_integer() and stays_whole)
-            else pl.Float64()
-        )
+        has_fractions = self.strategy in ("mean", "median") or isinstance(self.value, float)
+        return key_type(dtype) if dtype.is_integer() and not has_fractions else pl.Float64()
 
     def needs(self, column: str, dtype: pl.DataType) -> Needs | None:
         if self.strategy == "most_frequent":
