@@ -155,8 +155,9 @@ class _Gathering:
             taken: Counter[int] = Counter()
             for file, rows in zip(files, np.diff(ends).tolist(), strict=True):
                 taken[file] += rows
-            summaries = self._summarise(frame, strip) if len(frame) else {}
             del whole
+            frame = frame.rechunk()  # Once, rather than for each accumulator that reads a column.
+            summaries = self._summarise(frame, strip) if len(frame) else {}
             yield Gathered(summaries, len(frame), taken) if counts_rows else Gathered(summaries)
 
     def _summarise(self, frame: pl.DataFrame, strip: _Strip) -> dict[int, Summary]:
