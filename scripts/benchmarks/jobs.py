@@ -45,11 +45,16 @@ def _quartiles(scaler: ss.Scaler) -> list[list[float]]:
     return [c.taps[0].summary.digest.quantile(QUARTILES).tolist() for c in scaler._state.columns]
 
 
+def _warm_up(file: str) -> None:
+    ss.fit(file, ss.Robust("normal"), progress=False)
+
+
 def _cluster() -> Any:
     from streamscale.executors.cluster import local_cluster
 
     client = CLEAN_UP.enter_context(local_cluster(2))
-    client.run(__import__, "streamscale.fitting.gather")
+    # Start-up includes each worker's imports and its first query.
+    client.run(_warm_up, str(next(FOLDER.glob("lake/*/*.parquet")).resolve()))
     return client
 
 
