@@ -6,11 +6,12 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from itertools import chain
-from typing import Any, Protocol, TypeVar
+from typing import Any, Generic, Protocol, TypeAlias, TypeVar
 
 from streamscale.storage import Location
 
 Result = TypeVar("Result")
+Task: TypeAlias = tuple[Any, float]  # What a job is to run, and its share of the progress.
 
 _ITEMS_A_TASK = 64
 
@@ -36,7 +37,7 @@ class Session(Protocol):
     def window(self) -> int:
         """How many futures may be unfinished, or finished and waiting their turn."""
 
-    def run(self, tasks: Iterable[tuple[Any, float]]) -> Iterator[tuple[Any, float]]: ...
+    def run(self, tasks: Iterable[Task]) -> Iterator[tuple[Any, float]]: ...
 
     def merge(self, futures: Sequence[Any]) -> Any: ...
 
@@ -80,12 +81,12 @@ class Executor(ABC):
     def fold(
         self,
         job: Job[Result],
-        tasks: Iterable[tuple[Any, float]],
+        tasks: Iterable[Task],
         advance: Callable[[float], None] = lambda _: None,
         *,
         is_graph: bool = False,
     ) -> Result | None:
-        """Run each task and merge the results. Each comes with its share of the progress."""
+        """Run each task and merge the results."""
         with self._session(job, is_graph=is_graph) as session:
             merges: deque[Any] = deque()
 
@@ -117,6 +118,33 @@ class Executor(ABC):
         size = max(1, min(_ITEMS_A_TASK, len(items) // 16))
         stretches = ((items[start : start + size], 0) for start in range(0, len(items), size))
         return self.fold(_Mapping(function), stretches) or []
+
+
+@dataclass(frozen=True)
+class Branches(Generic[Result]):
+    """A job whose every task is one lowest branch of another's tree, so it merges alike."""
+
+    job: Job[Result]
+
+    @property
+    def name(self) -> str:
+        return self.job.name
+
+    @property
+    def fan_in(self) -> int:
+        return self.job.fan_in
+
+    def bundle(self, tasks: Sequence[Task]) -> Iterator[Task]:
+        for start in range(0, len(tasks), self.fan_in):
+            leaves, shares = zip(*tasks[start : start + self.fan_in], strict=True)
+            yield leaves, sum(shares)
+
+    def run(self, task: Sequence[Any]) -> Result:
+        results = [self.job.run(leaf) for leaf in task]
+        return self.merge(results) if len(results) > 1 else results[0]
+
+    def merge(self, results: Sequence[Result]) -> Result:
+        return self.job.merge(results)
 
 
 @dataclass(frozen=True)

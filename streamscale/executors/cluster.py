@@ -3,7 +3,7 @@
 import logging
 import os
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import CancelledError
 from contextlib import contextmanager, suppress
 from itertools import count
@@ -16,11 +16,18 @@ from dask.delayed import delayed
 from distributed import Client, KilledWorker, LocalCluster
 
 from streamscale.errors import ClusterError, StreamscaleError, UsageError, first_line, listing, warn
-from streamscale.executors.base import Executor, Job
+from streamscale.executors.base import Branches, Executor, Job, Result, Task
+from streamscale.executors.threads import Threads
 from streamscale.storage import Location
 from streamscale.version import __version__
 
 _CONNECT_SECONDS = 5
+_FEW_FOOTERS = 100  # These are read here sooner than the workers can be asked.
+_ENOUGH_TASKS = 1_000  # To keep a cluster busy, even one that has yet to grow.
+_UNWATCHED = {  # Sampling for a dashboard, which a cluster of our own does not have.
+    "distributed.worker.profile.enabled": False,
+    "distributed.admin.system-monitor.gil.enabled": False,
+}
 _INSTALL = f"Install streamscale {__version__} on the scheduler and on every worker."
 
 
@@ -63,7 +70,7 @@ def local_cluster(workers: int) -> Iterator[Client]:
     }
     try:
         with (
-            dask.config.set({setting: early}),
+            dask.config.set({setting: early, **_UNWATCHED}),
             LocalCluster(
                 n_workers=workers,
                 threads_per_worker=threads,
@@ -112,6 +119,28 @@ class Cluster(Executor):
                 "scheduler."
             )
 
+    def map(self, function: Callable[[list[Any]], list[Any]], items: list[Any]) -> list[Any]:
+        if len(items) <= _FEW_FOOTERS:
+            return Threads().map(function, items)
+        return super().map(function, items)
+
+    def fold(
+        self,
+        job: Job[Result],
+        tasks: Iterable[Task],
+        advance: Callable[[float], None] = lambda _: None,
+        *,
+        is_graph: bool = False,
+    ) -> Result | None:
+        """A task costs the one scheduler milliseconds, so a long job's go in bundles."""
+        listed = list(tasks)
+        with _explained():
+            enough = max(_ENOUGH_TASKS, _fitting_window(self.client))
+        if is_graph or len(listed) < enough * job.fan_in:
+            return super().fold(job, listed, advance, is_graph=is_graph)
+        branches = Branches(job)
+        return super().fold(branches, branches.bundle(listed), advance)
+
     @contextmanager
     def _session(self, job: Job[Any], *, is_graph: bool) -> Iterator["_Session"]:
         with _explained():
@@ -135,13 +164,13 @@ class _Session:
         self.futures: WeakSet[Any] = WeakSet()
         self._token, self._numbers = uuid4().hex, count()
         self._merging: list[tuple[Any, Sequence[Any]]] = []
-        self.window = self._fitting_window()
+        self.window = _fitting_window(self.client)
         # The job is a task's result rather than scattered data, so that it outlives any worker.
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Sending large graph")
             self.job = self._submit("-plan", _unpack, _Parcel(job))
 
-    def run(self, tasks: Iterable[tuple[Any, float]]) -> Iterator[tuple[Any, float]]:
+    def run(self, tasks: Iterable[Task]) -> Iterator[tuple[Any, float]]:
         self.wait(self.job)
         if self.is_graph:  # Together, so that the partitions share the work that they come from.
             listed = list(tasks)
@@ -155,7 +184,7 @@ class _Session:
             return
         for number, (task, share) in enumerate(tasks, 1):
             if number % 64 == 0:  # Workers come and go.
-                self.window = self._fitting_window()
+                self.window = _fitting_window(self.client)
             yield self._submit("", _run, self.job, _Parcel(task), __version__), share
 
     def merge(self, futures: Sequence[Any]) -> Any:
@@ -177,9 +206,6 @@ class _Session:
         if (error := future.exception()) is not None:
             raise error
 
-    def _fitting_window(self) -> int:
-        return max(32, 4 * sum(self.client.nthreads().values()))
-
     def _key(self, role: str) -> tuple[str, int]:
         return f"{self.name}{role}-{self._token}", next(self._numbers)
 
@@ -187,6 +213,10 @@ class _Session:
         future = self.client.submit(function, *arguments, key=self._key(role), priority=priority)
         self.futures.add(future)
         return future
+
+
+def _fitting_window(client: Client) -> int:
+    return max(32, 4 * sum(client.nthreads().values()))
 
 
 def _unpack(parcel: _Parcel) -> Any:

@@ -9,7 +9,7 @@ from typing import Any
 import polars as pl
 
 from streamscale.errors import UsageError
-from streamscale.executors.base import Executor, Job
+from streamscale.executors.base import Executor, Job, Task
 from streamscale.storage import Location
 
 
@@ -39,7 +39,7 @@ class _Session:
     pool: ThreadPoolExecutor
     window: int
 
-    def run(self, tasks: Iterable[tuple[Any, float]]) -> Iterator[tuple[Future[Any], float]]:
+    def run(self, tasks: Iterable[Task]) -> Iterator[tuple[Future[Any], float]]:
         return ((self.pool.submit(self.job.run, task), share) for task, share in tasks)
 
     def merge(self, futures: Sequence[Future[Any]]) -> Future[Any]:

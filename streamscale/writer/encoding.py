@@ -82,7 +82,7 @@ class Encoding:
     level: int | None
     batch_rows: int
     name = "write"
-    fan_in = 64
+    fan_in = 8
 
     def run(self, task: Assignment) -> Receipt:
         if task.part_rows is None:

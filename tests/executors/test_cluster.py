@@ -9,6 +9,7 @@ import subprocess
 import sys
 import threading
 import time
+from collections import Counter
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -19,6 +20,7 @@ import pytest
 from distributed import Client, LocalCluster, get_task_stream
 
 import streamscale as ss
+from streamscale.executors import cluster
 from streamscale.fitting import gather
 from tests.support import COMMAND, contents, fit, lake_of, put, quietly, read, sample
 
@@ -38,8 +40,8 @@ def client():
         "silence_logs": logging.CRITICAL,
     }
     with (
-        LocalCluster(n_workers=2, threads_per_worker=1, **options) as cluster,
-        Client(cluster, set_as_default=False) as client,
+        LocalCluster(n_workers=2, threads_per_worker=1, **options) as workers,
+        Client(workers, set_as_default=False) as client,
     ):
         yield client
 
@@ -53,6 +55,7 @@ def big_lake(tmp_path_factory):
 def many_pieces(monkeypatch):
     monkeypatch.setattr(gather, "_PIECE_ROWS", 1500)
     monkeypatch.setattr(gather, "_BULK_ROWS", 1500)
+    monkeypatch.setattr(cluster, "_FEW_FOOTERS", 10)
 
 
 def slow_filter(started=None, victim=None):
@@ -97,15 +100,30 @@ def test_update_drift_lists_and_csv_run_there_too(client, big_lake, tmp_path):
         assert fit(source, step, scheduler=client).params.equals(fit(source, step).params)
 
 
+def task_names(stream):
+    keys = [task["key"] for task in stream.data if isinstance(task["key"], tuple)]
+    return Counter(key[0].rpartition("-")[0].removeprefix("streamscale-") for key in keys)
+
+
 def test_the_plan_is_sent_once_and_all_work_is_done_there(client, big_lake, capsys):
     with get_task_stream(client) as stream:
         fit(big_lake, ss.Standard("x"), scheduler=client, progress=True)
-    names = [
-        task["key"][0].rpartition("-")[0] for task in stream.data if isinstance(task["key"], tuple)
-    ]
-    assert (names.count("streamscale-fit-plan"), names.count("streamscale-fit")) == (1, 40)
-    assert {"streamscale-fit-merge", "streamscale-read-footers"} <= set(names)
+    names = task_names(stream)
+    assert (names["fit-plan"], names["fit"]) == (1, 40)
+    assert names["fit-merge"] and names["read-footers"]
     assert "60,000 of 60,000 rows" in capsys.readouterr().err
+
+
+def test_a_long_job_goes_in_bundles_with_the_same_bits(client, big_lake, tmp_path, monkeypatch):
+    monkeypatch.setattr(cluster, "_ENOUGH_TASKS", 0)
+    monkeypatch.setattr(cluster, "_fitting_window", lambda client: 4)
+    options = {"where": "day < 35", "scheduler": client}
+    with get_task_stream(client) as stream:
+        scaler = fit(big_lake, STEPS[:2], **options)
+        written = scaler.write(big_lake, tmp_path / "out", **options)
+    assert (task_names(stream)["fit"], task_names(stream)["write"]) == (5, 5)
+    assert scaler.params.equals(fit(big_lake, STEPS[:2], where="day < 35").params)
+    assert (written.files, written.rows) == (35, 52_500)
 
 
 def test_dask_frames_stay_lazy_and_give_the_same_bits(client, tmp_path):
