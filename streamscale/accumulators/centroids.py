@@ -1,28 +1,13 @@
-"""Building a t-digest's centroids: where to cut sorted data, and how to merge the results.
-
-Dunning and Ertl, "Computing extremely accurate quantiles using t-digests" (2019), with the k1
-scale function and two more rules. No cut falls inside a run of ties, and a run that meets a
-cell's edge becomes a centroid of its own. Zero always does, and takes up no cells, so the
-non-zero values of a sparse column keep the full resolution.
-"""
+"""A t-digest's centroids: made from sorted values, or by merging others."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache
-from typing import Literal, Self
+from typing import Self
 
 import numpy as np
 
-from streamscale.accumulators.segments import (
-    Array,
-    bisect,
-    offsets_of,
-    order_within,
-    owners,
-    totals,
-)
-
-_SIDES: tuple[Literal["left", "right"], ...] = ("left", "right")
+from streamscale.accumulators import cuts
+from streamscale.accumulators.segments import Array, offsets_of, order_within, owners
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,11 +20,6 @@ class Centroids:
     highs: Array
     offsets: Array
 
-    def __post_init__(self) -> None:
-        sizes = {len(self.means), len(self.weights), len(self.lows), len(self.highs)}
-        if sizes != {self.offsets[-1]} or self.offsets[0] != 0 or (np.diff(self.offsets) < 0).any():
-            raise ValueError("the centroids' arrays do not fit together")
-
     @property
     def slots(self) -> int:
         return len(self.offsets) - 1
@@ -49,118 +29,72 @@ class Centroids:
 
     @classmethod
     def of_sorted(cls, values: Array, offsets: Array, limit: int) -> Self:
-        starts_run = np.ones(len(values) + 1, bool)
-        np.not_equal(values[1:], values[:-1], out=starts_run[1:-1])
-        starts_run[offsets] = True
-        is_single = len(offsets) == 2
-        runs = (
-            np.array([np.count_nonzero(starts_run) - 1])
-            if is_single
-            else totals(starts_run[:-1], offsets)
-        )
-        crowded = runs > limit
-        if not crowded.any():
-            ranks = np.flatnonzero(starts_run)
-            points = values[ranks[:-1]] + 0.0
-            return cls(points, np.diff(ranks), points, points, offsets_of(runs))
-
-        zeros = _zero_span(values, offsets)
-        edges = _edges(offsets, zeros, crowded, limit)
-        is_tied = ~(starts_run[edges] & starts_run[edges + 1])
-        found = [offsets, zeros.ravel(), edges[~is_tied]]
-        if is_single:  # Smooth data has few tied edges, so this beats listing every run.
-            found += [np.searchsorted(values, values[edges[is_tied]], side) for side in _SIDES]
+        if len(offsets) == 2:
+            bounds = cuts.in_one_slot(values, limit)
         else:
-            ranks = np.flatnonzero(starts_run)
-            met = np.searchsorted(ranks, edges[is_tied], "right")
-            found += [ranks[met - 1], ranks[met], ranks[:-1][np.repeat(~crowded, runs)]]
-        cuts = _distinct(np.concatenate(found))
-        weights, lows, highs = np.diff(cuts), values[cuts[:-1]] + 0.0, values[cuts[1:] - 1] + 0.0
-        means = _means(values, None, cuts[:-1], weights)
-        return cls(means.clip(lows, highs), weights, lows, highs, np.searchsorted(cuts, offsets))
+            bounds = cuts.in_slots(values, offsets, limit)
+        starts, stops, offsets = bounds[:-1], bounds[1:], bounds.searchsorted(offsets)
+        weights, lows, highs = stops - starts, _at(values, starts), _at(values, stops - 1)
+        if (lows == highs).all():
+            return cls(lows, weights, lows, lows, offsets)
+        means = _means(values, None, starts, weights)
+        return cls(means.clip(lows, highs), weights, lows, highs, offsets)
 
     @classmethod
     def merged(cls, parts: Sequence["Centroids"], limit: int) -> Self:
         """Merge the centroids of each slot. Parts need not be in order of mean."""
-        slots = None if parts[0].slots == 1 else np.concatenate([owners(p.offsets) for p in parts])
-        means = np.concatenate([part.means for part in parts])
-        order = order_within(means, slots)
-        del slots
-        means = means.take(order)
-        weights = np.concatenate([part.weights for part in parts]).take(order)
-        lows = np.concatenate([part.lows for part in parts]).take(order)
-        highs = np.concatenate([part.highs for part in parts]).take(order)
-        del order
-        offsets = sum((part.offsets for part in parts[1:]), parts[0].offsets)
+        together = cls._interleaved(parts)
+        bounds = together._cuts(limit)
+        if len(bounds) > len(together.means):
+            return together
+        starts = bounds[:-1]
+        weights = np.add.reduceat(together.weights, starts)
+        lows = np.minimum.reduceat(together.lows, starts)
+        highs = np.maximum.reduceat(together.highs, starts)
+        means = _means(together.means, together.weights, starts, weights).clip(lows, highs)
+        return cls(means, weights, lows, highs, bounds.searchsorted(together.offsets))
 
-        is_point = lows == highs
+    @classmethod
+    def _interleaved(cls, parts: Sequence["Centroids"]) -> Self:
+        slots = None if parts[0].slots == 1 else np.concatenate([owners(p.offsets) for p in parts])
+        order = order_within(np.concatenate([part.means for part in parts]), slots)
+        del slots
+        return cls(
+            np.concatenate([part.means for part in parts]).take(order),
+            np.concatenate([part.weights for part in parts]).take(order),
+            np.concatenate([part.lows for part in parts]).take(order),
+            np.concatenate([part.highs for part in parts]).take(order),
+            sum((part.offsets for part in parts[1:]), parts[0].offsets),
+        )
+
+    def _cuts(self, limit: int) -> Array:
+        """Equal points always join. Other centroids do only where a slot has too many."""
+        means, offsets, is_point = self.means, self.offsets, self.lows == self.highs
         starts_run = np.ones(len(means) + 1, bool)
         starts_run[1:-1] = ~(is_point[1:] & is_point[:-1] & (means[1:] == means[:-1]))
         starts_run[offsets] = True
-        cuts = np.flatnonzero(starts_run)
-        run_offsets = np.searchsorted(cuts, offsets)
+        runs = np.flatnonzero(starts_run)
+        run_offsets = runs.searchsorted(offsets)
         # Centroids of different digests overlap, and interpolate ten times better once pooled.
-        inexact = np.diff(np.searchsorted(np.flatnonzero(~is_point), offsets)) > 0
+        inexact = np.diff(np.flatnonzero(~is_point).searchsorted(offsets)) > 0
         crowded = np.diff(run_offsets) > np.where(inexact, limit // 2, limit)
-        if crowded.any():
-            zeros = np.searchsorted(cuts, _zero_span(means, offsets))
-            ranks = offsets_of(weights)[cuts]
-            cuts = cuts[_pooled(ranks, run_offsets, zeros, crowded, limit, is_point[cuts[:-1]])]
-        if len(cuts) > len(means):
-            return cls(means, weights, lows, highs, offsets)
+        if not crowded.any():
+            return runs
+        ranks = offsets_of(self.weights).take(runs)
+        zeros = runs.searchsorted(cuts.zero_spans(means, offsets))
+        kept = cuts.between_runs(ranks, run_offsets, zeros, crowded, limit, is_point[runs[:-1]])
+        return runs.take(kept)
 
-        starts = cuts[:-1]
-        pooled = np.add.reduceat(weights, starts)
-        lows, highs = np.minimum.reduceat(lows, starts), np.maximum.reduceat(highs, starts)
-        means = _means(means, weights, starts, pooled)
-        return cls(means.clip(lows, highs), pooled, lows, highs, np.searchsorted(cuts, offsets))
+
+def _at(values: Array, positions: Array) -> Array:
+    """Adding zero turns -0.0 into 0.0."""
+    return np.asarray(np.add(values.take(positions), 0.0, dtype=np.float64))
 
 
 @np.errstate(over="ignore", under="ignore")
 def _means(values: Array, weights: Array | None, starts: Array, counts: Array) -> Array:
-    means: Array = np.add.reduceat(values if weights is None else values * weights, starts) / counts
+    weighed = values.astype(np.float64, copy=False) if weights is None else values * weights
+    means: Array = np.add.reduceat(weighed, starts) / counts
     if (overflowed := np.isinf(means)).any():
         means[overflowed] = _means(values / 2.0**64, weights, starts, counts)[overflowed] * 2.0**64
     return means
-
-
-def _zero_span(values: Array, offsets: Array) -> Array:
-    """For each slot, where its zeros start and stop."""
-    zero = np.zeros((len(offsets) - 1, 1))
-    return np.hstack([bisect(values, offsets, zero, side) for side in _SIDES])
-
-
-@cache
-def _cell_edges(cells: int) -> Array:
-    """The k1 scale function's inner edges, rounded so that every platform's sine agrees."""
-    edges: Array = np.sin(np.arange(1, cells) * (np.pi / 2 / cells)) ** 2
-    return np.asarray(np.round(edges * 2**36) / 2**36)
-
-
-def _edges(bounds: Array, zeros: Array, crowded: Array, limit: int) -> Array:
-    """The ranks at which the cells of crowded slots meet, given those of slots and of zeros."""
-    first, last = bounds[:-1][crowded, None], bounds[1:][crowded, None]
-    zeros_from, skipped = zeros[crowded, :1], np.diff(zeros[crowded])
-    edges = first + ((last - first - skipped) * _cell_edges(limit // 2 - 1)).astype(np.int64)
-    return np.asarray(edges + skipped * (edges > zeros_from)).ravel()
-
-
-def _distinct(positions: Array) -> Array:
-    """`np.unique`, but quick on a few sorted stretches."""
-    positions.sort(kind="stable")
-    return np.asarray(positions[np.append(True, positions[1:] != positions[:-1])])
-
-
-def _pooled(
-    ranks: Array, offsets: Array, zeros: Array, crowded: Array, limit: int, is_point: Array
-) -> Array:
-    """The runs at which centroids start, and the end. `ranks` is the weight before each run."""
-    cut = np.append(np.repeat(~crowded, np.diff(offsets)), True)
-    cut[offsets] = cut[zeros] = True
-    edges = _edges(ranks[offsets], ranks[zeros], crowded, limit)
-    met = np.searchsorted(ranks, edges, "right") - 1
-    before, after = ranks[met], ranks[met + 1]
-    cut[met + (edges - before > after - edges)] = True
-    tied = met[(after - before > 1) & is_point[met]]
-    cut[tied] = cut[tied + 1] = True
-    return np.flatnonzero(cut)

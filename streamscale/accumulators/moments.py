@@ -1,11 +1,10 @@
 """Count, mean and deviation, stable at any offset and magnitude.
 
-Batches combine by the pairwise form of Welford's update: Chan, Golub and LeVeque, "Updating
+Batches combine by the parallel form of Welford's update: Chan, Golub and LeVeque, "Updating
 formulae and a pairwise algorithm for computing sample variances" (1979).
 """
 
 from dataclasses import dataclass
-from functools import reduce
 from typing import Any, Self
 
 import numpy as np
@@ -13,9 +12,8 @@ import numpy as np
 from streamscale.accumulators.sample import PerSlot, Sample, Slots
 from streamscale.accumulators.segments import Array
 
-_BLOCK = (
-    1 << 17
-)  # Fits the cache. Smaller blocks lose more in handing the GIL round than they gain.
+# Fits the cache. Smaller blocks lose more in handing the GIL round than they gain.
+_BLOCK = 1 << 17
 _SAFE = 2.0**400  # Beyond this, or its reciprocal, sums of squares may overflow or underflow.
 
 
@@ -42,14 +40,15 @@ class Moments:
     @classmethod
     def of_sample(cls, sample: Sample) -> Self:
         values, slots = sample.values, sample.slots
-        exponent = _exponent_if_extreme(np.maximum(np.maximum(-sample.low, sample.high), 0.0))
+        exponent = _exponent_if_extreme(np.maximum(-sample.low, sample.high))
         if exponent is not None:
             values = np.ldexp(values, -(exponent if slots is None else exponent[slots.index]))
         origin, offset, variance = (
             _reduce(values) if slots is None else _reduce_slots(values, slots)
         )
-        parts = origin, offset, np.sqrt(np.maximum(variance, 0.0)) * (sample.low < sample.high)
-        return cls(sample.count, *(_scaled(part, exponent, 1) for part in parts))
+        deviation = np.sqrt(np.maximum(variance, 0.0) * (sample.low < sample.high))
+        parts = origin, offset, deviation
+        return cls(sample.count, *(parts if exponent is None else np.ldexp(parts, exponent)))
 
     @property
     def mean(self) -> PerSlot:
@@ -64,35 +63,41 @@ class Moments:
     def variance(self, ddof: int = 0) -> PerSlot:
         return self.std(ddof) ** 2
 
+    @np.errstate(over="ignore", invalid="ignore", under="ignore")
     def merge(self, *others: Self) -> Self:
-        return reduce(type(self)._merge_one, others, self)
+        counts, origins, offsets, deviations = map(
+            np.array, zip(*(part._parts for part in (self, *others)), strict=True)
+        )
+        count = counts.sum(axis=0)
+        shares = counts / np.maximum(count, 1)
+        origin = np.take_along_axis(origins, counts.argmax(axis=0, keepdims=True), axis=0)[0]
+        means = (origins - origin) + offsets
+        offset = (shares * means).sum(axis=0)
+        # The variance is the mean square of the spreads within the parts and between them.
+        spreads = np.concatenate([deviations * np.sqrt(shares), (means - offset) * np.sqrt(shares)])
+        return type(self)(count, origin, offset, _norm(spreads))
 
     def moved(self, to: Slots) -> Self:
-        parts = (self.count, self.origin, self.offset, self.deviation)
-        return type(self)(*(to.place(part, 0) for part in parts))
+        return type(self)(*(to.place(part, 0) for part in self._parts))
 
-    @np.errstate(over="ignore", invalid="ignore", under="ignore")
-    def _merge_one(self, other: Self) -> Self:
-        count = self.count + other.count
-        ours, theirs = self.count / np.maximum(count, 1), other.count / np.maximum(count, 1)
-        origin = np.asarray(np.where(self.count >= other.count, self.origin, other.origin))[()]
-        our_mean = (self.origin - origin) + self.offset
-        their_mean = (other.origin - origin) + other.offset
-        gap = (their_mean - our_mean) * np.sqrt(ours * theirs)
-        exponent = _exponent_if_extreme(np.maximum(self.deviation + other.deviation, abs(gap)))
-        a, b, between = (_scaled(x, exponent, -1) for x in (self.deviation, other.deviation, gap))
-        deviation = _scaled(np.sqrt(ours * a * a + theirs * b * b + between * between), exponent, 1)
-        return type(self)(count, origin, ours * our_mean + theirs * their_mean, deviation)
+    @property
+    def _parts(self) -> tuple[PerSlot, ...]:
+        return self.count, self.origin, self.offset, self.deviation
 
 
 def _exponent_if_extreme(size: PerSlot) -> PerSlot:
     """The power of two to take out, exactly, before squaring; None if there is no need."""
     is_extreme = (size > _SAFE) | ((size < 1 / _SAFE) & (size > 0))
-    return np.frexp(np.minimum(size, 1e308))[1] * is_extreme if is_extreme.any() else None
+    if not np.count_nonzero(is_extreme):
+        return None
+    return np.frexp(np.clip(size, 0, 1e308))[1] * is_extreme
 
 
-def _scaled(values: PerSlot, exponent: PerSlot, sign: int) -> PerSlot:
-    return values if exponent is None else np.ldexp(values, sign * exponent)
+def _norm(rows: Array) -> PerSlot:
+    exponent = _exponent_if_extreme(abs(rows).max(axis=0))
+    if exponent is None:
+        return np.sqrt(np.square(rows).sum(axis=0))
+    return np.ldexp(np.sqrt(np.square(np.ldexp(rows, -exponent)).sum(axis=0)), exponent)
 
 
 def _reduce(values: Array) -> tuple[np.float64, np.float64, np.float64]:
@@ -103,7 +108,7 @@ def _reduce(values: Array) -> tuple[np.float64, np.float64, np.float64]:
     """
     if not len(values):
         return np.float64(0), np.float64(0), np.float64(0)
-    few = np.sort(values[:: len(values) // 64 + 1])
+    few = np.sort(values[:: len(values) // 32 + 1])
     origin = np.float64(few[len(few) // 2])
     offset, variance = _about(origin, values)
     if offset * offset > variance:

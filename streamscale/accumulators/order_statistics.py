@@ -1,12 +1,12 @@
 """Reading ranks and values off a digest's centroids. Every array here has one row a slot."""
 
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from streamscale.accumulators.centroids import Centroids
 from streamscale.accumulators.sample import PerSlot
-from streamscale.accumulators.segments import Array, bisect, offsets_of, order_within
+from streamscale.accumulators.segments import Array, Side, bisect, offsets_of, order_within
 
 
 class Estimate(NamedTuple):
@@ -43,7 +43,7 @@ class _Envelope:
         holder = np.searchsorted(self.ranks, self.first + rank, "right") - 1
         return _take(self.ends, holder)
 
-    def count(self, value: Array, side: Literal["left", "right"]) -> Array:
+    def count(self, value: Array, side: Side) -> Array:
         counts: Array = self.ranks[bisect(self.ends, self.offsets, value, side)] - self.first
         return counts
 

@@ -6,9 +6,10 @@ from typing import Any, Self, TypeAlias
 
 import numpy as np
 import polars as pl
+from numpy.typing import DTypeLike
 
 from streamscale.accumulators.segments import Array, offsets_of, sort_by_slot
-from streamscale.columns import holds_numbers, unnamed
+from streamscale.columns import holds_numbers
 from streamscale.errors import DataError
 
 # A statistic: one number or, where values belong to slots (groups, elements), one for each slot.
@@ -61,15 +62,15 @@ class Sample:
         self.missing: PerSlot = np.int64(0) if slots is None else np.zeros(slots.size, np.int64)
         self.infinite: PerSlot = self.missing * 0
         if column.has_nulls():
-            self._skip_nulls(unnamed(column))
+            self._skip_nulls(column)
         else:
             self.values: Array = column.to_numpy()
         sorts_now = will_sort and slots is None and self.values.dtype.kind == "f"
-        self._sorted = _sort(self.values) if sorts_now else None
+        self._sorted = _sort(self.values, self.values.dtype) if sorts_now else None
 
         # The extremes are needed anyway, and they show whether anything is not finite.
         self.low, self.high = self._extremes()
-        if len(self.values) and not (np.isfinite(self.low) and np.isfinite(self.high)):
+        if len(self.values) and not -np.inf < self.low <= self.high < np.inf:
             self._skip_non_finite()
             self.low, self.high = self._extremes()
         self.count: PerSlot = np.int64(len(self.values))
@@ -88,16 +89,20 @@ class Sample:
 
     def sorted(self) -> tuple[Array, Array]:
         """The values in order of slot, then size; and the offset at which each slot starts."""
-        offsets = offsets_of(np.atleast_1d(self.count))
-        if self._sorted is None and self.slots is not None:
-            self._sorted = sort_by_slot(self.values, self.slots.index, offsets)
-        elif self._sorted is None:
-            values = self.values
-            if values.dtype.kind in "iu":  # The narrowest type that has a vectorised sort.
-                is_small = -(2**31) <= self.low <= self.high < 2**31
-                values = values.astype(np.int32 if is_small else np.float64)
-            self._sorted = _sort(values)
-        return self._sorted.astype(np.float64, copy=False), offsets
+        if self.slots is not None:
+            offsets = offsets_of(self.count)
+            if self._sorted is None:
+                self._sorted = sort_by_slot(self.values, self.slots.index, offsets)
+            return self._sorted, offsets
+        if self._sorted is None:
+            self._sorted = _sort(self.values, self._sort_type())
+        return self._sorted, np.array([0, len(self._sorted)])
+
+    def _sort_type(self) -> DTypeLike:
+        """The narrowest type that holds the values and has a vectorised sort."""
+        if self.values.dtype.kind == "f":
+            return self.values.dtype
+        return np.int32 if -(2**31) <= self.low <= self.high < 2**31 else np.float64
 
     def _extremes(self) -> tuple[PerSlot, PerSlot]:
         if not len(self.values):
@@ -107,13 +112,15 @@ class Sample:
         return np.float64(self.values.min()), np.float64(self.values.max())
 
     def _skip_nulls(self, column: pl.Series) -> None:
-        self.values = column.drop_nulls().to_numpy()
+        # `drop_nulls` runs as a query, which waits its turn behind other threads' decoding.
+        present = pl.Series(column.to_arrow().is_valid())
+        self.values = column.filter(present).to_numpy()
         if self.slots is None:
             self.missing = np.int64(column.null_count())
         else:
-            absent = column.is_null().to_numpy()
-            self.missing = self.slots.count(absent)
-            self.slots = Slots(self.slots.index[~absent], self.slots.size)
+            kept = present.to_numpy()
+            self.missing = self.slots.count(~kept)
+            self.slots = Slots(self.slots.index[kept], self.slots.size)
 
     def _skip_non_finite(self) -> None:
         tally = np.count_nonzero if self.slots is None else self.slots.count
@@ -127,7 +134,10 @@ class Sample:
             self.slots = Slots(self.slots.index[finite], self.slots.size)
 
 
-def _sort(values: Array) -> Array:
+def _sort(values: Array, dtype: DTypeLike) -> Array:
     glimpse = values[:: len(values) // 64 + 1]
-    is_sorted = (glimpse[1:] >= glimpse[:-1]).all() and (values[1:] >= values[:-1]).all()
-    return values if is_sorted else np.sort(values)  # Times and ids often come in order.
+    if (glimpse[1:] >= glimpse[:-1]).all() and (values[1:] >= values[:-1]).all():
+        return values.astype(dtype, copy=False)  # Times and ids often come in order.
+    ordered = values.astype(dtype)
+    ordered.sort()
+    return ordered

@@ -9,12 +9,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 Array: TypeAlias = NDArray[Any]
+Side: TypeAlias = Literal["left", "right"]
 
+SIDES: tuple[Side, Side] = ("left", "right")
 _CHUNK_BITS = 18
 
 
 def offsets_of(sizes: Array) -> Array:
-    return np.concatenate([[0], np.cumsum(sizes, dtype=np.int64)])
+    offsets = np.zeros(len(sizes) + 1, np.int64)
+    sizes.cumsum(out=offsets[1:])
+    return offsets
 
 
 def owners(offsets: Array) -> Array:
@@ -87,7 +91,7 @@ def order_within(values: Array, slots: Array | None) -> Array:
     return np.argsort(pairs, kind="stable")
 
 
-def bisect(values: Array, offsets: Array, targets: Array, side: Literal["left", "right"]) -> Array:
+def bisect(values: Array, offsets: Array, targets: Array, side: Side) -> Array:
     """`searchsorted` of row `i` of `targets` in run `i`, as positions in `values`."""
     if len(offsets) == 2 and values.dtype == targets.dtype:
         return np.searchsorted(values, targets, side)

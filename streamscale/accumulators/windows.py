@@ -53,7 +53,8 @@ def _by_comparing(values: Array, lows: Array, highs: Array) -> tuple[Array, Arra
     for low, high in zip(lows, highs, strict=True):
         reached = values >= low
         below.append(len(values) - np.count_nonzero(reached))
-        inside.append(np.sort(values[np.logical_and(reached, values <= high, out=reached)]))
+        reached &= values <= high
+        inside.append(np.sort(values.compress(reached)))
     return np.array(below), np.concatenate(inside), np.array([len(part) for part in inside])
 
 

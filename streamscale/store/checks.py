@@ -4,6 +4,8 @@ import numpy as np
 import polars as pl
 
 from streamscale import operations as op
+from streamscale.accumulators import TDigest
+from streamscale.accumulators.sample import PerSlot
 from streamscale.accumulators.summary import Summary
 from streamscale.backends.polars import Plan
 from streamscale.columns import element_type, holds_numbers, is_plain, is_sequence
@@ -102,7 +104,17 @@ def _has_one_shape(summary: Summary) -> bool:
     shape = () if summary.keys is None else (len(summary.keys),)
     parts = [part for part in (summary.tally, summary.moments, summary.extrema) if part]
     statistics = [statistic for part in parts for statistic in vars(part).values()]
-    digest = summary.digest
-    if digest and (digest.limit < 4 or not np.array_equal(digest.count, summary.tally.count)):
+    if summary.digest and not _is_whole(summary.digest, summary.tally.count):
         return False
     return all(statistic is not None and statistic.shape == shape for statistic in statistics)
+
+
+def _is_whole(digest: TDigest, count: PerSlot) -> bool:
+    *arrays, offsets = vars(digest.centroids).values()
+    return (
+        {array.shape for array in arrays} == {(offsets[-1],)}
+        and offsets[0] == 0
+        and (np.diff(offsets) >= 0).all()
+        and digest.limit >= 4
+        and np.array_equal(digest.count, count)
+    )
