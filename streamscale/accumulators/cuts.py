@@ -13,8 +13,8 @@ from functools import cache
 
 import numpy as np
 
-from streamscale.accumulators.sample import PerSlot
 from streamscale.accumulators.segments import SIDES, Array, bisect, totals
+from streamscale.accumulators.slots import PerSlot
 
 
 def in_one_slot(values: Array, limit: int) -> Array:

@@ -6,7 +6,8 @@ from typing import Any, Self
 
 import numpy as np
 
-from streamscale.accumulators.sample import PerSlot, Sample, Slots
+from streamscale.accumulators.sample import PlainSample, Sample
+from streamscale.accumulators.slots import PerSlot, Slots
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,7 +23,7 @@ class Extrema:
 
     @classmethod
     def of(cls, values: Any) -> Self:
-        return cls.of_sample(Sample.of(values))
+        return cls.of_sample(PlainSample.of(values))
 
     @classmethod
     def of_sample(cls, sample: Sample) -> Self:

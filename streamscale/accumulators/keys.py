@@ -6,8 +6,8 @@ from functools import reduce
 import numpy as np
 import polars as pl
 
-from streamscale.accumulators.sample import Slots
 from streamscale.accumulators.segments import Array
+from streamscale.accumulators.slots import Slots
 from streamscale.columns import as_keys, common_key_type, frame_of
 
 

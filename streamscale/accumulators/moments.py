@@ -9,11 +9,11 @@ from typing import Any, Self
 
 import numpy as np
 
-from streamscale.accumulators.sample import PerSlot, Sample, Slots
+from streamscale.accumulators.deviations import Deviations
+from streamscale.accumulators.sample import PlainSample, Sample, SlottedSample
 from streamscale.accumulators.segments import Array
+from streamscale.accumulators.slots import PerSlot, Slots
 
-# Fits the cache. Smaller blocks lose more in handing the GIL round than they gain.
-_BLOCK = 1 << 17
 _SAFE = 2.0**400  # Beyond this, or its reciprocal, sums of squares may overflow or underflow.
 
 
@@ -35,17 +35,15 @@ class Moments:
 
     @classmethod
     def of(cls, values: Any) -> Self:
-        return cls.of_sample(Sample.of(values))
+        return cls.of_sample(PlainSample.of(values))
 
     @classmethod
     def of_sample(cls, sample: Sample) -> Self:
-        values, slots = sample.values, sample.slots
         exponent = _exponent_if_extreme(np.maximum(-sample.low, sample.high))
-        if exponent is not None:
-            values = np.ldexp(values, -(exponent if slots is None else exponent[slots.index]))
-        origin, offset, variance = (
-            _reduce(values) if slots is None else _reduce_slots(values, slots)
-        )
+        if isinstance(sample, PlainSample):
+            origin, offset, variance = _reduce(sample, exponent)
+        else:
+            origin, offset, variance = _reduce_slots(sample, exponent)
         deviation = np.sqrt(np.maximum(variance, 0.0) * (sample.low < sample.high))
         parts = origin, offset, deviation
         return cls(sample.count, *(parts if exponent is None else np.ldexp(parts, exponent)))
@@ -100,38 +98,25 @@ def _norm(rows: Array) -> PerSlot:
     return np.ldexp(np.sqrt(np.square(np.ldexp(rows, -exponent)).sum(axis=0)), exponent)
 
 
-def _reduce(values: Array) -> tuple[np.float64, np.float64, np.float64]:
+def _reduce(sample: PlainSample, exponent: PerSlot) -> tuple[PerSlot, PerSlot, PerSlot]:
     """Origin, offset and variance, by the corrected two-pass formula.
 
     The formula is accurate when the origin is within a deviation of the mean. The median of a
     few values nearly always is, which saves the first pass; when it is not, we go round again.
     """
-    if not len(values):
-        return np.float64(0), np.float64(0), np.float64(0)
-    few = np.sort(values[:: len(values) // 32 + 1])
-    origin = np.float64(few[len(few) // 2])
-    offset, variance = _about(origin, values)
-    if offset * offset > variance:
-        origin += offset
-        offset, variance = _about(origin, values)
-    return origin, offset, variance
+    if exponent is None:
+        blocks, found = sample.blocks, sample.deviations or Deviations.of(sample.blocks)
+    else:
+        blocks = [np.ldexp(block, -exponent) for block in sample.blocks]
+        found = Deviations.of(blocks)
+    if found.offset * found.offset > found.variance:
+        found = Deviations.of(blocks, found.origin + found.offset)
+    return found.origin, found.offset, found.variance
 
 
-def _about(origin: np.float64, values: Array) -> tuple[np.float64, np.float64]:
-    # No `dot`: BLAS sums in an order that depends on its thread count and on the processor.
-    first = second = np.float64(0)
-    scratch = np.empty(min(len(values), _BLOCK))
-    for start in range(0, len(values), _BLOCK):
-        block = values[start : start + _BLOCK]
-        deviations = np.subtract(block, origin, out=scratch[: len(block)], dtype=np.float64)
-        first += deviations.sum()
-        second += np.square(deviations, out=deviations).sum()
-    offset = first / len(values)
-    return offset, second / len(values) - offset * offset
-
-
-def _reduce_slots(values: Array, slots: Slots) -> tuple[Array, Array, Array]:
-    divisor = np.maximum(slots.sizes, 1)
+def _reduce_slots(sample: SlottedSample, exponent: PerSlot) -> tuple[Array, Array, Array]:
+    slots, divisor = sample.slots, np.maximum(sample.count, 1)
+    values = sample.values if exponent is None else np.ldexp(sample.values, -exponent[slots.index])
     origin = slots.total(values) / divisor
     deviations = values - origin.take(slots.index)
     offset = slots.total(deviations) / divisor

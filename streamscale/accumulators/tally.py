@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Self
 
-from streamscale.accumulators.sample import PerSlot, Slots
+from streamscale.accumulators.slots import PerSlot, Slots
 
 
 @dataclass(frozen=True, eq=False)

@@ -11,8 +11,9 @@ from streamscale.accumulators.order_statistics import (
     Estimate,
     OrderStatistics,
 )
-from streamscale.accumulators.sample import PerSlot, Sample, Slots
+from streamscale.accumulators.sample import PlainSample, Sample, SlottedSample
 from streamscale.accumulators.segments import Array, offsets_of, owners, totals
+from streamscale.accumulators.slots import PerSlot, Slots
 from streamscale.errors import UsageError
 from streamscale.extras import needing_extra
 
@@ -37,12 +38,12 @@ class TDigest:
 
     @classmethod
     def of(cls, values: Any) -> Self:
-        return cls.of_sample(Sample.of(values))
+        return cls.of_sample(PlainSample.of(values))
 
     @classmethod
     def of_sample(cls, sample: Sample, limit: int = DEFAULT_LIMIT) -> Self:
-        slotted = sample.slots is not None
-        if sample.slots is not None:
+        slotted = isinstance(sample, SlottedSample)
+        if isinstance(sample, SlottedSample):
             limit = _limit_for(sample.slots.size, limit)
         return cls(Centroids.of_sorted(*sample.sorted(), limit), limit, slotted)
 

@@ -6,7 +6,7 @@ from typing import Self
 import numpy as np
 
 from streamscale.accumulators.centroids import Centroids
-from streamscale.accumulators.sample import Sample
+from streamscale.accumulators.sample import PlainSample, Sample
 from streamscale.accumulators.segments import Array, bisect, offsets_of, owners, ranges, totals
 
 _FEW = 8  # Up to this many windows, comparing each value with each beats sorting the batch.
@@ -32,8 +32,8 @@ class Windows:
     @classmethod
     def of_sample(cls, sample: Sample, brackets: Brackets) -> Self:
         lows, highs = brackets.lows, brackets.highs
-        if sample.slots is None and lows.size <= _FEW:
-            below, values, sizes = _by_comparing(sample.values, lows[0], highs[0])
+        if isinstance(sample, PlainSample) and lows.size <= _FEW:
+            below, values, sizes = _by_comparing(sample.blocks, lows[0], highs[0])
         else:
             ordered, offsets = sample.sorted()
             starts = bisect(ordered, offsets, lows, "left")
@@ -47,15 +47,17 @@ class Windows:
         return type(self)(sum((other.below for other in others), self.below), inside, self.limit)
 
 
-def _by_comparing(values: Array, lows: Array, highs: Array) -> tuple[Array, Array, Array]:
-    values = values.astype(np.float64, copy=False)
-    below, inside = [], []
-    for low, high in zip(lows, highs, strict=True):
-        reached = values >= low
-        below.append(len(values) - np.count_nonzero(reached))
-        reached &= values <= high
-        inside.append(np.sort(values.compress(reached)))
-    return np.array(below), np.concatenate(inside), np.array([len(part) for part in inside])
+def _by_comparing(blocks: list[Array], lows: Array, highs: Array) -> tuple[Array, Array, Array]:
+    below, found = np.zeros(len(lows), np.int64), [[np.empty(0)] for _ in lows]
+    for block in blocks:
+        values = block.astype(np.float64, copy=False)
+        for window, (low, high) in enumerate(zip(lows, highs, strict=True)):
+            reached = values >= low
+            below[window] += len(values) - np.count_nonzero(reached)
+            reached &= values <= high
+            found[window].append(values.compress(reached))
+    inside = [np.sort(np.concatenate(parts)) for parts in found]
+    return below, np.concatenate(inside), np.array([len(part) for part in inside])
 
 
 @dataclass(frozen=True, eq=False)

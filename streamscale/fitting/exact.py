@@ -13,8 +13,8 @@ from streamscale.accumulators.order_statistics import (
     interpolate,
     neighbouring_ranks,
 )
-from streamscale.accumulators.sample import PerSlot
 from streamscale.accumulators.segments import Array, owners, totals
+from streamscale.accumulators.slots import PerSlot
 from streamscale.accumulators.summary import Summary
 from streamscale.accumulators.windows import Brackets
 from streamscale.fitting.passes import Passes

@@ -21,7 +21,7 @@ MOST_GROUPS_WITH_QUANTILES = 250_000
 # Sizes are counted in 8-byte cells and depend only on the data's layout and the requests.
 _PIECE_CELLS = 5_300_000
 _PIECE_ROWS = 1 << 20
-_BATCH_ROWS = 1 << 18  # A batch's column stays in the processor's cache.
+_SORTED_ROWS = 1 << 18  # A column of this length is sorted within the processor's cache.
 _SMALL_FILE_ROWS = 1 << 12  # Below this, opening a file again costs more than reading it.
 _BULK_ROWS = 1 << 22  # Keyed digests and large vocabularies only shrink once values repeat.
 
@@ -103,11 +103,10 @@ def _strip(requests: dict[int, Request], source: Source, filtered_by: list[str])
     is_bulky = any(map(_is_bulky, requests.values()))
     rows, cells = (_BULK_ROWS, 2 * _PIECE_CELLS) if is_bulky else (_PIECE_ROWS, _PIECE_CELLS)
     rows = max(min(rows, cells // sum(map(source.cells, columns))), 256)
-    # Only plain numbers gain from batches that fit the cache.
-    is_whole = any(r.is_keyed for r in requests.values()) or not any(
-        r.numbers for r in requests.values()
-    )
-    return _Strip(tuple(requests), columns, rows, rows if is_whole else min(rows, _BATCH_ROWS))
+    sorts = any(request.sorts for request in requests.values())
+    is_keyed = any(request.is_keyed for request in requests.values())
+    batch_rows = min(rows, _SORTED_ROWS) if sorts and not is_keyed else rows
+    return _Strip(tuple(requests), columns, rows, batch_rows)
 
 
 @dataclass(eq=False)
@@ -156,7 +155,6 @@ class _Gathering:
             for file, rows in zip(files, np.diff(ends).tolist(), strict=True):
                 taken[file] += rows
             del whole
-            frame = frame.rechunk()  # Once, rather than for each accumulator that reads a column.
             summaries = self._summarise(frame, strip) if len(frame) else {}
             yield Gathered(summaries, len(frame), taken) if counts_rows else Gathered(summaries)
 

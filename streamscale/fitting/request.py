@@ -8,7 +8,8 @@ import polars as pl
 
 from streamscale.accumulators import Extrema, Moments, TDigest, Vocabulary
 from streamscale.accumulators.keys import factorize
-from streamscale.accumulators.sample import Sample, Slots
+from streamscale.accumulators.sample import PlainSample, Sample, SlottedSample
+from streamscale.accumulators.slots import Slots
 from streamscale.accumulators.summary import Summary
 from streamscale.accumulators.tally import Tally
 from streamscale.accumulators.windows import Brackets, Distances, Windows
@@ -61,6 +62,10 @@ class Request:
     def has_moments(self) -> bool:
         """Drift needs a mean and a deviation too, but those of a digest are near enough."""
         return self.numbers and (self.moments or self.digest_limit is None)
+
+    @property
+    def sorts(self) -> bool:
+        return self.digest_limit is not None and self.close_look is None
 
     @property
     def track(self) -> Track:
@@ -141,7 +146,7 @@ class Summariser:
             return Summary(
                 Tally(len(column) - missing, missing, np.int64(0)), vocabulary=vocabulary
             )
-        sample = Sample(column, slots, will_sort=request.digest_limit is not None)
+        sample = _sample(column, slots, will_sort=request.sorts, will_sum=request.has_moments)
         moments = Moments.of_sample(sample) if request.has_moments else None
         digest = (
             None
@@ -161,11 +166,17 @@ class Summariser:
 def _look_closely(column: pl.Series, slots: Slots | None, look: CloseLook) -> Summary:
     if look.of_magnitudes:
         column = unnamed(column).cast(pl.Float64).abs().replace(0.0, None)
-    sample = Sample(column, slots)
+    sample = _sample(column, slots)
     distances = Distances.of_sample(sample, look.brackets) if look.distances else None
     return Summary(
         _tally(sample), windows=Windows.of_sample(sample, look.brackets), distances=distances
     )
+
+
+def _sample(column: pl.Series, slots: Slots | None, **hints: bool) -> Sample:
+    if slots is None:
+        return PlainSample(column, **hints)
+    return SlottedSample(column, slots)
 
 
 def _tally(sample: Sample) -> Tally:

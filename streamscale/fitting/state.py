@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import polars as pl
 
-from streamscale.accumulators.sample import PerSlot
+from streamscale.accumulators.slots import PerSlot
 from streamscale.accumulators.summary import Summary
 from streamscale.accumulators.tally import Tally
 from streamscale.errors import DataError, listing

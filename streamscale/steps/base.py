@@ -10,7 +10,7 @@ import polars as pl
 
 from streamscale.accumulators import Extrema, Moments, TDigest, Vocabulary
 from streamscale.accumulators.order_statistics import Estimate
-from streamscale.accumulators.sample import PerSlot
+from streamscale.accumulators.slots import PerSlot
 from streamscale.accumulators.summary import Summary
 from streamscale.accumulators.tally import Tally
 from streamscale.columns import element_type, holds_numbers

@@ -9,7 +9,7 @@ from typing import Literal, TypeAlias
 import numpy as np
 import polars as pl
 
-from streamscale.accumulators.sample import PerSlot
+from streamscale.accumulators.slots import PerSlot
 from streamscale.columns import element_type, is_sequence
 from streamscale.errors import DataError, UsageError
 from streamscale.operations import Affine, Clamp, Keyed, Operation, Stretch

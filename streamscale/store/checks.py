@@ -5,7 +5,7 @@ import polars as pl
 
 from streamscale import operations as op
 from streamscale.accumulators import TDigest
-from streamscale.accumulators.sample import PerSlot
+from streamscale.accumulators.slots import PerSlot
 from streamscale.accumulators.summary import Summary
 from streamscale.backends.polars import Plan
 from streamscale.columns import element_type, holds_numbers, is_plain, is_sequence

@@ -11,7 +11,7 @@ import pytest
 
 from streamscale.accumulators import Extrema, Moments, TDigest, Vocabulary
 from streamscale.accumulators.order_statistics import OrderStatistics
-from streamscale.accumulators.sample import Sample
+from streamscale.accumulators.sample import PlainSample
 from streamscale.accumulators.tally import Tally
 from streamscale.accumulators.windows import Brackets, Distances, Windows
 from streamscale.executors import merge_in_tree
@@ -33,7 +33,7 @@ class Case:
 
 
 def tally(frame):
-    sample = Sample(frame["x"])
+    sample = PlainSample(frame["x"])
     return Tally(sample.count, sample.missing, sample.infinite)
 
 
@@ -65,7 +65,7 @@ CASES = {
     "extrema": Case(lambda f: Extrema.of(f["x"]), lambda e: [e.min, e.max, e.max_abs]),
     "exact digest": Case(lambda f: TDigest.of(f["x"]), lambda d: [d.count, d.quantile(Q)]),
     "compressed digest": Case(
-        lambda f: TDigest.of_sample(Sample(f["x"]), 200),
+        lambda f: TDigest.of_sample(PlainSample(f["x"]), 200),
         lambda d: [d.count, d.cdf([-2, -1, 0, 1, 2]) + 1],
         0.02,
     ),
@@ -78,10 +78,10 @@ CASES = {
     "groups": Case(summary("x", pl.Float64(), by=("group",)), read_summary, 1e-12),
     "elements": Case(summary("pair", pl.List(pl.Float64), per_element=True), read_summary, 1e-12),
     "windows": Case(
-        lambda f: Windows.of_sample(Sample(f["x"]), BRACKETS), read_windows, is_saved=False
+        lambda f: Windows.of_sample(PlainSample(f["x"]), BRACKETS), read_windows, is_saved=False
     ),
     "distances": Case(
-        lambda f: Distances.of_sample(Sample(f["x"]), BRACKETS),
+        lambda f: Distances.of_sample(PlainSample(f["x"]), BRACKETS),
         lambda d: [d.sums],
         1e-12,
         is_saved=False,
