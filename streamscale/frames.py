@@ -14,11 +14,9 @@ from streamscale.backends.polars import Plan
 from streamscale.errors import DataError, UsageError, listing
 from streamscale.interop import empty_table, from_pandas, to_polars
 from streamscale.sources import Hints, Source, is_files, open_source
-from streamscale.sources.base import check_distinct
+from streamscale.sources.base import check_distinct, streamed_rows
 from streamscale.sources.memory import from_numpy, is_instance, open_held
 from streamscale.storage import StorageOptions
-
-_BATCH_CELLS = 2_000_000
 
 
 @dataclass(frozen=True)
@@ -142,7 +140,7 @@ def _scan(source: Source) -> pl.LazyFrame:
     ) -> Iterator[pl.DataFrame]:
         names = source.schema.names() if columns is None else columns
         read = names or source.schema.names()[:1]
-        rows = max(_BATCH_CELLS // sum(map(source.cells, read)), 64)
+        rows = streamed_rows(sum(map(source.cells, read)))
         for piece in source.pieces(read, rows):
             for whole in piece.frames(read, rows):
                 frame = whole if most is None else whole.head(most)

@@ -18,7 +18,7 @@ from streamscale.cli.flags import PIPE, CsvFlags, FlagError, Names, RunFlags, St
 from streamscale.storage import Location
 from streamscale.store import check_replaceable
 from streamscale.writer.destination import Mode, check_destination
-from streamscale.writer.encoding import parse_compression
+from streamscale.writer.pages import Compression
 
 DRIFT_FOUND = 3
 
@@ -65,7 +65,7 @@ class WriteFlags:
         return "overwrite" if self.overwrite else "resume" if self.resume else "error"
 
     def check(self, sources: tuple[str, ...]) -> None:
-        parse_compression(self.compression)
+        Compression.parse(self.compression)
         if self.output != PIPE:
             check_destination(
                 Location.of(self.output), self.mode, [Location.of(s) for s in sources if s != PIPE]

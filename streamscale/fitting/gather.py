@@ -58,7 +58,7 @@ class Reading:
         source = self.source
         filtered_by = [] if self.where is None else self.where.columns(source.schema)
         counted = {r.column for r in requests if r.counting and not r.operations}
-        source = source.keeping_codes(counted - {*filtered_by, *source.partition_keys})
+        source = source.keeping_codes(counted - set(filtered_by))
         strips = _strips(requests, source, filtered_by)
         job = _Gathering(tuple(requests), strips, self.where)
         tasks = (

@@ -16,6 +16,8 @@ Chunk: TypeAlias = Any  # An Arrow table or a Polars frame.
 # The types that the caller expects, for sources whose types are inferred from text.
 Hints: TypeAlias = Mapping[str, pl.DataType]
 
+_STREAMED_CELLS = 2_000_000
+
 
 class Piece(Protocol):
     """Consecutive rows. How they are cut into batches depends on nothing but the arguments."""
@@ -113,6 +115,11 @@ def _drain(chunks: list[Chunk]) -> Chunk:
     )
     chunks.clear()
     return joined
+
+
+def streamed_rows(cells: int) -> int:
+    """The length of a batch that is handed to the caller, given the cells in a row."""
+    return max(_STREAMED_CELLS // cells, 64)
 
 
 def even_size(total: int, most: int) -> int:

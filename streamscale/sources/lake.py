@@ -23,6 +23,8 @@ from streamscale.sources.where import Where
 from streamscale.storage import Location, StorageOptions
 
 _MOST_FILES_A_PIECE = 256
+_TEXT = (pa.string(), pa.large_string(), pa.string_view())
+_CODES = pa.dictionary(pa.int32(), pa.string())
 
 
 @dataclass(eq=False)
@@ -126,12 +128,10 @@ class Lake(Source):
 
         Spelling out text that is only to be encoded again is a sixth of the cost of a write.
         """
+        small = {name for name in columns if self._sizes.get(name, 8) < 2}
+        small -= set(self.partition_keys)
         fields = [
-            field.with_type(pa.dictionary(pa.int32(), field.type))
-            if field.name in columns
-            and field.type in (pa.string(), pa.large_string())
-            and self._sizes.get(field.name, 8) < 2
-            else field
+            field.with_type(_CODES) if field.name in small and field.type in _TEXT else field
             for field in self.unified
         ]
         return self if fields == list(self.unified) else replace(self, unified=pa.schema(fields))

@@ -12,11 +12,14 @@ from streamscale.sources.stream import HeldPiece
 from streamscale.storage import Location
 from streamscale.store.codec import digest_of
 from streamscale.writer.destination import Destination, Mode
-from streamscale.writer.encoding import Assignment, Encoding, Receipt, parse_compression
+from streamscale.writer.encoding import Assignment, Encoding, Receipt
 from streamscale.writer.layout import Layout
+from streamscale.writer.pages import Compression
 from streamscale.writer.projection import Projection
 
-NOTABLE_SHARE = 0.01
+__all__ = ["Mode", "Written", "write"]
+
+_NOTABLE_SHARE = 0.01
 
 
 @dataclass(frozen=True)
@@ -39,14 +42,12 @@ def write(
     compression: str | None,
 ) -> Written:
     source, where, executor = reading.source, reading.where, reading.executor
-    codec, level = parse_compression(compression)
+    packing = Compression.parse(compression)
     declared = Projection.of(plan, source, where, columns, inverse=inverse)
-    read = {*plan.reads(inverse=inverse), *declared.filtered_by, *source.partition_keys}
-    source = source.keeping_codes(set(declared.reads) - read)
-    projection = Projection.of(plan, source, where, columns, inverse=inverse)
+    projection, source = declared.keeping_codes(source)
     layout = Layout(source, declared)
     chosen = columns and sorted(declared.schema.names)
-    job = digest_of((declared.tracks, inverse, where and where.identity, chosen, codec, level))
+    job = digest_of((declared.tracks, inverse, where and where.identity, chosen, *packing))
     destination = Destination(place, mode, job, source, executor)
 
     with destination.writing() as folder:
@@ -56,7 +57,7 @@ def write(
             assignments = [left for whole in assignments if (left := whole.without(done)).parts]
             total = sum(assignment.piece.rows or 0 for assignment in assignments)
         encoding = Encoding(
-            projection, layout.schema, folder, destination.stamp, codec, level, layout.batch_rows
+            projection, layout.schema, folder, destination.stamp, packing, layout.batch_rows
         )
         if executor.shares_memory:
             assignments = _spread(assignments, encoding)
@@ -77,20 +78,15 @@ def _spread(assignments: Iterable[Assignment], encoding: Encoding) -> Iterator[A
         if assignment.part_rows is None:
             yield assignment
             continue
-        wanted = {part.number: part for part in assignment.parts}
-        for number, table in enumerate(encoding.stretches(assignment)):
-            if number in wanted:
-                yield Assignment(HeldPiece(table), (wanted[number],))
+        for part, table in encoding.split(assignment):
+            yield Assignment(HeldPiece(table), (part,))
             del table
 
 
 def _warn_of_unknowns(unknown: Counter[str], rows: int) -> None:
     for column, count in unknown.items():
-        if count >= NOTABLE_SHARE * rows > 0:
+        if count >= _NOTABLE_SHARE * rows > 0:
             warn(
                 f"{count / rows:.1%} of the values in {column!r} ({count:,} rows) are categories "
                 "that the fit never saw. Check their spelling and type, or update the scaler."
             )
-
-
-__all__ = ["Mode", "Written", "write"]

@@ -1,7 +1,7 @@
 """Which rows and columns of a source go out, and what becomes of them."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import polars as pl
@@ -14,10 +14,9 @@ from streamscale.errors import UsageError
 from streamscale.interop import empty_table, to_polars
 from streamscale.operations import Track
 from streamscale.sources import Source, Where
+from streamscale.sources.base import streamed_rows
 from streamscale.sources.schemas import conform
 from streamscale.steps.selection import expand
-
-_STREAMED_CELLS = 2_000_000
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,16 +64,24 @@ class Projection:
     def tracks(self) -> tuple[Track, ...]:
         return self.apply.plan.tracks
 
+    def keeping_codes(self, source: Source) -> tuple[Self, Source]:
+        """For a Parquet writer, which takes text that only passes through as dictionary codes."""
+        read = self.apply.plan.reads(inverse=self.apply.inverse)
+        untouched = set(self.reads) - {*read, *self.filtered_by}
+        source = source.keeping_codes(untouched)
+        stored = source.arrow_schema
+        fields = [stored.field(f.name) if f.name in untouched else f for f in self.schema]
+        return replace(self, schema=pa.schema(fields)), source
+
     def cells(self, source: Source) -> int:
         """The size of a row on its way in or on its way out, where indicators take a byte each."""
         return sum(map(source.cells, self.reads)) + max(len(self.schema) - len(self.reads), 0) // 4
 
     def stream(self, source: Source) -> Iterator[pa.Table]:
         """The result as tables, in order: for a training loop, or a pipe."""
-        rows = max(_STREAMED_CELLS // self.cells(source), 64)
+        rows = streamed_rows(self.cells(source))
         for piece in source.pieces(self.reads, rows):
-            for table in piece.tables(self.reads, rows):
-                yield self(table)
+            yield from map(self, piece.tables(self.reads, rows))
 
     def __call__(self, table: pa.Table, unknown: UnknownLog | None = None) -> pa.Table:
         if self.where is not None:

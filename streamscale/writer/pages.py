@@ -1,0 +1,81 @@
+"""How the values in a Parquet file's pages are encoded and compressed."""
+
+from typing import Any, Literal, NamedTuple, Self
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from streamscale.errors import UsageError, suggest
+
+_CODECS = ("zstd", "snappy", "gzip", "lz4", "brotli", "uncompressed")
+_GLIMPSE = 2048
+_DICTIONARY_BYTES = 1 << 17
+
+
+class Compression(NamedTuple):
+    codec: str
+    level: int | None
+
+    @classmethod
+    def parse(cls, text: str | None) -> Self:
+        """A codec, perhaps with a level, as in `zstd:9`."""
+        name, _, level = str(text).lower().partition(":")
+        name = "uncompressed" if name == "none" else name
+        if name not in _CODECS:
+            raise UsageError(f"The compression {text!r} is not known. {suggest(name, _CODECS)}")
+        if not level:  # zstd's level 1 is a quarter faster than its default, for files 4% larger.
+            return cls("none" if name == "uncompressed" else name, 1 if name == "zstd" else None)
+        has_levels = name != "uncompressed" and pa.Codec.supports_compression_level(name)
+        highest = pa.Codec.maximum_compression_level(name) if has_levels else 0
+        if not (level.isdecimal() and 1 <= int(level) <= highest):
+            raise UsageError(f"The compression {name} has no level {level!r}.")
+        return cls(name, int(level))
+
+
+def page_options(first: pa.Table, compression: Compression) -> dict[str, Any]:
+    """Arguments for a `ParquetWriter`, chosen on the first rows that it is to write."""
+    options = {
+        "compression": compression.codec,
+        "compression_level": compression.level,
+        "dictionary_pagesize_limit": _DICTIONARY_BYTES,
+        "write_batch_size": 1 << 13,
+        "max_rows_per_page": 1 << 17,
+    }
+    if any(dtype.num_fields for dtype in first.schema.types):  # Leaves have names of their own.
+        return options
+    chosen = dict(zip(first.column_names, map(_encoding, first.columns), strict=True))
+    return options | {
+        "use_dictionary": [name for name, kind in chosen.items() if kind == "dictionary"],
+        "column_encoding": {
+            name: "DELTA_BINARY_PACKED" for name, kind in chosen.items() if kind == "delta"
+        },
+    }
+
+
+def _encoding(column: pa.ChunkedArray) -> Literal["dictionary", "delta", "plain"]:
+    """PyArrow would try a dictionary on every column, which wastes time on most numbers."""
+    dtype = column.type
+    counts_up = dtype == pa.int64() or pa.types.is_timestamp(dtype)
+    is_number = counts_up or dtype in (pa.int32(), pa.float32(), pa.float64())
+    if not (is_number or dtype in (pa.string(), pa.large_string(), pa.string_view())):
+        return "dictionary"
+    if len(column) < _GLIMPSE:  # Looking would take longer than writing.
+        return "plain" if is_number else "dictionary"
+    glimpse = column.slice(0, _GLIMPSE)
+    if counts_up and _rises(glimpse):
+        return "delta"
+    return "dictionary" if _distinct_values(glimpse) <= _DICTIONARY_BYTES // 8 else "plain"
+
+
+def _rises(glimpse: pa.ChunkedArray) -> bool:
+    """As ids and times do, whose differences take a few bits each."""
+    never_falls = pc.all(pc.less_equal(glimpse[:-1], glimpse[1:]), skip_nulls=False).as_py()
+    return bool(never_falls) and not glimpse[0].equals(glimpse[-1])
+
+
+def _distinct_values(glimpse: pa.ChunkedArray) -> float:
+    """Of the whole column, by Chao's estimate from the values seen once and twice (1984)."""
+    counts = np.from_dlpack(glimpse.value_counts().field("counts"))
+    once, twice = np.count_nonzero(counts == 1), np.count_nonzero(counts == 2)
+    return float(len(counts) + once * (once - 1) / (2 * (twice + 1)))
