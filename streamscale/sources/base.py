@@ -46,6 +46,7 @@ class Source(ABC):
     schema: pl.Schema
     rows: int | None = None
     partition_keys: tuple[str, ...] = ()
+    keys_in_folders_alone: frozenset[str] = frozenset()
     doubts: Mapping[str, str] = {}  # For a text column that may be numbers, what is in the way.
     examples: Mapping[str, str] = {}  # For any other text column of a CSV file, one of its cells.
     one_shot = False

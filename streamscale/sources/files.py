@@ -11,10 +11,11 @@ import pyarrow as pa
 from streamscale.columns import unnamed
 from streamscale.errors import DataError, SourceError
 from streamscale.interop import to_polars
-from streamscale.sources import parquet
 from streamscale.sources.base import even_size, recut
+from streamscale.sources.decoders import PlainScan
 from streamscale.sources.footer import Footer, Format
 from streamscale.sources.listing import Entry
+from streamscale.sources.parquet import Parquet
 from streamscale.sources.schemas import conform
 
 REMEDY = "Replace the file, or move it out of the source."
@@ -132,7 +133,7 @@ class FilePiece:
 def _through_polars(spans: list[Span], schema: pa.Schema) -> pl.DataFrame | None:
     """Consecutive spans in one scan, if their columns are plain and need no conversion."""
     file, rows = spans[0].file, sum(span.rows for span in spans)
-    if not isinstance(file.format, parquet.Parquet) or file.entry.location.remote is not None:
+    if not isinstance(file.format, Parquet) or file.entry.location.remote is not None:
         return None
     keys = [field for field in schema if field.name in file.keys]
     stored = [field for field in schema if field.name not in file.keys]
@@ -144,7 +145,7 @@ def _through_polars(spans: list[Span], schema: pa.Schema) -> pl.DataFrame | None
     if rows * sum(file.footer.cells(field.name) for field in stored) > _WHOLE_READ_CELLS:
         return None
     paths = list(dict.fromkeys(span.file.entry.location.path for span in spans))
-    frame = parquet.read_plain(paths, [field.name for field in stored], spans[0].start, rows)
+    frame = PlainScan(paths, [field.name for field in stored]).read(spans[0].start, rows)
     if frame is None or not keys:
         return frame
     values = pl.DataFrame(

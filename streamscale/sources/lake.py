@@ -38,6 +38,7 @@ class Lake(Source):
     unified: pa.Schema
     table_id: str | None  # Set if a log, rather than the folder, lists the files.
     partition_keys: tuple[str, ...] = ()
+    keys_in_folders_alone: frozenset[str] = frozenset()
     doubts: Mapping[str, str] = field(default_factory=dict)
     examples: Mapping[str, str] = field(default_factory=dict)
 
@@ -102,15 +103,16 @@ class Lake(Source):
             for n, (entry, footer, own) in described
         ]
         return cls(
-            root,
-            places,
-            files,
-            names,
-            unified,
-            table.id if table else None,
-            tuple(keys.columns),
-            doubts,
-            examples,
+            root=root,
+            places=places,
+            files=files,
+            names=names,
+            unified=unified,
+            table_id=table.id if table else None,
+            partition_keys=tuple(keys.columns),
+            keys_in_folders_alone=frozenset(keys.columns) - set(stored.names),
+            doubts=doubts,
+            examples=examples,
         )
 
     @property

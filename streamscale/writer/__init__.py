@@ -44,8 +44,9 @@ def write(
     source, where, executor = reading.source, reading.where, reading.executor
     packing = Compression.parse(compression)
     declared = Projection.of(plan, source, where, columns, inverse=inverse)
-    projection, source = declared.keeping_codes(source)
+    source = source.keeping_codes(declared.untouched)
     layout = Layout(source, declared)
+    projection = declared.narrowed(layout.schema.names, source)
     chosen = columns and sorted(declared.schema.names)
     job = digest_of((declared.tracks, inverse, where and where.identity, chosen, *packing))
     destination = Destination(place, mode, job, source, executor)

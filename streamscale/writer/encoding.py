@@ -99,7 +99,7 @@ class Encoding:
         ):
             writer = None
             for table in tables:
-                result = self.projection(table, log).select(self.schema.names)
+                result = self.projection(table, log)
                 del table
                 if len(result):
                     writer = writer or stack.enter_context(self._writer(file, result))

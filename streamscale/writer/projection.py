@@ -64,14 +64,20 @@ class Projection:
     def tracks(self) -> tuple[Track, ...]:
         return self.apply.plan.tracks
 
-    def keeping_codes(self, source: Source) -> tuple[Self, Source]:
-        """For a Parquet writer, which takes text that only passes through as dictionary codes."""
+    @property
+    def untouched(self) -> set[str]:
+        """The columns that only pass through: no step or filter looks at them."""
         read = self.apply.plan.reads(inverse=self.apply.inverse)
-        untouched = set(self.reads) - {*read, *self.filtered_by}
-        source = source.keeping_codes(untouched)
-        stored = source.arrow_schema
-        fields = [stored.field(f.name) if f.name in untouched else f for f in self.schema]
-        return replace(self, schema=pa.schema(fields)), source
+        return set(self.reads) - {*read, *self.filtered_by}
+
+    def narrowed(self, outputs: Sequence[str], source: Source) -> Self:
+        """Just these outputs, with untouched columns in whatever type `source` gives them."""
+        untouched, stored = self.untouched, source.arrow_schema
+        fields = [(stored if name in untouched else self.schema).field(name) for name in outputs]
+        # A partition key that files hold too is still read, to check it against their folders.
+        unneeded = (untouched & source.keys_in_folders_alone) - set(outputs)
+        reads = [name for name in self.reads if name not in unneeded]
+        return replace(self, reads=reads, schema=pa.schema(fields))
 
     def cells(self, source: Source) -> int:
         """The size of a row on its way in or on its way out, where indicators take a byte each."""

@@ -2,6 +2,7 @@ import os
 import shutil
 from datetime import UTC, date, datetime
 from decimal import Decimal
+from itertools import pairwise
 
 import numpy as np
 import polars as pl
@@ -11,7 +12,8 @@ import pytest
 
 import streamscale as ss
 from streamscale.interop import to_polars
-from streamscale.sources import parquet
+from streamscale.sources import decoders, parquet
+from streamscale.writer import layout
 from tests.support import ROOT, fit, param, public_data, put, read, sample
 
 PASS_THROUGH = ss.fit(pl.DataFrame({"x": [1]}), ss.Log()).drop("x")
@@ -135,6 +137,12 @@ def test_a_key_may_be_in_the_file_too_but_not_disagree(tmp_path):
     put(tmp_path / "k=3/a.parquet", {"k": [4], "x": [3]})
     with pytest.raises(ss.DataError, match="disagrees with the folder's k=3"):
         read(tmp_path)
+
+
+def test_a_write_does_not_drop_a_key_that_disagrees(tmp_path):
+    put(tmp_path / "lake/day=1/a.parquet", {"x": [1.0], "day": [2]})
+    with pytest.raises(ss.DataError, match="disagrees"):
+        PASS_THROUGH.write(tmp_path / "lake", tmp_path / "out")
 
 
 def test_a_text_key_in_the_file_keeps_its_zeros(tmp_path):
@@ -268,6 +276,21 @@ def test_a_very_wide_file_goes_by_way_of_disk(tmp_path, monkeypatch):
     assert pl.read_parquet(tmp_path / "out").rows() == frame.rows()
 
 
+@pytest.mark.parametrize("polars_fails", [False, True])
+def test_two_decoders_keep_rows_together(tmp_path, monkeypatch, polars_fails):
+    monkeypatch.setattr(parquet, "_LONG_GROUP", 0)
+    monkeypatch.setattr(layout, "_BATCH_ROWS", 170)
+    monkeypatch.setattr(layout, "_FILE_CELLS", 12_000)
+    if polars_fails:
+        monkeypatch.setattr(decoders.PlainScan, "read", lambda *_: None)
+    table = sample().with_columns(v=pl.concat_list("x", "n"), odd=pl.col("id") % 2 == 1).to_arrow()
+    with pq.ParquetWriter(tmp_path / "a.parquet", table.schema) as writer:
+        for start, stop in pairwise([0, 1, 1, 700, 1033, 2000]):
+            writer.write_table(table[start:stop])
+    assert PASS_THROUGH.write(tmp_path / "a.parquet", tmp_path / "out").files > 1
+    assert pq.read_table(tmp_path / "out").equals(pq.read_table(tmp_path / "a.parquet"))
+
+
 def test_columns_that_polars_cannot_hold_pass_through(tmp_path):
     table = pa.table(
         {
@@ -292,7 +315,8 @@ REFERENCE_FILES = sorted(
 
 
 @pytest.mark.parametrize("name", REFERENCE_FILES or ["*.parquet"])
-def test_reference_files_read_and_pass_through_as_pyarrow_reads_them(name, tmp_path):
+def test_reference_files_read_and_pass_through_as_pyarrow_reads_them(name, tmp_path, monkeypatch):
+    monkeypatch.setattr(parquet, "_LONG_GROUP", 0)
     path = public_data(f"parquet-testing/{name}")
     expected = pq.read_table(path, coerce_int96_timestamp_unit="us")
     assert read(path).equals(to_polars(expected))

@@ -7,6 +7,7 @@ import time
 
 import dask.dataframe as dd
 import duckdb
+import numpy as np
 import polars as pl
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -102,6 +103,31 @@ def test_text_that_passes_through_as_codes_is_still_text(tmp_path, out):
         pa.large_string()
     }
     assert_complete(out, root, scaler)
+
+
+def test_encodings_suit_the_values_and_every_reader_agrees(tmp_path, out):
+    random, rows = np.random.default_rng(0), 70_000
+    few, noise = random.integers(0, 3, rows), random.normal(size=rows)
+    wild = random.integers(-(2**63), 2**63, rows)
+    columns = {
+        "id": (np.arange(rows), "DELTA_BINARY_PACKED"),
+        "wild": (np.where(np.arange(rows) < 3000, np.arange(rows), wild), "DELTA_BINARY_PACKED"),
+        "time": (pa.array(few.cumsum(), pa.timestamp("us")), "DELTA_BINARY_PACKED"),
+        "x": (noise, "PLAIN"),
+        "sparse": (noise * (few == 0), "PLAIN"),
+        "note": (pa.array(noise.astype(str), pa.string_view()), "PLAIN"),
+        "few": (few, "RLE_DICTIONARY"),
+        "kind": (pa.array(few.astype(str), pa.string_view()), "RLE_DICTIONARY"),
+    }
+    table = pa.table({name: values for name, (values, _) in columns.items()})
+    path = put(tmp_path / "a.parquet", table)
+    fit(pl.DataFrame({"x": [1.0]}), ss.MaxAbs()).write(path, out)
+    group = pq.read_metadata(out / "a.parquet").row_group(0)
+    for number, (_, encoding) in enumerate(columns.values()):
+        assert set(group.column(number).encodings) - {"RLE"} in ({encoding}, {encoding, "PLAIN"})
+    assert pq.read_table(out).equals(table)
+    assert pl.read_parquet(out).equals(pl.DataFrame(table))
+    assert duckdb.sql(f"FROM '{out}/a.parquet'").pl().equals(pl.DataFrame(table))
 
 
 def test_where_columns_inverse_and_compression(lake, out, tmp_path):

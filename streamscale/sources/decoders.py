@@ -1,0 +1,95 @@
+"""Decoding Parquet. PyArrow is the reference; Polars is twice as fast on plain columns."""
+
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from itertools import accumulate
+from tempfile import TemporaryFile
+
+import polars as pl
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from streamscale.interop import polars_can_hold
+from streamscale.sources.base import recut
+
+MOST_OPEN_COLUMNS = 200  # Each holds a page and a dictionary: up to 2 MB.
+_PLAIN_TYPES = re.compile(r"u?int\d+|float|double|bool|(large_)?string|date32\[day\]")
+
+
+def plain_columns(schema: pa.Schema) -> frozenset[str]:
+    """Those that Polars reads just as PyArrow does."""
+    if any(polars_can_hold(dtype) != dtype for dtype in schema.types):
+        return frozenset()
+    return frozenset(field.name for field in schema if _PLAIN_TYPES.fullmatch(str(field.type)))
+
+
+class PlainScan:
+    """Plain columns of local files with one schema. Polars holds whole row groups in memory."""
+
+    def __init__(self, paths: Sequence[str], columns: Sequence[str]) -> None:
+        self.columns = columns
+        self._scan = pl.scan_parquet(
+            list(paths), glob=False, hive_partitioning=False, credential_provider=None
+        ).select(pl.selectors.by_name(columns))
+
+    def read(self, start: int, rows: int) -> pl.DataFrame | None:
+        """None leaves the verdict to PyArrow."""
+        try:
+            frame = self._scan.slice(start, rows).collect(engine="in-memory")
+        except (pl.exceptions.PolarsError, pl.exceptions.PanicException, OSError):
+            return None
+        return frame if len(frame) == rows else None
+
+
+def streamed(
+    file: pq.ParquetFile, groups: Sequence[int], columns: Sequence[str], rows: int
+) -> Iterator[pa.Table]:
+    # Chosen by position: by name, "a.b" would also select the field b of a struct a.
+    wanted = set(columns)
+    leaves = [leaf for leaf, path in enumerate(file.reader.column_paths) if path[0] in wanted]
+    for group in groups:  # One at a time, since dictionaries differ between them.
+        for batch in file.reader.iter_batches(rows, [group], leaves, use_threads=False):
+            yield pa.Table.from_batches([batch])
+
+
+def shared_with(
+    scan: PlainScan, file: pq.ParquetFile, groups: range, columns: Sequence[str], rows: int
+) -> Iterator[pa.Table]:
+    """`scan` decodes its own columns, a group at a time, and PyArrow the rest."""
+    sizes = (file.metadata.row_group(group).num_rows for group in range(groups.stop))
+    starts, rest = list(accumulate(sizes, initial=0)), list(set(columns) - set(scan.columns))
+    for group in groups:
+        frame = scan.read(starts[group], starts[group + 1] - starts[group])
+        if frame is None:
+            yield from streamed(file, [group], columns, rows)
+            continue
+        halves = [[frame.to_arrow()], *([streamed(file, [group], rest, rows)] if rest else [])]
+        del frame
+        yield from map(_side_by_side, zip(*(recut(half, rows) for half in halves), strict=True))
+        del halves
+
+
+def by_way_of_disk(
+    file: pq.ParquetFile, groups: range, columns: Sequence[str], rows: int
+) -> Iterator[pa.Table]:
+    """Decode a very wide file some columns at a time, and put its rows together afterwards."""
+    width = max(MOST_OPEN_COLUMNS // 4, len(columns) // 200)  # Within any limit on open files.
+    with ExitStack() as stack:
+        strips = []
+        for start in range(0, len(columns), width):
+            spill, writer = stack.enter_context(TemporaryFile()), None
+            for table in recut(streamed(file, groups, columns[start : start + width], rows), rows):
+                writer = writer or pa.ipc.new_stream(spill, table.schema)
+                writer.write_table(table)
+            assert writer is not None
+            writer.close()
+            spill.seek(0)
+            batches = pa.ipc.open_stream(spill)
+            strips.append(recut((pa.Table.from_batches([batch]) for batch in batches), rows))
+        yield from map(_side_by_side, zip(*strips, strict=True))
+
+
+def _side_by_side(tables: Sequence[pa.Table]) -> pa.Table:
+    schema = pa.schema([field for table in tables for field in table.schema])
+    return pa.Table.from_arrays([c for table in tables for c in table.columns], schema=schema)
