@@ -103,7 +103,7 @@ class Encoding:
                 del table
                 if len(result):
                     writer = writer or stack.enter_context(self._writer(file, result))
-                    writer.write_table(result)
+                    writer.write_table(self._with_one_dictionary(result))
                 rows += len(result)
                 del result
             writer = writer or stack.enter_context(self._writer(file, empty_table(self.schema)))
@@ -112,6 +112,13 @@ class Encoding:
         for column, count in log:
             unknown[column] += count
         return Receipt(1, rows, unknown)
+
+    def _with_one_dictionary(self, table: pa.Table) -> pa.Table:
+        """At a second dictionary in a row group, PyArrow would spell the codes out."""
+        for place, (column, declared) in enumerate(zip(table.columns, self.schema, strict=True)):
+            if column.num_chunks > 1 and column.type != declared.type:
+                table = table.set_column(place, table.field(place), column.unify_dictionaries())
+        return table
 
     def _writer(self, file: IO[bytes], first: pa.Table) -> pq.ParquetWriter:
         options = page_options(first, self.compression)
