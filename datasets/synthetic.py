@@ -70,6 +70,12 @@ def wide(root: Path, columns: int = 2_000, rows: int = 100_000) -> None:
     _write(table, root / "part-0.parquet")
 
 
+def crumbs(root: Path, files: int) -> None:
+    """Files of two rows."""
+    for index in range(files):
+        _write(pa.table({"x": [1.0, 2.0]}), root / f"day={index // 100}" / f"{index}.parquet")
+
+
 def keyed(root: Path, files: int = 20, rows: int = MILLION) -> None:
     """The ten features beside 10,000 stores, 100,000 sensors and 5 million users."""
     users = files * rows // 4

@@ -23,17 +23,21 @@ def peak_megabytes() -> float:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
 
 
+def prepare(data: Data) -> None:
+    """Bring the files into the page cache, and save the scaler that the writes apply."""
+    for file in data.files:
+        Path(file).read_bytes()
+    ss.fit(data.root, ss.Standard(data.columns)).save(data.scaler)
+
+
 def measure(data: Data, job: str) -> dict[str, object]:
     with jobs.CLEAN_UP:
-        work = getattr(jobs, job)(data)
+        work = jobs.JOBS[job](data)
         started = time.perf_counter()
         answer = work()
         seconds, megabytes = time.perf_counter() - started, peak_megabytes()
-        return {
-            "seconds": seconds,
-            "megabytes": megabytes,
-            "answer": answer() if callable(answer) else answer,
-        }
+        answer = answer() if callable(answer) else answer
+    return {"seconds": seconds, "megabytes": megabytes, "answer": answer, "figures": jobs.FIGURES}
 
 
 def rank_error(data: Data, quartiles: list[list[float]]) -> float:
@@ -44,20 +48,15 @@ def rank_error(data: Data, quartiles: list[list[float]]) -> float:
         for q, answer in zip(jobs.QUARTILES, answers, strict=True):
             too_high, too_low = (values < answer).mean() - q, q - (values <= answer).mean()
             errors.append(pl.max_horizontal(too_high, too_low, 0).alias(f"{name} {q}"))
-    return max(pl.scan_parquet(data.files).select(errors).collect().row(0))
+    return max(pl.scan_parquet(data.files).select(errors).collect(engine="streaming").row(0))
 
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
     data, job = DATA[sys.argv[1]], sys.argv[2]
     if job == "prepare":
-        ss.fit(data.root, ss.Standard(data.columns)).save(data.root.with_suffix(".scaler"))
-        print("null")
+        prepare(data)
+    elif job == "rank_error":
+        print(json.dumps(rank_error(data, json.load(sys.stdin))))
     else:
-        print(
-            json.dumps(
-                rank_error(data, json.load(sys.stdin))
-                if job == "rank_error"
-                else measure(data, job)
-            )
-        )
+        print(json.dumps(measure(data, job)))

@@ -23,6 +23,11 @@ class Data:
         return FOLDER / self.name
 
     @property
+    def scaler(self) -> Path:
+        """Where a standard scaler for it is saved."""
+        return self.root.with_suffix(".scaler")
+
+    @property
     def files(self) -> list[str]:
         return sorted(map(str, self.root.glob("**/*.parquet")))
 
@@ -45,6 +50,8 @@ DATA = {
         Data("tiny-files", lambda root: synthetic.lake(root, files=5_000, rows=100), _FEATURES),
         Data("keyed", synthetic.keyed, _FEATURES),
         Data("keyed-3", lambda root: root.symlink_to("keyed"), _FEATURES[:3]),
+        Data("pieces-10000", lambda root: synthetic.crumbs(root, 10_000), ["x"]),
+        Data("pieces-100000", lambda root: synthetic.crumbs(root, 100_000), ["x"]),
     ]
 }
 

@@ -4,7 +4,10 @@ import argparse
 import json
 import subprocess
 import sys
+from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import product
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +18,7 @@ RESULTS = Path("build/benchmark/results.json")
 
 @dataclass(frozen=True)
 class Contest:
-    """Times are shown as ratios to the first job's. Answers must agree within `tolerance`."""
+    """Each job on each data set, in turn. The first job is the yardstick for time and answer."""
 
     data: str
     jobs: str
@@ -23,31 +26,35 @@ class Contest:
     of_quartiles: bool = False
 
 
-def _fits_and_write(data: str) -> list[Contest]:
+def _contests(data: str, *peers: str) -> list[Contest]:
+    """Our four jobs, after Polars' and before those of whichever peers have one."""
+
+    def jobs(name: str, *able: str) -> str:
+        return " ".join([f"{name}_polars", name, *(f"{name}_{p}" for p in able if p in peers)])
+
     return [
-        Contest(data, "standard_polars standard decode"),
-        Contest(data, "robust_polars robust", 0.05, of_quartiles=True),
-        Contest(data, "write_polars write"),
+        Contest(data, jobs("standard", "duckdb", "sklearn") + " decode"),
+        Contest(data, jobs("robust", "duckdb"), 0.05, of_quartiles=True),
+        Contest(data, jobs("exact", "sklearn")),
+        Contest(data, jobs("write", "duckdb")),
     ]
 
 
 SUITES = {
-    "lake": [
-        *_fits_and_write("lake"),
-        Contest("lake", "exact_polars exact"),
-        Contest("lake", "robust auto"),
-    ],
+    "lake": _contests("lake"),
     "peers": [
-        Contest("lake", "standard standard_duckdb standard_sklearn"),
-        Contest("lake", "robust robust_duckdb", 0.05, of_quartiles=True),
-        Contest("lake", "exact exact_sklearn"),
-        Contest("lake", "write write_duckdb"),
+        *_contests("lake", "duckdb", "sklearn"),
         Contest("lake", "digest digest_package", 0.05),
         Contest("lake", "row row_polars row_sklearn"),
     ],
-    "steps": [Contest(data, "write_every_step") for data in ("small", "lake")],
-    "large": [*_fits_and_write("large"), Contest("large", "exact")],
-    "tpch": [*_fits_and_write("tpch"), Contest("tpch", "exact_polars exact")],
+    "steps": [Contest("lake", "robust auto"), Contest("small lake", "write_every_step")],
+    "large": [
+        Contest("lake large", "standard_polars standard standard_duckdb decode"),
+        Contest("lake large", "robust_polars robust", 0.05, of_quartiles=True),
+        Contest("lake large", "exact"),  # Polars would need 20 GB.
+        Contest("lake large", "write_polars write"),
+    ],
+    "tpch": _contests("tpch", "duckdb", "sklearn"),
     "shapes": [
         Contest(data, jobs)
         for data in ("one-group", "wide", "tiny-files")
@@ -61,11 +68,11 @@ SUITES = {
         Contest("keyed", "small_batches"),
     ],
     "cluster": [
-        Contest("lake", "standard standard_workers standard_dask_ml", 0),
+        Contest("lake", "standard standard_workers standard_dask_ml"),
         Contest("lake", "robust robust_workers robust_dask_ml", 0),
         Contest("lake", "write write_workers"),
     ],
-    "pieces": [Contest("lake", "pieces_10_000 pieces_100_000", 0), Contest("lake", "merges")],
+    "pieces": [Contest("pieces-10000 pieces-100000", "scheduling"), Contest("lake", "merges")],
 }
 
 
@@ -78,28 +85,40 @@ def _python(module: str, *arguments: str, given: object = None) -> Any:
 
 
 def hold(contest: Contest, repeats: int) -> list[dict[str, Any]]:
-    _python("data", contest.data)
-    _python("child", contest.data, "prepare")  # This also brings the files into the page cache.
-    jobs = contest.jobs.split()
-    rounds = [[_python("child", contest.data, job) for job in jobs] for _ in range(repeats)]
-    results, reference = [], rounds[0][0]["answer"]
-    for job, runs in zip(jobs, zip(*rounds, strict=True), strict=True):
-        answer = runs[0]["answer"]
-        if answer is not None:
-            tolerance = contest.tolerance
-            np.testing.assert_allclose(answer, reference, tolerance, tolerance, err_msg=job)
-        results.append(
-            {
-                "data": contest.data,
-                "job": job,
-                "seconds": min(run["seconds"] for run in runs),
-                "megabytes": max(run["megabytes"] for run in runs),
-                "rank_error": _python("child", contest.data, "rank_error", given=answer)
-                if contest.of_quartiles
-                else None,
-            }
-        )
-    return [result | {"ratio": result["seconds"] / results[0]["seconds"]} for result in results]
+    runs: dict[str, dict[str, list[Any]]] = {}
+    for data in contest.data.split():
+        _python("data", data)
+        _python("child", data, "prepare")
+        runs[data] = {job: [] for job in contest.jobs.split()}
+    for _, data in product(range(repeats), runs):
+        for job, found in runs[data].items():
+            found.append(_python("child", data, job))
+    return [result for data in runs for result in _judged(contest, data, runs[data])]
+
+
+def _judged(contest: Contest, data: str, runs: dict[str, list[Any]]) -> Iterator[dict[str, Any]]:
+    best = {job: min(found, key=itemgetter("seconds")) for job, found in runs.items()}
+    yardstick, tolerance = next(iter(best.values())), contest.tolerance
+    for job, run in best.items():
+        if (answer := run["answer"]) is not None:
+            np.testing.assert_allclose(answer, yardstick["answer"], tolerance, tolerance, True, job)
+        if contest.of_quartiles:
+            run["figures"]["rank error"] = _python("child", data, "rank_error", given=answer)
+        yield {
+            "data": data,
+            "job": job,
+            "seconds": run["seconds"],
+            "ratio": run["seconds"] / yardstick["seconds"],
+            "slowest": max(other["seconds"] for other in runs[job]),
+            "megabytes": max(other["megabytes"] for other in runs[job]),
+            "figures": run["figures"],
+        }
+
+
+def _row(result: dict[str, Any]) -> str:
+    figures = ", ".join(f"{name} {value:.4g}" for name, value in result["figures"].items())
+    numbers = "{seconds:.3g} | {slowest:.3g} | {ratio:.2f} | {megabytes:.0f}".format(**result)
+    return f"| {result['data']} | {result['job']} | {numbers} | {figures} |"
 
 
 def main() -> None:
@@ -123,16 +142,13 @@ def main() -> None:
         parser.error(f"no suite is named {', '.join(unknown)}")
 
     saved = json.loads(RESULTS.read_text()) if RESULTS.exists() else {}
-    print("| Data | Job | Seconds | Ratio | Peak MB | Rank error |\n|---|---|--:|--:|--:|--:|")
-    for contest in (
-        c for suite in suites for c in SUITES[suite] if options.only in f"{c.data} {c.jobs}"
-    ):
-        saved[f"{contest.data} {contest.jobs}"] = results = hold(contest, options.repeats)
-        for result in results:
-            error = "" if result["rank_error"] is None else f"{result['rank_error']:.0e}"
-            numbers = f"{result['seconds']:.3g} | {result['ratio']:.2f} | {result['megabytes']:.0f}"
-            print(f"| {result['data']} | {result['job']} | {numbers} | {error} |", flush=True)
-        RESULTS.write_text(json.dumps(saved, indent=1))
+    print("| Data | Job | Best seconds | Worst | Ratio | Peak MB | Other figures |")
+    print("|---|---|--:|--:|--:|--:|---|")
+    for contest in (contest for suite in suites for contest in SUITES[suite]):
+        if options.only in (name := f"{contest.data} {contest.jobs}"):
+            saved[name] = hold(contest, options.repeats)
+            print("\n".join(map(_row, saved[name])), flush=True)
+            RESULTS.write_text(json.dumps(saved, indent=1))
 
 
 if __name__ == "__main__":

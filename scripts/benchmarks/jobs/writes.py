@@ -1,0 +1,113 @@
+"""Writes on one machine."""
+
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import polars as pl
+
+import streamscale as ss
+from scripts.benchmarks.data import FOLDER, Data
+from scripts.benchmarks.jobs.base import (
+    CLEAN_UP,
+    FIGURES,
+    Work,
+    frozen,
+    job,
+    scan,
+    unchecked,
+)
+
+OUT = FOLDER / "out"
+
+
+def _clear() -> None:
+    shutil.rmtree(OUT, ignore_errors=True)
+    CLEAN_UP.callback(shutil.rmtree, OUT, ignore_errors=True)
+
+
+def _written(columns: list[str]) -> Work:
+    def summary() -> Any:
+        values = pl.col(columns[:10]).cast(pl.Float64)
+        FIGURES["MB written"] = sum(file.stat().st_size for file in OUT.rglob("*.parquet")) / 1e6
+        written = pl.scan_parquet(f"{OUT}/**/*.parquet", hive_partitioning=False)
+        return written.select(pl.len(), values.abs().mean()).collect().row(0)
+
+    return summary
+
+
+@job
+def write(data: Data, scheduler: Any = None) -> Work:
+    _clear()
+    scaler = ss.load(data.scaler)
+    return lambda: scaler.write(data.root, OUT, scheduler=scheduler) and _written(data.columns)
+
+
+def _every_step(data: Data) -> ss.Scaler:
+    steps = [
+        ss.Impute("gaps", indicator=True),
+        ss.Standard("gaps", by="country"),
+        ss.Log("heavy"),
+        ss.Clip("f32"),
+        ss.Quantile("normal", output="normal"),
+        ss.Quantile("bytes"),
+        ss.Bins("price"),
+        ss.MinMax("trend", clip=True),
+        ss.OneHot("country"),
+        ss.Ordinal("device"),
+    ]
+    return ss.fit(data.files[0], steps)
+
+
+@job
+def write_every_step(data: Data) -> Work:
+    _clear()
+    scaler = _every_step(data)
+    return unchecked(lambda: scaler.write(data.root, OUT))
+
+
+@job
+def write_polars(data: Data) -> Work:
+    """Two files at a time, which is faster than one after another or a partitioned sink."""
+    _clear()
+    rows = frozen(data)
+    schema = scan(data).collect_schema()
+    typed = {
+        name: pl.col(name).cast(pl.Float64) if schema[name].is_decimal() else pl.col(name)
+        for name, _, _ in rows
+    }
+    scaled = [(typed[name] - center) / scale for name, center, scale in rows]
+
+    def sink(file: str) -> None:
+        target = OUT / Path(file).relative_to(data.root)
+        plan = pl.scan_parquet(file, hive_partitioning=False).with_columns(scaled)
+        plan.sink_parquet(target, compression="zstd", compression_level=1, mkdir=True)
+
+    def work() -> Any:
+        with ThreadPoolExecutor(pl.thread_pool_size()) as pool:
+            list(pool.map(sink, data.files))
+        return _written(data.columns)
+
+    return work
+
+
+@job
+def write_duckdb(data: Data) -> Work:
+    import duckdb
+
+    _clear()
+    rows = frozen(data)
+    options = "COMPRESSION zstd, COMPRESSION_LEVEL 1"
+    scaled = ", ".join(
+        f'("{c}" - {center:.17e}) / {scale:.17e} AS "{c}"' for c, center, scale in rows
+    )
+
+    def work() -> Any:
+        OUT.mkdir()
+        for number, file in enumerate(data.files):
+            query = f"SELECT * REPLACE ({scaled}) FROM read_parquet('{file}', hive_partitioning=0)"
+            duckdb.sql(f"COPY ({query}) TO '{OUT}/{number}.parquet' ({options})")
+        return _written(data.columns)
+
+    return work
