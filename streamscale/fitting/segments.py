@@ -61,11 +61,13 @@ def requests_for(
     def ask(stream: Request, needs: Needs, *, numbers: bool = True) -> None:
         request = wanted.get(stream.identity, stream)
         countings = [counting for counting in (request.counting, needs.counting) if counting]
+        # With room for a value at each quantile, a digest is exact on fewer rows than quantiles.
+        limit = max(digest_limit, request.digest_limit or 0, len(needs.quantiles))
         wanted[stream.identity] = replace(
             request,
             numbers=request.numbers or (numbers and needs.counting is None),
             moments=request.moments or needs.moments,
-            digest_limit=digest_limit if needs.reads_digest else request.digest_limit,
+            digest_limit=limit if needs.reads_digest else request.digest_limit,
             counting=max(countings, key=lambda counting: counting.capacity, default=None),
         )
 

@@ -115,3 +115,10 @@ def test_data_that_changes_between_passes_is_an_error():
     )
     with pytest.raises(ss.SourceError, match="changed between two passes"):
         ss.fit(restless, ss.Robust(), exact=True)
+
+
+def test_fewer_rows_than_quantiles_keep_every_value_as_a_knot():
+    frame = pl.DataFrame({"x": np.random.default_rng(0).lognormal(size=20_000)})
+    scaler = fit(frame, ss.Quantile(n_quantiles=30_000), exact=True)
+    ranks = frame["x"].to_numpy().argsort().argsort()
+    np.testing.assert_allclose(scaler.transform(frame)["x"], ranks / 19_999, atol=1e-9)
