@@ -13,7 +13,8 @@ from streamscale.backends.arrow import ArrowPlan
 from streamscale.backends.polars import Plan
 from streamscale.errors import DataError, UsageError, listing
 from streamscale.interop import empty_table, from_pandas, to_polars
-from streamscale.sources import Hints, Source, is_files, open_source
+from streamscale.reading import Access
+from streamscale.sources import Hints, Source, is_files
 from streamscale.sources.base import check_distinct, streamed_rows
 from streamscale.sources.memory import from_numpy, is_instance, open_held
 from streamscale.storage import StorageOptions
@@ -45,9 +46,7 @@ class Application:
         if isinstance(data, pl.Series) or is_instance(data, "pandas", "Series"):
             return self._series(data)
         if is_files(data):
-            source = open_source(data, hints=self.hints, storage_options=self.storage_options)
-            source.check_beyond_doubt(self.plan.reads(inverse=self.inverse))
-            return self(_scan(source))
+            return self._files(data)
         if hasattr(data, "__arrow_c_stream__") or is_instance(data, "pyarrow.dataset", "Dataset"):
             return self._reader(open_held(data))
         if isinstance(data, list | tuple):
@@ -60,14 +59,18 @@ class Application:
             "record, use transform_row."
         )
 
+    def _files(self, data: Any) -> pl.LazyFrame:
+        with Access(storage_options=self.storage_options).open(data, self.hints) as reading:
+            reading.source.check_beyond_doubt(self.plan.reads(inverse=self.inverse))
+            return self.plan.apply(_scan(reading.source), inverse=self.inverse)
+
     def _arrow(self, data: Any) -> Any:
         check_distinct(data.schema.names, "the table")
         table = ArrowPlan(self.plan, inverse=self.inverse)(pa.table(data))
         if isinstance(data, pa.Table):
             return table
-        return pa.RecordBatch.from_arrays(
-            [column.combine_chunks() for column in table.columns], schema=table.schema
-        )
+        columns = [column.combine_chunks() for column in table.columns]
+        return pa.RecordBatch.from_arrays(columns, schema=table.schema)
 
     def _reader(self, stream: Any) -> pa.RecordBatchReader:
         schema = self._arrow(empty_table(stream.arrow_schema)).schema

@@ -40,11 +40,8 @@ def _nearest(dtype: pa.DataType) -> pa.DataType:
     if pa.types.is_timestamp(dtype) and re.match(r"[+-]", dtype.tz or ""):
         return pa.timestamp(dtype.unit, "UTC")
     if pa.types.is_decimal256(dtype):
-        return (
-            pa.decimal128(dtype.precision, dtype.scale)
-            if dtype.precision <= 38
-            else pa.large_string()
-        )
+        is_narrow = dtype.precision <= 38
+        return pa.decimal128(dtype.precision, dtype.scale) if is_narrow else pa.large_string()
     if isinstance(dtype, pa.BaseExtensionType):
         return polars_can_hold(dtype.storage_type)
     return dtype
@@ -82,12 +79,8 @@ def from_pandas(frame: Any, columns: Sequence[str]) -> pa.Table:
     for name in columns:
         try:
             column = frame.iloc[:, places[name]]
-            arrays.append(
-                pa.array(
-                    column.sparse.to_dense() if hasattr(column, "sparse") else column,
-                    from_pandas=True,
-                )
-            )
+            dense = column.sparse.to_dense() if hasattr(column, "sparse") else column
+            arrays.append(pa.array(dense, from_pandas=True))
         except (pa.ArrowException, TypeError, OverflowError) as error:
             raise DataError(
                 f"Column {name!r} mixes types ({first_line(error)}). Convert it to one."

@@ -6,7 +6,7 @@ Arithmetic is float64. Unless an operation says otherwise, null, NaN and infinit
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from math import isfinite
-from typing import TypeAlias
+from typing import Self, TypeAlias
 
 import numpy as np
 import polars as pl
@@ -23,9 +23,8 @@ def _check(condition: object, rule: str) -> None:
 
 
 def _rises(values: Array) -> bool:
-    return values.ndim == 1 and bool(
-        np.isfinite(values).all() and (values[1:] >= values[:-1]).all()
-    )
+    is_flat = values.ndim == 1
+    return is_flat and bool(np.isfinite(values).all() and (values[1:] >= values[:-1]).all())
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,10 +38,8 @@ class Keyed:
     def __post_init__(self) -> None:
         size = len(self.centers if self.keys is None else self.keys)
         _check(self.centers.shape == self.scales.shape == (size,), "one centre and scale a key")
-        _check(
-            np.isfinite([self.centers, self.scales]).all() and self.scales.all(),
-            "finite parameters",
-        )
+        is_finite = np.isfinite([self.centers, self.scales]).all()
+        _check(is_finite and self.scales.all(), "finite parameters")
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,10 +74,8 @@ class Clamp:
     guard: bool = False
 
     def __post_init__(self) -> None:
-        _check(
-            _rises(np.array([x for x in (self.lower, self.upper) if x is not None])),
-            "bounds in order",
-        )
+        bounds = [bound for bound in (self.lower, self.upper) if bound is not None]
+        _check(_rises(np.array(bounds)), "bounds in order")
 
 
 @dataclass(frozen=True, eq=False)
@@ -166,19 +161,18 @@ class Lookup:
     def __post_init__(self) -> None:
         _check(self.categories.dtype == self.rare.dtype, "categories of one type")
         _check(self.rare.is_empty() or self.rare_code is not None, "a code for rare values")
-        codes = (
-            self.start,
-            self.start + len(self.categories),
-            self.rare_code,
-            self.missing_code,
-            self.unknown_code,
-        )
+        stop = self.start + len(self.categories)
+        codes = (self.start, stop, self.rare_code, self.missing_code, self.unknown_code)
         _check(all(abs(code or 0) < 2**31 for code in codes), "codes within 32 bits")
 
     @property
     def forgets_rare(self) -> bool:
         """Whether there were too many rare values to list, so that they now look unknown."""
         return self.rare_code is not None and self.rare.is_empty()
+
+    @property
+    def code_when_missing(self) -> int | None:
+        return self.unknown_code if self.missing_is_unknown else self.missing_code
 
     def holds_places(self) -> bool:
         """Whether every null in `categories` is accounted for."""
@@ -187,15 +181,13 @@ class Lookup:
 
     def essential(self) -> "Lookup":
         """Without the rare values, if they get the same code as unknown ones anyway."""
-        return (
-            replace(self, rare=self.rare.clear()) if self.rare_code == self.unknown_code else self
-        )
+        is_redundant = self.rare_code == self.unknown_code
+        return replace(self, rare=self.rare.clear()) if is_redundant else self
 
     def table(self) -> tuple[pl.Series, pl.Series]:
         """Every known value, and its code."""
-        codes = (self.categories.is_not_null().arg_true().cast(pl.Int32) + self.start).cast(
-            pl.Int32
-        )
+        places = self.categories.is_not_null().arg_true().cast(pl.Int32)
+        codes = (places + self.start).cast(pl.Int32)
         shared = pl.repeat(self.rare_code, len(self.rare), dtype=pl.Int32, eager=True)
         return pl.concat([self.categories.drop_nulls(), self.rare]), pl.concat([codes, shared])
 
@@ -245,13 +237,17 @@ class Track:
     steps: tuple[str, ...]
     rounding: pl.DataType | None = None
 
+    @classmethod
+    def unnamed(cls, column: str, dtype: pl.DataType, operations: Sequence[Operation]) -> Self:
+        """For running operations, where no message will have to name their steps."""
+        return cls(column, dtype, tuple(operations), ("",) * len(operations))
+
     @property
     def outputs(self) -> list[str]:
         last = self.operations[-1] if self.operations else None
         main = [name for _, name in last.named()] if isinstance(last, Indicators) else [self.column]
-        return main + [
-            op.indicator for op in self.operations if isinstance(op, Fill) and op.indicator
-        ]
+        fills = [operation for operation in self.operations if isinstance(operation, Fill)]
+        return main + [fill.indicator for fill in fills if fill.indicator]
 
     @property
     def group_keys(self) -> dict[str, pl.DataType]:
@@ -275,10 +271,8 @@ def check_invertible(tracks: Sequence[Track]) -> None:
         for step, operation in track.named_operations():
             match operation:
                 case Fill(indicator=None):
-                    fault, remedy = (
-                        "forgets which values were missing",
-                        f"{remedy}, or fit it with indicator=True",
-                    )
+                    fault = "forgets which values were missing"
+                    remedy += ", or fit it with indicator=True"
                 case Clamp(guard=False) | Bucket():
                     fault = "discards information"
                 case Indicators() if not operation.named():

@@ -84,15 +84,8 @@ def _keyed_rows(column: FittedColumn, stage: Stage, affine: Affine, keyed: Keyed
         "missing": tally.missing,
         "infinite": tally.infinite,
     }
-    table = pl.DataFrame(
-        {
-            **numbers,
-            "rank_error": stage.rank_error,
-            "step": stage.step.name,
-            "column": column.name,
-            "note": None,
-        }
-    )
+    texts = {"step": stage.step.name, "column": column.name, "note": None}
+    table = pl.DataFrame({**numbers, "rank_error": stage.rank_error, **texts})
     table = table.select(_SCHEMA.names()).cast(_SCHEMA)
     if keyed.keys is None:
         return table.with_columns(element=pl.int_range(pl.len()))

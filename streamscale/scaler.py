@@ -1,10 +1,9 @@
 """The public front: `fit`, `load` and `Scaler`."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
-from typing import Any, Literal, NoReturn, Self, TypeAlias, overload
+from typing import Any, Literal, NoReturn, Self, overload
 
 import polars as pl
 import pyarrow as pa
@@ -13,10 +12,8 @@ from streamscale import store, writer
 from streamscale.backends import row
 from streamscale.backends.polars import Plan
 from streamscale.columns import require
-from streamscale.errors import UsageError, WriteError, warn
-from streamscale.executors import open_executor
+from streamscale.errors import UsageError, WriteError
 from streamscale.fitting import run
-from streamscale.fitting.gather import Reading
 from streamscale.fitting.plan import type_hints
 from streamscale.fitting.state import Settings, State
 from streamscale.frames import Application
@@ -24,14 +21,14 @@ from streamscale.insight import drift
 from streamscale.interop import to_polars
 from streamscale.operations import Lookup, check_invertible
 from streamscale.params import params
-from streamscale.sources import Hints, Where, is_portable, open_source
+from streamscale.reading import Access, Condition
 from streamscale.sources.base import recut
 from streamscale.steps import Auto, Step, options
 from streamscale.steps.selection import Columns, expand, flatten
 from streamscale.storage import Location, PathLike, StorageOptions
 from streamscale.writer.projection import Projection
 
-Condition: TypeAlias = pl.Expr | str | None
+_ROUNDINGS = {"float32": pl.Float32(), "float64": pl.Float64(), None: None}
 
 
 def fit(
@@ -59,24 +56,13 @@ def fit(
     >>> scaler.transform_row({"x": 25})
     {'x': 0.75}
     """
-    listed = (
-        [Auto()] if steps is None else list(steps) if isinstance(steps, list | tuple) else [steps]
-    )
-    chosen = [step for step in listed if isinstance(step, Step)]
-    if not chosen or len(chosen) < len(listed):
-        raise UsageError(
-            f"steps takes a step, such as Standard('age'), or a list of them; not {steps!r}."
-        )
-    rounding = {"float32": pl.Float32(), "float64": pl.Float64(), None: None}[
-        options.one_of("dtype", dtype, "float32", "float64", None)
-    ]
+    chosen = _listed(steps)
+    rounding = _ROUNDINGS[options.one_of("dtype", dtype, *_ROUNDINGS)]
+    settings = Settings(bool(exact), bool(profile), rounding)
     excluded = [] if exclude is None else list(flatten([exclude]))
-    with _reading(
-        source, where, type_hints(chosen), scheduler, threads, progress, storage_options
-    ) as reading:
-        return Scaler(
-            run.fit(reading, chosen, excluded, Settings(bool(exact), bool(profile), rounding))
-        )
+    access = Access(where, scheduler, threads, progress, storage_options)
+    with access.open(source, type_hints(chosen)) as reading:
+        return Scaler(run.fit(reading, chosen, excluded, settings))
 
 
 def load(path: PathLike, *, storage_options: StorageOptions = None) -> "Scaler":
@@ -147,9 +133,8 @@ class Scaler:
     def transform(self, data: Any, *, storage_options: StorageOptions = None) -> Any: ...
     def transform(self, data: Any, *, storage_options: StorageOptions = None) -> Any:
         """Apply the parameters. The kind that came in goes out; a path gives a `LazyFrame`."""
-        return Application(self._plan, False, self._orders, self._state.hints, storage_options)(
-            data
-        )
+        apply = Application(self._plan, False, self._orders, self._state.hints, storage_options)
+        return apply(data)
 
     def inverse_transform(self, data: Any, *, storage_options: StorageOptions = None) -> Any:
         """Undo `transform`. An unknown or infrequent category comes back as null."""
@@ -192,9 +177,8 @@ class Scaler:
     ) -> writer.Written:
         """Write the transformed source as a Parquet lake, with the same folders and row order."""
         place, hints = Location.of(dest, storage_options), {} if inverse else self._state.hints
-        with _reading(
-            source, where, hints, scheduler, threads, progress, storage_options
-        ) as reading:
+        access = Access(where, scheduler, threads, progress, storage_options)
+        with access.open(source, hints) as reading:
             return writer.write(
                 self._plan,
                 reading,
@@ -227,9 +211,8 @@ class Scaler:
         """A scaler that has also seen `source`. Files that it took before are not read again."""
         may_grow = options.one_of("new_categories", new_categories, "append", "ignore") == "append"
         run.check_extensible(self._state)
-        with _reading(
-            source, where, self._state.hints, scheduler, threads, progress, storage_options
-        ) as reading:
+        access = Access(where, scheduler, threads, progress, storage_options)
+        with access.open(source, self._state.hints) as reading:
             return type(self)(run.update(self._state, reading, may_grow=may_grow))
 
     def merge(self, other: "Scaler") -> Self:
@@ -251,9 +234,8 @@ class Scaler:
     ) -> pl.DataFrame:
         """Compare new data with what was fitted, in one pass: one row a column."""
         threshold = options.number("threshold", threshold)
-        with _reading(
-            source, where, self._state.hints, scheduler, threads, progress, storage_options
-        ) as reading:
+        access = Access(where, scheduler, threads, progress, storage_options)
+        with access.open(source, self._state.hints) as reading:
             return drift.measure(self._state, reading, threshold)
 
     def report(self, path: PathLike, *, storage_options: StorageOptions = None) -> None:
@@ -311,7 +293,7 @@ class Scaler:
         inverse: bool,
     ) -> tuple[pa.Schema, Iterator[pa.Table]]:
         hints = {} if inverse else self._state.hints
-        with _reading(source, where, hints, None, None, False, storage_options) as reading:
+        with Access(where, storage_options=storage_options).open(source, hints) as reading:
             projection = Projection.of(
                 self._plan, reading.source, reading.where, _names(columns), inverse=inverse
             )
@@ -329,29 +311,17 @@ class Scaler:
         return type(self)(replace(self._state, columns=columns, schema=schema))
 
 
+def _listed(steps: Step | Sequence[Step] | None) -> list[Step]:
+    if steps is None:
+        return [Auto()]
+    listed = list(steps) if isinstance(steps, list | tuple) else [steps]
+    chosen = [step for step in listed if isinstance(step, Step)]
+    if not chosen or len(chosen) < len(listed):
+        raise UsageError(
+            f"steps takes a step, such as Standard('age'), or a list of them; not {steps!r}."
+        )
+    return chosen
+
+
 def _names(columns: str | Sequence[str] | None) -> list[str] | None:
     return None if columns is None else [columns] if isinstance(columns, str) else list(columns)
-
-
-@contextmanager
-def _reading(
-    data: Any,
-    condition: Condition,
-    hints: Hints,
-    scheduler: Any,
-    threads: int | None,
-    progress: bool | None,
-    storage_options: StorageOptions,
-) -> Iterator[Reading]:
-    where = None if condition is None else Where(condition)
-    if scheduler is not None and not is_portable(data):
-        warn(
-            "Only this process can read the source, so the work runs here. To use the cluster, "
-            "pass paths or a dask DataFrame."
-        )
-        scheduler = None
-    with open_executor(scheduler, threads) as executor:
-        source = open_source(
-            data, where=where, hints=hints, storage_options=storage_options, workers=executor
-        )
-        yield Reading(source, where, executor, progress)

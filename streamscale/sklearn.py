@@ -74,9 +74,8 @@ class Transformer(TransformerMixin, BaseEstimator):  # type: ignore[misc]
         if wanted == "polars":
             return result if isinstance(result, pl.DataFrame) else pl.from_pandas(result)
         if wanted == "pandas" and isinstance(result, pl.DataFrame):
-            return result.to_pandas().set_axis(
-                X.index if hasattr(X, "iloc") else range(len(result))
-            )
+            index = X.index if hasattr(X, "iloc") else range(len(result))
+            return result.to_pandas().set_axis(index)
         return result if wanted == "pandas" else np.array(result.to_numpy())
 
     def inverse_transform(self, X: Any) -> Any:
@@ -98,14 +97,9 @@ class Transformer(TransformerMixin, BaseEstimator):  # type: ignore[misc]
         is_renamed = input_features is not None and self._names is not None
         given = _check_feature_names_in(self, input_features) if is_renamed else own
         # An array's columns may be given other names, which then prefix their outputs.
-        return np.array(
-            [
-                f"{new}{output[len(old) :]}"
-                for old, new in zip(own, given, strict=True)
-                for output in made.get(old, [old])
-            ],
-            object,
-        )
+        pairs = zip(own, given, strict=True)
+        names = [f"{new}{name[len(old) :]}" for old, new in pairs for name in made.get(old, [old])]
+        return np.array(names, object)
 
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "scaler_")

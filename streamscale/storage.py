@@ -17,6 +17,7 @@ PathLike: TypeAlias = str | os.PathLike[str]
 StorageOptions: TypeAlias = Mapping[str, Any] | None
 
 UNFINISHED = ".streamscale-tmp"
+_SECRET_NAME = re.compile("(?i)key|secret|token|pass|cred|auth|connection")
 _URL_SECRETS = re.compile(
     r"(?<=://)[^/\s]*:[^/\s]*@|(?<=:///)[^/\s]*:[^/\s]*@|(?<=https://)[^/\s]*@|\?[^\s/=]*=\S*"
 )
@@ -36,9 +37,8 @@ class Location:
         if not text or "\0" in text:
             raise UsageError(f"{where!r} is not a path or a URL.")
         if "://" not in text or text.startswith("file://"):
-            return cls(
-                Path(os.path.abspath(os.path.expanduser(text.removeprefix("file://")))).as_posix()
-            )
+            path = os.path.expanduser(text.removeprefix("file://"))
+            return cls(Path(os.path.abspath(path)).as_posix())
         import fsspec
 
         secrets = tuple(_secrets_in(options))
@@ -82,12 +82,11 @@ class Location:
 
     def holds(self, other: "Location") -> bool:
         """Whether `other` is this place or lies below it, by any route of links."""
-        ours, theirs = (
-            os.path.realpath(p.path) if p.remote is None else p.url for p in (self, other)
-        )
-        return f"{theirs}/".replace(os.sep, "/").startswith(
-            f"{ours.rstrip('/')}/".replace(os.sep, "/")
-        )
+        return other._resolved().startswith(self._resolved())
+
+    def _resolved(self) -> str:
+        path = os.path.realpath(self.path) if self.remote is None else self.url
+        return f"{path.replace(os.sep, '/').rstrip('/')}/"
 
     def matches_below(self, folder: "Location") -> bool:
         """Whether this path, read as a glob, could take in files below `folder`."""
@@ -153,9 +152,8 @@ class Location:
             message = f"Cannot {verb} {self}: {reason}"
             for secret in self.secrets:
                 message = message.replace(secret, "***")
-            message = first_line(
-                Exception(_URL_SECRETS.sub("", message) if "://" in message else message), 1000
-            )
+            message = _URL_SECRETS.sub("", message) if "://" in message else message
+            message = first_line(Exception(message), 1000)
             # A remote error's own text and traceback may hold credentials.
             cause = error if self.remote is None and not self.secrets else None
             raise kind(f"{message.rstrip('.')}. {'' if is_system else remedy}".rstrip()) from cause
@@ -165,9 +163,5 @@ def _secrets_in(options: StorageOptions) -> Iterator[str]:
     for name, value in (options or {}).items():
         if isinstance(value, Mapping):
             yield from _secrets_in(value)
-        elif (
-            isinstance(value, str)
-            and value
-            and re.search("(?i)key|secret|token|pass|cred|auth|connection", name)
-        ):
+        elif value and isinstance(value, str) and _SECRET_NAME.search(name):
             yield value

@@ -16,7 +16,7 @@ from polars.testing import assert_frame_equal
 import streamscale as ss
 import streamscale.accumulators
 import streamscale.sklearn
-from streamscale.fitting import gather
+from streamscale.fitting import strips
 from tests.support import ROOT, fit, lake_of, put, run_python, sample
 
 STEPS = [ss.Standard("x"), ss.Robust("heavy"), ss.OneHot("city")]
@@ -98,8 +98,8 @@ def test_every_source_gives_the_same_bits_and_the_same_lake(kind, tmp_path):
 
 
 def test_bits_depend_on_neither_threads_nor_chunks(tmp_path, monkeypatch):
-    monkeypatch.setattr(gather, "_PIECE_ROWS", 1000)
-    monkeypatch.setattr(gather, "_SORTED_ROWS", 300)
+    monkeypatch.setattr(strips, "_PIECE_ROWS", 1000)
+    monkeypatch.setattr(strips, "_SORTED_ROWS", 300)
     frame = sample(40_000)
     lake, steps = lake_of(tmp_path, frame, 9, row_group_size=700), [*STEPS, ss.Robust("id", by="n")]
     first = fit(lake, steps, threads=1).params

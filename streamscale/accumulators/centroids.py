@@ -45,7 +45,7 @@ class Centroids:
         """Merge the centroids of each slot. Parts need not be in order of mean."""
         together = cls._interleaved(parts)
         bounds = together._cuts(limit)
-        if len(bounds) > len(together.means):
+        if len(bounds) > len(together.means):  # Nothing joins.
             return together
         starts = bounds[:-1]
         weights = np.add.reduceat(together.weights, starts)

@@ -41,7 +41,7 @@ class PlainSample:
 
         # The extremes are needed anyway, and they show whether anything is not finite.
         self._survey(will_sum)
-        if not (self.low > -np.inf and self.high < np.inf):
+        if not (self.low > -np.inf and self.high < np.inf):  # NaN fails both; no values pass.
             self.missing += sum(np.count_nonzero(np.isnan(block)) for block in self.blocks)
             self.infinite += sum(np.count_nonzero(np.isinf(block)) for block in self.blocks)
             self.blocks = [block[np.isfinite(block)] for block in self.blocks]
@@ -55,7 +55,7 @@ class PlainSample:
         return cls(values if isinstance(values, pl.Series) else pl.Series(values))
 
     def sorted(self) -> tuple[Array, Array]:
-        """The values in order, and the offsets of their one slot."""
+        """The values in order, and the offsets of their one slot. They become the one block."""
         if not self._is_sorted:
             self._sort(self._sort_type())
         return self.blocks[0], np.array([0, self.count])

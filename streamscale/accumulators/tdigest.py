@@ -7,10 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from streamscale.accumulators.centroids import Centroids
-from streamscale.accumulators.order_statistics import (
-    Estimate,
-    OrderStatistics,
-)
+from streamscale.accumulators.order_statistics import Estimate, OrderStatistics
 from streamscale.accumulators.sample import PlainSample, Sample, SlottedSample
 from streamscale.accumulators.segments import Array, offsets_of, owners, totals
 from streamscale.accumulators.slots import PerSlot, Slots

@@ -35,10 +35,8 @@ class ArrowPlan:
         plan, computed = self._rest if is_direct else self.plan, {}
         if plan.tracks:
             read = to_polars(table.select(plan.reads(inverse=self.inverse))).lazy()
-            result = plan.apply(read, inverse=self.inverse, unknown=unknown).collect(
-                engine="in-memory"
-            )
-            arrow = result.to_arrow(compat_level=pl.CompatLevel.oldest())
+            query = plan.apply(read, inverse=self.inverse, unknown=unknown)
+            arrow = query.collect(engine="in-memory").to_arrow(compat_level=pl.CompatLevel.oldest())
             computed = dict(zip(arrow.column_names, arrow.columns, strict=True))
         if is_direct:
             computed |= {name: _scale(given[name], track) for name, track in self._direct.items()}
@@ -66,19 +64,16 @@ def _numpy_type(dtype: pa.DataType) -> str | None:
 
 @np.errstate(all="ignore")
 def _scale(column: pa.ChunkedArray, track: Track) -> pa.ChunkedArray:
-    affine, dtype = (
-        track.operations[0],
-        pa.float32() if track.rounding == pl.Float32 else pa.float64(),
-    )
+    affine = track.operations[0]
+    dtype = pa.float32() if track.rounding == pl.Float32 else pa.float64()
     assert isinstance(affine, Affine)
     chunks, scratch = [], np.empty(min(len(column), _BLOCK))
     for chunk in filter(len, column.chunks):
         # The validity bitmap is shared. It can only be sliced by bytes, hence the few extra slots.
         validity, data = chunk.buffers()
         skipped, lead = divmod(chunk.offset, 8)
-        values = np.frombuffer(data, _numpy_type(chunk.type), chunk.offset + len(chunk))[
-            chunk.offset :
-        ]
+        stored = np.frombuffer(data, _numpy_type(chunk.type), chunk.offset + len(chunk))
+        values = stored[chunk.offset :]
         buffer = pa.allocate_buffer((lead + len(chunk)) * dtype.byte_width)
         result = np.frombuffer(buffer, _numpy_type(dtype))[lead:]
         for start in range(0, len(values), _BLOCK):

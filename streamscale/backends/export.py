@@ -17,33 +17,25 @@ def check_exportable(track: op.Track, target: str, most_entries: int, *, holds_l
     for step, operation in track.named_operations():
         entries, key_types = _table_of(operation)
         if is_sequence(track.dtype) and not holds_lists:
-            raise refusal(
-                track, step, target, f"it works on {track.dtype}. Leave the column out with drop"
-            )
-        if isinstance(operation, op.Lookup) and operation.strict:
-            raise refusal(
-                track,
-                step,
-                target,
-                "it cannot raise an error on an unknown value. Fit with unknown='ignore'",
-            )
-        if entries > most_entries:
-            raise refusal(
-                track,
-                step,
-                target,
+            reason = f"it works on {track.dtype}. Leave the column out with drop"
+        elif isinstance(operation, op.Lookup) and operation.strict:
+            reason = "it cannot raise an error on an unknown value. Fit with unknown='ignore'"
+        elif entries > most_entries:
+            reason = (
                 f"its table has {entries:,} entries, and the limit is {most_entries:,}. Use fewer "
-                "groups or quantiles, or max_categories with unknown='infrequent'",
+                "groups or quantiles, or max_categories with unknown='infrequent'"
             )
-        for dtype in key_types:
-            if not (dtype.is_numeric() or dtype in (pl.String, pl.Boolean, pl.Date, pl.Null)):
-                raise refusal(
-                    track,
-                    step,
-                    target,
-                    f"it looks up values of type {dtype}. Cast them to text or numbers before the "
-                    "fit",
-                )
+        elif odd := [dtype for dtype in key_types if not _is_portable(dtype)]:
+            reason = (
+                f"it looks up values of type {odd[0]}. Cast them to text or numbers before the fit"
+            )
+        else:
+            continue
+        raise refusal(track, step, target, reason)
+
+
+def _is_portable(dtype: pl.DataType) -> bool:
+    return dtype.is_numeric() or dtype in (pl.String, pl.Boolean, pl.Date, pl.Null)
 
 
 def _table_of(operation: op.Operation) -> tuple[int, list[pl.DataType]]:

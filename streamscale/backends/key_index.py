@@ -38,9 +38,8 @@ class KeyIndex:
         self._hashes = np.append(hashes, np.uint64(2**64 - 1))
         self._places = np.append(order, 0).astype(np.uint32)
         buckets = (hashes >> self._shift).astype(np.int64)
-        self._starts = offsets_of(
-            np.bincount(buckets, minlength=2 << len(keys).bit_length())
-        ).astype(np.uint32)
+        sizes = np.bincount(buckets, minlength=2 << len(keys).bit_length())
+        self._starts = offsets_of(sizes).astype(np.uint32)
 
     def find(self, values: pl.Series) -> pl.Series:
         values = as_keys(values, values.dtype)

@@ -49,15 +49,14 @@ def _writer(track: op.Track) -> Writer:
     name, last = track.column, track.operations[-1]
     stages: list[tuple[Stage, str | None]] = []
     for number, operation in enumerate(track.operations):
-        is_first = number == 0 or isinstance(
-            track.operations[number - 1], op.Fill | op.Lookup | op.Bucket
-        )
+        before = track.operations[number - 1] if number else None
+        may_be_no_float = isinstance(before, op.Fill | op.Lookup | op.Bucket | None)
         if isinstance(operation, op.Fill):
             stages.append((_fill(name, operation), operation.indicator))
         elif isinstance(operation, op.Lookup):
             stages.append((_lookup(name, operation), None))
         elif not isinstance(operation, op.Indicators):
-            stages.append((_arithmetic(track, operation, converts=is_first), None))
+            stages.append((_arithmetic(track, operation, converts=may_be_no_float), None))
     if track.rounding is not None and (track.rounding == pl.Float32 or isinstance(last, op.Fill)):
         stages.append((_over(track, _to_float32 if track.rounding == pl.Float32 else float), None))
     hot = dict(last.named()) if isinstance(last, op.Indicators) else None

@@ -31,10 +31,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
             return WRONG_USAGE
         except StreamscaleError as error:
             # Polars appends the expression in which an error of ours was raised.
-            tell(
-                "error",
-                " ".join([str(error).partition("\n\n")[0], *getattr(error, "__notes__", [])]),
-            )
+            message = str(error).partition("\n\n")[0]
+            tell("error", " ".join([message, *getattr(error, "__notes__", [])]))
             return FAILED
         except KeyboardInterrupt:
             tell("error", "Interrupted.")

@@ -1,9 +1,7 @@
 """The commands. Each is a thin front for the library."""
 
-import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from functools import reduce
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -14,11 +12,9 @@ from cyclopts import App, Parameter
 
 import streamscale as ss
 from streamscale.cli import display
-from streamscale.cli.flags import PIPE, CsvFlags, FlagError, Names, RunFlags, StepFlags, split
+from streamscale.cli.flags import PIPE, CsvFlags, FlagError, RunFlags, StepFlags
+from streamscale.cli.output import WriteFlags, check_apart, check_saving, write_scaled
 from streamscale.storage import Location
-from streamscale.store import check_replaceable
-from streamscale.writer.destination import Mode, check_destination
-from streamscale.writer.pages import Compression
 
 DRIFT_FOUND = 3
 
@@ -44,36 +40,6 @@ AsJson = Annotated[bool, Parameter(help="Print a JSON list of objects.")]
 _NO_STEPS, _NO_RUN, _NO_CSV = StepFlags(), RunFlags(), CsvFlags()
 
 
-@Parameter(name="*", group="Output")
-@dataclass(frozen=True)
-class WriteFlags:
-    output: Annotated[str, Parameter(alias="-o", metavar="DEST")]
-    """The folder to write; '-' is an Arrow IPC stream on standard output."""
-    columns: Names = None
-    """Keep only these input columns."""
-    overwrite: bool = False
-    """Replace an earlier output, once the new one is complete."""
-    resume: bool = False
-    """Write only what is missing or out of date."""
-    compression: str = "zstd"
-    """zstd (the default), snappy, gzip, lz4, brotli or uncompressed; a level follows a colon."""
-
-    @property
-    def mode(self) -> Mode:
-        if self.overwrite and self.resume:
-            raise FlagError("Give only one of --overwrite and --resume.")
-        return "overwrite" if self.overwrite else "resume" if self.resume else "error"
-
-    def check(self, sources: tuple[str, ...]) -> None:
-        Compression.parse(self.compression)
-        if self.output != PIPE:
-            check_destination(
-                Location.of(self.output), self.mode, [Location.of(s) for s in sources if s != PIPE]
-            )
-        elif sys.stdout.isatty():
-            raise FlagError("'-o -' writes an Arrow IPC stream. Pipe it or redirect it.")
-
-
 @app.command(sort_key=1)
 def scale(
     *sources: Sources,
@@ -89,7 +55,7 @@ def scale(
     """Fit, then write the data back scaled."""
     to.check(sources)
     if save is not None:
-        _check_saving(save, sources)
+        check_saving(save, sources)
         if to.output != PIPE and Location.of(to.output).holds(Location.of(save)):
             raise FlagError(
                 "--save must lie outside the output folder, or readers of the lake would trip on "
@@ -102,7 +68,7 @@ def scale(
             display.fitted(scaler, to_stderr=to.output == PIPE)
         if save is not None:
             scaler.save(save)
-        _write(scaler, source, to, None, running, inverse=False, quiet=run.quiet)
+        write_scaled(scaler, source, to, None, running, inverse=False, quiet=run.quiet)
 
 
 @app.command(sort_key=2)
@@ -115,7 +81,7 @@ def fit(
     csv: CsvFlags = _NO_CSV,
 ) -> None:
     """Learn the parameters and save them."""
-    _check_saving(output, sources)
+    check_saving(output, sources)
     fitting = steps.arguments()
     with run.arguments() as running:
         scaler = ss.fit(csv.source(sources), where=where, **fitting, **running)
@@ -139,7 +105,9 @@ def transform(
     to.check(sources)
     scaler = ss.load(file)
     with run.arguments() as running:
-        _write(scaler, csv.source(sources), to, where, running, inverse=inverse, quiet=run.quiet)
+        write_scaled(
+            scaler, csv.source(sources), to, where, running, inverse=inverse, quiet=run.quiet
+        )
 
 
 @app.command(sort_key=4)
@@ -155,7 +123,7 @@ def show(
     """Show what a saved scaler does to each column."""
     scaler = ss.load(file)
     if html is not None:
-        _check_apart(html, [file])
+        check_apart(html, [file])
         scaler.report(html)
     if json:
         display.as_json(scaler.params)
@@ -180,7 +148,7 @@ def update(
     csv: CsvFlags = _NO_CSV,
 ) -> None:
     """Add new files to a saved scaler, without reading the old ones."""
-    _check_saving(output or file, sources)
+    check_saving(output or file, sources)
     before = ss.load(file)
     with run.arguments() as running:
         after = before.update(
@@ -201,7 +169,7 @@ def merge(
     """Combine scalers that were fitted on separate data."""
     if len(files) < 2:
         raise FlagError("merge takes two or more saved scalers.")
-    _check_saving(output, ())
+    check_saving(output, ())
     if len({Location.of(file).url for file in files}) < len(files):
         raise FlagError("A scaler is named twice, so its rows would count twice.")
     merged = reduce(ss.Scaler.merge, map(ss.load, files))
@@ -248,63 +216,12 @@ def export(
     if sql is not None and table is not None and onnx is None:
         print(ss.load(file).to_sql(table, sql))
     elif onnx is not None and sql is None and table is None:
-        _check_apart(onnx, [file])
+        check_apart(onnx, [file])
         model, place = ss.load(file).to_onnx(), Location.of(onnx)
         with place.reporting(ss.WriteError, "write"), place.create() as stream:
             stream.write(model.SerializeToString())
     else:
         raise FlagError("export takes either --sql DIALECT --table NAME, or --onnx PATH.")
-
-
-def _check_apart(output: str, inputs: Sequence[str]) -> None:
-    place = Location.of(output)
-    if any(place.holds(Location.of(path)) for path in inputs if path != PIPE):
-        raise ss.WriteError(f"Writing {place} would replace an input. Choose another name.")
-
-
-def _check_saving(output: str, sources: tuple[str, ...]) -> None:
-    """Refuse before a long fit, not after it."""
-    if output == PIPE:
-        raise FlagError("A scaler is saved to a file, not to '-'.")
-    _check_apart(output, sources)
-    check_replaceable(Location.of(output))
-
-
-def _write(
-    scaler: ss.Scaler,
-    source: Any,
-    to: WriteFlags,
-    where: str | None,
-    running: dict[str, Any],
-    *,
-    inverse: bool,
-    quiet: bool,
-) -> None:
-    columns = split(to.columns) or None
-    if to.output == PIPE:
-        schema, tables = scaler._stream(source, where, columns, None, inverse=inverse)
-        # Not a `with` block: after a failure, the stream must lack its end marker.
-        stream = pa.ipc.new_stream(sys.stdout.buffer, schema)
-        for table in tables:
-            stream.write_table(table)
-        stream.close()
-        return
-    written = scaler.write(
-        source,
-        to.output,
-        where=where,
-        columns=columns,
-        inverse=inverse,
-        mode=to.mode,
-        compression=to.compression,
-        **running,
-    )
-    if not quiet:
-        skipped = f" ({written.skipped:,} more were up to date)" if written.skipped else ""
-        display.say(
-            f"Wrote {written.rows:,} rows to {written.files:,} file{'s' * (written.files != 1)} "
-            f"in {Location.of(to.output)}{skipped}."
-        )
 
 
 @contextmanager

@@ -10,6 +10,7 @@ from rich.console import Console
 from rich.text import Text
 
 from streamscale import Scaler
+from streamscale.fitting.state import FittedColumn
 from streamscale.insight.pictures import pictures
 from streamscale.insight.text import number, printable
 from streamscale.params import overall_row, stages_in_order
@@ -38,27 +39,21 @@ def fitted(scaler: Scaler, *, to_stderr: bool = False) -> None:
     rows = []
     for column, stage in stages_in_order(state):
         row = overall_row(column, stage)
-        shape = pictures(column, bins=12) if stage is column.stages[0] else None
-        heights = (
-            []
-            if shape is None
-            else np.ceil(8 * shape.before.shares / shape.before.shares.max()).astype(int)
-        )
+        shape = _sparkline(column, bars) if stage is column.stages[0] else ""
         numbers = [number(row[name]) for name in ("center", "scale", "missing")]
-        rows.append(
-            [
-                row["column"],
-                row["step"],
-                *numbers,
-                "".join(bars[height] for height in heights),
-                row["note"] or "",
-            ]
-        )
+        rows.append([row["column"], row["step"], *numbers, shape, row["note"] or ""])
     _table(console, ["column", "step", "center", "scale", "missing", "shape", "note"], rows)
     console.print(
         f"Fitted on {scaler.rows:,} rows in {scaler.passes} pass{'es' * (scaler.passes > 1)}.",
         highlight=False,
     )
+
+
+def _sparkline(column: FittedColumn, bars: str) -> str:
+    if (drawn := pictures(column, bins=12)) is None:
+        return ""
+    shares = drawn.before.shares
+    return "".join(bars[height] for height in np.ceil(8 * shares / shares.max()).astype(int))
 
 
 def drifted(found: pl.DataFrame) -> None:

@@ -78,6 +78,10 @@ class Executor(ABC):
     def check_visible(self, place: Location) -> None:
         """Refuse a place that exists here but not where the work is done."""
 
+    def near(self, footers: int) -> "Executor":
+        """Where so many Parquet footers are soonest read."""
+        return self
+
     def fold(
         self,
         job: Job[Result],

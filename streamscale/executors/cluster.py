@@ -119,10 +119,8 @@ class Cluster(Executor):
                 "scheduler."
             )
 
-    def map(self, function: Callable[[list[Any]], list[Any]], items: list[Any]) -> list[Any]:
-        if len(items) <= _FEW_FOOTERS:
-            return Threads().map(function, items)
-        return super().map(function, items)
+    def near(self, footers: int) -> Executor:
+        return Threads() if footers <= _FEW_FOOTERS else self
 
     def fold(
         self,

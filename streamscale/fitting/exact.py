@@ -43,10 +43,8 @@ def settle(question: Question, budget: int) -> Passes[Answer]:
     counts = order.counts
     below, above, share = neighbouring_ranks(counts, np.array(question.quantiles))
     ranks = np.stack([below, above], axis=-1)
-    lows, highs = (
-        ends.reshape(ranks.shape)
-        for ends in order.bracket(ranks.reshape(len(counts), 2 * share.shape[1]))
-    )
+    in_rows = ranks.reshape(len(counts), 2 * share.shape[1])
+    lows, highs = (ends.reshape(ranks.shape) for ends in order.bracket(in_rows))
     del order
     limit = max(budget // max(share.size, 1), _FEWEST_KEPT)
     looked: tuple[Brackets, Summary] | None = None
@@ -54,11 +52,10 @@ def settle(question: Question, budget: int) -> Passes[Answer]:
     while True:
         values = interpolate(lows[..., 0], lows[..., 1], share)
         unsettled = (lows < highs).any(axis=-1) & (counts > 0)
-        distance = (
-            _distance(digest, values, looked) if question.distance and not unsettled.any() else None
-        )
-        if not unsettled.any() and (distance is not None or not question.distance):
-            break
+        if not unsettled.any():
+            distance = _distance(digest, values, looked) if question.distance else None
+            if distance is not None or not question.distance:
+                break
         unsettled[:, 0] |= question.distance
         brackets = Brackets(
             np.where(unsettled, lows[..., 0], np.inf),

@@ -50,12 +50,8 @@ class Ledger:
 
     def check_apart_from(self, other: Self) -> None:
         ours = self._by_content()
-        if shared := [
-            row["path"]
-            for content, rows in other._by_content().items()
-            if content in ours
-            for row in rows
-        ]:
+        theirs = other._by_content()
+        if shared := [row["path"] for key in theirs if key in ours for row in theirs[key]]:
             raise DataError(
                 f"Both scalers took rows from {listing(shared, most=3)}, which would count twice. "
                 "Merge only fits on separate files, or use update, which skips known files."
@@ -74,14 +70,13 @@ class Ledger:
         above, known, paths = _prefix(source), self._by_content(), set(self.files["path"])
         listed = {above + name for name in source.names}
         fresh: list[File] = []
-        vanished = paths - listed
+        vanished, identity = paths - listed, None if where is None else where.identity
         for file in source.files:
             path = above + file.entry.name
             same = known.get(_content(path, file.entry.size, file.footer.fingerprint), [])
             # Under another name it is the same file moved, unless the first is still there.
-            record = next((row for row in same if row["path"] == path), None) or next(
-                (row for row in same if row["path"] in vanished), None
-            )
+            moved = [row for row in same if row["path"] in vanished]
+            record = next(iter([row for row in same if row["path"] == path] or moved), None)
             if record is None and path in paths:
                 raise DataError(
                     f"{file.entry.location} has changed since the scaler took rows from it, and "
@@ -92,9 +87,7 @@ class Ledger:
                 fresh.append(file)
                 continue
             vanished.discard(record["path"])
-            if record["filter"] is not None and (
-                where is None or record["filter"] != where.identity
-            ):
+            if record["filter"] not in (None, identity):
                 raise DataError(
                     f"The scaler took some rows of {file.entry.location} under another filter, so "
                     "they might count twice. Update with the same filter, or leave that file out."

@@ -1,11 +1,13 @@
 """Which steps apply to which columns. Reads no data."""
 
+from bisect import insort
 from collections.abc import Sequence
 from dataclasses import dataclass
+from operator import attrgetter
 
 import polars as pl
 
-from streamscale.columns import is_plain, is_sequence, is_text, require, with_elements
+from streamscale.columns import is_plain, is_text, require, with_elements
 from streamscale.errors import DataError, UsageError, listing
 from streamscale.sources import Hints, Source
 from streamscale.steps import Step
@@ -39,11 +41,7 @@ def type_hints(steps: Sequence[Step]) -> Hints:
 
 
 def result_type(step: Step, dtype: pl.DataType) -> pl.DataType:
-    return (
-        with_elements(dtype, step.result_type(dtype))
-        if is_sequence(dtype)
-        else step.result_type(dtype)
-    )
+    return with_elements(dtype, step.result_type(dtype))
 
 
 def plan(steps: Sequence[Step], source: Source, exclude: Sequence[Selection]) -> list[Chain]:
@@ -66,9 +64,7 @@ def plan(steps: Sequence[Step], source: Source, exclude: Sequence[Selection]) ->
         if step.chooses:
             for name in selector.offer(step):
                 if _leaves_room_for_choice(links[name], position, schema[name]):
-                    links[name] = sorted(
-                        [*links[name], Link(position, step.bare())], key=lambda link: link.position
-                    )
+                    insort(links[name], Link(position, step.bare()), key=attrgetter("position"))
 
     chains = [
         Chain(name, pl.String() if is_text(schema[name]) else schema[name], tuple(found))
@@ -133,19 +129,16 @@ class _Selector:
             return [name for name in free if step.suits(self.types[name])]
         names: list[str] = []
         for item in step.columns:
-            names += (
-                [self._named(step, str(item))]
-                if is_name(item, self.schema)
-                else self._matched(step, item)
-            )
+            if is_name(item, self.schema):
+                names.append(self._named(step, str(item)))
+            else:
+                names += self._matched(step, item)
         return list(dict.fromkeys(names))
 
     def _named(self, step: Step, name: str) -> str:
         split = {column for column, encoder in self.encoded.items() if encoder.splits}
-        if not step.chooses and (
-            name in split
-            or (name not in self.schema and any(name.startswith(f"{column}_") for column in split))
-        ):
+        is_made = name not in self.schema and name.startswith(tuple(f"{c}_" for c in split))
+        if not step.chooses and (name in split or is_made):
             raise UsageError(
                 f"{step!r} cannot take {name!r}: one-hot columns are final. To change them, fit a "
                 "second scaler on the first one's output."
@@ -159,14 +152,10 @@ class _Selector:
 
     def _matched(self, step: Step, item: Selection) -> list[str]:
         is_pattern = isinstance(item, Pattern)
-        if self.source.doubts:
-            as_numbers = pl.Schema(
-                {**self.schema, **dict.fromkeys(self.source.doubts, pl.Float64())}
-            )
-            self._check_doubts(
-                self._free(expand(item, self.schema) + expand(item, as_numbers), set())
-            )
         matched = expand(item, self.schema)
+        if self.source.doubts:
+            as_numbers = {**self.schema, **dict.fromkeys(self.source.doubts, pl.Float64())}
+            self._check_doubts(self._free(matched + expand(item, pl.Schema(as_numbers)), set()))
         if is_pattern:
             matched = [name for name in matched if step.accepts(self.types[name])]
         if not matched:

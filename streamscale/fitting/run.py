@@ -2,19 +2,21 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 from streamscale.accumulators.summary import Summary
 from streamscale.accumulators.tdigest import DEFAULT_LIMIT
 from streamscale.columns import are_comparable, element_type, require
 from streamscale.errors import DataError, UsageError, listing, warn
 from streamscale.fitting.column import Budget, ColumnFitter
-from streamscale.fitting.gather import Gathered, Reading, merge_summaries
+from streamscale.fitting.gather import Gathered, gather, merge_summaries
 from streamscale.fitting.ledger import Ledger
 from streamscale.fitting.passes import together
 from streamscale.fitting.plan import plan
 from streamscale.fitting.request import Request, changed_between_passes
 from streamscale.fitting.segments import takes_several_passes
 from streamscale.fitting.state import FittedColumn, Settings, State, Tap
+from streamscale.reading import Reading
 from streamscale.sources import Lake
 from streamscale.steps import Step
 from streamscale.steps.selection import Selection
@@ -42,7 +44,7 @@ def fit(
     fitting = together([ColumnFitter(chain, settings, budget).fit() for chain in chains])
 
     requests = next(fitting)
-    first = gathered = reading.gather(requests, "Fitting")
+    first = gathered = gather(reading, requests, "Fitting")
     if not first.rows:
         reason = "" if reading.where is None else f" that pass the filter {reading.where.condition}"
         raise DataError(f"The source has no rows{reason}, so there is nothing to fit.")
@@ -56,7 +58,7 @@ def fit(
                 State(tuple(source.schema), settings, first.rows, passes, tuple(stop.value), ledger)
             )
         passes += 1
-        gathered = reading.gather(requests, f"Pass {passes}")
+        gathered = gather(reading, requests, f"Pass {passes}")
         if gathered.rows != first.rows:
             raise changed_between_passes(requests[0].column)
 
@@ -71,13 +73,8 @@ def update(state: State, reading: Reading, *, may_grow: bool) -> State:
     if not gathered.rows:
         return state
     fresh = [gathered.summaries[number] for number in range(len(requests))]
-    return _extended(
-        state,
-        fresh,
-        gathered.rows,
-        Ledger.of(reading.source, reading.where, gathered.taken),
-        may_grow=may_grow,
-    )
+    ledger = Ledger.of(reading.source, reading.where, gathered.taken)
+    return _extended(state, fresh, gathered.rows, ledger, may_grow=may_grow)
 
 
 def gather_again(reading: Reading, requests: Sequence[Request], label: str) -> Gathered:
@@ -85,7 +82,7 @@ def gather_again(reading: Reading, requests: Sequence[Request], label: str) -> G
     names = [name for request in requests for name in request.reads]
     require(names, reading.source.schema)
     reading.source.check_beyond_doubt(names)
-    return reading.gather(requests, label)
+    return gather(reading, requests, label)
 
 
 def merge(left: State, right: State) -> State:
@@ -129,9 +126,8 @@ def _are_alike(left: FittedColumn | None, right: FittedColumn | None) -> bool:
     if ours != theirs or not left.taps:
         return ours == theirs
     streams = [[tap.request.identity for tap in column.taps] for column in (left, right)]
-    return streams[0] == streams[1] and are_comparable(
-        *(element_type(c.dtype) for c in (left, right))
-    )
+    types = element_type(left.dtype), element_type(right.dtype)
+    return streams[0] == streams[1] and are_comparable(*types)
 
 
 def _described(column: FittedColumn | None) -> str:
@@ -150,24 +146,14 @@ def _extended(
         for tap, summary in zip(taps, fresh, strict=True)
     ]
     unused = Budget(0, 0)  # The requests are those of the first fit.
-    fitting = together(
-        [
-            ColumnFitter(c.chain, state.settings, unused, c, may_grow=may_grow).fit()
-            for c in state.columns
-        ]
-    )
+    refit = partial(ColumnFitter, settings=state.settings, budget=unused, may_grow=may_grow)
+    fitting = together([refit(column.chain, earlier=column).fit() for column in state.columns])
     next(fitting)
     try:
         fitting.send(merged)
     except StopIteration as stop:
-        return _with_warnings(
-            replace(
-                state,
-                rows=state.rows + rows,
-                columns=tuple(stop.value),
-                ledger=state.ledger + ledger,
-            )
-        )
+        grown = replace(state, rows=state.rows + rows, ledger=state.ledger + ledger)
+        return _with_warnings(replace(grown, columns=tuple(stop.value)))
     raise AssertionError("a fit that can be extended takes one pass")
 
 

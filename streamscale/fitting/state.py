@@ -53,22 +53,14 @@ class FittedColumn:
 
     @property
     def track(self) -> Track:
-        named = [
-            (stage.step.name, operation) for stage in self.stages for operation in stage.operations
-        ]
-        return Track(
-            self.name,
-            self.dtype,
-            tuple(op for _, op in named),
-            tuple(name for name, _ in named),
-            self.rounding,
-        )
+        operations = tuple(operation for stage in self.stages for operation in stage.operations)
+        steps = tuple(stage.step.name for stage in self.stages for _ in stage.operations)
+        return Track(self.name, self.dtype, operations, steps, self.rounding)
 
     @property
     def chain(self) -> Chain:
-        return Chain(
-            self.name, self.dtype, tuple(Link(s.position, s.step, s.reason) for s in self.stages)
-        )
+        links = tuple(Link(stage.position, stage.step, stage.reason) for stage in self.stages)
+        return Chain(self.name, self.dtype, links)
 
 
 @dataclass(frozen=True)

@@ -13,10 +13,10 @@ from streamscale.accumulators.summary import Summary
 from streamscale.accumulators.tdigest import DEFAULT_LIMIT
 from streamscale.columns import common_key_type
 from streamscale.errors import DataError, UsageError
-from streamscale.fitting.gather import Reading
 from streamscale.fitting.request import Request
 from streamscale.fitting.run import gather_again
 from streamscale.fitting.state import State
+from streamscale.reading import Reading
 from streamscale.steps.base import Counting
 
 _MEASURES = (
@@ -93,13 +93,10 @@ def _row(column: str, pairs: Sequence[tuple[Summary, Summary]], threshold: float
             measures += _of_numbers(old, new, noise) if old.extrema else []
         measures += _of_digests(*digests, noise) if digests else []
         measures += _of_categories(column, *vocabularies, old, new, noise) if vocabularies else []
-    notable = sorted(
-        (m for m in measures if m.size > max(threshold, m.chance)), key=lambda m: -m.size
-    )
-    reason = "; ".join(m.phrase for m in notable) or None
-    return {"column": column, "drifted": bool(notable), "reason": reason} | {
-        m.name: m.value for m in measures
-    }
+    notable = [m for m in measures if m.size > max(threshold, m.chance)]
+    reason = "; ".join(m.phrase for m in sorted(notable, key=lambda m: -m.size))
+    verdict = {"column": column, "drifted": bool(notable), "reason": reason or None}
+    return verdict | {m.name: m.value for m in measures}
 
 
 def _missing(old: Summary, new: Summary) -> _Measure:
@@ -108,13 +105,8 @@ def _missing(old: Summary, new: Summary) -> _Measure:
         1 - summary.tally.count / total for summary, total in zip((old, new), totals, strict=True)
     )
     chance = _CHANCE * math.sqrt(before * (1 - before) * (1 / totals[0] + 1 / totals[1]))
-    return _Measure(
-        "missing_change",
-        now - before,
-        abs(now - before),
-        chance,
-        f"missing or infinite went from {before:.1%} to {now:.1%}",
-    )
+    phrase = f"missing or infinite went from {before:.1%} to {now:.1%}"
+    return _Measure("missing_change", now - before, abs(now - before), chance, phrase)
 
 
 def _of_numbers(old: Summary, new: Summary, noise: float) -> Iterator[_Measure]:
@@ -123,13 +115,8 @@ def _of_numbers(old: Summary, new: Summary, noise: float) -> Iterator[_Measure]:
     gap = new_mean - old_mean
     if old.extrema.min == old.extrema.max:
         same = new.extrema.min == new.extrema.max == old.extrema.min
-        yield _Measure(
-            "mean_shift",
-            0.0 if same else math.copysign(math.inf, gap),
-            0.0 if same else 1.0,
-            0.0,
-            "no longer the constant that was fitted",
-        )
+        shift, size = (0.0, 0.0) if same else (math.copysign(math.inf, gap), 1.0)
+        yield _Measure("mean_shift", shift, size, 0.0, "no longer the constant that was fitted")
         return
     # A normal curve moved by d deviations is 0.4 d away in Kolmogorov-Smirnov distance.
     shift, ratio = float(gap / before), float(now / before)
@@ -145,25 +132,15 @@ def _of_numbers(old: Summary, new: Summary, noise: float) -> Iterator[_Measure]:
     extreme_share = min(reach**2 / wide.tally.count, 1)
     change = min(abs(np.log(ratio)), math.log(narrow.tally.count))  # A few values can all be 0.
     chance = noise * max(1, reach / 4) + _CHANCE * extreme_share
-    yield _Measure(
-        "spread_ratio",
-        ratio,
-        change / 4,
-        chance / 4,
-        f"the spread is {ratio:.3g} times what it was",
-    )
+    phrase = f"the spread is {ratio:.3g} times what it was"
+    yield _Measure("spread_ratio", ratio, change / 4, chance / 4, phrase)
 
     if new.digest is not None:
         below = new.digest.cdf(np.nextafter(old.extrema.min, -np.inf))
         outside = float(below + 1 - new.digest.cdf(old.extrema.max))
         chance = 2 * _CHANCE / (old.tally.count + 1) + 1 / new.tally.count
-        yield _Measure(
-            "outside_range",
-            outside,
-            outside,
-            chance,
-            f"{outside:.1%} lies outside the fitted range",
-        )
+        phrase = f"{outside:.1%} lies outside the fitted range"
+        yield _Measure("outside_range", outside, outside, chance, phrase)
 
 
 def _mean_and_deviation(summary: Summary) -> tuple[np.float64, np.float64]:
@@ -179,13 +156,8 @@ def _mean_and_deviation(summary: Summary) -> tuple[np.float64, np.float64]:
 def _of_digests(old: TDigest, new: TDigest, noise: float) -> Iterator[_Measure]:
     points = np.concatenate([old.centroids.means, new.centroids.means])
     distance = float(abs(old.cdf(points) - new.cdf(points)).max())
-    yield _Measure(
-        "ks_distance",
-        distance,
-        distance,
-        noise / 2,
-        f"the distributions are {distance:.2f} apart (Kolmogorov-Smirnov)",
-    )
+    phrase = f"the distributions are {distance:.2f} apart (Kolmogorov-Smirnov)"
+    yield _Measure("ks_distance", distance, distance, noise / 2, phrase)
 
 
 def _of_categories(
@@ -203,17 +175,11 @@ def _of_categories(
     old_rows, new_rows = int(before.tally.count), int(now.tally.count)
     unseen = 1 - int(counts["count_now"].sum()) / new_rows
     # Good and Turing: a second sample meets new values about as often as the first met singletons.
-    expected = (
-        int((counts["count"] == 1).sum()) + old_rows - int(counts["count"].sum())
-    ) / old_rows
+    singletons = int((counts["count"] == 1).sum())
+    expected = (singletons + old_rows - int(counts["count"].sum())) / old_rows
     chance = noise * math.sqrt(max(expected, 1 / old_rows))
-    yield _Measure(
-        "unseen_share",
-        unseen,
-        unseen - expected,
-        chance,
-        f"{unseen:.1%} are categories that the fit never saw",
-    )
+    phrase = f"{unseen:.1%} are categories that the fit never saw"
+    yield _Measure("unseen_share", unseen, unseen - expected, chance, phrase)
 
     top = counts.sort(["count", "value"], descending=True).head(_COMPARED_CATEGORIES)
     changes = (top["count_now"] / new_rows - top["count"] / old_rows).to_numpy()

@@ -68,8 +68,5 @@ def _describe(column: FittedColumn) -> dict[str, Any]:
 def _outline(histogram: Histogram) -> str:
     """An SVG path, one unit wide for each bin and 100 high. A bin with anything in it shows."""
     heights = 100 * histogram.shares / histogram.shares.max()
-    return (
-        "M0 100"
-        + "".join(f"V{100 - max(height, 2 * (height > 0)):.0f}h1" for height in heights)
-        + "V100z"
-    )
+    steps = "".join(f"V{100 - max(height, 2 * (height > 0)):.0f}h1" for height in heights)
+    return f"M0 100{steps}V100z"

@@ -64,10 +64,8 @@ def _histogram(points: Array, bins: int) -> Histogram:
     near_low, near_high = np.quantile(points, [_TAIL, 1 - _TAIL], method="nearest")
     if near_low < near_high:  # A far tail would squeeze everything else into one bar.
         reach = near_high / 2 - near_low / 2
-        low, high = (
-            low if near_low - low < reach else near_low,
-            high if high - near_high < reach else near_high,
-        )
+        low = low if near_low - low < reach else near_low
+        high = high if high - near_high < reach else near_high
     shown = points[(low <= points) & (points <= high)]
     if low == high:
         return Histogram(float(low), float(high), np.eye(1, bins, bins // 2)[0], 0.0)

@@ -39,10 +39,10 @@ def is_portable(data: object) -> bool:
 def open_source(
     data: Any,
     *,
-    where: Where | None = None,
-    hints: Hints | None = None,
-    storage_options: StorageOptions = None,
-    workers: Workers | None = None,
+    where: Where | None,
+    hints: Hints,
+    storage_options: StorageOptions,
+    workers: Workers,
 ) -> Source:
     """`where` only prunes partitions here. Whoever reads the pieces applies it to rows."""
     if is_instance(data, "dask.dataframe", "DataFrame"):
@@ -51,16 +51,14 @@ def open_source(
         return open_held(data)
     paths: Any
     paths, options = (data.path, data.options) if isinstance(data, CsvSource) else (data, None)
-    places = [
-        Location.of(path, storage_options)
-        for path in (paths if isinstance(paths, list | tuple) else [paths])
-    ]
+    listed = paths if isinstance(paths, list | tuple) else [paths]
+    places = [Location.of(path, storage_options) for path in listed]
     if not places:
         raise UsageError("The list of paths is empty.")
     return Lake.open(
         places,
         where=where,
-        hints=hints or {},
+        hints=hints,
         csv=options,
         options=storage_options,
         workers=workers,

@@ -35,7 +35,9 @@ class Piece(Protocol):
 
 
 class Workers(Protocol):
-    """Wherever the work is being done, which is also where footers are read."""
+    """Wherever the work is being done."""
+
+    def near(self, footers: int) -> "Workers": ...
 
     def map(self, function: Callable[[list[Any]], list[Any]], items: list[Any]) -> list[Any]: ...
 
@@ -108,12 +110,11 @@ def _drain(chunks: list[Chunk]) -> Chunk:
     """Join chunks and forget them, so that a waiting generator does not keep them alive."""
     if len(chunks) == 1:
         return chunks.pop()
-    is_polars = isinstance(chunks[0], pl.DataFrame)
-    joined = (
-        pl.concat(chunks, rechunk=False)
-        if is_polars
-        else pa.concat_tables(chunks, promote_options="permissive")
-    )
+    joined: Chunk
+    if isinstance(chunks[0], pl.DataFrame):
+        joined = pl.concat(chunks, rechunk=False)
+    else:
+        joined = pa.concat_tables(chunks, promote_options="permissive")
     chunks.clear()
     return joined
 

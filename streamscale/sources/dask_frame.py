@@ -30,11 +30,9 @@ class Partition:
     def _held(self, columns: Sequence[str]) -> HeldPiece:
         from dask.delayed import Delayed
 
-        frame = (
-            self.frame.compute(scheduler="synchronous")
-            if isinstance(self.frame, Delayed)
-            else self.frame
-        )
+        frame = self.frame
+        if isinstance(frame, Delayed):
+            frame = frame.compute(scheduler="synchronous")
         return HeldPiece(from_pandas(frame, columns))
 
 

@@ -1,7 +1,7 @@
 """Decoding Parquet. PyArrow is the reference; Polars is twice as fast on plain columns."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from itertools import accumulate
 from tempfile import TemporaryFile
@@ -53,21 +53,30 @@ def streamed(
             yield pa.Table.from_batches([batch])
 
 
-def shared_with(
-    scan: PlainScan, file: pq.ParquetFile, groups: range, columns: Sequence[str], rows: int
+def with_polars(
+    file: pq.ParquetFile,
+    groups: range,
+    columns: Sequence[str],
+    rows: int,
+    scan: PlainScan,
+    is_same_file: Callable[[], bool],
 ) -> Iterator[pa.Table]:
-    """`scan` decodes its own columns, a group at a time, and PyArrow the rest."""
+    """`scan` decodes its own columns, a group at a time, and PyArrow the rest.
+
+    Polars opens the path anew for each group, by when it may lead to another file.
+    """
     sizes = (file.metadata.row_group(group).num_rows for group in range(groups.stop))
     starts, rest = list(accumulate(sizes, initial=0)), list(set(columns) - set(scan.columns))
     for group in groups:
         frame = scan.read(starts[group], starts[group + 1] - starts[group])
-        if frame is None:
+        if frame is None or not is_same_file():
             yield from streamed(file, [group], columns, rows)
             continue
-        halves = [[frame.to_arrow()], *([streamed(file, [group], rest, rows)] if rest else [])]
+        strips = [recut([frame.to_arrow()], rows)]
         del frame
-        yield from map(_side_by_side, zip(*(recut(half, rows) for half in halves), strict=True))
-        del halves
+        if rest:
+            strips.append(recut(streamed(file, [group], rest, rows), rows))
+        yield from map(_side_by_side, zip(*strips, strict=True))
 
 
 def by_way_of_disk(

@@ -60,9 +60,8 @@ class Span:
         file, place, seen = self.file, self.file.entry.location, 0
         stored = set(file.footer.schema.names)
         # If the file has none of the columns, any one of its own still gives the rows.
-        wanted = pa.schema(
-            [field for field in schema if field.name in stored] or [file.footer.schema.field(0)]
-        )
+        own = [field for field in schema if field.name in stored]
+        wanted = pa.schema(own or [file.footer.schema.field(0)])
         with place.reporting(SourceError, "read", REMEDY):
             for table in file.format.read(file.entry, file.footer, self.groups, wanted, rows):
                 seen += len(table)
@@ -118,39 +117,43 @@ class FilePiece:
         return pa.schema([self.schema.field(name) for name in columns])
 
     def _decoded(self, schema: pa.Schema, rows: int) -> Iterator[pl.DataFrame]:
-        for _, alike in groupby(
-            self.spans, lambda span: (id(span.file.footer.schema), id(span.file.footer.details))
-        ):
+        for _, alike in groupby(self.spans, _likeness):
             spans = list(alike)
-            if (frame := _through_polars(spans, schema)) is not None:
+            if _polars_can_decode(spans, schema) and (frame := _scanned(spans, schema)) is not None:
                 yield frame
-            else:
-                yield from (
-                    to_polars(table) for span in spans for table in span.tables(schema, rows)
-                )
+                continue
+            for span in spans:
+                yield from map(to_polars, span.tables(schema, rows))
 
 
-def _through_polars(spans: list[Span], schema: pa.Schema) -> pl.DataFrame | None:
-    """Consecutive spans in one scan, if their columns are plain and need no conversion."""
-    file, rows = spans[0].file, sum(span.rows for span in spans)
+def _likeness(span: Span) -> object:
+    return id(span.file.footer.schema), id(span.file.footer.details)
+
+
+def _polars_can_decode(spans: list[Span], schema: pa.Schema) -> bool:
+    """Whether these like spans are local and short, and their columns need no conversion."""
+    file, own = spans[0].file, spans[0].file.footer.schema
     if not isinstance(file.format, Parquet) or file.entry.location.remote is not None:
-        return None
-    keys = [field for field in schema if field.name in file.keys]
+        return False
     stored = [field for field in schema if field.name not in file.keys]
-    own, plain = file.footer.schema, file.footer.details
-    if not stored or any(own.get_field_index(key.name) >= 0 for key in keys):
-        return None
-    if not all(f.name in plain and own.field(f.name).type == f.type for f in stored):
-        return None
-    if rows * sum(file.footer.cells(field.name) for field in stored) > _WHOLE_READ_CELLS:
-        return None
-    paths = list(dict.fromkeys(span.file.entry.location.path for span in spans))
-    frame = PlainScan(paths, [field.name for field in stored]).read(spans[0].start, rows)
-    if frame is None or not keys:
-        return frame
-    values = pl.DataFrame(
-        {field.name: [span.file.keys[field.name] for span in spans] for field in keys}
+    cells = sum(span.rows for span in spans) * sum(file.footer.cells(f.name) for f in stored)
+    return (
+        0 < cells <= _WHOLE_READ_CELLS
+        and all(f.name in file.footer.details and own.field(f.name).type == f.type for f in stored)
+        and all(own.get_field_index(name) < 0 for name in schema.names if name in file.keys)
     )
-    values = to_polars(conform(values.to_arrow(), pa.schema(keys), file.entry.location))
-    owners = np.repeat(np.arange(len(spans), dtype=np.uint32), [span.rows for span in spans])
+
+
+def _scanned(spans: list[Span], schema: pa.Schema) -> pl.DataFrame | None:
+    """Consecutive spans in one scan, with their partition keys."""
+    file, lengths = spans[0].file, [span.rows for span in spans]
+    paths = list(dict.fromkeys(span.file.entry.location.path for span in spans))
+    stored = [name for name in schema.names if name not in file.keys]
+    keys = pa.schema([field for field in schema if field.name in file.keys])
+    frame = PlainScan(paths, stored).read(spans[0].start, sum(lengths))
+    if frame is None or not keys.names:
+        return frame
+    values = pl.DataFrame({name: [span.file.keys[name] for span in spans] for name in keys.names})
+    values = to_polars(conform(values.to_arrow(), keys, file.entry.location))
+    owners = np.repeat(np.arange(len(spans), dtype=np.uint32), lengths)
     return frame.hstack(values[owners]).select(pl.selectors.by_name(schema.names))

@@ -18,9 +18,8 @@ class Ipc:
             schema = reader.schema.remove_metadata()
         with _opened(entry, fields=[0]) as reader:
             if isinstance(reader, pa.ipc.RecordBatchFileReader):
-                groups = tuple(
-                    reader.get_batch(i).num_rows for i in range(reader.num_record_batches)
-                )
+                batches = map(reader.get_batch, range(reader.num_record_batches))
+                groups = tuple(batch.num_rows for batch in batches)
             else:
                 groups = (sum(batch.num_rows for batch in reader),)
         return Footer(schema, groups, fingerprint_of_ends(entry))
@@ -28,14 +27,11 @@ class Ipc:
     def read(
         self, entry: Entry, footer: Footer, groups: range, wanted: pa.Schema, rows: int
     ) -> Iterator[pa.Table]:
-        with _opened(
-            entry, [footer.schema.get_field_index(name) for name in wanted.names]
-        ) as reader:
+        fields = [footer.schema.get_field_index(name) for name in wanted.names]
+        with _opened(entry, fields) as reader:
             is_file = isinstance(reader, pa.ipc.RecordBatchFileReader)
             for batch in map(reader.get_batch, groups) if is_file else reader:
-                batch.validate(
-                    full=True
-                )  # IPC buffers are used as they are, with no decoding to fail.
+                batch.validate(full=True)  # The buffers are used as they are, undecoded.
                 yield pa.Table.from_batches([batch])
 
 

@@ -24,7 +24,7 @@ from streamscale.storage import Location, StorageOptions
 
 _MOST_FILES_A_PIECE = 256
 _TEXT = (pa.string(), pa.large_string(), pa.string_view())
-_CODES = pa.dictionary(pa.int32(), pa.string())
+_CODES = pa.dictionary(pa.int32(), pa.large_string())
 
 
 @dataclass(eq=False)
@@ -58,12 +58,12 @@ class Lake(Source):
         hints: Hints,
         csv: CsvOptions | None,
         options: StorageOptions,
-        workers: Workers | None,
+        workers: Workers,
     ) -> Self:
         table = delta.Table.at(places[0], options) if len(places) == 1 else None
-        root, entries = (
-            (places[0], table.entries) if table else listing.find(places, as_csv=csv is not None)
-        )
+        root, entries = places[0], table.entries if table else []
+        if table is None:
+            root, entries = listing.find(places, as_csv=csv is not None)
         folders = [] if table else [hive.parse(entry.name) for entry in entries]
         keys = table.keys if table else hive.typed(folders, hints)
         names = frozenset(entry.name for entry in entries)
@@ -74,17 +74,11 @@ class Lake(Source):
             entries = [entries[number] for number in kept]
 
         csv = csv or CsvOptions()
-        formats: dict[str, Format] = {
-            "parquet": Parquet(),
-            "ipc": Ipc(),
-            "delta": delta.Delta(),
-            "csv": Csv(csv),
-        }
-        if workers is None:
-            footers = _inspect(formats, entries)
-        else:
-            workers.check_visible(entries[0].location if entries else root)
-            footers = workers.map(partial(_inspect, formats), entries)
+        formats = _formats(csv)
+        workers.check_visible(entries[0].location if entries else root)
+        if all(entry.format in ("parquet", "delta") for entry in entries):
+            workers = workers.near(len(entries))  # Other formats are read through to be inspected.
+        footers = workers.map(partial(_inspect, formats), entries)
         footers, doubts, examples = settle_types(entries, footers, hints, csv)
 
         schemas: dict[int, tuple[object, pa.Schema]] = {0: (root, table.schema)} if table else {}
@@ -155,6 +149,10 @@ class Lake(Source):
             held += span.rows
         if bundle:
             yield FilePiece(tuple(bundle), self.unified)
+
+
+def _formats(csv: CsvOptions) -> dict[str, Format]:
+    return {"parquet": Parquet(), "ipc": Ipc(), "delta": delta.Delta(), "csv": Csv(csv)}
 
 
 def _inspect(formats: dict[str, Format], entries: list[Entry]) -> list[Footer]:

@@ -22,11 +22,9 @@ _TEXT = re.compile(rf"(?i)(\.(txt|dat|data)|^[^.]*){_COMPRESSED}")
 _MOST_SUSPECTS = 100
 _WILDCARD = re.compile(r"[*?[]")
 _TABLE_FORMATS = {
-    re.compile(
-        r"(^|/)_delta_log/"
-    ): "a Delta table. Pass the table's own folder, and pick rows with where=",
-    re.compile(r"(^|/)\.hoodie/"): "a Hudi table. Pass the record batches that a Hudi reader gives",
-    re.compile(r"(^|/)metadata/[^/]*\.metadata\.json(\.gz)?$"): (
+    r"(^|/)_delta_log/": "a Delta table. Pass the table's own folder, and pick rows with where=",
+    r"(^|/)\.hoodie/": "a Hudi table. Pass the record batches that a Hudi reader gives",
+    r"(^|/)metadata/[^/]*\.metadata\.json(\.gz)?$": (
         "an Iceberg table. Pass polars.scan_iceberg(table), or PyIceberg's "
         "table.scan().to_arrow_batch_reader()"
     ),
@@ -184,7 +182,7 @@ def _refuse_tables(root: Location, names: list[str], *, is_glob: bool) -> None:
         if folder.fs.isdir((folder / "metadata").path):
             names += folder.fs.ls((folder / "metadata").path, detail=False)
     for pattern, advice in _TABLE_FORMATS.items():
-        if any(map(pattern.search, names)):
+        if any(map(re.compile(pattern).search, names)):
             raise SourceError(
                 f"The files in {root} belong to {advice}: read as plain Parquet, they would "
                 "include deleted rows."

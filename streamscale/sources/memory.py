@@ -10,12 +10,7 @@ import numpy as np
 import polars as pl
 import pyarrow as pa
 
-from streamscale.errors import (
-    DataError,
-    UsageError,
-    first_line,
-    listing,
-)
+from streamscale.errors import DataError, UsageError, first_line, listing
 from streamscale.interop import from_pandas, polars_schema
 from streamscale.sources.base import Chunk, check_distinct
 from streamscale.sources.schemas import conform, unify

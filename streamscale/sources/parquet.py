@@ -1,8 +1,9 @@
 """Parquet files: their footers, and which decoder reads their rows."""
 
+import os
 from collections import Counter
 from collections.abc import Iterator
-from functools import lru_cache
+from functools import lru_cache, partial
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -71,11 +72,16 @@ class Parquet:
             file = pq.ParquetFile(opened, buffer_size=buffer, read_dictionary=coded, **_READING)
             if is_small and is_local and numbers and longest >= _LONG_GROUP:
                 scan = decoders.PlainScan([location.path], numbers)
-                yield from decoders.shared_with(scan, file, groups, columns, rows)
+                is_same = partial(_leads_to, location.path, opened.fileno())
+                yield from decoders.with_polars(file, groups, columns, rows, scan, is_same)
             elif not is_small and len(columns) > decoders.MOST_OPEN_COLUMNS:
                 yield from decoders.by_way_of_disk(file, groups, columns, rows)
             else:
                 yield from decoders.streamed(file, groups, columns, rows)
+
+
+def _leads_to(path: str, descriptor: int) -> bool:
+    return os.path.exists(path) and os.path.samestat(os.stat(path), os.fstat(descriptor))
 
 
 @lru_cache(maxsize=64)
@@ -91,9 +97,8 @@ def _bytes_a_row(file: pq.ParquetFile, group: int) -> dict[str, int]:
     for leaf, path in enumerate(file.reader.column_paths):
         chunk = stored.column(leaf)
         if len(path) > 1:
-            sizes[path[0]] += (
-                max(8 * chunk.num_values, chunk.total_uncompressed_size) // stored.num_rows
-            )
+            size = max(8 * chunk.num_values, chunk.total_uncompressed_size)
+            sizes[path[0]] += size // stored.num_rows
         elif chunk.physical_type == "BYTE_ARRAY":
             sizes[path[0]] += chunk.total_uncompressed_size // stored.num_rows
     return dict(sizes)

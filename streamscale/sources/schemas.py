@@ -20,10 +20,8 @@ def unify(schemas: Iterable[tuple[object, pa.Schema]]) -> pa.Schema:
             known = fields.get(field.name)
             if known is None or pa.types.is_null(known.type):
                 dtype = map_types(field.type, _roomy)
-                fields[field.name], origins[field.name] = (
-                    field.with_type(dtype).with_nullable(True),
-                    origin,
-                )
+                fields[field.name] = field.with_type(dtype).with_nullable(True)
+                origins[field.name] = origin
             elif known.type != (dtype := map_types(field.type, _roomy)):
                 if (wider := _wider(known.type, dtype)) is None:
                     raise DataError(

@@ -7,12 +7,7 @@ from dataclasses import dataclass
 import polars as pl
 import pyarrow as pa
 
-from streamscale.errors import (
-    DataError,
-    SourceError,
-    StreamscaleError,
-    first_line,
-)
+from streamscale.errors import DataError, SourceError, StreamscaleError, first_line
 from streamscale.interop import to_polars
 from streamscale.sources.base import Chunk, Piece, Source, even_size, recut
 

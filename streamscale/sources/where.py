@@ -26,11 +26,9 @@ class Where:
     @property
     def identity(self) -> str:
         """Equal for equal filters. `str()` would not do: it cuts long lists short."""
-        condition = self.condition
-        content = (
-            condition.strip().encode() if isinstance(condition, str) else condition.meta.serialize()
-        )
-        return sha256(content).hexdigest()[:32]
+        if isinstance(self.condition, str):
+            return sha256(self.condition.strip().encode()).hexdigest()[:32]
+        return sha256(self.condition.meta.serialize()).hexdigest()[:32]
 
     def columns(self, schema: pl.Schema) -> list[str]:
         """Check the filter against the data, and list the columns that it reads."""
@@ -51,9 +49,8 @@ class Where:
     def mask(self, frame: pl.DataFrame) -> pl.Series:
         try:
             if isinstance(self.condition, str):  # Only a query knows the types, to read dates.
-                result = pl.SQLContext(data=frame).execute(
-                    f"SELECT (\n{self.condition}\n) AS kept FROM data", eager=True
-                )
+                query = f"SELECT (\n{self.condition}\n) AS kept FROM data"
+                result = pl.SQLContext(data=frame).execute(query, eager=True)
             else:
                 result = frame.select(self.condition)
         except pl.exceptions.PolarsError as error:
@@ -77,10 +74,10 @@ class Where:
         return possible
 
     def _expression(self) -> pl.Expr:
+        if not isinstance(self.condition, str):
+            return self.condition
         try:
-            return (
-                pl.sql_expr(self.condition) if isinstance(self.condition, str) else self.condition
-            )
+            return pl.sql_expr(self.condition)
         except pl.exceptions.PolarsError as error:
             raise UsageError(
                 f"The filter {self.condition!r} is not a SQL condition: {first_line(error)}."

@@ -18,7 +18,8 @@ _NORMAL_IQR = 1.349
 _ID_WORDS = {"id", "ids", "key", "code", "zip", "zipcode", "postcode", "uuid", "guid", "uid"}
 # Run-together names such as `userid` and `orderkey`, but not `paid`, `humid` or `turkey`.
 _ID_SUFFIX = re.compile(
-    r"(?<!mon)(?<!tur)(?<!hoc)(?<!whis)(?<!don)(?<!joc)key$|code$|(user|item|movie|product|order|customer|session|row|store|account|client|device|location|vendor)id$"
+    r"(?<!mon)(?<!tur)(?<!hoc)(?<!whis)(?<!don)(?<!joc)key$|code$"
+    r"|(user|item|movie|product|order|customer|session|row|store|account|client|device|location|vendor)id$"
 )
 _DATE = r"""(?x) ^(
     \d{4} [-/.] \d{1,2} [-/.] \d{1,2}                 # 2024-01-31
@@ -112,10 +113,8 @@ def _for_text(found: Statistics) -> tuple[Step, str]:
     coverage = top["count"].sum() / found.count
     if coverage < 0.9:
         share = "under 90%" if vocabulary.error else f"{np.floor(coverage * 100):.0f}%"
-        return (
-            Leave(),
-            f"too many values: the top {_MOST_CATEGORIES} cover {share} of rows; try Ordinal",
-        )
+        reason = f"too many values: the top {_MOST_CATEGORIES} cover {share} of rows; try Ordinal"
+        return Leave(), reason
     return OneHot(max_categories=_MOST_CATEGORIES), "text with few values"
 
 

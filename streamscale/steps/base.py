@@ -108,6 +108,10 @@ class Outcome:
     note: str | None = None
     warnings: tuple[str, ...] = ()
 
+    @classmethod
+    def on_no_values(cls, operation: Operation, column: str, consequence: str) -> Self:
+        return cls((operation,), warnings=(no_values(column, consequence),))
+
 
 class Step(ABC):
     """A request to transform some columns. It holds options and never data."""

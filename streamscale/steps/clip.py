@@ -5,7 +5,7 @@ import polars as pl
 from streamscale.errors import UsageError
 from streamscale.operations import Clamp
 from streamscale.steps import options
-from streamscale.steps.base import Evidence, Needs, Outcome, Step, holds_numeric_elements, no_values
+from streamscale.steps.base import Evidence, Needs, Outcome, Step, holds_numeric_elements
 from streamscale.steps.selection import Columns
 
 
@@ -43,9 +43,8 @@ class Clip(Step):
         lower, upper, found = self.lower, self.upper, evidence.overall
         if not self._is_fixed:
             if not found.count:
-                return Outcome(
-                    (Clamp(None, None),),
-                    warnings=(no_values(evidence.column, "nothing is clipped"),),
+                return Outcome.on_no_values(
+                    Clamp(None, None), evidence.column, "nothing is clipped"
                 )
             lower, upper = found.quantiles.values.tolist()
         bounds = [

@@ -54,11 +54,9 @@ class Encoding(Step):
                 "min_frequency (unless a share below 1)", min_frequency, 1, 2**62
             )
         self.min_frequency = min_frequency
-        self.max_categories = (
-            None
-            if max_categories is None
-            else options.whole("max_categories", max_categories, 1, MOST_CATEGORIES)
-        )
+        if max_categories is not None:
+            max_categories = options.whole("max_categories", max_categories, 1, MOST_CATEGORIES)
+        self.max_categories = max_categories
         self.unknown = options.one_of("unknown", unknown, "ignore", "infrequent", "error")
 
     def accepts(self, dtype: pl.DataType) -> bool:
@@ -138,10 +136,10 @@ class Encoding(Step):
             note += f" and the rest infrequent; counts are approximate, low by at most {error:,}"
         elif len(order.rare):
             note += f" and {len(order.rare):,} infrequent"
-        empty = (
-            () if evidence.overall.count else (no_values(evidence.column, "it has no categories"),)
-        )
-        return Outcome(operations, note=note, warnings=empty)
+        if not evidence.overall.count:
+            warning = no_values(evidence.column, "it has no categories")
+            return Outcome(operations, note=note, warnings=(warning,))
+        return Outcome(operations, note=note)
 
 
 def _recovered(lookup: object, dtype: pl.DataType) -> _Order:
@@ -184,10 +182,8 @@ class OneHot(Encoding):
         if vocabulary.missing and order.missing_at is None and evidence.may_grow:
             categories, place = order.with_place()
             order = replace(order, categories=categories, missing_at=place)
-        if (
-            self.max_categories is None
-            and len(order.categories) - (self.drop == "first") > MOST_INDICATORS
-        ):
+        width = len(order.categories) - (self.drop == "first")
+        if self.max_categories is None and width > MOST_INDICATORS:
             raise DataError(_too_wide(evidence.column))
         lookup = replace(
             self._lookup(order, vocabulary, 0, None),
@@ -229,12 +225,8 @@ class Ordinal(Encoding):
     ) -> None:
         super().__init__(columns, min_frequency, max_categories, unknown)
         self.start = options.whole("start", start)
-        self.unknown_value = (
-            None if unknown_value is None else options.whole("unknown_value", unknown_value)
-        )
-        self.missing_value = (
-            None if missing_value is None else options.whole("missing_value", missing_value)
-        )
+        self.unknown_value = _code("unknown_value", unknown_value)
+        self.missing_value = _code("missing_value", missing_value)
 
     def fit(self, evidence: Evidence) -> Outcome:
         order = self._order(evidence)
@@ -247,3 +239,7 @@ class Ordinal(Encoding):
                 )
         lookup = self._lookup(order, evidence.overall.vocabulary, self.start, self.unknown_value)
         return self._outcome(evidence, order, replace(lookup, missing_code=self.missing_value))
+
+
+def _code(option: str, value: int | None) -> int | None:
+    return None if value is None else options.whole(option, value)

@@ -50,9 +50,8 @@ class Impute(Step):
         if self.value is not None:
             return are_comparable(dtype, pl.Series([self.value]).dtype)
         is_category = is_text(dtype) or dtype == pl.Boolean
-        return holds_numbers(dtype) or (
-            is_category and self.strategy in ("most_frequent", "constant")
-        )
+        takes_categories = self.strategy in ("most_frequent", "constant")
+        return holds_numbers(dtype) or (is_category and takes_categories)
 
     def suits(self, dtype: pl.DataType) -> bool:
         return (dtype.is_numeric() or is_text(dtype)) and self.accepts(dtype)
@@ -78,9 +77,9 @@ class Impute(Step):
     def fit(self, evidence: Evidence) -> Outcome:
         dtype = self.result_type(evidence.dtype)
         learned = None if self.strategy == "constant" else self._learn(evidence)
-        default = (
-            self.value if self.value is not None else "missing_value" if dtype == pl.String else 0
-        )
+        default = self.value
+        if default is None:
+            default = "missing_value" if dtype == pl.String else 0
         value = pl.Series([default if learned is None else learned]).cast(dtype, strict=False)
         if value.has_nulls():
             raise DataError(

@@ -4,7 +4,7 @@ import math
 import sys
 from collections.abc import Sequence
 from numbers import Integral, Real
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 from streamscale.errors import UsageError, suggest
 
@@ -25,11 +25,8 @@ def flag(option: str, value: Any) -> bool:
 
 
 def whole(option: str, value: Any, least: int = -(2**30), most: int = 2**30) -> int:
-    if (
-        isinstance(value, bool)
-        or not isinstance(value, Integral)
-        or not least <= int(value) <= most
-    ):
+    is_whole = isinstance(value, Integral) and not isinstance(value, bool)
+    if not (is_whole and least <= value <= most):
         raise UsageError(
             f"{option} must be a whole number from {least:,} to {most:,}, not {value!r}."
         )
@@ -37,11 +34,8 @@ def whole(option: str, value: Any, least: int = -(2**30), most: int = 2**30) -> 
 
 
 def number(option: str, value: Any) -> float:
-    if (
-        isinstance(value, bool)
-        or not isinstance(value, Real)
-        or not abs(cast(float, value)) <= sys.float_info.max
-    ):
+    is_number = isinstance(value, Real) and not isinstance(value, bool)
+    if not (is_number and abs(value) <= sys.float_info.max):
         raise UsageError(f"{option} must be a finite number, not {value!r}.")
     return float(value)
 

@@ -5,9 +5,9 @@ from typing import Literal
 import numpy as np
 import polars as pl
 
-from streamscale.operations import Affine, Bucket, Interpolate, Operation, Probit, SignedLog
+from streamscale.operations import Affine, Bucket, Interpolate, Probit, SignedLog
 from streamscale.steps import options
-from streamscale.steps.base import Evidence, Needs, Outcome, Step, holds_numeric_elements, no_values
+from streamscale.steps.base import Evidence, Needs, Outcome, Step, holds_numeric_elements
 from streamscale.steps.selection import Columns
 
 MOST_QUANTILES = 100_000
@@ -53,20 +53,15 @@ class Quantile(Step):
     def fit(self, evidence: Evidence) -> Outcome:
         found = evidence.overall
         if not found.count:
-            return Outcome(
-                (Affine(0.0, 1.0),), warnings=(no_values(evidence.column, "it is left as it is"),)
-            )
+            return Outcome.on_no_values(Affine(0.0, 1.0), evidence.column, "it is left as it is")
         knots = found.quantiles.values
         rows = int(found.summary.tally.total)
         if rows < self.n_quantiles:  # As in scikit-learn, there are no more knots than rows.
             knots = found.digest.quantile(_levels(rows))
         # Interpolating between equal neighbours can slip by a last bit.
-        operations: tuple[Operation, ...] = (Interpolate(np.maximum.accumulate(knots)),)
-        return Outcome(
-            operations + (Probit(),) * (self.output == "normal"),
-            found.rank_error,
-            f"{len(knots):,} quantiles, {self.output}",
-        )
+        ranks = Interpolate(np.maximum.accumulate(knots))
+        operations = (ranks, Probit()) if self.output == "normal" else (ranks,)
+        return Outcome(operations, found.rank_error, f"{len(knots):,} quantiles, {self.output}")
 
 
 class Bins(Step):
@@ -93,9 +88,7 @@ class Bins(Step):
     def fit(self, evidence: Evidence) -> Outcome:
         found = evidence.overall
         if not found.count:
-            return Outcome(
-                (Bucket(np.empty(0)),), warnings=(no_values(evidence.column, "it has one bin"),)
-            )
+            return Outcome.on_no_values(Bucket(np.empty(0)), evidence.column, "it has one bin")
         edges = found.quantiles.values
         if self.strategy == "uniform":
             edges = np.linspace(found.extrema.min / 2, found.extrema.max / 2, self.n_bins + 1) * 2
@@ -107,9 +100,8 @@ class Bins(Step):
         )
         shown = ", ".join(f"{edge:.6g}" for edge in edges[1:-1][:9]) + ", ..." * (bins > 10)
         note = f"{bins} bins, split at {shown}" if bins > 1 else "1 bin"
-        return Outcome(
-            (Bucket(edges[1:-1]),), found.rank_error, note, (fewer,) * (bins < self.n_bins)
-        )
+        warnings = (fewer,) if bins < self.n_bins else ()
+        return Outcome((Bucket(edges[1:-1]),), found.rank_error, note, warnings)
 
 
 def _levels(count: int) -> tuple[float, ...]:

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Iterator
 from fnmatch import fnmatchcase
-from typing import TypeAlias
+from typing import TypeAlias, cast
 
 import polars as pl
 import polars.selectors as cs
@@ -24,13 +24,10 @@ Columns: TypeAlias = Selection | Iterable[Selection]
 
 def flatten(items: Iterable[Columns]) -> Iterator[Selection]:
     for item in items:
-        for one in (
-            [item] if isinstance(item, str | pl.Expr) or not isinstance(item, Iterable) else item
-        ):
-            if not (
-                isinstance(one, str)
-                or (isinstance(one, pl.Expr) and one.meta.is_column_selection())
-            ):
+        is_single = isinstance(item, str | pl.Expr) or not isinstance(item, Iterable)
+        for one in cast(Iterable[Selection], [item] if is_single else item):
+            is_selector = isinstance(one, pl.Expr) and one.meta.is_column_selection()
+            if not (isinstance(one, str) or is_selector):
                 raise UsageError(f"Columns are given as names or Polars selectors, not as {one!r}.")
             yield one
 

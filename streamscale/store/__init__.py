@@ -35,9 +35,8 @@ def save(state: State, place: Location) -> None:
     check_replaceable(place)
     encoder = Encoder()
     header = {"format": FORMAT, "version": FORMAT_VERSION, "written_by": __version__}
-    manifest = json.dumps(
-        header | {"scaler": encoder.encode(state)}, indent=1, allow_nan=False
-    ).encode()
+    content = header | {"scaler": encoder.encode(state)}
+    manifest = json.dumps(content, indent=1, allow_nan=False).encode()
     if len(manifest) > LARGEST_MANIFEST:
         raise WriteError(
             "The scaler has too many columns for one file. Save parts of it, with select."
@@ -49,8 +48,8 @@ def save(state: State, place: Location) -> None:
     ):
         # ZipInfo's fixed date makes equal scalers equal files.
         archive.writestr(zipfile.ZipInfo(_MANIFEST), manifest, zipfile.ZIP_DEFLATED)
-        for name, content in encoder.members.items():
-            archive.writestr(zipfile.ZipInfo(name), content)
+        for name, table in encoder.members.items():
+            archive.writestr(zipfile.ZipInfo(name), table)
 
 
 def load(place: Location) -> State:
@@ -59,20 +58,16 @@ def load(place: Location) -> State:
             with zipfile.ZipFile(file) as archive:
                 manifest = json.loads(_member(archive, _MANIFEST))
                 _check_version(manifest, place)
-                state: State = Decoder(lambda name: _member(archive, name)).decode(
-                    manifest["scaler"], State
-                )
+                decoder = Decoder(lambda name: _member(archive, name))
+                state: State = decoder.decode(manifest["scaler"], State)
             check_consistent(state)
         except SavedFileError:
             raise
         except (Exception, pl.exceptions.PanicException) as error:
             if isinstance(error, OSError) and place.remote is not None:
                 raise
-            reason = (
-                first_line(error)
-                if isinstance(error, ValueError | zipfile.BadZipFile | StreamscaleError)
-                else repr(error)[:200]
-            )
+            is_worded = isinstance(error, ValueError | zipfile.BadZipFile | StreamscaleError)
+            reason = first_line(error) if is_worded else repr(error)[:200]
             raise SavedFileError(
                 f"{place} is damaged, or is not a saved scaler ({reason}). Restore it, or fit "
                 "again."
@@ -91,14 +86,11 @@ def _member(archive: zipfile.ZipFile, name: str) -> bytes:
 
 
 def _check_version(manifest: Any, place: Location) -> None:
-    if (
-        manifest["format"] != FORMAT
-        or type(manifest["version"]) is not int
-        or manifest["version"] < 1
-    ):
+    version = manifest["version"]
+    if manifest["format"] != FORMAT or type(version) is not int or version < 1:
         raise ValueError("its manifest is of another kind")
-    if manifest["version"] > FORMAT_VERSION:
+    if version > FORMAT_VERSION:
         raise SavedFileError(
-            f"{place} has format version {manifest['version']}, from a newer release; streamscale "
+            f"{place} has format version {version}, from a newer release; streamscale "
             f"{__version__} reads up to version {FORMAT_VERSION}. Upgrade streamscale."
         )

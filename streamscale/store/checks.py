@@ -39,10 +39,8 @@ def _check_column(column: FittedColumn) -> None:
         if isinstance(operation, op.Indicators):
             lookup = operations[place - 1]
             _check(place == len(operations) - 1 and column.rounding is None, what)
-            _check(
-                isinstance(lookup, op.Lookup) and len(lookup.categories) == len(operation.names),
-                what,
-            )
+            codes = len(lookup.categories) if isinstance(lookup, op.Lookup) else None
+            _check(codes == len(operation.names), what)
         elif isinstance(operation, op.Lookup):
             _check(is_plain(operation.categories.dtype) and operation.holds_places(), what)
         elif isinstance(operation, op.Affine) and operation.keyed and operation.keyed.keys is None:
@@ -53,11 +51,8 @@ def _check_column(column: FittedColumn) -> None:
         _check(_gathered_what_it_needs(column), what)
     for tap in column.taps:
         request, summary = tap.request, tap.summary
-        _check(
-            (request.column, request.dtype, request.is_keyed)
-            == (column.name, column.dtype, summary.keys is not None),
-            what,
-        )
+        _check((request.column, request.dtype) == (column.name, column.dtype), what)
+        _check(request.is_keyed == (summary.keys is not None), what)
         _check(request.numbers == (summary.extrema is not None), what)
         _check(not request.numbers or summary.moments or summary.digest, what)
         _check(not request.numbers or holds_numbers(element_type(column.dtype)), what)
@@ -86,9 +81,7 @@ def _has_its_slots(stage: Stage) -> bool:
     keyed = next((o.keyed for o in stage.operations if isinstance(o, op.Affine) and o.keyed), None)
     if keyed is None:
         counts = vars(stage.tally).values() if stage.tally else ()
-        return all(isinstance(count, np.int64) for count in counts) and not np.ndim(
-            stage.rank_error
-        )
+        return not np.ndim(stage.rank_error) and all(isinstance(n, np.int64) for n in counts)
     statistics = [
         *vars(stage.tally).values(),
         keyed.centers if stage.rank_error is None else stage.rank_error,
@@ -110,8 +103,10 @@ def _has_one_shape(summary: Summary) -> bool:
 
 
 def _is_whole(digest: TDigest, count: PerSlot) -> bool:
-    *arrays, offsets = vars(digest.centroids).values()
-    return (
+    centroids = digest.centroids
+    arrays = (centroids.means, centroids.weights, centroids.lows, centroids.highs)
+    offsets = centroids.offsets
+    return bool(
         {array.shape for array in arrays} == {(offsets[-1],)}
         and offsets[0] == 0
         and (np.diff(offsets) >= 0).all()

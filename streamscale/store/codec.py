@@ -71,12 +71,8 @@ class Encoder:
             case pl.DataType():
                 return {"dtype": encode_type(value)}
             case Step():
-                return {
-                    "step": value.name,
-                    "options": {
-                        name: self.encode(option) for name, option in value.options.items()
-                    },
-                }
+                options = {name: self.encode(option) for name, option in value.options.items()}
+                return {"step": value.name, "options": options}
         return self._record(value)
 
     def _record(self, record: Any) -> dict[str, Any]:
@@ -146,13 +142,8 @@ class Decoder:
 
     def _record(self, record: type, encoded: dict[str, Any]) -> Any:
         annotations = _annotations(record)
-        return record(
-            **{
-                key: self.decode(item, annotations[key])
-                for key, item in encoded.items()
-                if key != "type"
-            }
-        )
+        given = {key: item for key, item in encoded.items() if key != "type"}
+        return record(**{key: self.decode(item, annotations[key]) for key, item in given.items()})
 
     def _column(self, column: Any) -> pl.Series:
         if isinstance(column, str):

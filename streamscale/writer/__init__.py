@@ -6,8 +6,7 @@ from dataclasses import dataclass
 
 from streamscale.backends.polars import Plan
 from streamscale.errors import warn
-from streamscale.fitting.gather import Reading
-from streamscale.progress import tracking
+from streamscale.reading import Reading
 from streamscale.sources.stream import HeldPiece
 from streamscale.storage import Location
 from streamscale.store.codec import digest_of
@@ -62,9 +61,8 @@ def write(
         )
         if executor.shares_memory:
             assignments = _spread(assignments, encoding)
-        with tracking("Writing", total, reading.progress) as advance:
-            tasks = ((assignment, assignment.piece.rows or 0) for assignment in assignments)
-            receipt = executor.fold(encoding, tasks, advance, is_graph=source.is_graph) or Receipt()
+        tasks = ((assignment, assignment.piece.rows or 0) for assignment in assignments)
+        receipt = reading.fold(encoding, tasks, "Writing", total) or Receipt()
 
     _warn_of_unknowns(receipt.unknown, receipt.rows)
     for name, doubt in source.doubts.items():

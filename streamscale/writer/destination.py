@@ -139,19 +139,17 @@ class Destination:
 
     def _stamps(self, folder: Location) -> Stamps:
         with folder.reporting(WriteError, "list"):
-            files = [
-                (name, size) for name, size in files_in(folder).items() if not _is_litter(name)
-            ]
-        stamps = self.executor.map(_read_stamps, [(folder / name, size) for name, size in files])
-        if foreign := [
-            name for (name, _), stamp in zip(files, stamps, strict=True) if stamp is None
-        ]:
+            sizes = {name: size for name, size in files_in(folder).items() if not _is_litter(name)}
+        files = [(folder / name, size) for name, size in sizes.items()]
+        found = self.executor.near(len(files)).map(_read_stamps, files)
+        stamps = dict(zip(sizes, found, strict=True))
+        if foreign := [name for name, stamp in stamps.items() if stamp is None]:
             raise WriteError(
                 f"{folder} holds files that streamscale did not write, or that are damaged: "
                 f"{listing(foreign, most=3)}. Nothing was changed. Choose another folder, or "
                 "remove them yourself."
             )
-        return {name: stamp for (name, _), stamp in zip(files, stamps, strict=True)}
+        return stamps
 
     def _staging(self) -> Location:
         """Beside the output, where its readers do not look; inside it if it has no siblings."""
@@ -160,11 +158,9 @@ class Destination:
             has_siblings = not os.path.ismount(place.path) and os.access(place.parent.path, os.W_OK)
         else:
             has_siblings = "/" in place.path.strip("/")
-        return (
-            place.parent / f".{place.name}{UNFINISHED}"
-            if has_siblings
-            else place / f".new{UNFINISHED}"
-        )
+        if has_siblings:
+            return place.parent / f".{place.name}{UNFINISHED}"
+        return place / f".new{UNFINISHED}"
 
     def _set_aside(self) -> Location:
         return self.place.parent / f".{self.place.name}.old{UNFINISHED}"
@@ -177,11 +173,8 @@ class Destination:
 
     def _replace_by(self, staged: Location) -> None:
         place = self.place
-        if (
-            place.remote is None
-            and not place.holds(staged)
-            and not place.holds(place.at(os.getcwd()))
-        ):
+        is_in_use = place.holds(staged) or place.holds(place.at(os.getcwd()))
+        if place.remote is None and not is_in_use:
             old = self._set_aside()
             remove_tree(old)
             shutil.copymode(place.path, staged.path)

@@ -116,7 +116,8 @@ class Encoding:
     def _with_one_dictionary(self, table: pa.Table) -> pa.Table:
         """At a second dictionary in a row group, PyArrow would spell the codes out."""
         for place, (column, declared) in enumerate(zip(table.columns, self.schema, strict=True)):
-            if column.num_chunks > 1 and column.type != declared.type:
+            is_coded = column.type != declared.type
+            if is_coded and column.num_chunks > 1:
                 table = table.set_column(place, table.field(place), column.unify_dictionaries())
         return table
 

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator
 from hashlib import sha256
+from itertools import count
 
 import pyarrow as pa
 
@@ -72,7 +73,7 @@ class Layout:
             ending = name.removeprefix(stem(name)) if repeats[bare] > 1 else ""
             planned += self._of_file(file, bare + ending, schema, lake)
         outputs = Counter(part.name for assignment in planned for part in assignment.parts)
-        if clashes := [name for name, count in outputs.items() if count > 1]:
+        if clashes := [name for name, times in outputs.items() if times > 1]:
             raise WriteError(
                 f"Two input files would both be written to {listing(clashes)}. Rename one."
             )
@@ -93,26 +94,16 @@ class Layout:
         origin = f"{file.entry.size} {file.footer.fingerprint} {schema}"
         if file.rows <= most:
             [span] = file.spans(max(file.rows, 1))
-            yield Assignment(
-                FilePiece((span,), lake.unified),
-                (Part(f"{name}.parquet", file.entry.name, origin),),
-            )
+            part = Part(f"{name}.parquet", file.entry.name, origin)
+            yield Assignment(FilePiece((span,), lake.unified), (part,))
             return
-        count = 0
+        names = (f"{name}.{number:05d}.parquet" for number in count())
         for span in file.spans(most // 2):
             size = even_size(span.rows, self.held_rows) if span.rows > most else None
             numbers = range(1 if size is None else -(-span.rows // size))
-            parts = tuple(
-                Part(
-                    f"{name}.{count + n:05d}.parquet",
-                    file.entry.name,
-                    f"{origin} {span.start} {size}",
-                    n,
-                )
-                for n in numbers
-            )
+            version = f"{origin} {span.start} {size}"
+            parts = tuple(Part(next(names), file.entry.name, version, n) for n in numbers)
             yield Assignment(FilePiece((span,), lake.unified), parts, size)
-            count += len(parts)
 
     def _of_stream(self) -> Iterator[Assignment]:
         reads, number = self.projection.reads, -1
@@ -120,6 +111,5 @@ class Layout:
             yield Assignment(piece, (Part(f"part-{number:06d}.parquet"),))
             del piece
         if number < 0:  # An empty lake still has a schema.
-            yield Assignment(
-                HeldPiece(empty_table(self.source.arrow_schema)), (Part("part-000000.parquet"),)
-            )
+            nothing = HeldPiece(empty_table(self.source.arrow_schema))
+            yield Assignment(nothing, (Part("part-000000.parquet"),))

@@ -91,9 +91,8 @@ class Projection:
 
     def __call__(self, table: pa.Table, unknown: UnknownLog | None = None) -> pa.Table:
         if self.where is not None:
-            table = table.filter(
-                self.where.mask(to_polars(table.select(self.filtered_by))).to_arrow()
-            )
+            mask = self.where.mask(to_polars(table.select(self.filtered_by)))
+            table = table.filter(mask.to_arrow())
         return conform(self.apply(table, unknown), self.schema, "a batch")
 
 

@@ -15,7 +15,8 @@ from streamscale.accumulators.sample import PlainSample
 from streamscale.accumulators.tally import Tally
 from streamscale.accumulators.windows import Brackets, Distances, Windows
 from streamscale.executors import merge_in_tree
-from streamscale.fitting.request import Request, Summariser
+from streamscale.fitting.request import Request
+from streamscale.fitting.summariser import Summariser
 from streamscale.store.codec import Decoder, Encoder
 
 Q = np.linspace(0, 1, 11)

@@ -21,7 +21,7 @@ from distributed import Client, LocalCluster, get_task_stream
 
 import streamscale as ss
 from streamscale.executors import cluster
-from streamscale.fitting import gather
+from streamscale.fitting import strips
 from tests.support import COMMAND, contents, fit, lake_of, put, quietly, read, sample
 
 STEPS = [ss.Standard("x"), ss.Robust("heavy"), ss.Robust("id", by="n"), ss.OneHot("city")]
@@ -53,8 +53,8 @@ def big_lake(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def many_pieces(monkeypatch):
-    monkeypatch.setattr(gather, "_PIECE_ROWS", 1500)
-    monkeypatch.setattr(gather, "_BULK_ROWS", 1500)
+    monkeypatch.setattr(strips, "_PIECE_ROWS", 1500)
+    monkeypatch.setattr(strips, "_BULK_ROWS", 1500)
     monkeypatch.setattr(cluster, "_FEW_FOOTERS", 10)
 
 
@@ -112,6 +112,14 @@ def test_the_plan_is_sent_once_and_all_work_is_done_there(client, big_lake, caps
     assert (names["fit-plan"], names["fit"]) == (1, 40)
     assert names["fit-merge"] and names["read-footers"]
     assert "60,000 of 60,000 rows" in capsys.readouterr().err
+
+
+def test_the_client_reads_a_few_footers_but_never_a_csv_file(client, lake, tmp_path):
+    sample().write_csv(tmp_path / "a.csv")
+    for source, tasks in ((lake, 0), (tmp_path / "a.csv", 1)):
+        with get_task_stream(client) as stream:
+            fit(source, ss.Standard("x"), scheduler=client)
+        assert task_names(stream)["read-footers"] == tasks
 
 
 def test_a_long_job_goes_in_bundles_with_the_same_bits(client, big_lake, tmp_path, monkeypatch):

@@ -7,7 +7,7 @@ from polars.testing import assert_frame_equal
 
 import streamscale as ss
 from streamscale.accumulators import tdigest
-from streamscale.fitting import gather
+from streamscale.fitting import gather, strips
 from tests.support import fit, lake_of, rank_errors
 
 X = pl.col("x")
@@ -40,8 +40,8 @@ def stores(rows=6000):
 @pytest.mark.parametrize("step", ORACLES)
 @pytest.mark.parametrize("by", ["store", "far", "zone", ["zone", "store"]], ids=str)
 def test_groups_agree_with_polars_in_memory(step, by, tmp_path, monkeypatch):
-    monkeypatch.setattr(gather, "_PIECE_ROWS", 500)
-    monkeypatch.setattr(gather, "_BULK_ROWS", 1000)
+    monkeypatch.setattr(strips, "_PIECE_ROWS", 500)
+    monkeypatch.setattr(strips, "_BULK_ROWS", 1000)
     frame = stores()
     fit(lake_of(tmp_path / "lake", frame, 7), step("x", by=by)).save(tmp_path / "saved")
     scaler, shuffled = ss.load(tmp_path / "saved"), frame.sample(fraction=1, shuffle=True, seed=0)

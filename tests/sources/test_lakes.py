@@ -291,6 +291,19 @@ def test_two_decoders_keep_rows_together(tmp_path, monkeypatch, polars_fails):
     assert pq.read_table(tmp_path / "out").equals(pq.read_table(tmp_path / "a.parquet"))
 
 
+def test_a_file_replaced_during_a_write_is_not_mixed_with_its_successor(tmp_path, monkeypatch):
+    path, read_plain = put(tmp_path / "a.parquet", {"x": [1], "s": ["1"]}), decoders.PlainScan.read
+
+    def replace_then_read(*arguments):
+        put(tmp_path / "b.parquet", {"x": [2], "s": ["2"]}).replace(path)
+        return read_plain(*arguments)
+
+    monkeypatch.setattr(parquet, "_LONG_GROUP", 0)
+    monkeypatch.setattr(decoders.PlainScan, "read", replace_then_read)
+    PASS_THROUGH.write(path, tmp_path / "out")
+    assert pl.read_parquet(tmp_path / "out").rows() == [(1, "1")]
+
+
 def test_columns_that_polars_cannot_hold_pass_through(tmp_path):
     table = pa.table(
         {

@@ -16,9 +16,9 @@ _FLOAT = pl.Float64()
 def each(value: pl.Expr, dtype: pl.DataType, function: Callable[[pl.Expr], pl.Expr]) -> pl.Expr:
     if isinstance(dtype, pl.Array):
         return value.arr.eval(function(pl.element()))
-    return (
-        value.list.eval(function(pl.element())) if isinstance(dtype, pl.List) else function(value)
-    )
+    if isinstance(dtype, pl.List):
+        return value.list.eval(function(pl.element()))
+    return function(value)
 
 
 def forward(operation: op.Operation) -> Callable[[pl.Expr], pl.Expr]:

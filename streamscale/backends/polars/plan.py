@@ -61,9 +61,8 @@ class Plan:
             becomes = {track.column: track.outputs for track in self.tracks}
         layout = [(new, name in becomes) for name in names for new in becomes.get(name, [name])]
         computed = {name for name, is_computed in layout if is_computed}
-        if clashes := [
-            name for name, is_computed in layout if not is_computed and name in computed
-        ]:
+        passing = [name for name, is_computed in layout if not is_computed]
+        if clashes := [name for name in passing if name in computed]:
             raise name_clash(clashes)
         return layout
 
@@ -111,7 +110,7 @@ def through(
     """A few values, put through some operations."""
     if not operations:
         return values
-    track = op.Track("x", values.dtype, tuple(operations), ("",) * len(operations))
+    track = op.Track.unnamed("x", values.dtype, operations)
     return Plan([track]).apply(values.to_frame("x").lazy(), inverse=inverse).collect().to_series()
 
 

@@ -50,10 +50,9 @@ class Codes:
             raise unknown_category(self.column, batch.filter(unknown)[0])
         if log is not None and not lookup.forgets_rare:
             log.append((self.column, int(unknown.sum())))
-        otherwise = pl.when(missing).then(pl.lit(lookup.missing_code, pl.Int32)).otherwise(codes)
-        return pl.select(
-            pl.when(unknown).then(pl.lit(lookup.unknown_code, pl.Int32)).otherwise(otherwise)
-        ).to_series()
+        unless = pl.when(unknown).then(pl.lit(lookup.unknown_code, pl.Int32))
+        filled = unless.when(missing).then(pl.lit(lookup.missing_code, pl.Int32))
+        return pl.select(filled.otherwise(codes)).to_series()
 
     def decode(self, code: pl.Expr, dtype: pl.DataType) -> pl.Expr:
         if not holds_numbers(dtype):

@@ -7,23 +7,8 @@ import polars as pl
 
 # Missing only among numbers or flags: in text, NA is Namibia and None may be an answer.
 _MARKERS = [
-    "na",
-    "n/a",
-    "n.a.",
-    "#n/a",
-    "<na>",
-    "nan",
-    "null",
-    "(null)",
-    "none",
-    "nil",
-    "\\n",
-    "-",
-    "--",
-    "\u2013",
-    "\u2014",
-    "?",
-    ".",
+    *("na", "n/a", "n.a.", "#n/a", "<na>", "nan", "null", "(null)", "none", "nil", "\\n"),
+    *("-", "--", "\u2013", "\u2014", "?", "."),
 ]
 TOTAL = r"(?i)^((grand )?totals?|sum|summe|gesamt):?$"
 _GAP = "[ \u00a0\u202f'\u2019]"
@@ -102,22 +87,20 @@ class Census:
         if comma is None and self.counts["point"] and self.counts["comma"]:
             both = f"{self.examples['point']} and {self.examples['comma']}"
             return f"it holds {both}. Use one decimal mark"
-        for kind in (
-            ("either_comma", "either_point", "comma", "point")
-            if comma is None
-            else ("point" if comma else "comma",)
-        ):
+        doubtful = {
+            None: ["either_comma", "either_point", "comma", "point"],
+            True: ["point"],
+            False: ["comma"],
+        }
+        for kind in doubtful[comma]:
             if self.counts[kind]:
                 return f"it holds {self.examples[kind]}, whose decimal mark is in doubt. {say}"
         return None
 
     def is_nearly_numeric(self) -> bool:
         nearly = self.numbers + self.counts["adorned"]
-        return (
-            not self.counts["id"]
-            and nearly > 1
-            and self.values - nearly <= max(1, self.values // 5)
-        )
+        has_few_others = self.values - nearly <= max(1, self.values // 5)
+        return nearly > 1 and has_few_others and not self.counts["id"]
 
     def is_whole(self, comma: bool | None) -> bool:
         thousands = self.counts["either_point" if comma else "either_comma"]

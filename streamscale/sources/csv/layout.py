@@ -56,11 +56,8 @@ def find_layout(lines: list[str], options: CsvOptions, file: object) -> Layout:
     first = 0 if options.skip_rows is not None else _count_titles(rows, width)
     header = rows[first]
     if not options.has_header:
-        return Layout(
-            separator,
-            skipped + header.starts_after,
-            tuple(f"column_{n}" for n in range(1, width + 1)),
-        )
+        names = tuple(f"column_{number}" for number in range(1, width + 1))
+        return Layout(separator, skipped + header.starts_after, names)
     above = rows[first - 1] if first else None
     if options.skip_rows is None and _looks_like_data(header, above, width):
         if above and (separator, width) == (",", 2) and options.decimal_comma:  # One column.
@@ -86,11 +83,8 @@ def _looks_like_data(header: _Row, above: _Row | None, width: int) -> bool:
 
 def _split(lines: list[str], separator: str) -> list[_Row]:
     """The rows that are not blank."""
-    reader, rows, before = (
-        csv.reader(lines, delimiter=separator, skipinitialspace=separator != " "),
-        [],
-        0,
-    )
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=separator != " ")
+    rows, before = [], 0
     try:
         for cells in reader:
             rows.append(_Row([cell.strip() for cell in cells], before, reader.line_num))

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import islice
-from typing import IO
+from typing import IO, cast
 
 import polars as pl
 import pyarrow as pa
@@ -71,13 +71,12 @@ class Csv:
         for chunk in self._chunks(entry, details.layout):
             parsed = {}
             for name in wanted.names:
+                dtype, comma = details.types[name], details.commas[name]
                 try:
-                    parsed[name] = parse(
-                        unnamed(chunk[name]), details.types[name], details.commas[name]
-                    )
+                    parsed[name] = parse(unnamed(chunk[name]), dtype, comma)
                 except pl.exceptions.PolarsError as error:
                     raise DataError(
-                        f"Column {name!r} of {entry.location} is not all {details.types[name]}: "
+                        f"Column {name!r} of {entry.location} is not all {dtype}: "
                         f"{first_line(error)}."
                     ) from error
             yield pl.DataFrame(parsed).to_arrow(compat_level=pl.CompatLevel.oldest())
@@ -97,6 +96,7 @@ class Csv:
     def _chunks(self, entry: Entry, layout: Layout) -> Iterator[pl.DataFrame]:
         """Trimmed cells, null if empty, without blank rows."""
         import pandas as pd
+        from pandas.errors import ParserError
 
         # pandas' tokeniser is the one that streams and also allows a space before a quote. The
         # spare column takes a trailing separator, and shows a row that has too many cells.
@@ -117,20 +117,16 @@ class Csv:
                     chunksize=max(_CELLS_A_CHUNK // len(names), 100),
                 )
                 for chunk in chunks:
-                    cells = pl.DataFrame(pa.Table.from_pandas(chunk, preserve_index=False))
-                    cells = cells.select(pl.all().cast(pl.String).str.strip_chars().fill_null(""))
-                    cells = cells.filter(pl.any_horizontal(pl.all() != ""))
+                    table = pa.Table.from_pandas(chunk, preserve_index=False)
+                    cells = _trimmed(pl.DataFrame(table))
                     if len(long := cells.filter(pl.nth(-1) != "")):
-                        raise pd.errors.ParserError(
-                            f"the row {layout.separator.join(long.row(0))[:80]!r} has more cells "
-                            "than the header"
-                        )
-                    cells = cells.select(
+                        row = layout.separator.join(long.row(0))[:80]
+                        raise ParserError(f"the row {row!r} has more cells than the header")
+                    yield cells.select(
                         pl.when(~pl.nth(n).is_in(nulls)).then(pl.nth(n)).alias(name)
                         for n, name in enumerate(names)
                     )
-                    yield cells
-            except pd.errors.ParserError as error:
+            except ParserError as error:
                 raise SourceError(
                     f"Cannot read {entry.location}: "
                     f"{first_line(error).rpartition('C error: ')[2]}. Quote cells that hold "
@@ -160,6 +156,11 @@ class _Preceded(io.TextIOBase):
         return line or self._text.read(size or -1)
 
 
+def _trimmed(cells: pl.DataFrame) -> pl.DataFrame:
+    cells = cells.select(pl.all().cast(pl.String).str.strip_chars().fill_null(""))
+    return cells.filter(pl.any_horizontal(pl.all() != ""))
+
+
 def _decompressed(file: IO[bytes], name: str) -> IO[bytes]:
     from fsspec.compression import compr
 
@@ -174,12 +175,9 @@ def _decompressed(file: IO[bytes], name: str) -> IO[bytes]:
         if len(members) != 1:
             raise SourceError(f"{name} holds {len(members)} files, not one. Unpack it.")
         return archive.open(members[0])
-    stream: IO[bytes] = (
-        pa.CompressedInputStream(file, "zstd")
-        if ending == "zst"
-        else compr[_COMPRESSIONS.get(ending)](file, mode="r")
-    )
-    return stream
+    if ending == "zst":
+        return cast(IO[bytes], pa.CompressedInputStream(file, "zstd"))
+    return cast(IO[bytes], compr[_COMPRESSIONS.get(ending)](file, mode="r"))
 
 
 def _names(layout: Layout) -> list[str]:

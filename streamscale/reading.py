@@ -1,0 +1,59 @@
+"""A source opened for work: which of its rows count, and where the work is done."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import polars as pl
+
+from streamscale.errors import warn
+from streamscale.executors import Executor, Job, open_executor
+from streamscale.executors.base import Result, Task
+from streamscale.progress import tracking
+from streamscale.sources import Hints, Source, Where, is_portable, open_source
+from streamscale.storage import StorageOptions
+
+Condition: TypeAlias = pl.Expr | str | None
+
+
+@dataclass(frozen=True)
+class Reading:
+    source: Source
+    where: Where | None
+    executor: Executor
+    progress: bool | None
+
+    def fold(
+        self, job: Job[Result], tasks: Iterable[Task], label: str, rows: int | None
+    ) -> Result | None:
+        """Run a job on pieces of the source, beside a bar that counts up to `rows`."""
+        with tracking(label, rows, self.progress) as advance:
+            return self.executor.fold(job, tasks, advance, is_graph=self.source.is_graph)
+
+
+@dataclass(frozen=True)
+class Access:
+    """The arguments that every call which reads data takes."""
+
+    where: Condition = None
+    scheduler: Any = None
+    threads: int | None = None
+    progress: bool | None = None
+    storage_options: StorageOptions = None
+
+    @contextmanager
+    def open(self, data: Any, hints: Hints) -> Iterator[Reading]:
+        where, scheduler = None if self.where is None else Where(self.where), self.scheduler
+        if scheduler is not None and not is_portable(data):
+            warn(
+                "Only this process can read the source, so the work runs here. To use the "
+                "cluster, pass paths or a dask DataFrame."
+            )
+            scheduler = None
+        options = self.storage_options
+        with open_executor(scheduler, self.threads) as pool:
+            source = open_source(
+                data, where=where, hints=hints, storage_options=options, workers=pool
+            )
+            yield Reading(source, where, pool, self.progress)
