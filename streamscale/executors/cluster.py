@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import CancelledError
 from contextlib import contextmanager, suppress
-from itertools import count
+from itertools import count, islice
 from typing import Any
 from uuid import uuid4
 from weakref import WeakSet
@@ -23,6 +23,7 @@ from streamscale.version import __version__
 
 _CONNECT_SECONDS = 5
 _FEW_FOOTERS = 100  # These are read here sooner than the workers can be asked.
+_SUBMITTED_TOGETHER = 32
 _ENOUGH_TASKS = 1_000  # To keep a cluster busy, even one that has yet to grow.
 _UNWATCHED = {  # Sampling for a dashboard, which a cluster of our own does not have.
     "distributed.worker.profile.enabled": False,
@@ -173,17 +174,20 @@ class _Session:
         if self.is_graph:  # Together, so that the partitions share the work that they come from.
             listed = list(tasks)
             graph = [
-                delayed(_run)(self.job, task, __version__, dask_key_name=self._key(""))
+                delayed(_run)(task, self.job, __version__, dask_key_name=self._key(""))
                 for task, _ in listed
             ]
             futures = self.client.compute(graph)[::-1]
             self.futures.update(futures)
             yield from ((futures.pop(), share) for _, share in listed)
             return
-        for number, (task, share) in enumerate(tasks, 1):
-            if number % 64 == 0:  # Workers come and go.
-                self.window = _fitting_window(self.client)
-            yield self._submit("", _run, self.job, _Parcel(task), __version__), share
+        waiting = iter(tasks)
+        while some := list(islice(waiting, _SUBMITTED_TOGETHER)):
+            self.window = _fitting_window(self.client)  # Workers come and go.
+            parcels, keys = [_Parcel(task) for task, _ in some], [self._key("") for _ in some]
+            futures = self.client.map(_run, parcels, key=keys, job=self.job, version=__version__)
+            self.futures.update(futures)
+            yield from ((futures.pop(0), share) for _, share in some)
 
     def merge(self, futures: Sequence[Any]) -> Any:
         merged = self._submit("-merge", _merge, self.job, *futures, priority=1)
@@ -221,7 +225,7 @@ def _unpack(parcel: _Parcel) -> Any:
     return parcel.content
 
 
-def _run(job: Job[Any], task: Any, version: str) -> Any:
+def _run(task: Any, job: Job[Any], version: str) -> Any:
     if version != __version__:  # A worker that joined after the first check.
         raise ClusterError(
             f"A worker has streamscale {__version__}. Install streamscale {version} on it."

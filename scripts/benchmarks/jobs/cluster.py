@@ -65,7 +65,8 @@ def _dask_ml(data: Data, name: str, prepare: Callable[[Any], Any]) -> Work:
     import dask_ml.preprocessing
 
     client = _cluster(data)
-    client.run(exec, "import dask.dataframe, dask_ml.preprocessing", {})
+    for run in (client.run, client.run_on_scheduler):
+        run(exec, "import dask.dataframe, dask_ml.preprocessing", {})
 
     def work() -> Any:
         with client.as_current(), dask.config.set(scheduler=client):
