@@ -1,10 +1,11 @@
 """Count, mean and deviation, stable at any offset and magnitude.
 
-Batches combine by the parallel form of Welford's update: Chan, Golub and LeVeque, "Updating
+Batches combine by the pairwise form of Welford's update: Chan, Golub and LeVeque, "Updating
 formulae and a pairwise algorithm for computing sample variances" (1979).
 """
 
 from dataclasses import dataclass
+from functools import reduce
 from typing import Any, Self
 
 import numpy as np
@@ -46,7 +47,7 @@ class Moments:
             origin, offset, variance = _reduce_slots(sample, exponent)
         deviation = np.sqrt(np.maximum(variance, 0.0) * (sample.low < sample.high))
         parts = origin, offset, deviation
-        return cls(sample.count, *(parts if exponent is None else np.ldexp(parts, exponent)))
+        return cls(sample.count, *(_scaled(part, exponent, 1) for part in parts))
 
     @property
     def mean(self) -> PerSlot:
@@ -61,26 +62,25 @@ class Moments:
     def variance(self, ddof: int = 0) -> PerSlot:
         return self.std(ddof) ** 2
 
-    @np.errstate(over="ignore", invalid="ignore", under="ignore")
     def merge(self, *others: Self) -> Self:
-        counts, origins, offsets, deviations = map(
-            np.array, zip(*(part._parts for part in (self, *others)), strict=True)
-        )
-        count = counts.sum(axis=0)
-        shares = counts / np.maximum(count, 1)
-        origin = np.take_along_axis(origins, counts.argmax(axis=0, keepdims=True), axis=0)[0]
-        means = (origins - origin) + offsets
-        offset = (shares * means).sum(axis=0)
-        # The variance is the mean square of the spreads within the parts and between them.
-        spreads = np.concatenate([deviations * np.sqrt(shares), (means - offset) * np.sqrt(shares)])
-        return type(self)(count, origin, offset, _norm(spreads))
+        return reduce(type(self)._merge_one, others, self)
 
     def moved(self, to: Slots) -> Self:
-        return type(self)(*(to.place(part, 0) for part in self._parts))
+        parts = (self.count, self.origin, self.offset, self.deviation)
+        return type(self)(*(to.place(part, 0) for part in parts))
 
-    @property
-    def _parts(self) -> tuple[PerSlot, ...]:
-        return self.count, self.origin, self.offset, self.deviation
+    @np.errstate(over="ignore", invalid="ignore", under="ignore")
+    def _merge_one(self, other: Self) -> Self:
+        count = self.count + other.count
+        ours, theirs = self.count / np.maximum(count, 1), other.count / np.maximum(count, 1)
+        origin = np.asarray(np.where(self.count >= other.count, self.origin, other.origin))[()]
+        our_mean = (self.origin - origin) + self.offset
+        their_mean = (other.origin - origin) + other.offset
+        gap = (their_mean - our_mean) * np.sqrt(ours * theirs)
+        exponent = _exponent_if_extreme(np.maximum(self.deviation + other.deviation, abs(gap)))
+        a, b, between = (_scaled(x, exponent, -1) for x in (self.deviation, other.deviation, gap))
+        deviation = _scaled(np.sqrt(ours * a * a + theirs * b * b + between * between), exponent, 1)
+        return type(self)(count, origin, ours * our_mean + theirs * their_mean, deviation)
 
 
 def _exponent_if_extreme(size: PerSlot) -> PerSlot:
@@ -91,11 +91,8 @@ def _exponent_if_extreme(size: PerSlot) -> PerSlot:
     return np.frexp(np.clip(size, 0, 1e308))[1] * is_extreme
 
 
-def _norm(rows: Array) -> PerSlot:
-    exponent = _exponent_if_extreme(abs(rows).max(axis=0))
-    if exponent is None:
-        return np.sqrt(np.square(rows).sum(axis=0))
-    return np.ldexp(np.sqrt(np.square(np.ldexp(rows, -exponent)).sum(axis=0)), exponent)
+def _scaled(values: PerSlot, exponent: PerSlot, sign: int) -> PerSlot:
+    return values if exponent is None else np.ldexp(values, sign * exponent)
 
 
 def _reduce(sample: PlainSample, exponent: PerSlot) -> tuple[PerSlot, PerSlot, PerSlot]:
