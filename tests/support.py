@@ -15,6 +15,7 @@ import streamscale as ss
 
 ROOT = Path(__file__).parents[1]
 COMMAND = [sys.executable, "-m", "streamscale"]
+PASS_THROUGH = ss.fit(pl.DataFrame({"x": [1]}), ss.Log()).drop("x")
 
 
 def public_data(name):

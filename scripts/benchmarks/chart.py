@@ -6,20 +6,12 @@ import sys
 import numpy as np
 from matplotlib.figure import Figure
 
-from scripts.benchmarks.run import RESULTS
+from scripts.benchmarks.run import RESULTS, SUITES
 
-JOBS = {
-    "standard": "Standard fit",
-    "robust": "Robust fit",
-    "exact": "Exact robust fit",
-    "write": "Write",
-}
+JOBS = ["Standard fit", "Robust fit", "Exact robust fit", "Write"]
 
-contests = json.loads(RESULTS.read_text())
-pairs = [
-    next(found[:2] for name, found in contests.items() if name.startswith(f"lake {job}_polars"))
-    for job in JOBS
-]
+results = json.loads(RESULTS.read_text())
+pairs = [results[contest.name][:2] for contest in SUITES["lake"]]
 figure = Figure(figsize=(8, 2.8), layout="constrained")
 panels, places = figure.subplots(1, 2, sharey=True), np.arange(len(JOBS))
 for axes, (measure, title, style) in zip(
@@ -34,7 +26,7 @@ for axes, (measure, title, style) in zip(
             label=name,
         )
         axes.bar_label(bars, fmt=style, padding=3, fontsize=9)
-    axes.set(title=title, xticks=[], yticks=places, yticklabels=JOBS.values())
+    axes.set(title=title, xticks=[], yticks=places, yticklabels=JOBS)
     axes.margins(x=0.15)
     axes.spines[["top", "right", "bottom"]].set_visible(False)
 panels[0].invert_yaxis()

@@ -25,6 +25,10 @@ class Contest:
     tolerance: float = 1e-5  # Peers sum float32 columns in float32.
     of_quartiles: bool = False
 
+    @property
+    def name(self) -> str:
+        return f"{self.data} {self.jobs}"
+
 
 def _contests(data: str, *peers: str) -> list[Contest]:
     """Our four jobs, after Polars' and before those of whichever peers have one."""
@@ -145,7 +149,7 @@ def main() -> None:
     print("| Data | Job | Best seconds | Worst | Ratio | Peak MB | Other figures |")
     print("|---|---|--:|--:|--:|--:|---|")
     for contest in (contest for suite in suites for contest in SUITES[suite]):
-        if options.only in (name := f"{contest.data} {contest.jobs}"):
+        if options.only in (name := contest.name):
             saved[name] = hold(contest, options.repeats)
             print("\n".join(map(_row, saved[name])), flush=True)
             RESULTS.write_text(json.dumps(saved, indent=1))

@@ -1,4 +1,4 @@
-"""A plan over an Arrow table. Columns that only pass through never leave Arrow."""
+"""A plan over an Arrow table. Columns that only pass through are left as they are."""
 
 from functools import cached_property
 

@@ -120,11 +120,12 @@ def test_encodings_suit_the_values_and_every_reader_agrees(tmp_path, out):
         "kind": (pa.array(few.astype(str), pa.string_view()), "RLE_DICTIONARY"),
     }
     table = pa.table({name: values for name, (values, _) in columns.items()})
-    path = put(tmp_path / "a.parquet", table)
+    path = put(tmp_path / "a.parquet", table, row_group_size=40_000)
     fit(pl.DataFrame({"x": [1.0]}), ss.MaxAbs()).write(path, out)
     group = pq.read_metadata(out / "a.parquet").row_group(0)
     for number, (_, encoding) in enumerate(columns.values()):
         assert set(group.column(number).encodings) - {"RLE"} in ({encoding}, {encoding, "PLAIN"})
+    assert group.column(7).total_uncompressed_size < rows / 3  # Two bits a code, throughout.
     assert pq.read_table(out).equals(table)
     assert pl.read_parquet(out).equals(pl.DataFrame(table))
     assert duckdb.sql(f"FROM '{out}/a.parquet'").pl().equals(pl.DataFrame(table))
