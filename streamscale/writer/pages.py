@@ -4,7 +4,6 @@ from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from streamscale.errors import UsageError, suggest
 
@@ -70,6 +69,8 @@ def _encoding(column: pa.ChunkedArray) -> Literal["dictionary", "delta", "plain"
 
 def _rises(glimpse: pa.ChunkedArray) -> bool:
     """As ids and times do, whose differences take a few bits each."""
+    import pyarrow.compute as pc  # Slow to import, and most commands never need it.
+
     never_falls = pc.all(pc.less_equal(glimpse[:-1], glimpse[1:]), skip_nulls=False).as_py()
     return bool(never_falls) and not glimpse[0].equals(glimpse[-1])
 
