@@ -24,6 +24,11 @@ class Centroids:
     def slots(self) -> int:
         return len(self.offsets) - 1
 
+    @classmethod
+    def of_points(cls, values: Array, weights: Array, offsets: Array) -> Self:
+        """Their means, lows and highs are one array, which halves their size."""
+        return cls(values, weights, values, values, offsets)
+
     def slot_of_each(self) -> Array | None:
         return owners(self.offsets) if self.slots != 1 else None
 
@@ -36,7 +41,7 @@ class Centroids:
         starts, stops, offsets = bounds[:-1], bounds[1:], bounds.searchsorted(offsets)
         weights, lows, highs = stops - starts, _at(values, starts), _at(values, stops - 1)
         if (lows == highs).all():
-            return cls(lows, weights, lows, lows, offsets)
+            return cls.of_points(lows, weights, offsets)
         means = _means(values, None, starts, weights)
         return cls(means.clip(lows, highs), weights, lows, highs, offsets)
 
@@ -47,25 +52,28 @@ class Centroids:
         bounds = together._cuts(limit)
         if len(bounds) > len(together.means):  # Nothing joins.
             return together
-        starts = bounds[:-1]
+        starts, offsets = bounds[:-1], bounds.searchsorted(together.offsets)
         weights = np.add.reduceat(together.weights, starts)
         lows = np.minimum.reduceat(together.lows, starts)
         highs = np.maximum.reduceat(together.highs, starts)
+        if (lows == highs).all():
+            return cls.of_points(lows, weights, offsets)
         means = _means(together.means, together.weights, starts, weights).clip(lows, highs)
-        return cls(means, weights, lows, highs, bounds.searchsorted(together.offsets))
+        return cls(means, weights, lows, highs, offsets)
 
     @classmethod
     def _interleaved(cls, parts: Sequence["Centroids"]) -> Self:
         slots = None if parts[0].slots == 1 else np.concatenate([owners(p.offsets) for p in parts])
-        order = order_within(np.concatenate([part.means for part in parts]), slots)
+        means = np.concatenate([part.means for part in parts])
+        order = order_within(means, slots)
         del slots
-        return cls(
-            np.concatenate([part.means for part in parts]).take(order),
-            np.concatenate([part.weights for part in parts]).take(order),
-            np.concatenate([part.lows for part in parts]).take(order),
-            np.concatenate([part.highs for part in parts]).take(order),
-            sum((part.offsets for part in parts[1:]), parts[0].offsets),
-        )
+        means, weights = means.take(order), np.concatenate([p.weights for p in parts]).take(order)
+        offsets = sum((part.offsets for part in parts[1:]), parts[0].offsets)
+        if all(part.lows is part.highs for part in parts):
+            return cls.of_points(means, weights, offsets)
+        lows = np.concatenate([part.lows for part in parts]).take(order)
+        highs = np.concatenate([part.highs for part in parts]).take(order)
+        return cls(means, weights, lows, highs, offsets)
 
     def _cuts(self, limit: int) -> Array:
         """Equal points always join. Other centroids do only where a slot has too many."""

@@ -68,7 +68,7 @@ class OrderStatistics:
 
     def quantiles(self, q: Array) -> Estimate:
         below, above, share = neighbouring_ranks(self.counts, q)
-        (lower, lower_known), (upper, upper_known) = self._value(below), self._value(above)
+        (lower, lower_known), (upper, upper_known) = self.value_at(below), self.value_at(above)
         values = np.where(self.counts > 0, interpolate(lower, upper, share), np.nan)
         counts = np.maximum(self.counts, 1)
         too_high = self.floor.count(values, "left") / counts - q
@@ -89,7 +89,7 @@ class OrderStatistics:
         return np.where(np.isnan(x), np.nan, count / self.counts)
 
     @np.errstate(invalid="ignore", divide="ignore", over="ignore")
-    def _value(self, rank: Array) -> tuple[Array, Array]:
+    def value_at(self, rank: Array) -> tuple[Array, Array]:
         """The estimated value of a rank, and whether it is certain."""
         holder = np.searchsorted(self.ranks, self.first + rank, "right") - 1
         middle = rank + 0.5

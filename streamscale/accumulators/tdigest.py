@@ -63,7 +63,7 @@ class TDigest:
         """As if `value` had also been seen `weight` times. Nothing is compressed."""
         weight = np.atleast_1d(weight)
         points = np.full(np.count_nonzero(weight), value + 0.0)
-        extra = Centroids(points, weight[weight > 0], points, points, offsets_of(weight > 0))
+        extra = Centroids.of_points(points, weight[weight > 0], offsets_of(weight > 0))
         return replace(self, centroids=Centroids.merged([self.centroids, extra], _UNLIMITED))
 
     def magnitudes(self) -> Self:

@@ -20,6 +20,15 @@ class Brackets:
     highs: Array
     limit: int
 
+    @property
+    def are_wanted(self) -> Array:
+        return np.asarray(self.lows < np.inf)
+
+    def only(self, wanted: Array) -> Self:
+        """The others become ranges that no value lies in."""
+        lows, highs = np.where(wanted, self.lows, np.inf), np.where(wanted, self.highs, -np.inf)
+        return type(self)(lows, highs, self.limit)
+
 
 @dataclass(frozen=True, eq=False)
 class Windows:

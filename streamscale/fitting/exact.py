@@ -17,10 +17,12 @@ from streamscale.accumulators.segments import Array, owners, totals
 from streamscale.accumulators.slots import PerSlot
 from streamscale.accumulators.summary import Summary
 from streamscale.accumulators.windows import Brackets
+from streamscale.fitting.bounds import Bounds
 from streamscale.fitting.passes import Passes
 from streamscale.fitting.request import CloseLook, Request, changed_between_passes
 
 _FEWEST_KEPT = 200
+_KEPT_AROUND_A_GUESS = 40_000  # Enough to hold the answer up to some 300 million rows.
 
 Answer = tuple[Estimate, PerSlot]  # The quantiles, and the mean distance if it was asked for.
 
@@ -42,42 +44,32 @@ def settle(question: Question, budget: int) -> Passes[Answer]:
     digest, order = question.digest, OrderStatistics(question.digest.centroids)
     counts = order.counts
     below, above, share = neighbouring_ranks(counts, np.array(question.quantiles))
-    ranks = np.stack([below, above], axis=-1)
-    in_rows = ranks.reshape(len(counts), 2 * share.shape[1])
-    lows, highs = (ends.reshape(ranks.shape) for ends in order.bracket(in_rows))
-    del order
+    bounds = Bounds.of(order, below, above)
     limit = max(budget // max(share.size, 1), _FEWEST_KEPT)
+    if limit < _KEPT_AROUND_A_GUESS:  # Of so many guesses, one would miss.
+        brackets = bounds.whole(limit)
+    else:
+        brackets = bounds.likeliest(order, _KEPT_AROUND_A_GUESS, reach=2 * limit)
+    del order
     looked: tuple[Brackets, Summary] | None = None
 
     while True:
-        values = interpolate(lows[..., 0], lows[..., 1], share)
-        unsettled = (lows < highs).any(axis=-1) & (counts > 0)
+        values = interpolate(bounds.lows[..., 0], bounds.lows[..., 1], share)
+        unsettled = bounds.is_open & (counts > 0)
         if not unsettled.any():
             distance = _distance(digest, values, looked) if question.distance else None
             if distance is not None or not question.distance:
                 break
         unsettled[:, 0] |= question.distance
-        brackets = Brackets(
-            np.where(unsettled, lows[..., 0], np.inf),
-            np.where(unsettled, highs[..., 1], -np.inf),
-            limit,
-        )
+        brackets = brackets.only(unsettled)
         look = CloseLook(brackets, question.keys, question.of_magnitudes, question.distance)
         [summary] = yield [replace(question.request, close_look=look)]
-        if (summary.tally.count != digest.count).any():
-            raise changed_between_passes(question.request.column)
         assert summary.windows is not None
-        within = (ranks - summary.windows.below[..., None]).reshape(-1, 2)
-        inside = OrderStatistics(summary.windows.inside)
-        has_escaped = ((within < 0) | (within >= inside.counts)).reshape(ranks.shape)
-        if has_escaped[unsettled & (counts > 0)].any():
+        bounds = bounds.narrowed(brackets.only(counts > 0), summary.windows)
+        if (summary.tally.count != digest.count).any() or bounds.are_impossible:
             raise changed_between_passes(question.request.column)
-        closer = inside.bracket(within)
-        lows, highs = (
-            np.where(unsettled[..., None], new.reshape(ranks.shape), old)
-            for new, old in zip(closer, (lows, highs), strict=True)
-        )
         looked, limit = (brackets, summary), 2 * limit  # Doubling makes certain that this ends.
+        brackets = bounds.whole(limit)
 
     values = np.where(counts > 0, values, np.nan)
     if not digest.slotted:

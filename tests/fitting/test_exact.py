@@ -3,7 +3,7 @@ import polars as pl
 import pytest
 
 import streamscale as ss
-from streamscale.fitting import run
+from streamscale.fitting import exact, run
 from tests.support import fit, lake_of, param
 
 ROWS = 60_000
@@ -26,17 +26,20 @@ DISTRIBUTIONS = {
 }
 
 
-@pytest.fixture(params=[False, True], ids=["roomy", "cramped"])
-def cramped(request, monkeypatch):
-    """Small digests and little room force brackets to be narrowed, as a vast lake would."""
-    if request.param:
+@pytest.fixture(params=["roomy", "cramped", "guessing", "missing"])
+def room(request, monkeypatch):
+    """Small digests and little room force what a vast lake would: guesses, and further passes."""
+    if request.param != "roomy":
         monkeypatch.setattr(run, "DEFAULT_LIMIT", 200)
+    if request.param == "cramped":
         monkeypatch.setattr(run, "_EXACT_VALUES", 1)
+    if kept := {"guessing": 400, "missing": 8}.get(request.param):
+        monkeypatch.setattr(exact, "_KEPT_AROUND_A_GUESS", kept)
     return request.param
 
 
 @pytest.mark.parametrize("name", DISTRIBUTIONS)
-def test_exact_equals_numpy(name, cramped, tmp_path):
+def test_exact_equals_numpy(name, room, tmp_path):
     values = DISTRIBUTIONS[name](np.random.default_rng(0))
     lake = lake_of(tmp_path, pl.DataFrame(dict.fromkeys("abcd", values)), 2)
     steps = [
@@ -55,15 +58,16 @@ def test_exact_equals_numpy(name, cramped, tmp_path):
         knots, np.percentile(values, np.linspace(0, 1, 21) * 100).astype(knots.dtype)
     )
     assert set(scaler.params["rank_error"]) == {0}
-    assert scaler.passes > 2 if cramped and name == "smooth" else scaler.passes >= 2
-    assert cramped or scaler.passes == 2
+    if name == "smooth" or room == "roomy":
+        assert (scaler.passes == 2) == (room in ("roomy", "guessing"))
+    assert room == "cramped" or scaler.passes <= 3
 
 
 def test_exact_costs_no_pass_when_the_digest_is_exact():
     assert ss.fit(pl.DataFrame({"x": range(1000)}), ss.Robust(), exact=True).passes == 1
 
 
-def test_exact_after_impute_and_log(cramped):
+def test_exact_after_impute_and_log(room):
     values = np.random.default_rng(0).lognormal(size=ROWS)
     values[::7] = np.nan
     scaler = fit(pl.DataFrame({"x": values}), [ss.Impute(), ss.Log(), ss.Robust()], exact=True)
@@ -78,7 +82,7 @@ def test_exact_after_impute_and_log(cramped):
     )
 
 
-def test_exact_for_groups_and_elements(cramped):
+def test_exact_for_groups_and_elements(room):
     random = np.random.default_rng(0)
     values, groups = (
         random.lognormal(size=(ROWS, 2)),
