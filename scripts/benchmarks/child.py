@@ -24,9 +24,7 @@ def peak_megabytes() -> float:
 
 
 def prepare(data: Data) -> None:
-    """Bring the files into the page cache, and save the scaler that the writes apply."""
-    for file in data.files:
-        Path(file).read_bytes()
+    """Save the scaler that the writes apply."""
     ss.fit(data.root, ss.Standard(data.columns)).save(data.scaler)
 
 

@@ -5,7 +5,7 @@ import json
 import subprocess
 import sys
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import product
 from operator import itemgetter
 from pathlib import Path
@@ -24,10 +24,11 @@ class Contest:
     jobs: str
     tolerance: float = 1e-5  # Peers sum float32 columns in float32.
     of_quartiles: bool = False
+    from_disk: bool = False
 
     @property
     def name(self) -> str:
-        return f"{self.data} {self.jobs}"
+        return f"{self.data} {self.jobs}{' from disk' * self.from_disk}"
 
 
 def _contests(data: str, *peers: str) -> list[Contest]:
@@ -51,6 +52,7 @@ SUITES = {
         Contest("lake", "digest digest_package", 0.05),
         Contest("lake", "row row_polars row_sklearn"),
     ],
+    "disk": [replace(contest, from_disk=True) for contest in _contests("lake")],
     "steps": [Contest("lake", "robust auto"), Contest("small lake", "write_every_step")],
     "large": [
         Contest("lake large", "standard_polars standard standard_duckdb decode"),
@@ -96,6 +98,7 @@ def hold(contest: Contest, repeats: int) -> list[dict[str, Any]]:
         runs[data] = {job: [] for job in contest.jobs.split()}
     for _, data in product(range(repeats), runs):
         for job, found in runs[data].items():
+            _python("cache", data, "drop" if contest.from_disk else "fill")
             found.append(_python("child", data, job))
     return [result for data in runs for result in _judged(contest, data, runs[data])]
 
