@@ -14,6 +14,7 @@ from streamscale.accumulators.segments import Array, offsets_of, sort_by_slot
 from streamscale.accumulators.slots import Slots
 from streamscale.columns import holds_numbers, unnamed
 from streamscale.errors import DataError
+from streamscale.sizes import even_size
 
 # Fits the cache. Smaller blocks lose more in handing the GIL round than they gain.
 _BLOCK = 1 << 17
@@ -120,9 +121,8 @@ def _as_numbers(column: pl.Series) -> pl.Series:
 
 def _blocks(column: pl.Series) -> list[Array]:
     """The values that are not null. Equal blocks seldom straddle two row groups."""
-    count = max(-(-len(column) // _BLOCK), 1)
-    size = -(-len(column) // count)
-    starts = [number * size for number in range(count)]
+    size = even_size(len(column), _BLOCK)
+    starts = range(0, max(len(column), 1), size)
     blocks = [column.slice(start, size) for start in starts]
     if column.has_nulls():
         present = unnamed(column).is_not_null()

@@ -16,8 +16,6 @@ Chunk: TypeAlias = Any  # An Arrow table or a Polars frame.
 # The types that the caller expects, for sources whose types are inferred from text.
 Hints: TypeAlias = Mapping[str, pl.DataType]
 
-_STREAMED_CELLS = 2_000_000
-
 
 class Piece(Protocol):
     """Consecutive rows. How they are cut into batches depends on nothing but the arguments."""
@@ -117,13 +115,3 @@ def _drain(chunks: list[Chunk]) -> Chunk:
         joined = pa.concat_tables(chunks, promote_options="permissive")
     chunks.clear()
     return joined
-
-
-def streamed_rows(cells: int) -> int:
-    """The length of a batch that is handed to the caller, given the cells in a row."""
-    return max(_STREAMED_CELLS // cells, 64)
-
-
-def even_size(total: int, most: int) -> int:
-    """The size of the fewest equal parts that are no larger than `most`."""
-    return max(-(-total // max(-(-total // most), 1)), 1)

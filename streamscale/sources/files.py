@@ -11,7 +11,8 @@ import pyarrow as pa
 from streamscale.columns import unnamed
 from streamscale.errors import DataError, SourceError
 from streamscale.interop import to_polars
-from streamscale.sources.base import even_size, recut
+from streamscale.sizes import even_size
+from streamscale.sources.base import recut
 from streamscale.sources.decoders import PlainScan
 from streamscale.sources.footer import Footer, Format
 from streamscale.sources.listing import Entry

@@ -9,7 +9,8 @@ import pyarrow as pa
 
 from streamscale.errors import DataError, SourceError, StreamscaleError, first_line
 from streamscale.interop import to_polars
-from streamscale.sources.base import Chunk, Piece, Source, even_size, recut
+from streamscale.sizes import even_size
+from streamscale.sources.base import Chunk, Piece, Source, recut
 
 
 @dataclass(frozen=True, eq=False)

@@ -9,8 +9,8 @@ import pyarrow as pa
 
 from streamscale.errors import DataError, WriteError, listing
 from streamscale.interop import empty_table
+from streamscale.sizes import even_size
 from streamscale.sources import Lake, Source, hive
-from streamscale.sources.base import even_size
 from streamscale.sources.files import File, FilePiece
 from streamscale.sources.listing import stem
 from streamscale.sources.stream import HeldPiece

@@ -13,8 +13,8 @@ from streamscale.columns import require
 from streamscale.errors import UsageError
 from streamscale.interop import empty_table, to_polars
 from streamscale.operations import Track
+from streamscale.sizes import streamed_rows
 from streamscale.sources import Source, Where
-from streamscale.sources.base import streamed_rows
 from streamscale.sources.schemas import conform
 from streamscale.steps.selection import expand
 

@@ -6,7 +6,38 @@ import subprocess
 import tempfile
 import time
 
+import numpy as np
+import polars as pl
 import pytest
+
+import streamscale as ss
+from streamscale.steps import KINDS
+from tests.backends.cases import CHAINS, NAMES, column
+from tests.support import fit
+
+
+@pytest.fixture(scope="session", params=range(3))
+def case(request, tmp_path_factory):
+    """A saved and loaded scaler, data that it has and has not seen, and the plan's result."""
+    random = np.random.default_rng(request.param)
+    names = random.permutation(
+        NAMES + [f"c{n}" for n in range(len(CHAINS) + 2 - len(NAMES))]
+    ).tolist()
+    kinds = dict(zip(names, ["text", "whole", *(kind for kind, _ in CHAINS)], strict=True))
+    train, new = (
+        pl.DataFrame({name: column(kind, random, 150, is_new) for name, kind in kinds.items()})
+        for is_new in (False, True)
+    )
+    steps = [
+        step
+        for name, (_, make) in zip(names[2:], CHAINS, strict=True)
+        for step in make(name, names[:2])
+    ]
+    assert {step.name for step in steps} == set(KINDS)
+    path = tmp_path_factory.mktemp("targets") / "saved"
+    fit(train.with_row_index("row"), steps).save(path)
+    scaler, data = ss.load(path), pl.concat([train, new]).with_row_index("row")
+    return scaler, data, scaler.transform(data)
 
 
 @pytest.fixture(scope="session")
@@ -31,39 +62,11 @@ def postgres():
             "stdout": subprocess.DEVNULL,
             "stderr": subprocess.DEVNULL,
         }
-        subprocess.run(
-            [
-                f"{programs}/initdb",
-                "-D",
-                "data",
-                "-U",
-                "test",
-                "-A",
-                "trust",
-                "-E",
-                "UTF8",
-                "--no-locale",
-                "--no-sync",
-            ],
-            check=True,
-            **quietly,
-        )
+        settings = ["-U", "test", "-A", "trust", "-E", "UTF8", "--no-locale", "--no-sync"]
+        subprocess.run([f"{programs}/initdb", "-D", "data", *settings], check=True, **quietly)
+        settings = ["-h", "127.0.0.1", "-p", str(port), "-k", "", "-F", "-c", "jit=off"]
         with subprocess.Popen(
-            [
-                f"{programs}/postgres",
-                "-D",
-                "data",
-                "-h",
-                "127.0.0.1",
-                "-p",
-                str(port),
-                "-k",
-                "",
-                "-F",
-                "-c",
-                "jit=off",
-            ],
-            **quietly,
+            [f"{programs}/postgres", "-D", "data", *settings], **quietly
         ) as server:
             try:
                 for _ in range(300):

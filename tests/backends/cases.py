@@ -1,0 +1,101 @@
+"""What every target is tried on. A new step is a line in `CHAINS`."""
+
+from datetime import date
+from decimal import Decimal
+
+import numpy as np
+import polars as pl
+
+import streamscale as ss
+
+NAMES = [
+    "*",
+    "^a$",
+    'say "hi"',
+    "it's; DROP TABLE t --",
+    "naïve 数",
+    "select",
+    "a.b",
+    "_v1",
+    "100%s\\",
+    "_1",
+    "t",
+]
+WORDS = ["O'Neil", 'q"', "a\\", "%s?", "null ", "é", "x,y\n", "--"]
+CHAINS = [
+    ("real", lambda c, _: [ss.Standard(c)]),
+    ("whole", lambda c, _: [ss.Robust(c)]),
+    ("single", lambda c, _: [ss.MaxAbs(c)]),
+    ("real", lambda c, _: [ss.MinMax(c, feature_range=(-1, 0.3), clip=True)]),
+    ("tiny", lambda c, _: [ss.Log(c), ss.Scale(c, center="median", scale="l1")]),
+    ("whole", lambda c, _: [ss.Scale(c, scale="nonzero_median")]),
+    ("real", lambda c, keys: [ss.Standard(c, by=keys[0])]),
+    ("single", lambda c, keys: [ss.Robust(c, by=keys)]),
+    ("real", lambda c, _: [ss.Impute(c, indicator=True), ss.Log(c)]),
+    ("whole", lambda c, _: [ss.Impute(c, strategy="most_frequent")]),
+    ("whole", lambda c, _: [ss.Impute(c, strategy="mean"), ss.Ordinal(c)]),
+    ("single", lambda c, _: [ss.Clip(c), ss.Impute(c, strategy="constant", value=0.1)]),
+    ("real", lambda c, _: [ss.Clip(c, lower=0), ss.Standard(c)]),
+    ("whole", lambda c, _: [ss.Quantile(c, n_quantiles=30)]),
+    ("real", lambda c, _: [ss.Quantile(c, output="normal", n_quantiles=40)]),
+    ("real", lambda c, _: [ss.Bins(c)]),
+    ("whole", lambda c, _: [ss.Bins(c, strategy="uniform"), ss.OneHot(c)]),
+    ("text", lambda c, _: [ss.OneHot(c, max_categories=4, drop="first")]),
+    ("text", lambda c, _: [ss.OneHot(c, min_frequency=0.1, unknown="infrequent")]),
+    ("text", lambda c, _: [ss.Ordinal(c, start=2, unknown_value=0, missing_value=1)]),
+    ("text", lambda c, _: [ss.Ordinal(c), ss.MinMax(c)]),
+    ("text", lambda c, _: [ss.Impute(c, strategy="most_frequent", indicator=True)]),
+    ("whole", lambda c, _: [ss.OneHot(c, max_categories=5)]),
+    ("single", lambda c, _: [ss.Ordinal(c, unknown_value=None)]),
+    ("real", lambda c, _: [ss.Auto(c)]),
+]
+
+
+def column(kind, random, rows, is_new):
+    if kind == "text":
+        values = pl.Series(
+            random.choice(
+                WORDS[: 6 + 2 * is_new],
+                rows,
+                p=None if is_new else [0.3, 0.3, 0.15, 0.15, 0.05, 0.05],
+            )
+        )
+    elif kind == "whole":
+        values = pl.Series(random.poisson(3 + is_new, rows) - 2)
+    else:
+        numbers = random.standard_t(3, rows) * (1 + 2 * is_new)
+        numbers = (
+            numbers.round(1) if kind == "single" else numbers * (1e-13 if kind == "tiny" else 1)
+        )
+        numbers[random.integers(0, rows, 10)] = [np.nan, np.inf, -np.inf, 0.0, -0.0] * 2
+        values = pl.Series(numbers, dtype=pl.Float32 if kind == "single" else pl.Float64)
+    return values.scatter(np.unique(random.integers(0, rows, rows // 10)), None)
+
+
+OTHER_TYPES = pl.DataFrame(
+    {
+        "row": [0, 1, 2],
+        "d": [date(2024, 1, 2), date(1960, 1, 1), None],
+        "b": [True, False, None],
+        "m": [Decimal("1.10"), Decimal("2.25"), None],
+        "id": [2**60 + 1, 2**60, 5],
+    }
+)
+
+
+def assert_close(got, expected, *, nan_is_null):
+    """Within the documented tolerance: 1e-9 for float64 and 1e-6 for float32, the rest exactly."""
+    for values, wanted in zip(got, expected, strict=True):
+        if wanted.dtype == pl.String:
+            assert list(values) == wanted.to_list()
+            continue
+        nulls = [value is None for value in values]
+        assert nan_is_null or nulls == [value is None for value in wanted], wanted.name
+        tolerance = 1e-6 if wanted.dtype == pl.Float32 else 1e-9
+        np.testing.assert_allclose(
+            np.array(values, float),
+            wanted.cast(pl.Float64).to_numpy(),
+            tolerance,
+            tolerance,
+            err_msg=wanted.name,
+        )

@@ -1,0 +1,53 @@
+"""Exported ONNX, run in onnxruntime, beside the Polars plan."""
+
+import numpy as np
+import onnx
+import onnxruntime
+import polars as pl
+
+import streamscale as ss
+from tests.backends.cases import OTHER_TYPES, assert_close
+from tests.support import fit
+
+
+def run_onnx(scaler, data):
+    model = scaler.to_onnx()
+    onnx.checker.check_model(model, full_check=True)
+    session = onnxruntime.InferenceSession(model.SerializeToString())
+    assert [tensor.name for tensor in session.get_inputs()] == scaler.input_columns
+    assert [
+        tensor.name.removesuffix("_out") for tensor in session.get_outputs()
+    ] == scaler.output_columns
+    kinds = {"tensor(double)": np.float64, "tensor(float)": np.float32, "tensor(int64)": np.int64}
+    feed = {}
+    for tensor in session.get_inputs():
+        values = data[tensor.name].alias("v")
+        values = values.to_physical() if values.dtype == pl.Date else values
+        feed[tensor.name] = (
+            np.array(values.to_list(), kinds[tensor.type])
+            if tensor.type in kinds
+            else values.fill_null("").to_numpy()
+        )
+    return session.run(None, feed)
+
+
+def test_onnx_agrees(case):
+    scaler, data, expected = case
+    assert_close(run_onnx(scaler, data), expected[scaler.output_columns], nan_is_null=True)
+
+
+def test_onnx_takes_other_types_and_arrays():
+    data = OTHER_TYPES.with_columns(
+        pl.concat_arr("row", pl.col("row") ** 3).alias(name) for name in "uv"
+    ).with_columns(w=pl.col("v").arr.to_list())
+    scaler = fit(
+        data[:2],
+        [
+            ss.Ordinal("d", "b", "m", "id"),
+            ss.Standard("u", by="b", min_group_size=1),
+            ss.Log("v"),
+            ss.MinMax("w", per_element=True),
+        ],
+    )
+    for got, name in zip(run_onnx(scaler, data), scaler.output_columns, strict=True):
+        np.testing.assert_allclose(got, np.array(scaler.transform(data)[name].to_list(), float))

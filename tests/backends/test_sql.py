@@ -1,0 +1,102 @@
+"""Exported SQL, run on real databases, beside the Polars plan."""
+
+import sqlite3
+from contextlib import closing
+from datetime import date
+from decimal import Decimal
+
+import duckdb
+import polars as pl
+import pytest
+import sqlglot
+
+import streamscale as ss
+from streamscale.backends import sql
+from tests.backends.cases import OTHER_TYPES, assert_close
+
+
+def quoted(name):
+    return '"' + name.replace('"', '""') + '"'
+
+
+@pytest.fixture(params=["duckdb", "sqlite", "postgres"])
+def database(request):
+    """Runs a scaler's query over a frame, and gives the names and the rows."""
+    dialect = request.param
+    types = {
+        pl.String: "TEXT",
+        pl.Float64: "DOUBLE PRECISION",
+        pl.Float32: "REAL",
+        pl.Date: "DATE",
+        pl.Boolean: "BOOLEAN",
+        pl.Decimal: "DECIMAL(9, 2)",
+    }
+
+    def run(connection, scaler, data):
+        columns = ", ".join(
+            f"{quoted(name)} {types.get(dtype.base_type(), 'BIGINT')}"
+            for name, dtype in data.schema.items()
+        )
+        cursor, rows = connection.cursor(), data.rows()
+        if dialect == "sqlite":
+            rows = [
+                [str(value) if isinstance(value, date | Decimal) else value for value in row]
+                for row in rows
+            ]
+        cursor.execute('DROP TABLE IF EXISTS "my ""table"')
+        cursor.execute(f'CREATE TABLE "my ""table" ({columns})')
+        if dialect == "duckdb":
+            cursor.register(
+                "given", data.to_arrow().rename_columns(list(map(str, range(data.width))))
+            )
+            cursor.execute('INSERT INTO "my ""table" FROM given')
+        else:
+            marks = ", ".join(["%s" if dialect == "postgres" else "?"] * data.width)
+            cursor.executemany(f'INSERT INTO "my ""table" VALUES ({marks})', rows)
+        cursor.execute(scaler.to_sql('my "table', dialect))
+        return [field[0] for field in cursor.description], sorted(
+            cursor.fetchall(), key=lambda row: row[0]
+        )
+
+    if dialect == "postgres":
+        server = request.getfixturevalue("postgres")
+        yield dialect, lambda *arguments: run(server, *arguments)
+        return
+    with closing(
+        duckdb.connect() if dialect == "duckdb" else sqlite3.connect(":memory:")
+    ) as connection:
+        yield dialect, lambda *arguments: run(connection, *arguments)
+
+
+def test_sql_agrees(case, database):
+    (scaler, data, expected), (dialect, run) = case, database
+    names, rows = run(scaler, data)
+    assert names == expected.columns
+    assert_close(zip(*rows, strict=True), expected, nan_is_null=dialect == "sqlite")
+
+
+def test_sql_looks_up_other_types_and_a_thousand_quantiles(database):
+    data = OTHER_TYPES.with_columns(x=pl.Series([0.5, 900.25, 1e4]))
+    train = pl.concat([data[:2]] * 500).with_columns(x=pl.int_range(1000) * 1.0)
+    scaler = ss.fit(train, [ss.Ordinal("d", "b", "m", "id"), ss.Quantile("x", output="normal")])
+    assert_close(
+        zip(*database[1](scaler, data)[1], strict=True), scaler.transform(data), nan_is_null=False
+    )
+
+
+def test_other_dialects_parse(case):
+    for dialect in sorted(sql._NAN_TESTS.keys() - {"duckdb", "sqlite", "postgres"}):
+        plain = case[0].select([name for name in case[0].input_columns if "\\" not in name][:9])
+        assert set(plain.output_columns) <= set(
+            sqlglot.parse_one(plain.to_sql("a.b", dialect), dialect).named_selects
+        )
+
+
+def test_limits_of_sql():
+    with pytest.raises(ss.UsageError, match=r"ordinal step.*10,001 entries"):
+        ss.fit(pl.DataFrame({"x": range(10_001)}), ss.Ordinal("x")).to_sql("t")
+    scaler = ss.fit(pl.DataFrame({"x": ["a" * 70]}), ss.OneHot())
+    with pytest.raises(ss.UsageError, match="postgres cannot hold the name"):
+        scaler.to_sql("t", "postgres")
+    with pytest.raises(ss.UsageError, match="Did you mean 'duckdb'"):
+        scaler.to_sql("t", "duck")
