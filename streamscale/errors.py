@@ -55,6 +55,17 @@ def listing(items: Iterable[object], most: int = 8) -> str:
     return ", ".join(quoted[:most]) + rest
 
 
+def counted(number: int, noun: str) -> str:
+    """For nouns whose plural takes an s."""
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def shown(value: object) -> str:
+    """A wrong argument, or just its type if it is a table or the like."""
+    text = repr(value)
+    return text if len(text) <= 200 and "\n" not in text else f"a {type(value).__name__}"
+
+
 def suggest(name: object, known: Iterable[str]) -> str:
     """A sentence that offers the near matches of a name or, failing those, the choices."""
     choices = {choice.casefold(): choice for choice in known}

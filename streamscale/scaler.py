@@ -1,7 +1,6 @@
 """The public front: `fit`, `load` and `Scaler`."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import replace
 from functools import cached_property
 from typing import Any, Literal, NoReturn, Self, overload
 
@@ -12,9 +11,9 @@ from streamscale import store, writer
 from streamscale.backends import row
 from streamscale.backends.polars import Plan
 from streamscale.columns import require
-from streamscale.errors import UsageError, WriteError
+from streamscale.errors import UsageError, counted, shown
 from streamscale.fitting import run
-from streamscale.fitting.plan import type_hints
+from streamscale.fitting.chains import type_hints
 from streamscale.fitting.state import Settings, State
 from streamscale.frames import Application
 from streamscale.insight import drift
@@ -24,8 +23,9 @@ from streamscale.params import params
 from streamscale.reading import Access, Condition
 from streamscale.sources.base import recut
 from streamscale.steps import Auto, Step, options
-from streamscale.steps.selection import Columns, expand, flatten
+from streamscale.steps.selection import Columns, flatten
 from streamscale.storage import Location, PathLike, StorageOptions
+from streamscale.store.artefacts import replacing
 from streamscale.writer.projection import Projection
 
 _ROUNDINGS = {"float32": pl.Float32(), "float64": pl.Float64(), None: None}
@@ -76,6 +76,10 @@ class Scaler:
     _state: State
 
     def __init__(self, state: State) -> None:
+        if not isinstance(state, State):
+            raise UsageError(
+                "A Scaler comes from streamscale.fit(data, steps) or streamscale.load(path)."
+            )
         vars(self)["_state"] = state
 
     def __setattr__(self, name: str, value: object) -> NoReturn:
@@ -191,11 +195,12 @@ class Scaler:
 
     def select(self, *columns: Columns) -> Self:
         """A scaler for just these input columns."""
-        return self._keeping(self._chosen(columns))
+        return type(self)(self._state.keeping(self._state.matching(columns)))
 
     def drop(self, *columns: Columns) -> Self:
         """A scaler for all but these input columns."""
-        return self._keeping(set(self._state.schema) - self._chosen(columns))
+        others = set(self._state.schema) - self._state.matching(columns)
+        return type(self)(self._state.keeping(others))
 
     def update(
         self,
@@ -242,8 +247,7 @@ class Scaler:
         """Write one self-contained HTML page about the fit."""
         from streamscale.insight.html import page
 
-        place = Location.of(path, storage_options)
-        with place.reporting(WriteError, "write"), place.create() as file:
+        with replacing(Location.of(path, storage_options), "report") as file:
             file.write(page(self._state).encode())
 
     def to_sql(self, table: str, dialect: str = "duckdb") -> str:
@@ -264,7 +268,7 @@ class Scaler:
 
     def __repr__(self) -> str:
         columns = f"{len(self.input_columns):,} columns in, {len(self.output_columns):,} out"
-        return f"<Scaler: {columns}, fitted on {self.rows:,} rows>"
+        return f"<Scaler: {columns}, fitted on {counted(self.rows, 'row')}>"
 
     def _repr_html_(self) -> str:
         from streamscale.insight.html import fragment
@@ -299,17 +303,6 @@ class Scaler:
             )
         return projection.schema, projection.stream(reading.source)
 
-    def _chosen(self, columns: Sequence[Columns]) -> set[str]:
-        fitted = {column.name: column.dtype for column in self._state.columns}
-        schema = pl.Schema({name: fitted.get(name, pl.Null()) for name in self._state.schema})
-        return {name for item in flatten(columns) for name in expand(item, schema)}
-
-    def _keeping(self, names: set[str]) -> Self:
-        columns = tuple(column for column in self._state.columns if column.name in names)
-        names = names | {key for column in columns for key in column.track.group_keys}
-        schema = tuple(name for name in self._state.schema if name in names)
-        return type(self)(replace(self._state, columns=columns, schema=schema))
-
 
 def _listed(steps: Step | Sequence[Step] | None) -> list[Step]:
     if steps is None:
@@ -318,7 +311,7 @@ def _listed(steps: Step | Sequence[Step] | None) -> list[Step]:
     chosen = [step for step in listed if isinstance(step, Step)]
     if not chosen or len(chosen) < len(listed):
         raise UsageError(
-            f"steps takes a step, such as Standard('age'), or a list of them; not {steps!r}."
+            f"steps takes a step, such as Standard('age'), or a list of them; not {shown(steps)}."
         )
     return chosen
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import IO, Any, Self, TypeAlias
 from uuid import uuid4
 
-from streamscale.errors import StreamscaleError, UsageError, first_line
+from streamscale.errors import StreamscaleError, UsageError, first_line, shown
 from streamscale.extras import needing_extra
 
 PathLike: TypeAlias = str | os.PathLike[str]
@@ -35,7 +35,7 @@ class Location:
     def of(cls, where: PathLike, options: StorageOptions = None) -> Self:
         text = os.fspath(where) if isinstance(where, str | os.PathLike) else ""
         if not text or "\0" in text:
-            raise UsageError(f"{where!r} is not a path or a URL.")
+            raise UsageError(f"Expected a path or a URL, not {shown(where)}.")
         if "://" not in text or text.startswith("file://"):
             path = os.path.expanduser(text.removeprefix("file://"))
             return cls(Path(os.path.abspath(path)).as_posix())
@@ -97,6 +97,10 @@ class Location:
             if pattern != name and not fnmatchcase(name, pattern):
                 return False
         return True
+
+    def head(self, size: int) -> bytes:
+        """An object store refuses any range of an empty file."""
+        return self.fs.cat_file(self.path, 0, size) if self.fs.size(self.path) else b""
 
     def open(self, **remote_options: Any) -> IO[bytes]:
         if self.remote is None:

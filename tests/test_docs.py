@@ -1,4 +1,4 @@
-"""Every example in the docs runs, in order, in a folder that holds the flights lake."""
+"""Every example in the docs runs, in order, in a folder like the one that the demo leaves."""
 
 import doctest
 import os
@@ -8,8 +8,10 @@ import subprocess
 import sys
 from pathlib import Path
 
+import polars as pl
 import pytest
 
+import streamscale as ss
 from datasets import flights
 from tests.support import ROOT
 
@@ -25,6 +27,7 @@ def flights_lake(tmp_path_factory):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_examples_and_links(page, flights_lake, tmp_path, monkeypatch):
     (tmp_path / "flights").symlink_to(flights_lake)
+    ss.fit(frame := pl.DataFrame({"x": [1, 2]}), ss.MaxAbs()).write(frame, tmp_path / "scaled")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
     text = page.read_text(encoding="utf-8")

@@ -15,7 +15,7 @@ from streamscale import operations as op
 from streamscale.backends import normal
 from streamscale.backends.polars import name_clash, unknown_category
 from streamscale.columns import is_sequence, require
-from streamscale.errors import DataError
+from streamscale.errors import DataError, UsageError, shown
 from streamscale.sequences import uneven_lengths
 
 Record: TypeAlias = Mapping[str, Any]
@@ -30,6 +30,10 @@ def compile_tracks(tracks: Sequence[op.Track]) -> Callable[[Record], dict[str, A
     made = {name for track in tracks for name in track.outputs} - writers.keys()
 
     def transform(record: Record) -> dict[str, Any]:
+        if not hasattr(record, "keys"):
+            raise UsageError(
+                f"transform_row takes a mapping from names to values, not {shown(record)}."
+            )
         if not needed.issubset(record.keys()):
             require(sorted(needed), list(map(str, record.keys())), "the record")
         if made and not made.isdisjoint(record.keys()):

@@ -8,13 +8,15 @@ from tempfile import TemporaryDirectory
 from typing import Annotated, Any, Literal
 
 import pyarrow as pa
-from cyclopts import App, Parameter
+from cyclopts import App, Parameter, validators
 
 import streamscale as ss
 from streamscale.cli import display
 from streamscale.cli.flags import PIPE, CsvFlags, FlagError, RunFlags, StepFlags
 from streamscale.cli.output import WriteFlags, check_apart, check_saving, write_scaled
+from streamscale.errors import counted
 from streamscale.storage import Location
+from streamscale.store.artefacts import replacing
 
 DRIFT_FOUND = 3
 
@@ -156,7 +158,7 @@ def update(
         )
     after.save(output or file)
     if not run.quiet:
-        display.say(f"Added {after.rows - before.rows:,} rows, for {after.rows:,} in all.")
+        display.say(f"Added {counted(after.rows - before.rows, 'row')}, for {after.rows:,} in all.")
 
 
 @app.command(sort_key=6)
@@ -183,7 +185,12 @@ def drift(
     /,
     *sources: Sources,
     where: Filter = None,
-    threshold: Annotated[float, Parameter(help="The size of change to flag (default 0.1).")] = 0.1,
+    threshold: Annotated[
+        float,
+        Parameter(
+            help="The size of change to flag (default 0.1).", validator=validators.Number(gt=0)
+        ),
+    ] = 0.1,
     json: AsJson = False,
     run: RunFlags = _NO_RUN,
     csv: CsvFlags = _NO_CSV,
@@ -217,8 +224,8 @@ def export(
         print(ss.load(file).to_sql(table, sql))
     elif onnx is not None and sql is None and table is None:
         check_apart(onnx, [file])
-        model, place = ss.load(file).to_onnx(), Location.of(onnx)
-        with place.reporting(ss.WriteError, "write"), place.create() as stream:
+        model = ss.load(file).to_onnx()
+        with replacing(Location.of(onnx), "model") as stream:
             stream.write(model.SerializeToString())
     else:
         raise FlagError("export takes either --sql DIALECT --table NAME, or --onnx PATH.")

@@ -10,6 +10,7 @@ from rich.console import Console
 from rich.text import Text
 
 from streamscale import Scaler
+from streamscale.errors import counted
 from streamscale.fitting.state import FittedColumn
 from streamscale.insight.pictures import pictures
 from streamscale.insight.text import number, printable
@@ -44,7 +45,8 @@ def fitted(scaler: Scaler, *, to_stderr: bool = False) -> None:
         rows.append([row["column"], row["step"], *numbers, shape, row["note"] or ""])
     _table(console, ["column", "step", "center", "scale", "missing", "shape", "note"], rows)
     console.print(
-        f"Fitted on {scaler.rows:,} rows in {scaler.passes} pass{'es' * (scaler.passes > 1)}.",
+        f"Fitted on {counted(scaler.rows, 'row')} in {scaler.passes} "
+        f"pass{'es' * (scaler.passes > 1)}.",
         highlight=False,
     )
 

@@ -11,8 +11,9 @@ from cyclopts import Parameter
 import streamscale as ss
 from streamscale.cli import display
 from streamscale.cli.flags import PIPE, FlagError, Names, split
+from streamscale.errors import counted
 from streamscale.storage import Location
-from streamscale.store import check_replaceable
+from streamscale.store.artefacts import check_replaceable
 from streamscale.writer.destination import Mode, check_destination
 from streamscale.writer.pages import Compression
 
@@ -38,7 +39,10 @@ class WriteFlags:
         return "overwrite" if self.overwrite else "resume" if self.resume else "error"
 
     def check(self, sources: tuple[str, ...]) -> None:
-        Compression.parse(self.compression)
+        try:
+            Compression.parse(self.compression)
+        except ss.UsageError as error:
+            raise FlagError(str(error)) from error
         if self.output != PIPE:
             places = [Location.of(source) for source in sources if source != PIPE]
             check_destination(Location.of(self.output), self.mode, places)
@@ -57,7 +61,7 @@ def check_saving(output: str, sources: tuple[str, ...]) -> None:
     if output == PIPE:
         raise FlagError("A scaler is saved to a file, not to '-'.")
     check_apart(output, sources)
-    check_replaceable(Location.of(output))
+    check_replaceable(Location.of(output), "scaler")
 
 
 def write_scaled(
@@ -92,6 +96,6 @@ def write_scaled(
     if not quiet:
         skipped = f" ({written.skipped:,} more were up to date)" if written.skipped else ""
         display.say(
-            f"Wrote {written.rows:,} rows to {written.files:,} file{'s' * (written.files != 1)} "
+            f"Wrote {counted(written.rows, 'row')} to {counted(written.files, 'file')} "
             f"in {Location.of(to.output)}{skipped}."
         )

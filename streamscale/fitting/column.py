@@ -11,10 +11,10 @@ from streamscale.accumulators.summary import Summary
 from streamscale.backends.polars import through
 from streamscale.columns import element_type, float_type, is_plain
 from streamscale.fitting import exact
+from streamscale.fitting.chains import Chain, result_type
 from streamscale.fitting.passes import Passes, together
-from streamscale.fitting.plan import Chain, result_type
 from streamscale.fitting.request import Request
-from streamscale.fitting.segments import Visit, requests_for, segments
+from streamscale.fitting.schedule import Visit, requests_for, segments
 from streamscale.fitting.state import FittedColumn, Settings, Stage, Tap
 from streamscale.operations import Fill, Operation
 from streamscale.sequences import uneven_lengths
@@ -92,7 +92,7 @@ class ColumnFitter:
         found = yield from together([self._statistics(tap, needs) for tap in overall + keyed])
         previous = self.earlier.stages[len(self.stages)].operations if self.earlier else ()
         whole, by_key = found[0] if found else UNREAD, found[1] if keyed else None
-        outcome = step.fit(Evidence(column, visit.dtype, whole, by_key, previous, self.may_grow))
+        outcome = step.freeze(Evidence(column, visit.dtype, whole, by_key, previous, self.may_grow))
         tally = found[-1].summary.tally if found else None
         return Stage(link.position, step, reason or link.reason, tally=tally, **vars(outcome))
 

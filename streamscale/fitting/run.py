@@ -8,13 +8,13 @@ from streamscale.accumulators.summary import Summary
 from streamscale.accumulators.tdigest import DEFAULT_LIMIT
 from streamscale.columns import are_comparable, element_type, require
 from streamscale.errors import DataError, UsageError, listing, warn
+from streamscale.fitting.chains import chains_for
 from streamscale.fitting.column import Budget, ColumnFitter
 from streamscale.fitting.gather import Gathered, gather, merge_summaries
 from streamscale.fitting.ledger import Ledger
 from streamscale.fitting.passes import together
-from streamscale.fitting.plan import plan
 from streamscale.fitting.request import Request, changed_between_passes
-from streamscale.fitting.segments import takes_several_passes
+from streamscale.fitting.schedule import takes_several_passes
 from streamscale.fitting.state import FittedColumn, Settings, State, Tap
 from streamscale.reading import Reading
 from streamscale.sources import Lake
@@ -30,7 +30,7 @@ def fit(
     reading: Reading, steps: Sequence[Step], exclude: Sequence[Selection], settings: Settings
 ) -> State:
     source = reading.source
-    chains = plan(steps, source, exclude)
+    chains = chains_for(steps, source, exclude)
     slow = [chain.column for chain in chains if takes_several_passes(chain, settings)]
     if source.one_shot and slow:
         raise UsageError(

@@ -1,7 +1,9 @@
 """Everything that a fit leaves behind. A scaler is a front for one `State`."""
 
 from collections import Counter
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Self
 
 import polars as pl
 
@@ -9,11 +11,12 @@ from streamscale.accumulators.slots import PerSlot
 from streamscale.accumulators.summary import Summary
 from streamscale.accumulators.tally import Tally
 from streamscale.errors import DataError, listing
+from streamscale.fitting.chains import Chain, Link
 from streamscale.fitting.ledger import Ledger
-from streamscale.fitting.plan import Chain, Link
 from streamscale.fitting.request import Request
 from streamscale.operations import Operation, Track
 from streamscale.steps import Step
+from streamscale.steps.selection import Columns, expand, flatten
 
 
 @dataclass(frozen=True, eq=False)
@@ -108,3 +111,15 @@ class State:
         tracks = self.tracks
         keys = {name: dtype for track in tracks for name, dtype in track.group_keys.items()}
         return keys | {track.column: track.dtype for track in tracks}
+
+    def matching(self, columns: Sequence[Columns]) -> set[str]:
+        fitted = {column.name: column.dtype for column in self.columns}
+        schema = pl.Schema({name: fitted.get(name, pl.Null()) for name in self.schema})
+        return {name for item in flatten(columns) for name in expand(item, schema)}
+
+    def keeping(self, names: set[str]) -> Self:
+        """Just these columns, and in the schema the keys that they are grouped by."""
+        columns = tuple(column for column in self.columns if column.name in names)
+        names = names | {key for column in columns for key in column.track.group_keys}
+        schema = tuple(name for name in self.schema if name in names)
+        return replace(self, columns=columns, schema=schema)

@@ -41,8 +41,12 @@ class Entry:
     format: str
 
 
-def is_data_name(name: str) -> bool:
-    return _format_by_name(name) is not None
+def format_by_name(name: str) -> str | None:
+    return next((kind for kind, pattern in _BY_NAME.items() if pattern.search(name)), None)
+
+
+def holds_data(file: Location) -> bool:
+    return bool(format_by_name(file.name) or _format_by_content(file))
 
 
 def stem(name: str) -> str:
@@ -139,16 +143,12 @@ def _is_hidden(name: str) -> bool:
     return hidden_folder or file.startswith((".", "_", "~$"))
 
 
-def _format_by_name(name: str) -> str | None:
-    return next((kind for kind, pattern in _BY_NAME.items() if pattern.search(name)), None)
-
-
 def _format_by_content(file: Location) -> str | None:
-    return _BY_MAGIC.get(file.fs.cat_file(file.path, 0, 4)) if file.fs.size(file.path) else None
+    return _BY_MAGIC.get(file.head(4))
 
 
 def _format_of_found(file: Location, as_csv: bool, *, is_glob: bool) -> str | None:
-    kind = _format_by_name(file.name)
+    kind = format_by_name(file.name)
     if as_csv:
         return "csv" if kind == "csv" or (is_glob and kind is None) else None
     is_unfinished = re.search(r"(?i)\.(tmp|temp|bak|crc|part|inprogress|_copying_)$|~$", file.name)
@@ -156,7 +156,7 @@ def _format_of_found(file: Location, as_csv: bool, *, is_glob: bool) -> str | No
 
 
 def _format_of_named(file: Location) -> str:
-    kind = _format_by_content(file) or _format_by_name(file.name)
+    kind = _format_by_content(file) or format_by_name(file.name)
     if kind is None and not _TEXT.search(file.name):
         raise SourceError(
             f"{file} is not a Parquet, Arrow or CSV file. If it is CSV, pass it through ss.csv, "

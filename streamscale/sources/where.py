@@ -9,7 +9,7 @@ import polars as pl
 import polars.selectors as cs
 
 from streamscale.columns import require, unnamed
-from streamscale.errors import UsageError, first_line
+from streamscale.errors import DataError, UsageError, first_line, shown, suggest
 
 
 @dataclass(frozen=True, eq=False)
@@ -19,7 +19,7 @@ class Where:
     def __post_init__(self) -> None:
         if not isinstance(self.condition, pl.Expr | str):
             raise UsageError(
-                f"where takes a Polars expression or a SQL condition, not {self.condition!r}."
+                f"where takes a Polars expression or a SQL condition, not {shown(self.condition)}."
             )
         self._expression()
 
@@ -34,6 +34,16 @@ class Where:
         """Check the filter against the data, and list the columns that it reads."""
         expression = self._expression()
         names = expression.meta.root_names()
+        for name in names:
+            if (
+                name not in schema
+                and isinstance(self.condition, str)
+                and f'"{name}"' in self.condition
+            ):
+                raise DataError(
+                    f"There is no column {name!r} in the data. In SQL, double quotes name a "
+                    f"column; text takes single ones. {suggest(name, schema)}"
+                )
         require(names, schema)
         if _has_selector(expression):
             names = schema.names()

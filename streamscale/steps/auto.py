@@ -42,7 +42,7 @@ class Leave(Step):
     def needs(self, column: str, dtype: pl.DataType) -> None:
         return None
 
-    def fit(self, evidence: Evidence) -> Outcome:
+    def freeze(self, evidence: Evidence) -> Outcome:
         return Outcome(())
 
 
@@ -68,7 +68,7 @@ class Auto(Step):
             return Needs(counting=Counting(_TRACKED, glance=True))
         return Needs((0.25, 0.75), moments=True)
 
-    def fit(self, evidence: Evidence) -> Outcome:
+    def freeze(self, evidence: Evidence) -> Outcome:
         raise AssertionError("Auto is replaced by its choice before it is fitted")
 
     def choose(self, evidence: Evidence) -> tuple[Step, str]:

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from inspect import signature
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, NoReturn, Self
 
 import numpy as np
 import polars as pl
@@ -14,6 +14,7 @@ from streamscale.accumulators.slots import PerSlot
 from streamscale.accumulators.summary import Summary
 from streamscale.accumulators.tally import Tally
 from streamscale.columns import element_type, holds_numbers
+from streamscale.errors import UsageError
 from streamscale.operations import Operation
 from streamscale.steps.selection import Columns, flatten
 
@@ -154,10 +155,19 @@ class Step(ABC):
 
     @abstractmethod
     def needs(self, column: str, dtype: pl.DataType) -> Needs | None:
-        """None if there is nothing to learn; `fit` must then not look at the statistics."""
+        """None if there is nothing to learn; `freeze` must then not look at the statistics."""
 
     @abstractmethod
-    def fit(self, evidence: Evidence) -> Outcome: ...
+    def freeze(self, evidence: Evidence) -> Outcome: ...
+
+    def fit(self, *_: object, **__: object) -> NoReturn:
+        """Only to answer the habit of scikit-learn's users."""
+        raise UsageError(
+            f"A step is not fitted in place. Call streamscale.fit(data, {self!r}), which returns "
+            "a Scaler. In a scikit-learn pipeline, use streamscale.sklearn."
+        )
+
+    transform = fit_transform = fit
 
     def choose(self, evidence: Evidence) -> tuple["Step", str | None]:
         """The step to fit in this one's place, and why."""

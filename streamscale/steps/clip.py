@@ -39,7 +39,7 @@ class Clip(Step):
     def needs(self, column: str, dtype: pl.DataType) -> Needs | None:
         return None if self._is_fixed else Needs(tuple(end / 100 for end in self.quantile_range))
 
-    def fit(self, evidence: Evidence) -> Outcome:
+    def freeze(self, evidence: Evidence) -> Outcome:
         lower, upper, found = self.lower, self.upper, evidence.overall
         if not self._is_fixed:
             if not found.count:
@@ -52,4 +52,5 @@ class Clip(Step):
             for word, bound in (("from", lower), ("up to", upper))
             if bound is not None
         ]
-        return Outcome((Clamp(lower, upper),), found.rank_error, " ".join(bounds))
+        doubts = () if self._is_fixed else options.doubts_of_percentages(self.quantile_range)
+        return Outcome((Clamp(lower, upper),), found.rank_error, " ".join(bounds), doubts)

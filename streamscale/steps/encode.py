@@ -177,7 +177,7 @@ class OneHot(Encoding):
             return Needs(counting=Counting(MOST_INDICATORS + 1, _too_wide(column)))
         return super().needs(column, dtype)
 
-    def fit(self, evidence: Evidence) -> Outcome:
+    def freeze(self, evidence: Evidence) -> Outcome:
         vocabulary, order = evidence.overall.vocabulary, self._order(evidence)
         if vocabulary.missing and order.missing_at is None and evidence.may_grow:
             categories, place = order.with_place()
@@ -228,7 +228,7 @@ class Ordinal(Encoding):
         self.unknown_value = _code("unknown_value", unknown_value)
         self.missing_value = _code("missing_value", missing_value)
 
-    def fit(self, evidence: Evidence) -> Outcome:
+    def freeze(self, evidence: Evidence) -> Outcome:
         order = self._order(evidence)
         for option in ("unknown_value", "missing_value"):
             code = getattr(self, option)

@@ -74,7 +74,7 @@ class Impute(Step):
             return Needs(counting=Counting(MOST_CATEGORIES, refusal))
         return {"mean": Needs(moments=True), "median": Needs((0.5,))}.get(self.strategy)
 
-    def fit(self, evidence: Evidence) -> Outcome:
+    def freeze(self, evidence: Evidence) -> Outcome:
         dtype = self.result_type(evidence.dtype)
         learned = None if self.strategy == "constant" else self._learn(evidence)
         default = self.value

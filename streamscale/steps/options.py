@@ -50,3 +50,13 @@ def interval(
         bounds = f", within {least:g} to {most:g}" if math.isfinite(most) else ""
         raise UsageError(f"{option} must run from low to high{bounds}, not {value!r}.")
     return low, high
+
+
+def doubts_of_percentages(quantile_range: tuple[float, float]) -> tuple[str, ...]:
+    if quantile_range[1] > 1:
+        return ()
+    low, high = (f"{100 * end:g}" for end in quantile_range)
+    return (
+        f"quantile_range is in percent, so {quantile_range} lies within the lowest 1% of the "
+        f"values. Did you mean ({low}, {high})?",
+    )

@@ -28,7 +28,7 @@ class Log(Step):
     def needs(self, column: str, dtype: pl.DataType) -> None:
         return None
 
-    def fit(self, evidence: Evidence) -> Outcome:
+    def freeze(self, evidence: Evidence) -> Outcome:
         return Outcome((SignedLog(),))
 
 
@@ -50,7 +50,7 @@ class Quantile(Step):
     def needs(self, column: str, dtype: pl.DataType) -> Needs:
         return Needs(_levels(self.n_quantiles))
 
-    def fit(self, evidence: Evidence) -> Outcome:
+    def freeze(self, evidence: Evidence) -> Outcome:
         found = evidence.overall
         if not found.count:
             return Outcome.on_no_values(Affine(0.0, 1.0), evidence.column, "it is left as it is")
@@ -85,7 +85,7 @@ class Bins(Step):
             return Needs()
         return Needs(tuple((np.linspace(0, 100, self.n_bins + 1) / 100).tolist()))
 
-    def fit(self, evidence: Evidence) -> Outcome:
+    def freeze(self, evidence: Evidence) -> Outcome:
         found = evidence.overall
         if not found.count:
             return Outcome.on_no_values(Bucket(np.empty(0)), evidence.column, "it has one bin")

@@ -132,7 +132,7 @@ class Scaling(Step):
             per_element=self.per_element,
         )
 
-    def fit(self, evidence: Evidence) -> Outcome:
+    def freeze(self, evidence: Evidence) -> Outcome:
         found = evidence.overall
         center, scale, flat = self.method.parameters(found)
         centers, scales, rank_error, keyed = center, scale, found.rank_error, None
@@ -166,7 +166,10 @@ class Scaling(Step):
         scales: PerSlot,
         flat: PerSlot,
     ) -> tuple[str, ...]:
-        column, doubts = evidence.column, []
+        column, doubts = (
+            evidence.column,
+            list(options.doubts_of_percentages(self.method.quantile_range)),
+        )
         if not evidence.overall.count:
             return (no_values(column, "it keeps centre 0 and scale 1"),)
         if flat.any():

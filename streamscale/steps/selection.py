@@ -9,7 +9,7 @@ import polars as pl
 import polars.selectors as cs
 
 from streamscale.columns import require
-from streamscale.errors import UsageError, first_line
+from streamscale.errors import UsageError, first_line, shown
 
 
 class Pattern(str):
@@ -28,7 +28,9 @@ def flatten(items: Iterable[Columns]) -> Iterator[Selection]:
         for one in cast(Iterable[Selection], [item] if is_single else item):
             is_selector = isinstance(one, pl.Expr) and one.meta.is_column_selection()
             if not (isinstance(one, str) or is_selector):
-                raise UsageError(f"Columns are given as names or Polars selectors, not as {one!r}.")
+                raise UsageError(
+                    f"Columns are given as names or Polars selectors, not as {shown(one)}."
+                )
             yield one
 
 

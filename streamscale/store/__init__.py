@@ -8,8 +8,9 @@ import polars as pl
 
 from streamscale.errors import SavedFileError, StreamscaleError, WriteError, first_line
 from streamscale.fitting.state import State
-from streamscale.sources.listing import is_data_name
+from streamscale.sources.listing import holds_data
 from streamscale.storage import Location
+from streamscale.store.artefacts import replacing
 from streamscale.store.checks import check_consistent
 from streamscale.store.codec import Decoder, Encoder
 from streamscale.version import __version__
@@ -20,19 +21,7 @@ LARGEST_MANIFEST = 128 * 2**20
 _MANIFEST = "manifest.json"
 
 
-def check_replaceable(place: Location) -> None:
-    """A slip of the hand, such as `-o data.parquet`, must not put a scaler in the place of data."""
-    with place.reporting(WriteError, "save"):
-        if place.fs.isdir(place.path):
-            raise WriteError(
-                f"{place} is a folder. A scaler is saved as one file, such as {place.name}.scaler."
-            )
-        if is_data_name(place.name) and place.fs.exists(place.path):
-            raise WriteError(f"{place} is a data file. Save the scaler under another name.")
-
-
 def save(state: State, place: Location) -> None:
-    check_replaceable(place)
     encoder = Encoder()
     header = {"format": FORMAT, "version": FORMAT_VERSION, "written_by": __version__}
     content = header | {"scaler": encoder.encode(state)}
@@ -41,11 +30,7 @@ def save(state: State, place: Location) -> None:
         raise WriteError(
             "The scaler has too many columns for one file. Save parts of it, with select."
         )
-    with (
-        place.reporting(WriteError, "save"),
-        place.create(durable=True) as file,
-        zipfile.ZipFile(file, "w") as archive,
-    ):
+    with replacing(place, "scaler") as file, zipfile.ZipFile(file, "w") as archive:
         # ZipInfo's fixed date makes equal scalers equal files.
         archive.writestr(zipfile.ZipInfo(_MANIFEST), manifest, zipfile.ZIP_DEFLATED)
         for name, table in encoder.members.items():
@@ -66,6 +51,8 @@ def load(place: Location) -> State:
         except (Exception, pl.exceptions.PanicException) as error:
             if isinstance(error, OSError) and place.remote is not None:
                 raise
+            if holds_data(place):
+                raise SavedFileError(f"{place} is a data file, not a saved scaler.") from error
             is_worded = isinstance(error, ValueError | zipfile.BadZipFile | StreamscaleError)
             reason = first_line(error) if is_worded else repr(error)[:200]
             raise SavedFileError(

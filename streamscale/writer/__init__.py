@@ -5,15 +5,15 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from streamscale.backends.polars import Plan
-from streamscale.errors import warn
+from streamscale.errors import counted, warn
 from streamscale.reading import Reading
 from streamscale.sources.stream import HeldPiece
 from streamscale.storage import Location
 from streamscale.store.codec import digest_of
 from streamscale.writer.destination import Destination, Mode
-from streamscale.writer.encoding import Assignment, Encoding, Receipt
 from streamscale.writer.layout import Layout
 from streamscale.writer.pages import Compression
+from streamscale.writer.parts import Assignment, Receipt, Writing
 from streamscale.writer.projection import Projection
 
 __all__ = ["Mode", "Written", "write"]
@@ -56,13 +56,13 @@ def write(
         if done:
             assignments = [left for whole in assignments if (left := whole.without(done)).parts]
             total = sum(assignment.piece.rows or 0 for assignment in assignments)
-        encoding = Encoding(
+        writing = Writing(
             projection, layout.schema, folder, destination.stamp, packing, layout.batch_rows
         )
         if executor.shares_memory:
-            assignments = _spread(assignments, encoding)
+            assignments = _spread(assignments, writing)
         tasks = ((assignment, assignment.piece.rows or 0) for assignment in assignments)
-        receipt = reading.fold(encoding, tasks, "Writing", total) or Receipt()
+        receipt = reading.fold(writing, tasks, "Writing", total) or Receipt()
 
     _warn_of_unknowns(receipt.unknown, receipt.rows)
     for name, doubt in source.doubts.items():
@@ -71,13 +71,13 @@ def write(
     return Written(receipt.files, len(done), receipt.rows)
 
 
-def _spread(assignments: Iterable[Assignment], encoding: Encoding) -> Iterator[Assignment]:
+def _spread(assignments: Iterable[Assignment], writing: Writing) -> Iterator[Assignment]:
     """Decode here what can only be read from its start, so that all threads share the encoding."""
     for assignment in assignments:
         if assignment.part_rows is None:
             yield assignment
             continue
-        for part, table in encoding.split(assignment):
+        for part, table in writing.split(assignment):
             yield Assignment(HeldPiece(table), (part,))
             del table
 
@@ -86,6 +86,7 @@ def _warn_of_unknowns(unknown: Counter[str], rows: int) -> None:
     for column, count in unknown.items():
         if count >= _NOTABLE_SHARE * rows > 0:
             warn(
-                f"{count / rows:.1%} of the values in {column!r} ({count:,} rows) are categories "
-                "that the fit never saw. Check their spelling and type, or update the scaler."
+                f"{count / rows:.1%} of the values in {column!r} ({counted(count, 'row')}) are "
+                "categories that the fit never saw. Check their spelling and type, or update the "
+                "scaler."
             )

@@ -14,10 +14,11 @@ import pyarrow.parquet as pq
 from streamscale.errors import StreamscaleError, UsageError, WriteError, listing, suggest
 from streamscale.executors import Executor
 from streamscale.sources import Lake, Source
+from streamscale.sources.listing import format_by_name
 from streamscale.sources.parquet import read_tail
 from streamscale.storage import UNFINISHED, Location
-from streamscale.writer.encoding import FOOTER_KEY, Part
 from streamscale.writer.folders import files_in, prune, remove, remove_tree
+from streamscale.writer.parts import FOOTER_KEY, Part
 
 Mode: TypeAlias = Literal["error", "overwrite", "resume"]
 Stamps: TypeAlias = dict[str, dict[str, Any]]
@@ -30,6 +31,10 @@ def check_destination(place: Location, mode: Mode, sources: Sequence[Location]) 
     """The refusals that need no look at the data, so that they can come before a long fit."""
     if mode not in _MODES:
         raise UsageError(f"mode={mode!r} is not known. {suggest(mode, _MODES)}")
+    if format_by_name(place.name) in ("csv", "ipc"):
+        raise UsageError(
+            f"The output is a folder of Parquet files, so it should not be named {place.name!r}."
+        )
     for source in sources:
         if place.holds(source) or source.holds(place) or source.matches_below(place):
             raise WriteError(

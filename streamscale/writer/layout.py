@@ -14,7 +14,7 @@ from streamscale.sources import Lake, Source, hive
 from streamscale.sources.files import File, FilePiece
 from streamscale.sources.listing import stem
 from streamscale.sources.stream import HeldPiece
-from streamscale.writer.encoding import Assignment, Part
+from streamscale.writer.parts import Assignment, Part
 from streamscale.writer.projection import Projection
 
 # In 8-byte cells, and independent of the machine, so that any run can resume any other.

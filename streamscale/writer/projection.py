@@ -99,6 +99,12 @@ class Projection:
 def _chosen(columns: Sequence[str], plan: Plan, names: list[str], *, inverse: bool) -> set[str]:
     known = [*names, *(track.column for track in plan.tracks)] if inverse else names
     schema = pl.Schema(dict.fromkeys(known, pl.Null()))
+    wanted = {item for item in columns if isinstance(item, str)}
+    for track in plan.tracks:
+        if made := [name for name in track.outputs if name in wanted and name not in schema]:
+            raise UsageError(
+                f"columns takes input columns, and {made[0]!r} is an output. Give {track.column!r}."
+            )
     chosen = {name for item in columns for name in expand(item, schema)}
     if not chosen:
         raise UsageError("columns matches no column. Leave it out to keep them all.")

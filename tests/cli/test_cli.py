@@ -126,6 +126,8 @@ def test_update_merge_drift_and_export(cli, lake, tmp_path):
         ("fit lake -o lake", 1, "replace an input"),
         ("fit lake/day=00 -o lake/day=01/part.parquet", 1, "is a data file"),
         ("show lake/day=00/part.parquet", 1, "not a saved scaler"),
+        ("transform lake/day=00/part.parquet s -o out", 1, "is a data file"),
+        ("scale lake -o out.csv", 1, "a folder of Parquet files"),
         ("show absent", 1, "No such file"),
         ("scale lake", 2, "--output"),
         ("scale -o out", 2, "SOURCE"),
@@ -137,6 +139,8 @@ def test_update_merge_drift_and_export(cli, lake, tmp_path):
         ("scale lake -o out --recipe r --standard x", 2, "cannot be combined"),
         ("merge a a -o b", 2, "named twice"),
         ("export a --sql duckdb", 2, "--table"),
+        ("scale lake -o out --compression zstd:99", 2, "no level"),
+        ("drift a lake --threshold 0", 2, "--threshold"),
         ("frobnicate", 2, "frobnicate"),
     ],
 )

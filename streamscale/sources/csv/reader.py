@@ -181,7 +181,10 @@ def _decompressed(file: IO[bytes], name: str) -> IO[bytes]:
 
 
 def _names(layout: Layout) -> list[str]:
-    return [name or f"column_{number}" for number, name in enumerate(layout.names, 1)]
+    """pandas and R save row labels first, with no name. They get the one they have in Parquet."""
+    first, *rest = layout.names
+    others = [name or f"column_{number}" for number, name in enumerate(rest, 2)]
+    return [first or "__index_level_0__", *others]
 
 
 def _not_text(entry: Entry, encoding: str) -> SourceError:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import polars as pl
 
 from streamscale.columns import element_type, is_plain
-from streamscale.fitting.plan import Chain, Link, result_type
+from streamscale.fitting.chains import Chain, Link, result_type
 from streamscale.fitting.request import Request
 from streamscale.fitting.state import Settings
 from streamscale.steps.base import UNREAD, Counting, Evidence, Needs
@@ -87,6 +87,6 @@ def requests_for(
             ask(base, needs)
             ask(replace(base, by=needs.by, per_element=needs.per_element), needs)
         elif not (step.fills or step.chooses):
-            fixed = step.fit(Evidence(base.column, visit.dtype, UNREAD)).operations
+            fixed = step.freeze(Evidence(base.column, visit.dtype, UNREAD)).operations
             base = replace(base, operations=base.operations + fixed)
     return list(wanted.values())

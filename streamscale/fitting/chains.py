@@ -44,7 +44,7 @@ def result_type(step: Step, dtype: pl.DataType) -> pl.DataType:
     return with_elements(dtype, step.result_type(dtype))
 
 
-def plan(steps: Sequence[Step], source: Source, exclude: Sequence[Selection]) -> list[Chain]:
+def chains_for(steps: Sequence[Step], source: Source, exclude: Sequence[Selection]) -> list[Chain]:
     """A chain for each column that some step takes, in the source's order."""
     schema = source.schema
     excluded = {name for item in exclude for name in expand(item, schema)}

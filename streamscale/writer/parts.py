@@ -53,7 +53,7 @@ class Receipt:
 
 
 @dataclass(frozen=True, eq=False)
-class Encoding:
+class Writing:
     """Running an assignment twice does no harm: each file is replaced whole, by the same rows."""
 
     projection: Projection
