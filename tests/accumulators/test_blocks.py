@@ -1,5 +1,7 @@
 """Long columns are read in blocks, whose edges must not show in any result."""
 
+from decimal import Decimal
+
 import numpy as np
 import polars as pl
 import pytest
@@ -56,3 +58,11 @@ def test_one_slot_is_cut_as_it_would_be_among_many(seed):
         values.sort()
         among_many = cuts.in_slots(values, np.array([0, size]), limit)
         np.testing.assert_array_equal(cuts.in_one_slot(values, limit), among_many)
+
+
+@pytest.mark.parametrize(("digits", "scale"), [(15, 0), (15, 2), (15, 15), (18, 7)])
+def test_decimals_round_to_the_nearest_float(digits, scale):
+    units = np.random.default_rng(0).integers(1 - 10**digits, 10**digits, 500).tolist()
+    decimals = [Decimal(unit).scaleb(-scale) for unit in units]
+    found = sample.PlainSample(pl.Series([None, *decimals], dtype=pl.Decimal(digits, scale)))
+    assert (found.missing, found.blocks[0].tolist()) == (1, list(map(float, decimals)))
