@@ -57,7 +57,7 @@ SUITES = {
     "large": [
         Contest("lake large", "standard_polars standard standard_duckdb decode"),
         Contest("lake large", "robust_polars robust", 0.05, of_quartiles=True),
-        Contest("lake large", "exact"),  # Polars would need 20 GB.
+        Contest("lake large", "exact_polars_by_column exact", 1e-12),
         Contest("lake large", "write_polars write"),
     ],
     "tpch": _contests("tpch", "duckdb", "sklearn"),

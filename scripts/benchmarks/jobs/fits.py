@@ -109,6 +109,18 @@ def exact_polars(data: Data) -> Work:
 
 
 @job
+def exact_polars_by_column(data: Data) -> Work:
+    """For data whose columns do not fit in memory together."""
+
+    def of_column(name: str) -> tuple[float, float]:
+        query = scan(data).select(pl.col(name).cast(pl.Float64).quantile(QUARTILES, "linear"))
+        low, median, high = query.collect(engine="in-memory").item()
+        return median, high - low or 1
+
+    return lambda: np.transpose(list(map(of_column, data.columns))).tolist()
+
+
+@job
 def exact_sklearn(data: Data) -> Work:
     from sklearn.preprocessing import RobustScaler
 
