@@ -52,6 +52,12 @@ def test_rounding_noise_is_constant(source):
     assert param(ss.fit(source([0.1 + 0.2, 0.3, 0.3]), ss.Standard()), "scale") == 1
 
 
+def test_many_rows_at_a_large_offset_are_not_constant(source):
+    """scikit-learn's threshold grows with the rows, and gives this column scale 1."""
+    values = 1e13 + np.tile([-2.0, 2.0], 5_000)
+    assert param(ss.fit(source(values), ss.Standard()), "scale") == pytest.approx(2, rel=1e-12)
+
+
 @pytest.mark.parametrize(
     ("step", "expected"),
     [(ss.MinMax(), [0, 0.5, 1]), (ss.Robust(), [-1, 0, 1]), (ss.MaxAbs(), [1 / 3, 2 / 3, 1])],

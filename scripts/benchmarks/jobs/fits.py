@@ -65,7 +65,8 @@ def standard_sklearn(data: Data) -> Work:
         for file in data.files:
             for batch in pq.ParquetFile(file).iter_batches(250_000, columns=data.columns):
                 scaler.partial_fit(pl.DataFrame(batch).cast(pl.Float64).to_numpy())
-        return [scaler.mean_.tolist(), scaler.scale_.tolist()]
+        # Not `scale_`: on so many rows, it takes 1e9 plus or minus 1 for a constant, and gives 1.
+        return [scaler.mean_.tolist(), np.sqrt(scaler.var_).tolist()]
 
     return work
 
