@@ -40,14 +40,16 @@ def strips_for(requests: Sequence[Request], source: Source, filtered_by: list[st
     for number, request in enumerate(requests):
         by_column.setdefault(request.column, {})[number] = request
     groups: list[dict[int, Request]] = []
-    room = 0
+    # Keys are read with every strip. Without room for them, files would be cut in two.
+    keys = {name for request in requests for name in request.by}
+    room, spare = 0, _PIECE_CELLS - sum(map(source.cells, keys)) * together
     for column, own in by_column.items():
         is_coded = source.schema[column] == pl.Categorical  # It takes the other decoder.
         is_alone = together >= _SMALL_FILE_ROWS and (is_coded or any(map(_is_bulky, own.values())))
         size = _PIECE_CELLS if is_alone else source.cells(column) * together
         if size > room:
             groups.append({})
-            room = _PIECE_CELLS
+            room = spare
         groups[-1] |= own
         room -= size
     return [_strip(group, source, filtered_by) for group in groups]

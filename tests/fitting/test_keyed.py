@@ -150,3 +150,18 @@ def test_per_element_needs_one_length(monkeypatch):
         ss.fit(ragged[:9], step).transform(ragged[300:])
     with pytest.raises(ss.DataError, match="lists of 2 and of 3"):
         ss.fit(ragged[:9], step).update(ragged[300:])
+
+
+def test_a_strip_leaves_room_for_its_key_so_that_files_are_read_whole(tmp_path, monkeypatch):
+    monkeypatch.setattr(strips, "_PIECE_CELLS", 5300)
+    frame = pl.DataFrame(np.random.default_rng(0).normal(size=(2000, 10)))
+    keyed = frame.with_columns(store=pl.int_range(2000) % 3)
+    lengths, summarise = [], gather._Gathering._summarise
+
+    def spy(self, batch, strip):
+        lengths.append(len(batch))
+        return summarise(self, batch, strip)
+
+    monkeypatch.setattr(gather._Gathering, "_summarise", spy)
+    fit(lake_of(tmp_path, keyed, 2), ss.Standard(frame.columns, by="store"))
+    assert set(lengths) == {1000}
