@@ -3,11 +3,13 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Self
 
 import numpy as np
 import polars as pl
 
 from streamscale.accumulators.summary import Summary
+from streamscale.accumulators.tdigest import DEFAULT_LIMIT
 from streamscale.backends.polars import through
 from streamscale.columns import element_type, float_type, is_plain
 from streamscale.fitting import exact
@@ -20,6 +22,9 @@ from streamscale.operations import Fill, Operation
 from streamscale.sequences import uneven_lengths
 from streamscale.steps.base import NOT_NEEDED, UNREAD, Evidence, Needs, Statistics
 
+_MANY_COLUMNS = 250
+_EXACT_VALUES = 4_000_000  # Kept in a pass, over all columns.
+
 
 @dataclass(frozen=True)
 class Budget:
@@ -27,6 +32,11 @@ class Budget:
 
     digest: int
     exact: int
+
+    @classmethod
+    def among(cls, columns: int) -> Self:
+        digest = DEFAULT_LIMIT if columns <= _MANY_COLUMNS else DEFAULT_LIMIT // 2
+        return cls(digest, _EXACT_VALUES // max(columns, 4))
 
 
 class ColumnFitter:

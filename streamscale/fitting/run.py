@@ -5,7 +5,6 @@ from dataclasses import replace
 from functools import partial
 
 from streamscale.accumulators.summary import Summary
-from streamscale.accumulators.tdigest import DEFAULT_LIMIT
 from streamscale.columns import are_comparable, element_type, require
 from streamscale.errors import DataError, UsageError, listing, warn
 from streamscale.fitting.chains import chains_for
@@ -21,8 +20,6 @@ from streamscale.sources import Lake
 from streamscale.steps import Step
 from streamscale.steps.selection import Selection
 
-_MANY_COLUMNS = 250
-_EXACT_VALUES = 4_000_000  # Kept in a pass, over all columns.
 _WHY_SEVERAL = "exact=True, or a step that learns from another fitted step's output"
 
 
@@ -37,10 +34,7 @@ def fit(
             f"Fitting {listing(slow)} takes several passes ({_WHY_SEVERAL}), but this stream can "
             "be read only once. Write it to a file first."
         )
-    budget = Budget(
-        DEFAULT_LIMIT // (1 if len(chains) <= _MANY_COLUMNS else 2),
-        _EXACT_VALUES // max(len(chains), 4),
-    )
+    budget = Budget.among(len(chains))
     fitting = together([ColumnFitter(chain, settings, budget).fit() for chain in chains])
 
     requests = next(fitting)
@@ -145,8 +139,8 @@ def _extended(
         merge_summaries(tap.request, [tap.summary, summary])
         for tap, summary in zip(taps, fresh, strict=True)
     ]
-    unused = Budget(0, 0)  # The requests are those of the first fit.
-    refit = partial(ColumnFitter, settings=state.settings, budget=unused, may_grow=may_grow)
+    budget = Budget.among(len(state.columns))
+    refit = partial(ColumnFitter, settings=state.settings, budget=budget, may_grow=may_grow)
     fitting = together([refit(column.chain, earlier=column).fit() for column in state.columns])
     next(fitting)
     try:
