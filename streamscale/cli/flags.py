@@ -1,5 +1,6 @@
 """Flags that several commands share, and what they stand for in the library."""
 
+import os
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -17,6 +18,10 @@ from streamscale.steps import KINDS, Step
 from streamscale.steps.selection import Pattern
 
 PIPE = "\0-"  # Stands for a lone dash, which the parser would take for a flag.
+_STEP_FLAGS = ("standard", "robust", "max_abs", "min_max", "one_hot", "ordinal", "auto")
+_LIST_FLAGS = {
+    f"--{name.replace('_', '-')}" for name in (*_STEP_FLAGS, "exclude", "columns", "text")
+}
 
 Names = Annotated[list[str] | None, Parameter(metavar="COLS", json_list=False)]
 Count = Annotated[int | None, Parameter(validator=validators.Number(gte=1), metavar="N")]
@@ -29,6 +34,13 @@ class FlagError(Exception):
 def with_pipes(arguments: Sequence[str]) -> list[str]:
     pairs = pairwise(["", *arguments])
     return [PIPE if word == "-" and flag != "--null-values" else word for flag, word in pairs]
+
+
+def missing_commas(arguments: Sequence[str]) -> Iterator[str]:
+    """Hints for `--standard age income`, which makes the second name a source."""
+    for flag, value, word in zip(arguments, arguments[1:], arguments[2:], strict=False):
+        if flag in _LIST_FLAGS and word.isidentifier() and not os.path.exists(word):
+            yield f"If {word!r} is a column, use a comma: {flag} {value},{word}"
 
 
 def split(values: Sequence[str] | None) -> list[Pattern]:
@@ -71,9 +83,8 @@ class StepFlags:
 
     def arguments(self) -> dict[str, Any]:
         """For `fit`."""
-        kinds = ("standard", "robust", "max_abs", "min_max", "one_hot", "ordinal", "auto")
         steps: list[Step] = [
-            KINDS[kind](*split(names)) for kind in kinds if (names := getattr(self, kind))
+            KINDS[kind](*split(names)) for kind in _STEP_FLAGS if (names := getattr(self, kind))
         ]
         if self.recipe is not None:
             if steps:

@@ -118,6 +118,7 @@ def test_update_merge_drift_and_export(cli, lake, tmp_path):
     [
         ("scale nowhere -o out", 1, "no file or folder"),
         ("scale lake -o out --standard hevy", 1, "Did you mean 'heavy'"),
+        ("scale lake -o out --max-abs x heavy", 1, "use a comma: --max-abs x,heavy"),
         ("scale lake -o out --robust city", 1, "needs numbers"),
         ("scale lake -o out --fit-where day>9", 1, "no rows"),
         ("scale lake -o lake/out", 1, "inside the source"),
@@ -152,6 +153,11 @@ def test_a_failure_is_one_message_and_changes_nothing(
     assert (got, out, err.count("\n")) == (status, "", 1)
     assert err.startswith("error: ") and message in err
     assert contents(tmp_path) == before and not (tmp_path / "out").exists()
+
+
+def test_a_source_after_a_flag_is_not_taken_for_a_column(cli, lake):
+    status, _, err = cli("scale", "--standard", "hevy", "lake", "-o", "out")
+    assert status == 1 and "comma" not in err
 
 
 def test_warnings_go_to_standard_error_and_names_stay_text(cli, tmp_path):
