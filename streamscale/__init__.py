@@ -1,6 +1,7 @@
 """Centre, scale and encode features in data sets larger than memory."""
 
-from streamscale.errors import (
+from streamscale import migrate as migrate
+from streamscale.core.errors import (
     ClusterError,
     DataError,
     SavedFileError,

@@ -11,9 +11,9 @@ from typing import Self, TypeAlias
 import numpy as np
 import polars as pl
 
-from streamscale.accumulators.segments import Array
-from streamscale.columns import label
-from streamscale.errors import UsageError
+from streamscale.core.columns import label
+from streamscale.core.errors import UsageError
+from streamscale.core.segments import Array
 
 
 def _check(condition: object, rule: str) -> None:

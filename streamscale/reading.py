@@ -7,12 +7,12 @@ from typing import Any, TypeAlias
 
 import polars as pl
 
-from streamscale.errors import warn
+from streamscale.core.errors import warn
+from streamscale.core.progress import tracking
+from streamscale.core.storage import StorageOptions
 from streamscale.executors import Executor, Job, open_executor
 from streamscale.executors.base import Result, Task
-from streamscale.progress import tracking
 from streamscale.sources import Hints, Source, Where, is_portable, open_source
-from streamscale.storage import StorageOptions
 
 Condition: TypeAlias = pl.Expr | str | None
 

@@ -5,7 +5,7 @@ import tomllib
 from pathlib import Path
 from typing import Any
 
-from streamscale.errors import UsageError, first_line, suggest
+from streamscale.core.errors import UsageError, first_line, suggest
 from streamscale.steps import KINDS, Step
 from streamscale.steps.selection import Pattern
 

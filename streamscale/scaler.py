@@ -7,26 +7,26 @@ from typing import Any, Literal, NoReturn, Self, overload
 import polars as pl
 import pyarrow as pa
 
-from streamscale import store, writer
+from streamscale import saved, sinks
 from streamscale.backends import row
 from streamscale.backends.polars import Plan
-from streamscale.columns import require
-from streamscale.errors import UsageError, counted, shown
+from streamscale.core.columns import require
+from streamscale.core.errors import UsageError, counted, shown
+from streamscale.core.interop import to_polars
+from streamscale.core.storage import Location, PathLike, StorageOptions
 from streamscale.fitting import run
 from streamscale.fitting.chains import type_hints
 from streamscale.fitting.state import Settings, State
-from streamscale.frames import Application
 from streamscale.insight import drift
-from streamscale.interop import to_polars
+from streamscale.insight.params import params
 from streamscale.operations import Lookup, check_invertible
-from streamscale.params import params
 from streamscale.reading import Access, Condition
+from streamscale.saved.artefacts import replacing
+from streamscale.serving.frames import Application
+from streamscale.sinks.projection import Projection
 from streamscale.sources.base import recut
 from streamscale.steps import Auto, Step, options
 from streamscale.steps.selection import Columns, flatten
-from streamscale.storage import Location, PathLike, StorageOptions
-from streamscale.store.artefacts import replacing
-from streamscale.writer.projection import Projection
 
 _ROUNDINGS = {"float32": pl.Float32(), "float64": pl.Float64(), None: None}
 
@@ -67,7 +67,7 @@ def fit(
 
 def load(path: PathLike, *, storage_options: StorageOptions = None) -> "Scaler":
     """Open a saved scaler. Nothing in the file is run as code."""
-    return Scaler(store.load(Location.of(path, storage_options)))
+    return Scaler(saved.load(Location.of(path, storage_options)))
 
 
 class Scaler:
@@ -178,12 +178,12 @@ class Scaler:
         threads: int | None = None,
         progress: bool | None = None,
         storage_options: StorageOptions = None,
-    ) -> writer.Written:
+    ) -> sinks.Written:
         """Write the transformed source as a Parquet lake, with the same folders and row order."""
         place, hints = Location.of(dest, storage_options), {} if inverse else self._state.hints
         access = Access(where, scheduler, threads, progress, storage_options)
         with access.open(source, hints) as reading:
-            return writer.write(
+            return sinks.write(
                 self._plan,
                 reading,
                 place,
@@ -264,7 +264,7 @@ class Scaler:
 
     def save(self, path: PathLike, *, storage_options: StorageOptions = None) -> None:
         """Write one file, atomically."""
-        store.save(self._state, Location.of(path, storage_options))
+        saved.save(self._state, Location.of(path, storage_options))
 
     def __repr__(self) -> str:
         columns = f"{len(self.input_columns):,} columns in, {len(self.output_columns):,} out"

@@ -6,7 +6,7 @@ from typing import Any, Literal, Self
 import numpy as np
 import polars as pl
 
-from streamscale.extras import needing_extra
+from streamscale.core.extras import needing_extra
 from streamscale.scaler import Scaler, fit
 from streamscale.sources.memory import from_numpy, is_instance
 from streamscale.steps import Step

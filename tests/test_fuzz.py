@@ -12,8 +12,8 @@ import pytest
 import streamscale as ss
 from streamscale.sources import hive
 from streamscale.steps import KINDS
-from tests.store.every_record import FIXTURES, data
-from tests.store.test_store import rewrite
+from tests.saved.every_record import FIXTURES, data
+from tests.saved.test_saved import rewrite
 from tests.support import put, read, sample
 
 pytestmark = pytest.mark.filterwarnings("ignore::streamscale.StreamscaleWarning")

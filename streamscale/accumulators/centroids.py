@@ -7,7 +7,7 @@ from typing import Self
 import numpy as np
 
 from streamscale.accumulators import cuts
-from streamscale.accumulators.segments import Array, offsets_of, order_within, owners
+from streamscale.core.segments import Array, offsets_of, order_within, owners
 
 
 @dataclass(frozen=True, eq=False)

@@ -13,8 +13,8 @@ from functools import cache
 
 import numpy as np
 
-from streamscale.accumulators.segments import SIDES, Array, bisect, totals
 from streamscale.accumulators.slots import PerSlot
+from streamscale.core.segments import SIDES, Array, bisect, totals
 
 
 def in_one_slot(values: Array, limit: int) -> Array:

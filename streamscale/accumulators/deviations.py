@@ -5,7 +5,7 @@ from typing import Self
 
 import numpy as np
 
-from streamscale.accumulators.segments import Array
+from streamscale.core.segments import Array
 
 
 class Deviations:

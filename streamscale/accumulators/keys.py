@@ -6,9 +6,9 @@ from functools import reduce
 import numpy as np
 import polars as pl
 
-from streamscale.accumulators.segments import Array
 from streamscale.accumulators.slots import Slots
-from streamscale.columns import as_keys, common_key_type, frame_of
+from streamscale.core.columns import as_keys, common_key_type, frame_of
+from streamscale.core.segments import Array
 
 
 def factorize(keys: pl.DataFrame) -> tuple[pl.DataFrame, Slots]:

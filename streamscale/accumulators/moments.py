@@ -12,8 +12,8 @@ import numpy as np
 
 from streamscale.accumulators.deviations import Deviations
 from streamscale.accumulators.sample import PlainSample, Sample, SlottedSample
-from streamscale.accumulators.segments import Array
 from streamscale.accumulators.slots import PerSlot, Slots
+from streamscale.core.segments import Array
 
 _SAFE = 2.0**400  # Beyond this, or its reciprocal, sums of squares may overflow or underflow.
 

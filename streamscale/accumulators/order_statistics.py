@@ -5,8 +5,8 @@ from typing import NamedTuple
 import numpy as np
 
 from streamscale.accumulators.centroids import Centroids
-from streamscale.accumulators.segments import Array, Side, bisect, offsets_of, order_within
 from streamscale.accumulators.slots import PerSlot
+from streamscale.core.segments import Array, Side, bisect, offsets_of, order_within
 
 
 class Estimate(NamedTuple):

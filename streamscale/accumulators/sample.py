@@ -10,11 +10,11 @@ import polars as pl
 from numpy.typing import DTypeLike
 
 from streamscale.accumulators.deviations import Deviations
-from streamscale.accumulators.segments import Array, offsets_of, sort_by_slot
 from streamscale.accumulators.slots import Slots
-from streamscale.columns import holds_numbers, unnamed
-from streamscale.errors import DataError
-from streamscale.sizes import even_size
+from streamscale.core.columns import holds_numbers, unnamed
+from streamscale.core.errors import DataError
+from streamscale.core.segments import Array, offsets_of, sort_by_slot
+from streamscale.core.sizes import even_size
 
 # Fits the cache. Smaller blocks lose more in handing the GIL round than they gain.
 _BLOCK = 1 << 17

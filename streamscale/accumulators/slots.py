@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from streamscale.accumulators.segments import Array
+from streamscale.core.segments import Array
 
 # A statistic: one number or, where values belong to slots, one for each slot.
 PerSlot: TypeAlias = Any

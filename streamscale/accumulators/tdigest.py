@@ -9,10 +9,10 @@ from numpy.typing import ArrayLike
 from streamscale.accumulators.centroids import Centroids
 from streamscale.accumulators.order_statistics import Estimate, OrderStatistics
 from streamscale.accumulators.sample import PlainSample, Sample, SlottedSample
-from streamscale.accumulators.segments import Array, offsets_of, owners, totals
 from streamscale.accumulators.slots import PerSlot, Slots
-from streamscale.errors import UsageError
-from streamscale.extras import needing_extra
+from streamscale.core.errors import UsageError
+from streamscale.core.extras import needing_extra
+from streamscale.core.segments import Array, offsets_of, owners, totals
 
 DEFAULT_LIMIT = 8_000
 SMALLEST_LIMIT = 200

@@ -11,8 +11,8 @@ from typing import Any, Self
 import numpy as np
 import polars as pl
 
-from streamscale.columns import as_keys, common_key_type, is_plain, is_text, unnamed
-from streamscale.errors import DataError
+from streamscale.core.columns import as_keys, common_key_type, is_plain, is_text, unnamed
+from streamscale.core.errors import DataError
 
 _GLANCE = 4096
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from streamscale.accumulators.centroids import Centroids
 from streamscale.accumulators.sample import PlainSample, Sample
-from streamscale.accumulators.segments import Array, bisect, offsets_of, owners, ranges, totals
+from streamscale.core.segments import Array, bisect, offsets_of, owners, ranges, totals
 
 _FEW = 8  # Up to this many windows, comparing each value with each beats sorting the batch.
 

@@ -7,7 +7,7 @@ import polars as pl
 import pyarrow as pa
 
 from streamscale.backends.polars import Plan, UnknownLog
-from streamscale.interop import to_polars
+from streamscale.core.interop import to_polars
 from streamscale.operations import Affine, Track
 
 _BLOCK = 1 << 15

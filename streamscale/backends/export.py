@@ -3,8 +3,8 @@
 import polars as pl
 
 from streamscale import operations as op
-from streamscale.columns import is_sequence
-from streamscale.errors import UsageError
+from streamscale.core.columns import is_sequence
+from streamscale.core.errors import UsageError
 
 
 def refusal(track: op.Track, step: str, target: str, reason: str) -> UsageError:

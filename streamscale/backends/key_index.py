@@ -5,9 +5,9 @@ from itertools import count
 import numpy as np
 import polars as pl
 
-from streamscale.accumulators.segments import Array, offsets_of
-from streamscale.columns import are_comparable, as_keys, is_text, key_type, unnamed
-from streamscale.errors import DataError
+from streamscale.core.columns import are_comparable, as_keys, is_text, key_type, unnamed
+from streamscale.core.errors import DataError
+from streamscale.core.segments import Array, offsets_of
 
 
 def check_comparable(column: str, found: pl.DataType, fitted: pl.DataType) -> None:

@@ -14,9 +14,9 @@ import polars as pl
 from streamscale import operations as op
 from streamscale.backends import normal
 from streamscale.backends.polars import name_clash, unknown_category
-from streamscale.columns import is_sequence, require
-from streamscale.errors import DataError, UsageError, shown
-from streamscale.sequences import uneven_lengths
+from streamscale.core.columns import is_sequence, require
+from streamscale.core.errors import DataError, UsageError, shown
+from streamscale.core.sequences import uneven_lengths
 
 Record: TypeAlias = Mapping[str, Any]
 Function: TypeAlias = Callable[[Any], Any]

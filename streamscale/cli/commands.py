@@ -14,9 +14,9 @@ import streamscale as ss
 from streamscale.cli import display
 from streamscale.cli.flags import PIPE, CsvFlags, FlagError, RunFlags, StepFlags
 from streamscale.cli.output import WriteFlags, check_apart, check_saving, write_scaled
-from streamscale.errors import counted
-from streamscale.storage import Location
-from streamscale.store.artefacts import replacing
+from streamscale.core.errors import counted
+from streamscale.core.storage import Location
+from streamscale.saved.artefacts import replacing
 
 DRIFT_FOUND = 3
 

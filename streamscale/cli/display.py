@@ -10,11 +10,11 @@ from rich.console import Console
 from rich.text import Text
 
 from streamscale import Scaler
-from streamscale.errors import counted
+from streamscale.core.errors import counted
 from streamscale.fitting.state import FittedColumn
+from streamscale.insight.params import overall_row, stages_in_order
 from streamscale.insight.pictures import pictures
 from streamscale.insight.text import number, printable
-from streamscale.params import overall_row, stages_in_order
 
 _BARS = " ▁▂▃▄▅▆▇█"
 _ASCII_BARS = " ..::++##"

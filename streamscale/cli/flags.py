@@ -13,7 +13,7 @@ import pyarrow as pa
 from cyclopts import Parameter, validators
 
 from streamscale import csv, read_recipe
-from streamscale.errors import SourceError, first_line
+from streamscale.core.errors import SourceError, first_line
 from streamscale.steps import KINDS, Step
 from streamscale.steps.selection import Pattern
 

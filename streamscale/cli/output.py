@@ -11,11 +11,11 @@ from cyclopts import Parameter
 import streamscale as ss
 from streamscale.cli import display
 from streamscale.cli.flags import PIPE, FlagError, Names, split
-from streamscale.errors import counted
-from streamscale.storage import Location
-from streamscale.store.artefacts import check_replaceable
-from streamscale.writer.destination import Mode, check_destination
-from streamscale.writer.pages import Compression
+from streamscale.core.errors import counted
+from streamscale.core.storage import Location
+from streamscale.saved.artefacts import check_replaceable
+from streamscale.sinks.destination import Mode, check_destination
+from streamscale.sinks.pages import Compression
 
 
 @Parameter(name="*", group="Output")

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from streamscale.errors import UsageError
+from streamscale.core.errors import UsageError
 from streamscale.executors.base import Executor, Job, merge_in_tree
 from streamscale.executors.threads import Threads
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from itertools import chain
 from typing import Any, Generic, Protocol, TypeAlias, TypeVar
 
-from streamscale.storage import Location
+from streamscale.core.storage import Location
 
 Result = TypeVar("Result")
 Task: TypeAlias = tuple[Any, float]  # What a job is to run, and its share of the progress.

@@ -15,10 +15,17 @@ import dask
 from dask.delayed import delayed
 from distributed import Client, KilledWorker, LocalCluster
 
-from streamscale.errors import ClusterError, StreamscaleError, UsageError, first_line, listing, warn
+from streamscale.core.errors import (
+    ClusterError,
+    StreamscaleError,
+    UsageError,
+    first_line,
+    listing,
+    warn,
+)
+from streamscale.core.storage import Location
 from streamscale.executors.base import Branches, Executor, Job, Result, Task
 from streamscale.executors.threads import Threads
-from streamscale.storage import Location
 from streamscale.version import __version__
 
 _CONNECT_SECONDS = 5

@@ -8,9 +8,9 @@ from typing import Any
 
 import polars as pl
 
-from streamscale.errors import UsageError
+from streamscale.core.errors import UsageError
+from streamscale.core.storage import Location
 from streamscale.executors.base import Executor, Job, Task
-from streamscale.storage import Location
 
 
 class Threads(Executor):

@@ -6,8 +6,8 @@ from typing import Self
 import numpy as np
 
 from streamscale.accumulators.order_statistics import OrderStatistics
-from streamscale.accumulators.segments import Array
 from streamscale.accumulators.windows import Brackets, Windows
+from streamscale.core.segments import Array
 
 
 @dataclass(frozen=True, eq=False)

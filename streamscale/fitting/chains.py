@@ -7,8 +7,8 @@ from operator import attrgetter
 
 import polars as pl
 
-from streamscale.columns import is_plain, is_text, require, with_elements
-from streamscale.errors import DataError, UsageError, listing
+from streamscale.core.columns import is_plain, is_text, require, with_elements
+from streamscale.core.errors import DataError, UsageError, listing
 from streamscale.sources import Hints, Source
 from streamscale.steps import Step
 from streamscale.steps.selection import Pattern, Selection, expand, is_name

@@ -11,7 +11,8 @@ import polars as pl
 from streamscale.accumulators.summary import Summary
 from streamscale.accumulators.tdigest import DEFAULT_LIMIT
 from streamscale.backends.polars import through
-from streamscale.columns import element_type, float_type, is_plain
+from streamscale.core.columns import element_type, float_type, is_plain
+from streamscale.core.sequences import uneven_lengths
 from streamscale.fitting import exact
 from streamscale.fitting.chains import Chain, result_type
 from streamscale.fitting.passes import Passes, together
@@ -19,7 +20,6 @@ from streamscale.fitting.request import Request
 from streamscale.fitting.schedule import Visit, requests_for, segments
 from streamscale.fitting.state import FittedColumn, Settings, Stage, Tap
 from streamscale.operations import Fill, Operation
-from streamscale.sequences import uneven_lengths
 from streamscale.steps.base import NOT_NEEDED, UNREAD, Evidence, Needs, Statistics
 
 _MANY_COLUMNS = 250

@@ -13,10 +13,10 @@ from streamscale.accumulators.order_statistics import (
     interpolate,
     neighbouring_ranks,
 )
-from streamscale.accumulators.segments import Array, owners, totals
 from streamscale.accumulators.slots import PerSlot
 from streamscale.accumulators.summary import Summary
 from streamscale.accumulators.windows import Brackets
+from streamscale.core.segments import Array, owners, totals
 from streamscale.fitting.bounds import Bounds
 from streamscale.fitting.passes import Passes
 from streamscale.fitting.request import CloseLook, Request, changed_between_passes

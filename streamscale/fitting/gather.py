@@ -9,7 +9,7 @@ import numpy as np
 import polars as pl
 
 from streamscale.accumulators.summary import Summary
-from streamscale.errors import DataError, listing
+from streamscale.core.errors import DataError, listing
 from streamscale.executors import merge_in_tree
 from streamscale.fitting.request import Request
 from streamscale.fitting.strips import Strip, strips_for

@@ -8,7 +8,7 @@ from typing import Any, Self
 
 import polars as pl
 
-from streamscale.errors import DataError, UsageError, listing, warn
+from streamscale.core.errors import DataError, UsageError, listing, warn
 from streamscale.sources import Lake, Source, Where, hive
 from streamscale.sources.files import File
 

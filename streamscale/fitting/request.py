@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import polars as pl
 
 from streamscale.accumulators.windows import Brackets
-from streamscale.errors import SourceError
+from streamscale.core.errors import SourceError
 from streamscale.operations import Operation, Track
 from streamscale.steps.base import Counting
 

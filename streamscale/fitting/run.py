@@ -5,8 +5,8 @@ from dataclasses import replace
 from functools import partial
 
 from streamscale.accumulators.summary import Summary
-from streamscale.columns import are_comparable, element_type, require
-from streamscale.errors import DataError, UsageError, listing, warn
+from streamscale.core.columns import are_comparable, element_type, require
+from streamscale.core.errors import DataError, UsageError, listing, warn
 from streamscale.fitting.chains import chains_for
 from streamscale.fitting.column import Budget, ColumnFitter
 from streamscale.fitting.gather import Gathered, gather, merge_summaries

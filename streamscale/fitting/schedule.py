@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import polars as pl
 
-from streamscale.columns import element_type, is_plain
+from streamscale.core.columns import element_type, is_plain
 from streamscale.fitting.chains import Chain, Link, result_type
 from streamscale.fitting.request import Request
 from streamscale.fitting.state import Settings

@@ -10,7 +10,7 @@ import polars as pl
 from streamscale.accumulators.slots import PerSlot
 from streamscale.accumulators.summary import Summary
 from streamscale.accumulators.tally import Tally
-from streamscale.errors import DataError, listing
+from streamscale.core.errors import DataError, listing
 from streamscale.fitting.chains import Chain, Link
 from streamscale.fitting.ledger import Ledger
 from streamscale.fitting.request import Request

@@ -14,10 +14,10 @@ from streamscale.accumulators.tally import Tally
 from streamscale.accumulators.windows import Distances, Windows
 from streamscale.backends.key_index import RowIndex
 from streamscale.backends.polars import Plan
-from streamscale.columns import is_sequence, unnamed
-from streamscale.errors import DataError
+from streamscale.core.columns import is_sequence, unnamed
+from streamscale.core.errors import DataError
+from streamscale.core.sequences import Elements
 from streamscale.fitting.request import CloseLook, Request, changed_between_passes
-from streamscale.sequences import Elements
 
 Groupings = dict[tuple[str, ...], tuple[pl.DataFrame, Slots]]
 

@@ -11,8 +11,8 @@ import polars as pl
 from streamscale.accumulators import TDigest, Vocabulary
 from streamscale.accumulators.summary import Summary
 from streamscale.accumulators.tdigest import DEFAULT_LIMIT
-from streamscale.columns import common_key_type
-from streamscale.errors import DataError, UsageError
+from streamscale.core.columns import common_key_type
+from streamscale.core.errors import DataError, UsageError
 from streamscale.fitting.request import Request
 from streamscale.fitting.run import gather_again
 from streamscale.fitting.state import State

@@ -5,11 +5,11 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from streamscale.columns import label
+from streamscale.core.columns import label
 from streamscale.fitting.state import FittedColumn, State
+from streamscale.insight.params import overall_row
 from streamscale.insight.pictures import Histogram, pictures
 from streamscale.insight.text import number, printable
-from streamscale.params import overall_row
 
 _BINS = 40
 _TOP_CATEGORIES = 6

@@ -7,8 +7,8 @@ from itertools import takewhile
 import numpy as np
 import polars as pl
 
-from streamscale.accumulators.segments import Array
 from streamscale.backends.polars import through
+from streamscale.core.segments import Array
 from streamscale.fitting.state import FittedColumn
 from streamscale.operations import Affine, Fill, Lookup, Operation, SignedLog
 

@@ -3,14 +3,14 @@
 import os
 from typing import Any
 
-from streamscale.errors import UsageError
+from streamscale.core.errors import UsageError
+from streamscale.core.storage import Location, StorageOptions
 from streamscale.sources.base import Hints, Piece, Source, Workers
 from streamscale.sources.csv import CsvSource, csv
 from streamscale.sources.dask_frame import DaskFrame
 from streamscale.sources.lake import Lake
 from streamscale.sources.memory import is_instance, open_held
 from streamscale.sources.where import Where
-from streamscale.storage import Location, StorageOptions
 
 __all__ = [
     "Hints",

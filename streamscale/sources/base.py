@@ -8,8 +8,8 @@ from typing import Any, Protocol, TypeAlias
 import polars as pl
 import pyarrow as pa
 
-from streamscale.errors import DataError, listing
-from streamscale.storage import Location
+from streamscale.core.errors import DataError, listing
+from streamscale.core.storage import Location
 
 Chunk: TypeAlias = Any  # An Arrow table or a Polars frame.
 

@@ -7,7 +7,7 @@ from typing import Any
 import polars as pl
 import pyarrow as pa
 
-from streamscale.interop import from_pandas, polars_schema
+from streamscale.core.interop import from_pandas, polars_schema
 from streamscale.sources.base import Piece, Source
 from streamscale.sources.memory import pandas_types
 from streamscale.sources.stream import HeldPiece

@@ -10,7 +10,7 @@ import polars as pl
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from streamscale.interop import polars_can_hold
+from streamscale.core.interop import polars_can_hold
 from streamscale.sources.base import recut
 
 MOST_OPEN_COLUMNS = 200  # Each holds a page and a dictionary: up to 2 MB.

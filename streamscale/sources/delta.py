@@ -11,12 +11,12 @@ import numpy as np
 import polars as pl
 import pyarrow as pa
 
-from streamscale.errors import SourceError, listing
-from streamscale.extras import needing_extra
+from streamscale.core.errors import SourceError, listing
+from streamscale.core.extras import needing_extra
+from streamscale.core.storage import Location, StorageOptions
 from streamscale.sources.footer import Footer, fingerprint
 from streamscale.sources.listing import Entry
 from streamscale.sources.parquet import Parquet
-from streamscale.storage import Location, StorageOptions
 
 _KNOWN_FEATURES = {
     "columnMapping",

@@ -8,10 +8,10 @@ import numpy as np
 import polars as pl
 import pyarrow as pa
 
-from streamscale.columns import unnamed
-from streamscale.errors import DataError, SourceError
-from streamscale.interop import to_polars
-from streamscale.sizes import even_size
+from streamscale.core.columns import unnamed
+from streamscale.core.errors import DataError, SourceError
+from streamscale.core.interop import to_polars
+from streamscale.core.sizes import even_size
 from streamscale.sources.base import recut
 from streamscale.sources.decoders import PlainScan
 from streamscale.sources.footer import Footer, Format

@@ -5,8 +5,8 @@ from urllib.parse import unquote
 
 import polars as pl
 
-from streamscale.columns import is_text
-from streamscale.errors import SourceError
+from streamscale.core.columns import is_text
+from streamscale.core.errors import SourceError
 from streamscale.sources.base import Hints
 
 NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"

@@ -8,8 +8,9 @@ from typing import Self
 import polars as pl
 import pyarrow as pa
 
-from streamscale.errors import SourceError
-from streamscale.interop import polars_schema
+from streamscale.core.errors import SourceError
+from streamscale.core.interop import polars_schema
+from streamscale.core.storage import Location, StorageOptions
 from streamscale.sources import delta, hive, listing
 from streamscale.sources.base import Hints, Piece, Source, Workers, check_distinct
 from streamscale.sources.csv import Csv, CsvOptions, settle_types
@@ -20,7 +21,6 @@ from streamscale.sources.listing import Entry
 from streamscale.sources.parquet import Parquet
 from streamscale.sources.schemas import unify
 from streamscale.sources.where import Where
-from streamscale.storage import Location, StorageOptions
 
 _MOST_FILES_A_PIECE = 256
 _TEXT = (pa.string(), pa.large_string(), pa.string_view())

@@ -7,9 +7,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import PurePosixPath
 
-from streamscale.errors import SourceError, UsageError, suggest
+from streamscale.core.errors import SourceError, UsageError, suggest
+from streamscale.core.storage import Location
 from streamscale.sources.hive import key_of
-from streamscale.storage import Location
 
 _COMPRESSED = r"(\.(gz|bz2|xz|zst|zip))?$"
 _BY_NAME = {

@@ -10,8 +10,8 @@ import numpy as np
 import polars as pl
 import pyarrow as pa
 
-from streamscale.errors import DataError, UsageError, first_line, listing
-from streamscale.interop import from_pandas, polars_schema
+from streamscale.core.errors import DataError, UsageError, first_line, listing
+from streamscale.core.interop import from_pandas, polars_schema
 from streamscale.sources.base import Chunk, check_distinct
 from streamscale.sources.schemas import conform, unify
 from streamscale.sources.stream import Stream, as_arrow, reading_errors

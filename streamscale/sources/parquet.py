@@ -8,10 +8,10 @@ from functools import lru_cache, partial
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from streamscale.core.storage import Location
 from streamscale.sources import decoders
 from streamscale.sources.footer import END_BYTES, Footer, fingerprint
 from streamscale.sources.listing import Entry
-from streamscale.storage import Location
 
 _SMALL_CELLS = 8_000_000  # A row group up to this size is read whole.
 _LONG_GROUP = 1 << 15  # From this many rows, a group repays the start of a Polars query.

@@ -4,8 +4,8 @@ from collections.abc import Iterable
 
 import pyarrow as pa
 
-from streamscale.errors import DataError, first_line
-from streamscale.interop import map_types
+from streamscale.core.errors import DataError, first_line
+from streamscale.core.interop import map_types
 
 
 def unify(schemas: Iterable[tuple[object, pa.Schema]]) -> pa.Schema:

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 import polars as pl
 import pyarrow as pa
 
-from streamscale.errors import DataError, SourceError, StreamscaleError, first_line
-from streamscale.interop import to_polars
-from streamscale.sizes import even_size
+from streamscale.core.errors import DataError, SourceError, StreamscaleError, first_line
+from streamscale.core.interop import to_polars
+from streamscale.core.sizes import even_size
 from streamscale.sources.base import Chunk, Piece, Source, recut
 
 

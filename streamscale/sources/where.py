@@ -8,8 +8,8 @@ from hashlib import sha256
 import polars as pl
 import polars.selectors as cs
 
-from streamscale.columns import require, unnamed
-from streamscale.errors import DataError, UsageError, first_line, shown, suggest
+from streamscale.core.columns import require, unnamed
+from streamscale.core.errors import DataError, UsageError, first_line, shown, suggest
 
 
 @dataclass(frozen=True, eq=False)

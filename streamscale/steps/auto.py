@@ -5,7 +5,7 @@ import re
 import numpy as np
 import polars as pl
 
-from streamscale.columns import is_sequence, is_text
+from streamscale.core.columns import is_sequence, is_text
 from streamscale.steps.base import Counting, Evidence, Needs, Outcome, Statistics, Step
 from streamscale.steps.encode import OneHot
 from streamscale.steps.scale import MaxAbs, Robust, Scale, Standard

@@ -13,8 +13,8 @@ from streamscale.accumulators.order_statistics import Estimate
 from streamscale.accumulators.slots import PerSlot
 from streamscale.accumulators.summary import Summary
 from streamscale.accumulators.tally import Tally
-from streamscale.columns import element_type, holds_numbers
-from streamscale.errors import UsageError
+from streamscale.core.columns import element_type, holds_numbers
+from streamscale.core.errors import UsageError
 from streamscale.operations import Operation
 from streamscale.steps.selection import Columns, flatten
 

@@ -2,7 +2,7 @@
 
 import polars as pl
 
-from streamscale.errors import UsageError
+from streamscale.core.errors import UsageError
 from streamscale.operations import Clamp
 from streamscale.steps import options
 from streamscale.steps.base import Evidence, Needs, Outcome, Step, holds_numeric_elements

@@ -6,8 +6,8 @@ from typing import Literal, TypeAlias
 import polars as pl
 
 from streamscale.accumulators import Vocabulary
-from streamscale.columns import common_key_type, is_plain, is_text
-from streamscale.errors import DataError, UsageError
+from streamscale.core.columns import common_key_type, is_plain, is_text
+from streamscale.core.errors import DataError, UsageError
 from streamscale.operations import Indicators, Lookup
 from streamscale.steps import options
 from streamscale.steps.base import Counting, Evidence, Needs, Outcome, Step, no_values

@@ -6,8 +6,8 @@ from typing import Literal, TypeAlias
 import numpy as np
 import polars as pl
 
-from streamscale.columns import are_comparable, holds_numbers, is_text, key_type
-from streamscale.errors import DataError, UsageError
+from streamscale.core.columns import are_comparable, holds_numbers, is_text, key_type
+from streamscale.core.errors import DataError, UsageError
 from streamscale.operations import Fill
 from streamscale.steps import options
 from streamscale.steps.base import Counting, Evidence, Needs, Outcome, Step, no_values

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from numbers import Integral, Real
 from typing import Any, TypeVar
 
-from streamscale.errors import UsageError, suggest
+from streamscale.core.errors import UsageError, suggest
 
 Choice = TypeVar("Choice")
 

@@ -1,9 +1,9 @@
 """`Scale` and its four presets."""
 
-from streamscale.errors import UsageError
+from streamscale.core.errors import UsageError
 from streamscale.operations import Clamp, Operation, Stretch
 from streamscale.steps import options
-from streamscale.steps.scaling import Center, GroupBy, Method, Scaling, Spread
+from streamscale.steps.method import Center, GroupBy, Method, Scaling, Spread
 from streamscale.steps.selection import Columns
 
 

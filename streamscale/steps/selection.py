@@ -8,8 +8,8 @@ from typing import TypeAlias, cast
 import polars as pl
 import polars.selectors as cs
 
-from streamscale.columns import require
-from streamscale.errors import UsageError, first_line, shown
+from streamscale.core.columns import require
+from streamscale.core.errors import UsageError, first_line, shown
 
 
 class Pattern(str):

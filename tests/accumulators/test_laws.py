@@ -17,7 +17,7 @@ from streamscale.accumulators.windows import Brackets, Distances, Windows
 from streamscale.executors import merge_in_tree
 from streamscale.fitting.request import Request
 from streamscale.fitting.summariser import Summariser
-from streamscale.store.codec import Decoder, Encoder
+from streamscale.saved.codec import Decoder, Encoder
 
 Q = np.linspace(0, 1, 11)
 BRACKETS = Brackets(np.array([[-1.0, 2.0]]), np.array([[0.5, 9.0]]), 1000)

@@ -11,9 +11,9 @@ import pyarrow.parquet as pq
 import pytest
 
 import streamscale as ss
-from streamscale.interop import to_polars
+from streamscale.core.interop import to_polars
+from streamscale.sinks import layout
 from streamscale.sources import decoders, parquet
-from streamscale.writer import layout
 from tests.support import PASS_THROUGH, ROOT, fit, param, public_data, put, read, sample
 
 

@@ -13,8 +13,8 @@ from streamscale.backends import normal
 from streamscale.backends.export import check_exportable, refusal
 from streamscale.backends.onnx.graph import DOUBLE, INT64, STRING, Graph, Tensor
 from streamscale.backends.onnx.search import code_of, count_up_to, group_of
-from streamscale.columns import element_type, unnamed
-from streamscale.extras import needing_extra
+from streamscale.core.columns import element_type, unnamed
+from streamscale.core.extras import needing_extra
 from streamscale.version import __version__
 
 with needing_extra("onnx", "Writing ONNX"):

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from streamscale.accumulators.segments import Array
-from streamscale.extras import needing_extra
+from streamscale.core.extras import needing_extra
+from streamscale.core.segments import Array
 
 with needing_extra("onnx", "Writing ONNX"):
     from onnx import TensorProto, helper, numpy_helper

@@ -4,11 +4,11 @@ import numpy as np
 import polars as pl
 
 from streamscale import operations as op
-from streamscale.accumulators.segments import Array
 from streamscale.backends.key_index import KeyIndex
 from streamscale.backends.onnx.graph import DOUBLE, INT64, STRING, Tensor
-from streamscale.columns import unnamed
-from streamscale.extras import needing_extra
+from streamscale.core.columns import unnamed
+from streamscale.core.extras import needing_extra
+from streamscale.core.segments import Array
 
 with needing_extra("onnx", "Writing ONNX"):
     from onnx import TensorProto

@@ -7,8 +7,8 @@ import numpy as np
 import polars as pl
 
 from streamscale import operations as op
-from streamscale.accumulators.segments import Array
 from streamscale.backends import normal
+from streamscale.core.segments import Array
 
 _FLOAT = pl.Float64()
 

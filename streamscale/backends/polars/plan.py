@@ -9,7 +9,7 @@ from streamscale import operations as op
 from streamscale.backends.key_index import check_comparable
 from streamscale.backends.polars import arithmetic
 from streamscale.backends.polars.tables import Codes, Groups, UnknownLog
-from streamscale.columns import (
+from streamscale.core.columns import (
     col,
     element_type,
     float_type,
@@ -19,7 +19,7 @@ from streamscale.columns import (
     unnamed,
     with_elements,
 )
-from streamscale.errors import DataError, listing
+from streamscale.core.errors import DataError, listing
 
 _FLOAT = pl.Float64()
 

@@ -7,12 +7,12 @@ import numpy as np
 import polars as pl
 
 from streamscale import operations as op
-from streamscale.accumulators.segments import Array
 from streamscale.backends.key_index import KeyIndex, RowIndex, check_comparable
 from streamscale.backends.polars.arithmetic import with_nulls_of
-from streamscale.columns import col, holds_numbers, is_sequence
-from streamscale.errors import DataError
-from streamscale.sequences import Elements
+from streamscale.core.columns import col, holds_numbers, is_sequence
+from streamscale.core.errors import DataError
+from streamscale.core.segments import Array
+from streamscale.core.sequences import Elements
 
 UnknownLog = list[tuple[str, int]]
 

@@ -26,8 +26,8 @@ from streamscale.backends.sql.nodes import (
     literal,
     search,
 )
-from streamscale.errors import UsageError, suggest
-from streamscale.extras import needing_extra
+from streamscale.core.errors import UsageError, suggest
+from streamscale.core.extras import needing_extra
 
 with needing_extra("sql", "Writing SQL"):
     from sqlglot import exp

@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 
 import polars as pl
 
-from streamscale.extras import needing_extra
+from streamscale.core.extras import needing_extra
 
 with needing_extra("sql", "Writing SQL"):
     from sqlglot import exp

@@ -6,7 +6,7 @@ from collections import Counter
 from dataclasses import dataclass
 from itertools import takewhile
 
-from streamscale.errors import SourceError
+from streamscale.core.errors import SourceError
 from streamscale.sources.csv.options import CsvOptions
 
 _SEPARATORS = "\t;|,"  # On a tie the rarer wins, since a comma also turns up inside values.

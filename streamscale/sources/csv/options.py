@@ -6,8 +6,8 @@ from typing import Any
 
 import polars as pl
 
-from streamscale.errors import UsageError, first_line
-from streamscale.storage import PathLike
+from streamscale.core.errors import UsageError, first_line
+from streamscale.core.storage import PathLike
 
 
 @dataclass(frozen=True)

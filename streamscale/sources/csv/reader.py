@@ -11,8 +11,8 @@ from typing import IO, cast
 import polars as pl
 import pyarrow as pa
 
-from streamscale.columns import unnamed
-from streamscale.errors import DataError, SourceError, first_line
+from streamscale.core.columns import unnamed
+from streamscale.core.errors import DataError, SourceError, first_line
 from streamscale.sources.base import check_distinct
 from streamscale.sources.csv.cells import TOTAL, Census, parse
 from streamscale.sources.csv.layout import Layout, find_layout

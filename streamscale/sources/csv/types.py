@@ -4,8 +4,8 @@ from dataclasses import dataclass, replace
 
 import polars as pl
 
-from streamscale.columns import is_text, require
-from streamscale.errors import DataError
+from streamscale.core.columns import is_text, require
+from streamscale.core.errors import DataError
 from streamscale.sources.base import Hints
 from streamscale.sources.csv.cells import Census
 from streamscale.sources.csv.layout import Layout

@@ -26,10 +26,10 @@ from streamscale.accumulators.tally import Tally
 from streamscale.fitting.ledger import Ledger
 from streamscale.fitting.request import Request
 from streamscale.fitting.state import FittedColumn, Settings, Stage, State, Tap
+from streamscale.saved.types import decode_type, encode_type
 from streamscale.steps import KINDS, Step
 from streamscale.steps.auto import Leave
 from streamscale.steps.base import Counting
-from streamscale.store.types import decode_type, encode_type
 
 _RECORDS: dict[str, type] = {
     record.__name__: record

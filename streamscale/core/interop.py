@@ -7,7 +7,7 @@ from typing import Any
 import polars as pl
 import pyarrow as pa
 
-from streamscale.errors import DataError, first_line
+from streamscale.core.errors import DataError, first_line
 
 _OPAQUE = re.compile(r"^\w*(interval|union|list_view|run_end_encoded)")
 

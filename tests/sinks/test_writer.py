@@ -14,7 +14,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import streamscale as ss
-from streamscale.writer import layout
+from streamscale.sinks import layout
 from tests.support import contents, files_in, fit, put, read, sample
 
 STEPS = [ss.Standard("x"), ss.OneHot("city")]

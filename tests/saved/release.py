@@ -1,6 +1,6 @@
 """What a release leaves on users' disks: saved scalers, pickles and a half-written lake.
 
-To keep fixtures of a new format version: python -m tests.store.release
+To keep fixtures of a new format version: python -m tests.saved.release
 It uses public names alone, so it runs on any release. Never rewrite a released version's folder.
 """
 

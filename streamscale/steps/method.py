@@ -10,8 +10,8 @@ import numpy as np
 import polars as pl
 
 from streamscale.accumulators.slots import PerSlot
-from streamscale.columns import element_type, is_sequence
-from streamscale.errors import DataError, UsageError
+from streamscale.core.columns import element_type, is_sequence
+from streamscale.core.errors import DataError, UsageError
 from streamscale.operations import Affine, Keyed, Operation
 from streamscale.steps import options
 from streamscale.steps.base import (

@@ -11,14 +11,14 @@ from polars.io.plugins import register_io_source
 
 from streamscale.backends.arrow import ArrowPlan
 from streamscale.backends.polars import Plan
-from streamscale.errors import DataError, UsageError, listing
-from streamscale.interop import empty_table, from_pandas, to_polars
+from streamscale.core.errors import DataError, UsageError, listing
+from streamscale.core.interop import empty_table, from_pandas, to_polars
+from streamscale.core.sizes import streamed_rows
+from streamscale.core.storage import StorageOptions
 from streamscale.reading import Access
-from streamscale.sizes import streamed_rows
 from streamscale.sources import Hints, Source, is_files
 from streamscale.sources.base import check_distinct
 from streamscale.sources.memory import from_numpy, is_instance, open_held
-from streamscale.storage import StorageOptions
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ import pytest
 from polars.testing import assert_frame_equal
 
 import streamscale as ss
-from tests.store.release import CASES, FIXTURES, MORE, ONE_PASS, UNSEEN, answers, data, read_answers
+from tests.saved.release import CASES, FIXTURES, MORE, ONE_PASS, UNSEEN, answers, data, read_answers
 from tests.support import contents, quietly
 
 VERSIONS = sorted(path for path in FIXTURES.glob("version-*") if path.is_dir())

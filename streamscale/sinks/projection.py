@@ -9,11 +9,11 @@ import pyarrow as pa
 
 from streamscale.backends.arrow import ArrowPlan
 from streamscale.backends.polars import Plan, UnknownLog
-from streamscale.columns import require
-from streamscale.errors import UsageError
-from streamscale.interop import empty_table, to_polars
+from streamscale.core.columns import require
+from streamscale.core.errors import UsageError
+from streamscale.core.interop import empty_table, to_polars
+from streamscale.core.sizes import streamed_rows
 from streamscale.operations import Track
-from streamscale.sizes import streamed_rows
 from streamscale.sources import Source, Where
 from streamscale.sources.schemas import conform
 from streamscale.steps.selection import expand

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import IO, Literal, TypeAlias
 
-from streamscale.errors import WriteError
+from streamscale.core.errors import WriteError
+from streamscale.core.storage import Location
 from streamscale.sources.listing import holds_data
-from streamscale.storage import Location
 
 Kind: TypeAlias = Literal["scaler", "report", "model"]
 

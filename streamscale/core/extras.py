@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from streamscale.errors import StreamscaleError
+from streamscale.core.errors import StreamscaleError
 
 
 class MissingExtraError(StreamscaleError, ImportError):

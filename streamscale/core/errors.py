@@ -41,7 +41,7 @@ class StreamscaleWarning(UserWarning):
 
 def warn(message: str) -> None:
     """Warn, pointing at the first caller outside this package."""
-    package = str(Path(__file__).parent)
+    package = str(Path(__file__).parents[1])
     frame, level = currentframe(), 1
     while frame is not None and frame.f_code.co_filename.startswith(package):
         frame, level = frame.f_back, level + 1

@@ -12,13 +12,13 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from streamscale.backends.polars import UnknownLog
-from streamscale.errors import WriteError
-from streamscale.interop import empty_table
+from streamscale.core.errors import WriteError
+from streamscale.core.interop import empty_table
+from streamscale.core.storage import Location
+from streamscale.sinks.pages import Compression, page_options
+from streamscale.sinks.projection import Projection
 from streamscale.sources import Piece
 from streamscale.sources.base import recut
-from streamscale.storage import Location
-from streamscale.writer.pages import Compression, page_options
-from streamscale.writer.projection import Projection
 
 FOOTER_KEY = b"streamscale"
 

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import IO, Any, Self, TypeAlias
 from uuid import uuid4
 
-from streamscale.errors import StreamscaleError, UsageError, first_line, shown
-from streamscale.extras import needing_extra
+from streamscale.core.errors import StreamscaleError, UsageError, first_line, shown
+from streamscale.core.extras import needing_extra
 
 PathLike: TypeAlias = str | os.PathLike[str]
 StorageOptions: TypeAlias = Mapping[str, Any] | None

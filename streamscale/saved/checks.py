@@ -8,7 +8,7 @@ from streamscale.accumulators import TDigest
 from streamscale.accumulators.slots import PerSlot
 from streamscale.accumulators.summary import Summary
 from streamscale.backends.polars import Plan
-from streamscale.columns import element_type, holds_numbers, is_plain, is_sequence
+from streamscale.core.columns import element_type, holds_numbers, is_plain, is_sequence
 from streamscale.fitting.request import Request
 from streamscale.fitting.schedule import requests_for, segments
 from streamscale.fitting.state import FittedColumn, Stage, State

@@ -7,15 +7,15 @@ from itertools import count
 
 import pyarrow as pa
 
-from streamscale.errors import DataError, WriteError, listing
-from streamscale.interop import empty_table
-from streamscale.sizes import even_size
+from streamscale.core.errors import DataError, WriteError, listing
+from streamscale.core.interop import empty_table
+from streamscale.core.sizes import even_size
+from streamscale.sinks.parts import Assignment, Part
+from streamscale.sinks.projection import Projection
 from streamscale.sources import Lake, Source, hive
 from streamscale.sources.files import File, FilePiece
 from streamscale.sources.listing import stem
 from streamscale.sources.stream import HeldPiece
-from streamscale.writer.parts import Assignment, Part
-from streamscale.writer.projection import Projection
 
 # In 8-byte cells, and independent of the machine, so that any run can resume any other.
 _BATCH_CELLS = 4_000_000

@@ -6,7 +6,7 @@ from typing import TypeVar
 import polars as pl
 import polars.selectors as cs
 
-from streamscale.errors import DataError, suggest
+from streamscale.core.errors import DataError, suggest
 
 Values = TypeVar("Values", pl.Series, pl.Expr)
 

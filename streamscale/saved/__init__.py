@@ -6,13 +6,13 @@ from typing import Any
 
 import polars as pl
 
-from streamscale.errors import SavedFileError, StreamscaleError, WriteError, first_line
+from streamscale.core.errors import SavedFileError, StreamscaleError, WriteError, first_line
+from streamscale.core.storage import Location
 from streamscale.fitting.state import State
+from streamscale.saved.artefacts import replacing
+from streamscale.saved.checks import check_consistent
+from streamscale.saved.codec import Decoder, Encoder
 from streamscale.sources.listing import holds_data
-from streamscale.storage import Location
-from streamscale.store.artefacts import replacing
-from streamscale.store.checks import check_consistent
-from streamscale.store.codec import Decoder, Encoder
 from streamscale.version import __version__
 
 FORMAT = "streamscale"

@@ -4,9 +4,9 @@ import numpy as np
 import polars as pl
 import pyarrow as pa
 
-from streamscale.accumulators.segments import Array, offsets_of, ranges
-from streamscale.columns import element_type, unnamed, with_elements
-from streamscale.errors import DataError
+from streamscale.core.columns import element_type, unnamed, with_elements
+from streamscale.core.errors import DataError
+from streamscale.core.segments import Array, offsets_of, ranges
 
 
 class Elements:

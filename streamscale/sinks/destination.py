@@ -11,14 +11,14 @@ from typing import Any, Literal, TypeAlias
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from streamscale.errors import StreamscaleError, UsageError, WriteError, listing, suggest
+from streamscale.core.errors import StreamscaleError, UsageError, WriteError, listing, suggest
+from streamscale.core.storage import UNFINISHED, Location
 from streamscale.executors import Executor
+from streamscale.sinks.folders import files_in, prune, remove, remove_tree
+from streamscale.sinks.parts import FOOTER_KEY, Part
 from streamscale.sources import Lake, Source
 from streamscale.sources.listing import format_by_name
 from streamscale.sources.parquet import read_tail
-from streamscale.storage import UNFINISHED, Location
-from streamscale.writer.folders import files_in, prune, remove, remove_tree
-from streamscale.writer.parts import FOOTER_KEY, Part
 
 Mode: TypeAlias = Literal["error", "overwrite", "resume"]
 Stamps: TypeAlias = dict[str, dict[str, Any]]

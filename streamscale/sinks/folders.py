@@ -4,7 +4,7 @@ import os
 from collections.abc import Sequence
 from contextlib import suppress
 
-from streamscale.storage import Location
+from streamscale.core.storage import Location
 
 
 def files_in(folder: Location) -> dict[str, int]:

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import streamscale as ss
-from streamscale import store
-from tests.store.every_record import FIXTURES, data, fitted
+from streamscale import saved
+from tests.saved.every_record import FIXTURES, data, fitted
 from tests.support import quietly, sample
 
 
@@ -20,7 +20,7 @@ def rewrite(source, target, change):
     return target
 
 
-@pytest.mark.parametrize("version", range(1, store.FORMAT_VERSION + 1))
+@pytest.mark.parametrize("version", range(1, saved.FORMAT_VERSION + 1))
 def test_every_format_version_opens_whole(version, tmp_path):
     scaler = ss.load(FIXTURES / f"version-{version}.scaler")
     answers = json.loads((FIXTURES / f"version-{version}.json").read_text())
@@ -52,7 +52,7 @@ def test_saving_is_repeatable_and_readable(tmp_path):
     with zipfile.ZipFile(tmp_path / "one") as archive:
         manifest = archive.read("manifest.json").decode()
         assert all(name.endswith(".parquet") for name in archive.namelist()[1:])
-    assert json.loads(manifest)["version"] == store.FORMAT_VERSION
+    assert json.loads(manifest)["version"] == saved.FORMAT_VERSION
     assert str(tmp_path) not in manifest
 
 
@@ -91,6 +91,6 @@ def test_a_changed_manifest_is_refused(tmp_path, old, new, message):
 
 
 def test_a_zip_bomb_is_refused_unread(tmp_path, monkeypatch):
-    monkeypatch.setattr(store, "LARGEST_MANIFEST", 1000)
+    monkeypatch.setattr(saved, "LARGEST_MANIFEST", 1000)
     with pytest.raises(ss.SavedFileError, match="too large"):
         ss.load(FIXTURES / "version-1.scaler")

@@ -1,6 +1,6 @@
 """A fit that uses every kind of record in the saved file.
 
-To keep a fixture of a new format version: python -m tests.store.every_record
+To keep a fixture of a new format version: python -m tests.saved.every_record
 """
 
 import json
@@ -12,7 +12,7 @@ from tempfile import TemporaryDirectory
 import polars as pl
 
 import streamscale as ss
-from streamscale.store import FORMAT_VERSION
+from streamscale.saved import FORMAT_VERSION
 from tests.support import ROOT, fit, lake_of
 
 FIXTURES = ROOT / "tests/fixtures"

@@ -5,7 +5,7 @@ from typing import Any, Literal, NamedTuple, Self
 import numpy as np
 import pyarrow as pa
 
-from streamscale.errors import UsageError, suggest
+from streamscale.core.errors import UsageError, suggest
 
 _CODECS = ("zstd", "snappy", "gzip", "lz4", "brotli", "uncompressed")
 _GLIMPSE = 2048

@@ -5,16 +5,16 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from streamscale.backends.polars import Plan
-from streamscale.errors import counted, warn
+from streamscale.core.errors import counted, warn
+from streamscale.core.storage import Location
 from streamscale.reading import Reading
+from streamscale.saved.codec import digest_of
+from streamscale.sinks.destination import Destination, Mode
+from streamscale.sinks.layout import Layout
+from streamscale.sinks.pages import Compression
+from streamscale.sinks.parts import Assignment, Receipt, Writing
+from streamscale.sinks.projection import Projection
 from streamscale.sources.stream import HeldPiece
-from streamscale.storage import Location
-from streamscale.store.codec import digest_of
-from streamscale.writer.destination import Destination, Mode
-from streamscale.writer.layout import Layout
-from streamscale.writer.pages import Compression
-from streamscale.writer.parts import Assignment, Receipt, Writing
-from streamscale.writer.projection import Projection
 
 __all__ = ["Mode", "Written", "write"]
 

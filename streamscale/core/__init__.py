@@ -1,0 +1,1 @@
+"""What every layer shares: columns, paths, sizes and errors."""

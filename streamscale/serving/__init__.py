@@ -1,0 +1,1 @@
+"""Frozen parameters, applied to whatever kind of data the caller holds."""
