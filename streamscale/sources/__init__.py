@@ -8,6 +8,8 @@ from streamscale.core.storage import Location, StorageOptions
 from streamscale.sources.base import Hints, Piece, Source, Workers
 from streamscale.sources.csv import CsvSource, csv
 from streamscale.sources.dask_frame import DaskFrame
+from streamscale.sources.delta import DeltaSnapshot
+from streamscale.sources.folder import FolderSnapshot
 from streamscale.sources.lake import Lake
 from streamscale.sources.memory import is_instance, open_held
 from streamscale.sources.where import Where
@@ -55,11 +57,6 @@ def open_source(
     places = [Location.of(path, storage_options) for path in listed]
     if not places:
         raise UsageError("The list of paths is empty.")
-    return Lake.open(
-        places,
-        where=where,
-        hints=hints,
-        csv=options,
-        options=storage_options,
-        workers=workers,
-    )
+    table = DeltaSnapshot.at(places[0], storage_options) if len(places) == 1 else None
+    snapshot = table or FolderSnapshot(places, hints, options)
+    return Lake.open(snapshot, places, where=where, hints=hints, csv=options, workers=workers)

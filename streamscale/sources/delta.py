@@ -1,7 +1,7 @@
 """Delta tables: the Parquet files that the log lists, less their deleted rows."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
 from typing import Any, Self
@@ -17,6 +17,8 @@ from streamscale.core.storage import Location, StorageOptions
 from streamscale.sources.footer import Footer, fingerprint
 from streamscale.sources.listing import Entry
 from streamscale.sources.parquet import Parquet
+from streamscale.sources.snapshot import Snapshot, keys_of, pruned
+from streamscale.sources.where import Where
 
 _KNOWN_FEATURES = {
     "columnMapping",
@@ -45,17 +47,18 @@ class DeltaEntry(Entry):
     live: pl.Series | None
 
 
-@dataclass(frozen=True, eq=False)
-class Table:
+class DeltaSnapshot(Snapshot):
     """The newest version of a table. `keys` has the partition values of each entry.
 
     deltalake's own scan is not used, because it does not promise an order of rows.
     """
 
-    id: str
-    schema: pa.Schema
-    entries: list[Entry]
-    keys: pl.DataFrame
+    def __init__(
+        self, root: Location, id: str, schema: pa.Schema, entries: list[Entry], keys: pl.DataFrame
+    ) -> None:
+        self.root, self.identity, self.schema = root, id, schema
+        self.formats = {"parquet": Parquet(), "delta": Delta()}
+        self._entries, self._keys = entries, keys
 
     @classmethod
     def at(cls, root: Location, options: StorageOptions) -> Self | None:
@@ -88,7 +91,13 @@ class Table:
         ]
         keys = {key: actions[f"partition.{key}"] for key in log.metadata().partition_columns}
         plain = pa.schema([field.remove_metadata() for field in schema])
-        return cls(str(log.metadata().id), plain, entries, pl.DataFrame(keys))
+        return cls(root, str(log.metadata().id), plain, entries, pl.DataFrame(keys))
+
+    def files(self, where: Where | None) -> list[Entry]:
+        return pruned(self._entries, self._keys, where)
+
+    def keys(self, files: Sequence[Entry], stored: pa.Schema) -> pl.DataFrame:
+        return keys_of(files, self._entries, self._keys)
 
 
 def _masks(root: Location, log: Any, paths: list[str]) -> dict[str, pl.Series]:

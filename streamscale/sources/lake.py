@@ -10,19 +10,18 @@ import pyarrow as pa
 
 from streamscale.core.errors import SourceError
 from streamscale.core.interop import polars_schema
-from streamscale.core.storage import Location, StorageOptions
-from streamscale.sources import delta, hive, listing
+from streamscale.core.storage import Location
 from streamscale.sources.base import Hints, Piece, Source, Workers, check_distinct
-from streamscale.sources.csv import Csv, CsvOptions, settle_types
+from streamscale.sources.csv import CsvOptions, settle_types
 from streamscale.sources.files import REMEDY, File, FilePiece, Span
 from streamscale.sources.footer import Footer, Format
-from streamscale.sources.ipc import Ipc
 from streamscale.sources.listing import Entry
-from streamscale.sources.parquet import Parquet
 from streamscale.sources.schemas import unify
+from streamscale.sources.snapshot import Snapshot
 from streamscale.sources.where import Where
 
 _MOST_FILES_A_PIECE = 256
+_READ_THROUGH = ("csv", "ipc")  # To be inspected, which is too much work to keep off a cluster.
 _TEXT = (pa.string(), pa.large_string(), pa.string_view())
 _CODES = pa.dictionary(pa.int32(), pa.large_string())
 
@@ -52,45 +51,30 @@ class Lake(Source):
     @classmethod
     def open(
         cls,
+        snapshot: Snapshot,
         places: Sequence[Location],
         *,
         where: Where | None,
         hints: Hints,
         csv: CsvOptions | None,
-        options: StorageOptions,
         workers: Workers,
     ) -> Self:
-        table = delta.Table.at(places[0], options) if len(places) == 1 else None
-        root, entries = places[0], table.entries if table else []
-        if table is None:
-            root, entries = listing.find(places, as_csv=csv is not None)
-        folders = [] if table else [hive.parse(entry.name) for entry in entries]
-        keys = table.keys if table else hive.typed(folders, hints)
-        names = frozenset(entry.name for entry in entries)
-        kept = list(range(len(entries)))
-        if where is not None and len(keys):
-            # With no match, one file still gives the schema; the filter then drops its rows.
-            kept = where.may_match(keys).arg_true().to_list() or [0]
-            entries = [entries[number] for number in kept]
-
-        csv = csv or CsvOptions()
-        formats = _formats(csv)
+        root, formats, entries = snapshot.root, snapshot.formats, snapshot.files(where)
         workers.check_visible(entries[0].location if entries else root)
-        if all(entry.format in ("parquet", "delta") for entry in entries):
-            workers = workers.near(len(entries))  # Other formats are read through to be inspected.
+        if not any(entry.format in _READ_THROUGH for entry in entries):
+            workers = workers.near(len(entries))
         footers = workers.map(partial(_inspect, formats), entries)
-        footers, doubts, examples = settle_types(entries, footers, hints, csv)
+        footers, doubts, examples = settle_types(entries, footers, hints, csv or CsvOptions())
 
-        schemas: dict[int, tuple[object, pa.Schema]] = {0: (root, table.schema)} if table else {}
+        schemas = {} if snapshot.schema is None else {0: (root, snapshot.schema)}
         for entry, footer in zip(entries, footers, strict=True):
             schemas.setdefault(id(footer.schema), (entry.location, footer.schema))
         stored = unify(schemas.values())
-        if not table and not set(stored.names).isdisjoint(keys.columns):  # The files know better.
-            keys = hive.typed(folders, {**hints, **polars_schema(stored)})
+        keys = snapshot.keys(entries, stored)
         key_fields = keys.clear().to_arrow(compat_level=pl.CompatLevel.oldest()).schema
         unified = pa.schema([*stored, *(key for key in key_fields if key.name not in stored.names)])
 
-        values = keys[kept].to_dicts() if keys.width else [{}] * len(entries)
+        values = keys.to_dicts() if keys.width else [{}] * len(entries)
         described = enumerate(zip(entries, footers, values, strict=True))
         files = [
             File(n, entry, footer, formats[entry.format], own)
@@ -100,9 +84,9 @@ class Lake(Source):
             root=root,
             places=places,
             files=files,
-            names=names,
+            names=frozenset(entry.name for entry in snapshot.files(None)),
             unified=unified,
-            table_id=table.id if table else None,
+            table_id=snapshot.identity,
             partition_keys=tuple(keys.columns),
             keys_in_folders_alone=frozenset(keys.columns) - set(stored.names),
             doubts=doubts,
@@ -151,11 +135,7 @@ class Lake(Source):
             yield FilePiece(tuple(bundle), self.unified)
 
 
-def _formats(csv: CsvOptions) -> dict[str, Format]:
-    return {"parquet": Parquet(), "ipc": Ipc(), "delta": delta.Delta(), "csv": Csv(csv)}
-
-
-def _inspect(formats: dict[str, Format], entries: list[Entry]) -> list[Footer]:
+def _inspect(formats: Mapping[str, Format], entries: list[Entry]) -> list[Footer]:
     footers = []
     for entry in entries:
         with entry.location.reporting(SourceError, "read", REMEDY):

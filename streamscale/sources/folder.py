@@ -1,0 +1,35 @@
+"""The snapshot of plain paths: the files found there, keyed by their folders' names."""
+
+from collections.abc import Sequence
+
+import polars as pl
+import pyarrow as pa
+
+from streamscale.core.interop import polars_schema
+from streamscale.core.storage import Location
+from streamscale.sources import hive
+from streamscale.sources.base import Hints
+from streamscale.sources.csv import Csv, CsvOptions
+from streamscale.sources.ipc import Ipc
+from streamscale.sources.listing import Entry, find
+from streamscale.sources.parquet import Parquet
+from streamscale.sources.snapshot import Snapshot, keys_of, pruned
+from streamscale.sources.where import Where
+
+
+class FolderSnapshot(Snapshot):
+    def __init__(self, places: Sequence[Location], hints: Hints, csv: CsvOptions | None) -> None:
+        self.root, self._entries = find(places, as_csv=csv is not None)
+        self.identity = self.schema = None
+        self.formats = {"parquet": Parquet(), "ipc": Ipc(), "csv": Csv(csv or CsvOptions())}
+        self._folders = [hive.parse(entry.name) for entry in self._entries]
+        self._hints, self._keys = hints, hive.typed(self._folders, hints)
+
+    def files(self, where: Where | None) -> list[Entry]:
+        return pruned(self._entries, self._keys, where)
+
+    def keys(self, files: Sequence[Entry], stored: pa.Schema) -> pl.DataFrame:
+        keys = self._keys
+        if not set(stored.names).isdisjoint(keys.columns):  # The files know better.
+            keys = hive.typed(self._folders, {**self._hints, **polars_schema(stored)})
+        return keys_of(files, self._entries, keys)
