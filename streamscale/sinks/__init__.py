@@ -1,4 +1,4 @@
-"""Applies a plan to a source and writes a Parquet lake. See docs/reading-and-writing.md."""
+"""Applies a plan to a source and writes to a sink. See docs/reading-and-writing.md."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
@@ -9,14 +9,14 @@ from streamscale.core.errors import counted, warn
 from streamscale.core.storage import Location
 from streamscale.reading import Reading
 from streamscale.saved.codec import digest_of
-from streamscale.sinks.destination import Destination, Mode
+from streamscale.sinks.base import Sink
+from streamscale.sinks.destination import Mode, ParquetFolder
 from streamscale.sinks.layout import Layout
-from streamscale.sinks.pages import Compression
 from streamscale.sinks.parts import Assignment, Receipt, Writing
 from streamscale.sinks.projection import Projection
 from streamscale.sources.stream import HeldPiece
 
-__all__ = ["Mode", "Written", "write"]
+__all__ = ["Mode", "Sink", "Written", "write", "write_to"]
 
 _NOTABLE_SHARE = 0.01
 
@@ -40,35 +40,43 @@ def write(
     mode: Mode,
     compression: str | None,
 ) -> Written:
-    source, where, executor = reading.source, reading.where, reading.executor
-    packing = Compression.parse(compression)
+    sink = ParquetFolder(place, mode, compression, reading)
+    return write_to(sink, plan, reading, columns=columns, inverse=inverse)
+
+
+def write_to(
+    sink: Sink, plan: Plan, reading: Reading, *, columns: Sequence[str] | None, inverse: bool
+) -> Written:
+    source, where = reading.source, reading.where
     declared = Projection.of(plan, source, where, columns, inverse=inverse)
     source = source.keeping_codes(declared.untouched)
     layout = Layout(source, declared)
     projection = declared.narrowed(layout.schema.names, source)
     chosen = columns and sorted(declared.schema.names)
-    job = digest_of((declared.tracks, inverse, where and where.identity, chosen, *packing))
-    destination = Destination(place, mode, job, source, executor)
+    token = digest_of((declared.tracks, inverse, where and where.identity, chosen, *sink.options))
 
-    with destination.writing() as folder:
+    writer, done = sink.begin(layout.schema, layout.parts, token, older_tokens=lambda: ())
+    try:
         assignments: Iterable[Assignment] = layout.assignments()
-        done, total = destination.finished(layout.parts), source.rows
+        total = source.rows
         if done:
             assignments = [left for whole in assignments if (left := whole.without(done)).parts]
             total = sum(assignment.piece.rows or 0 for assignment in assignments)
-        writing = Writing(
-            projection, layout.schema, folder, destination.stamp, packing, layout.batch_rows
-        )
-        if executor.shares_memory:
+        writing = Writing(projection, writer, layout.batch_rows)
+        if reading.executor.shares_memory:
             assignments = _spread(assignments, writing)
         tasks = ((assignment, assignment.piece.rows or 0) for assignment in assignments)
         receipt = reading.fold(writing, tasks, "Writing", total) or Receipt()
+    except BaseException as error:
+        sink.abort(error)
+        raise
+    sink.commit(receipt.records)
 
     _warn_of_unknowns(receipt.unknown, receipt.rows)
     for name, doubt in source.doubts.items():
         if name in layout.schema.names:
             warn(f"{doubt} It was written as text.")
-    return Written(receipt.files, len(done), receipt.rows)
+    return Written(len(receipt.records), len(done), receipt.rows)
 
 
 def _spread(assignments: Iterable[Assignment], writing: Writing) -> Iterator[Assignment]:

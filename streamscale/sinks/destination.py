@@ -3,8 +3,8 @@
 import json
 import os
 import shutil
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Sequence
+from contextlib import suppress
 from hashlib import sha256
 from typing import Any, Literal, TypeAlias
 
@@ -13,10 +13,12 @@ import pyarrow.parquet as pq
 
 from streamscale.core.errors import StreamscaleError, UsageError, WriteError, listing, suggest
 from streamscale.core.storage import UNFINISHED, Location
-from streamscale.executors import Executor
+from streamscale.reading import Reading
+from streamscale.sinks.base import OlderTokens, Part, PartWriter
 from streamscale.sinks.folders import files_in, prune, remove, remove_tree
-from streamscale.sinks.parts import FOOTER_KEY, Part
-from streamscale.sources import Lake, Source
+from streamscale.sinks.pages import Compression
+from streamscale.sinks.parquet import FOOTER_KEY, ParquetFiles
+from streamscale.sources import Lake
 from streamscale.sources.listing import format_by_name
 from streamscale.sources.parquet import read_tail
 
@@ -60,67 +62,83 @@ def _check_no_file_inside(place: Location, files: Sequence[Location]) -> None:
         )
 
 
-class Destination:
-    def __init__(
-        self, place: Location, mode: Mode, job: str, source: Source, executor: Executor
-    ) -> None:
-        sources = source.places if isinstance(source, Lake) else []
-        check_destination(place, mode, sources)
-        if isinstance(source, Lake):
-            _check_no_file_inside(place, [file.entry.location for file in source.files])
-        self.place = place.at(os.path.realpath(place.path)) if place.remote is None else place
-        self.mode, self.executor = mode, executor
-        self.stamp = {
-            "job": job,
-            "source": sha256("\n".join(map(str, sources)).encode()).hexdigest()[:16],
-        }
-        self.found = {} if mode == "error" else self._stamps(self.place)
-        if mode == "resume" and any(stamp.get("job") != job for stamp in self.found.values()):
-            raise WriteError(
-                f"{place} was written by another scaler or with other options, so it cannot be "
-                "resumed. Replace it with mode='overwrite' (--overwrite)."
-            )
+class ParquetFolder:
+    """The sink that is a folder of Parquet files. `_SUCCESS` is the last thing to appear."""
 
-    @contextmanager
-    def writing(self) -> Iterator[Location]:
-        """Yields the folder to write in. `_SUCCESS` is the last thing to appear."""
-        place = self.place
-        is_staged = self.mode == "overwrite" and bool(self.found)
-        folder = self._staging() if is_staged else place
+    def __init__(
+        self, place: Location, mode: Mode, compression: str | None, reading: Reading
+    ) -> None:
+        self.place, self.mode, self.options = place, mode, Compression.parse(compression)
+        self.source, self.executor = reading.source, reading.executor
+
+    def begin(
+        self, schema: pa.Schema, parts: Sequence[Part], token: str, older_tokens: OlderTokens
+    ) -> tuple[PartWriter, set[str]]:
+        self._survey(token, older_tokens)
+        self.is_staged = self.mode == "overwrite" and bool(self.found)
+        place, folder = self.place, self._staging() if self.is_staged else self.place
+        self.files = ParquetFiles(folder, schema, self.stamp, self.options)
         with place.reporting(WriteError, "write to"):
-            is_new = place.remote is None and not os.path.exists(folder.path)
-            if is_staged:
+            self.is_new = place.remote is None and not os.path.exists(folder.path)
+            if self.is_staged:
                 remove_tree(folder)
             if place.remote is None:
                 os.makedirs(folder.path, exist_ok=True)
         try:
             self.executor.check_visible(folder)
-            yield folder
+            return self.files, self._finished(parts)
         except BaseException as error:
-            with suppress(Exception):
-                self._tidy(folder, everything=is_staged)
-                if is_new or is_staged:
-                    prune(folder, keep_top=False)
-            if isinstance(error, StreamscaleError) and not is_staged and files_in(folder):
-                error.add_note(
-                    f"The files finished so far are in {place}, with no {SUCCESS}; mode='resume' "
-                    "(--resume) goes on from there."
-                )
+            self.abort(error)
             raise
+
+    def commit(self, records: Sequence[None]) -> None:
+        place, folder = self.place, self.files.folder
         with place.reporting(WriteError, "write to"):
             self._tidy(folder, everything=False)
-            if is_staged:
+            if self.is_staged:
                 self._replace_by(folder)
             for leftover in (self._staging(), self._set_aside()) if place.remote is None else ():
                 remove_tree(leftover)  # From this overwrite, or from one that was killed.
             with (place / SUCCESS).create():
                 pass
 
-    def finished(self, parts: Sequence[Part]) -> set[str]:
+    def abort(self, error: BaseException) -> None:
+        folder = self.files.folder
+        with suppress(Exception):
+            self._tidy(folder, everything=self.is_staged)
+            if self.is_new or self.is_staged:
+                prune(folder, keep_top=False)
+        if isinstance(error, StreamscaleError) and not self.is_staged and files_in(folder):
+            error.add_note(
+                f"The files finished so far are in {folder}, with no {SUCCESS}; mode='resume' "
+                "(--resume) goes on from there."
+            )
+
+    def _survey(self, token: str, older_tokens: OlderTokens) -> None:
+        """Find what is there, and refuse what may not be replaced. Changes nothing."""
+        place, source = self.place, self.source
+        sources = source.places if isinstance(source, Lake) else []
+        check_destination(place, self.mode, sources)
+        if isinstance(source, Lake):
+            _check_no_file_inside(place, [file.entry.location for file in source.files])
+        self.place = place.at(os.path.realpath(place.path)) if place.remote is None else place
+        self.stamp = {
+            "job": token,
+            "source": sha256("\n".join(map(str, sources)).encode()).hexdigest()[:16],
+        }
+        self.found = {} if self.mode == "error" else self._stamps(self.place)
+        others = {str(stamp.get("job")) for stamp in self.found.values()} - {token}
+        if self.mode == "resume" and others and others.difference(older_tokens()):
+            raise WriteError(
+                f"{place} was written by another scaler or with other options, so it cannot be "
+                "resumed. Replace it with mode='overwrite' (--overwrite)."
+            )
+
+    def _finished(self, parts: Sequence[Part]) -> set[str]:
         """The parts that need no writing. On resuming, removes all that is out of date."""
         done = self._up_to_date(parts) if self.mode == "resume" else set()
         is_unchanged = bool(done) and len(done) == len(parts) == len(self.found)
-        if not is_unchanged and not (self.mode == "overwrite" and self.found):
+        if not is_unchanged and not self.is_staged:
             with self.place.reporting(WriteError, "write to"):
                 remove(self.place, [SUCCESS, *(self.found.keys() - done)])
         return done

@@ -10,7 +10,8 @@ import pyarrow as pa
 from streamscale.core.errors import DataError, WriteError, listing
 from streamscale.core.interop import empty_table
 from streamscale.core.sizes import even_size
-from streamscale.sinks.parts import Assignment, Part
+from streamscale.sinks.base import Part
+from streamscale.sinks.parts import Assignment
 from streamscale.sinks.projection import Projection
 from streamscale.sources import Lake, Source, hive
 from streamscale.sources.files import File, FilePiece

@@ -1,0 +1,47 @@
+"""What every sink is: somewhere that takes parts one by one, and then commits them together."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol, TypeAlias
+
+import pyarrow as pa
+
+OlderTokens: TypeAlias = Callable[[], Iterable[str]]
+
+
+@dataclass(frozen=True)
+class Part:
+    """An output file. `version` changes when its content would; `number` is within a piece."""
+
+    name: str
+    input: str | None = None
+    version: str | None = None
+    number: int = 0
+
+
+class PartWriter(Protocol):
+    """The side of a sink that is sent to threads or workers."""
+
+    def write(self, part: Part, tables: Iterable[pa.Table]) -> Any:
+        """Gives what `commit` needs to know of the part. Writing one twice must do no harm."""
+
+
+class Sink(Protocol):
+    @property
+    def options(self) -> Sequence[object]:
+        """Those that change what is written, and so belong in the token."""
+
+    def begin(
+        self, schema: pa.Schema, parts: Sequence[Part], token: str, older_tokens: OlderTokens
+    ) -> tuple[PartWriter, set[str]]:
+        """A writer, and the names of the parts already finished. Tidies up itself if it fails.
+
+        `token` names the job, and a resume refuses the parts of another. `older_tokens` gives
+        earlier releases' names for the job, and is called only if some part lacks `token`.
+        """
+
+    def commit(self, records: Sequence[Any]) -> None:
+        """`records` are what the writer gave, in the order of the parts."""
+
+    def abort(self, error: BaseException) -> None:
+        """Tidy up after a failure, and perhaps add a note on how to go on."""

@@ -1,0 +1,67 @@
+"""Writing a part as a Parquet file, which appears only when whole and records its origin."""
+
+import json
+from base64 import b64encode
+from collections.abc import Iterable
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import IO, Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from streamscale.core.errors import WriteError
+from streamscale.core.interop import empty_table
+from streamscale.core.storage import Location
+from streamscale.sinks.base import Part
+from streamscale.sinks.pages import Compression, page_options
+
+FOOTER_KEY = b"streamscale"
+
+
+@dataclass(frozen=True, eq=False)
+class ParquetFiles:
+    folder: Location
+    schema: pa.Schema
+    stamp: dict[str, str]
+    compression: Compression
+
+    def write(self, part: Part, tables: Iterable[pa.Table]) -> None:
+        place = self.folder / part.name
+        with (
+            place.reporting(WriteError, "write"),
+            place.create(_open_natively) as file,
+            ExitStack() as stack,
+        ):
+            writer = None
+            for table in filter(len, tables):
+                writer = writer or stack.enter_context(self._writer(file, table))
+                writer.write_table(self._with_one_dictionary(table))
+                del table
+            writer = writer or stack.enter_context(self._writer(file, empty_table(self.schema)))
+            writer.add_key_value_metadata(self._footer(part))
+
+    def _with_one_dictionary(self, table: pa.Table) -> pa.Table:
+        """At a second dictionary in a row group, PyArrow would spell the codes out."""
+        for place, (column, declared) in enumerate(zip(table.columns, self.schema, strict=True)):
+            is_coded = column.type != declared.type
+            if is_coded and column.num_chunks > 1:
+                table = table.set_column(place, table.field(place), column.unify_dictionaries())
+        return table
+
+    def _writer(self, file: IO[bytes], first: pa.Table) -> pq.ParquetWriter:
+        options = page_options(first, self.compression)
+        return pq.ParquetWriter(file, first.schema, store_schema=False, **options)
+
+    def _footer(self, part: Part) -> dict[bytes, str | bytes]:
+        return {
+            # Readers reject side files, so what resuming needs goes in each file's own footer.
+            FOOTER_KEY: json.dumps(self.stamp | {"input": part.input, "version": part.version}),
+            # Text that passed through as dictionary codes is declared as the text that it was.
+            b"ARROW:schema": b64encode(self.schema.serialize().to_pybytes()),
+        }
+
+
+def _open_natively(path: str) -> Any:
+    """Through a Python file, every page would be copied under the GIL."""
+    return pa.OSFile(path, "wb")
