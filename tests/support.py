@@ -12,6 +12,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import streamscale as ss
+from streamscale.core.budget import BUDGET
 
 ROOT = Path(__file__).parents[1]
 COMMAND = [sys.executable, "-m", "streamscale"]
@@ -53,6 +54,13 @@ def sample(rows=2000, seed=0):
             "city": random.choice(["Oslo", "Lima", "Pune"], rows),
         }
     )
+
+
+def set_budget(monkeypatch, **sizes):
+    """Change the frozen budget for one test, in this process alone."""
+    for name, size in sizes.items():
+        assert name in vars(BUDGET)
+        monkeypatch.setitem(vars(BUDGET), name, size)
 
 
 def quietly(function, *arguments, **options):

@@ -1,11 +1,11 @@
 """How long to make the parts of something long."""
 
-_STREAMED_CELLS = 2_000_000
+from streamscale.core.budget import BUDGET
 
 
 def streamed_rows(cells: int) -> int:
     """The length of a batch that is handed to the caller, given the cells in a row."""
-    return max(_STREAMED_CELLS // cells, 64)
+    return max(BUDGET.streamed_cells // cells, BUDGET.fewest_rows)
 
 
 def even_size(total: int, most: int) -> int:

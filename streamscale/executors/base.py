@@ -8,12 +8,11 @@ from dataclasses import dataclass
 from itertools import chain
 from typing import Any, Generic, Protocol, TypeAlias, TypeVar
 
+from streamscale.core.budget import BUDGET
 from streamscale.core.storage import Location
 
 Result = TypeVar("Result")
 Task: TypeAlias = tuple[Any, float]  # What a job is to run, and its share of the progress.
-
-_ITEMS_A_TASK = 64
 
 
 class Job(Protocol[Result]):
@@ -119,7 +118,7 @@ class Executor(ABC):
 
     def map(self, function: Callable[[list[Any]], list[Any]], items: list[Any]) -> list[Any]:
         """Apply a list-to-list function to stretches of the items, and join the results."""
-        size = max(1, min(_ITEMS_A_TASK, len(items) // 16))
+        size = max(1, min(BUDGET.items_a_task, len(items) // 16))
         stretches = ((items[start : start + size], 0) for start in range(0, len(items), size))
         return self.fold(_Mapping(function), stretches) or []
 

@@ -15,6 +15,7 @@ import dask
 from dask.delayed import delayed
 from distributed import Client, KilledWorker, LocalCluster
 
+from streamscale.core.budget import BUDGET
 from streamscale.core.errors import (
     ClusterError,
     StreamscaleError,
@@ -29,9 +30,6 @@ from streamscale.executors.threads import Threads
 from streamscale.version import __version__
 
 _CONNECT_SECONDS = 5
-_FEW_FOOTERS = 100  # These are read here sooner than the workers can be asked.
-_SUBMITTED_TOGETHER = 32
-_ENOUGH_TASKS = 1_000  # To keep a cluster busy, even one that has yet to grow.
 _UNWATCHED = {  # Sampling for a dashboard, which a cluster of our own does not have.
     "distributed.worker.profile.enabled": False,
     "distributed.admin.system-monitor.gil.enabled": False,
@@ -128,7 +126,7 @@ class Cluster(Executor):
             )
 
     def near(self, footers: int) -> Executor:
-        return Threads() if footers <= _FEW_FOOTERS else self
+        return Threads() if footers <= BUDGET.few_footers else self
 
     def fold(
         self,
@@ -141,7 +139,7 @@ class Cluster(Executor):
         """A task costs the one scheduler milliseconds, so a long job's go in bundles."""
         listed = list(tasks)
         with _explained():
-            enough = max(_ENOUGH_TASKS, _fitting_window(self.client))
+            enough = max(BUDGET.enough_tasks, _fitting_window(self.client))
         if is_graph or len(listed) < enough * job.fan_in:
             return super().fold(job, listed, advance, is_graph=is_graph)
         branches = Branches(job)
@@ -189,7 +187,7 @@ class _Session:
             yield from ((futures.pop(), share) for _, share in listed)
             return
         waiting = iter(tasks)
-        while some := list(islice(waiting, _SUBMITTED_TOGETHER)):
+        while some := list(islice(waiting, BUDGET.submitted_together)):
             self.window = _fitting_window(self.client)  # Workers come and go.
             parcels, keys = [_Parcel(task) for task, _ in some], [self._key("") for _ in some]
             futures = self.client.map(_run, parcels, key=keys, job=self.job, version=__version__)

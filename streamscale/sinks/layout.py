@@ -7,6 +7,7 @@ from itertools import count
 
 import pyarrow as pa
 
+from streamscale.core.budget import BUDGET
 from streamscale.core.errors import DataError, WriteError, listing
 from streamscale.core.interop import empty_table
 from streamscale.core.sizes import even_size
@@ -18,19 +19,14 @@ from streamscale.sources.files import File, FilePiece
 from streamscale.sources.listing import stem
 from streamscale.sources.stream import HeldPiece
 
-# In 8-byte cells, and independent of the machine, so that any run can resume any other.
-_BATCH_CELLS = 4_000_000
-_BATCH_ROWS = 1 << 18
-_HELD_CELLS = 8_000_000  # A part that waits in memory for a thread.
-_FILE_CELLS = 80_000_000  # An input file up to this size stays one file.
-
 
 class Layout:
     def __init__(self, source: Source, projection: Projection) -> None:
         self.source, self.projection = source, projection
         self.cells = projection.cells(source)
-        self.batch_rows = max(min(_BATCH_ROWS, _BATCH_CELLS // self.cells), 64)
-        self.held_rows = max(_HELD_CELLS // self.cells, 64)
+        batch_rows = min(BUDGET.batch_rows, BUDGET.batch_cells // self.cells)
+        self.batch_rows = max(batch_rows, BUDGET.fewest_rows)
+        self.held_rows = max(BUDGET.held_cells // self.cells, BUDGET.fewest_rows)
         files = source.files if isinstance(source, Lake) else []
         self._keys = [hive.parse(file.entry.name) for file in files]
         # Readers refuse folders of uneven depth, so a key that some lack moves into the files.
@@ -91,7 +87,7 @@ class Layout:
         return "/".join([*folders, file.lstrip("._") or "part"])
 
     def _of_file(self, file: File, name: str, schema: str, lake: Lake) -> Iterator[Assignment]:
-        most = _FILE_CELLS // self.cells or 1
+        most = BUDGET.file_cells // self.cells or 1
         origin = f"{file.entry.size} {file.footer.fingerprint} {schema}"
         if file.rows <= most:
             [span] = file.spans(max(file.rows, 1))

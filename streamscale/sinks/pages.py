@@ -5,11 +5,10 @@ from typing import Any, Literal, NamedTuple, Self
 import numpy as np
 import pyarrow as pa
 
+from streamscale.core.budget import BUDGET
 from streamscale.core.errors import UsageError, suggest
 
 _CODECS = ("zstd", "snappy", "gzip", "lz4", "brotli", "uncompressed")
-_GLIMPSE = 2048
-_DICTIONARY_BYTES = 1 << 17
 
 
 class Compression(NamedTuple):
@@ -37,9 +36,9 @@ def page_options(first: pa.Table, compression: Compression) -> dict[str, Any]:
     options = {
         "compression": compression.codec,
         "compression_level": compression.level,
-        "dictionary_pagesize_limit": _DICTIONARY_BYTES,
-        "write_batch_size": 1 << 13,
-        "max_rows_per_page": 1 << 17,
+        "dictionary_pagesize_limit": BUDGET.dictionary_bytes,
+        "write_batch_size": BUDGET.encoded_rows,
+        "max_rows_per_page": BUDGET.page_rows,
     }
     if any(dtype.num_fields for dtype in first.schema.types):  # Leaves have names of their own.
         return options
@@ -59,12 +58,12 @@ def _encoding(column: pa.ChunkedArray) -> Literal["dictionary", "delta", "plain"
     is_number = counts_up or dtype in (pa.int32(), pa.float32(), pa.float64())
     if not (is_number or dtype in (pa.string(), pa.large_string(), pa.string_view())):
         return "dictionary"
-    if len(column) < _GLIMPSE:  # Looking would take longer than writing.
+    if len(column) < BUDGET.glimpse_rows:  # Looking would take longer than writing.
         return "plain" if is_number else "dictionary"
-    glimpse = column.slice(0, _GLIMPSE)
+    glimpse = column.slice(0, BUDGET.glimpse_rows)
     if counts_up and _rises(glimpse):
         return "delta"
-    return "dictionary" if _distinct_values(glimpse) <= _DICTIONARY_BYTES // 8 else "plain"
+    return "dictionary" if _distinct_values(glimpse) <= BUDGET.dictionary_bytes // 8 else "plain"
 
 
 def _rises(glimpse: pa.ChunkedArray) -> bool:

@@ -10,10 +10,10 @@ import polars as pl
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from streamscale.core.budget import BUDGET
 from streamscale.core.interop import polars_can_hold
 from streamscale.sources.base import recut
 
-MOST_OPEN_COLUMNS = 200  # Each holds a page and a dictionary: up to 2 MB.
 _PLAIN_TYPES = re.compile(r"u?int\d+|float|double|bool|(large_)?string|date32\[day\]")
 
 
@@ -83,7 +83,7 @@ def by_way_of_disk(
     file: pq.ParquetFile, groups: range, columns: Sequence[str], rows: int
 ) -> Iterator[pa.Table]:
     """Decode a very wide file some columns at a time, and put its rows together afterwards."""
-    width = max(MOST_OPEN_COLUMNS // 4, len(columns) // 200)  # Within any limit on open files.
+    width = max(BUDGET.open_columns // 4, len(columns) // 200)  # Within any limit on open files.
     with ExitStack() as stack:
         strips = []
         for start in range(0, len(columns), width):

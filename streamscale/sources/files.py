@@ -8,6 +8,7 @@ import numpy as np
 import polars as pl
 import pyarrow as pa
 
+from streamscale.core.budget import BUDGET
 from streamscale.core.columns import unnamed
 from streamscale.core.errors import DataError, SourceError
 from streamscale.core.interop import to_polars
@@ -20,7 +21,6 @@ from streamscale.sources.parquet import Parquet
 from streamscale.sources.schemas import conform
 
 REMEDY = "Replace the file, or move it out of the source."
-_WHOLE_READ_CELLS = 12_000_000  # Polars decodes a whole row group at once; PyArrow streams it.
 
 
 @dataclass(frozen=True, eq=False)
@@ -139,7 +139,7 @@ def _polars_can_decode(spans: list[Span], schema: pa.Schema) -> bool:
     stored = [field for field in schema if field.name not in file.keys]
     cells = sum(span.rows for span in spans) * sum(file.footer.cells(f.name) for f in stored)
     return (
-        0 < cells <= _WHOLE_READ_CELLS
+        0 < cells <= BUDGET.whole_span_cells
         and all(f.name in file.footer.details and own.field(f.name).type == f.type for f in stored)
         and all(own.get_field_index(name) < 0 for name in schema.names if name in file.keys)
     )

@@ -7,9 +7,8 @@ from typing import Any, Protocol
 
 import pyarrow as pa
 
+from streamscale.core.budget import BUDGET
 from streamscale.sources.listing import Entry
-
-END_BYTES = 1 << 14
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,6 +39,6 @@ def fingerprint(*parts: bytes) -> str:
 def fingerprint_of_ends(entry: Entry) -> str:
     """For formats whose footer, if any, says little about the values."""
     with entry.location.open(cache_type="none") as file:
-        head = file.read(END_BYTES)
-        file.seek(max(entry.size - END_BYTES, 0))
+        head = file.read(BUDGET.fingerprint_bytes)
+        file.seek(max(entry.size - BUDGET.fingerprint_bytes, 0))
         return fingerprint(head, file.read())

@@ -8,6 +8,7 @@ from typing import Self
 import polars as pl
 import pyarrow as pa
 
+from streamscale.core.budget import BUDGET
 from streamscale.core.errors import SourceError
 from streamscale.core.interop import polars_schema
 from streamscale.core.storage import Location
@@ -20,7 +21,6 @@ from streamscale.sources.schemas import unify
 from streamscale.sources.snapshot import Snapshot
 from streamscale.sources.where import Where
 
-_MOST_FILES_A_PIECE = 256
 _READ_THROUGH = ("csv", "ipc")  # To be inspected, which is too much work to keep off a cluster.
 _TEXT = (pa.string(), pa.large_string(), pa.string_view())
 _CODES = pa.dictionary(pa.int32(), pa.large_string())
@@ -126,7 +126,7 @@ class Lake(Source):
         bundle: list[Span] = []
         held = 0
         for span in (span for file in self.files if file.rows for span in file.spans(rows)):
-            if bundle and (held + span.rows > rows or len(bundle) == _MOST_FILES_A_PIECE):
+            if bundle and (held + span.rows > rows or len(bundle) == BUDGET.files_a_piece):
                 yield FilePiece(tuple(bundle), self.unified)
                 bundle, held = [], 0
             bundle.append(span)

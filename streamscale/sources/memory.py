@@ -10,13 +10,12 @@ import numpy as np
 import polars as pl
 import pyarrow as pa
 
+from streamscale.core.budget import BUDGET
 from streamscale.core.errors import DataError, UsageError, first_line, listing
 from streamscale.core.interop import from_pandas, polars_schema
 from streamscale.sources.base import Chunk, check_distinct
 from streamscale.sources.schemas import conform, unify
 from streamscale.sources.stream import Stream, as_arrow, reading_errors
-
-_PANDAS_ROWS = 1 << 17
 
 
 def open_held(data: Any) -> Stream:
@@ -77,8 +76,8 @@ def _of_pandas(frame: Any) -> Stream:
 
     def chunks(columns: Sequence[str]) -> Iterator[Chunk]:
         wanted = pa.schema(map(arrow.field, columns))
-        for start in range(0, len(frame), _PANDAS_ROWS):
-            table = from_pandas(frame.iloc[start : start + _PANDAS_ROWS], columns)
+        for start in range(0, len(frame), BUDGET.pandas_rows):
+            table = from_pandas(frame.iloc[start : start + BUDGET.pandas_rows], columns)
             yield conform(table, wanted, "the frame")
 
     mixed = {name: pl.Object() for name, dtype in types.items() if dtype is None}

@@ -8,14 +8,12 @@ from functools import lru_cache, partial
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from streamscale.core.budget import BUDGET
 from streamscale.core.storage import Location
 from streamscale.sources import decoders
-from streamscale.sources.footer import END_BYTES, Footer, fingerprint
+from streamscale.sources.footer import Footer, fingerprint
 from streamscale.sources.listing import Entry
 
-_SMALL_CELLS = 8_000_000  # A row group up to this size is read whole.
-_LONG_GROUP = 1 << 15  # From this many rows, a group repays the start of a Polars query.
-_SMALL_FILE = 1 << 20
 _READING = {
     "pre_buffer": False,  # It would keep all that it has read.
     "coerce_int96_timestamp_unit": "us",  # In nanoseconds, Spark's far dates silently wrap round.
@@ -25,7 +23,7 @@ _READING = {
 def read_tail(location: Location, size: int) -> bytes:
     """The footer, and some of the last values, which tell apart files with equal footers."""
     with location.open(cache_type="none") as file:
-        file.seek(max(size - 2 * END_BYTES, 0))
+        file.seek(max(size - 2 * BUDGET.fingerprint_bytes, 0))
         tail = file.read()
         if tail.endswith(b"PARE"):
             raise ValueError("it is encrypted")
@@ -33,7 +31,7 @@ def read_tail(location: Location, size: int) -> bytes:
             raise ValueError(
                 "it does not end as a Parquet file does, so it is cut off or still being written"
             )
-        wanted = min(int.from_bytes(tail[-8:-4], "little") + END_BYTES, size)
+        wanted = min(int.from_bytes(tail[-8:-4], "little") + BUDGET.fingerprint_bytes, size)
         if wanted > len(tail):
             file.seek(size - wanted)
             tail = file.read()
@@ -51,7 +49,7 @@ class Parquet:
         schema, plain = _interned(file.schema_arrow.remove_metadata().serialize().to_pybytes())
         if metadata.num_rows != sum(groups):  # Polars would believe the first.
             plain = frozenset()
-        is_large = entry.size > _SMALL_FILE and any(groups)
+        is_large = entry.size > BUDGET.measured_file_bytes and any(groups)
         sizes = _bytes_a_row(file, groups.index(max(groups))) if is_large else {}
         return Footer(schema, groups, fingerprint(tail), sizes, plain)
 
@@ -60,9 +58,10 @@ class Parquet:
     ) -> Iterator[pa.Table]:
         location, columns = entry.location, wanted.names
         longest = max(footer.groups[groups.start : groups.stop])
-        is_small = longest * sum(map(footer.cells, columns)) <= _SMALL_CELLS
+        is_small = longest * sum(map(footer.cells, columns)) <= BUDGET.whole_group_cells
         is_local = location.remote is None
-        buffer = 0 if is_small else 1 << 18 if is_local else 1 << 23
+        streaming = BUDGET.local_buffer_bytes if is_local else BUDGET.remote_buffer_bytes
+        buffer = 0 if is_small else streaming
         coded = [f.name for f in wanted if pa.types.is_dictionary(f.type) and f.name.isidentifier()]
         # Text stays with PyArrow, since Polars lays it out in another way.
         plain = [name for name in columns if name in footer.details]
@@ -70,11 +69,11 @@ class Parquet:
         # fsspec's read-ahead would fetch columns that are not needed.
         with pa.OSFile(location.path) if is_local else location.open(cache_type="none") as opened:
             file = pq.ParquetFile(opened, buffer_size=buffer, read_dictionary=coded, **_READING)
-            if is_small and is_local and numbers and longest >= _LONG_GROUP:
+            if is_small and is_local and numbers and longest >= BUDGET.long_group_rows:
                 scan = decoders.PlainScan([location.path], numbers)
                 is_same = partial(_leads_to, location.path, opened.fileno())
                 yield from decoders.with_polars(file, groups, columns, rows, scan, is_same)
-            elif not is_small and len(columns) > decoders.MOST_OPEN_COLUMNS:
+            elif not is_small and len(columns) > BUDGET.open_columns:
                 yield from decoders.by_way_of_disk(file, groups, columns, rows)
             else:
                 yield from decoders.streamed(file, groups, columns, rows)

@@ -22,7 +22,7 @@ from distributed import Client, LocalCluster, get_task_stream
 import streamscale as ss
 from streamscale.executors import cluster
 from streamscale.fitting import strips
-from tests.support import COMMAND, contents, fit, lake_of, put, quietly, read, sample
+from tests.support import COMMAND, contents, fit, lake_of, put, quietly, read, sample, set_budget
 
 STEPS = [ss.Standard("x"), ss.Robust("heavy"), ss.Robust("id", by="n"), ss.OneHot("city")]
 
@@ -55,7 +55,7 @@ def big_lake(tmp_path_factory):
 def many_pieces(monkeypatch):
     monkeypatch.setattr(strips, "_PIECE_ROWS", 1500)
     monkeypatch.setattr(strips, "_BULK_ROWS", 1500)
-    monkeypatch.setattr(cluster, "_FEW_FOOTERS", 10)
+    set_budget(monkeypatch, few_footers=10)
 
 
 def slow_filter(started=None, victim=None):
@@ -123,7 +123,7 @@ def test_the_client_reads_a_few_footers_but_never_a_csv_file(client, lake, tmp_p
 
 
 def test_a_long_job_goes_in_bundles_with_the_same_bits(client, big_lake, tmp_path, monkeypatch):
-    monkeypatch.setattr(cluster, "_ENOUGH_TASKS", 0)
+    set_budget(monkeypatch, enough_tasks=0)
     monkeypatch.setattr(cluster, "_fitting_window", lambda client: 4)
     options = {"where": "day < 35", "scheduler": client}
     with get_task_stream(client) as stream:

@@ -14,8 +14,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import streamscale as ss
-from streamscale.sinks import layout
-from tests.support import contents, files_in, fit, put, read, sample
+from tests.support import contents, files_in, fit, put, read, sample, set_budget
 
 STEPS = [ss.Standard("x"), ss.OneHot("city")]
 SCALER = ss.fit(sample(), STEPS)
@@ -76,8 +75,7 @@ def test_a_ragged_lake_comes_out_with_one_schema_that_every_reader_opens(tmp_pat
 
 @pytest.mark.parametrize("group", [100, 5000])
 def test_a_large_file_becomes_several_in_order(tmp_path, out, monkeypatch, group):
-    monkeypatch.setattr(layout, "_FILE_CELLS", 4000)
-    monkeypatch.setattr(layout, "_HELD_CELLS", 1500)
+    set_budget(monkeypatch, file_cells=4000, held_cells=1500)
     path = put(tmp_path / "big.parquet", sample(), row_group_size=group)
     assert SCALER.write(path, out).files > 3
     assert_complete(out, path)

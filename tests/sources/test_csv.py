@@ -8,8 +8,7 @@ import pyarrow as pa
 import pytest
 
 import streamscale as ss
-from streamscale.sources.csv import reader
-from tests.support import fit, param, read
+from tests.support import fit, param, read, set_budget
 
 CLEAN = 'name,n,price\nann,1,1.5\n"b, c",2,\nNA,3,1200.25\n'
 EXPECTED = pl.DataFrame(
@@ -70,7 +69,7 @@ def test_compressed_files(tmp_path, ending):
 
 
 def test_types_come_from_every_cell(saved, monkeypatch):
-    monkeypatch.setattr(reader, "_CELLS_A_CHUNK", 1)
+    set_budget(monkeypatch, csv_chunk_cells=1)
     rows = [f"{n},{10**19 + n},{n:08d},{n:05d},true" for n in range(1000)] + [
         "40.5,1,04e09220,00501,FALSE"
     ]
@@ -181,7 +180,7 @@ def test_bad_files_are_explained(saved, text, encoding, message):
 
 
 def test_a_long_row_is_found_at_the_start_of_any_chunk(saved, monkeypatch):
-    monkeypatch.setattr(reader, "_CELLS_A_CHUNK", 1)
+    set_budget(monkeypatch, csv_chunk_cells=1)
     for place in (98, 99, 100):
         rows = ["1,2"] * 250
         rows[place] = "1,2,3,4"

@@ -12,9 +12,8 @@ import pytest
 
 import streamscale as ss
 from streamscale.core.interop import to_polars
-from streamscale.sinks import layout
-from streamscale.sources import decoders, parquet
-from tests.support import PASS_THROUGH, ROOT, fit, param, public_data, put, read, sample
+from streamscale.sources import decoders
+from tests.support import PASS_THROUGH, ROOT, fit, param, public_data, put, read, sample, set_budget
 
 
 def test_only_the_needed_columns_are_decoded(tmp_path):
@@ -27,7 +26,7 @@ def test_only_the_needed_columns_are_decoded(tmp_path):
 
 
 def test_a_very_wide_file_goes_by_way_of_disk(tmp_path, monkeypatch):
-    monkeypatch.setattr(parquet, "_SMALL_CELLS", 0)
+    set_budget(monkeypatch, whole_group_cells=0)
     frame = pl.DataFrame(np.random.default_rng(0).random((300, 230))).with_columns(
         c=pl.int_range(300).cast(pl.String).cast(pl.Categorical)
     )
@@ -37,9 +36,7 @@ def test_a_very_wide_file_goes_by_way_of_disk(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("polars_fails", [False, True])
 def test_two_decoders_keep_rows_together(tmp_path, monkeypatch, polars_fails):
-    monkeypatch.setattr(parquet, "_LONG_GROUP", 0)
-    monkeypatch.setattr(layout, "_BATCH_ROWS", 170)
-    monkeypatch.setattr(layout, "_FILE_CELLS", 12_000)
+    set_budget(monkeypatch, long_group_rows=0, batch_rows=170, file_cells=12_000)
     if polars_fails:
         monkeypatch.setattr(decoders.PlainScan, "read", lambda *_: None)
     table = sample().with_columns(v=pl.concat_list("x", "n"), odd=pl.col("id") % 2 == 1).to_arrow()
@@ -57,7 +54,7 @@ def test_a_file_replaced_during_a_write_is_not_mixed_with_its_successor(tmp_path
         put(tmp_path / "b.parquet", {"x": [2], "s": ["2"]}).replace(path)
         return read_plain(*arguments)
 
-    monkeypatch.setattr(parquet, "_LONG_GROUP", 0)
+    set_budget(monkeypatch, long_group_rows=0)
     monkeypatch.setattr(decoders.PlainScan, "read", replace_then_read)
     PASS_THROUGH.write(path, tmp_path / "out")
     assert pl.read_parquet(tmp_path / "out").rows() == [(1, "1")]
@@ -88,7 +85,7 @@ REFERENCE_FILES = sorted(
 
 @pytest.mark.parametrize("name", REFERENCE_FILES or ["*.parquet"])
 def test_reference_files_read_and_pass_through_as_pyarrow_reads_them(name, tmp_path, monkeypatch):
-    monkeypatch.setattr(parquet, "_LONG_GROUP", 0)
+    set_budget(monkeypatch, long_group_rows=0)
     path = public_data(f"parquet-testing/{name}")
     expected = pq.read_table(path, coerce_int96_timestamp_unit="us")
     assert read(path).equals(to_polars(expected))

@@ -14,7 +14,7 @@ from scripts.benchmarks.data import Data
 from scripts.benchmarks.jobs import fits, writes
 from scripts.benchmarks.jobs.base import CLEAN_UP, FIGURES, Work, job, unchecked
 from streamscale.accumulators import TDigest
-from streamscale.sources import lake
+from streamscale.core.budget import BUDGET
 
 _SERVE = """
 import sys
@@ -96,7 +96,7 @@ def robust_dask_ml(data: Data) -> Work:
 @job
 def scheduling(data: Data) -> Work:
     """Every file is a piece and has next to no rows, which leaves the cost of handing them out."""
-    lake._MOST_FILES_A_PIECE = 1
+    vars(BUDGET)["files_a_piece"] = 1
     client, pieces = _cluster(data), len(data.files)
 
     def spent() -> Any:

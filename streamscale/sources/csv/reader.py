@@ -11,6 +11,7 @@ from typing import IO, cast
 import polars as pl
 import pyarrow as pa
 
+from streamscale.core.budget import BUDGET
 from streamscale.core.columns import unnamed
 from streamscale.core.errors import DataError, SourceError, first_line
 from streamscale.sources.base import check_distinct
@@ -21,9 +22,7 @@ from streamscale.sources.csv.types import Details, decimal_commas
 from streamscale.sources.footer import Footer, fingerprint_of_ends
 from streamscale.sources.listing import Entry
 
-_CELLS_A_CHUNK = 500_000
 _LINES_INSPECTED = 200
-_LONGEST_LINE = 1 << 24
 _COMPRESSIONS = {"gz": "gzip", "bz2": "bz2", "xz": "xz"}
 
 
@@ -34,7 +33,7 @@ class Csv:
     def inspect(self, entry: Entry) -> Footer:
         """The types are left to `settle_types`, which sees all the files of the source."""
         with self._text(entry) as text:
-            lines = iter(lambda: text.readline(_LONGEST_LINE), "")
+            lines = iter(lambda: text.readline(BUDGET.longest_csv_line), "")
             start = self.options.skip_rows or 0
             head = list(islice(lines, start, start + _LINES_INSPECTED))
         if any("\0" in line for line in head):
@@ -114,7 +113,7 @@ class Csv:
                     na_filter=False,
                     skipinitialspace=layout.separator != " ",
                     low_memory=False,
-                    chunksize=max(_CELLS_A_CHUNK // len(names), 100),
+                    chunksize=max(BUDGET.csv_chunk_cells // len(names), 100),
                 )
                 for chunk in chunks:
                     table = pa.Table.from_pandas(chunk, preserve_index=False)

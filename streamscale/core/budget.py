@@ -1,0 +1,52 @@
+"""The sizes in which data is cut, held and handed out. A cell is 8 bytes."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Budget:
+    # CUTS. These decide the bits of a fit, the names and bytes of output files, and which files
+    # are known again. They may never depend on the machine: any run must repeat or resume another.
+
+    # Fitting.
+    piece_cells: int = 5_300_000  # What one task of a fit holds.
+    piece_rows: int = 1 << 20  # So that a narrow table still gives many tasks.
+    sorted_rows: int = 1 << 18  # A column of this length is sorted within the processor's cache.
+    small_file_rows: int = 1 << 12  # Below this, opening a file again costs more than reading it.
+    bulk_rows: int = 1 << 22  # Keyed digests and large vocabularies only shrink once values repeat.
+    # Reading.
+    files_a_piece: int = 256  # So that a lake of tiny files still gives many tasks.
+    measured_file_bytes: int = 1 << 20  # Above this, a footer is asked how wide its rows are.
+    fingerprint_bytes: int = 1 << 14  # Of a file's end, which tell apart files with equal footers.
+    longest_csv_line: int = 1 << 24  # The search for a header must not hold a file with no lines.
+    # Writing.
+    batch_cells: int = 4_000_000  # What a thread transforms at once, and so a row group.
+    batch_rows: int = 1 << 18  # The longest row group, however narrow the table.
+    fewest_rows: int = 64  # Of a batch or a held part, however wide the table.
+    held_cells: int = 8_000_000  # A part that waits in memory for a thread.
+    file_cells: int = 80_000_000  # An input file up to this size stays one file.
+    glimpse_rows: int = 2048  # Encodings are chosen on these, since looking takes time too.
+    dictionary_bytes: int = 1 << 17  # A column that outgrows this is written plain.
+    page_rows: int = 1 << 17  # The longest page, which readers decode whole.
+    encoded_rows: int = 1 << 13  # Encoded between two checks of a page's size.
+
+    # BUFFERS. These limit only memory and overhead. They change no value and no file name.
+
+    # Reading.
+    streamed_cells: int = 2_000_000  # A batch that is handed to the caller.
+    whole_span_cells: int = 12_000_000  # Polars decodes a row group at once; PyArrow streams it.
+    whole_group_cells: int = 8_000_000  # A row group up to this size is read whole.
+    long_group_rows: int = 1 << 15  # From here on, a group repays the start of a Polars query.
+    local_buffer_bytes: int = 1 << 18  # For each column of a row group that is streamed.
+    remote_buffer_bytes: int = 1 << 23  # Larger, since each refill is a request.
+    open_columns: int = 200  # Each holds a page and a dictionary: up to 2 MB.
+    csv_chunk_cells: int = 500_000  # Each is a Python string while it is parsed.
+    pandas_rows: int = 1 << 17  # Converted at once, so that a frame is never copied whole.
+    # Executors.
+    items_a_task: int = 64  # A footer is too little work for a task of its own.
+    few_footers: int = 100  # These are read here sooner than the workers can be asked.
+    submitted_together: int = 32  # Tasks that share one message to the scheduler.
+    enough_tasks: int = 1_000  # To keep a cluster busy, even one that has yet to grow.
+
+
+BUDGET = Budget()
