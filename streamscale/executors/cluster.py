@@ -146,9 +146,9 @@ class Cluster(Executor):
         return super().fold(branches, branches.bundle(listed), advance)
 
     @contextmanager
-    def _session(self, job: Job[Any], *, is_graph: bool) -> Iterator["_Session"]:
+    def _session(self, job: Job[Any], *, is_graph: bool) -> Iterator["_ClusterSession"]:
         with _explained():
-            session = _Session(self.client, job, is_graph=is_graph)
+            session = _ClusterSession(self.client, job, is_graph=is_graph)
             try:
                 yield session
             finally:
@@ -162,7 +162,7 @@ class _Parcel:
         self.content = content
 
 
-class _Session:
+class _ClusterSession:
     def __init__(self, client: Client, job: Job[Any], *, is_graph: bool) -> None:
         self.client, self.name, self.is_graph = client, f"streamscale-{job.name}", is_graph
         self.futures: WeakSet[Any] = WeakSet()

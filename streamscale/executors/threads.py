@@ -25,16 +25,16 @@ class Threads(Executor):
         pass
 
     @contextmanager
-    def _session(self, job: Job[Any], *, is_graph: bool) -> Iterator["_Session"]:
+    def _session(self, job: Job[Any], *, is_graph: bool) -> Iterator["_ThreadSession"]:
         pool = ThreadPoolExecutor(self.threads, thread_name_prefix=f"streamscale-{job.name}")
         try:
-            yield _Session(job, pool, window=self.threads + 1 + self.threads // 2)
+            yield _ThreadSession(job, pool, window=self.threads + 1 + self.threads // 2)
         finally:
             pool.shutdown(cancel_futures=True)
 
 
 @dataclass(frozen=True)
-class _Session:
+class _ThreadSession:
     job: Job[Any]
     pool: ThreadPoolExecutor
     window: int

@@ -14,7 +14,7 @@ from streamscale.sources.stream import HeldPiece
 
 
 @dataclass(frozen=True, eq=False)
-class Partition:
+class DaskPiece:
     """`frame` is delayed until it is read, unless a cluster has put the result in its place."""
 
     frame: Any
@@ -56,4 +56,4 @@ class DaskFrame(Source):
     def pieces(self, columns: Sequence[str], rows: int) -> Iterator[Piece]:
         wanted = set(columns)
         narrow = self.frame[[label for label in self.frame.columns if str(label) in wanted]]
-        return map(Partition, narrow.to_delayed())
+        return map(DaskPiece, narrow.to_delayed())

@@ -15,7 +15,7 @@ _NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?")
 
 
 @dataclass(frozen=True)
-class Layout:
+class CsvLayout:
     """`skipped` counts the lines before the first row of data. A nameless column has ''."""
 
     separator: str
@@ -38,7 +38,7 @@ class _Row:
         return [cell for cell in self.cells if _NUMBER.fullmatch(cell)]
 
 
-def find_layout(lines: list[str], options: CsvOptions, file: object) -> Layout:
+def find_layout(lines: list[str], options: CsvOptions, file: object) -> CsvLayout:
     """`lines` start after any that `skip_rows` covers."""
     skipped, separator = options.skip_rows or 0, options.separator
     if lines and (declared := re.fullmatch(r'"?sep=(.)"?\s*', lines[0])):  # Excel's own hint.
@@ -57,18 +57,18 @@ def find_layout(lines: list[str], options: CsvOptions, file: object) -> Layout:
     header = rows[first]
     if not options.has_header:
         names = tuple(f"column_{number}" for number in range(1, width + 1))
-        return Layout(separator, skipped + header.starts_after, names)
+        return CsvLayout(separator, skipped + header.starts_after, names)
     above = rows[first - 1] if first else None
     if options.skip_rows is None and _looks_like_data(header, above, width):
         if above and (separator, width) == (",", 2) and options.decimal_comma:  # One column.
-            return Layout(";", skipped + above.ends_on, (above.cells[0],))
+            return CsvLayout(";", skipped + above.ends_on, (above.cells[0],))
         raise SourceError(
             f"Line {skipped + header.starts_after + 1} of {file} should be the header but "
             f"looks like data: {separator.join(header.cells)[:80]!r}. Say which with "
             "skip_rows (--skip-rows), has_header=False (--no-header), separator "
             "(--separator) or decimal_comma (--decimal-comma)."
         )
-    return Layout(separator, skipped + header.ends_on, tuple(header.cells))
+    return CsvLayout(separator, skipped + header.ends_on, tuple(header.cells))
 
 
 def _looks_like_data(header: _Row, above: _Row | None, width: int) -> bool:

@@ -16,7 +16,7 @@ from streamscale.core.columns import unnamed
 from streamscale.core.errors import DataError, SourceError, first_line
 from streamscale.sources.base import check_distinct
 from streamscale.sources.csv.cells import TOTAL, Census, parse
-from streamscale.sources.csv.layout import Layout, find_layout
+from streamscale.sources.csv.layout import CsvLayout, find_layout
 from streamscale.sources.csv.options import CsvOptions
 from streamscale.sources.csv.types import Details, decimal_commas
 from streamscale.sources.footer import Footer, fingerprint_of_ends
@@ -92,7 +92,7 @@ class Csv:
                 "(--text)."
             )
 
-    def _chunks(self, entry: Entry, layout: Layout) -> Iterator[pl.DataFrame]:
+    def _chunks(self, entry: Entry, layout: CsvLayout) -> Iterator[pl.DataFrame]:
         """Trimmed cells, null if empty, without blank rows."""
         import pandas as pd
         from pandas.errors import ParserError
@@ -179,7 +179,7 @@ def _decompressed(file: IO[bytes], name: str) -> IO[bytes]:
     return cast(IO[bytes], compr[_COMPRESSIONS.get(ending)](file, mode="r"))
 
 
-def _names(layout: Layout) -> list[str]:
+def _names(layout: CsvLayout) -> list[str]:
     """pandas and R save row labels first, with no name. They get the one they have in Parquet."""
     first, *rest = layout.names
     others = [name or f"column_{number}" for number, name in enumerate(rest, 2)]

@@ -8,7 +8,7 @@ from streamscale.core.columns import is_text, require
 from streamscale.core.errors import DataError
 from streamscale.sources.base import Hints
 from streamscale.sources.csv.cells import Census
-from streamscale.sources.csv.layout import Layout
+from streamscale.sources.csv.layout import CsvLayout
 from streamscale.sources.csv.options import CsvOptions
 from streamscale.sources.footer import Footer
 from streamscale.sources.listing import Entry
@@ -16,13 +16,13 @@ from streamscale.sources.listing import Entry
 
 @dataclass(frozen=True, eq=False)
 class Details:
-    layout: Layout
+    layout: CsvLayout
     censuses: dict[str, Census]
     commas: dict[str, bool | None]
     types: dict[str, pl.DataType]
 
 
-def decimal_commas(layout: Layout, censuses: dict[str, Census]) -> dict[str, bool | None]:
+def decimal_commas(layout: CsvLayout, censuses: dict[str, Census]) -> dict[str, bool | None]:
     """For each column, whether its decimal mark is a comma; None if the file does not tell."""
     marks = {census.decimal_mark() for census in censuses.values()} - {None}
     if len(marks) == 1:
