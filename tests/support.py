@@ -19,6 +19,11 @@ COMMAND = [sys.executable, "-m", "streamscale"]
 PASS_THROUGH = ss.fit(pl.DataFrame({"x": [1]}), ss.Log()).drop("x")
 
 
+class OnlyStream:
+    def __init__(self, table):
+        self.__arrow_c_stream__ = table.__arrow_c_stream__
+
+
 def public_data(name):
     """Public test files, which are kept beside the checkout and never in it."""
     path = ROOT.parent / "shared" / "data" / name

@@ -1,0 +1,83 @@
+"""What may be a source, and that neither its kind nor its cuts change the result."""
+
+import polars as pl
+import pyarrow as pa
+import pyarrow.dataset as ds
+import pytest
+
+import streamscale as ss
+from streamscale.fitting import strips
+from tests.fitted import EXPECTED, FRAME, SCALER, STEPS
+from tests.support import OnlyStream, fit, lake_of, put, sample
+
+
+def ipc_stream(path):
+    with pa.ipc.new_stream(path, FRAME.to_arrow().schema) as stream:
+        stream.write_table(FRAME.to_arrow(), max_chunksize=300)
+    return path
+
+
+SOURCES = {
+    "lazy": lambda _: FRAME.lazy(),
+    "pandas": lambda _: FRAME.to_pandas(),
+    "pandas objects": lambda _: FRAME.to_pandas().astype({"city": object}),
+    "pandas categories": lambda _: FRAME.to_pandas().astype({"city": "category"}),
+    "table": lambda _: FRAME.to_arrow(),
+    "batch": lambda _: FRAME.to_arrow().to_batches()[0],
+    "reader": lambda _: FRAME.to_arrow().to_reader(77),
+    "C stream": lambda _: OnlyStream(FRAME.to_arrow()),
+    "generator of batches": lambda _: iter(FRAME.to_arrow().to_batches(13)),
+    "list of frames": lambda _: [FRAME[:5], FRAME[5:900].to_pandas(), FRAME[900:].lazy()],
+    "dataset": lambda path: ds.dataset(put(path / "a.parquet", FRAME)),
+    "file": lambda path: put(path / "a.parquet", FRAME, row_group_size=300),
+    "folder": lambda path: lake_of(path, FRAME, 3),
+    "glob": lambda path: f"{lake_of(path, FRAME, 3)}/*/*.parquet",
+    "list of paths": lambda path: sorted(lake_of(path, FRAME, 3).iterdir()),
+    "IPC file": lambda path: FRAME.write_ipc(path / "a.arrow", compression="zstd") or path,
+    "IPC stream": lambda path: ipc_stream(path / "a.arrows"),
+    "CSV": lambda path: FRAME.write_csv(path / "a.csv") or path / "a.csv",
+}
+
+
+@pytest.mark.parametrize("kind", SOURCES)
+def test_every_source_gives_the_same_bits_and_the_same_lake(kind, tmp_path):
+    (folder := tmp_path / "in").mkdir()
+    assert ss.fit(SOURCES[kind](folder), STEPS).params.equals(SCALER.params)
+    assert SCALER.write(SOURCES[kind](folder), tmp_path / "out").rows == len(FRAME)
+    assert pl.read_parquet(tmp_path / "out").drop("day", strict=False).equals(EXPECTED)
+
+
+def test_bits_depend_on_neither_threads_nor_chunks(tmp_path, monkeypatch):
+    monkeypatch.setattr(strips, "_PIECE_ROWS", 1000)
+    monkeypatch.setattr(strips, "_SORTED_ROWS", 300)
+    frame = sample(40_000)
+    lake, steps = lake_of(tmp_path, frame, 9, row_group_size=700), [*STEPS, ss.Robust("id", by="n")]
+    first = fit(lake, steps, threads=1).params
+    assert all(fit(lake, steps, threads=threads).params.equals(first) for threads in (2, 7))
+    first = fit(frame, steps).params
+    assert all(
+        fit(frame.to_arrow().to_reader(size), steps, threads=3).params.equals(first)
+        for size in (333, 9999)
+    )
+
+
+def test_batches_may_widen_but_not_conflict():
+    batches = [{"x": [None], "c": [1]}, {"x": [1], "c": [1]}, {"x": [2.5], "c": [1.0]}]
+    scaler = ss.fit(map(pl.DataFrame, batches), [ss.MaxAbs("x"), ss.OneHot("c")])
+    assert scaler.transform_row({"x": 5, "c": 1}) == {"x": 2, "c_1": 1}
+    with pytest.raises(ss.DataError, match=r"'x'.*batch 2"):
+        ss.fit(map(pl.DataFrame, [{"x": [1]}, {"x": ["a"]}]), ss.MaxAbs("x"))
+
+
+@pytest.mark.parametrize(
+    "source", [FRAME.clear(), [], iter([FRAME.clear()]), FRAME.to_pandas()[:0]]
+)
+def test_no_rows_is_an_error(source):
+    with pytest.raises(ss.DataError, match="no rows"):
+        ss.fit(source, STEPS)
+
+
+@pytest.mark.parametrize("source", [42, {"x": [1]}, [1, 2], ""])
+def test_what_is_not_a_source_is_refused(source):
+    with pytest.raises(ss.UsageError):
+        ss.fit(source)

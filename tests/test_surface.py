@@ -1,0 +1,39 @@
+"""The public names and their arguments."""
+
+import inspect
+
+import streamscale as ss
+import streamscale.accumulators
+import streamscale.sklearn
+from tests.support import ROOT
+
+
+def describe_surface():
+    def call(name, function):
+        signature = inspect.signature(function)
+        bare = [
+            p.replace(annotation=p.empty) for p in signature.parameters.values() if p.name != "self"
+        ]
+        return f"{name}{inspect.Signature(bare)}"
+
+    lines = []
+    for name in ss.__all__:
+        member = getattr(ss, name)
+        is_called = (
+            callable(member)
+            and name not in ("Scaler", "Step")
+            and not name.endswith(("Error", "Warning"))
+        )
+        lines.append(call(name, member) if is_called else name)
+    for name, member in sorted(vars(ss.Scaler).items()):
+        if not name.startswith("_"):
+            lines.append(call(f"Scaler.{name}", member) if callable(member) else f"Scaler.{name}")
+    lines += [f"accumulators.{name}" for name in streamscale.accumulators.__all__]
+    return [*lines, call("sklearn.Transformer", streamscale.sklearn.Transformer)]
+
+
+def test_the_public_surface_is_the_listed_one():
+    """Lines may be added to the list, and arguments to a line. None may be removed or changed."""
+    assert (
+        describe_surface() == (ROOT / "tests/fixtures/public-surface.txt").read_text().splitlines()
+    )
