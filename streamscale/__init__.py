@@ -11,10 +11,12 @@ from streamscale.core.errors import (
     UsageError,
     WriteError,
 )
+from streamscale.core.names import publish
 from streamscale.recipe import read_recipe
 from streamscale.scaler import Scaler, fit, load
 from streamscale.sources import csv
 from streamscale.steps import (
+    PCA,
     Auto,
     Bins,
     Clip,
@@ -22,6 +24,7 @@ from streamscale.steps import (
     Log,
     MaxAbs,
     MinMax,
+    Normalize,
     OneHot,
     Ordinal,
     Quantile,
@@ -33,6 +36,7 @@ from streamscale.steps import (
 from streamscale.version import __version__
 
 __all__ = [
+    "PCA",
     "Auto",
     "Bins",
     "Clip",
@@ -42,6 +46,7 @@ __all__ = [
     "Log",
     "MaxAbs",
     "MinMax",
+    "Normalize",
     "OneHot",
     "Ordinal",
     "Quantile",
@@ -62,3 +67,5 @@ __all__ = [
     "load",
     "read_recipe",
 ]
+
+publish(__name__)

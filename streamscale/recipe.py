@@ -7,6 +7,7 @@ from typing import Any
 
 from streamscale.core.errors import UsageError, first_line, suggest
 from streamscale.steps import KINDS, Step
+from streamscale.steps.registry import CUSTOM
 from streamscale.steps.selection import Pattern
 
 LARGEST_RECIPE = 16 * 2**20
@@ -45,7 +46,8 @@ def _step(table: dict[str, Any]) -> Step:
         raise UsageError(f"it has no kind. {suggest('', KINDS)}")
     kind, columns = table.pop("kind"), table.pop("columns", None)
     # `one-hot` and `OneHot` are how the command line and Python spell `one_hot`.
-    spellings = {name.replace("_", ""): step for name, step in KINDS.items()}
+    kinds = CUSTOM | KINDS
+    spellings = {name.lower().replace("_", ""): step for name, step in kinds.items()}
     step = spellings.get(str(kind).strip().lower().replace("-", "").replace("_", ""))
     if step is None:
         raise UsageError(f"the kind {kind!r} is not known. {suggest(kind, KINDS)}")

@@ -8,19 +8,20 @@ import polars as pl
 import pyarrow as pa
 
 from streamscale import saved, sinks
-from streamscale.backends import row
-from streamscale.backends.polars import Plan
+from streamscale.backends.plan import Plan
+from streamscale.backends.row import RowTransform
 from streamscale.core.columns import require
 from streamscale.core.errors import UsageError, counted, shown
 from streamscale.core.interop import to_polars
 from streamscale.core.storage import Location, PathLike, StorageOptions
-from streamscale.fitting import run
-from streamscale.fitting.chains import type_hints
-from streamscale.fitting.state import Settings, State
+from streamscale.fitting import growing, run
+from streamscale.fitting.fitted import Fit, Settings
+from streamscale.fitting.uses import type_hints
 from streamscale.insight import drift
 from streamscale.insight.params import params
-from streamscale.operations import Lookup, check_invertible
+from streamscale.operations import Lookup
 from streamscale.reading import Access, Condition
+from streamscale.saved import version1
 from streamscale.saved.artefacts import replacing
 from streamscale.serving.frames import Application
 from streamscale.sinks.projection import Projection
@@ -73,22 +74,31 @@ def load(path: PathLike, *, storage_options: StorageOptions = None) -> "Scaler":
 class Scaler:
     """Frozen parameters, from `fit` or `load`. Immutable, picklable and safe across threads."""
 
-    _state: State
+    _fit: Fit
 
-    def __init__(self, state: State) -> None:
-        if not isinstance(state, State):
+    def __init__(self, state: Fit) -> None:
+        if isinstance(state, version1.State):  # An old pickle calls this.
+            state = version1.upgraded(state)
+        if not isinstance(state, Fit):
             raise UsageError(
                 "A Scaler comes from streamscale.fit(data, steps) or streamscale.load(path)."
             )
-        vars(self)["_state"] = state
+        vars(self)["_fit"] = state
 
     def __setattr__(self, name: str, value: object) -> NoReturn:
         raise AttributeError(
             "A Scaler is immutable: update, merge, select and drop return new ones."
         )
 
-    def __reduce__(self) -> tuple[type[Self], tuple[State]]:
-        return type(self), (self._state,)
+    def __getstate__(self) -> tuple[bytes, dict[str, Step]]:
+        """The saved file, and any of a user's steps whose options a file could not hold."""
+        return saved.to_bytes(self._fit), saved.unsaved_steps(self._fit)
+
+    def __setstate__(self, state: tuple[bytes, dict[str, Step]]) -> None:
+        vars(self)["_fit"] = saved.from_bytes(*state)
+
+    def __copy__(self) -> Self:
+        return self
 
     def __deepcopy__(self, memo: object) -> Self:
         return self
@@ -96,33 +106,34 @@ class Scaler:
     @property
     def rows(self) -> int:
         """How many rows were fitted on."""
-        return self._state.rows
+        return self._fit.rows
 
     @property
     def passes(self) -> int:
         """How many times the fit read the data."""
-        return self._state.passes
+        return self._fit.passes
 
     @property
     def params(self) -> pl.DataFrame:
         """One row for each step and column, and for each group or element."""
-        return params(self._state)
+        return params(self._fit)
 
     @property
     def input_columns(self) -> list[str]:
         """The columns that the steps read, in the order of the fitted data."""
-        read = set(self._plan.reads())
-        return [name for name in self._state.schema if name in read]
+        return [name for name in self._fit.schema if name in self._fit.graph.inputs]
 
     @property
     def output_columns(self) -> list[str]:
         """The columns that the steps produce, in order."""
-        return [name for track in self._plan.tracks for name in track.outputs]
+        return [column.name for column in self._fit.graph.outputs]
 
     def categories(self, column: str) -> list[Any]:
         """The values that have a code of their own, in code order."""
         lookups = {
-            t.column: op for t in self._plan.tracks for op in t.operations if isinstance(op, Lookup)
+            node.inputs[0].name: node.operation
+            for node in self._fit.graph.nodes
+            if isinstance(node.operation, Lookup)
         }
         require([column], lookups, "the scaler's encoded columns")
         return lookups[column].categories.drop_nulls().to_list()
@@ -137,14 +148,13 @@ class Scaler:
     def transform(self, data: Any, *, storage_options: StorageOptions = None) -> Any: ...
     def transform(self, data: Any, *, storage_options: StorageOptions = None) -> Any:
         """Apply the parameters. The kind that came in goes out; a path gives a `LazyFrame`."""
-        apply = Application(self._plan, False, self._orders, self._state.hints, storage_options)
-        return apply(data)
+        return Application(self._plan, self._orders, self._fit.hints, storage_options)(data)
 
     def inverse_transform(self, data: Any, *, storage_options: StorageOptions = None) -> Any:
         """Undo `transform`. An unknown or infrequent category comes back as null."""
-        check_invertible(self._plan.tracks)
-        orders = [[name for name, _ in self._plan.layout(order)] for order in self._orders]
-        return Application(self._plan, True, orders, {}, storage_options)(data)
+        plan, graph = self._plan.inverse, self._fit.graph
+        orders = [[column.name for column in graph.layout(order)] for order in self._orders]
+        return Application(plan, orders, {}, storage_options)(data)
 
     def transform_row(self, record: Mapping[str, Any]) -> dict[str, Any]:
         """Transform one record in plain Python, to the same bits as `transform`."""
@@ -180,7 +190,7 @@ class Scaler:
         storage_options: StorageOptions = None,
     ) -> sinks.Written:
         """Write the transformed source as a Parquet lake, with the same folders and row order."""
-        place, hints = Location.of(dest, storage_options), {} if inverse else self._state.hints
+        place, hints = Location.of(dest, storage_options), {} if inverse else self._fit.hints
         access = Access(where, scheduler, threads, progress, storage_options)
         with access.open(source, hints) as reading:
             return sinks.write(
@@ -195,12 +205,12 @@ class Scaler:
 
     def select(self, *columns: Columns) -> Self:
         """A scaler for just these input columns."""
-        return type(self)(self._state.keeping(self._state.matching(columns)))
+        return type(self)(self._fit.keeping(self._fit.matching(columns)))
 
     def drop(self, *columns: Columns) -> Self:
         """A scaler for all but these input columns."""
-        others = set(self._state.schema) - self._state.matching(columns)
-        return type(self)(self._state.keeping(others))
+        others = set(self._fit.schema) - self._fit.matching(columns)
+        return type(self)(self._fit.keeping(others))
 
     def update(
         self,
@@ -215,16 +225,16 @@ class Scaler:
     ) -> Self:
         """A scaler that has also seen `source`. Files that it took before are not read again."""
         may_grow = options.one_of("new_categories", new_categories, "append", "ignore") == "append"
-        run.check_extensible(self._state)
+        earlier = growing.extensible(self._fit)
         access = Access(where, scheduler, threads, progress, storage_options)
-        with access.open(source, self._state.hints) as reading:
-            return type(self)(run.update(self._state, reading, may_grow=may_grow))
+        with access.open(source, self._fit.hints) as reading:
+            return type(self)(growing.update(earlier, reading, may_grow=may_grow))
 
     def merge(self, other: "Scaler") -> Self:
         """A scaler for the data of both. This one's category codes stay as they are."""
         if not isinstance(other, Scaler):
             raise UsageError(f"merge takes another Scaler, not a {type(other).__name__}.")
-        return type(self)(run.merge(self._state, other._state))
+        return type(self)(growing.merge(self._fit, other._fit))
 
     def drift(
         self,
@@ -240,31 +250,31 @@ class Scaler:
         """Compare new data with what was fitted, in one pass: one row a column."""
         threshold = options.number("threshold", threshold)
         access = Access(where, scheduler, threads, progress, storage_options)
-        with access.open(source, self._state.hints) as reading:
-            return drift.measure(self._state, reading, threshold)
+        with access.open(source, self._fit.hints) as reading:
+            return drift.measure(self._fit, reading, threshold)
 
     def report(self, path: PathLike, *, storage_options: StorageOptions = None) -> None:
         """Write one self-contained HTML page about the fit."""
         from streamscale.insight.html import page
 
         with replacing(Location.of(path, storage_options), "report") as file:
-            file.write(page(self._state).encode())
+            file.write(page(self._fit).encode())
 
     def to_sql(self, table: str, dialect: str = "duckdb") -> str:
         """A `SELECT` on `table` that gives the transformed columns."""
         from streamscale.backends.sql import to_sql
 
-        return to_sql(self._plan.tracks, self._state.schema, table, dialect)
+        return to_sql(self._fit.graph, self._fit.schema, table, dialect)
 
     def to_onnx(self) -> Any:
         """An `onnx.ModelProto` with a tensor for each input and each output column."""
         from streamscale.backends.onnx import to_onnx
 
-        return to_onnx(self._plan.tracks, self.input_columns)
+        return to_onnx(self._fit.graph, self.input_columns)
 
     def save(self, path: PathLike, *, storage_options: StorageOptions = None) -> None:
         """Write one file, atomically."""
-        saved.save(self._state, Location.of(path, storage_options))
+        saved.save(self._fit, Location.of(path, storage_options))
 
     def __repr__(self) -> str:
         columns = f"{len(self.input_columns):,} columns in, {len(self.output_columns):,} out"
@@ -273,19 +283,19 @@ class Scaler:
     def _repr_html_(self) -> str:
         from streamscale.insight.html import fragment
 
-        return fragment(self._state)
+        return fragment(self._fit)
 
     @cached_property
     def _plan(self) -> Plan:
-        return Plan(self._state.tracks)
+        return Plan(self._fit.graph)
 
     @cached_property
     def _row(self) -> Callable[[Mapping[str, Any]], dict[str, Any]]:
-        return row.compile_tracks(self._plan.tracks)
+        return RowTransform(self._fit.graph).transform
 
     @cached_property
     def _orders(self) -> list[list[str]]:
-        return [self.input_columns, list(self._state.schema)]
+        return [self.input_columns, list(self._fit.schema)]
 
     def _stream(
         self,
@@ -296,7 +306,7 @@ class Scaler:
         *,
         inverse: bool,
     ) -> tuple[pa.Schema, Iterator[pa.Table]]:
-        hints = {} if inverse else self._state.hints
+        hints = {} if inverse else self._fit.hints
         with Access(where, storage_options=storage_options).open(source, hints) as reading:
             projection = Projection.of(
                 self._plan, reading.source, reading.where, _names(columns), inverse=inverse

@@ -7,6 +7,7 @@ import numpy as np
 import polars as pl
 
 from streamscale.core.extras import needing_extra
+from streamscale.operations import Column
 from streamscale.scaler import Scaler, fit
 from streamscale.sources.memory import from_numpy, is_instance
 from streamscale.steps import Step
@@ -93,12 +94,15 @@ class Transformer(TransformerMixin, BaseEstimator):  # type: ignore[misc]
     def get_feature_names_out(self, input_features: Any = None) -> Any:
         check_is_fitted(self)
         own = self._names or self.scaler_.input_columns
-        made = {track.column: track.outputs for track in self.scaler_._plan.tracks}
+        places = self.scaler_._fit.graph.places
         is_renamed = input_features is not None and self._names is not None
         given = _check_feature_names_in(self, input_features) if is_renamed else own
         # An array's columns may be given other names, which then prefix their outputs.
-        pairs = zip(own, given, strict=True)
-        names = [f"{new}{name[len(old) :]}" for old, new in pairs for name in made.get(old, [old])]
+        names = [
+            new + x.name.removeprefix(old) if f"{x.name}_".startswith(f"{old}_") else x.name
+            for old, new in zip(own, given, strict=True)
+            for x in places.get(old, [Column(old)])
+        ]
         return np.array(names, object)
 
     def __sklearn_is_fitted__(self) -> bool:

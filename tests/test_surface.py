@@ -1,10 +1,13 @@
 """The public names and their arguments."""
 
+import ast
 import inspect
+from collections import Counter
 
 import streamscale as ss
 import streamscale.accumulators
 import streamscale.sklearn
+from streamscale import extend, migrate
 from tests.support import ROOT
 
 
@@ -29,6 +32,9 @@ def describe_surface():
         if not name.startswith("_"):
             lines.append(call(f"Scaler.{name}", member) if callable(member) else f"Scaler.{name}")
     lines += [f"accumulators.{name}" for name in streamscale.accumulators.__all__]
+    lines += [f"extend.{name}" for name in extend.__all__]
+    lines += [f"extend.stats.{name}" for name in extend.stats.__all__]
+    lines += [f"migrate.{name}" for name in migrate.__all__]
     return [*lines, call("sklearn.Transformer", streamscale.sklearn.Transformer)]
 
 
@@ -37,3 +43,9 @@ def test_the_public_surface_is_the_listed_one():
     assert (
         describe_surface() == (ROOT / "tests/fixtures/public-surface.txt").read_text().splitlines()
     )
+
+
+def test_no_two_classes_share_a_name():
+    trees = [ast.parse(path.read_bytes()) for path in (ROOT / "streamscale").rglob("*.py")]
+    nodes = [node for tree in trees for node in ast.walk(tree) if isinstance(node, ast.ClassDef)]
+    assert [n for n, times in Counter(x.name.lstrip("_") for x in nodes).items() if times > 1] == []

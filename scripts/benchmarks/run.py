@@ -51,6 +51,7 @@ SUITES = {
         *_contests("lake", "duckdb", "sklearn"),
         Contest("lake", "digest digest_package", 0.05),
         Contest("lake", "row row_polars row_sklearn"),
+        Contest("lake", "small_batch small_batch_polars"),
     ],
     "disk": [replace(contest, from_disk=True) for contest in _contests("lake")],
     "steps": [Contest("lake", "robust auto"), Contest("small lake", "write_every_step")],

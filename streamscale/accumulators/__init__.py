@@ -6,9 +6,13 @@ Each has `X.of(values)` and `a.merge(b, ...)`. Null, NaN and infinite numbers ar
 2.5
 """
 
+from streamscale.accumulators.centroids import Centroids as Centroids
 from streamscale.accumulators.extrema import Extrema
 from streamscale.accumulators.moments import Moments
 from streamscale.accumulators.tdigest import TDigest
 from streamscale.accumulators.vocabulary import Vocabulary
+from streamscale.core.names import publish
 
 __all__ = ["Extrema", "Moments", "TDigest", "Vocabulary"]
+
+publish(__name__)

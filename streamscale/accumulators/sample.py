@@ -37,7 +37,7 @@ class PlainSample:
         self, column: pl.Series, *, will_sort: bool = False, will_sum: bool = False
     ) -> None:
         self.missing, self.infinite = np.int64(column.null_count()), np.int64(0)
-        self.blocks, self._is_sorted = _blocks(_as_numbers(column)), False
+        self.blocks, self._is_sorted = _blocks(as_numeric(column)), False
         if will_sort and column.dtype.is_float():
             self._sort(self.blocks[0].dtype)
 
@@ -89,7 +89,7 @@ class SlottedSample:
     """Its counts and extremes have one number for each slot."""
 
     def __init__(self, column: pl.Series, slots: Slots) -> None:
-        values = _as_numbers(column).cast(pl.Float64).to_numpy()  # Null becomes NaN.
+        values = as_numeric(column).cast(pl.Float64).to_numpy()  # Null becomes NaN.
         self.missing = self.infinite = np.zeros(slots.size, np.int64)
         if not (finite := np.isfinite(values)).all():
             self.missing = slots.count(np.isnan(values))
@@ -112,7 +112,7 @@ class SlottedSample:
 Sample: TypeAlias = PlainSample | SlottedSample
 
 
-def _as_numbers(column: pl.Series) -> pl.Series:
+def as_numeric(column: pl.Series) -> pl.Series:
     if column.dtype in _NUMPY_TYPES:
         return column
     if not holds_numbers(column.dtype):

@@ -7,31 +7,27 @@ from streamscale.core.columns import is_sequence
 from streamscale.core.errors import UsageError
 
 
-def refusal(track: op.Track, step: str, target: str, reason: str) -> UsageError:
-    return UsageError(
-        f"The {step} step on {track.column!r} cannot be exported to {target}: {reason}."
-    )
+def refusal(node: op.Node, target: str, reason: str) -> UsageError:
+    return UsageError(f"{node.subject} cannot be exported to {target}: {reason}.")
 
 
-def check_exportable(track: op.Track, target: str, most_entries: int, *, holds_lists: bool) -> None:
-    for step, operation in track.named_operations():
-        entries, key_types = _table_of(operation)
-        if is_sequence(track.dtype) and not holds_lists:
-            reason = f"it works on {track.dtype}. Leave the column out with drop"
-        elif isinstance(operation, op.Lookup) and operation.strict:
-            reason = "it cannot raise an error on an unknown value. Fit with unknown='ignore'"
-        elif entries > most_entries:
-            reason = (
-                f"its table has {entries:,} entries, and the limit is {most_entries:,}. Use fewer "
-                "groups or quantiles, or max_categories with unknown='infrequent'"
-            )
-        elif odd := [dtype for dtype in key_types if not _is_portable(dtype)]:
-            reason = (
-                f"it looks up values of type {odd[0]}. Cast them to text or numbers before the fit"
-            )
-        else:
-            continue
-        raise refusal(track, step, target, reason)
+def check_exportable(node: op.Node, target: str, most_entries: int, *, holds_lists: bool) -> None:
+    operation, dtype = node.operation, node.inputs[0].dtype
+    entries, key_types = _table_of(operation)
+    if is_sequence(dtype) and not holds_lists:
+        reason = f"it works on {dtype}. Leave the column out with drop"
+    elif isinstance(operation, op.Lookup) and operation.strict:
+        reason = "it cannot raise an error on an unknown value. Fit with unknown='ignore'"
+    elif entries > most_entries:
+        reason = (
+            f"its table has {entries:,} entries, and the limit is {most_entries:,}. Use fewer "
+            "groups, components or quantiles, or max_categories with unknown='infrequent'"
+        )
+    elif odd := [dtype for dtype in key_types if not _is_portable(dtype)]:
+        reason = f"it looks up values of type {odd[0]}. Cast them to text or numbers before the fit"
+    else:
+        return
+    raise refusal(node, target, reason)
 
 
 def _is_portable(dtype: pl.DataType) -> bool:
@@ -47,4 +43,8 @@ def _table_of(operation: op.Operation) -> tuple[int, list[pl.DataType]]:
             return len(centers), [] if keys is None else keys.dtypes
         case op.Interpolate(points) | op.Bucket(points):
             return len(points), []
+        case op.Map(keys):
+            return len(keys), keys.dtypes
+        case op.Project(axes=axes):
+            return axes.size, []
     return 0, []

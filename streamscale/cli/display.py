@@ -11,9 +11,9 @@ from rich.text import Text
 
 from streamscale import Scaler
 from streamscale.core.errors import counted
-from streamscale.fitting.state import FittedColumn
-from streamscale.insight.params import overall_row, stages_in_order
-from streamscale.insight.pictures import pictures
+from streamscale.insight.params import treatments
+from streamscale.insight.pictures import Pictures, pictures
+from streamscale.insight.profiles import profiles
 from streamscale.insight.text import number, printable
 
 _BARS = " ▁▂▃▄▅▆▇█"
@@ -35,12 +35,12 @@ def as_json(table: pl.DataFrame) -> None:
 
 
 def fitted(scaler: Scaler, *, to_stderr: bool = False) -> None:
-    console, state = _console(to_stderr), scaler._state
+    console, fit = _console(to_stderr), scaler._fit
     bars = _BARS if console.encoding.startswith("utf") else _ASCII_BARS
-    rows = []
-    for column, stage in stages_in_order(state):
-        row = overall_row(column, stage)
-        shape = _sparkline(column, bars) if stage is column.stages[0] else ""
+    rows, undrawn = [], profiles(fit.gathered)
+    for treatment in treatments(fit):
+        row, profile = treatment.row(), undrawn.pop(treatment.column.name, None)
+        shape = "" if profile is None else _sparkline(pictures(fit, profile, bins=12), bars)
         numbers = [number(row[name]) for name in ("center", "scale", "missing")]
         rows.append([row["column"], row["step"], *numbers, shape, row["note"] or ""])
     _table(console, ["column", "step", "center", "scale", "missing", "shape", "note"], rows)
@@ -51,8 +51,8 @@ def fitted(scaler: Scaler, *, to_stderr: bool = False) -> None:
     )
 
 
-def _sparkline(column: FittedColumn, bars: str) -> str:
-    if (drawn := pictures(column, bins=12)) is None:
+def _sparkline(drawn: Pictures | None, bars: str) -> str:
+    if drawn is None:
         return ""
     shares = drawn.before.shares
     return "".join(bars[height] for height in np.ceil(8 * shares / shares.max()).astype(int))

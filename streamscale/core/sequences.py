@@ -12,9 +12,8 @@ from streamscale.core.segments import Array, offsets_of, ranges
 class Elements:
     """The elements of a column of lists or arrays, end to end. A null row has none."""
 
-    def __init__(self, column: pl.Series, name: str) -> None:
+    def __init__(self, column: pl.Series) -> None:
         self.column = column = unnamed(column)
-        self.name = name
         lengths = column.arr.len() if isinstance(column.dtype, pl.Array) else column.list.len()
         self.lengths: Array = lengths.fill_null(0).cast(pl.Int64).to_numpy()
         self.values = column.explode(empty_as_null=False, keep_nulls=False)
@@ -22,11 +21,11 @@ class Elements:
     def rows(self) -> Array:
         return np.repeat(np.arange(len(self.lengths)), self.lengths)
 
-    def positions(self, width: int | None = None) -> Array:
+    def positions(self, name: str, width: int | None = None) -> Array:
         """Each element's place in its row. Rows must be empty or of one `width`."""
         widths = np.unique(np.append(self.lengths, width or 0))
         if np.count_nonzero(widths) > 1:
-            raise uneven_lengths(self.name, *widths[-2:])
+            raise uneven_lengths(name, *widths[-2:])
         return ranges(np.zeros_like(self.lengths), self.lengths)
 
     def rebuild(self, values: pl.Series) -> pl.Series:

@@ -1,5 +1,5 @@
-"""From steps and a source to a fitted state.
+"""From steps and a source to a `Fit`.
 
-`plan` decides which steps each column goes through. `column` fits one such chain, asking for
-summaries as it goes; `gather` answers all the columns' requests in one pass; `run` joins the two.
+`uses` decides which columns each step takes. `planner` builds each use as soon as its statistics
+are known, `gather` answers all that are wanted in one pass, and `run` goes between the two.
 """

@@ -1,49 +1,32 @@
 """Exact quantiles: the digest brackets each rank, and further passes look inside the brackets."""
 
-from dataclasses import dataclass, replace
-
 import numpy as np
 import polars as pl
 
 from streamscale.accumulators import TDigest
 from streamscale.accumulators.centroids import Centroids
 from streamscale.accumulators.order_statistics import (
-    Estimate,
     OrderStatistics,
     interpolate,
     neighbouring_ranks,
 )
-from streamscale.accumulators.slots import PerSlot
-from streamscale.accumulators.summary import Summary
 from streamscale.accumulators.windows import Brackets
 from streamscale.core.segments import Array, owners, totals
 from streamscale.fitting.bounds import Bounds
 from streamscale.fitting.passes import Passes
-from streamscale.fitting.request import CloseLook, Request, changed_between_passes
+from streamscale.stats.ranks import CloseLook, CloseUp, QuantilesOf, Ranked, changed_between_passes
 
 _FEWEST_KEPT = 200
 _KEPT_AROUND_A_GUESS = 40_000  # Enough to hold the answer up to some 300 million rows.
 
-Answer = tuple[Estimate, PerSlot]  # The quantiles, and the mean distance if it was asked for.
 
-
-@dataclass(frozen=True, eq=False)
-class Question:
-    """Quantiles of what `request` reads, of which `digest` is the first pass's summary."""
-
-    request: Request
-    keys: pl.DataFrame | None
-    digest: TDigest
-    quantiles: tuple[float, ...]
-    of_magnitudes: bool = False
-    distance: bool = False  # Also the mean distance from the first quantile.
-
-
-def settle(question: Question, budget: int) -> Passes[Answer]:
+def settle(
+    question: QuantilesOf, digest: TDigest, keys: pl.DataFrame | None, budget: int
+) -> Passes[Ranked]:
     """Keep about `budget` values in a pass. If a bracket holds more, narrow it and go again."""
-    digest, order = question.digest, OrderStatistics(question.digest.centroids)
+    order = OrderStatistics(digest.centroids)
     counts = order.counts
-    below, above, share = neighbouring_ranks(counts, np.array(question.quantiles))
+    below, above, share = neighbouring_ranks(counts, np.array(question.levels))
     bounds = Bounds.of(order, below, above)
     limit = max(budget // max(share.size, 1), _FEWEST_KEPT)
     if limit < _KEPT_AROUND_A_GUESS:  # Of so many guesses, one would miss.
@@ -51,7 +34,7 @@ def settle(question: Question, budget: int) -> Passes[Answer]:
     else:
         brackets = bounds.likeliest(order, _KEPT_AROUND_A_GUESS, reach=2 * limit)
     del order
-    looked: tuple[Brackets, Summary] | None = None
+    looked: tuple[Brackets, CloseUp] | None = None
 
     while True:
         values = interpolate(bounds.lows[..., 0], bounds.lows[..., 1], share)
@@ -62,23 +45,28 @@ def settle(question: Question, budget: int) -> Passes[Answer]:
                 break
         unsettled[:, 0] |= question.distance
         brackets = brackets.only(unsettled)
-        look = CloseLook(brackets, question.keys, question.of_magnitudes, question.distance)
-        [summary] = yield [replace(question.request, close_look=look)]
-        assert summary.windows is not None
-        bounds = bounds.narrowed(brackets.only(counts > 0), summary.windows)
-        if (summary.tally.count != digest.count).any() or bounds.are_impossible:
-            raise changed_between_passes(question.request.column)
-        looked, limit = (brackets, summary), 2 * limit  # Doubling makes certain that this ends.
+        look = CloseLook(
+            *question.digest.feed,
+            brackets=brackets,
+            keys=keys,
+            of_magnitudes=question.of_magnitudes,
+            distances=question.distance,
+        )
+        seen = (yield [look])[look]
+        bounds = bounds.narrowed(brackets.only(counts > 0), seen.windows)
+        if (seen.count != digest.count).any() or bounds.are_impossible:
+            raise changed_between_passes(look.columns[0].name)
+        looked, limit = (brackets, seen), 2 * limit  # Doubling makes certain that this ends.
         brackets = bounds.whole(limit)
 
     values = np.where(counts > 0, values, np.nan)
     if not digest.slotted:
         values, distance = values[0], None if distance is None else distance[0]
-    return Estimate(values, np.zeros(values.shape)), distance
+    return Ranked(values, np.zeros(values.shape), distance)
 
 
 def _distance(
-    digest: TDigest, quantiles: Array, looked: tuple[Brackets, Summary] | None
+    digest: TDigest, quantiles: Array, looked: tuple[Brackets, CloseUp] | None
 ) -> Array | None:
     """The exact mean distance from the first quantile, or None if it takes another look."""
     point, counts = quantiles[:, 0], np.maximum(np.atleast_1d(digest.count), 1)
@@ -88,17 +76,17 @@ def _distance(
 
     # The pass summed distances from the bracket's low end. Moving to the point lengthens those
     # below the bracket and shortens those above by the same amount; those inside are at hand.
-    brackets, summary = looked
-    assert summary.windows is not None and summary.distances is not None
-    inside, width = summary.windows.inside, quantiles.shape[1]
+    brackets, seen = looked
+    assert seen.distances is not None
+    inside, width = seen.windows.inside, quantiles.shape[1]
     slot, window = np.divmod(owners(inside.offsets), width)
     if (_spans(inside, point[slot]) & (window == 0)).any():
         return None
-    low, below = brackets.lows[:, 0], summary.windows.below[:, 0]
+    low, below = brackets.lows[:, 0], seen.windows.below[:, 0]
     above = counts - below - totals(inside.weights, inside.offsets)[::width]
     change = inside.weights * (abs(inside.means - point[slot]) - (inside.means - low[slot]))
     total = (
-        summary.distances.sums
+        seen.distances.sums
         + (point - low) * (below - above)
         + totals(change, inside.offsets)[::width]
     )

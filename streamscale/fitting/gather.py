@@ -1,84 +1,106 @@
-"""One pass over a source, which answers any number of requests."""
+"""One pass over a source, which answers any number of statistics."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
 import polars as pl
 
-from streamscale.accumulators.summary import Summary
-from streamscale.core.errors import DataError, listing
+from streamscale.backends.eager import Kernels, Program
+from streamscale.backends.eager.values import as_series
+from streamscale.core.columns import require
 from streamscale.executors import merge_in_tree
-from streamscale.fitting.request import Request
 from streamscale.fitting.strips import Strip, strips_for
-from streamscale.fitting.summariser import Groupings, Summariser
+from streamscale.operations import Column, Graph
+from streamscale.operations.signatures import check_types, untyped_lists
 from streamscale.reading import Reading
 from streamscale.sources import Piece, Where
-
-MOST_GROUPS = 5_000_000
-MOST_GROUPS_WITH_QUANTILES = 250_000
-
-
-@dataclass(frozen=True, eq=False)
-class Gathered:
-    """Summaries by the number of their request; rows taken in all, and from each file."""
-
-    summaries: dict[int, Summary] = field(default_factory=dict)
-    rows: int = 0
-    taken: Counter[int] = field(default_factory=Counter)
+from streamscale.stats.base import Statistic, Unions
+from streamscale.stats.feed import Feed, Groupings
+from streamscale.stats.kinds import ComomentsOf, DigestOf, MomentsOf, VocabularyOf
 
 
-def gather(reading: Reading, requests: Sequence[Request], label: str) -> Gathered:
+class Gathered(NamedTuple):
+    """The answers, if there were any rows; the rows taken in all, and from each file."""
+
+    answers: dict[Statistic, Any]
+    rows: int
+    taken: Counter[int]
+
+
+def gather(reading: Reading, statistics: Sequence[Statistic], probe: Graph, label: str) -> Gathered:
+    """`probe` makes those columns that the statistics read and the source lacks."""
     source, where = reading.source, reading.where
+    raw = [column.name for statistic in statistics for column in statistic.reads if column.is_raw]
+    require([*raw, *probe.inputs], source.schema)
+    check_types(probe, source.schema)
     filtered_by = [] if where is None else where.columns(source.schema)
-    counted = {r.column for r in requests if r.counting and not r.operations}
-    source = source.keeping_codes(counted - set(filtered_by))
-    strips = strips_for(requests, source, filtered_by)
-    job = _Gathering(tuple(requests), strips, where)
+    counted = [s.columns[0] for s in statistics if isinstance(s, VocabularyOf)]
+    source = source.keeping_codes({x.name for x in counted if x.is_raw} - set(filtered_by))
+    strips = strips_for(statistics, probe, source, filtered_by)
+    job = _Gathering(tuple(statistics), probe, strips, where)
     tasks = (
         ((piece, number), (piece.rows or 0) / len(strips))
         for number, strip in enumerate(strips)
         for piece in source.pieces(strip.columns, strip.piece_rows)
     )
-    return reading.fold(job, tasks, label, source.rows) or Gathered()
+    found = reading.fold(job, tasks, label, source.rows) or _Partial()
+    answers = {statistics[number]: found.answers[number] for number in sorted(found.answers)}
+    return Gathered(answers, found.rows, found.taken)
+
+
+@dataclass(frozen=True, eq=False)
+class _Partial:
+    """For some of the rows and strips. Statistics go by number, which is less to send."""
+
+    answers: dict[int, Any] = field(default_factory=dict)
+    rows: int = 0
+    taken: Counter[int] = field(default_factory=Counter)
 
 
 @dataclass(eq=False)
 class _Gathering:
-    requests: tuple[Request, ...]
+    statistics: tuple[Statistic, ...]
+    probe: Graph
     strips: list[Strip]
     where: Where | None
     name = "fit"
 
-    @property
+    @cached_property
     def fan_in(self) -> int:
-        """Keyed summaries are large, so fewer of them wait to be merged."""
-        return 2 if any(request.by for request in self.requests) else 8
+        """Groups and matrices are large, so fewer of them wait to be merged."""
+        return 2 if any(s.by or isinstance(s, ComomentsOf) for s in self.statistics) else 8
 
     @cached_property
-    def _summarisers(self) -> list[Summariser]:
-        return [Summariser(request) for request in self.requests]
+    def _readers(self) -> dict[Strip, "StripReader"]:
+        kernels = Kernels()
+        return {
+            strip: StripReader(
+                {n: self.statistics[n] for n in strip.statistics}, self.probe, kernels
+            )
+            for strip in self.strips
+        }
 
-    def run(self, task: tuple[Piece, int]) -> Gathered:
+    def run(self, task: tuple[Piece, int]) -> _Partial:
         piece, number = task
         batches = self._batches(piece, self.strips[number], counts_rows=number == 0)
-        return merge_in_tree(batches, self.merge, self.fan_in) or Gathered()
+        return merge_in_tree(batches, self.merge, self.fan_in) or _Partial()
 
-    def merge(self, results: Sequence[Gathered]) -> Gathered:
-        parts: dict[int, list[Summary]] = {}
+    def merge(self, results: Sequence[_Partial]) -> _Partial:
+        parts: dict[int, list[Any]] = {}
         taken: Counter[int] = Counter()
         for result in results:
             taken.update(result.taken)
-            for number, summary in result.summaries.items():
-                parts.setdefault(number, []).append(summary)
-        merged = {
-            number: merge_summaries(self.requests[number], found) for number, found in parts.items()
-        }
-        return Gathered(merged, sum(result.rows for result in results), taken)
+            for number, answer in result.answers.items():
+                parts.setdefault(number, []).append(answer)
+        unions: Unions = {}
+        merged = {n: self.statistics[n].merge(answers, unions) for n, answers in parts.items()}
+        return _Partial(merged, sum(result.rows for result in results), taken)
 
-    def _batches(self, piece: Piece, strip: Strip, *, counts_rows: bool) -> Iterator[Gathered]:
+    def _batches(self, piece: Piece, strip: Strip, *, counts_rows: bool) -> Iterator[_Partial]:
         files = [number for number, _ in piece.file_rows]
         bounds = np.cumsum([0, *(rows for _, rows in piece.file_rows)])
         for whole in piece.frames(strip.columns, strip.batch_rows):
@@ -91,35 +113,34 @@ class _Gathering:
             for file, rows in zip(files, np.diff(ends).tolist(), strict=True):
                 taken[file] += rows
             del whole
-            summaries = self._summarise(frame, strip) if len(frame) else {}
-            yield Gathered(summaries, len(frame), taken) if counts_rows else Gathered(summaries)
+            answers = self._readers[strip](frame) if len(frame) else {}
+            yield _Partial(answers, len(frame), taken) if counts_rows else _Partial(answers)
 
-    def _summarise(self, frame: pl.DataFrame, strip: Strip) -> dict[int, Summary]:
+
+class StripReader:
+    """Answers some numbered statistics for batch after batch."""
+
+    def __init__(self, statistics: dict[int, Statistic], probe: Graph, kernels: Kernels) -> None:
+        read = dict.fromkeys(column for s in statistics.values() for column in s.reads)
+        self._made = [column for column in read if not column.is_raw]
+        self._probe = probe = probe.upstream(self._made)
+        self._program = Program(probe.nodes, list(probe.inputs.values()), self._made, kernels)
+        self._feeds: dict[Any, dict[int, Statistic]] = {}
+        # A digest may sort the values that the others would sum, so it comes last.
+        for number in sorted(statistics, key=lambda n: isinstance(statistics[n], DigestOf)):
+            self._feeds.setdefault(statistics[number].feed, {})[number] = statistics[number]
+
+    def __call__(self, frame: pl.DataFrame) -> dict[int, Any]:
+        batch = {Column(series.name): series for series in frame.get_columns()}
+        if self._made:
+            for name, dtype in untyped_lists(self._probe, frame.schema).items():
+                batch[Column(name)] = batch[Column(name)].cast(dtype)
+            made = self._program([batch[column] for column in self._probe.inputs.values()])
+            batch |= zip(self._made, map(as_series, made), strict=True)
+        answers: dict[int, Any] = {}
         groupings: Groupings = {}
-        found = {n: self._summarisers[n](frame, groupings) for n in strip.requests}
-        return {n: _within_limits(self.requests[n], summary) for n, summary in found.items()}
-
-
-def merge_summaries(request: Request, summaries: Sequence[Summary]) -> Summary:
-    first, *rest = summaries
-    try:
-        merged = first.merge(*rest) if rest else first
-    except DataError as error:
-        raise DataError(
-            f"Column {listing(request.reads)} changes type: {error} Cast it first."
-        ) from error
-    return _within_limits(request, merged)
-
-
-def _within_limits(request: Request, summary: Summary) -> Summary:
-    refusal = request.counting and request.counting.refusal
-    if refusal and summary.vocabulary and summary.vocabulary.error:
-        raise DataError(refusal)
-    most = MOST_GROUPS if summary.digest is None else MOST_GROUPS_WITH_QUANTILES
-    if summary.keys is not None and len(summary.keys) > most:
-        raise DataError(
-            f"Column {request.column!r} has more than {most:,} groups of "
-            f"{listing(summary.keys.columns)}, the limit for this step. Group by something "
-            "coarser, or fit each part of the lake apart."
-        )
-    return summary
+        for statistics in self._feeds.values():
+            kinds, first = set(map(type, statistics.values())), next(iter(statistics.values()))
+            feed = Feed(*first.feed, batch, groupings, DigestOf in kinds, MomentsOf in kinds)
+            answers |= {number: statistic.answer(feed) for number, statistic in statistics.items()}
+        return answers

@@ -1,164 +1,105 @@
-"""Fit, update and merge: each gets summaries from somewhere, and freezes the steps on them."""
+"""A first fit: passes over the data, until the planner wants no more."""
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 
-from streamscale.accumulators.summary import Summary
-from streamscale.core.columns import are_comparable, element_type, require
+import polars as pl
+
+from streamscale.accumulators import Extrema
+from streamscale.accumulators.tally import Tally
+from streamscale.core.columns import element_type, is_plain
 from streamscale.core.errors import DataError, UsageError, listing, warn
-from streamscale.fitting.chains import chains_for
-from streamscale.fitting.column import Budget, ColumnFitter
-from streamscale.fitting.gather import Gathered, gather, merge_summaries
+from streamscale.fitting.assembly import assemble, rounded, usual_types
+from streamscale.fitting.fitted import Fit, FittedUse, Settings, serving
+from streamscale.fitting.gather import gather
 from streamscale.fitting.ledger import Ledger
-from streamscale.fitting.passes import together
-from streamscale.fitting.request import Request, changed_between_passes
-from streamscale.fitting.schedule import takes_several_passes
-from streamscale.fitting.state import FittedColumn, Settings, State, Tap
+from streamscale.fitting.passes import Answers
+from streamscale.fitting.planner import Planner
+from streamscale.fitting.survey import with_survey
+from streamscale.fitting.uses import uses_of
+from streamscale.operations import Column, Graph
 from streamscale.reading import Reading
-from streamscale.sources import Lake
+from streamscale.stats.base import largest
+from streamscale.stats.kinds import ExtremaOf, TallyOf
+from streamscale.stats.ranks import changed_between_passes
 from streamscale.steps import Step
+from streamscale.steps.auto import Leave
 from streamscale.steps.selection import Selection
 
-_WHY_SEVERAL = "exact=True, or a step that learns from another fitted step's output"
+WHY_SEVERAL = "exact=True, or a step that learns from another fitted step's output"
 
 
 def fit(
     reading: Reading, steps: Sequence[Step], exclude: Sequence[Selection], settings: Settings
-) -> State:
+) -> Fit:
     source = reading.source
-    chains = chains_for(steps, source, exclude)
-    slow = [chain.column for chain in chains if takes_several_passes(chain, settings)]
-    if source.one_shot and slow:
+    planner = Planner(uses_of(steps, source, exclude), is_exact=settings.exact)
+    asked = planner.advance()
+    if source.one_shot and (slow := planner.slow_columns()):
         raise UsageError(
-            f"Fitting {listing(slow)} takes several passes ({_WHY_SEVERAL}), but this stream can "
+            f"Fitting {listing(slow)} takes several passes ({WHY_SEVERAL}), but this stream can "
             "be read only once. Write it to a file first."
         )
-    budget = Budget.among(len(chains))
-    fitting = together([ColumnFitter(chain, settings, budget).fit() for chain in chains])
-
-    requests = next(fitting)
-    first = gathered = gather(reading, requests, "Fitting")
+    limit = planner.accuracy.digest
+    asked = with_survey(asked, planner.uses, profile=settings.profile, digest_limit=limit)
+    first = gathered = gather(reading, asked, probe := planner.probe(asked), "Fitting")
     if not first.rows:
         reason = "" if reading.where is None else f" that pass the filter {reading.where.condition}"
         raise DataError(f"The source has no rows{reason}, so there is nothing to fit.")
     passes = 1
-    while True:
-        try:
-            requests = fitting.send([gathered.summaries[number] for number in range(len(requests))])
-        except StopIteration as stop:
-            ledger = Ledger.of(source, reading.where, first.taken)
-            return _with_warnings(
-                State(tuple(source.schema), settings, first.rows, passes, tuple(stop.value), ledger)
-            )
+    while asked := largest(planner.advance(gathered.answers)):
         passes += 1
-        gathered = gather(reading, requests, f"Pass {passes}")
+        gathered = gather(reading, asked, planner.probe(asked), f"Pass {passes}")
         if gathered.rows != first.rows:
-            raise changed_between_passes(requests[0].column)
+            raise changed_between_passes(asked[0].columns[0].name)
+    ledger = Ledger.of(source, reading.where, first.taken)
+    nothing = Graph(schema=tuple(source.schema))
+    start = Fit(settings, first.rows, passes, nothing, (), probe, {}, ledger)
+    return finished(start, planner, first.answers)
 
 
-def update(state: State, reading: Reading, *, may_grow: bool) -> State:
-    check_extensible(state)
-    reading = replace(reading, source=state.ledger.unseen(reading.source, reading.where))
-    if isinstance(reading.source, Lake) and not reading.source.rows:
-        return state
-    requests = [tap.request for column in state.columns for tap in column.taps]
-    gathered = gather_again(reading, requests, "Updating")
-    if not gathered.rows:
-        return state
-    fresh = [gathered.summaries[number] for number in range(len(requests))]
-    ledger = Ledger.of(reading.source, reading.where, gathered.taken)
-    return _extended(state, fresh, gathered.rows, ledger, may_grow=may_grow)
+def finished(start: Fit, planner: Planner, answers: Answers) -> Fit:
+    """`start`, with what the planner built. `answers` are those of the first pass."""
+    uses, nodes = planner.result()
+    graph = assemble(uses, nodes, start.schema)
+    types = usual_types(graph, start.settings.dtype)
+    floats = set(graph.roots(types))
+    # Nothing is kept about a column that is left alone.
+    kept = serving([use for use in uses if not isinstance(use.step, Leave)], list(answers))
+    result = replace(
+        start,
+        graph=rounded(graph, types),
+        uses=tuple(_annotated(use, floats, answers) for use in uses),
+        probe=start.probe.upstream(column for statistic in kept for column in statistic.reads),
+        gathered={statistic: answers[statistic] for statistic in kept},
+        knows_classes=True,
+    )
+    _warn(result)
+    return result
 
 
-def gather_again(reading: Reading, requests: Sequence[Request], label: str) -> Gathered:
-    """Put a fit's requests to other data."""
-    names = [name for request in requests for name in request.reads]
-    require(names, reading.source.schema)
-    reading.source.check_beyond_doubt(names)
-    return gather(reading, requests, label)
-
-
-def merge(left: State, right: State) -> State:
-    check_extensible(left)
-    check_extensible(right)
-    left.ledger.check_apart_from(right.ledger)
-    ours, theirs = ({column.name: column for column in state.columns} for state in (left, right))
-    for name in ours | theirs:
-        if not _are_alike(ours.get(name), theirs.get(name)):
-            raise UsageError(
-                f"The scalers cannot be merged, because their steps differ: column {name!r} has "
-                f"{_described(ours.get(name))} in one and {_described(theirs.get(name))} in the "
-                "other."
-            )
-    if left.settings.dtype != right.settings.dtype:
-        raise UsageError("The scalers cannot be merged: they were fitted with different dtype.")
-    pairs = [
-        list(zip(column.taps, theirs[column.name].taps, strict=False)) for column in left.columns
+def _annotated(use: FittedUse, floats: set[str], answers: Answers) -> FittedUse:
+    first = use.inputs[0]
+    if isinstance(use.step, Leave) and first.is_raw and not is_plain(first.dtype):
+        unknown = (Column(first.name, pl.Null()),)  # A saved file cannot name every nested type.
+        return replace(use, inputs=unknown, outputs=unknown)
+    doubts = [
+        f"Column {x.name!r} holds whole numbers beyond 2**53, which float64 cannot tell apart. "
+        "Subtract an offset first or, if they are ids, exclude the column."
+        for x in use.inputs
+        if x.is_raw and x.name in floats and element_type(x.dtype).is_integer()
+        if isinstance(ends := answers.get(ExtremaOf((x,))), Extrema) and ends.max_abs >= 2**53
     ]
-    if not right.settings.profile:  # What only one of them gathered is lost.
-        taps = [tuple(Tap(other.request, own.summary) for own, other in found) for found in pairs]
-        columns = tuple(replace(c, taps=own) for c, own in zip(left.columns, taps, strict=True))
-        left = replace(left, columns=columns, settings=replace(left.settings, profile=False))
-    fresh = [other.summary for found in pairs for _, other in found]
-    return _extended(left, fresh, right.rows, right.ledger, may_grow=True)
+    return replace(use, warnings=(*use.warnings, *doubts)) if doubts else use
 
 
-def check_extensible(state: State) -> None:
-    if slow := [c.name for c in state.columns if takes_several_passes(c.chain, state.settings)]:
-        raise UsageError(
-            f"This scaler cannot be updated or merged, because fitting {listing(slow)} takes "
-            f"several passes ({_WHY_SEVERAL}). Fit again on all the data."
-        )
-
-
-def _are_alike(left: FittedColumn | None, right: FittedColumn | None) -> bool:
-    """`Auto` may have chosen otherwise on the right, so long as it gathered the same."""
-    if left is None or right is None:
-        return False
-    ours, theirs = ([None if s.reason else s.step for s in c.stages] for c in (left, right))
-    if ours != theirs or not left.taps:
-        return ours == theirs
-    streams = [[tap.request.identity for tap in column.taps] for column in (left, right)]
-    types = element_type(left.dtype), element_type(right.dtype)
-    return streams[0] == streams[1] and are_comparable(*types)
-
-
-def _described(column: FittedColumn | None) -> str:
-    if column is None:
-        return "no step"
-    return f"{', '.join(repr(stage.step) for stage in column.stages)} on {column.dtype}"
-
-
-def _extended(
-    state: State, fresh: Sequence[Summary], rows: int, ledger: Ledger, *, may_grow: bool
-) -> State:
-    """Refit every step on its old summaries merged with `fresh`, one for each tap."""
-    taps = [tap for column in state.columns for tap in column.taps]
-    merged = [
-        merge_summaries(tap.request, [tap.summary, summary])
-        for tap, summary in zip(taps, fresh, strict=True)
-    ]
-    budget = Budget.among(len(state.columns))
-    refit = partial(ColumnFitter, settings=state.settings, budget=budget, may_grow=may_grow)
-    fitting = together([refit(column.chain, earlier=column).fit() for column in state.columns])
-    next(fitting)
-    try:
-        fitting.send(merged)
-    except StopIteration as stop:
-        grown = replace(state, rows=state.rows + rows, ledger=state.ledger + ledger)
-        return _with_warnings(replace(grown, columns=tuple(stop.value)))
-    raise AssertionError("a fit that can be extended takes one pass")
-
-
-def _with_warnings(state: State) -> State:
-    stages = [stage for column in state.columns for stage in column.stages]
-    for message in dict.fromkeys(message for stage in stages for message in stage.warnings):
+def _warn(result: Fit) -> None:
+    for message in dict.fromkeys(message for use in result.uses for message in use.warnings):
         warn(message)
-    counts = {c.name: int(c.taps[0].summary.tally.infinite) for c in state.columns if c.taps}
+    tallies = {name: result.gathered.get(TallyOf((x,))) for name, x in result.taken.items()}
+    counts = {name: int(t.infinite) for name, t in tallies.items() if isinstance(t, Tally)}
     if infinite := [name for name, count in counts.items() if count]:
         warn(
             f"The fit skipped {sum(counts.values()):,} infinite values in {listing(infinite)}. "
             "Scaling passes them through; put Clip with fixed bounds first to bound them."
         )
-    return state

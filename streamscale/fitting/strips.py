@@ -5,63 +5,93 @@ from dataclasses import dataclass
 
 import polars as pl
 
-from streamscale.fitting.request import Request
+from streamscale.core.budget import BUDGET
+from streamscale.operations import Graph
 from streamscale.sources import Source
+from streamscale.stats.base import Statistic
+from streamscale.stats.kinds import DigestOf, VocabularyOf
 
-# Sizes are counted in 8-byte cells and depend only on the data's layout and the requests.
-_PIECE_CELLS = 5_300_000
-_PIECE_ROWS = 1 << 20
-_SORTED_ROWS = 1 << 18  # A column of this length is sorted within the processor's cache.
-_SMALL_FILE_ROWS = 1 << 12  # Below this, opening a file again costs more than reading it.
-_BULK_ROWS = 1 << 22  # Keyed digests and large vocabularies only shrink once values repeat.
+_FEWEST_ROWS = 256
 
 
 @dataclass(frozen=True)
 class Strip:
-    """Requests whose columns are read together. Narrow strips keep wide tables in memory bounds."""
+    """Statistics, by number, whose columns are read together.
 
-    requests: tuple[int, ...]
+    Narrow strips keep wide tables in memory bounds.
+    """
+
+    statistics: tuple[int, ...]
     columns: tuple[str, ...]
     piece_rows: int
     batch_rows: int
 
 
-def _is_bulky(request: Request) -> bool:
-    """Whether its summary of a batch is nearly as large as the batch, unless that is long."""
-    is_vocabulary = request.counting is not None and request.counting.capacity >= _BULK_ROWS
-    return is_vocabulary or (bool(request.by) and request.digest_limit is not None)
+def strips_for(
+    statistics: Sequence[Statistic], probe: Graph, source: Source, filtered_by: list[str]
+) -> list[Strip]:
+    def strip(numbers: list[int]) -> Strip:
+        return _strip({n: statistics[n] for n in numbers}, probe, source, filtered_by)
 
-
-def strips_for(requests: Sequence[Request], source: Source, filtered_by: list[str]) -> list[Strip]:
-    together = source.rows_read_together(_PIECE_ROWS)
-    if together is None or not requests:
-        return [_strip(dict(enumerate(requests)), source, filtered_by)]
-    by_column: dict[str, dict[int, Request]] = {}
-    for number, request in enumerate(requests):
-        by_column.setdefault(request.column, {})[number] = request
-    groups: list[dict[int, Request]] = []
+    together = source.rows_read_together(BUDGET.piece_rows)
+    if together is None or not statistics:
+        return [strip(list(range(len(statistics))))]
+    groups: list[list[int]] = []
     # Keys are read with every strip. Without room for them, files would be cut in two.
-    keys = {name for request in requests for name in request.by}
-    room, spare = 0, _PIECE_CELLS - sum(map(source.cells, keys)) * together
-    for column, own in by_column.items():
-        is_coded = source.schema[column] == pl.Categorical  # It takes the other decoder.
-        is_alone = together >= _SMALL_FILE_ROWS and (is_coded or any(map(_is_bulky, own.values())))
-        size = _PIECE_CELLS if is_alone else source.cells(column) * together
+    keys = probe.roots(key for statistic in statistics for key in statistic.by)
+    room, spare = 0, BUDGET.piece_cells - sum(map(source.cells, keys)) * together
+    for columns, numbers in _inseparable(statistics, probe, source):
+        is_coded = any(
+            source.schema[name] == pl.Categorical for name in columns
+        )  # Another decoder.
+        is_large = is_coded or any(_is_bulky(statistics[number]) for number in numbers)
+        is_alone = is_large and together >= BUDGET.small_file_rows
+        size = BUDGET.piece_cells if is_alone else sum(map(source.cells, columns)) * together
         if size > room:
-            groups.append({})
+            groups.append([])
             room = spare
-        groups[-1] |= own
+        groups[-1] += numbers
         room -= size
-    return [_strip(group, source, filtered_by) for group in groups]
+    return list(map(strip, groups))
 
 
-def _strip(requests: dict[int, Request], source: Source, filtered_by: list[str]) -> Strip:
-    read = [name for request in requests.values() for name in request.reads]
-    columns = tuple(dict.fromkeys([*read, *filtered_by])) or tuple(source.schema)[:1]
-    is_bulky = any(map(_is_bulky, requests.values()))
-    rows, cells = (_BULK_ROWS, 2 * _PIECE_CELLS) if is_bulky else (_PIECE_ROWS, _PIECE_CELLS)
-    rows = max(min(rows, cells // sum(map(source.cells, columns))), 256)
-    sorts = any(request.has_digest for request in requests.values())
-    is_keyed = any(request.is_keyed for request in requests.values())  # Each slot sorts apart.
-    batch_rows = min(rows, _SORTED_ROWS) if sorts and not is_keyed else rows
-    return Strip(tuple(requests), columns, rows, batch_rows)
+def _inseparable(
+    statistics: Sequence[Statistic], probe: Graph, source: Source
+) -> list[tuple[set[str], list[int]]]:
+    """Sets of the source's columns, in its order, each with all the statistics of their values."""
+    roots = {xs: probe.roots(xs) for xs in dict.fromkeys(s.columns for s in statistics)}
+    sets: dict[str, set[str]] = {}
+    for names in roots.values():
+        joined = set(names).union(*(sets.get(name, ()) for name in names))
+        sets |= dict.fromkeys(joined, joined)
+    found: dict[int, tuple[set[str], list[int]]]
+    found = {id(sets[name]): (sets[name], []) for name in source.schema if name in sets}
+    for number, statistic in enumerate(statistics):
+        found[id(sets[roots[statistic.columns][0]])][1].append(number)
+    return list(found.values())
+
+
+def _is_bulky(statistic: Statistic) -> bool:
+    """Whether its answer for a batch is nearly as large as the batch, unless that is long."""
+    if isinstance(statistic, VocabularyOf):
+        return statistic.capacity >= BUDGET.bulk_rows
+    return isinstance(statistic, DigestOf) and bool(statistic.by)
+
+
+def _strip(
+    statistics: dict[int, Statistic], probe: Graph, source: Source, filtered_by: list[str]
+) -> Strip:
+    read = dict.fromkeys(column for s in statistics.values() for column in s.reads)
+    raw, made = [x.name for x in read if x.is_raw], [x for x in read if not x.is_raw]
+    names = [*raw, *probe.upstream(made).inputs, *filtered_by]
+    columns = tuple(dict.fromkeys(names)) or tuple(source.schema)[:1]
+    width = max(sum(map(source.cells, columns)), len(made))
+    is_bulky = any(map(_is_bulky, statistics.values()))
+    rows = BUDGET.bulk_rows if is_bulky else BUDGET.piece_rows
+    rows = max(min(rows, BUDGET.piece_cells * (1 + is_bulky) // width), _FEWEST_ROWS)
+    sorts = any(isinstance(statistic, DigestOf) for statistic in statistics.values())
+    is_keyed = any(
+        statistic.is_keyed for statistic in statistics.values()
+    )  # Each slot sorts apart.
+    batch_rows = min(rows, BUDGET.sorted_rows) if sorts and not is_keyed else rows
+    return Strip(tuple(statistics), columns, rows, batch_rows)

@@ -1,23 +1,23 @@
 """Does new data look like what was fitted? Judged by the size of each change, not by p-values."""
 
 import math
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import polars as pl
 
-from streamscale.accumulators import TDigest, Vocabulary
-from streamscale.accumulators.summary import Summary
+from streamscale.accumulators import TDigest
 from streamscale.accumulators.tdigest import DEFAULT_LIMIT
 from streamscale.core.columns import common_key_type
 from streamscale.core.errors import DataError, UsageError
-from streamscale.fitting.request import Request
-from streamscale.fitting.run import gather_again
-from streamscale.fitting.state import State
+from streamscale.fitting.fitted import Fit
+from streamscale.fitting.growing import gather_again
+from streamscale.insight.profiles import Profile, profiles
 from streamscale.reading import Reading
-from streamscale.steps.base import Counting
+from streamscale.stats.base import Statistic, largest
+from streamscale.stats.kinds import DigestOf, ExtremaOf, MomentsOf, VocabularyOf
 
 _MEASURES = (
     "missing_change",
@@ -52,65 +52,55 @@ class _Measure:
     phrase: str
 
 
-def measure(state: State, reading: Reading, threshold: float) -> pl.DataFrame:
+def measure(fit: Fit, reading: Reading, threshold: float) -> pl.DataFrame:
     if threshold <= 0:
         raise UsageError(f"threshold must be above 0, not {threshold}.")
-    taps = [tap for column in state.columns for tap in column.taps if not tap.request.is_keyed]
-    gathered = gather_again(
-        reading, [_lenient(tap.request, tap.summary) for tap in taps], "Comparing"
-    )
+    fitted = profiles(fit.gathered)
+    old = [fitted[name] for name in fit.taken if name in fitted]
+    asked = [s for profile in old for pair in profile.answers.items() for s in _lenient(*pair)]
+    gathered = gather_again(fit, reading, largest(asked), "Comparing")
     if not gathered.rows:
         raise DataError("The source has no rows, so there is nothing to compare.")
-    pairs: dict[str, list[tuple[Summary, Summary]]] = {}
-    for number, tap in enumerate(taps):
-        pairs.setdefault(tap.request.column, []).append((tap.summary, gathered.summaries[number]))
-    return pl.DataFrame(
-        [_row(column, found, threshold) for column, found in pairs.items()], _SCHEMA
-    )
+    new = profiles(gathered.answers)
+    return pl.DataFrame([_row(profile, new[profile.name], threshold) for profile in old], _SCHEMA)
 
 
-def _lenient(request: Request, fitted: Summary) -> Request:
+def _lenient(statistic: Statistic, fitted: Any) -> list[Statistic]:
     """A flood of new categories is a finding here, not a reason to refuse."""
-    if request.numbers:  # The share outside the fitted range is read off a digest.
-        request = replace(
-            request, moments=True, digest_limit=request.digest_limit or DEFAULT_LIMIT // 4
-        )
-    if fitted.vocabulary is None:
-        return request
-    return replace(request, counting=Counting(2 * len(fitted.vocabulary.counts) + _SPARE_CAPACITY))
+    columns = statistic.columns
+    if isinstance(statistic, VocabularyOf):
+        return [VocabularyOf(columns, capacity=2 * len(fitted.counts) + _SPARE_CAPACITY)]
+    if isinstance(statistic, ExtremaOf):  # The share outside the fitted range is read off a digest.
+        return [statistic, MomentsOf(columns), DigestOf(columns, limit=DEFAULT_LIMIT // 4)]
+    return [statistic]
 
 
-def _row(column: str, pairs: Sequence[tuple[Summary, Summary]], threshold: float) -> dict[str, Any]:
-    old, new = pairs[0]
+def _row(old: Profile, new: Profile, threshold: float) -> dict[str, Any]:
     measures = [_missing(old, new)]
     if old.tally.count and new.tally.count:
         noise = _CHANCE * math.sqrt(1 / old.tally.count + 1 / new.tally.count)
-        digests = next(((a.digest, b.digest) for a, b in pairs if a.digest and b.digest), None)
-        vocabularies = next(
-            ((a.vocabulary, b.vocabulary) for a, b in pairs if a.vocabulary and b.vocabulary), None
-        )
         with np.errstate(all="ignore"):
             measures += _of_numbers(old, new, noise) if old.extrema else []
-        measures += _of_digests(*digests, noise) if digests else []
-        measures += _of_categories(column, *vocabularies, old, new, noise) if vocabularies else []
+        if digest := old.first(DigestOf):
+            measures += _of_digests(old.answers[digest], new.answers[digest], noise)
+        measures += _of_categories(old, new, noise) if old.vocabulary else []
     notable = [m for m in measures if m.size > max(threshold, m.chance)]
     reason = "; ".join(m.phrase for m in sorted(notable, key=lambda m: -m.size))
-    verdict = {"column": column, "drifted": bool(notable), "reason": reason or None}
+    verdict = {"column": old.name, "drifted": bool(notable), "reason": reason or None}
     return verdict | {m.name: m.value for m in measures}
 
 
-def _missing(old: Summary, new: Summary) -> _Measure:
-    totals = [max(int(summary.tally.total), 1) for summary in (old, new)]
+def _missing(old: Profile, new: Profile) -> _Measure:
+    totals = [max(int(profile.tally.total), 1) for profile in (old, new)]
     before, now = (
-        1 - summary.tally.count / total for summary, total in zip((old, new), totals, strict=True)
+        1 - profile.tally.count / total for profile, total in zip((old, new), totals, strict=True)
     )
     chance = _CHANCE * math.sqrt(before * (1 - before) * (1 / totals[0] + 1 / totals[1]))
     phrase = f"missing or infinite went from {before:.1%} to {now:.1%}"
     return _Measure("missing_change", now - before, abs(now - before), chance, phrase)
 
 
-def _of_numbers(old: Summary, new: Summary, noise: float) -> Iterator[_Measure]:
-    assert old.extrema and new.extrema
+def _of_numbers(old: Profile, new: Profile, noise: float) -> Iterator[_Measure]:
     (old_mean, before), (new_mean, now) = _mean_and_deviation(old), _mean_and_deviation(new)
     gap = new_mean - old_mean
     if old.extrema.min == old.extrema.max:
@@ -126,7 +116,6 @@ def _of_numbers(old: Summary, new: Summary, noise: float) -> Iterator[_Measure]:
     # A deviation is only as steady as the tails are light: one extreme value, seen or not, can
     # make most of it. So it is judged without that value, on whichever side has the larger one.
     wide, narrow = (new, old) if ratio > 1 else (old, new)
-    assert wide.extrema
     mean = new_mean if ratio > 1 else old_mean
     reach = max(wide.extrema.max - mean, mean - wide.extrema.min) / max(before, now)
     extreme_share = min(reach**2 / wide.tally.count, 1)
@@ -143,11 +132,10 @@ def _of_numbers(old: Summary, new: Summary, noise: float) -> Iterator[_Measure]:
         yield _Measure("outside_range", outside, outside, chance, phrase)
 
 
-def _mean_and_deviation(summary: Summary) -> tuple[np.float64, np.float64]:
-    if summary.moments is not None:
-        return summary.moments.mean, summary.moments.std()
-    assert summary.digest is not None and summary.extrema is not None
-    centroids, unit = summary.digest.centroids, summary.extrema.max_abs or 1
+def _mean_and_deviation(profile: Profile) -> tuple[np.float64, np.float64]:
+    if profile.moments is not None:
+        return profile.moments.mean, profile.moments.std()
+    centroids, unit = profile.digest.centroids, profile.extrema.max_abs or 1
     mean = np.average(centroids.means / unit, weights=centroids.weights)
     variance = np.average((centroids.means / unit - mean) ** 2, weights=centroids.weights)
     return mean * unit, np.sqrt(variance) * unit
@@ -160,9 +148,8 @@ def _of_digests(old: TDigest, new: TDigest, noise: float) -> Iterator[_Measure]:
     yield _Measure("ks_distance", distance, distance, noise / 2, phrase)
 
 
-def _of_categories(
-    column: str, old: Vocabulary, new: Vocabulary, before: Summary, now: Summary, noise: float
-) -> Iterator[_Measure]:
+def _of_categories(before: Profile, now: Profile, noise: float) -> Iterator[_Measure]:
+    column, old, new = before.name, before.vocabulary, now.vocabulary
     try:
         dtype = common_key_type(old.counts["value"].dtype, new.counts["value"].dtype)
     except DataError as error:

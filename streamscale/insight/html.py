@@ -6,9 +6,10 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from streamscale.core.columns import label
-from streamscale.fitting.state import FittedColumn, State
-from streamscale.insight.params import overall_row
+from streamscale.fitting.fitted import Fit
+from streamscale.insight.params import Treatment, treatments
 from streamscale.insight.pictures import Histogram, pictures
+from streamscale.insight.profiles import Profile, profiles
 from streamscale.insight.text import number, printable
 
 _BINS = 40
@@ -16,13 +17,13 @@ _TOP_CATEGORIES = 6
 _NOTEBOOK_COLUMNS = 30
 
 
-def page(state: State) -> str:
-    return _render("page.html", state, len(state.columns))
+def page(fit: Fit) -> str:
+    return _render("page.html", fit, None)
 
 
-def fragment(state: State) -> str:
+def fragment(fit: Fit) -> str:
     """For a notebook: the first columns, with styles that stay inside the fragment."""
-    return _render("scaler.html", state, _NOTEBOOK_COLUMNS)
+    return _render("scaler.html", fit, _NOTEBOOK_COLUMNS)
 
 
 @cache
@@ -38,29 +39,33 @@ def _templates() -> Environment:
     return environment
 
 
-def _render(template: str, state: State, most: int) -> str:
-    columns = [_describe(column) for column in state.columns[:most]]
-    return _templates().get_template(template).render(state=state, columns=columns, bins=_BINS)
+def _render(template: str, fit: Fit, most: int | None) -> str:
+    treated: dict[str, list[Treatment]] = {name: [] for name in fit.taken}
+    for treatment in treatments(fit):
+        treated.setdefault(treatment.column.name, []).append(treatment)
+    found = profiles(fit.gathered)
+    columns = [
+        _describe(fit, found.get(name, Profile(name)), treated[name])
+        for name in list(treated)[:most]
+    ]
+    page = _templates().get_template(template)
+    return page.render(fit=fit, total=len(treated), columns=columns, bins=_BINS)
 
 
-def _describe(column: FittedColumn) -> dict[str, Any]:
-    raw = column.taps[0].summary if column.taps else None
-    vocabulary = next(
-        (tap.summary.vocabulary for tap in column.taps if tap.summary.vocabulary), None
-    )
+def _describe(fit: Fit, profile: Profile, steps: list[Treatment]) -> dict[str, Any]:
     categories = []
-    if raw is not None and vocabulary is not None:
-        top = vocabulary.most_frequent(_TOP_CATEGORIES)
+    if profile.tally and profile.vocabulary:
+        top = profile.vocabulary.most_frequent(_TOP_CATEGORIES)
         categories = [
-            (label(value, top["value"].dtype), count / int(raw.tally.total))
+            (label(value, top["value"].dtype), count / int(profile.tally.total))
             for value, count in top.rows()
         ]
     return {
-        "name": column.name,
-        "stages": [overall_row(column, stage) for stage in column.stages],
-        "warnings": [warning for stage in column.stages for warning in stage.warnings],
-        "raw": raw,
-        "pictures": pictures(column, _BINS),
+        "name": profile.name,
+        "steps": [treatment.row() for treatment in steps],
+        "warnings": [text for step in steps if step.is_first for text in step.use.warnings],
+        "raw": profile if profile.tally else None,
+        "pictures": pictures(fit, profile, _BINS),
         "categories": categories,
     }
 

@@ -7,10 +7,12 @@ from itertools import takewhile
 import numpy as np
 import polars as pl
 
-from streamscale.backends.polars import through
+from streamscale.backends.eager import through
 from streamscale.core.segments import Array
-from streamscale.fitting.state import FittedColumn
-from streamscale.operations import Affine, Fill, Lookup, Operation, SignedLog
+from streamscale.fitting.fitted import Fit
+from streamscale.insight.profiles import Profile
+from streamscale.operations import Affine, Elementwise, Fill, Node, Operation, SignedLog, Undo
+from streamscale.stats.kinds import DigestOf
 
 _POINTS = 4000
 _TAIL = 0.005
@@ -32,29 +34,39 @@ class Pictures:
     after: Histogram | None
 
 
-def pictures(column: FittedColumn, bins: int) -> Pictures | None:
+def pictures(fit: Fit, profile: Profile, bins: int) -> Pictures | None:
     """Evenly spaced quantiles stand in for the data, and go through the real operations.
 
     Filled values are left out, and groups are drawn with their overall parameters.
     """
-    tap = next((t for t in column.taps if t.summary.digest and not t.request.is_keyed), None)
-    if tap is None or tap.summary.digest is None or not tap.summary.tally.count:
+    statistic = profile.first(DigestOf)
+    if statistic is None or not (digest := profile.answers[statistic]).count:
         return None
-    count = int(tap.summary.tally.count)
-    points = tap.summary.digest.quantile(np.linspace(0, 1, min(count, _POINTS)))
-    earlier = tap.request.operations
-    logs = [operation for operation in earlier if isinstance(operation, SignedLog)]
-    changes = [op for op in column.track.operations if not isinstance(op, Fill)][len(earlier) :]
+    points = digest.quantile(np.linspace(0, 1, min(int(digest.count), _POINTS)))
+    earlier = [node.operation for node in fit.probe.upstream(statistic.columns).nodes]
+    logs = [Undo(operation) for operation in earlier if isinstance(operation, SignedLog)]
+    changes = [node.operation for node in _lineage(fit, profile.name)]
+    changes = [operation for operation in changes if not isinstance(operation, Fill)]
     later = [
         replace(op, keyed=None) if isinstance(op, Affine) else op
-        for op in takewhile(lambda op: not isinstance(op, Lookup), changes)
+        for op in takewhile(lambda op: isinstance(op, Elementwise), changes[len(earlier) :])
     ]
     after = _histogram(_through(later, points), bins) if later or earlier else None
-    return Pictures(_histogram(_through(logs, points, inverse=True), bins), after)
+    return Pictures(_histogram(_through(logs, points), bins), after)
 
 
-def _through(operations: Sequence[Operation], points: Array, *, inverse: bool = False) -> Array:
-    return through(operations, pl.Series(points), inverse=inverse).cast(pl.Float64).to_numpy()
+def _lineage(fit: Fit, name: str) -> list[Node]:
+    """The nodes that change a column of the data and keep its name."""
+    nodes = fit.graph.upstream(fit.graph.places.get(name, ())).nodes
+    return [
+        node
+        for node in nodes
+        if node.use and all(name in {x.name for x in side} for side in (node.inputs, node.outputs))
+    ]
+
+
+def _through(operations: Sequence[Operation], points: Array) -> Array:
+    return through(operations, pl.Series(points)).cast(pl.Float64).to_numpy()
 
 
 @np.errstate(all="ignore")

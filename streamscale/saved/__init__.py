@@ -1,51 +1,72 @@
 """The saved file: a zip of `manifest.json` and Parquet tables. See docs/file-format.md."""
 
+import io
 import json
 import zipfile
-from typing import Any
+from dataclasses import replace
+from typing import IO, Any
 
 import polars as pl
 
 from streamscale.core.errors import SavedFileError, StreamscaleError, WriteError, first_line
 from streamscale.core.storage import Location
-from streamscale.fitting.state import State
+from streamscale.fitting.fitted import Fit
+from streamscale.saved import version1
 from streamscale.saved.artefacts import replacing
 from streamscale.saved.checks import check_consistent
-from streamscale.saved.codec import Decoder, Encoder
+from streamscale.saved.decoding import Decoder
+from streamscale.saved.encoding import Encoder
+from streamscale.saved.records import RECORDS
 from streamscale.sources.listing import holds_data
+from streamscale.steps import Step
+from streamscale.steps.registry import is_built_in
 from streamscale.version import __version__
 
 FORMAT = "streamscale"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 LARGEST_MANIFEST = 128 * 2**20
 _MANIFEST = "manifest.json"
 
 
-def save(state: State, place: Location) -> None:
-    encoder = Encoder()
+def save(fit: Fit, place: Location) -> None:
+    content = to_bytes(fit)
+    with replacing(place, "scaler") as file:
+        file.write(content)
+
+
+def to_bytes(fit: Fit) -> bytes:
+    encoder, buffer = Encoder(), io.BytesIO()
     header = {"format": FORMAT, "version": FORMAT_VERSION, "written_by": __version__}
-    content = header | {"scaler": encoder.encode(state)}
-    manifest = json.dumps(content, indent=1, allow_nan=False).encode()
+    content = header | {"scaler": encoder.encode(fit)} | encoder.finish()
+    manifest = json.dumps(content, allow_nan=False).encode()
     if len(manifest) > LARGEST_MANIFEST:
         raise WriteError(
             "The scaler has too many columns for one file. Save parts of it, with select."
         )
-    with replacing(place, "scaler") as file, zipfile.ZipFile(file, "w") as archive:
+    with zipfile.ZipFile(buffer, "w") as archive:
         # ZipInfo's fixed date makes equal scalers equal files.
         archive.writestr(zipfile.ZipInfo(_MANIFEST), manifest, zipfile.ZIP_DEFLATED)
         for name, table in encoder.members.items():
             archive.writestr(zipfile.ZipInfo(name), table)
+    return buffer.getvalue()
 
 
-def load(place: Location) -> State:
+def unsaved_steps(fit: Fit) -> dict[str, Step]:
+    """By use, the steps that `to_bytes` does not keep whole."""
+    live = {use.key: use.step for use in fit.uses if not is_built_in(type(use.step))}
+    return {key: step for key, step in live.items() if Encoder().encode(step)["lost"]}
+
+
+def from_bytes(content: bytes, steps: dict[str, Step]) -> Fit:
+    fit = _read(io.BytesIO(content), "The pickled scaler")
+    uses = (replace(use, step=steps[use.key]) if use.key in steps else use for use in fit.uses)
+    return replace(fit, uses=tuple(uses))
+
+
+def load(place: Location) -> Fit:
     with place.reporting(SavedFileError, "open"), place.open() as file:
         try:
-            with zipfile.ZipFile(file) as archive:
-                manifest = json.loads(_member(archive, _MANIFEST))
-                _check_version(manifest, place)
-                decoder = Decoder(lambda name: _member(archive, name))
-                state: State = decoder.decode(manifest["scaler"], State)
-            check_consistent(state)
+            return _read(file, place)
         except SavedFileError:
             raise
         except (Exception, pl.exceptions.PanicException) as error:
@@ -59,7 +80,19 @@ def load(place: Location) -> State:
                 f"{place} is damaged, or is not a saved scaler ({reason}). Restore it, or fit "
                 "again."
             ) from error
-    return state
+
+
+def _read(file: IO[bytes], place: object) -> Fit:
+    with zipfile.ZipFile(file) as archive:
+        manifest = json.loads(_member(archive, _MANIFEST))
+        _check_version(manifest, place)
+        is_first = manifest["version"] == 1
+        records = version1.RECORDS if is_first else RECORDS
+        decoder = Decoder(manifest, records, lambda name: _member(archive, name))
+        found = decoder.decode(manifest["scaler"], version1.State if is_first else Fit)
+    fit: Fit = version1.upgraded(found) if is_first else found
+    check_consistent(fit)
+    return fit
 
 
 def _member(archive: zipfile.ZipFile, name: str) -> bytes:
@@ -72,7 +105,7 @@ def _member(archive: zipfile.ZipFile, name: str) -> bytes:
         return member.read(info.file_size)
 
 
-def _check_version(manifest: Any, place: Location) -> None:
+def _check_version(manifest: Any, place: object) -> None:
     version = manifest["version"]
     if manifest["format"] != FORMAT or type(version) is not int or version < 1:
         raise ValueError("its manifest is of another kind")

@@ -1,29 +1,39 @@
-"""Whether a decoded state holds together, so that a damaged file fails on load and not later."""
+"""Whether a decoded fit holds together, so that a damaged file fails on load and not later."""
+
+from typing import Any
 
 import numpy as np
-import polars as pl
 
 from streamscale import operations as op
-from streamscale.accumulators import TDigest
-from streamscale.accumulators.slots import PerSlot
-from streamscale.accumulators.summary import Summary
-from streamscale.backends.polars import Plan
+from streamscale.accumulators import Extrema, Moments, TDigest, Vocabulary
+from streamscale.accumulators.comoments import Comoments
+from streamscale.accumulators.tally import Tally
 from streamscale.core.columns import element_type, holds_numbers, is_plain, is_sequence
-from streamscale.fitting.request import Request
-from streamscale.fitting.schedule import requests_for, segments
-from streamscale.fitting.state import FittedColumn, Stage, State
+from streamscale.fitting.fitted import Fit, FittedUse
+from streamscale.operations.signatures import check_types, group_keys, result_types, takes
+from streamscale.stats import ByKey
+from streamscale.stats.base import Statistic, bare
+from streamscale.stats.kinds import DigestOf, TallyOf, VocabularyOf
 
 
-def check_consistent(state: State) -> None:
-    known = set(state.schema)
-    _check(len(known) == len(state.schema) and state.rows > 0 and state.passes > 0, "its counts")
-    for column in state.columns:
-        _check({column.name, *column.track.group_keys} <= known and column.stages, "its columns")
-        _check_column(column)
-    tracks = state.tracks
-    keys = {name: dtype for track in tracks for name, dtype in track.group_keys.items()}
-    empty = pl.LazyFrame(schema=keys | {track.column: track.dtype for track in tracks})
-    Plan(tracks).apply(empty).collect_schema()
+def check_consistent(fit: Fit) -> None:
+    known, graph = set(fit.schema), fit.graph
+    _check(len(known) == len(fit.schema) and fit.rows > 0 and fit.passes > 0, "its counts")
+    _check(
+        graph.places.keys() <= graph.inputs.keys() <= known and not graph.reorders, "its columns"
+    )
+    made = _check_graph(graph)
+    for name, place in graph.places.items():
+        _check(all(_is_among(x, made) or x == op.Column(name) for x in place), "its outputs")
+    _check(len({use.key for use in fit.uses}) == len(fit.uses), "its steps")
+    for use in fit.uses:
+        _check(_is_whole(use, fit, made), f"the parts of step {use.key!r}")
+        _check(all(x.name in known for x in use.inputs if x.is_raw), "its steps")
+    probed = _check_graph(fit.probe)
+    for statistic, answer in fit.gathered.items():
+        _check(all(x.is_raw or _is_among(x, probed) for x in statistic.reads), "its statistics")
+        tally = bare(fit.gathered.get(TallyOf(*statistic.feed)))
+        _check(_answers(statistic, answer, tally), "its statistics")
 
 
 def _check(condition: object, what: str) -> None:
@@ -31,85 +41,94 @@ def _check(condition: object, what: str) -> None:
         raise ValueError(f"{what} do not fit together")
 
 
-def _check_column(column: FittedColumn) -> None:
-    operations, what = column.track.operations, f"the parts of column {column.name!r}"
-    _check(bool(operations) == bool(column.taps), what)
-    _check(column.rounding in (None, pl.Float32, pl.Float64), what)
-    for place, operation in enumerate(operations):
-        if isinstance(operation, op.Indicators):
-            lookup = operations[place - 1]
-            _check(place == len(operations) - 1 and column.rounding is None, what)
-            codes = len(lookup.categories) if isinstance(lookup, op.Lookup) else None
-            _check(codes == len(operation.names), what)
-        elif isinstance(operation, op.Lookup):
-            _check(is_plain(operation.categories.dtype) and operation.holds_places(), what)
-        elif isinstance(operation, op.Affine) and operation.keyed and operation.keyed.keys is None:
-            _check(is_sequence(column.dtype), what)
-    for stage in column.stages:
-        _check(_has_its_slots(stage), what)
-    if column.taps:
-        _check(_gathered_what_it_needs(column), what)
-    for tap in column.taps:
-        request, summary = tap.request, tap.summary
-        _check((request.column, request.dtype) == (column.name, column.dtype), what)
-        _check(request.is_keyed == (summary.keys is not None), what)
-        _check(request.numbers == (summary.extrema is not None), what)
-        _check(not request.numbers or summary.moments or summary.digest, what)
-        _check(not request.numbers or holds_numbers(element_type(column.dtype)), what)
-        _check(_has_one_shape(summary), what)
+def _is_among(column: op.Column, made: dict[op.Column, op.Column]) -> bool:
+    return column in made and made[column].dtype == column.dtype
 
 
-def _gathered_what_it_needs(column: FittedColumn) -> bool:
-    base = Request(column.name, column.dtype)
-    held = {tap.request.identity: tap for tap in column.taps}
-    for needed in requests_for(next(segments(column.chain)), base, 1, is_first=True, profile=False):
-        if (tap := held.get(needed.identity)) is None:
-            return False
-        asked, found = tap.request, tap.summary
-        parts = [
-            (needed.numbers, asked.numbers and found.extrema),
-            (needed.moments, asked.has_moments and found.moments),
-            (needed.digest_limit, (asked.digest_limit or 0) >= 4 and found.digest),
-            (needed.counting, asked.counting and asked.counting.capacity > 0 and found.vocabulary),
-        ]
-        if any(is_needed and not part for is_needed, part in parts):
-            return False
-    return True
+def _check_graph(graph: op.Graph) -> dict[op.Column, op.Column]:
+    """Gives the columns that it makes."""
+    made: dict[op.Column, op.Column] = {}
+    given = {column: column for column in graph.inputs.values()}
+    for node in graph.nodes:
+        operation, dtypes = node.operation, [column.dtype for column in node.inputs]
+        table = group_keys(operation)
+        keys = [] if table is None else [op.Column(*key) for key in table.schema.items()]
+        _check(
+            all(_is_among(column, given if column.is_raw else made) for column in node.inputs)
+            and takes(operation, dtypes)
+            and [column.dtype for column in node.outputs] == result_types(operation, dtypes)
+            and [(key, key.dtype) for key in node.keys] == [(key, key.dtype) for key in keys]
+            and not any(column.is_raw or column in made for column in node.outputs)
+            and len(set(node.outputs)) == len(node.outputs)
+            and (not isinstance(operation, op.Lookup) or operation.holds_places()),
+            f"the operations of the {node.step} step",
+        )
+        made |= {column: column for column in node.outputs}
+    check_types(graph, {name: column.dtype for name, column in graph.inputs.items()})
+    return made
 
 
-def _has_its_slots(stage: Stage) -> bool:
-    keyed = next((o.keyed for o in stage.operations if isinstance(o, op.Affine) and o.keyed), None)
-    if keyed is None:
-        counts = vars(stage.tally).values() if stage.tally else ()
-        return not np.ndim(stage.rank_error) and all(isinstance(n, np.int64) for n in counts)
-    statistics = [
-        *vars(stage.tally).values(),
-        keyed.centers if stage.rank_error is None else stage.rank_error,
-    ]
+def _is_whole(use: FittedUse, fit: Fit, made: dict[op.Column, op.Column]) -> bool:
+    operations = fit.operations[use.key]
+    keyed = [o.keyed for o in operations if isinstance(o, op.Affine) and o.keyed]
+    shapes = {(), *(table.centers.shape for table in keyed)}
     return (
-        all(s is not None for s in statistics)
-        and "min_group_size" in stage.step.options
-        and all(np.shape(s) == keyed.centers.shape for s in statistics)
+        len(use.tallies) == len(use.inputs) > 0
+        and all(x.is_raw or _is_among(x, made) for x in use.inputs + use.outputs)
+        and np.shape(use.rank_error) in shapes
+        and all(t is None or any(_is_tally(t, shape) for shape in shapes) for t in use.tallies)
+        and (use.details is None or "column" in use.details.columns)
     )
 
 
-def _has_one_shape(summary: Summary) -> bool:
-    shape = () if summary.keys is None else (len(summary.keys),)
-    parts = [part for part in (summary.tally, summary.moments, summary.extrema) if part]
-    statistics = [statistic for part in parts for statistic in vars(part).values()]
-    if summary.digest and not _is_whole(summary.digest, summary.tally.count):
+def _is_tally(tally: Tally, shape: tuple[int, ...]) -> bool:
+    return all(_are_counts(counts, shape) for counts in vars(tally).values())
+
+
+def _are_counts(counts: Any, shape: tuple[int, ...]) -> bool:
+    return _has_shape(counts, shape) and counts.dtype == np.int64 and bool((counts >= 0).all())
+
+
+def _has_shape(numbers: Any, shape: tuple[int, ...]) -> bool:
+    return numbers is not None and numbers.shape == shape
+
+
+def _answers(statistic: Statistic, answer: Any, tally: Any) -> bool:
+    value, columns = bare(answer), statistic.columns
+    if not (columns and isinstance(value, statistic.accumulator)):
         return False
-    return all(statistic is not None and statistic.shape == shape for statistic in statistics)
+    if isinstance(value, Comoments):
+        width = len(columns)
+        shapes = [value.origin.shape, value.offset.shape, value.products.shape]
+        return value.count >= 0 and shapes == [(width,), (width,), (width, width)]
+    shape = (len(answer.keys),) if isinstance(answer, ByKey) else ()
+    names = ["element"] if statistic.per_element else [key.name for key in statistic.by]
+    dtype = columns[0].dtype
+    is_keyed_alike = names == (answer.keys.columns if isinstance(answer, ByKey) else [])
+    if not (is_keyed_alike and isinstance(tally, Tally) and _is_tally(tally, shape)):
+        return False
+    if len(columns) > 1 or (statistic.per_element and not is_sequence(dtype)):
+        return False
+    if isinstance(value, Vocabulary) and isinstance(statistic, VocabularyOf):
+        sizes = (value.missing, value.error, (value.capacity or 1) - 1, statistic.capacity - 1)
+        return min(sizes) >= 0 and is_plain(value.counts["value"].dtype)
+    if isinstance(value, TDigest) and isinstance(statistic, DigestOf):
+        is_alike = value.slotted == bool(shape) and min(value.limit, statistic.limit) >= 4
+        return is_alike and _is_digest(value) and np.array_equal(value.count, tally.count)
+    if isinstance(value, Moments | Extrema):
+        is_counted = isinstance(value, Extrema) or _are_counts(value.count, shape)
+        has_shape = all(_has_shape(numbers, shape) for numbers in vars(value).values())
+        return is_counted and has_shape and holds_numbers(element_type(dtype))
+    return True
 
 
-def _is_whole(digest: TDigest, count: PerSlot) -> bool:
+def _is_digest(digest: TDigest) -> bool:
     centroids = digest.centroids
     arrays = (centroids.means, centroids.weights, centroids.lows, centroids.highs)
     offsets = centroids.offsets
     return bool(
         {array.shape for array in arrays} == {(offsets[-1],)}
+        and _are_counts(centroids.weights, centroids.means.shape)
+        and _are_counts(np.diff(offsets), (centroids.slots,))
         and offsets[0] == 0
-        and (np.diff(offsets) >= 0).all()
-        and digest.limit >= 4
-        and np.array_equal(digest.count, count)
     )

@@ -9,8 +9,7 @@ import polars as pl
 import pyarrow as pa
 from polars.io.plugins import register_io_source
 
-from streamscale.backends.arrow import ArrowPlan
-from streamscale.backends.polars import Plan
+from streamscale.backends.plan import Plan
 from streamscale.core.errors import DataError, UsageError, listing
 from streamscale.core.interop import empty_table, from_pandas, to_polars
 from streamscale.core.sizes import streamed_rows
@@ -26,16 +25,15 @@ class Application:
     """`orders` are the lists of names that an array's columns may stand for, told by width."""
 
     plan: Plan
-    inverse: bool
     orders: Sequence[Sequence[str]]
     hints: Hints
     storage_options: StorageOptions = None
 
     def __call__(self, data: Any) -> Any:
-        if isinstance(data, pl.LazyFrame):
-            return self.plan.apply(data, inverse=self.inverse)
         if isinstance(data, pl.DataFrame):
-            return self(data.lazy()).collect()
+            return self.plan.frame(data)
+        if isinstance(data, pl.LazyFrame):
+            return self.plan.lazy(data)
         if isinstance(data, pa.Table | pa.RecordBatch):
             return self._arrow(data)
         if isinstance(data, np.ndarray):
@@ -62,12 +60,12 @@ class Application:
 
     def _files(self, data: Any) -> pl.LazyFrame:
         with Access(storage_options=self.storage_options).open(data, self.hints) as reading:
-            reading.source.check_beyond_doubt(self.plan.reads(inverse=self.inverse))
-            return self.plan.apply(_scan(reading.source), inverse=self.inverse)
+            reading.source.check_beyond_doubt(self.plan.graph.inputs)
+            return self.plan.lazy(_scan(reading.source))
 
     def _arrow(self, data: Any) -> Any:
         check_distinct(data.schema.names, "the table")
-        table = ArrowPlan(self.plan, inverse=self.inverse)(pa.table(data))
+        table = self.plan.table(pa.table(data))
         if isinstance(data, pa.Table):
             return table
         columns = [column.combine_chunks() for column in table.columns]
@@ -108,14 +106,15 @@ class Application:
 
         labels = {str(label): label for label in frame.columns}
         check_distinct(list(map(str, frame.columns)), "the frame")
-        layout = self.plan.layout(list(labels), inverse=self.inverse)
-        if not self.plan.tracks:
+        graph = self.plan.graph
+        layout = graph.layout(list(labels))
+        if not graph.nodes:
             return frame.copy(deep=False)
-        computed = self(to_polars(from_pandas(frame, self.plan.reads(inverse=self.inverse))))
-        made = computed[[name for name, is_computed in layout if is_computed]]
+        computed = self(to_polars(from_pandas(frame, list(graph.inputs))))
+        made = computed[[column.name for column in graph.outputs]]
         computed = made.to_pandas(types_mapper=types).set_axis(frame.index).rename(columns=labels)
-        kept = frame[[labels[name] for name, is_computed in layout if not is_computed]]
-        return pd.concat([kept, computed], axis=1)[[labels.get(name, name) for name, _ in layout]]
+        kept = frame[[labels[column.name] for column in layout if column.is_raw]]
+        return pd.concat([kept, computed], axis=1)[[labels.get(x.name, x.name) for x in layout]]
 
     def _dask(self, frame: Any) -> Any:
         from dask.delayed import delayed

@@ -3,12 +3,14 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 
-from streamscale.backends.polars import Plan
+from streamscale.backends.plan import Plan
 from streamscale.core.errors import counted, warn
+from streamscale.core.hashing import digest_of
 from streamscale.core.storage import Location
 from streamscale.reading import Reading
-from streamscale.saved.codec import digest_of
+from streamscale.saved import version1
 from streamscale.sinks.base import Sink
 from streamscale.sinks.destination import Mode, ParquetFolder
 from streamscale.sinks.layout import Layout
@@ -53,9 +55,11 @@ def write_to(
     layout = Layout(source, declared)
     projection = declared.narrowed(layout.schema.names, source)
     chosen = columns and sorted(declared.schema.names)
-    token = digest_of((declared.tracks, inverse, where and where.identity, chosen, *sink.options))
+    graph, options = declared.forward, (inverse, where and where.identity, chosen, *sink.options)
+    token = digest_of((graph.nodes, graph.places, options))
+    older_tokens = partial(version1.resume_tokens, graph, options)
 
-    writer, done = sink.begin(layout.schema, layout.parts, token, older_tokens=lambda: ())
+    writer, done = sink.begin(layout.schema, layout.parts, token, older_tokens)
     try:
         assignments: Iterable[Assignment] = layout.assignments()
         total = source.rows

@@ -45,7 +45,7 @@ class Layout:
 
     def _file_schema(self) -> pa.Schema:
         """Partition keys live in folder names alone, which is where all readers look first."""
-        made = {name for track in self.projection.tracks for name in track.outputs}
+        made = {column.name for column in self.projection.forward.outputs}
         if clashes := [key for key in self.folder_keys if key in made]:
             raise DataError(
                 f"The output {listing(clashes)} would be hidden by the partition folders of that "

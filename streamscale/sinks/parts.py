@@ -7,7 +7,7 @@ from typing import Any, Self
 
 import pyarrow as pa
 
-from streamscale.backends.polars import UnknownLog
+from streamscale.backends.eager import UnknownLog
 from streamscale.sinks.base import Part, PartWriter
 from streamscale.sinks.projection import Projection
 from streamscale.sources import Piece

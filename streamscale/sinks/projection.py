@@ -7,13 +7,13 @@ from typing import Self
 import polars as pl
 import pyarrow as pa
 
-from streamscale.backends.arrow import ArrowPlan
-from streamscale.backends.polars import Plan, UnknownLog
+from streamscale.backends.eager import UnknownLog
+from streamscale.backends.plan import Plan
 from streamscale.core.columns import require
-from streamscale.core.errors import UsageError
+from streamscale.core.errors import UsageError, listing
 from streamscale.core.interop import empty_table, to_polars
 from streamscale.core.sizes import streamed_rows
-from streamscale.operations import Track
+from streamscale.operations import Graph
 from streamscale.sources import Source, Where
 from streamscale.sources.schemas import conform
 from streamscale.steps.selection import expand
@@ -21,9 +21,13 @@ from streamscale.steps.selection import expand
 
 @dataclass(frozen=True, eq=False)
 class Projection:
-    """`reads` are the source's columns that it takes; `schema` is what comes out."""
+    """`reads` are the source's columns that it takes; `schema` is what comes out.
 
-    apply: ArrowPlan
+    `forward` is the graph that `plan` runs, or that it undoes.
+    """
+
+    plan: Plan
+    forward: Graph
     where: Where | None
     filtered_by: list[str]
     reads: list[str]
@@ -41,34 +45,29 @@ class Projection:
     ) -> Self:
         """`columns` are named as they were before the transform."""
         names = source.schema.names()
-        chosen = None if columns is None else _chosen(columns, plan, names, inverse=inverse)
+        chosen = None if columns is None else _chosen(columns, plan.graph, names, inverse=inverse)
         if chosen is not None:
             # Going back, a group key may itself have to be decoded before it can be used.
-            keys = [key for track in plan.only(chosen).tracks for key in track.group_keys]
-            plan = plan.only([*chosen, *keys] if inverse else chosen)
-        needed = plan.reads(inverse=inverse)
+            plan = plan.only({*chosen, *plan.only(chosen).graph.inputs} if inverse else chosen)
+        forward, plan = plan.graph, plan.inverse if inverse else plan
+        needed = list(plan.graph.inputs)
         require(needed, source.schema)
         source.check_beyond_doubt(needed)
         filtered_by = [] if where is None else where.columns(source.schema)
         wanted = {*(chosen or names), *needed, *filtered_by}
         reads = [name for name in names if name in wanted]
 
-        apply, stored = ArrowPlan(plan, inverse=inverse), source.arrow_schema
-        made = apply(empty_table(pa.schema(map(stored.field, reads)))).schema
+        made = plan.table(empty_table(pa.schema(map(source.arrow_schema.field, reads)))).schema
         if chosen is not None:
-            outputs = chosen if inverse else chosen.union(*(track.outputs for track in plan.tracks))
+            outputs = chosen if inverse else chosen | {column.name for column in forward.outputs}
             made = pa.schema([field for field in made if field.name in outputs])
-        return cls(apply, where, filtered_by, reads, made)
-
-    @property
-    def tracks(self) -> tuple[Track, ...]:
-        return self.apply.plan.tracks
+        return cls(plan, forward, where, filtered_by, reads, made)
 
     @property
     def untouched(self) -> set[str]:
         """The columns that only pass through: no step or filter looks at them."""
-        read = self.apply.plan.reads(inverse=self.apply.inverse)
-        return set(self.reads) - {*read, *self.filtered_by}
+        graph = self.plan.graph
+        return set(self.reads) - {*graph.inputs, *graph.places, *self.filtered_by}
 
     def narrowed(self, outputs: Sequence[str], source: Source) -> Self:
         """Just these outputs, with untouched columns in whatever type `source` gives them."""
@@ -93,17 +92,17 @@ class Projection:
         if self.where is not None:
             mask = self.where.mask(to_polars(table.select(self.filtered_by)))
             table = table.filter(mask.to_arrow())
-        return conform(self.apply(table, unknown), self.schema, "a batch")
+        return conform(self.plan.table(table, unknown), self.schema, "a batch")
 
 
-def _chosen(columns: Sequence[str], plan: Plan, names: list[str], *, inverse: bool) -> set[str]:
-    known = [*names, *(track.column for track in plan.tracks)] if inverse else names
-    schema = pl.Schema(dict.fromkeys(known, pl.Null()))
+def _chosen(columns: Sequence[str], graph: Graph, names: list[str], *, inverse: bool) -> set[str]:
+    schema = pl.Schema(dict.fromkeys([*names, *graph.places] if inverse else names, pl.Null()))
     wanted = {item for item in columns if isinstance(item, str)}
-    for track in plan.tracks:
-        if made := [name for name in track.outputs if name in wanted and name not in schema]:
+    for column in graph.outputs:
+        if column.name in wanted and column.name not in schema:
             raise UsageError(
-                f"columns takes input columns, and {made[0]!r} is an output. Give {track.column!r}."
+                f"columns takes input columns, and {column.name!r} is an output. Give "
+                f"{listing(graph.roots([column]))}."
             )
     chosen = {name for item in columns for name in expand(item, schema)}
     if not chosen:

@@ -1,36 +1,21 @@
 """What the user asks for. A step names the statistics it needs and turns them into operations."""
 
-from typing import Any
-
-from streamscale.steps.auto import Auto
+from streamscale.steps.auto import Auto, Leave
 from streamscale.steps.base import Step
 from streamscale.steps.clip import Clip
 from streamscale.steps.encode import OneHot, Ordinal
 from streamscale.steps.impute import Impute
+from streamscale.steps.normalize import Normalize
+from streamscale.steps.pca import PCA
+from streamscale.steps.registry import BUILT_IN
 from streamscale.steps.reshape import Bins, Log, Quantile
 from streamscale.steps.scale import MaxAbs, MinMax, Robust, Scale, Standard
 
-KINDS: dict[str, Any] = {
-    step.name: step
-    for step in (
-        Auto,
-        Bins,
-        Clip,
-        Impute,
-        Log,
-        MaxAbs,
-        MinMax,
-        OneHot,
-        Ordinal,
-        Quantile,
-        Robust,
-        Scale,
-        Standard,
-    )
-}
+KINDS = {name: BUILT_IN[name] for name in sorted(BUILT_IN) if name != Leave.name}
 
 __all__ = [
     "KINDS",
+    "PCA",
     "Auto",
     "Bins",
     "Clip",
@@ -38,6 +23,7 @@ __all__ = [
     "Log",
     "MaxAbs",
     "MinMax",
+    "Normalize",
     "OneHot",
     "Ordinal",
     "Quantile",

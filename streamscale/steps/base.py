@@ -1,145 +1,45 @@
 """The contract between a step and the engine that fits it."""
 
-from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from collections.abc import Sequence
+from copy import copy
+from functools import cache
 from inspect import signature
 from typing import Any, ClassVar, NoReturn, Self
 
-import numpy as np
 import polars as pl
 
-from streamscale.accumulators import Extrema, Moments, TDigest, Vocabulary
-from streamscale.accumulators.order_statistics import Estimate
-from streamscale.accumulators.slots import PerSlot
-from streamscale.accumulators.summary import Summary
-from streamscale.accumulators.tally import Tally
-from streamscale.core.columns import element_type, holds_numbers
+from streamscale.core.columns import element_type, holds_numbers, with_elements
 from streamscale.core.errors import UsageError
-from streamscale.operations import Operation
-from streamscale.steps.selection import Columns, flatten
+from streamscale.operations import Column
+from streamscale.stats import Question
+from streamscale.steps import registry
+from streamscale.steps.legacy import Counting, Evidence, FirstProtocol, Needs, Statistics
+from streamscale.steps.outcome import Built, Found, Outcome, Outputs
+from streamscale.steps.selection import Columns, Pattern, flatten
 
-NOT_NEEDED = Estimate(np.empty(0), np.empty(0))
-
-
-@dataclass(frozen=True)
-class Counting:
-    """How to count categories. Past `capacity` values, give the `refusal`, or else approximate."""
-
-    capacity: int
-    refusal: str | None = None
-    glance: bool = False
+__all__ = ["AllColumns", "EachColumn", "Step", "holds_numeric_elements"]
+# Old pickles, and steps that speak the first protocol, find its records here.
+__all__ += ["Counting", "Evidence", "Needs", "Outcome", "Statistics"]
 
 
-@dataclass(frozen=True)
-class Needs:
-    """The statistics that a step reads. Numbers always get counts and extrema."""
+class Step(FirstProtocol):
+    """A request to transform some columns. It holds options and never data.
 
-    quantiles: tuple[float, ...] = ()
-    magnitudes: tuple[float, ...] = ()  # Quantiles of the sizes of the non-zero values.
-    moments: bool = False
-    distance: bool = False  # Also the mean distance from the one quantile.
-    counting: Counting | None = None
-    by: tuple[str, ...] = ()
-    per_element: bool = False
-
-    @property
-    def reads_digest(self) -> bool:
-        return bool(self.quantiles or self.magnitudes)
-
-
-@dataclass(frozen=True, eq=False)
-class Statistics:
-    """The answers to a step's needs: plain numbers, or arrays with one for each key."""
-
-    summary: Summary
-    quantiles: Estimate = NOT_NEEDED
-    magnitudes: Estimate = NOT_NEEDED
-    distance: PerSlot = None
-
-    @property
-    def count(self) -> PerSlot:
-        return self.summary.tally.count
-
-    @property
-    def moments(self) -> Moments:
-        assert self.summary.moments is not None
-        return self.summary.moments
-
-    @property
-    def extrema(self) -> Extrema:
-        assert self.summary.extrema is not None
-        return self.summary.extrema
-
-    @property
-    def digest(self) -> TDigest:
-        assert self.summary.digest is not None
-        return self.summary.digest
-
-    @property
-    def vocabulary(self) -> Vocabulary:
-        assert self.summary.vocabulary is not None
-        return self.summary.vocabulary
-
-    @property
-    def rank_error(self) -> PerSlot:
-        """The worst of the quantiles' bounds, or None if no quantile was needed."""
-        needed = [e.rank_errors for e in (self.quantiles, self.magnitudes) if e is not NOT_NEEDED]
-        return np.concatenate(needed, axis=-1).max(axis=-1) if needed else None
-
-
-UNREAD = Statistics(Summary(Tally(np.int64(0), np.int64(0), np.int64(0))))
-
-
-@dataclass(frozen=True, eq=False)
-class Evidence:
-    """What a step is fitted on. `previous` is its own earlier result, if this is an update."""
-
-    column: str
-    dtype: pl.DataType
-    overall: Statistics
-    keyed: Statistics | None = None
-    previous: tuple[Operation, ...] = ()
-    may_grow: bool = True
-
-
-@dataclass(frozen=True, eq=False)
-class Outcome:
-    operations: tuple[Operation, ...]
-    rank_error: PerSlot = None
-    note: str | None = None
-    warnings: tuple[str, ...] = ()
-
-    @classmethod
-    def on_no_values(cls, operation: Operation, column: str, consequence: str) -> Self:
-        return cls((operation,), warnings=(no_values(column, consequence),))
-
-
-class Step(ABC):
-    """A request to transform some columns. It holds options and never data."""
+    Its options are its keyword-only arguments, each kept in the attribute of the same name.
+    """
 
     name: ClassVar[str]
-    wants: ClassVar[str] = "numbers"
-    encodes: ClassVar[bool] = False  # Its outputs are codes, which later steps take only by name.
-    splits: ClassVar[bool] = False  # It replaces the column by several, which no later step takes.
-    fills: ClassVar[bool] = False  # It changes missing values only.
-    prepares: ClassVar[bool] = False  # Its outputs are still to be scaled.
-    chooses: ClassVar[bool] = False  # It stands for another step, to be picked from the data.
+    wants: ClassVar[str] = "numbers"  # For the message when `accepts` says no.
+    fills: ClassVar[bool] = False  # It builds one `Fill`, so later steps need not wait for it.
+    prepares: ClassVar[bool] = False  # Its outputs are still to be scaled, so `Auto` may follow.
+    chooses: ClassVar[bool] = False  # It stands for another step, which `pick` gives.
 
-    def __init__(self, columns: tuple[Columns, ...]) -> None:
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        registry.enrol(cls)
+
+    def __init__(self, *columns: Columns) -> None:
         self.columns = tuple(flatten(columns))
-
-    @classmethod
-    def defaults(cls) -> dict[str, Any]:
-        parameters = signature(cls).parameters.values()
-        return {p.name: p.default for p in parameters if p.kind is p.KEYWORD_ONLY}
-
-    @property
-    def options(self) -> dict[str, Any]:
-        return {option: getattr(self, option) for option in self.defaults()}
-
-    def bare(self) -> Self:
-        """The same options, for no column in particular."""
-        return type(self)(**self.options)
 
     def accepts(self, dtype: pl.DataType) -> bool:
         """Whether a column of this type may be named."""
@@ -149,16 +49,55 @@ class Step(ABC):
         """Whether a column of this type is taken when none is named."""
         return dtype.is_numeric()
 
-    def result_type(self, dtype: pl.DataType) -> pl.DataType:
-        """The type of each output value or element, before any rounding."""
-        return pl.Int32() if self.encodes else pl.Float64()
+    def select(self, columns: Sequence[Column]) -> list[tuple[Column, ...]]:
+        """The columns of each use of the step."""
+        return [(column,) for column in columns]
 
-    @abstractmethod
-    def needs(self, column: str, dtype: pl.DataType) -> Needs | None:
-        """None if there is nothing to learn; `freeze` must then not look at the statistics."""
+    def argument(self, columns: tuple[Column, ...]) -> Any:
+        """One use's columns, as the methods below take them."""
+        return columns[0]
 
-    @abstractmethod
-    def freeze(self, evidence: Evidence) -> Outcome: ...
+    def outputs(self, x: Any, /) -> Outputs:
+        """What stands in place of the inputs afterwards. An input that is listed may be kept."""
+        return [Column(x.name, with_elements(x.dtype, pl.Float64()))]
+
+    def statistics(self, x: Any, /) -> Sequence[Question]:
+        """What the step must learn from the data."""
+        return []
+
+    def build(self, x: Any, found: Found, /) -> Built:
+        """Operations, in order. A bare one works on the step's own columns."""
+        raise UsageError(f"{type(self).__name__} needs a method build(self, x, found).")
+
+    def pick(self, x: Any, found: Found, /) -> tuple["Step", str | None]:
+        """If the step `chooses`: the step to fit in its place, and why."""
+        return self, None
+
+    @property
+    def keys(self) -> tuple[str, ...]:
+        """The columns that it groups by. No step takes them, unless by name."""
+        by = getattr(self, "by", None) or ()
+        return (by,) if isinstance(by, str) else tuple(by)
+
+    @classmethod
+    @cache
+    def defaults(cls) -> dict[str, Any]:
+        parameters = signature(cls).parameters.values()
+        return {p.name: p.default for p in parameters if p.kind is p.KEYWORD_ONLY}
+
+    @property
+    def options(self) -> dict[str, Any]:
+        if lacking := [option for option in self.defaults() if not hasattr(self, option)]:
+            raise UsageError(
+                f"{type(self).__name__} must keep its option {lacking[0]!r} as self.{lacking[0]}."
+            )
+        return {option: getattr(self, option) for option in self.defaults()}
+
+    def bare(self) -> Self:
+        """The same options, for no column in particular."""
+        twin = copy(self)
+        twin.columns = ()
+        return twin
 
     def fit(self, *_: object, **__: object) -> NoReturn:
         """Only to answer the habit of scikit-learn's users."""
@@ -169,14 +108,22 @@ class Step(ABC):
 
     transform = fit_transform = fit
 
-    def choose(self, evidence: Evidence) -> tuple["Step", str | None]:
-        """The step to fit in this one's place, and why."""
-        return self, None
+    def __getstate__(self) -> dict[str, Any]:
+        columns = [[str(item)] if isinstance(item, Pattern) else item for item in self.columns]
+        return vars(self) | {"columns": columns}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Options that are newer than the pickle take their defaults."""
+        columns = (Pattern(*item) if isinstance(item, list) else item for item in state["columns"])
+        newer = self.defaults() if registry.is_built_in(type(self)) else {}
+        vars(self).update(newer | state | {"columns": tuple(columns)})
 
     def __repr__(self) -> str:
         defaults = self.defaults()
         changed = [
-            f"{name}={value!r}" for name, value in self.options.items() if value != defaults[name]
+            f"{name}={value!r}"
+            for name, value in self.options.items()
+            if (value == defaults.get(name, ...)) is not True
         ]
         columns = [repr(str(item)) if isinstance(item, str) else str(item) for item in self.columns]
         return f"{type(self).__name__}({', '.join(columns + changed)})"
@@ -188,9 +135,22 @@ class Step(ABC):
         return hash(repr(self))
 
 
+class EachColumn(Step):
+    """A step that is fitted to each of its columns apart. Its methods take one `Column`."""
+
+
+class AllColumns(Step):
+    """A step that is fitted to its columns together. Its methods take a tuple of them."""
+
+    def select(self, columns: Sequence[Column]) -> list[tuple[Column, ...]]:
+        return [tuple(columns)] if columns else []
+
+    def argument(self, columns: tuple[Column, ...]) -> Any:
+        return columns
+
+    def outputs(self, xs: tuple[Column, ...], /) -> Outputs:
+        return [Column(x.name, with_elements(x.dtype, pl.Float64())) for x in xs]
+
+
 def holds_numeric_elements(dtype: pl.DataType) -> bool:
     return holds_numbers(element_type(dtype))
-
-
-def no_values(column: str, consequence: str) -> str:
-    return f"Column {column!r} has no values, so {consequence}. Exclude it if that is expected."

@@ -1,15 +1,19 @@
 """Winsorising."""
 
+from collections.abc import Sequence
+
 import polars as pl
 
+from streamscale import stats
 from streamscale.core.errors import UsageError
-from streamscale.operations import Clamp
+from streamscale.operations import Clamp, Column
 from streamscale.steps import options
-from streamscale.steps.base import Evidence, Needs, Outcome, Step, holds_numeric_elements
+from streamscale.steps.base import EachColumn, holds_numeric_elements
+from streamscale.steps.outcome import Found, Outcome
 from streamscale.steps.selection import Columns
 
 
-class Clip(Step):
+class Clip(EachColumn):
     """Hold values within fixed bounds, if either is given, or else within two quantiles."""
 
     name = "clip"
@@ -22,7 +26,7 @@ class Clip(Step):
         lower: float | None = None,
         upper: float | None = None,
     ) -> None:
-        super().__init__(columns)
+        super().__init__(*columns)
         self.quantile_range = options.interval("quantile_range", quantile_range, 0, 100)
         self.lower = None if lower is None else options.number("lower", lower)
         self.upper = None if upper is None else options.number("upper", upper)
@@ -36,21 +40,21 @@ class Clip(Step):
     def accepts(self, dtype: pl.DataType) -> bool:
         return holds_numeric_elements(dtype)
 
-    def needs(self, column: str, dtype: pl.DataType) -> Needs | None:
-        return None if self._is_fixed else Needs(tuple(end / 100 for end in self.quantile_range))
+    def statistics(self, x: Column) -> Sequence[stats.Question]:
+        levels = [end / 100 for end in self.quantile_range]
+        return [] if self._is_fixed else [stats.counts(x), stats.quantiles(x, levels)]
 
-    def freeze(self, evidence: Evidence) -> Outcome:
-        lower, upper, found = self.lower, self.upper, evidence.overall
+    def build(self, x: Column, found: Found) -> Outcome:
+        lower, upper, rank_error = self.lower, self.upper, None
         if not self._is_fixed:
-            if not found.count:
-                return Outcome.on_no_values(
-                    Clamp(None, None), evidence.column, "nothing is clipped"
-                )
-            lower, upper = found.quantiles.values.tolist()
+            tally, ends = found
+            if not tally.count:
+                return Outcome.on_no_values(Clamp(None, None), x.name, "nothing is clipped")
+            (lower, upper), rank_error = ends.values.tolist(), ends.rank_error
         bounds = [
             f"{word} {bound:.6g}"
             for word, bound in (("from", lower), ("up to", upper))
             if bound is not None
         ]
         doubts = () if self._is_fixed else options.doubts_of_percentages(self.quantile_range)
-        return Outcome((Clamp(lower, upper),), found.rank_error, " ".join(bounds), doubts)
+        return Outcome((Clamp(lower, upper),), rank_error, " ".join(bounds), doubts)

@@ -1,16 +1,20 @@
 """Categories to codes, and codes to indicator columns."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Literal, TypeAlias
 
 import polars as pl
 
+from streamscale import stats
 from streamscale.accumulators import Vocabulary
 from streamscale.core.columns import common_key_type, is_plain, is_text
 from streamscale.core.errors import DataError, UsageError
-from streamscale.operations import Indicators, Lookup
+from streamscale.operations import Column, Indicators, Lookup
+from streamscale.stats.kinds import TallyOf, VocabularyOf
 from streamscale.steps import options
-from streamscale.steps.base import Counting, Evidence, Needs, Outcome, Step, no_values
+from streamscale.steps.base import EachColumn
+from streamscale.steps.outcome import Block, Found, Outcome, Outputs, no_values
 from streamscale.steps.selection import Columns
 
 Unknown: TypeAlias = Literal["ignore", "infrequent", "error"]
@@ -33,11 +37,10 @@ class _Order:
         return self.categories.extend_constant(None, 1), len(self.categories)
 
 
-class Encoding(Step):
+class Encoding(EachColumn):
     """Which values get a code of their own, by scikit-learn's rules."""
 
     wants = "values of a plain type"
-    encodes = True
 
     def __init__(
         self,
@@ -46,14 +49,8 @@ class Encoding(Step):
         max_categories: int | None,
         unknown: Unknown,
     ) -> None:
-        super().__init__(columns)
-        if isinstance(min_frequency, float) and 0 < min_frequency < 1:
-            min_frequency = float(min_frequency)
-        elif min_frequency is not None:
-            min_frequency = options.whole(
-                "min_frequency (unless a share below 1)", min_frequency, 1, 2**62
-            )
-        self.min_frequency = min_frequency
+        super().__init__(*columns)
+        self.min_frequency = options.share_or_whole("min_frequency", min_frequency, 2**62)
         if max_categories is not None:
             max_categories = options.whole("max_categories", max_categories, 1, MOST_CATEGORIES)
         self.max_categories = max_categories
@@ -65,29 +62,32 @@ class Encoding(Step):
     def suits(self, dtype: pl.DataType) -> bool:
         return is_text(dtype)
 
-    def needs(self, column: str, dtype: pl.DataType) -> Needs:
+    def statistics(self, x: Column) -> Sequence[stats.Question]:
+        return [TallyOf((x,)), self._counted(x)]
+
+    def _counted(self, x: Column) -> VocabularyOf:
         if self.max_categories is not None:
-            return Needs(counting=Counting(max(MOST_TRACKED, 2 * self.max_categories)))
+            return VocabularyOf((x,), capacity=max(MOST_TRACKED, 2 * self.max_categories))
         refusal = (
-            f"Column {column!r} has more than {MOST_CATEGORIES:,} distinct values. Give "
+            f"Column {x.name!r} has more than {MOST_CATEGORIES:,} distinct values. Give "
             "max_categories to keep the commonest in bounded memory, or exclude the column."
         )
-        return Needs(counting=Counting(MOST_CATEGORIES, refusal))
+        return VocabularyOf((x,), capacity=MOST_CATEGORIES, refusal=refusal)
 
-    def _order(self, evidence: Evidence) -> _Order:
-        vocabulary = evidence.overall.vocabulary.sorted()
+    def _order(self, found: Found) -> _Order:
+        tally, vocabulary = found[0], found[1].sorted()
         counts = vocabulary.counts
         order = _Order(counts["value"].clear(), counts["value"].clear())
-        if evidence.previous:
-            order = _recovered(evidence.previous[0], counts["value"].dtype)
+        if found.previous:
+            order = _recovered(found.previous[0], counts["value"].dtype)
             counts = counts.cast({"value": order.categories.dtype})
             counts = counts.join(
                 order.categories.to_frame("value"), on="value", how="anti", maintain_order="left"
             )
-            if not evidence.may_grow:
+            if not found.may_grow:
                 return order
 
-        frequent = self._frequent(counts, order, int(evidence.overall.summary.tally.total))
+        frequent = self._frequent(counts, order, int(tally.total))
         rare = counts["value"].filter(~frequent)
         order = replace(
             order,
@@ -128,16 +128,17 @@ class Encoding(Step):
         )
 
     def _outcome(
-        self, evidence: Evidence, order: _Order, *operations: Lookup | Indicators
+        self, x: Column, found: Found, order: _Order, *operations: Lookup | Indicators
     ) -> Outcome:
-        kept, error = order.categories.count(), evidence.overall.vocabulary.error
+        tally, vocabulary = found
+        kept, error = order.categories.count(), vocabulary.error
         note = f"{kept:,} categor{'y' if kept == 1 else 'ies'}"
         if error:
             note += f" and the rest infrequent; counts are approximate, low by at most {error:,}"
         elif len(order.rare):
             note += f" and {len(order.rare):,} infrequent"
-        if not evidence.overall.count:
-            warning = no_values(evidence.column, "it has no categories")
+        if not tally.count:
+            warning = no_values(x.name, "it has no categories")
             return Outcome(operations, note=note, warnings=(warning,))
         return Outcome(operations, note=note)
 
@@ -159,7 +160,6 @@ class OneHot(Encoding):
     """
 
     name = "one_hot"
-    splits = True
 
     def __init__(
         self,
@@ -172,30 +172,33 @@ class OneHot(Encoding):
         super().__init__(columns, min_frequency, max_categories, unknown)
         self.drop = options.one_of("drop", drop, "first", "if_binary", None)
 
-    def needs(self, column: str, dtype: pl.DataType) -> Needs:
-        if self.max_categories is None and self.min_frequency is None:
-            return Needs(counting=Counting(MOST_INDICATORS + 1, _too_wide(column)))
-        return super().needs(column, dtype)
+    def outputs(self, x: Column) -> Outputs:
+        return [Block(f"{x.name}_", pl.UInt8(), "indicator")]
 
-    def freeze(self, evidence: Evidence) -> Outcome:
-        vocabulary, order = evidence.overall.vocabulary, self._order(evidence)
-        if vocabulary.missing and order.missing_at is None and evidence.may_grow:
+    def _counted(self, x: Column) -> VocabularyOf:
+        if self.max_categories is None and self.min_frequency is None:
+            return VocabularyOf((x,), capacity=MOST_INDICATORS + 1, refusal=_too_wide(x.name))
+        return super()._counted(x)
+
+    def build(self, x: Column, found: Found) -> Outcome:
+        vocabulary, order = found[1], self._order(found)
+        if vocabulary.missing and order.missing_at is None and found.may_grow:
             categories, place = order.with_place()
             order = replace(order, categories=categories, missing_at=place)
         width = len(order.categories) - (self.drop == "first")
         if self.max_categories is None and width > MOST_INDICATORS:
-            raise DataError(_too_wide(evidence.column))
+            raise DataError(_too_wide(x.name))
         lookup = replace(
             self._lookup(order, vocabulary, 0, None),
             missing_code=order.missing_at,
             missing_is_unknown=order.missing_at is None,
         )
-        names: list[str | None] = [f"{evidence.column}_{label}" for label in lookup.labels()]
-        if evidence.previous and isinstance(earlier := evidence.previous[-1], Indicators):
+        names: list[str | None] = [f"{x.name}_{label}" for label in lookup.labels()]
+        if found.previous and isinstance(earlier := found.previous[-1], Indicators):
             names[: len(earlier.names)] = earlier.names
         elif names and (self.drop == "first" or (self.drop == "if_binary" and len(names) == 2)):
             names[0] = None
-        return self._outcome(evidence, order, lookup, Indicators(tuple(names)))
+        return self._outcome(x, found, order, lookup, Indicators(tuple(names)))
 
 
 def _too_wide(column: str) -> str:
@@ -228,17 +231,20 @@ class Ordinal(Encoding):
         self.unknown_value = _code("unknown_value", unknown_value)
         self.missing_value = _code("missing_value", missing_value)
 
-    def freeze(self, evidence: Evidence) -> Outcome:
-        order = self._order(evidence)
+    def outputs(self, x: Column) -> Outputs:
+        return [Column(x.name, pl.Int32(), "code")]
+
+    def build(self, x: Column, found: Found) -> Outcome:
+        order = self._order(found)
         for option in ("unknown_value", "missing_value"):
             code = getattr(self, option)
             if code is not None and 0 <= code - self.start < len(order.categories):
                 raise UsageError(
-                    f"{option}={code} is also the code of a category of {evidence.column!r}. "
+                    f"{option}={code} is also the code of a category of {x.name!r}. "
                     f"Choose one below start={self.start}, or raise start."
                 )
-        lookup = self._lookup(order, evidence.overall.vocabulary, self.start, self.unknown_value)
-        return self._outcome(evidence, order, replace(lookup, missing_code=self.missing_value))
+        lookup = self._lookup(order, found[1], self.start, self.unknown_value)
+        return self._outcome(x, found, order, replace(lookup, missing_code=self.missing_value))
 
 
 def _code(option: str, value: int | None) -> int | None:

@@ -1,23 +1,26 @@
 """Filling in missing values."""
 
 import math
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Literal, TypeAlias
 
 import numpy as np
 import polars as pl
 
+from streamscale import stats
 from streamscale.core.columns import are_comparable, holds_numbers, is_text, key_type
 from streamscale.core.errors import DataError, UsageError
-from streamscale.operations import Fill
+from streamscale.operations import Column, Fill
 from streamscale.steps import options
-from streamscale.steps.base import Counting, Evidence, Needs, Outcome, Step, no_values
-from streamscale.steps.encode import MOST_CATEGORIES
+from streamscale.steps.base import EachColumn
+from streamscale.steps.outcome import Found, Outcome, Outputs, no_values
 from streamscale.steps.selection import Columns
 
 Constant: TypeAlias = bool | int | float | str
 
 
-class Impute(Step):
+class Impute(EachColumn):
     """Replace null and NaN. The `indicator` column `<column>_missing` records where.
 
     As in scikit-learn, `"constant"` with no `value` gives 0, or `"missing_value"` in text.
@@ -34,7 +37,7 @@ class Impute(Step):
         value: Constant | None = None,
         indicator: bool = False,
     ) -> None:
-        super().__init__(columns)
+        super().__init__(*columns)
         self.strategy = options.one_of(
             "strategy", strategy, "mean", "median", "most_frequent", "constant"
         )
@@ -56,7 +59,11 @@ class Impute(Step):
     def suits(self, dtype: pl.DataType) -> bool:
         return (dtype.is_numeric() or is_text(dtype)) and self.accepts(dtype)
 
-    def result_type(self, dtype: pl.DataType) -> pl.DataType:
+    def outputs(self, x: Column) -> Outputs:
+        flag = Column(f"{x.name}_missing", pl.UInt8(), "indicator")
+        return [Column(x.name, self._filled_type(x.dtype), x.role), *[flag] * self.indicator]
+
+    def _filled_type(self, dtype: pl.DataType) -> pl.DataType:
         if dtype == pl.Null:
             return pl.Float64() if self.value is None else pl.Series([self.value]).dtype
         if not dtype.is_numeric():
@@ -65,39 +72,38 @@ class Impute(Step):
         has_fractions = self.strategy in ("mean", "median") or isinstance(self.value, float)
         return key_type(dtype) if dtype.is_integer() and not has_fractions else pl.Float64()
 
-    def needs(self, column: str, dtype: pl.DataType) -> Needs | None:
+    def statistics(self, x: Column) -> Sequence[stats.Question]:
         if self.strategy == "most_frequent":
-            refusal = (
-                f"Column {column!r} has more than {MOST_CATEGORIES:,} distinct values. Use "
-                "another strategy than 'most_frequent'."
-            )
-            return Needs(counting=Counting(MOST_CATEGORIES, refusal))
-        return {"mean": Needs(moments=True), "median": Needs((0.5,))}.get(self.strategy)
+            counted = stats.vocabulary(x)
+            refusal = f"{counted.refusal} Use another strategy than 'most_frequent'."
+            return [replace(counted, refusal=refusal)]
+        if self.strategy == "constant":
+            return []
+        middle = stats.moments(x) if self.strategy == "mean" else stats.quantiles(x, [0.5])
+        return [stats.counts(x), middle]
 
-    def freeze(self, evidence: Evidence) -> Outcome:
-        dtype = self.result_type(evidence.dtype)
-        learned = None if self.strategy == "constant" else self._learn(evidence)
+    def build(self, x: Column, found: Found) -> Outcome:
+        dtype = self._filled_type(x.dtype)
+        learned = None if self.strategy == "constant" else self._learn(x, found)
         default = self.value
         if default is None:
             default = "missing_value" if dtype == pl.String else 0
         value = pl.Series([default if learned is None else learned]).cast(dtype, strict=False)
         if value.has_nulls():
-            raise DataError(
-                f"Column {evidence.column!r} holds {evidence.dtype}, which cannot hold {default!r}."
-            )
+            raise DataError(f"Column {x.name!r} holds {x.dtype}, which cannot hold {default!r}.")
         is_empty = learned is None and self.strategy != "constant"
         return Outcome(
-            (Fill(value, f"{evidence.column}_missing" if self.indicator else None),),
-            evidence.overall.rank_error,
+            (Fill(value, f"{x.name}_missing" if self.indicator else None),),
+            found[1].rank_error if self.strategy == "median" else None,
             f"{self.strategy}: {value.item()!r}",
-            (no_values(evidence.column, f"it is filled with {default!r}"),) * is_empty,
+            (no_values(x.name, f"it is filled with {default!r}"),) * is_empty,
         )
 
-    def _learn(self, evidence: Evidence) -> object:
-        found = evidence.overall
+    def _learn(self, x: Column, found: Found) -> object:
         if self.strategy == "most_frequent":
-            return next(iter(found.vocabulary.most_frequent(1)["value"]), None)
-        value = float(found.moments.mean if self.strategy == "mean" else found.quantiles.values[0])
-        if found.count and not math.isfinite(value):
-            raise DataError(f"The {self.strategy} of {evidence.column!r} is not finite in float64.")
-        return value if found.count else None
+            return next(iter(found[0].most_frequent(1)["value"]), None)
+        tally, middle = found
+        value = float(middle.mean if self.strategy == "mean" else middle.values[0])
+        if tally.count and not math.isfinite(value):
+            raise DataError(f"The {self.strategy} of {x.name!r} is not finite in float64.")
+        return value if tally.count else None

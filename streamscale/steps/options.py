@@ -4,11 +4,12 @@ import math
 import sys
 from collections.abc import Sequence
 from numbers import Integral, Real
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 from streamscale.core.errors import UsageError, suggest
 
 Choice = TypeVar("Choice")
+GroupBy: TypeAlias = str | Sequence[str] | None
 
 
 def one_of(option: str, value: Choice, *choices: object) -> Choice:
@@ -33,6 +34,12 @@ def whole(option: str, value: Any, least: int = -(2**30), most: int = 2**30) -> 
     return int(value)
 
 
+def share_or_whole(option: str, value: Any, most: int) -> float | int | None:
+    if isinstance(value, float) and 0 < value < 1:
+        return float(value)
+    return None if value is None else whole(f"{option} (unless a share below 1)", value, 1, most)
+
+
 def number(option: str, value: Any) -> float:
     is_number = isinstance(value, Real) and not isinstance(value, bool)
     if not (is_number and abs(value) <= sys.float_info.max):
@@ -50,6 +57,13 @@ def interval(
         bounds = f", within {least:g} to {most:g}" if math.isfinite(most) else ""
         raise UsageError(f"{option} must run from low to high{bounds}, not {value!r}.")
     return low, high
+
+
+def group_keys(by: GroupBy) -> tuple[str, ...] | None:
+    keys = [] if by is None else list(by) if isinstance(by, list | tuple) else [by]
+    if not all(isinstance(key, str) for key in keys):
+        raise UsageError(f"by takes a column's name or a list of names, not {by!r}.")
+    return tuple(dict.fromkeys(map(str, keys))) or None
 
 
 def doubts_of_percentages(quantile_range: tuple[float, float]) -> tuple[str, ...]:

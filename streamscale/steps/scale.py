@@ -3,7 +3,9 @@
 from streamscale.core.errors import UsageError
 from streamscale.operations import Clamp, Operation, Stretch
 from streamscale.steps import options
-from streamscale.steps.method import Center, GroupBy, Method, Scaling, Spread
+from streamscale.steps.method import Center, Method, Spread
+from streamscale.steps.options import GroupBy
+from streamscale.steps.scaling import Scaling
 from streamscale.steps.selection import Columns
 
 

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Iterator
 from fnmatch import fnmatchcase
-from typing import TypeAlias, cast
+from typing import Any, TypeAlias, cast
 
 import polars as pl
 import polars.selectors as cs
@@ -25,13 +25,17 @@ Columns: TypeAlias = Selection | Iterable[Selection]
 def flatten(items: Iterable[Columns]) -> Iterator[Selection]:
     for item in items:
         is_single = isinstance(item, str | pl.Expr) or not isinstance(item, Iterable)
-        for one in cast(Iterable[Selection], [item] if is_single else item):
-            is_selector = isinstance(one, pl.Expr) and one.meta.is_column_selection()
-            if not (isinstance(one, str) or is_selector):
+        for one in cast(Iterable[Any], [item] if is_single else item):
+            if isinstance(item, tuple) and isinstance(one, Iterable):  # A step's own `*columns`.
+                yield from flatten([one])
+            elif isinstance(one, str) or (
+                isinstance(one, pl.Expr) and one.meta.is_column_selection()
+            ):
+                yield one
+            else:
                 raise UsageError(
                     f"Columns are given as names or Polars selectors, not as {shown(one)}."
                 )
-            yield one
 
 
 def is_name(item: Selection, schema: pl.Schema) -> bool:

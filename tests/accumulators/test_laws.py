@@ -2,22 +2,27 @@
 
 import pickle
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import reduce
 
 import numpy as np
 import polars as pl
 import pytest
 
+from streamscale import stats
 from streamscale.accumulators import Extrema, Moments, TDigest, Vocabulary
+from streamscale.accumulators.comoments import Comoments
 from streamscale.accumulators.order_statistics import OrderStatistics
 from streamscale.accumulators.sample import PlainSample
 from streamscale.accumulators.tally import Tally
 from streamscale.accumulators.windows import Brackets, Distances, Windows
+from streamscale.backends.eager import Kernels
 from streamscale.executors import merge_in_tree
-from streamscale.fitting.request import Request
-from streamscale.fitting.summariser import Summariser
-from streamscale.saved.codec import Decoder, Encoder
+from streamscale.fitting.gather import StripReader
+from streamscale.operations import Column, Graph
+from streamscale.saved.decoding import Decoder
+from streamscale.saved.encoding import Encoder
+from streamscale.saved.records import RECORDS
 
 Q = np.linspace(0, 1, 11)
 BRACKETS = Brackets(np.array([[-1.0, 2.0]]), np.array([[0.5, 9.0]]), 1000)
@@ -38,17 +43,35 @@ def tally(frame):
     return Tally(sample.count, sample.missing, sample.infinite)
 
 
-def summary(column, dtype, **options):
-    summariser = Summariser(
-        Request(column, dtype, numbers=True, moments=True, digest_limit=8000, **options)
+@dataclass
+class Answered:
+    """A statistic's answer, made to merge like a bare accumulator."""
+
+    statistic: object
+    answer: object
+
+    def merge(self, *others):
+        answers = [each.answer for each in (self, *others)]
+        return Answered(self.statistic, self.statistic.merge(answers, {}))
+
+
+def keyed(statistic, read):
+    reader = StripReader({0: statistic}, Graph(), Kernels())
+    return Case(
+        lambda frame: Answered(statistic, reader(frame)[0]),
+        lambda found: [found.answer.keys.to_series().fill_null(-1), *read(found.answer.value)],
+        1e-12,
     )
-    return lambda frame: summariser(frame, {})
 
 
-def read_summary(found):
-    statistics = [found.tally.total, found.moments.mean, found.moments.std(), found.extrema.max]
-    keys = found.keys.to_series().fill_null(-1)
-    return [keys, *statistics, found.digest.quantile(Q).ravel()]
+def keyed_cases(kind, x, **keys):
+    digest = replace(stats.digest(x, **keys), limit=8000)
+    return {
+        f"tally {kind}": keyed(stats.counts(x, **keys), lambda t: [t.count, t.total]),
+        f"moments {kind}": keyed(stats.moments(x, **keys), lambda m: [m.mean, m.std()]),
+        f"extrema {kind}": keyed(stats.extrema(x, **keys), lambda e: [e.max]),
+        f"digest {kind}": keyed(digest, lambda d: [d.quantile(Q).ravel()]),
+    }
 
 
 def read_windows(found):
@@ -76,8 +99,13 @@ CASES = {
         lambda v: [v.most_frequent(2)["value"], v.most_frequent(1)["count"]],
         0.1,
     ),
-    "groups": Case(summary("x", pl.Float64(), by=("group",)), read_summary, 1e-12),
-    "elements": Case(summary("pair", pl.List(pl.Float64), per_element=True), read_summary, 1e-12),
+    **keyed_cases("by group", Column("x"), by="group"),
+    **keyed_cases("by element", Column("pair", pl.List(pl.Float64)), per_element=True),
+    "comoments": Case(
+        lambda f: Comoments.of([f["x"], f["skewed"]]),
+        lambda c: [c.count, c.mean, c.covariance()],
+        1e-12,
+    ),
     "windows": Case(
         lambda f: Windows.of_sample(PlainSample(f["x"]), BRACKETS), read_windows, is_saved=False
     ),
@@ -155,10 +183,13 @@ def test_merge_order_and_grouping_do_not_matter(case, seed):
 
 def test_saving_and_loading_changes_nothing(case):
     one, other = case.of(data(2)), case.of(data(3))
-    copies = [pickle.loads(pickle.dumps(one))]
+    held = getattr(one, "answer", one)
+    copies = [pickle.loads(pickle.dumps(held))]
     if case.is_saved:
-        encoder = Encoder()
-        copies.append(Decoder(encoder.members.get).decode(encoder.encode(one), type(one)))
+        encoded = (encoder := Encoder()).encode(held)
+        decoder = Decoder(encoder.finish(), RECORDS, encoder.members.get)
+        copies.append(decoder.decode(encoded, type(held)))
+    copies = copies if held is one else [replace(one, answer=copy) for copy in copies]
     for copy in copies:
         assert_same(case, copy, one, tolerance=0)
         assert_same(case, copy.merge(other), one.merge(other), tolerance=0)

@@ -7,6 +7,7 @@ import numpy as np
 import polars as pl
 
 import streamscale as ss
+from tests.extend.steps import EveryOperator, Share
 
 NAMES = [
     "*",
@@ -48,6 +49,18 @@ CHAINS = [
     ("whole", lambda c, _: [ss.OneHot(c, max_categories=5)]),
     ("single", lambda c, _: [ss.Ordinal(c, unknown_value=None)]),
     ("real", lambda c, _: [ss.Auto(c)]),
+    ("real", lambda c, _: [ss.Clip(c, lower=0), ss.MinMax(c, feature_range=(0, 2))]),
+    ("real", lambda c, _: [ss.Impute(c, indicator=True), ss.Standard(f"{c}_missing")]),
+    ("text", lambda c, _: [ss.OneHot(c), ss.Normalize(f"{c}_O'Neil", f'{c}_q"', f"{c}_null")]),
+    ("real", lambda c, _: [ss.Impute(c, indicator=True), ss.PCA(c, f"{c}_missing", whiten=True)]),
+    (
+        "real",
+        lambda c, _: [ss.Impute(c, indicator=True), ss.Normalize(c, f"{c}_missing", norm="l1")],
+    ),
+    ("single", lambda c, _: [ss.Normalize(c, norm="max")]),
+    ("real", lambda c, _: [EveryOperator(c)]),
+    ("single", lambda c, _: [Share(c)]),
+    ("text", lambda c, _: [Share(c), ss.Standard(c)]),
 ]
 
 

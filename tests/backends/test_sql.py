@@ -85,7 +85,7 @@ def test_sql_looks_up_other_types_and_a_thousand_quantiles(database):
 
 
 def test_other_dialects_parse(case):
-    for dialect in sorted(sql._NAN_TESTS.keys() - {"duckdb", "sqlite", "postgres"}):
+    for dialect in sorted(sql.NAN_TESTS.keys() - {"duckdb", "sqlite", "postgres"}):
         plain = case[0].select([name for name in case[0].input_columns if "\\" not in name][:9])
         assert set(plain.output_columns) <= set(
             sqlglot.parse_one(plain.to_sql("a.b", dialect), dialect).named_selects

@@ -21,7 +21,6 @@ from distributed import Client, LocalCluster, get_task_stream
 
 import streamscale as ss
 from streamscale.executors import cluster
-from streamscale.fitting import strips
 from tests.support import COMMAND, contents, fit, lake_of, put, quietly, read, sample, set_budget
 
 STEPS = [ss.Standard("x"), ss.Robust("heavy"), ss.Robust("id", by="n"), ss.OneHot("city")]
@@ -53,8 +52,7 @@ def big_lake(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def many_pieces(monkeypatch):
-    monkeypatch.setattr(strips, "_PIECE_ROWS", 1500)
-    monkeypatch.setattr(strips, "_BULK_ROWS", 1500)
+    set_budget(monkeypatch, piece_rows=1500, bulk_rows=1500)
     set_budget(monkeypatch, few_footers=10)
 
 

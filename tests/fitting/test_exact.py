@@ -3,7 +3,7 @@ import polars as pl
 import pytest
 
 import streamscale as ss
-from streamscale.fitting import column, exact
+from streamscale.fitting import exact, planner
 from tests.support import fit, lake_of, param
 
 ROWS = 60_000
@@ -30,9 +30,9 @@ DISTRIBUTIONS = {
 def room(request, monkeypatch):
     """Small digests and little room force what a vast lake would: guesses, and further passes."""
     if request.param != "roomy":
-        monkeypatch.setattr(column, "DEFAULT_LIMIT", 200)
+        monkeypatch.setattr(planner, "DEFAULT_LIMIT", 200)
     if request.param == "cramped":
-        monkeypatch.setattr(column, "_EXACT_VALUES", 1)
+        monkeypatch.setattr(planner, "_EXACT_VALUES", 1)
     if kept := {"guessing": 400, "missing": 8}.get(request.param):
         monkeypatch.setattr(exact, "_KEPT_AROUND_A_GUESS", kept)
     return request.param

@@ -7,8 +7,8 @@ from polars.testing import assert_frame_equal
 
 import streamscale as ss
 from streamscale.accumulators import tdigest
-from streamscale.fitting import gather, strips
-from tests.support import fit, lake_of, rank_errors
+from streamscale.fitting import gather
+from tests.support import fit, lake_of, rank_errors, set_budget
 
 X = pl.col("x")
 ORACLES = {
@@ -40,8 +40,7 @@ def stores(rows=6000):
 @pytest.mark.parametrize("step", ORACLES)
 @pytest.mark.parametrize("by", ["store", "far", "zone", ["zone", "store"]], ids=str)
 def test_groups_agree_with_polars_in_memory(step, by, tmp_path, monkeypatch):
-    monkeypatch.setattr(strips, "_PIECE_ROWS", 500)
-    monkeypatch.setattr(strips, "_BULK_ROWS", 1000)
+    set_budget(monkeypatch, piece_rows=500, bulk_rows=1000)
     frame = stores()
     fit(lake_of(tmp_path / "lake", frame, 7), step("x", by=by)).save(tmp_path / "saved")
     scaler, shuffled = ss.load(tmp_path / "saved"), frame.sample(fraction=1, shuffle=True, seed=0)
@@ -95,7 +94,7 @@ def test_many_groups_use_small_digests_that_keep_their_bound(monkeypatch):
 
 
 def test_too_many_groups_are_refused(monkeypatch):
-    monkeypatch.setattr(gather, "MOST_GROUPS", 30)
+    monkeypatch.setattr("streamscale.stats.base.MOST_GROUPS", 30)
     with pytest.raises(ss.DataError, match="more than 30 groups of 'store'"):
         ss.fit(stores(), ss.Standard("x", by="store"))
 
@@ -153,15 +152,15 @@ def test_per_element_needs_one_length(monkeypatch):
 
 
 def test_a_strip_leaves_room_for_its_key_so_that_files_are_read_whole(tmp_path, monkeypatch):
-    monkeypatch.setattr(strips, "_PIECE_CELLS", 5300)
+    set_budget(monkeypatch, piece_cells=5300)
     frame = pl.DataFrame(np.random.default_rng(0).normal(size=(2000, 10)))
     keyed = frame.with_columns(store=pl.int_range(2000) % 3)
-    lengths, summarise = [], gather._Gathering._summarise
+    lengths, summarise = [], gather.StripReader.__call__
 
-    def spy(self, batch, strip):
+    def spy(self, batch):
         lengths.append(len(batch))
-        return summarise(self, batch, strip)
+        return summarise(self, batch)
 
-    monkeypatch.setattr(gather._Gathering, "_summarise", spy)
+    monkeypatch.setattr(gather.StripReader, "__call__", spy)
     fit(lake_of(tmp_path, keyed, 2), ss.Standard(frame.columns, by="store"))
     assert set(lengths) == {1000}

@@ -7,6 +7,7 @@ import pytest
 
 import streamscale as ss
 from streamscale.insight.pictures import pictures
+from streamscale.insight.profiles import profiles
 from tests.support import fit, sample
 
 HOSTILE = '<script>alert(1)</script><img src=x onerror="y">{{7*7}}'
@@ -57,7 +58,8 @@ def test_the_page_is_self_contained_and_names_stay_text(tmp_path):
 )
 def test_histograms_are_those_of_the_data(steps):
     frame = sample(50_000)
-    drawn = pictures(ss.fit(frame, steps)._state.columns[0], bins=10)
+    fitted = ss.fit(frame, steps)._fit
+    drawn = pictures(fitted, profiles(fitted.gathered)["x"], bins=10)
     scaled = ss.fit(frame, steps[:2]).transform(frame)
     for histogram, values in ((drawn.before, frame["x"]), (drawn.after, scaled["x"])):
         counts, _ = np.histogram(values, 10, (histogram.low, histogram.high))

@@ -13,6 +13,7 @@ import polars as pl
 
 import streamscale as ss
 from streamscale.saved import FORMAT_VERSION
+from tests.extend.steps import EveryOperator, Share
 from tests.support import ROOT, fit, lake_of
 
 FIXTURES = ROOT / "tests/fixtures"
@@ -31,14 +32,21 @@ STEPS = [
     ss.Ordinal("when", start=2, unknown_value=0, missing_value=1),
     ss.Auto(),
 ]
+SINCE_VERSION_2 = [
+    ss.Impute("h", "i", strategy="constant", indicator=True),
+    ss.PCA("h", "i", n_components=1, whiten=True),
+    ss.Normalize("j", "h_missing"),
+    EveryOperator("k"),
+    Share("l"),
+]
 
 
-def data(start=0, rows=90):
+def data(start=0, rows=90, version=FORMAT_VERSION):
     """From arithmetic alone, so that it never changes with a random generator."""
     numbers = range(start, start + rows)
     columns = {
         name: [None if n % 9 == 4 else (n * (7 + k)) % 41 - 9.5 for n in numbers]
-        for k, name in enumerate("abcdefg")
+        for k, name in enumerate("abcdefg" if version == 1 else "abcdefghijkl")
     }
     return pl.DataFrame(
         columns
@@ -52,8 +60,9 @@ def data(start=0, rows=90):
     )
 
 
-def fitted(folder):
-    return fit(lake_of(folder, data(), 2), STEPS, where="id >= 10")
+def fitted(folder, version=FORMAT_VERSION):
+    steps = STEPS + SINCE_VERSION_2 * (version > 1)
+    return fit(lake_of(folder, data(version=version), 2), steps, where="id >= 10")
 
 
 if __name__ == "__main__":

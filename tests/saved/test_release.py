@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import pickletools
 import platform
 import shutil
 
@@ -12,8 +13,9 @@ import pytest
 from polars.testing import assert_frame_equal
 
 import streamscale as ss
+from streamscale.saved.version1 import tokens
 from tests.saved.release import CASES, FIXTURES, MORE, ONE_PASS, UNSEEN, answers, data, read_answers
-from tests.support import contents, quietly
+from tests.support import contents, quietly, run_python
 
 VERSIONS = sorted(path for path in FIXTURES.glob("version-*") if path.is_dir())
 # The last bit of a logarithm is the platform's own.
@@ -82,3 +84,37 @@ def test_a_half_written_lake_resumes(folder, tmp_path):
     assert scaler.write(folder / "lake", out, mode="resume").skipped == 3
     scaler.write(folder / "lake", tmp_path / "whole")
     assert_frame_equal(pl.read_parquet(out), pl.read_parquet(tmp_path / "whole"), check_exact=True)
+
+
+def test_pickles_open_in_a_fresh_process(folder):
+    code = """
+import pickle, sys
+found = pickle.load(open(sys.argv[1], "rb"))
+import joblib, streamscale.migrate
+with streamscale.migrate.old_pickles():
+    print(found["auto"].rows, joblib.load(sys.argv[2])[0].scaler_.rows)
+"""
+    assert run_python(code, folder / "objects.pickle", folder / "pipeline.joblib") == "90 90\n"
+
+
+def test_pickling_again_names_only_public_modules(folder):
+    found = [pickle.loads(path.read_bytes()) for path in folder.glob("*.pickle")]
+    found = [each | {"csv": None} if isinstance(each, dict) else each for each in found]
+    texts = [
+        text for _, text, _ in pickletools.genops(pickle.dumps(found)) if isinstance(text, str)
+    ]
+    assert {text for text in texts if text.startswith("streamscale")} == {
+        "streamscale",
+        "streamscale.accumulators",
+        "streamscale.sklearn",
+    }
+
+
+def test_resuming_does_not_depend_on_the_version_of_polars(folder, tmp_path, monkeypatch):
+    def as_another_version(table):
+        return real(table).replace(pl.__version__.encode(), b"9" * len(pl.__version__))
+
+    real, scaler = tokens.parquet_of, ss.load(folder / "resumed.scaler")
+    monkeypatch.setattr(tokens, "parquet_of", as_another_version)
+    shutil.copytree(folder / "half_written", tmp_path / "out")
+    assert scaler.write(folder / "lake", tmp_path / "out", mode="resume").skipped == 2

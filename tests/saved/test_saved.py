@@ -27,18 +27,20 @@ def test_every_format_version_opens_whole(version, tmp_path):
     assert (
         scaler.params.select(answers["params"].keys()).to_dict(as_series=False) == answers["params"]
     )
-    result = scaler.transform(data(85, 12)).to_dict(as_series=False)
-    for name in ("a", "d"):  # These take a logarithm, whose last bit is the platform's.
+    result = scaler.transform(data(85, 12, version)).to_dict(as_series=False)
+    for name in {"a", "d", "k"} & {
+        *result
+    }:  # These take a logarithm, whose last bit is the platform's.
         ours, theirs = (np.array(rows.pop(name), float) for rows in (result, answers["rows"]))
         np.testing.assert_allclose(ours, theirs, rtol=1e-14)
     assert result == answers["rows"]
 
     # Its summaries and its list of files are whole too.
     grown, expected = (
-        quietly(s.update, data(200), where="true") for s in (scaler, fitted(tmp_path))
+        quietly(s.update, data(200), where="true") for s in (scaler, fitted(tmp_path, version))
     )
     np.testing.assert_allclose(grown.params["scale"], expected.params["scale"])
-    assert scaler._state.ledger.files["path"].to_list() == [
+    assert scaler._fit.ledger.files["path"].to_list() == [
         "day=00/part.parquet",
         "day=01/part.parquet",
     ]
@@ -75,7 +77,6 @@ def test_a_failed_save_keeps_the_old_file(tmp_path, monkeypatch):
         ('"version": 1', '"version": 99', "format version 99.*Upgrade"),
         ('"format": "streamscale"', '"format": "other"', "not a saved scaler"),
         ('"type": "Affine"', '"type": "os.system"', "damaged"),
-        ('"step": "standard"', '"step": "eval"', "damaged"),
         ('"width": 2.0', '"width": 0.0', "damaged"),
         ('"rows": 80', '"rows": "80"', "damaged"),
         ('"tables/', '"../tables/', "damaged"),

@@ -20,7 +20,7 @@ INF = float("inf")
         (ss.Standard(cs.starts_with("z")), {}, "matches no column"),
         (ss.Standard("x"), {"exclude": "x"}, "'x' is excluded"),
         (ss.Standard("x", by="town"), {}, "no column 'town'"),
-        ([ss.OneHot("city"), ss.Standard("city_Oslo")], {}, "one-hot columns are final"),
+        ([ss.OneHot("city"), ss.Standard("city")], {}, "the one_hot step has replaced"),
         (ss.Standard, {}, "steps takes a step"),
         (ss.Standard(), {"dtype": "float16"}, "dtype='float16' is not known"),
         (ss.Standard(), {"threads": 0}, "at least 1"),

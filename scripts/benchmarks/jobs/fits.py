@@ -10,11 +10,13 @@ import pyarrow.parquet as pq
 import streamscale as ss
 from scripts.benchmarks.data import Data
 from scripts.benchmarks.jobs.base import QUARTILES, Work, floats, job, parameters, scan, unchecked
+from streamscale.insight.profiles import profiles
 
 
 def _quartiles(scaler: ss.Scaler) -> list[list[float]]:
     """The digest's own quartiles; the parameters hold only the distance between two of them."""
-    return [c.taps[0].summary.digest.quantile(QUARTILES).tolist() for c in scaler._state.columns]
+    found = profiles(scaler._fit.gathered).values()
+    return [profile.digest.quantile(QUARTILES).tolist() for profile in found]
 
 
 def _duckdb(data: Data, aggregates: list[str]) -> Work:

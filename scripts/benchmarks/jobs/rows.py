@@ -1,4 +1,4 @@
-"""One record at a time."""
+"""One record, or a few, at a time."""
 
 from collections.abc import Callable
 from typing import Any
@@ -37,3 +37,22 @@ def row_sklearn(data: Data) -> Work:
     center, scale = np.array(parameters(ss.load(data.scaler)))
     scaler = StandardScaler().fit([center - scale, center + scale])
     return _rows(data, lambda record: scaler.transform([list(record.values())])[0].tolist())
+
+
+def _batches(data: Data, transform: Callable[[pl.DataFrame], pl.DataFrame]) -> Work:
+    """Five thousand frames of 32 rows by ten columns, gaps included."""
+    rows = scan(data).select(data.columns).head(160_000).collect().rechunk()
+    frames = list(rows.iter_slices(32))
+    transform(frames[0])
+    return lambda: list([transform(frame) for frame in frames][-1].drop_nulls().row(0))
+
+
+@job
+def small_batch(data: Data) -> Work:
+    return _batches(data, ss.load(data.scaler).transform)
+
+
+@job
+def small_batch_polars(data: Data) -> Work:
+    scaled = [(pl.col(name) - center) / scale for name, center, scale in frozen(data)]
+    return _batches(data, lambda frame: frame.with_columns(scaled))

@@ -1,13 +1,15 @@
 """Searching and looking up in tables, for which ONNX has next to no operators."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import polars as pl
 
 from streamscale import operations as op
-from streamscale.backends.key_index import KeyIndex
-from streamscale.backends.onnx.graph import DOUBLE, INT64, STRING, Tensor
+from streamscale.backends.onnx.tensors import DOUBLE, INT64, STRING, Tensor
 from streamscale.core.columns import unnamed
 from streamscale.core.extras import needing_extra
+from streamscale.core.key_index import KeyIndex
 from streamscale.core.segments import Array
 
 with needing_extra("onnx", "Writing ONNX"):
@@ -56,19 +58,19 @@ def code_of(x: Tensor, lookup: op.Lookup) -> Tensor:
     return _position(x, known.extend_constant(None, 1)).pick(table)
 
 
-def group_of(keys: pl.DataFrame, inputs: dict[str, Tensor]) -> Tensor:
+def group_of(keys: pl.DataFrame, inputs: Sequence[Tensor]) -> Tensor:
     """Each row's group, or -1: the places of its keys, paired up and numbered again."""
     slot, known = None, np.zeros(len(keys), np.int64)
-    for name, column in zip(keys.columns, map(unnamed, keys), strict=True):
+    for x, column in zip(inputs, map(unnamed, keys), strict=True):
         distinct = column.unique(maintain_order=True)
-        place = _position(inputs[name], distinct)
-        places = KeyIndex(distinct).find(column).to_numpy()
+        place = _position(x, distinct)
+        places = KeyIndex(distinct).find(column)
         if slot is not None:
             width = len(distinct) + 1  # So that -1 for either half matches no pair.
             pairs = pl.Series(known * width + places + 1)
             distinct = pairs.unique(maintain_order=True)
             place = _position(slot * width + place + 1, distinct)
-            places = KeyIndex(distinct).find(pairs).to_numpy()
+            places = KeyIndex(distinct).find(pairs)
         slot, known = place, places
     assert slot is not None
     return slot

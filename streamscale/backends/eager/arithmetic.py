@@ -1,0 +1,167 @@
+"""Operations on float64 arrays. NumPy's logarithms and exponentials differ in the last bit from
+the C library's, which Polars and Python use, so they are never called on the way forward.
+"""
+
+import math
+import operator
+from collections.abc import Callable, Sequence
+from functools import reduce
+
+import numpy as np
+import polars as pl
+
+from streamscale import operations as op
+from streamscale.backends import normal
+from streamscale.core.segments import Array
+
+_FEW_VALUES = 512  # Up to this many, Python's `math` is done before a call to Polars has begun.
+_BLOCK = 1 << 15  # Cells that stay in the processor's cache.
+
+
+def elementwise(operation: op.Operation) -> Callable[[Array], Array]:
+    """The function takes an array of any numeric type."""
+    if isinstance(operation, op.Affine):
+        center, scale = operation.center, operation.scale
+
+        def affine(x: Array) -> Array:
+            centred: Array = np.subtract(x, center, dtype=np.float64)
+            centred /= scale
+            return centred
+
+        return affine
+    function = _on_floats(operation)
+    return lambda x: function(x.astype(np.float64, copy=False))
+
+
+def _on_floats(operation: op.Operation) -> Callable[[Array], Array]:
+    match operation:
+        case op.Stretch(width, addend=addend):
+            return lambda x: x * width + addend
+        case op.Clamp(lower, upper):
+            low, high = -np.inf if lower is None else lower, np.inf if upper is None else upper
+            # Unlike `clip`, this keeps the sign of a zero that meets a bound of zero.
+            return lambda x: np.where(x < low, low, np.where(x > high, high, x))
+        case op.SignedLog():
+            return lambda x: np.copysign(_log1p(abs(x)), x)
+        case op.Interpolate():
+            segments = operation.segments()
+            return lambda x: _interpolate(x, *segments)
+        case op.Probit():
+            return _probit
+        case op.Nearest():
+            return np.rint
+        case op.Undo(op.SignedLog()):
+            return lambda y: np.copysign(np.expm1(abs(y)), y)
+        case op.Undo(op.Interpolate() as ranks):
+            levels, knots = ranks.levels, ranks.knots
+            return lambda y: np.where(np.isinf(y), y, np.interp(y, levels, knots))
+        case op.Undo(op.Probit()):
+            return _normal_level
+    raise AssertionError(operation)
+
+
+def _log1p(x: Array) -> Array:
+    if len(x) <= _FEW_VALUES:
+        return np.fromiter(map(math.log1p, x.tolist()), np.float64, len(x))
+    return pl.Series(x).log1p().to_numpy()
+
+
+def _log(x: Array) -> Array:
+    return pl.Series(np.atleast_1d(x)).log().to_numpy()
+
+
+def _exp(x: Array) -> Array:
+    return pl.Series(np.atleast_1d(x)).exp().to_numpy()
+
+
+def _interpolate(values: Array, knots: Array, at: Array, after: Array, slopes: Array) -> Array:
+    held = values.clip(knots[0], knots[-1])
+    knot = np.searchsorted(knots, held, "right") - 1
+    beyond = held - knots[knot]
+    levels = np.where(beyond == 0, at[knot], after[knot] + beyond * slopes[knot])
+    levels[values > knots[-1]] = 1
+    return np.where(np.isfinite(values), levels, values)
+
+
+def _probit(level: Array) -> Array:
+    held = level.clip(op.Probit.MARGIN, 1 - op.Probit.MARGIN)
+    q, depth = held - 0.5, np.sqrt(-_log(np.minimum(held, 1 - held)))
+    is_central = abs(q) <= normal.CENTRAL_REACH
+    z = np.where(is_central, normal.central(q), np.copysign(normal.tail(depth), q))
+    return np.where(np.isfinite(level), z, level)
+
+
+def _normal_level(z: Array) -> Array:
+    level = pl.Series(z * -math.sqrt(0.5)).erfc().to_numpy() * 0.5
+    edge = op.Probit.MARGIN * 1.0001  # The ends were held at the margin, then perhaps rounded.
+    return np.select([~np.isfinite(z), level < edge, level > 1 - edge], [z, 0.0, 1.0], level)
+
+
+_MEANINGS: dict[str, Callable[..., object]] = {
+    "number": np.float64,
+    "+": operator.add,
+    "-": operator.sub,
+    "*": operator.mul,
+    "/": lambda a, b: a / (b + 0.0),
+    "abs": abs,
+    "sqrt": np.sqrt,
+    "log": _log,
+    "exp": _exp,
+}
+
+
+def formula(operation: op.Formula, columns: Sequence[Array]) -> Array:
+    return np.asarray(operation.evaluate(columns, _MEANINGS))
+
+
+def project(operation: op.Project, columns: Sequence[Array]) -> Array:
+    """No `matmul`: BLAS gives a row other bits alone than in a batch."""
+    weights, rows = operation.axes.T[:, :, None], len(columns[0])
+    result = np.empty((len(operation.axes), rows))
+    size = max(_BLOCK // len(result), 256)
+    for start in range(0, rows, size):
+        block = slice(start, start + size)
+        centred = np.array([column[block] for column in columns], np.float64)
+        centred -= operation.center[:, None]
+        total = weights[0] * centred[0]
+        term = np.empty_like(total)
+        for weight, values in zip(weights[1:], centred[1:], strict=True):
+            total += np.multiply(weight, values, out=term)
+        result[:, block] = total
+    return result
+
+
+def normalize_rows(norm: str, columns: Sequence[Array], nulls: Sequence[Array | None]) -> Array:
+    values = np.array(columns, np.float64)
+    sizes = np.array(list(map(_sizes, values, nulls)))
+    largest = _or_one(sizes.max(axis=0))
+    values /= largest
+    if norm != "max":
+        sizes /= largest
+        values /= _length(norm, reduce(np.add, sizes * sizes if norm == "l2" else sizes))
+    return values
+
+
+def normalize_lists(norm: str, values: Array, nulls: Array | None, rows: Array) -> Array:
+    """`rows` gives each element's row."""
+    sizes, largest = _sizes(values, nulls), np.zeros(rows[-1] + 1 if len(rows) else 0)
+    np.maximum.at(largest, rows, sizes)
+    largest = _or_one(largest).take(rows)
+    if norm == "max":
+        return np.asarray(values / largest)
+    sizes /= largest
+    totals = np.bincount(rows, sizes * sizes if norm == "l2" else sizes)
+    return np.asarray(values / largest / _length(norm, totals).take(rows))
+
+
+def _sizes(values: Array, nulls: Array | None) -> Array:
+    counts = np.isfinite(values) if nulls is None else np.isfinite(values) & ~nulls
+    return np.where(counts, abs(values), 0.0)
+
+
+def _length(norm: str, total: Array) -> Array:
+    return _or_one(np.sqrt(total) if norm == "l2" else total)
+
+
+def _or_one(divisor: Array) -> Array:
+    return np.where(divisor > 0, divisor, 1.0)

@@ -1,0 +1,127 @@
+"""The function that runs each node on a batch."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import TypeAlias
+
+import numpy as np
+import polars as pl
+
+from streamscale import operations as op
+from streamscale.backends.eager import arithmetic, tables
+from streamscale.backends.eager.values import Numbers, Value, any_null, as_numbers, as_series
+from streamscale.operations.signatures import result_types
+
+# Of the inputs, then the keys. It gives a list if the operation can have several outputs.
+Kernel: TypeAlias = Callable[..., Value | list[Value]]
+
+
+class Kernels(dict[op.Node, Kernel]):
+    """Kernels are made on first use and kept, since some hold large tables."""
+
+    def __missing__(self, node: op.Node) -> Kernel:
+        self[node] = kernel = _kernel(node)
+        return kernel
+
+
+def _kernel(node: op.Node) -> Kernel:
+    name = node.inputs[0].name
+    match operation := node.operation:
+        case op.Affine(keyed=op.Keyed()):
+            return tables.KeyedScaler(name, operation, inverse=False)
+        case op.Undo(op.Affine() as affine):
+            return tables.KeyedScaler(name, affine, inverse=True)
+        case op.Lookup():
+            return tables.CategoryCoder(name, operation)
+        case op.Undo(op.Lookup() as lookup):
+            return partial(tables.decode, lookup)
+        case op.Indicators():
+            codes = np.array([code for code, _ in operation.named()], np.int32)
+            return partial(_indicators, codes[:, None])
+        case op.Undo(op.Indicators() as indicators):
+            return partial(tables.hot_code, indicators)
+        case op.Map():
+            return tables.Mapper(operation)
+        case op.Fill():
+            return partial(_fill, operation, operation.value.item())
+        case op.Undo(op.Fill()):
+            return _unfill
+        case op.Bucket(edges):
+            return partial(_bucket, edges)
+        case op.Round(dtype):
+            return partial(_round, np.dtype("f4" if dtype == pl.Float32 else "f8"))
+        case op.Formula():
+            return partial(_formula, operation)
+        case op.Project():
+            return partial(_project, operation)
+        case op.RowNorm(norm):
+            return partial(_normalize, norm)
+    return partial(_elementwise, arithmetic.elementwise(operation))
+
+
+def _elementwise(function: Callable[[np.ndarray], np.ndarray], value: Value) -> Value:
+    values, nulls, elements = as_numbers(value)
+    return Numbers(function(values), nulls, elements)
+
+
+def _round(dtype: np.dtype, value: Value) -> Value:
+    numbers = as_numbers(value)
+    if numbers.values.dtype == dtype:
+        return numbers
+    return numbers.holding(numbers.values.astype(dtype))
+
+
+def _indicators(codes: np.ndarray, value: Value) -> list[Value]:
+    found, nulls, _ = as_numbers(value)
+    flags = codes == (found if nulls is None else np.where(nulls, -1, found))
+    return list(map(Numbers, flags.view(np.uint8)))
+
+
+def _bucket(edges: np.ndarray, value: Value) -> Value:
+    numbers = as_numbers(value)
+    bins, missing = edges.searchsorted(numbers.floats, "right"), numbers.missing
+    return Numbers(bins.astype(np.int32), missing if missing.any() else None)
+
+
+def _fill(fill: op.Fill, item: object, value: Value) -> list[Value]:
+    filled: Value
+    if fill.value.dtype == pl.Float64:
+        numbers = as_numbers(value)
+        missing = numbers.missing
+        filled = Numbers(np.where(missing, item, numbers.floats))  # type: ignore[call-overload]
+    else:
+        series = as_series(value)
+        filled = series.alias("value").cast(result_types(fill, [series.dtype])[0])
+        filled = filled.fill_nan(None) if filled.dtype.is_float() else filled
+        missing = np.zeros(len(filled), bool)
+        if filled.has_nulls():
+            missing = filled.is_null().to_numpy()
+            filled = filled.fill_null(pl.lit(fill.value).first().cast(filled.dtype))
+    return [filled, Numbers(missing.view(np.uint8))] if fill.indicator else [filled]
+
+
+def _unfill(value: Value, indicator: Value) -> Value:
+    flags = as_numbers(indicator)
+    return as_series(value).alias("value").set(pl.Series(flags.missing | (flags.values != 0)), None)
+
+
+def _formula(formula: op.Formula, *values: Value) -> Value:
+    columns = list(map(as_numbers, values))
+    result = arithmetic.formula(formula, [column.floats for column in columns])
+    return Numbers(result, any_null(columns), columns[0].elements)
+
+
+def _project(project: op.Project, *values: Value) -> list[Value]:
+    columns = list(map(as_numbers, values))
+    result, nulls = arithmetic.project(project, [c.values for c in columns]), any_null(columns)
+    return [Numbers(row, nulls) for row in result]
+
+
+def _normalize(norm: str, *values: Value) -> list[Value]:
+    columns: Sequence[Numbers] = list(map(as_numbers, values))
+    first = columns[0]
+    if first.elements is not None:
+        rows = first.elements.rows()
+        return [first.holding(arithmetic.normalize_lists(norm, first.floats, first.nulls, rows))]
+    arrays, nulls, _ = zip(*columns, strict=True)
+    return list(map(Numbers, arithmetic.normalize_rows(norm, arrays, nulls), nulls))

@@ -1,0 +1,69 @@
+"""A graph's kernels in order, each with the numbered slots that it reads and fills."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import polars as pl
+
+from streamscale import operations as op
+from streamscale.backends.eager.kernels import Kernels
+from streamscale.backends.eager.tables import CategoryCoder, UnknownLog
+from streamscale.backends.eager.values import Value, as_series
+from streamscale.operations.signatures import result_types
+
+
+class Program:
+    """Makes the `wanted` columns from the `given` ones."""
+
+    def __init__(
+        self,
+        nodes: Sequence[op.Node],
+        given: Sequence[op.Column],
+        wanted: Sequence[op.Column],
+        kernels: Kernels | None = None,
+    ) -> None:
+        kernels = Kernels() if kernels is None else kernels
+        columns = [*given, *(column for node in nodes for column in node.outputs)]
+        slots = {column: slot for slot, column in enumerate(columns)}
+        last_reader = {column: node for node in nodes for column in node.reads}
+        for column in wanted:
+            last_reader.pop(column, None)
+        self._wanted = [slots[column] for column in wanted]
+        self._calls = [
+            (
+                kernels[node],
+                [slots[column] for column in node.reads],
+                [slots[column] for column in node.reads if last_reader.get(column) is node],
+            )
+            for node in nodes
+        ]
+
+    @np.errstate(all="ignore")
+    def __call__(self, given: Sequence[Value], unknown: UnknownLog | None = None) -> list[Value]:
+        """As it runs, it adds to `unknown` how many unknown categories each column had."""
+        values: list[Value] = list(given)
+        take = values.__getitem__
+        for kernel, read, spent in self._calls:
+            if type(kernel) is CategoryCoder:
+                made: Value | list[Value] = kernel(values[read[0]], unknown)
+            else:
+                made = kernel(*map(take, read))
+            if isinstance(made, list):
+                values += made
+            else:
+                values.append(made)
+            for slot in spent:
+                values[slot] = None  # type: ignore[call-overload]
+        return list(map(take, self._wanted))
+
+
+def through(operations: Sequence[op.Operation], values: pl.Series) -> pl.Series:
+    """A few values, put through operations of one input. The first output of each goes on."""
+    first = column = op.Column("", values.dtype)
+    nodes: list[op.Node] = []
+    for operation in operations:
+        dtypes = enumerate(result_types(operation, [column.dtype]))
+        outputs = [op.Column(str(n), dtype, made_by=str(len(nodes))) for n, dtype in dtypes]
+        nodes.append(op.Node(operation, column, outputs))
+        column = outputs[0]
+    return as_series(Program(nodes, [first], [column])([values])[0])

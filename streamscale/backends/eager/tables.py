@@ -1,0 +1,113 @@
+"""Operations that look something up for each row. Each builds its index on first use."""
+
+from functools import cached_property
+
+import numpy as np
+import polars as pl
+
+from streamscale import operations as op
+from streamscale.backends.eager.values import Numbers, Value, as_numbers, as_series
+from streamscale.core.errors import DataError
+from streamscale.core.key_index import KeyIndex, RowIndex
+from streamscale.core.segments import Array
+
+UnknownLog = list[tuple[str, int]]
+
+
+class CategoryCoder:
+    """A `Lookup`. Missing values are found after the known ones, and unknown values at -1."""
+
+    def __init__(self, column: str, lookup: op.Lookup) -> None:
+        self.column, self.lookup = column, lookup
+
+    @cached_property
+    def _table(self) -> tuple[KeyIndex, Array]:
+        known, codes = self.lookup.table()
+        others = np.array([self.lookup.code_when_missing or 0, self.lookup.unknown_code or 0])
+        return KeyIndex(known.extend_constant(None, 1)), np.append(codes, others).astype(np.int32)
+
+    def __call__(self, value: Value, log: UnknownLog | None = None) -> Numbers:
+        (index, codes), lookup, batch = self._table, self.lookup, as_series(value)
+        places = index.find(batch)
+        unknown, missing = places < 0, places == len(codes) - 2
+        if lookup.missing_is_unknown:
+            unknown |= missing
+        if count := np.count_nonzero(unknown):
+            if lookup.strict:
+                raise unknown_category(self.column, batch[int(unknown.argmax())])
+            if log is not None and not lookup.forgets_rare:
+                log.append((self.column, int(count)))
+        nulls = missing if lookup.code_when_missing is None and missing.any() else None
+        if lookup.unknown_code is None and count:
+            nulls = unknown if nulls is None else nulls | unknown
+        return Numbers(codes.take(places), nulls)
+
+
+def decode(lookup: op.Lookup, value: Value) -> pl.Series:
+    codes = as_numbers(value)
+    places = np.rint(codes.floats) - lookup.start
+    unknown = codes.missing | (places < 0) | (places >= len(lookup.categories))
+    held = np.where(unknown, 0, places).astype(np.int64)
+    return lookup.categories.gather(as_series(Numbers(held, unknown)))
+
+
+def hot_code(indicators: op.Indicators, *values: Value) -> Numbers:
+    """The code whose column is largest; if none is above zero, the dropped code, or else null."""
+    rows = len(as_numbers(values[0]).values)
+    dropped = indicators.names.index(None) if None in indicators.names else None
+    codes, largest = np.full(rows, dropped or 0, np.int32), np.zeros(rows)
+    for (code, _), column in zip(indicators.named(), map(as_numbers, values), strict=True):
+        wins = (column.values > largest) & ~column.missing
+        codes[wins], largest[wins] = code, column.values[wins]
+    return Numbers(codes, largest == 0 if dropped is None else None)
+
+
+class Mapper:
+    """A `Map`. A row that it lacks is at -1, which is where the default goes."""
+
+    def __init__(self, operation: op.Map) -> None:
+        self.operation = operation
+
+    @cached_property
+    def _table(self) -> tuple[RowIndex, Array]:
+        table = self.operation
+        return RowIndex(table.keys), np.append(table.values, table.default or 0.0)
+
+    def __call__(self, *keys: Value) -> Numbers:
+        index, values = self._table
+        slots = index.find(list(map(as_series, keys)))
+        return Numbers(values.take(slots), slots < 0 if self.operation.default is None else None)
+
+
+class KeyedScaler:
+    """An `Affine` whose centre and scale depend on the row's group or the element's position."""
+
+    def __init__(self, column: str, affine: op.Affine, *, inverse: bool) -> None:
+        assert affine.keyed is not None
+        self.column, self.keys, self.inverse = column, affine.keyed.keys, inverse
+        # An unknown key is at position -1, which is where the overall parameters go.
+        self.centers = np.append(affine.keyed.centers, affine.center)
+        self.scales = np.append(affine.keyed.scales, affine.scale)
+
+    @cached_property
+    def _index(self) -> RowIndex:
+        assert self.keys is not None
+        return RowIndex(self.keys)
+
+    def __call__(self, value: Value, *keys: Value) -> Numbers:
+        numbers = as_numbers(value)
+        if keys:
+            slots = self._index.find(list(map(as_series, keys)))
+            slots = slots if numbers.elements is None else slots[numbers.elements.rows()]
+        else:
+            assert numbers.elements is not None
+            slots = numbers.elements.positions(self.column, len(self.centers) - 1)
+        x, centers, scales = numbers.floats, self.centers.take(slots), self.scales.take(slots)
+        return numbers.holding(x * scales + centers if self.inverse else (x - centers) / scales)
+
+
+def unknown_category(column: str, value: object) -> DataError:
+    return DataError(
+        f"Column {column!r} holds {value!r}, which the fit never saw. Update the scaler, or fit "
+        "with unknown='ignore' or unknown='infrequent'."
+    )

@@ -1,0 +1,136 @@
+"""A column on its way through the kernels: a Polars series, or its numbers bare."""
+
+from collections.abc import Sequence
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+import polars as pl
+import pyarrow as pa
+
+from streamscale.core.columns import is_sequence
+from streamscale.core.segments import Array
+from streamscale.core.sequences import Elements
+
+_NUMPY_TYPES = {
+    pl.Int8: "i1",
+    pl.Int16: "i2",
+    pl.Int32: "i4",
+    pl.Int64: "i8",
+    pl.UInt8: "u1",
+    pl.UInt16: "u2",
+    pl.UInt32: "u4",
+    pl.UInt64: "u8",
+    pl.Float32: "f4",
+    pl.Float64: "f8",
+}
+_FROM_ARROW = {pa.from_numpy_dtype(np.dtype(code)): code for code in _NUMPY_TYPES.values()}
+_TO_ARROW = {np.dtype(code): dtype for dtype, code in _FROM_ARROW.items()}
+_FEW_ROWS = 2048
+
+
+class Numbers(NamedTuple):
+    """Where `nulls` is true, `values` holds anything. With `elements`, they are those of lists."""
+
+    values: Array
+    nulls: Array | None = None
+    elements: Elements | None = None
+
+    @property
+    def floats(self) -> Array:
+        return self.values.astype(np.float64, copy=False)
+
+    @property
+    def missing(self) -> Array:
+        is_nan = np.isnan(self.values)
+        return is_nan if self.nulls is None else is_nan | self.nulls
+
+    def holding(self, values: Array) -> "Numbers":
+        return Numbers(values, self.nulls, self.elements)
+
+
+Value: TypeAlias = Numbers | pl.Series
+
+
+def is_plain_number(dtype: pa.DataType) -> bool:
+    return dtype in _FROM_ARROW
+
+
+def as_numbers(value: Value) -> Numbers:
+    if isinstance(value, Numbers):
+        return value
+    if type(dtype := value.dtype) in _NUMPY_TYPES:
+        if not value.has_nulls():
+            return Numbers(value.to_numpy())
+        return from_arrow([chunk.to_arrow() for chunk in value.get_chunks()])
+    if is_sequence(dtype):
+        elements = Elements(value)
+        return as_numbers(elements.values)._replace(elements=elements)
+    return as_numbers(value.cast(pl.Float64))
+
+
+def from_arrow(chunks: Sequence[pa.Array]) -> Numbers:
+    """One chunk is not copied. There must be at least one, though it may be empty."""
+    values, nulls, has_nulls = [], [], any(chunk.null_count for chunk in chunks)
+    for chunk in chunks:
+        validity, data = chunk.buffers()
+        start, stop = (chunk.offset, chunk.offset + len(chunk)) if len(chunk) else (0, 0)
+        values.append(np.frombuffer(data or b"", _FROM_ARROW[chunk.type], stop)[start:])
+        if chunk.null_count:
+            bits = ~np.frombuffer(validity, np.uint8, -(-stop // 8))[start // 8 :]
+            flags = np.unpackbits(bits, count=start % 8 + len(chunk), bitorder="little")
+            nulls.append(flags[start % 8 :].view(bool))
+        elif has_nulls:
+            nulls.append(np.zeros(len(chunk), bool))
+    return Numbers(_joined(values), _joined(nulls) if has_nulls else None)
+
+
+def _joined(arrays: list[Array]) -> Array:
+    return arrays[0] if len(arrays) == 1 else np.concatenate(arrays)
+
+
+def as_arrow(value: Value) -> pa.Array:
+    if not isinstance(value, Numbers) or value.elements is not None:
+        return as_series(value).to_arrow(compat_level=pl.CompatLevel.oldest())
+    values, nulls = np.ascontiguousarray(value.values), value.nulls
+    validity = None if nulls is None else pa.py_buffer(~np.packbits(nulls, bitorder="little"))
+    buffers = [validity, pa.py_buffer(values)]
+    return pa.Array.from_buffers(_TO_ARROW[values.dtype], len(values), buffers)
+
+
+def as_series(value: Value) -> pl.Series:
+    if not isinstance(value, Numbers):
+        return value
+    if value.elements is not None:
+        return value.elements.rebuild(as_series(value._replace(elements=None)))
+    return pl.Series(value.values if value.nulls is None else as_arrow(value))
+
+
+def all_as_series(values: Sequence[Value], rows: int) -> list[pl.Series]:
+    """Making a series costs more than scaling a few rows, so short ones are cut from one long."""
+    if rows > _FEW_ROWS:
+        return list(map(as_series, values))
+    alike: dict[object, list[Numbers]] = {}
+    kinds: list[object] = []
+    for value in values:
+        if isinstance(value, Numbers) and value.elements is None:
+            kinds.append(kind := (value.values.dtype, value.nulls is None))
+            alike.setdefault(kind, []).append(value)
+        else:
+            kinds.append(None)
+    cut = {kind: iter(_cut_from_one(group, rows)) for kind, group in alike.items()}
+    return [
+        as_series(value) if kind is None else next(cut[kind])
+        for value, kind in zip(values, kinds, strict=True)
+    ]
+
+
+def _cut_from_one(columns: list[Numbers], rows: int) -> list[pl.Series]:
+    values, nulls, _ = zip(*columns, strict=True)
+    flags = None if nulls[0] is None else np.concatenate(nulls)
+    whole = as_series(Numbers(np.concatenate(values), flags))
+    return [whole.slice(number * rows, rows) for number in range(len(columns))]
+
+
+def any_null(columns: Sequence[Numbers]) -> Array | None:
+    masks = [column.nulls for column in columns if column.nulls is not None]
+    return np.logical_or.reduce(masks) if masks else None

@@ -1,0 +1,122 @@
+"""A graph as a lazy Polars plan. Every expression is elementwise, so the plan streams."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import polars as pl
+
+from streamscale import operations as op
+from streamscale.backends.eager import Kernels
+from streamscale.backends.eager.kernels import Kernel
+from streamscale.backends.eager.values import as_series
+from streamscale.core.columns import col, frame_of, is_sequence, unnamed
+from streamscale.operations.signatures import check_types, result_types, untyped_lists
+
+
+class _Expression(NamedTuple):
+    """`depth` counts the `with_columns` that must come before it."""
+
+    expr: pl.Expr
+    dtype: pl.DataType
+    depth: int = 0
+
+
+def apply(graph: op.Graph, kernels: Kernels, frame: pl.LazyFrame) -> pl.LazyFrame:
+    schema = frame.collect_schema()
+    layout = graph.layout(schema.names())
+    check_types(graph, schema)
+    lowering = _Lowering(graph, kernels, schema)
+    for node in graph.nodes:
+        lowering.lower(node)
+    for layer in lowering.layers:
+        frame = frame.with_columns(layer)
+    return frame.select(
+        col(column.name) if column.is_raw else lowering.values[column].expr.alias(column.name)
+        for column in layout
+    )
+
+
+class _Lowering:
+    def __init__(self, graph: op.Graph, kernels: Kernels, schema: pl.Schema) -> None:
+        self.kernels = kernels
+        self.layers: list[list[pl.Expr]] = []
+        self.values = {x: _Expression(unnamed(col(n)), schema[n]) for n, x in graph.inputs.items()}
+        for name, dtype in untyped_lists(graph, schema).items():
+            self.values[op.Column(name)] = _Expression(unnamed(col(name)).cast(dtype), dtype)
+        self._readers = Counter([*graph.outputs, *(x for node in graph.nodes for x in node.reads)])
+
+    def lower(self, node: op.Node) -> None:
+        read = [self.values[column] for column in node.reads]
+        dtypes = result_types(node.operation, [x.dtype for x in read[: len(node.inputs)]])
+        if isinstance(node.operation, op.Indicators):  # The code is found once, for all of them.
+            read = [self._held(read[0])]
+        depth = max(x.depth for x in read)
+        exprs = _native(node.operation, read[0], dtypes[0]) if dtypes else []
+        if exprs is None:
+            exprs = [_by_kernel(self.kernels[node], [x.expr for x in read], dtypes)]
+            if len(dtypes) > 1:
+                together, _, depth = self._held(_Expression(exprs[0], pl.Null(), depth))
+                exprs = [together.struct.field(str(number)) for number in range(len(dtypes))]
+        for column, expr, dtype in zip(node.outputs, exprs, dtypes, strict=True):
+            made = _Expression(expr, dtype, depth)
+            self.values[column] = self._held(made) if self._readers[column] > 1 else made
+
+    def _held(self, value: _Expression) -> _Expression:
+        """Compute a value once, as a column, and refer to it."""
+        self.layers += [[] for _ in range(len(self.layers), value.depth + 1)]
+        name = f"\0held {value.depth} {len(self.layers[value.depth])}"
+        self.layers[value.depth].append(value.expr.alias(name))
+        return _Expression(pl.col(name), value.dtype, value.depth + 1)
+
+
+def _native(
+    operation: op.Operation, value: _Expression, result: pl.DataType
+) -> list[pl.Expr] | None:
+    """The expressions for what Polars does as well as the kernels, and to the same bits."""
+    x = value.expr.cast(result)
+    match operation:
+        case op.Round():
+            return [x]
+        case _ if is_sequence(result):
+            return None
+        case op.Affine(center, scale, None):
+            return [_divide(x - center, scale)]
+        case op.Stretch(width, addend=addend):
+            return [x * width + addend]
+        case op.Clamp(lower, upper):
+            return [x.clip(lower, upper)]
+        case op.SignedLog():
+            return [x.sign() * x.abs().log1p()]
+        case op.Fill(fill, indicator):
+            x = x.fill_nan(None) if result.is_float() else x
+            filled = x.fill_null(pl.lit(fill).first().cast(result))
+            return [filled, x.is_null().cast(pl.UInt8)] if indicator else [filled]
+        case op.Indicators():
+            return [value.expr.eq_missing(code).cast(result) for code, _ in operation.named()]
+    return None
+
+
+def _divide(x: pl.Expr, divisor: float) -> pl.Expr:
+    # Polars divides a batch by a literal through its reciprocal, but a single row truly, and
+    # the last bit differs. Clipping makes the divisor a column, which is always truly divided.
+    return x if divisor == 1 else x / x.clip(divisor, divisor)
+
+
+def _by_kernel(kernel: Kernel, inputs: list[pl.Expr], dtypes: list[pl.DataType]) -> pl.Expr:
+    """Several outputs come as the fields of one struct.
+
+    Lookups come this way too, since Polars' own would rebuild their tables for each batch.
+    """
+    names = list(map(str, range(len(dtypes))))
+
+    @np.errstate(all="ignore")
+    def run(batches: Sequence[pl.Series]) -> pl.Series:
+        made = kernel(*batches)
+        columns = list(map(as_series, made if isinstance(made, list) else [made]))
+        return columns[0] if len(columns) == 1 else frame_of(names, columns).to_struct()
+
+    result = dtypes[0] if len(dtypes) == 1 else pl.Struct(dict(zip(names, dtypes, strict=True)))
+    named = [expr.alias(f"input {number}") for number, expr in enumerate(inputs)]
+    return pl.map_batches(named, run, result, is_elementwise=True)

@@ -1,0 +1,132 @@
+"""Each operation as ONNX nodes."""
+
+import operator
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import polars as pl
+
+from streamscale import operations as op
+from streamscale.backends import normal
+from streamscale.backends.onnx.search import code_of, count_up_to, group_of
+from streamscale.backends.onnx.tensors import DOUBLE, STRING, Tensor
+from streamscale.core.columns import is_sequence
+from streamscale.core.extras import needing_extra
+
+with needing_extra("onnx", "Writing ONNX"):
+    from onnx import TensorProto
+
+_ACROSS = np.array([1])
+
+
+def lower(node: op.Node, read: Sequence[Tensor]) -> list[Tensor]:
+    x, is_matrix = read[0], is_sequence(node.inputs[0].dtype)
+    match operation := node.operation:
+        case op.Indicators():
+            hot = (x.test("Equal", float(code)) for code, _ in operation.named())
+            return [flags.cast(TensorProto.UINT8) for flags in hot]
+        case op.Lookup():
+            return [code_of(x, operation.essential())]
+        case op.Fill(value, indicator):
+            missing = x.is_missing()
+            if x.kind == STRING:
+                x = missing.choose(value.item(), x)
+            elif x.kind in (DOUBLE, TensorProto.FLOAT):
+                x = missing.choose(float(value.item()), x.cast(DOUBLE))
+            return [x, missing.cast(TensorProto.UINT8)] if indicator else [x]
+        case op.Map(keys, values, default):
+            return [group_of(keys, read).pick(np.append(values, np.float64(default)))]
+
+    numbers = [value.cast(DOUBLE) for value in read[: len(node.inputs)]]
+    match operation:
+        case op.Formula():
+            return [operation.evaluate(numbers, _MEANINGS | {"number": x.graph.constant})]
+        case op.Project(center, axes):
+            return _columns((_matrix(numbers) - center).apply("MatMul", axes.T), len(axes))
+        case op.RowNorm(norm) if is_matrix:
+            return [_normalize(numbers[0], norm)]
+        case op.RowNorm(norm):
+            return _columns(_normalize(_matrix(numbers), norm), len(numbers))
+    return [_arithmetic(numbers[0], operation, read[1:], is_matrix=is_matrix)]
+
+
+def _divide(a: Tensor, b: Tensor) -> Tensor:
+    return b.test("Equal", 0.0).choose(a * np.inf, a / b)
+
+
+_MEANINGS: dict[str, Callable[..., Tensor]] = {
+    "+": operator.add,
+    "-": operator.sub,
+    "*": operator.mul,
+    "/": _divide,
+    **{
+        name: operator.methodcaller("apply", name.title()) for name in ("abs", "sqrt", "log", "exp")
+    },
+}
+
+
+def _matrix(columns: Sequence[Tensor]) -> Tensor:
+    upright = (column.apply("Unsqueeze", _ACROSS) for column in columns)
+    return columns[0].graph.node("Concat", *upright, axis=1)
+
+
+def _columns(matrix: Tensor, width: int) -> list[Tensor]:
+    return [matrix.graph.node("Gather", matrix, n, kind=DOUBLE, axis=1) for n in range(width)]
+
+
+def _normalize(matrix: Tensor, norm: str) -> Tensor:
+    def or_one(divisor: Tensor) -> Tensor:
+        return divisor.test("Greater", 0.0).choose(divisor, 1.0)
+
+    sizes = matrix.is_finite().choose(matrix.apply("Abs"), 0.0)
+    largest = or_one(sizes.graph.node("ReduceMax", sizes, axes=[1]))
+    if norm == "max":
+        return matrix / largest
+    shares = sizes / largest
+    total = (shares * shares if norm == "l2" else shares).apply("ReduceSum", _ACROSS)
+    return matrix / largest / or_one(total.apply("Sqrt") if norm == "l2" else total)
+
+
+def _arithmetic(
+    x: Tensor, operation: op.Operation, keys: Sequence[Tensor], *, is_matrix: bool
+) -> Tensor:
+    match operation:
+        case op.Affine(center, scale, None):
+            return (x - center) / scale
+        case op.Affine(keyed=op.Keyed(centers, scales, None)):
+            return (x - centers) / scales
+        case op.Affine(center, scale, op.Keyed(centers, scales, pl.DataFrame() as table)):
+            slot = group_of(table, keys)
+            slot = slot.apply("Unsqueeze", _ACROSS) if is_matrix else slot
+            return (x - slot.pick(np.append(centers, center))) / slot.pick(np.append(scales, scale))
+        case op.Stretch(width, start):
+            return x * width + start
+        case op.Clamp(lower, upper):
+            return x.clamp(lower, upper)
+        case op.SignedLog():
+            size = x.apply("Abs")
+            # ONNX has no log1p, and adding 1 would round a small value away.
+            series = x * (size * (size * (1 / 3) - 0.5) + 1.0)
+            signed = (size + 1.0).apply("Log") * x.test("Less", 0.0).choose(-1.0, 1.0)
+            return size.test("Less", 1e-4).choose(series, signed)
+        case op.Interpolate():
+            knots, at, after, slopes = operation.segments()
+            held = x.clamp(knots[0], knots[-1])
+            knot = count_up_to(held, knots) - 1
+            beyond = held - knot.pick(knots)
+            between = knot.pick(after) + beyond * knot.pick(slopes)
+            level = beyond.test("Equal", 0.0).choose(knot.pick(at), between)
+            return x.is_finite().choose(x.test("Greater", knots[-1]).choose(1.0, level), x)
+        case op.Probit():
+            level = x.clamp(op.Probit.MARGIN, 1 - op.Probit.MARGIN)
+            q, number = level - 0.5, x.graph.constant
+            is_low = q.test("Less", 0.0)
+            depth = (is_low.choose(level, number(1.0) - level).apply("Log") * -1.0).apply("Sqrt")
+            tail = normal.tail(depth, number) * is_low.choose(-1.0, 1.0)
+            is_central = q.apply("Abs").test("LessOrEqual", normal.CENTRAL_REACH)
+            return x.is_finite().choose(is_central.choose(normal.central(q, number), tail), x)
+        case op.Bucket(edges):
+            return x.is_missing().choose(np.nan, count_up_to(x, edges).cast(DOUBLE))
+        case op.Round(dtype):
+            return x.cast(TensorProto.FLOAT if dtype == pl.Float32 else DOUBLE)
+    raise AssertionError(operation)

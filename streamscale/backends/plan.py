@@ -1,0 +1,119 @@
+"""A graph made ready to run on Polars frames and Arrow tables."""
+
+from collections.abc import Collection
+from functools import cached_property
+from typing import NamedTuple
+
+import polars as pl
+import pyarrow as pa
+
+from streamscale.backends import lazy
+from streamscale.backends.eager import Kernels, Program, UnknownLog
+from streamscale.backends.eager.values import (
+    Value,
+    all_as_series,
+    as_arrow,
+    from_arrow,
+    is_plain_number,
+)
+from streamscale.core.interop import polars_schema, to_polars
+from streamscale.operations import Graph
+from streamscale.operations.inverse import inverse
+from streamscale.operations.signatures import check_types, untyped_lists
+
+_THREADED_ROWS = 1 << 16  # From here on, Polars' threads repay the planning of a query.
+
+
+class _Binding(NamedTuple):
+    """A graph, checked against one schema. Positions past its columns are the graph's outputs."""
+
+    schema: object
+    reads: list[int]
+    casts: dict[int, pl.DataType]
+    layout: list[int]
+
+
+class Plan:
+    """Columns that only pass through are never converted, so they keep their types."""
+
+    def __init__(self, graph: Graph, kernels: Kernels | None = None) -> None:
+        self.graph = graph
+        self._kernels = Kernels() if kernels is None else kernels
+        self._latest = _Binding(None, [], {}, [])
+
+    def __reduce__(self) -> tuple[type["Plan"], tuple[Graph]]:
+        return Plan, (self.graph,)
+
+    def only(self, names: Collection[str]) -> "Plan":
+        """A plan for some of the data's columns, which shares its tables with this one."""
+        return Plan(self.graph.only(names), self._kernels)
+
+    @cached_property
+    def inverse(self) -> "Plan":
+        return Plan(inverse(self.graph))
+
+    def lazy(self, frame: pl.LazyFrame) -> pl.LazyFrame:
+        return lazy.apply(self.graph, self._kernels, frame)
+
+    def frame(self, frame: pl.DataFrame) -> pl.DataFrame:
+        if (rows := frame.height) >= _THREADED_ROWS:
+            return self.lazy(frame.lazy()).collect()
+        binding, schema = self._latest, (frame.columns, frame.dtypes)
+        if binding.schema != schema:
+            binding = self._bind(schema, schema[0], frame.schema)
+        columns = frame.get_columns()
+        made = self._run(binding, [columns[place] for place in binding.reads], None)
+        columns += map(pl.Series.alias, all_as_series(made, rows), self._names)
+        chosen = [columns[place] for place in binding.layout]
+        return chosen[0].to_frame().hstack(chosen[1:]) if chosen else frame.drop(frame.columns)
+
+    def table(self, table: pa.Table, unknown: UnknownLog | None = None) -> pa.Table:
+        """As it runs, it adds to `unknown` how many unknown categories each column had."""
+        binding, schema, columns = self._latest, table.schema, table.columns
+        if not (isinstance(binding.schema, pa.Schema) and binding.schema == schema):
+            read = pa.schema([field for field in schema if field.name in self.graph.inputs])
+            binding = self._bind(schema, schema.names, polars_schema(read))
+        given = [_from_arrow(columns[place]) for place in binding.reads]
+        made = list(map(as_arrow, self._run(binding, given, unknown)))
+        fields = [*schema, *(pa.field(n, c.type) for n, c in zip(self._names, made, strict=True))]
+        columns += made
+        return pa.Table.from_arrays(
+            [columns[place] for place in binding.layout],
+            schema=pa.schema([fields[place] for place in binding.layout]),
+        )
+
+    @cached_property
+    def _program(self) -> Program:
+        graph = self.graph
+        return Program(graph.nodes, list(graph.inputs.values()), graph.outputs, self._kernels)
+
+    @cached_property
+    def _names(self) -> list[str]:
+        return [column.name for column in self.graph.outputs]
+
+    def _bind(self, schema: object, names: list[str], types: pl.Schema) -> _Binding:
+        graph, layout = self.graph, self.graph.layout(names)
+        check_types(graph, types)
+        given = {name: place for place, name in enumerate(names)}
+        made = {column: place for place, column in enumerate(graph.outputs, len(names))}
+        casts = untyped_lists(graph, types)
+        self._latest = binding = _Binding(
+            schema,
+            [given[name] for name in graph.inputs],
+            {slot: casts[name] for slot, name in enumerate(graph.inputs) if name in casts},
+            [given[column.name] if column.is_raw else made[column] for column in layout],
+        )
+        return binding
+
+    def _run(
+        self, binding: _Binding, given: list[Value], unknown: UnknownLog | None
+    ) -> list[Value]:
+        for slot, dtype in binding.casts.items():
+            given[slot] = given[slot].cast(dtype)  # type: ignore[union-attr]
+        return self._program(given, unknown)
+
+
+def _from_arrow(column: pa.ChunkedArray) -> Value:
+    if is_plain_number(column.type) and column.num_chunks:
+        return from_arrow(column.chunks)
+    return to_polars(pa.table({"value": column})).to_series()

@@ -1,0 +1,105 @@
+"""A graph in plain Python, for one record at a time."""
+
+from collections.abc import Mapping
+from operator import itemgetter
+from typing import Any, TypeAlias
+
+import polars as pl
+
+from streamscale import operations as op
+from streamscale.backends.row.functions import function_of
+from streamscale.backends.row.values import Function, to_float, to_float32
+from streamscale.core.columns import is_sequence, require
+from streamscale.core.errors import UsageError, shown
+from streamscale.operations.graph import name_clash
+
+Record: TypeAlias = Mapping[str, Any]
+
+
+class RowTransform:
+    """Plain scaling, which is most of any record, is one short loop. Other nodes fill a list."""
+
+    def __init__(self, graph: op.Graph) -> None:
+        self._needed = sorted(graph.inputs)
+        scaled = {name: found for name in graph.places if (found := _plain_scaling(graph, name))}
+        self._scaled = [(name, *parameters) for name, parameters in scaled.items()]
+        places = {name: place for name, place in graph.places.items() if name not in scaled}
+        rest = graph.upstream(column for place in places.values() for column in place)
+        self._given = list(rest.inputs)
+        columns = [*rest.inputs.values(), *(x for node in rest.nodes for x in node.outputs)]
+        slots = {column: slot for slot, column in enumerate(columns)}
+        self._calls = [
+            (_on_slots(node, [slots[x] for x in node.reads]), len(node.outputs) == 1)
+            for node in rest.nodes
+        ]
+        self._places = {
+            name: [(column.name, slots.get(column)) for column in place]
+            for name, place in places.items()
+        }
+        self._new = {column.name for column in graph.outputs} - graph.places.keys()
+
+    def transform(self, record: Record) -> dict[str, Any]:
+        result = record.copy() if type(record) is dict else _as_dict(record)
+        try:
+            made = self._run(result) if self._places else None
+            for name, center, scale, is_narrow in self._scaled:
+                x = result[name]
+                if type(x) is float or (x := to_float(name, x)) is not None:
+                    x = (x - center) / scale
+                    if is_narrow:
+                        x = to_float32(x)
+                result[name] = x
+        except KeyError:
+            require(self._needed, list(map(str, result)), "the record")
+            raise
+        return result if made is None else self._placed(result, made)
+
+    def _run(self, record: dict[str, Any]) -> list[Any]:
+        values = [record[name] for name in self._given]
+        for function, is_single in self._calls:
+            if is_single:
+                values.append(function(values))
+            else:
+                values += function(values)
+        return values
+
+    def _placed(self, record: dict[str, Any], made: list[Any]) -> dict[str, Any]:
+        if not self._new.isdisjoint(record):
+            raise name_clash(sorted(self._new.intersection(record)))
+        result = {}
+        for name, value in record.items():
+            if name in self._places:
+                for output, slot in self._places[name]:
+                    result[output] = value if slot is None else made[slot]
+            else:
+                result[name] = value
+        return result
+
+
+def _as_dict(record: Record) -> dict[str, Any]:
+    if not hasattr(record, "keys"):
+        raise UsageError(
+            f"transform_row takes a mapping from names to values, not {shown(record)}."
+        )
+    return dict(record.items())
+
+
+def _on_slots(node: op.Node, slots: list[int]) -> Function:
+    function, pick = function_of(node), itemgetter(*slots)
+    if len(slots) == 1:
+        return lambda values: function(pick(values))
+    return lambda values: function(*pick(values))
+
+
+def _plain_scaling(graph: op.Graph, name: str) -> tuple[float, float, bool] | None:
+    """The centre, the scale and whether the result is float32, if that is all there is to it."""
+    place = graph.places[name]
+    if [column.name for column in place] != [name] or is_sequence(place[0].dtype):
+        return None
+    match graph.upstream(place).nodes:
+        case (
+            op.Node(operation=op.Affine(center, scale, None), inputs=[first]),
+            op.Node(operation=op.Round(dtype)),
+        ) if first.name == name:
+            return center, scale, dtype == pl.Float32
+    return None

@@ -1,0 +1,68 @@
+"""A record's values, read as the numbers and keys that a frame would hold."""
+
+from collections.abc import Callable, Iterable
+from ctypes import c_float
+from decimal import Decimal
+from numbers import Number
+from typing import Any, TypeAlias
+
+import numpy as np
+import polars as pl
+
+from streamscale.core.errors import DataError
+
+Function: TypeAlias = Callable[..., Any]
+
+
+def is_missing(value: Any) -> bool:
+    try:
+        return bool(value is None or value != value)
+    except TypeError:  # pandas' NA will not say whether it equals itself.
+        return True
+
+
+def to_float32(value: float) -> float:
+    return c_float(value).value
+
+
+def to_float(column: str, value: Any) -> float | None:
+    if type(value) is int or (isinstance(value, Number) and not isinstance(value, bool | complex)):
+        try:
+            return float(value)  # type: ignore[arg-type]
+        except OverflowError:
+            pass
+    elif value is None or (not isinstance(value, Iterable) and is_missing(value)):
+        return None
+    raise DataError(f"Column {column!r} needs a number, not {value!r}. Convert it first.")
+
+
+def to_floats(column: str, row: Any) -> list[float | None] | None:
+    if row is not None and (isinstance(row, str | bytes) or not isinstance(row, Iterable)):
+        raise DataError(f"Column {column!r} needs a list of numbers, not {row!r}.")
+    return None if row is None else [to_float(column, x) for x in row]
+
+
+def key_reader(column: str, dtype: pl.DataType) -> Function:
+    """A value as the key that Polars would compare, or None if it is missing."""
+    kind = float if dtype.is_float() else dtype.to_python()
+    is_numeric, is_float32 = dtype.is_numeric(), dtype == pl.Float32
+
+    def read(value: Any) -> Any:
+        if type(value) is kind and kind is not float:
+            return value
+        if isinstance(value, np.generic):
+            value = pl.Series(np.array([value])).item()
+        if not isinstance(value, list | dict | np.ndarray) and is_missing(value):
+            return None
+        if is_numeric and isinstance(value, int | float | Decimal) and not isinstance(value, bool):
+            if kind is float:
+                return to_float32(float(value)) if is_float32 else float(value)
+            return Decimal(repr(value)) if kind is Decimal and isinstance(value, float) else value
+        if dtype == pl.Null or (not is_numeric and isinstance(value, kind) and dtype != pl.Date):
+            return value
+        raise DataError(
+            f"Column {column!r} held {dtype} in the fit, not values such as {value!r}. Convert it "
+            "first."
+        )
+
+    return read

@@ -1,0 +1,213 @@
+"""Each operation as SQL expressions."""
+
+import math
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial, reduce
+
+import polars as pl
+
+from streamscale import operations as op
+from streamscale.backends import normal
+from streamscale.backends.sql.query import Query
+from streamscale.backends.sql.syntax import (
+    Sql,
+    affine,
+    call,
+    cases,
+    comparable,
+    double,
+    flag,
+    is_finite,
+    literal,
+    search,
+)
+from streamscale.core.extras import needing_extra
+
+with needing_extra("sql", "Writing SQL"):
+    from sqlglot import exp
+
+_MOST_TERMS = 50  # In one expression. Parsers recurse once for each, and some stop at a hundred.
+_EXP_RANGE = (-745.1332191019411, 709.782712893384)  # Beyond it, PostgreSQL raises an error.
+
+
+def lower(query: Query, node: op.Node, read: list[Sql]) -> list[Sql]:
+    x, dtype = read[0], node.inputs[0].dtype
+    match operation := node.operation:
+        case op.Indicators():
+            return [flag(x.eq(code)) for code, _ in operation.named()]
+        case op.Lookup():
+            return [_lookup(query, x, dtype, operation)]
+        case op.Fill(fill, indicator):
+            missing, kept = query.is_missing(x, dtype), double(x) if fill.dtype.is_float() else x
+            filled = cases([(missing, literal(fill.item()))], kept)
+            return [filled, flag(missing)] if indicator else [filled]
+        case op.Map(keys, values, default):
+            entries = zip(_matches(query, keys, read), map(literal, values.tolist()), strict=True)
+            return [double(cases(list(entries), literal(default)))]
+
+    numbers = [
+        value if column.dtype == pl.Float64 and not column.is_raw else double(value)
+        for column, value in zip(node.inputs, read, strict=False)
+    ]
+    match operation:
+        case op.Affine(center, scale, op.Keyed(centers, scales, pl.DataFrame() as keys)):
+            own = map(partial(affine, numbers[0]), centers.tolist(), scales.tolist())
+            groups = zip(_matches(query, keys, read[1:]), own, strict=True)
+            return [cases(list(groups), affine(numbers[0], center, scale))]
+        case op.Formula():
+            return [operation.evaluate(numbers, _meanings(query))]
+        case op.Project():
+            return _project(query, numbers, operation)
+        case op.RowNorm(norm):
+            return _normalize(query, numbers, norm)
+    return [_arithmetic(query, numbers[0], operation)]
+
+
+def _arithmetic(query: Query, x: Sql, operation: op.Operation) -> Sql:
+    match operation:
+        case op.Affine(center, scale):
+            return affine(x, center, scale)
+        case op.Stretch(width, start):
+            return x * literal(width) + literal(start)
+        case op.Clamp(lower, upper):
+            branches = [(query.is_missing(x, pl.Float64()), x)]
+            branches += [] if lower is None else [(x < literal(lower), literal(lower))]
+            branches += [] if upper is None else [(x > literal(upper), literal(upper))]
+            return cases(branches, x)
+        case op.SignedLog():
+            size, one = call("ABS", x), literal(1.0)
+            # SQL has no log1p, and adding 1 would round a small value away.
+            series = x * (one - size * (literal(0.5) - size * literal(1 / 3)))
+            is_tiny, below_zero = size < literal(1e-4), -call("LN", one - x)
+            return cases([(is_tiny, series), (x < 0, below_zero)], call("LN", one + x))
+        case op.Interpolate():
+            return _interpolate(query, query.named(x), operation)
+        case op.Probit():
+            return _probit(query, x)
+        case op.Bucket(edges):
+            x = query.named(x)
+            found = search(x, edges.tolist(), [literal(n) for n in range(len(edges) + 1)])
+            no_bin = exp.cast(exp.null(), "INT")
+            return cases([(query.is_missing(x, pl.Float64()), no_bin)], found)
+        case op.Round(dtype) if dtype == pl.Float32 and query.dialect != "bigquery":
+            return exp.cast(x, "FLOAT", copy=False)
+        case op.Round():
+            return x
+    raise AssertionError(operation)
+
+
+def _interpolate(query: Query, x: Sql, operation: op.Interpolate) -> Sql:
+    query.has_tree = True
+    knots, at, after, slopes = (part.tolist() for part in operation.segments())
+    leaves = [literal(0.0)]
+    for knot, level, start, slope in zip(knots, at, after, slopes, strict=True):
+        is_last = knot == knots[-1]
+        line = literal(1.0 if is_last else start)
+        if not is_last:
+            line = line + (x - literal(knot)) * literal(slope)
+        jumps = is_last or level != start
+        leaves.append(cases([(x.eq(literal(knot)), literal(level))], line) if jumps else line)
+    return cases([(is_finite(x), search(x, knots, leaves))], x)
+
+
+def _probit(query: Query, x: Sql) -> Sql:
+    low, high, one = literal(op.Probit.MARGIN), literal(1 - op.Probit.MARGIN), literal(1.0)
+    level = query.named(cases([(x < low, low), (x > high, high)], x))
+    q = level - literal(0.5)
+    depth = query.named(call("SQRT", -call("LN", cases([(q < 0, level)], one - level))))
+    tail = normal.tail(depth, literal)
+    is_central = call("ABS", q) <= literal(normal.CENTRAL_REACH)
+    z = cases([(is_central, normal.central(q, literal)), (q < 0, -tail)], tail)
+    return cases([(is_finite(x), z)], x)
+
+
+def _lookup(query: Query, x: Sql, dtype: pl.DataType, lookup: op.Lookup) -> Sql:
+    known, codes = lookup.essential().table()
+    found = literal(lookup.unknown_code)
+    if len(known):
+        pairs = list(zip(map(literal, known), map(literal, codes), strict=True))
+        found = cases(pairs, found, subject=comparable(x, known.dtype))
+    return cases([(query.is_missing(x, dtype), literal(lookup.code_when_missing))], found)
+
+
+def _matches(query: Query, keys: pl.DataFrame, values: Sequence[Sql]) -> Iterator[Sql]:
+    for row in keys.rows():
+        tests = [
+            query.is_missing(x, dtype) if key is None else comparable(x, dtype).eq(literal(key))
+            for x, dtype, key in zip(values, keys.dtypes, row, strict=True)
+        ]
+        yield exp.and_(*tests, copy=False)
+
+
+def _meanings(query: Query) -> dict[str, Callable[..., Sql]]:
+    """Databases raise errors where IEEE arithmetic gives an infinity or NaN."""
+    zero, infinity = literal(0.0), literal(math.inf)
+    nan = infinity * zero
+
+    def divide(a: Sql, b: Sql) -> Sql:
+        a, b = query.all_named([a, b])
+        return cases([(b.eq(zero), a * infinity)], a / b)
+
+    def root(x: Sql) -> Sql:
+        return cases([((x := query.named(x)) < zero, nan)], call("SQRT", x))
+
+    def log(x: Sql) -> Sql:
+        return cases([((x := query.named(x)) < zero, nan), (x.eq(zero), -infinity)], call("LN", x))
+
+    def power(x: Sql) -> Sql:
+        x, (low, high) = query.named(x), map(literal, _EXP_RANGE)
+        return cases([(x < low, zero), (x > high, x * infinity)], call("EXP", x))
+
+    return {
+        "+": operator.add,
+        "-": operator.sub,
+        "*": operator.mul,
+        "/": divide,
+        "abs": partial(call, "ABS"),
+        "sqrt": root,
+        "log": log,
+        "exp": power,
+        "number": lambda value: double(literal(value)),
+    }
+
+
+def _folded(query: Query, rows: list[list[Sql]], join: Callable[[list[Sql]], Sql]) -> list[Sql]:
+    """Join each row's terms from first to last, carrying the results so far between subqueries."""
+    while len(rows[0]) > _MOST_TERMS:
+        so_far = query.all_named([join(row[:_MOST_TERMS]) for row in rows])
+        rows = [[start, *row[_MOST_TERMS:]] for start, row in zip(so_far, rows, strict=True)]
+    return list(map(join, rows))
+
+
+def _sum(terms: list[Sql]) -> Sql:
+    return reduce(lambda total, term: exp.Add(this=total, expression=term), terms)
+
+
+def _greatest(terms: list[Sql]) -> Sql:
+    first, *rest = (term.copy() for term in terms)
+    return exp.Greatest(this=first, expressions=rest, ignore_nulls=True) if rest else first
+
+
+def _project(query: Query, inputs: list[Sql], project: op.Project) -> list[Sql]:
+    centred = query.all_named(
+        list(map(operator.sub, inputs, map(literal, project.center.tolist())))
+    )
+    rows = [list(map(operator.mul, centred, map(literal, axis))) for axis in project.axes.tolist()]
+    return _folded(query, rows, _sum)
+
+
+def _normalize(query: Query, inputs: list[Sql], norm: str) -> list[Sql]:
+    def or_one(divisor: Sql) -> Sql:
+        divisor = query.named(divisor)
+        return cases([(divisor > literal(0.0), divisor)], literal(1.0))
+
+    query.has_tree = True
+    sizes = query.all_named([cases([(is_finite(x), call("ABS", x))], literal(0.0)) for x in inputs])
+    largest = query.named(or_one(*_folded(query, [sizes], _greatest)))
+    if norm == "max":
+        return [x / largest for x in inputs]
+    shares = [size / largest for size in sizes]
+    [total] = _folded(query, [[s * s for s in shares] if norm == "l2" else shares], _sum)
+    length = query.named(or_one(call("SQRT", total) if norm == "l2" else total))
+    return [x / largest / length for x in inputs]

@@ -1,0 +1,115 @@
+"""A chain of subqueries, in which each node's inputs are columns.
+
+That keeps the query's size linear, although most operations mention their input several times.
+They stand side by side in a `WITH`, since SQLite's parser cannot nest more than a dozen.
+"""
+
+import csv
+from collections.abc import Callable, Sequence
+
+import polars as pl
+
+from streamscale import operations as op
+from streamscale.backends.sql.syntax import Sql, call, double
+from streamscale.core.errors import UsageError
+from streamscale.core.extras import needing_extra
+
+with needing_extra("sql", "Writing SQL"):
+    from sqlglot import exp
+
+# How each dialect tells NaN: by equality with it, by a function, or not at all as it has none.
+NAN_TESTS = {
+    **dict.fromkeys(["duckdb", "postgres", "databricks", "redshift", "snowflake", "spark"], "="),
+    "bigquery": "IS_NAN",
+    "trino": "IS_NAN",
+    "mysql": None,
+    "sqlite": None,
+}
+
+
+def raw(name: str) -> Sql:
+    # Qualified, since SQLite reads an unknown quoted name as a string.
+    return exp.column(name, "t", quoted=True)
+
+
+class Query:
+    """`layers[n]` holds the values that the n-th subquery computes."""
+
+    def __init__(self, columns: Sequence[str], dialect: str) -> None:
+        self.dialect = dialect
+        self.layers: list[list[Sql]] = []
+        self._depth = self._count = 0
+        self._made: dict[op.Column, tuple[Sql, int]] = {}
+        self.has_tree = False
+        self._prefix = "_v"
+        while any(name.lower().startswith(self._prefix) for name in columns):
+            self._prefix += "_"
+
+    def select(self, columns: Sequence[Sql], table: str) -> Sql:
+        parts = next(csv.reader([table], delimiter=".")) if table.isprintable() else []
+        if not (1 <= len(parts) <= 3 and all(parts)):
+            raise UsageError(f"{table!r} is not a table's name, such as trips or sales.trips.")
+        names = [exp.to_identifier(part, quoted=True) for part in reversed(parts)]
+        alias = exp.to_identifier("t", quoted=True)
+        source: Sql = exp.Table(
+            **dict(zip(("this", "db", "catalog"), names, strict=False)),
+            alias=exp.TableAlias(this=alias),
+        )
+        subqueries = []
+        for number, layer in enumerate(self.layers, 1):
+            everything = exp.Column(this=exp.Star(), table=alias.copy())
+            inner = exp.select(everything, *layer).from_(source, copy=False)
+            # These two would paste a large expression into each place that mentions it.
+            if self.has_tree and self.dialect in ("postgres", "sqlite"):
+                inner = inner.offset(0, copy=False)
+                inner = inner.limit(-1, copy=False) if self.dialect == "sqlite" else inner
+            label = f"stage{number}" + "_" * parts[-1].lower().removeprefix("stage").isdigit()
+            name = exp.to_identifier(label, quoted=True)
+            subqueries.append((name, inner))
+            source = exp.Table(this=name.copy(), alias=exp.TableAlias(this=alias.copy()))
+        select = exp.select(*columns).from_(source, copy=False)
+        for name, inner in subqueries:
+            select = select.with_(exp.TableAlias(this=name), inner, copy=False)
+        return select
+
+    def value_of(self, column: op.Column) -> Sql:
+        return self._made[column][0]
+
+    def add(
+        self, node: op.Node, lower: Callable[["Query", op.Node, list[Sql]], list[Sql]]
+    ) -> list[Sql]:
+        """`lower` gives the node's outputs from what it reads."""
+        read = []
+        for column in node.reads:
+            value, self._depth = self._made.get(column) or (raw(column.name), 0)
+            self._made[column] = self.named(value), self._depth
+            read.append(self._made[column])
+        self._depth = max(depth for _, depth in read)
+        made = lower(self, node, [value.copy() for value, _ in read])
+        self._made |= {x: (value, self._depth) for x, value in zip(node.outputs, made, strict=True)}
+        return made
+
+    def named(self, value: Sql) -> Sql:
+        return self.all_named([value])[0]
+
+    def all_named(self, values: Sequence[Sql]) -> list[Sql]:
+        """Compute values in one subquery, and refer to them."""
+        if all(isinstance(value, exp.Column) for value in values):
+            return list(values)
+        if self._depth == len(self.layers):
+            self.layers.append([])
+        names = [f"{self._prefix}{self._count + n}" for n in range(1, len(values) + 1)]
+        self.layers[self._depth] += [
+            exp.alias_(value, name, quoted=True, copy=False)
+            for value, name in zip(values, names, strict=True)
+        ]
+        self._count += len(values)
+        self._depth += 1
+        return list(map(raw, names))
+
+    def is_missing(self, x: Sql, dtype: pl.DataType) -> Sql:
+        test, is_null = NAN_TESTS[self.dialect], x.is_(exp.null())
+        if test is None or not dtype.is_float():
+            return is_null
+        is_nan = x.eq(double(exp.Literal.string("NaN"))) if test == "=" else call(test, x)
+        return exp.or_(is_null, is_nan, copy=False)

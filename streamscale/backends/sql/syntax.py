@@ -1,0 +1,79 @@
+"""Small pieces of a SQL tree."""
+
+import math
+import sys
+from collections.abc import Sequence
+from datetime import date
+from decimal import Decimal
+from typing import Any, TypeAlias
+
+import polars as pl
+
+from streamscale.core.extras import needing_extra
+
+with needing_extra("sql", "Writing SQL"):
+    from sqlglot import exp
+
+Sql: TypeAlias = Any
+
+
+def affine(x: Sql, center: float, scale: float) -> Sql:
+    return (x - literal(center)) / literal(scale)
+
+
+def search(x: Sql, edges: Sequence[float], leaves: Sequence[Sql]) -> Sql:
+    """The leaf for how many edges are at or below `x`, by a balanced tree of comparisons."""
+    if not edges:
+        return leaves[0]
+    half = len(edges) // 2
+    below = search(x, edges[:half], leaves[: half + 1])
+    above = search(x, edges[half + 1 :], leaves[half + 1 :])
+    return cases([(x < literal(edges[half]), below)], above)
+
+
+def cases(branches: Sequence[tuple[Sql, Sql]], default: Sql, subject: Sql = None) -> Sql:
+    def own(node: Sql) -> Sql:  # A node can have only one parent.
+        return node if isinstance(node, exp.Case) and node.parent is None else node.copy()
+
+    if not branches:
+        return own(default)
+    return exp.Case(
+        this=subject and own(subject),
+        ifs=[exp.If(this=own(test), true=own(value)) for test, value in branches],
+        default=own(default),
+    )
+
+
+def flag(test: Sql) -> Sql:
+    return cases([(test, literal(1))], literal(0))
+
+
+def call(function: str, argument: Sql) -> Sql:
+    return exp.Anonymous(this=function, expressions=[argument.copy()])
+
+
+def double(x: Sql) -> Sql:
+    return exp.cast(x, "DOUBLE")
+
+
+def comparable(x: Sql, dtype: pl.DataType) -> Sql:
+    return double(x) if dtype.is_float() else x
+
+
+def is_finite(x: Sql) -> Sql:
+    return call("ABS", x) <= literal(sys.float_info.max)
+
+
+def literal(value: object) -> Sql:
+    match value:
+        case float() if math.isinf(value):
+            return double(exp.Literal.string("Infinity" if value > 0 else "-Infinity"))
+        case float():  # With no exponent, most dialects would read an exact decimal.
+            digits = repr(abs(value))
+            number = exp.Literal(this=digits if "e" in digits else f"{digits}e0", is_string=False)
+            return exp.paren(exp.Neg(this=number), copy=False) if value < 0 else number
+        case Decimal():
+            return exp.Literal.number(format(value, "f"))
+        case date():
+            return exp.cast(exp.Literal.string(value.isoformat()), "DATE")
+    return exp.convert(value)

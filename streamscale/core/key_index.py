@@ -1,0 +1,110 @@
+"""Finding values in a fixed table, without rebuilding the table for each batch."""
+
+from functools import cached_property
+from itertools import count, repeat
+
+import numpy as np
+import polars as pl
+
+from streamscale.core.columns import as_keys, is_text, key_type, unnamed
+from streamscale.core.segments import Array, offsets_of
+
+_FEW_ROWS, _FEW_KEYS = 1024, 100_000
+
+
+class KeyIndex:
+    """The position of a value among distinct `keys`, or -1. Null finds a null key.
+
+    Polars' own lookups will not do: `replace_strict` and a cast to `Enum` both rebuild their
+    tables for a batch, which takes seconds at five million keys.
+    """
+
+    def __init__(self, keys: pl.Series) -> None:
+        self.keys, self.dtype = unnamed(keys).rechunk(), keys.dtype
+        self._null = self.keys.index_of(None) if keys.has_nulls() else None
+        for seed in count():  # Two equal hashes among ten million keys: one chance in 400,000.
+            hashes = self.keys.hash(seed).to_numpy()
+            order = np.argsort(hashes)
+            hashes = hashes[order]
+            if (hashes[1:] != hashes[:-1]).all():
+                break
+        self._seed, self._shift = seed, np.uint64(63 - len(keys).bit_length())
+        # The last hash stops every search. A hash's top bits say where its own search starts.
+        self._hashes = np.append(hashes, np.uint64(2**64 - 1))
+        self._places = np.append(order, 0).astype(np.uint32)
+        buckets = (hashes >> self._shift).astype(np.int64)
+        sizes = np.bincount(buckets, minlength=2 << len(keys).bit_length())
+        self._starts = offsets_of(sizes).astype(np.uint32)
+
+    @cached_property
+    def _dictionary(self) -> dict[object, int]:
+        return {key: place for place, key in enumerate(self.keys.to_list())}
+
+    def find(self, values: pl.Series) -> Array:
+        dtype = values.dtype
+        is_like_python = is_text(dtype) or (dtype.is_integer() and self.dtype.is_integer())
+        if is_like_python and len(values) <= _FEW_ROWS and len(self.keys) <= _FEW_KEYS:
+            # Each call to Polars costs as much as a thousand looks in a dictionary.
+            places = map(self._dictionary.get, values.to_list(), repeat(-1))
+            return np.fromiter(places, np.int64, len(values))
+        values = as_keys(values, dtype)
+        if dtype == pl.Null or self.keys.null_count() == len(self.keys):
+            found = np.full(len(values), -1)
+        else:
+            found = self._search(self._conform(values))
+        if self._null is not None and values.has_nulls():
+            found[values.is_null().to_numpy()] = self._null
+        return found
+
+    def _conform(self, values: pl.Series) -> pl.Series:
+        """Values in the keys' type; null where that would change them, as 1.5 to 1."""
+        if values.dtype == self.dtype or is_text(values.dtype):
+            return values
+        if isinstance(self.dtype, pl.Datetime) and self.dtype.time_zone:
+            values = values.dt.convert_time_zone(self.dtype.time_zone)
+        cast = values.cast(self.dtype, strict=False)
+        if self.dtype.is_float():
+            return as_keys(cast, self.dtype)
+        is_whole = cast.cast(key_type(values.dtype), strict=False) == values
+        return pl.select(pl.when(is_whole).then(cast)).to_series()
+
+    def _search(self, values: pl.Series) -> Array:
+        hashes = values.hash(self._seed).to_numpy()
+        at = self._starts.take((hashes >> self._shift).astype(np.int64))
+        short = np.flatnonzero(self._hashes.take(at) < hashes)
+        while len(short):
+            at[short] += 1
+            short = short[self._hashes.take(at[short]) < hashes[short]]
+        candidates = self._places.take(at)
+        is_same = (self.keys.gather(candidates) == values).fill_null(False)
+        return np.where(is_same.to_numpy(), candidates, np.int64(-1))
+
+
+class RowIndex:
+    """The position of a row among the distinct rows of `keys`, or -1."""
+
+    def __init__(self, keys: pl.DataFrame) -> None:
+        self._levels: list[tuple[KeyIndex, int, KeyIndex | None]] = []
+        known = None
+        for column in map(unnamed, keys):
+            distinct = column.unique(maintain_order=True)
+            index, pairs = KeyIndex(distinct), None
+            found = index.find(column)
+            if known is not None:  # Pairs are numbered again, so that codes never outgrow 64 bits.
+                paired = _paired(known, found, len(distinct))
+                pairs = KeyIndex(paired.unique(maintain_order=True))
+                found = pairs.find(paired)
+            known = found
+            self._levels.append((index, len(distinct), pairs))
+
+    def find(self, columns: list[pl.Series]) -> Array:
+        known = np.empty(0, np.int64)
+        for column, (index, width, pairs) in zip(columns, self._levels, strict=True):
+            found = index.find(column)
+            known = found if pairs is None else pairs.find(_paired(known, found, width))
+        return known
+
+
+def _paired(major: Array, minor: Array, width: int) -> pl.Series:
+    """One number for two positions. With -1 for either, it is no pair of real ones."""
+    return pl.Series(major * (width + 1) + minor + 1)

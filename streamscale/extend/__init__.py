@@ -1,0 +1,51 @@
+"""Everything that it takes to write a step. See docs/extending.md."""
+
+from streamscale import stats
+from streamscale.core.names import publish
+from streamscale.extend.checks import check_step
+from streamscale.operations import (
+    Affine,
+    Bucket,
+    Clamp,
+    Column,
+    Fill,
+    Formula,
+    Interpolate,
+    Keyed,
+    Map,
+    Node,
+    Probit,
+    Project,
+    RowNorm,
+    SignedLog,
+    Stretch,
+)
+from streamscale.steps.base import AllColumns, EachColumn
+from streamscale.steps.outcome import Block, Found, Outcome
+
+__all__ = [
+    "Affine",
+    "AllColumns",
+    "Block",
+    "Bucket",
+    "Clamp",
+    "Column",
+    "EachColumn",
+    "Fill",
+    "Formula",
+    "Found",
+    "Interpolate",
+    "Keyed",
+    "Map",
+    "Node",
+    "Outcome",
+    "Probit",
+    "Project",
+    "RowNorm",
+    "SignedLog",
+    "Stretch",
+    "check_step",
+    "stats",
+]
+
+publish(__name__)

@@ -1,0 +1,236 @@
+"""The suite that every step must pass: one result, by whatever route."""
+
+import pickle
+import warnings
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+from inspect import signature
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import numpy as np
+import polars as pl
+
+from streamscale.core.errors import StreamscaleError, StreamscaleWarning, UsageError
+from streamscale.extend.targets import in_onnx, in_sqlite
+from streamscale.scaler import Scaler, fit, load
+from streamscale.steps import Step
+
+_PROBED_ROWS = 200
+_TOLERANCE = 1e-6
+
+
+def check_step(
+    step: Step | Sequence[Step], data: pl.DataFrame | None = None, *, scheduler: Any = None
+) -> dict[str, str]:
+    """Fit a step, or a list of them, and raise `AssertionError` unless every route agrees.
+
+    The default `data` has the numbers `a`, `b` and `c` and the text `word`. With `scheduler`, dask
+    is tried too. Gives each check's name with `"passed"`, or with the reason that it cannot apply.
+    """
+    steps = [step] if isinstance(step, Step) else list(step)
+    results = {}
+    with TemporaryDirectory(prefix="streamscale-") as folder, warnings.catch_warnings():
+        warnings.simplefilter("ignore", StreamscaleWarning)
+        trial = _Trial(steps, _sample() if data is None else data, Path(folder), scheduler)
+        for name, check in _CHECKS.items():
+            try:
+                results[name] = check(trial) or "passed"
+            except (AssertionError, StreamscaleError) as error:
+                raise AssertionError(f"{steps} fails the check {name!r}: {error}") from error
+    return results
+
+
+def _sample(rows: int = 600) -> pl.DataFrame:
+    random = np.random.default_rng(0)
+    a = random.normal(50, 10, rows)
+    return pl.DataFrame(
+        {
+            "a": a,
+            "b": a / 20 + random.lognormal(0, 1, rows),
+            "c": random.poisson(6, rows) + 1,
+            "word": random.choice(["ash", "elm", "fir", "oak"], rows, p=[0.4, 0.3, 0.2, 0.1]),
+        }
+    )
+
+
+@dataclass
+class _Trial:
+    steps: list[Step]
+    data: pl.DataFrame
+    folder: Path
+    scheduler: Any
+
+    @cached_property
+    def lake(self) -> Path:
+        """The data in three files."""
+        (lake := self.folder / "lake").mkdir()
+        for number, rows in enumerate(np.array_split(np.arange(len(self.data)), 3)):
+            self.data[rows].write_parquet(lake / f"{number}.parquet")
+        return lake
+
+    @cached_property
+    def scaler(self) -> Scaler:
+        return self.fit(self.lake)
+
+    @cached_property
+    def probe(self) -> pl.DataFrame:
+        """Some of the rows, and then some with a gap in one column after another."""
+        rows = self.data.head(_PROBED_ROWS)
+        gaps = [
+            rows[place % len(rows)].with_columns(pl.lit(None, dtype).alias(name))
+            for place, (name, dtype) in enumerate(rows.schema.items())
+        ]
+        with suppress(StreamscaleError):  # A step may refuse what its fit never saw.
+            self.scaler.transform(gappy := pl.concat([rows, *gaps]))
+            return gappy
+        return rows
+
+    @cached_property
+    def expected(self) -> pl.DataFrame:
+        return self.scaler.transform(self.probe)
+
+    def fit(self, source: Any, **options: Any) -> Scaler:
+        return fit(source, self.steps, progress=False, **options)
+
+    def agrees(self, scaler: Scaler, *, exactly: bool = True) -> None:
+        _compare(scaler.transform(self.probe), self.expected, exactly=exactly)
+
+
+def _compare(found: pl.DataFrame, expected: pl.DataFrame, *, exactly: bool = True) -> None:
+    from polars.testing import assert_frame_equal
+
+    assert_frame_equal(found, expected, check_exact=exactly, rel_tol=_TOLERANCE, abs_tol=_TOLERANCE)
+
+
+def _require(condition: bool, message: str) -> None:
+    if not condition:
+        raise AssertionError(message)
+
+
+def _options(trial: _Trial) -> None:
+    for step in trial.steps:
+        kinds = {parameter.kind.name for parameter in signature(type(step)).parameters.values()}
+        _require(kinds <= {"VAR_POSITIONAL", "KEYWORD_ONLY"}, "write __init__(self, *columns, ...)")
+        _require(type(step)(*step.columns, **step.options) == step, "its options do not remake it")
+
+
+def _threads(trial: _Trial) -> None:
+    for threads in (1, 3):
+        trial.agrees(trial.fit(trial.lake, threads=threads))
+
+
+def _dask(trial: _Trial) -> str | None:
+    if trial.scheduler is None:
+        return "no scheduler was given"
+    trial.agrees(trial.fit(trial.lake, scheduler=trial.scheduler))
+    _write(trial, "from dask", scheduler=trial.scheduler)
+    return None
+
+
+def _frames(trial: _Trial) -> None:
+    scaler, probe, expected = trial.scaler, trial.probe, trial.expected
+    _compare(scaler.transform(probe.lazy()).collect(engine="streaming"), expected)
+    _compare(pl.DataFrame(scaler.transform(probe.to_arrow())), expected)
+    _compare(pl.concat(map(scaler.transform, [probe[:0], probe[:1], probe[1:]])), expected)
+
+
+def _rows(trial: _Trial) -> None:
+    for record, expected in zip(trial.probe.to_dicts(), trial.expected.to_dicts(), strict=True):
+        found = trial.scaler.transform_row(record)
+        _require(repr(found) == repr(expected), f"{record} gives {found}, not {expected}")
+
+
+def _write(trial: _Trial, name: str = "written", **options: Any) -> None:
+    trial.scaler.write(trial.lake, trial.folder / name, progress=False, **options)
+    written = pl.read_parquet(sorted((trial.folder / name).glob("*.parquet")))
+    _compare(written, trial.scaler.transform(trial.data))
+
+
+def _saved(trial: _Trial) -> None:
+    trial.scaler.save(trial.folder / "saved")
+    for scaler in (load(trial.folder / "saved"), pickle.loads(pickle.dumps(trial.scaler))):
+        trial.agrees(scaler)
+        _compare(scaler.params, trial.scaler.params)
+        scaler.report(trial.folder / "report.html")
+        scaler.drift(trial.lake, progress=False)
+
+
+def _growing(trial: _Trial) -> str | None:
+    if trial.scaler.passes > 1:
+        return "the fit takes several passes"
+    first, *rest = sorted(trial.lake.iterdir())
+    trial.fit(rest).save(trial.folder / "part")
+    part = load(trial.folder / "part")
+    for grown in (part.update(first, progress=False), part.merge(trial.fit(first))):
+        # Old categories keep their codes, and new ones follow, where a whole fit would sort them.
+        if _categories(grown) == _categories(trial.scaler):
+            trial.agrees(grown, exactly=False)
+        _require(grown.rows == len(trial.data), "rows were lost")
+    return None
+
+
+def _categories(scaler: Scaler) -> list[object]:
+    lookups = (getattr(node.operation, "categories", None) for node in scaler._fit.graph.nodes)
+    return [categories.to_list() for categories in lookups if categories is not None]
+
+
+def _inverse(trial: _Trial) -> str | None:
+    scaled = trial.scaler.transform(trial.data)
+    try:
+        restored = trial.scaler.inverse_transform(scaled)
+    except UsageError as error:
+        return str(error)
+    _compare(trial.scaler.inverse_transform(scaled.lazy()).collect(), restored)
+    _require(restored.columns == trial.data.columns, f"it gives back {restored.columns}")
+    known = scaled.filter(restored.select(pl.all_horizontal(pl.all().is_not_null())).to_series())
+    _compare(trial.scaler.transform(trial.scaler.inverse_transform(known)), known, exactly=False)
+    return None
+
+
+def _odd_data(trial: _Trial) -> None:
+    """It may be refused, but by one of our errors."""
+    data, is_gap = trial.data, pl.int_range(pl.len()) % 5 == 0
+    constant, gappy = data[[0] * 20], data.select(pl.when(~is_gap).then(pl.all()))
+    for odd in (data[:1], constant, gappy, data.clear(20)):
+        with suppress(StreamscaleError):
+            trial.fit(odd).transform(odd)
+
+
+def _exported(run: Callable[[Scaler, pl.DataFrame], Any]) -> Callable[[_Trial], str | None]:
+    def check(trial: _Trial) -> str | None:
+        try:
+            columns = run(trial.scaler, trial.probe)
+        except (UsageError, ImportError) as error:
+            return str(error)
+        for name, found in zip(trial.scaler.output_columns, columns, strict=True):
+            expected = trial.expected[name]
+            if expected.dtype == pl.String:
+                _require([x or None for x in found] == [x or None for x in expected], name)
+            else:
+                wanted = np.array(expected.to_list(), float)
+                np.testing.assert_allclose(
+                    np.array(found, float), wanted, _TOLERANCE, _TOLERANCE, err_msg=name
+                )
+        return None
+
+    return check
+
+
+_CHECKS: dict[str, Callable[[_Trial], str | None]] = {
+    "options": _options,
+    "threads": _threads,
+    "dask": _dask,
+    "frames": _frames,
+    "rows": _rows,
+    "write": _write,
+    "saved": _saved,
+    "update and merge": _growing,
+    "inverse": _inverse,
+    "odd data": _odd_data,
+    "sql": _exported(in_sqlite),
+    "onnx": _exported(in_onnx),
+}

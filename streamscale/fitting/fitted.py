@@ -1,0 +1,123 @@
+"""Everything that a fit leaves behind. A scaler is a front for one `Fit`."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Self
+
+import polars as pl
+
+from streamscale.accumulators.slots import PerSlot
+from streamscale.accumulators.tally import Tally
+from streamscale.fitting.ledger import Ledger
+from streamscale.fitting.outline import Use
+from streamscale.fitting.wiring import collision
+from streamscale.operations import Column, Graph, Operation
+from streamscale.operations.graph import within
+from streamscale.stats.base import Statistic
+from streamscale.steps.selection import Columns, expand, flatten
+
+
+@dataclass(frozen=True, eq=False)
+class FittedUse(Use):
+    """`tallies` count the values that reach each input, where a pass has seen them.
+
+    They and `rank_error` have one slot for each key of a keyed operation. `consulted` names the
+    other columns whose values the step learnt from.
+    """
+
+    outputs: tuple[Column, ...]
+    tallies: tuple[Tally | None, ...]
+    rank_error: PerSlot = None
+    note: str | None = None
+    warnings: tuple[str, ...] = ()
+    details: pl.DataFrame | None = None
+    consulted: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Settings:
+    exact: bool = False
+    profile: bool = False
+    dtype: pl.DataType | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Fit:
+    """`graph` is all that a transform needs.
+
+    `gathered` is what the first pass found, and `probe` makes the columns that it read. Unless
+    `knows_classes`, a step may have been a subclass of the one recorded.
+    """
+
+    settings: Settings
+    rows: int
+    passes: int
+    graph: Graph
+    uses: tuple[FittedUse, ...]
+    probe: Graph
+    gathered: dict[Statistic, object]
+    ledger: Ledger
+    knows_classes: bool = True
+
+    def __post_init__(self) -> None:
+        places = self.graph.places
+        made = [(column.name, name) for name, place in places.items() for column in place]
+        names = Counter([name for name, _ in made] + [n for n in self.schema if n not in places])
+        for name, origin in made:
+            if names[name] > 1 and (name != origin or len(places[origin]) > 1):
+                raise collision(name, origin)
+
+    @property
+    def schema(self) -> tuple[str, ...]:
+        return self.graph.schema
+
+    @cached_property
+    def taken(self) -> dict[str, Column]:
+        """The columns of the data that some step took, in order."""
+        raw = {x.name: x for use in self.uses for x in use.inputs if x.is_raw}
+        return {name: raw[name] for name in self.schema if name in raw}
+
+    @cached_property
+    def operations(self) -> dict[str, tuple[Operation, ...]]:
+        """By the key of the use that built them."""
+        built: dict[str, list[Operation]] = {use.key: [] for use in self.uses}
+        for node in self.graph.nodes:
+            built.setdefault(node.use, []).append(node.operation)
+        return {key: tuple(operations) for key, operations in built.items()}
+
+    @cached_property
+    def hints(self) -> dict[str, pl.DataType]:
+        """The types that were fitted, so that text sources are read the same way again."""
+        return {name: column.dtype for name, column in self.graph.inputs.items()}
+
+    def matching(self, columns: Sequence[Columns]) -> set[str]:
+        types = {name: column.dtype for name, column in self.taken.items()}
+        schema = pl.Schema({name: types.get(name, pl.Null()) for name in self.schema})
+        return {name for item in flatten(columns) for name in expand(item, schema)}
+
+    def keeping(self, names: set[str]) -> Self:
+        """Just these columns, and in the schema the keys that they are grouped by."""
+        uses, graph = within(self.uses, names), self.graph.only(names)
+        gathered = {s: self.gathered[s] for s in serving(uses, list(self.gathered))}
+        schema = tuple(name for name in self.schema if name in names or name in graph.inputs)
+        return replace(
+            self,
+            graph=replace(graph, schema=schema),
+            uses=tuple(uses),
+            probe=self.probe.upstream(column for s in gathered for column in s.reads),
+            gathered=gathered,
+        )
+
+
+def serving(uses: Sequence[FittedUse], statistics: Sequence[Statistic]) -> list[Statistic]:
+    """The statistics that are about these uses' columns."""
+    taken = {column.name for use in uses for column in use.inputs}
+    known = taken | {name for use in uses for name in use.consulted}
+    return [
+        statistic
+        for statistic in statistics
+        if {column.name for column in statistic.columns} <= taken
+        or {column.name for column in statistic.reads} <= known
+    ]

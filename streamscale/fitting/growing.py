@@ -1,0 +1,138 @@
+"""Update and merge: add to what the first pass found, and build every step again."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from streamscale.core.columns import are_comparable, element_type
+from streamscale.core.errors import UsageError, listing
+from streamscale.core.hashing import are_close
+from streamscale.fitting.fitted import Fit, FittedUse
+from streamscale.fitting.gather import Gathered, gather
+from streamscale.fitting.ledger import Ledger
+from streamscale.fitting.passes import Answers
+from streamscale.fitting.planner import Planner
+from streamscale.fitting.run import WHY_SEVERAL, finished
+from streamscale.reading import Reading
+from streamscale.sources import Lake
+from streamscale.stats.base import Statistic, Unions
+from streamscale.steps.registry import is_built_in
+from streamscale.steps.stored import live
+
+
+def extensible(fit: Fit) -> Fit:
+    """The fit with its steps' classes found again, unless more data cannot be added to it."""
+    fit = replace(fit, uses=tuple(replace(use, step=live(use.step)) for use in fit.uses))
+    planner = Planner(fit.uses, is_exact=fit.settings.exact, previous=fit.operations)
+    planner.advance()
+    if slow := planner.slow_columns():
+        raise UsageError(
+            f"This scaler cannot be updated or merged, because fitting {listing(slow)} takes "
+            f"several passes ({WHY_SEVERAL}). Fit again on all the data."
+        )
+    if not (fit.knows_classes and all(is_built_in(type(use.step)) for use in fit.uses)):
+        _check_same_classes(fit)
+    return fit
+
+
+def _check_same_classes(fit: Fit) -> None:
+    """A class that has changed, or stands for a subclass, would silently change the output."""
+    uses, nodes = _rebuilt(fit, fit.gathered, may_grow=False).result()
+    rebuilt: dict[str, list[object]] = {use.key: [] for use in uses}
+    for node in nodes:
+        rebuilt[node.use].append(node.operation)
+    for use in fit.uses:
+        is_sure = fit.knows_classes and is_built_in(type(use.step))
+        if not (is_sure or are_close(rebuilt[use.key], fit.operations[use.key])):
+            raise UsageError(
+                f"{use.subject} was fitted by other code than today's {type(use.step).__name__}, "
+                "perhaps a subclass, so more data would change its meaning. Fit again."
+            )
+
+
+def update(fit: Fit, reading: Reading, *, may_grow: bool) -> Fit:
+    """`fit` comes from `extensible`."""
+    reading = replace(reading, source=fit.ledger.unseen(reading.source, reading.where))
+    if isinstance(reading.source, Lake) and not reading.source.rows:
+        return fit
+    more = gather_again(fit, reading, list(fit.gathered), "Updating")
+    if not more.rows:
+        return fit
+    ledger = Ledger.of(reading.source, reading.where, more.taken)
+    return _extended(fit, more.answers, more.rows, ledger, may_grow=may_grow)
+
+
+def gather_again(
+    fit: Fit, reading: Reading, statistics: Sequence[Statistic], label: str
+) -> Gathered:
+    """Put a fit's questions to other data."""
+    read = [column for statistic in statistics for column in statistic.reads]
+    probe = fit.probe.upstream(read)
+    reading.source.check_beyond_doubt([*(x.name for x in read if x.is_raw), *probe.inputs])
+    return gather(reading, statistics, probe, label)
+
+
+def merge(left: Fit, right: Fit) -> Fit:
+    left, right = extensible(left), extensible(right)
+    left.ledger.check_apart_from(right.ledger)
+    ours, theirs = _by_column(left), _by_column(right)
+    for name in ours | theirs:
+        if not _are_alike(ours.get(name, []), theirs.get(name, []), left, right):
+            raise UsageError(
+                f"The scalers cannot be merged, because their steps differ: column {name!r} has "
+                f"{_described(ours.get(name))} in one and {_described(theirs.get(name))} in the "
+                "other."
+            )
+    if left.settings.dtype != right.settings.dtype:
+        raise UsageError("The scalers cannot be merged: they were fitted with different dtype.")
+    profile = left.settings.profile and right.settings.profile
+    left = replace(left, settings=replace(left.settings, profile=profile))
+    return _extended(left, right.gathered, right.rows, right.ledger, may_grow=True)
+
+
+def _by_column(fit: Fit) -> dict[str, list[FittedUse]]:
+    uses: dict[str, list[FittedUse]] = {}
+    for use in fit.uses:
+        for column in use.inputs:
+            uses.setdefault(column.name, []).append(use)
+    return uses
+
+
+def _are_alike(ours: list[FittedUse], theirs: list[FittedUse], left: Fit, right: Fit) -> bool:
+    """`Auto` may have chosen otherwise on the right, so long as it gathered the same."""
+    asked = [[(None if u.reason else u.step, u.inputs) for u in uses] for uses in (ours, theirs)]
+    if asked[0] != asked[1]:
+        return False
+    if not any(left.operations[use.key] for use in ours):
+        return True
+    is_dropped = ours[-1].reason and not any(right.operations[use.key] for use in theirs)
+    pairs = zip(ours[0].inputs, theirs[0].inputs, strict=True)
+    return not is_dropped and all(
+        are_comparable(element_type(one.dtype), element_type(other.dtype)) for one, other in pairs
+    )
+
+
+def _described(uses: list[FittedUse] | None) -> str:
+    if uses is None:
+        return "no step"
+    first = uses[0].inputs
+    taken = first[0].dtype if len(first) == 1 else listing(column.name for column in first)
+    return f"{', '.join(repr(use.step) for use in uses)} on {taken}"
+
+
+def _extended(fit: Fit, more: Answers, rows: int, ledger: Ledger, *, may_grow: bool) -> Fit:
+    """What only one side gathered is lost."""
+    unions: Unions = {}
+    merged = {s: s.merge([old, more[s]], unions) for s, old in fit.gathered.items() if s in more}
+    grown = replace(fit, rows=fit.rows + rows, ledger=fit.ledger + ledger)
+    return finished(grown, _rebuilt(fit, merged, may_grow=may_grow), merged)
+
+
+def _rebuilt(fit: Fit, answers: Answers, *, may_grow: bool) -> Planner:
+    planner = Planner(fit.uses, is_exact=False, previous=fit.operations, may_grow=may_grow)
+    lacking = [statistic for statistic in planner.advance() if statistic not in answers]
+    if lacking or (lacking := planner.advance(answers)):
+        raise UsageError(
+            f"The steps on {lacking[0].columns[0].name!r} need statistics that this scaler did not "
+            "keep. Fit again on all the data."
+        )
+    return planner

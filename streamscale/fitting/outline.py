@@ -1,0 +1,98 @@
+"""The columns as they will stand after some steps, going by what each says that it makes."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import polars as pl
+
+from streamscale.core.columns import is_text
+from streamscale.operations import Column
+from streamscale.steps import Step
+from streamscale.steps.legacy import spoken
+from streamscale.steps.outcome import Block
+
+
+@dataclass(frozen=True, eq=False)
+class Use:
+    """One step on the columns that it takes together. `reason` is set if `Auto` chose the step.
+
+    `position` is the step's place among all of them. `key` marks the columns that the use makes.
+    It depends only on earlier uses of the same column, so fits of the same steps agree on it.
+    """
+
+    position: int
+    step: Step
+    key: str
+    inputs: tuple[Column, ...]
+    reason: str | None
+
+    @property
+    def subject(self) -> str:
+        """How a message names it."""
+        return f"The {self.step.name} step on {self.inputs[0].name!r}"
+
+
+def use_key(column: str, earlier_uses: int) -> str:
+    return f"{column}/{earlier_uses + 1}"
+
+
+def declared_outputs(step: Step, inputs: tuple[Column, ...]) -> list[Column | Block]:
+    outputs = spoken(step).outputs(step.argument(inputs))
+    return [Column(output) if isinstance(output, str) else output for output in outputs]
+
+
+class Outline:
+    """`open` names the data's columns that have been neither encoded nor replaced."""
+
+    def __init__(self, schema: pl.Schema) -> None:
+        self._data = {
+            name: Column(name, pl.String() if is_text(dtype) else dtype)
+            for name, dtype in schema.items()
+        }
+        self._made: dict[str, Column] = {}
+        self._blocks: list[tuple[Block, str]] = []
+        self._counts: Counter[str] = Counter()
+        self.open = set(schema)
+        self.replaced: dict[str, Step] = {}
+
+    @property
+    def names(self) -> list[str]:
+        return [*self._data, *self._made]
+
+    def find(self, name: str) -> Column | None:
+        """A name that a block may turn out to hold is found too, and checked after the fit."""
+        if found := self._data.get(name) or self._made.get(name):
+            return found
+        fitting = [pair for pair in self._blocks if name.startswith(pair[0].prefix)]
+        if not fitting or name in self.replaced:
+            return None
+        block, key = max(reversed(fitting), key=lambda pair: len(pair[0].prefix))
+        return Column(name, block.dtype, block.role, key)
+
+    def expect(self, block: Block, key: str = "?") -> None:
+        if block.prefix:
+            self._blocks.append((block, key))
+
+    def add(self, position: int, step: Step, columns: Sequence[Column]) -> list[Use]:
+        return [self._add(position, step, inputs) for inputs in step.select(columns)]
+
+    def _add(self, position: int, step: Step, inputs: tuple[Column, ...]) -> Use:
+        key = use_key(inputs[0].name, self._counts[inputs[0].name])
+        self._counts[inputs[0].name] += 1
+        outputs = declared_outputs(step, inputs)
+        named = {x.name: replace(x, made_by=key) for x in outputs if isinstance(x, Column)}
+        for name in (column.name for column in inputs):
+            held = self._data if name in self._data else self._made
+            if name in named:
+                held[name] = named.pop(name)
+            else:
+                held.pop(name, None)
+                self.replaced[name] = step
+            if name not in held or held[name].role != "value":
+                self.open.discard(name)
+        self._made |= named
+        for output in outputs:
+            if isinstance(output, Block):
+                self.expect(output, key)
+        return Use(position, step, key, inputs, None)

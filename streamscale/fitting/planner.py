@@ -1,0 +1,239 @@
+"""Building each use as soon as its statistics are known, and saying which to gather next.
+
+Every use is a generator that waits, by yielding no statistics, until earlier ones have made its
+inputs. They run in order, so each pass serves all the uses that can be served.
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import numpy as np
+
+from streamscale import operations as op
+from streamscale.accumulators.tally import Tally
+from streamscale.accumulators.tdigest import DEFAULT_LIMIT
+from streamscale.core.columns import require
+from streamscale.core.errors import DataError, UsageError, shown
+from streamscale.fitting import exact
+from streamscale.fitting.fitted import FittedUse
+from streamscale.fitting.outline import Use, declared_outputs
+from streamscale.fitting.passes import Answers, Passes, together
+from streamscale.fitting.unfilled import Twins
+from streamscale.fitting.wiring import Wiring, wire
+from streamscale.operations import Column, Graph, Node
+from streamscale.operations.rules import BrokenRuleError
+from streamscale.stats import ByKey, Question, Ranked
+from streamscale.stats.base import Statistic, bare
+from streamscale.stats.kinds import ComomentsOf, DigestOf, TallyOf, VocabularyOf
+from streamscale.stats.ranks import CloseLook, QuantilesOf
+from streamscale.steps.legacy import spoken
+from streamscale.steps.outcome import Found, Outcome
+
+_MANY_COLUMNS = 250
+_EXACT_VALUES = 4_000_000  # Kept in a pass, over all columns.
+
+
+@dataclass(frozen=True)
+class Accuracy:
+    """Each column's share of centroids: in its digest, and in a pass for exact quantiles."""
+
+    digest: int
+    exact: int
+
+    @classmethod
+    def among(cls, columns: int) -> Self:
+        digest = DEFAULT_LIMIT if columns <= _MANY_COLUMNS else DEFAULT_LIMIT // 2
+        return cls(digest, _EXACT_VALUES // max(columns, 4))
+
+
+class Planner:
+    """`previous` holds the operations that each use built before, if this is an update."""
+
+    def __init__(
+        self,
+        uses: Sequence[Use],
+        *,
+        is_exact: bool,
+        previous: Mapping[str, tuple[op.Operation, ...]] | None = None,
+        may_grow: bool = True,
+    ) -> None:
+        self.uses, self.is_exact = uses, is_exact
+        self.previous, self.may_grow = previous or {}, may_grow
+        self.accuracy = Accuracy.among(len({x.name for use in uses for x in use.inputs}))
+        self._answers: dict[Statistic, Any] = {}
+        self._made: dict[str, dict[str, Column]] = {}  # By use, as soon as they are known.
+        self._built: dict[str, list[Node]] = {}  # By use, once they can be run.
+        self._runnable: list[Node] = []
+        self._ready: set[Column] = set()
+        self._twins = Twins()
+        self._have_asked: set[str] = set()
+        self._fitting = together([self._fit(use) for use in uses])
+        self._fitted: list[FittedUse] | None = None
+
+    def advance(self, answers: Answers | None = None) -> list[Statistic]:
+        """Build all that these answers allow. Gives what the next pass must gather, if any."""
+        self._answers |= {s: v for s, v in (answers or {}).items() if not isinstance(s, CloseLook)}
+        try:
+            return [] if self._fitted is not None else self._fitting.send(answers)  # type: ignore[arg-type]
+        except StopIteration as stop:
+            self._fitted = stop.value
+            return []
+
+    def slow_columns(self) -> list[str]:
+        """After the first `advance`: those whose steps one pass will not satisfy."""
+        slow = []
+        for use in self.uses:
+            asked = _questions(use)
+            ranks = (QuantilesOf, DigestOf) if use.step.chooses else QuantilesOf
+            has_ranks = any(isinstance(question, ranks) for question in asked)
+            if (asked and use.key not in self._have_asked) or (self.is_exact and has_ranks):
+                slow += [column.name for column in use.inputs]
+        return list(dict.fromkeys(slow))
+
+    def probe(self, statistics: Iterable[Statistic]) -> Graph:
+        """The graph that makes the columns which these read."""
+        return Graph(tuple(self._runnable)).upstream(x for s in statistics for x in s.reads)
+
+    def result(self) -> tuple[list[FittedUse], list[Node]]:
+        assert self._fitted is not None
+        uses = [replace(use, tallies=self._tallies(use)) for use in self._fitted]
+        return uses, [node for use in uses for node in self._built[use.key]]
+
+    def _fit(self, use: Use) -> Passes[FittedUse]:
+        inputs = yield from together([self._actual(column) for column in use.inputs])
+        use = replace(use, inputs=tuple(inputs))
+        if use.step.fills:
+            self._announce_fill(use)
+        asked = _questions(use)
+        answers = yield from self._answer_all(use, asked)
+        if use.step.chooses:
+            step, reason = spoken(use.step).pick(use.step.argument(use.inputs), Found(answers))
+            use = replace(use, step=step, reason=reason)
+            answers = yield from self._answer_all(use, asked := _questions(use))
+        outcome, wiring = self._build(use, answers)
+
+        made = {column.name: column for column in wiring.outputs}
+        if not asked:  # Later steps can learn from its twins, before the fill is known.
+            self._run(self._twins.follow(wiring.nodes))
+            self._made[use.key] = {n: x for n, x in made.items() if x in self._twins}
+        yield from self._until_ready(use.inputs)
+        self._run(wiring.nodes)
+        self._twins.carry(wiring.nodes)
+        self._made[use.key], self._built[use.key] = made, wiring.nodes
+
+        read = {column.name for question in asked for column in _statistic(question).columns}
+        return FittedUse(
+            *(use.position, use.step, use.key, use.inputs, use.reason, wiring.outputs, ()),
+            *(outcome.rank_error, outcome.note, tuple(outcome.warnings), outcome.details),
+            consulted=tuple(sorted(read - {column.name for column in use.inputs})),
+        )
+
+    def _actual(self, expected: Column) -> Passes[Column]:
+        """Until a use is built, its outputs are only what it said they would be."""
+        if expected.is_raw:
+            return expected
+        while expected.name not in (made := self._made.get(expected.made_by, {})):
+            if expected.made_by in self._built:
+                require([expected.name], made, "the data, or among those that the steps made")
+            yield []
+        return made[expected.name]
+
+    def _announce_fill(self, use: Use) -> None:
+        declared = declared_outputs(use.step, use.inputs)[0]
+        assert isinstance(declared, Column)
+        filled = replace(declared, made_by=use.key)
+        self._twins.skip(use.inputs[0], filled)
+        self._made[use.key] = {filled.name: filled}
+
+    def _answer_all(self, use: Use, questions: Sequence[Question]) -> Passes[list[Any]]:
+        if not questions:
+            return []
+        statistics = list(map(_statistic, questions))
+        stand_ins = list(map(self._twins.stand_in, statistics))
+        yield from self._until_ready([column for s in stand_ins for column in s.reads])
+        self._have_asked.add(use.key)
+        wanted = [self._sized(s) for statistic in stand_ins for s in _with_tally(statistic)]
+        if lacking := [statistic for statistic in wanted if statistic not in self._answers]:
+            yield lacking
+        yield from self._until_ready([column for s in statistics for column in s.reads])
+        found = {s: self._twins.answer(s, self._answers) for s in dict.fromkeys(statistics)}
+        pairs = zip(questions, statistics, strict=True)
+        return (yield from together([self._answer(q, found[s]) for q, s in pairs]))
+
+    def _answer(self, question: Question, found: Any) -> Passes[Any]:
+        if not isinstance(question, QuantilesOf):
+            return found
+        digest = bare(found).magnitudes() if question.of_magnitudes else bare(found)
+        keys = found.keys if isinstance(found, ByKey) else None
+        if self.is_exact:
+            ranked = yield from exact.settle(question, digest, keys, self.accuracy.exact)
+        else:
+            values, errors = digest.estimate(question.levels)
+            distance = digest.mean_distance(values[..., 0]) if question.distance else None
+            ranked = Ranked(values, errors, distance)
+        return ranked if keys is None else ByKey(keys, ranked)
+
+    def _sized(self, statistic: Statistic) -> Statistic:
+        if isinstance(statistic, DigestOf) and statistic.limit < self.accuracy.digest:
+            return replace(statistic, limit=self.accuracy.digest)
+        return statistic
+
+    def _build(self, use: Use, answers: list[Any]) -> tuple[Outcome, Wiring]:
+        found = Found(answers, self.previous.get(use.key, ()), self.may_grow)
+        try:
+            outcome = spoken(use.step).build(use.step.argument(use.inputs), found)
+        except BrokenRuleError as error:
+            raise DataError(
+                f"{use.subject} cannot be fitted, since {error}. Is the column constant or empty?"
+            ) from error
+        if isinstance(outcome, list | tuple):
+            errors = [a.rank_error for a in map(bare, answers) if isinstance(a, Ranked)]
+            worst = max((np.max(error, initial=0) for error in errors), default=None)
+            outcome = Outcome(outcome, worst)
+        if not isinstance(outcome, Outcome):
+            raise UsageError(
+                f"{type(use.step).__name__}.build must return a list of operations, not "
+                f"{shown(outcome)}."
+            )
+        return outcome, wire(use, outcome.operations, declared_outputs(use.step, use.inputs))
+
+    def _run(self, nodes: list[Node]) -> None:
+        self._runnable += nodes
+        self._ready.update(column for node in nodes for column in node.outputs)
+
+    def _until_ready(self, columns: Sequence[Column]) -> Passes[None]:
+        while not all(column.is_raw or column in self._ready for column in columns):
+            yield []
+
+    def _tallies(self, use: FittedUse) -> tuple[Tally | None, ...]:
+        keyed = {
+            node.inputs[0].name: (node.keys, not node.keys)
+            for node in self._built[use.key]
+            if isinstance(node.operation, op.Affine) and node.operation.keyed
+        }
+        tallies = (TallyOf((x,), *keyed.get(x.name, ())) for x in use.inputs)
+        return tuple(bare(self._twins.answer(tally, self._answers)) for tally in tallies)
+
+
+def _questions(use: Use) -> Sequence[Question]:
+    questions = spoken(use.step).statistics(use.step.argument(use.inputs))
+    if not isinstance(questions, list | tuple) or not all(
+        isinstance(q, Question) for q in questions
+    ):
+        raise UsageError(
+            f"{type(use.step).__name__}.statistics must return a list of those in "
+            f"streamscale.extend.stats, not {shown(questions)}."
+        )
+    return questions
+
+
+def _statistic(question: Question) -> Statistic:
+    return question.statistic if isinstance(question, QuantilesOf) else question
+
+
+def _with_tally(statistic: Statistic) -> list[Statistic]:
+    """`params` shows what was skipped, and a twin's gaps must be counted."""
+    if isinstance(statistic, TallyOf | ComomentsOf):
+        return [statistic]
+    return [TallyOf(*statistic.feed, not isinstance(statistic, VocabularyOf)), statistic]

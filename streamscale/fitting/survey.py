@@ -1,0 +1,42 @@
+"""What the first pass gathers beyond the steps' needs: drift and the report want each column as
+it came.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from streamscale import stats
+from streamscale.core.columns import element_type, is_plain
+from streamscale.fitting.outline import Use
+from streamscale.operations import Column
+from streamscale.stats.base import Statistic, largest
+from streamscale.stats.kinds import TallyOf, VocabularyOf
+
+_PROFILED_VALUES = 20_000
+
+
+def with_survey(
+    asked: Sequence[Statistic], uses: Sequence[Use], *, profile: bool, digest_limit: int
+) -> list[Statistic]:
+    wanted = {statistic: statistic for statistic in largest(asked)}
+    encoded = {s.columns[0].name for s in wanted if isinstance(s, VocabularyOf)}
+    # A column that `Auto` leaves at a glance is not read at all.
+    touched = {x.name for use in uses for x in use.inputs if not use.step.chooses}
+
+    def survey(x: Column) -> Iterator[Statistic]:
+        is_numeric, tally = element_type(x.dtype).is_numeric(), wanted.get(TallyOf((x,)))
+        if tally is None and x.name not in touched:
+            return
+        as_numbers = is_numeric and (profile or x.name not in encoded)
+        yield TallyOf((x,), numbers=as_numbers)
+        if as_numbers or (tally and tally.size):
+            yield stats.extrema(x)
+            if profile or stats.digest(x) not in wanted:  # A digest's mean is near enough.
+                yield stats.moments(x)
+        if profile and is_numeric:
+            yield replace(stats.digest(x), limit=digest_limit)
+        elif profile and is_plain(x.dtype) and x.name not in encoded:
+            yield VocabularyOf((x,), capacity=_PROFILED_VALUES, glance=True)
+
+    raw = dict.fromkeys(x for use in uses for x in use.inputs if x.is_raw)
+    return largest([*(statistic for x in raw for statistic in survey(x)), *wanted.values()])

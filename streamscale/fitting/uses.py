@@ -1,0 +1,178 @@
+"""Which steps apply to which columns. Reads no data."""
+
+from collections.abc import Sequence
+
+import polars as pl
+
+from streamscale.core.columns import is_plain, require
+from streamscale.core.errors import DataError, UsageError, listing
+from streamscale.fitting.outline import Outline, Use, declared_outputs
+from streamscale.operations import Column
+from streamscale.sources import Hints, Source
+from streamscale.steps import Step
+from streamscale.steps.base import AllColumns
+from streamscale.steps.outcome import Block
+from streamscale.steps.selection import Pattern, Selection, expand, is_name
+
+
+def type_hints(steps: Sequence[Step]) -> Hints:
+    """The columns that must be numbers, for sources that could also read them as text."""
+    first: dict[str, Step] = {}
+    for step in steps:
+        for item in step.columns:
+            if isinstance(item, str):
+                first.setdefault(str(item), step)
+    return {name: pl.Float64() for name, step in first.items() if not step.accepts(pl.String())}
+
+
+def uses_of(steps: Sequence[Step], source: Source, exclude: Sequence[Selection]) -> list[Use]:
+    """In the order of the steps and, within one, of the source's columns."""
+    schema = source.schema
+    excluded = {name for item in exclude for name in expand(item, schema)}
+    group_keys = [key for step in steps for key in step.keys]
+    require(group_keys, schema)
+    for key in group_keys:
+        if not is_plain(schema[key]):
+            raise DataError(f"Column {key!r} holds {schema[key]}, which cannot be a group key.")
+    selector = _Selector(source, steps, excluded, {*group_keys, *source.partition_keys})
+
+    # A step that chooses takes what all the others leave, even those that come after it.
+    taken = [selector.take(position, step) for position, step in enumerate(steps)]
+    for position, step in enumerate(steps):
+        if step.chooses:
+            taken[position] = selector.offer(position, step)
+
+    outline, uses = Outline(schema), []
+    rank = {name: number for number, name in enumerate(schema)}
+    for position, (step, names) in enumerate(zip(steps, taken, strict=True)):
+        if not isinstance(step, AllColumns):
+            names.sort(key=lambda name: rank.get(name, len(rank)))
+        uses += outline.add(position, step.bare(), [_find(outline, step, name) for name in names])
+    if not uses:
+        raise DataError(
+            f"No column suits {', '.join(map(repr, steps))}. The data has "
+            f"{listing(f'{name}: {dtype}' for name, dtype in schema.items())}."
+        )
+    return uses
+
+
+def _find(outline: Outline, step: Step, name: str) -> Column:
+    if (found := outline.find(name)) is not None:
+        return found
+    if name in outline.replaced:
+        raise UsageError(
+            f"{step!r} cannot take {name!r}, which the {outline.replaced[name].name} step has "
+            "replaced. Name the columns that it made, or change the order of the steps."
+        )
+    require([name], outline.names)
+    raise AssertionError(name)
+
+
+class _Selector:
+    """Resolves each step's columns in turn. Only a name finds a column that a step has made."""
+
+    def __init__(
+        self, source: Source, steps: Sequence[Step], excluded: set[str], keys: set[str]
+    ) -> None:
+        self.source, self.excluded = source, excluded
+        self.schema, self.outline = source.schema, Outline(source.schema)
+        self.keys = keys | {name for name in self.schema if name.startswith("__index_level_")}
+        self.named: set[str] = set()
+        self.takers: dict[str, list[tuple[int, Step]]] = {}
+        self.spelled = {
+            str(item) for step in steps for item in step.columns if isinstance(item, str)
+        }
+
+    def take(self, position: int, step: Step) -> list[str]:
+        if step.chooses:
+            self._expect_choices(step)
+            return []
+        names = self._resolve(step)
+        columns = [_find(self.outline, step, name) for name in names]
+        for name, column in zip(names, columns, strict=True):
+            if not step.accepts(column.dtype):
+                example = f" ({self.source.examples[name]})" if name in self.source.examples else ""
+                raise DataError(
+                    self.source.doubts.get(name)
+                    or f"The {step.name} step needs {step.wants}, but column {name!r} holds "
+                    f"{column.dtype}{example}. Cast it, choose another step, or exclude it."
+                )
+            self.takers.setdefault(name, []).append((position, step))
+        self.outline.add(position, step, columns)
+        if not _takes_all(step):
+            self.named.update(names)
+        return names
+
+    def offer(self, position: int, step: Step) -> list[str]:
+        names = self._resolve(step)
+        require(names, self.schema)
+        names = [name for name in names if self._leaves_room_for_choice(name, position)]
+        for name in names:
+            self.takers.setdefault(name, []).append((position, step))
+        return names
+
+    def _leaves_room_for_choice(self, name: str, position: int) -> bool:
+        """`[Impute(), Auto()]` fills and then scales, but `[Standard(), Auto()]` scales once."""
+        return name not in self.named and all(
+            step.prepares and (place < position or self.schema[name].is_numeric())
+            for place, step in self.takers.get(name, ())
+        )
+
+    def _expect_choices(self, step: Step) -> None:
+        for name in self.outline.open:
+            for output in declared_outputs(step, (_find(self.outline, step, name),)):
+                if isinstance(output, Block):
+                    self.outline.expect(output)
+
+    def _resolve(self, step: Step) -> list[str]:
+        if _takes_all(step):
+            free = self._free(self.schema.names(), self.keys)
+            self._check_doubts(free)
+            return [name for name in free if step.suits(self._type(name))]
+        names: list[str] = []
+        for item in step.columns:
+            if not is_name(item, self.schema):
+                names += self._matched(step, item)
+            elif str(item) in self.excluded:
+                raise UsageError(
+                    f"Column {item!r} is excluded, but {step!r} names it. Drop one of the two."
+                )
+            else:
+                names.append(str(item))
+        return list(dict.fromkeys(names))
+
+    def _matched(self, step: Step, item: Selection) -> list[str]:
+        matched = expand(item, self.schema)
+        if self.source.doubts:
+            as_numbers = {**self.schema, **dict.fromkeys(self.source.doubts, pl.Float64())}
+            self._check_doubts(self._free(matched + expand(item, pl.Schema(as_numbers)), set()))
+        if isinstance(item, Pattern):
+            matched = [name for name in matched if step.accepts(self._type(name))]
+        if not matched:
+            hint = " Columns that a step made are taken by name alone." * bool(
+                self.outline.replaced
+            )
+            raise DataError(
+                f"{step!r} matches no column that it can take, among "
+                f"{listing(self.schema, most=12)}.{hint}"
+            )
+        return self._free(matched, self.keys)
+
+    def _type(self, name: str) -> pl.DataType:
+        """A column that was replaced counts as codes, which most steps accept and none takes."""
+        return (self.outline.find(name) or Column(name, pl.Int32())).dtype
+
+    def _free(self, names: list[str], keys: set[str]) -> list[str]:
+        return [
+            name
+            for name in names
+            if name in self.outline.open and name not in self.excluded and name not in keys
+        ]
+
+    def _check_doubts(self, names: list[str]) -> None:
+        """Whether a column is text or numbers decides if, and how, a step would take it."""
+        self.source.check_beyond_doubt(name for name in names if name not in self.spelled)
+
+
+def _takes_all(step: Step) -> bool:
+    return all(isinstance(item, Pattern) and item == "*" for item in step.columns)

@@ -1,0 +1,52 @@
+"""Frozen, row-wise arithmetic as plain data, and the graph that wires it to columns."""
+
+from streamscale.operations.formula import Formula
+from streamscale.operations.graph import Graph
+from streamscale.operations.kinds import (
+    Affine,
+    Bucket,
+    Clamp,
+    Elementwise,
+    Fill,
+    Indicators,
+    Interpolate,
+    Keyed,
+    Lookup,
+    Map,
+    Nearest,
+    Operation,
+    Probit,
+    Project,
+    Round,
+    RowNorm,
+    SignedLog,
+    Stretch,
+    Undo,
+)
+from streamscale.operations.nodes import Column, Node
+
+__all__ = [
+    "Affine",
+    "Bucket",
+    "Clamp",
+    "Column",
+    "Elementwise",
+    "Fill",
+    "Formula",
+    "Graph",
+    "Indicators",
+    "Interpolate",
+    "Keyed",
+    "Lookup",
+    "Map",
+    "Nearest",
+    "Node",
+    "Operation",
+    "Probit",
+    "Project",
+    "Round",
+    "RowNorm",
+    "SignedLog",
+    "Stretch",
+    "Undo",
+]

@@ -1,0 +1,111 @@
+"""Nodes in order, and where their results stand among the columns of the data."""
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Protocol, Self, TypeVar
+
+from streamscale.core.columns import require
+from streamscale.core.errors import DataError, UsageError, listing
+from streamscale.operations.nodes import Column, Node
+
+
+@dataclass(frozen=True, eq=False)
+class Graph:
+    """Each column is made once, by a node that comes before all those that read it.
+
+    `places` gives the columns that come out in place of a column of the data. Any other passes
+    through. `schema` names the columns of the fitted data. If the graph `reorders`, as an inverse
+    does that must find places for columns, those named there come out in that order.
+    """
+
+    nodes: tuple[Node, ...] = ()
+    places: Mapping[str, tuple[Column, ...]] = field(default_factory=dict)
+    schema: tuple[str, ...] = ()
+    reorders: bool = False
+
+    @cached_property
+    def inputs(self) -> dict[str, Column]:
+        """The columns of the data that it reads. One that is only a key has its table's type."""
+        keys = {key.name: key for node in self.nodes for key in node.keys if key.is_raw}
+        own = {x.name: x for node in self.nodes for x in node.inputs if x.is_raw}
+        return own | {name: key for name, key in keys.items() if name not in own}
+
+    @cached_property
+    def outputs(self) -> list[Column]:
+        """The columns that it makes, in order."""
+        return [column for place in self.places.values() for column in place if not column.is_raw]
+
+    @cached_property
+    def makers(self) -> dict[Column, int]:
+        return {column: number for number, node in enumerate(self.nodes) for column in node.outputs}
+
+    def layout(self, names: Sequence[str]) -> list[Column]:
+        """The columns that come out of data with these. A raw one passes through."""
+        require(self.inputs, dict.fromkeys(names))
+        layout = [column for name in names for column in self.places.get(name, [Column(name)])]
+        made = {column.name for column in self.outputs}
+        if clashes := [column.name for column in layout if column.is_raw and column.name in made]:
+            raise name_clash(clashes)
+        if not self.reorders:
+            return layout
+        rank = {name: number for number, name in enumerate(self.schema)}
+        ranked = iter(sorted((c for c in layout if c.name in rank), key=lambda c: rank[c.name]))
+        return [next(ranked) if column.name in rank else column for column in layout]
+
+    def upstream(self, columns: Iterable[Column]) -> "Graph":
+        """Just the work that it takes to make these columns."""
+        wanted, numbers = set(columns), set()
+        waiting = list(wanted)
+        while waiting:
+            number = self.makers.get(waiting.pop())
+            if number is not None and number not in numbers:
+                numbers.add(number)
+                wanted.update(self.nodes[number].reads)
+                waiting += self.nodes[number].reads
+        return Graph(tuple(self.nodes[number].making(wanted) for number in sorted(numbers)))
+
+    def roots(self, columns: Iterable[Column]) -> list[str]:
+        """The columns of the data whose values go into these. Group keys do not count."""
+        given = list(columns)
+        read = [x for node in self.upstream(given).nodes for x in node.inputs]
+        return list(dict.fromkeys(column.name for column in given + read if column.is_raw))
+
+    def only(self, names: Collection[str]) -> Self:
+        """The graph for some of the data's columns."""
+        places = {name: place for name, place in self.places.items() if name in names}
+        return type(self)(tuple(within(self.nodes, names)), places, self.schema)
+
+
+class Wired(Protocol):
+    @property
+    def inputs(self) -> tuple[Column, ...]: ...
+    @property
+    def outputs(self) -> tuple[Column, ...]: ...
+    @property
+    def subject(self) -> str: ...
+
+
+Link = TypeVar("Link", bound=Wired)
+
+
+def within(links: Iterable[Link], names: Collection[str]) -> list[Link]:
+    """Those that descend from the named columns of the data. None may also descend from others."""
+    origins: dict[Column, str] = {}
+    kept = []
+    for link in links:
+        sources = [origins.get(column, column.name) for column in link.inputs]
+        inside = [name for name in sources if name in names]
+        if inside and (outside := [name for name in sources if name not in names]):
+            raise UsageError(
+                f"{link.subject} ties {listing(dict.fromkeys(inside), most=3)} to "
+                f"{listing(dict.fromkeys(outside), most=3)}. Keep all of them, or none."
+            )
+        origins |= {column: sources[0] for column in link.outputs if column not in link.inputs}
+        if inside:
+            kept.append(link)
+    return kept
+
+
+def name_clash(names: Sequence[str]) -> DataError:
+    return DataError(f"The data already has the output column {listing(names)}. Rename or drop it.")

@@ -1,0 +1,56 @@
+"""The records that a saved file may hold, under the names that it gives them.
+
+These names and the records' fields are the file format: see docs/file-format.md.
+"""
+
+from streamscale import operations as op
+from streamscale.accumulators import Extrema, Moments, TDigest, Vocabulary
+from streamscale.accumulators.centroids import Centroids
+from streamscale.accumulators.comoments import Comoments
+from streamscale.accumulators.tally import Tally
+from streamscale.fitting.fitted import Fit, FittedUse, Settings
+from streamscale.fitting.ledger import Ledger
+from streamscale.operations.formula import Term
+from streamscale.stats import ByKey, kinds
+
+SINCE_VERSION_1: dict[str, type] = {
+    "Settings": Settings,
+    "Ledger": Ledger,
+    "Tally": Tally,
+    "Moments": Moments,
+    "Extrema": Extrema,
+    "TDigest": TDigest,
+    "Centroids": Centroids,
+    "Vocabulary": Vocabulary,
+    "Affine": op.Affine,
+    "Keyed": op.Keyed,
+    "Stretch": op.Stretch,
+    "Clamp": op.Clamp,
+    "Fill": op.Fill,
+    "SignedLog": op.SignedLog,
+    "Interpolate": op.Interpolate,
+    "Probit": op.Probit,
+    "Bucket": op.Bucket,
+    "Lookup": op.Lookup,
+    "Indicators": op.Indicators,
+}
+RECORDS: dict[str, type] = SINCE_VERSION_1 | {
+    "Fit": Fit,
+    "Use": FittedUse,
+    "Graph": op.Graph,
+    "Node": op.Node,
+    "Map": op.Map,
+    "Project": op.Project,
+    "RowNorm": op.RowNorm,
+    "Formula": op.Formula,
+    "Term": Term,
+    "Round": op.Round,
+    "Comoments": Comoments,
+    "ByKey": ByKey,
+    "TallyOf": kinds.TallyOf,
+    "MomentsOf": kinds.MomentsOf,
+    "ExtremaOf": kinds.ExtremaOf,
+    "DigestOf": kinds.DigestOf,
+    "VocabularyOf": kinds.VocabularyOf,
+    "ComomentsOf": kinds.ComomentsOf,
+}

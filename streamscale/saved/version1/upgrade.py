@@ -1,0 +1,82 @@
+"""Its chains as a graph, with the column marks and statistics that a fresh fit would have."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from streamscale.fitting.assembly import assemble, rounded
+from streamscale.fitting.fitted import Fit, FittedUse
+from streamscale.fitting.outline import Use, use_key
+from streamscale.fitting.unfilled import Twins
+from streamscale.fitting.wiring import wire
+from streamscale.operations import Column, Fill, Graph, Node
+from streamscale.saved.version1.records import FittedColumn, State, Tap
+from streamscale.stats import ByKey
+from streamscale.stats.base import Statistic
+from streamscale.stats.kinds import DigestOf, TallyOf, VocabularyOf
+from streamscale.steps.legacy import FIELDS
+from streamscale.steps.outcome import Block
+
+
+def upgraded(state: State) -> Fit:
+    built = [pair for column in state.columns for pair in _uses(column)]
+    built.sort(key=lambda pair: pair[0].position)
+    uses, chains = [use for use, _ in built], dict[str, list[Node]]()
+    for use, nodes in built:
+        chains.setdefault(use.inputs[0].name, []).extend(nodes)
+    graph = assemble(uses, [node for _, nodes in built for node in nodes], state.schema)
+    types = {graph.places[c.name][0]: c.rounding for c in state.columns if c.rounding is not None}
+
+    probing: list[Node] = []
+    gathered: dict[Statistic, object] = {}
+    for column in state.columns:
+        unfilled = _without_fills(chains[column.name])
+        streams = [
+            Column(column.name, column.dtype),
+            *(n.outputs[0] for n in unfilled if n.outputs),
+        ]
+        probing += unfilled
+        for tap in column.taps:
+            gathered |= _statistics(tap, streams[len(tap.request.operations)])
+    return Fit(
+        *(state.settings, state.rows, state.passes),
+        rounded(graph, types),
+        tuple(uses),
+        Graph(tuple(probing)).upstream(x for statistic in gathered for x in statistic.columns),
+        gathered,
+        state.ledger,
+        knows_classes=False,
+    )
+
+
+def _uses(column: FittedColumn) -> Iterator[tuple[FittedUse, list[Node]]]:
+    x = Column(column.name, column.dtype)
+    for number, stage in enumerate(column.stages):
+        use = Use(stage.position, stage.step, use_key(column.name, number), (x,), stage.reason)
+        nodes, outputs = wire(use, stage.operations, [x, Block("")])
+        said = stage.rank_error, stage.note, stage.warnings
+        yield FittedUse(*vars(use).values(), outputs, (stage.tally,), *said), nodes  # type: ignore[call-arg]
+        x = outputs[0] if outputs else x
+
+
+def _without_fills(chain: list[Node]) -> list[Node]:
+    twins, nodes = Twins(), []
+    for node in chain:
+        if isinstance(node.operation, Fill):
+            twins.skip(node.inputs[0], node.outputs[0])
+        else:
+            nodes += twins.follow([node]) or [node]
+    return nodes
+
+
+def _statistics(tap: Tap, x: Column) -> Iterator[tuple[Statistic, object]]:
+    request, summary = tap.request, tap.summary
+    sizes: dict[type, dict[str, Any]] = {
+        TallyOf: {"numbers": request.numbers},
+        DigestOf: {"limit": request.digest_limit or 0},
+        VocabularyOf: vars(request.counting) if request.counting else {"capacity": 0},
+    }
+    for kind, field in FIELDS.items():
+        if (value := getattr(summary, field)) is not None:
+            by = tuple(map(Column, request.by))
+            statistic = kind((x,), by, request.per_element, **sizes.get(kind, {}))
+            yield statistic, value if summary.keys is None else ByKey(summary.keys, value)

@@ -1,0 +1,85 @@
+"""The values that some statistics read from one batch, made ready once for them all."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import polars as pl
+
+from streamscale.accumulators.keys import factorize
+from streamscale.accumulators.sample import PlainSample, Sample, SlottedSample
+from streamscale.accumulators.slots import Slots
+from streamscale.core.columns import frame_of, is_sequence
+from streamscale.core.errors import DataError
+from streamscale.core.sequences import Elements
+from streamscale.operations import Column
+
+Groupings = dict[tuple[Column, ...], tuple[pl.DataFrame, Slots]]
+
+
+@dataclass(eq=False)
+class Feed:
+    """`groupings` lets the feeds of one batch share the work of finding its groups."""
+
+    columns: Sequence[Column]
+    by: tuple[Column, ...]
+    per_element: bool
+    batch: Mapping[Column, pl.Series]
+    groupings: Groupings
+    will_sort: bool = False
+    will_sum: bool = False
+
+    @cached_property
+    def values(self) -> pl.Series:
+        """Those of the first column, or the elements of its lists."""
+        return self.series(self.columns[0]) if self.elements is None else self.elements.values
+
+    @cached_property
+    def elements(self) -> Elements | None:
+        column = self.columns[0]
+        return Elements(self.series(column)) if is_sequence(column.dtype) else None
+
+    @property
+    def keys(self) -> pl.DataFrame | None:
+        return self._grouping[0]
+
+    @property
+    def slots(self) -> Slots | None:
+        return self._grouping[1]
+
+    @cached_property
+    def sample(self) -> Sample:
+        if self.slots is None:
+            return PlainSample(self.values, will_sort=self.will_sort, will_sum=self.will_sum)
+        return SlottedSample(self.values, self.slots)
+
+    def series(self, column: Column) -> pl.Series:
+        found = self.batch[column].alias(column.name)
+        if is_sequence(found.dtype) == is_sequence(column.dtype):
+            return found
+        if found.dtype == pl.Null:
+            return found.cast(column.dtype)
+        raise DataError(
+            f"Column {column.name!r} holds {found.dtype}, but held {column.dtype} before."
+        )
+
+    def for_each_value(self, slots: Slots) -> Slots:
+        """From the slot of each row."""
+        if self.elements is None:
+            return slots
+        return Slots(slots.index[self.elements.rows()], slots.size)
+
+    @cached_property
+    def _grouping(self) -> tuple[pl.DataFrame | None, Slots | None]:
+        if self.per_element and self.elements is not None:
+            width = int(self.elements.lengths.max(initial=0))
+            positions = self.elements.positions(self.columns[0].name)
+            return pl.DataFrame({"element": np.arange(width)}), Slots(positions, width)
+        if not self.by:
+            return None, None
+        if self.by not in self.groupings:
+            table = frame_of((key.name for key in self.by), (self.batch[key] for key in self.by))
+            self.groupings[self.by] = factorize(table)
+        keys, slots = self.groupings[self.by]
+        return keys, self.for_each_value(slots)

@@ -1,0 +1,139 @@
+"""Every statistic that a scaler can keep. Each says here all that is particular to it."""
+
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+import polars as pl
+
+from streamscale.accumulators import Extrema, Moments, TDigest, Vocabulary
+from streamscale.accumulators.comoments import Comoments
+from streamscale.accumulators.slots import PerSlot
+from streamscale.accumulators.tally import Tally
+from streamscale.core.errors import DataError
+from streamscale.core.sequences import uneven_lengths
+from streamscale.stats.base import Statistic
+from streamscale.stats.feed import Feed
+
+MOST_GROUPS_WITH_QUANTILES = 250_000
+
+
+def _number(fill: pl.Series) -> float:
+    return float(fill.cast(pl.Float64).item())
+
+
+@dataclass(frozen=True)
+class TallyOf(Statistic):
+    """Unless they are read as `numbers`, infinities count as values like any other."""
+
+    numbers: bool = field(default=False, compare=False)
+
+    accumulator = Tally
+
+    @property
+    def size(self) -> int:
+        return self.numbers
+
+    def of(self, feed: Feed) -> Tally:
+        if self.numbers:
+            return Tally(feed.sample.count, feed.sample.missing, feed.sample.infinite)
+        values, slots = feed.values.alias("value"), feed.slots
+        values = values.fill_nan(None) if values.dtype.is_float() else values
+        if slots is None:
+            rows, missing = len(values), np.int64(values.null_count())
+            return Tally(rows - missing, missing, np.int64(0))
+        gaps = slots.count(values.is_null().to_numpy())
+        return Tally(slots.sizes - gaps, gaps, gaps * 0)
+
+    def filled(self, value: Tally, fill: pl.Series, gaps: PerSlot) -> Tally:
+        return Tally(value.count + gaps, gaps * 0, value.infinite)
+
+    def check(self, value: Tally) -> None:
+        if self.per_element and len(lengths := np.flatnonzero(np.diff(value.total))):
+            raise uneven_lengths(self.columns[0].name, lengths[0] + 1, len(value.total))
+
+
+@dataclass(frozen=True)
+class MomentsOf(Statistic):
+    accumulator = Moments
+
+    def of(self, feed: Feed) -> Moments:
+        return Moments.of_sample(feed.sample)
+
+    def filled(self, value: Moments, fill: pl.Series, gaps: PerSlot) -> Moments:
+        point, nothing = np.where(gaps, _number(fill), 0.0)[()], gaps * 0.0
+        return value.merge(Moments(gaps, point, nothing, nothing))
+
+
+@dataclass(frozen=True)
+class ExtremaOf(Statistic):
+    accumulator = Extrema
+
+    def of(self, feed: Feed) -> Extrema:
+        return Extrema.of_sample(feed.sample)
+
+    def filled(self, value: Extrema, fill: pl.Series, gaps: PerSlot) -> Extrema:
+        ends = (np.where(gaps, _number(fill), none)[()] for none in (np.inf, -np.inf))
+        return value.merge(Extrema(*ends))
+
+
+@dataclass(frozen=True)
+class DigestOf(Statistic):
+    """The fit raises `limit` to the column's share of centroids."""
+
+    limit: int = field(default=4, compare=False)
+
+    accumulator = TDigest
+
+    @property
+    def size(self) -> int:
+        return self.limit
+
+    @property
+    def most_groups(self) -> int:
+        return MOST_GROUPS_WITH_QUANTILES
+
+    def of(self, feed: Feed) -> TDigest:
+        return TDigest.of_sample(feed.sample, self.limit)
+
+    def filled(self, value: TDigest, fill: pl.Series, gaps: PerSlot) -> TDigest:
+        return value.with_point(_number(fill), gaps)
+
+
+@dataclass(frozen=True)
+class VocabularyOf(Statistic):
+    """Past `capacity` values, give the `refusal`, or else keep the heavy hitters.
+
+    With `glance`, a batch that looks like ids is not counted.
+    """
+
+    capacity: int = field(default=1, compare=False)
+    refusal: str | None = field(default=None, compare=False)
+    glance: bool = field(default=False, compare=False)
+
+    accumulator = Vocabulary
+
+    @property
+    def size(self) -> int:
+        return self.capacity
+
+    def of(self, feed: Feed) -> Vocabulary:
+        return (Vocabulary.glance if self.glance else Vocabulary.of)(feed.values, self.capacity)
+
+    def filled(self, value: Vocabulary, fill: pl.Series, gaps: PerSlot) -> Vocabulary:
+        if not gaps:
+            return value
+        counts = Vocabulary.of(fill).counts.with_columns(pl.col("count") * int(gaps))
+        return replace(value, missing=0, capacity=None).merge(Vocabulary(counts))
+
+    def check(self, value: Vocabulary) -> None:
+        if self.refusal and value.error:
+            raise DataError(self.refusal)
+
+
+@dataclass(frozen=True)
+class ComomentsOf(Statistic):
+    accumulator = Comoments
+    can_be_filled = False  # It would need to know which values are missing together.
+
+    def of(self, feed: Feed) -> Comoments:
+        return Comoments.of(list(map(feed.series, self.columns)))

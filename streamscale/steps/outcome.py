@@ -1,0 +1,71 @@
+"""What passes between a step and the fit: what it will make, what was found, what it built."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Self, TypeAlias
+
+import polars as pl
+
+from streamscale.accumulators.slots import PerSlot
+from streamscale.operations import Column, Node, Operation
+from streamscale.operations.nodes import Role
+
+
+@dataclass(frozen=True)
+class Block:
+    """Outputs whose number and names depend on the data. Each name starts with `prefix`."""
+
+    prefix: str
+    dtype: pl.DataType = field(default_factory=pl.Float64)
+    role: Role = "value"
+
+
+Outputs: TypeAlias = Sequence[Column | Block | str]
+
+
+@dataclass(frozen=True, eq=False)
+class Found:
+    """The answers to a step's statistics, in order.
+
+    In an update, `previous` is what the step built before. Unless `may_grow`, it should then make
+    the same columns and codes.
+    """
+
+    answers: Sequence[Any] = ()
+    previous: tuple[Operation, ...] = ()
+    may_grow: bool = True
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.answers)
+
+    def __getitem__(self, place: int) -> Any:
+        return self.answers[place]
+
+
+@dataclass(frozen=True, eq=False)
+class Outcome:
+    """Operations, with what `params` and the report should say of them.
+
+    `details` replaces the step's rows in `params`. It has a `column`, and any others.
+    """
+
+    operations: Sequence[Operation | Node]
+    rank_error: PerSlot = None
+    note: str | None = None
+    warnings: Sequence[str] = ()
+    details: pl.DataFrame | None = None
+
+    @classmethod
+    def on_no_values(cls, operation: Operation, column: str, consequence: str) -> Self:
+        return cls((operation,), warnings=(no_values(column, consequence),))
+
+
+Built: TypeAlias = Outcome | Sequence[Operation | Node]
+
+
+def as_outcome(built: Built) -> Outcome:
+    return built if isinstance(built, Outcome) else Outcome(built)
+
+
+def no_values(column: str, consequence: str) -> str:
+    return f"Column {column!r} has no values, so {consequence}. Exclude it if that is expected."

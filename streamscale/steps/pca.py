@@ -1,0 +1,141 @@
+"""Principal components."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import polars as pl
+from threadpoolctl import threadpool_limits
+
+from streamscale import stats
+from streamscale.accumulators.comoments import Comoments
+from streamscale.core.errors import DataError, UsageError, counted, listing
+from streamscale.core.segments import Array
+from streamscale.operations import Affine, Column, Node, Project
+from streamscale.steps import options
+from streamscale.steps.base import AllColumns
+from streamscale.steps.outcome import Block, Found, Outcome, Outputs
+from streamscale.steps.selection import Columns
+
+MOST_COLUMNS = 4_096
+
+_EPSILON = np.finfo(np.float64).eps
+
+
+class PCA(AllColumns):
+    """Replace the columns with their principal components `pc0`, `pc1`, and so on.
+
+    `n_components` is how many to keep or, below 1, the share of the variance to exceed. `whiten`
+    gives each of them variance 1. The columns are centred but not scaled, as in scikit-learn.
+    """
+
+    name = "pca"
+
+    def __init__(
+        self, *columns: Columns, n_components: float | None = None, whiten: bool = False
+    ) -> None:
+        super().__init__(*columns)
+        self.n_components = options.share_or_whole("n_components", n_components, MOST_COLUMNS)
+        self.whiten = options.flag("whiten", whiten)
+
+    def outputs(self, xs: tuple[Column, ...]) -> Outputs:
+        if len(xs) > MOST_COLUMNS:
+            raise UsageError(f"PCA takes up to {MOST_COLUMNS:,} columns, not {len(xs):,}.")
+        if not isinstance(self.n_components, int):
+            return [Block("pc")]
+        if self.n_components > len(xs):
+            raise UsageError(
+                f"n_components={self.n_components} is more than the {counted(len(xs), 'column')} "
+                f"that PCA takes: {listing(x.name for x in xs)}."
+            )
+        return _names(self.n_components)
+
+    def statistics(self, xs: tuple[Column, ...]) -> Sequence[stats.Question]:
+        return [stats.comoments(xs), *map(stats.counts, xs)]
+
+    def build(self, xs: tuple[Column, ...], found: Found) -> Outcome:
+        spread, *tallies = found
+        if gappy := [x.name for x, tally in zip(xs, tallies, strict=True) if tally.missing]:
+            raise DataError(
+                f"PCA needs every value, but {listing(gappy)} has missing ones. Put Impute before "
+                "it, or leave those rows out with where=."
+            )
+        if spread.count < (least := max(int(self.n_components or 0), 2)):
+            raise DataError(
+                f"{self!r} needs at least {least} rows of finite values, but has {spread.count}."
+            )
+        if not np.isfinite(spread.products).all():
+            raise DataError(
+                f"The values of {listing(x.name for x in xs)} are too far apart for float64, so "
+                "PCA has no finite parameters. Scale them first."
+            )
+        found_axes = _Axes.of(spread)
+        kept = self._kept(found_axes.shares[: spread.count], found)
+        names, deviations = _names(kept), found_axes.deviations[:kept]
+        nodes = [Node(Project(spread.mean, found_axes.directions[:kept]), xs, names)]
+        scales, doubts = np.ones(kept), []
+        if self.whiten:
+            scales = np.where(deviations > 0, deviations, 1.0)
+            nodes += [
+                Node(Affine(0, scale), name) for name, scale in zip(names, scales, strict=True)
+            ]
+            if flat := names[np.count_nonzero(deviations) :]:
+                doubts = [
+                    f"The components {listing(flat)} have no variance, so they keep scale 1. Some "
+                    "columns are constant or sums of others: lower n_components."
+                ]
+        details = {
+            "column": names,
+            "scale": scales,
+            "count": spread.count,
+            "note": [f"{share:.1%} of the variance" for share in found_axes.shares[:kept]],
+            "explained_variance": deviations**2,
+            "explained_variance_ratio": found_axes.shares[:kept],
+        }
+        note = f"{counted(kept, 'component')}, {found_axes.shares[:kept].sum():.1%} of the variance"
+        return Outcome(nodes, note=note, warnings=doubts, details=pl.DataFrame(details))
+
+    def _kept(self, shares: Array, found: Found) -> int:
+        if not found.may_grow and isinstance(earlier := found.previous[0], Project):
+            return len(earlier.axes)
+        if isinstance(self.n_components, float):
+            enough = int(shares.cumsum().searchsorted(self.n_components, "right")) + 1
+            return min(enough, len(shares))
+        return self.n_components or len(shares)
+
+
+def _names(count: int) -> list[str]:
+    return [f"pc{number}" for number in range(count)]
+
+
+@dataclass(frozen=True, eq=False)
+class _Axes:
+    """One row of `directions` for each component, with the widest first."""
+
+    directions: Array
+    deviations: Array
+
+    @classmethod
+    def of(cls, spread: Comoments) -> "_Axes":
+        """The eigenvectors of the covariance would lose the small components of columns in unlike
+        units. So the correlations are factored, and the factor is scaled back and decomposed.
+        """
+        covariance = spread.covariance(ddof=1)
+        units = np.sqrt(covariance.diagonal())
+        divisors, noise = np.where(units > 0, units, 1.0), 4 * len(units) * _EPSILON
+        with threadpool_limits(1):  # More threads would sum in another order.
+            weights, vectors = np.linalg.eigh(covariance / divisors / divisors[:, None])
+            is_real = weights > noise * weights[-1]
+            factor = np.sqrt(weights * is_real + 0.0)[:, None] * vectors.T * units
+            _, deviations, directions = np.linalg.svd(factor[::-1])
+        deviations[np.count_nonzero(is_real) :] = 0
+        # As in scikit-learn, each axis's largest weight is positive. Of equals, the first counts.
+        sizes = abs(directions)
+        leading = (sizes >= sizes.max(axis=1, keepdims=True) * (1 - 1e-12)).argmax(axis=1)
+        signs = np.sign(directions[np.arange(len(directions)), leading])
+        return cls(directions * signs[:, None], deviations)
+
+    @property
+    def shares(self) -> Array:
+        variances = (self.deviations / (self.deviations[0] or 1)) ** 2
+        return np.asarray(variances / (variances.sum() or 1))

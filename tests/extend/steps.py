@@ -1,0 +1,110 @@
+"""Steps as users would write them."""
+
+import polars as pl
+
+from streamscale.extend import (
+    Affine,
+    AllColumns,
+    Block,
+    Clamp,
+    EachColumn,
+    Formula,
+    Keyed,
+    Map,
+    Node,
+    stats,
+)
+
+
+class Pareto(EachColumn):
+    name = "pareto"
+
+    def __init__(self, *columns, power=0.5):
+        super().__init__(*columns)
+        self.power = power
+
+    def statistics(self, x):
+        return [stats.moments(x)]
+
+    def build(self, x, found):
+        [moments] = found
+        return [Affine(moments.mean, moments.std() ** self.power)]
+
+
+class Share(EachColumn):
+    name = "share"
+
+    def accepts(self, dtype):
+        return True
+
+    def suits(self, dtype):
+        return dtype == pl.String
+
+    def statistics(self, x):
+        return [stats.vocabulary(x)]
+
+    def build(self, x, found):
+        counts = found[0].counts
+        return [Map(counts["value"], counts["count"] / (counts["count"].sum() or 1), default=0)]
+
+
+class EveryOperator(EachColumn):
+    """On values of either sign and zeros, this meets each case in which a database would raise."""
+
+    def build(self, x, found):
+        return [Formula.of(lambda v: 1 / v - 2 * abs(v).log() + (-v).sqrt() * (v / 9).exp() + 1)]
+
+
+class Ratio(AllColumns):
+    """Adds a column, and keeps its inputs."""
+
+    def outputs(self, xs):
+        return [*xs, "ratio"]
+
+    def build(self, xs, found):
+        return [Formula.of(lambda top, bottom: top / bottom)]
+
+
+class Ramps(EachColumn):
+    """Makes as many columns as the data has distinct quartiles."""
+
+    def outputs(self, x):
+        return [Block(f"{x.name}_")]
+
+    def statistics(self, x):
+        return [stats.quantiles(x, [0.25, 0.5, 0.75])]
+
+    def build(self, x, found):
+        knots = enumerate(sorted(set(found[0].values)))
+        return [Node(Clamp(knot, None), x, f"{x.name}_{number}") for number, knot in knots]
+
+
+class GroupMedian(EachColumn):
+    def __init__(self, *columns, by):
+        super().__init__(*columns)
+        self.by = by
+
+    def statistics(self, x):
+        return [stats.quantiles(x, [0.5], by=self.by)]
+
+    def build(self, x, found):
+        [(keys, ranked)] = found
+        return [Affine(0, 1, Keyed(ranked.values[:, 0], [1] * len(keys), keys))]
+
+
+class MeanOf(EachColumn):
+    """Learns from another column, which a transform does not need."""
+
+    def __init__(self, *columns, other):
+        super().__init__(*columns)
+        self.other = other
+
+    def accepts(self, dtype):
+        return True
+
+    def statistics(self, x):
+        return [stats.moments(self.other, by=x)]
+
+    def build(self, x, found):
+        [(keys, moments)] = found
+        return [Map(keys, moments.mean)]

@@ -1,0 +1,84 @@
+"""Our steps and users' pass one suite. A new step is a line in `STEPS`."""
+
+import polars as pl
+import pytest
+from distributed import Client
+
+import streamscale as ss
+from streamscale.extend import Affine, EachColumn, check_step
+from streamscale.extend.checks import _sample
+from streamscale.steps import KINDS
+from tests.extend.steps import EveryOperator, GroupMedian, MeanOf, Pareto, Ramps, Ratio, Share
+
+NO_INVERSE, NO_UPDATE, NO_EXPORT = {"inverse"}, {"update and merge"}, {"sql", "onnx"}
+STEPS = [
+    ([ss.Auto()], set()),
+    ([ss.Bins()], NO_INVERSE),
+    ([ss.Clip()], NO_INVERSE),
+    ([ss.Impute(indicator=True), ss.Log(), ss.Standard()], set()),
+    ([ss.MaxAbs(), ss.OneHot()], set()),
+    ([ss.MinMax(feature_range=(-1, 1)), ss.Ordinal()], set()),
+    ([ss.Quantile(output="normal", n_quantiles=50)], set()),
+    ([ss.Robust(by="word")], set()),
+    ([ss.Scale("pair", center="median", scale="l1", per_element=True)], NO_EXPORT),
+    ([ss.PCA()], set()),
+    ([ss.PCA("c", "a", n_components=1, whiten=True)], set()),
+    ([ss.Standard(), ss.PCA(), ss.MinMax("pc0")], NO_UPDATE),
+    ([ss.OneHot("word"), ss.Standard("word_elm")], NO_UPDATE),
+    ([ss.OneHot("word"), ss.PCA("word_ash", "a", "word_elm")], NO_UPDATE),
+    ([ss.Normalize()], NO_INVERSE),
+    ([ss.Normalize("pair", "a", "c", norm="l1"), ss.Standard("a")], NO_INVERSE | NO_EXPORT),
+    ([Pareto(power=0.25)], set()),
+    ([ss.Impute(), Pareto()], NO_INVERSE),
+    ([Share()], NO_INVERSE),
+    ([EveryOperator("a")], NO_INVERSE),
+    ([Ratio("a", "b"), ss.Standard("ratio", "a")], set()),
+    ([Ramps("b", "c")], NO_INVERSE),
+    ([GroupMedian("a", by="word"), ss.Ordinal("word")], set()),
+    ([MeanOf("word", other="b")], NO_INVERSE),
+]
+DATA = _sample().with_columns(pair=pl.concat_list("a", "b"))
+
+
+@pytest.fixture(scope="module")
+def client():
+    options = {"n_workers": 1, "threads_per_worker": 2, "dashboard_address": None}
+    with Client(host="127.0.0.1", **options) as client:
+        yield client
+
+
+def test_every_kind_of_step_is_listed():
+    assert {step.name for steps, _ in STEPS for step in steps} >= set(KINDS)
+
+
+@pytest.mark.parametrize(("steps", "inapplicable"), STEPS, ids=[repr(s) for s, _ in STEPS])
+def test_every_route_gives_one_result(steps, inapplicable, client):
+    results = check_step(steps, DATA, scheduler=client)
+    assert {name for name, result in results.items() if result != "passed"} == inapplicable
+
+
+class Restless(EachColumn):
+    fits = 0
+
+    def build(self, x, found):
+        Restless.fits += 1
+        return [Affine(Restless.fits, 1)]
+
+
+class Positional(Pareto):
+    def __init__(self, column, power=2):
+        super().__init__(column, power=power)
+
+
+class Doubling(Pareto):
+    def __init__(self, *columns, power=0.5):
+        super().__init__(*columns, power=2 * power)
+
+
+@pytest.mark.parametrize(
+    ("step", "check"),
+    [(Restless(), "threads"), (Positional("a"), "options"), (Doubling(), "options")],
+)
+def test_a_faulty_step_fails(step, check):
+    with pytest.raises(AssertionError, match=f"fails the check '{check}'"):
+        check_step(step)
