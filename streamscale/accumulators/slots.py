@@ -1,11 +1,11 @@
 """Slots: the groups or elements that an accumulator keeps apart."""
 
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, TypeAlias
 
 import numpy as np
 
+from streamscale.core.memo import unlocked_property
 from streamscale.core.segments import Array
 
 # A statistic: one number or, where values belong to slots, one for each slot.
@@ -19,7 +19,7 @@ class Slots:
     index: Array
     size: int
 
-    @cached_property
+    @unlocked_property
     def sizes(self) -> Array:
         return np.bincount(self.index, minlength=self.size)
 

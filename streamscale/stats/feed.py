@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 import polars as pl
@@ -12,6 +11,7 @@ from streamscale.accumulators.sample import PlainSample, Sample, SlottedSample
 from streamscale.accumulators.slots import Slots
 from streamscale.core.columns import frame_of, is_sequence
 from streamscale.core.errors import DataError
+from streamscale.core.memo import unlocked_property
 from streamscale.core.sequences import Elements
 from streamscale.operations import Column
 
@@ -30,12 +30,12 @@ class Feed:
     will_sort: bool = False
     will_sum: bool = False
 
-    @cached_property
+    @unlocked_property
     def values(self) -> pl.Series:
         """Those of the first column, or the elements of its lists."""
         return self.series(self.columns[0]) if self.elements is None else self.elements.values
 
-    @cached_property
+    @unlocked_property
     def elements(self) -> Elements | None:
         column = self.columns[0]
         return Elements(self.series(column)) if is_sequence(column.dtype) else None
@@ -48,7 +48,7 @@ class Feed:
     def slots(self) -> Slots | None:
         return self._grouping[1]
 
-    @cached_property
+    @unlocked_property
     def sample(self) -> Sample:
         if self.slots is None:
             return PlainSample(self.values, will_sort=self.will_sort, will_sum=self.will_sum)
@@ -70,7 +70,7 @@ class Feed:
             return slots
         return Slots(slots.index[self.elements.rows()], slots.size)
 
-    @cached_property
+    @unlocked_property
     def _grouping(self) -> tuple[pl.DataFrame | None, Slots | None]:
         if self.per_element and self.elements is not None:
             width = int(self.elements.lengths.max(initial=0))

@@ -1,14 +1,18 @@
 """A graph's kernels in order, each with the numbered slots that it reads and fills."""
 
+from collections import Counter
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import polars as pl
 
 from streamscale import operations as op
-from streamscale.backends.eager.kernels import Kernels
+from streamscale.backends.eager.kernels import Kernel, Kernels
+from streamscale.backends.eager.scaling import RoundedScaling
 from streamscale.backends.eager.tables import CategoryCoder, UnknownLog
 from streamscale.backends.eager.values import Value, as_series
+from streamscale.core.columns import is_sequence
 from streamscale.operations.signatures import result_types
 
 
@@ -22,20 +26,20 @@ class Program:
         wanted: Sequence[op.Column],
         kernels: Kernels | None = None,
     ) -> None:
-        kernels = Kernels() if kernels is None else kernels
-        columns = [*given, *(column for node in nodes for column in node.outputs)]
+        calls = _calls(nodes, wanted, Kernels() if kernels is None else kernels)
+        columns = [*given, *(column for call in calls for column in call.outputs)]
         slots = {column: slot for slot, column in enumerate(columns)}
-        last_reader = {column: node for node in nodes for column in node.reads}
+        last_reader = {column: call for call in calls for column in call.reads}
         for column in wanted:
             last_reader.pop(column, None)
         self._wanted = [slots[column] for column in wanted]
         self._calls = [
             (
-                kernels[node],
-                [slots[column] for column in node.reads],
-                [slots[column] for column in node.reads if last_reader.get(column) is node],
+                call.kernel,
+                [slots[column] for column in call.reads],
+                [slots[column] for column in call.reads if last_reader.get(column) is call],
             )
-            for node in nodes
+            for call in calls
         ]
 
     @np.errstate(all="ignore")
@@ -55,6 +59,29 @@ class Program:
             for slot in spent:
                 values[slot] = None  # type: ignore[call-overload]
         return list(map(take, self._wanted))
+
+
+class _Call(NamedTuple):
+    kernel: Kernel
+    reads: tuple[op.Column, ...]
+    outputs: tuple[op.Column, ...]
+
+
+def _calls(nodes: Sequence[op.Node], wanted: Sequence[op.Column], kernels: Kernels) -> list[_Call]:
+    """A call for each node, but a plain scaling that is only rounded takes its rounding along."""
+    readers = Counter([*wanted, *(column for node in nodes for column in node.reads)])
+    roundings = {n.inputs[0]: n for n in nodes if isinstance(n.operation, op.Round)}
+    calls, absorbed = [], set()
+    for node in nodes:
+        match node.operation, node.outputs and roundings.get(node.outputs[0]):
+            case op.Affine(keyed=None) as affine, op.Node(
+                op.Round() as rounding, [scaled]
+            ) as end if readers[scaled] == 1 and not is_sequence(scaled.dtype):
+                calls.append(_Call(RoundedScaling(affine, rounding), node.reads, end.outputs))
+                absorbed.add(end)
+            case _ if node not in absorbed:
+                calls.append(_Call(kernels[node], node.reads, node.outputs))
+    return calls
 
 
 def through(operations: Sequence[op.Operation], values: pl.Series) -> pl.Series:
