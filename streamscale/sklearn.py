@@ -122,13 +122,20 @@ class Transformer(TransformerMixin, BaseEstimator):  # type: ignore[misc]
         if reset or self._names is not None:
             validate_data(self, data, reset=reset, skip_check_array=True)
         if is_named and (reset or self._names is None or hasattr(self, "feature_names_in_")):
-            return data
+            return data if reset or self._names is not None else _in_order(data, self.scaler_)
         names = None if reset else self._names
         if names is None and self.frozen is not None:
             names = next(
                 (order for order in self.frozen._orders if len(order) == data.shape[1]), None
             )
         return from_numpy(np.asarray(data), names)
+
+
+def _in_order(frame: Any, scaler: Scaler) -> Any:
+    """The fitted columns change places among themselves, since a matrix has only positions."""
+    present, fitted = set(frame.columns), set(scaler._fit.schema)
+    ordered = (name for name in scaler._fit.schema if name in present)
+    return frame[[next(ordered) if name in fitted else name for name in frame.columns]]
 
 
 def _is_named(X: Any) -> bool:

@@ -8,6 +8,7 @@ import polars as pl
 
 from streamscale.accumulators.slots import Slots
 from streamscale.core.columns import as_keys, common_key_type, frame_of
+from streamscale.core.float32 import unrounded
 from streamscale.core.segments import Array
 
 
@@ -31,7 +32,9 @@ def unite(tables: Sequence[pl.DataFrame]) -> tuple[pl.DataFrame, list[Slots]]:
     stacked = pl.concat(
         frame_of(table.columns, map(pl.Series.cast, table, types)) for table in tables
     )
-    keys, slots = factorize(stacked)
+    is_widened = [pl.Float32 in found for found in zip(*(t.dtypes for t in tables), strict=True)]
+    columns = (unrounded(x) if was else x for x, was in zip(stacked, is_widened, strict=True))
+    keys, slots = factorize(frame_of(stacked.columns, columns))
     ends = np.cumsum([len(table) for table in tables])
     return keys, [Slots(index, slots.size) for index in np.split(slots.index, ends[:-1])]
 
@@ -40,7 +43,7 @@ def _ranks(column: pl.Series) -> tuple[pl.Series, Array]:
     """The distinct values in order, and each value's place among them."""
     column = as_keys(column, column.dtype)
     if column.null_count() == len(column):
-        return column.head(1), np.zeros(len(column), np.int64)
+        return pl.Series(dtype=pl.Null).clear(min(len(column), 1)), np.zeros(len(column), np.int64)
     if column.dtype == pl.Int64 and not column.has_nulls():
         values = column.to_numpy()
         low, high = int(values.min()), int(values.max())

@@ -11,8 +11,9 @@ from typing import Any, Self
 import numpy as np
 import polars as pl
 
-from streamscale.core.columns import as_keys, common_key_type, is_plain, is_text, unnamed
+from streamscale.core.columns import as_keys, common_key_type, is_blank, is_plain, is_text, unnamed
 from streamscale.core.errors import DataError
+from streamscale.core.float32 import unrounded
 
 _GLANCE = 4096
 
@@ -70,6 +71,13 @@ class Vocabulary:
             return self
         return replace(self, counts=self.counts.sort("value"))
 
+    def unrounded(self) -> Self:
+        """A value that has been through float32 counts as the one that it was, if that is here."""
+        if self.counts["value"].dtype != pl.Float64:
+            return self
+        counts = self.counts.with_columns(unrounded(self.counts["value"]))
+        return replace(self, counts=counts.group_by("value").sum())
+
     def most_frequent(self, how_many: int) -> pl.DataFrame:
         """The commonest first; among equals, the smallest value."""
         top = self.counts.top_k(how_many, by=["count", "value"], reverse=[False, True])
@@ -97,4 +105,6 @@ def _keys(values: Any) -> pl.Series:
     column = values if isinstance(values, pl.Series) else pl.Series(values, strict=False)
     if not is_plain(column.dtype):
         raise DataError(f"Values of type {column.dtype} cannot be categories.")
+    if is_blank(column):
+        return pl.Series("value", dtype=pl.Null).clear(len(column))
     return unnamed(column) if is_text(column.dtype) else as_keys(column, column.dtype)

@@ -12,7 +12,7 @@ from streamscale.backends.eager import Kernels
 from streamscale.backends.eager.kernels import Kernel
 from streamscale.backends.eager.values import as_series
 from streamscale.core.columns import col, frame_of, is_sequence, unnamed
-from streamscale.operations.signatures import check_types, result_types, untyped_lists
+from streamscale.operations.signatures import conversions, result_types
 
 
 class _Expression(NamedTuple):
@@ -23,11 +23,11 @@ class _Expression(NamedTuple):
     depth: int = 0
 
 
-def apply(graph: op.Graph, kernels: Kernels, frame: pl.LazyFrame) -> pl.LazyFrame:
+def apply(graph: op.Graph, kernels: Kernels, data: pl.LazyFrame | pl.DataFrame) -> pl.LazyFrame:
+    frame, is_held = data.lazy(), isinstance(data, pl.DataFrame)
     schema = frame.collect_schema()
     layout = graph.layout(schema.names())
-    check_types(graph, schema)
-    lowering = _Lowering(graph, kernels, schema)
+    lowering = _Lowering(graph, kernels, schema, is_held)
     for node in graph.nodes:
         lowering.lower(node)
     for layer in lowering.layers:
@@ -39,12 +39,13 @@ def apply(graph: op.Graph, kernels: Kernels, frame: pl.LazyFrame) -> pl.LazyFram
 
 
 class _Lowering:
-    def __init__(self, graph: op.Graph, kernels: Kernels, schema: pl.Schema) -> None:
+    def __init__(self, graph: op.Graph, kernels: Kernels, schema: pl.Schema, is_held: bool) -> None:
         self.kernels = kernels
         self.layers: list[list[pl.Expr]] = []
         self.values = {x: _Expression(unnamed(col(n)), schema[n]) for n, x in graph.inputs.items()}
-        for name, dtype in untyped_lists(graph, schema).items():
-            self.values[op.Column(name)] = _Expression(unnamed(col(name)).cast(dtype), dtype)
+        for name, (function, dtype) in conversions(graph, schema, may_be_blank=is_held).items():
+            converted = _by_kernel(function, [col(name)], [dtype])
+            self.values[op.Column(name)] = _Expression(unnamed(converted), dtype)
         self._readers = Counter([*graph.outputs, *(x for node in graph.nodes for x in node.reads)])
 
     def lower(self, node: op.Node) -> None:

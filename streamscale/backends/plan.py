@@ -13,13 +13,15 @@ from streamscale.backends.eager.values import (
     Value,
     all_as_series,
     as_arrow,
+    as_series,
     from_arrow,
     is_plain_number,
 )
+from streamscale.core.extensions import extension_of
 from streamscale.core.interop import polars_schema, to_polars
 from streamscale.operations import Graph
 from streamscale.operations.inverse import inverse
-from streamscale.operations.signatures import check_types, untyped_lists
+from streamscale.operations.signatures import Conversion, conversions
 
 _THREADED_ROWS = 1 << 16  # From here on, Polars' threads repay the planning of a query.
 
@@ -29,7 +31,7 @@ class _Binding(NamedTuple):
 
     schema: object
     reads: list[int]
-    casts: dict[int, pl.DataType]
+    conversions: dict[int, Conversion]
     layout: list[int]
 
 
@@ -57,7 +59,7 @@ class Plan:
 
     def frame(self, frame: pl.DataFrame) -> pl.DataFrame:
         if (rows := frame.height) >= _THREADED_ROWS:
-            return self.lazy(frame.lazy()).collect()
+            return lazy.apply(self.graph, self._kernels, frame).collect()
         binding, schema = self._latest, (frame.columns, frame.dtypes)
         if binding.schema != schema:
             binding = self._bind(schema, schema[0], frame.schema)
@@ -70,10 +72,10 @@ class Plan:
     def table(self, table: pa.Table, unknown: UnknownLog | None = None) -> pa.Table:
         """As it runs, it adds to `unknown` how many unknown categories each column had."""
         binding, schema, columns = self._latest, table.schema, table.columns
-        if not (isinstance(binding.schema, pa.Schema) and binding.schema == schema):
+        if not (isinstance(binding.schema, pa.Schema) and schema.equals(binding.schema, True)):
             read = pa.schema([field for field in schema if field.name in self.graph.inputs])
             binding = self._bind(schema, schema.names, polars_schema(read))
-        given = [_from_arrow(columns[place]) for place in binding.reads]
+        given = [_from_arrow(schema.field(place), columns[place]) for place in binding.reads]
         made = list(map(as_arrow, self._run(binding, given, unknown)))
         fields = [*schema, *(pa.field(n, c.type) for n, c in zip(self._names, made, strict=True))]
         columns += made
@@ -93,14 +95,13 @@ class Plan:
 
     def _bind(self, schema: object, names: list[str], types: pl.Schema) -> _Binding:
         graph, layout = self.graph, self.graph.layout(names)
-        check_types(graph, types)
         given = {name: place for place, name in enumerate(names)}
         made = {column: place for place, column in enumerate(graph.outputs, len(names))}
-        casts = untyped_lists(graph, types)
+        needed = conversions(graph, types, may_be_blank=True)
         self._latest = binding = _Binding(
             schema,
             [given[name] for name in graph.inputs],
-            {slot: casts[name] for slot, name in enumerate(graph.inputs) if name in casts},
+            {slot: needed[name] for slot, name in enumerate(graph.inputs) if name in needed},
             [given[column.name] if column.is_raw else made[column] for column in layout],
         )
         return binding
@@ -108,12 +109,12 @@ class Plan:
     def _run(
         self, binding: _Binding, given: list[Value], unknown: UnknownLog | None
     ) -> list[Value]:
-        for slot, dtype in binding.casts.items():
-            given[slot] = given[slot].cast(dtype)  # type: ignore[union-attr]
+        for slot, conversion in binding.conversions.items():
+            given[slot] = conversion.function(as_series(given[slot]))
         return self._program(given, unknown)
 
 
-def _from_arrow(column: pa.ChunkedArray) -> Value:
-    if is_plain_number(column.type) and column.num_chunks:
+def _from_arrow(field: pa.Field, column: pa.ChunkedArray) -> Value:
+    if is_plain_number(column.type) and column.num_chunks and not extension_of(field):
         return from_arrow(column.chunks)
-    return to_polars(pa.table({"value": column})).to_series()
+    return to_polars(pa.table([column], schema=pa.schema([field.with_name("value")]))).to_series()

@@ -1,5 +1,6 @@
 """Tables and messages for a terminal. Names and values from the data are always plain text."""
 
+import json
 import sys
 from collections.abc import Sequence
 
@@ -31,7 +32,8 @@ def say(message: str) -> None:
 
 def as_json(table: pl.DataFrame) -> None:
     """JSON has no infinity, so one becomes null; nor bytes, which become hexadecimal."""
-    print(table.with_columns(pl.selectors.binary().as_expr().bin.encode("hex")).write_json())
+    text = table.with_columns(pl.selectors.binary().as_expr().bin.encode("hex")).write_json()
+    print(json.dumps(json.loads(text), separators=(",", ":")))  # Escapes all but plain ASCII.
 
 
 def fitted(scaler: Scaler, *, to_stderr: bool = False) -> None:

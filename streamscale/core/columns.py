@@ -34,6 +34,13 @@ def require(names: Iterable[str], available: Collection[str], where: str = "the 
             raise DataError(f"There is no column {name!r} in {where}. {suggest(name, available)}")
 
 
+def alike_but_for_case(names: Iterable[str]) -> list[list[str]]:
+    spellings: dict[str, list[str]] = {}
+    for name in names:
+        spellings.setdefault(name.lower(), []).append(name)
+    return [alike for alike in spellings.values() if len(alike) > 1]
+
+
 def is_text(dtype: pl.DataType) -> bool:
     return isinstance(dtype, pl.String | pl.Categorical | pl.Enum)
 
@@ -57,6 +64,12 @@ def with_elements(container: pl.DataType, element: pl.DataType) -> pl.DataType:
     if isinstance(container, pl.Array):
         return pl.Array(element, container.size)
     return pl.List(element) if isinstance(container, pl.List) else element
+
+
+def is_blank(values: pl.Series) -> bool:
+    """Whether all are missing, so that their type says nothing: pandas makes it float or text."""
+    gaps = values.null_count() + (unnamed(values).is_nan().sum() if values.dtype.is_float() else 0)
+    return gaps == len(values) > 0
 
 
 def holds_numbers(dtype: pl.DataType) -> bool:
@@ -111,9 +124,9 @@ def label(value: object, dtype: pl.DataType) -> str:
     if isinstance(value, float) and value.is_integer() and abs(value) < 1e16:
         return str(int(value))
     if isinstance(value, bytes):
-        return value.decode(errors="backslashreplace")
+        return label(value.decode(errors="backslashreplace"), pl.String())
     if dtype == pl.Float32:
         return str(pl.Series([value], dtype=dtype).cast(pl.String).item())
     if dtype.is_decimal() and "." in (digits := format(value, "f")):
         return digits.rstrip("0").rstrip(".")
-    return str(value)
+    return str(value).replace("\0", r"\x00")  # Arrow's C interface ends a name at NUL.

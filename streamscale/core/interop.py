@@ -7,7 +7,9 @@ from typing import Any
 import polars as pl
 import pyarrow as pa
 
+from streamscale.core.columns import frame_of
 from streamscale.core.errors import DataError, first_line
+from streamscale.core.extensions import extension_of, marked
 
 _OPAQUE = re.compile(r"^\w*(interval|union|list_view|run_end_encoded)")
 
@@ -44,20 +46,38 @@ def _nearest(dtype: pa.DataType) -> pa.DataType:
         return pa.decimal128(dtype.precision, dtype.scale) if is_narrow else pa.large_string()
     if isinstance(dtype, pa.BaseExtensionType):
         return polars_can_hold(dtype.storage_type)
+    if _is_coded_extension(dtype):
+        return polars_can_hold(dtype.value_type)
     return dtype
+
+
+def _is_coded_extension(dtype: pa.DataType) -> bool:
+    """As `pandas.cut` gives. Arrow can neither cast nor write one."""
+    return pa.types.is_dictionary(dtype) and isinstance(dtype.value_type, pa.BaseExtensionType)
+
+
+def _decoded(column: Any) -> Any:
+    if not _is_coded_extension(column.type):
+        return column
+    chunks = getattr(column, "chunks", [column])
+    return pa.chunked_array([c.dictionary.take(c.indices) for c in chunks], column.type.value_type)
 
 
 def to_polars(table: pa.Table) -> pl.DataFrame:
     # Field metadata would make Polars restore types, such as Enum, that differ between files.
     plain = pa.schema([(field.name, polars_can_hold(field.type)) for field in table.schema])
     columns = [
-        c if c.type == dtype else c.cast(dtype)
+        c if c.type == dtype else _decoded(c).cast(dtype)
         for c, dtype in zip(table.columns, plain.types, strict=True)
     ]
-    frame = pl.DataFrame(pa.Table.from_arrays(columns, schema=plain))
-    if "" in plain.names:  # Polars makes up a name for this one.
-        frame.columns = plain.names
-    return frame
+    is_misnamed = any(not name or "\0" in name for name in plain.names)  # On the way to Polars.
+    names = list(map(str, range(len(plain)))) if is_misnamed else plain.names
+    frame = pl.DataFrame(pa.Table.from_arrays(columns, names))
+    extensions = list(map(extension_of, table.schema))
+    if not (is_misnamed or any(extensions)):
+        return frame
+    pairs = zip(frame, extensions, strict=True)
+    return frame_of(plain.names, (marked(x, *found) if found else x for x, found in pairs))
 
 
 def empty_table(schema: pa.Schema) -> pa.Table:
@@ -80,7 +100,7 @@ def from_pandas(frame: Any, columns: Sequence[str]) -> pa.Table:
         try:
             column = frame.iloc[:, places[name]]
             dense = column.sparse.to_dense() if hasattr(column, "sparse") else column
-            arrays.append(pa.array(dense, from_pandas=True))
+            arrays.append(_decoded(pa.array(dense, from_pandas=True)))
         except (pa.ArrowException, TypeError, OverflowError) as error:
             raise DataError(
                 f"Column {name!r} mixes types ({first_line(error)}). Convert it to one."

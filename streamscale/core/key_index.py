@@ -7,6 +7,7 @@ import numpy as np
 import polars as pl
 
 from streamscale.core.columns import as_keys, is_text, key_type, unnamed
+from streamscale.core.float32 import with_roundings
 from streamscale.core.segments import Array, offsets_of
 
 _FEW_ROWS, _FEW_KEYS = 1024, 100_000
@@ -85,6 +86,8 @@ class RowIndex:
 
     def __init__(self, keys: pl.DataFrame) -> None:
         self._levels: list[tuple[KeyIndex, int, KeyIndex | None]] = []
+        keys, origins = with_roundings(keys)
+        self._origins = np.append(origins, -1) if pl.Float64 in keys.dtypes else None
         known = None
         for column in map(unnamed, keys):
             distinct = column.unique(maintain_order=True)
@@ -102,7 +105,7 @@ class RowIndex:
         for column, (index, width, pairs) in zip(columns, self._levels, strict=True):
             found = index.find(column)
             known = found if pairs is None else pairs.find(_paired(known, found, width))
-        return known
+        return known if self._origins is None else self._origins.take(known)
 
 
 def _paired(major: Array, minor: Array, width: int) -> pl.Series:

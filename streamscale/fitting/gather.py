@@ -15,7 +15,7 @@ from streamscale.core.columns import require
 from streamscale.executors import merge_in_tree
 from streamscale.fitting.strips import Strip, strips_for
 from streamscale.operations import Column, Graph
-from streamscale.operations.signatures import check_types, untyped_lists
+from streamscale.operations.signatures import conversion_of, conversions
 from streamscale.reading import Reading
 from streamscale.sources import Piece, Where
 from streamscale.stats.base import Statistic, Unions
@@ -36,7 +36,7 @@ def gather(reading: Reading, statistics: Sequence[Statistic], probe: Graph, labe
     source, where = reading.source, reading.where
     raw = [column.name for statistic in statistics for column in statistic.reads if column.is_raw]
     require([*raw, *probe.inputs], source.schema)
-    check_types(probe, source.schema)
+    conversions(probe, source.schema)
     filtered_by = [] if where is None else where.columns(source.schema)
     counted = [s.columns[0] for s in statistics if isinstance(s, VocabularyOf)]
     source = source.keeping_codes({x.name for x in counted if x.is_raw} - set(filtered_by))
@@ -124,6 +124,9 @@ class StripReader:
         read = dict.fromkeys(column for s in statistics.values() for column in s.reads)
         self._made = [column for column in read if not column.is_raw]
         self._probe = probe = probe.upstream(self._made)
+        keys = [Column(key.name, pl.String()) for s in statistics.values() for key in s.by]
+        values = [column for s in statistics.values() for column in s.columns]
+        self._raw = {x: None for x in [*probe.inputs.values(), *values, *keys] if x.is_raw}
         self._program = Program(probe.nodes, list(probe.inputs.values()), self._made, kernels)
         self._feeds: dict[Any, dict[int, Statistic]] = {}
         # A digest may sort the values that the others would sum, so it comes last.
@@ -132,9 +135,10 @@ class StripReader:
 
     def __call__(self, frame: pl.DataFrame) -> dict[int, Any]:
         batch = {Column(series.name): series for series in frame.get_columns()}
+        for column in self._raw:
+            if conversion := conversion_of(batch[column].dtype, column.dtype):
+                batch[column] = conversion.function(batch[column])
         if self._made:
-            for name, dtype in untyped_lists(self._probe, frame.schema).items():
-                batch[Column(name)] = batch[Column(name)].cast(dtype)
             made = self._program([batch[column] for column in self._probe.inputs.values()])
             batch |= zip(self._made, map(as_series, made), strict=True)
         answers: dict[int, Any] = {}

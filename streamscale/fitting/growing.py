@@ -3,6 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+import polars as pl
+
+from streamscale.accumulators import Vocabulary
 from streamscale.core.columns import are_comparable, element_type
 from streamscale.core.errors import UsageError, listing
 from streamscale.core.hashing import are_close
@@ -12,16 +15,18 @@ from streamscale.fitting.ledger import Ledger
 from streamscale.fitting.passes import Answers
 from streamscale.fitting.planner import Planner
 from streamscale.fitting.run import WHY_SEVERAL, finished
+from streamscale.operations import Column
 from streamscale.reading import Reading
 from streamscale.sources import Lake
 from streamscale.stats.base import Statistic, Unions
+from streamscale.stats.kinds import VocabularyOf
 from streamscale.steps.registry import is_built_in
 from streamscale.steps.stored import live
 
 
 def extensible(fit: Fit) -> Fit:
     """The fit with its steps' classes found again, unless more data cannot be added to it."""
-    fit = replace(fit, uses=tuple(replace(use, step=live(use.step)) for use in fit.uses))
+    fit = replace(fit, uses=tuple(_open(use, fit) for use in fit.uses))
     planner = Planner(fit.uses, is_exact=fit.settings.exact, previous=fit.operations)
     planner.advance()
     if slow := planner.slow_columns():
@@ -32,6 +37,17 @@ def extensible(fit: Fit) -> Fit:
     if not (fit.knows_classes and all(is_built_in(type(use.step)) for use in fit.uses)):
         _check_same_classes(fit)
     return fit
+
+
+def _open(use: FittedUse, fit: Fit) -> FittedUse:
+    """Categories of which none was seen may yet come in any type."""
+
+    def typed(x: Column) -> Column:
+        found = fit.gathered.get(VocabularyOf((x,)))
+        is_unseen = isinstance(found, Vocabulary) and found.counts["value"].dtype == pl.Null
+        return replace(x, dtype=pl.Null()) if is_unseen and x.is_raw else x
+
+    return replace(use, step=live(use.step), inputs=tuple(map(typed, use.inputs)))
 
 
 def _check_same_classes(fit: Fit) -> None:

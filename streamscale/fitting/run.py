@@ -7,7 +7,7 @@ import polars as pl
 
 from streamscale.accumulators import Extrema
 from streamscale.accumulators.tally import Tally
-from streamscale.core.columns import element_type, is_plain
+from streamscale.core.columns import alike_but_for_case, element_type, is_plain
 from streamscale.core.errors import DataError, UsageError, listing, warn
 from streamscale.fitting.assembly import assemble, rounded, usual_types
 from streamscale.fitting.fitted import Fit, FittedUse, Settings, serving
@@ -96,6 +96,13 @@ def _annotated(use: FittedUse, floats: set[str], answers: Answers) -> FittedUse:
 def _warn(result: Fit) -> None:
     for message in dict.fromkeys(message for use in result.uses for message in use.warnings):
         warn(message)
+    names = [column.name for column in result.graph.layout(result.schema)]
+    if alike := [same for same in alike_but_for_case(names) if not set(same) <= {*result.schema}]:
+        warn(
+            f"The output columns {listing(name for same in alike for name in same)} differ only by "
+            "case, which Spark and most databases cannot tell apart. Give the categories one "
+            "spelling, or use Ordinal."
+        )
     tallies = {name: result.gathered.get(TallyOf((x,))) for name, x in result.taken.items()}
     counts = {name: int(t.infinite) for name, t in tallies.items() if isinstance(t, Tally)}
     if infinite := [name for name, count in counts.items() if count]:

@@ -6,6 +6,7 @@ import polars as pl
 
 from streamscale.core.columns import is_plain, require
 from streamscale.core.errors import DataError, UsageError, listing
+from streamscale.core.extensions import as_read
 from streamscale.fitting.outline import Outline, Use, declared_outputs
 from streamscale.operations import Column
 from streamscale.sources import Hints, Source
@@ -27,14 +28,14 @@ def type_hints(steps: Sequence[Step]) -> Hints:
 
 def uses_of(steps: Sequence[Step], source: Source, exclude: Sequence[Selection]) -> list[Use]:
     """In the order of the steps and, within one, of the source's columns."""
-    schema = source.schema
+    schema = as_read(source.schema, type_hints(steps))
     excluded = {name for item in exclude for name in expand(item, schema)}
     group_keys = [key for step in steps for key in step.keys]
     require(group_keys, schema)
     for key in group_keys:
         if not is_plain(schema[key]):
             raise DataError(f"Column {key!r} holds {schema[key]}, which cannot be a group key.")
-    selector = _Selector(source, steps, excluded, {*group_keys, *source.partition_keys})
+    selector = _Selector(source, schema, steps, excluded, {*group_keys, *source.partition_keys})
 
     # A step that chooses takes what all the others leave, even those that come after it.
     taken = [selector.take(position, step) for position, step in enumerate(steps)]
@@ -72,10 +73,15 @@ class _Selector:
     """Resolves each step's columns in turn. Only a name finds a column that a step has made."""
 
     def __init__(
-        self, source: Source, steps: Sequence[Step], excluded: set[str], keys: set[str]
+        self,
+        source: Source,
+        schema: pl.Schema,
+        steps: Sequence[Step],
+        excluded: set[str],
+        keys: set[str],
     ) -> None:
         self.source, self.excluded = source, excluded
-        self.schema, self.outline = source.schema, Outline(source.schema)
+        self.schema, self.outline = schema, Outline(schema)
         self.keys = keys | {name for name in self.schema if name.startswith("__index_level_")}
         self.named: set[str] = set()
         self.takers: dict[str, list[tuple[int, Step]]] = {}

@@ -12,6 +12,7 @@ import polars as pl
 
 from streamscale.accumulators.keys import factorize
 from streamscale.core.columns import is_plain, label
+from streamscale.core.float32 import with_roundings
 from streamscale.core.segments import Array
 from streamscale.operations.formula import Formula
 from streamscale.operations.rules import check
@@ -208,7 +209,11 @@ class Lookup:
         places = self.categories.is_not_null().arg_true().cast(pl.Int32)
         codes = (places + self.start).cast(pl.Int32)
         shared = pl.repeat(self.rare_code, len(self.rare), dtype=pl.Int32, eager=True)
-        return pl.concat([self.categories.drop_nulls(), self.rare]), pl.concat([codes, shared])
+        known, codes = pl.concat([self.categories.drop_nulls(), self.rare]), codes.append(shared)
+        if known.dtype != pl.Float64:
+            return known, codes
+        keys, origins = with_roundings(known.to_frame())
+        return keys.to_series(), codes.gather(origins)
 
     def labels(self) -> list[str]:
         """What each position is called in a column name."""

@@ -1,6 +1,8 @@
 """What each operation takes and gives. Checked once, so that no backend need ask."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
+from typing import NamedTuple
 
 import polars as pl
 
@@ -8,10 +10,13 @@ from streamscale.core.columns import (
     are_comparable,
     element_type,
     holds_numbers,
+    is_blank,
     is_sequence,
+    is_text,
     with_elements,
 )
 from streamscale.core.errors import DataError
+from streamscale.core.extensions import as_stored, as_text
 from streamscale.operations import kinds as op
 from streamscale.operations.formula import Formula
 from streamscale.operations.graph import Graph
@@ -106,30 +111,59 @@ def result_roles(operation: op.Operation, first: Role, count: int) -> list[Role]
     return ["value"] * count
 
 
-def check_types(graph: Graph, types: Mapping[str, pl.DataType]) -> None:
-    """Refuse data whose columns are of another kind than in the fit."""
+class Conversion(NamedTuple):
+    """What makes a column of the data fit to read, and the type that it then has."""
+
+    function: Callable[[pl.Series], pl.Series]
+    dtype: pl.DataType
+
+
+def conversions(
+    graph: Graph, types: Mapping[str, pl.DataType], *, may_be_blank: bool = False
+) -> dict[str, Conversion]:
+    """Refuses data whose columns are of another kind than in the fit.
+
+    If they `may_be_blank`, that waits until a value shows that the type is meant.
+    """
+    found = {}
+    for name, column in graph.inputs.items():
+        if conversion := conversion_of(types[name], column.dtype):
+            found[name] = conversion
     for node in graph.nodes:
         keys = [*_key_types(node.operation, len(node.inputs)), *(key.dtype for key in node.keys)]
         for column, key in zip(node.reads, keys, strict=True):
-            if column.is_raw and (dtype := types[column.name]) != pl.Null:
-                _check_type(column, dtype, key)
+            if column.is_raw:
+                dtype = found[column.name].dtype if column.name in found else types[column.name]
+                if not (fault := _type_fault(column, dtype, key)):
+                    continue
+                if not may_be_blank:
+                    raise DataError(fault)
+                found[column.name] = Conversion(partial(_blank, column.dtype, fault), column.dtype)
+    return found
 
 
-def _check_type(column: Column, dtype: pl.DataType, key: pl.DataType | None) -> None:
-    if _fits(dtype, key) and is_sequence(dtype) == is_sequence(column.dtype):
-        return
+def conversion_of(dtype: pl.DataType, fitted: pl.DataType) -> Conversion | None:
+    if isinstance(dtype, pl.BaseExtension):
+        if is_text(fitted):
+            return Conversion(as_text, pl.String())
+        return Conversion(as_stored, dtype.ext_storage())  # type: ignore[arg-type]
+    if dtype == pl.Null and is_sequence(fitted):  # Lists must keep their shape.
+        return Conversion(partial(pl.Series.cast, dtype=fitted), fitted)
+    return None
+
+
+def _blank(dtype: pl.DataType, fault: str, values: pl.Series) -> pl.Series:
+    if not is_blank(values):
+        raise DataError(fault)
+    return pl.Series(dtype=dtype).clear(len(values))
+
+
+def _type_fault(column: Column, dtype: pl.DataType, key: pl.DataType | None) -> str | None:
+    if dtype == pl.Null or (_fits(dtype, key) and is_sequence(dtype) == is_sequence(column.dtype)):
+        return None
     if column.role == "code":
-        raise DataError(f"Column {column.name!r} holds {dtype}, not codes. Is it transformed?")
-    raise DataError(
+        return f"Column {column.name!r} holds {dtype}, not codes. Is it transformed?"
+    return (
         f"Column {column.name!r} holds {dtype}, but held {key or column.dtype} in the fit. Cast it "
         "first."
     )
-
-
-def untyped_lists(graph: Graph, types: Mapping[str, pl.DataType]) -> dict[str, pl.DataType]:
-    """Columns of lists that are null throughout, and must be cast to keep their shape."""
-    return {
-        name: column.dtype
-        for name, column in graph.inputs.items()
-        if types[name] == pl.Null and is_sequence(column.dtype)
-    }

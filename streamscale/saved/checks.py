@@ -10,7 +10,7 @@ from streamscale.accumulators.comoments import Comoments
 from streamscale.accumulators.tally import Tally
 from streamscale.core.columns import element_type, holds_numbers, is_plain, is_sequence
 from streamscale.fitting.fitted import Fit, FittedUse
-from streamscale.operations.signatures import check_types, group_keys, result_types, takes
+from streamscale.operations.signatures import conversions, group_keys, result_types, takes
 from streamscale.stats import ByKey
 from streamscale.stats.base import Statistic, bare
 from streamscale.stats.kinds import DigestOf, TallyOf, VocabularyOf
@@ -64,7 +64,7 @@ def _check_graph(graph: op.Graph) -> dict[op.Column, op.Column]:
             f"the operations of the {node.step} step",
         )
         made |= {column: column for column in node.outputs}
-    check_types(graph, {name: column.dtype for name, column in graph.inputs.items()})
+    conversions(graph, {name: column.dtype for name, column in graph.inputs.items()})
     return made
 
 

@@ -47,7 +47,7 @@ class Application:
         if is_files(data):
             return self._files(data)
         if hasattr(data, "__arrow_c_stream__") or is_instance(data, "pyarrow.dataset", "Dataset"):
-            return self._reader(open_held(data))
+            return self._reader(open_held(data, self.hints))
         if isinstance(data, list | tuple):
             is_matrix = bool(data) and isinstance(data[0], int | float | list | tuple)
             return self._numpy(np.array(data, object)) if is_matrix else list(map(self, data))

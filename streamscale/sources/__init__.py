@@ -50,7 +50,7 @@ def open_source(
     if is_instance(data, "dask.dataframe", "DataFrame"):
         return DaskFrame(data)
     if not is_files(data):
-        return open_held(data)
+        return open_held(data, hints)
     paths: Any
     paths, options = (data.path, data.options) if isinstance(data, CsvSource) else (data, None)
     listed = paths if isinstance(paths, list | tuple) else [paths]

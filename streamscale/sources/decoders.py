@@ -11,6 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from streamscale.core.budget import BUDGET
+from streamscale.core.extensions import extension_of
 from streamscale.core.interop import polars_can_hold
 from streamscale.sources.base import recut
 
@@ -19,7 +20,7 @@ _PLAIN_TYPES = re.compile(r"u?int\d+|float|double|bool|(large_)?string|date32\[d
 
 def plain_columns(schema: pa.Schema) -> frozenset[str]:
     """Those that Polars reads just as PyArrow does."""
-    if any(polars_can_hold(dtype) != dtype for dtype in schema.types):
+    if any(polars_can_hold(field.type) != field.type or extension_of(field) for field in schema):
         return frozenset()
     return frozenset(field.name for field in schema if _PLAIN_TYPES.fullmatch(str(field.type)))
 

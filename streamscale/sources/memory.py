@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
-from itertools import chain, islice
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -13,13 +13,17 @@ import pyarrow as pa
 from streamscale.core.budget import BUDGET
 from streamscale.core.errors import DataError, UsageError, first_line, listing
 from streamscale.core.interop import from_pandas, polars_schema
-from streamscale.sources.base import Chunk, check_distinct
+from streamscale.sources.base import Chunk, Hints, check_distinct
 from streamscale.sources.schemas import conform, unify
 from streamscale.sources.stream import Stream, as_arrow, reading_errors
 
 
-def open_held(data: Any) -> Stream:
+def open_held(data: Any, hints: Hints) -> Stream:
     """Any source that is not made of files."""
+    return _open(data, hints).expecting(hints)
+
+
+def _open(data: Any, hints: Hints) -> Stream:
     if isinstance(data, pl.Series) or is_instance(data, "pandas", "Series"):
         data = data.to_frame()
     if isinstance(data, np.ndarray):
@@ -38,7 +42,7 @@ def open_held(data: Any) -> Stream:
             reader = data if is_reader else pa.RecordBatchReader.from_stream(data)
         return replace(_of_arrow(reader.schema, lambda _: reader), one_shot=True)
     if isinstance(data, Iterable) and not isinstance(data, dict | bytes):
-        return _of_iterable(data)
+        return _of_iterable(data, hints)
     raise UsageError(
         f"{type(data).__name__} is not a source. Pass a path, a frame, an Arrow stream or an "
         "iterable of batches."
@@ -98,18 +102,19 @@ def _of_dataset(dataset: Any) -> Stream:
     return stream
 
 
-def _of_iterable(items: Iterable[Any]) -> Stream:
-    """An iterator's first batch gives the columns. A list shows all of its batches at once."""
-    is_held, rest = isinstance(items, Sequence), map(_of_batch, items)
+def _of_iterable(items: Iterable[Any], hints: Hints) -> Stream:
+    """An iterator's first batches give the columns. A list shows all of its batches at once."""
+    is_held, rest = isinstance(items, Sequence), (_of_batch(item, hints) for item in items)
     with reading_errors():
-        shown = list(islice(rest, None if is_held else 1))
+        shown, types = _telling_batches(rest)
+        shown = [batch.expecting(types) for batch in chain(shown, rest if is_held else ())]
     if not shown:
         raise DataError("The source has no rows: it gave no batches.")
     schema = unify((f"batch {number}", one.arrow_schema) for number, one in enumerate(shown, 1))
 
     def batches(columns: Sequence[str]) -> Iterator[pa.Table]:
         wanted = pa.schema(map(schema.field, columns))
-        for number, batch in enumerate(chain(shown, rest), 1):
+        for number, batch in enumerate(chain(shown, (one.expecting(types) for one in rest)), 1):
             origin, names = f"batch {number}", batch.schema.names()
             if len(columns) == len(schema) and (late := sorted(set(names) - set(columns))):
                 raise DataError(
@@ -125,13 +130,28 @@ def _of_iterable(items: Iterable[Any]) -> Stream:
     return replace(_of_arrow(schema, batches), one_shot=one_shot)
 
 
-def _of_batch(item: object) -> Stream:
+def _telling_batches(batches: Iterator[Stream]) -> tuple[list[Stream], dict[str, pl.DataType]]:
+    """Enough to hold a value of each column, within a bound, and the types of those values."""
+    shown: list[Stream] = []
+    types: dict[str, pl.DataType] = {}
+    rows = 0
+    for batch in batches:
+        shown.append(batch)
+        unsure = [name for name in shown[0].schema if name not in types and name in batch.schema]
+        types |= {name: batch.schema[name] for name in set(unsure) - batch.blank(unsure)}
+        rows += batch.rows or BUDGET.pandas_rows
+        if len(types) == len(shown[0].schema) or rows >= BUDGET.pandas_rows:
+            break
+    return shown, types
+
+
+def _of_batch(item: object, hints: Hints) -> Stream:
     is_frame = hasattr(item, "__arrow_c_stream__") or isinstance(item, pl.LazyFrame)
     if not (is_frame or getattr(item, "ndim", 0) == 2):
         raise UsageError(
             f"A source's batches must be frames or Arrow batches, not {type(item).__name__}."
         )
-    return open_held(item)
+    return open_held(item, hints)
 
 
 def is_instance(value: object, module: str, name: str) -> bool:

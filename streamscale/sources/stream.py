@@ -7,10 +7,14 @@ from dataclasses import dataclass
 import polars as pl
 import pyarrow as pa
 
+from streamscale.core.columns import are_comparable, is_blank, is_plain
 from streamscale.core.errors import DataError, SourceError, StreamscaleError, first_line
 from streamscale.core.interop import to_polars
 from streamscale.core.sizes import even_size
-from streamscale.sources.base import Chunk, Piece, Source, recut
+from streamscale.sources.base import Chunk, Hints, Piece, Source, recut
+from streamscale.sources.schemas import conform
+
+_GLANCE = 1 << 12
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,6 +54,36 @@ class Stream(Source):
     def pieces(self, columns: Sequence[str], rows: int) -> Iterator[Piece]:
         with reading_errors():
             yield from map(HeldPiece, recut(self.chunks(columns), rows))
+
+    def blank(self, columns: Iterable[str]) -> set[str]:
+        """Those whose values are all missing, as far as can be told without using them up."""
+        names = [name for name in columns if is_plain(self.schema[name])]
+        if self.one_shot or self.rows == 0 or not names:
+            return set()
+        blank = set(names)
+        for piece in self.pieces(names, _GLANCE):
+            blank -= {x.name for f in piece.frames(names, _GLANCE) for x in f if not is_blank(x)}
+            if not blank:
+                break
+        return blank
+
+    def expecting(self, types: Hints) -> "Stream":
+        """A column of another kind than expected loses its type, if it holds no value."""
+        odd = (n for n in types if not are_comparable(self.schema.get(n, types[n]), types[n]))
+        if not (blank := self.blank(odd)):
+            return self
+        stored = self.arrow_schema
+        arrow = pa.schema(pa.field(f.name, pa.null()) if f.name in blank else f for f in stored)
+
+        def chunks(columns: Sequence[str]) -> Iterator[Chunk]:
+            kept = [name for name in columns if name not in blank]
+            for table in map(as_arrow, self.chunks(columns)):
+                yield conform(table.select(kept), pa.schema(map(arrow.field, columns)), "the data")
+
+        schema = pl.Schema({**self.schema, **dict.fromkeys(blank, pl.Null())})
+        untyped = Stream(schema, chunks, lambda: arrow, self.rows)
+        untyped.partition_keys = self.partition_keys
+        return untyped
 
 
 def as_arrow(chunk: Chunk) -> pa.Table:

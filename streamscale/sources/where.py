@@ -8,8 +8,9 @@ from hashlib import sha256
 import polars as pl
 import polars.selectors as cs
 
-from streamscale.core.columns import require, unnamed
+from streamscale.core.columns import frame_of, require, unnamed
 from streamscale.core.errors import DataError, UsageError, first_line, shown, suggest
+from streamscale.core.extensions import as_stored
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,6 +58,8 @@ class Where:
         return empty.columns
 
     def mask(self, frame: pl.DataFrame) -> pl.Series:
+        if any(isinstance(dtype, pl.BaseExtension) for dtype in frame.dtypes):
+            frame = frame_of(frame.columns, map(as_stored, frame))
         try:
             if isinstance(self.condition, str):  # Only a query knows the types, to read dates.
                 query = f"SELECT (\n{self.condition}\n) AS kept FROM data"

@@ -75,7 +75,7 @@ class Encoding(EachColumn):
         return VocabularyOf((x,), capacity=MOST_CATEGORIES, refusal=refusal)
 
     def _order(self, found: Found) -> _Order:
-        tally, vocabulary = found[0], found[1].sorted()
+        tally, vocabulary = found[0], found[1].unrounded().sorted()
         counts = vocabulary.counts
         order = _Order(counts["value"].clear(), counts["value"].clear())
         if found.previous:

@@ -9,6 +9,7 @@ from streamscale import operations as op
 from streamscale.backends.onnx.tensors import DOUBLE, INT64, STRING, Tensor
 from streamscale.core.columns import unnamed
 from streamscale.core.extras import needing_extra
+from streamscale.core.float32 import with_roundings
 from streamscale.core.key_index import KeyIndex
 from streamscale.core.segments import Array
 
@@ -60,6 +61,7 @@ def code_of(x: Tensor, lookup: op.Lookup) -> Tensor:
 
 def group_of(keys: pl.DataFrame, inputs: Sequence[Tensor]) -> Tensor:
     """Each row's group, or -1: the places of its keys, paired up and numbered again."""
+    keys, origins = with_roundings(keys)
     slot, known = None, np.zeros(len(keys), np.int64)
     for x, column in zip(inputs, map(unnamed, keys), strict=True):
         distinct = column.unique(maintain_order=True)
@@ -73,4 +75,4 @@ def group_of(keys: pl.DataFrame, inputs: Sequence[Tensor]) -> Tensor:
             places = KeyIndex(distinct).find(pairs)
         slot, known = place, places
     assert slot is not None
-    return slot
+    return slot.pick(np.append(origins, -1)) if pl.Float64 in keys.dtypes else slot

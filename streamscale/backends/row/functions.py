@@ -22,6 +22,7 @@ from streamscale.backends.row.values import (
     to_floats,
 )
 from streamscale.core.columns import element_type, is_sequence
+from streamscale.core.float32 import with_roundings
 from streamscale.core.sequences import uneven_lengths
 
 
@@ -178,7 +179,8 @@ def _normalize(norm: str, row: Sequence[float | None] | None) -> list[float | No
 def _finder(
     columns: Sequence[op.Column], keys: pl.DataFrame, entries: Sequence[Any], default: Any
 ) -> Function:
-    table = dict(zip(keys.rows(), entries, strict=True))
+    keys, origins = with_roundings(keys)
+    table = dict(zip(keys.rows(), map(entries.__getitem__, origins.tolist()), strict=True))
     readers = list(map(key_reader, (column.name for column in columns), keys.dtypes))
     return lambda *row: table.get(tuple(map(operator.call, readers, row)), default)
 

@@ -10,6 +10,7 @@ import numpy as np
 import polars as pl
 
 from streamscale.core.errors import DataError
+from streamscale.core.extensions import text_of
 
 Function: TypeAlias = Callable[..., Any]
 
@@ -58,6 +59,8 @@ def key_reader(column: str, dtype: pl.DataType) -> Function:
             if kind is float:
                 return to_float32(float(value)) if is_float32 else float(value)
             return Decimal(repr(value)) if kind is Decimal and isinstance(value, float) else value
+        if kind is str and (text := text_of(value)):
+            return text
         if dtype == pl.Null or (not is_numeric and isinstance(value, kind) and dtype != pl.Date):
             return value
         raise DataError(

@@ -7,7 +7,8 @@ from streamscale import operations as op
 from streamscale.backends.export import check_exportable, refusal
 from streamscale.backends.sql.lowering import lower
 from streamscale.backends.sql.query import NAN_TESTS, Query, raw
-from streamscale.core.errors import UsageError, suggest
+from streamscale.core.columns import alike_but_for_case
+from streamscale.core.errors import UsageError, listing, suggest
 from streamscale.core.extras import needing_extra
 
 with needing_extra("sql", "Writing SQL"):
@@ -16,6 +17,7 @@ with needing_extra("sql", "Writing SQL"):
 MOST_ENTRIES = 10_000
 
 _LONGEST_NAME = {"postgres": 63, "redshift": 127}  # In bytes. Longer ones are silently cut.
+_TELL_CASE = ("postgres", "snowflake")  # In quoted names.
 _MOST_COLUMNS = {"postgres": 1664, "redshift": 1600, "sqlite": 2000}
 
 
@@ -24,6 +26,12 @@ def to_sql(graph: op.Graph, columns: Sequence[str], table: str, dialect: str) ->
     if dialect not in NAN_TESTS:
         raise UsageError(f"The SQL dialect {dialect!r} is not known. {suggest(dialect, NAN_TESTS)}")
     layout, query = graph.layout(columns), Query(columns, dialect)
+    for names in (columns, [column.name for column in layout]):
+        if dialect not in _TELL_CASE and (alike := alike_but_for_case(names)):
+            raise UsageError(
+                f"The columns {listing(alike[0])} cannot be exported to SQL, since {dialect} "
+                "takes them for one. Give the columns or categories one spelling, or use Ordinal."
+            )
     for node in graph.nodes:
         check_exportable(node, "SQL", MOST_ENTRIES, holds_lists=False)
         made = query.add(node, lower)

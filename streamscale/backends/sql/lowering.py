@@ -23,6 +23,7 @@ from streamscale.backends.sql.syntax import (
     search,
 )
 from streamscale.core.extras import needing_extra
+from streamscale.core.float32 import with_roundings
 
 with needing_extra("sql", "Writing SQL"):
     from sqlglot import exp
@@ -43,7 +44,7 @@ def lower(query: Query, node: op.Node, read: list[Sql]) -> list[Sql]:
             filled = cases([(missing, literal(fill.item()))], kept)
             return [filled, flag(missing)] if indicator else [filled]
         case op.Map(keys, values, default):
-            entries = zip(_matches(query, keys, read), map(literal, values.tolist()), strict=True)
+            entries = _branches(query, keys, read, list(map(literal, values.tolist())))
             return [double(cases(list(entries), literal(default)))]
 
     numbers = [
@@ -53,7 +54,7 @@ def lower(query: Query, node: op.Node, read: list[Sql]) -> list[Sql]:
     match operation:
         case op.Affine(center, scale, op.Keyed(centers, scales, pl.DataFrame() as keys)):
             own = map(partial(affine, numbers[0]), centers.tolist(), scales.tolist())
-            groups = zip(_matches(query, keys, read[1:]), own, strict=True)
+            groups = _branches(query, keys, read[1:], list(own))
             return [cases(list(groups), affine(numbers[0], center, scale))]
         case op.Formula():
             return [operation.evaluate(numbers, _meanings(query))]
@@ -131,13 +132,17 @@ def _lookup(query: Query, x: Sql, dtype: pl.DataType, lookup: op.Lookup) -> Sql:
     return cases([(query.is_missing(x, dtype), literal(lookup.code_when_missing))], found)
 
 
-def _matches(query: Query, keys: pl.DataFrame, values: Sequence[Sql]) -> Iterator[Sql]:
-    for row in keys.rows():
+def _branches(
+    query: Query, keys: pl.DataFrame, values: Sequence[Sql], results: Sequence[Sql]
+) -> Iterator[tuple[Sql, Sql]]:
+    """The test for each row of keys, with its result."""
+    keys, origins = with_roundings(keys)
+    for row, origin in zip(keys.rows(), origins, strict=True):
         tests = [
             query.is_missing(x, dtype) if key is None else comparable(x, dtype).eq(literal(key))
             for x, dtype, key in zip(values, keys.dtypes, row, strict=True)
         ]
-        yield exp.and_(*tests, copy=False)
+        yield exp.and_(*tests, copy=False), results[origin]
 
 
 def _meanings(query: Query) -> dict[str, Callable[..., Sql]]:
