@@ -51,6 +51,8 @@ class Access:
                 "cluster, pass paths or a dask DataFrame."
             )
             scheduler = None
+        if scheduler is not None and where is not None:
+            where.serialized()  # Refused now, rather than from deep inside dask.
         options = self.storage_options
         with open_executor(scheduler, self.threads) as pool:
             source = open_source(

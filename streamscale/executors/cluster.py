@@ -1,11 +1,13 @@
 """A dask cluster. The only module that knows dask's scheduler."""
 
+import asyncio
 import logging
 import os
+import time
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import CancelledError
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from itertools import count, islice
 from typing import Any
 from uuid import uuid4
@@ -14,6 +16,7 @@ from weakref import WeakSet
 import dask
 from dask.delayed import delayed
 from distributed import Client, KilledWorker, LocalCluster
+from distributed.comm.core import CommClosedError
 
 from streamscale.core.budget import BUDGET
 from streamscale.core.errors import (
@@ -30,10 +33,12 @@ from streamscale.executors.threads import Threads
 from streamscale.version import __version__
 
 _CONNECT_SECONDS = 5
+_REPLACEMENT_SECONDS = 20  # For a new worker to come, once the last is gone.
 _UNWATCHED = {  # Sampling for a dashboard, which a cluster of our own does not have.
     "distributed.worker.profile.enabled": False,
     "distributed.admin.system-monitor.gil.enabled": False,
 }
+_DROPPED = (CancelledError, asyncio.CancelledError, CommClosedError, ConnectionError, TimeoutError)
 _INSTALL = f"Install streamscale {__version__} on the scheduler and on every worker."
 
 
@@ -107,8 +112,9 @@ class Cluster(Executor):
                 return "no streamscale"
 
         installed.__module__ = "__main__"
-        with _explained():
-            found = client.run(installed)
+        found = self._ask_workers(installed)
+        self._has_had_workers = bool(found)
+        self._deserted_since: float | None = None
         if not found:
             warn("The cluster has no workers yet, so the job waits for one. Start `dask worker`.")
         for worker, version in found.items():
@@ -116,14 +122,34 @@ class Cluster(Executor):
                 raise ClusterError(f"The worker {worker} has {version}. {_INSTALL}")
 
     def check_visible(self, place: Location) -> None:
-        with _explained():
-            blind = [worker for worker, sees in self.client.run(_exists, place).items() if not sees]
+        blind = [worker for worker, sees in self._ask_workers(_exists, place).items() if not sees]
         if blind:
             raise ClusterError(
                 f"{place} exists here, but not for the worker {listing(blind, most=3)}. Use "
                 "storage that all of them share, such as a mount or s3://, or run without a "
                 "scheduler."
             )
+
+    def check_alive(self) -> None:
+        """dask itself would wait for ever. We do so only for a cluster's first worker."""
+        if self.client.nthreads():
+            self._has_had_workers, self._deserted_since = True, None
+        elif self._deserted_since is None:
+            self._deserted_since = time.monotonic() if self._has_had_workers else None
+        elif time.monotonic() - self._deserted_since > _REPLACEMENT_SECONDS:
+            raise ClusterError(
+                f"The cluster has lost all its workers, and none came in {_REPLACEMENT_SECONDS} "
+                "seconds. See the workers' logs, start `dask worker`, and run the job again."
+            )
+
+    def _ask_workers(self, function: Callable[..., Any], *arguments: Any) -> dict[str, Any]:
+        """The answers of those that live to give one."""
+        with _explained(self.client):
+            answers = self.client.run(function, *arguments, on_error="return")
+            for answer in answers.values():
+                if isinstance(answer, Exception) and not isinstance(answer, OSError):
+                    raise answer
+        return {worker: a for worker, a in answers.items() if not isinstance(a, OSError)}
 
     def near(self, footers: int) -> Executor:
         return Threads() if footers <= BUDGET.few_footers else self
@@ -138,7 +164,7 @@ class Cluster(Executor):
     ) -> Result | None:
         """A task costs the one scheduler milliseconds, so a long job's go in bundles."""
         listed = list(tasks)
-        with _explained():
+        with _explained(self.client):
             enough = max(BUDGET.enough_tasks, _fitting_window(self.client))
         if is_graph or len(listed) < enough * job.fan_in:
             return super().fold(job, listed, advance, is_graph=is_graph)
@@ -147,8 +173,8 @@ class Cluster(Executor):
 
     @contextmanager
     def _session(self, job: Job[Any], *, is_graph: bool) -> Iterator["_ClusterSession"]:
-        with _explained():
-            session = _ClusterSession(self.client, job, is_graph=is_graph)
+        with _explained(self.client):
+            session = _ClusterSession(self, job, is_graph=is_graph)
             try:
                 yield session
             finally:
@@ -163,8 +189,9 @@ class _Parcel:
 
 
 class _ClusterSession:
-    def __init__(self, client: Client, job: Job[Any], *, is_graph: bool) -> None:
-        self.client, self.name, self.is_graph = client, f"streamscale-{job.name}", is_graph
+    def __init__(self, cluster: Cluster, job: Job[Any], *, is_graph: bool) -> None:
+        self.client, self._check_alive = cluster.client, cluster.check_alive
+        self.name, self.is_graph = f"streamscale-{job.name}", is_graph
         self.futures: WeakSet[Any] = WeakSet()
         self._token, self._numbers = uuid4().hex, count()
         self._merging: list[tuple[Any, Sequence[Any]]] = []
@@ -207,11 +234,16 @@ class _ClusterSession:
             future.release()
 
     def wait(self, future: Any) -> None:
-        while not future.done():  # In short waits, between which Ctrl-C is noticed.
-            with suppress(TimeoutError):
-                future.exception(timeout=0.5)
-        if (error := future.exception()) is not None:
-            raise error
+        while future.status != "finished":  # In short waits, between which Ctrl-C is noticed.
+            try:
+                error = future.exception(timeout=0.5)
+            except TimeoutError:
+                self._check_alive()
+                continue
+            if error is not None:
+                raise error
+            if future.cancelled():
+                raise CancelledError("its tasks were cancelled")
 
     def _key(self, role: str) -> tuple[str, int]:
         return f"{self.name}{role}-{self._token}", next(self._numbers)
@@ -243,13 +275,14 @@ def _merge(job: Job[Any], *results: Any) -> Any:
 
 
 def _exists(place: Location) -> bool:
+    place.fs.invalidate_cache()  # A worker outlives a job, and so would fsspec's listings.
     # An object store has no empty folders, and is the same from everywhere.
     is_shared = place.remote is not None and "memory" not in place.remote.protocol
     return is_shared or bool(place.fs.exists(place.path))
 
 
 @contextmanager
-def _explained() -> Iterator[None]:
+def _explained(client: Client) -> Iterator[None]:
     try:
         yield
     except StreamscaleError:
@@ -259,14 +292,20 @@ def _explained() -> Iterator[None]:
             f"Several workers died on {error.task}. Give each thread 1 GB of memory or more, and "
             "see the workers' logs."
         ) from error
-    except (CancelledError, ConnectionError, TimeoutError) as error:
-        raise ClusterError(
-            f"The cluster dropped the job: {first_line(error)}. Check the scheduler, and run it "
-            "again."
-        ) from error
-    except (ImportError, RuntimeError) as error:
-        if isinstance(error, RuntimeError) and "deserialization" not in str(error):
-            raise
-        raise ClusterError(
-            f"The cluster cannot load the job: {first_line(error)}. {_INSTALL}"
-        ) from error
+    except (Exception, asyncio.CancelledError) as error:
+        if client.status != "running":  # It then fails in whatever way its next step happens to.
+            raise ClusterError(
+                "The dask client was closed, or has lost its scheduler. Connect a new one, and run "
+                "the job again."
+            ) from error
+        if isinstance(error, _DROPPED) or isinstance(error.__cause__, CommClosedError):
+            raise ClusterError(
+                f"The cluster dropped the job: {first_line(error)}. Check the scheduler, and run "
+                "it again."
+            ) from error
+        is_unloadable = isinstance(error, RuntimeError) and "deserialization" in str(error)
+        if is_unloadable or isinstance(error, ImportError):
+            raise ClusterError(
+                f"The cluster cannot load the job: {first_line(error)}. {_INSTALL}"
+            ) from error
+        raise

@@ -3,7 +3,9 @@
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from hashlib import sha256
+from uuid import uuid4
 
 import polars as pl
 import polars.selectors as cs
@@ -24,12 +26,26 @@ class Where:
             )
         self._expression()
 
-    @property
+    @cached_property
     def identity(self) -> str:
-        """Equal for equal filters. `str()` would not do: it cuts long lists short."""
+        """Equal for equal filters. One that cannot be pickled equals no other."""
+        try:
+            return sha256(self.serialized()).hexdigest()[:32]
+        except UsageError:
+            return uuid4().hex
+
+    def serialized(self) -> bytes:
+        """`str()` would not do: it cuts long lists short."""
         if isinstance(self.condition, str):
-            return sha256(self.condition.strip().encode()).hexdigest()[:32]
-        return sha256(self.condition.meta.serialize()).hexdigest()[:32]
+            return self.condition.strip().encode()
+        try:
+            return self.condition.meta.serialize()
+        except pl.exceptions.PolarsError as error:
+            raise UsageError(
+                f"The filter {self.condition} cannot be pickled, so workers cannot be given it: "
+                f"{first_line(error)}. Write it with Polars' own expressions, or run without a "
+                "scheduler."
+            ) from error
 
     def columns(self, schema: pl.Schema) -> list[str]:
         """Check the filter against the data, and list the columns that it reads."""

@@ -203,6 +203,17 @@ def test_a_worker_with_another_version_or_none(client, lake, change, message):
         execute("sys.modules['streamscale'] = sys.kept[0]; sys.kept[0].__version__ = sys.kept[1]")
 
 
+def test_a_filter_that_cannot_be_pickled_works_only_here(client, lake, tmp_path):
+    def is_early(ids, lock=threading.Lock()):  # noqa: B008
+        return ids < 700
+
+    where = pl.col("id").map_batches(is_early, pl.Boolean, is_elementwise=True)
+    scaler = ss.fit(lake, ss.Standard("x"), where=where)
+    assert scaler.rows == scaler.write(lake, tmp_path / "out", where=where).rows == 700
+    with pytest.raises(ss.UsageError, match="cannot be pickled"):
+        ss.fit(lake, where=where, scheduler=client)
+
+
 def test_an_unreachable_scheduler(lake, monkeypatch):
     monkeypatch.setattr("streamscale.executors.cluster._CONNECT_SECONDS", 0.5)
     with socket.socket() as deaf:
