@@ -67,7 +67,8 @@ def _check_same_classes(fit: Fit) -> None:
 
 def update(fit: Fit, reading: Reading, *, may_grow: bool) -> Fit:
     """`fit` comes from `extensible`."""
-    reading = replace(reading, source=fit.ledger.unseen(reading.source, reading.where))
+    source, known = fit.ledger.unseen(reading.source, reading.where)
+    fit, reading = replace(fit, ledger=known), replace(reading, source=source)
     if isinstance(reading.source, Lake) and not reading.source.rows:
         return fit
     more = gather_again(fit, reading, list(fit.gathered), "Updating")

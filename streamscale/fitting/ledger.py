@@ -1,21 +1,24 @@
 """Which files a scaler has taken rows from, so that none counts twice."""
 
 import posixpath
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from itertools import takewhile
 from typing import Any, Self
 
 import polars as pl
 
+from streamscale.core.budget import BUDGET
 from streamscale.core.errors import DataError, UsageError, listing, warn
 from streamscale.sources import Lake, Source, Where, hive
 from streamscale.sources.files import File
 
 # `filter` is null for a file taken whole, and otherwise identifies the filter that took part.
-_SCHEMA = pl.Schema(
+_VERSION_1 = pl.Schema(
     {"path": pl.String, "size": pl.Int64, "fingerprint": pl.String, "filter": pl.String}
 )
+# With `size`, `revision` is the file's `Identity`. It is null in the records of version 1.
+_SCHEMA = pl.Schema({**_VERSION_1, "revision": pl.String()})
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,8 +27,15 @@ class Ledger:
     filtered: bool = False
 
     def __post_init__(self) -> None:
+        if self.files.schema == _VERSION_1:
+            vars(self)["files"] = self.files.with_columns(revision=pl.lit(None, pl.String))
         if self.files.schema != _SCHEMA or self.files["path"].has_nulls():
             raise ValueError("the table of files has other columns than expected")
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """An old pickle holds the old table."""
+        vars(self).update(state)
+        self.__post_init__()
 
     @classmethod
     def of(cls, source: Source, where: Where | None, taken: Mapping[int, int]) -> Self:
@@ -37,6 +47,7 @@ class Ledger:
                 file.entry.size,
                 file.footer.fingerprint,
                 None if taken[file.number] == file.rows else identity,
+                file.identity.revision,
             )
             for file in files
             if taken.get(file.number)
@@ -57,8 +68,11 @@ class Ledger:
                 "Merge only fits on separate files, or use update, which skips known files."
             )
 
-    def unseen(self, source: Source, where: Where | None) -> Source:
-        """The source without the files that were taken before."""
+    def unseen(self, source: Source, where: Where | None) -> tuple[Source, Self]:
+        """The source without the files that were taken before, and a ledger with their revisions.
+
+        So a file that was copied or corrected is warned of once, and not at every update.
+        """
         if self.filtered and where is None:
             raise UsageError(
                 "This scaler was fitted with a filter, so an update needs one too (where=, "
@@ -66,10 +80,11 @@ class Ledger:
                 "the filter 'true'."
             )
         if not isinstance(source, Lake):
-            return source
+            return source, self
         above, known, paths = _prefix(source), self._by_content(), set(self.files["path"])
         listed = {above + name for name in source.names}
         fresh: list[File] = []
+        touched: dict[tuple[str, str], File] = {}
         vanished, identity = paths - listed, None if where is None else where.identity
         for file in source.files:
             path = above + file.entry.name
@@ -92,8 +107,19 @@ class Ledger:
                     f"The scaler took some rows of {file.entry.location} under another filter, so "
                     "they might count twice. Update with the same filter, or leave that file out."
                 )
+            if record["revision"] not in (None, file.identity.revision):
+                touched[record["path"], record["fingerprint"]] = file
         _check_rewrites(source, vanished, [above + file.entry.name for file in fresh], paths)
-        return source.only(fresh)
+        _warn_of_touched(touched.values())
+        return source.only(fresh), self._revised(touched)
+
+    def _revised(self, touched: Mapping[tuple[str, str], File]) -> Self:
+        if not touched:
+            return self
+        keys = ["path", "fingerprint"]
+        rows = [(*key, file.identity.revision) for key, file in touched.items()]
+        news = pl.DataFrame(rows, dict.fromkeys([*keys, "revision"], pl.String), orient="row")
+        return replace(self, files=self.files.update(news, on=keys, include_nulls=True))
 
     def _by_content(self) -> dict[object, list[dict[str, Any]]]:
         known: dict[object, list[dict[str, Any]]] = {}
@@ -115,6 +141,17 @@ def _prefix(source: Source) -> str:
         return f"{source.table_id}/"
     folders = takewhile(hive.key_of, reversed(source.root.path.split("/")))
     return "".join(f"{folder}/" for folder in reversed(list(folders)))
+
+
+def _warn_of_touched(files: Iterable[File]) -> None:
+    """A copy and a correction that keeps the size look alike, unless the fingerprint covers all."""
+    names = [file.entry.name for file in files if file.entry.size > BUDGET.fingerprint_bytes]
+    if names:
+        warn(
+            f"The modification time or ETag of {listing(names, most=3)} has changed since the "
+            "scaler took rows from there, and those were not read again. After a copy, that is "
+            "as it should be. If values were corrected, the scaler holds the old ones: fit again."
+        )
 
 
 def _check_rewrites(lake: Lake, vanished: set[str], fresh: list[str], known: set[str]) -> None:

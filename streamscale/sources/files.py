@@ -1,6 +1,7 @@
 """Reading stretches of a lake's files, in the lake's schema and with its partition keys."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import groupby
 
@@ -10,12 +11,13 @@ import pyarrow as pa
 
 from streamscale.core.budget import BUDGET
 from streamscale.core.columns import unnamed
-from streamscale.core.errors import DataError, SourceError
+from streamscale.core.errors import DataError, SourceError, StreamscaleError
 from streamscale.core.interop import to_polars
 from streamscale.core.sizes import even_size
 from streamscale.sources.base import recut
 from streamscale.sources.decoders import PlainScan
 from streamscale.sources.footer import Footer, Format
+from streamscale.sources.identity import Identity
 from streamscale.sources.listing import Entry
 from streamscale.sources.parquet import Parquet
 from streamscale.sources.schemas import conform
@@ -25,17 +27,38 @@ REMEDY = "Replace the file, or move it out of the source."
 
 @dataclass(frozen=True, eq=False)
 class File:
-    """`number` is the file's place in the lake, and `keys` its partition values."""
+    """`number` is the file's place in the lake, and `keys` its partition values.
+
+    `identity` was taken just before the footer was read. The columns in `blank` hold no value
+    here, and are read as if they had no type either.
+    """
 
     number: int
     entry: Entry
+    identity: Identity
     footer: Footer
     format: Format
     keys: dict[str, object]
+    blank: frozenset[str] = frozenset()
+
+    @property
+    def schema(self) -> pa.Schema:
+        stored = self.footer.schema
+        return pa.schema(pa.field(f.name, pa.null()) if f.name in self.blank else f for f in stored)
 
     @property
     def rows(self) -> int:
         return sum(self.footer.groups)
+
+    def check_unchanged(self) -> None:
+        place = self.entry.location
+        with place.reporting(SourceError, "read"):
+            is_same = Identity.now(place) == self.identity
+        if not is_same:
+            raise SourceError(
+                f"{place} changed while the job was running. Run it again once nothing is writing "
+                "to the source."
+            )
 
     def spans(self, rows: int) -> Iterator["Span"]:
         """Runs of whole row groups, each of at most `rows` rows unless one group has more."""
@@ -59,14 +82,15 @@ class Span:
         if not self.rows:
             return
         file, place, seen = self.file, self.file.entry.location, 0
-        stored = set(file.footer.schema.names)
+        stored = set(file.footer.schema.names) - file.blank
         # If the file has none of the columns, any one of its own still gives the rows.
         own = [field for field in schema if field.name in stored]
         wanted = pa.schema(own or [file.footer.schema.field(0)])
-        with place.reporting(SourceError, "read", REMEDY):
+        with _unchanged(file), place.reporting(SourceError, "read", REMEDY):
             for table in file.format.read(file.entry, file.footer, self.groups, wanted, rows):
                 seen += len(table)
-                yield self._with_keys(conform(table, schema, place), stored)
+                values = table if own else table.select([])
+                yield self._with_keys(conform(values, schema, place), stored)
         if seen != self.rows:
             raise SourceError(
                 f"{place} gave {seen:,} rows in place of {self.rows:,}: it is damaged, or changed "
@@ -127,6 +151,25 @@ class FilePiece:
                 yield from map(to_polars, span.tables(schema, rows))
 
 
+def by_schema(files: Iterable[File]) -> list[list[File]]:
+    """Those that share the object of their schema, as most do, so that one can stand for all."""
+    groups: dict[int, list[File]] = {}
+    for file in files:
+        groups.setdefault(id(file.footer.schema), []).append(file)
+    return list(groups.values())
+
+
+@contextmanager
+def _unchanged(file: File) -> Iterator[None]:
+    """Around a read, whose rows and errors mean nothing if the footer was another file's."""
+    file.check_unchanged()
+    try:
+        yield
+    except StreamscaleError:
+        file.check_unchanged()
+        raise
+
+
 def _likeness(span: Span) -> object:
     return id(span.file.footer.schema), id(span.file.footer.details)
 
@@ -152,6 +195,8 @@ def _scanned(spans: list[Span], schema: pa.Schema) -> pl.DataFrame | None:
     stored = [name for name in schema.names if name not in file.keys]
     keys = pa.schema([field for field in schema if field.name in file.keys])
     frame = PlainScan(paths, stored).read(spans[0].start, sum(lengths))
+    for span in spans:
+        span.file.check_unchanged()
     if frame is None or not keys.names:
         return frame
     values = pl.DataFrame({name: [span.file.keys[name] for span in spans] for name in keys.names})

@@ -13,9 +13,12 @@ from streamscale.core.errors import SourceError
 from streamscale.core.interop import polars_schema
 from streamscale.core.storage import Location
 from streamscale.sources.base import Hints, Piece, Source, Workers, check_distinct
+from streamscale.sources.blanks import mark_blanks
 from streamscale.sources.csv import CsvOptions, settle_types
-from streamscale.sources.files import REMEDY, File, FilePiece, Span
+from streamscale.sources.files import REMEDY, File, FilePiece, Span, by_schema
 from streamscale.sources.footer import Footer, Format
+from streamscale.sources.gaps import warn_of_absent, warn_of_twins
+from streamscale.sources.identity import Identity
 from streamscale.sources.listing import Entry
 from streamscale.sources.schemas import unify
 from streamscale.sources.snapshot import Snapshot
@@ -63,23 +66,27 @@ class Lake(Source):
         workers.check_visible(entries[0].location if entries else root)
         if not any(entry.format in _READ_THROUGH for entry in entries):
             workers = workers.near(len(entries))
-        footers = workers.map(partial(_inspect, formats), entries)
+        inspected = workers.map(partial(_inspect, formats), entries)
+        identities, footers = [pair[0] for pair in inspected], [pair[1] for pair in inspected]
         footers, doubts, examples = settle_types(entries, footers, hints, csv or CsvOptions())
 
-        schemas = {} if snapshot.schema is None else {0: (root, snapshot.schema)}
-        for entry, footer in zip(entries, footers, strict=True):
-            schemas.setdefault(id(footer.schema), (entry.location, footer.schema))
-        stored = unify(schemas.values())
+        described = enumerate(zip(entries, identities, footers, strict=True))
+        files = [
+            File(n, entry, identity, footer, formats[entry.format], {})
+            for n, (entry, identity, footer) in described
+        ]
+        files = mark_blanks(files, hints)
+
+        schemas = [] if snapshot.schema is None else [(root, snapshot.schema)]
+        schemas += [(first.entry.location, first.schema) for first, *_ in by_schema(files)]
+        stored = unify(schemas)
         keys = snapshot.keys(entries, stored)
         key_fields = keys.clear().to_arrow(compat_level=pl.CompatLevel.oldest()).schema
         unified = pa.schema([*stored, *(key for key in key_fields if key.name not in stored.names)])
 
-        values = keys.to_dicts() if keys.width else [{}] * len(entries)
-        described = enumerate(zip(entries, footers, values, strict=True))
-        files = [
-            File(n, entry, footer, formats[entry.format], own)
-            for n, (entry, footer, own) in described
-        ]
+        if keys.width:
+            files = [replace(f, keys=own) for f, own in zip(files, keys.to_dicts(), strict=True)]
+        warn_of_twins(files, unified.names)
         return cls(
             root=root,
             places=places,
@@ -99,6 +106,9 @@ class Lake(Source):
 
     def only(self, files: Sequence[File]) -> Self:
         return replace(self, files=[replace(file, number=n) for n, file in enumerate(files)])
+
+    def warn_of_absent(self, columns: Collection[str]) -> None:
+        warn_of_absent(self.files, [name for name in columns if name not in self.partition_keys])
 
     def cells(self, column: str) -> int:
         return self._sizes.get(column, 0) // 8 or super().cells(column)
@@ -135,11 +145,12 @@ class Lake(Source):
             yield FilePiece(tuple(bundle), self.unified)
 
 
-def _inspect(formats: Mapping[str, Format], entries: list[Entry]) -> list[Footer]:
-    footers = []
+def _inspect(formats: Mapping[str, Format], entries: list[Entry]) -> list[tuple[Identity, Footer]]:
+    identities, footers = [], []
     for entry in entries:
         with entry.location.reporting(SourceError, "read", REMEDY):
+            identities.append(Identity.of(entry.location))
             footers.append(formats[entry.format].inspect(entry))
         if len(footers) == 1 or footers[-1].schema is not footers[-2].schema:
             check_distinct(footers[-1].schema.names, entry.location)
-    return footers
+    return list(zip(identities, footers, strict=True))

@@ -44,7 +44,8 @@ def test_an_update_reads_only_new_files_wherever_the_lake_is(lake, tmp_path):
     scaler = ss.load(tmp_path / "saved").update(moved)
     with (moved / "day=08/part.parquet").open("r+b") as file:
         file.write(bytes(100_000))
-    assert_same_fit(scaler.update(moved), expected.update(big))
+    with pytest.warns(ss.StreamscaleWarning, match=r"day=08/part\.parquet' has changed"):
+        assert_same_fit(scaler.update(moved), expected.update(big))
 
 
 def test_a_file_is_known_by_any_route(lake):

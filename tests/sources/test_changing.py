@@ -1,0 +1,153 @@
+"""Lakes that change during a job or between two, and files that differ from one another."""
+
+import os
+import shutil
+from datetime import date
+
+import numpy as np
+import pandas as pd
+import polars as pl
+import pytest
+
+import streamscale as ss
+from streamscale.sources import Lake
+from tests.support import PASS_THROUGH, param, put, read, sample
+
+WRITERS = {"parquet": "write_parquet", "arrow": "write_ipc", "csv": "write_csv"}
+SUCCESSORS = {
+    "longer": sample(60),
+    "narrower": sample(50).drop("x"),
+    "reordered": sample(50).reverse(),
+}
+
+
+def after_opening(monkeypatch, change):
+    real = Lake.open
+
+    def open_then_change(*arguments, **options):
+        lake = real(*arguments, **options)
+        change()
+        return lake
+
+    monkeypatch.setattr(Lake, "open", open_then_change)
+
+
+@pytest.mark.parametrize("job", ["fit", "write", "batches", "transform"])
+@pytest.mark.parametrize("successor", SUCCESSORS)
+@pytest.mark.parametrize("ending", WRITERS)
+def test_a_file_replaced_during_a_job(tmp_path, monkeypatch, ending, successor, job):
+    lake = tmp_path / "lake"
+    lake.mkdir()
+    for name in "abc":
+        getattr(sample(50), WRITERS[ending])(lake / f"{name}.{ending}")
+    os.utime(lake / f"b.{ending}", (0, 0))
+    scaler = ss.fit(sample(), ss.Standard("x"))
+    replace = getattr(SUCCESSORS[successor], WRITERS[ending])
+    after_opening(monkeypatch, lambda: replace(lake / f"b.{ending}"))
+    jobs = {
+        "fit": lambda: ss.fit(lake, ss.Standard("x")),
+        "write": lambda: scaler.write(lake, tmp_path / "out"),
+        "batches": lambda: list(scaler.batches(lake, 10)),
+        "transform": lambda: scaler.transform(lake).collect(),
+    }
+    with pytest.raises(ss.SourceError, match=rf"b\.{ending} changed while"):
+        jobs[job]()
+
+
+def test_a_file_replaced_on_s3(bucket, s3_options, monkeypatch):
+    url, fs = bucket
+    fs.pipe(f"{url}/lake/a.csv", b"x\n1\n2\n")
+    after_opening(monkeypatch, lambda: fs.pipe(f"{url}/lake/a.csv", b"x\n3\n4\n"))
+    with pytest.raises(ss.SourceError, match=r"a\.csv changed while"):
+        ss.fit(f"{url}/lake", ss.Standard("x"), storage_options=s3_options)
+
+
+def test_a_file_replaced_in_a_delta_table(tmp_path, monkeypatch):
+    sample(50).write_delta(tmp_path)
+    [path] = tmp_path.rglob("*.parquet")
+    after_opening(monkeypatch, lambda: put(path, sample(60)))
+    with pytest.raises(ss.SourceError, match=f"{path.name} changed while"):
+        ss.fit(tmp_path, ss.Standard("x"))
+
+
+def correct(path):
+    """Change one value in the middle of a plain file, and nothing else."""
+    content, middle = path.read_bytes(), pl.read_parquet(path)["x"][10_000]
+    old = np.float64(middle).tobytes()
+    assert content.count(old) == 1
+    path.write_bytes(content.replace(old, np.float64(0.5).tobytes()))
+
+
+@pytest.fixture
+def plain_lake(tmp_path):
+    for seed in range(3):
+        values = {"x": np.random.default_rng(seed).random(20_000)}
+        path = tmp_path / f"lake/{seed}.parquet"
+        os.utime(put(path, values, compression="none", use_dictionary=False), (1, 1))
+    return tmp_path / "lake"
+
+
+def test_update_warns_once_of_corrections_that_keep_the_size(plain_lake, tmp_path):
+    ss.fit(plain_lake, ss.Standard("x")).save(tmp_path / "saved")
+    scaler = ss.load(tmp_path / "saved")
+    assert scaler.update(shutil.copytree(plain_lake, tmp_path / "copy")).rows == 60_000
+    correct(plain_lake / "0.parquet")
+    correct(plain_lake / "2.parquet")
+    with pytest.warns(ss.StreamscaleWarning, match=r"'0\.parquet', '2\.parquet' has") as caught:
+        warned = scaler.update(plain_lake)
+    assert len(caught) == 1
+    assert warned.rows == warned.update(plain_lake).rows == 60_000
+
+
+def test_names_that_differ_in_case_from_file_to_file(tmp_path):
+    put(tmp_path / "a.parquet", {"Amount": [1, 2], "v": [1, 2], "V": [1, 2]})
+    put(tmp_path / "b.parquet", {"amount": [3, 4], "v": [1, 2]})
+    with pytest.warns(ss.StreamscaleWarning, match=r"a\.parq.*'Amount'.*b\.parq.*'amount'") as seen:
+        ss.fit(tmp_path, ss.Standard("Amount"))
+    assert len(seen) == 1
+
+
+VALUES = {
+    "text": ["a", "b"],
+    "float": [1.5, 2.5],
+    "id": [2**60 + 1, 3],
+    "flag": [True, False],
+    "date": [date(2020, 1, 1), date(2020, 1, 2)],
+    "list": [[1], [2]],
+}
+BLANKS = {
+    "float": pd.DataFrame({"v": [np.nan] * 2}),
+    "nan": pl.DataFrame({"v": [np.nan] * 2}),
+    "text": pd.DataFrame({"v": [None] * 2}, dtype="string"),
+}
+
+
+@pytest.mark.parametrize("blank", BLANKS)
+@pytest.mark.parametrize("kind", VALUES)
+def test_a_file_whose_column_is_all_missing_has_no_say_in_its_type(tmp_path, kind, blank):
+    lake, values = tmp_path / "lake", pl.DataFrame({"v": VALUES[kind]})
+    put(lake / "a.parquet", BLANKS[blank])
+    put(lake / "b.parquet", values)
+    PASS_THROUGH.write(lake, tmp_path / "out")
+    for found in (read(lake), pl.read_parquet(tmp_path / "out")):
+        assert found.schema == values.schema
+        assert found.fill_nan(None)["v"].to_list() == [None, None, *VALUES[kind]]
+
+
+@pytest.mark.parametrize(
+    ("kind", "blank", "step"),
+    [("text", "float", ss.Ordinal("v")), ("float", "text", ss.MinMax("v"))],
+)
+def test_such_a_file_on_its_own(tmp_path, kind, blank, step):
+    scaler = ss.fit(pl.DataFrame({"v": VALUES[kind]}), step)
+    path = put(tmp_path / "a.parquet", BLANKS[blank])
+    scaler.write(path, tmp_path / "out")
+    assert pl.read_parquet(tmp_path / "out")["v"].to_list() == [None, None]
+    assert param(scaler.update(path), "missing") == 2
+
+
+def test_one_late_value_keeps_the_conflict(tmp_path):
+    put(tmp_path / "a.parquet", {"v": [None] * 99 + [1.5]}, row_group_size=10)
+    put(tmp_path / "b.parquet", {"v": ["a"]})
+    with pytest.raises(ss.DataError, match=r"'v' holds double in \S*a\.parquet"):
+        read(tmp_path)
