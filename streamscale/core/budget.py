@@ -19,6 +19,9 @@ class Budget:
     measured_file_bytes: int = 1 << 20  # Above this, a footer is asked how wide its rows are.
     fingerprint_bytes: int = 1 << 14  # Of a file's end, which tell apart files with equal footers.
     longest_csv_line: int = 1 << 24  # The search for a header must not hold a file with no lines.
+    csv_sample_bytes: int = 1 << 18  # The start of a source, which shows what a tidy row is.
+    csv_block_bytes: int = 1 << 22  # Text that is parsed at once.
+    csv_stretch_bytes: int = 1 << 24  # What one task surveys.
     # Writing.
     batch_cells: int = 4_000_000  # What a thread transforms at once, and so a row group.
     batch_rows: int = 1 << 18  # The longest row group, however narrow the table.
@@ -40,7 +43,6 @@ class Budget:
     local_buffer_bytes: int = 1 << 18  # For each column of a row group that is streamed.
     remote_buffer_bytes: int = 1 << 23  # Larger, since each refill is a request.
     open_columns: int = 200  # Each holds a page and a dictionary: up to 2 MB.
-    csv_chunk_cells: int = 500_000  # Each is a Python string while it is parsed.
     pandas_rows: int = 1 << 17  # Converted at once, so that a frame is never copied whole.
     # Executors.
     items_a_task: int = 64  # A footer is too little work for a task of its own.

@@ -15,6 +15,7 @@ from streamscale.fitting.outline import Use
 from streamscale.fitting.wiring import collision
 from streamscale.operations import Column, Graph, Operation
 from streamscale.operations.graph import within
+from streamscale.sources.base import UnusedText
 from streamscale.stats.base import Statistic
 from streamscale.steps.selection import Columns, expand, flatten
 
@@ -48,7 +49,8 @@ class Fit:
     """`graph` is all that a transform needs.
 
     `gathered` is what the first pass found, and `probe` makes the columns that it read. Unless
-    `knows_classes`, a step may have been a subclass of the one recorded.
+    `knows_classes`, a step may have been a subclass of the one recorded. `texts` are the columns
+    that were text in the first rows of a CSV source.
     """
 
     settings: Settings
@@ -60,6 +62,7 @@ class Fit:
     gathered: dict[Statistic, object]
     ledger: Ledger
     knows_classes: bool = True
+    texts: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         places = self.graph.places
@@ -90,7 +93,8 @@ class Fit:
     @cached_property
     def hints(self) -> dict[str, pl.DataType]:
         """The types that were fitted, so that text sources are read the same way again."""
-        return {name: column.dtype for name, column in self.graph.inputs.items()}
+        used = {name: column.dtype for name, column in self.graph.inputs.items()}
+        return dict.fromkeys(self.texts, UnusedText()) | used
 
     def matching(self, columns: Sequence[Columns]) -> set[str]:
         types = {name: column.dtype for name, column in self.taken.items()}

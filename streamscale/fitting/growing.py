@@ -102,7 +102,8 @@ def merge(left: Fit, right: Fit) -> Fit:
     if left.settings.dtype != right.settings.dtype:
         raise UsageError("The scalers cannot be merged: they were fitted with different dtype.")
     profile = left.settings.profile and right.settings.profile
-    left = replace(left, settings=replace(left.settings, profile=profile))
+    texts = tuple(dict.fromkeys(left.texts + right.texts))
+    left = replace(left, settings=replace(left.settings, profile=profile), texts=texts)
     return _extended(left, right.gathered, right.rows, right.ledger, may_grow=True)
 
 

@@ -54,7 +54,9 @@ def fit(
             raise changed_between_passes(asked[0].columns[0].name)
     ledger = Ledger.of(source, reading.where, first.taken)
     nothing = Graph(schema=tuple(source.schema))
-    start = Fit(settings, first.rows, passes, nothing, (), probe, {}, ledger)
+    start = Fit(
+        settings, first.rows, passes, nothing, (), probe, {}, ledger, texts=tuple(source.texts)
+    )
     return finished(start, planner, first.answers)
 
 

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from typing import Any, Protocol, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import polars as pl
 import pyarrow as pa
@@ -15,6 +15,18 @@ Chunk: TypeAlias = Any  # An Arrow table or a Polars frame.
 
 # The types that the caller expects, for sources whose types are inferred from text.
 Hints: TypeAlias = Mapping[str, pl.DataType]
+
+
+class UnusedText(pl.DataType):
+    """The hint for a column that a fit saw as text in a CSV file, and that no step reads."""
+
+
+class Remarks(NamedTuple):
+    """What the survey of CSV files has to say of their columns. See `Source`."""
+
+    doubts: dict[str, str]
+    examples: dict[str, str]
+    texts: list[str]
 
 
 class Piece(Protocol):
@@ -49,6 +61,7 @@ class Source(ABC):
     keys_in_folders_alone: frozenset[str] = frozenset()
     doubts: Mapping[str, str] = {}  # For a text column that may be numbers, what is in the way.
     examples: Mapping[str, str] = {}  # For any other text column of a CSV file, one of its cells.
+    texts: Sequence[str] = ()  # The columns of CSV files that are text in their first rows.
     one_shot = False
     is_graph = False  # Whether the pieces hold dask tasks, which a cluster must be given together.
 
@@ -65,9 +78,8 @@ class Source(ABC):
         return None
 
     def check_beyond_doubt(self, columns: Iterable[str]) -> None:
-        for name in columns:
-            if name in self.doubts:
-                raise DataError(self.doubts[name])
+        if doubts := [self.doubts[name] for name in dict.fromkeys(columns) if name in self.doubts]:
+            raise DataError("\n".join(doubts))
 
     def keeping_codes(self, columns: Collection[str]) -> "Source":
         """The same rows, but text in these columns may come as dictionary codes."""

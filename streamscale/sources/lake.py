@@ -24,7 +24,6 @@ from streamscale.sources.schemas import unify
 from streamscale.sources.snapshot import Snapshot
 from streamscale.sources.where import Where
 
-_READ_THROUGH = ("csv", "ipc")  # To be inspected, which is too much work to keep off a cluster.
 _TEXT = (pa.string(), pa.large_string(), pa.string_view())
 _CODES = pa.dictionary(pa.int32(), pa.large_string())
 
@@ -43,6 +42,7 @@ class Lake(Source):
     keys_in_folders_alone: frozenset[str] = frozenset()
     doubts: Mapping[str, str] = field(default_factory=dict)
     examples: Mapping[str, str] = field(default_factory=dict)
+    texts: Sequence[str] = ()
 
     def __post_init__(self) -> None:
         self.schema = polars_schema(self.unified)
@@ -64,11 +64,12 @@ class Lake(Source):
     ) -> Self:
         root, formats, entries = snapshot.root, snapshot.formats, snapshot.files(where)
         workers.check_visible(entries[0].location if entries else root)
-        if not any(entry.format in _READ_THROUGH for entry in entries):
-            workers = workers.near(len(entries))
-        inspected = workers.map(partial(_inspect, formats), entries)
+        # To inspect an Arrow file is to read it through: too much work to keep off a cluster.
+        is_slow = any(entry.format == "ipc" for entry in entries)
+        inspectors = workers if is_slow else workers.near(len(entries))
+        inspected = inspectors.map(partial(_inspect, formats), entries)
         identities, footers = [pair[0] for pair in inspected], [pair[1] for pair in inspected]
-        footers, doubts, examples = settle_types(entries, footers, hints, csv or CsvOptions())
+        footers, remarks = settle_types(footers, hints, csv or CsvOptions(), workers)
 
         described = enumerate(zip(entries, identities, footers, strict=True))
         files = [
@@ -96,8 +97,9 @@ class Lake(Source):
             table_id=snapshot.identity,
             partition_keys=tuple(keys.columns),
             keys_in_folders_alone=frozenset(keys.columns) - set(stored.names),
-            doubts=doubts,
-            examples=examples,
+            doubts=remarks.doubts,
+            examples=remarks.examples,
+            texts=remarks.texts,
         )
 
     @property

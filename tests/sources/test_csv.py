@@ -1,6 +1,9 @@
 import bz2
+import csv
 import gzip
+import io
 import lzma
+import random
 import zipfile
 
 import polars as pl
@@ -69,7 +72,7 @@ def test_compressed_files(tmp_path, ending):
 
 
 def test_types_come_from_every_cell(saved, monkeypatch):
-    set_budget(monkeypatch, csv_chunk_cells=1)
+    set_budget(monkeypatch, csv_sample_bytes=300, csv_block_bytes=900, csv_stretch_bytes=5000)
     rows = [f"{n},{10**19 + n},{n:08d},{n:05d},true" for n in range(1000)] + [
         "40.5,1,04e09220,00501,FALSE"
     ]
@@ -179,10 +182,197 @@ def test_bad_files_are_explained(saved, text, encoding, message):
         ss.fit(saved(text, encoding=encoding))
 
 
-def test_a_long_row_is_found_at_the_start_of_any_chunk(saved, monkeypatch):
-    set_budget(monkeypatch, csv_chunk_cells=1)
-    for place in (98, 99, 100):
+def test_a_long_row_is_found_at_the_start_of_any_block(saved, monkeypatch):
+    set_budget(monkeypatch, csv_sample_bytes=40, csv_block_bytes=400)
+    for place in (99, 100, 101, 102):
         rows = ["1,2"] * 250
         rows[place] = "1,2,3,4"
         with pytest.raises(ss.SourceError, match="Quote cells"):
             read(saved("\n".join(["a,b", *rows])))
+
+
+@pytest.fixture(params=["whole", "in blocks"])
+def either_way(request, monkeypatch):
+    """In blocks, even a few rows are sampled, cut and matched as a large file's are."""
+    if request.param == "in blocks":
+        set_budget(monkeypatch, csv_sample_bytes=1, csv_block_bytes=4, csv_stretch_bytes=16)
+
+
+@pytest.mark.parametrize("name", VARIANTS)
+def test_blocks_change_nothing(saved, monkeypatch, name):
+    set_budget(monkeypatch, csv_sample_bytes=1, csv_block_bytes=1, csv_stretch_bytes=7)
+    assert read(saved(VARIANTS[name])).equals(EXPECTED)
+
+
+@pytest.mark.parametrize(
+    ("texts", "expected"),
+    [
+        (
+            ['id,v\n1,"1.250,50"\n2,"749,50"\n', "id,v\n3,2.000\n4,4.000\n"],
+            [1250.5, 749.5, 2e3, 4e3],
+        ),
+        (["id,v\n1,2.000\n", 'id,v\n2,"0,5"\n'], [2000, 0.5]),
+        (['id,v\n1,"2,000"\n', "id,v\n2,0.5\n"], [2000, 0.5]),
+        (["id,v\n1,0.5\n", "id;v\n2;1,5\n"], [0.5, 1.5]),
+    ],
+)
+def test_the_decimal_mark_is_settled_for_a_source(saved, either_way, texts, expected):
+    paths = [saved(text, f"{number}.csv") for number, text in enumerate(texts)]
+    assert read(paths)["v"].to_list() == expected
+
+
+def test_a_file_between_two_decimal_marks_is_in_doubt(saved, either_way):
+    texts = ["id,v\n1,0.5\n", "id;v\n2;1,5\n", "id,v\n3,2.000\n"]
+    with pytest.raises(ss.DataError, match=r"'2\.000'.*decimal_comma"):
+        ss.fit([saved(text, f"{number}.csv") for number, text in enumerate(texts)])
+
+
+@pytest.mark.parametrize(
+    ("text", "null", "expected"),
+    [
+        ("v,t\n1.5,a\n-200.0,-200.0\n-2e2,-200\n", "-200", [1.5, None, None]),
+        ("v,t\n1,a\n-200,-200\n-200,-200.0\n", "-200.0", [1, None, None]),
+        ("v;t\n1,5;a\n-200,0;-200,0\n-2000;-200.0\n", "-200.0", [1.5, None, -2000]),
+        ("v;t\n1,5;a\n-9,50;-9,50\n-9,5;-9,5\n", "-9,5", [1.5, None, None]),
+    ],
+)
+def test_null_values_are_compared_as_numbers_among_numbers(saved, either_way, text, null, expected):
+    frame = read(ss.csv(saved(text), null_values=[null]))
+    assert frame["v"].to_list() == expected
+    assert frame["t"].is_null().to_list() == [False, False, True]
+
+
+@pytest.mark.parametrize(
+    ("cells", "expected"),
+    [
+        ("12E345 77E1", ["12E345", "77E1"]),
+        ("1234 77e1 1E5", ["1234", "77e1", "1E5"]),
+        ("1e5 2E-3 30", [1e5, 2e-3, 30]),
+        ("0.5 77E1", [0.5, 770]),
+    ],
+)
+def test_ids_with_an_e_are_text(saved, either_way, cells, expected):
+    assert read(saved("\n".join(["id", *cells.split()])))["id"].to_list() == expected
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "39,clerk,7.5\n50,nurse,8.25\n38,clerk,9.5\n",
+        "39,clerk,7\n50,nurse,8\n38,clerk,9\n",
+        "ann,NA,7\nbob,2,8\ncy,3,9\n",
+        "ann,2019\nbob,2020\ncy,1999\n",
+        "39,7\n50,8\n38,9\n",
+        "1,ann,2\n2,bob,5\n3,cy,1\n",
+    ],
+)
+def test_a_first_row_like_the_others_is_no_header(saved, text):
+    with pytest.raises(ss.SourceError, match="has_header"):
+        read(saved(text))
+    assert len(read(ss.csv(saved(text), has_header=False))) == 3
+    assert len(read(ss.csv(saved(text), skip_rows=0))) == 2
+
+
+@pytest.mark.parametrize("header", ["land,2019,2021", "0,1,2", "name,1,2", ",5,3", "id,0.25,0.5"])
+def test_numbers_may_name_columns(saved, header):
+    label = "a" if header[0] in "ln" else "7"
+    assert read(saved(f"{header}\n{label},4,9\n{label},5,8\n")).columns[1:] == header.split(",")[1:]
+
+
+@pytest.mark.parametrize(
+    ("text", "row"),
+    [
+        ('"a","b"\n"r1",1,10\n"r2",2,20\n', ("r2", 2, 20)),
+        ('"a" "b"\n"r 1" 1 10\n"r 2" 2 20\n', ("r 2", 2, 20)),
+        ("a\tb\nr1\t1\t10\nr2\t2\t20\n", ("r2", 2, 20)),
+        ('"a","b"\n"r1","u","v"\n"r2","w","x"\n', ("r2", "w", "x")),
+        ('"a"\n"r1",1.5\n"r2",2.5\n', ("r2", 2.5)),
+    ],
+)
+def test_a_header_one_cell_short_leaves_out_the_row_labels(saved, text, row):
+    frame = read(saved(text))
+    assert frame.columns == ["__index_level_0__", "a", "b"][: len(row)]
+    assert (len(frame), frame.row(1)) == (2, row)
+
+
+def test_unquoted_decimal_commas_are_not_taken_for_row_labels(saved):
+    with pytest.raises(ss.SourceError):
+        read(saved("name,price\nann,1,5\nbob,2,25\n"))
+
+
+@pytest.mark.parametrize("steps", [None, ss.Standard(), ss.Standard(pl.selectors.numeric())])
+def test_one_message_names_every_doubtful_column(saved, steps):
+    with pytest.raises(ss.DataError, match=r"(?s)'x' looks.*'12kg'.*'y' looks.*'\?\?'"):
+        ss.fit(saved("x,y\n1,1\n2,2\n3,3\n12kg,4\n5,??\n"), steps)
+
+
+COLUMNS = [
+    ["1", "-20", "300", ""],
+    ["1.5", "-0.25", "3e-07", "4"],
+    ["1,5", "-0,25", "4"],
+    ["1.250", "12.500"],
+    ["007", "120"],
+    ["true", "FALSE"],
+    ["NA", "2", "-", "."],
+    ["ann", "b, c", 'say "so"', " x ", "2024-01-31", "é"],
+    ["two\nlines", '\n"1",2\n', "one"],
+    [""],
+]
+SURPRISES = ["0.5", "007", "77E1", "9" * 20, "x", "NA", " 4", "1,234", "nan", "true", "", " ", "-0"]
+
+
+@pytest.mark.parametrize("seed", range(25))
+def test_tidy_blocks_read_as_cell_by_cell(saved, monkeypatch, seed):
+    chance, text = random.Random(seed), io.StringIO()
+    kinds = [["1", "2"], *chance.sample(COLUMNS, 3)]
+    rows = [[chance.choice(kind) for kind in kinds] for _ in range(60)]
+    rows[chance.randrange(30, 60)][chance.randrange(4)] = chance.choice(SURPRISES)
+    rows.insert(chance.randrange(30, 60), [""] * 4)
+    quoting = chance.choice([csv.QUOTE_MINIMAL, csv.QUOTE_ALL])
+    csv.writer(text, delimiter=chance.choice(",;\t"), quoting=quoting).writerows(["abcd", *rows])
+    expected = read(path := saved(text.getvalue()))
+    set_budget(monkeypatch, csv_sample_bytes=200, csv_block_bytes=100, csv_stretch_bytes=250)
+    frame = read(path)
+    assert len(frame) == 60 and frame.schema == expected.schema and frame.equals(expected)
+
+
+def test_a_large_file_fits_alike_on_any_number_of_threads(saved, monkeypatch):
+    set_budget(
+        monkeypatch,
+        csv_sample_bytes=99,
+        csv_block_bytes=500,
+        csv_stretch_bytes=2000,
+        piece_rows=300,
+    )
+    lines = [f'{n / 7},"a\n{n % 3}"\n' if n % 400 > 350 else f"{n / 7},b\n" for n in range(1000)]
+    path = saved("x,note\n" + "".join(lines))
+    one, three = (ss.fit(path, ss.Standard("x"), threads=threads) for threads in (1, 3))
+    assert one.params.equals(three.params)
+    assert (one.rows, param(one, "center")) == (1000, pytest.approx(999 / 14))
+    with pytest.raises(ss.DataError, match="'oops' in row 1,001"):
+        ss.fit(saved("x,note\n" + "".join(lines) + "oops,b\n"), ss.Standard("x"))
+
+
+@pytest.mark.parametrize("change", ["none", "load", "update", "merge", "select"])
+def test_unused_text_stays_text(saved, tmp_path, change):
+    scaler = fit(saved("x,region,version,n\n1,EU,1.9,1\n2,NA,2.0b,2\n"), ss.MaxAbs("x"))
+    later = saved("x,region,version,n\n2,NA,1.10,0.5\n1,NA,1.20,1\n", "later.csv")
+    scaler.save(tmp_path / "saved")
+    scaler = {
+        "none": lambda: scaler,
+        "load": lambda: ss.load(tmp_path / "saved"),
+        "update": lambda: scaler.update(later),
+        "merge": lambda: fit(later, ss.MaxAbs("x")).merge(scaler),
+        "select": lambda: scaler.select("x"),
+    }[change]()
+    scaler.write(later, tmp_path / "out")
+    assert read(tmp_path / "out").row(0) == (1, "NA", "1.10", 0.5)
+
+
+@pytest.mark.parametrize(("row", "expected"), [(10_000, "1.10"), (10_001, 1.1)])
+def test_only_the_first_rows_make_an_unused_column_text(saved, monkeypatch, row, expected):
+    set_budget(monkeypatch, csv_sample_bytes=1000, csv_block_bytes=9000)
+    first = saved("x,v\n" + "1,1.5\n" * 6000, "1.csv")
+    second = saved("x,v\n" + "1,1.5\n" * (row - 6001) + "2,2.0b\n", "2.csv")
+    scaler = fit([first, second], ss.MaxAbs("x"))
+    assert scaler.transform(saved("x,v\n1,1.10\n")).collect()["v"].item() == expected

@@ -1,16 +1,20 @@
 """Deciding a column's type from every one of its cells, and parsing them."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
+from math import ceil, isnan
+from typing import NamedTuple
 
 import polars as pl
 
+from streamscale.sources.csv.blocks import CsvFile
+from streamscale.sources.csv.options import CsvOptions
+
 # Missing only among numbers or flags: in text, NA is Namibia and None may be an answer.
-_MARKERS = [
+MARKERS = [
     *("na", "n/a", "n.a.", "#n/a", "<na>", "nan", "null", "(null)", "none", "nil", "\\n"),
     *("-", "--", "\u2013", "\u2014", "?", "."),
 ]
-TOTAL = r"(?i)^((grand )?totals?|sum|summe|gesamt):?$"
 _GAP = "[ \u00a0\u202f'\u2019]"
 _EXPONENT = r"([eE][+-]?[0-9]+)?"
 _COMMA_GROUPS = rf"[1-9][0-9]{{0,2}}((,|{_GAP})[0-9]{{3}})+"
@@ -24,13 +28,34 @@ _KINDS = {
     "whole": rf"^[+-]?([0-9]+|[1-9][0-9]{{0,2}}({_GAP}[0-9]{{3}})+)$",
     "either_point": r"^[+-]?[1-9][0-9]{0,2}\.[0-9]{3}$",
     "either_comma": r"^[+-]?[1-9][0-9]{0,2},[0-9]{3}$",
+    "code": r"^([0-9]{2,}[eE][0-9]+|[0-9][eE][3-9][0-9]{2})$",  # No program prints 770 as 77E1.
     "neutral": r"^[+-]?([0-9]+[eE][+-]?[0-9]+|(?i:inf|infinity))$",
     "point": rf"^[+-]?(([0-9]+\.[0-9]*|\.[0-9]+){_EXPONENT}|{_COMMA_GROUPS}(\.[0-9]*)?)$",
     "comma": rf"^[+-]?([0-9]*,[0-9]+{_EXPONENT}|{_POINT_GROUPS}(,[0-9]*)?)$",
     "flag": r"^(?i:true|false)$",
     "adorned": rf"^([+-]?[$€£¥]\s?{_AMOUNT}|{_AMOUNT}\s?[%$€£]|\([$€£]?{_AMOUNT}\))$",
 }
-_NUMERIC = ("padded", "whole", "either_point", "either_comma", "neutral", "point", "comma")
+_NUMERIC = ("padded", "whole", "either_point", "either_comma", "code", "neutral", "point", "comma")
+
+# Once a column has shown a kind, cells of this form can change nothing about its type.
+_WHOLE = "[+-]?(0|[1-9][0-9]{0,17}|[1-8][0-9]{18})"
+_FORMS = {
+    "id": "[0-9]{19,}",
+    "padded": "[0-9]{1,18}",
+    "whole": _WHOLE,
+    "point": r"[+-]?([0-9]+\.[0-9]+([eE][+-]?[0-9]+)?|[0-9]{1,9}([eE][+-][0-9]+)?)",
+    "flag": "(?i:true|false)",
+    "marker": f"(?i:{'|'.join(map(pl.escape_regex, MARKERS))})",
+}
+
+
+class Example(NamedTuple):
+    cell: str
+    row: int
+    file: str
+
+    def __str__(self) -> str:
+        return f"{self.cell!r} in row {self.row:,} of {self.file}"
 
 
 @dataclass
@@ -38,28 +63,29 @@ class Census:
     """How many of a column's cells are of each kind, and where one of each was found."""
 
     counts: Counter[str] = field(default_factory=Counter)
-    examples: dict[str, str] = field(default_factory=dict)
-    totals: int = 0  # Cells that read like the label of a row of sums.
+    examples: dict[str, Example] = field(default_factory=dict)
 
-    def add(self, cells: pl.Series, file: object, first_row: int) -> None:
-        """Each pattern sees only the cells that are left, so a clean column costs little."""
-        left = pl.DataFrame({"cell": _plain_minus(cells)}).with_row_index("row").drop_nulls()
-        cell = pl.col("cell")
-        self.totals += int(cells.str.contains(TOTAL).sum())
-        tests = {kind: cell.str.contains(pattern) for kind, pattern in _KINDS.items()}
-        tests["id"] &= cell.cast(pl.Int64, strict=False).is_null()
-        tests |= {"marker": cell.str.to_lowercase().is_in(_MARKERS), "text": cell.is_not_null()}
-        for kind, test in tests.items():
-            if left.is_empty():
-                return
-            matches = left.select(test).to_series()
-            if count := int(matches.sum()):
-                row = left["row"][int(matches.arg_max() or 0)]
-                self.examples.setdefault(
-                    kind, f"{cells[row][:60]!r} in row {first_row + row:,} of {file}"
-                )
-                self.counts[kind] += count
-                left = left.filter(~matches)
+    def below(self, rows: int) -> "Census":
+        moved = {kind: seen._replace(row=seen.row + rows) for kind, seen in self.examples.items()}
+        return Census(self.counts, moved)
+
+    def times(self, factor: float) -> "Census":
+        counts = {kind: ceil(count * factor) for kind, count in self.counts.items()}
+        return Census(Counter(counts), self.examples)
+
+    def forms(self, character: str, escape: str) -> list[str]:
+        """Patterns for more cells like these, which `character` and `escape` can spell."""
+        comma, rest = f"[,&&{character}]", f"({character}{escape})*"
+        edge = rf"([\S&&{character}]{escape})"  # So that no cell needs trimming.
+        wordy = rf"([[^0-9eE.,+\-\s'\u2019\u2212]&&{character}]|[0-9]-)"
+        text = f"([eE]|({edge}{rest})?{wordy})({rest}{edge})?"
+        forms = _FORMS | {
+            "either_point": _KINDS["either_point"][1:-1],
+            "comma": f"[+-]?([0-9]+{comma}[0-9]+|[0-9]{{1,9}})",
+            "text": text,
+            "adorned": text,
+        }
+        return [form for kind, form in forms.items() if self.counts[kind]]
 
     def __add__(self, other: "Census") -> "Census":
         return Census(self.counts + other.counts, other.examples | self.examples)
@@ -102,31 +128,67 @@ class Census:
         has_few_others = self.values - nearly <= max(1, self.values // 5)
         return nearly > 1 and has_few_others and not self.counts["id"]
 
-    def is_whole(self, comma: bool | None) -> bool:
-        thousands = self.counts["either_point" if comma else "either_comma"]
-        return self.counts["whole"] + self.counts["padded"] + thousands == self.values
+    def fractions(self, comma: bool | None) -> int:
+        """How many cells can only be floats."""
+        kinds = ("point", "comma", "either_comma" if comma else "either_point")
+        exponents = 0 if self.counts["code"] else self.counts["neutral"]
+        return sum(self.counts[kind] for kind in kinds) + exponents
 
 
-def parse(cells: pl.Series, dtype: pl.DataType, comma: bool | None) -> pl.Series:
-    if dtype == pl.String:
-        return cells
+def take_census(cells: pl.DataFrame, file: CsvFile, options: CsvOptions) -> dict[str, Census]:
+    """Of all the columns at once. Each pattern sees only the cells that are left."""
+    censuses: dict[str, Census] = defaultdict(Census)
+    given, cell = pl.col("value"), pl.col("plain")
+    left = cells.with_row_index("row", 1).unpivot(index="row").cast({"value": pl.String})
+    left = left.filter(~given.is_in(["", *options.null_values]))
+    left = left.with_columns(plain=given.str.replace("\u2212", "-", literal=True))
+    tests = {kind: cell.str.contains(pattern) for kind, pattern in _KINDS.items()}
+    tests["id"] &= cell.cast(pl.Int64, strict=False).is_null()
+    tests |= {"marker": cell.str.to_lowercase().is_in(MARKERS), "text": cell.is_not_null()}
+    for kind, test in tests.items():
+        if len(left) and (matching := left.select(test).to_series()).any():
+            found = left.filter(matching).group_by("variable")
+            for place, count, first, row in found.agg(pl.len(), pl.first("value", "row")).rows():
+                census = censuses[file.names[int(place)]]
+                census.counts[kind] = count
+                census.examples[kind] = Example(first[:60], row, str(file.entry.location))
+            left = left.filter(~matching)
+    return censuses
+
+
+def parse(
+    cells: pl.Series, dtype: pl.DataType, comma: bool | None, nulls: tuple[str, ...]
+) -> pl.Series:
+    """`cells` are trimmed text, or numbers that are parsed already."""
     if dtype == pl.Null:
         return pl.Series(dtype=pl.Null).extend_constant(None, len(cells))
+    if cells.dtype == pl.String:
+        cells = _without(cells, pl.Series(["", *nulls]))
+        cells = cells if dtype == pl.String else _from_text(cells, dtype, comma)
+    if dtype.is_numeric() and nulls:  # -200 stands for -200.0 too.
+        spelled = pl.Series(nulls).str.replace(",", "." if comma else ",", literal=True)
+        numbers = spelled.str.replace(r"\.0*$", "").cast(dtype, strict=False)
+        cells = _without(cells, numbers.drop_nulls())
+    return cells.fill_nan(None) if dtype.is_float() and isnan(cells.sum()) else cells
+
+
+def _without(cells: pl.Series, missing: pl.Series) -> pl.Series:
+    is_missing = cells == missing if len(missing) == 1 else cells.is_in(missing.implode())
+    return cells.set(is_missing, None) if is_missing.any() else cells
+
+
+def _from_text(cells: pl.Series, dtype: pl.DataType, comma: bool | None) -> pl.Series:
     if dtype.is_numeric() and not comma:
         plain = cells.cast(dtype, strict=False)
-        if plain.null_count() == cells.null_count():
-            return plain.fill_nan(None) if dtype.is_float() else plain
-    lower = cells.str.to_lowercase()
-    present = pl.select(pl.when(~lower.is_in(_MARKERS)).then(cells)).to_series()
+        failed = cells.filter(plain.is_null()).drop_nulls()
+        if failed.str.to_lowercase().is_in(MARKERS).all():
+            return plain
+    present = pl.select(pl.when(~cells.str.to_lowercase().is_in(MARKERS)).then(cells)).to_series()
     if dtype == pl.Boolean:
         return present.str.to_lowercase().replace_strict(
             {"true": True, "false": False, "1": True, "0": False}, return_dtype=dtype
         )
     if dtype.is_numeric():
-        digits = _plain_minus(present).str.replace_all(_GAP + (r"|\." if comma else "|,"), "")
-        return digits.str.replace(",", ".", literal=True).cast(dtype)
+        digits = present.str.replace_all(_GAP + (r"|\." if comma else "|,"), "")
+        return digits.str.replace_many([",", "\u2212"], [".", "-"]).cast(dtype)
     return present.str.strptime(dtype) if dtype.is_temporal() else cells.cast(dtype)  # type: ignore[arg-type]
-
-
-def _plain_minus(cells: pl.Series) -> pl.Series:
-    return cells.str.replace("\u2212", "-", literal=True)

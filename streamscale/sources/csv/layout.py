@@ -4,13 +4,15 @@ import csv
 import re
 from collections import Counter
 from dataclasses import dataclass
-from itertools import takewhile
+from itertools import pairwise, takewhile, zip_longest
 
 from streamscale.core.errors import SourceError
+from streamscale.sources.csv.cells import MARKERS
 from streamscale.sources.csv.options import CsvOptions
 
 _SEPARATORS = "\t;|,"  # On a tie the rarer wins, since a comma also turns up inside values.
 _MOST_TITLES = 20
+_PERIOD = re.compile(r"(19|20)\d\d(\d\d){0,2}")
 _NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?")
 
 
@@ -43,7 +45,10 @@ def find_layout(lines: list[str], options: CsvOptions, file: object) -> CsvLayou
     skipped, separator = options.skip_rows or 0, options.separator
     if lines and (declared := re.fullmatch(r'"?sep=(.)"?\s*', lines[0])):  # Excel's own hint.
         lines, skipped, separator = lines[1:], skipped + 1, separator or declared[1]
-    candidates = separator or _SEPARATORS
+    if lines and re.fullmatch(r'"[^"]*"( "[^"]*")+\s*', lines[0]):  # As R writes by default.
+        separator = separator or " "
+    text = "".join(lines)
+    candidates = separator or [mark for mark in _SEPARATORS if mark in text or mark == "\t"]
     splits = {candidate: _split(lines, candidate) for candidate in candidates}
     separator = max(candidates, key=lambda candidate: _agreement(splits[candidate]))
     if not splits[separator]:
@@ -58,8 +63,13 @@ def find_layout(lines: list[str], options: CsvOptions, file: object) -> CsvLayou
     if not options.has_header:
         names = tuple(f"column_{number}" for number in range(1, width + 1))
         return CsvLayout(separator, skipped + header.starts_after, names)
+    for place in range(max(first - 1, 0), first + 1):
+        if _heads_row_labels(rows[place], rows[place + 1 :], lines, separator):
+            return CsvLayout(separator, skipped + rows[place].ends_on, ("", *rows[place].cells))
     above = rows[first - 1] if first else None
-    if options.skip_rows is None and _looks_like_data(header, above, width):
+    if options.skip_rows is None and (
+        _looks_like_data(header, above, width) or _is_like_the_rest(header, rows[first + 1 :])
+    ):
         if above and (separator, width) == (",", 2) and options.decimal_comma:  # One column.
             return CsvLayout(";", skipped + above.ends_on, (above.cells[0],))
         raise SourceError(
@@ -79,6 +89,44 @@ def _looks_like_data(header: _Row, above: _Row | None, width: int) -> bool:
     if above is None or len(above.filled) == 1 or not header.numbers:
         return False
     return has_fractions or len(above.filled) == width - 1
+
+
+def _is_like_the_rest(header: _Row, body: list[_Row]) -> bool:
+    """Whether it has numbers just where the rows below do, and those are no series of labels."""
+    numbers, below = header.numbers, [row.cells for row in body[:_MOST_TITLES]]
+    if not (numbers and below and header.cells[0]):
+        return False
+    periods_below = True
+    for name, *cells in zip_longest(header.cells, *below, fillvalue=""):
+        values = [cell for cell in cells if cell and cell.lower() not in MARKERS]
+        is_numeric = 2 * sum(bool(_NUMBER.fullmatch(value)) for value in values) > len(values)
+        if values and name and name.lower() not in MARKERS and is_numeric != (name in numbers):
+            return False
+        periods_below &= name not in numbers or all(map(_PERIOD.fullmatch, values))
+    if all(map(_PERIOD.fullmatch, numbers)):
+        return periods_below
+    if not all(map(str.isdecimal, numbers)) or header.filled[-len(numbers) :] != numbers:
+        return True
+    steps = {int(later) - int(number) for number, later in pairwise(numbers)}
+    counts_up = steps == {1} and int(numbers[0]) <= 1
+    is_even = len(steps) == 1 and min(steps) > 0 and len(numbers) > 2
+    return not (counts_up or is_even or header.cells == ["0"])
+
+
+def _heads_row_labels(header: _Row, body: list[_Row], lines: list[str], separator: str) -> bool:
+    """R gives the labels no cell in the header. A title or an unquoted comma may look the same."""
+    body = body[:-1] if len(body) > _MOST_TITLES else body  # The last may be cut short.
+    if {len(row.cells) for row in body} != {len(header.filled) + 1} or "" in header.cells:
+        return False
+    if len({row.cells[0] for row in body}) < len(body) or not any(row.cells[-1] for row in body):
+        return False
+    texts = [lines[row.starts_after] for row in body]
+    is_quoted = all(text[0] == '"' for text in [lines[header.starts_after], *texts])
+    if header.numbers or not body[0].numbers:  # Then the next row may be the header.
+        is_wordy = not any(row.numbers for row in body) and len(header.cells) > 1
+        return is_quoted and (is_wordy or bool(body[0].numbers))
+    may_be_split = separator == "," and all(re.search(r"\d,\d+\s*(,|$)|, ", t) for t in texts)
+    return is_quoted or (len(header.cells) > 1 and not may_be_split)
 
 
 def _split(lines: list[str], separator: str) -> list[_Row]:

@@ -1,88 +1,151 @@
-"""Giving each column one type across all the CSV files of a source."""
+"""Giving each column one type, and each number one decimal mark, across a source's CSV files."""
 
-from dataclasses import dataclass, replace
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import accumulate
 
 import polars as pl
 
+from streamscale.core.budget import BUDGET
 from streamscale.core.columns import is_text, require
 from streamscale.core.errors import DataError
-from streamscale.sources.base import Hints
+from streamscale.sources.base import Hints, Remarks, UnusedText, Workers
+from streamscale.sources.csv.blocks import CsvFile
 from streamscale.sources.csv.cells import Census
-from streamscale.sources.csv.layout import CsvLayout
 from streamscale.sources.csv.options import CsvOptions
+from streamscale.sources.csv.survey import Block, Findings, Survey
 from streamscale.sources.footer import Footer
-from streamscale.sources.listing import Entry
+
+_EARLY_ROWS = 10_000
 
 
 @dataclass(frozen=True, eq=False)
 class Details:
-    layout: CsvLayout
-    censuses: dict[str, Census]
-    commas: dict[str, bool | None]
-    types: dict[str, pl.DataType]
-
-
-def decimal_commas(layout: CsvLayout, censuses: dict[str, Census]) -> dict[str, bool | None]:
-    """For each column, whether its decimal mark is a comma; None if the file does not tell."""
-    marks = {census.decimal_mark() for census in censuses.values()} - {None}
-    if len(marks) == 1:
-        return dict.fromkeys(censuses, marks == {"comma"})
-    commas: dict[str, bool | None] = {}
-    for name, census in censuses.items():
-        has_commas = census.counts["comma"] or census.counts["either_comma"]
-        # Files with semicolons come from places where 1.234 may well be a thousand.
-        may_group = layout.separator == ";" and not census.counts["point"]
-        commas[name] = None if has_commas or may_group else False
-    return commas
+    file: CsvFile
+    nameless: frozenset[str]
+    blocks: Sequence[Block] = ()
+    commas: dict[str, bool | None] = field(default_factory=dict)
+    types: dict[str, pl.DataType] = field(default_factory=dict)
 
 
 def settle_types(
-    entries: list[Entry], footers: list[Footer], hints: Hints, options: CsvOptions
-) -> tuple[list[Footer], dict[str, str], dict[str, str]]:
-    """The footers with their schemas filled in, and the source's doubts and examples."""
-    files = [footer.details for footer in footers if isinstance(footer.details, Details)]
-    names = dict.fromkeys(name for file in files for name in file.censuses)
-    if files:
-        require(options.schema, names, str(entries[0].location))
-    types, doubts, examples = {}, {}, {}
-    for name in names:
-        columns = [(f.censuses[name], f.commas[name]) for f in files if name in f.censuses]
-        whole = sum((census for census, _ in columns), Census())
+    footers: list[Footer], hints: Hints, options: CsvOptions, workers: Workers
+) -> tuple[list[Footer], Remarks]:
+    """The footers, with rows and schemas filled in for those of CSV files."""
+    details = [footer.details for footer in footers if isinstance(footer.details, Details)]
+    remarks = Remarks({}, {}, [])
+    if not details:
+        return footers, remarks
+    files = [own.file for own in details]
+    findings, marks = _surveyed(files, options, workers)
+    # A spreadsheet's blank columns have neither a name nor a value.
+    tables = [
+        {n: c for n in own.file.names if (c := found.censuses[n]).counts or n not in own.nameless}
+        for own, found in zip(details, findings, strict=True)
+    ]
+    commas = [_commas(t, f.separator, marks, options) for t, f in zip(tables, files, strict=True)]
+    wholes = _summed(tables)
+    require(options.schema, wholes, str(files[0].entry.location))
+    starts = accumulate((found.rows for found in findings), initial=0)
+    rows_above = dict(zip((str(file.entry.location) for file in files), starts, strict=False))
+
+    types: dict[str, pl.DataType] = {}
+    for name, whole in wholes.items():
+        columns = [(t[name], c[name]) for t, c in zip(tables, commas, strict=True) if name in t]
         obstacle = next(filter(None, (census.obstacle(comma) for census, comma in columns)), None)
         hint = hints.get(name, pl.Null())
         if name in options.schema or is_text(hint):
             types[name] = options.schema.get(name, pl.String())
             if types[name].is_numeric() and obstacle and not whole.counts["id"]:
                 raise DataError(f"Column {name!r} is not all numbers: {obstacle}.")
+            remarks.texts.extend([name] * (types[name] == pl.String))
             continue
-        is_whole = all(census.is_whole(comma) for census, comma in columns)
-        types[name] = _inferred(whole, obstacle, is_whole, wants_numbers=hint.is_numeric())
-        if types[name] == pl.String and obstacle and whole.is_nearly_numeric():
-            doubts[name] = (
+        types[name] = pl.String() if isinstance(hint, UnusedText) else _inferred(columns, hint)
+        if types[name] != pl.String:
+            continue
+        early = {
+            k: e for k, e in whole.examples.items() if rows_above[e.file] + e.row <= _EARLY_ROWS
+        }
+        if _inferred([(Census(Counter(early.keys()), early), columns[0][1])], hint) == pl.String:
+            remarks.texts.append(name)
+        if obstacle and whole.is_nearly_numeric():
+            remarks.doubts[name] = (
                 f"Column {name!r} looks numeric, but {obstacle}. If it is text, say so with "
                 f"schema={{{name!r}: pl.String}} (--text)."
             )
-        elif types[name] == pl.String and obstacle:
-            examples[name] = obstacle.partition(". Correct")[0]
-    return [_typed(footer, types) for footer in footers], doubts, examples
+        elif obstacle:
+            remarks.examples[name] = obstacle.partition(". Correct")[0]
+    settled = zip(findings, commas, strict=True)
+    return [
+        _typed(footer, *next(settled), types) if isinstance(footer.details, Details) else footer
+        for footer in footers
+    ], remarks
 
 
-def _typed(footer: Footer, types: dict[str, pl.DataType]) -> Footer:
-    if not isinstance(footer.details, Details):
-        return footer
-    own = {name: types[name] for name in footer.details.censuses}
+def _surveyed(
+    files: list[CsvFile], options: CsvOptions, workers: Workers
+) -> tuple[list[Findings], set[str]]:
+    """What each file holds, and the decimal marks that the source's numbers show."""
+    surveys = [Survey(options)]
+    if sum(file.entry.size for file in files) > BUDGET.csv_sample_bytes:
+        surveys.insert(0, surveys[0].after_sampling(files[0]))
+    for survey in surveys:
+        findings = list(survey(files, workers))
+        wholes = _summed(found.censuses for found in findings).values()
+        numeric = [census for census in wholes if census.numbers == census.values]
+        marks = {mark for mark in ("point", "comma") for census in numeric if census.counts[mark]}
+        if len(marks) < 2 or len(files) == 1:  # Else no file may borrow the sample's mark.
+            break
+    return findings, marks
+
+
+def _summed(tables: Iterable[dict[str, Census]]) -> dict[str, Census]:
+    wholes: dict[str, Census] = {}
+    for name, census in (pair for table in tables for pair in table.items()):
+        wholes[name] = wholes.get(name, Census()) + census
+    return wholes
+
+
+def _commas(
+    table: dict[str, Census], separator: str, marks: set[str], options: CsvOptions
+) -> dict[str, bool | None]:
+    """For each column of a file, whether its decimal mark is a comma; None if nothing tells."""
+    if options.decimal_comma is not None:
+        return dict.fromkeys(table, options.decimal_comma)
+    own = {mark for census in table.values() if (mark := census.decimal_mark())}
+    if len(settled := marks if len(marks) == 1 else own) == 1:
+        return dict.fromkeys(table, settled == {"comma"})
+    commas: dict[str, bool | None] = {}
+    for name, census in table.items():
+        has_commas = census.counts["comma"] or census.counts["either_comma"]
+        # Files with semicolons come from places where 1.234 may well be a thousand.
+        may_group = (separator == ";" or (marks and not own)) and not census.counts["point"]
+        commas[name] = None if has_commas or may_group else False
+    return commas
+
+
+def _typed(
+    footer: Footer, found: Findings, commas: dict[str, bool | None], types: dict[str, pl.DataType]
+) -> Footer:
+    own = {name: types[name] for name in commas}
     schema = pl.DataFrame(schema=own).to_arrow(compat_level=pl.CompatLevel.oldest()).schema
-    return replace(footer, schema=schema, details=replace(footer.details, censuses={}, types=own))
+    details = replace(footer.details, blocks=found.blocks, commas=commas, types=own)
+    groups = () if details.file.encoding else tuple(block.rows for block in found.blocks)
+    return replace(footer, schema=schema, groups=groups or (found.rows,), details=details)
 
 
-def _inferred(
-    census: Census, obstacle: str | None, is_whole: bool, *, wants_numbers: bool
-) -> pl.DataType:
-    if not census.values:
+def _inferred(columns: list[tuple[Census, bool | None]], hint: pl.DataType) -> pl.DataType:
+    """From a column's census and decimal mark in each file."""
+    whole = sum((census for census, _ in columns), Census())
+    if not whole.values:
         return pl.Null()
-    if census.counts["flag"] == census.values:
+    if whole.counts["flag"] == whole.values:
         return pl.Boolean()
-    # Leading zeros mark a code, such as a postcode, unless numbers were asked for.
-    if obstacle or (is_whole and census.counts["padded"] and not wants_numbers):
+    if any(census.obstacle(comma) for census, comma in columns):
         return pl.String()
-    return pl.Int64() if is_whole else pl.Float64()
+    # Leading zeros or a bare E mark a code, such as a postcode, unless numbers were asked for.
+    fractions = sum(census.fractions(comma) for census, comma in columns)
+    if not fractions and (whole.counts["padded"] or whole.counts["code"]) and not hint.is_numeric():
+        return pl.String()
+    return pl.Float64() if fractions or whole.counts["code"] else pl.Int64()

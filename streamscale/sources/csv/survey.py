@@ -1,0 +1,189 @@
+"""The first read of a source, which finds its blocks and the kinds of cell in each column.
+
+A block is tidy if one pattern, made from the source's first rows, matches all of it. It then holds
+no kind of cell that those lack, and need not be split.
+"""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import IO, Any, NamedTuple, TypeAlias
+
+import numpy as np
+import polars as pl
+
+from streamscale.core.budget import BUDGET
+from streamscale.core.errors import SourceError
+from streamscale.sources.base import Workers
+from streamscale.sources.csv.blocks import CsvFile, matches, utf8
+from streamscale.sources.csv.cells import Census, take_census
+from streamscale.sources.csv.options import CsvOptions
+
+_TOTAL = r"(?i)((grand )?totals?|sum|summe|gesamt):?"
+_SAMPLED_ROWS = 1_000
+_WIDEST_PATTERN = 150  # With more columns, the automaton's states outgrow its cache.
+
+Stretch: TypeAlias = tuple[CsvFile, int, int | None]
+
+
+class Block(NamedTuple):
+    start: int
+    size: int
+    rows: int
+    is_tidy: bool
+
+
+@dataclass
+class Findings:
+    """Of consecutive blocks. `familiar` counts the rows in which a column was like the sample."""
+
+    start: int
+    end: int
+    blocks: list[Block] = field(default_factory=list)
+    censuses: dict[str, Census] = field(default_factory=lambda: defaultdict(Census))
+    familiar: Counter[str] = field(default_factory=Counter)
+    rows: int = 0
+    last_row: tuple[str, ...] = ()
+
+    def add(self, later: "Findings") -> None:
+        for name, census in later.censuses.items():
+            self.censuses[name] += census.below(self.rows)
+        self.blocks += later.blocks
+        self.familiar += later.familiar
+        self.end, self.rows = later.end, self.rows + later.rows
+        self.last_row = later.last_row if later.rows else self.last_row
+
+
+@dataclass(frozen=True)
+class Survey:
+    options: CsvOptions
+    sample: dict[str, Census] = field(default_factory=dict)
+    sampled: int = 0
+
+    def after_sampling(self, file: CsvFile) -> "Survey":
+        with file.open(file.start) as stream:
+            cells = file.cells(utf8(_next_block(file, stream, BUDGET.csv_sample_bytes)))
+        cells = cells.head(_SAMPLED_ROWS)
+        return Survey(self.options, take_census(cells, file, self.options), len(cells))
+
+    def __call__(self, files: list[CsvFile], workers: Workers) -> Iterator[Findings]:
+        """Each stretch is read as if a row began at its first line, and again if none did."""
+        stretches = [(file, *ends) for file in files for ends in _stretches(file)]
+        guesses = iter(workers.map(self._attempt, stretches))
+        for file in files:
+            whole = Findings(file.start, file.start)
+            for _, stop in _stretches(file):
+                found = next(guesses)
+                if found is None or found.start != whole.end:
+                    [found] = workers.map(self._reread, [(file, whole.end, stop)])
+                whole.add(found)
+            for name, rows in whole.familiar.items():
+                like = self.sample.get(name, Census()).times(rows / self.sampled)
+                whole.censuses[name] = like + whole.censuses[name]
+            self._refuse_totals(file, whole)
+            yield whole
+
+    def _attempt(self, stretches: list[Stretch]) -> list[Findings | None]:
+        found: list[Findings | None] = []
+        for file, start, stop in stretches:
+            try:
+                line = b""
+                if start > file.start:
+                    with file.open(start) as stream:
+                        line = stream.readline(BUDGET.longest_csv_line)
+                found.append(self._stretch(file, start + len(line), stop))
+            except SourceError:  # The second reading reports it, unless the start was to blame.
+                found.append(None)
+        return found
+
+    def _reread(self, stretches: list[Stretch]) -> list[Findings]:
+        return [self._stretch(*stretch) for stretch in stretches]
+
+    def _stretch(self, file: CsvFile, start: int, stop: int | None) -> Findings:
+        found, row = Findings(start, start), self._row_pattern(file)
+        with file.open(start) as stream:
+            while (left := BUDGET.csv_block_bytes if stop is None else stop - found.end) > 0:
+                if not (text := _next_block(file, stream, min(left, BUDGET.csv_block_bytes))):
+                    break
+                found.add(self._block(file, utf8(text), row, found.end, len(text)))
+                del text
+        return found
+
+    def _block(self, file: CsvFile, block: bytes, row: str, start: int, size: int) -> Findings:
+        found = Findings(start, start + size)
+        last_line = block[block.rfind(b"\n", 0, -1) + 1 :]
+        is_tidy = bool(row) and not re.search(_TOTAL.encode(), last_line) and matches(block, row)
+        if is_tidy:
+            parts = np.array_split(np.frombuffer(block, np.uint8)[:-1], 32)  # Each fits the cache.
+            found.rows = 1 + sum(int(np.count_nonzero(part == ord("\n"))) for part in parts)
+            found.familiar.update(dict.fromkeys(file.names, found.rows))
+        elif len(cells := file.cells(block)):
+            found.rows, found.last_row = len(cells), cells.row(-1)
+            alike: dict[str, list[str]] = defaultdict(list)
+            for place, name in enumerate(file.names if self.sampled else ()):
+                alike[self._cell_pattern(name, r"[\s\S]")].append(str(place))
+            tests = [pl.col(at).str.contains(f"^({form})?$").all() for form, at in alike.items()]
+            known = [column.name for column in cells.select(tests) if column.item()]
+            found.familiar.update({file.names[int(place)]: found.rows for place in known})
+            found.censuses = take_census(cells.drop(known), file, self.options)
+        found.blocks.append(Block(start, size, found.rows, is_tidy))
+        return found
+
+    def _cell_pattern(self, name: str, character: str, escape: str = "") -> str:
+        forms = self.sample.get(name, Census()).forms(character, escape)
+        nulls = [null for null in self.options.null_values if re.fullmatch(r"[\w./+-]+", null)]
+        return "|".join([*forms, *map(pl.escape_regex, nulls)]) or r"[^\s\S]"
+
+    def _row_pattern(self, file: CsvFile) -> str:
+        # One column must have a value, since a blank row is not counted.
+        full = [n for n in file.names if self.sample.get(n, Census()).values >= self.sampled > 0]
+        if not full or file.separator not in ",;\t|" or len(file.names) > _WIDEST_PATTERN:
+            return ""
+        separator, cells = f"[{file.separator}]", []
+        for name in file.names:
+            bare = self._cell_pattern(name, rf'[^"{file.separator}\r\n]')
+            quoted = self._cell_pattern(name, r'[^"\r\n]', escape='|""')
+            cells.append(f'({bare}|"({quoted})"' + (")" if name == full[0] else '|"")?'))
+        return rf"({separator.join(cells)}(\r?\n|$))+"
+
+    def _refuse_totals(self, file: CsvFile, found: Findings) -> None:
+        """A spreadsheet's row of totals would pass for data, and ruin every statistic."""
+        filled = [(n, cell) for n, cell in enumerate(found.last_row) if cell]
+        if len(filled) < 2 or not re.fullmatch(_TOTAL, filled[0][1]):
+            return
+        (place, label), totals = filled[0], 0
+        with file.open(file.start) as stream:
+            for block in found.blocks:
+                labels = file.cells(utf8(stream.read(block.size))).to_series(place)
+                totals += int(labels.str.contains(f"^({_TOTAL})$").sum())
+        if totals == 1 and (name := file.names[place]) not in self.options.schema:
+            raise SourceError(
+                f"The last row of {file.entry.location} is labelled {label!r}, so it looks like a "
+                f"sum of the others. Delete it or, if it is data, give "
+                f"schema={{{name!r}: pl.String}} (--text)."
+            )
+
+
+def _stretches(file: CsvFile) -> list[tuple[int, int | None]]:
+    cuts = range(file.start, 0 if file.encoding else file.entry.size, BUDGET.csv_stretch_bytes)[1:]
+    return list(zip([file.start, *cuts], [*cuts, None], strict=True))
+
+
+def _next_block(file: CsvFile, stream: IO[Any], size: int) -> Any:
+    """About `size` of text, up to the end of a row."""
+    text = stream.read(size) + stream.readline(longest := BUDGET.longest_csv_line)
+    while len(text) < size + longest and file.ends_in_quotes(utf8(text)):
+        lines, room = [], size + longest - len(text)
+        while room > 0 and (line := stream.readline(room)):
+            lines.append(line)
+            room = 0 if utf8(line).count(b'"') % 2 else room - len(line)
+        if not lines:
+            break
+        text += text[:0].join(lines)
+    if len(text) >= size + longest:
+        raise SourceError(
+            f"{file.entry.location} has a row of over {longest:,} characters, or a quote that "
+            "never closes. Correct the row."
+        )
+    return text
