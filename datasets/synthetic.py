@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import polars as pl
 import pyarrow as pa
 import pyarrow.parquet as pq
 
@@ -57,6 +58,14 @@ def _write(table: pa.Table, path: Path, row_group_size: int = 250_000) -> None:
 def lake(root: Path, files: int = 20, rows: int = MILLION) -> None:
     for index in range(files):
         _write(features(index, rows), root / f"day={index // 2:03d}" / f"part-{index}.parquet")
+
+
+def csv_files(root: Path, files: int, millions: int = 3) -> None:
+    """The first rows of the lake, as tidy text."""
+    frame = pl.DataFrame(pa.concat_tables(features(index, MILLION) for index in range(millions)))
+    root.mkdir(parents=True)
+    for index, part in enumerate(frame.iter_slices(len(frame) // files)):
+        part.write_csv(root / f"part-{index:03d}.csv")
 
 
 def one_row_group(root: Path, millions: int = 20) -> None:

@@ -29,7 +29,7 @@ class Data:
 
     @property
     def files(self) -> list[str]:
-        return sorted(map(str, self.root.glob("**/*.parquet")))
+        return sorted(map(str, [*self.root.glob("**/*.parquet"), *self.root.glob("*.csv")]))
 
 
 def _lineitem(root: Path) -> None:
@@ -48,6 +48,8 @@ DATA = {
         Data("one-group", synthetic.one_row_group, _FEATURES),
         Data("wide", synthetic.wide, [f"c{number}" for number in range(2_000)]),
         Data("tiny-files", lambda root: synthetic.lake(root, files=5_000, rows=100), _FEATURES),
+        Data("csv-file", lambda root: synthetic.csv_files(root, files=1), _FEATURES),
+        Data("csv-files", lambda root: synthetic.csv_files(root, files=60), _FEATURES),
         Data("keyed", synthetic.keyed, _FEATURES),
         Data("keyed-3", lambda root: root.symlink_to("keyed"), _FEATURES[:3]),
         Data("pieces-10000", lambda root: synthetic.crumbs(root, 10_000), ["x"]),

@@ -67,6 +67,10 @@ SUITES = {
         for data in ("one-group", "wide", "tiny-files")
         for jobs in ("standard_polars standard", "robust", "write_polars write")
     ],
+    "csv": [
+        Contest("csv-file csv-files", "standard_polars standard"),
+        Contest("csv-file csv-files", "write_polars write"),
+    ],
     "keyed": [
         Contest("keyed", "grouped_standard_polars grouped_standard"),
         Contest("keyed", "grouped_robust_polars grouped_robust", 0.03),

@@ -31,8 +31,11 @@ def unchecked(work: Work) -> Work:
     return run
 
 
-def scan(data: Data) -> pl.LazyFrame:
-    return pl.scan_parquet(data.files, hive_partitioning=False)
+def scan(data: Data, file: str | None = None) -> pl.LazyFrame:
+    files = [file] if file else data.files
+    if files[0].endswith(".csv"):
+        return pl.scan_csv(files)
+    return pl.scan_parquet(files, hive_partitioning=False)
 
 
 def floats(data: Data) -> pl.Expr:

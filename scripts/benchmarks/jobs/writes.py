@@ -80,8 +80,8 @@ def write_polars(data: Data) -> Work:
     scaled = [(typed[name] - center) / scale for name, center, scale in rows]
 
     def sink(file: str) -> None:
-        target = OUT / Path(file).relative_to(data.root)
-        plan = pl.scan_parquet(file, hive_partitioning=False).with_columns(scaled)
+        target = OUT / Path(file).relative_to(data.root).with_suffix(".parquet")
+        plan = scan(data, file).with_columns(scaled)
         plan.sink_parquet(target, compression="zstd", compression_level=1, mkdir=True)
 
     def work() -> Any:
