@@ -248,6 +248,7 @@ def test_null_values_are_compared_as_numbers_among_numbers(saved, either_way, te
         ("12E345 77E1", ["12E345", "77E1"]),
         ("1234 77e1 1E5", ["1234", "77e1", "1E5"]),
         ("1e5 2E-3 30", [1e5, 2e-3, 30]),
+        ("1e-5 25e3", [1e-5, 25e3]),
         ("0.5 77E1", [0.5, 770]),
     ],
 )
@@ -318,7 +319,22 @@ COLUMNS = [
     ["two\nlines", '\n"1",2\n', "one"],
     [""],
 ]
-SURPRISES = ["0.5", "007", "77E1", "9" * 20, "x", "NA", " 4", "1,234", "nan", "true", "", " ", "-0"]
+SURPRISES = [
+    "0.5",
+    "007",
+    "77E1",
+    "9" * 20,
+    "x",
+    "NA",
+    " 4",
+    "1,234",
+    "nan",
+    "true",
+    "",
+    " ",
+    "-0",
+    "1 200",
+]
 
 
 @pytest.mark.parametrize("seed", range(25))
@@ -334,6 +350,25 @@ def test_tidy_blocks_read_as_cell_by_cell(saved, monkeypatch, seed):
     set_budget(monkeypatch, csv_sample_bytes=200, csv_block_bytes=100, csv_stretch_bytes=250)
     frame = read(path)
     assert len(frame) == 60 and frame.schema == expected.schema and frame.equals(expected)
+
+
+def test_text_in_the_first_rows_does_not_hide_a_column_of_numbers(saved, monkeypatch):
+    set_budget(monkeypatch, csv_sample_bytes=20, csv_block_bytes=100)
+    with pytest.raises(ss.DataError, match="'x' looks numeric"):
+        ss.fit(saved("x,y\n" + "tbd,1\n2,1\n" * 5 + "3,2\n" * 500))
+
+
+@pytest.mark.parametrize("first", ["1 200", "1'200", '"1,200"', "+1200", "1200,"])
+def test_odd_numbers_and_ragged_rows_in_a_regular_block(saved, first):
+    assert read(
+        ss.csv(saved(f"a,b,c\n0\n0.5,{first}\n2,3,4,\n5,6,7\n6,7,8\n"), skip_rows=0)
+    ).rows() == [
+        (0, None, None),
+        (0.5, 1200, None),
+        (2, 3, 4),
+        (5, 6, 7),
+        (6, 7, 8),
+    ]
 
 
 def test_a_large_file_fits_alike_on_any_number_of_threads(saved, monkeypatch):

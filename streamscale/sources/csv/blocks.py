@@ -2,7 +2,7 @@
 
 import io
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import IO, Any
 from zipfile import ZipFile
@@ -56,7 +56,7 @@ class CsvFile:
         return b'"' in block and not matches(block, f"({cell}[{end}])*{cell}")
 
     def typed(self, block: bytes, types: dict[str, pl.DataType]) -> list[pl.Series]:
-        """Some columns of a tidy block. Polars does not count the cells of the others."""
+        """Some columns of a regular block. Polars does not count the cells of the others."""
         schema = {str(n): types.get(name, pl.String()) for n, name in enumerate(self.names)}
         places = list(map(self.names.index, types))
         frame = self._polars(block, schema, places)
@@ -64,20 +64,25 @@ class CsvFile:
 
     def cells(self, block: bytes) -> pl.DataFrame:
         """Trimmed text without blank rows, in columns that are named by their places."""
+        return self.split(block)[0]
+
+    def split(self, block: bytes) -> tuple[pl.DataFrame, bool]:
+        """The cells, and whether they are just as Polars reads them, so that `typed` will do."""
         # The spare column takes a trailing separator, and shows a row that has too many cells.
         schema = {str(n): pl.String() for n in range(len(self.names) + 1)}
         end = rf"\x{ord(self.separator):02x}"
         cell = rf'("([^"]|"")*"|[^"{end}\r\n]*)'
         is_strict = self.separator != " " and matches(block, rf"({cell}({end}|\r?\n))*{cell}")
-        try:
-            cells = self._polars(block, schema) if is_strict else self._pandas(block, schema)
-        except pl.exceptions.PolarsError:
-            cells = self._pandas(block, schema)
+        raw = None
+        with suppress(pl.exceptions.PolarsError):
+            raw = self._polars(block, schema).fill_null("") if is_strict else None
+        cells = self._pandas(block, schema) if raw is None else raw
         cells = cells.select(pl.all().str.strip_chars().fill_null(""))
         if len(long := cells.filter(pl.nth(-1) != "")):
             row = self.separator.join(long.row(0))[:80]
             raise self._ragged(f"the row {row!r} has more cells than the header")
-        return cells.drop(cells.columns[-1]).filter(pl.any_horizontal(pl.all() != ""))
+        cells = cells.filter(pl.any_horizontal(pl.all() != ""))
+        return cells.drop(cells.columns[-1]), raw is not None and cells.equals(raw)
 
     def _polars(
         self, block: bytes, schema: dict[str, Any], columns: Sequence[int] | None = None
@@ -91,6 +96,9 @@ class CsvFile:
             separator=self.separator,
             schema=schema,
             columns=columns,
+            truncate_ragged_lines=columns is not None,
+            extra_columns="raise" if columns is None else "ignore",
+            missing_columns="insert",
         )
 
     def _pandas(self, block: bytes, schema: dict[str, Any]) -> pl.DataFrame:

@@ -29,13 +29,24 @@ _KINDS = {
     "either_point": r"^[+-]?[1-9][0-9]{0,2}\.[0-9]{3}$",
     "either_comma": r"^[+-]?[1-9][0-9]{0,2},[0-9]{3}$",
     "code": r"^([0-9]{2,}[eE][0-9]+|[0-9][eE][3-9][0-9]{2})$",  # No program prints 770 as 77E1.
+    "power": r"^[0-9][eE][0-9]+$",
     "neutral": r"^[+-]?([0-9]+[eE][+-]?[0-9]+|(?i:inf|infinity))$",
     "point": rf"^[+-]?(([0-9]+\.[0-9]*|\.[0-9]+){_EXPONENT}|{_COMMA_GROUPS}(\.[0-9]*)?)$",
     "comma": rf"^[+-]?([0-9]*,[0-9]+{_EXPONENT}|{_POINT_GROUPS}(,[0-9]*)?)$",
     "flag": r"^(?i:true|false)$",
     "adorned": rf"^([+-]?[$€£¥]\s?{_AMOUNT}|{_AMOUNT}\s?[%$€£]|\([$€£]?{_AMOUNT}\))$",
 }
-_NUMERIC = ("padded", "whole", "either_point", "either_comma", "code", "neutral", "point", "comma")
+_NUMERIC = (
+    "padded",
+    "whole",
+    "either_point",
+    "either_comma",
+    "code",
+    "power",
+    "neutral",
+    "point",
+    "comma",
+)
 
 # Once a column has shown a kind, cells of this form can change nothing about its type.
 _WHOLE = "[+-]?(0|[1-9][0-9]{0,17}|[1-8][0-9]{18})"
@@ -85,7 +96,10 @@ class Census:
             "text": text,
             "adorned": text,
         }
-        return [form for kind, form in forms.items() if self.counts[kind]]
+        # Where numbers meet text, their shares decide, so the lesser part is always counted.
+        is_mixed = self.numbers and self.counts["text"]
+        lesser = () if not is_mixed else ("text",) if self.is_nearly_numeric() else _NUMERIC
+        return [form for kind, form in forms.items() if self.counts[kind] and kind not in lesser]
 
     def __add__(self, other: "Census") -> "Census":
         return Census(self.counts + other.counts, other.examples | self.examples)
@@ -130,8 +144,8 @@ class Census:
 
     def fractions(self, comma: bool | None) -> int:
         """How many cells can only be floats."""
-        kinds = ("point", "comma", "either_comma" if comma else "either_point")
-        exponents = 0 if self.counts["code"] else self.counts["neutral"]
+        kinds = ("point", "comma", "neutral", "either_comma" if comma else "either_point")
+        exponents = 0 if self.counts["code"] else self.counts["power"]
         return sum(self.counts[kind] for kind in kinds) + exponents
 
 

@@ -75,7 +75,7 @@ class Csv:
                 yield waiting.popleft().result()
 
     def _table(self, details: Details, stream: IO[Any], block: Block, names: list[str]) -> pa.Table:
-        columns = _columns(details, utf8(stream.read(block.size)), names, is_tidy=block.is_tidy)
+        columns = _columns(details, utf8(stream.read(block.size)), names, block)
         parsed = {}
         for name, cells in zip(names, columns, strict=True):
             dtype, comma = details.types[name], details.commas[name]
@@ -89,16 +89,16 @@ class Csv:
         return pl.DataFrame(parsed).rechunk().to_arrow(compat_level=pl.CompatLevel.oldest())
 
 
-def _columns(details: Details, block: bytes, names: list[str], *, is_tidy: bool) -> list[pl.Series]:
+def _columns(details: Details, text: bytes, names: list[str], block: Block) -> list[pl.Series]:
     """Numbers where Polars can parse them unaided, and otherwise text."""
     file = details.file
-    if not is_tidy:
-        cells = file.cells(block)
+    if not block.is_regular:
+        cells = file.cells(text)
         return [cells.to_series(file.names.index(name)) for name in names]
     texts: dict[str, pl.DataType] = dict.fromkeys(names, pl.String())
     plain = [name for name in names if details.types[name] in (pl.Int64, pl.Float64)]
     with suppress(pl.exceptions.PolarsError):  # As when a cell says NA.
         return file.typed(
-            block, texts | {n: details.types[n] for n in plain if not details.commas[n]}
+            text, texts | {n: details.types[n] for n in plain if not details.commas[n]}
         )
-    return file.typed(block, texts)
+    return file.typed(text, texts)

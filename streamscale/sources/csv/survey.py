@@ -31,7 +31,7 @@ class Block(NamedTuple):
     start: int
     size: int
     rows: int
-    is_tidy: bool
+    is_regular: bool  # Polars can read it unaided: there is nothing to trim, drop or mend.
 
 
 @dataclass
@@ -46,9 +46,17 @@ class Findings:
     rows: int = 0
     last_row: tuple[str, ...] = ()
 
-    def add(self, later: "Findings") -> None:
-        for name, census in later.censuses.items():
+    def count(self, censuses: dict[str, Census]) -> None:
+        """Of the rows that come next."""
+        for name, census in censuses.items():
             self.censuses[name] += census.below(self.rows)
+
+    def add_block(self, size: int, rows: int, last: tuple[str, ...], *, is_regular: bool) -> None:
+        self.blocks.append(Block(self.end, size, rows, is_regular))
+        self.end, self.rows, self.last_row = self.end + size, self.rows + rows, last
+
+    def add(self, later: "Findings") -> None:
+        self.count(later.censuses)
         self.blocks += later.blocks
         self.familiar += later.familiar
         self.end, self.rows = later.end, self.rows + later.rows
@@ -63,7 +71,8 @@ class Survey:
 
     def after_sampling(self, file: CsvFile) -> "Survey":
         with file.open(file.start) as stream:
-            cells = file.cells(utf8(_next_block(file, stream, BUDGET.csv_sample_bytes)))
+            text = _lines(file, stream, BUDGET.csv_sample_bytes)
+            cells = file.cells(utf8(_to_row_end(file, stream, text)))
         cells = cells.head(_SAMPLED_ROWS)
         return Survey(self.options, take_census(cells, file, self.options), len(cells))
 
@@ -104,31 +113,28 @@ class Survey:
         found, row = Findings(start, start), self._row_pattern(file)
         with file.open(start) as stream:
             while (left := BUDGET.csv_block_bytes if stop is None else stop - found.end) > 0:
-                if not (text := _next_block(file, stream, min(left, BUDGET.csv_block_bytes))):
+                if not (text := _lines(file, stream, min(left, BUDGET.csv_block_bytes))):
                     break
-                found.add(self._block(file, utf8(text), row, found.end, len(text)))
+                if rows := _tidy_rows(utf8(text), row):
+                    found.familiar.update(dict.fromkeys(file.names, rows))
+                    found.add_block(len(text), rows, (), is_regular=True)
+                else:
+                    self._classify(file, _to_row_end(file, stream, text), found)
                 del text
         return found
 
-    def _block(self, file: CsvFile, block: bytes, row: str, start: int, size: int) -> Findings:
-        found = Findings(start, start + size)
-        last_line = block[block.rfind(b"\n", 0, -1) + 1 :]
-        is_tidy = bool(row) and not re.search(_TOTAL.encode(), last_line) and matches(block, row)
-        if is_tidy:
-            parts = np.array_split(np.frombuffer(block, np.uint8)[:-1], 32)  # Each fits the cache.
-            found.rows = 1 + sum(int(np.count_nonzero(part == ord("\n"))) for part in parts)
-            found.familiar.update(dict.fromkeys(file.names, found.rows))
-        elif len(cells := file.cells(block)):
-            found.rows, found.last_row = len(cells), cells.row(-1)
+    def _classify(self, file: CsvFile, text: str | bytes, found: Findings) -> None:
+        cells, is_regular = file.split(utf8(text))
+        if len(cells):
             alike: dict[str, list[str]] = defaultdict(list)
             for place, name in enumerate(file.names if self.sampled else ()):
                 alike[self._cell_pattern(name, r"[\s\S]")].append(str(place))
             tests = [pl.col(at).str.contains(f"^({form})?$").all() for form, at in alike.items()]
             known = [column.name for column in cells.select(tests) if column.item()]
-            found.familiar.update({file.names[int(place)]: found.rows for place in known})
-            found.censuses = take_census(cells.drop(known), file, self.options)
-        found.blocks.append(Block(start, size, found.rows, is_tidy))
-        return found
+            found.familiar.update({file.names[int(place)]: len(cells) for place in known})
+            found.count(take_census(cells.drop(known), file, self.options))
+        last_row = cells.row(-1) if len(cells) else found.last_row
+        found.add_block(len(text), len(cells), last_row, is_regular=is_regular)
 
     def _cell_pattern(self, name: str, character: str, escape: str = "") -> str:
         forms = self.sample.get(name, Census()).forms(character, escape)
@@ -170,20 +176,38 @@ def _stretches(file: CsvFile) -> list[tuple[int, int | None]]:
     return list(zip([file.start, *cuts], [*cuts, None], strict=True))
 
 
-def _next_block(file: CsvFile, stream: IO[Any], size: int) -> Any:
-    """About `size` of text, up to the end of a row."""
-    text = stream.read(size) + stream.readline(longest := BUDGET.longest_csv_line)
-    while len(text) < size + longest and file.ends_in_quotes(utf8(text)):
-        lines, room = [], size + longest - len(text)
-        while room > 0 and (line := stream.readline(room)):
-            lines.append(line)
-            room = 0 if utf8(line).count(b'"') % 2 else room - len(line)
-        if not lines:
-            break
-        text += text[:0].join(lines)
-    if len(text) >= size + longest:
-        raise SourceError(
-            f"{file.entry.location} has a row of over {longest:,} characters, or a quote that "
-            "never closes. Correct the row."
-        )
+def _tidy_rows(block: bytes, pattern: str) -> int:
+    """Zero, unless the pattern matches. A last row that may be a total needs a closer look."""
+    last_line = block[block.rfind(b"\n", 0, -1) + 1 :]
+    if not pattern or re.search(_TOTAL.encode(), last_line) or not matches(block, pattern):
+        return 0
+    parts = np.array_split(np.frombuffer(block, np.uint8)[:-1], 32)  # Each fits the cache.
+    return 1 + sum(int(np.count_nonzero(part == ord("\n"))) for part in parts)
+
+
+def _lines(file: CsvFile, stream: IO[Any], size: int) -> Any:
+    """About `size` of text, up to the end of a line."""
+    text = stream.read(size) + stream.readline(BUDGET.longest_csv_line)
+    if len(text) >= size + BUDGET.longest_csv_line:
+        raise _endless(file)
     return text
+
+
+def _to_row_end(file: CsvFile, stream: IO[Any], text: Any) -> Any:
+    """A quoted cell may hold line ends."""
+    room, lines = BUDGET.longest_csv_line, []
+    is_open = file.ends_in_quotes(utf8(text))
+    while is_open and (line := stream.readline(room)):
+        if (room := room - len(line)) <= 0:
+            raise _endless(file)
+        lines.append(line)
+        if b'"' in utf8(line):
+            is_open = file.ends_in_quotes(b'"' + utf8(line))
+    return text + text[:0].join(lines)
+
+
+def _endless(file: CsvFile) -> SourceError:
+    return SourceError(
+        f"{file.entry.location} has a row of over {BUDGET.longest_csv_line:,} characters, or a "
+        "quote that never closes. Correct the row."
+    )
