@@ -23,6 +23,7 @@ from streamscale.operations import Lookup
 from streamscale.reading import Access, Condition
 from streamscale.saved import version1
 from streamscale.saved.artefacts import replacing
+from streamscale.saved.lineage import Lineage
 from streamscale.serving.frames import Application
 from streamscale.sinks.projection import Projection
 from streamscale.sources.base import recut
@@ -68,13 +69,15 @@ def fit(
 
 def load(path: PathLike, *, storage_options: StorageOptions = None) -> "Scaler":
     """Open a saved scaler. Nothing in the file is run as code."""
-    return Scaler(saved.load(Location.of(path, storage_options)))
+    state, lineage = saved.load(Location.of(path, storage_options))
+    return Scaler(state)._with_lineage(lineage)
 
 
 class Scaler:
     """Frozen parameters, from `fit` or `load`. Immutable, picklable and safe across threads."""
 
     _fit: Fit
+    _lineage = Lineage()
 
     def __init__(self, state: Fit) -> None:
         if isinstance(state, version1.State):  # An old pickle calls this.
@@ -205,12 +208,13 @@ class Scaler:
 
     def select(self, *columns: Columns) -> Self:
         """A scaler for just these input columns."""
-        return type(self)(self._fit.keeping(self._fit.matching(columns)))
+        kept = self._fit.keeping(self._fit.matching(columns))
+        return type(self)(kept)._with_lineage(self._lineage)
 
     def drop(self, *columns: Columns) -> Self:
         """A scaler for all but these input columns."""
         others = set(self._fit.schema) - self._fit.matching(columns)
-        return type(self)(self._fit.keeping(others))
+        return type(self)(self._fit.keeping(others))._with_lineage(self._lineage)
 
     def update(
         self,
@@ -228,13 +232,15 @@ class Scaler:
         earlier = growing.extensible(self._fit)
         access = Access(where, scheduler, threads, progress, storage_options)
         with access.open(source, self._fit.hints) as reading:
-            return type(self)(growing.update(earlier, reading, may_grow=may_grow))
+            updated = growing.update(earlier, reading, may_grow=may_grow)
+        return type(self)(updated)._with_lineage(self._lineage.grown())
 
     def merge(self, other: "Scaler") -> Self:
         """A scaler for the data of both. This one's category codes stay as they are."""
         if not isinstance(other, Scaler):
             raise UsageError(f"merge takes another Scaler, not a {type(other).__name__}.")
-        return type(self)(growing.merge(self._fit, other._fit))
+        merged = growing.merge(self._fit, other._fit)
+        return type(self)(merged)._with_lineage(self._lineage.grown(other._lineage))
 
     def drift(
         self,
@@ -273,8 +279,8 @@ class Scaler:
         return to_onnx(self._fit.graph, self.input_columns)
 
     def save(self, path: PathLike, *, storage_options: StorageOptions = None) -> None:
-        """Write one file, atomically."""
-        saved.save(self._fit, Location.of(path, storage_options))
+        """Write one file, atomically. Refuses to undo another job's update of that file."""
+        saved.save(self._fit, Location.of(path, storage_options), self._lineage)
 
     def __repr__(self) -> str:
         columns = f"{len(self.input_columns):,} columns in, {len(self.output_columns):,} out"
@@ -296,6 +302,11 @@ class Scaler:
     @cached_property
     def _orders(self) -> list[list[str]]:
         return [self.input_columns, list(self._fit.schema)]
+
+    def _with_lineage(self, lineage: Lineage) -> Self:
+        """For a scaler that has only just been made."""
+        vars(self)["_lineage"] = lineage
+        return self
 
     def _stream(
         self,

@@ -60,6 +60,32 @@ class Location:
         return LocalFileSystem()
 
     @property
+    def is_object_store(self) -> bool:
+        """Such a store has no folders, and no rename."""
+        return hasattr(self.remote, "split_path")
+
+    @property
+    def publishes_by_renaming(self) -> bool:
+        """Local disks and Arrow's filesystems, such as HDFS, have a rename but no transactions."""
+        if self.remote is None:
+            return True
+        from pyarrow.fs import FileSystem
+
+        inner = self.remote
+        while hasattr(inner, "fs"):  # fsspec's wrappers, of Arrow or of each other.
+            inner = inner.fs
+        return isinstance(inner, FileSystem)
+
+    @property
+    def real(self) -> Self:
+        """With every link followed."""
+        return (
+            self.at(os.path.realpath(self.path).replace(os.sep, "/"))
+            if self.remote is None
+            else self
+        )
+
+    @property
     def name(self) -> str:
         return self.path.rpartition("/")[2]
 
@@ -85,8 +111,7 @@ class Location:
         return other._resolved().startswith(self._resolved())
 
     def _resolved(self) -> str:
-        path = os.path.realpath(self.path) if self.remote is None else self.url
-        return f"{path.replace(os.sep, '/').rstrip('/')}/"
+        return f"{self.real.url.rstrip('/')}/"
 
     def matches_below(self, folder: "Location") -> bool:
         """Whether this path, read as a glob, could take in files below `folder`."""
@@ -99,7 +124,10 @@ class Location:
         return True
 
     def head(self, size: int) -> bytes:
-        """An object store refuses any range of an empty file."""
+        if self.publishes_by_renaming:  # Arrow's `cat_file` fails on a range that starts at 0.
+            with self.open() as file:
+                return file.read(size)
+        # An object store refuses any range of an empty file.
         return self.fs.cat_file(self.path, 0, size) if self.fs.size(self.path) else b""
 
     def open(self, **remote_options: Any) -> IO[bytes]:
@@ -108,38 +136,58 @@ class Location:
         opened: IO[bytes] = self.remote.open(self.path, "rb", **remote_options)
         return opened
 
+    def make_parent(self) -> None:
+        if self.remote is None:
+            os.makedirs(self.parent.path, exist_ok=True)
+        elif "/" in self.parent.path and not self.is_object_store:
+            with suppress(OSError, NotImplementedError):
+                self.remote.makedirs(self.parent.path, exist_ok=True)
+
     @contextmanager
     def create(
-        self, open_local: Callable[[str], IO[bytes]] | None = None, *, durable: bool = False
+        self,
+        open_local: Callable[[str], IO[bytes]] = lambda path: open(path, "wb"),  # noqa: SIM115
+        *,
+        last_check: Callable[[], None] = lambda: None,
     ) -> Iterator[IO[bytes]]:
-        """A file that appears under its name only once it is whole."""
-        if self.remote is not None:
-            with suppress(OSError, NotImplementedError):  # Object stores have no folders to make.
-                if "/" in self.parent.path and not hasattr(self.remote, "split_path"):
-                    self.remote.makedirs(self.parent.path, exist_ok=True)
-            upload = self.remote.open(self.path, "wb", autocommit=False)
-            try:
+        """A file that appears only once it is whole and synced, and if `last_check` passes."""
+        final = self.real
+        final.make_parent()
+        if not self.publishes_by_renaming:
+            with self._uploading(last_check) as upload:
                 yield upload
-                if hasattr(upload, "blocksize"):  # In-memory files are emptied by closing.
-                    upload.close()
-                upload.commit()
-            except BaseException:
-                with suppress(Exception):
-                    upload.discard()
-                raise
             return
-        final = Path(os.path.realpath(self.path))
-        final.parent.mkdir(parents=True, exist_ok=True)
-        hidden = final.with_name(f".{uuid4().hex}{UNFINISHED}")
+        hidden, is_local = (final.parent / f".{uuid4().hex}{UNFINISHED}").path, self.remote is None
         try:
-            with hidden.open("wb") if open_local is None else open_local(str(hidden)) as file:
+            with open_local(hidden) if is_local else self.remote.open(hidden, "wb") as file:
                 yield file
-                if durable:
+                if is_local:
                     file.flush()
                     os.fsync(file.fileno())
-            hidden.replace(final)
-        finally:
-            hidden.unlink(missing_ok=True)
+            last_check()
+            (os.replace if is_local else self.remote.mv)(hidden, final.path)
+        except BaseException:
+            with suppress(Exception):
+                self.fs.rm_file(hidden)
+            raise
+
+    @contextmanager
+    def _uploading(self, last_check: Callable[[], None]) -> Iterator[IO[bytes]]:
+        upload = self.remote.open(self.path, "wb", autocommit=False)
+        try:
+            yield upload
+            if not hasattr(upload, "commit"):  # With no transactions, closing is all there is.
+                last_check()
+                upload.close()
+                return
+            if hasattr(upload, "blocksize"):  # In-memory files are emptied by closing.
+                upload.close()
+            last_check()
+            upload.commit()
+        except BaseException:
+            with suppress(Exception):
+                upload.discard()
+            raise
 
     @contextmanager
     def reporting(

@@ -16,6 +16,7 @@ from streamscale.saved.artefacts import replacing
 from streamscale.saved.checks import check_consistent
 from streamscale.saved.decoding import Decoder
 from streamscale.saved.encoding import Encoder
+from streamscale.saved.lineage import Lineage
 from streamscale.saved.records import RECORDS
 from streamscale.sources.listing import holds_data
 from streamscale.steps import Step
@@ -28,10 +29,26 @@ LARGEST_MANIFEST = 128 * 2**20
 _MANIFEST = "manifest.json"
 
 
-def save(fit: Fit, place: Location) -> None:
+def save(fit: Fit, place: Location, lineage: Lineage) -> None:
     content = to_bytes(fit)
-    with replacing(place, "scaler") as file:
+    _check_loads(content, place)
+    with (
+        lineage.replacing(place, content) as last_check,
+        replacing(place, "scaler", last_check) as file,
+    ):
         file.write(content)
+
+
+def _check_loads(content: bytes, place: Location) -> None:
+    try:
+        _read(io.BytesIO(content), place)
+    except MemoryError:
+        raise
+    except (Exception, pl.exceptions.PanicException) as error:
+        raise WriteError(
+            f"The scaler would not load again ({first_line(error)}), so {place} was left as it "
+            "is. Fit again, and report this as a fault in streamscale."
+        ) from error
 
 
 def to_bytes(fit: Fit) -> bytes:
@@ -63,10 +80,10 @@ def from_bytes(content: bytes, steps: dict[str, Step]) -> Fit:
     return replace(fit, uses=tuple(uses))
 
 
-def load(place: Location) -> Fit:
+def load(place: Location) -> tuple[Fit, Lineage]:
     with place.reporting(SavedFileError, "open"), place.open() as file:
         try:
-            return _read(file, place)
+            return _read(file, place), Lineage.of(place, file)
         except SavedFileError:
             raise
         except (Exception, pl.exceptions.PanicException) as error:

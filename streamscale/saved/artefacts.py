@@ -1,9 +1,10 @@
 """Writing a scaler, a report or a model: one file, which must not take the place of data."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import IO, Literal, TypeAlias
 
+from streamscale.core import disk
 from streamscale.core.errors import WriteError
 from streamscale.core.storage import Location
 from streamscale.sources.listing import holds_data
@@ -34,7 +35,14 @@ def check_replaceable(place: Location, kind: Kind) -> None:
 
 
 @contextmanager
-def replacing(place: Location, kind: Kind) -> Iterator[IO[bytes]]:
+def replacing(
+    place: Location, kind: Kind, last_check: Callable[[], None] = lambda: None
+) -> Iterator[IO[bytes]]:
     check_replaceable(place, kind)
-    with place.reporting(WriteError, "save"), place.create(durable=True) as file:
-        yield file
+    with place.reporting(WriteError, "save"):
+        if place.remote is None:
+            disk.make_folder(place.real.parent.path)
+        with place.create(last_check=last_check) as file:
+            yield file
+        if place.remote is None:
+            disk.sync([place.real.parent.path])

@@ -2,22 +2,24 @@
 
 import json
 import os
-import shutil
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterable, Sequence
+from contextlib import ExitStack, suppress
 from hashlib import sha256
 from typing import Any, Literal, TypeAlias
+from uuid import uuid4
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from streamscale.core import disk
+from streamscale.core.claims import LOCK, beside, claiming, has_siblings
 from streamscale.core.errors import StreamscaleError, UsageError, WriteError, listing, suggest
 from streamscale.core.storage import UNFINISHED, Location
 from streamscale.reading import Reading
 from streamscale.sinks.base import OlderTokens, Part, PartWriter
-from streamscale.sinks.folders import files_in, prune, remove, remove_tree
+from streamscale.sinks.folders import bring, files_in, prune, remove, remove_tree, swap_in, sync
 from streamscale.sinks.pages import Compression
-from streamscale.sinks.parquet import FOOTER_KEY, ParquetFiles
+from streamscale.sinks.parquet import FOOTER_KEY, ParquetFiles, WrittenFile
 from streamscale.sources import Lake
 from streamscale.sources.listing import format_by_name
 from streamscale.sources.parquet import read_tail
@@ -43,10 +45,14 @@ def check_destination(place: Location, mode: Mode, sources: Sequence[Location]) 
                 f"The destination {place} is, holds or lies inside the source {source}. Choose "
                 "another folder."
             )
+    _check_free(place, mode)
+
+
+def _check_free(place: Location, mode: Mode) -> None:
     with place.reporting(WriteError, "write to"):
         if place.fs.isfile(place.path):
             raise WriteError(f"The destination {place} exists and is a file. Choose a folder.")
-        if mode == "error" and files_in(place):
+        if mode == "error" and _holds_files(place):
             raise WriteError(
                 f"The destination {place} already exists. Choose another, replace it with "
                 "mode='overwrite' (--overwrite), or finish it with mode='resume' (--resume)."
@@ -74,54 +80,77 @@ class ParquetFolder:
     def begin(
         self, schema: pa.Schema, parts: Sequence[Part], token: str, older_tokens: OlderTokens
     ) -> tuple[PartWriter, set[str]]:
-        self._survey(token, older_tokens)
-        self.is_staged = self.mode == "overwrite" and bool(self.found)
-        place, folder = self.place, self._staging() if self.is_staged else self.place
-        self.files = ParquetFiles(folder, schema, self.stamp, self.options)
-        with place.reporting(WriteError, "write to"):
-            self.is_new = place.remote is None and not os.path.exists(folder.path)
-            if self.is_staged:
-                remove_tree(folder)
-            if place.remote is None:
-                os.makedirs(folder.path, exist_ok=True)
+        sources = self.source.places if isinstance(self.source, Lake) else []
+        check_destination(self.place, self.mode, sources)
+        if isinstance(self.source, Lake):
+            _check_no_file_inside(self.place, [file.entry.location for file in self.source.files])
+        self.place = self.place.real
+        with ExitStack() as stack, self.place.reporting(WriteError, "write to"):
+            self.claim = stack.enter_context(claiming(self.place))
+            self._survey(sources, token, older_tokens)
+            if self._evict_earlier_jobs():  # Their workers may have added files until now.
+                self._survey(sources, token, older_tokens)
+            self.is_staged = self.mode == "overwrite" and bool(self.found)
+            job = uuid4().hex
+            folder = self._staging() / job if self.is_staged else self.place
+            permit = folder / f".{job}{UNFINISHED}"
+            self.files = ParquetFiles(folder, permit, schema, self.stamp, self.options)
+            self.is_new = not folder.fs.exists(folder.path)
+            self.holding = stack.pop_all()
         try:
+            with self.place.reporting(WriteError, "write to"):
+                if folder.remote is None:
+                    disk.make_folder(folder.path)
+                permit.make_parent()
+                permit.fs.touch(permit.path)
             self.executor.check_visible(folder)
-            return self.files, self._finished(parts)
+            self.done = self._finished(parts)
         except BaseException as error:
             self.abort(error)
             raise
+        return self.files, self.done
 
-    def commit(self, records: Sequence[None]) -> None:
+    def commit(self, records: Sequence[WrittenFile]) -> None:
         place, folder = self.place, self.files.folder
-        with place.reporting(WriteError, "write to"):
-            self._tidy(folder, everything=False)
+        with self.holding, place.reporting(WriteError, "write to"):
+            try:
+                self._check_whole(records)
+            except BaseException as error:
+                self.abort(error)
+                raise
+            _tidy(folder)
+            prune(folder, keep_top=True)
+            sync(folder, list(self.done))  # Earlier releases did not sync their parts.
+            self._mark_complete(folder)
             if self.is_staged:
-                self._replace_by(folder)
-            for leftover in (self._staging(), self._set_aside()) if place.remote is None else ():
-                remove_tree(leftover)  # From this overwrite, or from one that was killed.
-            with (place / SUCCESS).create():
-                pass
+                self._replace_by(folder, [record.name for record in records])
+                remove_tree(folder)
+                prune(self._staging(), keep_top=False)
+            if place.remote is None:
+                remove_tree(self._set_aside())  # From this overwrite, or from one that was killed.
 
     def abort(self, error: BaseException) -> None:
         folder = self.files.folder
-        with suppress(Exception):
-            self._tidy(folder, everything=self.is_staged)
-            if self.is_new or self.is_staged:
-                prune(folder, keep_top=False)
-        if isinstance(error, StreamscaleError) and not self.is_staged and files_in(folder):
-            error.add_note(
-                f"The files finished so far are in {folder}, with no {SUCCESS}; mode='resume' "
-                "(--resume) goes on from there."
-            )
+        with self.holding, suppress(Exception):
+            remove(folder, [self.files.permit.name])
+            if self.is_staged:
+                remove_tree(folder)
+            self.claim.confirm()  # The rest may be another job's by now.
+            if self.is_staged:
+                prune(self._staging(), keep_top=False)
+                return
+            _tidy(folder)
+            prune(folder, keep_top=not self.is_new)
+            if isinstance(error, StreamscaleError) and _holds_files(folder):
+                error.add_note(
+                    f"The files finished so far are in {folder}, with no {SUCCESS}; "
+                    "mode='resume' (--resume) goes on from there."
+                )
 
-    def _survey(self, token: str, older_tokens: OlderTokens) -> None:
+    def _survey(self, sources: Sequence[Location], token: str, older_tokens: OlderTokens) -> None:
         """Find what is there, and refuse what may not be replaced. Changes nothing."""
-        place, source = self.place, self.source
-        sources = source.places if isinstance(source, Lake) else []
-        check_destination(place, self.mode, sources)
-        if isinstance(source, Lake):
-            _check_no_file_inside(place, [file.entry.location for file in source.files])
-        self.place = place.at(os.path.realpath(place.path)) if place.remote is None else place
+        place = self.place
+        _check_free(place, self.mode)
         self.stamp = {
             "job": token,
             "source": sha256("\n".join(map(str, sources)).encode()).hexdigest()[:16],
@@ -140,7 +169,7 @@ class ParquetFolder:
         is_unchanged = bool(done) and len(done) == len(parts) == len(self.found)
         if not is_unchanged and not self.is_staged:
             with self.place.reporting(WriteError, "write to"):
-                remove(self.place, [SUCCESS, *(self.found.keys() - done)])
+                self._remove(self.found.keys() - done)
         return done
 
     def _up_to_date(self, parts: Sequence[Part]) -> set[str]:
@@ -177,41 +206,82 @@ class ParquetFolder:
     def _staging(self) -> Location:
         """Beside the output, where its readers do not look; inside it if it has no siblings."""
         place = self.place
-        if place.remote is None:
-            has_siblings = not os.path.ismount(place.path) and os.access(place.parent.path, os.W_OK)
-        else:
-            has_siblings = "/" in place.path.strip("/")
-        if has_siblings:
-            return place.parent / f".{place.name}{UNFINISHED}"
-        return place / f".new{UNFINISHED}"
+        return beside(place, UNFINISHED) if has_siblings(place) else place / f".new{UNFINISHED}"
 
     def _set_aside(self) -> Location:
-        return self.place.parent / f".{self.place.name}.old{UNFINISHED}"
+        return beside(self.place, f".old{UNFINISHED}")
 
-    def _tidy(self, folder: Location, *, everything: bool) -> None:
-        if everything:
-            remove_tree(folder)
-        else:
-            remove(folder, [name for name in files_in(folder) if UNFINISHED in name])
+    def _evict_earlier_jobs(self) -> bool:
+        """Stop the workers of jobs that died, and say whether there may have been any.
 
-    def _replace_by(self, staged: Location) -> None:
+        A worker opens a hidden file, checks its permit and renames the file. The first sweep takes
+        the permit, so the second finds every file that can have passed the check.
+        """
+        self.claim.confirm()
+        with suppress(PermissionError):  # Only an overwrite needs rights outside the output.
+            remove_tree(self._staging())
+        had_litter = _tidy(self.place)
+        if had_litter:
+            _tidy(self.place)
+        return had_litter
+
+    def _check_whole(self, records: Sequence[WrittenFile]) -> None:
+        self.claim.confirm()
+        self.files.check_permit()
+        expected = self.done | {record.name for record in records}
+        present = {name for name in files_in(self.files.folder) if name.endswith(".parquet")}
+        # Hidden files are other programs' notes, such as the ._ files of macOS.
+        added = {name for name in present - expected if not os.path.basename(name).startswith(".")}
+        if changed := sorted(added | (expected - present)):
+            raise WriteError(
+                f"Something else added or removed {listing(changed, most=3)} in {self.place} "
+                "during the job, so the output is not marked complete. Run it again."
+            )
+        had_rows = any(stamp["rows"] for stamp in self.found.values())
+        if self.is_staged and had_rows and not any(record.rows for record in records):
+            raise WriteError(
+                f"There are no rows to write, so {self.place} was left as it is. Check the source "
+                "and the filter. To empty the output on purpose, remove it first."
+            )
+
+    def _mark_complete(self, folder: Location) -> None:
+        with (folder / SUCCESS).create(last_check=self.claim.confirm):
+            pass
+        if folder.remote is None:
+            disk.sync([folder.path])
+
+    def _remove(self, names: Iterable[str]) -> None:
+        """Files of the output, which stops being complete before any of them goes."""
+        for name in (SUCCESS, *names):
+            self.claim.confirm()
+            remove(self.place, [name])
+            if name == SUCCESS and self.place.remote is None:
+                disk.sync([self.place.path])
+        prune(self.place, keep_top=True)
+
+    def _replace_by(self, staged: Location, names: Sequence[str]) -> None:
         place = self.place
-        is_in_use = place.holds(staged) or place.holds(place.at(os.getcwd()))
-        if place.remote is None and not is_in_use:
-            old = self._set_aside()
-            remove_tree(old)
-            shutil.copymode(place.path, staged.path)
-            os.rename(place.path, old.path)
-            os.rename(staged.path, place.path)
+        if place.remote is None and not (place.holds(staged) or place.holds(place.at(os.getcwd()))):
+            swap_in(staged, place, self._set_aside())
             return
         # Without a rename of folders, the old parts go first: rows may be absent, never doubled.
-        remove(place, [SUCCESS, *self.found])
-        for name in files_in(staged):
-            if place.remote is None:
-                os.renames((staged / name).path, (place / name).path)
-            else:
-                place.fs.cp_file((staged / name).path, (place / name).path)
-        remove_tree(staged)
+        self._remove(self.found)
+        for name in names:
+            self.claim.confirm()
+            bring(staged / name, place / name)
+        sync(place)
+        self._mark_complete(place)
+
+
+def _tidy(folder: Location) -> bool:
+    """Remove the working files, except the claim, and say whether there were any."""
+    if litter := [name for name in files_in(folder) if UNFINISHED in name and name != LOCK]:
+        remove(folder, litter)
+    return bool(litter)
+
+
+def _holds_files(folder: Location) -> bool:
+    return any(UNFINISHED not in name for name in files_in(folder))
 
 
 def _is_litter(name: str) -> bool:
@@ -223,7 +293,7 @@ def _read_stamps(files: list[tuple[Location, int]]) -> list[dict[str, Any] | Non
     for place, size in files:
         try:
             footer = pq.read_metadata(pa.BufferReader(read_tail(place, size)))
-            stamps.append(dict(json.loads(footer.metadata[FOOTER_KEY])))
+            stamps.append(dict(json.loads(footer.metadata[FOOTER_KEY]), rows=footer.num_rows))
         except (OSError, ValueError, KeyError, TypeError):
             stamps.append(None)
     return stamps

@@ -5,11 +5,12 @@ from base64 import b64encode
 from collections.abc import Iterable
 from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from streamscale.core.claims import displaced
 from streamscale.core.errors import WriteError
 from streamscale.core.interop import empty_table
 from streamscale.core.storage import Location
@@ -19,27 +20,45 @@ from streamscale.sinks.pages import Compression, page_options
 FOOTER_KEY = b"streamscale"
 
 
+class WrittenFile(NamedTuple):
+    name: str
+    rows: int
+
+
 @dataclass(frozen=True, eq=False)
 class ParquetFiles:
+    """Writes only while the file `permit` exists, since workers can outlive their job."""
+
     folder: Location
+    permit: Location
     schema: pa.Schema
     stamp: dict[str, str]
     compression: Compression
 
-    def write(self, part: Part, tables: Iterable[pa.Table]) -> None:
-        place = self.folder / part.name
+    def write(self, part: Part, tables: Iterable[pa.Table]) -> WrittenFile:
+        place, rows = self.folder / part.name, 0
+        self.check_permit()
         with (
             place.reporting(WriteError, "write"),
-            place.create(_open_natively) as file,
+            place.create(_open_natively, last_check=self.check_permit) as file,
             ExitStack() as stack,
         ):
             writer = None
             for table in filter(len, tables):
                 writer = writer or stack.enter_context(self._writer(file, table))
                 writer.write_table(self._with_one_dictionary(table))
+                rows += len(table)
                 del table
             writer = writer or stack.enter_context(self._writer(file, empty_table(self.schema)))
             writer.add_key_value_metadata(self._footer(part))
+        return WrittenFile(part.name, rows)
+
+    def check_permit(self) -> None:
+        with self.folder.reporting(WriteError, "write to"):
+            try:
+                self.permit.fs.cat_file(self.permit.path)  # `exists` may answer from a cache.
+            except FileNotFoundError:
+                raise displaced(self.folder) from None
 
     def _with_one_dictionary(self, table: pa.Table) -> pa.Table:
         """At a second dictionary in a row group, PyArrow would spell the codes out."""
