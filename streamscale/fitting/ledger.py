@@ -8,7 +8,6 @@ from typing import Any, Self
 
 import polars as pl
 
-from streamscale.core.budget import BUDGET
 from streamscale.core.errors import DataError, UsageError, listing, warn
 from streamscale.sources import Lake, Source, Where, hive
 from streamscale.sources.files import File
@@ -145,7 +144,7 @@ def _prefix(source: Source) -> str:
 
 def _warn_of_touched(files: Iterable[File]) -> None:
     """A copy and a correction that keeps the size look alike, unless the fingerprint covers all."""
-    names = [file.entry.name for file in files if file.entry.size > BUDGET.fingerprint_bytes]
+    names = [file.entry.name for file in files if not file.is_fingerprinted_whole]
     if names:
         warn(
             f"The modification time or ETag of {listing(names, most=3)} has changed since the "

@@ -6,17 +6,24 @@ from typing import Any, Protocol, TypeAlias
 
 import pyarrow as pa
 
+from streamscale.sources.files import File
+
 OlderTokens: TypeAlias = Callable[[], Iterable[str]]
 
 
 @dataclass(frozen=True)
 class Part:
-    """An output file. `version` changes when its content would; `number` is within a piece."""
+    """An output file. `version` changes when its content would; `number` is within a piece.
+
+    `file` is the input, and `is_first` says whether this part begins it.
+    """
 
     name: str
     input: str | None = None
     version: str | None = None
     number: int = 0
+    file: File | None = None
+    is_first: bool = True
 
 
 class PartWriter(Protocol):

@@ -18,6 +18,7 @@ from streamscale.core.storage import UNFINISHED, Location
 from streamscale.reading import Reading
 from streamscale.sinks.base import OlderTokens, Part, PartWriter
 from streamscale.sinks.folders import bring, files_in, prune, remove, remove_tree, swap_in, sync
+from streamscale.sinks.origins import up_to_date
 from streamscale.sinks.pages import Compression
 from streamscale.sinks.parquet import FOOTER_KEY, ParquetFiles, WrittenFile
 from streamscale.sources import Lake
@@ -187,7 +188,7 @@ class ParquetFolder:
                 "in this source. Resume with the whole source, or replace it with "
                 "mode='overwrite' (--overwrite)."
             )
-        return {p.name for p in parts if self.found.get(p.name, {}).get("version") == p.version}
+        return up_to_date(parts, self.found, self.executor)
 
     def _stamps(self, folder: Location) -> Stamps:
         with folder.reporting(WriteError, "list"):

@@ -91,7 +91,7 @@ class Layout:
         origin = f"{file.entry.size} {file.footer.fingerprint} {schema}"
         if file.rows <= most:
             [span] = file.spans(max(file.rows, 1))
-            part = Part(f"{name}.parquet", file.entry.name, origin)
+            part = Part(f"{name}.parquet", file.entry.name, origin, file=file)
             yield Assignment(FilePiece((span,), lake.unified), (part,))
             return
         names = (f"{name}.{number:05d}.parquet" for number in count())
@@ -99,7 +99,10 @@ class Layout:
             size = even_size(span.rows, self.held_rows) if span.rows > most else None
             numbers = range(1 if size is None else -(-span.rows // size))
             version = f"{origin} {span.start} {size}"
-            parts = tuple(Part(next(names), file.entry.name, version, n) for n in numbers)
+            parts = tuple(
+                Part(next(names), file.entry.name, version, n, file, span.start == n == 0)
+                for n in numbers
+            )
             yield Assignment(FilePiece((span,), lake.unified), parts, size)
 
     def _of_stream(self) -> Iterator[Assignment]:

@@ -15,6 +15,7 @@ from streamscale.core.errors import WriteError
 from streamscale.core.interop import empty_table
 from streamscale.core.storage import Location
 from streamscale.sinks.base import Part
+from streamscale.sinks.origins import origin_of
 from streamscale.sinks.pages import Compression, page_options
 
 FOOTER_KEY = b"streamscale"
@@ -75,7 +76,7 @@ class ParquetFiles:
     def _footer(self, part: Part) -> dict[bytes, str | bytes]:
         return {
             # Readers reject side files, so what resuming needs goes in each file's own footer.
-            FOOTER_KEY: json.dumps(self.stamp | {"input": part.input, "version": part.version}),
+            FOOTER_KEY: json.dumps(self.stamp | origin_of(part)),
             # Text that passed through as dictionary codes is declared as the text that it was.
             b"ARROW:schema": b64encode(self.schema.serialize().to_pybytes()),
         }

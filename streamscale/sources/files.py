@@ -50,6 +50,11 @@ class File:
     def rows(self) -> int:
         return sum(self.footer.groups)
 
+    @property
+    def is_fingerprinted_whole(self) -> bool:
+        """Whether it is so small that no change can escape its footer's fingerprint."""
+        return self.identity.size <= BUDGET.fingerprint_bytes
+
     def check_unchanged(self) -> None:
         place = self.entry.location
         with place.reporting(SourceError, "read"):

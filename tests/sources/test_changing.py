@@ -11,7 +11,7 @@ import pytest
 
 import streamscale as ss
 from streamscale.sources import Lake
-from tests.support import PASS_THROUGH, param, put, read, sample
+from tests.support import PASS_THROUGH, param, put, read, sample, set_budget
 
 WRITERS = {"parquet": "write_parquet", "arrow": "write_ipc", "csv": "write_csv"}
 SUCCESSORS = {
@@ -97,6 +97,31 @@ def test_update_warns_once_of_corrections_that_keep_the_size(plain_lake, tmp_pat
         warned = scaler.update(plain_lake)
     assert len(caught) == 1
     assert warned.rows == warned.update(plain_lake).rows == 60_000
+
+
+@pytest.mark.parametrize("parts", [1, 4])
+def test_resume_redoes_a_correction_but_not_a_copy(plain_lake, tmp_path, monkeypatch, parts):
+    set_budget(monkeypatch, file_cells=20_000 // parts, held_cells=5000)
+    scaler, out = ss.fit(plain_lake, ss.Standard("x")), tmp_path / "out"
+    assert scaler.write(plain_lake, out).files == 3 * parts
+    copy = shutil.copytree(plain_lake, tmp_path / "copy", copy_function=shutil.copy)
+    assert scaler.write(copy, out, mode="resume").files == 0
+    correct(copy / "1.parquet")
+    assert scaler.write(copy, out, mode="resume").files == parts
+    assert pl.read_parquet(out).equals(scaler.transform(pl.read_parquet(copy)))
+
+
+def test_resume_and_update_go_by_etag_on_s3(plain_lake, bucket, s3_options, tmp_path):
+    (url, fs), remote, out = bucket, {"storage_options": s3_options}, tmp_path / "out"
+    fs.put(str(plain_lake), f"{url}/lake", recursive=True)
+    scaler = ss.fit(f"{url}/lake", ss.Standard("x"), **remote)
+    scaler.write(f"{url}/lake", out, **remote)
+    correct(plain_lake / "1.parquet")
+    fs.put(str(plain_lake), f"{url}/copy", recursive=True)
+    assert scaler.write(f"{url}/copy", out, mode="resume", **remote).files == 1
+    assert pl.read_parquet(out).equals(scaler.transform(pl.read_parquet(plain_lake)))
+    with pytest.warns(ss.StreamscaleWarning, match=r"ETag of '1\.parquet' has"):
+        scaler.update(f"{url}/copy", **remote)
 
 
 def test_names_that_differ_in_case_from_file_to_file(tmp_path):
