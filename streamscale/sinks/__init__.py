@@ -1,12 +1,11 @@
 """Applies a plan to a source and writes to a sink. See docs/reading-and-writing.md."""
 
-from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 
 from streamscale.backends.plan import Plan
-from streamscale.core.errors import counted, warn
+from streamscale.core.errors import warn
 from streamscale.core.hashing import digest_of
 from streamscale.core.storage import Location
 from streamscale.reading import Reading
@@ -19,8 +18,6 @@ from streamscale.sinks.projection import Projection
 from streamscale.sources.stream import HeldPiece
 
 __all__ = ["Mode", "Sink", "Written", "write", "write_to"]
-
-_NOTABLE_SHARE = 0.01
 
 
 @dataclass(frozen=True)
@@ -76,7 +73,7 @@ def write_to(
         raise
     sink.commit(receipt.records)
 
-    _warn_of_unknowns(receipt.unknown, receipt.rows)
+    receipt.unseen.tell(receipt.rows)
     for name, doubt in source.doubts.items():
         if name in layout.schema.names:
             warn(f"{doubt} It was written as text.")
@@ -92,13 +89,3 @@ def _spread(assignments: Iterable[Assignment], writing: Writing) -> Iterator[Ass
         for part, table in writing.split(assignment):
             yield Assignment(HeldPiece(table), (part,))
             del table
-
-
-def _warn_of_unknowns(unknown: Counter[str], rows: int) -> None:
-    for column, count in unknown.items():
-        if count >= _NOTABLE_SHARE * rows > 0:
-            warn(
-                f"{count / rows:.1%} of the values in {column!r} ({counted(count, 'row')}) are "
-                "categories that the fit never saw. Check their spelling and type, or update the "
-                "scaler."
-            )

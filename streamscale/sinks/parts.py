@@ -1,6 +1,5 @@
 """Turning pieces into parts: the side of a write that runs on threads or workers."""
 
-from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
@@ -10,6 +9,7 @@ import pyarrow as pa
 from streamscale.backends.eager import UnknownLog
 from streamscale.sinks.base import Part, PartWriter
 from streamscale.sinks.projection import Projection
+from streamscale.sinks.unseen import Unseen
 from streamscale.sources import Piece
 from streamscale.sources.base import recut
 
@@ -30,7 +30,7 @@ class Assignment:
 class Receipt:
     records: tuple[Any, ...] = ()  # One for each part, from its writer.
     rows: int = 0
-    unknown: Counter[str] = field(default_factory=Counter)
+    unseen: Unseen = field(default_factory=Unseen)
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,9 +52,9 @@ class Writing:
         return self.merge(receipts)
 
     def merge(self, results: Sequence[Receipt]) -> Receipt:
-        unknown = sum((receipt.unknown for receipt in results), Counter[str]())
+        unseen = sum((receipt.unseen for receipt in results), Unseen())
         records = tuple(record for receipt in results for record in receipt.records)
-        return Receipt(records, sum(receipt.rows for receipt in results), unknown)
+        return Receipt(records, sum(receipt.rows for receipt in results), unseen)
 
     def split(self, task: Assignment) -> Iterator[tuple[Part, pa.Table]]:
         """The rows of each part, for a piece that becomes several."""
@@ -69,7 +69,7 @@ class Writing:
         return task.piece.tables(self.projection.reads, self.batch_rows)
 
     def _write(self, part: Part, tables: Iterable[pa.Table]) -> Receipt:
-        log: UnknownLog = []
+        log = UnknownLog()
         lengths: list[int] = []
 
         def project(table: pa.Table) -> pa.Table:
@@ -77,7 +77,4 @@ class Writing:
             return result
 
         record = self.writer.write(part, map(project, tables))
-        unknown: Counter[str] = Counter()
-        for column, count in log:
-            unknown[column] += count
-        return Receipt((record,), sum(lengths), unknown)
+        return Receipt((record,), sum(lengths), Unseen.of(log, sum(lengths), part.input))

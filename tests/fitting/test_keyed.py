@@ -164,3 +164,13 @@ def test_a_strip_leaves_room_for_its_key_so_that_files_are_read_whole(tmp_path, 
     monkeypatch.setattr(gather.StripReader, "__call__", spy)
     fit(lake_of(tmp_path, keyed, 2), ss.Standard(frame.columns, by="store"))
     assert set(lengths) == {1000}
+
+
+def test_a_write_names_a_file_whose_groups_are_mostly_unseen(lake, tmp_path):
+    scaler = ss.fit(lake, ss.Standard("x", "n", by="day"), where="day < 3")
+    scaler.write(lake, tmp_path / "known", where="day < 3")
+    with pytest.warns(ss.StreamscaleWarning, match="Most rows of day=03/part.parquet.*'day'") as w:
+        scaler.write(lake, tmp_path / "lake and more")
+    assert len(w) == 1
+    with pytest.warns(ss.StreamscaleWarning, match="Most rows of the data.*'day'"):
+        scaler.write(pl.read_parquet(lake).filter(day=3), tmp_path / "frame")

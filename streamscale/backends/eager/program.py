@@ -10,7 +10,7 @@ import polars as pl
 from streamscale import operations as op
 from streamscale.backends.eager.kernels import Kernel, Kernels
 from streamscale.backends.eager.scaling import RoundedScaling
-from streamscale.backends.eager.tables import CategoryCoder, UnknownLog
+from streamscale.backends.eager.tables import CategoryCoder, KeyedScaler, UnknownLog
 from streamscale.backends.eager.values import Value, as_series
 from streamscale.core.columns import is_sequence
 from streamscale.operations.signatures import result_types
@@ -44,12 +44,12 @@ class Program:
 
     @np.errstate(all="ignore")
     def __call__(self, given: Sequence[Value], unknown: UnknownLog | None = None) -> list[Value]:
-        """As it runs, it adds to `unknown` how many unknown categories each column had."""
+        """As it runs, it adds to `unknown` how many unknown categories or groups it met."""
         values: list[Value] = list(given)
         take = values.__getitem__
         for kernel, read, spent in self._calls:
-            if type(kernel) is CategoryCoder:
-                made: Value | list[Value] = kernel(values[read[0]], unknown)
+            if unknown is not None and isinstance(kernel, CategoryCoder | KeyedScaler):
+                made: Value | list[Value] = kernel(*map(take, read), log=unknown)
             else:
                 made = kernel(*map(take, read))
             if isinstance(made, list):

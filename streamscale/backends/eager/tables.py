@@ -1,6 +1,8 @@
 """Operations that look something up for each row. Each builds its index on first use."""
 
+from collections import Counter
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 import polars as pl
@@ -11,7 +13,15 @@ from streamscale.core.errors import DataError
 from streamscale.core.key_index import KeyIndex, RowIndex
 from streamscale.core.segments import Array
 
-UnknownLog = list[tuple[str, int]]
+
+class Unknown(NamedTuple):
+    """A column that met categories or, with `keys`, groups that the fit never saw."""
+
+    column: str
+    keys: tuple[str, ...] = ()
+
+
+UnknownLog = Counter[Unknown]
 
 
 class CategoryCoder:
@@ -26,7 +36,7 @@ class CategoryCoder:
         others = np.array([self.lookup.code_when_missing or 0, self.lookup.unknown_code or 0])
         return KeyIndex(known.extend_constant(None, 1)), np.append(codes, others).astype(np.int32)
 
-    def __call__(self, value: Value, log: UnknownLog | None = None) -> Numbers:
+    def __call__(self, value: Value, *, log: UnknownLog | None = None) -> Numbers:
         (index, codes), lookup, batch = self._table, self.lookup, as_series(value)
         places = index.find(batch)
         unknown, missing = places < 0, places == len(codes) - 2
@@ -36,7 +46,7 @@ class CategoryCoder:
             if lookup.strict:
                 raise unknown_category(self.column, batch[int(unknown.argmax())])
             if log is not None and not lookup.forgets_rare:
-                log.append((self.column, int(count)))
+                log[Unknown(self.column)] += int(count)
         nulls = missing if lookup.code_when_missing is None and missing.any() else None
         if lookup.unknown_code is None and count:
             nulls = unknown if nulls is None else nulls | unknown
@@ -94,10 +104,12 @@ class KeyedScaler:
         assert self.keys is not None
         return RowIndex(self.keys)
 
-    def __call__(self, value: Value, *keys: Value) -> Numbers:
+    def __call__(self, value: Value, *keys: Value, log: UnknownLog | None = None) -> Numbers:
         numbers = as_numbers(value)
-        if keys:
+        if self.keys is not None:
             slots = self._index.find(list(map(as_series, keys)))
+            if log is not None:
+                log[Unknown(self.column, tuple(self.keys.columns))] += int((slots < 0).sum())
             slots = slots if numbers.elements is None else slots[numbers.elements.rows()]
         else:
             assert numbers.elements is not None
