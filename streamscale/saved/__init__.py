@@ -31,7 +31,7 @@ _MANIFEST = "manifest.json"
 
 def save(fit: Fit, place: Location, lineage: Lineage) -> None:
     content = to_bytes(fit)
-    _check_loads(content, place)
+    _check_loads(fit, content, place)
     with (
         lineage.replacing(place, content) as last_check,
         replacing(place, "scaler", last_check) as file,
@@ -39,15 +39,21 @@ def save(fit: Fit, place: Location, lineage: Lineage) -> None:
         file.write(content)
 
 
-def _check_loads(content: bytes, place: Location) -> None:
+def _check_loads(fit: Fit, content: bytes, place: Location) -> None:
+    """Decoding costs more than saving does, so it is spent only where a file could be lost."""
+    with place.reporting(WriteError, "save"):
+        is_replacing = place.fs.isfile(place.path)
     try:
-        _read(io.BytesIO(content), place)
+        if is_replacing:
+            _read(io.BytesIO(content), place)
+        else:
+            check_consistent(fit)
     except MemoryError:
         raise
     except (Exception, pl.exceptions.PanicException) as error:
         raise WriteError(
-            f"The scaler would not load again ({first_line(error)}), so {place} was left as it "
-            "is. Fit again, and report this as a fault in streamscale."
+            f"The scaler would not load again ({first_line(error)}), so it was not saved to "
+            f"{place}. Fit again, and report this as a fault in streamscale."
         ) from error
 
 

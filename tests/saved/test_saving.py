@@ -81,3 +81,8 @@ def test_a_scaler_that_would_not_load_is_not_saved(tmp_path, fault):
     with pytest.raises(ss.WriteError, match="would not load again"):
         ss.Scaler(replace(FIRST._fit, **fault)).save(tmp_path / "a")
     assert contents(tmp_path) == before
+
+
+def test_a_new_file_is_checked_too(tmp_path):
+    with pytest.raises(ss.WriteError, match="would not load again"):
+        ss.Scaler(replace(FIRST._fit, rows=0)).save(tmp_path / "a")
