@@ -5,12 +5,14 @@ from collections.abc import Iterator
 from hashlib import sha256
 from itertools import count
 
+import polars as pl
 import pyarrow as pa
 
 from streamscale.core.budget import BUDGET
 from streamscale.core.errors import DataError, WriteError, listing
 from streamscale.core.interop import empty_table
 from streamscale.core.sizes import even_size
+from streamscale.core.spark import zoned
 from streamscale.sinks.base import Part
 from streamscale.sinks.parts import Assignment
 from streamscale.sinks.projection import Projection
@@ -18,6 +20,8 @@ from streamscale.sources import Lake, Source, hive
 from streamscale.sources.files import File, FilePiece
 from streamscale.sources.listing import stem
 from streamscale.sources.stream import HeldPiece
+
+_LONGEST_STEM = 200  # In bytes. File systems allow a name of 255, ending included.
 
 
 class Layout:
@@ -32,6 +36,9 @@ class Layout:
         # Readers refuse folders of uneven depth, so a key that some lack moves into the files.
         first = self._keys[0] if files else {}
         self.folder_keys = [key for key in first if all(key in keys for keys in self._keys)]
+        self._is_table = isinstance(source, Lake) and source.table_id is not None
+        if self._is_table:  # Its log gives the keys, and its folders may say something else.
+            self.folder_keys = [key for key in self.folder_keys if self._reads_back(key, files)]
         self.schema = self._file_schema()
         self._planned = self._of_lake(source) if isinstance(source, Lake) else []
 
@@ -42,6 +49,13 @@ class Layout:
 
     def assignments(self) -> Iterator[Assignment]:
         return iter(self._planned) if self._planned else self._of_stream()
+
+    def _reads_back(self, key: str, files: list[File]) -> bool:
+        """Whether readers would take from the folders' names just what the table's log says."""
+        if key not in self.source.partition_keys:
+            return False
+        logged = pl.Series([file.keys[key] for file in files], dtype=self.source.schema[key])
+        return hive.spells([keys[key] for keys in self._keys], logged)
 
     def _file_schema(self) -> pa.Schema:
         """Partition keys live in folder names alone, which is where all readers look first."""
@@ -57,7 +71,7 @@ class Layout:
             raise DataError(
                 "Only partition keys are left to write. Keep at least one other column."
             )
-        return pa.schema(fields)
+        return pa.schema(map(zoned, fields))
 
     def _of_lake(self, lake: Lake) -> list[Assignment]:
         names = [file.entry.name for file in lake.files]
@@ -77,12 +91,17 @@ class Layout:
         return planned
 
     def _stem(self, name: str, keys: dict[str, str | None]) -> str:
-        """The input's own folders, but `key=value` becomes `key-value` if it is no folder key."""
+        """The input's own folders, but `key=value` becomes `key-value` if it is no folder key.
+
+        A table's other folders become part of the file's name, since Spark would not look in them.
+        """
         *folders, file = stem(name).split("/")
-        if list(keys) != self.folder_keys:
+        if list(keys) != self.folder_keys or self._is_table:
             given = {hive.key_of(folder): folder for folder in folders}
             others = [folder for folder in folders if hive.key_of(folder) not in self.folder_keys]
             plain = [folder.replace("=", "-").lstrip("_") or "-" for folder in others]
+            if self._is_table and plain:
+                plain, file = [], _joined(plain, file)
             folders = [given[key] for key in self.folder_keys] + plain
         return "/".join([*folders, file.lstrip("._") or "part"])
 
@@ -113,3 +132,8 @@ class Layout:
         if number < 0:  # An empty lake still has a schema.
             nothing = HeldPiece(empty_table(self.source.arrow_schema))
             yield Assignment(nothing, (Part("part-000000.parquet"),))
+
+
+def _joined(folders: list[str], file: str) -> str:
+    name = "-".join([*folders, file])
+    return name if len(name.encode()) <= _LONGEST_STEM else sha256(name.encode()).hexdigest()[:32]

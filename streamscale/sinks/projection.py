@@ -13,6 +13,7 @@ from streamscale.core.columns import require
 from streamscale.core.errors import UsageError, listing
 from streamscale.core.interop import empty_table, to_polars
 from streamscale.core.sizes import streamed_rows
+from streamscale.core.spark import zoned
 from streamscale.operations import Graph
 from streamscale.sources import Source, Where
 from streamscale.sources.schemas import conform
@@ -72,7 +73,7 @@ class Projection:
     def narrowed(self, outputs: Sequence[str], source: Source) -> Self:
         """Just these outputs, with untouched columns in whatever type `source` gives them."""
         untouched, stored = self.untouched, source.arrow_schema
-        fields = [(stored if name in untouched else self.schema).field(name) for name in outputs]
+        fields = [zoned((stored if n in untouched else self.schema).field(n)) for n in outputs]
         # A partition key that files hold too is still read, to check it against their folders.
         unneeded = (untouched & source.keys_in_folders_alone) - set(outputs)
         reads = [name for name in self.reads if name not in unneeded]

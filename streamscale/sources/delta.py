@@ -1,23 +1,28 @@
 """Delta tables: the Parquet files that the log lists, less their deleted rows."""
 
+import json
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
-from itertools import accumulate, pairwise
+from collections.abc import Sequence
 from typing import Any, Self
-from urllib.parse import unquote
+from urllib.parse import unquote, urlsplit
 
-import numpy as np
 import polars as pl
 import pyarrow as pa
 
+from streamscale.core import spark
 from streamscale.core.errors import SourceError, listing
 from streamscale.core.extras import needing_extra
+from streamscale.core.nesting import children, with_children
 from streamscale.core.storage import Location, StorageOptions
-from streamscale.sources.footer import Footer, fingerprint
 from streamscale.sources.listing import Entry
-from streamscale.sources.parquet import Parquet
 from streamscale.sources.snapshot import Snapshot, keys_of, pruned
+from streamscale.sources.table import (
+    FIELD_ID,
+    STORED_NAME,
+    TableEntry,
+    TableParquet,
+    without_origins,
+)
 from streamscale.sources.where import Where
 
 _KNOWN_FEATURES = {
@@ -25,10 +30,17 @@ _KNOWN_FEATURES = {
     "deletionVectors",
     "timestampNtz",
     "typeWidening",
+    "typeWidening-preview",
     "v2Checkpoint",
     "vacuumProtocolCheck",
+    "variantType",
+    "variantType-preview",
 }
-_PHYSICAL_NAME = b"delta.columnMapping.physicalName"
+# By the table's mode of column mapping: the field's property that says where it is stored.
+_MAPPINGS = {
+    "name": (b"delta.columnMapping.physicalName", STORED_NAME),
+    "id": (b"delta.columnMapping.id", FIELD_ID),
+}
 _S3_OPTIONS = {
     "key": "aws_access_key_id",
     "secret": "aws_secret_access_key",
@@ -39,65 +51,64 @@ _S3_OPTIONS = {
 }
 
 
-@dataclass(frozen=True, eq=False)
-class DeltaEntry(Entry):
-    """A file that needs the log to be read: `names` maps its columns to the table's."""
-
-    names: Mapping[str, str]
-    live: pl.Series | None
-
-
 class DeltaSnapshot(Snapshot):
-    """The newest version of a table. `keys` has the partition values of each entry.
+    """The newest version of a table.
 
     deltalake's own scan is not used, because it does not promise an order of rows.
     """
 
-    def __init__(
-        self, root: Location, id: str, schema: pa.Schema, entries: list[Entry], keys: pl.DataFrame
-    ) -> None:
-        self.root, self.identity, self.schema = root, id, schema
-        self.formats = {"parquet": Parquet(), "delta": Delta()}
-        self._entries, self._keys = entries, keys
+    def __init__(self, root: Location, log: Any) -> None:
+        features, metadata = set(log.protocol().reader_features or ()), log.metadata()
+        if unknown := features - _KNOWN_FEATURES:
+            raise _unsupported(root, f"the features {listing(unknown)}")
+        actions = pl.DataFrame(log.get_add_actions(flatten=True)).sort("path")
+        paths = [unquote(path) for path in actions["path"]]
+        if any(re.search(r"^/|^file:/|://|(^|/)\.\./", path) for path in paths):
+            raise _unsupported(root, "files outside its folder")
+
+        mode = metadata.configuration.get("delta.columnMapping.mode", "none").lower()
+        mapped = pa.schema([_mapped(field, mode) for field in pa.schema(log.schema().to_arrow())])
+        keys = metadata.partition_columns
+        self.root, self.identity = root, str(metadata.id)
+        self.schema = spark.noting_types(without_origins(mapped), _spark_schema(log))
+        self.formats = {"parquet": TableParquet(mapped, self.schema, keys)}
+        masks = _masks(root, log, paths) if "deletionVectors" in features else {}
+        self._entries: list[Entry] = [
+            TableEntry(root / path, path, size, "parquet", live=masks.get(path))
+            for path, size in zip(paths, actions["size_bytes"], strict=True)
+        ]
+        self._keys = pl.DataFrame({key: actions[f"partition.{key}"] for key in keys})
 
     @classmethod
     def at(cls, root: Location, options: StorageOptions) -> Self | None:
         with root.reporting(SourceError, "read"):
-            if not root.fs.isdir((root / "_delta_log").path):
-                return None
-            log = _open(root, options)
-            schema = pa.schema(log.schema().to_arrow())
-            actions = pl.DataFrame(log.get_add_actions(flatten=True)).sort("path")
-            features = set(log.protocol().reader_features or ())
-            paths = [unquote(path) for path in actions["path"]]
-            masks = _masks(root, log, paths) if "deletionVectors" in features else {}
-        names = {
-            (field.metadata or {}).get(_PHYSICAL_NAME, field.name.encode()).decode(): field.name
-            for field in schema
-        }
-        is_mapped = any(stored != name for stored, name in names.items())
-        if features - _KNOWN_FEATURES:
-            raise _unsupported(root, f"the features {listing(features - _KNOWN_FEATURES)}")
-        if is_mapped and any("struct<" in str(dtype) for dtype in schema.types):
-            raise _unsupported(root, "column mapping inside structs")
-        if any(re.search(r"^/|://|(^|/)\.\./", path) for path in paths):
-            raise _unsupported(root, "files outside its folder")
-
-        entries = [
-            DeltaEntry(root / path, path, size, "delta", names, masks.get(path))
-            if is_mapped or path in masks
-            else Entry(root / path, path, size, "parquet")
-            for path, size in zip(paths, actions["size_bytes"], strict=True)
-        ]
-        keys = {key: actions[f"partition.{key}"] for key in log.metadata().partition_columns}
-        plain = pa.schema([field.remove_metadata() for field in schema])
-        return cls(root, str(log.metadata().id), plain, entries, pl.DataFrame(keys))
+            is_table = root.fs.isdir((root / "_delta_log").path)
+            return cls(root, _open(root, options)) if is_table else None
 
     def files(self, where: Where | None) -> list[Entry]:
         return pruned(self._entries, self._keys, where)
 
     def keys(self, files: Sequence[Entry], stored: pa.Schema) -> pl.DataFrame:
         return keys_of(files, self._entries, self._keys)
+
+
+def _mapped(field: pa.Field, mode: str) -> pa.Field:
+    """The field, with where it is stored said as `TableParquet` wants it."""
+    if inner := [_mapped(child, mode) for child in children(field.type)]:
+        field = field.with_type(with_children(field.type, inner))
+    theirs, ours = _MAPPINGS.get(mode, (None, None))
+    origin = (field.metadata or {}).get(theirs)
+    return field.remove_metadata() if origin is None else field.with_metadata({ours: origin})
+
+
+def _spark_schema(log: Any) -> str:
+    """The log's schema is Spark's, with properties that mean nothing outside the table."""
+
+    def outside(entries: dict[str, Any]) -> dict[str, Any]:
+        own = ("delta.", "parquet.field.")
+        return {key: value for key, value in entries.items() if not key.startswith(own)}
+
+    return json.dumps(json.loads(log.schema().to_json(), object_hook=outside))
 
 
 def _masks(root: Location, log: Any, paths: list[str]) -> dict[str, pl.Series]:
@@ -118,56 +129,6 @@ def _unsupported(root: Location, what: str) -> SourceError:
     )
 
 
-class Delta:
-    """A footer's `details` are those of the Parquet file as it is stored."""
-
-    def inspect(self, entry: Entry) -> Footer:
-        assert isinstance(entry, DeltaEntry)
-        stored = Parquet().inspect(entry)
-        schema = pa.schema(
-            [(entry.names[f.name], f.type) for f in stored.schema if f.name in entry.names]
-        )
-        footer = replace(
-            stored,
-            schema=schema,
-            details=stored,
-            sizes={entry.names.get(n, n): size for n, size in stored.sizes.items()},
-        )
-        if entry.live is None:
-            return footer
-        live = _padded(entry.live, sum(stored.groups))
-        groups = tuple(
-            int(live[a:b].sum()) for a, b in pairwise(accumulate(stored.groups, initial=0))
-        )
-        return replace(
-            footer,
-            groups=groups,
-            fingerprint=fingerprint(
-                stored.fingerprint.encode(), np.packbits(live.to_numpy()).tobytes()
-            ),
-        )
-
-    def read(
-        self, entry: Entry, footer: Footer, groups: range, wanted: pa.Schema, rows: int
-    ) -> Iterator[pa.Table]:
-        assert isinstance(entry, DeltaEntry)
-        stored: Footer = footer.details
-        columns = pa.schema(
-            [field for field in stored.schema if entry.names.get(field.name) in wanted.names]
-        )
-        live = None if entry.live is None else _padded(entry.live, sum(stored.groups))
-        start = sum(stored.groups[: groups.start])
-        for table in Parquet().read(entry, stored, groups, columns, rows):
-            named = table.rename_columns([entry.names[name] for name in table.column_names])
-            yield named if live is None else named.filter(live.slice(start, len(table)).to_arrow())
-            start += len(table)
-
-
-def _padded(live: pl.Series, rows: int) -> pl.Series:
-    """A deletion vector may stop after the last deleted row."""
-    return live.extend_constant(True, rows - len(live))
-
-
 def _open(root: Location, options: StorageOptions) -> Any:
     with needing_extra("delta", f"{root} is a Delta table, and reading one"):
         from deltalake import DeltaTable
@@ -179,6 +140,13 @@ def _open(root: Location, options: StorageOptions) -> Any:
         for name, value in given.items()
         if isinstance(value, str | bool)
     }
+    if root.url.startswith(("s3://", "s3a://")):
+        # s3fs also finds an endpoint in the environment and in configuration files.
+        endpoint = root.fs.s3.meta.endpoint_url
+        if not (urlsplit(endpoint).hostname or "").endswith(
+            (".amazonaws.com", ".amazonaws.com.cn")
+        ):
+            named["aws_endpoint_url"] = endpoint
     if named.get("aws_endpoint_url", "").startswith("http://"):
         named["aws_allow_http"] = "true"
     return DeltaTable(root.url, storage_options=named if root.remote else None)

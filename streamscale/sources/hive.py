@@ -1,5 +1,6 @@
 """Partition keys, read from `key=value` folder names. The only place that parses them."""
 
+import re
 from collections.abc import Callable, Sequence
 from urllib.parse import unquote
 
@@ -10,6 +11,12 @@ from streamscale.core.errors import SourceError
 from streamscale.sources.base import Hints
 
 NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
+
+# What Spark, Polars, PyArrow or DuckDB may take for a number, a time or a boolean.
+_NOT_A_WORD = re.compile(
+    r"(?i)\s*([+-]?([\d.]+(e[+-]?\d+)?[dfl]?|0[xb][\da-f]+|nan|inf(inity)?)|true|false"
+    r"|\d+[-/]\d+[-/]\d+([ T].*)?|\d+:\d+.*)\s*"
+)
 
 
 def key_of(folder: str) -> str | None:
@@ -47,6 +54,16 @@ def typed(keys: Sequence[dict[str, str | None]], hints: Hints) -> pl.DataFrame:
         name: pl.Series([found.get(name) for found in keys], dtype=pl.String) for name in names
     }
     return pl.DataFrame({name: _typed(text, hints.get(name)) for name, text in texts.items()})
+
+
+def spells(texts: Sequence[str | None], values: pl.Series) -> bool:
+    """Whether readers, which guess a key's type from its folders, get these values from them."""
+    if values.dtype not in (pl.String, pl.Int32, pl.Int64, pl.Date):
+        return False
+    if list(texts) != values.cast(pl.String).to_list() or not (known := set(texts) - {None}):
+        return False
+    words = {text.lower() for text in known if text and not _NOT_A_WORD.fullmatch(text)}
+    return values.dtype != pl.String or (bool(words) and "null" not in words)
 
 
 def _typed(text: pl.Series, hint: pl.DataType | None) -> pl.Series:

@@ -9,6 +9,7 @@ from pathlib import PurePosixPath
 
 from streamscale.core.errors import SourceError, UsageError, suggest
 from streamscale.core.storage import Location
+from streamscale.sources import spark_log
 from streamscale.sources.hive import key_of
 
 _COMPRESSED = r"(\.(gz|bz2|xz|zst|zip))?$"
@@ -90,7 +91,11 @@ def _expand(place: Location, as_csv: bool) -> tuple[Location, list[tuple[Locatio
 
     sizes = dict(_glob(root, place) if is_glob else _walk(place))
     relative = {path: path[len(root.path.rstrip("/")) + 1 :] for path in sorted(sizes)}
-    _refuse_tables(root, list(relative.values()), is_glob=is_glob)
+    names = list(relative.values())
+    suspects = _may_hold_logs(root, names, is_glob=is_glob)
+    _refuse_tables(root, names, suspects)
+    for log in spark_log.logs_of(root, names, suspects):
+        relative = {path: relative[path] for path in spark_log.committed(log, relative)}
     visible = (place.at(path) for path, name in relative.items() if not _is_hidden(name))
     kinds = ((file, _format_of_found(file, as_csv, is_glob=is_glob)) for file in visible)
     files = [(file, sizes[file.path], kind) for file, kind in kinds if kind]
@@ -165,17 +170,21 @@ def _format_of_named(file: Location) -> str:
     return kind or "csv"
 
 
-def _refuse_tables(root: Location, names: list[str], *, is_glob: bool) -> None:
-    """Read as plain Parquet, a table format's folder would bring deleted rows back."""
+def _may_hold_logs(root: Location, names: list[str], *, is_glob: bool) -> list[Location]:
+    """A log may lie where the listing did not look: above the root, or beside a glob's matches."""
     table = root
     while key_of(table.name):
         table = table.parent
-    # The log may lie where the listing did not look: above the root, or beside a glob's matches.
     suspects = [table, table.parent] if table.name == "data" else [table]
     if is_glob:
         below = {str(folder) for name in names for folder in PurePosixPath(name).parents[:-1]}
         plain = sorted((folder for folder in below if "=" not in folder), key=len)
         suspects += [root / folder for folder in plain[:_MOST_SUSPECTS]]
+    return suspects
+
+
+def _refuse_tables(root: Location, names: list[str], suspects: list[Location]) -> None:
+    """Read as plain Parquet, a table format's folder would bring deleted rows back."""
     for folder in suspects:
         logs = [log for log in ("_delta_log", ".hoodie") if folder.fs.isdir((folder / log).path)]
         names = names + [f"{log}/" for log in logs]

@@ -8,6 +8,7 @@ from functools import lru_cache, partial
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from streamscale.core import spark
 from streamscale.core.budget import BUDGET
 from streamscale.core.storage import Location
 from streamscale.sources import decoders
@@ -46,7 +47,9 @@ class Parquet:
         file = pq.ParquetFile(pa.BufferReader(tail), **_READING)
         metadata = file.metadata
         groups = tuple(metadata.row_group(n).num_rows for n in range(metadata.num_row_groups))
-        schema, plain = _interned(file.schema_arrow.remove_metadata().serialize().to_pybytes())
+        serialized = file.schema_arrow.remove_metadata().serialize().to_pybytes()
+        described = (metadata.metadata or {}).get(spark.SCHEMA_KEY)
+        schema, plain = _interned(serialized, described, _int96_leaves(metadata.schema))
         if metadata.num_rows != sum(groups):  # Polars would believe the first.
             plain = frozenset()
         is_large = entry.size > BUDGET.measured_file_bytes and any(groups)
@@ -83,10 +86,20 @@ def _leads_to(path: str, descriptor: int) -> bool:
     return os.path.exists(path) and os.path.samestat(os.stat(path), os.fstat(descriptor))
 
 
+def _int96_leaves(schema: pq.ParquetSchema) -> frozenset[int]:
+    if "int96" not in str(schema):  # Much quicker than asking each column of each file.
+        return frozenset()
+    return frozenset(n for n, leaf in enumerate(schema) if leaf.physical_type == "INT96")
+
+
 @lru_cache(maxsize=64)
-def _interned(serialized: bytes) -> tuple[pa.Schema, frozenset[str]]:
+def _interned(
+    serialized: bytes, described: bytes | None, instants: frozenset[int]
+) -> tuple[pa.Schema, frozenset[str]]:
     """Files mostly share a schema, so they share its object too."""
     schema = pa.ipc.read_schema(pa.py_buffer(serialized))
+    schema = spark.noting_instants(schema, instants) if instants else schema
+    schema = spark.noting_types(schema, described) if described else schema
     return schema, decoders.plain_columns(schema)
 
 

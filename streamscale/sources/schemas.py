@@ -6,6 +6,7 @@ import pyarrow as pa
 
 from streamscale.core.errors import DataError, first_line
 from streamscale.core.interop import map_types
+from streamscale.core.spark import zoned
 
 
 def unify(schemas: Iterable[tuple[object, pa.Schema]]) -> pa.Schema:
@@ -23,7 +24,9 @@ def unify(schemas: Iterable[tuple[object, pa.Schema]]) -> pa.Schema:
                 fields[field.name] = field.with_type(dtype).with_nullable(True)
                 origins[field.name] = origin
             elif known.type != (dtype := map_types(field.type, _roomy)):
-                if (wider := _wider(known.type, dtype)) is None:
+                if (wider := _wider(known.type, dtype)) is None:  # INT96 goes with a zone or none.
+                    wider = _wider(zoned(known).type, zoned(field).type)
+                if wider is None:
                     raise DataError(
                         f"Column {field.name!r} holds {known.type} in {origins[field.name]} but "
                         f"{field.type} in {origin}. Rewrite one of them, or leave it out with a "
@@ -31,7 +34,10 @@ def unify(schemas: Iterable[tuple[object, pa.Schema]]) -> pa.Schema:
                     )
                 fields[field.name] = pa.field(field.name, wider)
             elif known.metadata != field.metadata and not pa.types.is_null(dtype):
-                fields[field.name] = known.remove_metadata()
+                shared = (known.metadata or {}).items() & (field.metadata or {}).items()
+                fields[field.name] = pa.field(
+                    field.name, known.type, metadata=dict(sorted(shared)) or None
+                )
     return pa.schema(fields.values())
 
 

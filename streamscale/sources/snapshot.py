@@ -15,7 +15,7 @@ from streamscale.sources.where import Where
 class Snapshot(Protocol):
     root: Location
     identity: str | None  # Of a table, the same in all its versions. A folder has none.
-    schema: pa.Schema | None  # None if only the files can tell.
+    schema: pa.Schema | None  # A table's is final: see `TableParquet`. A folder has none.
     formats: Mapping[str, Format]  # The reader for each `Entry.format`.
 
     def files(self, where: Where | None) -> list[Entry]:

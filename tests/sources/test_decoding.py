@@ -91,6 +91,10 @@ def test_reference_files_read_and_pass_through_as_pyarrow_reads_them(name, tmp_p
     assert read(path).equals(to_polars(expected))
     PASS_THROUGH.write(path, tmp_path / "out")
     written = pq.read_table(tmp_path / "out")
+    leaves = pq.read_metadata(path).schema
+    for name in (leaf.name for leaf in leaves if leaf.physical_type == "INT96"):
+        instants = expected[name].cast(pa.timestamp("us", "UTC"))
+        expected = expected.set_column(expected.column_names.index(name), name, instants)
     assert written.schema.types == expected.schema.types
     assert to_polars(written).equals(to_polars(expected))
     for column in to_polars(expected).select(pl.selectors.numeric()) if len(expected) else []:

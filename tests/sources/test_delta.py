@@ -1,0 +1,175 @@
+"""A Delta table's log is final: its names, its types and its partition values."""
+
+import json
+from datetime import UTC, date, datetime
+from decimal import Decimal
+
+import duckdb
+import polars as pl
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from deltalake import DeltaTable, write_deltalake
+
+import streamscale as ss
+from tests.support import PASS_THROUGH, files_in, param, put, read, set_budget
+
+NOON = datetime(2024, 7, 1, 12, tzinfo=UTC)
+
+
+def field(name, dtype, id=None):
+    mapping = {"delta.columnMapping.id": id, "delta.columnMapping.physicalName": f"col-{id}"}
+    return {"name": name, "type": dtype, "nullable": True, "metadata": mapping if id else {}}
+
+
+def struct(*fields):
+    return {"type": "struct", "fields": list(fields)}
+
+
+def log(root, schema, files, *, keys=(), mode=None):
+    """Make a table of files that exist, given by name with their partition values."""
+    metadata = {
+        "id": "table",
+        "format": {"provider": "parquet", "options": {}},
+        "schemaString": json.dumps(schema),
+        "partitionColumns": list(keys),
+        "configuration": {"delta.columnMapping.mode": mode} if mode else {},
+    }
+    protocol = {"minReaderVersion": 2 if mode else 1, "minWriterVersion": 5 if mode else 2}
+    actions = [{"protocol": protocol}, {"metaData": metadata}]
+    for name, values in files.items():
+        facts = {"size": (root / name).stat().st_size, "modificationTime": 0, "dataChange": True}
+        actions.append({"add": {"path": name, "partitionValues": values, **facts}})
+    (root / "_delta_log").mkdir(parents=True)
+    (root / f"_delta_log/{0:020}.json").write_text("\n".join(map(json.dumps, actions)))
+    return root
+
+
+def assert_reads_and_writes(table, expected):
+    PASS_THROUGH.write(table, out := table.with_name("out"))
+    assert read(table).to_dicts() == read(out).to_dicts() == expected
+    assert read(table).schema == read(out).schema
+
+
+def test_a_file_gives_only_the_tables_columns_in_the_tables_types(tmp_path):
+    root = tmp_path / "table"
+    old = {"X": pa.array([1], pa.int16()), "gone": [1], "s": [{"gone": 1, "a": 2}], "k": ["stale"]}
+    put(root / "a.parquet", old | {"_change_type": ["insert"]})
+    put(root / "b.parquet", {"gone": ["text"]})
+    inner = struct(field("a", "long"), field("new", "string"))
+    schema = struct(field("k", "string"), field("x", "integer"), field("s", inner))
+    log(root, schema, {"a.parquet": {"k": "one"}, "b.parquet": {"k": None}}, keys=["k"])
+    rows = [{"k": "one", "x": 1, "s": {"a": 2, "new": None}}, dict.fromkeys("kxs")]
+    assert_reads_and_writes(root, rows)
+    assert read(root).schema["x"] == pl.Int32
+    assert param(ss.fit(root, ss.MaxAbs("x")), "scale") == 1
+
+
+@pytest.mark.parametrize("mode", ["name", "id"])
+def test_column_mapping_at_every_depth(mode, tmp_path, monkeypatch):
+    def stored(id, dtype):
+        name = f"col-{id}" if mode == "name" else "xyzabcdef"[id]
+        return pa.field(name, dtype, metadata={"PARQUET:field_id": str(id)})
+
+    point = pa.struct([stored(8, pa.int64()), stored(3, pa.int64())])
+    types = {1: pa.float64(), 2: point}
+    types[4] = pa.list_(pa.struct([stored(6, pa.int64())]))
+    types[5] = pa.map_(pa.string(), pa.struct([stored(7, pa.int64())]))
+    columns = [[1.5, None], [(0, 3), None], [[(6,), None], None], [[("k", (7,))], None]]
+    schema = pa.schema(map(stored, types, types.values()))
+    arrays = [
+        pa.array(values * 3, dtype) for values, dtype in zip(columns, schema.types, strict=True)
+    ]
+    root = put(tmp_path / "table/a.parquet", pa.table(arrays, schema=schema)).parent
+    elements = {"type": "array", "elementType": struct(field("e", "long", 6)), "containsNull": True}
+    items = {"keyType": "string", "valueType": struct(field("v", "long", 7))}
+    fields = [
+        field("z", "double", 1),
+        field("s", struct(field("a", "long", 3), field("added", "long", 9)), 2),
+        field("l", elements, 4),
+        field("m", {"type": "map", "valueContainsNull": True, **items}, 5),
+    ]
+    log(root, struct(*fields), {"a.parquet": {}}, mode=mode)
+    set_budget(monkeypatch, batch_rows=3, fewest_rows=1)
+    PASS_THROUGH.write(root, tmp_path / "out")
+    row = {"z": 1.5, "s": {"a": 3, "added": None}, "l": [{"e": 6}, None], "m": [("k", {"v": 7})]}
+    assert pq.read_table(tmp_path / "out").to_pylist() == [row, dict.fromkeys(row)] * 3
+    assert param(ss.fit(root, ss.MaxAbs("z")), "scale") == 1.5
+
+
+def test_mapping_by_id_refuses_a_file_without_ids(tmp_path):
+    put(tmp_path / "a.parquet", {"col-1": [1]})
+    log(tmp_path, struct(field("x", "long", 1)), {"a.parquet": {}}, mode="id")
+    with pytest.raises(ss.SourceError, match=r"a\.parquet.*'x' by an id"):
+        read(tmp_path)
+
+
+def test_int96_timestamps(tmp_path):
+    root, row = tmp_path / "table", {"at": NOON, "s": {"at": NOON.replace(year=9999)}}
+    options = {"use_deprecated_int96_timestamps": True, "store_schema": False}
+    put(root / "a.parquet", pa.Table.from_pylist([row]), **options)
+    at = field("at", "timestamp")
+    assert_reads_and_writes(log(root, struct(at, field("s", struct(at))), {"a.parquet": {}}), [row])
+
+
+def test_a_table_with_no_files(tmp_path):
+    log(tmp_path, struct(field("k", "string"), field("x", "long")), {}, keys=["k"])
+    assert read(tmp_path).schema == {"k": pl.String, "x": pl.Int64}
+
+
+@pytest.mark.parametrize("variable", ["AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3"])
+def test_an_http_endpoint_in_the_environment(variable, bucket, s3_options, tmp_path, monkeypatch):
+    url, fs = bucket
+    write_deltalake(tmp_path / "table", pa.table({"x": [1, 2]}))
+    fs.put(str(tmp_path / "table"), f"{url}/table", recursive=True)
+    monkeypatch.setenv(variable, s3_options["endpoint_url"])
+    monkeypatch.setenv("AWS_ACCESS_KEY_ID", s3_options["key"])
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", s3_options["secret"])
+    fresh = {"skip_instance_cache": True}
+    assert read(f"{url}/table", storage_options=fresh)["x"].to_list() == [1, 2]
+
+
+@pytest.mark.parametrize(
+    ("values", "keeps_folders"),
+    [
+        (["02134", "10001"], False),
+        (["1e5", "2.5"], False),
+        (["true", "False"], False),
+        (["2024-01-01", None], False),
+        (["NULL", "a"], False),
+        (["x" * 230, "NULL"], False),
+        ([NOON, NOON.replace(hour=13, microsecond=5)], False),
+        ([NOON.replace(tzinfo=None)], False),
+        ([Decimal("1.50"), Decimal("2.00")], False),
+        ([1.0, 2.0], False),
+        ([True, False], False),
+        (pa.array([1, 2], pa.int16()), False),
+        (pa.array([None], pa.string()), False),
+        (["02134", "a b/c", None], True),
+        ([date(2024, 1, 1), date(2024, 1, 2)], True),
+        ([-1, 2024], True),
+    ],
+)
+def test_a_partition_key_is_read_back_as_the_log_has_it(values, keeps_folders, tmp_path):
+    root, out = tmp_path / "table", tmp_path / "out"
+    data = pa.table({"x": range(len(values)), "key": values, "day": [7] * len(values)})
+    write_deltalake(root, data, partition_by=["key", "day"])
+    expected = pl.DataFrame(DeltaTable(root).scan()).sort("x")
+    PASS_THROUGH.write(root, out)
+    for frame in (read(root), read(out), pl.read_parquet(out)):
+        assert frame.select(expected.columns).sort("x").equals(expected)
+        assert frame.schema["key"] == expected.schema["key"]
+    by_duckdb = duckdb.sql(f"SELECT key FROM '{out}/**/*.parquet' ORDER BY x").to_arrow_table()
+    assert by_duckdb["key"].to_pylist() == expected["key"].to_list()
+    depths = {name.count("/") for name in files_in(out) if name != "_SUCCESS"}
+    assert depths == {2 if keeps_folders else 1}
+
+
+def test_a_renamed_partition_key(tmp_path):
+    root = tmp_path / "table"
+    files = {f"col-1={key}/part.parquet": {"col-1": key} for key in "ab"}
+    for name in files:
+        put(root / name, {"col-2": [1]})
+    schema = struct(field("region", "string", 1), field("x", "long", 2))
+    log(root, schema, files, keys=["region"], mode="name")
+    assert_reads_and_writes(root, [{"region": "a", "x": 1}, {"region": "b", "x": 1}])
