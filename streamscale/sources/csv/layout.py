@@ -5,6 +5,7 @@ import re
 from collections import Counter
 from dataclasses import dataclass
 from itertools import pairwise, takewhile, zip_longest
+from typing import NamedTuple
 
 from streamscale.core.errors import SourceError
 from streamscale.sources.csv.cells import MARKERS
@@ -25,8 +26,7 @@ class CsvLayout:
     names: tuple[str, ...]
 
 
-@dataclass(frozen=True)
-class _Row:
+class _Row(NamedTuple):
     cells: list[str]
     starts_after: int
     ends_on: int
@@ -48,14 +48,14 @@ def find_layout(lines: list[str], options: CsvOptions, file: object) -> CsvLayou
     if lines and re.fullmatch(r'"[^"]*"( "[^"]*")+\s*', lines[0]):  # As R writes by default.
         separator = separator or " "
     text = "".join(lines)
-    candidates = separator or [mark for mark in _SEPARATORS if mark in text or mark == "\t"]
+    candidates = separator or [mark for mark in _SEPARATORS if mark in text] or "\t"
     splits = {candidate: _split(lines, candidate) for candidate in candidates}
     separator = max(candidates, key=lambda candidate: _agreement(splits[candidate]))
     if not splits[separator]:
         raise SourceError(f"{file} is empty.")
     rows = splits[separator]
     if not _agreement(rows) and options.separator is None:  # One column, whatever it holds.
-        separator, rows = "\t", splits.get("\t", rows)
+        separator, rows = "\t", _split(lines, "\t")
 
     width = _usual_width(rows)
     first = 0 if options.skip_rows is not None else _count_titles(rows, width)
@@ -135,11 +135,11 @@ def _split(lines: list[str], separator: str) -> list[_Row]:
     rows, before = [], 0
     try:
         for cells in reader:
-            rows.append(_Row([cell.strip() for cell in cells], before, reader.line_num))
+            rows.append(_Row(list(map(str.strip, cells)), before, reader.line_num))
             before = reader.line_num
     except csv.Error:  # A quote that never closes under this separator.
         pass
-    return [row for row in rows if row.filled]
+    return [row for row in rows if any(row.cells)]
 
 
 def _usual_width(rows: list[_Row]) -> int:

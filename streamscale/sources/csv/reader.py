@@ -3,10 +3,12 @@
 import codecs
 from collections import deque
 from collections.abc import Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice
+from operator import call
 from typing import IO, Any
 
 import polars as pl
@@ -62,17 +64,12 @@ class Csv:
         details: Details = footer.details
         file = details.file
         blocks = details.blocks if file.encoding else details.blocks[groups.start : groups.stop]
-        # A writer encodes each batch on one thread, so the next is parsed meanwhile.
-        total = sum(block.rows for block in blocks)
-        ahead = rows * len(blocks) // total if total > rows else 0
-        with file.open(blocks[0].start) as stream, ThreadPoolExecutor(1) as pool:
-            waiting: deque[Future[pa.Table]] = deque()
-            for block in blocks:
-                waiting.append(pool.submit(self._table, details, stream, block, wanted.names))
-                if len(waiting) > ahead:
-                    yield waiting.popleft().result()
-            while waiting:
-                yield waiting.popleft().result()
+        with file.open(blocks[0].start) as stream:
+            tasks = [partial(self._table, details, stream, block, wanted.names) for block in blocks]
+            total = sum(block.rows for block in blocks)
+            yield from (
+                _ahead(tasks, rows * len(blocks) // total) if total > rows else map(call, tasks)
+            )
 
     def _table(self, details: Details, stream: IO[Any], block: Block, names: list[str]) -> pa.Table:
         columns = _columns(details, utf8(stream.read(block.size)), names, block)
@@ -87,6 +84,17 @@ class Csv:
                     f"{first_line(error)}."
                 ) from error
         return pl.DataFrame(parsed).rechunk().to_arrow(compat_level=pl.CompatLevel.oldest())
+
+
+def _ahead(tasks: list[partial[pa.Table]], count: int) -> Iterator[pa.Table]:
+    """A writer encodes each batch on one thread, so the next batch is parsed meanwhile."""
+    with ThreadPoolExecutor(1) as pool:
+        waiting = deque(map(pool.submit, tasks[:count]))
+        for task in tasks[count:]:
+            waiting.append(pool.submit(task))
+            yield waiting.popleft().result()
+        while waiting:
+            yield waiting.popleft().result()
 
 
 def _columns(details: Details, text: bytes, names: list[str], block: Block) -> list[pl.Series]:
