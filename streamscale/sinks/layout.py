@@ -32,6 +32,8 @@ class Layout:
         self.batch_rows = max(batch_rows, BUDGET.fewest_rows)
         self.held_rows = max(BUDGET.held_cells // self.cells, BUDGET.fewest_rows)
         files = source.files if isinstance(source, Lake) else []
+        hidden = map(source.hidden_cells, projection.reads) if isinstance(source, Lake) else ()
+        self._stored_cells = self.cells - sum(hidden)
         self._keys = [hive.parse(file.entry.name) for file in files]
         # Readers refuse folders of uneven depth, so a key that some lack moves into the files.
         first = self._keys[0] if files else {}
@@ -106,7 +108,7 @@ class Layout:
         return "/".join([*folders, file.lstrip("._") or "part"])
 
     def _of_file(self, file: File, name: str, schema: str, lake: Lake) -> Iterator[Assignment]:
-        most = BUDGET.file_cells // self.cells or 1
+        most = BUDGET.file_cells // self._stored_cells or 1
         origin = f"{file.entry.size} {file.footer.fingerprint} {schema}"
         if file.rows <= most:
             [span] = file.spans(max(file.rows, 1))

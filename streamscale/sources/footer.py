@@ -18,9 +18,10 @@ class Footer:
     fingerprint: str
     sizes: Mapping[str, int] = field(default_factory=dict)  # Stored bytes a row, where known.
     details: Any = None  # Whatever else the format's own reader needs.
+    hidden: Mapping[str, int] = field(default_factory=dict)  # Bytes a row that decoding adds.
 
     def cells(self, column: str) -> int:
-        return max(self.sizes.get(column, 0) // 8, 1)
+        return max(self.sizes.get(column, 0) // 8, 1) + self.hidden.get(column, 0) // 8
 
 
 class Format(Protocol):

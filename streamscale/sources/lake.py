@@ -1,6 +1,6 @@
 """A source made of files."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Self
@@ -47,9 +47,8 @@ class Lake(Source):
     def __post_init__(self) -> None:
         self.schema = polars_schema(self.unified)
         self.rows = sum(file.rows for file in self.files)
-        self._sizes: dict[str, int] = {}
-        for name, size in (pair for file in self.files for pair in file.footer.sizes.items()):
-            self._sizes[name] = max(size, self._sizes.get(name, 0))
+        self._sizes = _greatest(file.footer.sizes for file in self.files)
+        self._hidden = _greatest(file.footer.hidden for file in self.files)
 
     @classmethod
     def open(
@@ -113,7 +112,12 @@ class Lake(Source):
         warn_of_absent(self.files, [name for name in columns if name not in self.partition_keys])
 
     def cells(self, column: str) -> int:
-        return self._sizes.get(column, 0) // 8 or super().cells(column)
+        stored = self._sizes.get(column, 0) // 8 or super().cells(column)
+        return stored + self.hidden_cells(column)
+
+    def hidden_cells(self, column: str) -> int:
+        """Those that exist only in memory, as when a few long values are repeated."""
+        return self._hidden.get(column, 0) // 8
 
     def keeping_codes(self, columns: Collection[str]) -> Self:
         """Leave as dictionary codes those of the columns that are stored as small ones.
@@ -145,6 +149,13 @@ class Lake(Source):
             held += span.rows
         if bundle:
             yield FilePiece(tuple(bundle), self.unified)
+
+
+def _greatest(sizes: Iterable[Mapping[str, int]]) -> dict[str, int]:
+    greatest: dict[str, int] = {}
+    for name, size in (pair for mapping in sizes for pair in mapping.items()):
+        greatest[name] = max(size, greatest.get(name, 0))
+    return greatest
 
 
 def _inspect(formats: Mapping[str, Format], entries: list[Entry]) -> list[tuple[Identity, Footer]]:

@@ -4,6 +4,7 @@ import os
 from collections import Counter
 from collections.abc import Iterator
 from functools import lru_cache, partial
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -11,7 +12,7 @@ import pyarrow.parquet as pq
 from streamscale.core import spark
 from streamscale.core.budget import BUDGET
 from streamscale.core.storage import Location
-from streamscale.sources import decoders
+from streamscale.sources import decoders, repeats
 from streamscale.sources.footer import Footer, fingerprint
 from streamscale.sources.listing import Entry
 
@@ -54,7 +55,8 @@ class Parquet:
             plain = frozenset()
         is_large = entry.size > BUDGET.measured_file_bytes and any(groups)
         sizes = _bytes_a_row(file, groups.index(max(groups))) if is_large else {}
-        return Footer(schema, groups, fingerprint(tail), sizes, plain)
+        hidden = _hidden_bytes(entry.location, file, groups, is_measured=is_large)
+        return Footer(schema, groups, fingerprint(tail), sizes, plain, hidden)
 
     def read(
         self, entry: Entry, footer: Footer, groups: range, wanted: pa.Schema, rows: int
@@ -69,8 +71,7 @@ class Parquet:
         # Text stays with PyArrow, since Polars lays it out in another way.
         plain = [name for name in columns if name in footer.details]
         numbers = [name for name in plain if pa.types.is_primitive(footer.schema.field(name).type)]
-        # fsspec's read-ahead would fetch columns that are not needed.
-        with pa.OSFile(location.path) if is_local else location.open(cache_type="none") as opened:
+        with _opened(location) as opened:
             file = pq.ParquetFile(opened, buffer_size=buffer, read_dictionary=coded, **_READING)
             if is_small and is_local and numbers and longest >= BUDGET.long_group_rows:
                 scan = decoders.PlainScan([location.path], numbers)
@@ -80,6 +81,11 @@ class Parquet:
                 yield from decoders.by_way_of_disk(file, groups, columns, rows)
             else:
                 yield from decoders.streamed(file, groups, columns, rows)
+
+
+def _opened(location: Location) -> Any:
+    """fsspec's read-ahead would fetch columns that are not needed."""
+    return pa.OSFile(location.path) if location.remote is None else location.open(cache_type="none")
 
 
 def _leads_to(path: str, descriptor: int) -> bool:
@@ -101,6 +107,22 @@ def _interned(
     schema = spark.noting_instants(schema, instants) if instants else schema
     schema = spark.noting_types(schema, described) if described else schema
     return schema, decoders.plain_columns(schema)
+
+
+def _hidden_bytes(
+    location: Location, file: pq.ParquetFile, groups: tuple[int, ...], *, is_measured: bool
+) -> dict[str, int]:
+    """A row's bytes in long values that compression or a dictionary keeps out of `sizes`."""
+    metadata, hidden = file.metadata, Counter[str]()
+    stored = sum(metadata.row_group(n).total_byte_size for n in range(len(groups)))
+    if not is_measured and any(groups) and stored > 8 * BUDGET.batch_cells:
+        sizes = _bytes_a_row(file, groups.index(max(groups)))
+        hidden.update({name: size for name, size in sizes.items() if size >= repeats.LONG_BYTES})
+    for leaf, group in repeats.suspects(metadata).items():
+        with _opened(location) as opened:
+            decoded = repeats.decoded_bytes(opened, metadata, leaf, group)
+        hidden[file.reader.column_paths[leaf][0]] += decoded
+    return dict(+hidden)
 
 
 def _bytes_a_row(file: pq.ParquetFile, group: int) -> dict[str, int]:

@@ -64,13 +64,18 @@ class TableParquet(Parquet):
         if likeness not in self._views:  # Files that share a schema share these objects too.
             self._views[likeness] = self._view(stored)
         schema, plain, origins = self._views[likeness]
-        sizes = {n: stored.sizes[f.name] for n, f in origins.items() if f.name in stored.sizes}
+        sizes, hidden = (
+            {n: known[f.name] for n, f in origins.items() if f.name in known}
+            for known in (stored.sizes, stored.hidden)
+        )
         groups, mark = stored.groups, stored.fingerprint
         if (live := _live(entry, stored)) is not None:
             groups = tuple(int(live[a:b].sum()) for a, b in pairwise(accumulate(groups, initial=0)))
             mark = fingerprint(mark.encode(), np.packbits(live.to_numpy()).tobytes())
             plain = frozenset()
-        return _TableFooter(schema, groups, mark, sizes, plain, stored=stored, origins=origins)
+        return _TableFooter(
+            schema, groups, mark, sizes, plain, hidden, stored=stored, origins=origins
+        )
 
     def read(
         self, entry: Entry, footer: Footer, groups: range, wanted: pa.Schema, rows: int
