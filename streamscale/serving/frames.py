@@ -15,7 +15,7 @@ from streamscale.core.interop import empty_table, from_pandas, to_polars
 from streamscale.core.sizes import streamed_rows
 from streamscale.core.storage import StorageOptions
 from streamscale.reading import Access
-from streamscale.sources import Hints, Source, is_files
+from streamscale.sources import Hints, Lake, Source, is_files
 from streamscale.sources.base import check_distinct
 from streamscale.sources.memory import from_numpy, is_instance, open_held
 
@@ -61,6 +61,8 @@ class Application:
     def _files(self, data: Any) -> pl.LazyFrame:
         with Access(storage_options=self.storage_options).open(data, self.hints) as reading:
             reading.source.check_beyond_doubt(self.plan.graph.inputs)
+            if isinstance(source := reading.source, Lake):
+                source.warn_of_absent([x for x in self.plan.graph.inputs if x in source.schema])
             return self.plan.lazy(_scan(reading.source))
 
     def _arrow(self, data: Any) -> Any:

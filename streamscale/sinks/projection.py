@@ -15,7 +15,7 @@ from streamscale.core.interop import empty_table, to_polars
 from streamscale.core.sizes import streamed_rows
 from streamscale.core.spark import zoned
 from streamscale.operations import Graph
-from streamscale.sources import Source, Where
+from streamscale.sources import Lake, Source, Where
 from streamscale.sources.schemas import conform
 from streamscale.steps.selection import expand
 
@@ -54,6 +54,8 @@ class Projection:
         needed = list(plan.graph.inputs)
         require(needed, source.schema)
         source.check_beyond_doubt(needed)
+        if isinstance(source, Lake):
+            source.warn_of_absent(needed)
         filtered_by = [] if where is None else where.columns(source.schema)
         wanted = {*(chosen or names), *needed, *filtered_by}
         reads = [name for name in names if name in wanted]

@@ -173,6 +173,7 @@ def _unchanged(file: File) -> Iterator[None]:
     except StreamscaleError:
         file.check_unchanged()
         raise
+    file.check_unchanged()
 
 
 def _likeness(span: Span) -> object:

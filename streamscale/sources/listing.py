@@ -4,10 +4,11 @@ import os
 import posixpath
 import re
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import PurePosixPath
 
-from streamscale.core.errors import SourceError, UsageError, suggest
+from streamscale.core.errors import SourceError, UsageError, suggest, warn
 from streamscale.core.storage import Location
 from streamscale.sources import spark_log
 from streamscale.sources.hive import key_of
@@ -111,7 +112,10 @@ def _expand(place: Location, as_csv: bool) -> tuple[Location, list[tuple[Locatio
 
 def _glob(root: Location, pattern: Location) -> Iterator[tuple[str, int]]:
     literal = root.path.rstrip("/")
-    escaped = _WILDCARD.sub(r"[\g<0>]", literal) + pattern.path[len(literal) :]
+    wild = pattern.path[len(literal) :]
+    if not ("**" in wild and root.fs.async_impl):
+        _check_readable(root, pattern)
+    escaped = _WILDCARD.sub(r"[\g<0>]", literal) + wild
     for path, info in root.fs.glob(escaped, detail=True).items():
         if info["type"] == "directory":
             yield from _walk(root.at(path))
@@ -121,12 +125,15 @@ def _glob(root: Location, pattern: Location) -> Iterator[tuple[str, int]]:
 
 def _walk(folder: Location) -> Iterator[tuple[str, int]]:
     if folder.remote is not None:
+        if not folder.fs.async_impl:
+            _check_readable(folder, folder)
         listed = folder.fs.find(folder.path, detail=True)
         yield from ((path, info["size"]) for path, info in listed.items() if not path.endswith("/"))
         return
 
     def fail(error: OSError) -> None:
-        raise error
+        with folder.at(error.filename).reporting(SourceError, "list"):
+            raise error
 
     # Unlike fsspec's, this walk follows links to folders and does not skip unreadable ones.
     seen = set()
@@ -137,8 +144,31 @@ def _walk(folder: Location) -> Iterator[tuple[str, int]]:
             continue
         seen.add(real)
         for name in names:
-            path = os.path.join(parent, name)
-            yield path.replace(os.sep, "/"), 0 if _is_hidden(name) else os.path.getsize(path)
+            path = os.path.join(parent, name).replace(os.sep, "/")
+            try:
+                yield path, 0 if _is_hidden(name) else os.path.getsize(path)
+            except OSError as error:
+                fail(error)
+
+
+def _check_readable(folder: Location, pattern: Location) -> None:
+    """fsspec passes over any folder that it cannot list, so we first list those that matter.
+
+    Only an object store's search to any depth is safe: it is one flat list, or an error.
+    """
+    listed = []
+    with folder.reporting(SourceError, "list"), suppress(FileNotFoundError):
+        listed = folder.fs.ls(folder.path, detail=True)
+    for info in listed:
+        inner = folder.at(info["name"].rstrip("/"))
+        is_link = folder.remote is None and info.get("islink") and os.path.isdir(inner.path)
+        is_folder = info["type"] == "directory" and len(inner.path) > len(folder.path)
+        if not (is_folder or is_link) or _is_hidden(f"{inner.name}/"):
+            continue
+        if is_folder and pattern.matches_below(inner):
+            _check_readable(inner, pattern)
+        elif pattern.matches_below(inner) and not folder.holds(inner):
+            warn(f"{inner} is a link, which a glob does not follow. Pass a folder, or list it too.")
 
 
 def _is_hidden(name: str) -> bool:

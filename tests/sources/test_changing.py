@@ -11,7 +11,7 @@ import pytest
 
 import streamscale as ss
 from streamscale.sources import Lake
-from tests.support import PASS_THROUGH, param, put, read, sample, set_budget
+from tests.support import PASS_THROUGH, fit, param, put, read, sample, set_budget
 
 WRITERS = {"parquet": "write_parquet", "arrow": "write_ipc", "csv": "write_csv"}
 SUCCESSORS = {
@@ -70,6 +70,40 @@ def test_a_file_replaced_in_a_delta_table(tmp_path, monkeypatch):
         ss.fit(tmp_path, ss.Standard("x"))
 
 
+@pytest.fixture
+def locked(lake, monkeypatch):
+    """`day=02` cannot be listed. Permissions do not bind root, so the call itself refuses."""
+    real = os.scandir
+
+    def scandir(path):
+        if str(path).endswith("day=02"):
+            raise PermissionError(13, "Permission denied", path)
+        return real(path)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "scandir", scandir)
+        yield lake
+
+
+@pytest.mark.parametrize("protocol", ["", "local://"])
+@pytest.mark.parametrize("pattern", ["", "/*", "/*/*.parquet", "/**/*.parquet", "/day=0[12]/*"])
+def test_a_folder_that_cannot_be_read_is_named(locked, protocol, pattern):
+    with pytest.raises(ss.SourceError, match=r"Cannot list \S*day=02: .*Permission denied"):
+        ss.fit(f"{protocol}{locked}{pattern}")
+
+
+def test_an_unreadable_folder_that_a_glob_leaves_out_does_no_harm(locked):
+    assert fit(f"{locked}/day=0[01]/*.parquet").rows == 1000
+
+
+def test_a_glob_says_which_linked_folders_it_leaves_out(lake, tmp_path):
+    (lake / "latest").symlink_to(lake / "day=03")
+    (lake / "day=07").symlink_to(put(tmp_path / "elsewhere/part.parquet", sample()).parent)
+    with pytest.warns(ss.StreamscaleWarning, match="day=07 is a link") as caught:
+        ss.fit(f"{lake}/*/*.parquet", ss.Standard("x"))
+    assert len(caught) == 1
+
+
 def correct(path):
     """Change one value in the middle of a plain file, and nothing else."""
     content, middle = path.read_bytes(), pl.read_parquet(path)["x"][10_000]
@@ -122,6 +156,16 @@ def test_resume_and_update_go_by_etag_on_s3(plain_lake, bucket, s3_options, tmp_
     assert pl.read_parquet(out).equals(scaler.transform(pl.read_parquet(plain_lake)))
     with pytest.warns(ss.StreamscaleWarning, match=r"ETag of '1\.parquet' has"):
         scaler.update(f"{url}/copy", **remote)
+
+
+@pytest.mark.parametrize("job", ["write", "batches", "transform"])
+def test_a_fitted_column_that_some_files_lack(lake, tmp_path, job):
+    scaler = ss.fit(lake, ss.Standard("x", by="day"))
+    put(lake / "day=02/part.parquet", sample(5).rename({"x": "renamed", "n": "unused"}))
+    arguments = {"write": [tmp_path / "out"], "batches": [100], "transform": []}[job]
+    with pytest.warns(ss.StreamscaleWarning, match=r"'x' is absent from 1 file.*day=02") as caught:
+        getattr(scaler, job)(lake, *arguments)
+    assert len(caught) == 1
 
 
 def test_names_that_differ_in_case_from_file_to_file(tmp_path):

@@ -56,8 +56,9 @@ def test_a_file_replaced_during_a_write_is_not_mixed_with_its_successor(tmp_path
 
     set_budget(monkeypatch, long_group_rows=0)
     monkeypatch.setattr(decoders.PlainScan, "read", replace_then_read)
-    PASS_THROUGH.write(path, tmp_path / "out")
-    assert pl.read_parquet(tmp_path / "out").rows() == [(1, "1")]
+    with pytest.raises(ss.SourceError, match="changed while"):
+        PASS_THROUGH.write(path, tmp_path / "out")
+    assert not (tmp_path / "out").exists()
 
 
 def test_columns_that_polars_cannot_hold_pass_through(tmp_path):

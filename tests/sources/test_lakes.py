@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import streamscale as ss
-from tests.support import PASS_THROUGH, fit, param, public_data, put, read, sample
+from tests.support import PASS_THROUGH, fit, param, public_data, put, quietly, read, sample
 
 
 def test_schemas_that_drift_are_unified(tmp_path):
@@ -262,7 +262,7 @@ def test_absent_and_mixed_sources_are_explained(lake):
 def test_public_lakes(name, columns, tmp_path):
     root = public_data(f"lakes/{name}")
     rows = sum(pq.read_metadata(path).num_rows for path in root.rglob("[!.]*.parquet"))
-    fit(root).write(root, tmp_path / "out")
+    quietly(fit(root).write, root, tmp_path / "out")
     assert len(read(root)) == len(pl.read_parquet(tmp_path / "out")) == rows
     assert columns <= set(read(root).columns)
 
