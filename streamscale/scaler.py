@@ -143,15 +143,27 @@ class Scaler:
 
     @overload
     def transform(
-        self, data: pl.LazyFrame | PathLike, *, storage_options: StorageOptions = None
+        self,
+        data: pl.LazyFrame | PathLike,
+        *,
+        training: bool = False,
+        storage_options: StorageOptions = None,
     ) -> pl.LazyFrame: ...
     @overload
-    def transform(self, data: pl.DataFrame) -> pl.DataFrame: ...
+    def transform(self, data: pl.DataFrame, *, training: bool = False) -> pl.DataFrame: ...
     @overload
-    def transform(self, data: Any, *, storage_options: StorageOptions = None) -> Any: ...
-    def transform(self, data: Any, *, storage_options: StorageOptions = None) -> Any:
-        """Apply the parameters. The kind that came in goes out; a path gives a `LazyFrame`."""
-        return Application(self._plan, self._orders, self._fit.hints, storage_options)(data)
+    def transform(
+        self, data: Any, *, training: bool = False, storage_options: StorageOptions = None
+    ) -> Any: ...
+    def transform(
+        self, data: Any, *, training: bool = False, storage_options: StorageOptions = None
+    ) -> Any:
+        """Apply the parameters. The kind that came in goes out; a path gives a `LazyFrame`.
+
+        With `training`, which is for the fitted rows, no row is encoded by its own target.
+        """
+        plan = self._plan.training if training else self._plan
+        return Application(plan, self._orders, self._fit.hints, storage_options)(data)
 
     def inverse_transform(self, data: Any, *, storage_options: StorageOptions = None) -> Any:
         """Undo `transform`. An unknown or infrequent category comes back as null."""
@@ -170,11 +182,12 @@ class Scaler:
         *,
         where: Condition = None,
         columns: Sequence[str] | None = None,
+        training: bool = False,
         storage_options: StorageOptions = None,
     ) -> Iterator[pl.DataFrame]:
         """Transformed frames of `batch_size` rows, the last perhaps shorter, in order."""
         size = options.whole("batch_size", batch_size, 1)
-        _, tables = self._stream(source, where, columns, storage_options, inverse=False)
+        _, tables = self._stream(source, where, columns, storage_options, training=training)
         return recut(map(to_polars, tables), size)
 
     def write(
@@ -185,6 +198,7 @@ class Scaler:
         where: Condition = None,
         columns: Sequence[str] | None = None,
         inverse: bool = False,
+        training: bool = False,
         mode: Literal["error", "overwrite", "resume"] = "error",
         compression: str | None = "zstd",
         scheduler: Any = None,
@@ -197,7 +211,7 @@ class Scaler:
         access = Access(where, scheduler, threads, progress, storage_options)
         with access.open(source, hints) as reading:
             return sinks.write(
-                self._plan,
+                self._plan.training if training else self._plan,
                 reading,
                 place,
                 columns=_names(columns),
@@ -315,12 +329,14 @@ class Scaler:
         columns: Sequence[str] | None,
         storage_options: StorageOptions,
         *,
-        inverse: bool,
+        inverse: bool = False,
+        training: bool = False,
     ) -> tuple[pa.Schema, Iterator[pa.Table]]:
+        plan = self._plan.training if training else self._plan
         hints = {} if inverse else self._fit.hints
         with Access(where, storage_options=storage_options).open(source, hints) as reading:
             projection = Projection.of(
-                self._plan, reading.source, reading.where, _names(columns), inverse=inverse
+                plan, reading.source, reading.where, _names(columns), inverse=inverse
             )
         return projection.schema, projection.stream(reading.source)
 

@@ -54,6 +54,11 @@ class Plan:
     def inverse(self) -> "Plan":
         return Plan(inverse(self.graph))
 
+    @cached_property
+    def training(self) -> "Plan":
+        """With each row's values from the other folds, where a step learnt from a target."""
+        return _TrainingPlan(self) if self.graph.held_out else self
+
     def lazy(self, frame: pl.LazyFrame) -> pl.LazyFrame:
         return lazy.apply(self.graph, self._kernels, frame)
 
@@ -112,6 +117,21 @@ class Plan:
         for slot, conversion in binding.conversions.items():
             given[slot] = conversion.function(as_series(given[slot]))
         return self._program(given, unknown)
+
+
+class _TrainingPlan(Plan):
+    """Its folds read columns that are no part of any output, so it is cut as for serving."""
+
+    def __init__(self, serving: Plan) -> None:
+        super().__init__(serving.graph.for_training(), serving._kernels)
+        self._serving = serving
+
+    def only(self, names: Collection[str]) -> Plan:
+        return self._serving.only(names).training
+
+    @cached_property
+    def inverse(self) -> Plan:
+        return self._serving.inverse
 
 
 def _from_arrow(field: pa.Field, column: pa.ChunkedArray) -> Value:

@@ -25,6 +25,8 @@ class WriteFlags:
     """The folder to write; '-' is an Arrow IPC stream on standard output."""
     columns: Names = None
     """Keep only these input columns."""
+    training: bool = False
+    """The rows are those that were fitted: encode each by the targets of the other folds."""
     overwrite: bool = False
     """Replace an earlier output, once the new one is complete."""
     resume: bool = False
@@ -76,7 +78,9 @@ def write_scaled(
 ) -> None:
     columns = split(to.columns) or None
     if to.output == PIPE:
-        schema, tables = scaler._stream(source, where, columns, None, inverse=inverse)
+        schema, tables = scaler._stream(
+            source, where, columns, None, inverse=inverse, training=to.training
+        )
         # Not a `with` block: after a failure, the stream must lack its end marker.
         stream = pa.ipc.new_stream(sys.stdout.buffer, schema)
         for table in tables:
@@ -89,6 +93,7 @@ def write_scaled(
         where=where,
         columns=columns,
         inverse=inverse,
+        training=to.training,
         mode=to.mode,
         compression=to.compression,
         **running,

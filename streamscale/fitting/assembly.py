@@ -1,6 +1,7 @@
 """The finished graph: where each use's outputs stand, and to what type they are rounded."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import polars as pl
 
@@ -55,4 +56,4 @@ def rounded(graph: Graph, types: Mapping[Column, pl.DataType]) -> Graph:
         for x, end in ends.items()
     ]
     places = {name: tuple(ends.get(x, x) for x in place) for name, place in graph.places.items()}
-    return Graph((*graph.nodes, *nodes), places, graph.schema)
+    return replace(graph, nodes=(*graph.nodes, *nodes), places=places)

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Self
 
 import polars as pl
 
@@ -10,7 +11,7 @@ from streamscale.core.columns import is_text
 from streamscale.operations import Column
 from streamscale.steps import Step
 from streamscale.steps.legacy import spoken
-from streamscale.steps.outcome import Block
+from streamscale.steps.outcome import Block, Choice, Outputs
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,14 +39,18 @@ def use_key(column: str, earlier_uses: int) -> str:
 
 
 def declared_outputs(step: Step, inputs: tuple[Column, ...]) -> list[Column | Block]:
-    outputs = spoken(step).outputs(step.argument(inputs))
+    return spelled_out(spoken(step).outputs(step.argument(inputs)))
+
+
+def spelled_out(outputs: Outputs) -> list[Column | Block]:
     return [Column(output) if isinstance(output, str) else output for output in outputs]
 
 
 class Outline:
     """`open` names the data's columns that have been neither encoded nor replaced."""
 
-    def __init__(self, schema: pl.Schema) -> None:
+    def __init__(self, schema: pl.Schema, prefix: str = "") -> None:
+        self._prefix = prefix
         self._data = {
             name: Column(name, pl.String() if is_text(dtype) else dtype)
             for name, dtype in schema.items()
@@ -55,6 +60,13 @@ class Outline:
         self._counts: Counter[str] = Counter()
         self.open = set(schema)
         self.replaced: dict[str, Step] = {}
+
+    @classmethod
+    def within(cls, use: Use) -> Self:
+        """For the steps that stand in for this one."""
+        outline = cls(pl.Schema(), f"{use.key}/")
+        outline._made = {column.name: column for column in use.inputs}
+        return outline
 
     @property
     def names(self) -> list[str]:
@@ -78,7 +90,7 @@ class Outline:
         return [self._add(position, step, inputs) for inputs in step.select(columns)]
 
     def _add(self, position: int, step: Step, inputs: tuple[Column, ...]) -> Use:
-        key = use_key(inputs[0].name, self._counts[inputs[0].name])
+        key = self._prefix + use_key(inputs[0].name, self._counts[inputs[0].name])
         self._counts[inputs[0].name] += 1
         outputs = declared_outputs(step, inputs)
         named = {x.name: replace(x, made_by=key) for x in outputs if isinstance(x, Column)}
@@ -96,3 +108,13 @@ class Outline:
             if isinstance(output, Block):
                 self.expect(output, key)
         return Use(position, step, key, inputs, None)
+
+
+def chosen_uses(chooser: Use, choice: Choice) -> list[Use]:
+    """All have a reason, which marks them as chosen, but only the first has words for it."""
+    outline, uses = Outline.within(chooser), []
+    for step in choice.steps:
+        columns = map(outline.find, step.columns or [column.name for column in chooser.inputs])
+        bound = step.bare(chooser.step.context if step.keys else ())
+        uses += outline.add(chooser.position, bound, [column for column in columns if column])
+    return [replace(use, reason="" if n else choice.reason) for n, use in enumerate(uses)]

@@ -17,7 +17,7 @@ from streamscale.core.columns import require
 from streamscale.core.errors import DataError, UsageError, shown
 from streamscale.fitting import exact
 from streamscale.fitting.fitted import FittedUse
-from streamscale.fitting.outline import Use, declared_outputs
+from streamscale.fitting.outline import Use, chosen_uses, declared_outputs, spelled_out
 from streamscale.fitting.passes import Answers, Passes, together
 from streamscale.fitting.unfilled import Twins
 from streamscale.fitting.wiring import Wiring, wire
@@ -28,7 +28,7 @@ from streamscale.stats.base import Statistic, bare
 from streamscale.stats.kinds import ComomentsOf, DigestOf, TallyOf, VocabularyOf
 from streamscale.stats.ranks import CloseLook, QuantilesOf
 from streamscale.steps.legacy import spoken
-from streamscale.steps.outcome import Found, Outcome
+from streamscale.steps.outcome import Choice, Found, Outcome
 
 _MANY_COLUMNS = 250
 _EXACT_VALUES = 4_000_000  # Kept in a pass, over all columns.
@@ -68,6 +68,7 @@ class Planner:
         self._ready: set[Column] = set()
         self._twins = Twins()
         self._have_asked: set[str] = set()
+        self._held_out: dict[tuple[Column, ...], Node] = {}  # By their outputs.
         self._fitting = together([self._fit(use) for use in uses])
         self._fitted: list[FittedUse] | None = None
 
@@ -77,7 +78,7 @@ class Planner:
         try:
             return [] if self._fitted is not None else self._fitting.send(answers)  # type: ignore[arg-type]
         except StopIteration as stop:
-            self._fitted = stop.value
+            self._fitted = [use for uses in stop.value for use in uses]
             return []
 
     def slow_columns(self) -> list[str]:
@@ -87,7 +88,8 @@ class Planner:
             asked = _questions(use)
             ranks = (QuantilesOf, DigestOf) if use.step.chooses else QuantilesOf
             has_ranks = any(isinstance(question, ranks) for question in asked)
-            if (asked and use.key not in self._have_asked) or (self.is_exact and has_ranks):
+            waits = (asked and use.key not in self._have_asked) or use.step.completes
+            if waits or (self.is_exact and has_ranks):
                 slow += [column.name for column in use.inputs]
         return list(dict.fromkeys(slow))
 
@@ -95,22 +97,40 @@ class Planner:
         """The graph that makes the columns which these read."""
         return Graph(tuple(self._runnable)).upstream(x for s in statistics for x in s.reads)
 
+    @property
+    def held_out(self) -> tuple[Node, ...]:
+        return tuple(self._held_out.values())
+
     def result(self) -> tuple[list[FittedUse], list[Node]]:
         assert self._fitted is not None
         uses = [replace(use, tallies=self._tallies(use)) for use in self._fitted]
         return uses, [node for use in uses for node in self._built[use.key]]
 
-    def _fit(self, use: Use) -> Passes[FittedUse]:
+    def _fit(self, use: Use) -> Passes[list[FittedUse]]:
         inputs = yield from together([self._actual(column) for column in use.inputs])
         use = replace(use, inputs=tuple(inputs))
+        if use.step.chooses:
+            answers = yield from self._answer_all(use, _questions(use))
+            choice = spoken(use.step).pick(use.step.argument(use.inputs), Found(answers))
+            if isinstance(choice, Choice):
+                return (yield from self._fit_chosen(use, choice))
+            use = replace(use, step=choice[0], reason=choice[1])
+        return [(yield from self._fit_one(use))]
+
+    def _fit_chosen(self, chooser: Use, choice: Choice) -> Passes[list[FittedUse]]:
+        found = yield from together(list(map(self._fit, chosen_uses(chooser, choice))))
+        first, *rest = fitted = [use for uses in found for use in uses]
+        self._made[chooser.key] = {x.name: x for use in fitted for x in use.outputs}
+        self._built[chooser.key] = []
+        return [replace(first, warnings=(*choice.warnings, *first.warnings)), *rest]
+
+    def _fit_one(self, use: Use) -> Passes[FittedUse]:
         if use.step.fills:
             self._announce_fill(use)
-        asked = _questions(use)
-        answers = yield from self._answer_all(use, asked)
-        if use.step.chooses:
-            step, reason = spoken(use.step).pick(use.step.argument(use.inputs), Found(answers))
-            use = replace(use, step=step, reason=reason)
-            answers = yield from self._answer_all(use, asked := _questions(use))
+        if (fold := use.step.fold) and fold.outputs not in self._held_out:
+            self._held_out[fold.outputs] = fold
+            self._run([fold])
+        answers = yield from self._answer_all(use, asked := _questions(use))
         outcome, wiring = self._build(use, answers)
 
         made = {column.name: column for column in wiring.outputs}
@@ -118,11 +138,18 @@ class Planner:
             self._run(self._twins.follow(wiring.nodes))
             self._made[use.key] = {n: x for n, x in made.items() if x in self._twins}
         yield from self._until_ready(use.inputs)
-        self._run(wiring.nodes)
+        stand_ins = [
+            replace(node, operation=operation, inputs=node.inputs + fold.outputs)
+            for node, operation in zip(wiring.nodes, outcome.held_out, strict=False)
+            if fold
+        ]
+        self._held_out |= {node.outputs: node for node in stand_ins}
+        self._run(stand_ins + wiring.nodes[len(stand_ins) :])  # Later steps learn from those.
         self._twins.carry(wiring.nodes)
         self._made[use.key], self._built[use.key] = made, wiring.nodes
 
         read = {column.name for question in asked for column in _statistic(question).columns}
+        read |= {column.name for column in fold.outputs} if fold else set()
         return FittedUse(
             *(use.position, use.step, use.key, use.inputs, use.reason, wiring.outputs, ()),
             *(outcome.rank_error, outcome.note, tuple(outcome.warnings), outcome.details),
@@ -196,7 +223,8 @@ class Planner:
                 f"{type(use.step).__name__}.build must return a list of operations, not "
                 f"{shown(outcome)}."
             )
-        return outcome, wire(use, outcome.operations, declared_outputs(use.step, use.inputs))
+        declared = spelled_out(outcome.outputs or declared_outputs(use.step, use.inputs))
+        return outcome, wire(use, outcome.operations, declared)
 
     def _run(self, nodes: list[Node]) -> None:
         self._runnable += nodes

@@ -64,6 +64,7 @@ def finished(start: Fit, planner: Planner, answers: Answers) -> Fit:
     """`start`, with what the planner built. `answers` are those of the first pass."""
     uses, nodes = planner.result()
     graph = assemble(uses, nodes, start.schema)
+    graph = replace(graph, last=start.graph.last, held_out=planner.held_out)
     types = usual_types(graph, start.settings.dtype)
     floats = set(graph.roots(types))
     # Nothing is kept about a column that is left alone.

@@ -48,7 +48,9 @@ def uses_of(steps: Sequence[Step], source: Source, exclude: Sequence[Selection])
     for position, (step, names) in enumerate(zip(steps, taken, strict=True)):
         if not isinstance(step, AllColumns):
             names.sort(key=lambda name: rank.get(name, len(rank)))
-        uses += outline.add(position, step.bare(), [_find(outline, step, name) for name in names])
+        uses += outline.add(
+            position, selector.bound(step), [_find(outline, step, name) for name in names]
+        )
     if not uses:
         raise DataError(
             f"No column suits {', '.join(map(repr, steps))}. The data has "
@@ -89,6 +91,9 @@ class _Selector:
             str(item) for step in steps for item in step.columns if isinstance(item, str)
         }
 
+    def bound(self, step: Step) -> Step:
+        return step.bare(step.consults(self.source.schema))
+
     def take(self, position: int, step: Step) -> list[str]:
         if step.chooses:
             self._expect_choices(step)
@@ -104,7 +109,7 @@ class _Selector:
                     f"{column.dtype}{example}. Cast it, choose another step, or exclude it."
                 )
             self.takers.setdefault(name, []).append((position, step))
-        self.outline.add(position, step, columns)
+        self.outline.add(position, self.bound(step), columns)
         if not _takes_all(step):
             self.named.update(names)
         return names

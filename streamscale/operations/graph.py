@@ -1,12 +1,13 @@
 """Nodes in order, and where their results stand among the columns of the data."""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Protocol, Self, TypeVar
 
 from streamscale.core.columns import require
 from streamscale.core.errors import DataError, UsageError, listing
+from streamscale.operations.kinds import Fold
 from streamscale.operations.nodes import Column, Node
 
 
@@ -16,13 +17,18 @@ class Graph:
 
     `places` gives the columns that come out in place of a column of the data. Any other passes
     through. `schema` names the columns of the fitted data. If the graph `reorders`, as an inverse
-    does that must find places for columns, those named there come out in that order.
+    does that must find places for columns, those named there come out in that order. The column
+    named `last` comes out last. A place that is empty drops its column, which need not be given.
+
+    In training, each node of `held_out` stands in for the one with the same outputs.
     """
 
     nodes: tuple[Node, ...] = ()
     places: Mapping[str, tuple[Column, ...]] = field(default_factory=dict)
     schema: tuple[str, ...] = ()
     reorders: bool = False
+    last: str | None = None
+    held_out: tuple[Node, ...] = ()
 
     @cached_property
     def inputs(self) -> dict[str, Column]:
@@ -47,6 +53,8 @@ class Graph:
         made = {column.name for column in self.outputs}
         if clashes := [column.name for column in layout if column.is_raw and column.name in made]:
             raise name_clash(clashes)
+        if self.last in names:
+            layout.sort(key=lambda column: column.name == self.last)
         if not self.reorders:
             return layout
         rank = {name: number for number, name in enumerate(self.schema)}
@@ -74,7 +82,26 @@ class Graph:
     def only(self, names: Collection[str]) -> Self:
         """The graph for some of the data's columns."""
         places = {name: place for name, place in self.places.items() if name in names}
-        return type(self)(tuple(within(self.nodes, names)), places, self.schema)
+        nodes = tuple(within(self.nodes, names))
+        held_out = _stand_ins(self.held_out, nodes)
+        return replace(self, nodes=nodes, places=places, reorders=False, held_out=held_out)
+
+    def for_training(self) -> Self:
+        stand_ins = {node.outputs: node for node in self.held_out}
+        nodes = [stand_ins.pop(node.outputs, node) for node in self.nodes]
+        return replace(self, nodes=(*stand_ins.values(), *nodes), held_out=())
+
+
+def _stand_ins(held_out: Sequence[Node], nodes: Sequence[Node]) -> tuple[Node, ...]:
+    """Those for these nodes, with the folds that they read."""
+    made = {node.outputs for node in nodes}
+    read = {column for node in held_out if node.outputs in made for column in node.inputs}
+    is_fold = [isinstance(node.operation, Fold) for node in held_out]
+    return tuple(
+        node
+        for node, folds in zip(held_out, is_fold, strict=True)
+        if (node.outputs[0] in read if folds else node.outputs in made)
+    )
 
 
 class Wired(Protocol):

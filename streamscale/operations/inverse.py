@@ -12,7 +12,9 @@ from streamscale.operations.graph import Graph
 from streamscale.operations.nodes import Column, Node
 from streamscale.operations.signatures import result_types
 
-_EXACT = op.Fill | op.Lookup | op.Indicators | op.Round  # Undoing these involves no arithmetic.
+_EXACT = (
+    op.Fill | op.Lookup | op.Indicators | op.Round | op.Copy
+)  #  Undoing these involves no arithmetic.
 
 
 def inverse(graph: Graph) -> Graph:
@@ -88,7 +90,7 @@ class _Undoing:
 
     def _inputs(self, node: Node, given: list[Column]) -> list[Column]:
         match operation := node.operation:
-            case op.Round():
+            case op.Round() | op.Copy():
                 return given
             case op.Clamp():
                 return self._add(op.Clamp(None, None), given, node)

@@ -286,6 +286,21 @@ class RowNorm:
 
 
 @dataclass(frozen=True)
+class Copy:
+    """A column of any type, as it is, under another name."""
+
+
+@dataclass(frozen=True)
+class Fold:
+    """One of `count` codes, by a hash of the inputs. Only a graph for training has these."""
+
+    count: int
+
+    def __post_init__(self) -> None:
+        check(1 < self.count < 2**31, "several folds")
+
+
+@dataclass(frozen=True)
 class Round:
     """To the type of an output. Only the end of a graph has these."""
 
@@ -309,5 +324,5 @@ class Undo:
 
 Elementwise: TypeAlias = Affine | Stretch | Clamp | SignedLog | Interpolate | Probit | Bucket
 Operation: TypeAlias = (
-    Elementwise | Fill | Lookup | Indicators | Map | Project | RowNorm | Formula
-) | (Round | Nearest | Undo)
+    Elementwise | Fill | Lookup | Indicators | Map | Project | RowNorm | Formula | Copy
+) | (Fold | Round | Nearest | Undo)

@@ -35,7 +35,7 @@ def takes(operation: op.Operation, dtypes: Sequence[pl.DataType]) -> bool:
     """Whether the operation can work on inputs of these types."""
     if not _has_shape(operation, dtypes):
         return False
-    pairs = zip(dtypes, _key_types(operation, len(dtypes)), strict=True)
+    pairs = zip(dtypes, _key_types(operation, dtypes), strict=True)
     return all(_fits(dtype, key) for dtype, key in pairs)
 
 
@@ -44,6 +44,8 @@ def _has_shape(operation: op.Operation, dtypes: Sequence[pl.DataType]) -> bool:
     match operation:
         case op.RowNorm():
             return count == 1 or (count > 1 and not has_lists)
+        case op.Fold():
+            return count > 0 and not has_lists
         case Formula():
             return count == operation.inputs and (count == 1 or not has_lists)
         case op.Map(keys):
@@ -57,7 +59,9 @@ def _has_shape(operation: op.Operation, dtypes: Sequence[pl.DataType]) -> bool:
     return count == 1
 
 
-def _key_types(operation: op.Operation, inputs: int) -> Iterator[pl.DataType | None]:
+def _key_types(
+    operation: op.Operation, dtypes: Sequence[pl.DataType]
+) -> Iterator[pl.DataType | None]:
     """For each input, the type that it is compared with; None if it is read as a number."""
     match operation:
         case op.Lookup(table) | op.Fill(table):
@@ -66,8 +70,12 @@ def _key_types(operation: op.Operation, inputs: int) -> Iterator[pl.DataType | N
             yield from (table.dtype, None)
         case op.Map(keys):
             yield from keys.dtypes
+        case op.Fold():
+            yield from [pl.Null()] * len(dtypes)
+        case op.Copy():
+            yield from dtypes
         case _:
-            yield from [None] * inputs
+            yield from [None] * len(dtypes)
 
 
 def _fits(dtype: pl.DataType, key: pl.DataType | None) -> bool:
@@ -82,7 +90,7 @@ def result_types(operation: op.Operation, dtypes: Sequence[pl.DataType]) -> list
             # Widen a whole fill, rather than cut the fractions of the column that it goes into.
             is_cut = value.dtype.is_integer() and not (first.is_integer() or first == pl.Null)
             return [_FLOAT if is_cut else value.dtype, *[_FLAG] * bool(indicator)]
-        case op.Lookup() | op.Bucket() | op.Undo(op.Indicators()):
+        case op.Lookup() | op.Bucket() | op.Fold() | op.Undo(op.Indicators()):
             return [_CODE]
         case op.Indicators():
             return [_FLAG] * len(operation.named())
@@ -94,6 +102,8 @@ def result_types(operation: op.Operation, dtypes: Sequence[pl.DataType]) -> list
             return [with_elements(first, dtype)]
         case op.Undo(op.Lookup(categories)):
             return [categories.dtype]
+        case op.Copy():
+            return [pl.String() if is_text(first) else first]
         case op.Undo(op.Fill()):
             return [first]
     return [with_elements(first, _FLOAT)]
@@ -101,7 +111,7 @@ def result_types(operation: op.Operation, dtypes: Sequence[pl.DataType]) -> list
 
 def result_roles(operation: op.Operation, first: Role, count: int) -> list[Role]:
     match operation:
-        case op.Fill():
+        case op.Fill() | op.Copy():
             roles: list[Role] = [first, "indicator"]
             return roles[:count]
         case op.Lookup() | op.Bucket():
@@ -130,7 +140,8 @@ def conversions(
         if conversion := conversion_of(types[name], column.dtype):
             found[name] = conversion
     for node in graph.nodes:
-        keys = [*_key_types(node.operation, len(node.inputs)), *(key.dtype for key in node.keys)]
+        dtypes = [column.dtype for column in node.inputs]
+        keys = [*_key_types(node.operation, dtypes), *(key.dtype for key in node.keys)]
         for column, key in zip(node.reads, keys, strict=True):
             if column.is_raw:
                 dtype = found[column.name].dtype if column.name in found else types[column.name]

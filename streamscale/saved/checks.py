@@ -3,6 +3,7 @@
 from typing import Any
 
 import numpy as np
+import polars as pl
 
 from streamscale import operations as op
 from streamscale.accumulators import Extrema, Moments, TDigest, Vocabulary
@@ -19,10 +20,12 @@ from streamscale.stats.kinds import DigestOf, TallyOf, VocabularyOf
 def check_consistent(fit: Fit) -> None:
     known, graph = set(fit.schema), fit.graph
     _check(len(known) == len(fit.schema) and fit.rows > 0 and fit.passes > 0, "its counts")
-    _check(
-        graph.places.keys() <= graph.inputs.keys() <= known and not graph.reorders, "its columns"
-    )
+    changed = {name for name, place in graph.places.items() if place}
+    _check(changed <= graph.inputs.keys() <= known and not graph.reorders, "its columns")
     made = _check_graph(graph)
+    _check(not any(isinstance(node.operation, op.Fold) for node in graph.nodes), "its folds")
+    if graph.held_out:
+        _check_graph(graph.for_training())
     for name, place in graph.places.items():
         _check(all(_is_among(x, made) or x == op.Column(name) for x in place), "its outputs")
     _check(len({use.key for use in fit.uses}) == len(fit.uses), "its steps")
@@ -54,7 +57,10 @@ def _check_graph(graph: op.Graph) -> dict[op.Column, op.Column]:
         table = group_keys(operation)
         keys = [] if table is None else [op.Column(*key) for key in table.schema.items()]
         _check(
-            all(_is_among(column, given if column.is_raw else made) for column in node.inputs)
+            all(
+                (x.is_raw and x.dtype == pl.Null) or _is_among(x, given if x.is_raw else made)
+                for x in node.inputs
+            )
             and takes(operation, dtypes)
             and [column.dtype for column in node.outputs] == result_types(operation, dtypes)
             and [(key, key.dtype) for key in node.keys] == [(key, key.dtype) for key in keys]

@@ -60,7 +60,8 @@ class Decoder:
                 given = {field: item for field, item in encoded.items() if field != "type"}
                 return self._build(self._records[name], given)
             case {"step": str(name), "options": dict(options)}:
-                return _step(name, {key: self._value(item) for key, item in options.items()})
+                step = _step(name, {key: self._value(item) for key, item in options.items()})
+                return step.bare(self.decode(encoded.get("context", []), tuple[Column, ...]))
             case {"custom_step": str(kind), "options": dict(options), "lost": list(lost)}:
                 given = {key: self._value(item) for key, item in options.items()}
                 return StoredStep(kind, given, tuple(map(str, lost)))

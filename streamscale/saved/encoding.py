@@ -88,7 +88,8 @@ class Encoder:
         if isinstance(step, StoredStep):
             return {"custom_step": step.kind, "options": options, "lost": lost}
         if registry.is_built_in(type(step)):
-            return {"step": step.name, "options": options}
+            context = {"context": self.encode(step.context)} if step.context else {}
+            return {"step": step.name, "options": options} | context
         return {"custom_step": registry.kind_of(type(step)), "options": options, "lost": lost}
 
     def _array(self, array: np.ndarray) -> dict[str, Any]:

@@ -44,6 +44,8 @@ RECORDS: dict[str, type] = SINCE_VERSION_1 | {
     "RowNorm": op.RowNorm,
     "Formula": op.Formula,
     "Term": Term,
+    "Copy": op.Copy,
+    "Fold": op.Fold,
     "Round": op.Round,
     "Comoments": Comoments,
     "ByKey": ByKey,

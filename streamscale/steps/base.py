@@ -10,11 +10,11 @@ import polars as pl
 
 from streamscale.core.columns import element_type, holds_numbers, with_elements
 from streamscale.core.errors import UsageError
-from streamscale.operations import Column
+from streamscale.operations import Column, Node
 from streamscale.stats import Question
 from streamscale.steps import registry
 from streamscale.steps.legacy import Counting, Evidence, FirstProtocol, Needs, Statistics
-from streamscale.steps.outcome import Built, Found, Outcome, Outputs
+from streamscale.steps.outcome import Built, Choice, Found, Outcome, Outputs
 from streamscale.steps.selection import Columns, Pattern, flatten
 
 __all__ = ["AllColumns", "EachColumn", "Step", "holds_numeric_elements"]
@@ -33,6 +33,8 @@ class Step(FirstProtocol):
     fills: ClassVar[bool] = False  # It builds one `Fill`, so later steps need not wait for it.
     prepares: ClassVar[bool] = False  # Its outputs are still to be scaled, so `Auto` may follow.
     chooses: ClassVar[bool] = False  # It stands for another step, which `pick` gives.
+    completes = False  # It takes all that other steps leave unfinished, and reads the data again.
+    context: tuple[Column, ...] = ()  # What `consults` gave.
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
@@ -48,6 +50,15 @@ class Step(FirstProtocol):
     def suits(self, dtype: pl.DataType) -> bool:
         """Whether a column of this type is taken when none is named."""
         return dtype.is_numeric()
+
+    def consults(self, data: pl.Schema) -> tuple[Column, ...]:
+        """Columns of the data that it learns from, but does not transform."""
+        return ()
+
+    @property
+    def fold(self) -> Node | None:
+        """What makes each row's fold, if the step holds some rows out in training."""
+        return None
 
     def select(self, columns: Sequence[Column]) -> list[tuple[Column, ...]]:
         """The columns of each use of the step."""
@@ -69,7 +80,7 @@ class Step(FirstProtocol):
         """Operations, in order. A bare one works on the step's own columns."""
         raise UsageError(f"{type(self).__name__} needs a method build(self, x, found).")
 
-    def pick(self, x: Any, found: Found, /) -> tuple["Step", str | None]:
+    def pick(self, x: Any, found: Found, /) -> tuple["Step", str | None] | Choice:
         """If the step `chooses`: the step to fit in its place, and why."""
         return self, None
 
@@ -93,10 +104,12 @@ class Step(FirstProtocol):
             )
         return {option: getattr(self, option) for option in self.defaults()}
 
-    def bare(self) -> Self:
+    def bare(self, context: tuple[Column, ...] = ()) -> Self:
         """The same options, for no column in particular."""
         twin = copy(self)
         twin.columns = ()
+        if context:
+            twin.context = context
         return twin
 
     def fit(self, *_: object, **__: object) -> NoReturn:

@@ -59,10 +59,10 @@ def interval(
     return low, high
 
 
-def group_keys(by: GroupBy) -> tuple[str, ...] | None:
+def group_keys(by: GroupBy, option: str = "by") -> tuple[str, ...] | None:
     keys = [] if by is None else list(by) if isinstance(by, list | tuple) else [by]
     if not all(isinstance(key, str) for key in keys):
-        raise UsageError(f"by takes a column's name or a list of names, not {by!r}.")
+        raise UsageError(f"{option} takes a column's name or a list of names, not {by!r}.")
     return tuple(dict.fromkeys(map(str, keys))) or None
 
 

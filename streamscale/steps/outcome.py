@@ -46,7 +46,9 @@ class Found:
 class Outcome:
     """Operations, with what `params` and the report should say of them.
 
-    `details` replaces the step's rows in `params`. It has a `column`, and any others.
+    `details` replaces the step's rows in `params`. It has a `column`, and any others. `outputs`
+    settles those that the step could not declare beforehand. In training, `held_out` stands in for
+    the first operations, and also reads the step's fold.
     """
 
     operations: Sequence[Operation | Node]
@@ -54,10 +56,21 @@ class Outcome:
     note: str | None = None
     warnings: Sequence[str] = ()
     details: pl.DataFrame | None = None
+    outputs: Outputs | None = None
+    held_out: Sequence[Operation] = ()
 
     @classmethod
     def on_no_values(cls, operation: Operation, column: str, consequence: str) -> Self:
         return cls((operation,), warnings=(no_values(column, consequence),))
+
+
+@dataclass(frozen=True, eq=False)
+class Choice:
+    """The steps to fit in place of one that chooses. By default they take its columns."""
+
+    steps: Sequence[Any]
+    reason: str
+    warnings: Sequence[str] = ()
 
 
 Built: TypeAlias = Outcome | Sequence[Operation | Node]

@@ -10,6 +10,8 @@ import polars as pl
 from streamscale import operations as op
 from streamscale.backends.eager import arithmetic, tables
 from streamscale.backends.eager.values import Numbers, Value, any_null, as_numbers, as_series
+from streamscale.core.columns import is_text
+from streamscale.core.folds import folds_of
 from streamscale.operations.signatures import result_types
 
 # Of the inputs, then the keys. It gives a list if the operation can have several outputs.
@@ -42,6 +44,10 @@ def _kernel(node: op.Node) -> Kernel:
             return partial(tables.hot_code, indicators)
         case op.Map():
             return tables.Mapper(operation)
+        case op.Copy():
+            return _copy
+        case op.Fold(count):
+            return lambda *values: Numbers(folds_of(list(map(as_series, values)), count))
         case op.Fill():
             return partial(_fill, operation, operation.value.item())
         case op.Undo(op.Fill()):
@@ -62,6 +68,11 @@ def _kernel(node: op.Node) -> Kernel:
 def _elementwise(function: Callable[[np.ndarray], np.ndarray], value: Value) -> Value:
     values, nulls, elements = as_numbers(value)
     return Numbers(function(values), nulls, elements)
+
+
+def _copy(value: Value) -> Value:
+    """Text may come as dictionary codes."""
+    return value.cast(pl.String) if isinstance(value, pl.Series) and is_text(value.dtype) else value
 
 
 def _round(dtype: np.dtype, value: Value) -> Value:

@@ -22,6 +22,8 @@ _ACROSS = np.array([1])
 def lower(node: op.Node, read: Sequence[Tensor]) -> list[Tensor]:
     x, is_matrix = read[0], is_sequence(node.inputs[0].dtype)
     match operation := node.operation:
+        case op.Copy():
+            return [x]
         case op.Indicators():
             hot = (x.test("Equal", float(code)) for code, _ in operation.named())
             return [flags.cast(TensorProto.UINT8) for flags in hot]

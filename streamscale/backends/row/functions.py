@@ -30,6 +30,8 @@ def function_of(node: op.Node) -> Function:
     """It gives one value if the node has one output, and else a list."""
     first = node.inputs[0]
     match operation := node.operation:
+        case op.Copy():
+            return lambda value: value
         case op.Fill():
             return _fill(first.name, operation)
         case op.Lookup():

@@ -35,6 +35,8 @@ _EXP_RANGE = (-745.1332191019411, 709.782712893384)  # Beyond it, PostgreSQL rai
 def lower(query: Query, node: op.Node, read: list[Sql]) -> list[Sql]:
     x, dtype = read[0], node.inputs[0].dtype
     match operation := node.operation:
+        case op.Copy():
+            return [x]
         case op.Indicators():
             return [flag(x.eq(code)) for code, _ in operation.named()]
         case op.Lookup():
