@@ -7,6 +7,7 @@ from streamscale.steps.encode import OneHot, Ordinal
 from streamscale.steps.impute import Impute
 from streamscale.steps.normalize import Normalize
 from streamscale.steps.pca import PCA
+from streamscale.steps.piecewise import Piecewise
 from streamscale.steps.registry import BUILT_IN
 from streamscale.steps.reshape import Bins, Log, Quantile
 from streamscale.steps.scale import MaxAbs, MinMax, Robust, Scale, Standard
@@ -26,6 +27,7 @@ __all__ = [
     "Normalize",
     "OneHot",
     "Ordinal",
+    "Piecewise",
     "Quantile",
     "Robust",
     "Scale",

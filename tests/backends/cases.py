@@ -40,6 +40,7 @@ CHAINS = [
     ("whole", lambda c, _: [ss.Quantile(c, n_quantiles=30)]),
     ("real", lambda c, _: [ss.Quantile(c, output="normal", n_quantiles=40)]),
     ("real", lambda c, _: [ss.Bins(c)]),
+    ("single", lambda c, _: [ss.Piecewise(c, n_knots=4)]),
     ("whole", lambda c, _: [ss.Bins(c, strategy="uniform"), ss.OneHot(c)]),
     ("text", lambda c, _: [ss.OneHot(c, max_categories=4, drop="first")]),
     ("text", lambda c, _: [ss.OneHot(c, min_frequency=0.1, unknown="infrequent")]),

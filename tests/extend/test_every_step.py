@@ -21,6 +21,8 @@ STEPS = [
     ([ss.Quantile(output="normal", n_quantiles=50)], set()),
     ([ss.Robust(by="word")], set()),
     ([ss.Scale("pair", center="median", scale="l1", per_element=True)], NO_EXPORT),
+    ([ss.Impute(), ss.Piecewise(n_knots=4)], NO_INVERSE),
+    ([ss.Piecewise()], NO_INVERSE),
     ([ss.PCA()], set()),
     ([ss.PCA("c", "a", n_components=1, whiten=True)], set()),
     ([ss.Standard(), ss.PCA(), ss.MinMax("pc0")], NO_UPDATE),
