@@ -23,6 +23,7 @@ class Reading:
     where: Where | None
     executor: Executor
     progress: bool | None
+    weight: str | None = None  # The column that says how much each row counts.
 
     def fold(
         self, job: Job[Result], tasks: Iterable[Task], label: str, rows: int | None
@@ -43,7 +44,8 @@ class Access:
     storage_options: StorageOptions = None
 
     @contextmanager
-    def open(self, data: Any, hints: Hints) -> Iterator[Reading]:
+    def open(self, data: Any, hints: Hints, weight: str | None = None) -> Iterator[Reading]:
+        hints = hints if weight is None else {**hints, weight: pl.Float64()}
         where, scheduler = None if self.where is None else Where(self.where), self.scheduler
         if scheduler is not None and not is_portable(data):
             warn(
@@ -58,4 +60,4 @@ class Access:
             source = open_source(
                 data, where=where, hints=hints, storage_options=options, workers=pool
             )
-            yield Reading(source, where, pool, self.progress)
+            yield Reading(source, where, pool, self.progress, weight)

@@ -39,6 +39,7 @@ def fit(
     *,
     where: Condition = None,
     exclude: Columns | None = None,
+    weight: str | None = None,
     exact: bool = False,
     profile: bool = False,
     dtype: Literal["float32", "float64"] | None = None,
@@ -50,6 +51,7 @@ def fit(
     """Learn the parameters of `steps` from the rows of `source` that pass `where`.
 
     With no steps, `Auto` picks one for each column. No step takes a column in `exclude`.
+    `weight` names a column that says how many times each row counts.
     `exact` spends another pass on quantiles that equal NumPy's. `profile` gathers every
     statistic, for a richer `drift` and `report`. `dtype` is the type of scaled outputs.
 
@@ -59,11 +61,13 @@ def fit(
     {'x': 0.75}
     """
     chosen = _listed(steps)
+    if not isinstance(weight, str | None):
+        raise UsageError(f"weight takes the name of a column, not {shown(weight)}.")
     rounding = _ROUNDINGS[options.one_of("dtype", dtype, *_ROUNDINGS)]
     settings = Settings(bool(exact), bool(profile), rounding)
     excluded = [] if exclude is None else list(flatten([exclude]))
     access = Access(where, scheduler, threads, progress, storage_options)
-    with access.open(source, type_hints(chosen)) as reading:
+    with access.open(source, type_hints(chosen), weight) as reading:
         return Scaler(run.fit(reading, chosen, excluded, settings))
 
 
@@ -245,7 +249,7 @@ class Scaler:
         may_grow = options.one_of("new_categories", new_categories, "append", "ignore") == "append"
         earlier = growing.extensible(self._fit)
         access = Access(where, scheduler, threads, progress, storage_options)
-        with access.open(source, self._fit.hints) as reading:
+        with access.open(source, self._fit.hints, self._fit.weight) as reading:
             updated = growing.update(earlier, reading, may_grow=may_grow)
         return type(self)(updated)._with_lineage(self._lineage.grown())
 
@@ -315,7 +319,8 @@ class Scaler:
 
     @cached_property
     def _orders(self) -> list[list[str]]:
-        return [self.input_columns, list(self._fit.schema)]
+        unweighted = [name for name in self._fit.schema if name != self._fit.weight]
+        return [self.input_columns, unweighted, list(self._fit.schema)]
 
     def _with_lineage(self, lineage: Lineage) -> Self:
         """For a scaler that has only just been made."""

@@ -1,11 +1,13 @@
 """streamscale's steps as a scikit-learn transformer."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, Literal, Self
 
 import numpy as np
 import polars as pl
 
+from streamscale.accumulators.weights import Weights
 from streamscale.core.extras import needing_extra
 from streamscale.operations import Column
 from streamscale.scaler import Scaler, fit
@@ -17,12 +19,15 @@ with needing_extra("sklearn", "The scikit-learn transformer"):
     from sklearn.base import BaseEstimator, TransformerMixin
     from sklearn.utils.validation import (
         _check_feature_names_in,
+        _check_sample_weight,
         check_array,
         check_is_fitted,
         validate_data,
     )
 
 __all__ = ["Transformer"]
+
+_WEIGHT = "__sample_weight__"
 
 
 class Transformer(TransformerMixin, BaseEstimator):  # type: ignore[misc]
@@ -52,18 +57,23 @@ class Transformer(TransformerMixin, BaseEstimator):  # type: ignore[misc]
         transformer.scaler_, transformer._names = scaler, None
         return transformer
 
-    def fit(self, X: Any, y: object = None) -> Self:
-        frame = self._frame(X, reset=True)
+    def fit(self, X: Any, y: object = None, sample_weight: Any = None) -> Self:
+        frame, weight = self._frame(X, reset=True), None if sample_weight is None else _WEIGHT
+        data = frame if weight is None else _with_weights(frame, sample_weight)
         self.scaler_ = self.frozen or fit(
-            frame, self.steps, exact=self.exact, dtype=self.dtype, progress=False
+            data, self.steps, weight=weight, exact=self.exact, dtype=self.dtype, progress=False
         )
         self._names: list[str] | None = [str(name) for name in frame.columns]
         return self
 
-    def partial_fit(self, X: Any, y: object = None) -> Self:
+    def partial_fit(self, X: Any, y: object = None, sample_weight: Any = None) -> Self:
         if self.frozen is not None or not hasattr(self, "scaler_"):
-            return self.fit(X)
-        self.scaler_ = self.scaler_.update(self._frame(X, reset=False), progress=False)
+            return self.fit(X, y, sample_weight)
+        frame, state = self._frame(X, reset=False), self.scaler_._fit
+        if sample_weight is not None and state.weights is None:
+            state = replace(state, weights=Weights.of_ones(_WEIGHT, state.rows))
+        data = frame if state.weights is None else _with_weights(frame, sample_weight)
+        self.scaler_ = Scaler(state).update(data, progress=False)
         return self
 
     def transform(self, X: Any) -> Any:
@@ -129,6 +139,14 @@ class Transformer(TransformerMixin, BaseEstimator):  # type: ignore[misc]
                 (order for order in self.frozen._orders if len(order) == data.shape[1]), None
             )
         return from_numpy(np.asarray(data), names)
+
+
+def _with_weights(frame: Any, sample_weight: Any) -> Any:
+    """None gives each row a weight of 1."""
+    weights = _check_sample_weight(sample_weight, np.empty(len(frame)), dtype=np.float64)
+    if isinstance(frame, pl.DataFrame):
+        return frame.with_columns(pl.Series(_WEIGHT, weights))
+    return frame.assign(**{_WEIGHT: weights})
 
 
 def _in_order(frame: Any, scaler: Scaler) -> Any:

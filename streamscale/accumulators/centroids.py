@@ -7,7 +7,7 @@ from typing import Self
 import numpy as np
 
 from streamscale.accumulators import cuts
-from streamscale.core.segments import Array, offsets_of, order_within, owners
+from streamscale.core.segments import Array, offsets_of, order_within, owners, totals
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,6 +29,20 @@ class Centroids:
         """Their means, lows and highs are one array, which halves their size."""
         return cls(values, weights, values, values, offsets)
 
+    @property
+    def are_whole(self) -> bool:
+        return self.weights.dtype.kind == "i"
+
+    def ticks(self) -> tuple[Array, Array]:
+        """The weights as whole numbers, and the power of two by which each slot's were multiplied.
+
+        A running sum of floats would lose a light slot that follows a heavy one.
+        """
+        bits = min(52, 62 - self.slots.bit_length())
+        exponents = bits - np.frexp(totals(self.weights, self.offsets))[1]
+        ticks = np.ldexp(self.weights, np.repeat(exponents, np.diff(self.offsets)))
+        return np.maximum(np.round(ticks), 1).astype(np.int64), exponents
+
     def slot_of_each(self) -> Array | None:
         return owners(self.offsets) if self.slots != 1 else None
 
@@ -48,18 +62,24 @@ class Centroids:
     @classmethod
     def merged(cls, parts: Sequence["Centroids"], limit: int) -> Self:
         """Merge the centroids of each slot. Parts need not be in order of mean."""
-        together = cls._interleaved(parts)
-        bounds = together._cuts(limit)
-        if len(bounds) > len(together.means):  # Nothing joins.
-            return together
-        starts, offsets = bounds[:-1], bounds.searchsorted(together.offsets)
-        weights = np.add.reduceat(together.weights, starts)
-        lows = np.minimum.reduceat(together.lows, starts)
-        highs = np.maximum.reduceat(together.highs, starts)
+        return cls._interleaved(parts).compressed(limit)
+
+    def compressed(self, limit: int) -> Self:
+        bounds = self._cuts(limit)
+        if len(bounds) > len(self.means):  # Nothing joins.
+            return self
+        starts, offsets = bounds[:-1], bounds.searchsorted(self.offsets)
+        weights = np.add.reduceat(self.weights, starts)
+        lows = np.minimum.reduceat(self.lows, starts)
+        highs = np.maximum.reduceat(self.highs, starts)
         if (lows == highs).all():
-            return cls.of_points(lows, weights, offsets)
-        means = _means(together.means, together.weights, starts, weights).clip(lows, highs)
-        return cls(means, weights, lows, highs, offsets)
+            return self.of_points(lows, weights, offsets)
+        if self.are_whole:
+            means = _means(self.means, self.weights, starts, weights)
+        else:  # A weight may be so large or small that its product with a value is out of range.
+            shares = self.weights / np.repeat(weights, np.diff(bounds))
+            means = np.add.reduceat(self.means * shares, starts)
+        return type(self)(means.clip(lows, highs), weights, lows, highs, offsets)
 
     @classmethod
     def _interleaved(cls, parts: Sequence["Centroids"]) -> Self:
@@ -88,7 +108,7 @@ class Centroids:
         crowded = np.diff(run_offsets) > np.where(inexact, limit // 2, limit)
         if not crowded.any():
             return runs
-        ranks = offsets_of(self.weights).take(runs)
+        ranks = offsets_of(self.weights if self.are_whole else self.ticks()[0]).take(runs)
         zeros = runs.searchsorted(cuts.zero_spans(means, offsets))
         kept = cuts.between_runs(ranks, run_offsets, zeros, crowded, limit, is_point[runs[:-1]])
         return runs.take(kept)

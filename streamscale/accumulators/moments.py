@@ -11,7 +11,7 @@ from typing import Any, Self
 import numpy as np
 
 from streamscale.accumulators.deviations import Deviations
-from streamscale.accumulators.sample import PlainSample, Sample, SlottedSample
+from streamscale.accumulators.sample import PlainSample, Sample, SlottedSample, WeightedSample
 from streamscale.accumulators.slots import PerSlot, Slots
 from streamscale.core.segments import Array
 
@@ -43,6 +43,8 @@ class Moments:
         exponent = _exponent_if_extreme(np.maximum(-sample.low, sample.high))
         if isinstance(sample, PlainSample):
             origin, offset, variance = _reduce(sample, exponent)
+        elif isinstance(sample, WeightedSample):
+            origin, offset, variance = _reduce_weighted(sample, exponent)
         else:
             origin, offset, variance = _reduce_slots(sample, exponent)
         deviation = np.sqrt(np.maximum(variance, 0.0) * (sample.low < sample.high))
@@ -72,7 +74,8 @@ class Moments:
     @np.errstate(over="ignore", invalid="ignore", under="ignore")
     def _merge_one(self, other: Self) -> Self:
         count = self.count + other.count
-        ours, theirs = self.count / np.maximum(count, 1), other.count / np.maximum(count, 1)
+        divisor = count + (count == 0)
+        ours, theirs = self.count / divisor, other.count / divisor
         origin = np.asarray(np.where(self.count >= other.count, self.origin, other.origin))[()]
         our_mean = (self.origin - origin) + self.offset
         their_mean = (other.origin - origin) + other.offset
@@ -109,6 +112,18 @@ def _reduce(sample: PlainSample, exponent: PerSlot) -> tuple[PerSlot, PerSlot, P
     if found.offset * found.offset > found.variance:
         found = Deviations.of(blocks, found.origin + found.offset)
     return found.origin, found.offset, found.variance
+
+
+def _reduce_weighted(sample: WeightedSample, exponent: PerSlot) -> tuple[PerSlot, PerSlot, PerSlot]:
+    """Shares stand in for the weights, whose own size could overflow a sum."""
+    each, values = sample.for_each_value, sample.values
+    values = values if exponent is None else np.ldexp(values, -each(exponent))
+    shares = sample.weights / each(sample.count)
+    origin = sample.total(shares * values)
+    deviations = values - each(origin)
+    shares *= deviations
+    offset = sample.total(shares)
+    return origin, offset, sample.total(np.multiply(shares, deviations, out=shares)) - offset**2
 
 
 def _reduce_slots(sample: SlottedSample, exponent: PerSlot) -> tuple[Array, Array, Array]:

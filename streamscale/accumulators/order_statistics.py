@@ -70,13 +70,17 @@ class OrderStatistics:
         below, above, share = neighbouring_ranks(self.counts, q)
         (lower, lower_known), (upper, upper_known) = self.value_at(below), self.value_at(above)
         values = np.where(self.counts > 0, interpolate(lower, upper, share), np.nan)
-        counts = np.maximum(self.counts, 1)
-        too_high = self.floor.count(values, "left") / counts - q
-        too_low = q - self.ceiling.count(values, "right") / counts
-        errors = np.maximum(np.maximum(too_high, too_low), 0) + 1 / counts
+        errors = self.rank_errors(values, q) + 1 / np.maximum(self.counts, 1)
         return Estimate(
             values, np.where((lower_known & upper_known) | (self.counts == 0), 0.0, errors)
         )
+
+    def rank_errors(self, values: Array, q: Array) -> Array:
+        """How far from `q` the share of the data below each value may be."""
+        counts = np.maximum(self.counts, 1)
+        too_high = self.floor.count(values, "left") / counts - q
+        too_low = q - self.ceiling.count(values, "right") / counts
+        return np.asarray(np.maximum(np.maximum(too_high, too_low), 0))
 
     @np.errstate(invalid="ignore", divide="ignore", over="ignore")
     def shares_up_to(self, x: Array) -> Array:

@@ -9,10 +9,12 @@ import numpy as np
 import polars as pl
 from numpy.typing import DTypeLike
 
+from streamscale.accumulators.centroids import Centroids
 from streamscale.accumulators.deviations import Deviations
-from streamscale.accumulators.slots import Slots
+from streamscale.accumulators.slots import PerSlot, Slots
 from streamscale.core.columns import holds_numbers, unnamed
 from streamscale.core.errors import DataError
+from streamscale.core.memo import unlocked_property
 from streamscale.core.segments import Array, offsets_of, sort_by_slot
 from streamscale.core.sizes import even_size
 
@@ -96,9 +98,7 @@ class SlottedSample:
             self.infinite = slots.count(np.isinf(values))
             values, slots = values[finite], Slots(slots.index[finite], slots.size)
         self.values, self.slots, self.count = values, slots, slots.sizes
-        self.low, self.high = np.full((2, slots.size), [[np.inf], [-np.inf]])
-        np.minimum.at(self.low, slots.index, values)
-        np.maximum.at(self.high, slots.index, values)
+        self.low, self.high = _ends(values, slots)
         self._sorted: Array | None = None
 
     def sorted(self) -> tuple[Array, Array]:
@@ -109,7 +109,61 @@ class SlottedSample:
         return self._sorted, offsets
 
 
-Sample: TypeAlias = PlainSample | SlottedSample
+class WeightedSample:
+    """Its counts are sums of weights, none of which is zero. Without `slots` there is just one."""
+
+    def __init__(self, column: pl.Series, slots: Slots | None, weights: Array) -> None:
+        values = as_numeric(column).cast(pl.Float64).to_numpy()  # Null becomes NaN.
+        self.slots, self.weights = slots, weights
+        self.missing = self.infinite = np.zeros(() if slots is None else slots.size)[()]
+        if not (finite := np.isfinite(values)).all():
+            self.missing = self.total(weights * np.isnan(values))
+            self.infinite = self.total(weights * np.isinf(values))
+            values, self.weights = values[finite], weights[finite]
+            self.slots = slots = slots and Slots(slots.index[finite], slots.size)
+        self.values, self.count = values, self.total(self.weights)
+        if slots is None:
+            self.low, self.high = values.min(initial=np.inf), values.max(initial=-np.inf)
+        else:
+            self.low, self.high = _ends(values, slots)
+
+    def total(self, terms: Array) -> PerSlot:
+        """Of one number for each value."""
+        return terms.sum() if self.slots is None else self.slots.total(terms).astype(np.float64)
+
+    def for_each_value(self, statistic: PerSlot) -> PerSlot:
+        return statistic if self.slots is None else statistic.take(self.slots.index)
+
+    def sorted(self) -> tuple[Array, Array]:
+        """The values in order of slot, then size; and the offset at which each slot starts."""
+        points = self.points
+        return points.means, points.offsets
+
+    @unlocked_property
+    def points(self) -> Centroids:
+        """Each value with its weight, in order."""
+        order, sizes = np.argsort(self.values), np.array([len(self.values)])
+        if self.slots is not None:
+            narrow = self.slots.index.astype(np.min_scalar_type(self.slots.size))  # Sorts by radix.
+            order, sizes = order.take(narrow.take(order).argsort(kind="stable")), self.slots.sizes
+        values = self.values.take(order) + 0.0  # Adding zero turns -0.0 into 0.0.
+        return Centroids.of_points(values, self.weights.take(order), offsets_of(sizes))
+
+
+Sample: TypeAlias = PlainSample | SlottedSample | WeightedSample
+
+
+def sample_of(column: pl.Series, slots: Slots | None, weights: Array | None) -> Sample:
+    if weights is not None:
+        return WeightedSample(column, slots, weights)
+    return PlainSample(column) if slots is None else SlottedSample(column, slots)
+
+
+def _ends(values: Array, slots: Slots) -> tuple[Array, Array]:
+    low, high = np.full((2, slots.size), [[np.inf], [-np.inf]])
+    np.minimum.at(low, slots.index, values)
+    np.maximum.at(high, slots.index, values)
+    return low, high
 
 
 def as_numeric(column: pl.Series) -> pl.Series:

@@ -8,8 +8,9 @@ from numpy.typing import ArrayLike
 
 from streamscale.accumulators.centroids import Centroids
 from streamscale.accumulators.order_statistics import Estimate, OrderStatistics
-from streamscale.accumulators.sample import PlainSample, Sample, SlottedSample
+from streamscale.accumulators.sample import PlainSample, Sample, WeightedSample
 from streamscale.accumulators.slots import PerSlot, Slots
+from streamscale.accumulators.weighted_order import WeightedOrder
 from streamscale.core.errors import UsageError
 from streamscale.core.extras import needing_extra
 from streamscale.core.segments import Array, offsets_of, owners, totals
@@ -24,6 +25,8 @@ _SHARED_BY_SLOTS = 2_000_000  # Many slots divide this many centroids among them
 class TDigest:
     """A tie-aware t-digest: exact up to `limit` distinct values, and inside long runs of ties.
 
+    Where weights are fractions, `lightest` is that of the lightest row, up to 1.
+
     >>> digest = TDigest.of([0] * 80 + [100, 200] * 10)
     >>> digest.quantile([0.25, 0.75, 1]).tolist(), digest.cdf(0).item()
     ([0.0, 0.0, 200.0], 0.8)
@@ -32,6 +35,7 @@ class TDigest:
     centroids: Centroids
     limit: int = DEFAULT_LIMIT
     slotted: bool = False
+    lightest: float = 1.0
 
     @classmethod
     def of(cls, values: Any) -> Self:
@@ -39,9 +43,10 @@ class TDigest:
 
     @classmethod
     def of_sample(cls, sample: Sample, limit: int = DEFAULT_LIMIT) -> Self:
-        slotted = isinstance(sample, SlottedSample)
-        if isinstance(sample, SlottedSample):
-            limit = _limit_for(sample.slots.size, limit)
+        if slotted := np.ndim(sample.count) > 0:
+            limit = _limit_for(len(sample.count), limit)  # type: ignore[arg-type]
+        if isinstance(sample, WeightedSample):
+            return cls(sample.points.compressed(limit), limit, slotted)
         return cls(Centroids.of_sorted(*sample.sorted(), limit), limit, slotted)
 
     @property
@@ -88,13 +93,20 @@ class TDigest:
         q = np.asarray(q, np.float64)
         if not ((q >= 0) & (q <= 1)).all():
             raise UsageError(f"A quantile must lie between 0 and 1, not {q.tolist()}.")
-        values, errors = OrderStatistics(self.centroids).quantiles(q.ravel())
+        if self.centroids.are_whole:
+            values, errors = OrderStatistics(self.centroids).quantiles(q.ravel())
+        else:
+            values, errors = WeightedOrder(self.centroids).quantiles(q.ravel(), self.lightest)
         return Estimate(self._shaped(values, q.shape), self._shaped(errors, q.shape))
 
     def cdf(self, x: ArrayLike) -> PerSlot:
         """The share of the values that are at most `x`."""
         x = np.asarray(x, np.float64)
-        return self._shaped(OrderStatistics(self.centroids).shares_up_to(x.ravel()), x.shape)
+        centroids = self.centroids
+        order = (
+            OrderStatistics(centroids) if centroids.are_whole else WeightedOrder(centroids).order
+        )
+        return self._shaped(order.shares_up_to(x.ravel()), x.shape)
 
     def mean_distance(self, point: PerSlot) -> PerSlot:
         """The mean of `abs(x - point)`. Only centroids that span the point add any error."""

@@ -11,11 +11,14 @@ from typing import Any, Self
 import numpy as np
 import polars as pl
 
+from streamscale.accumulators.keys import factorize
 from streamscale.core.columns import as_keys, common_key_type, is_blank, is_plain, is_text, unnamed
 from streamscale.core.errors import DataError
 from streamscale.core.float32 import unrounded
+from streamscale.core.segments import Array
 
 _GLANCE = 4096
+_COUNT_TYPES = (pl.Int64, pl.Float64)  # Floats are sums of weights.
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,12 +32,12 @@ class Vocabulary:
     """
 
     counts: pl.DataFrame
-    missing: int = 0
+    missing: float = 0
     capacity: int | None = None
-    error: int = 0
+    error: float = 0
 
     def __post_init__(self) -> None:
-        if self.counts.columns != ["value", "count"] or self.counts["count"].dtype != pl.Int64:
+        if self.counts.columns != ["value", "count"] or self.counts.dtypes[1] not in _COUNT_TYPES:
             raise ValueError("a vocabulary has the columns 'value' and 'count'")
 
     @classmethod
@@ -42,6 +45,12 @@ class Vocabulary:
         keys = _keys(values)
         counts = _count(keys.drop_nulls() if keys.has_nulls() else keys)
         return cls(counts, keys.null_count(), capacity)._trimmed()
+
+    @classmethod
+    def of_weighted(cls, values: pl.Series, weights: Array, capacity: int) -> Self:
+        sums = _sum(_keys(values), weights)
+        missing = float(sums["count"].filter(sums["value"].is_null()).sum())
+        return cls(sums.drop_nulls(), missing, capacity)._trimmed()
 
     @classmethod
     def glance(cls, values: Any, capacity: int) -> Self:
@@ -61,7 +70,11 @@ class Vocabulary:
         parts = (self, *others)
         dtype = reduce(common_key_type, (part.counts["value"].dtype for part in parts))
         stacked = pl.concat(part.counts.lazy().cast({"value": dtype}) for part in parts)
-        counts = stacked.group_by("value").agg(pl.col("count").sum()).collect(engine="streaming")
+        if self.counts["count"].dtype.is_float():
+            values, weights = stacked.collect()
+            counts = _sum(values, weights.to_numpy())
+        else:
+            counts = stacked.group_by("value").sum().collect(engine="streaming")
         capacity = min((part.capacity for part in parts if part.capacity), default=None)
         missing, error = sum(part.missing for part in parts), sum(part.error for part in parts)
         return type(self)(counts, missing, capacity, error)._trimmed()
@@ -86,7 +99,7 @@ class Vocabulary:
     def _trimmed(self) -> Self:
         if self.capacity is None or len(self.counts) <= self.capacity:
             return self
-        cutoff = int(self.counts["count"].top_k(self.capacity + 1).min())  # type: ignore[arg-type]
+        cutoff: Any = self.counts["count"].top_k(self.capacity + 1).min()
         survivors = self.counts.with_columns(pl.col("count") - cutoff).filter(pl.col("count") > 0)
         return replace(self, counts=survivors, error=self.error + cutoff)
 
@@ -99,6 +112,12 @@ def _count(keys: pl.Series) -> pl.DataFrame:
         return pl.DataFrame({"value": used.cast(pl.String), "count": counts[counts > 0]})
     groups = keys.to_frame().lazy().group_by("value")
     return groups.agg(count=pl.len().cast(pl.Int64)).collect(engine="streaming")
+
+
+def _sum(keys: pl.Series, weights: Array) -> pl.DataFrame:
+    """In the order of the rows. Polars would add floats in whatever order its threads ran."""
+    distinct, slots = factorize(keys.to_frame("value"))
+    return distinct.with_columns(count=pl.Series(slots.total(weights), dtype=pl.Float64))
 
 
 def _keys(values: Any) -> pl.Series:

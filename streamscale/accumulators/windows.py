@@ -6,7 +6,7 @@ from typing import Self
 import numpy as np
 
 from streamscale.accumulators.centroids import Centroids
-from streamscale.accumulators.sample import PlainSample, Sample
+from streamscale.accumulators.sample import PlainSample, Sample, WeightedSample
 from streamscale.core.segments import Array, bisect, offsets_of, owners, ranges, totals
 
 _FEW = 8  # Up to this many windows, comparing each value with each beats sorting the batch.
@@ -41,19 +41,39 @@ class Windows:
     @classmethod
     def of_sample(cls, sample: Sample, brackets: Brackets) -> Self:
         lows, highs = brackets.lows, brackets.highs
+        if isinstance(sample, WeightedSample):
+            return cls._of_points(sample.points, brackets)
         if isinstance(sample, PlainSample) and lows.size <= _FEW:
             below, values, sizes = _by_comparing(sample.blocks, lows[0], highs[0])
         else:
             ordered, offsets = sample.sorted()
-            starts = bisect(ordered, offsets, lows, "left")
-            sizes = np.maximum(bisect(ordered, offsets, highs, "right") - starts, 0).ravel()
+            starts, sizes = _stretches(ordered, offsets, brackets)
             below, values = starts - offsets[:-1, None], ordered[ranges(starts.ravel(), sizes)]
         inside = Centroids.of_sorted(values, offsets_of(sizes), brackets.limit)
         return cls(below.reshape(lows.shape), inside, brackets.limit)
 
+    @classmethod
+    def _of_points(cls, points: Centroids, brackets: Brackets) -> Self:
+        starts, sizes = _stretches(points.means, points.offsets, brackets)
+        held = ranges(starts.ravel(), sizes)
+        inside = Centroids.of_points(points.means[held], points.weights[held], offsets_of(sizes))
+        # Each slot is cut at its brackets, and summed apart from the others.
+        order = starts.argsort(axis=1)
+        cuts = np.hstack([points.offsets[:-1, None], np.take_along_axis(starts, order, axis=1)])
+        between = totals(points.weights, np.append(cuts, points.offsets[-1])).reshape(cuts.shape)
+        below = np.empty(starts.shape)
+        np.put_along_axis(below, order, between[:, :-1].cumsum(axis=1), axis=1)
+        return cls(below, inside.compressed(brackets.limit), brackets.limit)
+
     def merge(self, *others: Self) -> Self:
         inside = Centroids.merged([windows.inside for windows in (self, *others)], self.limit)
         return type(self)(sum((other.below for other in others), self.below), inside, self.limit)
+
+
+def _stretches(ordered: Array, offsets: Array, brackets: Brackets) -> tuple[Array, Array]:
+    """Where each bracket's values start, and how many there are."""
+    starts = bisect(ordered, offsets, brackets.lows, "left")
+    return starts, np.maximum(bisect(ordered, offsets, brackets.highs, "right") - starts, 0).ravel()
 
 
 def _by_comparing(blocks: list[Array], lows: Array, highs: Array) -> tuple[Array, Array, Array]:
@@ -78,7 +98,10 @@ class Distances:
     @classmethod
     def of_sample(cls, sample: Sample, brackets: Brackets) -> Self:
         values, offsets = sample.sorted()
-        return cls(totals(abs(values - brackets.lows[owners(offsets), 0]), offsets))
+        distances = abs(values - brackets.lows[owners(offsets), 0])
+        if isinstance(sample, WeightedSample):
+            distances *= sample.points.weights
+        return cls(totals(distances, offsets))
 
     def merge(self, *others: Self) -> Self:
         return type(self)(sum((other.sums for other in others), self.sums))

@@ -46,11 +46,9 @@ def fitted(scaler: Scaler, *, to_stderr: bool = False) -> None:
         numbers = [number(row[name]) for name in ("center", "scale", "missing")]
         rows.append([row["column"], row["step"], *numbers, shape, row["note"] or ""])
     _table(console, ["column", "step", "center", "scale", "missing", "shape", "note"], rows)
-    console.print(
-        f"Fitted on {counted(scaler.rows, 'row')} in {scaler.passes} "
-        f"pass{'es' * (scaler.passes > 1)}.",
-        highlight=False,
-    )
+    passes = f"{scaler.passes} pass{'es' * (scaler.passes > 1)}"
+    weighted = "" if fit.weight is None else f", weighted by {fit.weight!r}"
+    console.print(Text(f"Fitted on {counted(scaler.rows, 'row')} in {passes}{weighted}."))
 
 
 def _sparkline(drawn: Pictures | None, bars: str) -> str:

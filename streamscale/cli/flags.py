@@ -72,6 +72,8 @@ class StepFlags:
     """Choose a step for each column. With no step flags, this takes all columns."""
     exclude: Names = None
     """Columns that no step may take, such as the label."""
+    weight: Annotated[str | None, Parameter(metavar="COLUMN")] = None
+    """A column that says how many times each row counts."""
     recipe: Annotated[str | None, Parameter(metavar="FILE")] = None
     """A TOML file of steps, in place of the step flags."""
     exact: bool = False
@@ -93,6 +95,7 @@ class StepFlags:
         return {
             "steps": steps or None,
             "exclude": split(self.exclude),
+            "weight": self.weight,
             "exact": self.exact,
             "profile": self.profile,
             "dtype": self.dtype,

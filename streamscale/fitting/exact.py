@@ -10,6 +10,7 @@ from streamscale.accumulators.order_statistics import (
     interpolate,
     neighbouring_ranks,
 )
+from streamscale.accumulators.weighted_order import WeightedOrder, windows_at
 from streamscale.accumulators.windows import Brackets
 from streamscale.core.segments import Array, owners, totals
 from streamscale.fitting.bounds import Bounds
@@ -24,6 +25,17 @@ def settle(
     question: QuantilesOf, digest: TDigest, keys: pl.DataFrame | None, budget: int
 ) -> Passes[Ranked]:
     """Keep about `budget` values in a pass. If a bracket holds more, narrow it and go again."""
+    narrow = _between_ranks if digest.centroids.are_whole else _within_windows
+    values, distance = yield from narrow(question, digest, keys, budget)
+    values = np.where(np.reshape(digest.count, (-1, 1)) > 0, values, np.nan)
+    if not digest.slotted:
+        values, distance = values[0], None if distance is None else distance[0]
+    return Ranked(values, np.zeros(values.shape), distance)
+
+
+def _between_ranks(
+    question: QuantilesOf, digest: TDigest, keys: pl.DataFrame | None, budget: int
+) -> Passes[tuple[Array, Array | None]]:
     order = OrderStatistics(digest.centroids)
     counts = order.counts
     below, above, share = neighbouring_ranks(counts, np.array(question.levels))
@@ -42,16 +54,10 @@ def settle(
         if not unsettled.any():
             distance = _distance(digest, values, looked) if question.distance else None
             if distance is not None or not question.distance:
-                break
+                return values, distance
         unsettled[:, 0] |= question.distance
         brackets = brackets.only(unsettled)
-        look = CloseLook(
-            *question.digest.feed,
-            brackets=brackets,
-            keys=keys,
-            of_magnitudes=question.of_magnitudes,
-            distances=question.distance,
-        )
+        look = _look(question, brackets, keys)
         seen = (yield [look])[look]
         bounds = bounds.narrowed(brackets.only(counts > 0), seen.windows)
         if (seen.count != digest.count).any() or bounds.are_impossible:
@@ -59,17 +65,65 @@ def settle(
         looked, limit = (brackets, seen), 2 * limit  # Doubling makes certain that this ends.
         brackets = bounds.whole(limit)
 
-    values = np.where(counts > 0, values, np.nan)
-    if not digest.slotted:
-        values, distance = values[0], None if distance is None else distance[0]
-    return Ranked(values, np.zeros(values.shape), distance)
+
+def _within_windows(
+    question: QuantilesOf, digest: TDigest, keys: pl.DataFrame | None, budget: int
+) -> Passes[tuple[Array, Array | None]]:
+    """For weights that are fractions, whose sums differ a little from pass to pass."""
+    order, levels = WeightedOrder(digest.centroids), np.array(question.levels)
+    whole = order.totals
+    start, length = windows_at(whole, levels, digest.lightest)
+    values, is_known = order.mean_within(start, length, levels)
+    lows, highs = order.bracket(start, length, whole)
+    limit = max(budget // max(start.size, 1), _FEWEST_KEPT)
+    del order
+    looked: tuple[Brackets, CloseUp] | None = None
+
+    def by_bracket(numbers: Array) -> Array:
+        return np.broadcast_to(numbers, start.shape).reshape(-1, 1)
+
+    while True:
+        unsettled = ~is_known & (whole > 0)
+        if not unsettled.any():
+            distance = _distance(digest, values, looked) if question.distance else None
+            if distance is not None or not question.distance:
+                return values, distance
+        unsettled[:, 0] |= question.distance
+        brackets = Brackets(lows, highs, limit).only(unsettled)
+        look = _look(question, brackets, keys)
+        seen = (yield [look])[look]
+        inside = WeightedOrder(seen.windows.inside)
+        is_lost = unsettled & (whole > 0) & (inside.totals.reshape(start.shape) == 0)
+        if is_lost.any() or not np.allclose(seen.count, digest.count, rtol=1e-9, atol=0):
+            raise changed_between_passes(look.columns[0].name)
+        window = by_bracket(start - seen.windows.below), by_bracket(length)
+        found = (
+            *inside.mean_within(*window, by_bracket(levels)),
+            *inside.bracket(*window, by_bracket(whole)),
+        )
+        values, is_known, lows, highs = (
+            np.where(unsettled, new.reshape(old.shape), old)
+            for new, old in zip(found, (values, is_known, lows, highs), strict=True)
+        )
+        looked, limit = (brackets, seen), 2 * limit
+
+
+def _look(question: QuantilesOf, brackets: Brackets, keys: pl.DataFrame | None) -> CloseLook:
+    return CloseLook(
+        *question.digest.feed,
+        brackets=brackets,
+        keys=keys,
+        of_magnitudes=question.of_magnitudes,
+        distances=question.distance,
+    )
 
 
 def _distance(
     digest: TDigest, quantiles: Array, looked: tuple[Brackets, CloseUp] | None
 ) -> Array | None:
     """The exact mean distance from the first quantile, or None if it takes another look."""
-    point, counts = quantiles[:, 0], np.maximum(np.atleast_1d(digest.count), 1)
+    point, counts = quantiles[:, 0], np.atleast_1d(digest.count)
+    counts = counts + (counts == 0)
     if looked is None:
         is_spanned = _spans(digest.centroids, point[owners(digest.centroids.offsets)]).any()
         return None if is_spanned else np.atleast_1d(digest.mean_distance(point))

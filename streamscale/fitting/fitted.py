@@ -10,6 +10,7 @@ import polars as pl
 
 from streamscale.accumulators.slots import PerSlot
 from streamscale.accumulators.tally import Tally
+from streamscale.accumulators.weights import Weights
 from streamscale.fitting.ledger import Ledger
 from streamscale.fitting.outline import Use
 from streamscale.fitting.wiring import collision
@@ -63,6 +64,7 @@ class Fit:
     ledger: Ledger
     knows_classes: bool = True
     texts: tuple[str, ...] = ()
+    weights: Weights | None = None
 
     def __post_init__(self) -> None:
         places = self.graph.places
@@ -75,6 +77,10 @@ class Fit:
     @property
     def schema(self) -> tuple[str, ...]:
         return self.graph.schema
+
+    @property
+    def weight(self) -> str | None:
+        return None if self.weights is None else self.weights.column
 
     @cached_property
     def taken(self) -> dict[str, Column]:

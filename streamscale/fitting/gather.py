@@ -9,11 +9,14 @@ from typing import Any, NamedTuple
 import numpy as np
 import polars as pl
 
+from streamscale.accumulators.weights import Weights
 from streamscale.backends.eager import Kernels, Program
 from streamscale.backends.eager.values import as_series
 from streamscale.core.columns import require
+from streamscale.core.segments import Array
 from streamscale.executors import merge_in_tree
 from streamscale.fitting.strips import Strip, strips_for
+from streamscale.fitting.weighing import check_weight_column, recounted, weighed
 from streamscale.operations import Column, Graph
 from streamscale.operations.signatures import conversion_of, conversions
 from streamscale.reading import Reading
@@ -24,11 +27,15 @@ from streamscale.stats.kinds import ComomentsOf, DigestOf, MomentsOf, Vocabulary
 
 
 class Gathered(NamedTuple):
-    """The answers, if there were any rows; the rows taken in all, and from each file."""
+    """The answers, if there were any rows; the rows taken in all, and from each file.
+
+    A row of weight zero is taken from its file, but is not among `rows`.
+    """
 
     answers: dict[Statistic, Any]
     rows: int
     taken: Counter[int]
+    weights: Weights | None
 
 
 def gather(reading: Reading, statistics: Sequence[Statistic], probe: Graph, label: str) -> Gathered:
@@ -38,10 +45,13 @@ def gather(reading: Reading, statistics: Sequence[Statistic], probe: Graph, labe
     require([*raw, *probe.inputs], source.schema)
     conversions(probe, source.schema)
     filtered_by = [] if where is None else where.columns(source.schema)
+    if reading.weight is not None:
+        check_weight_column(source, reading.weight)
+        filtered_by = [*filtered_by, reading.weight]
     counted = [s.columns[0] for s in statistics if isinstance(s, VocabularyOf)]
     source = source.keeping_codes({x.name for x in counted if x.is_raw} - set(filtered_by))
     strips = strips_for(statistics, probe, source, filtered_by)
-    job = _Gathering(tuple(statistics), probe, strips, where)
+    job = _Gathering(tuple(statistics), probe, strips, where, reading.weight)
     tasks = (
         ((piece, number), (piece.rows or 0) / len(strips))
         for number, strip in enumerate(strips)
@@ -49,7 +59,9 @@ def gather(reading: Reading, statistics: Sequence[Statistic], probe: Graph, labe
     )
     found = reading.fold(job, tasks, label, source.rows) or _Partial()
     answers = {statistics[number]: found.answers[number] for number in sorted(found.answers)}
-    return Gathered(answers, found.rows, found.taken)
+    if found.weights is not None:
+        answers = recounted(answers, found.weights.recount())
+    return Gathered(answers, found.rows, found.taken, found.weights)
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,6 +71,7 @@ class _Partial:
     answers: dict[int, Any] = field(default_factory=dict)
     rows: int = 0
     taken: Counter[int] = field(default_factory=Counter)
+    weights: Weights | None = None
 
 
 @dataclass(eq=False)
@@ -67,6 +80,7 @@ class _Gathering:
     probe: Graph
     strips: list[Strip]
     where: Where | None
+    weight: str | None
     name = "fit"
 
     @cached_property
@@ -98,7 +112,9 @@ class _Gathering:
                 parts.setdefault(number, []).append(answer)
         unions: Unions = {}
         merged = {n: self.statistics[n].merge(answers, unions) for n, answers in parts.items()}
-        return _Partial(merged, sum(result.rows for result in results), taken)
+        weights = [result.weights for result in results if result.weights is not None]
+        rows = sum(result.rows for result in results)
+        return _Partial(merged, rows, taken, Weights.merge(*weights) if weights else None)
 
     def _batches(self, piece: Piece, strip: Strip, *, counts_rows: bool) -> Iterator[_Partial]:
         files = [number for number, _ in piece.file_rows]
@@ -113,8 +129,14 @@ class _Gathering:
             for file, rows in zip(files, np.diff(ends).tolist(), strict=True):
                 taken[file] += rows
             del whole
-            answers = self._readers[strip](frame) if len(frame) else {}
-            yield _Partial(answers, len(frame), taken) if counts_rows else _Partial(answers)
+            weights = summary = None
+            if self.weight is not None:
+                frame, weights = weighed(frame, self.weight)
+                summary = Weights.of(self.weight, weights) if len(frame) else None
+            answers = self._readers[strip](frame, weights) if len(frame) else {}
+            yield (
+                _Partial(answers, len(frame), taken, summary) if counts_rows else _Partial(answers)
+            )
 
 
 class StripReader:
@@ -133,7 +155,7 @@ class StripReader:
         for number in sorted(statistics, key=lambda n: isinstance(statistics[n], DigestOf)):
             self._feeds.setdefault(statistics[number].feed, {})[number] = statistics[number]
 
-    def __call__(self, frame: pl.DataFrame) -> dict[int, Any]:
+    def __call__(self, frame: pl.DataFrame, weights: Array | None = None) -> dict[int, Any]:
         batch = {Column(series.name): series for series in frame.get_columns()}
         for column in self._raw:
             if conversion := conversion_of(batch[column].dtype, column.dtype):
@@ -145,6 +167,8 @@ class StripReader:
         groupings: Groupings = {}
         for statistics in self._feeds.values():
             kinds, first = set(map(type, statistics.values())), next(iter(statistics.values()))
-            feed = Feed(*first.feed, batch, groupings, DigestOf in kinds, MomentsOf in kinds)
+            feed = Feed(
+                *first.feed, batch, groupings, DigestOf in kinds, MomentsOf in kinds, weights
+            )
             answers |= {number: statistic.answer(feed) for number, statistic in statistics.items()}
         return answers

@@ -6,6 +6,7 @@ from dataclasses import replace
 import polars as pl
 
 from streamscale.accumulators import Vocabulary
+from streamscale.accumulators.weights import Weights
 from streamscale.core.columns import are_comparable, element_type
 from streamscale.core.errors import UsageError, listing
 from streamscale.core.hashing import are_close
@@ -15,6 +16,7 @@ from streamscale.fitting.ledger import Ledger
 from streamscale.fitting.passes import Answers
 from streamscale.fitting.planner import Planner
 from streamscale.fitting.run import WHY_SEVERAL, finished
+from streamscale.fitting.weighing import recounted
 from streamscale.operations import Column
 from streamscale.reading import Reading
 from streamscale.sources import Lake
@@ -75,7 +77,7 @@ def update(fit: Fit, reading: Reading, *, may_grow: bool) -> Fit:
     if not more.rows:
         return fit
     ledger = Ledger.of(reading.source, reading.where, more.taken)
-    return _extended(fit, more.answers, more.rows, ledger, may_grow=may_grow)
+    return _extended(fit, more.answers, more.rows, more.weights, ledger, may_grow=may_grow)
 
 
 def gather_again(
@@ -91,6 +93,12 @@ def gather_again(
 def merge(left: Fit, right: Fit) -> Fit:
     left, right = extensible(left), extensible(right)
     left.ledger.check_apart_from(right.ledger)
+    if left.weight != right.weight:
+        one, other = (f"weight={fit.weight!r}" if fit.weights else "none" for fit in (left, right))
+        raise UsageError(
+            f"The scalers cannot be merged, because their weights differ: one has {one} and the "
+            f"other {other}. Fit both with the same weight column."
+        )
     ours, theirs = _by_column(left), _by_column(right)
     for name in ours | theirs:
         if not _are_alike(ours.get(name, []), theirs.get(name, []), left, right):
@@ -104,7 +112,7 @@ def merge(left: Fit, right: Fit) -> Fit:
     profile = left.settings.profile and right.settings.profile
     texts = tuple(dict.fromkeys(left.texts + right.texts))
     left = replace(left, settings=replace(left.settings, profile=profile), texts=texts)
-    return _extended(left, right.gathered, right.rows, right.ledger, may_grow=True)
+    return _extended(left, right.gathered, right.rows, right.weights, right.ledger, may_grow=True)
 
 
 def _by_column(fit: Fit) -> dict[str, list[FittedUse]]:
@@ -137,8 +145,15 @@ def _described(uses: list[FittedUse] | None) -> str:
     return f"{', '.join(repr(use.step) for use in uses)} on {taken}"
 
 
-def _extended(fit: Fit, more: Answers, rows: int, ledger: Ledger, *, may_grow: bool) -> Fit:
+def _extended(
+    fit: Fit, more: Answers, rows: int, weights: Weights | None, ledger: Ledger, *, may_grow: bool
+) -> Fit:
     """What only one side gathered is lost."""
+    if fit.weights is not None and weights is not None:
+        both = fit.weights.merge(weights)
+        more = recounted(more, both.recount(held_in=weights.unit))
+        earlier = recounted(fit.gathered, both.recount(held_in=fit.weights.unit))
+        fit = replace(fit, gathered=earlier, weights=both)
     unions: Unions = {}
     merged = {s: s.merge([old, more[s]], unions) for s, old in fit.gathered.items() if s in more}
     grown = replace(fit, rows=fit.rows + rows, ledger=fit.ledger + ledger)

@@ -33,7 +33,7 @@ def fit(
     reading: Reading, steps: Sequence[Step], exclude: Sequence[Selection], settings: Settings
 ) -> Fit:
     source = reading.source
-    planner = Planner(uses_of(steps, source, exclude), is_exact=settings.exact)
+    planner = Planner(uses_of(steps, source, exclude, reading.weight), is_exact=settings.exact)
     asked = planner.advance()
     if source.one_shot and (slow := planner.slow_columns()):
         raise UsageError(
@@ -45,6 +45,7 @@ def fit(
     first = gathered = gather(reading, asked, probe := planner.probe(asked), "Fitting")
     if not first.rows:
         reason = "" if reading.where is None else f" that pass the filter {reading.where.condition}"
+        reason += "" if reading.weight is None else f" with any weight in {reading.weight!r}"
         raise DataError(f"The source has no rows{reason}, so there is nothing to fit.")
     passes = 1
     while asked := largest(planner.advance(gathered.answers)):
@@ -57,7 +58,7 @@ def fit(
     start = Fit(
         settings, first.rows, passes, nothing, (), probe, {}, ledger, texts=tuple(source.texts)
     )
-    return finished(start, planner, first.answers)
+    return finished(replace(start, weights=first.weights), planner, first.answers)
 
 
 def finished(start: Fit, planner: Planner, answers: Answers) -> Fit:

@@ -26,16 +26,23 @@ def type_hints(steps: Sequence[Step]) -> Hints:
     return {name: pl.Float64() for name, step in first.items() if not step.accepts(pl.String())}
 
 
-def uses_of(steps: Sequence[Step], source: Source, exclude: Sequence[Selection]) -> list[Use]:
+def uses_of(
+    steps: Sequence[Step], source: Source, exclude: Sequence[Selection], weight: str | None = None
+) -> list[Use]:
     """In the order of the steps and, within one, of the source's columns."""
     schema = as_read(source.schema, type_hints(steps))
     excluded = {name for item in exclude for name in expand(item, schema)}
+    if weight is not None:
+        _refuse_as_feature(weight, steps)
+        excluded.add(weight)
     group_keys = [key for step in steps for key in step.keys]
     require(group_keys, schema)
     for key in group_keys:
         if not is_plain(schema[key]):
             raise DataError(f"Column {key!r} holds {schema[key]}, which cannot be a group key.")
-    selector = _Selector(source, schema, steps, excluded, {*group_keys, *source.partition_keys})
+    selector = _Selector(
+        source, schema, steps, excluded, {*group_keys, *source.partition_keys}, weight
+    )
 
     # A step that chooses takes what all the others leave, even those that come after it.
     taken = [selector.take(position, step) for position, step in enumerate(steps)]
@@ -57,6 +64,15 @@ def uses_of(steps: Sequence[Step], source: Source, exclude: Sequence[Selection])
             f"{listing(f'{name}: {dtype}' for name, dtype in schema.items())}."
         )
     return uses
+
+
+def _refuse_as_feature(weight: str, steps: Sequence[Step]) -> None:
+    for step in steps:
+        if weight in (*step.keys, *(item for item in step.columns if isinstance(item, str))):
+            raise UsageError(
+                f"Column {weight!r} holds the weights, so {step!r} cannot use it. To have it as a "
+                "feature too, add a copy of it to the data."
+            )
 
 
 def _find(outline: Outline, step: Step, name: str) -> Column:
@@ -81,7 +97,9 @@ class _Selector:
         steps: Sequence[Step],
         excluded: set[str],
         keys: set[str],
+        weight: str | None,
     ) -> None:
+        self.data = pl.Schema({n: dtype for n, dtype in source.schema.items() if n != weight})
         self.source, self.excluded = source, excluded
         self.schema, self.outline = schema, Outline(schema)
         self.keys = keys | {name for name in self.schema if name.startswith("__index_level_")}
@@ -92,7 +110,7 @@ class _Selector:
         }
 
     def bound(self, step: Step) -> Step:
-        return step.bare(step.consults(self.source.schema))
+        return step.bare(step.consults(self.data))
 
     def take(self, position: int, step: Step) -> list[str]:
         if step.chooses:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -10,10 +10,13 @@ import polars as pl
 
 from streamscale.accumulators import TDigest
 from streamscale.accumulators.tdigest import DEFAULT_LIMIT
+from streamscale.accumulators.weights import Weights
 from streamscale.core.columns import common_key_type
 from streamscale.core.errors import DataError, UsageError
 from streamscale.fitting.fitted import Fit
 from streamscale.fitting.growing import gather_again
+from streamscale.fitting.passes import Answers
+from streamscale.fitting.weighing import recounted
 from streamscale.insight.profiles import Profile, profiles
 from streamscale.reading import Reading
 from streamscale.stats.base import Statistic, largest
@@ -55,14 +58,21 @@ class _Measure:
 def measure(fit: Fit, reading: Reading, threshold: float) -> pl.DataFrame:
     if threshold <= 0:
         raise UsageError(f"threshold must be above 0, not {threshold}.")
-    fitted = profiles(fit.gathered)
+    if fit.weight in reading.source.schema:
+        reading = replace(reading, weight=fit.weight)
+    fitted = _profiles(fit.gathered, fit.weights)
     old = [fitted[name] for name in fit.taken if name in fitted]
     asked = [s for profile in old for pair in profile.answers.items() for s in _lenient(*pair)]
     gathered = gather_again(fit, reading, largest(asked), "Comparing")
     if not gathered.rows:
         raise DataError("The source has no rows, so there is nothing to compare.")
-    new = profiles(gathered.answers)
+    new = _profiles(gathered.answers, gathered.weights)
     return pl.DataFrame([_row(profile, new[profile.name], threshold) for profile in old], _SCHEMA)
+
+
+def _profiles(answers: Answers, weights: Weights | None) -> dict[str, Profile]:
+    """Chance depends on how many rows were read, however much they weigh."""
+    return profiles(answers if weights is None else recounted(answers, weights.recount_evenly()))
 
 
 def _lenient(statistic: Statistic, fitted: Any) -> list[Statistic]:
@@ -91,7 +101,7 @@ def _row(old: Profile, new: Profile, threshold: float) -> dict[str, Any]:
 
 
 def _missing(old: Profile, new: Profile) -> _Measure:
-    totals = [max(int(profile.tally.total), 1) for profile in (old, new)]
+    totals = [float(profile.tally.total) or 1 for profile in (old, new)]
     before, now = (
         1 - profile.tally.count / total for profile, total in zip((old, new), totals, strict=True)
     )
@@ -159,11 +169,11 @@ def _of_categories(before: Profile, now: Profile, noise: float) -> Iterator[_Mea
         .join(new.counts.cast({"value": dtype}), on="value", how="left", suffix="_now")
         .fill_null(0)
     )
-    old_rows, new_rows = int(before.tally.count), int(now.tally.count)
-    unseen = 1 - int(counts["count_now"].sum()) / new_rows
+    old_rows, new_rows = float(before.tally.count), float(now.tally.count)
+    unseen = 1 - float(counts["count_now"].sum()) / new_rows
     # Good and Turing: a second sample meets new values about as often as the first met singletons.
-    singletons = int((counts["count"] == 1).sum())
-    expected = (singletons + old_rows - int(counts["count"].sum())) / old_rows
+    singletons = int((counts["count"] < 1.5).sum())
+    expected = (singletons + old_rows - float(counts["count"].sum())) / old_rows
     chance = noise * math.sqrt(max(expected, 1 / old_rows))
     phrase = f"{unseen:.1%} are categories that the fit never saw"
     yield _Measure("unseen_share", unseen, unseen - expected, chance, phrase)

@@ -57,7 +57,7 @@ def _describe(fit: Fit, profile: Profile, steps: list[Treatment]) -> dict[str, A
     if profile.tally and profile.vocabulary:
         top = profile.vocabulary.most_frequent(_TOP_CATEGORIES)
         categories = [
-            (label(value, top["value"].dtype), count / int(profile.tally.total))
+            (label(value, top["value"].dtype), count / float(profile.tally.total))
             for value, count in top.rows()
         ]
     return {

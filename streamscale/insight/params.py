@@ -46,12 +46,12 @@ class Treatment:
             "column": self.column.name,
             "center": affine and affine.center,
             "scale": affine and affine.scale,
-            **{name: self.tally and int(np.sum(getattr(self.tally, name))) for name in _COUNTS},
+            **{name: self.tally and np.sum(getattr(self.tally, name)).item() for name in _COUNTS},
             "rank_error": None if use.rank_error is None else float(np.max(use.rank_error)),
             "note": "; ".join(filter(None, [use.reason, note])) or None,
         }
 
-    def keyed_rows(self, affine: Affine, keyed: Keyed) -> pl.DataFrame:
+    def keyed_rows(self, affine: Affine, keyed: Keyed, schema: pl.Schema) -> pl.DataFrame:
         columns = {
             "center": keyed.centers,
             "scale": keyed.scales,
@@ -59,7 +59,7 @@ class Treatment:
         }
         columns |= {name: self.tally and getattr(self.tally, name) for name in _COUNTS}
         texts = {"step": self.use.step.name, "column": self.column.name, "note": None}
-        table = pl.DataFrame(columns | texts).select(_SCHEMA.names()).cast(_SCHEMA)
+        table = pl.DataFrame(columns | texts).select(schema.names()).cast(schema)
         if keyed.keys is None:
             return table.with_columns(element=pl.int_range(pl.len()))
         is_small = pl.col("count") < self.use.step.options.get("min_group_size", 0)
@@ -85,6 +85,8 @@ def treatments(fit: Fit) -> Iterator[Treatment]:
 
 
 def params(fit: Fit) -> pl.DataFrame:
+    are_whole = fit.weights is None or fit.weights.count_whole_rows
+    schema = _SCHEMA if are_whole else pl.Schema(_SCHEMA | dict.fromkeys(_COUNTS, pl.Float64))
     tables: list[pl.DataFrame] = []
     rows: list[dict[str, Any]] = []
     for treatment in treatments(fit):
@@ -93,10 +95,10 @@ def params(fit: Fit) -> pl.DataFrame:
             table = use.details.with_columns(step=pl.lit(use.step.name))
             table = table if treatment.is_first else table.clear()
         elif affine is not None and affine.keyed is not None:
-            table = treatment.keyed_rows(affine, affine.keyed)
+            table = treatment.keyed_rows(affine, affine.keyed, schema)
         else:
             rows.append(treatment.row())
             continue
-        tables += [pl.DataFrame(rows, _SCHEMA), table]
+        tables += [pl.DataFrame(rows, schema), table]
         rows = []
-    return pl.concat([*tables, pl.DataFrame(rows, _SCHEMA)], how="diagonal_relaxed", rechunk=True)
+    return pl.concat([*tables, pl.DataFrame(rows, schema)], how="diagonal_relaxed", rechunk=True)

@@ -1,5 +1,6 @@
 """A column's distribution before and after its steps, from its digest alone."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import takewhile
@@ -42,7 +43,7 @@ def pictures(fit: Fit, profile: Profile, bins: int) -> Pictures | None:
     statistic = profile.first(DigestOf)
     if statistic is None or not (digest := profile.answers[statistic]).count:
         return None
-    points = digest.quantile(np.linspace(0, 1, min(int(digest.count), _POINTS)))
+    points = digest.quantile(np.linspace(0, 1, min(math.ceil(digest.count), _POINTS)))
     earlier = [node.operation for node in fit.probe.upstream(statistic.columns).nodes]
     logs = [Undo(operation) for operation in earlier if isinstance(operation, SignedLog)]
     changes = [node.operation for node in _lineage(fit, profile.name)]

@@ -92,7 +92,8 @@ def _is_tally(tally: Tally, shape: tuple[int, ...]) -> bool:
 
 
 def _are_counts(counts: Any, shape: tuple[int, ...]) -> bool:
-    return _has_shape(counts, shape) and counts.dtype == np.int64 and bool((counts >= 0).all())
+    """Sums of weights may be fractions."""
+    return _has_shape(counts, shape) and bool(((counts >= 0) & (counts < np.inf)).all())
 
 
 def _has_shape(numbers: Any, shape: tuple[int, ...]) -> bool:
@@ -120,7 +121,13 @@ def _answers(statistic: Statistic, answer: Any, tally: Any) -> bool:
         return min(sizes) >= 0 and is_plain(value.counts["value"].dtype)
     if isinstance(value, TDigest) and isinstance(statistic, DigestOf):
         is_alike = value.slotted == bool(shape) and min(value.limit, statistic.limit) >= 4
-        return is_alike and _is_digest(value) and np.array_equal(value.count, tally.count)
+        rounding = 0 if value.centroids.are_whole else 1e-9
+        return (
+            is_alike
+            and _is_digest(value)
+            and np.shape(value.count) == shape
+            and np.allclose(value.count, tally.count, rtol=rounding, atol=0)
+        )
     if isinstance(value, Moments | Extrema):
         is_counted = isinstance(value, Extrema) or _are_counts(value.count, shape)
         has_shape = all(_has_shape(numbers, shape) for numbers in vars(value).values())
@@ -136,5 +143,7 @@ def _is_digest(digest: TDigest) -> bool:
         {array.shape for array in arrays} == {(offsets[-1],)}
         and _are_counts(centroids.weights, centroids.means.shape)
         and _are_counts(np.diff(offsets), (centroids.slots,))
+        and offsets.dtype == np.int64
         and offsets[0] == 0
+        and 0 <= digest.lightest <= 1
     )

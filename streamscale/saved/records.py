@@ -8,6 +8,7 @@ from streamscale.accumulators import Extrema, Moments, TDigest, Vocabulary
 from streamscale.accumulators.centroids import Centroids
 from streamscale.accumulators.comoments import Comoments
 from streamscale.accumulators.tally import Tally
+from streamscale.accumulators.weights import Weights
 from streamscale.fitting.fitted import Fit, FittedUse, Settings
 from streamscale.fitting.ledger import Ledger
 from streamscale.operations.formula import Term
@@ -48,6 +49,7 @@ RECORDS: dict[str, type] = SINCE_VERSION_1 | {
     "Fold": op.Fold,
     "Round": op.Round,
     "Comoments": Comoments,
+    "Weights": Weights,
     "ByKey": ByKey,
     "TallyOf": kinds.TallyOf,
     "MomentsOf": kinds.MomentsOf,

@@ -9,6 +9,7 @@ import polars as pl
 
 from streamscale.accumulators.keys import unite
 from streamscale.accumulators.slots import PerSlot, Slots
+from streamscale.accumulators.weights import Recount
 from streamscale.core.errors import DataError, listing
 from streamscale.operations import Column
 from streamscale.stats.feed import Feed
@@ -45,6 +46,10 @@ class Statistic(ABC):
     @abstractmethod
     def of(self, feed: Feed) -> Any:
         """The accumulator for one batch."""
+
+    @abstractmethod
+    def recounted(self, value: Any, recount: Recount) -> Any:
+        """With its sums of weights in another unit."""
 
     def filled(self, value: Any, fill: pl.Series, gaps: PerSlot) -> Any:
         """As if the missing values, of which there were `gaps`, had been the one in `fill`."""

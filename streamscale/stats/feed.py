@@ -7,11 +7,12 @@ import numpy as np
 import polars as pl
 
 from streamscale.accumulators.keys import factorize
-from streamscale.accumulators.sample import PlainSample, Sample, SlottedSample
+from streamscale.accumulators.sample import PlainSample, Sample, sample_of
 from streamscale.accumulators.slots import Slots
 from streamscale.core.columns import frame_of, is_sequence
 from streamscale.core.errors import DataError
 from streamscale.core.memo import unlocked_property
+from streamscale.core.segments import Array
 from streamscale.core.sequences import Elements
 from streamscale.operations import Column
 
@@ -29,6 +30,7 @@ class Feed:
     groupings: Groupings
     will_sort: bool = False
     will_sum: bool = False
+    row_weights: Array | None = None
 
     @unlocked_property
     def values(self) -> pl.Series:
@@ -40,6 +42,13 @@ class Feed:
         column = self.columns[0]
         return Elements(self.series(column)) if is_sequence(column.dtype) else None
 
+    @unlocked_property
+    def weights(self) -> Array | None:
+        """One for each of `values`, if the fit is weighted. None of them is zero."""
+        if self.row_weights is None or self.elements is None:
+            return self.row_weights
+        return np.repeat(self.row_weights, self.elements.lengths)
+
     @property
     def keys(self) -> pl.DataFrame | None:
         return self._grouping[0]
@@ -50,9 +59,9 @@ class Feed:
 
     @unlocked_property
     def sample(self) -> Sample:
-        if self.slots is None:
+        if self.slots is None and self.weights is None:
             return PlainSample(self.values, will_sort=self.will_sort, will_sum=self.will_sum)
-        return SlottedSample(self.values, self.slots)
+        return sample_of(self.values, self.slots, self.weights)
 
     def series(self, column: Column) -> pl.Series:
         found = self.batch[column].alias(column.name)

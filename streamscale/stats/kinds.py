@@ -9,6 +9,7 @@ from streamscale.accumulators import Extrema, Moments, TDigest, Vocabulary
 from streamscale.accumulators.comoments import Comoments
 from streamscale.accumulators.slots import PerSlot
 from streamscale.accumulators.tally import Tally
+from streamscale.accumulators.weights import Recount
 from streamscale.core.errors import DataError
 from streamscale.core.sequences import uneven_lengths
 from streamscale.stats.base import Statistic
@@ -38,18 +39,30 @@ class TallyOf(Statistic):
             return Tally(feed.sample.count, feed.sample.missing, feed.sample.infinite)
         values, slots = feed.values.alias("value"), feed.slots
         values = values.fill_nan(None) if values.dtype.is_float() else values
+        if (weights := feed.weights) is not None:
+            is_gap = values.is_null().to_numpy()
+            total = np.sum if slots is None else slots.total
+            count, gaps = total(weights * ~is_gap), total(weights * is_gap)
+            return Tally(count, gaps, gaps * 0)
         if slots is None:
             rows, missing = len(values), np.int64(values.null_count())
             return Tally(rows - missing, missing, np.int64(0))
         gaps = slots.count(values.is_null().to_numpy())
         return Tally(slots.sizes - gaps, gaps, gaps * 0)
 
+    def recounted(self, value: Tally, recount: Recount) -> Tally:
+        return Tally(recount(value.count), recount(value.missing), recount(value.infinite))
+
     def filled(self, value: Tally, fill: pl.Series, gaps: PerSlot) -> Tally:
         return Tally(value.count + gaps, gaps * 0, value.infinite)
 
     def check(self, value: Tally) -> None:
-        if self.per_element and len(lengths := np.flatnonzero(np.diff(value.total))):
-            raise uneven_lengths(self.columns[0].name, lengths[0] + 1, len(value.total))
+        if not self.per_element:
+            return
+        total = value.total
+        rounding = 1e-10 * total[1:] if total.dtype.kind == "f" else 0
+        if len(lengths := np.flatnonzero(abs(np.diff(total)) > rounding)):
+            raise uneven_lengths(self.columns[0].name, lengths[0] + 1, len(total))
 
 
 @dataclass(frozen=True)
@@ -58,6 +71,9 @@ class MomentsOf(Statistic):
 
     def of(self, feed: Feed) -> Moments:
         return Moments.of_sample(feed.sample)
+
+    def recounted(self, value: Moments, recount: Recount) -> Moments:
+        return replace(value, count=recount(value.count))
 
     def filled(self, value: Moments, fill: pl.Series, gaps: PerSlot) -> Moments:
         point, nothing = np.where(gaps, _number(fill), 0.0)[()], gaps * 0.0
@@ -70,6 +86,9 @@ class ExtremaOf(Statistic):
 
     def of(self, feed: Feed) -> Extrema:
         return Extrema.of_sample(feed.sample)
+
+    def recounted(self, value: Extrema, recount: Recount) -> Extrema:
+        return value
 
     def filled(self, value: Extrema, fill: pl.Series, gaps: PerSlot) -> Extrema:
         ends = (np.where(gaps, _number(fill), none)[()] for none in (np.inf, -np.inf))
@@ -95,6 +114,10 @@ class DigestOf(Statistic):
     def of(self, feed: Feed) -> TDigest:
         return TDigest.of_sample(feed.sample, self.limit)
 
+    def recounted(self, value: TDigest, recount: Recount) -> TDigest:
+        centroids = replace(value.centroids, weights=recount(value.centroids.weights))
+        return replace(value, centroids=centroids, lightest=recount.lightest)
+
     def filled(self, value: TDigest, fill: pl.Series, gaps: PerSlot) -> TDigest:
         return value.with_point(_number(fill), gaps)
 
@@ -117,12 +140,19 @@ class VocabularyOf(Statistic):
         return self.capacity
 
     def of(self, feed: Feed) -> Vocabulary:
+        if feed.weights is not None:
+            return Vocabulary.of_weighted(feed.values, feed.weights, self.capacity)
         return (Vocabulary.glance if self.glance else Vocabulary.of)(feed.values, self.capacity)
+
+    def recounted(self, value: Vocabulary, recount: Recount) -> Vocabulary:
+        counts = value.counts.with_columns(count=recount(value.counts["count"].to_numpy()))
+        missing, error = recount([value.missing, value.error]).tolist()
+        return replace(value, counts=counts, missing=missing, error=error)
 
     def filled(self, value: Vocabulary, fill: pl.Series, gaps: PerSlot) -> Vocabulary:
         if not gaps:
             return value
-        counts = Vocabulary.of(fill).counts.with_columns(pl.col("count") * int(gaps))
+        counts = Vocabulary.of(fill).counts.with_columns(pl.col("count") * gaps.item())
         return replace(value, missing=0, capacity=None).merge(Vocabulary(counts))
 
     def check(self, value: Vocabulary) -> None:
@@ -136,4 +166,8 @@ class ComomentsOf(Statistic):
     can_be_filled = False  # It would need to know which values are missing together.
 
     def of(self, feed: Feed) -> Comoments:
-        return Comoments.of(list(map(feed.series, self.columns)))
+        return Comoments.of(list(map(feed.series, self.columns)), feed.row_weights)
+
+    def recounted(self, value: Comoments, recount: Recount) -> Comoments:
+        products = value.products / recount.divisor
+        return replace(value, count=recount(value.count).item(), products=products)

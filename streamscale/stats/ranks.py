@@ -7,8 +7,9 @@ from typing import NamedTuple, Self
 import numpy as np
 import polars as pl
 
-from streamscale.accumulators.sample import PlainSample, Sample, SlottedSample
+from streamscale.accumulators.sample import sample_of
 from streamscale.accumulators.slots import PerSlot, Slots
+from streamscale.accumulators.weights import Recount
 from streamscale.accumulators.windows import Brackets, Distances, Windows
 from streamscale.core.columns import unnamed
 from streamscale.core.errors import SourceError, UsageError
@@ -84,10 +85,19 @@ class CloseLook(Statistic):
         values, slots = feed.values, self._slots(feed)
         if self.of_magnitudes:
             values = unnamed(values).cast(pl.Float64).abs().replace(0.0, None)
-        sample: Sample = PlainSample(values) if slots is None else SlottedSample(values, slots)
+        sample = sample_of(values, slots, feed.weights)
         windows = Windows.of_sample(sample, self.brackets)
         distances = Distances.of_sample(sample, self.brackets) if self.distances else None
         return CloseUp(sample.count, windows, distances)
+
+    def recounted(self, value: CloseUp, recount: Recount) -> CloseUp:
+        count, windows, distances = value
+        inside = replace(windows.inside, weights=recount(windows.inside.weights))
+        return CloseUp(
+            recount(count),
+            replace(windows, below=recount(windows.below), inside=inside),
+            distances and Distances(distances.sums / recount.divisor),
+        )
 
     @cached_property
     def _index(self) -> RowIndex:

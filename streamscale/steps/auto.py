@@ -121,7 +121,7 @@ def _for_text(count: int, vocabulary: Vocabulary) -> tuple[Step, str]:
         return Leave(), "text that looks like dates or times"
     if distinct > 20 and distinct > count / 2:
         return Leave(), "ids or free text: most values are distinct"
-    coverage = int(top["count"].sum()) / count
+    coverage = float(top["count"].sum()) / count
     if coverage < 0.9:
         share = "under 90%" if vocabulary.error else f"{np.floor(coverage * 100):.0f}%"
         reason = f"too many values: the top {_MOST_CATEGORIES} cover {share} of rows; try Ordinal"

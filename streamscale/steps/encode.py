@@ -87,7 +87,7 @@ class Encoding(EachColumn):
             if not found.may_grow:
                 return order
 
-        frequent = self._frequent(counts, order, int(tally.total))
+        frequent = self._frequent(counts, order, tally.total.item())
         rare = counts["value"].filter(~frequent)
         order = replace(
             order,
@@ -100,7 +100,7 @@ class Encoding(EachColumn):
             order = replace(order, categories=categories, rare_at=place)
         return order if order.rare_at is not None else replace(order, rare=rare.clear())
 
-    def _frequent(self, counts: pl.DataFrame, order: _Order, rows: int) -> pl.Series:
+    def _frequent(self, counts: pl.DataFrame, order: _Order, rows: float) -> pl.Series:
         least = self.min_frequency or 0
         frequent = counts["count"] >= (least * rows if least < 1 else least)
         if self.max_categories is None:
@@ -134,7 +134,9 @@ class Encoding(EachColumn):
         kept, error = order.categories.count(), vocabulary.error
         note = f"{kept:,} categor{'y' if kept == 1 else 'ies'}"
         if error:
-            note += f" and the rest infrequent; counts are approximate, low by at most {error:,}"
+            note += (
+                f" and the rest infrequent; counts are approximate, low by at most {error:,.15g}"
+            )
         elif len(order.rare):
             note += f" and {len(order.rare):,} infrequent"
         if not tally.count:

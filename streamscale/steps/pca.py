@@ -1,5 +1,6 @@
 """Principal components."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -70,7 +71,7 @@ class PCA(AllColumns):
                 "PCA has no finite parameters. Scale them first."
             )
         found_axes = _Axes.of(spread)
-        kept = self._kept(found_axes.shares[: spread.count], found)
+        kept = self._kept(found_axes.shares[: math.ceil(spread.count)], found)
         names, deviations = _names(kept), found_axes.deviations[:kept]
         nodes = [Node(Project(spread.mean, found_axes.directions[:kept]), xs, names)]
         scales, doubts = np.ones(kept), []

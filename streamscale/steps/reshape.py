@@ -54,7 +54,7 @@ class Quantile(EachColumn):
         tally, digest, quantiles = found
         if not tally.count:
             return Outcome.on_no_values(Affine(0, 1), x.name, "it is left as it is")
-        knots, rows = quantiles.values, int(tally.total)
+        knots, rows = quantiles.values, round(tally.total)
         if rows < self.n_quantiles:  # As in scikit-learn, there are no more knots than rows.
             knots = digest.quantile(_levels(rows))
         # Interpolating between equal neighbours can slip by a last bit.
