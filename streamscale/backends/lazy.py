@@ -94,7 +94,7 @@ def _native(
             x = x.fill_nan(None) if result.is_float() else x
             filled = x.fill_null(pl.lit(fill).first().cast(result))
             return [filled, x.is_null().cast(pl.UInt8)] if indicator else [filled]
-        case op.Indicators():
+        case op.Indicators(multi_hot=False):
             return [value.expr.eq_missing(code).cast(result) for code, _ in operation.named()]
     return None
 

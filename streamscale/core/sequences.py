@@ -31,11 +31,15 @@ class Elements:
     def rebuild(self, values: pl.Series) -> pl.Series:
         """The same rows, holding other values."""
         absent = self.column.is_null().rechunk().to_arrow() if self.column.has_nulls() else None
-        offsets = pl.Series(offsets_of(self.lengths)).to_arrow()
-        lists = pl.Series(
-            pa.LargeListArray.from_arrays(offsets, values.rechunk().to_arrow(), mask=absent)
-        )
+        lists = lists_of(values, self.lengths, absent)
         return lists.cast(with_elements(self.column.dtype, element_type(lists.dtype)))
+
+
+def lists_of(values: pl.Series, lengths: Array, absent: pa.Array | None = None) -> pl.Series:
+    offsets = pl.Series(offsets_of(lengths)).to_arrow()
+    return pl.Series(
+        pa.LargeListArray.from_arrays(offsets, values.rechunk().to_arrow(), mask=absent)
+    )
 
 
 def uneven_lengths(column: str, one: int, other: int) -> DataError:

@@ -226,9 +226,10 @@ class Lookup:
 
 @dataclass(frozen=True)
 class Indicators:
-    """One 0-or-1 column for each code that has a name."""
+    """One 0-or-1 column for each code that has a name. If `multi_hot`, a row lists its codes."""
 
     names: tuple[str | None, ...]
+    multi_hot: bool = False
 
     def named(self) -> list[tuple[int, str]]:
         return [(code, name) for code, name in enumerate(self.names) if name is not None]

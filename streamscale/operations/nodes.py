@@ -86,9 +86,9 @@ class Node:
         outputs = [column for column in self.outputs if column in wanted]
         if len(outputs) < len(self.outputs):
             match self.operation:
-                case op.Indicators(names):
+                case op.Indicators(names, multi_hot):
                     kept = {column.name for column in outputs}
-                    few = op.Indicators(tuple(name if name in kept else None for name in names))
+                    few = op.Indicators(tuple(n if n in kept else None for n in names), multi_hot)
                     return replace(self, operation=few, outputs=tuple(outputs))
                 case op.Project(center, axes):
                     rows = axes[[column in wanted for column in self.outputs]]

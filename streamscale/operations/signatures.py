@@ -52,7 +52,9 @@ def _has_shape(operation: op.Operation, dtypes: Sequence[pl.DataType]) -> bool:
             return count == keys.width and not has_lists
         case op.Project(center):
             return count == len(center) and not has_lists
-        case op.Fill() | op.Lookup() | op.Indicators() | op.Bucket():
+        case op.Indicators(multi_hot=multi_hot):
+            return count == 1 and has_lists == multi_hot
+        case op.Fill() | op.Bucket():
             return count == 1 and not has_lists
         case op.Affine(keyed=op.Keyed(keys=None)):
             return count == 1 and has_lists
@@ -79,7 +81,8 @@ def _key_types(
 
 
 def _fits(dtype: pl.DataType, key: pl.DataType | None) -> bool:
-    return holds_numbers(element_type(dtype)) if key is None else are_comparable(dtype, key)
+    element = element_type(dtype)
+    return holds_numbers(element) if key is None else are_comparable(element, key)
 
 
 def result_types(operation: op.Operation, dtypes: Sequence[pl.DataType]) -> list[pl.DataType]:
@@ -90,7 +93,11 @@ def result_types(operation: op.Operation, dtypes: Sequence[pl.DataType]) -> list
             # Widen a whole fill, rather than cut the fractions of the column that it goes into.
             is_cut = value.dtype.is_integer() and not (first.is_integer() or first == pl.Null)
             return [_FLOAT if is_cut else value.dtype, *[_FLAG] * bool(indicator)]
-        case op.Lookup() | op.Bucket() | op.Fold() | op.Undo(op.Indicators()):
+        case op.Lookup():
+            return [with_elements(first, _CODE)]
+        case op.Undo(op.Indicators(multi_hot=True)):
+            return [pl.List(_CODE)]
+        case op.Bucket() | op.Fold() | op.Undo(op.Indicators()):
             return [_CODE]
         case op.Indicators():
             return [_FLAG] * len(operation.named())
@@ -101,7 +108,7 @@ def result_types(operation: op.Operation, dtypes: Sequence[pl.DataType]) -> list
         case op.Round(dtype):
             return [with_elements(first, dtype)]
         case op.Undo(op.Lookup(categories)):
-            return [categories.dtype]
+            return [with_elements(first, categories.dtype)]
         case op.Copy():
             return [pl.String() if is_text(first) else first]
         case op.Undo(op.Fill()):
@@ -174,7 +181,5 @@ def _type_fault(column: Column, dtype: pl.DataType, key: pl.DataType | None) -> 
         return None
     if column.role == "code":
         return f"Column {column.name!r} holds {dtype}, not codes. Is it transformed?"
-    return (
-        f"Column {column.name!r} holds {dtype}, but held {key or column.dtype} in the fit. Cast it "
-        "first."
-    )
+    fitted = with_elements(column.dtype, key) if key else column.dtype
+    return f"Column {column.name!r} holds {dtype}, but held {fitted} in the fit. Cast it first."

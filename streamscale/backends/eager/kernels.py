@@ -37,6 +37,10 @@ def _kernel(node: op.Node) -> Kernel:
             return tables.CategoryCoder(name, operation)
         case op.Undo(op.Lookup() as lookup):
             return partial(tables.decode, lookup)
+        case op.Indicators(multi_hot=True):
+            return tables.MultiHot(operation)
+        case op.Undo(op.Indicators(multi_hot=True) as indicators):
+            return partial(tables.hot_codes, indicators)
         case op.Indicators():
             codes = np.array([code for code, _ in operation.named()], np.int32)
             return partial(_indicators, codes[:, None])

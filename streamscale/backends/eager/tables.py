@@ -9,9 +9,11 @@ import polars as pl
 
 from streamscale import operations as op
 from streamscale.backends.eager.values import Numbers, Value, as_numbers, as_series
+from streamscale.core.columns import is_sequence
 from streamscale.core.errors import DataError
 from streamscale.core.key_index import KeyIndex, RowIndex
 from streamscale.core.segments import Array
+from streamscale.core.sequences import Elements, lists_of
 
 
 class Unknown(NamedTuple):
@@ -38,6 +40,8 @@ class CategoryCoder:
 
     def __call__(self, value: Value, *, log: UnknownLog | None = None) -> Numbers:
         (index, codes), lookup, batch = self._table, self.lookup, as_series(value)
+        elements = Elements(batch) if is_sequence(batch.dtype) else None
+        batch = batch if elements is None else elements.values
         places = index.find(batch)
         unknown, missing = places < 0, places == len(codes) - 2
         if lookup.missing_is_unknown:
@@ -50,7 +54,7 @@ class CategoryCoder:
         nulls = missing if lookup.code_when_missing is None and missing.any() else None
         if lookup.unknown_code is None and count:
             nulls = unknown if nulls is None else nulls | unknown
-        return Numbers(codes.take(places), nulls)
+        return Numbers(codes.take(places), nulls, elements)
 
 
 def decode(lookup: op.Lookup, value: Value) -> pl.Series:
@@ -58,7 +62,8 @@ def decode(lookup: op.Lookup, value: Value) -> pl.Series:
     places = np.rint(codes.floats) - lookup.start
     unknown = codes.missing | (places < 0) | (places >= len(lookup.categories))
     held = np.where(unknown, 0, places).astype(np.int64)
-    return lookup.categories.gather(as_series(Numbers(held, unknown)))
+    found = lookup.categories.gather(as_series(Numbers(held, unknown)))
+    return found if codes.elements is None else codes.elements.rebuild(found)
 
 
 def hot_code(indicators: op.Indicators, *values: Value) -> Numbers:
@@ -70,6 +75,30 @@ def hot_code(indicators: op.Indicators, *values: Value) -> Numbers:
         wins = (column.values > largest) & ~column.missing
         codes[wins], largest[wins] = code, column.values[wins]
     return Numbers(codes, largest == 0 if dropped is None else None)
+
+
+class MultiHot:
+    """`Indicators` of lists. A code that has no column is at -1, in a row that is cut off."""
+
+    def __init__(self, indicators: op.Indicators) -> None:
+        codes = [code for code, _ in indicators.named()]
+        self.width, self.places = len(codes), np.full(len(indicators.names) + 1, -1)
+        self.places[codes] = np.arange(len(codes))
+
+    def __call__(self, value: Value) -> list[Value]:
+        codes, nulls, elements = as_numbers(value)
+        assert elements is not None
+        is_stray = (codes < 0) | (codes >= len(self.places)) | (False if nulls is None else nulls)
+        flags = np.zeros((self.width + 1, len(elements.lengths)), np.uint8)
+        flags[self.places[np.where(is_stray, -1, codes)], elements.rows()] = 1
+        return list(map(Numbers, flags[:-1]))
+
+
+def hot_codes(indicators: op.Indicators, *values: Value) -> pl.Series:
+    """For each row, the codes whose columns are nearer to 1 than to 0."""
+    is_hot = np.stack([(x.values > 0.5) & ~x.missing for x in map(as_numbers, values)], axis=1)
+    codes = np.array([code for code, _ in indicators.named()], np.int32)
+    return lists_of(pl.Series(codes[is_hot.nonzero()[1]]), is_hot.sum(axis=1))
 
 
 class Mapper:

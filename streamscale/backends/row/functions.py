@@ -17,6 +17,7 @@ from streamscale.backends.row.values import (
     Function,
     is_missing,
     key_reader,
+    to_each,
     to_float,
     to_float32,
     to_floats,
@@ -34,6 +35,10 @@ def function_of(node: op.Node) -> Function:
             return lambda value: value
         case op.Fill():
             return _fill(first.name, operation)
+        case op.Lookup() if is_sequence(first.dtype):
+            return partial(to_each, first.name, _lookup(first.name, operation))
+        case op.Indicators(multi_hot=True):
+            return _multi_hot([code for code, _ in operation.named()])
         case op.Lookup():
             return _lookup(first.name, operation)
         case op.Indicators():
@@ -236,6 +241,14 @@ def _indicators(codes: list[int]) -> Function:
         return row
 
     return flags
+
+
+def _multi_hot(codes: list[int]) -> Function:
+    def flags(listed: list[int | None] | None) -> list[int]:
+        held = set(listed or ())
+        return [int(code in held) for code in codes]
+
+    return (lambda listed: flags(listed)[0]) if len(codes) == 1 else flags
 
 
 def _lookup(column: str, lookup: op.Lookup) -> Function:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable
 from ctypes import c_float
 from decimal import Decimal
+from functools import partial
 from numbers import Number
 from typing import Any, TypeAlias
 
@@ -38,9 +39,16 @@ def to_float(column: str, value: Any) -> float | None:
 
 
 def to_floats(column: str, row: Any) -> list[float | None] | None:
-    if row is not None and (isinstance(row, str | bytes) or not isinstance(row, Iterable)):
-        raise DataError(f"Column {column!r} needs a list of numbers, not {row!r}.")
-    return None if row is None else [to_float(column, x) for x in row]
+    return to_each(column, partial(to_float, column), row, "numbers")
+
+
+def to_each(column: str, function: Function, row: Any, wanted: str = "values") -> list[Any] | None:
+    """pandas has NaN for a missing list."""
+    if isinstance(row, Iterable) and not isinstance(row, str | bytes | dict):
+        return list(map(function, row))
+    if is_missing(row):
+        return None
+    raise DataError(f"Column {column!r} needs a list of {wanted}, not {row!r}.")
 
 
 def key_reader(column: str, dtype: pl.DataType) -> Function:
