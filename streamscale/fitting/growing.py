@@ -7,7 +7,7 @@ import polars as pl
 
 from streamscale.accumulators import Vocabulary
 from streamscale.accumulators.weights import Weights
-from streamscale.core.columns import are_comparable, element_type
+from streamscale.core.columns import are_comparable, element_type, with_elements
 from streamscale.core.errors import UsageError, listing
 from streamscale.core.hashing import are_close
 from streamscale.fitting.fitted import Fit, FittedUse
@@ -47,7 +47,7 @@ def _open(use: FittedUse, fit: Fit) -> FittedUse:
     def typed(x: Column) -> Column:
         found = fit.gathered.get(VocabularyOf((x,)))
         is_unseen = isinstance(found, Vocabulary) and found.counts["value"].dtype == pl.Null
-        return replace(x, dtype=pl.Null()) if is_unseen and x.is_raw else x
+        return replace(x, dtype=with_elements(x.dtype, pl.Null())) if is_unseen and x.is_raw else x
 
     return replace(use, step=live(use.step), inputs=tuple(map(typed, use.inputs)))
 

@@ -7,7 +7,7 @@ from typing import Self
 
 import polars as pl
 
-from streamscale.core.columns import is_text
+from streamscale.core.columns import element_type, is_text, with_elements
 from streamscale.operations import Column
 from streamscale.steps import Step
 from streamscale.steps.legacy import spoken
@@ -46,15 +46,17 @@ def spelled_out(outputs: Outputs) -> list[Column | Block]:
     return [Column(output) if isinstance(output, str) else output for output in outputs]
 
 
+def _spelled(dtype: pl.DataType) -> pl.DataType:
+    """Steps see text, however it is coded."""
+    return with_elements(dtype, pl.String()) if is_text(element_type(dtype)) else dtype
+
+
 class Outline:
     """`open` names the data's columns that have been neither encoded nor replaced."""
 
     def __init__(self, schema: pl.Schema, prefix: str = "") -> None:
         self._prefix = prefix
-        self._data = {
-            name: Column(name, pl.String() if is_text(dtype) else dtype)
-            for name, dtype in schema.items()
-        }
+        self._data = {name: Column(name, _spelled(dtype)) for name, dtype in schema.items()}
         self._made: dict[str, Column] = {}
         self._blocks: list[tuple[Block, str]] = []
         self._counts: Counter[str] = Counter()

@@ -1,6 +1,8 @@
 """Which steps apply to which columns. Reads no data."""
 
 from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
 
 import polars as pl
 
@@ -10,6 +12,7 @@ from streamscale.core.extensions import as_read
 from streamscale.fitting.outline import Outline, Use, declared_outputs
 from streamscale.operations import Column
 from streamscale.sources import Hints, Source
+from streamscale.sources.levels import declared_levels
 from streamscale.steps import Step
 from streamscale.steps.base import AllColumns
 from streamscale.steps.outcome import Block
@@ -63,7 +66,8 @@ def uses_of(
             f"No column suits {', '.join(map(repr, steps))}. The data has "
             f"{listing(f'{name}: {dtype}' for name, dtype in schema.items())}."
         )
-    return uses
+    levels = partial(declared_levels, source)
+    return [replace(u, step=u.step.informed(u.inputs, source.schema, levels)) for u in uses]
 
 
 def _refuse_as_feature(weight: str, steps: Sequence[Step]) -> None:
@@ -176,7 +180,7 @@ class _Selector:
             as_numbers = {**self.schema, **dict.fromkeys(self.source.doubts, pl.Float64())}
             self._check_doubts(self._free(matched + expand(item, pl.Schema(as_numbers)), set()))
         if isinstance(item, Pattern):
-            matched = [name for name in matched if step.accepts(self._type(name))]
+            matched = [name for name in matched if step.matches(self._type(name))]
         if not matched:
             hint = " Columns that a step made are taken by name alone." * bool(
                 self.outline.replaced

@@ -71,6 +71,8 @@ class Decoder:
                 return list(map(self._value, items))
             case {"mapping": list(pairs)}:
                 return dict(map(self._value, pairs))
+            case {"item": column}:
+                return self._series(column).item()
             case {"table": str(name)}:
                 return self._table(name)
             case {"dtype": dtype}:

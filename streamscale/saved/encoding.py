@@ -3,6 +3,8 @@
 import io
 import math
 from dataclasses import MISSING, fields
+from datetime import date, time, timedelta
+from decimal import Decimal
 from functools import cache
 from hashlib import sha256
 from typing import Any
@@ -47,6 +49,8 @@ class Encoder:
                 return {"float": str(value)}
             case None | bool() | int() | float() | str():
                 return value
+            case date() | time() | timedelta() | Decimal() | bytes():
+                return {"item": self._series(pl.Series([value]))}
             case Column(name, dtype, role, made_by):
                 key = name, dtype, role, made_by
                 return {"column": self._columns.setdefault(key, len(self._columns))}

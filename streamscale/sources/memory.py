@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -12,7 +13,7 @@ import pyarrow as pa
 
 from streamscale.core.budget import BUDGET
 from streamscale.core.errors import DataError, UsageError, first_line, listing
-from streamscale.core.interop import from_pandas, polars_schema
+from streamscale.core.interop import empty_table, from_pandas, polars_schema
 from streamscale.sources.base import Chunk, Hints, check_distinct
 from streamscale.sources.schemas import conform, unify
 from streamscale.sources.stream import Stream, as_arrow, reading_errors
@@ -40,7 +41,8 @@ def _open(data: Any, hints: Hints) -> Stream:
         with reading_errors():
             is_reader = isinstance(data, pa.RecordBatchReader)
             reader = data if is_reader else pa.RecordBatchReader.from_stream(data)
-        return replace(_of_arrow(reader.schema, lambda _: reader), one_shot=True)
+        stream, empty = _of_arrow(reader.schema, lambda _: reader), empty_table(reader.schema)
+        return replace(stream, one_shot=True, declarations=lambda name: [empty.select([name])])
     if isinstance(data, Iterable) and not isinstance(data, dict | bytes):
         return _of_iterable(data, hints)
     raise UsageError(
@@ -58,7 +60,9 @@ def _of_polars(frame: pl.DataFrame | pl.LazyFrame) -> Stream:
         return [chosen] if isinstance(chosen, pl.DataFrame) else chosen.collect_batches()
 
     rows = len(frame) if isinstance(frame, pl.DataFrame) else None
-    return Stream(schema, chunks, lambda: as_arrow(pl.DataFrame(schema=schema)).schema, rows)
+    empty = pl.DataFrame(schema=schema)
+    stream = Stream(schema, chunks, lambda: as_arrow(empty).schema, rows)
+    return replace(stream, declarations=lambda name: [as_arrow(empty[[name]])])
 
 
 def _of_arrow(
@@ -69,7 +73,8 @@ def _of_arrow(
     def chunks(columns: Sequence[str]) -> Iterator[Chunk]:
         return (pa.table(batch).select(columns) for batch in batches(columns))
 
-    return Stream(polars_schema(schema), chunks, schema.remove_metadata, rows)
+    stream = Stream(polars_schema(schema), chunks, schema.remove_metadata, rows)
+    return replace(stream, declarations=lambda name: chunks([name]))
 
 
 def _of_pandas(frame: Any) -> Stream:
@@ -85,7 +90,13 @@ def _of_pandas(frame: Any) -> Stream:
             yield conform(table, wanted, "the frame")
 
     mixed = {name: pl.Object() for name, dtype in types.items() if dtype is None}
-    return Stream(pl.Schema({**polars_schema(arrow), **mixed}), chunks, lambda: arrow, len(frame))
+    stream = Stream(pl.Schema({**polars_schema(arrow), **mixed}), chunks, lambda: arrow, len(frame))
+    return replace(stream, declarations=partial(pandas_declarations, frame))
+
+
+def pandas_declarations(frame: Any, name: str) -> list[pa.Table]:
+    column = frame.iloc[:0, list(map(str, frame.columns)).index(name)]
+    return [pa.table({name: pa.array(column)})] if column.dtype == "category" else []
 
 
 def _of_dataset(dataset: Any) -> Stream:
@@ -126,8 +137,11 @@ def _of_iterable(items: Iterable[Any], hints: Hints) -> Stream:
                 wanted = unify([("an earlier batch", wanted), (origin, table.schema)])
                 yield conform(table, wanted, origin)
 
+    def declarations(name: str) -> Iterator[pa.Table]:
+        return chain.from_iterable(one.declarations(name) for one in shown if name in one.schema)
+
     one_shot = not is_held or any(batch.one_shot for batch in shown)
-    return replace(_of_arrow(schema, batches), one_shot=one_shot)
+    return replace(_of_arrow(schema, batches), one_shot=one_shot, declarations=declarations)
 
 
 def _telling_batches(batches: Iterator[Stream]) -> tuple[list[Stream], dict[str, pl.DataType]]:

@@ -39,13 +39,17 @@ class HeldPiece:
 
 @dataclass(eq=False)
 class Stream(Source):
-    """`chunks` starts a read of some columns. Its chunks may be of any size."""
+    """`chunks` starts a read of some columns. Its chunks may be of any size.
+
+    `declarations` gives tables of one column, whose types or dictionaries may declare its levels.
+    """
 
     schema: pl.Schema
     chunks: Callable[[Sequence[str]], Iterable[Chunk]]
     arrow: Callable[[], pa.Schema]
     rows: int | None = None
     one_shot: bool = False
+    declarations: Callable[[str], Iterable[pa.Table]] = lambda _: ()
 
     @property
     def arrow_schema(self) -> pa.Schema:
@@ -81,7 +85,7 @@ class Stream(Source):
                 yield conform(table.select(kept), pa.schema(map(arrow.field, columns)), "the data")
 
         schema = pl.Schema({**self.schema, **dict.fromkeys(blank, pl.Null())})
-        untyped = Stream(schema, chunks, lambda: arrow, self.rows)
+        untyped = Stream(schema, chunks, lambda: arrow, self.rows, declarations=self.declarations)
         untyped.partition_keys = self.partition_keys
         return untyped
 

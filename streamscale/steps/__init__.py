@@ -4,6 +4,7 @@ from streamscale.steps.auto import Auto, Leave
 from streamscale.steps.base import Step
 from streamscale.steps.clip import Clip
 from streamscale.steps.encode import OneHot, Ordinal
+from streamscale.steps.frequency import Frequency
 from streamscale.steps.impute import Impute
 from streamscale.steps.normalize import Normalize
 from streamscale.steps.pca import PCA
@@ -20,6 +21,7 @@ __all__ = [
     "Auto",
     "Bins",
     "Clip",
+    "Frequency",
     "Impute",
     "Log",
     "MaxAbs",

@@ -1,10 +1,10 @@
 """The contract between a step and the engine that fits it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from copy import copy
 from functools import cache
 from inspect import signature
-from typing import Any, ClassVar, NoReturn, Self
+from typing import Any, ClassVar, NoReturn, Self, TypeAlias
 
 import polars as pl
 
@@ -20,6 +20,8 @@ from streamscale.steps.selection import Columns, Pattern, flatten
 __all__ = ["AllColumns", "EachColumn", "Step", "holds_numeric_elements"]
 # Old pickles, and steps that speak the first protocol, find its records here.
 __all__ += ["Counting", "Evidence", "Needs", "Outcome", "Statistics"]
+
+Levels: TypeAlias = Callable[[Sequence[str]], pl.Series]
 
 
 class Step(FirstProtocol):
@@ -47,6 +49,10 @@ class Step(FirstProtocol):
         """Whether a column of this type may be named."""
         return holds_numbers(dtype)
 
+    def matches(self, dtype: pl.DataType) -> bool:
+        """Whether a column of this type is taken when its name fits a pattern."""
+        return self.accepts(dtype)
+
     def suits(self, dtype: pl.DataType) -> bool:
         """Whether a column of this type is taken when none is named."""
         return dtype.is_numeric()
@@ -63,6 +69,10 @@ class Step(FirstProtocol):
     def select(self, columns: Sequence[Column]) -> list[tuple[Column, ...]]:
         """The columns of each use of the step."""
         return [(column,) for column in columns]
+
+    def informed(self, columns: Sequence[Column], data: pl.Schema, levels: Levels) -> Self:
+        """The step for one use. `levels` gives the order that the data declares for columns."""
+        return self
 
     def argument(self, columns: tuple[Column, ...]) -> Any:
         """One use's columns, as the methods below take them."""

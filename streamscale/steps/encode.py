@@ -1,46 +1,39 @@
 """Categories to codes, and codes to indicator columns."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import Literal, TypeAlias
+from collections.abc import Iterable, Sequence
+from copy import copy
+from dataclasses import replace
+from typing import Any, Literal, Self, TypeAlias
 
 import polars as pl
 
 from streamscale import stats
 from streamscale.accumulators import Vocabulary
-from streamscale.core.columns import common_key_type, is_plain, is_text
-from streamscale.core.errors import DataError, UsageError
+from streamscale.core.columns import element_type, is_plain, is_sequence, is_text, with_elements
+from streamscale.core.errors import DataError, UsageError, listing
+from streamscale.core.intervals import by_ends, holds_intervals
 from streamscale.operations import Column, Indicators, Lookup
+from streamscale.operations.nodes import columns_of
 from streamscale.stats.kinds import TallyOf, VocabularyOf
-from streamscale.steps import options
-from streamscale.steps.base import EachColumn
+from streamscale.steps import listed, options
+from streamscale.steps.base import EachColumn, Levels
+from streamscale.steps.codebook import Codebook, Limits
 from streamscale.steps.outcome import Block, Found, Outcome, Outputs, no_values
 from streamscale.steps.selection import Columns
 
 Unknown: TypeAlias = Literal["ignore", "infrequent", "error"]
+Taken: TypeAlias = Column | tuple[Column, ...]  # Several, if they share a vocabulary.
 
 MOST_CATEGORIES = 10_000_000  # Counted exactly; more are refused unless max_categories is given.
 MOST_TRACKED = 500_000  # With max_categories, counted exactly; more become heavy hitters.
 MOST_INDICATORS = 1_000
 
 
-@dataclass(frozen=True, eq=False)
-class _Order:
-    """Categories in code order. A null keeps the place of the rare or the missing values."""
-
-    categories: pl.Series
-    rare: pl.Series
-    rare_at: int | None = None
-    missing_at: int | None = None
-
-    def with_place(self) -> tuple[pl.Series, int]:
-        return self.categories.extend_constant(None, 1), len(self.categories)
-
-
 class Encoding(EachColumn):
-    """Which values get a code of their own, by scikit-learn's rules."""
+    """What `OneHot` and `Ordinal` have in common: from the counts of values to their lookup."""
 
-    wants = "values of a plain type"
+    wants = "values of a plain type, or lists of them"
+    _takes_intervals = False
 
     def __init__(
         self,
@@ -48,6 +41,7 @@ class Encoding(EachColumn):
         min_frequency: float | None,
         max_categories: int | None,
         unknown: Unknown,
+        categories: Iterable[Any] | None,
     ) -> None:
         super().__init__(*columns)
         self.min_frequency = options.share_or_whole("min_frequency", min_frequency, 2**62)
@@ -55,72 +49,69 @@ class Encoding(EachColumn):
             max_categories = options.whole("max_categories", max_categories, 1, MOST_CATEGORIES)
         self.max_categories = max_categories
         self.unknown = options.one_of("unknown", unknown, "ignore", "infrequent", "error")
+        self.categories = listed.checked(categories)
 
     def accepts(self, dtype: pl.DataType) -> bool:
-        return is_plain(dtype)
+        return is_plain(element_type(dtype))
+
+    def matches(self, dtype: pl.DataType) -> bool:
+        return is_plain(dtype)  # A list may well be an embedding.
 
     def suits(self, dtype: pl.DataType) -> bool:
         return is_text(dtype)
 
-    def statistics(self, x: Column) -> Sequence[stats.Question]:
-        return [TallyOf((x,)), self._counted(x)]
+    def informed(self, columns: Sequence[Column], data: pl.Schema, levels: Levels) -> Self:
+        twin = copy(self)
+        twin._takes_intervals = all(holds_intervals(data.get(x.name)) for x in columns)
+        return twin
+
+    def statistics(self, xs: Taken) -> Sequence[stats.Question]:
+        return [asked for x in columns_of(xs) for asked in (TallyOf((x,)), self._counted(x))]
 
     def _counted(self, x: Column) -> VocabularyOf:
-        if self.max_categories is not None:
-            return VocabularyOf((x,), capacity=max(MOST_TRACKED, 2 * self.max_categories))
+        most = self.max_categories
+        if self.categories and self.min_frequency is None:  # The counts then decide little.
+            most = len(self.categories)
+        if most is not None:
+            return VocabularyOf((x,), capacity=max(MOST_TRACKED, 2 * most))
         refusal = (
             f"Column {x.name!r} has more than {MOST_CATEGORIES:,} distinct values. Give "
             "max_categories to keep the commonest in bounded memory, or exclude the column."
         )
         return VocabularyOf((x,), capacity=MOST_CATEGORIES, refusal=refusal)
 
-    def _order(self, found: Found) -> _Order:
-        tally, vocabulary = found[0], found[1].unrounded().sorted()
-        counts = vocabulary.counts
-        order = _Order(counts["value"].clear(), counts["value"].clear())
-        if found.previous:
-            order = _recovered(found.previous[0], counts["value"].dtype)
-            counts = counts.cast({"value": order.categories.dtype})
-            counts = counts.join(
-                order.categories.to_frame("value"), on="value", how="anti", maintain_order="left"
+    def _codebook(self, column: str, vocabulary: Vocabulary, found: Found) -> Codebook:
+        dtype, least = vocabulary.counts["value"].dtype, self.min_frequency or 0
+        total = sum(tally.total for tally in found.answers[::2])
+        limits = Limits(least * total if least < 1 else least, self.max_categories)
+        if self.categories and not found.previous:
+            book = Codebook.listed(
+                listed.as_type(self.categories, dtype, column), vocabulary, limits
             )
-            if not found.may_grow:
-                return order
+            return book.with_rare_place() if self.unknown == "infrequent" else book
+        if not found.previous:
+            return Codebook.empty(dtype).grown(vocabulary, limits, self._ordered)
+        book = Codebook.recovered(found.previous[0], dtype)
+        if self.categories or not found.may_grow:
+            return book
+        return book.grown(vocabulary, limits, self._ordered)
 
-        frequent = self._frequent(counts, order, tally.total.item())
-        rare = counts["value"].filter(~frequent)
-        order = replace(
-            order,
-            categories=pl.concat([order.categories, counts["value"].filter(frequent)]),
-            rare=rare,
-        )
-        has_room = self.max_categories is None or order.categories.count() < self.max_categories
-        if order.rare_at is None and (len(rare) or vocabulary.error) and has_room:
-            categories, place = order.with_place()
-            order = replace(order, categories=categories, rare_at=place)
-        return order if order.rare_at is not None else replace(order, rare=rare.clear())
-
-    def _frequent(self, counts: pl.DataFrame, order: _Order, rows: float) -> pl.Series:
-        least = self.min_frequency or 0
-        frequent = counts["count"] >= (least * rows if least < 1 else least)
-        if self.max_categories is None:
-            return frequent
-        # One of the places is kept for the rare values, whether or not there are any yet.
-        room = max(self.max_categories - 1 - order.categories.count(), 0)
-        if frequent.sum() <= room:
-            return frequent
-        # Among equal counts, the later value wins.
-        return frequent & (counts["count"].rank("ordinal") > len(counts) - room)
+    def _ordered(self, counts: pl.DataFrame) -> pl.DataFrame:
+        """They come sorted by value."""
+        if self._takes_intervals and counts["value"].dtype == pl.String:
+            return counts.sort(by_ends(pl.col("value")), nulls_last=True, maintain_order=True)
+        return counts
 
     def _lookup(
-        self, order: _Order, vocabulary: Vocabulary, start: int, unknown_code: int | None
+        self, book: Codebook, vocabulary: Vocabulary, start: int, unknown_code: int | None
     ) -> Lookup:
-        rare_code = None if order.rare_at is None else start + order.rare_at
+        rare_code = None if book.rare_at is None else start + book.rare_at
         # Heavy hitters have forgotten the rare values, which can then not be told from new ones.
-        pooled = rare_code is not None and (self.unknown == "infrequent" or vocabulary.error > 0)
+        forgets = vocabulary.error > 0 and not self.categories
+        pooled = rare_code is not None and (self.unknown == "infrequent" or forgets)
         return Lookup(
-            order.categories,
-            order.rare.clear() if vocabulary.error else order.rare,
+            book.categories,
+            book.rare.clear() if forgets else book.rare,
             start,
             rare_code,
             unknown_code=rare_code if pooled else unknown_code,
@@ -128,37 +119,50 @@ class Encoding(EachColumn):
         )
 
     def _outcome(
-        self, x: Column, found: Found, order: _Order, *operations: Lookup | Indicators
+        self, column: str, book: Codebook, vocabulary: Vocabulary, *operations: Lookup | Indicators
     ) -> Outcome:
-        tally, vocabulary = found
-        kept, error = order.categories.count(), vocabulary.error
+        kept, error, seen = book.categories.count(), vocabulary.error, vocabulary.counts["value"]
         note = f"{kept:,} categor{'y' if kept == 1 else 'ies'}"
-        if error:
+        if error and not self.categories:
             note += (
                 f" and the rest infrequent; counts are approximate, low by at most {error:,.15g}"
             )
-        elif len(order.rare):
-            note += f" and {len(order.rare):,} infrequent"
-        if not tally.count:
-            warning = no_values(x.name, "it has no categories")
-            return Outcome(operations, note=note, warnings=(warning,))
-        return Outcome(operations, note=note)
+        elif len(book.rare):
+            note += f" and {len(book.rare):,} infrequent"
+        if not self.categories:
+            warnings = () if len(seen) or error else (no_values(column, "it has no categories"),)
+            return Outcome(operations, note=note, warnings=warnings)
+        if (unlisted := book.lacking(seen)).is_empty():
+            return Outcome(operations, note=note)
+        fault = f"Column {column!r} holds {listing(unlisted.head(3))}, not among its categories."
+        if self.unknown == "error":
+            raise DataError(f"{fault} List every value, or fit with unknown='ignore'.")
+        note += f"; {len(unlisted):,} unlisted, such as {listing(unlisted.head(1))}"
+        if not self._is_surprised(len(unlisted), len(seen)):
+            return Outcome(operations, note=note)
+        warning = f"{fault} Such values count as unknown. Give categories that list them."
+        return Outcome(operations, note=note, warnings=(warning,))
+
+    def _is_surprised(self, unlisted: int, seen: int) -> bool:
+        """A list may be meant to pick out some of the values, but hardly none."""
+        return unlisted == seen
 
 
-def _recovered(lookup: object, dtype: pl.DataType) -> _Order:
-    assert isinstance(lookup, Lookup)
-    dtype = common_key_type(lookup.categories.dtype, dtype)
-    rare_at = None if lookup.rare_code is None else lookup.rare_code - lookup.start
-    others = [place for place in lookup.categories.is_null().arg_true() if place != rare_at]
-    return _Order(
-        lookup.categories.cast(dtype), lookup.rare.cast(dtype), rare_at, next(iter(others), None)
-    )
+def _pooled(xs: Taken, found: Found) -> Vocabulary:
+    first, *others = (replace(one, capacity=None) for one in found.answers[1::2])
+    try:
+        pooled: Vocabulary = first.merge(*others) if others else first
+    except DataError as error:
+        names = listing(x.name for x in columns_of(xs))
+        raise DataError(f"Columns {names} cannot share codes. {error} Cast them first.") from error
+    return pooled.unrounded()
 
 
 class OneHot(Encoding):
     """A `UInt8` column `<column>_<value>` for each category, in the column's place.
 
     Rare values share `<column>_infrequent`; missing ones, if the fit saw any, get `<column>_null`.
+    `categories` lists the values that get a column, in order. A list has a 1 for each element.
     """
 
     name = "one_hot"
@@ -170,37 +174,43 @@ class OneHot(Encoding):
         max_categories: int | None = None,
         drop: Literal["first", "if_binary"] | None = None,
         unknown: Unknown = "ignore",
+        categories: Iterable[Any] | None = None,
     ) -> None:
-        super().__init__(columns, min_frequency, max_categories, unknown)
+        super().__init__(columns, min_frequency, max_categories, unknown, categories)
         self.drop = options.one_of("drop", drop, "first", "if_binary", None)
 
     def outputs(self, x: Column) -> Outputs:
+        if self.drop and is_sequence(x.dtype):
+            raise UsageError(
+                f"Column {x.name!r} holds lists, so no indicator follows from the others, and "
+                f"drop={self.drop!r} would lose one. Give it a OneHot without drop."
+            )
         return [Block(f"{x.name}_", pl.UInt8(), "indicator")]
 
     def _counted(self, x: Column) -> VocabularyOf:
-        if self.max_categories is None and self.min_frequency is None:
+        if not (self.max_categories or self.min_frequency or self.categories):
             return VocabularyOf((x,), capacity=MOST_INDICATORS + 1, refusal=_too_wide(x.name))
         return super()._counted(x)
 
     def build(self, x: Column, found: Found) -> Outcome:
-        vocabulary, order = found[1], self._order(found)
-        if vocabulary.missing and order.missing_at is None and found.may_grow:
-            categories, place = order.with_place()
-            order = replace(order, categories=categories, missing_at=place)
-        width = len(order.categories) - (self.drop == "first")
-        if self.max_categories is None and width > MOST_INDICATORS:
+        book = self._codebook(x.name, vocabulary := _pooled(x, found), found)
+        if vocabulary.missing and found.may_grow:
+            book = book.with_missing_place()
+        width = len(book.categories) - (self.drop == "first")
+        if width > MOST_INDICATORS and not (self.max_categories or self.categories):
             raise DataError(_too_wide(x.name))
         lookup = replace(
-            self._lookup(order, vocabulary, 0, None),
-            missing_code=order.missing_at,
-            missing_is_unknown=order.missing_at is None,
+            self._lookup(book, vocabulary, 0, None),
+            missing_code=book.missing_at,
+            missing_is_unknown=book.missing_at is None,
         )
         names: list[str | None] = [f"{x.name}_{label}" for label in lookup.labels()]
         if found.previous and isinstance(earlier := found.previous[-1], Indicators):
             names[: len(earlier.names)] = earlier.names
         elif names and (self.drop == "first" or (self.drop == "if_binary" and len(names) == 2)):
             names[0] = None
-        return self._outcome(x, found, order, lookup, Indicators(tuple(names)))
+        indicators = Indicators(tuple(names), multi_hot=is_sequence(x.dtype))
+        return self._outcome(x.name, book, vocabulary, lookup, indicators)
 
 
 def _too_wide(column: str) -> str:
@@ -213,6 +223,8 @@ def _too_wide(column: str) -> str:
 class Ordinal(Encoding):
     """An `Int32` code for each category, from `start`. Missing stays missing unless given a code.
 
+    Codes follow `categories` or else `order`: by value, the commonest first, or as an ordered
+    categorical declares. With `shared`, all the columns have one vocabulary. A list gives a list.
     `start=2, unknown_value=0, missing_value=1` suits an embedding table.
     """
 
@@ -227,26 +239,59 @@ class Ordinal(Encoding):
         start: int = 0,
         unknown_value: int | None = -1,
         missing_value: int | None = None,
+        categories: Iterable[Any] | None = None,
+        order: Literal["sorted", "frequency", "declared"] = "sorted",
+        shared: bool = False,
     ) -> None:
-        super().__init__(columns, min_frequency, max_categories, unknown)
+        super().__init__(columns, min_frequency, max_categories, unknown, categories)
         self.start = options.whole("start", start)
         self.unknown_value = _code("unknown_value", unknown_value)
         self.missing_value = _code("missing_value", missing_value)
+        self.order = options.one_of("order", order, "sorted", "frequency", "declared")
+        self.shared = options.flag("shared", shared)
+        if self.categories and order == "frequency":
+            raise UsageError("categories and order='frequency' each set the order. Give only one.")
+        if self.categories and None in self.categories:
+            raise UsageError("categories lists a missing value. Give it a code by missing_value.")
 
-    def outputs(self, x: Column) -> Outputs:
-        return [Column(x.name, pl.Int32(), "code")]
+    def select(self, columns: Sequence[Column]) -> list[tuple[Column, ...]]:
+        return [tuple(columns)] if self.shared and columns else super().select(columns)
 
-    def build(self, x: Column, found: Found) -> Outcome:
-        order = self._order(found)
+    def argument(self, columns: tuple[Column, ...]) -> Taken:
+        return columns if self.shared else columns[0]
+
+    def informed(self, columns: Sequence[Column], data: pl.Schema, levels: Levels) -> Self:
+        twin = super().informed(columns, data, levels)
+        if self.order == "declared" and self.categories is None:
+            twin.categories = listed.checked(levels([x.name for x in columns]))
+        return twin
+
+    def outputs(self, xs: Taken) -> Outputs:
+        return [Column(x.name, with_elements(x.dtype, pl.Int32()), "code") for x in columns_of(xs)]
+
+    def _ordered(self, counts: pl.DataFrame) -> pl.DataFrame:
+        counts = super()._ordered(counts)
+        if self.order == "frequency":
+            return counts.sort("count", descending=True, maintain_order=True)
+        return counts
+
+    def _is_surprised(self, unlisted: int, seen: int) -> bool:
+        return self.order == "declared" or super()._is_surprised(unlisted, seen)
+
+    def build(self, xs: Taken, found: Found) -> Outcome:
+        column, vocabulary = columns_of(xs)[0].name, _pooled(xs, found)
+        book = self._codebook(column, vocabulary, found)
         for option in ("unknown_value", "missing_value"):
             code = getattr(self, option)
-            if code is not None and 0 <= code - self.start < len(order.categories):
+            if code is not None and 0 <= code - self.start < len(book.categories):
                 raise UsageError(
-                    f"{option}={code} is also the code of a category of {x.name!r}. "
+                    f"{option}={code} is also the code of a category of {column!r}. "
                     f"Choose one below start={self.start}, or raise start."
                 )
-        lookup = self._lookup(order, found[1], self.start, self.unknown_value)
-        return self._outcome(x, found, order, replace(lookup, missing_code=self.missing_value))
+        lookup = self._lookup(book, vocabulary, self.start, self.unknown_value)
+        return self._outcome(
+            column, book, vocabulary, replace(lookup, missing_code=self.missing_value)
+        )
 
 
 def _code(option: str, value: int | None) -> int | None:

@@ -15,6 +15,10 @@ STEPS = [
     ([ss.Auto()], set()),
     ([ss.Bins()], NO_INVERSE),
     ([ss.Clip()], NO_INVERSE),
+    ([ss.Frequency()], NO_INVERSE),
+    ([ss.OneHot("word", categories=["elm", None, "fig"], unknown="infrequent")], set()),
+    ([ss.OneHot("words")], NO_EXPORT),
+    ([ss.Ordinal("words", "word", shared=True)], NO_EXPORT),
     ([ss.Impute(indicator=True), ss.Log(), ss.Standard()], set()),
     ([ss.MaxAbs(), ss.OneHot()], set()),
     ([ss.MinMax(feature_range=(-1, 1)), ss.Ordinal()], set()),
@@ -39,7 +43,7 @@ STEPS = [
     ([GroupMedian("a", by="word"), ss.Ordinal("word")], set()),
     ([MeanOf("word", other="b")], NO_INVERSE),
 ]
-DATA = _sample().with_columns(pair=pl.concat_list("a", "b"))
+DATA = _sample().with_columns(pair=pl.concat_list("a", "b"), words=pl.concat_list("word"))
 
 
 @pytest.fixture(scope="module")

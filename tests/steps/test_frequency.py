@@ -6,7 +6,6 @@ import polars as pl
 import pytest
 
 import streamscale as ss
-from streamscale.steps.frequency import Frequency
 
 
 @pytest.mark.parametrize(
@@ -21,7 +20,7 @@ from streamscale.steps.frequency import Frequency
 def test_each_category_gets_its_share_of_the_rows(values):
     *seen, unseen = values
     rows = [[*seen, None][i] for i in np.random.default_rng(0).integers(0, 4, 200)]
-    scaler, counts = ss.fit(pl.DataFrame({"x": rows}), Frequency("x")), Counter(rows)
+    scaler, counts = ss.fit(pl.DataFrame({"x": rows}), ss.Frequency("x")), Counter(rows)
     asked = [*seen, None, unseen]
     expected = [counts[value] / 200 for value in asked]
     assert scaler.transform(pl.DataFrame({"x": asked}))["x"].to_list() == expected
@@ -29,7 +28,7 @@ def test_each_category_gets_its_share_of_the_rows(values):
 
 
 def test_text_is_taken_by_default_and_an_unseen_gap_is_zero():
-    scaler = ss.fit(pl.DataFrame({"x": ["a", "a", "a", "b"], "n": [1, 2, 3, 4]}), Frequency())
+    scaler = ss.fit(pl.DataFrame({"x": ["a", "a", "a", "b"], "n": [1, 2, 3, 4]}), ss.Frequency())
     assert scaler.transform(pl.DataFrame({"x": ["a", None], "n": [1, 2]})).rows() == [
         (0.75, 1),
         (0, 2),
@@ -38,13 +37,13 @@ def test_text_is_taken_by_default_and_an_unseen_gap_is_zero():
 
 def test_later_steps_and_a_fill_before_it_agree():
     data = pl.DataFrame({"x": ["a", None, "b", "a"]})
-    steps = [ss.Impute("x", strategy="most_frequent"), Frequency(), ss.MaxAbs("x")]
+    steps = [ss.Impute("x", strategy="most_frequent"), ss.Frequency(), ss.MaxAbs("x")]
     assert ss.fit(data, steps).transform(data)["x"].to_list() == [1, 1, 1 / 3, 1]
 
 
 def test_a_column_without_values_warns_and_may_be_updated():
     with pytest.warns(ss.StreamscaleWarning, match="no values"):
-        scaler = ss.fit(pl.DataFrame({"x": [None]}, {"x": pl.String}), Frequency())
+        scaler = ss.fit(pl.DataFrame({"x": [None]}, {"x": pl.String}), ss.Frequency())
     assert scaler.transform(pl.DataFrame({"x": ["a", None]}))["x"].to_list() == [0, 1]
     updated = scaler.update(pl.DataFrame({"x": ["a"] * 3}))
     assert updated.transform(pl.DataFrame({"x": ["a", None]}))["x"].to_list() == [0.75, 0.25]

@@ -1,0 +1,109 @@
+"""Which values get a code of their own, and in what order."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+import polars as pl
+
+from streamscale.accumulators import Vocabulary
+from streamscale.core.columns import common_key_type
+from streamscale.core.key_index import RowIndex
+from streamscale.operations import Lookup
+
+
+@dataclass(frozen=True)
+class Limits:
+    """scikit-learn's rules: a category occurs `least` times, and there are `most` codes."""
+
+    least: float
+    most: int | None
+
+    def frequent(self, counts: pl.Series, taken: int = 0) -> pl.Series:
+        frequent = counts >= self.least
+        if self.most is None:
+            return frequent
+        # One of the places is kept for the rare values, whether or not there are any yet.
+        room = max(self.most - 1 - taken, 0)
+        if frequent.sum() <= room:
+            return frequent
+        # Among equal counts, the later value wins.
+        return frequent & (counts.rank("ordinal") > len(counts) - room)
+
+
+@dataclass(frozen=True, eq=False)
+class Codebook:
+    """Categories in code order. A null keeps the place of the rare or the missing values."""
+
+    categories: pl.Series
+    rare: pl.Series
+    rare_at: int | None = None
+    missing_at: int | None = None
+
+    @classmethod
+    def empty(cls, dtype: pl.DataType) -> Self:
+        return cls(pl.Series("value", dtype=dtype), pl.Series("value", dtype=dtype))
+
+    @classmethod
+    def recovered(cls, lookup: object, dtype: pl.DataType) -> Self:
+        """From an earlier fit, in a type that also holds values of `dtype`."""
+        assert isinstance(lookup, Lookup)
+        dtype = common_key_type(lookup.categories.dtype, dtype)
+        rare_at = None if lookup.rare_code is None else lookup.rare_code - lookup.start
+        others = (place for place in lookup.categories.is_null().arg_true() if place != rare_at)
+        return cls(
+            lookup.categories.cast(dtype), lookup.rare.cast(dtype), rare_at, next(others, None)
+        )
+
+    @classmethod
+    def listed(cls, values: pl.Series, vocabulary: Vocabulary, limits: Limits) -> Self:
+        """These values in this order, less the rare ones. A null is the place of the missing."""
+        known, is_kept = values.drop_nulls(), values.is_null()
+        places = places_among(known, vocabulary.counts["value"])
+        counts = np.bincount(places + 1, vocabulary.counts["count"], len(known) + 1)[1:]
+        frequent = limits.frequent(pl.Series(counts))
+        kept = values.filter(is_kept.scatter(values.is_not_null().arg_true(), frequent))
+        book = cls(kept, known.filter(~frequent), None, next(iter(kept.is_null().arg_true()), None))
+        return book.with_rare_place() if len(book.rare) else book
+
+    def grown(
+        self,
+        vocabulary: Vocabulary,
+        limits: Limits,
+        ordered: Callable[[pl.DataFrame], pl.DataFrame],
+    ) -> Self:
+        """With the frequent values that it lacks at its end. `ordered` gets them sorted."""
+        counts = vocabulary.sorted().counts.cast({"value": self.categories.dtype})
+        held = self.categories.to_frame("value")
+        counts = counts.join(held, on="value", how="anti", maintain_order="left")
+        frequent = limits.frequent(counts["count"], self.categories.count())
+        categories = pl.concat([self.categories, ordered(counts.filter(frequent))["value"]])
+        book = replace(self, categories=categories, rare=counts["value"].filter(~frequent))
+        has_room = limits.most is None or categories.count() < limits.most
+        if (len(book.rare) or vocabulary.error) and has_room:
+            book = book.with_rare_place()
+        return book if book.rare_at is not None else replace(book, rare=book.rare.clear())
+
+    def with_rare_place(self) -> Self:
+        if self.rare_at is not None:
+            return self
+        return replace(self, categories=self._longer(), rare_at=len(self.categories))
+
+    def with_missing_place(self) -> Self:
+        if self.missing_at is not None:
+            return self
+        return replace(self, categories=self._longer(), missing_at=len(self.categories))
+
+    def lacking(self, values: pl.Series) -> pl.Series:
+        """Those that are neither categories nor rare, sorted."""
+        known = pl.concat([self.categories.drop_nulls(), self.rare])
+        return values.filter(places_among(known, values) < 0).sort()
+
+    def _longer(self) -> pl.Series:
+        return self.categories.extend_constant(None, 1)
+
+
+def places_among(known: pl.Series, values: pl.Series) -> np.ndarray:
+    """Just as a transform will find them, or -1."""
+    return RowIndex(known.to_frame()).find([values])
