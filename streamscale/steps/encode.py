@@ -149,7 +149,9 @@ class Encoding(EachColumn):
 
 
 def _pooled(xs: Taken, found: Found) -> Vocabulary:
-    first, *others = (replace(one, capacity=None) for one in found.answers[1::2])
+    parts = (replace(one, capacity=None) for one in found.answers[1::2])
+    # Were float32 first, the other columns' values would be rounded to it.
+    first, *others = sorted(parts, key=lambda one: one.counts["value"].dtype == pl.Float32)
     try:
         pooled: Vocabulary = first.merge(*others) if others else first
     except DataError as error:
@@ -280,6 +282,8 @@ class Ordinal(Encoding):
 
     def build(self, xs: Taken, found: Found) -> Outcome:
         column, vocabulary = columns_of(xs)[0].name, _pooled(xs, found)
+        if self.order == "declared" and self.categories is None:
+            raise UsageError("A step that another step chooses cannot have order='declared'.")
         book = self._codebook(column, vocabulary, found)
         for option in ("unknown_value", "missing_value"):
             code = getattr(self, option)

@@ -1,7 +1,7 @@
 """Categories as a user lists them, and what they mean in a column of a given type."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping, Set
+from collections.abc import Iterable, Mapping
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 from typing import Any
@@ -21,7 +21,8 @@ def checked(categories: Any) -> tuple[Any, ...] | None:
     """As plain Python values, with None for a missing one."""
     if categories is None:
         return None
-    if isinstance(categories, str | bytes | Set | Mapping) or not isinstance(categories, Iterable):
+    is_list = not isinstance(categories, str | bytes | set | frozenset | Mapping)
+    if not (is_list and isinstance(categories, Iterable)):
         raise UsageError(f"categories takes a list of values in order, not {shown(categories)}.")
     values = tuple(map(_plain, categories))
     present = [value for value in values if value is not None]
@@ -43,7 +44,7 @@ def _plain(value: Any) -> Any:
     if isinstance(value, np.datetime64 | np.timedelta64):
         return pl.Series(np.array([value])).item()
     value = value.item() if isinstance(value, np.generic) else value
-    if isinstance(value, float | datetime) and value != value:
+    if type(value).__name__ == "NAType" or (isinstance(value, float | datetime) and value != value):
         return None
     if isinstance(value, datetime | timedelta):  # As a saved file will give it back.
         return pl.Series([value]).item()

@@ -2,6 +2,7 @@
 
 from datetime import UTC, date, datetime, timedelta
 from decimal import Decimal
+from enum import Enum
 
 import numpy as np
 import pandas as pd
@@ -52,6 +53,8 @@ def test_listed_categories_equal_scikit_learns(limits):
         (pl.Series([True, False]), (True, False)),
         (pl.Series([b"z", b"a"]), [b"z", b"a"]),
         (pl.Series(["z", "a"], dtype=pl.Categorical), pd.Index(["z", "a"])),
+        (pl.Series(["z", "a"]), {"z": 1, "a": 2}.keys()),
+        (pl.Series(["z", "a"]), Enum("Letter", {"Z": "z", "A": "a"}, type=str)),
         (pl.Series(DAYS), DAYS),
         (pl.Series(DAYS), list(map(str, DAYS))),
         (pl.Series(DAYS).cast(pl.String), DAYS),
@@ -108,6 +111,7 @@ def test_a_recipe_lists_categories(tmp_path):
         ({"categories": [2, True]}, "one type"),
         ({"categories": [1, 2, 1.0]}, "1 more than once"),
         ({"categories": [1, np.nan]}, "missing_value"),
+        ({"categories": pd.array(["a", None])}, "missing_value"),
         ({"categories": [1], "order": "frequency"}, "only one"),
         ({"order": "frequent"}, "Did you mean 'frequency'"),
     ],
@@ -145,6 +149,27 @@ def test_shared_columns_are_coded_as_if_stacked():
     expected = OrdinalEncoder(min_frequency=0.02).fit_transform(data.to_numpy().reshape(-1, 1))
     np.testing.assert_array_equal(scaler.transform(data).to_numpy(), expected.reshape(-1, 2))
     assert scaler.categories("a") == scaler.categories("b")
+
+
+def test_a_float32_column_does_not_round_those_that_it_shares_with():
+    data = pl.DataFrame({"a": np.float32([1, 2]), "b": [2**24 + 1, 2**24]})
+    scaler = ss.fit(data, ss.Ordinal("a", "b", shared=True))
+    assert scaler.transform(data).rows() == [(0, 3), (1, 2)]
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        ss.Frequency("a"),
+        ss.OneHot("a", categories=["z", "y", "x"], min_frequency=0.3),
+        ss.OneHot("tags", max_categories=2),
+        ss.Ordinal("a", "tags", shared=True, order="frequency"),
+    ],
+)
+def test_a_weight_equals_repeating_the_row(step):
+    data = pl.DataFrame({"a": ["x", "y", "z"], "tags": [["y", "z"], [], ["x"]], "w": [1, 2, 5]})
+    weighted, repeated = ss.fit(data, step, weight="w"), ss.fit(data[[0, 1, 1, *[2] * 5]], step)
+    assert weighted.transform(data).equals(repeated.transform(data))
 
 
 def test_shared_codes_grow_together_and_serve_apart():
