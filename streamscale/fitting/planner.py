@@ -25,6 +25,7 @@ from streamscale.operations import Column, Graph, Node
 from streamscale.operations.rules import BrokenRuleError
 from streamscale.stats import ByKey, Question, Ranked
 from streamscale.stats.base import Statistic, bare
+from streamscale.stats.dates import DateFormatsOf
 from streamscale.stats.kinds import ComomentsOf, DigestOf, TallyOf, VocabularyOf
 from streamscale.stats.ranks import CloseLook, QuantilesOf
 from streamscale.steps.legacy import spoken
@@ -264,4 +265,7 @@ def _with_tally(statistic: Statistic) -> list[Statistic]:
     """`params` shows what was skipped, and a twin's gaps must be counted."""
     if isinstance(statistic, TallyOf | ComomentsOf):
         return [statistic]
-    return [TallyOf(*statistic.feed, not isinstance(statistic, VocabularyOf)), statistic]
+    return [
+        TallyOf(*statistic.feed, not isinstance(statistic, DateFormatsOf | VocabularyOf)),
+        statistic,
+    ]

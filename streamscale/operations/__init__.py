@@ -1,5 +1,6 @@
 """Frozen, row-wise arithmetic as plain data, and the graph that wires it to columns."""
 
+from streamscale.operations.dates import DateParts
 from streamscale.operations.formula import Formula
 from streamscale.operations.graph import Graph
 from streamscale.operations.kinds import (
@@ -33,6 +34,7 @@ __all__ = [
     "Clamp",
     "Column",
     "Copy",
+    "DateParts",
     "Elementwise",
     "Fill",
     "Fold",

@@ -7,6 +7,7 @@ import numpy as np
 from streamscale.core.columns import float_type
 from streamscale.core.errors import UsageError, listing
 from streamscale.operations import kinds as op
+from streamscale.operations.dates import DateParts
 from streamscale.operations.formula import Formula
 from streamscale.operations.graph import Graph
 from streamscale.operations.nodes import Column, Node
@@ -124,6 +125,8 @@ def _fault(node: Node, *, gives_key: bool) -> str | None:
             return "forgets which values were missing"
         case op.Clamp(guard=False) | op.Bucket() | op.RowNorm() | op.Map():
             return "discards information"
+        case DateParts():
+            return "takes a date apart"
         case Formula():
             return "is a formula"
         case op.Indicators() if not node.outputs:

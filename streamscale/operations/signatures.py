@@ -18,6 +18,7 @@ from streamscale.core.columns import (
 from streamscale.core.errors import DataError
 from streamscale.core.extensions import as_stored, as_text
 from streamscale.operations import kinds as op
+from streamscale.operations.dates import DateParts
 from streamscale.operations.formula import Formula
 from streamscale.operations.graph import Graph
 from streamscale.operations.nodes import Column, Role
@@ -46,6 +47,8 @@ def _has_shape(operation: op.Operation, dtypes: Sequence[pl.DataType]) -> bool:
             return count == 1 or (count > 1 and not has_lists)
         case op.Fold():
             return count > 0 and not has_lists
+        case DateParts():
+            return count == 1 and not has_lists
         case Formula():
             return count == operation.inputs and (count == 1 or not has_lists)
         case op.Map(keys):
@@ -70,6 +73,8 @@ def _key_types(
             yield table.dtype
         case op.Undo(op.Fill(table)):
             yield from (table.dtype, None)
+        case DateParts():  # Its kernel tells dates from text, and refuses the rest.
+            yield pl.Null()
         case op.Map(keys):
             yield from keys.dtypes
         case op.Fold():
@@ -101,6 +106,8 @@ def result_types(operation: op.Operation, dtypes: Sequence[pl.DataType]) -> list
             return [_CODE]
         case op.Indicators():
             return [_FLAG] * len(operation.named())
+        case DateParts(parts):
+            return [_FLOAT] * len(parts)
         case op.Project(axes=axes):
             return [_FLOAT] * len(axes)
         case op.RowNorm():

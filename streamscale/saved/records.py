@@ -7,12 +7,14 @@ from streamscale import operations as op
 from streamscale.accumulators import Extrema, Moments, TDigest, Vocabulary
 from streamscale.accumulators.centroids import Centroids
 from streamscale.accumulators.comoments import Comoments
+from streamscale.accumulators.date_formats import DateFormats
 from streamscale.accumulators.tally import Tally
 from streamscale.accumulators.weights import Weights
 from streamscale.fitting.fitted import Fit, FittedUse, Settings
 from streamscale.fitting.ledger import Ledger
 from streamscale.operations.formula import Term
 from streamscale.stats import ByKey, kinds
+from streamscale.stats.dates import DateFormatsOf
 
 SINCE_VERSION_1: dict[str, type] = {
     "Settings": Settings,
@@ -47,6 +49,9 @@ RECORDS: dict[str, type] = SINCE_VERSION_1 | {
     "Term": Term,
     "Copy": op.Copy,
     "Fold": op.Fold,
+    "DateParts": op.DateParts,
+    "DateFormats": DateFormats,
+    "DateFormatsOf": DateFormatsOf,
     "Round": op.Round,
     "Comoments": Comoments,
     "Weights": Weights,

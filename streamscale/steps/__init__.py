@@ -3,6 +3,7 @@
 from streamscale.steps.auto import Auto, Leave
 from streamscale.steps.base import Step
 from streamscale.steps.clip import Clip
+from streamscale.steps.dates import Dates
 from streamscale.steps.encode import OneHot, Ordinal
 from streamscale.steps.frequency import Frequency
 from streamscale.steps.impute import Impute
@@ -21,6 +22,7 @@ __all__ = [
     "Auto",
     "Bins",
     "Clip",
+    "Dates",
     "Frequency",
     "Impute",
     "Log",

@@ -14,6 +14,8 @@ NO_INVERSE, NO_UPDATE, NO_EXPORT = {"inverse"}, {"update and merge"}, {"sql", "o
 STEPS = [
     ([ss.Auto()], set()),
     ([ss.Bins()], NO_INVERSE),
+    ([ss.Dates("day", parts=["year", "weekday"], cyclic=True)], NO_INVERSE | {"sql"}),
+    ([ss.Dates("written")], NO_INVERSE | NO_EXPORT),
     ([ss.Clip()], NO_INVERSE),
     ([ss.Frequency()], NO_INVERSE),
     ([ss.OneHot("word", categories=["elm", None, "fig"], unknown="infrequent")], set()),
@@ -44,6 +46,8 @@ STEPS = [
     ([MeanOf("word", other="b")], NO_INVERSE),
 ]
 DATA = _sample().with_columns(pair=pl.concat_list("a", "b"), words=pl.concat_list("word"))
+DAY = (pl.col("a") * 100).cast(pl.Int32).cast(pl.Date)
+DATED = DATA.with_columns(day=DAY, written=DAY.dt.strftime("%d/%m/%Y"))
 
 
 @pytest.fixture(scope="module")
@@ -59,7 +63,8 @@ def test_every_kind_of_step_is_listed():
 
 @pytest.mark.parametrize(("steps", "inapplicable"), STEPS, ids=[repr(s) for s, _ in STEPS])
 def test_every_route_gives_one_result(steps, inapplicable, client):
-    results = check_step(steps, DATA, scheduler=client)
+    data = DATED if isinstance(steps[0], ss.Dates) else DATA
+    results = check_step(steps, data, scheduler=client)
     assert {name for name, result in results.items() if result != "passed"} == inapplicable
 
 

@@ -37,6 +37,7 @@ SINCE_VERSION_2 = [
     ss.PCA("h", "i", n_components=1, whiten=True),
     ss.Normalize("j", "h_missing"),
     EveryOperator("k"),
+    ss.Dates("written", parts=["day", "epoch"], cyclic=True),
     Share("l"),
 ]
 
@@ -48,6 +49,8 @@ def data(start=0, rows=90, version=FORMAT_VERSION):
         name: [None if n % 9 == 4 else (n * (7 + k)) % 41 - 9.5 for n in numbers]
         for k, name in enumerate("abcdefg" if version == 1 else "abcdefghijkl")
     }
+    if version > 1:
+        columns["written"] = [f"{1 + n % 28}/2/2024 8:{n % 60:02}+01:00" for n in numbers]
     return pl.DataFrame(
         columns
         | {

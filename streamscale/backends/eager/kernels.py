@@ -9,6 +9,7 @@ import polars as pl
 
 from streamscale import operations as op
 from streamscale.backends.eager import arithmetic, tables
+from streamscale.backends.eager.dates import date_parts
 from streamscale.backends.eager.values import Numbers, Value, any_null, as_numbers, as_series
 from streamscale.core.columns import is_text
 from streamscale.core.folds import folds_of
@@ -41,6 +42,8 @@ def _kernel(node: op.Node) -> Kernel:
             return tables.MultiHot(operation)
         case op.Undo(op.Indicators(multi_hot=True) as indicators):
             return partial(tables.hot_codes, indicators)
+        case op.DateParts():
+            return partial(date_parts, name, operation)
         case op.Indicators():
             codes = np.array([code for code, _ in operation.named()], np.int32)
             return partial(_indicators, codes[:, None])

@@ -8,6 +8,7 @@ import polars as pl
 
 from streamscale import operations as op
 from streamscale.backends import normal
+from streamscale.backends.onnx.dates import date_parts
 from streamscale.backends.onnx.search import code_of, count_up_to, group_of
 from streamscale.backends.onnx.tensors import DOUBLE, STRING, Tensor
 from streamscale.core.columns import is_sequence
@@ -24,6 +25,8 @@ def lower(node: op.Node, read: Sequence[Tensor]) -> list[Tensor]:
     match operation := node.operation:
         case op.Copy():
             return [x]
+        case op.DateParts():
+            return date_parts(node, operation, x)
         case op.Indicators():
             hot = (x.test("Equal", float(code)) for code, _ in operation.named())
             return [flags.cast(TensorProto.UINT8) for flags in hot]

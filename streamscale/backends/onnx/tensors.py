@@ -76,8 +76,12 @@ class Tensor:
     def __truediv__(self, other: Any) -> "Tensor":
         return self.apply("Div", other)
 
+    def __floordiv__(self, other: Any) -> "Tensor":
+        return self.apply("Div", other).apply("Floor")
+
     def apply(self, operator: str, *others: Any) -> "Tensor":
-        return self.graph.node(operator, self, *others, kind=self.kind)
+        alike = (float(x) if type(x) is int and self.kind == DOUBLE else x for x in others)
+        return self.graph.node(operator, self, *alike, kind=self.kind)
 
     def test(self, operator: str, *others: Any) -> "Tensor":
         return self.graph.node(operator, self, *others, kind=TensorProto.BOOL)

@@ -13,6 +13,7 @@ import polars as pl
 from streamscale import operations as op
 from streamscale.backends import normal
 from streamscale.backends.eager import unknown_category
+from streamscale.backends.row.dates import date_parts
 from streamscale.backends.row.values import (
     Function,
     is_missing,
@@ -41,6 +42,8 @@ def function_of(node: op.Node) -> Function:
             return _multi_hot([code for code, _ in operation.named()])
         case op.Lookup():
             return _lookup(first.name, operation)
+        case op.DateParts():
+            return date_parts(first.name, operation)
         case op.Indicators():
             return _indicators([code for code, _ in operation.named()])
         case op.Map(keys, values, default):

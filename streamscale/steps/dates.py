@@ -1,0 +1,143 @@
+"""Turning dates and times into numbers."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import polars as pl
+
+from streamscale.accumulators.date_formats import DateFormats
+from streamscale.core.columns import is_text
+from streamscale.core.dates import ISO_DATE, TIME_OF_DAY, format_named
+from streamscale.core.errors import DataError, UsageError, listing
+from streamscale.operations import Column, DateParts, Map, Node
+from streamscale.operations.dates import ANY_ZONE, LOCAL_ZONES, PARTS, Kind, kind_of
+from streamscale.stats import Question
+from streamscale.stats.dates import DateFormatsOf
+from streamscale.steps import options
+from streamscale.steps.base import EachColumn
+from streamscale.steps.outcome import Found, Outcome, Outputs, no_values
+from streamscale.steps.selection import Columns
+
+_USUAL_PARTS: dict[Kind, tuple[str, ...]] = {
+    "date": ("year", "month", "day", "weekday", "hour"),
+    "time": ("hour", "minute"),
+    "duration": ("epoch",),
+}
+_PERIODS = {"month": 12, "day": 31, "weekday": 7, "hour": 24, "minute": 60, "dayofyear": 366}
+_WAVES = {"sin": np.sin, "cos": np.cos}
+
+
+class Dates(EachColumn):
+    """Replace a date, time or duration with `<column>_<part>`, in the column's own zone.
+
+    With `cyclic`, each part that repeats gives `_sin` and `_cos`. Text is read by `format`, in
+    `strptime` codes, or else by the one known format that reads every value.
+    """
+
+    name = "dates"
+    wants = "dates, times, durations or text (or numbers, with a format such as '%Y%m%d' or '%s')"
+    prepares = True
+
+    def __init__(
+        self,
+        *columns: Columns,
+        parts: str | Sequence[str] | None = None,
+        cyclic: bool = False,
+        format: str | None = None,
+    ) -> None:
+        super().__init__(*columns)
+        self.parts = None if parts is None else _checked_parts(parts)
+        self.cyclic = options.flag("cyclic", cyclic)
+        if not isinstance(format, str | None):
+            raise UsageError(f"format must be text, such as '%d/%m/%Y', not {format!r}.")
+        self.format = None if format is None else format_named(format).text
+
+    def accepts(self, dtype: pl.DataType) -> bool:
+        is_digits = dtype.is_numeric() and self.format is not None
+        return dtype.is_temporal() or is_text(dtype) or dtype == pl.Null or is_digits
+
+    def suits(self, dtype: pl.DataType) -> bool:
+        return dtype.is_temporal()
+
+    def outputs(self, x: Column) -> Outputs:
+        return [
+            f"{x.name}_{part}{ending}"
+            for part in self._parts(x)
+            for ending in (["_sin", "_cos"] if self._cycles(part) else [""])
+        ]
+
+    def statistics(self, x: Column) -> Sequence[Question]:
+        return [] if self.format or x.dtype.is_temporal() else [DateFormatsOf((x,))]
+
+    def build(self, x: Column, found: Found) -> Outcome:
+        layout, zone, warnings = self.format, getattr(x.dtype, "time_zone", None), []
+        if found.answers and found[0].examples:
+            layout, zone = _only_format(x.name, found[0]), _zone_of(found[0])
+        elif not x.dtype.is_temporal():
+            zone = ANY_ZONE
+            warnings = [no_values(x.name, "text must be in the ISO format")] * (layout is None)
+        kind, parts = _kind(x.dtype, layout), self._parts(x)
+        if lacking := [part for part in parts if part not in PARTS[kind]]:
+            raise DataError(
+                f"Column {x.name!r} holds a {kind}, which has no {lacking[0]}. Choose parts from "
+                f"{listing(PARTS[kind])}."
+            )
+        if layout is None or format_named(layout).has_date == (kind == "time"):
+            layout = TIME_OF_DAY if kind == "time" else ISO_DATE
+        names = [f"{x.name}_{part}" for part in parts]
+        nodes = [Node(DateParts(parts, kind, layout, zone), x, names)]
+        for part, name in zip(parts, names, strict=True):
+            nodes += _waves(name, _PERIODS[part]) if self._cycles(part) else []
+        said = [", ".join(parts), *[f"read as {layout}"] * (not x.dtype.is_temporal())]
+        said += [f"in {zone}"] * (zone not in (None, ANY_ZONE, LOCAL_ZONES))
+        return Outcome(nodes, note="; ".join(said), warnings=warnings)
+
+    def _parts(self, x: Column) -> tuple[str, ...]:
+        return self.parts or _USUAL_PARTS[_kind(x.dtype, self.format)]
+
+    def _cycles(self, part: str) -> bool:
+        return self.cyclic and part in _PERIODS
+
+
+def _checked_parts(parts: str | Sequence[str]) -> tuple[str, ...]:
+    given = [parts] if isinstance(parts, str) else parts
+    if not isinstance(given, list | tuple) or not given:
+        raise UsageError(f"parts must list some of {', '.join(PARTS['date'])}, not {parts!r}.")
+    return tuple(dict.fromkeys(options.one_of("parts", part, *PARTS["date"]) for part in given))
+
+
+def _kind(dtype: pl.DataType, layout: str | None) -> Kind:
+    return kind_of(dtype) or ("date" if format_named(layout or ISO_DATE).has_date else "time")
+
+
+def _only_format(column: str, found: DateFormats) -> str:
+    examples = listing(found.examples)
+    if not found.formats:
+        raise DataError(
+            f"No one known format reads all of column {column!r} as dates: it holds {examples}. "
+            "Pass format, such as format='%d/%m/%Y %H:%M', or turn stand-ins into null with "
+            "Missing."
+        )
+    if len(found.formats) > 1:
+        choices = " or ".join(f"format={layout!r}" for layout in found.formats)
+        raise DataError(
+            f"In column {column!r}, day and month cannot be told apart in dates such as "
+            f"{examples}. Pass {choices}."
+        )
+    return found.formats[0]
+
+
+def _zone_of(found: DateFormats) -> str | None:
+    if "other" in found.offsets:
+        return LOCAL_ZONES
+    return ANY_ZONE if len(found.offsets) > 1 else "UTC" if "zero" in found.offsets else None
+
+
+def _waves(name: str, period: int) -> list[Node]:
+    """As tables, which every backend reads to the same bits."""
+    values = np.arange(period + 1.0)
+    angles = 2 * np.pi * (values % period) / period
+    return [
+        Node(Map(pl.DataFrame({name: values}), wave(angles)), name, f"{name}_{ending}")
+        for ending, wave in _WAVES.items()
+    ]
