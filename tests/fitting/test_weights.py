@@ -11,7 +11,7 @@ from sklearn.preprocessing import StandardScaler
 
 import streamscale as ss
 from streamscale.sklearn import Transformer
-from streamscale.steps.frequency import Frequency
+from tests.extend.steps import Share
 
 ROWS = 600
 STEPS = {
@@ -27,8 +27,10 @@ STEPS = {
     "filled": [ss.Impute("gappy", strategy="constant", value=3), ss.Robust("gappy")],
     "imputed": [ss.Impute("gappy", strategy="mean"), ss.Standard("gappy", ddof=1)],
     "mode": [ss.Impute("many", strategy="most_frequent"), ss.Ordinal("many", max_categories=5)],
-    "frequency": [Frequency("many")],
+    "frequency": [ss.Frequency("many")],
     "pca": [ss.PCA("x", "tied", whiten=True)],
+    "ramps": [ss.Piecewise("x", "gappy")],
+    "own": [Share("many")],
     "auto": [ss.Auto()],
 }
 every_step = pytest.mark.parametrize("steps", STEPS.values(), ids=STEPS)
