@@ -26,6 +26,10 @@ STEPS = {
     "commonest": [ss.OneHot("many", max_categories=9), ss.Ordinal("tied")],
     "filled": [ss.Impute("gappy", strategy="constant", value=3), ss.Robust("gappy")],
     "imputed": [ss.Impute("gappy", strategy="mean"), ss.Standard("gappy", ddof=1)],
+    "tags": [
+        ss.OneHot("tags", min_frequency=0.3),
+        ss.Ordinal("few", "many", shared=True, order="frequency"),
+    ],
     "mode": [ss.Impute("many", strategy="most_frequent"), ss.Ordinal("many", max_categories=5)],
     "frequency": [ss.Frequency("many")],
     "pca": [ss.PCA("x", "tied", whiten=True)],
@@ -51,6 +55,7 @@ def data():
             "ragged": [rng.normal(size=size).tolist() for size in rng.integers(1, 4, ROWS)],
             "pair": rng.normal(size=(ROWS, 2)),
             "w": rng.integers(0, 4, ROWS),
+            "tags": [rng.choice([*"aaabbcd"], size).tolist() for size in rng.integers(1, 4, ROWS)],
         }
     )
 
@@ -87,7 +92,7 @@ def test_fractions_are_continuous_with_whole_weights(data, name):
 
 
 @pytest.mark.parametrize(
-    "name", sorted(STEPS.keys() - {"rare", "commonest", "mode", "auto", "target"})
+    "name", sorted(STEPS.keys() - {"rare", "tags", "commonest", "mode", "auto", "target"})
 )
 @pytest.mark.parametrize("factors", [(1, 1), (0.01, 1), (1, 0.37), (1e-9, 1e-8)], ids=str)
 def test_update_and_merge_equal_one_fit(data, name, factors):
