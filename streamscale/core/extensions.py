@@ -1,4 +1,4 @@
-"""Extension types that are stored as numbers but are none, such as pandas' periods."""
+"""Extension types that are stored as numbers but are none, such as periods and intervals."""
 
 import json
 import re
@@ -6,6 +6,8 @@ from collections.abc import Collection
 
 import polars as pl
 import pyarrow as pa
+
+from streamscale.core.spark import interval_of
 
 _NAME, _METADATA = b"ARROW:extension:name", b"ARROW:extension:metadata"
 _PERIOD, _INTERVAL = "pandas.period", "pandas.interval"
@@ -21,6 +23,8 @@ def extension_of(field: pa.Field) -> tuple[str, str] | None:
     if _NAME in (tags := field.metadata or {}):
         name, metadata = (tags.get(tag, b"").decode(errors="replace") for tag in (_NAME, _METADATA))
         return name, metadata
+    if tags and (interval := interval_of(field)):
+        return "spark.interval", interval
     return None
 
 

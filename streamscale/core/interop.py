@@ -1,7 +1,7 @@
 """Crossing between Arrow, pandas and Polars."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import polars as pl
@@ -10,27 +10,9 @@ import pyarrow as pa
 from streamscale.core.columns import frame_of
 from streamscale.core.errors import DataError, first_line
 from streamscale.core.extensions import extension_of, marked
+from streamscale.core.nesting import map_types
 
 _OPAQUE = re.compile(r"^\w*(interval|union|list_view|run_end_encoded)")
-
-
-def map_types(dtype: pa.DataType, leaf: Callable[[pa.DataType], pa.DataType]) -> pa.DataType:
-    """The same nesting, with each innermost type passed through `leaf`."""
-
-    def inner(field: pa.Field) -> pa.Field:
-        return field.with_type(map_types(field.type, leaf))
-
-    if pa.types.is_struct(dtype):
-        return pa.struct([inner(field) for field in dtype])
-    if pa.types.is_map(dtype):
-        return pa.map_(inner(dtype.key_field), inner(dtype.item_field))
-    if pa.types.is_fixed_size_list(dtype):
-        return pa.list_(inner(dtype.value_field), dtype.list_size)
-    if pa.types.is_list(dtype):
-        return pa.list_(inner(dtype.value_field))
-    if pa.types.is_large_list(dtype):
-        return pa.large_list(inner(dtype.value_field))
-    return leaf(dtype)
 
 
 def polars_can_hold(dtype: pa.DataType) -> pa.DataType:

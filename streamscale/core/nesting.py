@@ -33,3 +33,8 @@ def map_leaves(field: pa.Field, change: Callable[[pa.Field], pa.Field]) -> pa.Fi
     if inner := [map_leaves(child, change) for child in children(field.type)]:
         return field.with_type(with_children(field.type, inner))
     return field if pa.types.is_struct(field.type) else change(field)
+
+
+def map_types(dtype: pa.DataType, change: Callable[[pa.DataType], pa.DataType]) -> pa.DataType:
+    """The same for types alone."""
+    return map_leaves(pa.field("", dtype), lambda leaf: leaf.with_type(change(leaf.type))).type

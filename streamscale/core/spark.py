@@ -14,6 +14,7 @@ import pyarrow as pa
 from streamscale.core.nesting import children, is_list, map_leaves
 
 SCHEMA_KEY = b"org.apache.spark.sql.parquet.row.metadata"
+VARIANT = pa.struct([pa.field(name, pa.binary(), False) for name in ("value", "metadata")])
 
 _INSTANT, _TYPE, _METADATA = _NOTES = (b"spark.instant", b"spark.type", b"spark.metadata")
 _BEYOND_ARROW = re.compile(r'"(udt"|variant"|interval |geo\w+\(|metadata": \{")')
@@ -68,12 +69,41 @@ def noting_types(schema: pa.Schema, described: str | bytes) -> pa.Schema:
                 _TYPE: json.dumps(field["type"]),
                 _METADATA: json.dumps(field.get("metadata", {})),
             }
-            for field in json.loads(described)["fields"]
+            for field in json.loads(described, object_hook=_with_nulls)["fields"]
             if _BEYOND_ARROW.search(json.dumps(field))
         }
     except (ValueError, LookupError, TypeError):
         return schema
     return pa.schema([_noted(f, notes[f.name]) if f.name in notes else f for f in schema])
+
+
+def shared_notes(one: pa.Field, other: pa.Field) -> dict[bytes, bytes] | None:
+    """What Spark says of both fields, although their Arrow types differ."""
+    ours, theirs = one.metadata or {}, other.metadata or {}
+    return {
+        k: ours[k] for k in (_TYPE, _METADATA) if k in ours and ours[k] == theirs.get(k)
+    } or None
+
+
+def interval_of(field: pa.Field) -> str | None:
+    """Spark's name for its type, if its integers count the months or microseconds of intervals."""
+    declared = json.loads((field.metadata or {}).get(_TYPE, "null"))
+    is_interval = isinstance(declared, str) and declared.startswith("interval")
+    return declared if is_interval and _describes(declared, field.type) else None
+
+
+def is_variant(dtype: pa.DataType) -> bool:
+    names = set(dtype.names) if pa.types.is_struct(dtype) else set()
+    has_its_parts = {"metadata"} < names <= {"metadata", "value", "typed_value"}
+    return has_its_parts and dtype.field("metadata").type in (pa.binary(), pa.large_binary())
+
+
+def unshredded_type(dtype: pa.DataType) -> pa.DataType:
+    if is_variant(dtype):
+        return VARIANT if "typed_value" in dtype.names else dtype
+    if pa.types.is_struct(dtype):
+        return pa.struct([field.with_type(unshredded_type(field.type)) for field in dtype])
+    return dtype
 
 
 def without_notes(schema: pa.Schema) -> pa.Schema:
@@ -90,6 +120,12 @@ def footer_for(schema: pa.Schema) -> dict[bytes, str]:
         return {}
 
 
+def _with_nulls(entries: dict[str, Any]) -> dict[str, Any]:
+    """Spark reads everything as nullable, so files that differ only in that say the same."""
+    flags = entries.keys() & {"nullable", "containsNull", "valueContainsNull"}
+    return entries | dict.fromkeys(flags, True) if "type" in entries else entries
+
+
 def _noted(field: pa.Field, notes: dict[bytes, Any]) -> pa.Field:
     return field.with_metadata((field.metadata or {}) | notes)
 
@@ -102,7 +138,7 @@ def _without(field: pa.Field, keys: Collection[bytes]) -> pa.Field:
 def _spark_field(field: pa.Field) -> dict[str, Any]:
     notes = field.metadata or {}
     declared = json.loads(notes.get(_TYPE, "null"))
-    is_true = _describes(declared, field.type)
+    is_true = declared is not None and _describes(declared, field.type)
     return {
         "name": field.name,
         "type": declared if is_true else _spark_type(field.type),
@@ -145,11 +181,11 @@ def _describes(declared: Any, dtype: pa.DataType) -> bool:
         case {"type": "map", "keyType": key, "valueType": value} if pa.types.is_map(dtype):
             return _describes(key, dtype.key_type) and _describes(value, dtype.item_type)
         case "variant":
-            return "metadata" in inner
+            return is_variant(dtype)
         case str() if declared.startswith(("interval year", "interval month")):
             return bool(dtype == pa.int32())
         case str() if declared.startswith("interval"):
-            return bool(_spark_type(dtype) == "long")
+            return bool(dtype == pa.int64())
         case str() if declared.startswith("geo"):
             return bool(_spark_type(dtype) == "binary")
     return bool(declared == _spark_type(dtype))

@@ -10,6 +10,7 @@ from typing import IO, Any, NamedTuple
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from streamscale.core import spark
 from streamscale.core.claims import displaced
 from streamscale.core.errors import WriteError
 from streamscale.core.interop import empty_table
@@ -78,7 +79,8 @@ class ParquetFiles:
             # Readers reject side files, so what resuming needs goes in each file's own footer.
             FOOTER_KEY: json.dumps(self.stamp | origin_of(part)),
             # Text that passed through as dictionary codes is declared as the text that it was.
-            b"ARROW:schema": b64encode(self.schema.serialize().to_pybytes()),
+            b"ARROW:schema": b64encode(spark.without_notes(self.schema).serialize().to_pybytes()),
+            **spark.footer_for(self.schema),
         }
 
 

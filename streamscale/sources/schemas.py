@@ -5,8 +5,8 @@ from collections.abc import Iterable
 import pyarrow as pa
 
 from streamscale.core.errors import DataError, first_line
-from streamscale.core.interop import map_types
-from streamscale.core.spark import zoned
+from streamscale.core.nesting import map_types
+from streamscale.core.spark import shared_notes, unshredded_type, zoned
 
 
 def unify(schemas: Iterable[tuple[object, pa.Schema]]) -> pa.Schema:
@@ -32,7 +32,9 @@ def unify(schemas: Iterable[tuple[object, pa.Schema]]) -> pa.Schema:
                         f"{field.type} in {origin}. Rewrite one of them, or leave it out with a "
                         "glob."
                     )
-                fields[field.name] = pa.field(field.name, wider)
+                fields[field.name] = pa.field(
+                    field.name, wider, metadata=shared_notes(known, field)
+                )
             elif known.metadata != field.metadata and not pa.types.is_null(dtype):
                 shared = (known.metadata or {}).items() & (field.metadata or {}).items()
                 fields[field.name] = pa.field(
@@ -55,7 +57,7 @@ def conform(table: pa.Table, schema: pa.Schema, origin: object) -> pa.Table:
             try:
                 if pa.types.is_dictionary(field.type) and not pa.types.is_dictionary(column.type):
                     column = column.cast(field.type.value_type).dictionary_encode()
-                column = column.cast(field.type)
+                column = _unshredded_for(field.type, column).cast(field.type)
             except pa.ArrowException as error:
                 raise DataError(
                     f"Column {field.name!r} holds {column.type} in {origin} and {field.type} "
@@ -64,6 +66,14 @@ def conform(table: pa.Table, schema: pa.Schema, origin: object) -> pa.Table:
                 ) from error
         columns.append(column)
     return pa.Table.from_arrays(columns, schema=schema)
+
+
+def _unshredded_for(dtype: pa.DataType, column: pa.ChunkedArray) -> pa.ChunkedArray:
+    if (plain := unshredded_type(column.type)) == column.type or unshredded_type(dtype) != dtype:
+        return column
+    from streamscale.sources.variants import unshredded  # It needs pyarrow.compute, which is slow.
+
+    return pa.chunked_array(map(unshredded, column.chunks), plain)
 
 
 def _roomy(dtype: pa.DataType) -> pa.DataType:
@@ -84,7 +94,7 @@ def _wider(one: pa.DataType, other: pa.DataType) -> pa.DataType | None:
     """Arrow's own promotion, but for pairs that it would narrow to float32 or refuse."""
     if pa.types.is_null(other):
         return one
-    pair = [map_types(one, _decoded), map_types(other, _decoded)]
+    pair = [map_types(unshredded_type(dtype), _decoded) for dtype in (one, other)]
     is_exact = any(pa.types.is_integer(dtype) or pa.types.is_decimal(dtype) for dtype in pair)
     if is_exact and any(map(pa.types.is_floating, pair)):
         return pa.float64()

@@ -26,7 +26,7 @@ def struct(*fields):
     return {"type": "struct", "fields": list(fields)}
 
 
-def log(root, schema, files, *, keys=(), mode=None):
+def log(root, schema, files, *, keys=(), mode=None, features=None):
     """Make a table of files that exist, given by name with their partition values."""
     metadata = {
         "id": "table",
@@ -36,6 +36,9 @@ def log(root, schema, files, *, keys=(), mode=None):
         "configuration": {"delta.columnMapping.mode": mode} if mode else {},
     }
     protocol = {"minReaderVersion": 2 if mode else 1, "minWriterVersion": 5 if mode else 2}
+    if features:
+        protocol = {"minReaderVersion": 3, "minWriterVersion": 7}
+        protocol |= {"readerFeatures": features, "writerFeatures": features}
     actions = [{"protocol": protocol}, {"metaData": metadata}]
     for name, values in files.items():
         facts = {"size": (root / name).stat().st_size, "modificationTime": 0, "dataChange": True}
@@ -173,3 +176,26 @@ def test_a_renamed_partition_key(tmp_path):
     schema = struct(field("region", "string", 1), field("x", "long", 2))
     log(root, schema, files, keys=["region"], mode="name")
     assert_reads_and_writes(root, [{"region": "a", "x": 1}, {"region": "b", "x": 1}])
+
+
+def test_resuming_replaces_files_that_kept_the_tables_folders(tmp_path):
+    """As earlier versions named them."""
+    root, out = tmp_path / "table", tmp_path / "out"
+    write_deltalake(root, pa.table({"x": [1, 2], "zip": ["02134", "10001"]}), partition_by="zip")
+    PASS_THROUGH.write(root, out)
+    (out / "_SUCCESS").unlink()
+    done, missing = sorted(out.iterdir())
+    (out / "zip=02134").mkdir()
+    done.rename(out / "zip=02134" / done.name.removeprefix("zip-02134-"))
+    missing.unlink()
+    PASS_THROUGH.write(root, out, mode="resume")
+    assert read(out).rows() == [(1, "02134"), (2, "10001")]
+
+
+def test_a_variant_passes_through(tmp_path):
+    row = {"v": {"metadata": b"\x01\0\0", "value": b"\x0c\x07"}}
+    root = put(tmp_path / "table/a.parquet", pa.Table.from_pylist([row])).parent
+    log(root, struct(field("v", "variant")), {"a.parquet": {}}, features=["variantType"])
+    assert_reads_and_writes(root, [row])
+    footer = pq.read_metadata(tmp_path / "out/a.parquet").metadata
+    assert b'"type": "variant"' in footer[b"org.apache.spark.sql.parquet.row.metadata"]

@@ -3,6 +3,7 @@
 import json
 from datetime import UTC, datetime
 
+import duckdb
 import polars as pl
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -68,3 +69,52 @@ def test_a_stream_that_committed_nothing_is_named(tmp_path):
     log_batch(tmp_path, "0")
     with pytest.raises(ss.SourceError, match="_spark_metadata lists none"):
         read(tmp_path)
+
+
+SPARK_SCHEMA = b"org.apache.spark.sql.parquet.row.metadata"
+
+
+def put_described(path, data, **types):
+    fields = [{"name": name, "type": dtype, "nullable": True} for name, dtype in types.items()]
+    described = json.dumps({"type": "struct", "fields": fields})
+    return put(path, pa.table(data, metadata={SPARK_SCHEMA: described}))
+
+
+def described_types(lake):
+    footer = pq.read_metadata(next(lake.glob("*.parquet"))).metadata
+    return {field["name"]: field["type"] for field in json.loads(footer[SPARK_SCHEMA])["fields"]}
+
+
+def test_an_interval_is_no_number_and_keeps_its_type(tmp_path):
+    data = {"x": [1, 2], "wait": [60, 120], "stale": ["a", "b"]}
+    path = put_described(
+        tmp_path / "a.parquet", data, x="long", wait="interval day", stale="interval day"
+    )
+    ss.fit(path, ss.Standard()).write(path, out := tmp_path / "out")
+    assert described_types(out) == {"x": "double", "wait": "interval day", "stale": "string"}
+    assert pq.read_table(out).to_pydict() == data | {"x": [-1, 1]}
+    assert not any(field.metadata for field in pq.read_table(out).schema)
+
+    ss.fit(path, ss.MaxAbs("wait")).write(path, out, mode="overwrite")
+    assert described_types(out)["wait"] == "double"
+    assert pq.read_table(out)["wait"].to_pylist() == [0.5, 1]
+
+
+def test_variants_that_files_shred_differently_keep_their_values(tmp_path):
+    documents = [
+        [{"a": 1, "b": [True, None]}, {"a": 2, "z": {"y": "x" * 70}}, {"a": "odd"}, 5],
+        [{"a": "text", "c": 2.5}],
+        [[1, 2], []],
+    ]
+    shreddings = ["STRUCT(a BIGINT, b BOOLEAN[])", "STRUCT(a VARCHAR, c DOUBLE)", "BIGINT[]"]
+    (lake := tmp_path / "lake").mkdir()
+    for n, (given, shredding) in enumerate(zip(documents, shreddings, strict=True)):
+        duckdb.execute(
+            f"COPY (SELECT unnest($1)::JSON::VARIANT AS v) TO '{lake}/{n}.parquet' "
+            f"(SHREDDING {{v: '{shredding}'}})",
+            [list(map(json.dumps, given))],
+        )
+    PASS_THROUGH.write(lake, tmp_path / "out")
+    decoded = "variant_bytes_to_variant(v.metadata || v.value)::JSON"
+    rows = duckdb.sql(f"SELECT {decoded} FROM '{tmp_path}/out/*.parquet'").fetchall()
+    assert [json.loads(text) for (text,) in rows] == [x for given in documents for x in given]
