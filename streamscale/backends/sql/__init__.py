@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from streamscale import operations as op
 from streamscale.backends.export import check_exportable, refusal
+from streamscale.backends.sql import spark
 from streamscale.backends.sql.lowering import lower
 from streamscale.backends.sql.query import NAN_TESTS, Query, raw
 from streamscale.core.columns import alike_but_for_case
@@ -52,6 +53,8 @@ def to_sql(graph: op.Graph, columns: Sequence[str], table: str, dialect: str) ->
             if cast.this.is_string and cast.name.endswith("Infinity"):
                 overflowing = cast.name.replace("Infinity", "9e999")
                 cast.replace(exp.Literal(this=overflowing, is_string=False))
+    if dialect in spark.DIALECTS:
+        select = spark.keeping_text(select)
     return str(select.sql(dialect, copy=False, pretty=True))
 
 

@@ -9,6 +9,7 @@ import polars as pl
 
 from streamscale import operations as op
 from streamscale.backends import normal
+from streamscale.backends.sql import spark
 from streamscale.backends.sql.query import Query
 from streamscale.backends.sql.syntax import (
     Sql,
@@ -45,6 +46,8 @@ def lower(query: Query, node: op.Node, read: list[Sql]) -> list[Sql]:
             missing, kept = query.is_missing(x, dtype), double(x) if fill.dtype.is_float() else x
             filled = cases([(missing, literal(fill.item()))], kept)
             return [filled, flag(missing)] if indicator else [filled]
+        case op.Map(keys, values, default) if spark.is_long(query, keys):
+            return [double(spark.joined(query, keys, read, values, default))]
         case op.Map(keys, values, default):
             entries = _branches(query, keys, read, list(map(literal, values.tolist())))
             return [double(cases(list(entries), literal(default)))]
@@ -55,6 +58,9 @@ def lower(query: Query, node: op.Node, read: list[Sql]) -> list[Sql]:
     ]
     match operation:
         case op.Affine(center, scale, op.Keyed(centers, scales, pl.DataFrame() as keys)):
+            if spark.is_long(query, keys):
+                joined = partial(spark.joined, query, keys, read[1:])
+                return [(numbers[0] - joined(centers, center)) / joined(scales, scale)]
             own = map(partial(affine, numbers[0]), centers.tolist(), scales.tolist())
             groups = _branches(query, keys, read[1:], list(own))
             return [cases(list(groups), affine(numbers[0], center, scale))]
@@ -128,7 +134,9 @@ def _probit(query: Query, x: Sql) -> Sql:
 def _lookup(query: Query, x: Sql, dtype: pl.DataType, lookup: op.Lookup) -> Sql:
     known, codes = lookup.essential().table()
     found = literal(lookup.unknown_code)
-    if len(known):
+    if spark.is_long(query, known):
+        found = spark.joined(query, known.to_frame(), [x], codes.to_numpy(), lookup.unknown_code)
+    elif len(known):
         pairs = list(zip(map(literal, known), map(literal, codes), strict=True))
         found = cases(pairs, found, subject=comparable(x, known.dtype))
     return cases([(query.is_missing(x, dtype), literal(lookup.code_when_missing))], found)
