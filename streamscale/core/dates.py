@@ -111,12 +111,25 @@ class DateFormat:
 
     def read(self, texts: pl.Series) -> tuple[Clock, np.ndarray]:
         """With which of them were read. `texts` are `trimmed`."""
-        groups = texts.str.extract_groups(self._pattern).struct.unnest()
+        groups = self._cut_alike(texts)
+        if groups is None:
+            groups = texts.str.extract_groups(self._pattern).struct.unnest()
         names = [field.name for field in groups if field.null_count() < len(texts)]
         fields = {field.name: field.to_numpy() for field in groups.select(map(_numbers, names))}
         clock, is_real = _clock(fields)
         is_read = groups.to_series().is_not_null().to_numpy() & is_real
         return Clock(*(np.broadcast_to(part, len(texts)) for part in clock)), is_read
+
+    def _cut_alike(self, texts: pl.Series) -> pl.DataFrame | None:
+        """If texts differ only in digits, their fields lie in the same places, which is quicker."""
+        first = texts.first(ignore_nulls=True)
+        if not (isinstance(first, str) and (match := self._regex.fullmatch(first))):
+            return None
+        shape = "".join("[0-9]" if mark.isdigit() else _escaped(mark) for mark in first)
+        if not all(texts.str.contains(pattern).all() for pattern in (f"^{shape}$", self._pattern)):
+            return None
+        spans = {name: match.span(name) for name, found in match.groupdict().items() if found}
+        return pl.DataFrame({name: texts.str.slice(a, b - a) for name, (a, b) in spans.items()})
 
 
 format_named = lru_cache(maxsize=256)(DateFormat)
