@@ -1,6 +1,7 @@
 """Frozen, row-wise arithmetic as plain data, and the graph that wires it to columns."""
 
 from streamscale.operations.dates import DateParts
+from streamscale.operations.expression import RowExpression
 from streamscale.operations.formula import Formula
 from streamscale.operations.graph import Graph
 from streamscale.operations.kinds import (
@@ -51,6 +52,7 @@ __all__ = [
     "Probit",
     "Project",
     "Round",
+    "RowExpression",
     "RowNorm",
     "SignedLog",
     "Stretch",

@@ -8,6 +8,7 @@ from streamscale.core.columns import float_type
 from streamscale.core.errors import UsageError, listing
 from streamscale.operations import kinds as op
 from streamscale.operations.dates import DateParts
+from streamscale.operations.expression import RowExpression
 from streamscale.operations.formula import Formula
 from streamscale.operations.graph import Graph
 from streamscale.operations.nodes import Column, Node
@@ -127,7 +128,7 @@ def _fault(node: Node, *, gives_key: bool) -> str | None:
             return "discards information"
         case DateParts():
             return "takes a date apart"
-        case Formula():
+        case Formula() | RowExpression():
             return "is a formula"
         case op.Indicators() if not node.outputs:
             return "leaves no column"

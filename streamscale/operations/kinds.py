@@ -15,6 +15,7 @@ from streamscale.core.columns import is_plain, label
 from streamscale.core.float32 import with_roundings
 from streamscale.core.segments import Array
 from streamscale.operations.dates import DateParts
+from streamscale.operations.expression import RowExpression
 from streamscale.operations.formula import Formula
 from streamscale.operations.rules import check
 
@@ -327,4 +328,4 @@ class Undo:
 Elementwise: TypeAlias = Affine | Stretch | Clamp | SignedLog | Interpolate | Probit | Bucket
 Operation: TypeAlias = (
     Elementwise | Fill | Lookup | Indicators | Map | Project | RowNorm | Formula | Copy
-) | (Fold | DateParts | Round | Nearest | Undo)
+) | (Fold | DateParts | RowExpression | Round | Nearest | Undo)

@@ -19,6 +19,7 @@ from streamscale.core.errors import DataError
 from streamscale.core.extensions import as_stored, as_text
 from streamscale.operations import kinds as op
 from streamscale.operations.dates import DateParts
+from streamscale.operations.expression import RowExpression
 from streamscale.operations.formula import Formula
 from streamscale.operations.graph import Graph
 from streamscale.operations.nodes import Column, Role
@@ -47,6 +48,8 @@ def _has_shape(operation: op.Operation, dtypes: Sequence[pl.DataType]) -> bool:
             return count == 1 or (count > 1 and not has_lists)
         case op.Fold():
             return count > 0 and not has_lists
+        case RowExpression(dtypes=fitted):
+            return tuple(dtypes) == fitted
         case DateParts():
             return count == 1 and not has_lists
         case Formula():
@@ -75,6 +78,8 @@ def _key_types(
             yield from (table.dtype, None)
         case DateParts():  # Its kernel tells dates from text, and refuses the rest.
             yield pl.Null()
+        case RowExpression(dtypes=fitted):
+            yield from (pl.Null() if dtype.is_temporal() else dtype for dtype in fitted)
         case op.Map(keys):
             yield from keys.dtypes
         case op.Fold():
@@ -108,6 +113,8 @@ def result_types(operation: op.Operation, dtypes: Sequence[pl.DataType]) -> list
             return [_FLAG] * len(operation.named())
         case DateParts(parts):
             return [_FLOAT] * len(parts)
+        case RowExpression():
+            return [operation.result]
         case op.Project(axes=axes):
             return [_FLOAT] * len(axes)
         case op.RowNorm():

@@ -19,15 +19,23 @@ def date_parts(column: str, operation: DateParts, value: Value) -> list[Value]:
     values = unnamed(as_series(value))
     if values.is_empty() or is_blank(values):
         return [Numbers(np.zeros(len(values)), np.ones(len(values), bool)) for _ in operation.parts]
+    shown, instants, is_null = read_times(column, operation, values)
+    found = parts_of(shown // MINUTE, operation.parts) | {"epoch": instants / SECOND}
+    nulls = is_null.to_numpy() if is_null.any() else None
+    return [Numbers(found[part].astype(np.float64), nulls) for part in operation.parts]
+
+
+def read_times(
+    column: str, operation: DateParts, values: pl.Series
+) -> tuple[Array, Array, pl.Series]:
+    """In microseconds, what the clock shows and the instant that is meant; and which are null."""
     if kind_of(values.dtype) == operation.kind:
         shown, instants = _of_temporal(column, operation, values)
     elif operation.kind != "duration" and (is_text(values.dtype) or values.dtype.is_numeric()):
         shown, instants = _of_text(column, operation, values := trimmed(values))
     else:
         raise operation.unsuited(column, values.dtype)
-    found = parts_of(shown // MINUTE, operation.parts) | {"epoch": instants / SECOND}
-    nulls = values.is_null().to_numpy() if values.has_nulls() else None
-    return [Numbers(found[part].astype(np.float64), nulls) for part in operation.parts]
+    return shown, instants, values.is_null()
 
 
 def shown_in(zone: str | None, instants: Array) -> Array:

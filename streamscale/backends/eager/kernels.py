@@ -10,6 +10,7 @@ import polars as pl
 from streamscale import operations as op
 from streamscale.backends.eager import arithmetic, tables
 from streamscale.backends.eager.dates import date_parts
+from streamscale.backends.eager.expressions import expression
 from streamscale.backends.eager.values import Numbers, Value, any_null, as_numbers, as_series
 from streamscale.core.columns import is_text
 from streamscale.core.folds import folds_of
@@ -42,6 +43,8 @@ def _kernel(node: op.Node) -> Kernel:
             return tables.MultiHot(operation)
         case op.Undo(op.Indicators(multi_hot=True) as indicators):
             return partial(tables.hot_codes, indicators)
+        case op.RowExpression():
+            return partial(expression, operation)
         case op.DateParts():
             return partial(date_parts, name, operation)
         case op.Indicators():

@@ -8,6 +8,7 @@ import polars as pl
 
 from streamscale import operations as op
 from streamscale.backends import normal
+from streamscale.backends.export import refusal
 from streamscale.backends.onnx.dates import date_parts
 from streamscale.backends.onnx.search import code_of, count_up_to, group_of
 from streamscale.backends.onnx.tensors import DOUBLE, STRING, Tensor
@@ -25,6 +26,9 @@ def lower(node: op.Node, read: Sequence[Tensor]) -> list[Tensor]:
     match operation := node.operation:
         case op.Copy():
             return [x]
+        case op.RowExpression(text):
+            reason = f"{text[:60]!r} is more than plain arithmetic. Compute it before the fit"
+            raise refusal(node, "ONNX", reason)
         case op.DateParts():
             return date_parts(node, operation, x)
         case op.Indicators():

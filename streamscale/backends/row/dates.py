@@ -20,7 +20,7 @@ def date_parts(column: str, operation: DateParts) -> Function:
     parts, zone = operation.parts, operation.target_zone
 
     def all_parts(value: Any) -> list[float | None]:
-        if (clock := _clock(column, operation, value)) is None:
+        if (clock := clock_of(column, operation, value)) is None:
             return [None] * len(parts)
         is_in_utc = str(getattr(value, "tzinfo", None)) == str(UTC)
         operation.check_zone(column, has_zone=clock.has_offset, is_in_utc=is_in_utc)
@@ -33,7 +33,7 @@ def date_parts(column: str, operation: DateParts) -> Function:
     return all_parts if len(parts) > 1 else lambda value: all_parts(value)[0]
 
 
-def _clock(column: str, operation: DateParts, value: Any) -> Clock | None:
+def clock_of(column: str, operation: DateParts, value: Any) -> Clock | None:
     if not isinstance(value, np.ndarray) and is_missing(value):
         return None
     match operation.kind, value:

@@ -14,6 +14,7 @@ from streamscale import operations as op
 from streamscale.backends import normal
 from streamscale.backends.eager import unknown_category
 from streamscale.backends.row.dates import date_parts
+from streamscale.backends.row.expressions import expression
 from streamscale.backends.row.values import (
     Function,
     is_missing,
@@ -42,6 +43,8 @@ def function_of(node: op.Node) -> Function:
             return _multi_hot([code for code, _ in operation.named()])
         case op.Lookup():
             return _lookup(first.name, operation)
+        case op.RowExpression():
+            return expression(operation)
         case op.DateParts():
             return date_parts(first.name, operation)
         case op.Indicators():
