@@ -16,8 +16,6 @@ def check_exportable(node: op.Node, target: str, most_entries: int, *, holds_lis
     entries, key_types = _table_of(operation)
     if is_sequence(dtype) and (not holds_lists or isinstance(operation, op.Lookup)):
         reason = f"it works on {dtype}. Leave the column out with drop"
-    elif isinstance(operation, op.DateParts) and target == "SQL":
-        reason = "it takes dates apart. Do that before the fit"
     elif isinstance(operation, op.Lookup) and operation.strict:
         reason = "it cannot raise an error on an unknown value. Fit with unknown='ignore'"
     elif entries > most_entries:

@@ -13,6 +13,7 @@ import sqlglot
 import streamscale as ss
 from streamscale.backends import sql
 from tests.backends.cases import OTHER_TYPES, assert_close
+from tests.steps import test_dates
 
 
 def quoted(name):
@@ -27,6 +28,10 @@ def database(request):
         pl.String: "TEXT",
         pl.Float64: "DOUBLE PRECISION",
         pl.Float32: "REAL",
+        pl.Datetime("us"): "TIMESTAMP",
+        pl.Datetime("us", "Europe/Paris"): "TIMESTAMPTZ",
+        pl.Time: "TIME",
+        pl.Duration: "INTERVAL",
         pl.Date: "DATE",
         pl.Boolean: "BOOLEAN",
         pl.Decimal: "DECIMAL(9, 2)",
@@ -34,7 +39,7 @@ def database(request):
 
     def run(connection, scaler, data):
         columns = ", ".join(
-            f"{quoted(name)} {types.get(dtype.base_type(), 'BIGINT')}"
+            f"{quoted(name)} {types.get(dtype) or types.get(dtype.base_type(), 'BIGINT')}"
             for name, dtype in data.schema.items()
         )
         cursor, rows = connection.cursor(), data.rows()
@@ -100,3 +105,26 @@ def test_limits_of_sql():
         scaler.to_sql("t", "postgres")
     with pytest.raises(ss.UsageError, match="Did you mean 'duckdb'"):
         scaler.to_sql("t", "duck")
+
+
+def test_parts_of_dates(database):
+    dialect, run = database
+    t = pl.Series([*test_dates.MOMENTS[-40:], None]).dt.offset_by("250ms")
+    zoned = t.dt.replace_time_zone("UTC").dt.convert_time_zone("Europe/Paris")
+    columns = {
+        "t": t,
+        "zoned": zoned,
+        "d": t.dt.date(),
+        "time": t.dt.time(),
+        "gap": t - t.reverse(),
+    }
+    data = pl.DataFrame(columns).with_row_index("row")
+    scaler = ss.fit(
+        data, [ss.Dates("t", "zoned", "d", parts=test_dates.PARTS), ss.Dates(cyclic=True)]
+    )
+    if dialect == "sqlite":
+        with pytest.raises(ss.UsageError, match=r"dates step on 't'.*not for sqlite"):
+            scaler.to_sql("t", dialect)
+        return
+    _, rows = run(scaler, data)
+    assert_close(zip(*rows, strict=True), scaler.transform(data), nan_is_null=False)

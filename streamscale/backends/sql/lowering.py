@@ -10,6 +10,8 @@ import polars as pl
 from streamscale import operations as op
 from streamscale.backends import normal
 from streamscale.backends.sql import spark
+from streamscale.backends.sql.dates import date_parts
+from streamscale.backends.sql.expressions import Translation
 from streamscale.backends.sql.query import Query
 from streamscale.backends.sql.syntax import (
     Sql,
@@ -36,6 +38,10 @@ _EXP_RANGE = (-745.1332191019411, 709.782712893384)  # Beyond it, PostgreSQL rai
 def lower(query: Query, node: op.Node, read: list[Sql]) -> list[Sql]:
     x, dtype = read[0], node.inputs[0].dtype
     match operation := node.operation:
+        case op.DateParts():
+            return date_parts(node, operation, x, query.dialect)
+        case op.RowExpression():
+            return [Translation(query, node, read, _meanings(query)).result()]
         case op.Copy():
             return [x]
         case op.Indicators():
