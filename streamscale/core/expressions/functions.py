@@ -173,11 +173,12 @@ _same = _compared(pl.Series.eq_missing)
 _OF_ONE_NUMBER = {
     **{name: getattr(np, name) for name in ("abs", "sqrt", "cbrt", "exp", "log1p", "sign")},
     **{name: getattr(np, name) for name in ("floor", "ceil", "trunc", "radians", "degrees")},
-    **{name: getattr(np, name) for name in ("sin", "cos", "tan", "asin", "acos", "atan", "tanh")},
+    **{name: getattr(np, name) for name in ("sin", "cos", "tan", "tanh")},
+    **{f"a{name}": getattr(np, f"arc{name}") for name in ("sin", "cos", "tan")},
     "ln": np.log,
     "neg": np.negative,
 }
-_OF_TWO_NUMBERS = {"mul": np.multiply, "div": _divide, "pow": np.power, "atan2": np.atan2}
+_OF_TWO_NUMBERS = {"mul": np.multiply, "div": _divide, "pow": np.power, "atan2": np.arctan2}
 
 FUNCTIONS: dict[str, Function] = {
     **{name: lambda x, /, *, f=f: _arithmetic(f, x) for name, f in _OF_ONE_NUMBER.items()},
