@@ -7,6 +7,7 @@ from typing import Any
 
 from streamscale.core.errors import UsageError, first_line, suggest
 from streamscale.steps import KINDS, Step
+from streamscale.steps.derive import Derive
 from streamscale.steps.registry import CUSTOM
 from streamscale.steps.selection import Pattern
 
@@ -51,9 +52,11 @@ def _step(table: dict[str, Any]) -> Step:
     step = spellings.get(str(kind).strip().lower().replace("-", "").replace("_", ""))
     if step is None:
         raise UsageError(f"the kind {kind!r} is not known. {suggest(kind, KINDS)}")
+    if step is Derive and isinstance(table.get("expressions"), dict):
+        table.update(table.pop("expressions"))  # There a column may be called `kind`, too.
     known = [*step.defaults(), "columns"]
     for option in table:
-        if option not in known:
+        if option not in known and step is not Derive:
             raise UsageError(f"{step.name} has no option {option!r}. {suggest(option, known)}")
     names = [] if columns is None else [columns] if isinstance(columns, str) else columns
     if columns == [] or not isinstance(names, list) or not all(isinstance(n, str) for n in names):

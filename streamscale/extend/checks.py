@@ -18,6 +18,7 @@ from streamscale.core.errors import StreamscaleError, StreamscaleWarning, UsageE
 from streamscale.extend.targets import in_onnx, in_sqlite
 from streamscale.scaler import Scaler, fit, load
 from streamscale.steps import Step
+from streamscale.steps.derive import Derive
 
 _PROBED_ROWS = 200
 _TOLERANCE = 1e-6
@@ -113,6 +114,9 @@ def _require(condition: bool, message: str) -> None:
 
 def _options(trial: _Trial) -> None:
     for step in trial.steps:
+        if isinstance(step, Derive):  # Its options name its columns.
+            _require(type(step)(**step.options) == step, "its options do not remake it")
+            continue
         kinds = {parameter.kind.name for parameter in signature(type(step)).parameters.values()}
         _require(kinds <= {"VAR_POSITIONAL", "KEYWORD_ONLY"}, "write __init__(self, *columns, ...)")
         _require(type(step)(*step.columns, **step.options) == step, "its options do not remake it")

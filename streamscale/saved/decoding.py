@@ -19,6 +19,7 @@ from streamscale.operations import Column
 from streamscale.saved.encoding import name_of
 from streamscale.saved.types import decode_type
 from streamscale.steps import Step
+from streamscale.steps.derive import Derive
 from streamscale.steps.registry import BUILT_IN
 from streamscale.steps.stored import StoredStep
 
@@ -125,9 +126,10 @@ class Decoder:
 
 def _step(name: str, options: dict[str, Any]) -> Step:
     """Version 1 did not mark users' steps. They show by a name or an option that we lack."""
-    if name not in BUILT_IN or options.keys() - BUILT_IN[name].defaults().keys():
+    kind = BUILT_IN.get(name)
+    if kind is None or (kind is not Derive and options.keys() - kind.defaults().keys()):
         return StoredStep(name, options)
-    step: Step = BUILT_IN[name](**options)
+    step: Step = kind(**options)
     return step
 
 

@@ -1,0 +1,131 @@
+"""New columns, given in SQL."""
+
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from typing import Any
+
+import polars as pl
+
+from streamscale.core.columns import holds_numbers, is_plain
+from streamscale.core.errors import DataError, UsageError, listing, shown
+from streamscale.core.expressions.tree import Constant, Invocation, Name, Tree, names_in, parse
+from streamscale.operations import Column, Copy, Formula, Node, Operation, RowExpression
+from streamscale.operations.formula import Term
+from streamscale.operations.rules import BrokenRuleError
+from streamscale.operations.signatures import result_roles, result_types
+from streamscale.steps.base import AllColumns
+from streamscale.steps.outcome import Found, Outcome, Outputs
+
+_PLAIN_ARITHMETIC: dict[str, Callable[..., Term]] = {
+    "add": operator.add,
+    "sub": operator.sub,
+    "mul": operator.mul,
+    "div": operator.truediv,
+    "neg": operator.neg,
+    "abs": abs,
+    "sqrt": Term.sqrt,
+    "ln": Term.log,
+    "exp": Term.exp,
+}
+
+
+class Derive(AllColumns):
+    """Add a column for each keyword, by a row-wise SQL expression: `per_mile="fare / distance"`.
+
+    An expression may name an earlier keyword. The columns that it reads stay as they are.
+    """
+
+    name = "derive"
+    prepares = True
+    adds = True
+
+    def __init__(self, /, *columns: object, **expressions: str) -> None:
+        if columns or not expressions:
+            raise UsageError(
+                "Derive takes no columns, but a name and an expression for each new one, as in "
+                "Derive(per_mile='fare / distance')."
+            )
+        read: list[str] = []
+        for place, (name, text) in enumerate(expressions.items()):
+            names = names_in(_checked(name, text))
+            if later := [found for found in names if found in list(expressions)[place:]]:
+                raise UsageError(
+                    f"Derive cannot make {name!r} from {later[0]!r}, which it has not made yet. "
+                    "Give each new column a new name, and put it before those that use it."
+                )
+            read += [found for found in names if found not in expressions]
+        super().__init__(*dict.fromkeys(read))
+        self.expressions = expressions
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return dict(self.expressions)
+
+    def outputs(self, xs: tuple[Column, ...]) -> Outputs:
+        return [*xs, *(node.outputs[0] for node in self._nodes(xs))]
+
+    def build(self, xs: tuple[Column, ...], found: Found) -> Outcome:
+        notes = [f"= {text}" for text in self.expressions.values()]
+        details = pl.DataFrame({"column": list(self.expressions), "note": notes})
+        note = f"read for {listing(self.expressions)}"
+        return Outcome(list(self._nodes(xs)), note=note, details=details)
+
+    def _nodes(self, xs: Sequence[Column]) -> Iterator[Node]:
+        for x in xs:
+            if not is_plain(x.dtype):
+                raise DataError(
+                    f"Derive reads one value a row, but column {x.name!r} holds {x.dtype}. Take "
+                    "it apart before the fit."
+                )
+        known = {x.name: x for x in xs}
+        for name, text in self.expressions.items():
+            inputs = [known[found] for found in names_in(parse(text))]
+            operation = _operation(text, inputs)
+            [dtype] = result_types(operation, [x.dtype for x in inputs])
+            known[name] = Column(name, dtype, *result_roles(operation, inputs[0].role, 1))
+            yield Node(operation, inputs, known[name])
+
+    def __repr__(self) -> str:
+        given = ", ".join(f"{name}={text!r}" for name, text in self.expressions.items())
+        are_words = all(name.isidentifier() for name in self.expressions)
+        return f"{type(self).__name__}({given if are_words else f'**{self.expressions!r}'})"
+
+
+def _checked(name: str, text: object) -> Tree:
+    if not isinstance(text, str):
+        raise UsageError(f"Derive takes SQL as text, but {name!r} is {shown(text)}.")
+    try:
+        tree = parse(text)
+    except UsageError as error:
+        raise UsageError(f"Derive cannot make {name!r} from {text[:200]!r}: {error}.") from error
+    if not names_in(tree):
+        raise UsageError(
+            f"Derive would make {name!r} a constant, since {text[:200]!r} reads no column. In SQL, "
+            "double quotes name a column, and single ones hold text."
+        )
+    return tree
+
+
+def _operation(text: str, inputs: Sequence[Column]) -> Operation:
+    """A formula, where one will do, is faster and runs in every target."""
+    tree, names = parse(text), [x.name for x in inputs]
+    if isinstance(tree, Name):
+        return Copy()
+    if all(holds_numbers(x.dtype) for x in inputs):
+        with suppress(BrokenRuleError):
+            return Formula(_term(tree, names), len(inputs))
+    return RowExpression(text, tuple(x.dtype for x in inputs))
+
+
+def _term(tree: Tree, names: list[str]) -> Term:
+    match tree:
+        case Name(text):
+            return Term("input", value=float(names.index(text)))
+        case Constant(int() | float() as value):
+            return Term("number", value=float(value))
+        case Invocation("pow", (base, Constant(2))):
+            return _term(base, names) * _term(base, names)
+        case Invocation(function, parts) if function in _PLAIN_ARITHMETIC:
+            return _PLAIN_ARITHMETIC[function](*(_term(part, names) for part in parts))
+    raise BrokenRuleError("a formula is plain arithmetic")
