@@ -21,7 +21,11 @@ VERSIONS = sorted(path for path in FIXTURES.glob("version-*") if path.is_dir())
 # The last bit of a logarithm is the platform's own.
 IS_AS_PINNED = (platform.system(), platform.machine()) == ("Linux", "x86_64")
 
-pytestmark = pytest.mark.parametrize("folder", VERSIONS, ids=lambda path: path.name)
+pytestmark = [
+    pytest.mark.parametrize("folder", VERSIONS, ids=lambda path: path.name),
+    # The pinned pipelines were pickled with one version of scikit-learn, and we support several.
+    pytest.mark.filterwarnings("ignore::sklearn.exceptions.InconsistentVersionWarning"),
+]
 
 
 def assert_as_pinned(scaler, folder, case):
