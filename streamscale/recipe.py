@@ -2,6 +2,7 @@
 
 import os
 import tomllib
+from inspect import Parameter
 from pathlib import Path
 from typing import Any
 
@@ -58,6 +59,9 @@ def _step(table: dict[str, Any]) -> Step:
     for option in table:
         if option not in known and step is not Derive:
             raise UsageError(f"{step.name} has no option {option!r}. {suggest(option, known)}")
+    for option, default in step.defaults().items():
+        if default is Parameter.empty and option not in table:
+            raise UsageError(f"{step.name} needs the option {option!r}.")
     names = [] if columns is None else [columns] if isinstance(columns, str) else columns
     if columns == [] or not isinstance(names, list) or not all(isinstance(n, str) for n in names):
         raise UsageError("columns must list names or patterns. Leave it out to take all that suit.")

@@ -14,10 +14,16 @@ def refusal(node: op.Node, target: str, reason: str) -> UsageError:
 def check_exportable(node: op.Node, target: str, most_entries: int, *, holds_lists: bool) -> None:
     operation, dtype = node.operation, node.inputs[0].dtype
     entries, key_types = _table_of(operation)
+    if isinstance(operation, op.Nullify) and (entries := len(operation.held_by(dtype))):
+        key_types = [dtype]
     if is_sequence(dtype) and (not holds_lists or isinstance(operation, op.Lookup)):
         reason = f"it works on {dtype}. Leave the column out with drop"
     elif isinstance(operation, op.Lookup) and operation.strict:
         reason = "it cannot raise an error on an unknown value. Fit with unknown='ignore'"
+    elif isinstance(operation, op.HashCode):
+        reason = (
+            "it needs MurmurHash3, which is not built in there. Use Ordinal with max_categories"
+        )
     elif entries > most_entries:
         reason = (
             f"its table has {entries:,} entries, and the limit is {most_entries:,}. Use fewer "

@@ -34,8 +34,15 @@ def wire(
             raise _fault(use, f"names {listing(names)} for {len(dtypes)} outputs")
         if len(set(names)) < len(names):
             raise collision(max(names, key=names.count), inputs[0].name)
+        codes = node.operation.count if isinstance(node.operation, op.HashCode) else None
         outputs = [
-            Column(name, dtype, role, use.key + f".{number}" * (last_writer[name] > number))
+            Column(
+                name,
+                dtype,
+                role,
+                use.key + f".{number}" * (last_writer[name] > number),
+                codes=codes,
+            )
             for name, dtype, role in zip(names, dtypes, roles, strict=True)
         ]
         table = group_keys(node.operation)

@@ -12,7 +12,16 @@ from streamscale.backends.eager import through
 from streamscale.core.segments import Array
 from streamscale.fitting.fitted import Fit
 from streamscale.insight.profiles import Profile
-from streamscale.operations import Affine, Elementwise, Fill, Node, Operation, SignedLog, Undo
+from streamscale.operations import (
+    Affine,
+    Elementwise,
+    Fill,
+    Node,
+    Nullify,
+    Operation,
+    SignedLog,
+    Undo,
+)
 from streamscale.stats.kinds import DigestOf
 
 _POINTS = 4000
@@ -45,9 +54,10 @@ def pictures(fit: Fit, profile: Profile, bins: int) -> Pictures | None:
         return None
     points = digest.quantile(np.linspace(0, 1, min(math.ceil(digest.count), _POINTS)))
     earlier = [node.operation for node in fit.probe.upstream(statistic.columns).nodes]
+    earlier = [operation for operation in earlier if not isinstance(operation, Nullify)]
     logs = [Undo(operation) for operation in earlier if isinstance(operation, SignedLog)]
     changes = [node.operation for node in _lineage(fit, profile.name)]
-    changes = [operation for operation in changes if not isinstance(operation, Fill)]
+    changes = [operation for operation in changes if not isinstance(operation, Fill | Nullify)]
     later = [
         replace(op, keyed=None) if isinstance(op, Affine) else op
         for op in takewhile(lambda op: isinstance(op, Elementwise), changes[len(earlier) :])

@@ -4,7 +4,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from streamscale.fitting.passes import Answers
-from streamscale.operations import Column
 from streamscale.stats.base import Statistic
 from streamscale.stats.kinds import DigestOf, ExtremaOf, MomentsOf, TallyOf, VocabularyOf
 
@@ -23,7 +22,9 @@ class Profile:
     vocabulary = property(lambda self: self.answers.get(self.first(VocabularyOf)))
 
     def raw(self, kind: type[Statistic]) -> Any:
-        return self.answers.get(kind((Column(self.name),)))
+        """Of the column as it came or, if `Missing` takes it first, as that leaves it."""
+        tally = self.first(TallyOf)
+        return tally and self.answers.get(kind(tally.columns))
 
     def first(self, kind: type[Statistic]) -> Any:
         """The earliest statistic of this kind, or None."""

@@ -1,5 +1,6 @@
 """Frozen, row-wise arithmetic as plain data, and the graph that wires it to columns."""
 
+from streamscale.operations.categories import HashCode, Join
 from streamscale.operations.dates import DateParts
 from streamscale.operations.expression import RowExpression
 from streamscale.operations.formula import Formula
@@ -28,6 +29,7 @@ from streamscale.operations.kinds import (
     Undo,
 )
 from streamscale.operations.nodes import Column, Node
+from streamscale.operations.nullify import Nullify
 
 __all__ = [
     "Affine",
@@ -41,13 +43,16 @@ __all__ = [
     "Fold",
     "Formula",
     "Graph",
+    "HashCode",
     "Indicators",
     "Interpolate",
+    "Join",
     "Keyed",
     "Lookup",
     "Map",
     "Nearest",
     "Node",
+    "Nullify",
     "Operation",
     "Probit",
     "Project",

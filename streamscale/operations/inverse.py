@@ -7,15 +7,17 @@ import numpy as np
 from streamscale.core.columns import float_type
 from streamscale.core.errors import UsageError, listing
 from streamscale.operations import kinds as op
+from streamscale.operations.categories import HashCode, Join
 from streamscale.operations.dates import DateParts
 from streamscale.operations.expression import RowExpression
 from streamscale.operations.formula import Formula
 from streamscale.operations.graph import Graph
 from streamscale.operations.nodes import Column, Node
+from streamscale.operations.nullify import Nullify
 from streamscale.operations.signatures import result_types
 
 _EXACT = (
-    op.Fill | op.Lookup | op.Indicators | op.Round | op.Copy
+    op.Fill | op.Lookup | op.Indicators | op.Round | op.Copy | Nullify
 )  #  Undoing these involves no arithmetic.
 
 
@@ -72,7 +74,7 @@ class _Undoing:
             )
         given = [self.known[column] for column in node.outputs]
         is_computed = not isinstance(node.operation, _EXACT) or (
-            isinstance(node.operation, op.Fill) and given[0] in self.computed
+            isinstance(node.operation, op.Fill | Nullify) and given[0] in self.computed
         )
         for column, found in zip(node.inputs, self._inputs(node, given), strict=True):
             is_blurred = is_computed and column.role == "indicator"
@@ -94,6 +96,8 @@ class _Undoing:
         match operation := node.operation:
             case op.Round() | op.Copy():
                 return given
+            case Nullify():  # What was missing stays missing.
+                return self._add(Nullify(()), given, node)
             case op.Clamp():
                 return self._add(op.Clamp(None, None), given, node)
             case op.Affine(center, scale, None):
@@ -124,8 +128,10 @@ def _fault(node: Node, *, gives_key: bool) -> str | None:
     match node.operation:
         case op.Fill(indicator=None):
             return "forgets which values were missing"
-        case op.Clamp(guard=False) | op.Bucket() | op.RowNorm() | op.Map():
+        case op.Clamp(guard=False) | op.Bucket() | op.RowNorm() | op.Map() | HashCode():
             return "discards information"
+        case Join():
+            return "is not taken apart again"
         case DateParts():
             return "takes a date apart"
         case Formula() | RowExpression():

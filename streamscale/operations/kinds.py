@@ -14,9 +14,11 @@ from streamscale.accumulators.keys import factorize
 from streamscale.core.columns import is_plain, label
 from streamscale.core.float32 import with_roundings
 from streamscale.core.segments import Array
+from streamscale.operations.categories import HashCode, Join
 from streamscale.operations.dates import DateParts
 from streamscale.operations.expression import RowExpression
 from streamscale.operations.formula import Formula
+from streamscale.operations.nullify import Nullify
 from streamscale.operations.rules import check
 
 
@@ -328,4 +330,4 @@ class Undo:
 Elementwise: TypeAlias = Affine | Stretch | Clamp | SignedLog | Interpolate | Probit | Bucket
 Operation: TypeAlias = (
     Elementwise | Fill | Lookup | Indicators | Map | Project | RowNorm | Formula | Copy
-) | (Fold | DateParts | RowExpression | Round | Nearest | Undo)
+) | (Nullify | HashCode | Join | Fold | DateParts | RowExpression | Round | Nearest | Undo)

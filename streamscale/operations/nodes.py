@@ -18,13 +18,14 @@ class Column:
     """A column at one point of a graph. `made_by` tells it from others of the same name.
 
     It is empty for a column of the data. Codes and indicators are not rounded to floats, and later
-    steps take them only by name.
+    steps take them only by name. During a fit, `codes` says how many buckets a hash has.
     """
 
     name: str
     dtype: pl.DataType = field(default=_FLOAT, compare=False)
     role: Role = field(default="value", compare=False)
     made_by: str = ""
+    codes: int | None = field(default=None, compare=False, repr=False, kw_only=True)
 
     @property
     def is_raw(self) -> bool:

@@ -11,6 +11,7 @@ from streamscale.core.columns import (
     element_type,
     holds_numbers,
     is_blank,
+    is_plain,
     is_sequence,
     is_text,
     with_elements,
@@ -18,11 +19,13 @@ from streamscale.core.columns import (
 from streamscale.core.errors import DataError
 from streamscale.core.extensions import as_stored, as_text
 from streamscale.operations import kinds as op
+from streamscale.operations.categories import HashCode, Join
 from streamscale.operations.dates import DateParts
 from streamscale.operations.expression import RowExpression
 from streamscale.operations.formula import Formula
 from streamscale.operations.graph import Graph
 from streamscale.operations.nodes import Column, Role
+from streamscale.operations.nullify import Nullify
 
 _FLOAT, _CODE, _FLAG = pl.Float64(), pl.Int32(), pl.UInt8()
 
@@ -46,6 +49,10 @@ def _has_shape(operation: op.Operation, dtypes: Sequence[pl.DataType]) -> bool:
     match operation:
         case op.RowNorm():
             return count == 1 or (count > 1 and not has_lists)
+        case Nullify() | HashCode():
+            return count == 1 and is_plain(dtypes[0])
+        case Join():
+            return count > 0 and all(map(is_plain, dtypes))
         case op.Fold():
             return count > 0 and not has_lists
         case RowExpression(dtypes=fitted):
@@ -84,7 +91,7 @@ def _key_types(
             yield from keys.dtypes
         case op.Fold():
             yield from [pl.Null()] * len(dtypes)
-        case op.Copy():
+        case op.Copy() | Nullify() | HashCode() | Join():
             yield from dtypes
         case _:
             yield from [None] * len(dtypes)
@@ -125,6 +132,12 @@ def result_types(operation: op.Operation, dtypes: Sequence[pl.DataType]) -> list
             return [with_elements(first, categories.dtype)]
         case op.Copy():
             return [pl.String() if is_text(first) else first]
+        case Nullify():
+            return [operation.result_type(first)]
+        case HashCode():
+            return [_CODE]
+        case Join():
+            return [pl.String()]
         case op.Undo(op.Fill()):
             return [first]
     return [with_elements(first, _FLOAT)]
@@ -132,10 +145,10 @@ def result_types(operation: op.Operation, dtypes: Sequence[pl.DataType]) -> list
 
 def result_roles(operation: op.Operation, first: Role, count: int) -> list[Role]:
     match operation:
-        case op.Fill() | op.Copy():
+        case op.Fill() | op.Copy() | Nullify():
             roles: list[Role] = [first, "indicator"]
             return roles[:count]
-        case op.Lookup() | op.Bucket():
+        case op.Lookup() | op.Bucket() | HashCode():
             return ["code"]
         case op.Indicators():
             return ["indicator"] * count
@@ -166,12 +179,18 @@ def conversions(
         for column, key in zip(node.reads, keys, strict=True):
             if column.is_raw:
                 dtype = found[column.name].dtype if column.name in found else types[column.name]
-                if not (fault := _type_fault(column, dtype, key)):
+                if _parses(node.operation, dtype) or not (fault := _type_fault(column, dtype, key)):
                     continue
                 if not may_be_blank:
                     raise DataError(fault)
                 found[column.name] = Conversion(partial(_blank, column.dtype, fault), column.dtype)
     return found
+
+
+def _parses(operation: op.Operation, dtype: pl.DataType) -> bool:
+    """Numbers and their text are then as good as each other."""
+    reads_text = isinstance(operation, Nullify) and operation.parse_as is not None
+    return reads_text and (is_text(dtype) or dtype.is_numeric())
 
 
 def conversion_of(dtype: pl.DataType, fitted: pl.DataType) -> Conversion | None:

@@ -3,7 +3,7 @@
 import io
 import math
 from dataclasses import MISSING, fields
-from datetime import date, time, timedelta
+from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 from functools import cache
 from hashlib import sha256
@@ -51,6 +51,8 @@ class Encoder:
                 return value
             case date() | time() | timedelta() | Decimal() | bytes():
                 return {"item": self._series(pl.Series([value]))}
+            case date() if not getattr(value, "tzinfo", None):
+                return {"datetime" if isinstance(value, datetime) else "date": value.isoformat()}
             case Column(name, dtype, role, made_by):
                 key = name, dtype, role, made_by
                 return {"column": self._columns.setdefault(key, len(self._columns))}

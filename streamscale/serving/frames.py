@@ -1,21 +1,21 @@
 """Applying a plan to whatever came in, and giving the same kind back."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import numpy as np
 import polars as pl
 import pyarrow as pa
-from polars.io.plugins import register_io_source
 
 from streamscale.backends.plan import Plan
 from streamscale.core.errors import DataError, UsageError, listing
 from streamscale.core.interop import empty_table, from_pandas, to_polars
-from streamscale.core.sizes import streamed_rows
 from streamscale.core.storage import StorageOptions
 from streamscale.reading import Access
-from streamscale.sources import Hints, Lake, Source, is_files
+from streamscale.serving.scan import lazy_frame
+from streamscale.sources import Hints, Lake, is_files
 from streamscale.sources.base import check_distinct
 from streamscale.sources.memory import from_numpy, is_instance, open_held
 
@@ -63,7 +63,7 @@ class Application:
             reading.source.check_beyond_doubt(self.plan.graph.inputs)
             if isinstance(source := reading.source, Lake):
                 source.warn_of_absent([x for x in self.plan.graph.inputs if x in source.schema])
-            return self.plan.lazy(_scan(reading.source))
+            return self.plan.lazy(lazy_frame(reading.source))
 
     def _arrow(self, data: Any) -> Any:
         check_distinct(data.schema.names, "the table")
@@ -114,7 +114,7 @@ class Application:
             return frame.copy(deep=False)
         computed = self(to_polars(from_pandas(frame, list(graph.inputs))))
         made = computed[[column.name for column in graph.outputs]]
-        computed = made.to_pandas(types_mapper=types).set_axis(frame.index).rename(columns=labels)
+        computed = _to_pandas(made, types).set_axis(frame.index).rename(columns=labels)
         kept = frame[[labels[column.name] for column in layout if column.is_raw]]
         return pd.concat([kept, computed], axis=1)[[labels.get(x.name, x.name) for x in layout]]
 
@@ -126,31 +126,25 @@ class Application:
         return frame.map_partitions(_partition, delayed(self, traverse=False), meta=meta)
 
 
-def _partition(frame: Any, application: Application) -> Any:
+def _to_pandas(frame: pl.DataFrame, types: Any) -> Any:
+    """A gap would make pandas turn whole numbers into floats, which cannot tell long ids apart."""
+    result = frame.to_pandas(types_mapper=types)
+    for column in frame:
+        is_at_risk = column.dtype in (pl.Int64, pl.UInt64) and column.has_nulls()
+        if is_at_risk and (result[column.name].abs() >= 2**53).any():
+            result[column.name] = column.to_pandas(types_mapper=_nullable().get)
+    return result
+
+
+@cache
+def _nullable() -> dict[pa.DataType, Any]:
+    """Not for UInt8, the type of indicators, which have no gaps."""
     import pandas as pd
 
-    nullable = {
-        pa.int32(): pd.Int32Dtype(),
-        pa.int64(): pd.Int64Dtype(),
-        pa.bool_(): pd.BooleanDtype(),
-    }
-    return application._pandas(frame, nullable.get)
+    names = ["Int8", "Int16", "Int32", "Int64", "UInt16", "UInt32", "UInt64"]
+    types = {pa.type_for_alias(name.lower()): pd.api.types.pandas_dtype(name) for name in names}
+    return types | {pa.bool_(): pd.BooleanDtype()}
 
 
-def _scan(source: Source) -> pl.LazyFrame:
-    """A lazy frame over our own reader, so that every lake reads as it does in a fit."""
-
-    def frames(
-        columns: list[str] | None, predicate: pl.Expr | None, most: int | None, _: int | None
-    ) -> Iterator[pl.DataFrame]:
-        names = source.schema.names() if columns is None else columns
-        read = names or source.schema.names()[:1]
-        rows = streamed_rows(sum(map(source.cells, read)))
-        for piece in source.pieces(read, rows):
-            for whole in piece.frames(read, rows):
-                frame = whole if most is None else whole.head(most)
-                yield frame if predicate is None else frame.filter(predicate)
-                if most is not None and (most := most - len(frame)) <= 0:
-                    return
-
-    return register_io_source(frames, schema=source.schema)
+def _partition(frame: Any, application: Application) -> Any:
+    return application._pandas(frame, _nullable().get)

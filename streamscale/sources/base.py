@@ -17,6 +17,16 @@ Chunk: TypeAlias = Any  # An Arrow table or a Polars frame.
 Hints: TypeAlias = Mapping[str, pl.DataType]
 
 
+class CleanedHints(dict[str, pl.DataType]):
+    """Hints that also give, for a file's column names, the texts that mean missing in each."""
+
+    def __init__(
+        self, types: Hints, stand_ins: Callable[[Sequence[str]], Mapping[str, tuple[str, ...]]]
+    ) -> None:
+        super().__init__(types)
+        self.stand_ins = stand_ins
+
+
 class UnusedText(pl.DataType):
     """The hint for a column that a fit saw as text in a CSV file, and that no step reads."""
 

@@ -190,11 +190,28 @@ class OneHot(Encoding):
         return [Block(f"{x.name}_", pl.UInt8(), "indicator")]
 
     def _counted(self, x: Column) -> VocabularyOf:
+        if listing_step := self._listing_buckets(x):
+            return listing_step._counted(x)
         if not (self.max_categories or self.min_frequency or self.categories):
             return VocabularyOf((x,), capacity=MOST_INDICATORS + 1, refusal=_too_wide(x.name))
         return super()._counted(x)
 
+    def _listing_buckets(self, x: Column) -> Self | None:
+        """New values can fall into any bucket of a hash, so each gets a column, seen or not."""
+        if not x.codes or self.max_categories or self.min_frequency or self.categories:
+            return None
+        if x.codes > MOST_CATEGORIES:
+            raise UsageError(
+                f"One-hot encoding {x.name!r} would make more than {MOST_CATEGORIES:,} columns. "
+                "Lower n_buckets."
+            )
+        twin = copy(self)
+        twin.categories = listed.checked(range(x.codes))
+        return twin
+
     def build(self, x: Column, found: Found) -> Outcome:
+        if listing_step := self._listing_buckets(x):
+            return listing_step.build(x, found)
         book = self._codebook(x.name, vocabulary := _pooled(x, found), found)
         if vocabulary.missing and found.may_grow:
             book = book.with_missing_place()

@@ -8,7 +8,7 @@ import numpy as np
 import polars as pl
 
 from streamscale import operations as op
-from streamscale.backends.eager import arithmetic, tables
+from streamscale.backends.eager import arithmetic, stateless, tables
 from streamscale.backends.eager.dates import date_parts
 from streamscale.backends.eager.expressions import expression
 from streamscale.backends.eager.values import Numbers, Value, any_null, as_numbers, as_series
@@ -54,6 +54,12 @@ def _kernel(node: op.Node) -> Kernel:
             return partial(tables.hot_code, indicators)
         case op.Map():
             return tables.Mapper(operation)
+        case op.Nullify():
+            return stateless.Nullifier(name, operation)
+        case op.HashCode(count):
+            return partial(stateless.hash_code, count)
+        case op.Join():
+            return stateless.join
         case op.Copy():
             return _copy
         case op.Fold(count):

@@ -85,6 +85,8 @@ def _key_columns(node: op.Node) -> list[tuple[op.Column, pl.Series]]:
             return [(node.inputs[0], operation.table()[0])]
         case op.Fill(value):
             return [(node.inputs[0], value)]
+        case op.Nullify():
+            return [(node.inputs[0], operation.held_by(node.inputs[0].dtype))]
         case op.Map(keys):
             return list(zip(node.inputs, keys, strict=True))
     table = group_keys(operation)

@@ -10,6 +10,7 @@ from streamscale import operations as op
 from streamscale.backends import normal
 from streamscale.backends.export import refusal
 from streamscale.backends.onnx.dates import date_parts
+from streamscale.backends.onnx.nullify import nullify
 from streamscale.backends.onnx.search import code_of, count_up_to, group_of
 from streamscale.backends.onnx.tensors import DOUBLE, STRING, Tensor
 from streamscale.core.columns import is_sequence
@@ -24,6 +25,10 @@ _ACROSS = np.array([1])
 def lower(node: op.Node, read: Sequence[Tensor]) -> list[Tensor]:
     x, is_matrix = read[0], is_sequence(node.inputs[0].dtype)
     match operation := node.operation:
+        case op.Nullify():
+            return [nullify(node, operation, x)]
+        case op.Join():
+            raise refusal(node, "ONNX", "it has no way to spell and join values")
         case op.Copy():
             return [x]
         case op.RowExpression(text):

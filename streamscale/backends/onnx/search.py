@@ -30,7 +30,7 @@ def count_up_to(x: Tensor, ordered: Array) -> Tensor:
     return count.apply("Min", len(ordered))
 
 
-def _position(x: Tensor, keys: pl.Series) -> Tensor:
+def position(x: Tensor, keys: pl.Series) -> Tensor:
     """Each value's place among distinct keys, or -1. A missing value finds a null key."""
     known, places = keys.drop_nulls(), keys.is_not_null().arg_true().cast(pl.Int64).to_numpy()
     if known.is_empty():
@@ -56,7 +56,7 @@ def code_of(x: Tensor, lookup: op.Lookup) -> Tensor:
     known, codes = lookup.table()
     others = np.array([lookup.code_when_missing, lookup.unknown_code], np.float64)
     table = np.append(codes.to_numpy(), others)
-    return _position(x, known.extend_constant(None, 1)).pick(table)
+    return position(x, known.extend_constant(None, 1)).pick(table)
 
 
 def group_of(keys: pl.DataFrame, inputs: Sequence[Tensor]) -> Tensor:
@@ -65,13 +65,13 @@ def group_of(keys: pl.DataFrame, inputs: Sequence[Tensor]) -> Tensor:
     slot, known = None, np.zeros(len(keys), np.int64)
     for x, column in zip(inputs, map(unnamed, keys), strict=True):
         distinct = column.unique(maintain_order=True)
-        place = _position(x, distinct)
+        place = position(x, distinct)
         places = KeyIndex(distinct).find(column)
         if slot is not None:
             width = len(distinct) + 1  # So that -1 for either half matches no pair.
             pairs = pl.Series(known * width + places + 1)
             distinct = pairs.unique(maintain_order=True)
-            place = _position(slot * width + place + 1, distinct)
+            place = position(slot * width + place + 1, distinct)
             places = KeyIndex(distinct).find(pairs)
         slot, known = place, places
     assert slot is not None

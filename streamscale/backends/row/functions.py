@@ -13,6 +13,7 @@ import polars as pl
 from streamscale import operations as op
 from streamscale.backends import normal
 from streamscale.backends.eager import unknown_category
+from streamscale.backends.row import stateless
 from streamscale.backends.row.dates import date_parts
 from streamscale.backends.row.expressions import expression
 from streamscale.backends.row.values import (
@@ -33,6 +34,12 @@ def function_of(node: op.Node) -> Function:
     """It gives one value if the node has one output, and else a list."""
     first = node.inputs[0]
     match operation := node.operation:
+        case op.Nullify():
+            return stateless.nullify(first, operation)
+        case op.HashCode(count):
+            return stateless.hash_code(first, count)
+        case op.Join():
+            return stateless.join(node.inputs)
         case op.Copy():
             return lambda value: value
         case op.Fill():

@@ -9,7 +9,7 @@ import polars as pl
 
 from streamscale import operations as op
 from streamscale.backends import normal
-from streamscale.backends.sql import spark
+from streamscale.backends.sql import spark, stateless
 from streamscale.backends.sql.dates import date_parts
 from streamscale.backends.sql.expressions import Translation
 from streamscale.backends.sql.query import Query
@@ -42,6 +42,10 @@ def lower(query: Query, node: op.Node, read: list[Sql]) -> list[Sql]:
             return date_parts(node, operation, x, query.dialect)
         case op.RowExpression():
             return [Translation(query, node, read, _meanings(query)).result()]
+        case op.Nullify():
+            return [stateless.nullify(x, dtype, operation)]
+        case op.Join():
+            return [stateless.join(node, read)]
         case op.Copy():
             return [x]
         case op.Indicators():

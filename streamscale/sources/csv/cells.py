@@ -154,7 +154,12 @@ def take_census(cells: pl.DataFrame, file: CsvFile, options: CsvOptions) -> dict
     censuses: dict[str, Census] = defaultdict(Census)
     given, cell = pl.col("value"), pl.col("plain")
     left = cells.with_row_index("row", 1).unpivot(index="row").cast({"value": pl.String})
-    left = left.filter(~given.is_in(["", *options.null_values]))
+    alike: dict[tuple[str, ...], list[str]] = defaultdict(list)
+    for place in cells.columns:
+        alike[options.nulls_in(file.names[int(place)])].append(place)
+    for nulls, places in alike.items():
+        is_null = given.is_null() | given.is_in(["", *nulls])
+        left = left.filter(~(is_null & (len(alike) == 1 or pl.col("variable").is_in(places))))
     left = left.with_columns(plain=given.str.replace("\u2212", "-", literal=True))
     tests = {kind: cell.str.contains(pattern) for kind, pattern in _KINDS.items()}
     tests["id"] &= cell.cast(pl.Int64, strict=False).is_null()

@@ -21,6 +21,10 @@ class CsvOptions:
     null_values: tuple[str, ...] = ()
     schema: Mapping[str, pl.DataType] = field(default_factory=dict)
     encoding: str = "utf-8-sig"
+    stand_ins: Mapping[str, tuple[str, ...]] | None = None  # More null values, by column.
+
+    def nulls_in(self, column: str) -> tuple[str, ...]:
+        return self.null_values + (self.stand_ins or {}).get(column, ())
 
 
 @dataclass(frozen=True)

@@ -77,7 +77,7 @@ class Csv:
         for name, cells in zip(names, columns, strict=True):
             dtype, comma = details.types[name], details.commas[name]
             try:
-                parsed[name] = parse(cells, dtype, comma, self.options.null_values)
+                parsed[name] = parse(cells, dtype, comma, details.options.nulls_in(name))
             except pl.exceptions.PolarsError as error:
                 raise DataError(
                     f"Column {name!r} of {details.file.entry.location} is not all {dtype}: "

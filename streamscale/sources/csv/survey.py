@@ -138,7 +138,7 @@ class Survey:
 
     def _cell_pattern(self, name: str, character: str, escape: str = "") -> str:
         forms = self.sample.get(name, Census()).forms(character, escape)
-        nulls = [null for null in self.options.null_values if re.fullmatch(r"[\w./+-]+", null)]
+        nulls = [null for null in self.options.nulls_in(name) if re.fullmatch(r"[\w./+-]+", null)]
         return "|".join([*forms, *map(pl.escape_regex, nulls)]) or r"[^\s\S]"
 
     def _row_pattern(self, file: CsvFile) -> str:

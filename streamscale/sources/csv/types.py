@@ -10,7 +10,7 @@ import polars as pl
 from streamscale.core.budget import BUDGET
 from streamscale.core.columns import is_text, require
 from streamscale.core.errors import DataError
-from streamscale.sources.base import Hints, Remarks, UnusedText, Workers
+from streamscale.sources.base import CleanedHints, Hints, Remarks, UnusedText, Workers
 from streamscale.sources.csv.blocks import CsvFile
 from streamscale.sources.csv.cells import Census
 from streamscale.sources.csv.options import CsvOptions
@@ -27,6 +27,7 @@ class Details:
     blocks: Sequence[Block] = ()
     commas: dict[str, bool | None] = field(default_factory=dict)
     types: dict[str, pl.DataType] = field(default_factory=dict)
+    options: CsvOptions = field(default_factory=CsvOptions)
 
 
 def settle_types(
@@ -38,6 +39,9 @@ def settle_types(
     if not details:
         return footers, remarks
     files = [own.file for own in details]
+    if isinstance(hints, CleanedHints):
+        names = dict.fromkeys(name for file in files for name in file.names)
+        options = replace(options, stand_ins=hints.stand_ins(list(names)))
     findings, marks = _surveyed(files, options, workers)
     # A spreadsheet's blank columns have neither a name nor a value.
     tables = [
@@ -78,7 +82,9 @@ def settle_types(
             remarks.examples[name] = obstacle.partition(". Correct")[0]
     settled = zip(findings, commas, strict=True)
     return [
-        _typed(footer, *next(settled), types) if isinstance(footer.details, Details) else footer
+        _typed(footer, *next(settled), types, options)
+        if isinstance(footer.details, Details)
+        else footer
         for footer in footers
     ], remarks
 
@@ -126,11 +132,17 @@ def _commas(
 
 
 def _typed(
-    footer: Footer, found: Findings, commas: dict[str, bool | None], types: dict[str, pl.DataType]
+    footer: Footer,
+    found: Findings,
+    commas: dict[str, bool | None],
+    types: dict[str, pl.DataType],
+    options: CsvOptions,
 ) -> Footer:
     own = {name: types[name] for name in commas}
     schema = pl.DataFrame(schema=own).to_arrow(compat_level=pl.CompatLevel.oldest()).schema
-    details = replace(footer.details, blocks=found.blocks, commas=commas, types=own)
+    details = replace(
+        footer.details, blocks=found.blocks, commas=commas, types=own, options=options
+    )
     groups = () if details.file.encoding else tuple(block.rows for block in found.blocks)
     return replace(footer, schema=schema, groups=groups or (found.rows,), details=details)
 

@@ -1,0 +1,55 @@
+"""Stand-ins and crosses in SQL."""
+
+from collections.abc import Sequence
+from functools import reduce
+
+import polars as pl
+
+from streamscale import operations as op
+from streamscale.backends.export import refusal
+from streamscale.backends.sql.syntax import Sql, call, cases, comparable, literal
+from streamscale.core.extras import needing_extra
+
+with needing_extra("sql", "Writing SQL"):
+    from sqlglot import exp
+
+
+def nullify(x: Sql, dtype: pl.DataType, operation: op.Nullify) -> Sql:
+    if dtype == pl.String and operation.parse_as:
+        trimmed = call("TRIM", exp.cast(x, "TEXT"))
+        x = exp.cast(_without(trimmed, trimmed, operation.blanks), "DOUBLE")
+    elif dtype == pl.Null:  # The table may hold any type.
+        x = _without(x, exp.cast(x, "TEXT"), operation.texts)
+    dtype = operation.result_type(dtype)
+    held = operation.held_by(pl.Float64() if dtype in (pl.Null, pl.Float32) else dtype)
+    if dtype == pl.Float32:  # The table may hold it as either width.
+        held.append(operation.held_by(dtype).cast(pl.Float64))
+    return _without(x, comparable(x, dtype), held.unique(maintain_order=True).to_list())
+
+
+def _without(x: Sql, compared: Sql, stand_ins: Sequence[object]) -> Sql:
+    return cases([(compared.isin(*map(literal, stand_ins)), exp.null())], x) if stand_ins else x
+
+
+def join(node: op.Node, read: Sequence[Sql]) -> Sql:
+    parts = [
+        exp.Coalesce(this=_text(node, x, column.dtype), expressions=[literal(op.Join.NULL)])
+        for x, column in zip(read, node.inputs, strict=True)
+    ]
+    pieces = [piece for part in parts for piece in (literal(op.Join.BETWEEN), part)][1:]
+    return reduce(lambda left, right: exp.DPipe(this=left, expression=right), pieces)
+
+
+def _text(node: op.Node, x: Sql, dtype: pl.DataType) -> Sql:
+    text: Sql = exp.cast(x, "TEXT")
+    if dtype == pl.String:
+        for old, new in op.Join.ESCAPES:
+            text = exp.Anonymous(this="REPLACE", expressions=[text, literal(old), literal(new)])
+        return text
+    if dtype == pl.Boolean:
+        return cases([(x, literal("True")), (exp.not_(x), literal("False"))], exp.null())
+    if dtype.is_integer() and dtype not in (pl.UInt64, pl.Int128, pl.UInt128):
+        whole = exp.cast(x, "BIGINT")  # One gap makes pandas store whole numbers as floats.
+        return cases([(x.eq(whole), exp.cast(whole, "TEXT"))], text)
+    reason = f"databases spell {dtype} in ways of their own. Cross text, whole numbers or flags"
+    raise refusal(node, "SQL", reason)
