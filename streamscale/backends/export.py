@@ -49,7 +49,7 @@ def _table_of(operation: op.Operation) -> tuple[int, list[pl.DataType]]:
             return len(centers), [] if keys is None else keys.dtypes
         case op.Interpolate(points) | op.Bucket(points):
             return len(points), []
-        case op.Map(keys):
+        case op.Map(keys) | op.Fill(groups=op.Groups(keys)) | op.Clamp(groups=op.Groups(keys)):
             return len(keys), keys.dtypes
         case op.Project(axes=axes):
             return axes.size, []

@@ -86,11 +86,11 @@ def _native(
             return [_divide(x - center, scale)]
         case op.Stretch(width, addend=addend):
             return [x * width + addend]
-        case op.Clamp(lower, upper):
+        case op.Clamp(lower, upper, groups=None):
             return [x.clip(lower, upper)]
         case op.SignedLog():
             return [x.sign() * x.abs().log1p()]
-        case op.Fill(fill, indicator):
+        case op.Fill(fill, indicator, None):
             x = x.fill_nan(None) if result.is_float() else x
             filled = x.fill_null(pl.lit(fill).first().cast(result))
             return [filled, x.is_null().cast(pl.UInt8)] if indicator else [filled]

@@ -171,7 +171,7 @@ class Planner:
         declared = declared_outputs(use.step, use.inputs)[0]
         assert isinstance(declared, Column)
         filled = replace(declared, made_by=use.key)
-        self._twins.skip(use.inputs[0], filled)
+        self._twins.skip(use.inputs[0], filled, use.step.keys)
         self._made[use.key] = {filled.name: filled}
 
     def _answer_all(self, use: Use, questions: Sequence[Question]) -> Passes[list[Any]]:
@@ -182,10 +182,13 @@ class Planner:
         yield from self._until_ready([column for s in stand_ins for column in s.reads])
         self._have_asked.add(use.key)
         wanted = [self._sized(s) for statistic in stand_ins for s in _with_tally(statistic)]
+        wanted += [tally for statistic in statistics for tally in self._twins.gaps_of(statistic)]
         if lacking := [statistic for statistic in wanted if statistic not in self._answers]:
             yield lacking
         yield from self._until_ready([column for s in statistics for column in s.reads])
-        found = {s: self._twins.answer(s, self._answers) for s in dict.fromkeys(statistics)}
+        found = {
+            s: self._twins.answer(self._sized(s), self._answers) for s in dict.fromkeys(statistics)
+        }
         pairs = zip(questions, statistics, strict=True)
         return (yield from together([self._answer(q, found[s]) for q, s in pairs]))
 
@@ -239,7 +242,7 @@ class Planner:
         keyed = {
             node.inputs[0].name: (node.keys, not node.keys)
             for node in self._built[use.key]
-            if isinstance(node.operation, op.Affine) and node.operation.keyed
+            if node.keys or (isinstance(node.operation, op.Affine) and node.operation.keyed)
         }
         tallies = (TallyOf((x,), *keyed.get(x.name, ())) for x in use.inputs)
         return tuple(bare(self._twins.answer(tally, self._answers)) for tally in tallies)

@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 import polars as pl
 
+from streamscale.accumulators.slots import PerSlot
 from streamscale.fitting.fitted import Fit, FittedUse
-from streamscale.operations import Affine, Keyed
+from streamscale.operations import Affine, Clamp, Fill, Groups, Keyed
 
 _SCHEMA = pl.Schema(
     {
@@ -29,7 +30,10 @@ _ADDED = ("element", "overall_center", "overall_scale")
 class Treatment:
     """What one use did to one of its inputs."""
 
-    def __init__(self, use: FittedUse, place: int, affine: Affine | None) -> None:
+    def __init__(
+        self, use: FittedUse, place: int, affine: Affine | None, groups: Groups | None
+    ) -> None:
+        self.groups = groups
         self.use, self.affine, self.is_first = use, affine, place == 0
         self.column, self.tally = use.inputs[place], use.tallies[place]
 
@@ -41,6 +45,9 @@ class Treatment:
                 "elements" if keyed.keys is None else f"groups of {', '.join(keyed.keys.columns)}"
             )
             note = f"{len(keyed.centers):,} {kind}, each with its own parameters"
+        if groups := self.groups:
+            keys = ", ".join(groups.keys.columns)
+            note = f"{note} overall; {len(groups.keys):,} groups of {keys}, each with its own"
         return {
             "step": use.step.name,
             "column": self.column.name,
@@ -52,24 +59,36 @@ class Treatment:
         }
 
     def keyed_rows(self, affine: Affine, keyed: Keyed, schema: pl.Schema) -> pl.DataFrame:
-        columns = {
-            "center": keyed.centers,
-            "scale": keyed.scales,
-            "rank_error": self.use.rank_error,
-        }
-        columns |= {name: self.tally and getattr(self.tally, name) for name in _COUNTS}
-        texts = {"step": self.use.step.name, "column": self.column.name, "note": None}
-        table = pl.DataFrame(columns | texts).select(schema.names()).cast(schema)
+        table = self._rows(keyed.centers, keyed.scales, schema)
         if keyed.keys is None:
             return table.with_columns(element=pl.int_range(pl.len()))
-        is_small = pl.col("count") < self.use.step.options.get("min_group_size", 0)
-        keys = keyed.keys.rename(
-            lambda name: f"by_{name}" if name in _SCHEMA or name in _ADDED else name
-        )
-        return table.hstack(keys).with_columns(
-            note=pl.when(is_small).then(pl.lit("a small group, so it has the overall parameters")),
+        return self._with_keys(table, keyed.keys).with_columns(
             overall_center=pl.lit(affine.center, pl.Float64),
             overall_scale=pl.lit(affine.scale, pl.Float64),
+        )
+
+    def group_rows(self, groups: Groups, schema: pl.Schema) -> pl.DataFrame:
+        table = self._with_keys(self._rows(None, None, schema).hstack(groups.values), groups.keys)
+        own = (
+            pl.format("fills with {}", "fill")
+            if "fill" in groups.values
+            else pl.format("from {} up to {}", "lower", "upper")
+        )
+        return table.with_columns(
+            note=pl.concat_str(own, "note", separator="; ", ignore_nulls=True)
+        )
+
+    def _rows(self, centers: PerSlot, scales: PerSlot, schema: pl.Schema) -> pl.DataFrame:
+        columns = {"center": centers, "scale": scales, "rank_error": self.use.rank_error}
+        columns |= {name: self.tally and getattr(self.tally, name) for name in _COUNTS}
+        texts = {"step": self.use.step.name, "column": self.column.name, "note": None}
+        return pl.DataFrame(columns | texts).select(schema.names()).cast(schema)
+
+    def _with_keys(self, table: pl.DataFrame, keys: pl.DataFrame) -> pl.DataFrame:
+        is_small = pl.col("count") < self.use.step.options.get("min_group_size", 0)
+        keys = keys.rename(lambda name: f"by_{name}" if name in table or name in _ADDED else name)
+        return table.hstack(keys).with_columns(
+            note=pl.when(is_small).then(pl.lit("a small group, so it has the overall parameters"))
         )
 
 
@@ -79,9 +98,14 @@ def treatments(fit: Fit) -> Iterator[Treatment]:
         for node in reversed(fit.graph.nodes)
         if isinstance(node.operation, Affine)
     }
+    groups = {
+        node.use: node.operation.groups
+        for node in fit.graph.nodes
+        if isinstance(node.operation, Fill | Clamp)
+    }
     for use in fit.uses:
         for place, column in enumerate(use.inputs):
-            yield Treatment(use, place, affines.get((use.key, column.name)))
+            yield Treatment(use, place, affines.get((use.key, column.name)), groups.get(use.key))
 
 
 def params(fit: Fit) -> pl.DataFrame:
@@ -96,6 +120,8 @@ def params(fit: Fit) -> pl.DataFrame:
             table = table if treatment.is_first else table.clear()
         elif affine is not None and affine.keyed is not None:
             table = treatment.keyed_rows(affine, affine.keyed, schema)
+        elif treatment.groups:
+            table = treatment.group_rows(treatment.groups, schema)
         else:
             rows.append(treatment.row())
             continue

@@ -14,6 +14,7 @@ from streamscale.fitting.fitted import Fit
 from streamscale.insight.profiles import Profile
 from streamscale.operations import (
     Affine,
+    Clamp,
     Elementwise,
     Fill,
     Node,
@@ -59,11 +60,17 @@ def pictures(fit: Fit, profile: Profile, bins: int) -> Pictures | None:
     changes = [node.operation for node in _lineage(fit, profile.name)]
     changes = [operation for operation in changes if not isinstance(operation, Fill | Nullify)]
     later = [
-        replace(op, keyed=None) if isinstance(op, Affine) else op
+        _overall(op)
         for op in takewhile(lambda op: isinstance(op, Elementwise), changes[len(earlier) :])
     ]
     after = _histogram(_through(later, points), bins) if later or earlier else None
     return Pictures(_histogram(_through(logs, points), bins), after)
+
+
+def _overall(operation: Operation) -> Operation:
+    if isinstance(operation, Clamp):
+        return replace(operation, groups=None)
+    return replace(operation, keyed=None) if isinstance(operation, Affine) else operation
 
 
 def _lineage(fit: Fit, name: str) -> list[Node]:

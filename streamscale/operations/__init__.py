@@ -5,6 +5,7 @@ from streamscale.operations.dates import DateParts
 from streamscale.operations.expression import RowExpression
 from streamscale.operations.formula import Formula
 from streamscale.operations.graph import Graph
+from streamscale.operations.groups import Groups
 from streamscale.operations.kinds import (
     Affine,
     Bucket,
@@ -30,9 +31,11 @@ from streamscale.operations.kinds import (
 )
 from streamscale.operations.nodes import Column, Node
 from streamscale.operations.nullify import Nullify
+from streamscale.operations.power import Bend
 
 __all__ = [
     "Affine",
+    "Bend",
     "Bucket",
     "Clamp",
     "Column",
@@ -43,6 +46,7 @@ __all__ = [
     "Fold",
     "Formula",
     "Graph",
+    "Groups",
     "HashCode",
     "Indicators",
     "Interpolate",

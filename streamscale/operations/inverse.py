@@ -14,7 +14,7 @@ from streamscale.operations.formula import Formula
 from streamscale.operations.graph import Graph
 from streamscale.operations.nodes import Column, Node
 from streamscale.operations.nullify import Nullify
-from streamscale.operations.signatures import result_types
+from streamscale.operations.signatures import group_keys, result_types
 
 _EXACT = (
     op.Fill | op.Lookup | op.Indicators | op.Round | op.Copy | Nullify
@@ -114,7 +114,8 @@ class _Undoing:
         self, operation: op.Operation, inputs: list[Column], undone: Node | None = None
     ) -> list[Column]:
         """The outputs are named as the inputs of `undone` or, without it, as its own."""
-        named, keys = (undone.inputs, undone.keys) if undone else (tuple(inputs), ())
+        named = undone.inputs if undone else tuple(inputs)
+        keys = undone.keys if undone and group_keys(operation) is not None else ()
         dtypes = result_types(operation, [column.dtype for column in inputs])
         outputs = [
             Column(column.name, dtype, made_by=f"undo {len(self.nodes)}")

@@ -18,7 +18,9 @@ from streamscale.operations.categories import HashCode, Join
 from streamscale.operations.dates import DateParts
 from streamscale.operations.expression import RowExpression
 from streamscale.operations.formula import Formula
+from streamscale.operations.groups import Groups
 from streamscale.operations.nullify import Nullify
+from streamscale.operations.power import Bend
 from streamscale.operations.rules import check
 
 
@@ -89,12 +91,22 @@ class Clamp:
     lower: float | None
     upper: float | None
     guard: bool = False
+    groups: Groups | None = None
 
     def __post_init__(self) -> None:
         given = {"lower": self.lower, "upper": self.upper}
         bounds = {name: float(bound) for name, bound in given.items() if bound is not None}
         _hold(self, **bounds)
         check(_rises(_floats(list(bounds.values()))), "finite bounds, in order")
+        if self.groups:
+            check(len(bounds) == self.groups.values.width == 2, "two bounds for each group")
+            lowers, uppers = ends = self.bounds()
+            check(np.isfinite(ends).all() and (lowers <= uppers).all(), "finite bounds, in order")
+
+    def bounds(self) -> Array:
+        """The lower bounds, and the upper: those of each group and, last, the overall one."""
+        assert self.groups
+        return np.vstack([self.groups.values.to_numpy(), _floats([self.lower, self.upper])]).T
 
 
 @dataclass(frozen=True, eq=False)
@@ -103,11 +115,18 @@ class Fill:
 
     value: pl.Series
     indicator: str | None = None
+    groups: Groups | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.value, pl.Series):
             _hold(self, value=pl.Series([self.value]))
         check(len(self.value) == 1 and not self.value.has_nulls(), "one fill value")
+        check(not self.groups or self.groups.values.dtypes == [self.value.dtype], "one type")
+
+    def fills(self) -> pl.Series:
+        """That of each group and, last, the overall one."""
+        own = [self.groups.values.to_series()] if self.groups else []
+        return pl.concat([*own, self.value], rechunk=True)
 
 
 @dataclass(frozen=True)
@@ -324,10 +343,10 @@ class Nearest:
 class Undo:
     """The inverse of an operation, where no other operation is. Only an inverse graph has these."""
 
-    operation: Affine | Fill | SignedLog | Interpolate | Probit | Lookup | Indicators
+    operation: Affine | Fill | SignedLog | Bend | Interpolate | Probit | Lookup | Indicators
 
 
-Elementwise: TypeAlias = Affine | Stretch | Clamp | SignedLog | Interpolate | Probit | Bucket
+Elementwise: TypeAlias = Affine | Stretch | Clamp | SignedLog | Bend | Interpolate | Probit | Bucket
 Operation: TypeAlias = (
     Elementwise | Fill | Lookup | Indicators | Map | Project | RowNorm | Formula | Copy
 ) | (Nullify | HashCode | Join | Fold | DateParts | RowExpression | Round | Nearest | Undo)

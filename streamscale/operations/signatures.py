@@ -32,8 +32,14 @@ _FLOAT, _CODE, _FLAG = pl.Float64(), pl.Int32(), pl.UInt8()
 
 def group_keys(operation: op.Operation) -> pl.DataFrame | None:
     """The table of keys, if the operation's parameters depend on the row's group."""
-    inner = operation.operation if isinstance(operation, op.Undo) else operation
-    return inner.keyed.keys if isinstance(inner, op.Affine) and inner.keyed else None
+    match operation:
+        case op.Undo(op.Affine() as affine):
+            return group_keys(affine)
+        case op.Affine(keyed=op.Keyed(keys=keys)):
+            return keys
+        case op.Fill(groups=groups) | op.Clamp(groups=groups) if groups:
+            return groups.keys
+    return None
 
 
 def takes(operation: op.Operation, dtypes: Sequence[pl.DataType]) -> bool:

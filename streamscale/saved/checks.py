@@ -77,7 +77,8 @@ def _check_graph(graph: op.Graph) -> dict[op.Column, op.Column]:
 def _is_whole(use: FittedUse, fit: Fit, made: dict[op.Column, op.Column]) -> bool:
     operations = fit.operations[use.key]
     keyed = [o.keyed for o in operations if isinstance(o, op.Affine) and o.keyed]
-    shapes = {(), *(table.centers.shape for table in keyed)}
+    tables = [keys for keys in map(group_keys, operations) if keys is not None]
+    shapes = {(), *(table.centers.shape for table in keyed), *((len(keys),) for keys in tables)}
     return (
         len(use.tallies) == len(use.inputs) > 0
         and all(x.is_raw or _is_among(x, made) for x in use.inputs + use.outputs)

@@ -55,6 +55,8 @@ RECORDS: dict[str, type] = SINCE_VERSION_1 | {
     "DateParts": op.DateParts,
     "DateFormats": DateFormats,
     "DateFormatsOf": DateFormatsOf,
+    "Bend": op.Bend,
+    "Groups": op.Groups,
     "Round": op.Round,
     "Comoments": Comoments,
     "Weights": Weights,

@@ -10,6 +10,7 @@ from streamscale.steps.impute import Impute
 from streamscale.steps.normalize import Normalize
 from streamscale.steps.pca import PCA
 from streamscale.steps.piecewise import Piecewise
+from streamscale.steps.power import Power
 from streamscale.steps.registry import BUILT_IN
 from streamscale.steps.reshape import Bins, Log, Quantile
 from streamscale.steps.scale import MaxAbs, MinMax, Robust, Scale, Standard
@@ -32,6 +33,7 @@ __all__ = [
     "OneHot",
     "Ordinal",
     "Piecewise",
+    "Power",
     "Quantile",
     "Robust",
     "Scale",

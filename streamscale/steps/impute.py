@@ -1,19 +1,23 @@
 """Filling in missing values."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 import polars as pl
 
 from streamscale import stats
+from streamscale.accumulators.keys import factorize
+from streamscale.accumulators.slots import PerSlot
 from streamscale.core.columns import are_comparable, holds_numbers, is_text, key_type
 from streamscale.core.errors import DataError, UsageError
-from streamscale.operations import Column, Fill
+from streamscale.core.segments import Array
+from streamscale.operations import Column, Fill, Groups
+from streamscale.stats.base import bare
 from streamscale.steps import options
 from streamscale.steps.base import EachColumn
+from streamscale.steps.options import GroupBy
 from streamscale.steps.outcome import Found, Outcome, Outputs, no_values
 from streamscale.steps.selection import Columns
 
@@ -24,6 +28,7 @@ class Impute(EachColumn):
     """Replace null and NaN. The `indicator` column `<column>_missing` records where.
 
     As in scikit-learn, `"constant"` with no `value` gives 0, or `"missing_value"` in text.
+    With `by`, the value is learnt from the row's group, unless that is small or was never seen.
     """
 
     name = "impute"
@@ -36,6 +41,8 @@ class Impute(EachColumn):
         strategy: Literal["mean", "median", "most_frequent", "constant"] = "median",
         value: Constant | None = None,
         indicator: bool = False,
+        by: GroupBy = None,
+        min_group_size: int = 2,
     ) -> None:
         super().__init__(*columns)
         self.strategy = options.one_of(
@@ -43,6 +50,8 @@ class Impute(EachColumn):
         )
         self.value = value.item() if isinstance(value, np.generic) else value
         self.indicator = options.flag("indicator", indicator)
+        self.by = options.group_keys(by)
+        self.min_group_size = options.whole("min_group_size", min_group_size, 1)
         if self.value is not None and strategy != "constant":
             raise UsageError(f"value={value!r} goes with strategy='constant', not {strategy!r}.")
         if not isinstance(self.value, str | bool | None):
@@ -73,14 +82,28 @@ class Impute(EachColumn):
         return key_type(dtype) if dtype.is_integer() and not has_fractions else pl.Float64()
 
     def statistics(self, x: Column) -> Sequence[stats.Question]:
+        """The overall questions and then, if there are groups, two for those."""
+        if self.strategy == "constant":
+            return []
         if self.strategy == "most_frequent":
             counted = stats.vocabulary(x)
             refusal = f"{counted.refusal} Use another strategy than 'most_frequent'."
-            return [replace(counted, refusal=refusal)]
-        if self.strategy == "constant":
-            return []
-        middle = stats.moments(x) if self.strategy == "mean" else stats.quantiles(x, [0.5])
-        return [stats.counts(x), middle]
+            overall: list[stats.Question] = [replace(counted, refusal=refusal)]
+        else:
+            overall = [stats.counts(x), self._middle(x)]
+        if not self._is_grouped(x):
+            return overall
+        pairs = stats.counts(x, by=[*self.keys, x])
+        own = pairs if self.strategy == "most_frequent" else self._middle(x, self.keys)
+        return [*overall, stats.counts(x, by=self.keys), own]
+
+    def _middle(self, x: Column, by: Sequence[str] = ()) -> stats.Question:
+        is_mean = self.strategy == "mean"
+        return stats.moments(x, by=by) if is_mean else stats.quantiles(x, [0.5], by=by)
+
+    def _is_grouped(self, x: Column) -> bool:
+        """The gaps of a key make a group of their own, in which there is nothing to learn."""
+        return bool(self.by) and x.name not in self.keys
 
     def build(self, x: Column, found: Found) -> Outcome:
         dtype = self._filled_type(x.dtype)
@@ -92,9 +115,17 @@ class Impute(EachColumn):
         if value.has_nulls():
             raise DataError(f"Column {x.name!r} holds {x.dtype}, which cannot hold {default!r}.")
         is_empty = learned is None and self.strategy != "constant"
+        groups, rank_error = None, found[1].rank_error if self.strategy == "median" else None
+        if learned is not None and self._is_grouped(x):
+            (keys, tally), answer = found[-2], found[-1]
+            is_small = tally.count < self.min_group_size
+            own = self._learn_by_group(x, answer, is_small).cast(dtype)
+            groups = Groups.of(keys, is_small, own.to_frame("fill"), value.to_frame("fill"))
+            if rank_error is not None:
+                rank_error = np.where(is_small, rank_error, answer.value.rank_error)
         return Outcome(
-            (Fill(value, f"{x.name}_missing" if self.indicator else None),),
-            found[1].rank_error if self.strategy == "median" else None,
+            (Fill(value, f"{x.name}_missing" if self.indicator else None, groups),),
+            rank_error,
             f"{self.strategy}: {value.item()!r}",
             (no_values(x.name, f"it is filled with {default!r}"),) * is_empty,
         )
@@ -102,8 +133,19 @@ class Impute(EachColumn):
     def _learn(self, x: Column, found: Found) -> object:
         if self.strategy == "most_frequent":
             return next(iter(found[0].most_frequent(1)["value"]), None)
-        tally, middle = found
-        value = float(middle.mean if self.strategy == "mean" else middle.values[0])
-        if tally.count and not math.isfinite(value):
+        return float(self._finite(x, found[1], is_used=True)) if found[0].count else None
+
+    def _learn_by_group(self, x: Column, answer: stats.ByKey, is_small: Array) -> pl.Series:
+        if self.strategy != "most_frequent":
+            return pl.Series(self._finite(x, answer.value, is_used=~is_small))
+        # The pairs of group and value are sorted, so among equals the smallest value comes first.
+        pairs, tally = answer.keys, bare(answer)
+        _, slots = factorize(pairs[:, :-1])
+        order = np.lexsort((-(tally.count + tally.infinite), slots.index))
+        return pairs.to_series(-1).gather(order[slots.index.searchsorted(np.arange(slots.size))])
+
+    def _finite(self, x: Column, middle: Any, *, is_used: PerSlot) -> PerSlot:
+        values = middle.mean if self.strategy == "mean" else middle.values[..., 0]
+        if not np.all(np.isfinite(values), where=is_used):
             raise DataError(f"The {self.strategy} of {x.name!r} is not finite in float64.")
-        return value if tally.count else None
+        return values

@@ -19,6 +19,11 @@ Spread: TypeAlias = Literal["std", "iqr", "l1", "range", "max_abs", "nonzero_med
 _FEW_ULPS = 4 * np.finfo(np.float64).eps
 
 
+@np.errstate(all="ignore")
+def is_constant(extrema: Extrema) -> PerSlot:
+    return ~(extrema.max - extrema.min > _FEW_ULPS * extrema.max_abs)
+
+
 @dataclass(frozen=True, eq=False)
 class Measures:
     """The answers to a method's questions: plain numbers, or arrays with one for each key."""
@@ -74,7 +79,7 @@ class Method:
         """The centre, the scale, and whether the values vary although their spread is zero."""
         low, high, size = found.extrema.min, found.extrema.max, found.extrema.max_abs
         quantiles, count = found.quantiles and found.quantiles.values, found.tally.count
-        constant = ~(high - low > _FEW_ULPS * size)
+        constant = is_constant(found.extrema)
         center = low if self.center == "min" else 0.0
         if self.center in ("mean", "median"):
             center = found.moments.mean if self.center == "mean" else quantiles[..., 0]

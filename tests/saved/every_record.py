@@ -36,6 +36,8 @@ SINCE_VERSION_2 = [
     ss.Impute("h", "i", strategy="constant", indicator=True),
     ss.PCA("h", "i", n_components=1, whiten=True),
     ss.Normalize("j", "h_missing"),
+    ss.Impute("k", by="word"),
+    ss.Power("k"),
     EveryOperator("k"),
     ss.Dates("written", parts=["day", "epoch"], cyclic=True),
     Share("l"),

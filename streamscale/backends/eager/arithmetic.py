@@ -39,10 +39,13 @@ def _on_floats(operation: op.Operation) -> Callable[[Array], Array]:
             return lambda x: x * width + addend
         case op.Clamp(lower, upper):
             low, high = -np.inf if lower is None else lower, np.inf if upper is None else upper
-            # Unlike `clip`, this keeps the sign of a zero that meets a bound of zero.
-            return lambda x: np.where(x < low, low, np.where(x > high, high, x))
+            return lambda x: clamp(x, low, high)
         case op.SignedLog():
             return lambda x: np.copysign(_log1p(abs(x)), x)
+        case op.Bend():
+            return lambda x: operation.evaluate(x, _MEANINGS, _if_below)
+        case op.Undo(op.Bend() as bend):
+            return lambda y: _unbend(bend, y)
         case op.Interpolate():
             segments = operation.segments()
             return lambda x: _interpolate(x, *segments)
@@ -58,6 +61,27 @@ def _on_floats(operation: op.Operation) -> Callable[[Array], Array]:
         case op.Undo(op.Probit()):
             return _normal_level
     raise AssertionError(operation)
+
+
+def clamp(x: Array, low: Array | float, high: Array | float) -> Array:
+    """Unlike `clip`, this keeps the sign of a zero that meets a bound of zero."""
+    return np.where(x < low, low, np.where(x > high, high, x))
+
+
+def _if_below(a: Array, b: Array, then: Array, otherwise: Array) -> Array:
+    return np.where(a < b, then, otherwise)
+
+
+def _unbend(bend: op.Bend, y: Array) -> Array:
+    below, above = bend.arms
+    is_negative = (y < below.offset + above.offset) & bend.signed
+    start, unit, exponent, weight, offset = (
+        np.where(is_negative, *pair) for pair in zip(below, above, strict=True)
+    )
+    curve = (y - offset) / weight
+    level = np.where(exponent == 0, curve, np.log1p(exponent * curve) / exponent)
+    size = start + unit * np.expm1(level) if bend.signed else unit * np.exp(level)
+    return np.where(np.isinf(y), y, np.where(is_negative, -size, size))
 
 
 def _log1p(x: Array) -> Array:

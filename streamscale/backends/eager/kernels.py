@@ -64,6 +64,11 @@ def _kernel(node: op.Node) -> Kernel:
             return _copy
         case op.Fold(count):
             return lambda *values: Numbers(folds_of(list(map(as_series, values)), count))
+        # These two are logged by use, so that a scaling of the same column does not count twice.
+        case op.Clamp(groups=op.Groups()):
+            return tables.GroupClamper(node.use, operation)
+        case op.Fill(groups=op.Groups()):
+            return tables.GroupFiller(node.use, operation, partial(_fill, operation))
         case op.Fill():
             return partial(_fill, operation, operation.value.item())
         case op.Undo(op.Fill()):
@@ -111,6 +116,7 @@ def _bucket(edges: np.ndarray, value: Value) -> Value:
 
 
 def _fill(fill: op.Fill, item: object, value: Value) -> list[Value]:
+    """`item` is the one value to fill with, or a series with one for each row."""
     filled: Value
     if fill.value.dtype == pl.Float64:
         numbers = as_numbers(value)
@@ -123,7 +129,8 @@ def _fill(fill: op.Fill, item: object, value: Value) -> list[Value]:
         missing = np.zeros(len(filled), bool)
         if filled.has_nulls():
             missing = filled.is_null().to_numpy()
-            filled = filled.fill_null(pl.lit(fill.value).first().cast(filled.dtype))
+            fills = pl.lit(item) if isinstance(item, pl.Series) else pl.lit(fill.value).first()
+            filled = filled.fill_null(fills.cast(filled.dtype))
     return [filled, Numbers(missing.view(np.uint8))] if fill.indicator else [filled]
 
 

@@ -10,7 +10,7 @@ import polars as pl
 from streamscale import operations as op
 from streamscale.backends.eager.kernels import Kernel, Kernels
 from streamscale.backends.eager.scaling import RoundedScaling
-from streamscale.backends.eager.tables import CategoryCoder, KeyedScaler, UnknownLog
+from streamscale.backends.eager.tables import ByGroup, CategoryCoder, UnknownLog
 from streamscale.backends.eager.values import Value, as_series
 from streamscale.core.columns import is_sequence
 from streamscale.operations.signatures import result_types
@@ -48,7 +48,7 @@ class Program:
         values: list[Value] = list(given)
         take = values.__getitem__
         for kernel, read, spent in self._calls:
-            if unknown is not None and isinstance(kernel, CategoryCoder | KeyedScaler):
+            if unknown is not None and isinstance(kernel, CategoryCoder | ByGroup):
                 made: Value | list[Value] = kernel(*map(take, read), log=unknown)
             else:
                 made = kernel(*map(take, read))

@@ -1,6 +1,7 @@
 """Operations that look something up for each row. Each builds its index on first use."""
 
 from collections import Counter
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
@@ -8,12 +9,14 @@ import numpy as np
 import polars as pl
 
 from streamscale import operations as op
+from streamscale.backends.eager.arithmetic import clamp
 from streamscale.backends.eager.values import Numbers, Value, as_numbers, as_series
 from streamscale.core.columns import is_sequence
 from streamscale.core.errors import DataError
 from streamscale.core.key_index import KeyIndex, RowIndex
 from streamscale.core.segments import Array
 from streamscale.core.sequences import Elements, lists_of
+from streamscale.operations.signatures import group_keys
 
 
 class Unknown(NamedTuple):
@@ -118,27 +121,61 @@ class Mapper:
         return Numbers(values.take(slots), slots < 0 if self.operation.default is None else None)
 
 
-class KeyedScaler:
-    """An `Affine` whose centre and scale depend on the row's group or the element's position."""
+class ByGroup:
+    """A kernel whose parameters depend on the row's group. `column` names it in the log."""
 
-    def __init__(self, column: str, affine: op.Affine, *, inverse: bool) -> None:
-        assert affine.keyed is not None
-        self.column, self.keys, self.inverse = column, affine.keyed.keys, inverse
-        # An unknown key is at position -1, which is where the overall parameters go.
-        self.centers = np.append(affine.keyed.centers, affine.center)
-        self.scales = np.append(affine.keyed.scales, affine.scale)
+    def __init__(self, column: str, keys: pl.DataFrame | None) -> None:
+        self.column, self.keys = column, keys
 
     @cached_property
     def _index(self) -> RowIndex:
         assert self.keys is not None
         return RowIndex(self.keys)
 
+    def slots(self, keys: Sequence[Value], log: UnknownLog | None) -> Array:
+        """An unknown key is at -1, which is where the overall parameters go."""
+        assert self.keys is not None
+        slots = self._index.find(list(map(as_series, keys)))
+        if log is not None:
+            log[Unknown(self.column, tuple(self.keys.columns))] += int((slots < 0).sum())
+        return slots
+
+
+class GroupFiller(ByGroup):
+    def __init__(self, column: str, fill: op.Fill, kernel: Callable[..., list[Value]]) -> None:
+        super().__init__(column, group_keys(fill))
+        self.fills, self.kernel = fill.fills(), kernel
+
+    def __call__(self, value: Value, *keys: Value, log: UnknownLog | None = None) -> list[Value]:
+        return self.kernel(self.fills.gather(self.slots(keys, log)), value)
+
+
+class GroupClamper(ByGroup):
+    def __init__(self, column: str, bounded: op.Clamp) -> None:
+        super().__init__(column, group_keys(bounded))
+        self.lowers, self.uppers = np.ascontiguousarray(bounded.bounds())
+
+    def __call__(self, value: Value, *keys: Value, log: UnknownLog | None = None) -> Numbers:
+        numbers, slots = as_numbers(value), self.slots(keys, log)
+        slots = slots if numbers.elements is None else slots[numbers.elements.rows()]
+        lowers, uppers = self.lowers.take(slots), self.uppers.take(slots)
+        return numbers.holding(clamp(numbers.floats, lowers, uppers))
+
+
+class KeyedScaler(ByGroup):
+    """An `Affine` whose centre and scale depend on the row's group or the element's position."""
+
+    def __init__(self, column: str, affine: op.Affine, *, inverse: bool) -> None:
+        assert affine.keyed is not None
+        super().__init__(column, affine.keyed.keys)
+        self.inverse = inverse
+        self.centers = np.append(affine.keyed.centers, affine.center)
+        self.scales = np.append(affine.keyed.scales, affine.scale)
+
     def __call__(self, value: Value, *keys: Value, log: UnknownLog | None = None) -> Numbers:
         numbers = as_numbers(value)
         if self.keys is not None:
-            slots = self._index.find(list(map(as_series, keys)))
-            if log is not None:
-                log[Unknown(self.column, tuple(self.keys.columns))] += int((slots < 0).sum())
+            slots = self.slots(keys, log)
             slots = slots if numbers.elements is None else slots[numbers.elements.rows()]
         else:
             assert numbers.elements is not None

@@ -41,12 +41,12 @@ def lower(node: op.Node, read: Sequence[Tensor]) -> list[Tensor]:
             return [flags.cast(TensorProto.UINT8) for flags in hot]
         case op.Lookup():
             return [code_of(x, operation.essential())]
-        case op.Fill(value, indicator):
+        case op.Fill(indicator=indicator):
             missing = x.is_missing()
             if x.kind == STRING:
-                x = missing.choose(value.item(), x)
+                x = missing.choose(_fills(operation, pl.String(), read[1:]), x)
             elif x.kind in (DOUBLE, TensorProto.FLOAT):
-                x = missing.choose(float(value.item()), x.cast(DOUBLE))
+                x = missing.choose(_fills(operation, pl.Float64(), read[1:]), x.cast(DOUBLE))
             return [x, missing.cast(TensorProto.UINT8)] if indicator else [x]
         case op.Map(keys, values, default):
             return [group_of(keys, read).pick(np.append(values, np.float64(default)))]
@@ -62,6 +62,20 @@ def lower(node: op.Node, read: Sequence[Tensor]) -> list[Tensor]:
         case op.RowNorm(norm):
             return _columns(_normalize(_matrix(numbers), norm), len(numbers))
     return [_arithmetic(numbers[0], operation, read[1:], is_matrix=is_matrix)]
+
+
+def _fills(fill: op.Fill, dtype: pl.DataType, keys: Sequence[Tensor]) -> object:
+    values = fill.fills().cast(dtype)
+    return group_of(fill.groups.keys, keys).pick(values.to_numpy()) if fill.groups else values[0]
+
+
+def _slot(table: pl.DataFrame, keys: Sequence[Tensor], *, is_matrix: bool) -> Tensor:
+    slot = group_of(table, keys)
+    return slot.apply("Unsqueeze", _ACROSS) if is_matrix else slot
+
+
+def _if_below(a: Tensor, b: Tensor, then: Tensor, otherwise: Tensor) -> Tensor:
+    return a.test("Less", b).choose(then, otherwise)
 
 
 def _divide(a: Tensor, b: Tensor) -> Tensor:
@@ -110,11 +124,16 @@ def _arithmetic(
         case op.Affine(keyed=op.Keyed(centers, scales, None)):
             return (x - centers) / scales
         case op.Affine(center, scale, op.Keyed(centers, scales, pl.DataFrame() as table)):
-            slot = group_of(table, keys)
-            slot = slot.apply("Unsqueeze", _ACROSS) if is_matrix else slot
+            slot = _slot(table, keys, is_matrix=is_matrix)
             return (x - slot.pick(np.append(centers, center))) / slot.pick(np.append(scales, scale))
         case op.Stretch(width, start):
             return x * width + start
+        case op.Bend():
+            meanings = _MEANINGS | {"number": x.graph.constant}
+            bent: Tensor = operation.evaluate(x, meanings, _if_below)
+            return bent
+        case op.Clamp(groups=op.Groups(table)):
+            return x.clamp(*map(_slot(table, keys, is_matrix=is_matrix).pick, operation.bounds()))
         case op.Clamp(lower, upper):
             return x.clamp(lower, upper)
         case op.SignedLog():

@@ -110,6 +110,6 @@ class Tensor:
             return self.place_among([""], [0]).test("Equal", 0)
         return self.cast(DOUBLE).test("IsNaN")
 
-    def clamp(self, lower: float | None, upper: float | None) -> "Tensor":
+    def clamp(self, lower: Any, upper: Any) -> "Tensor":
         held = self if lower is None else self.test("Less", lower).choose(lower, self)
         return held if upper is None else held.test("Greater", upper).choose(upper, held)

@@ -43,7 +43,7 @@ def function_of(node: op.Node) -> Function:
         case op.Copy():
             return lambda value: value
         case op.Fill():
-            return _fill(first.name, operation)
+            return _fill(node, operation)
         case op.Lookup() if is_sequence(first.dtype):
             return partial(to_each, first.name, _lookup(first.name, operation))
         case op.Indicators(multi_hot=True):
@@ -60,6 +60,8 @@ def function_of(node: op.Node) -> Function:
             return _finder(node.inputs, keys, values.tolist(), default)
         case op.Affine(keyed=op.Keyed()):
             function = _keyed(node, operation)
+        case op.Clamp(groups=op.Groups(keys)):
+            function = _clamp_by_group(node, keys, operation.bounds().T.tolist())
         case op.RowNorm(norm) if is_sequence(first.dtype):
             function = partial(_normalize, norm)
         case op.RowNorm(norm):
@@ -109,6 +111,8 @@ def _function(operation: op.Operation) -> Function:
             return lambda x: low if x < low else high if x > high else x
         case op.SignedLog():
             return lambda x: math.copysign(math.log1p(abs(x)), x)
+        case op.Bend():
+            return lambda x: operation.evaluate(x, _MEANINGS, lambda a, b, c, d: c if a < b else d)
         case op.Interpolate():
             return _interpolation(*(part.tolist() for part in operation.segments()))
         case op.Probit():
@@ -233,13 +237,26 @@ def _keyed(node: op.Node, affine: op.Affine) -> Function:
     return by_group
 
 
-def _fill(column: str, fill: op.Fill) -> Function:
-    value, read = fill.value.item(), key_reader(column, fill.value.dtype)
+def _clamp_by_group(node: op.Node, keys: pl.DataFrame, bounds: list[list[float]]) -> Function:
+    find = _finder(node.keys, keys, bounds, bounds[-1])
 
-    def filled(x: Any) -> Any:
-        return value if (key := read(x)) is None else key
+    def clamped(value: Any, *group: Any) -> Any:
+        low, high = find(*group)
+        return _over(node.inputs[0], lambda x: low if x < low else high if x > high else x)(value)
 
-    return (lambda x: [filled(x), int(is_missing(x))]) if fill.indicator else filled
+    return clamped
+
+
+def _fill(node: op.Node, fill: op.Fill) -> Function:
+    values, read = fill.fills().to_list(), key_reader(node.inputs[0].name, fill.value.dtype)
+    find = fill.groups and _finder(node.keys, fill.groups.keys, values, values[-1])
+
+    def filled(x: Any, *group: Any) -> Any:
+        if (key := read(x)) is not None:
+            return key
+        return find(*group) if find else values[-1]
+
+    return (lambda x, *group: [filled(x, *group), int(is_missing(x))]) if fill.indicator else filled
 
 
 def _indicators(codes: list[int]) -> Function:

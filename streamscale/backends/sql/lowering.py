@@ -4,6 +4,7 @@ import math
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial, reduce
+from typing import Any
 
 import polars as pl
 
@@ -54,7 +55,8 @@ def lower(query: Query, node: op.Node, read: list[Sql]) -> list[Sql]:
             return [_lookup(query, x, dtype, operation)]
         case op.Fill(fill, indicator):
             missing, kept = query.is_missing(x, dtype), double(x) if fill.dtype.is_float() else x
-            filled = cases([(missing, literal(fill.item()))], kept)
+            value = _by_group(query, operation.groups, read[1:], operation.fills().to_list())
+            filled = cases([(missing, value)], kept)
             return [filled, flag(missing)] if indicator else [filled]
         case op.Map(keys, values, default) if spark.is_long(query, keys):
             return [double(spark.joined(query, keys, read, values, default))]
@@ -74,6 +76,9 @@ def lower(query: Query, node: op.Node, read: list[Sql]) -> list[Sql]:
             own = map(partial(affine, numbers[0]), centers.tolist(), scales.tolist())
             groups = _branches(query, keys, read[1:], list(own))
             return [cases(list(groups), affine(numbers[0], center, scale))]
+        case op.Clamp(groups=op.Groups() as table):
+            ends = [_by_group(query, table, read[1:], end) for end in operation.bounds().tolist()]
+            return [_clamp(query, numbers[0], *query.all_named(ends))]
         case op.Formula():
             return [operation.evaluate(numbers, _meanings(query))]
         case op.Project():
@@ -90,10 +95,11 @@ def _arithmetic(query: Query, x: Sql, operation: op.Operation) -> Sql:
         case op.Stretch(width, start):
             return x * literal(width) + literal(start)
         case op.Clamp(lower, upper):
-            branches = [(query.is_missing(x, pl.Float64()), x)]
-            branches += [] if lower is None else [(x < literal(lower), literal(lower))]
-            branches += [] if upper is None else [(x > literal(upper), literal(upper))]
-            return cases(branches, x)
+            return _clamp(
+                query, x, *(end if end is None else literal(end) for end in (lower, upper))
+            )
+        case op.Bend():
+            return operation.evaluate(query.named(x), _meanings(query), partial(_if_below, query))
         case op.SignedLog():
             size, one = call("ABS", x), literal(1.0)
             # SQL has no log1p, and adding 1 would round a small value away.
@@ -114,6 +120,18 @@ def _arithmetic(query: Query, x: Sql, operation: op.Operation) -> Sql:
         case op.Round():
             return x
     raise AssertionError(operation)
+
+
+def _clamp(query: Query, x: Sql, lower: Sql | None, upper: Sql | None) -> Sql:
+    branches = [(query.is_missing(x, pl.Float64()), x)]
+    branches += [] if lower is None else [(x < lower, lower)]
+    branches += [] if upper is None else [(x > upper, upper)]
+    return cases(branches, x)
+
+
+def _if_below(query: Query, a: Sql, b: Sql, then: Sql, otherwise: Sql) -> Sql:
+    query.has_tree = True
+    return query.named(cases([(a < b, then)], otherwise))
 
 
 def _interpolate(query: Query, x: Sql, operation: op.Interpolate) -> Sql:
@@ -150,6 +168,12 @@ def _lookup(query: Query, x: Sql, dtype: pl.DataType, lookup: op.Lookup) -> Sql:
         pairs = list(zip(map(literal, known), map(literal, codes), strict=True))
         found = cases(pairs, found, subject=comparable(x, known.dtype))
     return cases([(query.is_missing(x, dtype), literal(lookup.code_when_missing))], found)
+
+
+def _by_group(query: Query, groups: op.Groups | None, keys: list[Sql], values: list[Any]) -> Sql:
+    """The last value is for the groups that are not listed."""
+    *own, overall = map(literal, values)
+    return cases(list(_branches(query, groups.keys, keys, own)) if groups else [], overall)
 
 
 def _branches(
