@@ -36,6 +36,7 @@ from streamscale.steps import (
     Scale,
     Standard,
     Step,
+    Target,
 )
 from streamscale.version import __version__
 
@@ -67,6 +68,7 @@ __all__ = [
     "Step",
     "StreamscaleError",
     "StreamscaleWarning",
+    "Target",
     "UsageError",
     "WriteError",
     "__version__",

@@ -22,6 +22,7 @@ with needing_extra("sklearn", "The scikit-learn transformer"):
         _check_sample_weight,
         check_array,
         check_is_fitted,
+        column_or_1d,
         validate_data,
     )
 
@@ -59,7 +60,8 @@ class Transformer(TransformerMixin, BaseEstimator):  # type: ignore[misc]
 
     def fit(self, X: Any, y: object = None, sample_weight: Any = None) -> Self:
         frame, weight = self._frame(X, reset=True), None if sample_weight is None else _WEIGHT
-        data = frame if weight is None else _with_weights(frame, sample_weight)
+        data = self._with_target(frame, y)
+        data = data if weight is None else _with_weights(data, sample_weight)
         self.scaler_ = self.frozen or fit(
             data, self.steps, weight=weight, exact=self.exact, dtype=self.dtype, progress=False
         )
@@ -69,16 +71,31 @@ class Transformer(TransformerMixin, BaseEstimator):  # type: ignore[misc]
     def partial_fit(self, X: Any, y: object = None, sample_weight: Any = None) -> Self:
         if self.frozen is not None or not hasattr(self, "scaler_"):
             return self.fit(X, y, sample_weight)
-        frame, state = self._frame(X, reset=False), self.scaler_._fit
+        frame, state = self._with_target(self._frame(X, reset=False), y), self.scaler_._fit
         if sample_weight is not None and state.weights is None:
             state = replace(state, weights=Weights.of_ones(_WEIGHT, state.rows))
         data = frame if state.weights is None else _with_weights(frame, sample_weight)
         self.scaler_ = Scaler(state).update(data, progress=False)
         return self
 
+    def fit_transform(self, X: Any, y: object = None, **options: Any) -> Any:
+        """As `fit` and `transform`, but no row is encoded by its own target."""
+        return self.fit(X, y, **options)._transformed(X, training=True)
+
     def transform(self, X: Any) -> Any:
         check_is_fitted(self)
-        result = self.scaler_.transform(self._frame(X, reset=False))
+        return self._transformed(X, training=False)
+
+    def _with_target(self, frame: Any, y: Any) -> Any:
+        """A step's target is a column of X or, failing that, `y`."""
+        steps = self.steps if isinstance(self.steps, list | tuple) else [self.steps]
+        names = {getattr(step, "target", None) for step in steps} - {None, *frame.columns}
+        if y is None or len(names) != 1:
+            return frame
+        return _beside(frame, str(*names), column_or_1d(np.asarray(y), warn=True))
+
+    def _transformed(self, X: Any, *, training: bool) -> Any:
+        result = self.scaler_.transform(self._frame(X, reset=False), training=training)
         own_setting = getattr(self, "_sklearn_output_config", {}).get("transform")
         wanted = own_setting or get_config()["transform_output"]
         # Converting here, rather than through an array, keeps each column's own type.
@@ -104,16 +121,16 @@ class Transformer(TransformerMixin, BaseEstimator):  # type: ignore[misc]
     def get_feature_names_out(self, input_features: Any = None) -> Any:
         check_is_fitted(self)
         own = self._names or self.scaler_.input_columns
-        places = self.scaler_._fit.graph.places
+        graph = self.scaler_._fit.graph
         is_renamed = input_features is not None and self._names is not None
         given = _check_feature_names_in(self, input_features) if is_renamed else own
         # An array's columns may be given other names, which then prefix their outputs.
         names = [
             new + x.name.removeprefix(old) if f"{x.name}_".startswith(f"{old}_") else x.name
             for old, new in zip(own, given, strict=True)
-            for x in places.get(old, [Column(old)])
+            for x in graph.places.get(old, [Column(old)])
         ]
-        return np.array(names, object)
+        return np.array(sorted(names, key=lambda name: name == graph.last), object)
 
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "scaler_")
@@ -144,9 +161,13 @@ class Transformer(TransformerMixin, BaseEstimator):  # type: ignore[misc]
 def _with_weights(frame: Any, sample_weight: Any) -> Any:
     """None gives each row a weight of 1."""
     weights = _check_sample_weight(sample_weight, np.empty(len(frame)), dtype=np.float64)
+    return _beside(frame, _WEIGHT, weights)
+
+
+def _beside(frame: Any, name: str, values: Any) -> Any:
     if isinstance(frame, pl.DataFrame):
-        return frame.with_columns(pl.Series(_WEIGHT, weights))
-    return frame.assign(**{_WEIGHT: weights})
+        return frame.hstack(from_numpy(values, [name]))
+    return frame.assign(**{name: values})
 
 
 def _in_order(frame: Any, scaler: Scaler) -> Any:

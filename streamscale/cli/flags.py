@@ -70,6 +70,12 @@ class StepFlags:
     """Give each category an integer code."""
     auto: Names = None
     """Choose a step for each column. With no step flags, this takes all columns."""
+    model: Annotated[Literal["linear", "tree", "embedding"] | None, Parameter(name="--for")] = None
+    """Make all other columns ready for this kind of model, or drop them."""
+    target: Annotated[str | None, Parameter(metavar="COLUMN")] = None
+    """With --for: what the model will predict."""
+    target_type: Literal["auto", "continuous", "binary", "multiclass"] = "auto"
+    """What kind of values the target holds, if that is not plain."""
     exclude: Names = None
     """Columns that no step may take, such as the label."""
     weight: Annotated[str | None, Parameter(metavar="COLUMN")] = None
@@ -92,6 +98,14 @@ class StepFlags:
             if steps:
                 raise FlagError("--recipe cannot be combined with step flags.")
             steps = read_recipe(self.recipe)
+        if self.model is not None:
+            options = {"model": self.model, "target": self.target, "target_type": self.target_type}
+            steps = [
+                *steps[: -1 if self.auto else None],
+                KINDS["auto"](*split(self.auto), **options),
+            ]
+        elif (self.target, self.target_type) != (None, "auto"):
+            raise FlagError("--target and --target-type go with --for linear, tree or embedding.")
         return {
             "steps": steps or None,
             "exclude": split(self.exclude),

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -146,7 +146,7 @@ class StripReader:
         read = dict.fromkeys(column for s in statistics.values() for column in s.reads)
         self._made = [column for column in read if not column.is_raw]
         self._probe = probe = probe.upstream(self._made)
-        keys = [Column(key.name, pl.String()) for s in statistics.values() for key in s.by]
+        keys = [replace(key, dtype=pl.String()) for s in statistics.values() for key in s.by]
         values = [column for s in statistics.values() for column in s.columns]
         self._raw = {x: None for x in [*probe.inputs.values(), *values, *keys] if x.is_raw}
         self._program = Program(probe.nodes, list(probe.inputs.values()), self._made, kernels)

@@ -125,7 +125,9 @@ def _by_column(fit: Fit) -> dict[str, list[FittedUse]]:
 
 def _are_alike(ours: list[FittedUse], theirs: list[FittedUse], left: Fit, right: Fit) -> bool:
     """`Auto` may have chosen otherwise on the right, so long as it gathered the same."""
-    asked = [[(None if u.reason else u.step, u.inputs) for u in uses] for uses in (ours, theirs)]
+    asked = [
+        [(u.step if u.reason is None else None, u.inputs) for u in uses] for uses in (ours, theirs)
+    ]
     if asked[0] != asked[1]:
         return False
     if not any(left.operations[use.key] for use in ours):

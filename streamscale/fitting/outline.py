@@ -62,6 +62,7 @@ class Outline:
         self._counts: Counter[str] = Counter()
         self.open = set(schema)
         self.replaced: dict[str, Step] = {}
+        self.unfinished = dict.fromkeys(schema)  # Still to be scaled or encoded, made ones too.
 
     @classmethod
     def within(cls, use: Use) -> Self:
@@ -105,7 +106,12 @@ class Outline:
                 self.replaced[name] = step
             if name not in held or held[name].role != "value":
                 self.open.discard(name)
+            is_prepared = step.prepares and name in held and held[name].role == "value"
+            if not (step.adds or is_prepared):
+                self.unfinished.pop(name, None)
         self._made |= named
+        if step.prepares:
+            self.unfinished |= {name: None for name, x in named.items() if x.role == "value"}
         for output in outputs:
             if isinstance(output, Block):
                 self.expect(output, key)

@@ -28,6 +28,7 @@ from streamscale.stats.base import Statistic, bare
 from streamscale.stats.dates import DateFormatsOf
 from streamscale.stats.kinds import ComomentsOf, DigestOf, TallyOf, VocabularyOf
 from streamscale.stats.ranks import CloseLook, QuantilesOf
+from streamscale.stats.specimen import SpecimenOf
 from streamscale.steps.legacy import spoken
 from streamscale.steps.outcome import Choice, Found, Outcome
 
@@ -98,6 +99,11 @@ class Planner:
         """The graph that makes the columns which these read."""
         return Graph(tuple(self._runnable)).upstream(x for s in statistics for x in s.reads)
 
+    def answers_for(self, uses: Sequence[Use]) -> dict[Statistic, Any]:
+        """What any pass found that a fit of these uses would want from its first."""
+        wanted = Planner(uses, is_exact=False).advance()
+        return {s: self._answers[s] for s in wanted if s in self._answers}
+
     @property
     def held_out(self) -> tuple[Node, ...]:
         return tuple(self._held_out.values())
@@ -128,6 +134,8 @@ class Planner:
     def _fit_one(self, use: Use) -> Passes[FittedUse]:
         if use.step.fills:
             self._announce_fill(use)
+        if use.step.adds:
+            self._made[use.key] = {column.name: column for column in use.inputs}
         if (fold := use.step.fold) and fold.outputs not in self._held_out:
             self._held_out[fold.outputs] = fold
             self._run([fold])
@@ -137,7 +145,8 @@ class Planner:
         made = {column.name: column for column in wiring.outputs}
         if not asked:  # Later steps can learn from its twins, before the fill is known.
             self._run(self._twins.follow(wiring.nodes))
-            self._made[use.key] = {n: x for n, x in made.items() if x in self._twins}
+            early = {name: x for name, x in made.items() if x in self._twins}
+            self._made[use.key] = self._made[use.key] | early if use.step.adds else early
         yield from self._until_ready(use.inputs)
         stand_ins = [
             replace(node, operation=operation, inputs=node.inputs + fold.outputs)
@@ -266,7 +275,7 @@ def _statistic(question: Question) -> Statistic:
 
 def _with_tally(statistic: Statistic) -> list[Statistic]:
     """`params` shows what was skipped, and a twin's gaps must be counted."""
-    if isinstance(statistic, TallyOf | ComomentsOf):
+    if isinstance(statistic, TallyOf | ComomentsOf | SpecimenOf):
         return [statistic]
     return [
         TallyOf(*statistic.feed, not isinstance(statistic, DateFormatsOf | VocabularyOf)),

@@ -22,11 +22,13 @@ from streamscale.reading import Reading
 from streamscale.stats.base import largest
 from streamscale.stats.kinds import ExtremaOf, TallyOf
 from streamscale.stats.ranks import changed_between_passes
+from streamscale.stats.specimen import SpecimenOf
 from streamscale.steps import Step
 from streamscale.steps.auto import Leave
+from streamscale.steps.ready.parts import Drop
 from streamscale.steps.selection import Selection
 
-WHY_SEVERAL = "exact=True, or a step that learns from another fitted step's output"
+WHY_SEVERAL = "exact=True, Auto with a model, or a step that learns from another's output"
 
 
 def fit(
@@ -54,11 +56,17 @@ def fit(
         if gathered.rows != first.rows:
             raise changed_between_passes(asked[0].columns[0].name)
     ledger = Ledger.of(source, reading.where, first.taken)
-    nothing = Graph(schema=tuple(source.schema))
+    answers = {s: found for s, found in first.answers.items() if not isinstance(s, SpecimenOf)}
+    completing = [step for step in steps if step.completes]
+    if completing:  # Once its choices are made, an update may need just one pass.
+        answers = planner.answers_for(planner.result()[0]) | answers
+        probe = planner.probe(answers)
+    target = next((name for step in completing for name in step.keys), None)
+    nothing = Graph(schema=tuple(source.schema), last=target)
     start = Fit(
         settings, first.rows, passes, nothing, (), probe, {}, ledger, texts=tuple(source.texts)
     )
-    return finished(replace(start, weights=first.weights), planner, first.answers)
+    return finished(replace(start, weights=first.weights), planner, answers)
 
 
 def finished(start: Fit, planner: Planner, answers: Answers) -> Fit:
@@ -69,7 +77,7 @@ def finished(start: Fit, planner: Planner, answers: Answers) -> Fit:
     types = usual_types(graph, start.settings.dtype)
     floats = set(graph.roots(types))
     # Nothing is kept about a column that is left alone.
-    kept = serving([use for use in uses if not isinstance(use.step, Leave)], list(answers))
+    kept = serving([use for use in uses if not isinstance(use.step, Leave | Drop)], list(answers))
     result = replace(
         start,
         graph=rounded(graph, types),
@@ -84,9 +92,9 @@ def finished(start: Fit, planner: Planner, answers: Answers) -> Fit:
 
 def _annotated(use: FittedUse, floats: set[str], answers: Answers) -> FittedUse:
     first = use.inputs[0]
-    if isinstance(use.step, Leave) and first.is_raw and not is_plain(first.dtype):
+    if isinstance(use.step, Leave | Drop) and first.is_raw and not is_plain(first.dtype):
         unknown = (Column(first.name, pl.Null()),)  # A saved file cannot name every nested type.
-        return replace(use, inputs=unknown, outputs=unknown)
+        return replace(use, inputs=unknown, outputs=unknown[: len(use.outputs)])
     doubts = [
         f"Column {x.name!r} holds whole numbers beyond 2**53, which float64 cannot tell apart. "
         "Subtract an offset first or, if they are ids, exclude the column."

@@ -50,12 +50,13 @@ def uses_of(
     # A step that chooses takes what all the others leave, even those that come after it.
     taken = [selector.take(position, step) for position, step in enumerate(steps)]
     for position, step in enumerate(steps):
-        if step.chooses:
+        if step.chooses and not step.completes:
             taken[position] = selector.offer(position, step)
 
     outline, uses = Outline(schema), []
     rank = {name: number for number, name in enumerate(schema)}
-    for position, (step, names) in enumerate(zip(steps, taken, strict=True)):
+    for position, step in enumerate(steps):
+        names = selector.remainder(position, step, outline) if step.completes else taken[position]
         if not isinstance(step, AllColumns):
             names.sort(key=lambda name: rank.get(name, len(rank)))
         uses += outline.add(
@@ -114,7 +115,10 @@ class _Selector:
         }
 
     def bound(self, step: Step) -> Step:
-        return step.bare(step.consults(self.data))
+        bound = step.bare(step.consults(self.data))
+        if step.completes:
+            bound.must_stay = self.source.partition_keys
+        return bound
 
     def take(self, position: int, step: Step) -> list[str]:
         if step.chooses:
@@ -142,6 +146,20 @@ class _Selector:
         names = [name for name in names if self._leaves_room_for_choice(name, position)]
         for name in names:
             self.takers.setdefault(name, []).append((position, step))
+        return names
+
+    def remainder(self, position: int, step: Step, outline: Outline) -> list[str]:
+        """All that earlier steps leave unfinished and no later one changes, keys included."""
+        later = {
+            name
+            for name, takers in self.takers.items()
+            if any(place > position and not taker.adds for place, taker in takers)
+        }
+        kept = {*self.excluded, *step.keys, *later}
+        names = [n for n in outline.unfinished if not (n in kept or n.startswith("__index_level_"))]
+        if not _takes_all(step):
+            names = [name for name in self._resolve(step) if name not in step.keys]
+        self._check_doubts(names)
         return names
 
     def _leaves_room_for_choice(self, name: str, position: int) -> bool:

@@ -57,7 +57,8 @@ class Projection:
         if isinstance(source, Lake):
             source.warn_of_absent(needed)
         filtered_by = [] if where is None else where.columns(source.schema)
-        wanted = {*(chosen or names), *needed, *filtered_by}
+        dropped = {name for name, place in plan.graph.places.items() if not place}
+        wanted = {*({*(chosen or names)} - dropped), *needed, *filtered_by}
         reads = [name for name in names if name in wanted]
 
         made = plan.table(empty_table(pa.schema(map(source.arrow_schema.field, reads)))).schema

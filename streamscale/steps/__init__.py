@@ -1,6 +1,6 @@
 """What the user asks for. A step names the statistics it needs and turns them into operations."""
 
-from streamscale.steps.auto import Auto, Leave
+from streamscale.steps.auto import Auto
 from streamscale.steps.base import Step
 from streamscale.steps.clip import Clip
 from streamscale.steps.dates import Dates
@@ -14,8 +14,9 @@ from streamscale.steps.power import Power
 from streamscale.steps.registry import BUILT_IN
 from streamscale.steps.reshape import Bins, Log, Quantile
 from streamscale.steps.scale import MaxAbs, MinMax, Robust, Scale, Standard
+from streamscale.steps.target import Target
 
-KINDS = {name: BUILT_IN[name] for name in sorted(BUILT_IN) if name != Leave.name}
+KINDS = {name: BUILT_IN[name] for name in sorted(BUILT_IN) if not BUILT_IN[name].is_internal}
 
 __all__ = [
     "KINDS",
@@ -39,4 +40,5 @@ __all__ = [
     "Scale",
     "Standard",
     "Step",
+    "Target",
 ]

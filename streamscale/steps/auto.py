@@ -1,7 +1,7 @@
 """Picking a step for each column from its statistics. No rule depends on the column's unit."""
 
-import re
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 import polars as pl
@@ -9,24 +9,25 @@ import polars as pl
 from streamscale import stats
 from streamscale.accumulators import Extrema, Moments, TDigest, Vocabulary
 from streamscale.core.columns import is_sequence, is_text
+from streamscale.core.errors import UsageError
 from streamscale.operations import Column
 from streamscale.stats.kinds import TallyOf, VocabularyOf
+from streamscale.steps import options
 from streamscale.steps.base import EachColumn, Step
 from streamscale.steps.encode import OneHot
-from streamscale.steps.outcome import Block, Found, Outcome, Outputs
+from streamscale.steps.ids import counts_rows, is_named_like_id
+from streamscale.steps.outcome import Block, Choice, Found, Outcome, Outputs
+from streamscale.steps.ready.facts import Facts, questions
+from streamscale.steps.ready.parts import Drop, Duplicate
+from streamscale.steps.ready.rules import Model, Rules
 from streamscale.steps.scale import MaxAbs, Robust, Scale, Standard
 from streamscale.steps.selection import Columns
+from streamscale.steps.target import TargetType, target_and_hashed, target_options
 
 _MOST_CATEGORIES = 100
 _TRACKED = 20_000
 _FEW_LEVELS = 12
 _NORMAL_IQR = 1.349
-_ID_WORDS = {"id", "ids", "key", "code", "zip", "zipcode", "postcode", "uuid", "guid", "uid"}
-# Run-together names such as `userid` and `orderkey`, but not `paid`, `humid` or `turkey`.
-_ID_SUFFIX = re.compile(
-    r"(?<!mon)(?<!tur)(?<!hoc)(?<!whis)(?<!don)(?<!joc)key$|code$"
-    r"|(user|item|movie|product|order|customer|session|row|store|account|client|device|location|vendor)id$"
-)
 _DATE = r"""(?x) ^(
     \d{4} [-/.] \d{1,2} [-/.] \d{1,2}                 # 2024-01-31
     | \d{1,2} [-/.] \d{1,2} [-/.] (\d{4} | \d{2}$)    # 31.01.2024, 1/31/24
@@ -41,6 +42,7 @@ class Leave(EachColumn):
     """`Auto`'s choice for a column that is best left alone."""
 
     name = "leave"
+    is_internal = True
 
     def __init__(self, *columns: Columns) -> None:
         super().__init__(*columns)
@@ -53,13 +55,43 @@ class Leave(EachColumn):
 
 
 class Auto(EachColumn):
-    """Pick a step for each column that no other step names. `params.note` says why."""
+    """Pick a step for each column that no other step names. `params.note` says why.
+
+    With `model`, make every column ready for that kind of model, or drop it. `target` names what
+    the model will predict.
+    """
 
     name = "auto"
     chooses = True
 
-    def __init__(self, *columns: Columns) -> None:
+    def __init__(
+        self,
+        *columns: Columns,
+        model: Model | None = None,
+        target: str | None = None,
+        target_type: TargetType = "auto",
+    ) -> None:
         super().__init__(*columns)
+        self.model = options.one_of("model", model, "linear", "tree", "embedding", None)
+        self.target, self.target_type = target, target_type
+        if target is not None or target_type != "auto":
+            self.target, self.target_type = target_options(target, target_type)
+            if model is None:
+                raise UsageError(
+                    "A target goes with model='linear', 'tree' or 'embedding' (--for). To just "
+                    "leave a column alone, exclude it."
+                )
+
+    @property
+    def completes(self) -> bool:  # type: ignore[override]
+        return self.model is not None
+
+    @property
+    def keys(self) -> tuple[str, ...]:
+        return () if self.target is None else (self.target,)
+
+    def consults(self, data: pl.Schema) -> tuple[Column, ...]:
+        return () if self.target is None else target_and_hashed(data, self.target, None)
 
     def accepts(self, dtype: pl.DataType) -> bool:
         return True
@@ -68,6 +100,8 @@ class Auto(EachColumn):
         return True
 
     def outputs(self, x: Column) -> Outputs:
+        if self.model:  # As a code, so that a later step takes it only by name.
+            return [Column(x.name, role="code"), Block(f"{x.name}_")]
         if _evident_reason(x.name, x.dtype):
             return [x]
         if is_text(x.dtype):
@@ -76,13 +110,17 @@ class Auto(EachColumn):
 
     def statistics(self, x: Column) -> Sequence[stats.Question]:
         """All that any of its choices will ask for, so that the choice costs no pass."""
+        if self.model:
+            return list(questions(x, self.context[:1]).values())
         if _evident_reason(x.name, x.dtype):
             return []
         if is_text(x.dtype):
             return [TallyOf((x,)), VocabularyOf((x,), capacity=_TRACKED, glance=True)]
         return [stats.counts(x), stats.extrema(x), stats.moments(x), stats.digest(x)]
 
-    def pick(self, x: Column, found: Found) -> tuple[Step, str]:
+    def pick(self, x: Column, found: Found) -> tuple[Step, str] | Choice:
+        if self.model:
+            return self._for_model(self.model, x, found)
         if reason := _evident_reason(x.name, x.dtype):
             return Leave(), reason
         tally, *others = found
@@ -91,6 +129,14 @@ class Auto(EachColumn):
         if is_text(x.dtype):
             return _for_text(tally.count, *others)
         return _for_numbers(x.name, *others)
+
+    def _for_model(self, model: Model, x: Column, found: Found) -> Choice:
+        facts = Facts(**dict(zip(questions(x, ()), found, strict=True)))
+        if x.name not in self.must_stay:
+            return Rules(model, x.name, facts, self.target, self.target_type).choice(x)
+        choice = Rules(model, f"{x.name}_value", facts, self.target, self.target_type).choice(x)
+        steps = [Leave()] if isinstance(choice.steps[0], Drop) else [Duplicate(), *choice.steps]
+        return replace(choice, steps=steps, reason=f"a partition key, so it stays; {choice.reason}")
 
 
 def _evident_reason(column: str, dtype: pl.DataType) -> str | None:
@@ -105,14 +151,9 @@ def _evident_reason(column: str, dtype: pl.DataType) -> str | None:
         return "lists; name the column in a step to scale its elements"
     if not (dtype.is_numeric() or is_text(dtype)):
         return "neither numbers nor text"
-    if dtype.is_integer() and _is_named_like_id(column):
+    if dtype.is_integer() and is_named_like_id(column):
         return "whole numbers named like an id"
     return None
-
-
-def _is_named_like_id(column: str) -> bool:
-    words = [word.lower() for word in re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", column)]
-    return bool(_ID_WORDS.intersection(words) or (words and _ID_SUFFIX.search(words[-1])))
 
 
 def _for_text(count: int, vocabulary: Vocabulary) -> tuple[Step, str]:
@@ -138,9 +179,9 @@ def _for_numbers(
     is_whole, levels = bool((ends == np.round(ends)).all()), len(centroids.means)
     if is_whole and low >= 0 and high <= 1:
         return Leave(), "a flag: only 0 and 1"
-    if is_whole and _is_named_like_id(column):
+    if is_whole and is_named_like_id(column):
         return Leave(), "whole numbers named like an id"
-    if is_whole and _counts_rows(moments.count, extrema, digest):
+    if is_whole and counts_rows(moments.count, extrema, digest):
         return Leave(), "whole numbers that count the rows"
     if low == high:
         return Standard(), "constant, so it becomes 0"
@@ -163,11 +204,3 @@ def _for_numbers(
     if largest > 20:
         return Standard(), f"outliers, but no interquartile range to scale by{hint}"
     return Standard(), f"no strong outliers{hint}"
-
-
-def _counts_rows(count: int, extrema: Extrema, digest: TDigest) -> bool:
-    """Whether the values look consecutive, each once, perhaps with a split held out."""
-    centroids, span = digest.centroids, extrema.max - extrema.min + 1
-    never_repeat = (centroids.weights <= centroids.highs - centroids.lows + 1).all()
-    slack = 2 if count >= 200 else 1
-    return bool(count >= 10 and never_repeat and count <= span <= slack * count)

@@ -36,6 +36,9 @@ class Step(FirstProtocol):
     prepares: ClassVar[bool] = False  # Its outputs are still to be scaled, so `Auto` may follow.
     chooses: ClassVar[bool] = False  # It stands for another step, which `pick` gives.
     completes = False  # It takes all that other steps leave unfinished, and reads the data again.
+    adds: ClassVar[bool] = False  # It leaves its inputs as they are, so later steps need not wait.
+    is_internal: ClassVar[bool] = False  # Only `Auto` chooses it.
+    must_stay: tuple[str, ...] = ()  # The source's partition keys, which name its folders.
     context: tuple[Column, ...] = ()  # What `consults` gave.
 
     def __init_subclass__(cls) -> None:

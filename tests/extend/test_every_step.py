@@ -42,6 +42,18 @@ STEPS = [
     ([ss.OneHot("word"), ss.PCA("word_ash", "a", "word_elm")], NO_UPDATE),
     ([ss.Normalize()], NO_INVERSE),
     ([ss.Normalize("pair", "a", "c", norm="l1"), ss.Standard("a")], NO_INVERSE | NO_EXPORT),
+    ([ss.Target(target="a")], NO_INVERSE),
+    ([ss.Target("c", target="word", fold_by="b"), ss.Standard("c_elm")], NO_INVERSE | NO_UPDATE),
+    (
+        [
+            ss.Auto(
+                model="linear",
+                target="a",
+            )
+        ],
+        NO_INVERSE | NO_UPDATE,
+    ),
+    ([ss.Auto(model="tree", target="a")], NO_UPDATE),
     ([Pareto(power=0.25)], set()),
     ([ss.Impute(), Pareto()], NO_INVERSE),
     ([Share()], NO_INVERSE),

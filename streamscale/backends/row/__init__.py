@@ -36,6 +36,7 @@ class RowTransform:
             name: [(column.name, slots.get(column)) for column in place]
             for name, place in places.items()
         }
+        self._last = graph.last
         self._new = {column.name for column in graph.outputs} - graph.places.keys()
 
     def transform(self, record: Record) -> dict[str, Any]:
@@ -52,6 +53,8 @@ class RowTransform:
         except KeyError:
             require(self._needed, list(map(str, result)), "the record")
             raise
+        if self._last is not None and self._last in result:
+            result[self._last] = result.pop(self._last)
         return result if made is None else self._placed(result, made)
 
     def _run(self, record: dict[str, Any]) -> list[Any]:

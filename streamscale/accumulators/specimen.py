@@ -1,0 +1,36 @@
+"""A few rows from all over the data, for judgements that need no precision."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+import polars as pl
+
+_KEPT = 1_000
+
+
+@dataclass(frozen=True, eq=False)
+class Specimen:
+    """`rows` stand for `total` of them. They are the data's own, so no scaler keeps them."""
+
+    rows: pl.DataFrame
+    total: int
+
+    @classmethod
+    def of(cls, frame: pl.DataFrame) -> Self:
+        texts = pl.selectors.categorical() | pl.selectors.enum()
+        return cls(_drawn(frame, _KEPT).cast({texts: pl.String}), len(frame))
+
+    def merge(self, *others: Self) -> Self:
+        parts = (self, *others)
+        total = sum(part.total for part in parts)
+        drawn = [_drawn(part.rows, -(-_KEPT * part.total // total)) for part in parts]
+        return type(self)(pl.concat(drawn, how="vertical_relaxed", rechunk=True), total)
+
+
+def _drawn(frame: pl.DataFrame, most: int) -> pl.DataFrame:
+    """A stride could fall in step with the data. The legacy generator's stream never changes."""
+    if len(frame) <= most:
+        return frame
+    offsets = np.random.RandomState(0).random_sample(most)
+    return frame[np.unique(((np.arange(most) + offsets) * len(frame) / most).astype(np.int64))]
