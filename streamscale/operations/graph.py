@@ -5,6 +5,8 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Protocol, Self, TypeVar
 
+import polars as pl
+
 from streamscale.core.columns import require
 from streamscale.core.errors import DataError, UsageError, listing
 from streamscale.operations.kinds import Fold
@@ -34,7 +36,9 @@ class Graph:
     def inputs(self) -> dict[str, Column]:
         """The columns of the data that it reads. One that is only a key has its table's type."""
         keys = {key.name: key for node in self.nodes for key in node.keys if key.is_raw}
-        own = {x.name: x for node in self.nodes for x in node.inputs if x.is_raw}
+        read = [x for node in self.nodes for x in node.inputs if x.is_raw]
+        # A fold takes any type, which must not hide the one that another node needs.
+        own = {x.name: x for x in read} | {x.name: x for x in read if x.dtype != pl.Null}
         return own | {name: key for name, key in keys.items() if name not in own}
 
     @cached_property
