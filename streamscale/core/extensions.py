@@ -7,10 +7,11 @@ from collections.abc import Collection
 import polars as pl
 import pyarrow as pa
 
+from streamscale.core.intervals import INTERVAL
 from streamscale.core.spark import interval_of
 
 _NAME, _METADATA = b"ARROW:extension:name", b"ARROW:extension:metadata"
-_PERIOD, _INTERVAL = "pandas.period", "pandas.interval"
+_PERIOD = "pandas.period"
 _POINT_ZERO = r"\.0([,\])])"  # One gap makes pandas turn the ends of all intervals into floats.
 
 
@@ -30,7 +31,7 @@ def extension_of(field: pa.Field) -> tuple[str, str] | None:
 
 def marked(stored: pl.Series, name: str, metadata: str) -> pl.Series:
     """Text, bytes and tensors stay as they are stored, since no step would misread those."""
-    if stored.dtype.is_numeric() or name == _INTERVAL:
+    if stored.dtype.is_numeric() or name == INTERVAL:
         return stored.alias("value").ext.to(pl.Extension(name, stored.dtype, metadata))
     return stored
 
@@ -42,7 +43,7 @@ def as_read(schema: pl.Schema, numbers: Collection[str]) -> pl.Schema:
         if not isinstance(dtype, pl.BaseExtension):
             return dtype
         stored: pl.DataType = dtype.ext_storage()  # type: ignore[assignment]
-        is_label = stored.is_numeric() or dtype.ext_name() == _INTERVAL
+        is_label = stored.is_numeric() or dtype.ext_name() == INTERVAL
         return pl.String() if is_label and name not in numbers else stored
 
     return pl.Schema({name: read(name, dtype) for name, dtype in schema.items()})
@@ -63,7 +64,7 @@ def text_of(value: object) -> str | None:
 def as_text(values: pl.Series) -> pl.Series:
     dtype, stored = values.dtype, as_stored(values).alias("value")
     assert isinstance(dtype, pl.BaseExtension)
-    if dtype.ext_name() not in (_PERIOD, _INTERVAL):
+    if dtype.ext_name() not in (_PERIOD, INTERVAL):
         return stored.cast(pl.String)
     import pandas as pd
 

@@ -70,7 +70,7 @@ DATED = DATA.with_columns(day=DAY, written=DAY.dt.strftime("%d/%m/%Y"))
 
 @pytest.fixture(scope="module")
 def client():
-    options = {"n_workers": 1, "threads_per_worker": 2, "dashboard_address": None}
+    options = {"n_workers": 1, "threads_per_worker": 2, "dashboard_address": "127.0.0.1:0"}
     with Client(host="127.0.0.1", **options) as client:
         yield client
 

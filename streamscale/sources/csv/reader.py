@@ -21,7 +21,7 @@ from streamscale.sources.csv.blocks import COMPRESSIONS, CsvFile, utf8
 from streamscale.sources.csv.cells import parse
 from streamscale.sources.csv.layout import find_layout
 from streamscale.sources.csv.options import CsvOptions
-from streamscale.sources.csv.survey import Block
+from streamscale.sources.csv.survey import Extent
 from streamscale.sources.csv.types import Details
 from streamscale.sources.footer import Footer, fingerprint_of_ends
 from streamscale.sources.listing import Entry
@@ -71,7 +71,9 @@ class Csv:
                 _ahead(tasks, rows * len(blocks) // total) if total > rows else map(call, tasks)
             )
 
-    def _table(self, details: Details, stream: IO[Any], block: Block, names: list[str]) -> pa.Table:
+    def _table(
+        self, details: Details, stream: IO[Any], block: Extent, names: list[str]
+    ) -> pa.Table:
         columns = _columns(details, utf8(stream.read(block.size)), names, block)
         parsed = {}
         for name, cells in zip(names, columns, strict=True):
@@ -97,7 +99,7 @@ def _ahead(tasks: list[partial[pa.Table]], count: int) -> Iterator[pa.Table]:
             yield waiting.popleft().result()
 
 
-def _columns(details: Details, text: bytes, names: list[str], block: Block) -> list[pl.Series]:
+def _columns(details: Details, text: bytes, names: list[str], block: Extent) -> list[pl.Series]:
     """Numbers where Polars can parse them unaided, and otherwise text."""
     file = details.file
     if not block.is_regular:

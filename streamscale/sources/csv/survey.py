@@ -27,7 +27,9 @@ _WIDEST_PATTERN = 150  # With more columns, the automaton's states outgrow its c
 Stretch: TypeAlias = tuple[CsvFile, int, int | None]
 
 
-class Block(NamedTuple):
+class Extent(NamedTuple):
+    """Where a block lies in its file."""
+
     start: int
     size: int
     rows: int
@@ -40,7 +42,7 @@ class Findings:
 
     start: int
     end: int
-    blocks: list[Block] = field(default_factory=list)
+    blocks: list[Extent] = field(default_factory=list)
     censuses: dict[str, Census] = field(default_factory=lambda: defaultdict(Census))
     familiar: Counter[str] = field(default_factory=Counter)
     rows: int = 0
@@ -52,7 +54,7 @@ class Findings:
             self.censuses[name] += census.below(self.rows)
 
     def add_block(self, size: int, rows: int, last: tuple[str, ...], *, is_regular: bool) -> None:
-        self.blocks.append(Block(self.end, size, rows, is_regular))
+        self.blocks.append(Extent(self.end, size, rows, is_regular))
         self.end, self.rows, self.last_row = self.end + size, self.rows + rows, last
 
     def add(self, later: "Findings") -> None:

@@ -14,7 +14,7 @@ from streamscale.sources.base import CleanedHints, Hints, Remarks, UnusedText, W
 from streamscale.sources.csv.blocks import CsvFile
 from streamscale.sources.csv.cells import Census
 from streamscale.sources.csv.options import CsvOptions
-from streamscale.sources.csv.survey import Block, Findings, Survey
+from streamscale.sources.csv.survey import Extent, Findings, Survey
 from streamscale.sources.footer import Footer
 
 _EARLY_ROWS = 10_000
@@ -24,7 +24,7 @@ _EARLY_ROWS = 10_000
 class Details:
     file: CsvFile
     nameless: frozenset[str]
-    blocks: Sequence[Block] = ()
+    blocks: Sequence[Extent] = ()
     commas: dict[str, bool | None] = field(default_factory=dict)
     types: dict[str, pl.DataType] = field(default_factory=dict)
     options: CsvOptions = field(default_factory=CsvOptions)
