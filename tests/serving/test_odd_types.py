@@ -133,7 +133,8 @@ STEPS = [ss.Standard("x", by="city"), ss.Ordinal("city", missing_value=-2)]
 @pytest.mark.parametrize("rows", [1, 70_000])
 def test_a_batch_with_no_values_has_no_type(rows, tmp_path):
     scaler, blank = fit(FULL, STEPS), BLANK.loc[[0] * rows]
-    scaler.write(blank, tmp_path / "out")
+    with pytest.warns(ss.StreamscaleWarning, match="'city' .* the overall parameters"):
+        scaler.write(blank, tmp_path / "out")
     for result in (
         pl.from_pandas(scaler.transform(blank)),
         scaler.transform(pl.from_pandas(blank)),
