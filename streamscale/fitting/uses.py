@@ -134,8 +134,11 @@ class _Selector:
                     or f"The {step.name} step needs {step.wants}, but column {name!r} holds "
                     f"{column.dtype}{example}. Cast it, choose another step, or exclude it."
                 )
-            self.takers.setdefault(name, []).append((position, step))
         self.outline.add(position, self.bound(step), columns)
+        if step.adds:  # It only reads them, so they are still free for `Auto`.
+            return names
+        for name in names:
+            self.takers.setdefault(name, []).append((position, step))
         if not _takes_all(step):
             self.named.update(names)
         return names
@@ -150,11 +153,7 @@ class _Selector:
 
     def remainder(self, position: int, step: Step, outline: Outline) -> list[str]:
         """All that earlier steps leave unfinished and no later one changes, keys included."""
-        later = {
-            name
-            for name, takers in self.takers.items()
-            if any(place > position and not taker.adds for place, taker in takers)
-        }
+        later = {n for n, takers in self.takers.items() if any(at > position for at, _ in takers)}
         kept = {*self.excluded, *step.keys, *later}
         names = [n for n in outline.unfinished if not (n in kept or n.startswith("__index_level_"))]
         if not _takes_all(step):

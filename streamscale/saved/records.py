@@ -47,6 +47,7 @@ RECORDS: dict[str, type] = SINCE_VERSION_1 | {
     "RowNorm": op.RowNorm,
     "Formula": op.Formula,
     "Term": Term,
+    "RowExpression": op.RowExpression,
     "Nullify": op.Nullify,
     "HashCode": op.HashCode,
     "Join": op.Join,

@@ -4,6 +4,7 @@ from streamscale.steps.auto import Auto
 from streamscale.steps.base import Step
 from streamscale.steps.clip import Clip
 from streamscale.steps.dates import Dates
+from streamscale.steps.derive import Derive
 from streamscale.steps.encode import OneHot, Ordinal
 from streamscale.steps.frequency import Frequency
 from streamscale.steps.impute import Impute
@@ -25,6 +26,7 @@ __all__ = [
     "Bins",
     "Clip",
     "Dates",
+    "Derive",
     "Frequency",
     "Impute",
     "Log",

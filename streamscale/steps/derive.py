@@ -8,7 +8,7 @@ from typing import Any
 import polars as pl
 
 from streamscale.core.columns import holds_numbers, is_plain
-from streamscale.core.errors import DataError, UsageError, listing, shown
+from streamscale.core.errors import UsageError, listing, shown
 from streamscale.core.expressions.tree import Constant, Invocation, Name, Tree, names_in, parse
 from streamscale.operations import Column, Copy, Formula, Node, Operation, RowExpression
 from streamscale.operations.formula import Term
@@ -39,6 +39,7 @@ class Derive(AllColumns):
     name = "derive"
     prepares = True
     adds = True
+    wants = "one value a row"
 
     def __init__(self, /, *columns: object, **expressions: str) -> None:
         if columns or not expressions:
@@ -62,6 +63,9 @@ class Derive(AllColumns):
     def options(self) -> dict[str, Any]:
         return dict(self.expressions)
 
+    def accepts(self, dtype: pl.DataType) -> bool:
+        return is_plain(dtype)
+
     def outputs(self, xs: tuple[Column, ...]) -> Outputs:
         return [*xs, *(node.outputs[0] for node in self._nodes(xs))]
 
@@ -72,12 +76,6 @@ class Derive(AllColumns):
         return Outcome(list(self._nodes(xs)), note=note, details=details)
 
     def _nodes(self, xs: Sequence[Column]) -> Iterator[Node]:
-        for x in xs:
-            if not is_plain(x.dtype):
-                raise DataError(
-                    f"Derive reads one value a row, but column {x.name!r} holds {x.dtype}. Take "
-                    "it apart before the fit."
-                )
         known = {x.name: x for x in xs}
         for name, text in self.expressions.items():
             inputs = [known[found] for found in names_in(parse(text))]

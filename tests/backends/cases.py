@@ -43,6 +43,7 @@ CHAINS = [
     ("single", lambda c, keys: [ss.Impute(c, by=keys, indicator=True), ss.Clip(c, by=keys[0])]),
     ("text", lambda c, keys: [ss.Impute(c, strategy="most_frequent", by=keys[0])]),
     ("whole", lambda c, keys: [ss.Impute(c, strategy="most_frequent", by=keys)]),
+    ("real", lambda c, _: [ss.Derive(**{f"{c}_square": '"{}" ^ 2'.format(c.replace('"', '""'))})]),
     ("real", lambda c, _: [ss.Power(c)]),
     ("whole", lambda c, _: [ss.Clip(c, lower=0.5), ss.Power(c, method="box-cox")]),
     ("single", lambda c, _: [ss.Piecewise(c, n_knots=4)]),
