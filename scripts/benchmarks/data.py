@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from datasets import synthetic
+from datasets import public, synthetic
 
 FOLDER = Path("build/benchmark")
 
@@ -52,6 +52,7 @@ DATA = {
         Data("csv-files", lambda root: synthetic.csv_files(root, files=60), _FEATURES),
         Data("keyed", synthetic.keyed, _FEATURES),
         Data("keyed-3", lambda root: root.symlink_to("keyed"), _FEATURES[:3]),
+        Data("public", public.build, []),
         Data("pieces-10000", lambda root: synthetic.crumbs(root, 10_000), ["x"]),
         Data("pieces-100000", lambda root: synthetic.crumbs(root, 100_000), ["x"]),
     ]

@@ -55,6 +55,7 @@ SUITES = {
     ],
     "disk": [replace(contest, from_disk=True) for contest in _contests("lake")],
     "steps": [Contest("lake", "robust auto"), Contest("small lake", "write_every_step")],
+    "ready": [Contest("small", "linear_skrub linear", 0), Contest("lake", "linear")],
     "large": [
         Contest("lake large", "standard_polars standard standard_duckdb decode"),
         Contest("lake large", "robust_polars robust", 0.05, of_quartiles=True),
@@ -133,13 +134,29 @@ def _row(result: dict[str, Any]) -> str:
     return f"| {result['data']} | {result['job']} | {numbers} | {figures} |"
 
 
+def _time(contests: list[Contest], repeats: int) -> None:
+    saved = json.loads(RESULTS.read_text()) if RESULTS.exists() else {}
+    print("| Data | Job | Best seconds | Worst | Ratio | Peak MB | Other figures |")
+    print("|---|---|--:|--:|--:|--:|---|")
+    for contest in contests:
+        saved[contest.name] = hold(contest, repeats)
+        print("\n".join(map(_row, saved[contest.name])), flush=True)
+        RESULTS.write_text(json.dumps(saved, indent=1))
+
+
+def _score(only: str) -> None:
+    _python("data", "public")
+    subprocess.run([sys.executable, "-m", "scripts.benchmarks.scores", only], check=True)
+
+
 def main() -> None:
+    known = [*SUITES, "scores"]
     parser = argparse.ArgumentParser(prog="scripts/benchmark", description=__doc__)
     parser.add_argument(
         "suites",
         nargs="*",
         metavar="SUITE",
-        help=f"{', '.join(SUITES)} or all; the default is lake",
+        help=f"{', '.join(known)} or all; the default is lake",
     )
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument(
@@ -149,18 +166,15 @@ def main() -> None:
         help="only contests whose data or jobs have this in their names",
     )
     options = parser.parse_args()
-    suites = list(SUITES) if options.suites == ["all"] else options.suites or ["lake"]
-    if unknown := set(suites) - set(SUITES):
+    suites = known if options.suites == ["all"] else options.suites or ["lake"]
+    if unknown := set(suites) - set(known):
         parser.error(f"no suite is named {', '.join(unknown)}")
 
-    saved = json.loads(RESULTS.read_text()) if RESULTS.exists() else {}
-    print("| Data | Job | Best seconds | Worst | Ratio | Peak MB | Other figures |")
-    print("|---|---|--:|--:|--:|--:|---|")
-    for contest in (contest for suite in suites for contest in SUITES[suite]):
-        if options.only in (name := contest.name):
-            saved[name] = hold(contest, options.repeats)
-            print("\n".join(map(_row, saved[name])), flush=True)
-            RESULTS.write_text(json.dumps(saved, indent=1))
+    contests = [contest for suite in suites for contest in SUITES.get(suite, [])]
+    if contests := [contest for contest in contests if options.only in contest.name]:
+        _time(contests, options.repeats)
+    if "scores" in suites:
+        _score(options.only)
 
 
 if __name__ == "__main__":

@@ -22,7 +22,7 @@ from scripts.benchmarks.jobs.base import (
 OUT = FOLDER / "out"
 
 
-def _clear() -> None:
+def clear_output() -> None:
     shutil.rmtree(OUT, ignore_errors=True)
     CLEAN_UP.callback(shutil.rmtree, OUT, ignore_errors=True)
 
@@ -39,7 +39,7 @@ def _written(columns: list[str]) -> Work:
 
 @job
 def write(data: Data, scheduler: Any = None) -> Work:
-    _clear()
+    clear_output()
     scaler = ss.load(data.scaler)
     return lambda: scaler.write(data.root, OUT, scheduler=scheduler) and _written(data.columns)
 
@@ -62,7 +62,7 @@ def _every_step(data: Data) -> ss.Scaler:
 
 @job
 def write_every_step(data: Data) -> Work:
-    _clear()
+    clear_output()
     scaler = _every_step(data)
     return unchecked(lambda: scaler.write(data.root, OUT))
 
@@ -70,7 +70,7 @@ def write_every_step(data: Data) -> Work:
 @job
 def write_polars(data: Data) -> Work:
     """Two files at a time, which is faster than one after another or a partitioned sink."""
-    _clear()
+    clear_output()
     rows = frozen(data)
     schema = scan(data).collect_schema()
     typed = {
@@ -96,7 +96,7 @@ def write_polars(data: Data) -> Work:
 def write_duckdb(data: Data) -> Work:
     import duckdb
 
-    _clear()
+    clear_output()
     rows = frozen(data)
     options = "COMPRESSION zstd, COMPRESSION_LEVEL 1"
     scaled = ", ".join(
