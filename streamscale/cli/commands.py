@@ -14,6 +14,7 @@ import streamscale as ss
 from streamscale.cli import display
 from streamscale.cli.flags import PIPE, CsvFlags, FlagError, RunFlags, StepFlags
 from streamscale.cli.output import WriteFlags, check_apart, check_saving, write_scaled
+from streamscale.cli.reply import PrintFlags
 from streamscale.core.errors import counted
 from streamscale.core.storage import Location
 from streamscale.saved.artefacts import replacing
@@ -37,9 +38,8 @@ SaveTo = Annotated[str, Parameter(alias="-o", metavar="FILE", help="Where to sav
 Filter = Annotated[
     str | None, Parameter(metavar="SQL", help="Take only the rows that meet this condition.")
 ]
-AsJson = Annotated[bool, Parameter(help="Print a JSON list of objects.")]
 
-_NO_STEPS, _NO_RUN, _NO_CSV = StepFlags(), RunFlags(), CsvFlags()
+_NO_STEPS, _NO_RUN, _NO_CSV, _AS_TEXT = StepFlags(), RunFlags(), CsvFlags(), PrintFlags()
 
 
 @app.command(sort_key=1)
@@ -55,7 +55,7 @@ def scale(
     csv: CsvFlags = _NO_CSV,
 ) -> None:
     """Fit, then write the data back scaled."""
-    to.check(sources)
+    to.check(sources, run)
     if save is not None:
         check_saving(save, sources)
         if to.output != PIPE and Location.of(to.output).holds(Location.of(save)):
@@ -64,13 +64,18 @@ def scale(
                 "it."
             )
     fitting = steps.arguments()
-    with run.arguments() as running, _rereadable(csv.source(sources)) as source:
+    with (
+        run.reply() as reply,
+        run.arguments() as running,
+        _rereadable(csv.source(sources)) as source,
+    ):
         scaler = ss.fit(source, where=fit_where, **fitting, **running)
-        if not run.quiet:
-            display.fitted(scaler, to_stderr=to.output == PIPE)
+        reply.add(
+            lambda: display.fitted(scaler, to_stderr=to.output == PIPE), **display.summary(scaler)
+        )
         if save is not None:
             scaler.save(save)
-        write_scaled(scaler, source, to, None, running, inverse=False, quiet=run.quiet)
+        write_scaled(scaler, source, to, None, running, reply, inverse=False)
 
 
 @app.command(sort_key=2)
@@ -88,8 +93,8 @@ def fit(
     with run.arguments() as running:
         scaler = ss.fit(csv.source(sources), where=where, **fitting, **running)
     scaler.save(output)
-    if not run.quiet:
-        display.fitted(scaler)
+    with run.reply() as reply:
+        reply.add(lambda: display.fitted(scaler), **display.summary(scaler))
 
 
 @app.command(sort_key=3)
@@ -104,12 +109,10 @@ def transform(
     csv: CsvFlags = _NO_CSV,
 ) -> None:
     """Apply a saved scaler, and write the result as Parquet."""
-    to.check(sources)
+    to.check(sources, run)
     scaler = ss.load(file)
-    with run.arguments() as running:
-        write_scaled(
-            scaler, csv.source(sources), to, where, running, inverse=inverse, quiet=run.quiet
-        )
+    with run.reply() as reply, run.arguments() as running:
+        write_scaled(scaler, csv.source(sources), to, where, running, reply, inverse=inverse)
 
 
 @app.command(sort_key=4)
@@ -117,20 +120,21 @@ def show(
     file: File,
     /,
     *,
-    json: AsJson = False,
     html: Annotated[
         str | None, Parameter(metavar="PAGE", help="Write a report as one HTML page.")
     ] = None,
+    printing: PrintFlags = _AS_TEXT,
 ) -> None:
     """Show what a saved scaler does to each column."""
     scaler = ss.load(file)
     if html is not None:
         check_apart(html, [file])
         scaler.report(html)
-    if json:
-        display.as_json(scaler.params)
-    elif html is None:
-        display.fitted(scaler)
+    with printing.reply() as reply:
+        if printing.json:  # There may be millions of groups, of which the text has no need.
+            reply.table(None, scaler.params)
+        elif html is None:
+            reply.add(lambda: display.fitted(scaler))
 
 
 @app.command(sort_key=5)
@@ -157,8 +161,9 @@ def update(
             csv.source(sources), where=where, new_categories=new_categories, **running
         )
     after.save(output or file)
-    if not run.quiet:
-        display.say(f"Added {counted(after.rows - before.rows, 'row')}, for {after.rows:,} in all.")
+    added, rows = after.rows - before.rows, after.rows
+    with run.reply() as reply:
+        reply.add(f"Added {counted(added, 'row')}, for {rows:,} in all.", added=added, rows=rows)
 
 
 @app.command(sort_key=6)
@@ -167,6 +172,7 @@ def merge(
         str, Parameter(name="FILE", help="Saved scalers. The first one's codes are kept.")
     ],
     output: SaveTo,
+    printing: PrintFlags = _AS_TEXT,
 ) -> None:
     """Combine scalers that were fitted on separate data."""
     if len(files) < 2:
@@ -176,7 +182,9 @@ def merge(
         raise FlagError("A scaler is named twice, so its rows would count twice.")
     merged = reduce(ss.Scaler.merge, map(ss.load, files))
     merged.save(output)
-    display.say(f"Merged {len(files)} scalers, for {merged.rows:,} rows in all.")
+    with printing.reply() as reply:
+        text = f"Merged {len(files)} scalers, for {merged.rows:,} rows in all."
+        reply.add(text, scalers=len(files), rows=merged.rows)
 
 
 @app.command(sort_key=7)
@@ -191,7 +199,6 @@ def drift(
             help="The size of change to flag (default 0.1).", validator=validators.Number(gt=0)
         ),
     ] = 0.1,
-    json: AsJson = False,
     run: RunFlags = _NO_RUN,
     csv: CsvFlags = _NO_CSV,
 ) -> int:
@@ -199,10 +206,8 @@ def drift(
     scaler = ss.load(file)
     with run.arguments() as running:
         found = scaler.drift(csv.source(sources), where=where, threshold=threshold, **running)
-    if json:
-        display.as_json(found)
-    elif not run.quiet:
-        display.drifted(found)
+    with run.reply() as reply:
+        reply.table(lambda: display.drifted(found), found)
     return DRIFT_FOUND if found["drifted"].any() else 0
 
 
@@ -218,17 +223,24 @@ def export(
         str | None, Parameter(metavar="NAME", help="The table that the query reads.")
     ] = None,
     onnx: Annotated[str | None, Parameter(metavar="PATH", help="Write an ONNX model.")] = None,
+    printing: PrintFlags = _AS_TEXT,
 ) -> None:
     """Express a saved scaler as SQL or ONNX."""
     if sql is not None and table is not None and onnx is None:
-        print(ss.load(file).to_sql(table, sql))
+        query = ss.load(file).to_sql(table, sql)
+        if not printing.json:  # The query is the product, which --quiet does not hold back.
+            print(query)
+        facts = {"sql": query}
     elif onnx is not None and sql is None and table is None:
         check_apart(onnx, [file])
         model = ss.load(file).to_onnx()
         with replacing(Location.of(onnx), "model") as stream:
             stream.write(model.SerializeToString())
+        facts = {"onnx": str(Location.of(onnx))}
     else:
         raise FlagError("export takes either --sql DIALECT --table NAME, or --onnx PATH.")
+    with printing.reply() as reply:
+        reply.add(None, **facts)
 
 
 @contextmanager

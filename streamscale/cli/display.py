@@ -1,6 +1,5 @@
 """Tables and messages for a terminal. Names and values from the data are always plain text."""
 
-import json
 import sys
 from collections.abc import Sequence
 
@@ -26,14 +25,16 @@ def tell(kind: str, message: str) -> None:
     print(f"{kind}: {printable(message)}", file=sys.stderr)
 
 
-def say(message: str) -> None:
-    print(printable(message))
-
-
-def as_json(table: pl.DataFrame) -> None:
-    """JSON has no infinity, so one becomes null; nor bytes, which become hexadecimal."""
-    text = table.with_columns(pl.selectors.binary().as_expr().bin.encode("hex")).write_json()
-    print(json.dumps(json.loads(text), separators=(",", ":")))  # Escapes all but plain ASCII.
+def summary(scaler: Scaler) -> dict[str, object]:
+    """What `fitted` prints, as facts for JSON."""
+    rows = [treatment.row() for treatment in treatments(scaler._fit)]
+    return {
+        "rows": scaler.rows,
+        "passes": scaler.passes,
+        "weight": scaler._fit.weight,
+        "columns": pl.DataFrame(rows, infer_schema_length=None),
+        "output_columns": scaler.output_columns,
+    }
 
 
 def fitted(scaler: Scaler, *, to_stderr: bool = False) -> None:

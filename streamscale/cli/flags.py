@@ -13,6 +13,7 @@ import pyarrow as pa
 from cyclopts import Parameter, validators
 
 from streamscale import csv, read_recipe
+from streamscale.cli.reply import PrintFlags
 from streamscale.core.errors import SourceError, first_line
 from streamscale.steps import KINDS, Step
 from streamscale.steps.selection import Pattern
@@ -118,15 +119,13 @@ class StepFlags:
 
 @Parameter(name="*", group="Running")
 @dataclass(frozen=True)
-class RunFlags:
+class RunFlags(PrintFlags):
     threads: Count = None
     """Threads in this process. The default is one for each core."""
     workers: Count = None
     """Start a local dask cluster of this many processes."""
     scheduler: Annotated[str | None, Parameter(metavar="ADDRESS")] = None
     """Run on the dask cluster at this address."""
-    quiet: Annotated[bool, Parameter(alias="-q")] = False
-    """Show no progress, table or summary; only warnings and errors."""
 
     @contextmanager
     def arguments(self) -> Iterator[dict[str, Any]]:

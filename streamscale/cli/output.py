@@ -2,15 +2,15 @@
 
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Annotated, Any
 
 import pyarrow as pa
 from cyclopts import Parameter
 
 import streamscale as ss
-from streamscale.cli import display
 from streamscale.cli.flags import PIPE, FlagError, Names, split
+from streamscale.cli.reply import PrintFlags, Reply
 from streamscale.core.errors import counted
 from streamscale.core.storage import Location
 from streamscale.saved.artefacts import check_replaceable
@@ -40,7 +40,7 @@ class WriteFlags:
             raise FlagError("Give only one of --overwrite and --resume.")
         return "overwrite" if self.overwrite else "resume" if self.resume else "error"
 
-    def check(self, sources: tuple[str, ...]) -> None:
+    def check(self, sources: tuple[str, ...], printing: PrintFlags) -> None:
         try:
             Compression.parse(self.compression)
         except ss.UsageError as error:
@@ -48,6 +48,8 @@ class WriteFlags:
         if self.output != PIPE:
             places = [Location.of(source) for source in sources if source != PIPE]
             check_destination(Location.of(self.output), self.mode, places)
+        elif printing.json:
+            raise FlagError("'-o -' and --json both need standard output. Give only one.")
         elif sys.stdout.isatty():
             raise FlagError("'-o -' writes an Arrow IPC stream. Pipe it or redirect it.")
 
@@ -72,9 +74,9 @@ def write_scaled(
     to: WriteFlags,
     where: str | None,
     running: dict[str, Any],
+    reply: Reply,
     *,
     inverse: bool,
-    quiet: bool,
 ) -> None:
     columns = split(to.columns) or None
     if to.output == PIPE:
@@ -98,9 +100,9 @@ def write_scaled(
         compression=to.compression,
         **running,
     )
-    if not quiet:
-        skipped = f" ({written.skipped:,} more were up to date)" if written.skipped else ""
-        display.say(
-            f"Wrote {counted(written.rows, 'row')} to {counted(written.files, 'file')} "
-            f"in {Location.of(to.output)}{skipped}."
-        )
+    skipped = f" ({written.skipped:,} more were up to date)" if written.skipped else ""
+    reply.add(
+        f"Wrote {counted(written.rows, 'row')} to {counted(written.files, 'file')} "
+        f"in {Location.of(to.output)}{skipped}.",
+        written=asdict(written),
+    )
