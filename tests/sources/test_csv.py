@@ -274,6 +274,29 @@ def test_a_first_row_like_the_others_is_no_header(saved, text):
     assert len(read(ss.csv(saved(text), skip_rows=0))) == 2
 
 
+@pytest.mark.parametrize(
+    "text",
+    ["red,small\nblue,large\nred,large\n", "2024-01-05,ann\n2024-02-11,bob\n2024-02-12,cy\n"],
+)
+def test_a_first_row_of_text_like_the_others_is_no_header(saved, text):
+    with pytest.raises(ss.SourceError, match="has_header"):
+        read(saved(text))
+    assert len(read(ss.csv(saved(text), has_header=False))) == 3
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "a,b\nx,y\na,b\n",
+        "smoker,age\nsmoker,30\nno,40\n",
+        "q1,q2\nq2,q3\nq4,q1\n",
+        "other,b,c\nother,x,y\nnone,z,y\n",
+    ],
+)
+def test_a_name_may_also_be_a_value(saved, text):
+    assert len(read(saved(text))) == 2
+
+
 @pytest.mark.parametrize("header", ["land,2019,2021", "0,1,2", "name,1,2", ",5,3", "id,0.25,0.5"])
 def test_numbers_may_name_columns(saved, header):
     label = "a" if header[0] in "ln" else "7"

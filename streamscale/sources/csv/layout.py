@@ -14,6 +14,7 @@ from streamscale.sources.csv.options import CsvOptions
 _SEPARATORS = "\t;|,"  # On a tie the rarer wins, since a comma also turns up inside values.
 _MOST_TITLES = 20
 _PERIOD = re.compile(r"(19|20)\d\d(\d\d){0,2}")
+_DIGIT = re.compile(r"\d")
 _NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?")
 
 
@@ -68,7 +69,9 @@ def find_layout(lines: list[str], options: CsvOptions, file: object) -> CsvLayou
             return CsvLayout(separator, skipped + rows[place].ends_on, ("", *rows[place].cells))
     above = rows[first - 1] if first else None
     if options.skip_rows is None and (
-        _looks_like_data(header, above, width) or _is_like_the_rest(header, rows[first + 1 :])
+        _looks_like_data(header, above, width)
+        or _is_like_the_rest(header, rows[first + 1 :])
+        or _is_text_like_the_rest(header, rows[first + 1 :])
     ):
         if above and (separator, width) == (",", 2) and options.decimal_comma:  # One column.
             return CsvLayout(";", skipped + above.ends_on, (above.cells[0],))
@@ -111,6 +114,20 @@ def _is_like_the_rest(header: _Row, body: list[_Row]) -> bool:
     counts_up = steps == {1} and int(numbers[0]) <= 1
     is_even = len(steps) == 1 and min(steps) > 0 and len(numbers) > 2
     return not (counts_up or is_even or header.cells == ["0"])
+
+
+def _is_text_like_the_rest(header: _Row, body: list[_Row]) -> bool:
+    """With no numbers to go by: whether half its cells recur below, or have the digits' pattern."""
+    if header.numbers or "" in header.cells or any(row.numbers for row in body):
+        return False
+    # Files that were joined end to end repeat their header.
+    below = [row.cells for row in body if row.cells != header.cells]
+    alike = 0
+    for name, *cells in zip_longest(header.cells, *below, fillvalue=""):
+        shape, digits = _DIGIT.subn("0", name)
+        is_code = digits > 2 and {_DIGIT.sub("0", cell) for cell in cells if cell} == {shape}
+        alike += is_code or bool(name and name in cells)
+    return 2 * alike >= len(header.cells)
 
 
 def _heads_row_labels(header: _Row, body: list[_Row], lines: list[str], separator: str) -> bool:
