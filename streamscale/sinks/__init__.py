@@ -54,7 +54,10 @@ def write_to(
     chosen = columns and sorted(declared.schema.names)
     graph, options = declared.forward, (inverse, where and where.identity, chosen, *sink.options)
     token = digest_of((graph.nodes, graph.places, options))
-    older_tokens = partial(version1.resume_tokens, graph, options)
+    by_expression = where is not None and not isinstance(where.condition, str)
+    older_tokens = partial(
+        version1.resume_tokens, graph, options, filters_by_expression=by_expression
+    )
 
     writer, done = sink.begin(layout.schema, layout.parts, token, older_tokens)
     try:

@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from streamscale.sources.files import File
 
-OlderTokens: TypeAlias = Callable[[], Iterable[str]]
+OlderTokens: TypeAlias = Callable[[], Iterable[str | None]]
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,8 @@ class Sink(Protocol):
         """A writer, and the names of the parts already finished. Tidies up itself if it fails.
 
         `token` names the job, and a resume refuses the parts of another. `older_tokens` gives
-        earlier releases' names for the job, and is called only if some part lacks `token`.
+        earlier releases' names for the job, and is called only if some part lacks `token`. A None
+        among them says that there may be more, so such a release's other parts are written again.
         """
 
     def commit(self, records: Sequence[Any]) -> None:

@@ -13,17 +13,25 @@ import pyarrow.parquet as pq
 
 from streamscale.core import disk
 from streamscale.core.claims import LOCK, beside, claiming, has_siblings
-from streamscale.core.errors import StreamscaleError, UsageError, WriteError, listing, suggest
+from streamscale.core.errors import (
+    StreamscaleError,
+    UsageError,
+    WriteError,
+    counted,
+    listing,
+    suggest,
+    warn,
+)
 from streamscale.core.storage import UNFINISHED, Location
 from streamscale.reading import Reading
 from streamscale.sinks.base import OlderTokens, Part, PartWriter
 from streamscale.sinks.folders import bring, files_in, prune, remove, remove_tree, swap_in, sync
 from streamscale.sinks.origins import up_to_date
 from streamscale.sinks.pages import Compression
-from streamscale.sinks.parquet import FOOTER_KEY, ParquetFiles, WrittenFile
+from streamscale.sinks.parquet import ParquetFiles, WrittenFile, note_on_keys
 from streamscale.sources import Lake
 from streamscale.sources.listing import format_by_name
-from streamscale.sources.parquet import read_tail
+from streamscale.sources.parquet import FOOTER_KEY, read_tail
 
 Mode: TypeAlias = Literal["error", "overwrite", "resume"]
 Stamps: TypeAlias = dict[str, dict[str, Any]]
@@ -95,7 +103,8 @@ class ParquetFolder:
             job = uuid4().hex
             folder = self._staging() / job if self.is_staged else self.place
             permit = folder / f".{job}{UNFINISHED}"
-            self.files = ParquetFiles(folder, permit, schema, self.stamp, self.options)
+            stamp = self.stamp | note_on_keys(self.source, schema)
+            self.files = ParquetFiles(folder, permit, schema, stamp, self.options)
             self.is_new = not folder.fs.exists(folder.path)
             self.holding = stack.pop_all()
         try:
@@ -152,13 +161,19 @@ class ParquetFolder:
         """Find what is there, and refuse what may not be replaced. Changes nothing."""
         place = self.place
         _check_free(place, self.mode)
-        self.stamp = {
+        self.stamp: dict[str, object] = {
+            "format": 2,
             "job": token,
             "source": sha256("\n".join(map(str, sources)).encode()).hexdigest()[:16],
         }
         self.found = {} if self.mode == "error" else self._stamps(self.place)
-        others = {str(stamp.get("job")) for stamp in self.found.values()} - {token}
-        if self.mode == "resume" and others and others.difference(older_tokens()):
+        others = {name: stamp for name, stamp in self.found.items() if stamp.get("job") != token}
+        older = set(older_tokens()) if self.mode == "resume" and others else set()
+        self.doubtful = {
+            name for name, stamp in others.items() if str(stamp.get("job")) not in older
+        }
+        may_be_ours = None in older and not any("format" in others[name] for name in self.doubtful)
+        if self.mode == "resume" and self.doubtful and not may_be_ours:
             raise WriteError(
                 f"{place} was written by another scaler or with other options, so it cannot be "
                 "resumed. Replace it with mode='overwrite' (--overwrite)."
@@ -188,7 +203,12 @@ class ParquetFolder:
                 "in this source. Resume with the whole source, or replace it with "
                 "mode='overwrite' (--overwrite)."
             )
-        return up_to_date(parts, self.found, self.executor)
+        if self.doubtful:
+            warn(
+                f"An earlier release wrote {counted(len(self.doubtful), 'file')} of {self.place}, "
+                "with another version of Polars or another scaler. They are written again."
+            )
+        return up_to_date(parts, self.found, self.executor) - self.doubtful
 
     def _stamps(self, folder: Location) -> Stamps:
         with folder.reporting(WriteError, "list"):

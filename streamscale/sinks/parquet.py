@@ -7,6 +7,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import IO, Any, NamedTuple
 
+import polars as pl
 import pyarrow as pa
 import pyarrow.parquet as pq
 
@@ -18,8 +19,8 @@ from streamscale.core.storage import Location
 from streamscale.sinks.base import Part
 from streamscale.sinks.origins import origin_of
 from streamscale.sinks.pages import Compression, page_options
-
-FOOTER_KEY = b"streamscale"
+from streamscale.sources import Source
+from streamscale.sources.parquet import FOOTER_KEY, NARROW_KEYS
 
 
 class WrittenFile(NamedTuple):
@@ -34,7 +35,7 @@ class ParquetFiles:
     folder: Location
     permit: Location
     schema: pa.Schema
-    stamp: dict[str, str]
+    stamp: dict[str, object]
     compression: Compression
 
     def write(self, part: Part, tables: Iterable[pa.Table]) -> WrittenFile:
@@ -82,6 +83,13 @@ class ParquetFiles:
             b"ARROW:schema": b64encode(spark.without_notes(self.schema).serialize().to_pybytes()),
             **spark.footer_for(self.schema),
         }
+
+
+def note_on_keys(source: Source, written: pa.Schema) -> dict[str, object]:
+    """For the stamp: a folder's name does not tell an integer's width."""
+    in_folders = [key for key in source.partition_keys if key not in written.names]
+    narrow = [key for key in in_folders if source.schema[key] == pl.Int32]
+    return {NARROW_KEYS: narrow} if narrow else {}
 
 
 def _open_natively(path: str) -> Any:

@@ -80,7 +80,7 @@ class Lake(Source):
         schemas = [] if snapshot.schema is None else [(root, snapshot.schema)]
         schemas += [(first.entry.location, first.schema) for first, *_ in by_schema(files)]
         stored = unify(schemas)
-        keys = snapshot.keys(entries, stored)
+        keys = _narrowed(snapshot.keys(entries, stored), footers)
         key_fields = keys.clear().to_arrow(compat_level=pl.CompatLevel.oldest()).schema
         unified = pa.schema([*stored, *(key for key in key_fields if key.name not in stored.names)])
 
@@ -149,6 +149,13 @@ class Lake(Source):
             held += span.rows
         if bundle:
             yield FilePiece(tuple(bundle), self.unified)
+
+
+def _narrowed(keys: pl.DataFrame, footers: Iterable[Footer]) -> pl.DataFrame:
+    names = {name for footer in footers for name in footer.narrow_keys}
+    wide = [key for key in keys if key.name in names and key.dtype == pl.Int64]
+    fitting = [key for key in wide if key.is_between(-(2**31), 2**31 - 1).all()]
+    return keys.cast({key.name: pl.Int32 for key in fitting})
 
 
 def _greatest(sizes: Iterable[Mapping[str, int]]) -> dict[str, int]:

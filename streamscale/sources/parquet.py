@@ -1,5 +1,6 @@
 """Parquet files: their footers, and which decoder reads their rows."""
 
+import json
 import os
 from collections import Counter
 from collections.abc import Iterator
@@ -15,6 +16,9 @@ from streamscale.core.storage import Location
 from streamscale.sources import decoders, repeats
 from streamscale.sources.footer import Footer, fingerprint
 from streamscale.sources.listing import Entry
+
+FOOTER_KEY = b"streamscale"  # Under it, a file that we wrote records its origin.
+NARROW_KEYS = "int32_keys"
 
 _READING = {
     "pre_buffer": False,  # It would keep all that it has read.
@@ -49,14 +53,15 @@ class Parquet:
         metadata = file.metadata
         groups = tuple(metadata.row_group(n).num_rows for n in range(metadata.num_row_groups))
         serialized = file.schema_arrow.remove_metadata().serialize().to_pybytes()
-        described = (metadata.metadata or {}).get(spark.SCHEMA_KEY)
+        notes = metadata.metadata or {}
+        described, narrow = notes.get(spark.SCHEMA_KEY), _narrow_keys(notes.get(FOOTER_KEY, b"{}"))
         schema, plain = _interned(serialized, described, _int96_leaves(metadata.schema))
         if metadata.num_rows != sum(groups):  # Polars would believe the first.
             plain = frozenset()
         is_large = entry.size > BUDGET.measured_file_bytes and any(groups)
         sizes = _bytes_a_row(file, groups.index(max(groups))) if is_large else {}
         hidden = _hidden_bytes(entry.location, file, groups, is_measured=is_large)
-        return Footer(schema, groups, fingerprint(tail), sizes, plain, hidden)
+        return Footer(schema, groups, fingerprint(tail), sizes, plain, hidden, narrow)
 
     def read(
         self, entry: Entry, footer: Footer, groups: range, wanted: pa.Schema, rows: int
@@ -81,6 +86,13 @@ class Parquet:
                 yield from decoders.by_way_of_disk(file, groups, columns, rows)
             else:
                 yield from decoders.streamed(file, groups, columns, rows)
+
+
+def _narrow_keys(stamp: bytes) -> tuple[str, ...]:
+    try:
+        return tuple(map(str, json.loads(stamp)[NARROW_KEYS]))
+    except (ValueError, KeyError, TypeError):
+        return ()
 
 
 def _opened(location: Location) -> Any:

@@ -20,6 +20,7 @@ from tests.support import contents, quietly, run_python
 VERSIONS = sorted(path for path in FIXTURES.glob("version-*") if path.is_dir())
 # The last bit of a logarithm is the platform's own.
 IS_AS_PINNED = (platform.system(), platform.machine()) == ("Linux", "x86_64")
+POLARS_AS_PINNED = "2.2.0"
 
 pytestmark = [
     pytest.mark.parametrize("folder", VERSIONS, ids=lambda path: path.name),
@@ -82,9 +83,10 @@ def test_a_pipeline_opens_and_fits_again(folder, name):
 def test_a_half_written_lake_resumes(folder, tmp_path):
     scaler, out = ss.load(folder / "resumed.scaler"), tmp_path / "out"
     before = contents(shutil.copytree(folder / "half_written", out))
-    written = scaler.write(folder / "lake", out, mode="resume")
-    assert (written.files, written.skipped) == (1, 2)
-    assert before.items() < contents(out).items()
+    written = quietly(scaler.write, folder / "lake", out, mode="resume")
+    assert written.files + written.skipped == 3
+    if pl.__version__ == POLARS_AS_PINNED:  # Another may not vouch for the parts.
+        assert written.skipped == 2 and before.items() < contents(out).items()
     assert scaler.write(folder / "lake", out, mode="resume").skipped == 3
     scaler.write(folder / "lake", tmp_path / "whole")
     assert_frame_equal(pl.read_parquet(out), pl.read_parquet(tmp_path / "whole"), check_exact=True)
@@ -114,6 +116,25 @@ def test_pickling_again_names_only_public_modules(folder):
     }
 
 
+def test_parts_that_cannot_be_vouched_for_are_written_again(folder, tmp_path, monkeypatch):
+    real, scaler = tokens.parquet_of, ss.load(folder / "resumed.scaler")
+    monkeypatch.setattr(tokens, "parquet_of", lambda table: real(table.with_row_index()))
+    out = shutil.copytree(folder / "half_written", tmp_path / "out")
+    with pytest.warns(ss.StreamscaleWarning, match="earlier release wrote 2 files"):
+        assert scaler.write(folder / "lake", out, mode="resume").files == 3
+    assert scaler.write(folder / "lake", out, mode="resume").skipped == 3
+    assert_frame_equal(pl.read_parquet(out), scaler.transform(folder / "lake").collect())
+    with pytest.raises(ss.WriteError, match="other options"):
+        scaler.write(folder / "lake", out, mode="resume", compression="gzip")
+
+
+def test_another_scaler_with_no_tables_is_refused(folder, tmp_path):
+    out = shutil.copytree(folder / "half_written", tmp_path / "out")
+    with pytest.raises(ss.WriteError, match="another scaler"):
+        ss.fit(data(), ss.MaxAbs("a")).write(folder / "lake", out, mode="resume")
+
+
+@pytest.mark.skipif(pl.__version__ != POLARS_AS_PINNED, reason="Its Parquet bytes may differ.")
 def test_resuming_does_not_depend_on_the_version_of_polars(folder, tmp_path, monkeypatch):
     def as_another_version(table):
         return real(table).replace(pl.__version__.encode(), b"9" * len(pl.__version__))

@@ -168,6 +168,17 @@ def test_a_partition_key_is_read_back_as_the_log_has_it(values, keeps_folders, t
     assert depths == {2 if keeps_folders else 1}
 
 
+def test_a_partition_key_keeps_its_width_through_two_writes(tmp_path):
+    root, years = tmp_path / "table", pa.array([2023, None, 2024], pa.int32())
+    data = pa.table({"x": [1, 2, 3], "year": years, "day": [7, 7, 8]})
+    write_deltalake(root, data, partition_by=["year", "day"])
+    PASS_THROUGH.write(root, tmp_path / "once")
+    PASS_THROUGH.write(tmp_path / "once", tmp_path / "twice")
+    for out in (tmp_path / "once", tmp_path / "twice"):
+        assert (out / "year=2024/day=8").is_dir()
+        assert read(out).sort("x").to_arrow().equals(data)
+
+
 def test_a_renamed_partition_key(tmp_path):
     root = tmp_path / "table"
     files = {f"col-1={key}/part.parquet": {"col-1": key} for key in "ab"}

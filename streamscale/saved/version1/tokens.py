@@ -24,13 +24,24 @@ from streamscale.saved.types import encode_type
 _POLARS_THEN = "Polars (python) version 2.2.0 (build 08b2814ce6386c0efe0fea512912353f42a8b7b6)"
 
 
-def resume_tokens(graph: Graph, options: Sequence[object]) -> Iterator[str]:
-    """As the Polars of today would have written it, and as that of its own day did."""
+def resume_tokens(
+    graph: Graph, options: Sequence[object], *, filters_by_expression: bool
+) -> Iterator[str | None]:
+    """As the Polars of today would have written it, and as that of its own day did.
+
+    None follows if Polars has a say in the token, since a third version may have made yet another.
+    """
     if any(type(n.operation) not in (Round, *SINCE_VERSION_1.values()) for n in graph.nodes):
         return
-    for writer in (None, _POLARS_THEN):
-        tracks = [_track(graph, name, writer) for name in graph.places]
-        yield sha256(json.dumps([tracks, *options]).encode()).hexdigest()[:32]
+    today, then, other = (_token(graph, options, writer) for writer in (None, _POLARS_THEN, ""))
+    yield from (today, then)
+    if filters_by_expression or then != other:
+        yield None
+
+
+def _token(graph: Graph, options: Sequence[object], writer: str | None) -> str:
+    tracks = [_track(graph, name, writer) for name in graph.places]
+    return sha256(json.dumps([tracks, *options]).encode()).hexdigest()[:32]
 
 
 def _track(graph: Graph, name: str, writer: str | None) -> dict[str, Any]:
