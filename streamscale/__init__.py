@@ -15,6 +15,7 @@ from streamscale.core.names import publish
 from streamscale.recipe import read_recipe
 from streamscale.scaler import Scaler, fit, load
 from streamscale.sources import csv
+from streamscale.sources.handles import delta, iceberg
 from streamscale.steps import (
     PCA,
     Auto,
@@ -75,7 +76,9 @@ __all__ = [
     "WriteError",
     "__version__",
     "csv",
+    "delta",
     "fit",
+    "iceberg",
     "load",
     "read_recipe",
 ]

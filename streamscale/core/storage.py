@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
@@ -201,14 +201,31 @@ class Location:
         except Exception as error:
             is_system = isinstance(error, OSError) and error.errno and self.remote is None
             reason = os.strerror(error.errno) if is_system else str(error)  # type: ignore[attr-defined]
-            message = f"Cannot {verb} {self}: {reason}"
-            for secret in self.secrets:
-                message = message.replace(secret, "***")
-            message = _URL_SECRETS.sub("", message) if "://" in message else message
-            message = first_line(Exception(message), 1000)
+            message = _without_secrets(f"Cannot {verb} {self}: {reason}", self.secrets)
             # A remote error's own text and traceback may hold credentials.
             cause = error if self.remote is None and not self.secrets else None
             raise kind(f"{message.rstrip('.')}. {'' if is_system else remedy}".rstrip()) from cause
+
+
+@contextmanager
+def reporting(
+    subject: str, options: StorageOptions, kind: type[StreamscaleError], verb: str
+) -> Iterator[None]:
+    """As `Location.reporting`, for something that has a name in place of a path."""
+    try:
+        yield
+    except (StreamscaleError, MemoryError):
+        raise
+    except Exception as error:
+        message = _without_secrets(f"Cannot {verb} {subject}: {error}", _secrets_in(options))
+        raise kind(f"{message.rstrip('.')}.") from None
+
+
+def _without_secrets(message: str, secrets: Iterable[str]) -> str:
+    for secret in secrets:
+        message = message.replace(secret, "***")
+    message = _URL_SECRETS.sub("", message) if "://" in message else message
+    return first_line(Exception(message), 1000)
 
 
 def _secrets_in(options: StorageOptions) -> Iterator[str]:

@@ -10,6 +10,7 @@ from streamscale.sources.csv import CsvSource, csv
 from streamscale.sources.dask_frame import DaskFrame
 from streamscale.sources.delta import DeltaSnapshot
 from streamscale.sources.folder import FolderSnapshot
+from streamscale.sources.handles import DeltaHandle
 from streamscale.sources.lake import Lake
 from streamscale.sources.memory import is_instance, open_held
 from streamscale.sources.where import Where
@@ -57,6 +58,7 @@ def open_source(
     places = [Location.of(path, storage_options) for path in listed]
     if not places:
         raise UsageError("The list of paths is empty.")
-    table = DeltaSnapshot.at(places[0], storage_options) if len(places) == 1 else None
+    is_table = len(places) == 1 and DeltaHandle(listed[0]).exists(storage_options)
+    table = DeltaSnapshot.of(DeltaHandle(listed[0]), storage_options) if is_table else None
     snapshot = table or FolderSnapshot(places, hints, options)
     return Lake.open(snapshot, places, where=where, hints=hints, csv=options, workers=workers)

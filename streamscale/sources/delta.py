@@ -4,16 +4,16 @@ import json
 import re
 from collections.abc import Sequence
 from typing import Any, Self
-from urllib.parse import unquote, urlsplit
+from urllib.parse import unquote
 
 import polars as pl
 import pyarrow as pa
 
 from streamscale.core import spark
 from streamscale.core.errors import SourceError, listing
-from streamscale.core.extras import needing_extra
 from streamscale.core.nesting import children, with_children
 from streamscale.core.storage import Location, StorageOptions
+from streamscale.sources.handles import DeltaHandle
 from streamscale.sources.listing import Entry
 from streamscale.sources.snapshot import Snapshot, keys_of, pruned
 from streamscale.sources.table import (
@@ -40,14 +40,6 @@ _KNOWN_FEATURES = {
 _MAPPINGS = {
     "name": (b"delta.columnMapping.physicalName", STORED_NAME),
     "id": (b"delta.columnMapping.id", FIELD_ID),
-}
-_S3_OPTIONS = {
-    "key": "aws_access_key_id",
-    "secret": "aws_secret_access_key",
-    "token": "aws_session_token",
-    "endpoint_url": "aws_endpoint_url",
-    "region_name": "aws_region",
-    "anon": "aws_skip_signature",
 }
 
 
@@ -80,10 +72,10 @@ class DeltaSnapshot(Snapshot):
         self._keys = pl.DataFrame({key: actions[f"partition.{key}"] for key in keys})
 
     @classmethod
-    def at(cls, root: Location, options: StorageOptions) -> Self | None:
+    def of(cls, table: DeltaHandle, options: StorageOptions) -> Self:
+        root = table.location(options)
         with root.reporting(SourceError, "read"):
-            is_table = root.fs.isdir((root / "_delta_log").path)
-            return cls(root, _open(root, options)) if is_table else None
+            return cls(root, table.load(options))
 
     def files(self, where: Where | None) -> list[Entry]:
         return pruned(self._entries, self._keys, where)
@@ -127,26 +119,3 @@ def _unsupported(root: Location, what: str) -> SourceError:
     return SourceError(
         f"The Delta table {root} uses {what}. Pass deltalake.DeltaTable(path).scan() instead."
     )
-
-
-def _open(root: Location, options: StorageOptions) -> Any:
-    with needing_extra("delta", f"{root} is a Delta table, and reading one"):
-        from deltalake import DeltaTable
-
-    # The log is read by deltalake and the files by fsspec, which name their options differently.
-    given = {**(options or {}), **(options or {}).get("client_kwargs", {})}
-    named = {
-        _S3_OPTIONS.get(name, name): str(value)
-        for name, value in given.items()
-        if isinstance(value, str | bool)
-    }
-    if root.url.startswith(("s3://", "s3a://")):
-        # s3fs also finds an endpoint in the environment and in configuration files.
-        endpoint = root.fs.s3.meta.endpoint_url
-        if not (urlsplit(endpoint).hostname or "").endswith(
-            (".amazonaws.com", ".amazonaws.com.cn")
-        ):
-            named["aws_endpoint_url"] = endpoint
-    if named.get("aws_endpoint_url", "").startswith("http://"):
-        named["aws_allow_http"] = "true"
-    return DeltaTable(root.url, storage_options=named if root.remote else None)
