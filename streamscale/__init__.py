@@ -14,6 +14,7 @@ from streamscale.core.errors import (
 from streamscale.core.names import publish
 from streamscale.recipe import read_recipe
 from streamscale.scaler import Scaler, fit, load
+from streamscale.serving.scan import scan
 from streamscale.sources import csv
 from streamscale.sources.handles import delta, iceberg
 from streamscale.steps import (
@@ -21,13 +22,16 @@ from streamscale.steps import (
     Auto,
     Bins,
     Clip,
+    Cross,
     Dates,
     Derive,
     Frequency,
+    Hash,
     Impute,
     Log,
     MaxAbs,
     MinMax,
+    Missing,
     Normalize,
     OneHot,
     Ordinal,
@@ -48,14 +52,17 @@ __all__ = [
     "Bins",
     "Clip",
     "ClusterError",
+    "Cross",
     "DataError",
     "Dates",
     "Derive",
     "Frequency",
+    "Hash",
     "Impute",
     "Log",
     "MaxAbs",
     "MinMax",
+    "Missing",
     "Normalize",
     "OneHot",
     "Ordinal",
@@ -81,6 +88,7 @@ __all__ = [
     "iceberg",
     "load",
     "read_recipe",
+    "scan",
 ]
 
 publish(__name__)

@@ -13,6 +13,7 @@ from streamscale.core.storage import StorageOptions
 from streamscale.executors import Executor, Job, open_executor
 from streamscale.executors.base import Result, Task
 from streamscale.sources import Hints, Source, Where, is_portable, open_source
+from streamscale.sources.base import with_hint
 
 Condition: TypeAlias = pl.Expr | str | None
 
@@ -45,7 +46,7 @@ class Access:
 
     @contextmanager
     def open(self, data: Any, hints: Hints, weight: str | None = None) -> Iterator[Reading]:
-        hints = hints if weight is None else {**hints, weight: pl.Float64()}
+        hints = hints if weight is None else with_hint(hints, weight, pl.Float64())
         where, scheduler = None if self.where is None else Where(self.where), self.scheduler
         if scheduler is not None and not is_portable(data):
             warn(

@@ -16,7 +16,6 @@ from streamscale.core.interop import to_polars
 from streamscale.core.storage import Location, PathLike, StorageOptions
 from streamscale.fitting import growing, run
 from streamscale.fitting.fitted import Fit, Settings
-from streamscale.fitting.uses import type_hints
 from streamscale.insight import drift
 from streamscale.insight.params import params
 from streamscale.operations import Lookup
@@ -67,7 +66,7 @@ def fit(
     settings = Settings(bool(exact), bool(profile), rounding)
     excluded = [] if exclude is None else list(flatten([exclude]))
     access = Access(where, scheduler, threads, progress, storage_options)
-    with access.open(source, type_hints(chosen), weight) as reading:
+    with access.open(source, run.hints_for(chosen, excluded), weight) as reading:
         return Scaler(run.fit(reading, chosen, excluded, settings))
 
 

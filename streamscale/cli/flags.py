@@ -15,7 +15,8 @@ from cyclopts import Parameter, validators
 from streamscale import csv, read_recipe
 from streamscale.cli.reply import PrintFlags
 from streamscale.core.errors import SourceError, first_line
-from streamscale.steps import KINDS, Step
+from streamscale.steps import KINDS, Auto, Missing, Step
+from streamscale.steps.missing import StandIn, meaning_of
 from streamscale.steps.selection import Pattern
 
 PIPE = "\0-"  # Stands for a lone dash, which the parser would take for a flag.
@@ -23,6 +24,7 @@ _STEP_FLAGS = ("standard", "robust", "max_abs", "min_max", "one_hot", "ordinal",
 _LIST_FLAGS = {
     f"--{name.replace('_', '-')}" for name in (*_STEP_FLAGS, "exclude", "columns", "text")
 }
+_VALUE_FLAGS = ("--null-values", "--missing-values")
 
 Names = Annotated[list[str] | None, Parameter(metavar="COLS", json_list=False)]
 Count = Annotated[int | None, Parameter(validator=validators.Number(gte=1), metavar="N")]
@@ -34,7 +36,7 @@ class FlagError(Exception):
 
 def with_pipes(arguments: Sequence[str]) -> list[str]:
     pairs = pairwise(["", *arguments])
-    return [PIPE if word == "-" and flag != "--null-values" else word for flag, word in pairs]
+    return [PIPE if word == "-" and flag not in _VALUE_FLAGS else word for flag, word in pairs]
 
 
 def missing_commas(arguments: Sequence[str]) -> Iterator[str]:
@@ -52,6 +54,13 @@ def split(values: Sequence[str] | None) -> list[Pattern]:
     if values and not names:
         raise FlagError("A flag that takes columns was given none.")
     return names
+
+
+def _stand_ins(values: Sequence[str]) -> list[StandIn]:
+    """Each as text, and as the number or the time that it spells."""
+    texts = [text.strip() for value in values for text in value.split(",")]
+    both = (value for text in texts for value in (meaning_of(text), text))
+    return [value for value in dict.fromkeys(both) if value is not None]
 
 
 @Parameter(name="*", group="Steps")
@@ -77,6 +86,10 @@ class StepFlags:
     """With --for: what the model will predict."""
     target_type: Literal["auto", "continuous", "binary", "multiclass"] = "auto"
     """What kind of values the target holds, if that is not plain."""
+    missing_values: Annotated[
+        list[str] | None, Parameter(metavar="VALUES", allow_leading_hyphen=True, json_list=False)
+    ] = None
+    """Comma-separated stand-ins for missing values, such as '-200,?', in any kind of source."""
     exclude: Names = None
     """Columns that no step may take, such as the label."""
     weight: Annotated[str | None, Parameter(metavar="COLUMN")] = None
@@ -107,6 +120,8 @@ class StepFlags:
             ]
         elif (self.target, self.target_type) != (None, "auto"):
             raise FlagError("--target and --target-type go with --for linear, tree or embedding.")
+        if self.missing_values:
+            steps = [Missing(values=_stand_ins(self.missing_values)), *(steps or [Auto()])]
         return {
             "steps": steps or None,
             "exclude": split(self.exclude),

@@ -7,7 +7,7 @@ import polars as pl
 
 from streamscale.core.columns import element_type, float_type, with_elements
 from streamscale.fitting.fitted import FittedUse
-from streamscale.operations import Column, Graph, Node, Round
+from streamscale.operations import Column, Graph, Node, Nullify, Round
 
 
 def assemble(uses: Sequence[FittedUse], nodes: Sequence[Node], schema: Sequence[str]) -> Graph:
@@ -33,15 +33,22 @@ def assemble(uses: Sequence[FittedUse], nodes: Sequence[Node], schema: Sequence[
 
 
 def usual_types(graph: Graph, dtype: pl.DataType | None) -> dict[Column, pl.DataType]:
-    """Numbers come out as `dtype` or else as float64, unless all that went in was narrower."""
+    """Numbers come out as `dtype` or else as float64, unless all that went in was narrower.
+
+    Those that have only lost their stand-ins keep their type.
+    """
+    cleaned: set[Column] = set()
     narrow = {x for x in graph.inputs.values() if float_type(x.dtype) == pl.Float32}
     for node in graph.nodes:
+        if isinstance(node.operation, Nullify) and ((x := node.inputs[0]).is_raw or x in cleaned):
+            cleaned.update(node.outputs)
         if narrow.issuperset(node.inputs):
             narrow.update(column for column in node.outputs if column.role != "indicator")
     return {
         column: dtype or (pl.Float32() if column in narrow else pl.Float64())
         for column in graph.outputs
         if column.role == "value" and element_type(column.dtype).is_numeric()
+        if column not in cleaned
     }
 
 

@@ -11,12 +11,13 @@ import polars as pl
 from streamscale.accumulators.slots import PerSlot
 from streamscale.accumulators.tally import Tally
 from streamscale.accumulators.weights import Weights
+from streamscale.fitting.cleaning import fitted_cleaning
 from streamscale.fitting.ledger import Ledger
 from streamscale.fitting.outline import Use
 from streamscale.fitting.wiring import collision
 from streamscale.operations import Column, Graph, Operation
 from streamscale.operations.graph import within
-from streamscale.sources.base import UnusedText
+from streamscale.sources.base import CleanedHints, UnusedText
 from streamscale.stats.base import Statistic
 from streamscale.steps.selection import Columns, expand, flatten
 
@@ -100,7 +101,8 @@ class Fit:
     def hints(self) -> dict[str, pl.DataType]:
         """The types that were fitted, so that text sources are read the same way again."""
         used = {name: column.dtype for name, column in self.graph.inputs.items()}
-        return dict.fromkeys(self.texts, UnusedText()) | used
+        types = dict.fromkeys(self.texts, UnusedText()) | used
+        return CleanedHints(types, fitted_cleaning(self.uses))
 
     def matching(self, columns: Sequence[Columns]) -> set[str]:
         types = {name: column.dtype for name, column in self.taken.items()}

@@ -10,15 +10,17 @@ from streamscale.accumulators.tally import Tally
 from streamscale.core.columns import alike_but_for_case, element_type, is_plain
 from streamscale.core.errors import DataError, UsageError, listing, warn
 from streamscale.fitting.assembly import assemble, rounded, usual_types
+from streamscale.fitting.cleaning import Cleaning, TargetWatch, cleaned_columns
 from streamscale.fitting.fitted import Fit, FittedUse, Settings, serving
 from streamscale.fitting.gather import gather
 from streamscale.fitting.ledger import Ledger
 from streamscale.fitting.passes import Answers
 from streamscale.fitting.planner import Planner
 from streamscale.fitting.survey import with_survey
-from streamscale.fitting.uses import uses_of
+from streamscale.fitting.uses import type_hints, uses_of
 from streamscale.operations import Column, Graph
 from streamscale.reading import Reading
+from streamscale.sources.base import CleanedHints, Hints
 from streamscale.stats.base import largest
 from streamscale.stats.kinds import ExtremaOf, TallyOf
 from streamscale.stats.ranks import changed_between_passes
@@ -31,10 +33,15 @@ from streamscale.steps.selection import Selection
 WHY_SEVERAL = "exact=True, Auto with a model, or a step that learns from another's output"
 
 
+def hints_for(steps: Sequence[Step], exclude: Sequence[Selection]) -> Hints:
+    return CleanedHints(type_hints(steps), Cleaning(steps, exclude))
+
+
 def fit(
     reading: Reading, steps: Sequence[Step], exclude: Sequence[Selection], settings: Settings
 ) -> Fit:
     source = reading.source
+    steps = Cleaning(steps, exclude).parsing(type_hints(steps), source)
     planner = Planner(uses_of(steps, source, exclude, reading.weight), is_exact=settings.exact)
     asked = planner.advance()
     if source.one_shot and (slow := planner.slow_columns()):
@@ -44,11 +51,14 @@ def fit(
         )
     limit = planner.accuracy.digest
     asked = with_survey(asked, planner.uses, profile=settings.profile, digest_limit=limit)
-    first = gathered = gather(reading, asked, probe := planner.probe(asked), "Fitting")
+    probe, watch = planner.probe(asked), TargetWatch(steps, source.schema)
+    watched = Graph((*probe.nodes, *watch.nodes))
+    first = gathered = gather(reading, [*asked, *watch.statistics], watched, "Fitting")
     if not first.rows:
         reason = "" if reading.where is None else f" that pass the filter {reading.where.condition}"
         reason += "" if reading.weight is None else f" with any weight in {reading.weight!r}"
         raise DataError(f"The source has no rows{reason}, so there is nothing to fit.")
+    watch.report(first.answers)
     passes = 1
     while asked := largest(planner.advance(gathered.answers)):
         passes += 1
@@ -76,12 +86,13 @@ def finished(start: Fit, planner: Planner, answers: Answers) -> Fit:
     graph = replace(graph, last=start.graph.last, held_out=planner.held_out)
     types = usual_types(graph, start.settings.dtype)
     floats = set(graph.roots(types))
+    cleaned = set(cleaned_columns(uses).values())
     # Nothing is kept about a column that is left alone.
     kept = serving([use for use in uses if not isinstance(use.step, Leave | Drop)], list(answers))
     result = replace(
         start,
         graph=rounded(graph, types),
-        uses=tuple(_annotated(use, floats, answers) for use in uses),
+        uses=tuple(_annotated(use, floats, cleaned, answers) for use in uses),
         probe=start.probe.upstream(column for statistic in kept for column in statistic.reads),
         gathered={statistic: answers[statistic] for statistic in kept},
         knows_classes=True,
@@ -90,7 +101,9 @@ def finished(start: Fit, planner: Planner, answers: Answers) -> Fit:
     return result
 
 
-def _annotated(use: FittedUse, floats: set[str], answers: Answers) -> FittedUse:
+def _annotated(
+    use: FittedUse, floats: set[str], cleaned: set[Column], answers: Answers
+) -> FittedUse:
     first = use.inputs[0]
     if isinstance(use.step, Leave | Drop) and first.is_raw and not is_plain(first.dtype):
         unknown = (Column(first.name, pl.Null()),)  # A saved file cannot name every nested type.
@@ -99,7 +112,7 @@ def _annotated(use: FittedUse, floats: set[str], answers: Answers) -> FittedUse:
         f"Column {x.name!r} holds whole numbers beyond 2**53, which float64 cannot tell apart. "
         "Subtract an offset first or, if they are ids, exclude the column."
         for x in use.inputs
-        if x.is_raw and x.name in floats and element_type(x.dtype).is_integer()
+        if (x.is_raw or x in cleaned) and x.name in floats and element_type(x.dtype).is_integer()
         if isinstance(ends := answers.get(ExtremaOf((x,))), Extrema) and ends.max_abs >= 2**53
     ]
     return replace(use, warnings=(*use.warnings, *doubts)) if doubts else use
@@ -115,7 +128,8 @@ def _warn(result: Fit) -> None:
             "case, which Spark and most databases cannot tell apart. Give the categories one "
             "spelling, or use Ordinal."
         )
-    tallies = {name: result.gathered.get(TallyOf((x,))) for name, x in result.taken.items()}
+    surveyed = result.taken | cleaned_columns(result.uses)
+    tallies = {name: result.gathered.get(TallyOf((x,))) for name, x in surveyed.items()}
     counts = {name: int(t.infinite) for name, t in tallies.items() if isinstance(t, Tally)}
     if infinite := [name for name, count in counts.items() if count]:
         warn(

@@ -1,5 +1,5 @@
 """What the first pass gathers beyond the steps' needs: drift and the report want each column as
-it came.
+it came, but for its stand-ins.
 """
 
 from collections.abc import Iterator, Sequence
@@ -7,10 +7,12 @@ from dataclasses import replace
 
 from streamscale import stats
 from streamscale.core.columns import element_type, is_plain
+from streamscale.fitting.cleaning import cleaned_columns
 from streamscale.fitting.outline import Use
 from streamscale.operations import Column
 from streamscale.stats.base import Statistic, largest
 from streamscale.stats.kinds import TallyOf, VocabularyOf
+from streamscale.steps import Hash
 
 _PROFILED_VALUES = 20_000
 
@@ -20,6 +22,7 @@ def with_survey(
 ) -> list[Statistic]:
     wanted = {statistic: statistic for statistic in largest(asked)}
     encoded = {s.columns[0].name for s in wanted if isinstance(s, VocabularyOf)}
+    hashed = {use.inputs[0].name for use in uses if isinstance(use.step, Hash)}
     # A column that `Auto` leaves at a glance is not read at all.
     touched = {x.name for use in uses for x in use.inputs if not use.step.chooses}
 
@@ -27,7 +30,7 @@ def with_survey(
         is_numeric, tally = element_type(x.dtype).is_numeric(), wanted.get(TallyOf((x,)))
         if tally is None and x.name not in touched:
             return
-        as_numbers = is_numeric and (profile or x.name not in encoded)
+        as_numbers = is_numeric and (profile or not (x.name in encoded or x.name in hashed))
         yield TallyOf((x,), numbers=as_numbers)
         if as_numbers or (tally and tally.size):
             yield stats.extrema(x)
@@ -39,4 +42,6 @@ def with_survey(
             yield VocabularyOf((x,), capacity=_PROFILED_VALUES, glance=True)
 
     raw = dict.fromkeys(x for use in uses for x in use.inputs if x.is_raw)
-    return largest([*(statistic for x in raw for statistic in survey(x)), *wanted.values()])
+    cleaned = cleaned_columns(uses)
+    surveyed = (statistic for x in raw for statistic in survey(cleaned.get(x.name, x)))
+    return largest([*surveyed, *wanted.values()])

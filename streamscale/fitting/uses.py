@@ -24,7 +24,7 @@ def type_hints(steps: Sequence[Step]) -> Hints:
     first: dict[str, Step] = {}
     for step in steps:
         for item in step.columns:
-            if isinstance(item, str):
+            if isinstance(item, str) and not step.cleans:
                 first.setdefault(str(item), step)
     return {name: pl.Float64() for name, step in first.items() if not step.accepts(pl.String())}
 
@@ -139,7 +139,7 @@ class _Selector:
             return names
         for name in names:
             self.takers.setdefault(name, []).append((position, step))
-        if not _takes_all(step):
+        if not (_takes_all(step) or step.cleans):
             self.named.update(names)
         return names
 

@@ -27,6 +27,11 @@ class CleanedHints(dict[str, pl.DataType]):
         self.stand_ins = stand_ins
 
 
+def with_hint(hints: Hints, column: str, dtype: pl.DataType) -> Hints:
+    types = {**hints, column: dtype}
+    return CleanedHints(types, hints.stand_ins) if isinstance(hints, CleanedHints) else types
+
+
 class UnusedText(pl.DataType):
     """The hint for a column that a fit saw as text in a CSV file, and that no step reads."""
 

@@ -3,11 +3,14 @@
 from streamscale.steps.auto import Auto
 from streamscale.steps.base import Step
 from streamscale.steps.clip import Clip
+from streamscale.steps.cross import Cross
 from streamscale.steps.dates import Dates
 from streamscale.steps.derive import Derive
 from streamscale.steps.encode import OneHot, Ordinal
 from streamscale.steps.frequency import Frequency
+from streamscale.steps.hashing import Hash
 from streamscale.steps.impute import Impute
+from streamscale.steps.missing import Missing
 from streamscale.steps.normalize import Normalize
 from streamscale.steps.pca import PCA
 from streamscale.steps.piecewise import Piecewise
@@ -25,13 +28,16 @@ __all__ = [
     "Auto",
     "Bins",
     "Clip",
+    "Cross",
     "Dates",
     "Derive",
     "Frequency",
+    "Hash",
     "Impute",
     "Log",
     "MaxAbs",
     "MinMax",
+    "Missing",
     "Normalize",
     "OneHot",
     "Ordinal",

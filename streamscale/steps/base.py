@@ -37,6 +37,7 @@ class Step(FirstProtocol):
     chooses: ClassVar[bool] = False  # It stands for another step, which `pick` gives.
     completes = False  # It takes all that other steps leave unfinished, and reads the data again.
     adds: ClassVar[bool] = False  # It leaves its inputs as they are, so later steps need not wait.
+    cleans: ClassVar[bool] = False  # It only empties cells, so later steps treat a column as new.
     is_internal: ClassVar[bool] = False  # Only `Auto` chooses it.
     must_stay: tuple[str, ...] = ()  # The source's partition keys, which name its folders.
     context: tuple[Column, ...] = ()  # What `consults` gave.

@@ -1,0 +1,128 @@
+"""Columns whose first step is `Missing`. Their stand-ins count for nothing, even in their type."""
+
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any
+
+import polars as pl
+
+from streamscale.core.columns import is_plain, is_text
+from streamscale.core.errors import StreamscaleError, warn
+from streamscale.fitting.outline import Use
+from streamscale.operations import Column, Node, Nullify
+from streamscale.sources import Source
+from streamscale.stats.base import Statistic
+from streamscale.stats.kinds import TallyOf
+from streamscale.steps import Missing, Step
+from streamscale.steps.missing import meaning_of
+from streamscale.steps.selection import Selection, expand
+
+
+@dataclass(frozen=True)
+class Cleaning:
+    """What can be told from the steps alone, before any column's type is known."""
+
+    steps: Sequence[Step]
+    exclude: Sequence[Selection] = ()
+
+    def __call__(self, names: Sequence[str]) -> dict[str, tuple[str, ...]]:
+        """For each column, the stand-ins that would make text of its numbers."""
+        words = ((name, _words(values)) for name, values in self._values(names).items())
+        return {name: texts for name, texts in words if texts}
+
+    def _values(self, names: Sequence[str]) -> dict[str, list[object]]:
+        if not any(isinstance(step, Missing) for step in self.steps):
+            return {}
+        schemas = [pl.Schema(dict.fromkeys(names, dtype)) for dtype in (pl.String, pl.Float64)]
+        untouched = set(names) - {key for step in self.steps for key in step.keys}
+        untouched.difference_update(*(_matches(self.exclude, schema) for schema in schemas))
+        found: dict[str, list[object]] = {}
+        for step in self.steps:
+            matches = [_matches(step.columns or [pl.all()], schema) for schema in schemas]
+            if isinstance(step, Missing):
+                for name in untouched.intersection(*matches):
+                    found.setdefault(name, []).extend(step.values)
+            else:
+                untouched.difference_update(*matches)
+        return found
+
+    def parsing(self, numbers: Collection[str], source: Source) -> list[Step]:
+        """The steps, after any that must turn text with stand-ins into these `numbers`.
+
+        A CSV reader has done what can be done, and knows what stood in its way.
+        """
+        words, given_up = self(source.schema.names()), {*source.doubts, *source.examples}
+        texts = [n for n in numbers if n in words.keys() - given_up and is_text(source.schema[n])]
+        return [*(Missing(name, values=words[name], parse=True) for name in texts), *self.steps]
+
+
+def _matches(items: Iterable[Selection], schema: pl.Schema) -> set[str]:
+    found: set[str] = set()
+    for item in items:
+        with suppress(StreamscaleError):  # A column that a step makes, or a slip to be told later.
+            found.update(expand(item, schema))
+    return found
+
+
+def _words(values: Iterable[object]) -> tuple[str, ...]:
+    texts = (value.strip() for value in values if isinstance(value, str))
+    return tuple(text for text in texts if not isinstance(meaning_of(text), int | float))
+
+
+def fitted_cleaning(uses: Sequence[Use]) -> Cleaning:
+    """Group keys are left as the fit read them."""
+    taken: dict[Missing, list[str]] = {}
+    for name, step, _ in _leading(uses):
+        taken.setdefault(step, []).append(name)
+    keys = {key for use in uses for key in use.step.keys}
+    return Cleaning([Missing(names, values=s.values) for s, names in taken.items()], list(keys))
+
+
+def cleaned_columns(uses: Sequence[Use]) -> dict[str, Column]:
+    """Each as its leading `Missing` steps leave it."""
+    return {name: made for name, _, made in _leading(uses)}
+
+
+def _leading(uses: Sequence[Use]) -> Iterator[tuple[str, Missing, Column]]:
+    made: dict[Column, Column] = {}
+    taken: set[str] = set()  # A step that only adds a column has seen the stand-ins, too.
+    for use in uses:
+        step, x = use.step, use.inputs[0]
+        if not isinstance(step, Missing):
+            taken.update(column.name for column in use.inputs)
+        elif x.name not in taken and (x.is_raw or x in made):
+            output = replace(step.cleaned(made.get(x, x)), made_by=use.key)
+            made[output] = output
+            yield x.name, step, output
+
+
+class TargetWatch:
+    """Steps learn from a target as it comes, so stand-ins there would pass for real values."""
+
+    def __init__(self, steps: Sequence[Step], schema: pl.Schema) -> None:
+        cleaners = [
+            (step.values, _matches(step.columns or [pl.all()], schema))
+            for step in steps
+            if isinstance(step, Missing)
+        ]
+        self.nodes: list[Node] = []
+        for name in sorted({getattr(step, "target", None) for step in steps} & {*schema}):
+            values = tuple(value for given, names in cleaners if name in names for value in given)
+            if values and is_plain(dtype := schema[name]):
+                self.nodes += [
+                    Node(Nullify(held), Column(name, dtype), Column(name, dtype, made_by=label))
+                    for held, label in (((), "as it came"), (values, "cleaned"))
+                ]
+        self.statistics = [TallyOf(node.outputs, numbers=False) for node in self.nodes]
+
+    def report(self, answers: dict[Statistic, Any]) -> None:
+        """Takes its own answers out, since a scaler has no use for them."""
+        for given, cleaned in zip(self.statistics[::2], self.statistics[1::2], strict=True):
+            before, after = answers.pop(given), answers.pop(cleaned)
+            if found := after.missing - before.missing:
+                warn(
+                    f"The target {given.columns[0].name!r} holds stand-ins in "
+                    f"{found / before.total:.1%} of its rows, and the fit took them for "
+                    "real values. Leave those rows out with where (--where, --fit-where)."
+                )
