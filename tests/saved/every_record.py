@@ -41,6 +41,8 @@ SINCE_VERSION_2 = [
     EveryOperator("k"),
     ss.Dates("written", parts=["day", "epoch"], cyclic=True),
     Share("l"),
+    ss.Target("shop", target="id", fold_by="when"),
+    ss.Auto("m", "town", model="linear", target="id"),
 ]
 
 
@@ -49,10 +51,12 @@ def data(start=0, rows=90, version=FORMAT_VERSION):
     numbers = range(start, start + rows)
     columns = {
         name: [None if n % 9 == 4 else (n * (7 + k)) % 41 - 9.5 for n in numbers]
-        for k, name in enumerate("abcdefg" if version == 1 else "abcdefghijkl")
+        for k, name in enumerate("abcdefg" if version == 1 else "abcdefghijklm")
     }
     if version > 1:
         columns["written"] = [f"{1 + n % 28}/2/2024 8:{n % 60:02}+01:00" for n in numbers]
+        columns["shop"] = [f"s{n % 10}" for n in numbers]
+        columns["town"] = [f"t{n % 43}" for n in numbers]
     return pl.DataFrame(
         columns
         | {
