@@ -42,7 +42,7 @@ SINCE_VERSION_2 = [
     ss.Dates("written", parts=["day", "epoch"], cyclic=True),
     Share("l"),
     ss.Target("shop", target="id", fold_by="when"),
-    ss.Auto("m", "town", model="linear", target="id"),
+    ss.Auto("m", "town", model="tree", target="id"),
 ]
 
 
