@@ -1,10 +1,12 @@
 """The row filter: a Polars expression or a SQL condition."""
 
-from collections.abc import Iterator
+import operator
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from hashlib import sha256
+from typing import TypeAlias
 from uuid import uuid4
 
 import polars as pl
@@ -13,6 +15,8 @@ import polars.selectors as cs
 from streamscale.core.columns import frame_of, require, unnamed
 from streamscale.core.errors import DataError, UsageError, first_line, shown, suggest
 from streamscale.core.extensions import as_stored
+
+Remainder: TypeAlias = bool | str  # Whether all rows pass or none, or a name for what decides.
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,7 +70,7 @@ class Where:
             names = schema.names()
         empty = pl.DataFrame(schema={name: schema[name] for name in names or schema.names()[:1]})
         self.mask(empty)
-        if not any(_is_row_wise(expression, frame.schema) for frame in _readings(empty)):
+        if not _is_row_wise(expression, empty):
             raise UsageError(
                 f"The filter {self.condition} looks at more than one row at a time, so its result "
                 "would depend on the batch. Compute the statistic first, and compare with it."
@@ -91,16 +95,20 @@ class Where:
 
     def may_match(self, keys: pl.DataFrame) -> pl.Series:
         """For each row of partition keys, false if no row with those keys can pass."""
-        possible = pl.repeat(True, len(keys), eager=True)
-        for part in _conjuncts(self._expression()):
-            names = set(part.meta.root_names())
-            if names and names <= set(keys.columns) and not _has_selector(part):
-                for frame in _readings(keys):
-                    with suppress(UsageError):  # Reported once the whole schema is known.
-                        if _is_row_wise(part, frame.schema):
-                            possible &= Where(part).mask(frame)
-                            break
-        return possible
+        return pl.Series([left is not False for left in self.remainders(keys)], dtype=pl.Boolean)
+
+    def remainders(self, keys: pl.DataFrame) -> list[Remainder]:
+        """For each row of partition keys, what is left of the filter once they are put in."""
+        expression = self._expression()
+        if _reads_only(expression, keys) and _is_row_wise(expression, keys):
+            with suppress(UsageError):  # Reported once the whole schema is known.
+                return list(self.mask(keys))
+        return _remainders(expression, keys)
+
+    @property
+    def calls_python(self) -> bool:
+        """What such a filter keeps may change though its text does not."""
+        return ".python_udf(" in str(self._expression())
 
     def _expression(self) -> pl.Expr:
         if not isinstance(self.condition, str):
@@ -113,26 +121,43 @@ class Where:
             ) from error
 
 
-def _readings(frame: pl.DataFrame) -> Iterator[pl.DataFrame]:
-    """SQL writes dates as text. ISO dates compare as text the way they do as dates."""
-    yield frame
-    yield frame.with_columns((cs.date() | cs.datetime() | cs.time()).cast(pl.String))
+def _remainders(expression: pl.Expr, keys: pl.DataFrame) -> list[Remainder]:
+    if _reads_only(expression, keys) and _is_row_wise(expression, keys):
+        # SQL writes dates as text, which compares as dates do. Times have too many spellings.
+        for frame in (keys, keys.cast({cs.date(): pl.String})):
+            with suppress(UsageError):
+                return list(Where(expression).mask(frame))
+    inputs = expression.meta.pop()
+    for join in (operator.and_, operator.or_):
+        if len(inputs) == 2 and expression.meta.eq(join(inputs[1], inputs[0])):
+            sides = zip(*(_remainders(side, keys) for side in inputs), strict=True)
+            return [_joined(join, *pair) for pair in sides]
+    return [Where(expression).identity] * len(keys)
 
 
-def _is_row_wise(expression: pl.Expr, schema: pl.Schema) -> bool:
-    with suppress(pl.exceptions.PolarsError):
-        return expression.meta.is_row_separable(schema=schema)
-    return expression.meta.is_row_separable()
+def _joined(join: Callable[..., object], one: Remainder, other: Remainder) -> Remainder:
+    decisive = join is operator.or_
+    if decisive in (one, other):
+        return decisive
+    if isinstance(one, bool) or isinstance(other, bool):
+        return other if isinstance(one, bool) else one
+    return f"{join.__name__}({', '.join(sorted((one, other)))})"
+
+
+def _reads_only(expression: pl.Expr, frame: pl.DataFrame) -> bool:
+    names = set(expression.meta.root_names())
+    return bool(names) and names <= set(frame.columns) and not _has_selector(expression)
+
+
+def _is_row_wise(expression: pl.Expr, frame: pl.DataFrame) -> bool:
+    """Outside a query, SQL's dates are still text, and will compare only with text."""
+    as_text = frame.clear().cast({cs.date() | cs.datetime() | cs.time(): pl.String})
+    for schema in (frame.schema, as_text.schema, None):
+        with suppress(pl.exceptions.PolarsError):
+            if expression.meta.is_row_separable(schema=schema):
+                return True
+    return False
 
 
 def _has_selector(expression: pl.Expr) -> bool:
     return expression.meta.has_multiple_outputs()
-
-
-def _conjuncts(expression: pl.Expr) -> Iterator[pl.Expr]:
-    inputs = expression.meta.pop()
-    if len(inputs) == 2 and expression.meta.eq(inputs[1] & inputs[0]):
-        for side in inputs:
-            yield from _conjuncts(side)
-    else:
-        yield expression

@@ -30,7 +30,6 @@ STEPS = [
     ss.Scale("money", center="median", scale="l1"),
     ss.OneHot("word", max_categories=3),
     ss.Ordinal("when", start=2, unknown_value=0, missing_value=1),
-    ss.Auto(),
 ]
 SINCE_VERSION_2 = [
     ss.Impute("h", "i", strategy="constant", indicator=True),
@@ -42,7 +41,7 @@ SINCE_VERSION_2 = [
     ss.Dates("written", parts=["day", "epoch"], cyclic=True),
     Share("l"),
     ss.Target("shop", target="id", fold_by="when"),
-    ss.Auto("m", "town", model="tree", target="id"),
+    ss.Auto("g", "m", "town", model="tree", target="id"),
 ]
 
 
@@ -70,7 +69,7 @@ def data(start=0, rows=90, version=FORMAT_VERSION):
 
 
 def fitted(folder, version=FORMAT_VERSION):
-    steps = STEPS + SINCE_VERSION_2 * (version > 1)
+    steps = STEPS + ([ss.Auto()] if version == 1 else SINCE_VERSION_2)
     return fit(lake_of(folder, data(version=version), 2), steps, where="id >= 10")
 
 

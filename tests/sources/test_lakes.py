@@ -203,6 +203,23 @@ def test_sql_filters_compare_dates(tmp_path):
     )
 
 
+@pytest.mark.parametrize(
+    ("folder", "where"),
+    [
+        ("t=2024-01-0{} 00%3A00%3A00", "t <= '2024-01-02'"),
+        ("t=2024-01-0{} 00%3A00%3A00", "t >= '2024-01-02T00:00:00' AND x > 0"),
+        ("t=2024-01-0{}", "t IN ('2024-01-01', '2024-01-03')"),
+        ("t=2024-01-0{}", "t IN ('2024-01-01', '2024-01-03') AND x > 0"),
+    ],
+)
+def test_pruning_by_time_keeps_every_row_that_passes(folder, where, tmp_path):
+    for day in (1, 2, 3):
+        time = datetime(2024, 1, day)
+        stored = {"x": [day], "t": [time if "%" in folder else time.date()]}
+        put(tmp_path / folder.format(day) / "a.parquet", stored)
+    assert ss.fit(tmp_path, ss.MaxAbs("x"), where=where).rows == 2
+
+
 def test_a_filter_with_or_prunes_nothing(lake):
     assert ss.fit(lake, ss.MaxAbs("x"), where="day = 0 OR id >= 1990").rows == 510
 
