@@ -1,14 +1,14 @@
 """Which files a scaler has taken rows from, so that none counts twice."""
 
 import posixpath
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from itertools import takewhile
 from typing import Any, Self
 
 import polars as pl
 
-from streamscale.core.errors import DataError, UsageError, listing, warn
+from streamscale.core.errors import DataError, UsageError, counted, listing, warn
 from streamscale.sources import Lake, Source, Where, hive
 from streamscale.sources.files import File
 
@@ -22,14 +22,19 @@ _SCHEMA = pl.Schema({**_VERSION_1, "revision": pl.String()})
 
 @dataclass(frozen=True, eq=False)
 class Ledger:
+    """`filters` pairs the identity and the text of each filter. Version 1 kept only `filtered`."""
+
     files: pl.DataFrame = field(default_factory=lambda: pl.DataFrame(schema=_SCHEMA))
     filtered: bool = False
+    filters: tuple[tuple[str, str], ...] = ()
 
     def __post_init__(self) -> None:
         if self.files.schema == _VERSION_1:
             vars(self)["files"] = self.files.with_columns(revision=pl.lit(None, pl.String))
         if self.files.schema != _SCHEMA or self.files["path"].has_nulls():
             raise ValueError("the table of files has other columns than expected")
+        if not all(list(map(type, pair)) == [str, str] for pair in self.filters):
+            raise ValueError("the filters are not pairs of texts")
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """An old pickle holds the old table."""
@@ -51,12 +56,32 @@ class Ledger:
             for file in files
             if taken.get(file.number)
         ]
-        return cls(pl.DataFrame(rows, _SCHEMA, orient="row"), where is not None)
+        filters = () if where is None else ((where.identity, str(where.condition).strip()),)
+        return cls(pl.DataFrame(rows, _SCHEMA, orient="row"), where is not None, filters)
 
     def __add__(self, other: Self) -> Self:
         return type(self)(
-            pl.concat([self.files, other.files], rechunk=True), self.filtered or other.filtered
+            pl.concat([self.files, other.files], rechunk=True),
+            self.filtered or other.filtered,
+            tuple(dict(self.filters + other.filters).items()),
         )
+
+    @property
+    def conditions(self) -> list[str]:
+        """The text of each filter, oldest first."""
+        return [text for _, text in self.filters]
+
+    def describe_filters(self) -> str | None:
+        if not self.filters:
+            return "a filter whose text was not saved" if self.filtered else None
+        *earlier, last = self.conditions
+        others = f" and {counted(len(earlier), 'earlier one')}" if earlier else ""
+        return f"the filter {last}{others}"
+
+    def may_have_used(self, where: Where | None) -> bool:
+        """Version 1 knew a filter only by the files of which it took a part."""
+        known = {*dict(self.filters), *self.files["filter"].drop_nulls()}
+        return not self.filtered if where is None else not known or where.identity in known
 
     def check_apart_from(self, other: Self) -> None:
         ours = self._by_content()
@@ -80,18 +105,12 @@ class Ledger:
             )
         if not isinstance(source, Lake):
             return source, self
-        above, known, paths = _prefix(source), self._by_content(), set(self.files["path"])
-        listed = {above + name for name in source.names}
+        above, paths = _prefix(source), set(self.files["path"])
         fresh: list[File] = []
         touched: dict[tuple[str, str], File] = {}
-        vanished, identity = paths - listed, None if where is None else where.identity
-        for file in source.files:
-            path = above + file.entry.name
-            same = known.get(_content(path, file.entry.size, file.footer.fingerprint), [])
-            # Under another name it is the same file moved, unless the first is still there.
-            moved = [row for row in same if row["path"] in vanished]
-            record = next(iter([row for row in same if row["path"] == path] or moved), None)
-            if record is None and path in paths:
+        vanished, identity = self._absent_from(source), None if where is None else where.identity
+        for file, record in self._recognised(source, vanished):
+            if record is None and above + file.entry.name in paths:
                 raise DataError(
                     f"{file.entry.location} has changed since the scaler took rows from it, and "
                     "those cannot be taken out. Fit again or, if it is another file of the same "
@@ -100,7 +119,6 @@ class Ledger:
             if record is None:
                 fresh.append(file)
                 continue
-            vanished.discard(record["path"])
             if record["filter"] not in (None, identity):
                 raise DataError(
                     f"The scaler took some rows of {file.entry.location} under another filter, so "
@@ -108,9 +126,56 @@ class Ledger:
                 )
             if record["revision"] not in (None, file.identity.revision):
                 touched[record["path"], record["fingerprint"]] = file
-        _check_rewrites(source, vanished, [above + file.entry.name for file in fresh], paths)
+        if replaced := _replaced(source, vanished, fresh, len(paths)):
+            if source.table_id is not None:
+                raise DataError(
+                    f"{replaced} The table has rewritten those rows, so they would count twice. "
+                    "Fit again."
+                )
+            warn(
+                f"{replaced} If they hold the same rows, compacted, those now count twice: fit again."
+            )
         _warn_of_touched(touched.values())
         return source.only(fresh), self._revised(touched)
+
+    def news(self, source: Source) -> Lake:
+        """The files that gave the fit no rows. A corrected file is new; a moved one is not."""
+        if not isinstance(source, Lake) or self.files.is_empty():
+            culprit = "this scaler was fitted on" if isinstance(source, Lake) else "the source is"
+            raise UsageError(
+                f"new_only tells files apart, but {culprit} a frame or a stream. Choose the new "
+                "rows with where= (--where)."
+            )
+        vanished = self._absent_from(source)
+        found = list(self._recognised(source, vanished))
+        fresh = [file for file, record in found if record is None]
+        _warn_of_touched(
+            file
+            for file, record in found
+            if record and record["revision"] not in (None, file.identity.revision)
+        )
+        if replaced := _replaced(source, vanished, fresh, len(set(self.files["path"]))):
+            warn(f"{replaced} If they hold fitted rows, compacted, those dilute the comparison.")
+        return source.only(fresh)
+
+    def _absent_from(self, lake: Lake) -> set[str]:
+        above = _prefix(lake)
+        return set(self.files["path"]) - {above + name for name in lake.names}
+
+    def _recognised(
+        self, lake: Lake, vanished: set[str]
+    ) -> Iterator[tuple[File, dict[str, Any] | None]]:
+        """Each file with its record, if any. One that has only moved leaves `vanished`."""
+        above, known = _prefix(lake), self._by_content()
+        for file in lake.files:
+            path = above + file.entry.name
+            same = known.get(_content(path, file.entry.size, file.footer.fingerprint), [])
+            # Under another name it is the same file moved, unless the first is still there.
+            moved = [row for row in same if row["path"] in vanished]
+            record = next(iter([row for row in same if row["path"] == path] or moved), None)
+            if record is not None:
+                vanished.discard(record["path"])
+            yield file, record
 
     def _revised(self, touched: Mapping[tuple[str, str], File]) -> Self:
         if not touched:
@@ -153,22 +218,13 @@ def _warn_of_touched(files: Iterable[File]) -> None:
         )
 
 
-def _check_rewrites(lake: Lake, vanished: set[str], fresh: list[str], known: set[str]) -> None:
+def _replaced(lake: Lake, vanished: set[str], fresh: list[File], known: int) -> str | None:
     """Compaction replaces files by others with the same rows, in the same partition."""
-    is_table = lake.table_id is not None
+    is_table, above = lake.table_id is not None, _prefix(lake)
     place_of = (lambda path: str(hive.parse(path))) if is_table else posixpath.dirname
-    grown = set(map(place_of, fresh))
-    replaced = sorted(
-        path for path in vanished if path.startswith(_prefix(lake)) and place_of(path) in grown
-    )
-    if not replaced or list(lake.places) != [lake.root]:
-        return
-    message = (
-        f"The fitted file {listing(replaced, most=3)} is gone, and its partition has new ones."
-    )
-    if is_table:
-        raise DataError(
-            f"{message} The table has rewritten those rows, so they would count twice. Fit again."
-        )
-    if len(vanished) < len(known) or any(map(hive.parse, replaced)):  # Else, another folder.
-        warn(f"{message} If they hold the same rows, compacted, those now count twice: fit again.")
+    grown = {place_of(above + file.entry.name) for file in fresh}
+    replaced = sorted(p for p in vanished if p.startswith(above) and place_of(p) in grown)
+    is_same_folder = is_table or len(vanished) < known or any(map(hive.parse, replaced))
+    if not (replaced and is_same_folder and list(lake.places) == [lake.root]):
+        return None
+    return f"The fitted file {listing(replaced, most=3)} is gone, and its partition has new ones."
