@@ -13,7 +13,7 @@ from streamscale.fitting.outline import Outline, Use, declared_outputs
 from streamscale.operations import Column
 from streamscale.sources import Hints, Source
 from streamscale.sources.levels import declared_levels
-from streamscale.steps import Step
+from streamscale.steps import Dates, Step
 from streamscale.steps.base import AllColumns
 from streamscale.steps.outcome import Block
 from streamscale.steps.selection import Pattern, Selection, expand, is_name
@@ -39,7 +39,7 @@ def uses_of(
         _refuse_as_feature(weight, steps)
         excluded.add(weight)
     group_keys = [key for step in steps for key in step.keys]
-    require(group_keys, schema)
+    _require_in_data(group_keys, schema, steps)
     for key in group_keys:
         if not is_plain(schema[key]):
             raise DataError(f"Column {key!r} holds {schema[key]}, which cannot be a group key.")
@@ -63,9 +63,10 @@ def uses_of(
             position, selector.bound(step), [_find(outline, step, name) for name in names]
         )
     if not uses:
+        hint = " Dates that are held as text must be named." * isinstance(steps[0], Dates)
         raise DataError(
             f"No column suits {', '.join(map(repr, steps))}. The data has "
-            f"{listing(f'{name}: {dtype}' for name, dtype in schema.items())}."
+            f"{listing(f'{name}: {dtype}' for name, dtype in schema.items())}.{hint}"
         )
     levels = partial(declared_levels, source)
     return [replace(u, step=u.step.informed(u.inputs, source.schema, levels)) for u in uses]
@@ -78,6 +79,18 @@ def _refuse_as_feature(weight: str, steps: Sequence[Step]) -> None:
                 f"Column {weight!r} holds the weights, so {step!r} cannot use it. To have it as a "
                 "feature too, add a copy of it to the data."
             )
+
+
+def _require_in_data(names: Sequence[str], schema: pl.Schema, steps: Sequence[Step]) -> None:
+    try:
+        require(names, schema)
+    except DataError as error:
+        if len(steps) == 1:
+            raise
+        raise DataError(
+            f"{error} A group key, a target or a column of plain Auto cannot be one that a step "
+            "makes. For that, fit again on the output of the earlier steps."
+        ) from None
 
 
 def _find(outline: Outline, step: Step, name: str) -> Column:
@@ -105,7 +118,7 @@ class _Selector:
         weight: str | None,
     ) -> None:
         self.data = pl.Schema({n: dtype for n, dtype in source.schema.items() if n != weight})
-        self.source, self.excluded = source, excluded
+        self.source, self.steps, self.excluded = source, steps, excluded
         self.schema, self.outline = schema, Outline(schema)
         self.keys = keys | {name for name in self.schema if name.startswith("__index_level_")}
         self.named: set[str] = set()
@@ -145,7 +158,7 @@ class _Selector:
 
     def offer(self, position: int, step: Step) -> list[str]:
         names = self._resolve(step)
-        require(names, self.schema)
+        _require_in_data(names, self.schema, self.steps)
         names = [name for name in names if self._leaves_room_for_choice(name, position)]
         for name in names:
             self.takers.setdefault(name, []).append((position, step))
@@ -183,7 +196,7 @@ class _Selector:
         for item in step.columns:
             if not is_name(item, self.schema):
                 names += self._matched(step, item)
-            elif str(item) in self.excluded:
+            elif str(item) in self.excluded and not step.adds:
                 raise UsageError(
                     f"Column {item!r} is excluded, but {step!r} names it. Drop one of the two."
                 )

@@ -116,5 +116,5 @@ def _fault(use: Use, what: str) -> UsageError:
 def collision(name: str, column: str) -> DataError:
     return DataError(
         f"The output name {name!r}, made from column {column!r}, collides with another column or "
-        "category. Rename the column or the value, or use Ordinal."
+        "category. Rename one of them or, for a category, use Ordinal."
     )

@@ -39,7 +39,8 @@ class Treatment:
 
     def row(self) -> dict[str, Any]:
         """One row, however many keys it has."""
-        use, affine, note = self.use, self.affine, self.use.note
+        use, affine = self.use, self.affine
+        note = use.note or use.step.note_on(self.column.name)
         if affine is not None and (keyed := affine.keyed) is not None:
             kind = (
                 "elements" if keyed.keys is None else f"groups of {', '.join(keyed.keys.columns)}"
@@ -69,11 +70,11 @@ class Treatment:
 
     def group_rows(self, groups: Groups, schema: pl.Schema) -> pl.DataFrame:
         table = self._with_keys(self._rows(None, None, schema).hstack(groups.values), groups.keys)
-        own = (
-            pl.format("fills with {}", "fill")
-            if "fill" in groups.values
-            else pl.format("from {} up to {}", "lower", "upper")
+        values = (
+            pl.col(name).round_sig_figs(6) if dtype.is_float() else name
+            for name, dtype in groups.values.schema.items()
         )
+        own = pl.format("fills with {}" if "fill" in groups.values else "from {} up to {}", *values)
         return table.with_columns(
             note=pl.concat_str(own, "note", separator="; ", ignore_nulls=True)
         )

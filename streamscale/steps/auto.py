@@ -131,7 +131,7 @@ class Auto(EachColumn):
         return _for_numbers(x.name, *others)
 
     def _for_model(self, model: Model, x: Column, found: Found) -> Choice:
-        facts = Facts(**dict(zip(questions(x, ()), found, strict=True)))
+        facts = Facts(**dict(zip(questions(x, self.context[:1]), found, strict=True)))
         if x.name not in self.must_stay:
             return Rules(model, x.name, facts, self.target, self.target_type).choice(x)
         choice = Rules(model, f"{x.name}_value", facts, self.target, self.target_type).choice(x)

@@ -94,6 +94,10 @@ class Step(FirstProtocol):
         """Operations, in order. A bare one works on the step's own columns."""
         raise UsageError(f"{type(self).__name__} needs a method build(self, x, found).")
 
+    def note_on(self, column: str) -> str | None:
+        """What it does with one of its inputs, if its outcome has no note for them all."""
+        return None
+
     def pick(self, x: Any, found: Found, /) -> tuple["Step", str | None] | Choice:
         """If the step `chooses`: the step to fit in its place, and why."""
         return self, None

@@ -8,7 +8,7 @@ from typing import Any
 import polars as pl
 
 from streamscale.core.columns import holds_numbers, is_plain
-from streamscale.core.errors import UsageError, listing, shown
+from streamscale.core.errors import UsageError, shown
 from streamscale.core.expressions.tree import Constant, Invocation, Name, Tree, names_in, parse
 from streamscale.operations import Column, Copy, Formula, Node, Operation, RowExpression
 from streamscale.operations.formula import Term
@@ -72,8 +72,14 @@ class Derive(AllColumns):
     def build(self, xs: tuple[Column, ...], found: Found) -> Outcome:
         notes = [f"= {text}" for text in self.expressions.values()]
         details = pl.DataFrame({"column": list(self.expressions), "note": notes})
-        note = f"read for {listing(self.expressions)}"
-        return Outcome(list(self._nodes(xs)), note=note, details=details)
+        return Outcome(list(self._nodes(xs)), details=details)
+
+    def note_on(self, column: str) -> str:
+        reached = {column: ""}
+        for name, text in self.expressions.items():
+            if reached.keys() & names_in(parse(text)):
+                reached[name] = f"{name} = {text}"
+        return f"read for {'; '.join(filter(None, reached.values()))}"
 
     def _nodes(self, xs: Sequence[Column]) -> Iterator[Node]:
         known = {x.name: x for x in xs}

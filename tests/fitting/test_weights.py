@@ -34,9 +34,25 @@ STEPS = {
     "frequency": [ss.Frequency("many")],
     "pca": [ss.PCA("x", "tied", whiten=True)],
     "ramps": [ss.Piecewise("x", "gappy")],
+    "power": [ss.Power("x", "far"), ss.Power("gappy", method="box-cox", standardize=False)],
+    "target": [ss.Target("many", "few", target="x", fold_by="far")],
+    "classes": [ss.Target("many", target="few", smooth=3, fold_by="far")],
+    "group fills": [
+        ss.Impute("gappy", by="many", min_group_size=4),
+        ss.Impute("many", by="few", strategy="most_frequent"),
+    ],
+    "group means": [ss.Impute("gappy", by="few", strategy="mean"), ss.Standard("gappy", by="few")],
+    "group bounds": [ss.Clip("x", "ragged", by="many", quantile_range=(10, 90), min_group_size=4)],
+    "tag codes": [ss.Ordinal("tags", order="frequency", max_categories=3)],
+    "derived": [ss.Derive(product="x * tied"), ss.Robust("product")],
+    "linear": [ss.Auto("gappy", "far", "tied", "few", "many", model="linear", target="x")],
+    "tree": [ss.Auto("gappy", "far", "tied", "few", "many", model="tree", target="x")],
+    "embedding": [ss.Auto("x", "gappy", "far", "tied", "few", "many", model="embedding")],
     "own": [Share("many")],
     "auto": [ss.Auto()],
 }
+# `update` and `merge` keep earlier codes and choices, so they need not equal one fit.
+SETTLED = {"rare", "tags", "tag codes", "commonest", "mode", "auto", "linear", "tree", "embedding"}
 every_step = pytest.mark.parametrize("steps", STEPS.values(), ids=STEPS)
 
 
@@ -79,6 +95,33 @@ def test_a_whole_weight_repeats_its_row(data, steps, tmp_path):
 
 
 @every_step
+def test_weights_are_checked_and_are_no_input(data, steps):
+    scaler = ss.fit(data, steps, weight="w")
+    assert "w" not in {*scaler.input_columns, *scaler.output_columns}
+    assert scaler.transform(data)["w"].equals(data["w"])
+    for bad, kind in (-1, "negative"), (None, "missing"):
+        with pytest.raises(ss.DataError, match=f"'w' holds a {kind}"):
+            ss.fit(data.with_columns(data["w"].clone().scatter(7, bad)), steps, weight="w")
+
+
+@pytest.mark.parametrize("name", ["robust", "shapes", "ramps", "group fills", "group bounds"])
+def test_exact_quantiles_repeat_rows_too(data, name):
+    rng = np.random.default_rng(2)
+    data = pl.concat([data] * 8)  # More distinct values than a digest keeps.
+    data = data.with_columns(pl.col("x", "gappy", "far") + rng.random(len(data)))
+    weighted = ss.fit(data, STEPS[name], weight="w", exact=True)
+    assert_alike(weighted, ss.fit(repeated(data), STEPS[name], exact=True), data)
+
+
+@pytest.mark.parametrize("dtype", [pl.Boolean, pl.Int8, pl.String])
+def test_weights_that_balance_classes_reach_auto(data, dtype):
+    is_rare = pl.col("far") > 1e6 + 1.5
+    data = data.select("x", "gappy", y=is_rare.cast(dtype), w=1 + 12 * is_rare)
+    step = ss.Auto(model="linear", target="y")
+    assert_alike(ss.fit(data, step, weight="w"), ss.fit(repeated(data), step), data)
+
+
+@every_step
 @pytest.mark.parametrize("weight", [1 / ROWS, 0.1, 1e-300])
 def test_equal_small_weights_change_nothing(data, steps, weight):
     weighted = ss.fit(data.with_columns(w=weight), steps, weight="w")
@@ -91,9 +134,7 @@ def test_fractions_are_continuous_with_whole_weights(data, name):
     assert_alike(near, ss.fit(data, STEPS[name], weight="w"), data, 1e-5)
 
 
-@pytest.mark.parametrize(
-    "name", sorted(STEPS.keys() - {"rare", "tags", "commonest", "mode", "auto", "target"})
-)
+@pytest.mark.parametrize("name", sorted(STEPS.keys() - SETTLED))
 @pytest.mark.parametrize("factors", [(1, 1), (0.01, 1), (1, 0.37), (1e-9, 1e-8)], ids=str)
 def test_update_and_merge_equal_one_fit(data, name, factors):
     steps, halves = STEPS[name], (data[:250], data[250:])
@@ -109,6 +150,7 @@ def test_update_and_merge_equal_one_fit(data, name, factors):
 
 
 @every_step
+@pytest.mark.filterwarnings("ignore:.*lies in one fold")  # As it would if the rows were repeated.
 @pytest.mark.parametrize("factor", [0.3, 1e290])
 def test_fractions_reach_the_report_and_drift(data, steps, factor, tmp_path):
     data = data.with_columns(pl.col("w") * factor)

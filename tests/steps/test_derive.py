@@ -87,6 +87,28 @@ def test_plain_auto_still_scales_what_an_expression_reads(trips):
     assert_frame_equal(output.drop("per_mile"), ss.fit(data).transform(data))
 
 
+def test_an_excluded_column_may_be_read(trips):
+    steps = [ss.Derive(per_mile="fare / miles"), ss.Auto(model="tree")]
+    scaler = ss.fit(trips.select("fare", "miles"), steps, exclude=["fare"])
+    assert set(scaler.output_columns) == {"miles", "per_mile"}
+
+
+@pytest.mark.parametrize(
+    "step", [ss.Impute("fare", by="odd"), ss.Target("zone", target="odd"), ss.Auto("odd")], ids=repr
+)
+def test_what_must_be_in_the_data_says_so(trips, step):
+    with pytest.raises(ss.DataError, match="cannot be one that a step makes"):
+        ss.fit(trips, [ss.Derive(odd="riders % 2"), step])
+
+
+def test_show_gives_the_expressions_that_read_each_column(trips, cli, tmp_path):
+    step = ss.Derive(half="fare / 2", quarter="half / 2", km="miles * 1.6")
+    ss.fit(trips, step).save(tmp_path / "scaler")
+    fare, miles = cli("show", tmp_path / "scaler")[1].splitlines()[1:3]
+    assert fare.endswith("read for half = fare / 2; quarter = half / 2")
+    assert miles.endswith("read for km = miles * 1.6")
+
+
 def test_a_recipe_names_each_new_column(tmp_path):
     (tmp_path / "recipe.toml").write_text(
         '[[step]]\nkind = "derive"\nhalf = "fare / 2"\nexpressions = { kind = "left(zone, 1)" }\n'

@@ -34,8 +34,14 @@ def questions(x: Column, target: Sequence[Column]) -> dict[str, stats.Question]:
     if x.dtype.is_numeric():
         asked |= {"extrema": stats.extrema(x), "digest": stats.digest(x)}
         asked |= {"moments": stats.moments(x)}
+        asked |= {"outcomes": _outcomes(*target)} if target else {}
     is_counted = is_named_like_id(x.name) if x.dtype.is_numeric() else not x.dtype.is_temporal()
     return asked | {"vocabulary": counted} if is_counted else asked
+
+
+def _outcomes(y: Column) -> stats.Question:
+    """A digest counts two values exactly, and costs less than a vocabulary if there are many."""
+    return stats.digest(y) if y.dtype.is_numeric() else VocabularyOf((y,), capacity=MOST_TRACKED)
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,6 +51,7 @@ class Facts:
     extrema: Any = None
     digest: Any = None
     moments: Any = None
+    outcomes: Any = None
     vocabulary: Vocabulary | Any = None
 
     @cached_property
@@ -80,7 +87,9 @@ class Facts:
     @property
     def information(self) -> float:
         """The rows, or fewer if the target is one of two values and seldom the rarer."""
-        rows = self.specimen.rows
-        counts = rows["target"].drop_nulls().unique_counts() if "target" in rows else []
+        if isinstance(self.outcomes, Vocabulary):
+            counts = self.outcomes.counts["count"]
+        else:
+            counts = [] if self.outcomes is None else self.outcomes.centroids.weights
         rarer = min(counts) / sum(counts) if len(counts) == 2 else 0.5
         return float(2 * rarer * self.tally.total)
