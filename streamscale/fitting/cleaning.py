@@ -107,7 +107,7 @@ class TargetWatch:
             if isinstance(step, Missing)
         ]
         self.nodes: list[Node] = []
-        for name in sorted({getattr(step, "target", None) for step in steps} & {*schema}):
+        for name in sorted({*schema}.intersection(getattr(step, "target", None) for step in steps)):
             values = tuple(value for given, names in cleaners if name in names for value in given)
             if values and is_plain(dtype := schema[name]):
                 self.nodes += [
