@@ -52,7 +52,7 @@ class Fit:
 
     `gathered` is what the first pass found, and `probe` makes the columns that it read. Unless
     `knows_classes`, a step may have been a subclass of the one recorded. `texts` are the columns
-    that were text in the first rows of a CSV source.
+    that were text in the first rows of a CSV source, and `decimal_comma` tells its mark, if known.
     """
 
     settings: Settings
@@ -66,6 +66,7 @@ class Fit:
     knows_classes: bool = True
     texts: tuple[str, ...] = ()
     weights: Weights | None = None
+    decimal_comma: bool | None = None
 
     def __post_init__(self) -> None:
         places = self.graph.places
@@ -102,7 +103,7 @@ class Fit:
         """The types that were fitted, so that text sources are read the same way again."""
         used = {name: column.dtype for name, column in self.graph.inputs.items()}
         types = dict.fromkeys(self.texts, UnusedText()) | used
-        return CleanedHints(types, fitted_cleaning(self.uses))
+        return CleanedHints(types, fitted_cleaning(self.uses), decimal_comma=self.decimal_comma)
 
     def matching(self, columns: Sequence[Columns]) -> set[str]:
         types = {name: column.dtype for name, column in self.taken.items()}

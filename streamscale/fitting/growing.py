@@ -77,7 +77,14 @@ def update(fit: Fit, reading: Reading, *, may_grow: bool) -> Fit:
     if not more.rows:
         return fit
     ledger = Ledger.of(reading.source, reading.where, more.taken)
+    fit = _with_mark(fit, reading.source.decimal_comma)
     return _extended(fit, more.answers, more.rows, more.weights, ledger, may_grow=may_grow)
+
+
+def _with_mark(fit: Fit, decimal_comma: bool | None) -> Fit:
+    """After two different decimal marks, neither can be counted on."""
+    known = {fit.decimal_comma, decimal_comma} - {None}
+    return replace(fit, decimal_comma=known.pop() if len(known) == 1 else None)
 
 
 def gather_again(
@@ -112,6 +119,7 @@ def merge(left: Fit, right: Fit) -> Fit:
     profile = left.settings.profile and right.settings.profile
     texts = tuple(dict.fromkeys(left.texts + right.texts))
     left = replace(left, settings=replace(left.settings, profile=profile), texts=texts)
+    left = _with_mark(left, right.decimal_comma)
     return _extended(left, right.gathered, right.rows, right.weights, right.ledger, may_grow=True)
 
 

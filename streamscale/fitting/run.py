@@ -76,7 +76,8 @@ def fit(
     start = Fit(
         settings, first.rows, passes, nothing, (), probe, {}, ledger, texts=tuple(source.texts)
     )
-    return finished(replace(start, weights=first.weights), planner, answers)
+    start = replace(start, weights=first.weights, decimal_comma=source.decimal_comma)
+    return finished(start, planner, answers)
 
 
 def finished(start: Fit, planner: Planner, answers: Answers) -> Fit:

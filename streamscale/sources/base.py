@@ -18,13 +18,20 @@ Hints: TypeAlias = Mapping[str, pl.DataType]
 
 
 class CleanedHints(dict[str, pl.DataType]):
-    """Hints that also give, for a file's column names, the texts that mean missing in each."""
+    """Hints that also give, for a file's column names, the texts that mean missing in each.
+
+    `decimal_comma` is for a source whose own numbers do not show their mark.
+    """
 
     def __init__(
-        self, types: Hints, stand_ins: Callable[[Sequence[str]], Mapping[str, tuple[str, ...]]]
+        self,
+        types: Hints,
+        stand_ins: Callable[[Sequence[str]], Mapping[str, tuple[str, ...]]] | None = None,
+        *,
+        decimal_comma: bool | None = None,
     ) -> None:
         super().__init__(types)
-        self.stand_ins = stand_ins
+        self.stand_ins, self.decimal_comma = stand_ins, decimal_comma
 
 
 def with_hint(hints: Hints, column: str, dtype: pl.DataType) -> Hints:
@@ -42,6 +49,7 @@ class Remarks(NamedTuple):
     doubts: dict[str, str]
     examples: dict[str, str]
     texts: list[str]
+    decimal_comma: bool | None = None
 
 
 class Piece(Protocol):
@@ -77,6 +85,7 @@ class Source(ABC):
     doubts: Mapping[str, str] = {}  # For a text column that may be numbers, what is in the way.
     examples: Mapping[str, str] = {}  # For any other text column of a CSV file, one of its cells.
     texts: Sequence[str] = ()  # The columns of CSV files that are text in their first rows.
+    decimal_comma: bool | None = None  # Whether CSV files showed, or were given, that one mark.
     one_shot = False
     is_graph = False  # Whether the pieces hold dask tasks, which a cluster must be given together.
 

@@ -43,6 +43,7 @@ class Lake(Source):
     doubts: Mapping[str, str] = field(default_factory=dict)
     examples: Mapping[str, str] = field(default_factory=dict)
     texts: Sequence[str] = ()
+    decimal_comma: bool | None = None
 
     def __post_init__(self) -> None:
         self.schema = polars_schema(self.unified)
@@ -99,6 +100,7 @@ class Lake(Source):
             doubts=remarks.doubts,
             examples=remarks.examples,
             texts=remarks.texts,
+            decimal_comma=remarks.decimal_comma,
         )
 
     @property

@@ -221,6 +221,42 @@ def test_the_decimal_mark_is_settled_for_a_source(saved, either_way, texts, expe
     assert read(paths)["v"].to_list() == expected
 
 
+@pytest.mark.parametrize(
+    ("fitted", "later", "expected"),
+    [
+        ('id,v\n1,"1.250,50"\n', "id,v\n3,2.000\n", 2000),
+        ('id,v\n1,"1.250,50"\n', 'id,v\n3,"2,000"\n', 2),
+        ('id,v\n1,"1.250,50"\n', "id,v\n3,2.5\n", 2.5),
+        ("id;v\n1;0.5\n", "id;v\n3;2.000\n", 2),
+        ("id,v\n1,0.5\n", 'id,v\n3,"2,000"\n', 2000),
+    ],
+)
+def test_a_scaler_remembers_the_decimal_mark(saved, tmp_path, fitted, later, expected):
+    ss.fit(saved(fitted), ss.Scale("v")).save(tmp_path / "saved")
+    ss.load(tmp_path / "saved").write(path := saved(later, "b.csv"), tmp_path / "out")
+    assert pl.read_parquet(tmp_path / "out")["v"].item() == expected
+    assert ss.load(tmp_path / "saved").transform(path).collect()["v"].item() == expected
+
+
+def test_the_mark_is_learnt_by_updates_and_merges_and_doubted_beside_semicolons(saved):
+    whole, comma = saved("id,v\n1,7\n"), saved("id;v\n2;0,5\n", "b.csv")
+    one, other = ss.fit(whole, ss.Scale("v")), ss.fit(comma, ss.Scale("v"))
+    for scaler in (one.update(comma), one.merge(other)):
+        assert scaler.transform(saved("id,v\n3,2.000\n", "c.csv")).collect()["v"].item() == 2000
+    with pytest.raises(ss.DataError, match="decimal_comma"):
+        ss.fit(saved("id,v\n1,0.5\n"), ss.Scale("v")).update(saved("id;v\n2;1,234\n", "d.csv"))
+
+
+def test_a_telephone_number_keeps_its_plus(saved, either_way):
+    frame = read(saved("change,phone\n+5,112\n-3,+4712345678\n"))
+    assert frame.rows() == [(5, "112"), (-3, "+4712345678")]
+
+
+def test_a_null_value_with_an_exponent_covers_a_whole_number(saved):
+    source = ss.csv(saved("x\n999\n5\n"), null_values=["9.99e2", "5.5", "none"])
+    assert read(source)["x"].to_list() == [None, 5]
+
+
 def test_a_file_between_two_decimal_marks_is_in_doubt(saved, either_way):
     texts = ["id,v\n1,0.5\n", "id;v\n2;1,5\n", "id,v\n3,2.000\n"]
     with pytest.raises(ss.DataError, match=r"'2\.000'.*decimal_comma"):
@@ -276,9 +312,15 @@ def test_a_first_row_like_the_others_is_no_header(saved, text):
 
 @pytest.mark.parametrize(
     "text",
-    ["red,small\nblue,large\nred,large\n", "2024-01-05,ann\n2024-02-11,bob\n2024-02-12,cy\n"],
+    [
+        "1,2,3\n4,5,6\n7,8,9\n",
+        ",1.5,a\n3,2.5,b\n4,2.5,c\n",
+        "true,a\nfalse,b\nfalse,c\n",
+        "red,small\nblue,large\nred,large\n",
+        "2024-01-05,ann\n2024-02-11,bob\n2024-02-12,cy\n",
+    ],
 )
-def test_a_first_row_of_text_like_the_others_is_no_header(saved, text):
+def test_less_telling_first_rows_are_no_header_either(saved, text):
     with pytest.raises(ss.SourceError, match="has_header"):
         read(saved(text))
     assert len(read(ss.csv(saved(text), has_header=False))) == 3

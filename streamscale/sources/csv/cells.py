@@ -24,7 +24,7 @@ _AMOUNT = "[+-]?[0-9][0-9.,]*"
 # The first pattern that matches gives a cell its kind.
 _KINDS = {
     "id": r"^([0-9]+[eE][0-9]{4,}|0[0-9]+[eE][0-9]+|[+-]?[0-9]{19,})$",  # Unless it fits 64 bits.
-    "padded": r"^0[0-9]+$",
+    "padded": r"^(0[0-9]+|\+[0-9]{10,15})$",  # The latter is a telephone number.
     "whole": rf"^[+-]?([0-9]+|[1-9][0-9]{{0,2}}({_GAP}[0-9]{{3}})+)$",
     "either_point": r"^[+-]?[1-9][0-9]{0,2}\.[0-9]{3}$",
     "either_comma": r"^[+-]?[1-9][0-9]{0,2},[0-9]{3}$",
@@ -49,10 +49,10 @@ _NUMERIC = (
 )
 
 # Once a column has shown a kind, cells of this form can change nothing about its type.
-_WHOLE = "[+-]?(0|[1-9][0-9]{0,17}|[1-8][0-9]{18})"
+_WHOLE = r"(-?(0|[1-9][0-9]{0,17}|[1-8][0-9]{18})|\+(0|[1-9][0-9]{0,8}))"
 _FORMS = {
     "id": "[0-9]{19,}",
-    "padded": "[0-9]{1,18}",
+    "padded": r"\+?[0-9]{1,18}",
     "whole": _WHOLE,
     "point": r"[+-]?([0-9]+\.[0-9]+([eE][+-]?[0-9]+)?|[0-9]{1,9}([eE][+-][0-9]+)?)",
     "flag": "(?i:true|false)",
@@ -187,6 +187,10 @@ def parse(
     if dtype.is_numeric() and nulls:  # -200 stands for -200.0 too.
         spelled = pl.Series(nulls).str.replace(",", "." if comma else ",", literal=True)
         numbers = spelled.str.replace(r"\.0*$", "").cast(dtype, strict=False)
+        if dtype.is_integer():  # And -2e2 for -200.
+            floats = spelled.cast(pl.Float64, strict=False)
+            wholes = floats.set(floats % 1 != 0, None).cast(dtype, strict=False)
+            numbers = numbers.fill_null(wholes)
         cells = _without(cells, numbers.drop_nulls())
     return cells.fill_nan(None) if dtype.is_float() and isnan(cells.sum()) else cells
 

@@ -97,7 +97,8 @@ def _looks_like_data(header: _Row, above: _Row | None, width: int) -> bool:
 def _is_like_the_rest(header: _Row, body: list[_Row]) -> bool:
     """Whether it has numbers just where the rows below do, and those are no series of labels."""
     numbers, below = header.numbers, [row.cells for row in body[:_MOST_TITLES]]
-    if not (numbers and below and header.cells[0]):
+    is_bare = numbers == header.filled
+    if not (numbers and below) or (is_bare and not header.cells[0]):
         return False
     periods_below = True
     for name, *cells in zip_longest(header.cells, *below, fillvalue=""):
@@ -110,6 +111,8 @@ def _is_like_the_rest(header: _Row, body: list[_Row]) -> bool:
         return periods_below
     if not all(map(str.isdecimal, numbers)) or header.filled[-len(numbers) :] != numbers:
         return True
+    if is_bare and numbers[0] != "0" and all(c.isdecimal() for r in below for c in r if c):
+        return True  # Unlike pandas' 0,1,2, the series 1,2,3 may well be a row of whole numbers.
     steps = {int(later) - int(number) for number, later in pairwise(numbers)}
     counts_up = steps == {1} and int(numbers[0]) <= 1
     is_even = len(steps) == 1 and min(steps) > 0 and len(numbers) > 2
@@ -126,7 +129,8 @@ def _is_text_like_the_rest(header: _Row, body: list[_Row]) -> bool:
     for name, *cells in zip_longest(header.cells, *below, fillvalue=""):
         shape, digits = _DIGIT.subn("0", name)
         is_code = digits > 2 and {_DIGIT.sub("0", cell) for cell in cells if cell} == {shape}
-        alike += is_code or bool(name and name in cells)
+        is_flag = {name.lower(), *map(str.lower, cells)} == {"true", "false"}
+        alike += is_code or is_flag or bool(name and name in cells)
     return 2 * alike >= len(header.cells)
 
 

@@ -39,10 +39,16 @@ def settle_types(
     if not details:
         return footers, remarks
     files = [own.file for own in details]
-    if isinstance(hints, CleanedHints):
+    if isinstance(hints, CleanedHints) and hints.stand_ins:
         names = dict.fromkeys(name for file in files for name in file.names)
         options = replace(options, stand_ins=hints.stand_ins(list(names)))
     findings, marks = _surveyed(files, options, workers)
+    if options.decimal_comma is not None:
+        remarks = remarks._replace(decimal_comma=options.decimal_comma)
+    elif len(marks) == 1:
+        remarks = remarks._replace(decimal_comma="comma" in marks)
+    elif not marks and isinstance(hints, CleanedHints):
+        marks = _remembered(hints.decimal_comma, files, findings)
     # A spreadsheet's blank columns have neither a name nor a value.
     tables = [
         {n: c for n in own.file.names if (c := found.censuses[n]).counts or n not in own.nameless}
@@ -73,7 +79,8 @@ def settle_types(
         }
         if _inferred([(Census(Counter(early.keys()), early), columns[0][1])], hint) == pl.String:
             remarks.texts.append(name)
-        if obstacle and whole.is_nearly_numeric():
+        lacks_only_a_mark = hint.is_numeric() and whole.numbers == whole.values
+        if obstacle and (whole.is_nearly_numeric() or lacks_only_a_mark):
             remarks.doubts[name] = (
                 f"Column {name!r} looks numeric, but {obstacle}. If it is text, say so with "
                 f"schema={{{name!r}: pl.String}} (--text)."
@@ -104,6 +111,18 @@ def _surveyed(
         if len(marks) < 2 or len(files) == 1:  # Else no file may borrow the sample's mark.
             break
     return findings, marks
+
+
+def _remembered(comma: bool | None, files: list[CsvFile], findings: list[Findings]) -> set[str]:
+    """The mark of an earlier source. But 1,234 between semicolons casts doubt on a point."""
+    if comma:
+        return {"comma"}
+    is_in_doubt = comma is None or any(
+        file.separator == ";" and census.counts["either_comma"]
+        for file, found in zip(files, findings, strict=True)
+        for census in found.censuses.values()
+    )
+    return set() if is_in_doubt else {"point"}
 
 
 def _summed(tables: Iterable[dict[str, Census]]) -> dict[str, Census]:
