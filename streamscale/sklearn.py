@@ -6,6 +6,7 @@ from typing import Any, Literal, Self
 
 import numpy as np
 import polars as pl
+import pyarrow as pa
 
 from streamscale.accumulators.weights import Weights
 from streamscale.core.extras import needing_extra
@@ -144,6 +145,8 @@ class Transformer(TransformerMixin, BaseEstimator):  # type: ignore[misc]
         return tags
 
     def _frame(self, X: Any, *, reset: bool) -> Any:
+        if self.frozen is not None and isinstance(X, pa.Table | pa.RecordBatch):
+            X = pl.DataFrame(X)  # As an array, it would be matched by position.
         is_named = _is_named(X)
         data = X if is_named else _as_array(X)
         if reset or self._names is not None:

@@ -3,6 +3,7 @@ import pickle
 import numpy as np
 import pandas as pd
 import polars as pl
+import pyarrow as pa
 import pytest
 from sklearn.base import clone
 from sklearn.compose import ColumnTransformer
@@ -97,6 +98,7 @@ def test_a_frozen_scaler_is_never_refitted():
     expected = scaler.transform(X).to_numpy()
     frozen = Transformer.from_scaler(scaler)
     np.testing.assert_array_equal(frozen.transform(X), expected)
+    np.testing.assert_array_equal(frozen.transform(pa.table(X.iloc[:, ::-1])), expected)
     assert list(frozen.get_feature_names_out()) == scaler.output_columns
     for data in (X, X.to_numpy()):
         np.testing.assert_array_equal(

@@ -26,7 +26,7 @@ class CleanedHints(dict[str, pl.DataType]):
     def __init__(
         self,
         types: Hints,
-        stand_ins: Callable[[Sequence[str]], Mapping[str, tuple[str, ...]]] | None = None,
+        stand_ins: Callable[[Sequence[str]], Mapping[str, tuple[str, ...]]],
         *,
         decimal_comma: bool | None = None,
     ) -> None:

@@ -39,7 +39,7 @@ def settle_types(
     if not details:
         return footers, remarks
     files = [own.file for own in details]
-    if isinstance(hints, CleanedHints) and hints.stand_ins:
+    if isinstance(hints, CleanedHints):
         names = dict.fromkeys(name for file in files for name in file.names)
         options = replace(options, stand_ins=hints.stand_ins(list(names)))
     findings, marks = _surveyed(files, options, workers)
