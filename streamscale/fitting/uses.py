@@ -57,6 +57,8 @@ def uses_of(
     rank = {name: number for number, name in enumerate(schema)}
     for position, step in enumerate(steps):
         names = selector.remainder(position, step, outline) if step.completes else taken[position]
+        if step.chooses:
+            _check_readers(position, steps, taken, names)
         if not isinstance(step, AllColumns):
             names.sort(key=lambda name: rank.get(name, len(rank)))
         uses += outline.add(
@@ -79,6 +81,23 @@ def _refuse_as_feature(weight: str, steps: Sequence[Step]) -> None:
                 f"Column {weight!r} holds the weights, so {step!r} cannot use it. To have it as a "
                 "feature too, add a copy of it to the data."
             )
+
+
+def _check_readers(
+    position: int, steps: Sequence[Step], taken: Sequence[list[str]], offered: list[str]
+) -> None:
+    """What the steps that add columns may read, given the one at `position`, which chooses."""
+    chooser = steps[position]
+    for place, (step, names) in enumerate(zip(steps, taken, strict=True)):
+        for name in names if step.adds else ():
+            if place > position and name in offered:
+                raise UsageError(
+                    f"{step!r} reads {name!r}, which {chooser!r} may have replaced. Put it first."
+                )
+            if place < position and name in chooser.keys:
+                raise UsageError(
+                    f"{step!r} would make a feature of the target {name!r}, so it would leak."
+                )
 
 
 def _require_in_data(names: Sequence[str], schema: pl.Schema, steps: Sequence[Step]) -> None:

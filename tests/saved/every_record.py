@@ -39,6 +39,7 @@ SINCE_VERSION_2 = [
     ss.Power("k"),
     EveryOperator("k"),
     ss.Dates("written", parts=["day", "epoch"], cyclic=True),
+    ss.Derive(half="l / 2", is_big="l > 0 AND shop LIKE '%1'"),
     Share("l"),
     ss.Target("shop", target="id", fold_by="when"),
     ss.Auto("g", "m", "town", model="tree", target="id"),

@@ -101,6 +101,29 @@ def test_what_must_be_in_the_data_says_so(trips, step):
         ss.fit(trips, [ss.Derive(odd="riders % 2"), step])
 
 
+@pytest.mark.parametrize("model", [None, "linear"])
+def test_auto_must_come_after_what_reads_its_columns(trips, model):
+    with pytest.raises(ss.UsageError, match=r"reads 'zone'.*Put it first"):
+        ss.fit(trips, [ss.Auto(model=model), ss.Derive(size="length(zone)")])
+
+
+@pytest.mark.parametrize(
+    "step", [ss.Derive(x="fare / riders"), ss.Cross("zone", "riders")], ids=repr
+)
+def test_no_feature_is_made_of_the_target(trips, step):
+    with pytest.raises(ss.UsageError, match="target 'riders', so it would leak"):
+        ss.fit(trips, [step, ss.Auto(model="tree", target="riders")])
+
+
+def test_a_remainder_by_zero_is_missing_in_sql_too():
+    pairs = pl.DataFrame({"a": [7, 7], "b": [4, 0]})
+    scaler = ss.fit(pairs, ss.Derive(rest="a % b"))
+    with duckdb.connect() as database:
+        database.register("pairs", pairs)
+        exported = database.sql(scaler.to_sql("pairs", dialect="duckdb")).pl()
+    assert exported["rest"].to_list() == scaler.transform(pairs)["rest"].to_list() == [3, None]
+
+
 def test_show_gives_the_expressions_that_read_each_column(trips, cli, tmp_path):
     step = ss.Derive(half="fare / 2", quarter="half / 2", km="miles * 1.6")
     ss.fit(trips, step).save(tmp_path / "scaler")

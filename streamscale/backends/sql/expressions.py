@@ -99,7 +99,10 @@ class Translation:
             return found
         if self.query.dialect == "duckdb" and _is_as_in_duckdb(function, types):
             name = exp.to_identifier(_AS_IN_DUCKDB[function], quoted=True)
-            return exp.Anonymous(this=name, expressions=list(map(self._value, parts)))
+            values = list(map(self._value, parts))
+            if function == "mod":  # DuckDB stops at a remainder by zero.
+                values[1] = exp.Nullif(this=values[1], expression=literal(0))
+            return exp.Anonymous(this=name, expressions=values)
         raise self._refusal(tree)
 
     def _logic(self, tree: Invocation, *, is_ordered: bool) -> Sql | None:
