@@ -1,6 +1,7 @@
 """Centre, scale and encode features in data sets larger than memory."""
 
 from streamscale import migrate as migrate
+from streamscale.cache import prune_cache
 from streamscale.core.errors import (
     ClusterError,
     DataError,
@@ -87,6 +88,7 @@ __all__ = [
     "fit",
     "iceberg",
     "load",
+    "prune_cache",
     "read_recipe",
     "scan",
 ]

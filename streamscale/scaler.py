@@ -10,11 +10,13 @@ import pyarrow as pa
 from streamscale import saved, sinks
 from streamscale.backends.plan import Plan
 from streamscale.backends.row import RowTransform
+from streamscale.cache import Cache
 from streamscale.core.columns import require
 from streamscale.core.errors import UsageError, counted, shown
 from streamscale.core.interop import to_polars
 from streamscale.core.storage import Location, PathLike, StorageOptions
 from streamscale.fitting import growing, run
+from streamscale.fitting.codes import KeptCodes
 from streamscale.fitting.fitted import Fit, Settings
 from streamscale.insight import drift
 from streamscale.insight.params import params
@@ -42,6 +44,8 @@ def fit(
     exact: bool = False,
     profile: bool = False,
     dtype: Literal["float32", "float64"] | None = None,
+    cache: PathLike | None = None,
+    keep_codes: "Scaler | None" = None,
     scheduler: Any = None,
     threads: int | None = None,
     progress: bool | None = None,
@@ -53,6 +57,8 @@ def fit(
     `weight` names a column that says how many times each row counts.
     `exact` spends another pass on quantiles that equal NumPy's. `profile` gathers every
     statistic, for a richer `drift` and `report`. `dtype` is the type of scaled outputs.
+    `cache` is a folder that spares a later fit the files that this one reads. Every category of
+    the scaler `keep_codes` keeps its code.
 
     >>> from streamscale import MinMax
     >>> scaler = fit(pl.DataFrame({"x": [10, 20, 30]}), MinMax("x"))
@@ -66,8 +72,14 @@ def fit(
     settings = Settings(bool(exact), bool(profile), rounding)
     excluded = [] if exclude is None else list(flatten([exclude]))
     access = Access(where, scheduler, threads, progress, storage_options)
+    if not isinstance(keep_codes, Scaler | None):
+        raise UsageError(f"keep_codes takes a Scaler, as from load, not {shown(keep_codes)}.")
+    codes = KeptCodes(None if keep_codes is None else keep_codes._fit)
     with access.open(source, run.hints_for(chosen, excluded), weight) as reading:
-        return Scaler(run.fit(reading, chosen, excluded, settings))
+        passes = Cache(None if cache is None else Location.of(cache, storage_options), reading)
+        scaler = Scaler(run.fit(reading, chosen, excluded, settings, codes, passes.gather))
+    vars(scaler).update(files_read=passes.files_read, files_reused=passes.files_reused)
+    return scaler
 
 
 def load(path: PathLike, *, storage_options: StorageOptions = None) -> "Scaler":
@@ -81,6 +93,9 @@ class Scaler:
 
     _fit: Fit
     _lineage = Lineage()
+    # How many files `fit` read, and how many it knew from its cache. Neither is saved.
+    files_read: int | None = None
+    files_reused: int | None = None
 
     def __init__(self, state: Fit) -> None:
         if isinstance(state, version1.State):  # An old pickle calls this.

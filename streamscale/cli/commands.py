@@ -73,6 +73,8 @@ def scale(
         reply.add(
             lambda: display.fitted(scaler, to_stderr=to.output == PIPE), **display.summary(scaler)
         )
+        if steps.cache is not None:
+            reply.add(lambda: display.reuse(scaler, to_stderr=to.output == PIPE))
         if save is not None:
             scaler.save(save)
         write_scaled(scaler, source, to, None, running, reply, inverse=False)
@@ -95,6 +97,8 @@ def fit(
     scaler.save(output)
     with run.reply() as reply:
         reply.add(lambda: display.fitted(scaler), **display.summary(scaler))
+        if steps.cache is not None:
+            reply.add(lambda: display.reuse(scaler))
 
 
 @app.command(sort_key=3)
@@ -241,6 +245,20 @@ def export(
         raise FlagError("export takes either --sql DIALECT --table NAME, or --onnx PATH.")
     with printing.reply() as reply:
         reply.add(None, **facts)
+
+
+@app.command(sort_key=10)
+def prune(
+    cache: Annotated[str, Parameter(help="The folder that --cache named.")],
+    /,
+    *,
+    days: Annotated[float, Parameter(help="How recent a fit must be to count (default 7).")] = 7,
+    printing: PrintFlags = _AS_TEXT,
+) -> None:
+    """Remove from a cache what no recent fit has used."""
+    removed = ss.prune_cache(cache, days)
+    with printing.reply() as reply:
+        reply.add(f"Removed {counted(removed, 'file')} from the cache.", removed=removed)
 
 
 @contextmanager

@@ -31,6 +31,8 @@ def summary(scaler: Scaler) -> dict[str, object]:
     return {
         "rows": scaler.rows,
         "passes": scaler.passes,
+        "files_read": scaler.files_read,
+        "files_reused": scaler.files_reused,
         "weight": scaler._fit.weight,
         "columns": pl.DataFrame(rows, infer_schema_length=None),
         "output_columns": scaler.output_columns,
@@ -50,6 +52,11 @@ def fitted(scaler: Scaler, *, to_stderr: bool = False) -> None:
     passes = f"{scaler.passes} pass{'es' * (scaler.passes > 1)}"
     weighted = "" if fit.weight is None else f", weighted by {fit.weight!r}"
     console.print(Text(f"Fitted on {counted(scaler.rows, 'row')} in {passes}{weighted}."))
+
+
+def reuse(scaler: Scaler, *, to_stderr: bool = False) -> None:
+    read, reused = counted(scaler.files_read or 0, "file"), scaler.files_reused
+    _console(to_stderr).print(Text(f"Read {read}, and reused {reused:,} from the cache."))
 
 
 def _sparkline(drawn: Pictures | None, bars: str) -> str:

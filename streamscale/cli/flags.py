@@ -12,7 +12,7 @@ import polars as pl
 import pyarrow as pa
 from cyclopts import Parameter, validators
 
-from streamscale import csv, read_recipe
+from streamscale import csv, load, read_recipe
 from streamscale.cli.reply import PrintFlags
 from streamscale.core.errors import SourceError, first_line
 from streamscale.steps import KINDS, Auto, Missing, Step
@@ -102,6 +102,10 @@ class StepFlags:
     """Gather every statistic, for richer drift checks and reports."""
     dtype: Literal["float32", "float64"] | None = None
     """The type of scaled outputs."""
+    cache: Annotated[str | None, Parameter(metavar="FOLDER")] = None
+    """Store what each file holds here, so that the next fit reads only what has changed."""
+    keep_codes: Annotated[str | None, Parameter(metavar="FILE")] = None
+    """A saved scaler, whose categories keep their codes."""
 
     def arguments(self) -> dict[str, Any]:
         """For `fit`."""
@@ -129,6 +133,8 @@ class StepFlags:
             "exact": self.exact,
             "profile": self.profile,
             "dtype": self.dtype,
+            "cache": self.cache,
+            "keep_codes": None if self.keep_codes is None else load(self.keep_codes),
         }
 
 

@@ -14,10 +14,10 @@ from streamscale.core.segments import Array
 _TOLERANCE = 1e-9
 
 
-def digest_of(value: object) -> str:
-    """A short name for a value's content."""
+def digest_of(value: object, *, is_strict: bool = False) -> str:
+    """A short name for a value's content. A strict one heeds what equality overlooks."""
     digest = sha256()
-    for leaf in _leaves(value):
+    for leaf in _leaves(value, is_strict):
         content = leaf.tobytes() if isinstance(leaf, np.ndarray) else repr(leaf).encode()
         digest.update(b"%d:%b" % (len(content), content))
     return digest.hexdigest()[:32]
@@ -41,7 +41,7 @@ def _is_close(one: object, other: object) -> bool:
     return one == other
 
 
-def _leaves(value: object) -> Iterator[Array | object]:
+def _leaves(value: object, is_strict: bool = False) -> Iterator[Array | object]:
     match value:
         case np.generic():
             yield value.item()
@@ -52,22 +52,22 @@ def _leaves(value: object) -> Iterator[Array | object]:
         case pl.DataFrame():
             yield from _leaves({column.name: column for column in value})
         case pl.DataType():
-            yield type(value).__name__
+            yield repr(value) if is_strict else type(value).__name__
         case Mapping():
-            yield from _leaves(list(value.items()))
+            yield from _leaves(list(value.items()), is_strict)
         case list() | tuple():
             yield len(value)
             for item in value:
-                yield from _leaves(item)
+                yield from _leaves(item, is_strict)
         case _ if is_dataclass(value):
             yield type(value).__name__
             for field in fields(value):
                 # Leaving out defaults lets a record gain a field, and keep its digest.
                 held = getattr(value, field.name)
                 is_default = type(held) is type(field.default) and held == field.default
-                if field.compare and not is_default:
+                if (field.compare or is_strict) and not is_default:
                     yield field.name
-                    yield from _leaves(held)
+                    yield from _leaves(held, is_strict)
         case _:
             yield value
 

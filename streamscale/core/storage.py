@@ -149,6 +149,7 @@ class Location:
         open_local: Callable[[str], IO[bytes]] = lambda path: open(path, "wb"),  # noqa: SIM115
         *,
         last_check: Callable[[], None] = lambda: None,
+        syncs: bool = True,
     ) -> Iterator[IO[bytes]]:
         """A file that appears only once it is whole and synced, and if `last_check` passes."""
         final = self.real
@@ -161,7 +162,7 @@ class Location:
         try:
             with open_local(hidden) if is_local else self.remote.open(hidden, "wb") as file:
                 yield file
-                if is_local:
+                if is_local and syncs:
                     file.flush()
                     os.fsync(file.fileno())
             last_check()

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import polars as pl
@@ -15,12 +15,12 @@ from streamscale.backends.eager.values import as_series
 from streamscale.core.columns import require
 from streamscale.core.segments import Array
 from streamscale.executors import merge_in_tree
-from streamscale.fitting.strips import Strip, strips_for
+from streamscale.fitting.strips import Strip, columns_for, strips_for
 from streamscale.fitting.weighing import check_weight_column, recounted, weighed
 from streamscale.operations import Column, Graph
 from streamscale.operations.signatures import conversion_of, conversions
 from streamscale.reading import Reading
-from streamscale.sources import Piece, Where
+from streamscale.sources import Piece, Source, Where
 from streamscale.stats.base import Statistic, Unions
 from streamscale.stats.feed import Feed, Groupings
 from streamscale.stats.kinds import ComomentsOf, DigestOf, MomentsOf, VocabularyOf
@@ -40,32 +40,17 @@ class Gathered(NamedTuple):
 
 def gather(reading: Reading, statistics: Sequence[Statistic], probe: Graph, label: str) -> Gathered:
     """`probe` makes those columns that the statistics read and the source lacks."""
-    source, where = reading.source, reading.where
-    raw = [column.name for statistic in statistics for column in statistic.reads if column.is_raw]
-    require([*raw, *probe.inputs], source.schema)
-    conversions(probe, source.schema)
-    filtered_by = [] if where is None else where.columns(source.schema)
-    if reading.weight is not None:
-        check_weight_column(source, reading.weight)
-        filtered_by = [*filtered_by, reading.weight]
-    counted = [s.columns[0] for s in statistics if isinstance(s, VocabularyOf)]
-    source = source.keeping_codes({x.name for x in counted if x.is_raw} - set(filtered_by))
-    strips = strips_for(statistics, probe, source, filtered_by)
-    job = _Gathering(tuple(statistics), probe, strips, where, reading.weight)
+    job, source = Gathering.of(reading, statistics, probe)
     tasks = (
-        ((piece, number), (piece.rows or 0) / len(strips))
-        for number, strip in enumerate(strips)
+        ((piece, number), (piece.rows or 0) / len(job.strips))
+        for number, strip in enumerate(job.strips)
         for piece in source.pieces(strip.columns, strip.piece_rows)
     )
-    found = reading.fold(job, tasks, label, source.rows) or _Partial()
-    answers = {statistics[number]: found.answers[number] for number in sorted(found.answers)}
-    if found.weights is not None:
-        answers = recounted(answers, found.weights.recount())
-    return Gathered(answers, found.rows, found.taken, found.weights)
+    return job.finished(reading.fold(job, tasks, label, source.rows) or Partial())
 
 
 @dataclass(frozen=True, eq=False)
-class _Partial:
+class Partial:
     """For some of the rows and strips. Statistics go by number, which is less to send."""
 
     answers: dict[int, Any] = field(default_factory=dict)
@@ -75,13 +60,37 @@ class _Partial:
 
 
 @dataclass(eq=False)
-class _Gathering:
+class Gathering:
     statistics: tuple[Statistic, ...]
     probe: Graph
     strips: list[Strip]
     where: Where | None
     weight: str | None
+    filtered_by: tuple[str, ...]
+    _readers: dict[tuple[int, ...], "StripReader"] = field(default_factory=dict)
     name = "fit"
+
+    @classmethod
+    def of(
+        cls,
+        reading: Reading,
+        statistics: Sequence[Statistic],
+        probe: Graph,
+        steady_rows: int | None = None,
+    ) -> tuple[Self, Source]:
+        """With the source as the job should read it."""
+        source, where = reading.source, reading.where
+        raw = [x.name for statistic in statistics for x in statistic.reads if x.is_raw]
+        require([*raw, *probe.inputs], source.schema)
+        conversions(probe, source.schema)
+        filtered_by = () if where is None else tuple(where.columns(source.schema))
+        if reading.weight is not None:
+            check_weight_column(source, reading.weight)
+            filtered_by += (reading.weight,)
+        counted = [s.columns[0] for s in statistics if isinstance(s, VocabularyOf)]
+        source = source.keeping_codes({x.name for x in counted if x.is_raw} - set(filtered_by))
+        strips = strips_for(statistics, probe, source, filtered_by, steady_rows)
+        return cls(tuple(statistics), probe, strips, where, reading.weight, filtered_by), source
 
     @cached_property
     def fan_in(self) -> int:
@@ -89,21 +98,27 @@ class _Gathering:
         return 2 if any(s.by or isinstance(s, ComomentsOf) for s in self.statistics) else 8
 
     @cached_property
-    def _readers(self) -> dict[Strip, "StripReader"]:
-        kernels = Kernels()
-        return {
-            strip: StripReader(
-                {n: self.statistics[n] for n in strip.statistics}, self.probe, kernels
-            )
-            for strip in self.strips
-        }
+    def _kernels(self) -> Kernels:
+        return Kernels()
 
-    def run(self, task: tuple[Piece, int]) -> _Partial:
+    def narrowed(self, strip: Strip, numbers: Sequence[int]) -> Strip:
+        """For just some of its statistics, in the same batches."""
+        wanted = columns_for([self.statistics[n] for n in numbers], self.probe, self.filtered_by)
+        return replace(strip, statistics=tuple(numbers), columns=wanted or strip.columns[:1])
+
+    def run(self, task: tuple[Piece, int]) -> Partial:
         piece, number = task
-        batches = self._batches(piece, self.strips[number], counts_rows=number == 0)
-        return merge_in_tree(batches, self.merge, self.fan_in) or _Partial()
+        batches = self.batches(piece, self.strips[number])
+        found = merge_in_tree(batches, self.merge, self.fan_in) or Partial()
+        return Partial(found.answers) if number else found  # Each row is counted once.
 
-    def merge(self, results: Sequence[_Partial]) -> _Partial:
+    def finished(self, found: Partial) -> Gathered:
+        answers = {self.statistics[n]: found.answers[n] for n in sorted(found.answers)}
+        if found.weights is not None:
+            answers = recounted(answers, found.weights.recount())
+        return Gathered(answers, found.rows, found.taken, found.weights)
+
+    def merge(self, results: Sequence[Partial]) -> Partial:
         parts: dict[int, list[Any]] = {}
         taken: Counter[int] = Counter()
         for result in results:
@@ -114,9 +129,12 @@ class _Gathering:
         merged = {n: self.statistics[n].merge(answers, unions) for n, answers in parts.items()}
         weights = [result.weights for result in results if result.weights is not None]
         rows = sum(result.rows for result in results)
-        return _Partial(merged, rows, taken, Weights.merge(*weights) if weights else None)
+        return Partial(merged, rows, taken, Weights.merge(*weights) if weights else None)
 
-    def _batches(self, piece: Piece, strip: Strip, *, counts_rows: bool) -> Iterator[_Partial]:
+    def batches(self, piece: Piece, strip: Strip) -> Iterator[Partial]:
+        if (reader := self._readers.get(strip.statistics)) is None:
+            own = {number: self.statistics[number] for number in strip.statistics}
+            reader = self._readers[strip.statistics] = StripReader(own, self.probe, self._kernels)
         files = [number for number, _ in piece.file_rows]
         bounds = np.cumsum([0, *(rows for _, rows in piece.file_rows)])
         for whole in piece.frames(strip.columns, strip.batch_rows):
@@ -133,10 +151,7 @@ class _Gathering:
             if self.weight is not None:
                 frame, weights = weighed(frame, self.weight)
                 summary = Weights.of(self.weight, weights) if len(frame) else None
-            answers = self._readers[strip](frame, weights) if len(frame) else {}
-            yield (
-                _Partial(answers, len(frame), taken, summary) if counts_rows else _Partial(answers)
-            )
+            yield Partial(reader(frame, weights) if len(frame) else {}, len(frame), taken, summary)
 
 
 class StripReader:
@@ -167,8 +182,9 @@ class StripReader:
         groupings: Groupings = {}
         for statistics in self._feeds.values():
             kinds, first = set(map(type, statistics.values())), next(iter(statistics.values()))
-            feed = Feed(
-                *first.feed, batch, groupings, DigestOf in kinds, MomentsOf in kinds, weights
-            )
+            # Sums are taken before any sort, so that no statistic changes another's bits.
+            sums = MomentsOf in kinds
+            sorts = DigestOf in kinds and not sums
+            feed = Feed(*first.feed, batch, groupings, sorts, sums, weights)
             answers |= {number: statistic.answer(feed) for number, statistic in statistics.items()}
         return answers

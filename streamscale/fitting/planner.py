@@ -16,6 +16,7 @@ from streamscale.accumulators.tdigest import DEFAULT_LIMIT
 from streamscale.core.columns import require
 from streamscale.core.errors import DataError, UsageError, shown
 from streamscale.fitting import exact
+from streamscale.fitting.codes import KeptCodes
 from streamscale.fitting.fitted import FittedUse
 from streamscale.fitting.outline import Use, chosen_uses, declared_outputs, spelled_out
 from streamscale.fitting.passes import Answers, Passes, together
@@ -59,7 +60,9 @@ class Planner:
         is_exact: bool,
         previous: Mapping[str, tuple[op.Operation, ...]] | None = None,
         may_grow: bool = True,
+        codes: KeptCodes | None = None,
     ) -> None:
+        self._codes = codes or KeptCodes()
         self.uses, self.is_exact = uses, is_exact
         self.previous, self.may_grow = previous or {}, may_grow
         self.accuracy = Accuracy.among(len({x.name for use in uses for x in use.inputs}))
@@ -122,7 +125,7 @@ class Planner:
             if isinstance(choice, Choice):
                 return (yield from self._fit_chosen(use, choice))
             use = replace(use, step=choice[0], reason=choice[1])
-        return [(yield from self._fit_one(use))]
+        return [(yield from self._fit_one(self._codes.restored(use)))]
 
     def _fit_chosen(self, chooser: Use, choice: Choice) -> Passes[list[FittedUse]]:
         found = yield from together(list(map(self._fit, chosen_uses(chooser, choice))))
@@ -220,7 +223,8 @@ class Planner:
         return statistic
 
     def _build(self, use: Use, answers: list[Any]) -> tuple[Outcome, Wiring]:
-        found = Found(answers, self.previous.get(use.key, ()), self.may_grow)
+        previous = self.previous.get(use.key) or self._codes.built_before(use)
+        found = Found(answers, previous, self.may_grow)
         try:
             outcome = spoken(use.step).build(use.step.argument(use.inputs), found)
         except BrokenRuleError as error:

@@ -1,6 +1,6 @@
 """A first fit: passes over the data, until the planner wants no more."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import polars as pl
@@ -11,8 +11,9 @@ from streamscale.core.columns import alike_but_for_case, element_type, is_plain
 from streamscale.core.errors import DataError, UsageError, listing, warn
 from streamscale.fitting.assembly import assemble, rounded, usual_types
 from streamscale.fitting.cleaning import Cleaning, TargetWatch, cleaned_columns
+from streamscale.fitting.codes import KeptCodes
 from streamscale.fitting.fitted import Fit, FittedUse, Settings, serving
-from streamscale.fitting.gather import gather
+from streamscale.fitting.gather import Gathered
 from streamscale.fitting.ledger import Ledger
 from streamscale.fitting.passes import Answers
 from streamscale.fitting.planner import Planner
@@ -21,7 +22,7 @@ from streamscale.fitting.uses import type_hints, uses_of
 from streamscale.operations import Column, Graph
 from streamscale.reading import Reading
 from streamscale.sources.base import CleanedHints, Hints
-from streamscale.stats.base import largest
+from streamscale.stats.base import Statistic, largest
 from streamscale.stats.kinds import ExtremaOf, TallyOf
 from streamscale.stats.ranks import changed_between_passes
 from streamscale.stats.specimen import SpecimenOf
@@ -38,11 +39,17 @@ def hints_for(steps: Sequence[Step], exclude: Sequence[Selection]) -> Hints:
 
 
 def fit(
-    reading: Reading, steps: Sequence[Step], exclude: Sequence[Selection], settings: Settings
+    reading: Reading,
+    steps: Sequence[Step],
+    exclude: Sequence[Selection],
+    settings: Settings,
+    codes: KeptCodes,
+    gather: Callable[[Reading, Sequence[Statistic], Graph, str], Gathered],
 ) -> Fit:
     source = reading.source
     steps = Cleaning(steps, exclude).parsing(type_hints(steps), source)
-    planner = Planner(uses_of(steps, source, exclude, reading.weight), is_exact=settings.exact)
+    uses = uses_of(steps, source, exclude, reading.weight)
+    planner = Planner(uses, is_exact=settings.exact, codes=codes)
     asked = planner.advance()
     if source.one_shot and (slow := planner.slow_columns()):
         raise UsageError(
@@ -77,7 +84,9 @@ def fit(
         settings, first.rows, passes, nothing, (), probe, {}, ledger, texts=tuple(source.texts)
     )
     start = replace(start, weights=first.weights, decimal_comma=source.decimal_comma)
-    return finished(start, planner, answers)
+    result = finished(start, planner, answers)
+    codes.check(result)
+    return result
 
 
 def finished(start: Fit, planner: Planner, answers: Answers) -> Fit:

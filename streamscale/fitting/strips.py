@@ -28,14 +28,32 @@ class Strip:
 
 
 def strips_for(
-    statistics: Sequence[Statistic], probe: Graph, source: Source, filtered_by: list[str]
+    statistics: Sequence[Statistic],
+    probe: Graph,
+    source: Source,
+    filtered_by: Sequence[str],
+    steady_rows: int | None = None,
 ) -> list[Strip]:
+    """`steady_rows` is for a cache, and gives the length of the longest of its portions.
+
+    A statistic's batches should then be the same, whichever others share its strip.
+    """
+
     def strip(numbers: list[int]) -> Strip:
-        return _strip({n: statistics[n] for n in numbers}, probe, source, filtered_by)
+        own = [statistics[n] for n in numbers]
+        columns = columns_for(own, probe, filtered_by) or tuple(source.schema)[:1]
+        if steady_rows and together and own:
+            sets = _inseparable(own, probe, source)
+            width = max(sum(map(source.cells, names)) for names, _ in sets)
+        else:
+            made = {column for s in own for column in s.reads if not column.is_raw}
+            width = max(sum(map(source.cells, columns)), len(made))
+        return Strip(tuple(numbers), columns, *_lengths(own, width, is_steady=bool(steady_rows)))
 
     together = source.rows_read_together(BUDGET.piece_rows)
     if together is None or not statistics:
         return [strip(list(range(len(statistics))))]
+    together = max(together, min(steady_rows or 0, BUDGET.piece_rows))
     groups: list[list[int]] = []
     # Keys are read with every strip. Without room for them, files would be cut in two.
     keys = probe.roots(key for statistic in statistics for key in statistic.by)
@@ -78,20 +96,22 @@ def _is_bulky(statistic: Statistic) -> bool:
     return isinstance(statistic, DigestOf) and bool(statistic.by)
 
 
-def _strip(
-    statistics: dict[int, Statistic], probe: Graph, source: Source, filtered_by: list[str]
-) -> Strip:
-    read = dict.fromkeys(column for s in statistics.values() for column in s.reads)
+def columns_for(
+    statistics: Sequence[Statistic], probe: Graph, filtered_by: Sequence[str]
+) -> tuple[str, ...]:
+    read = dict.fromkeys(column for statistic in statistics for column in statistic.reads)
     raw, made = [x.name for x in read if x.is_raw], [x for x in read if not x.is_raw]
     names = [*raw, *probe.upstream(made).inputs, *filtered_by]
-    columns = tuple(dict.fromkeys(names)) or tuple(source.schema)[:1]
-    width = max(sum(map(source.cells, columns)), len(made))
-    is_bulky = any(map(_is_bulky, statistics.values()))
+    return tuple(dict.fromkeys(names))
+
+
+def _lengths(statistics: Sequence[Statistic], width: int, *, is_steady: bool) -> tuple[int, int]:
+    """Of a piece, and of a batch."""
+    is_bulky = any(map(_is_bulky, statistics))
     rows = BUDGET.bulk_rows if is_bulky else BUDGET.piece_rows
     rows = max(min(rows, BUDGET.piece_cells * (1 + is_bulky) // width), _FEWEST_ROWS)
-    sorts = any(isinstance(statistic, DigestOf) for statistic in statistics.values())
-    is_keyed = any(
-        statistic.is_keyed for statistic in statistics.values()
-    )  # Each slot sorts apart.
-    batch_rows = min(rows, BUDGET.sorted_rows) if sorts and not is_keyed else rows
-    return Strip(tuple(statistics), columns, rows, batch_rows)
+    if is_steady:  # A measured width moves a little with every file that comes or goes.
+        rows = 1 << (rows.bit_length() - 1)
+    sorts = any(isinstance(s, DigestOf) for s in statistics) or (is_steady and not is_bulky)
+    is_keyed = any(statistic.is_keyed for statistic in statistics)  # Each slot sorts apart.
+    return rows, min(rows, BUDGET.sorted_rows) if sorts and not is_keyed else rows

@@ -11,7 +11,7 @@ import polars as pl
 from streamscale.core.errors import SavedFileError, StreamscaleError, WriteError, first_line
 from streamscale.core.storage import Location
 from streamscale.fitting.fitted import Fit
-from streamscale.saved import version1
+from streamscale.saved import archive, version1
 from streamscale.saved.artefacts import replacing
 from streamscale.saved.checks import check_consistent
 from streamscale.saved.decoding import Decoder
@@ -25,8 +25,6 @@ from streamscale.version import __version__
 
 FORMAT = "streamscale"
 FORMAT_VERSION = 2
-LARGEST_MANIFEST = 128 * 2**20
-_MANIFEST = "manifest.json"
 
 
 def save(fit: Fit, place: Location, lineage: Lineage) -> None:
@@ -58,20 +56,15 @@ def _check_loads(fit: Fit, content: bytes, place: Location) -> None:
 
 
 def to_bytes(fit: Fit) -> bytes:
-    encoder, buffer = Encoder(), io.BytesIO()
+    encoder = Encoder()
     header = {"format": FORMAT, "version": FORMAT_VERSION, "written_by": __version__}
     content = header | {"scaler": encoder.encode(fit)} | encoder.finish()
     manifest = json.dumps(content, allow_nan=False).encode()
-    if len(manifest) > LARGEST_MANIFEST:
+    if len(manifest) > archive.LARGEST_MANIFEST:
         raise WriteError(
             "The scaler has too many columns for one file. Save parts of it, with select."
         )
-    with zipfile.ZipFile(buffer, "w") as archive:
-        # ZipInfo's fixed date makes equal scalers equal files.
-        archive.writestr(zipfile.ZipInfo(_MANIFEST), manifest, zipfile.ZIP_DEFLATED)
-        for name, table in encoder.members.items():
-            archive.writestr(zipfile.ZipInfo(name), table)
-    return buffer.getvalue()
+    return archive.packed(manifest, encoder.members)
 
 
 def unsaved_steps(fit: Fit) -> dict[str, Step]:
@@ -106,26 +99,16 @@ def load(place: Location) -> tuple[Fit, Lineage]:
 
 
 def _read(file: IO[bytes], place: object) -> Fit:
-    with zipfile.ZipFile(file) as archive:
-        manifest = json.loads(_member(archive, _MANIFEST))
+    with zipfile.ZipFile(file) as members:
+        manifest = json.loads(archive.member(members, archive.MANIFEST))
         _check_version(manifest, place)
         is_first = manifest["version"] == 1
         records = version1.RECORDS if is_first else RECORDS
-        decoder = Decoder(manifest, records, lambda name: _member(archive, name))
+        decoder = Decoder(manifest, records, lambda name: archive.member(members, name))
         found = decoder.decode(manifest["scaler"], version1.State if is_first else Fit)
     fit: Fit = version1.upgraded(found) if is_first else found
     check_consistent(fit)
     return fit
-
-
-def _member(archive: zipfile.ZipFile, name: str) -> bytes:
-    """Only the manifest is compressed, and it is bounded, so no member can be a zip bomb."""
-    info = archive.getinfo(name)
-    allowed = zipfile.ZIP_DEFLATED if info.file_size <= LARGEST_MANIFEST else None
-    if info.compress_type not in (zipfile.ZIP_STORED, allowed):
-        raise ValueError(f"{name} is too large, or compressed in an unknown way")
-    with archive.open(info) as member:
-        return member.read(info.file_size)
 
 
 def _check_version(manifest: Any, place: object) -> None:

@@ -2,6 +2,7 @@
 
 import io
 import math
+from collections.abc import Mapping
 from dataclasses import MISSING, fields
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
@@ -22,13 +23,13 @@ from streamscale.steps.stored import StoredStep
 INLINE = 32  # Arrays and series up to this long stand in the manifest.
 INLINE_TYPES = (pl.String, pl.Int64, pl.Float64, pl.Boolean)
 
-_NAMES = {record: name for name, record in RECORDS.items()}
-
 
 class Encoder:
     """After encoding, `finish` gives the lists that the result refers to by number."""
 
-    def __init__(self) -> None:
+    def __init__(self, records: Mapping[str, type] = RECORDS, *, compresses: bool = True) -> None:
+        self._names = {record: name for name, record in records.items()}
+        self._compresses = compresses
         self.members: dict[str, bytes] = {}
         self._columns: dict[tuple[Any, ...], int] = {}
         self._pools: dict[pl.DataType, list[pl.Series]] = {}
@@ -36,10 +37,12 @@ class Encoder:
         self._seen: dict[object, tuple[object, Any]] = {}
 
     def finish(self) -> dict[str, Any]:
-        pools = [parquet_of(pl.concat(parts).to_frame()) for parts in self._pools.values()]
-        self.members = {name_of(content): content for content in pools}
+        tables = (pl.concat(parts).to_frame() for parts in self._pools.values())
+        pools = [parquet_of(table, compresses=self._compresses) for table in tables]
+        names = list(map(name_of, pools))
+        self.members = dict(zip(names, pools, strict=True))
         columns = [[name, encode_type(dtype), *rest] for name, dtype, *rest in self._columns]
-        return {"columns": columns, "pools": list(map(name_of, pools))}
+        return {"columns": columns, "pools": names}
 
     def encode(self, value: Any) -> Any:
         match value:
@@ -56,7 +59,7 @@ class Encoder:
             case Column(name, dtype, role, made_by):
                 key = name, dtype, role, made_by
                 return {"column": self._columns.setdefault(key, len(self._columns))}
-            case _ if type(value) in _NAMES:
+            case _ if type(value) in self._names:
                 return self._record(value)
             case tuple():
                 return [self.encode(item) for item in value]
@@ -75,7 +78,7 @@ class Encoder:
         raise TypeError(f"a {type(value).__name__} cannot be saved")
 
     def _record(self, record: Any) -> dict[str, Any]:
-        encoded = {"type": _NAMES[type(record)]}
+        encoded = {"type": self._names[type(record)]}
         kind: type = type(record)
         for name, default in _fields(kind):
             value = getattr(record, name)
@@ -137,11 +140,10 @@ def _fields(record: Any) -> list[tuple[str, object]]:
     return [(field.name, field.default) for field in fields(record)]
 
 
-def parquet_of(table: pl.DataFrame) -> bytes:
+def parquet_of(table: pl.DataFrame, *, compresses: bool = True) -> bytes:
     buffer = io.BytesIO()
-    table.rechunk().write_parquet(
-        buffer, compression_level=1, statistics=False, row_group_size=1 << 19
-    )
+    how: Any = {"compression_level": 1} if compresses else {"compression": "uncompressed"}
+    table.rechunk().write_parquet(buffer, statistics=False, row_group_size=1 << 19, **how)
     return buffer.getvalue()
 
 

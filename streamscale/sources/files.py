@@ -51,6 +51,12 @@ class File:
         return sum(self.footer.groups)
 
     @property
+    def signature(self) -> object:
+        """Files with equal signatures give equal rows."""
+        footer = self.footer
+        return self.entry.location.url, self.identity, footer.fingerprint, footer.reading, self.keys
+
+    @property
     def is_fingerprinted_whole(self) -> bool:
         """Whether it is so small that no change can escape its footer's fingerprint."""
         return self.identity.size <= BUDGET.fingerprint_bytes
@@ -66,14 +72,7 @@ class File:
             )
 
     def spans(self, rows: int) -> Iterator["Span"]:
-        """Runs of whole row groups, each of at most `rows` rows unless one group has more."""
-        first = start = held = 0
-        for group, size in enumerate(self.footer.groups):
-            if held and held + size > rows:
-                yield Span(self, range(first, group), start, held)
-                first, start, held = group, start + held, 0
-            held += size
-        yield Span(self, range(first, len(self.footer.groups)), start, held)
+        return Span(self, range(len(self.footer.groups)), 0, self.rows).cut(rows)
 
 
 @dataclass(frozen=True, eq=False)
@@ -82,6 +81,17 @@ class Span:
     groups: range
     start: int
     rows: int
+
+    def cut(self, rows: int) -> Iterator["Span"]:
+        """Runs of whole row groups, each of at most `rows` rows unless one group has more."""
+        first, start, held = self.groups.start, self.start, 0
+        for group in self.groups:
+            size = self.file.footer.groups[group]
+            if held and held + size > rows:
+                yield Span(self.file, range(first, group), start, held)
+                first, start, held = group, start + held, 0
+            held += size
+        yield Span(self.file, range(first, self.groups.stop), start, held)
 
     def tables(self, schema: pa.Schema, rows: int) -> Iterator[pa.Table]:
         if not self.rows:
@@ -135,6 +145,10 @@ class FilePiece:
     def file_rows(self) -> list[tuple[int, int]]:
         return [(span.file.number, span.rows) for span in self.spans]
 
+    def cut(self, rows: int) -> Iterator["FilePiece"]:
+        spans = (part for span in self.spans for part in span.cut(rows))
+        return (FilePiece(some, self.schema) for some in bundled(spans, rows))
+
     def tables(self, columns: Sequence[str], rows: int) -> Iterator[pa.Table]:
         schema, size = self._schema_of(columns), even_size(self.rows, rows)
         return recut((table for span in self.spans for table in span.tables(schema, size)), size)
@@ -154,6 +168,20 @@ class FilePiece:
                 continue
             for span in spans:
                 yield from map(to_polars, span.tables(schema, rows))
+
+
+def bundled(spans: Iterable[Span], rows: int) -> Iterator[tuple[Span, ...]]:
+    """Neighbours together, up to `rows` rows."""
+    bundle: list[Span] = []
+    held = 0
+    for span in spans:
+        if bundle and (held + span.rows > rows or len(bundle) == BUDGET.files_a_piece):
+            yield tuple(bundle)
+            bundle, held = [], 0
+        bundle.append(span)
+        held += span.rows
+    if bundle:
+        yield tuple(bundle)
 
 
 def by_schema(files: Iterable[File]) -> list[list[File]]:

@@ -1,8 +1,9 @@
 """Telling, without reading a file, whether it is still the one that was seen before."""
 
 import os
+from collections.abc import Mapping
 from datetime import datetime
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 from streamscale.core.storage import Location
 
@@ -30,8 +31,7 @@ class Identity(NamedTuple):
         info = file.remote.info(file.path)
         if tag := next(filter(None, map(info.get, _TAGS)), None):
             return cls(info["size"], _TAGGED + tag.strip('"'))
-        time = next(filter(None, map(info.get, _TIMES)), None)
-        time = time.timestamp() if isinstance(time, datetime) else time
+        time = time_in(info)
         return cls(info["size"], None if time is None else str(time))
 
     @classmethod
@@ -44,3 +44,9 @@ class Identity(NamedTuple):
     @property
     def survives_copying(self) -> bool:
         return self.revision is not None and self.revision.startswith(_TAGGED)
+
+
+def time_in(info: Mapping[str, Any]) -> Any:
+    """When a file was last changed, from fsspec's description of it."""
+    time = next(filter(None, map(info.get, _TIMES)), None)
+    return time.timestamp() if isinstance(time, datetime) else time

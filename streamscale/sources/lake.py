@@ -8,14 +8,13 @@ from typing import Self
 import polars as pl
 import pyarrow as pa
 
-from streamscale.core.budget import BUDGET
 from streamscale.core.errors import SourceError
 from streamscale.core.interop import polars_schema
 from streamscale.core.storage import Location
 from streamscale.sources.base import Hints, Piece, Source, Workers, check_distinct
 from streamscale.sources.blanks import mark_blanks
 from streamscale.sources.csv import CsvOptions, settle_types
-from streamscale.sources.files import REMEDY, File, FilePiece, Span, by_schema
+from streamscale.sources.files import REMEDY, File, FilePiece, bundled, by_schema
 from streamscale.sources.footer import Footer, Format
 from streamscale.sources.gaps import warn_of_absent, warn_of_twins
 from streamscale.sources.identity import Identity
@@ -141,16 +140,8 @@ class Lake(Source):
         return max(min(wanted, (self.rows or 0) // len(self.files)), largest_group, 1)
 
     def pieces(self, columns: Sequence[str], rows: int) -> Iterator[Piece]:
-        bundle: list[Span] = []
-        held = 0
-        for span in (span for file in self.files if file.rows for span in file.spans(rows)):
-            if bundle and (held + span.rows > rows or len(bundle) == BUDGET.files_a_piece):
-                yield FilePiece(tuple(bundle), self.unified)
-                bundle, held = [], 0
-            bundle.append(span)
-            held += span.rows
-        if bundle:
-            yield FilePiece(tuple(bundle), self.unified)
+        spans = (span for file in self.files if file.rows for span in file.spans(rows))
+        return (FilePiece(some, self.unified) for some in bundled(spans, rows))
 
 
 def _narrowed(keys: pl.DataFrame, footers: Iterable[Footer]) -> pl.DataFrame:

@@ -55,6 +55,15 @@ class Statistic(ABC):
         """As if the missing values, of which there were `gaps`, had been the one in `fill`."""
         raise NotImplementedError
 
+    @property
+    def essence(self) -> Self:
+        """Without the options that `adopted` can allow for."""
+        return self
+
+    def adopted(self, answer: Any) -> Any:
+        """The stored answer to a statistic of the same essence, or None if it will not do."""
+        return answer if isinstance(bare(answer), self.accumulator) else None
+
     def check(self, value: Any) -> None:
         """Refuse an accumulator that has passed a limit."""
         return

@@ -1,6 +1,7 @@
 """Every statistic that a scaler can keep. Each says here all that is particular to it."""
 
 from dataclasses import dataclass, field, replace
+from typing import Any, Self
 
 import numpy as np
 import polars as pl
@@ -154,6 +155,18 @@ class VocabularyOf(Statistic):
             return value
         counts = Vocabulary.of(fill).counts.with_columns(pl.col("count") * gaps.item())
         return replace(value, missing=0, capacity=None).merge(Vocabulary(counts))
+
+    @property
+    def essence(self) -> Self:
+        return self if self.glance else replace(self, capacity=1, refusal=None)
+
+    def adopted(self, answer: Any) -> Vocabulary | None:
+        if not isinstance(answer, Vocabulary):
+            return None
+        if answer.error:
+            return answer if answer.capacity == self.capacity and not self.refusal else None
+        fits = len(answer.counts) <= self.capacity
+        return replace(answer, capacity=self.capacity) if fits else None
 
     def check(self, value: Vocabulary) -> None:
         if self.refusal and value.error:

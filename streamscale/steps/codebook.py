@@ -85,6 +85,12 @@ class Codebook:
             book = book.with_rare_place()
         return book if book.rare_at is not None else replace(book, rare=book.rare.clear())
 
+    def with_listed(self, values: pl.Series) -> Self:
+        """With those that it lacks at its end, in order."""
+        values = values.drop_nulls()
+        new = values.filter(self._lacks(values)).cast(self.categories.dtype)
+        return replace(self, categories=pl.concat([self.categories, new]))
+
     def with_rare_place(self) -> Self:
         if self.rare_at is not None:
             return self
@@ -97,8 +103,10 @@ class Codebook:
 
     def lacking(self, values: pl.Series) -> pl.Series:
         """Those that are neither categories nor rare, sorted."""
-        known = pl.concat([self.categories.drop_nulls(), self.rare])
-        return values.filter(places_among(known, values) < 0).sort()
+        return values.filter(self._lacks(values)).sort()
+
+    def _lacks(self, values: pl.Series) -> np.ndarray:
+        return places_among(pl.concat([self.categories.drop_nulls(), self.rare]), values) < 0
 
     def _longer(self) -> pl.Series:
         return self.categories.extend_constant(None, 1)

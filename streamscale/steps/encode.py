@@ -92,7 +92,9 @@ class Encoding(EachColumn):
         if not found.previous:
             return Codebook.empty(dtype).grown(vocabulary, limits, self._ordered)
         book = Codebook.recovered(found.previous[0], dtype)
-        if self.categories or not found.may_grow:
+        if self.categories:
+            return book.with_listed(listed.as_type(self.categories, book.categories.dtype, column))
+        if not found.may_grow:
             return book
         return book.grown(vocabulary, limits, self._ordered)
 

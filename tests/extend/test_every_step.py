@@ -3,12 +3,15 @@
 import polars as pl
 import pytest
 from distributed import Client
+from polars.testing import assert_frame_equal
 
 import streamscale as ss
+from streamscale.core.hashing import digest_of
 from streamscale.extend import Affine, EachColumn, check_step
 from streamscale.extend.checks import _sample
 from streamscale.steps import KINDS
 from tests.extend.steps import EveryOperator, GroupMedian, MeanOf, Pareto, Ramps, Ratio, Share
+from tests.support import fit, lake_of
 
 NO_INVERSE, NO_UPDATE, NO_EXPORT = {"inverse"}, {"update and merge"}, {"sql", "onnx"}
 STEPS = [
@@ -50,15 +53,7 @@ STEPS = [
     ([ss.Normalize("pair", "a", "c", norm="l1"), ss.Standard("a")], NO_INVERSE | NO_EXPORT),
     ([ss.Target(target="a")], NO_INVERSE),
     ([ss.Target("c", target="word", fold_by="b"), ss.Standard("c_elm")], NO_INVERSE | NO_UPDATE),
-    (
-        [
-            ss.Auto(
-                model="linear",
-                target="a",
-            )
-        ],
-        NO_INVERSE | NO_UPDATE,
-    ),
+    ([ss.Auto(model="linear", target="a")], NO_INVERSE | NO_UPDATE),
     ([ss.Auto(model="tree", target="a")], NO_UPDATE),
     ([Pareto(power=0.25)], set()),
     ([ss.Impute(), Pareto()], NO_INVERSE),
@@ -90,6 +85,18 @@ def test_every_route_gives_one_result(steps, inapplicable, client):
     data = DATED if isinstance(steps[0], ss.Dates) else DATA
     results = check_step(steps, data, scheduler=client)
     assert {name for name, result in results.items() if result != "passed"} == inapplicable
+
+
+@pytest.mark.parametrize("steps", [steps for steps, _ in STEPS], ids=repr)
+def test_a_cache_changes_no_bit(steps, client, tmp_path):
+    lake = lake_of(tmp_path / "lake", DATED.rename({"day": "date"}), 3)
+    steps = [ss.Dates("date", "written")] if isinstance(steps[0], ss.Dates) else steps
+    cold = fit(lake, steps, cache=tmp_path / "cache", scheduler=client)
+    warm = fit(lake, steps, cache=tmp_path / "cache")
+    assert (cold.files_read, warm.files_read, warm.files_reused) == (3, 0, 3)
+    assert digest_of(cold._fit.graph) == digest_of(warm._fit.graph)
+    assert_frame_equal(cold.params, warm.params, check_exact=True)
+    assert_frame_equal(warm.transform(lake), fit(lake, steps).transform(lake))
 
 
 class Restless(EachColumn):

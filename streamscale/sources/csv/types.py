@@ -163,7 +163,9 @@ def _typed(
         footer.details, blocks=found.blocks, commas=commas, types=own, options=options
     )
     groups = () if details.file.encoding else tuple(block.rows for block in found.blocks)
-    return replace(footer, schema=schema, groups=groups or (found.rows,), details=details)
+    reading = details.file.separator, details.file.start, commas, own, options
+    groups = groups or (found.rows,)
+    return replace(footer, schema=schema, groups=groups, details=details, reading=reading)
 
 
 def _inferred(columns: list[tuple[Census, bool | None]], hint: pl.DataType) -> pl.DataType:
