@@ -55,9 +55,10 @@ def _write(table: pa.Table, path: Path, row_group_size: int = 250_000) -> None:
     pq.write_table(table, path, row_group_size=row_group_size)
 
 
-def lake(root: Path, files: int = 20, rows: int = MILLION) -> None:
+def lake(root: Path, files: int = 20, rows: int = MILLION, files_a_day: int = 2) -> None:
     for index in range(files):
-        _write(features(index, rows), root / f"day={index // 2:03d}" / f"part-{index}.parquet")
+        folder = root / f"day={index // files_a_day:03d}"
+        _write(features(index, rows), folder / f"part-{index}.parquet")
 
 
 def csv_files(root: Path, files: int, millions: int = 3) -> None:

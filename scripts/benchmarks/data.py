@@ -44,6 +44,7 @@ DATA = {
         Data("lake", synthetic.lake, _FEATURES),
         Data("small", lambda root: synthetic.lake(root, files=4), _FEATURES),
         Data("large", lambda root: synthetic.lake(root, files=200), _FEATURES),
+        Data("year", lambda root: synthetic.lake(root, 365, rows=55_000, files_a_day=1), _FEATURES),
         Data("tpch", _lineitem, ["l_quantity", "l_extendedprice", "l_discount", "l_tax"]),
         Data("one-group", synthetic.one_row_group, _FEATURES),
         Data("wide", synthetic.wide, [f"c{number}" for number in range(2_000)]),

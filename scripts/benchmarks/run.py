@@ -56,6 +56,11 @@ SUITES = {
     "disk": [replace(contest, from_disk=True) for contest in _contests("lake")],
     "steps": [Contest("lake", "robust auto"), Contest("small lake", "write_every_step")],
     "ready": [Contest("small", "linear_skrub linear", 0), Contest("lake", "linear")],
+    "refits": [
+        Contest("lake year", "robust_polars robust_slide", 0.05, of_quartiles=True),
+        Contest("lake", "robust robust_cold_cache", 0.01),
+        Contest("lake", "standard standard_cold_cache"),
+    ],
     "large": [
         Contest("lake large", "standard_polars standard standard_duckdb decode"),
         Contest("lake large", "robust_polars robust", 0.05, of_quartiles=True),

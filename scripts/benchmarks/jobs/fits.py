@@ -13,7 +13,7 @@ from scripts.benchmarks.jobs.base import QUARTILES, Work, floats, job, parameter
 from streamscale.insight.profiles import profiles
 
 
-def _quartiles(scaler: ss.Scaler) -> list[list[float]]:
+def quartiles(scaler: ss.Scaler) -> list[list[float]]:
     """The digest's own quartiles; the parameters hold only the distance between two of them."""
     found = profiles(scaler._fit.gathered).values()
     return [profile.digest.quantile(QUARTILES).tolist() for profile in found]
@@ -77,7 +77,7 @@ def standard_sklearn(data: Data) -> Work:
 def robust(data: Data, scheduler: Any = None) -> Work:
     def work() -> Any:
         scaler = ss.fit(data.root, ss.Robust(data.columns), scheduler=scheduler)
-        return lambda: _quartiles(scaler)
+        return lambda: quartiles(scaler)
 
     return work
 
