@@ -87,9 +87,10 @@ class Facts:
     @property
     def information(self) -> float:
         """The rows, or fewer if the target is one of two values and seldom the rarer."""
+        counts: Any = []
         if isinstance(self.outcomes, Vocabulary):
             counts = self.outcomes.counts["count"]
-        else:
-            counts = [] if self.outcomes is None else self.outcomes.centroids.weights
+        elif self.outcomes is not None:
+            counts = self.outcomes.centroids.weights
         rarer = min(counts) / sum(counts) if len(counts) == 2 else 0.5
         return float(2 * rarer * self.tally.total)
