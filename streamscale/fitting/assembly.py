@@ -6,8 +6,10 @@ from dataclasses import replace
 import polars as pl
 
 from streamscale.core.columns import element_type, float_type, with_elements
+from streamscale.fitting.cleaning import cleaned_columns
 from streamscale.fitting.fitted import FittedUse
 from streamscale.operations import Column, Graph, Node, Nullify, Round
+from streamscale.steps.ready.parts import Drop
 
 
 def assemble(uses: Sequence[FittedUse], nodes: Sequence[Node], schema: Sequence[str]) -> Graph:
@@ -30,6 +32,26 @@ def assemble(uses: Sequence[FittedUse], nodes: Sequence[Node], schema: Sequence[
             homes |= dict.fromkeys(becomes, home)
     changed = [name for name in schema if places.get(name, [Column(name)]) != [Column(name)]]
     return Graph(tuple(nodes), {name: tuple(places[name]) for name in changed}, tuple(schema))
+
+
+def without_idle_cleaning(
+    uses: Sequence[FittedUse], nodes: Sequence[Node]
+) -> tuple[list[FittedUse], list[Node]]:
+    """A column that is cleaned only to be dropped need not be in later data."""
+    read = {column for node in nodes for column in node.reads}
+    dropped = {use.inputs[0] for use in uses if isinstance(use.step, Drop)} - read
+    idle = {name for name, cleaned in cleaned_columns(uses).items() if cleaned in dropped}
+    skipped = [use for use in uses if use.step.cleans and use.inputs[0].name in idle]
+    raw = {use.inputs[0].name: use.inputs for use in reversed(skipped)}
+    keys = {use.key for use in skipped}
+    kept = [
+        replace(use, inputs=raw.get(use.inputs[0].name, use.inputs))
+        if isinstance(use.step, Drop)
+        else use
+        for use in uses
+        if use.key not in keys
+    ]
+    return kept, [node for node in nodes if node.use not in keys]
 
 
 def usual_types(graph: Graph, dtype: pl.DataType | None) -> dict[Column, pl.DataType]:

@@ -7,9 +7,11 @@ from typing import Any
 
 import polars as pl
 
+from streamscale.accumulators import Vocabulary
 from streamscale.core.columns import is_plain, is_text
 from streamscale.core.errors import StreamscaleError, warn
 from streamscale.fitting.outline import Use
+from streamscale.fitting.passes import Answers
 from streamscale.operations import Column, Node, Nullify
 from streamscale.sources import Source
 from streamscale.stats.base import Statistic
@@ -17,6 +19,8 @@ from streamscale.stats.kinds import TallyOf
 from streamscale.steps import Missing, Step
 from streamscale.steps.missing import meaning_of
 from streamscale.steps.selection import Selection, expand
+
+_FEW_CODES = 12  # So few numbers do no harm as categories.
 
 
 @dataclass(frozen=True)
@@ -95,6 +99,22 @@ def _leading(uses: Sequence[Use]) -> Iterator[tuple[str, Missing, Column]]:
             output = replace(step.cleaned(made.get(x, x)), made_by=use.key)
             made[output] = output
             yield x.name, step, output
+
+
+def warn_of_numbers_as_text(uses: Sequence[Use], answers: Answers) -> None:
+    """One "?" makes pandas read a whole column as text, which `Auto` would take for categories."""
+    offered = {use.inputs[0] for use in uses if use.step.chooses}
+    cleaners = {x: step for _, step, x in _leading(uses) if x in offered and is_text(x.dtype)}
+    for statistic, found in answers.items():
+        if not (isinstance(found, Vocabulary) and (x := statistic.columns[0]) in cleaners):
+            continue
+        numbers = found.counts["value"].cast(pl.String).str.strip_chars().cast(float, strict=False)
+        if found.missing and len(numbers) > _FEW_CODES and not numbers.has_nulls():
+            parsing = Missing(x.name, values=cleaners.pop(x).values, parse=True)
+            warn(
+                f"Column {x.name!r} is text, but holds only numbers and gaps. To read it as "
+                f"numbers, put {parsing!r} first. If they are codes, name it in an encoder."
+            )
 
 
 class TargetWatch:

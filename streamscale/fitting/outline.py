@@ -107,7 +107,8 @@ class Outline:
             if name not in held or held[name].role != "value":
                 self.open.discard(name)
             is_prepared = step.prepares and name in held and held[name].role == "value"
-            if not (step.adds or is_prepared):
+            is_hashed = name in held and held[name].codes  # A bucket is still a category.
+            if not (step.adds or is_prepared or is_hashed):
                 self.unfinished.pop(name, None)
         self._made |= named
         if step.prepares:

@@ -9,8 +9,13 @@ from streamscale.accumulators import Extrema
 from streamscale.accumulators.tally import Tally
 from streamscale.core.columns import alike_but_for_case, element_type, is_plain
 from streamscale.core.errors import DataError, UsageError, listing, warn
-from streamscale.fitting.assembly import assemble, rounded, usual_types
-from streamscale.fitting.cleaning import Cleaning, TargetWatch, cleaned_columns
+from streamscale.fitting.assembly import assemble, rounded, usual_types, without_idle_cleaning
+from streamscale.fitting.cleaning import (
+    Cleaning,
+    TargetWatch,
+    cleaned_columns,
+    warn_of_numbers_as_text,
+)
 from streamscale.fitting.codes import KeptCodes
 from streamscale.fitting.fitted import Fit, FittedUse, Settings, serving
 from streamscale.fitting.gather import Gathered
@@ -72,6 +77,7 @@ def fit(
         gathered = gather(reading, asked, planner.probe(asked), f"Pass {passes}")
         if gathered.rows != first.rows:
             raise changed_between_passes(asked[0].columns[0].name)
+    warn_of_numbers_as_text(planner.uses, first.answers)
     ledger = Ledger.of(source, reading.where, first.taken)
     answers = {s: found for s, found in first.answers.items() if not isinstance(s, SpecimenOf)}
     completing = [step for step in steps if step.completes]
@@ -91,14 +97,17 @@ def fit(
 
 def finished(start: Fit, planner: Planner, answers: Answers) -> Fit:
     """`start`, with what the planner built. `answers` are those of the first pass."""
-    uses, nodes = planner.result()
+    uses, nodes = without_idle_cleaning(*planner.result())
     graph = assemble(uses, nodes, start.schema)
     graph = replace(graph, last=start.graph.last, held_out=planner.held_out)
     types = usual_types(graph, start.settings.dtype)
     floats = set(graph.roots(types))
     cleaned = set(cleaned_columns(uses).values())
     # Nothing is kept about a column that is left alone.
-    kept = serving([use for use in uses if not isinstance(use.step, Leave | Drop)], list(answers))
+    left = {use.inputs[0].name for use in uses if isinstance(use.step, Leave)}
+    active = [use for use in uses if not isinstance(use.step, Leave | Drop)]
+    active = [use for use in active if not (use.step.cleans and use.inputs[0].name in left)]
+    kept = serving(active, list(answers))
     result = replace(
         start,
         graph=rounded(graph, types),

@@ -7,7 +7,6 @@ file is ever imported. Nor is a user's class called: see `StoredStep`.
 import io
 import math
 from collections.abc import Callable, Mapping
-from datetime import date, datetime
 from functools import cache
 from types import UnionType
 from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
@@ -69,10 +68,6 @@ class Decoder:
                 return StoredStep(kind, given, tuple(map(str, lost)))
             case {"float": "inf" | "-inf" | "nan" as text}:
                 return float(text)
-            case {"date": str(text)}:
-                return date.fromisoformat(text)
-            case {"datetime": str(text)}:
-                return datetime.fromisoformat(text)
             case {"list": list(items)}:
                 return list(map(self._value, items))
             case {"mapping": list(pairs)}:

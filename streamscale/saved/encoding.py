@@ -4,7 +4,7 @@ import io
 import math
 from collections.abc import Mapping
 from dataclasses import MISSING, fields
-from datetime import date, datetime, time, timedelta
+from datetime import date, time, timedelta
 from decimal import Decimal
 from functools import cache
 from hashlib import sha256
@@ -54,8 +54,6 @@ class Encoder:
                 return value
             case date() | time() | timedelta() | Decimal() | bytes():
                 return {"item": self._series(pl.Series([value]))}
-            case date() if not getattr(value, "tzinfo", None):
-                return {"datetime" if isinstance(value, datetime) else "date": value.isoformat()}
             case Column(name, dtype, role, made_by):
                 key = name, dtype, role, made_by
                 return {"column": self._columns.setdefault(key, len(self._columns))}

@@ -208,7 +208,7 @@ class OneHot(Encoding):
                 "Lower n_buckets."
             )
         twin = copy(self)
-        twin.categories = listed.checked(range(x.codes))
+        twin.categories = tuple(range(x.codes))
         return twin
 
     def build(self, x: Column, found: Found) -> Outcome:

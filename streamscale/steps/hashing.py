@@ -31,7 +31,7 @@ class Hash(EachColumn):
         return is_text(dtype)
 
     def outputs(self, x: Column) -> Outputs:
-        return [Column(x.name, pl.Int32(), "code")]
+        return [Column(x.name, pl.Int32(), "code", codes=self.n_buckets)]
 
     def build(self, x: Column, found: Found) -> Outcome:
         return Outcome([HashCode(self.n_buckets)], note=counted(self.n_buckets, "bucket"))

@@ -5,9 +5,11 @@ from contextlib import closing
 from itertools import product
 
 import duckdb
+import numpy as np
 import polars as pl
 import pytest
 from polars.testing import assert_frame_equal
+from sklearn.linear_model import LinearRegression
 
 import streamscale as ss
 
@@ -63,3 +65,15 @@ def test_what_cannot_be_done_is_named():
     for export in (scaler.to_onnx, lambda: scaler.to_sql("t")):
         with pytest.raises(ss.UsageError, match="cross step on 'a'"):
             export()
+
+
+def test_a_linear_model_learns_what_only_the_pair_tells():
+    data = pl.DataFrame([*product("pq", "uv")] * 25, ["a", "b"], orient="row")
+    data = data.with_columns(
+        y=((pl.col("a") == "p") ^ (pl.col("b") == "u")).cast(float)
+    ).with_row_index()
+    data = data.with_columns(pl.col("y") + np.random.default_rng(0).normal(0, 0.25, 100))
+    for last in (ss.Auto(model="linear", target="y"), ss.Target("a_x_b", target="y")):
+        scaler = ss.fit(data, [ss.Cross("a", "b"), last])
+        features = scaler.transform(data, training=True)[scaler.output_columns]
+        assert LinearRegression().fit(features, data["y"]).score(features, data["y"]) > 0.7

@@ -95,3 +95,18 @@ def test_one_hot_gives_every_bucket_a_column():
         assert (
             fitted.transform(later).to_numpy() == hasher.transform(later.rows()).toarray()
         ).all()
+
+
+@pytest.mark.parametrize("model", ["linear", "tree", "embedding"])
+@pytest.mark.parametrize(("values", "count"), [(200, 8), (200, 64), (5, 2**30)])
+def test_auto_takes_buckets_for_categories(model, values, count):
+    random = np.random.default_rng(0)
+    texts = [f"v{n}" for n in random.integers(0, values, 2000)]
+    data = pl.DataFrame({"c": [*texts, None], "y": random.normal(size=2001)})
+    data = data.with_columns(x=random.normal(size=2001))
+    named = data.with_columns(c=pl.Series([*(f"{b:010}" for b in buckets(texts, count)), None]))
+    auto = ss.Auto(model=model, target="y")
+    result = ss.fit(data, [ss.Hash("c", n_buckets=count), auto]).transform(data)
+    np.testing.assert_allclose(result.to_numpy(), ss.fit(named, auto).transform(named).to_numpy())
+    kept = ss.fit(data, [auto, ss.Hash("c", n_buckets=count)]).transform(data)
+    assert kept["c"].to_list() == [*buckets(texts, count), None]

@@ -170,3 +170,55 @@ def test_slips_are_named(tmp_path):
     (recipe := tmp_path / "recipe.toml").write_text('[[step]]\nkind = "missing"\n')
     with pytest.raises(ss.UsageError, match="values"):
         ss.read_recipe(recipe)
+
+
+@pytest.fixture
+def readings():
+    random = np.random.default_rng(0)
+    clean = pl.DataFrame(
+        {
+            "x": random.normal(size=300).round(3),
+            "c": random.choice(list("abc"), 300),
+            "remark": [f"remark {n}" for n in range(300)],
+            "y": random.normal(size=300),
+            "w": random.integers(0, 3, 300),
+        }
+    )
+    clean = clean.with_columns(pl.when(pl.row_index() % 7 > 0).then(pl.col("x", "c")))
+    return clean, clean.with_columns(pl.col("x").fill_null(-200), pl.col("c").fill_null("?"))
+
+
+@pytest.mark.parametrize("model", ["linear", "tree", "embedding"])
+def test_auto_for_a_model_equals_a_fit_on_clean_data(model, readings, tmp_path):
+    clean, dirty = readings
+    clean.write_csv(path := tmp_path / "a.csv", null_value="?")
+    auto = ss.Auto(model=model, target="y")
+    expected = ss.fit(clean, auto, weight="w")
+    for source in (dirty, path):
+        scaler = ss.fit(source, [ss.Missing(values=[-200, "?"]), auto], weight="w")
+        scaler = pickle.loads(pickle.dumps(scaler))
+        assert (scaler.passes, scaler.input_columns) == (expected.passes, expected.input_columns)
+        assert_frame_equal(scaler.transform(dirty.drop("remark")), expected.transform(clean))
+        assert_frame_equal(scaler.transform(dirty), expected.transform(clean))
+        assert "remark" not in scaler.drift(dirty)["column"]
+        assert_frame_equal(
+            scaler.update(dirty).transform(dirty), expected.update(clean).transform(clean)
+        )
+
+
+def test_auto_warns_of_numbers_that_a_stand_in_made_text(readings):
+    data = readings[0].select(pl.col("x").cast(pl.String).fill_null("?"), "c")
+    for auto in (ss.Auto(), ss.Auto(model="linear")):
+        with pytest.warns(ss.StreamscaleWarning, match=r"Missing\('x', values=\['\?'\], parse="):
+            ss.fit(data, [ss.Missing(values="?"), auto])
+
+
+def test_stand_ins_in_the_target_are_named(readings):
+    with pytest.warns(ss.StreamscaleWarning, match="target 'x' holds stand-ins in 14.3%"):
+        ss.fit(readings[1], [ss.Missing(values=-200), ss.Target("c", target="x")])
+
+
+def test_an_earlier_cross_sees_the_stand_ins_of_a_csv_file(tmp_path):
+    (path := tmp_path / "a.csv").write_text("a,b\nred,x\n?,y\n")
+    result = ss.fit(path, [ss.Cross("a", "b"), ss.Missing(values="?")]).transform(path).collect()
+    assert result["a", "a_x_b"].rows() == [("red", "red|x"), (None, "?|y")]

@@ -31,6 +31,8 @@ def questions(x: Column, target: Sequence[Column]) -> dict[str, stats.Question]:
         "tally": stats.counts(x),
         "specimen": SpecimenOf((x,), target=tuple(target)),
     }
+    if x.codes:
+        return asked | {"vocabulary": counted}
     if x.dtype.is_numeric():
         asked |= {"extrema": stats.extrema(x), "digest": stats.digest(x)}
         asked |= {"moments": stats.moments(x)}

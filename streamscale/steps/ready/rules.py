@@ -76,6 +76,9 @@ class Rules:
             return self._dates(x.dtype, None)
         if is_text(x.dtype) and (dated := self._dated_text(x)):
             return dated
+        if x.codes and self.model == "linear" and facts.levels <= _SHORT < x.codes:
+            seen = OneHot(self.name, max_categories=_SHORT + 1)  # Else every bucket gets a column.
+            return Choice([seen], "buckets, of which few are in use")
         if facts.levels == 1:
             is_constant = not facts.tally.missing
             return self.dropped("constant") if is_constant else self._short("one value, or a gap")
