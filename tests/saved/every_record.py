@@ -41,6 +41,10 @@ SINCE_VERSION_2 = [
     ss.Dates("written", parts=["day", "epoch"], cyclic=True),
     ss.Derive(half="l / 2", is_big="l > 0 AND shop LIKE '%1'"),
     Share("l"),
+    ss.Missing("aisle", values=[3, "?", date(9999, 12, 31)]),
+    ss.Cross("aisle", "shop", name="shelf"),
+    ss.Hash("shelf", n_buckets=3),
+    ss.OneHot("shelf"),
     ss.Target("shop", target="id", fold_by="when"),
     ss.Auto("g", "m", "town", model="tree", target="id"),
 ]
@@ -56,6 +60,7 @@ def data(start=0, rows=90, version=FORMAT_VERSION):
     if version > 1:
         columns["written"] = [f"{1 + n % 28}/2/2024 8:{n % 60:02}+01:00" for n in numbers]
         columns["shop"] = [f"s{n % 10}" for n in numbers]
+        columns["aisle"] = [n % 4 for n in numbers]
         columns["town"] = [f"t{n % 43}" for n in numbers]
     return pl.DataFrame(
         columns
