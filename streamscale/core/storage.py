@@ -41,7 +41,7 @@ class Location:
             return cls(Path(os.path.abspath(path)).as_posix())
         import fsspec
 
-        secrets = tuple(_secrets_in(options))
+        secrets = tuple(secrets_in(options))
         with cls(text, secrets=secrets).reporting(UsageError, "open"):
             if text.startswith(("s3://", "s3a://")):
                 with needing_extra("s3", "Reaching S3"):
@@ -218,7 +218,7 @@ def reporting(
     except (StreamscaleError, MemoryError):
         raise
     except Exception as error:
-        message = _without_secrets(f"Cannot {verb} {subject}: {error}", _secrets_in(options))
+        message = _without_secrets(f"Cannot {verb} {subject}: {error}", secrets_in(options))
         raise kind(f"{message.rstrip('.')}.") from None
 
 
@@ -229,9 +229,9 @@ def _without_secrets(message: str, secrets: Iterable[str]) -> str:
     return first_line(Exception(message), 1000)
 
 
-def _secrets_in(options: StorageOptions) -> Iterator[str]:
+def secrets_in(options: StorageOptions) -> Iterator[str]:
     for name, value in (options or {}).items():
         if isinstance(value, Mapping):
-            yield from _secrets_in(value)
+            yield from secrets_in(value)
         elif value and isinstance(value, str) and _SECRET_NAME.search(name):
             yield value

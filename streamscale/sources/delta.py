@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Sequence
+from itertools import chain
 from typing import Any, Self
 from urllib.parse import unquote
 
@@ -13,9 +14,11 @@ from streamscale.core import spark
 from streamscale.core.errors import SourceError, listing
 from streamscale.core.nesting import children, with_children
 from streamscale.core.storage import Location, StorageOptions
+from streamscale.sources.deletes import Deletes
 from streamscale.sources.handles import DeltaHandle
 from streamscale.sources.listing import Entry
-from streamscale.sources.snapshot import Snapshot, keys_of, pruned
+from streamscale.sources.ranges import Ranges
+from streamscale.sources.snapshot import Snapshot, TableVersion, keys_of, pruned
 from streamscale.sources.table import (
     FIELD_ID,
     STORED_NAME,
@@ -36,6 +39,7 @@ _KNOWN_FEATURES = {
     "variantType",
     "variantType-preview",
 }
+_CUT_TEXT_BYTES = 32  # A bound of this length may be only the start of the greatest text.
 # By the table's mode of column mapping: the field's property that says where it is stored.
 _MAPPINGS = {
     "name": (b"delta.columnMapping.physicalName", STORED_NAME),
@@ -44,7 +48,7 @@ _MAPPINGS = {
 
 
 class DeltaSnapshot(Snapshot):
-    """The newest version of a table.
+    """One version of a table.
 
     deltalake's own scan is not used, because it does not promise an order of rows.
     """
@@ -61,27 +65,61 @@ class DeltaSnapshot(Snapshot):
         mode = metadata.configuration.get("delta.columnMapping.mode", "none").lower()
         mapped = pa.schema([_mapped(field, mode) for field in pa.schema(log.schema().to_arrow())])
         keys = metadata.partition_columns
-        self.root, self.identity = root, str(metadata.id)
+        self.root, self.names = root, frozenset(paths)
+        self.version = TableVersion("Delta", str(root), str(metadata.id), log.version())
         self.schema = spark.noting_types(without_origins(mapped), _spark_schema(log))
-        self.formats = {"parquet": TableParquet(mapped, self.schema, keys)}
-        masks = _masks(root, log, paths) if "deletionVectors" in features else {}
-        self._entries: list[Entry] = [
-            TableEntry(root / path, path, size, "parquet", live=masks.get(path))
-            for path, size in zip(paths, actions["size_bytes"], strict=True)
-        ]
+        reader = TableParquet(mapped, self.schema, keys)
+        self.formats = {"parquet": reader}
         self._keys = pl.DataFrame({key: actions[f"partition.{key}"] for key in keys})
+        partitions = self._keys.rows() if keys else [()] * len(paths)
+        deletes = _deletes(root, log, self.names) if "deletionVectors" in features else {}
+        self._entries: list[Entry] = [
+            TableEntry(
+                root / path,
+                path,
+                size,
+                "parquet",
+                layout=reader.layout,
+                fills={},
+                partition=partition,
+                deletes=deletes.get(path),
+            )
+            for path, size, partition in zip(paths, actions["size_bytes"], partitions, strict=True)
+        ]
+        self._actions = actions
+        self._is_widened = any(feature.startswith("typeWidening") for feature in features)
 
     @classmethod
     def of(cls, table: DeltaHandle, options: StorageOptions) -> Self:
         root = table.location(options)
+        if not table.exists(options):
+            raise SourceError(f"There is no Delta table at {root}.")
         with root.reporting(SourceError, "read"):
             return cls(root, table.load(options))
 
     def files(self, where: Where | None) -> list[Entry]:
-        return pruned(self._entries, self._keys, where)
+        return pruned(self._entries, self._keys, where, self._ranges)
 
     def keys(self, files: Sequence[Entry], stored: pa.Schema) -> pl.DataFrame:
         return keys_of(files, self._entries, self._keys)
+
+    def _ranges(self, name: str) -> Ranges | None:
+        """The log's bounds are JSON, and are used only as far as no writer's rounding matters."""
+        lower, upper = (
+            self._actions.get_column(f"{end}.{name}", default=None) for end in ("min", "max")
+        )
+        if lower is None or upper is None or "." in name:  # A dot may also lead into a struct.
+            return None
+        dtype = lower.dtype
+        if dtype.is_integer() or dtype == pl.Date:
+            return Ranges(lower, upper)
+        if dtype == pl.String:
+            return Ranges(lower, upper.set(upper.str.len_bytes() >= _CUT_TEXT_BYTES, None))
+        if self._is_widened:
+            return None
+        if dtype == pl.Datetime:
+            return Ranges(lower.dt.offset_by("-1ms"), upper.dt.offset_by("1ms"))
+        return Ranges(lower.fill_nan(None), upper.clear(len(upper))) if dtype.is_float() else None
 
 
 def _mapped(field: pa.Field, mode: str) -> pa.Field:
@@ -103,16 +141,17 @@ def _spark_schema(log: Any) -> str:
     return json.dumps(json.loads(log.schema().to_json(), object_hook=outside))
 
 
-def _masks(root: Location, log: Any, paths: list[str]) -> dict[str, pl.Series]:
-    """Which rows are live, by the path of each file that has deleted ones."""
-    vectors, known, masks = pl.DataFrame(log.deletion_vectors()), set(paths), {}
-    for url, live in zip(vectors["filepath"], vectors["selection_vector"], strict=True):
+def _deletes(root: Location, log: Any, known: frozenset[str]) -> dict[str, Deletes]:
+    """By the path of each file that has any."""
+    deletes, batches = {}, map(pl.DataFrame, log.deletion_vectors())
+    pairs = (zip(batch["filepath"], batch["selection_vector"], strict=True) for batch in batches)
+    for url, live in chain.from_iterable(pairs):
         parts = unquote(url).split("/")
         endings = ("/".join(parts[start:]) for start in range(len(parts)))
         if (path := next((ending for ending in endings if ending in known), None)) is None:
             raise _unsupported(root, "deletion vectors for files outside its folder")
-        masks[path] = live
-    return masks
+        deletes[path] = Deletes.of(~live.to_numpy())
+    return deletes
 
 
 def _unsupported(root: Location, what: str) -> SourceError:

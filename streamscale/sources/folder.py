@@ -20,7 +20,8 @@ from streamscale.sources.where import Where
 class FolderSnapshot(Snapshot):
     def __init__(self, places: Sequence[Location], hints: Hints, csv: CsvOptions | None) -> None:
         self.root, self._entries = find(places, as_csv=csv is not None)
-        self.identity = self.schema = None
+        self.version = self.schema = None
+        self.names = frozenset(entry.name for entry in self._entries)
         self.formats = {"parquet": Parquet(), "ipc": Ipc(), "csv": Csv(csv or CsvOptions())}
         self._folders = [hive.parse(entry.name) for entry in self._entries]
         self._hints, self._keys = hints, hive.typed(self._folders, hints)

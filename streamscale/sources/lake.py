@@ -20,7 +20,7 @@ from streamscale.sources.gaps import warn_of_absent, warn_of_twins
 from streamscale.sources.identity import Identity
 from streamscale.sources.listing import Entry
 from streamscale.sources.schemas import unify
-from streamscale.sources.snapshot import Snapshot
+from streamscale.sources.snapshot import Snapshot, TableVersion
 from streamscale.sources.where import Where
 
 _TEXT = (pa.string(), pa.large_string(), pa.string_view())
@@ -36,7 +36,7 @@ class Lake(Source):
     files: list[File]
     names: frozenset[str]
     unified: pa.Schema
-    table_id: str | None  # Set if a log, rather than the folder, lists the files.
+    table: TableVersion | None  # Set if a log, rather than the folder, lists the files.
     partition_keys: tuple[str, ...] = ()
     keys_in_folders_alone: frozenset[str] = frozenset()
     doubts: Mapping[str, str] = field(default_factory=dict)
@@ -91,9 +91,9 @@ class Lake(Source):
             root=root,
             places=places,
             files=files,
-            names=frozenset(entry.name for entry in snapshot.files(None)),
+            names=snapshot.names,
             unified=unified,
-            table_id=snapshot.identity,
+            table=snapshot.version,
             partition_keys=tuple(keys.columns),
             keys_in_folders_alone=frozenset(keys.columns) - set(stored.names),
             doubts=remarks.doubts,
@@ -101,6 +101,10 @@ class Lake(Source):
             texts=remarks.texts,
             decimal_comma=remarks.decimal_comma,
         )
+
+    @property
+    def table_id(self) -> str | None:
+        return None if self.table is None else self.table.id
 
     @property
     def arrow_schema(self) -> pa.Schema:

@@ -27,8 +27,7 @@ _TABLE_FORMATS = {
     r"(^|/)_delta_log/": "a Delta table. Pass the table's own folder, and pick rows with where=",
     r"(^|/)\.hoodie/": "a Hudi table. Pass the record batches that a Hudi reader gives",
     r"(^|/)metadata/[^/]*\.metadata\.json(\.gz)?$": (
-        "an Iceberg table. Pass polars.scan_iceberg(table), or PyIceberg's "
-        "table.scan().to_arrow_batch_reader()"
+        "an Iceberg table. Pass ss.iceberg(name, catalog), or iceberg:NAME on the command line"
     ),
 }
 

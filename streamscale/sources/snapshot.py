@@ -1,6 +1,7 @@
 """What a lake is opened from: a folder, or one version of a table."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Protocol
 
 import polars as pl
@@ -9,12 +10,26 @@ import pyarrow as pa
 from streamscale.core.storage import Location
 from streamscale.sources.footer import Format
 from streamscale.sources.listing import Entry
+from streamscale.sources.ranges import Ranges, within_ranges
 from streamscale.sources.where import Where
+
+
+@dataclass(frozen=True)
+class TableVersion:
+    """`id` is the same in all of a table's versions. An Iceberg table's `version` is the id of a
+    snapshot, or None if it has none yet.
+    """
+
+    format: str
+    name: str
+    id: str
+    version: int | None
 
 
 class Snapshot(Protocol):
     root: Location
-    identity: str | None  # Of a table, the same in all its versions. A folder has none.
+    version: TableVersion | None  # A folder has none.
+    names: frozenset[str]  # Of all its files.
     schema: pa.Schema | None  # A table's is final: see `TableParquet`. A folder has none.
     formats: Mapping[str, Format]  # The reader for each `Entry.format`.
 
@@ -25,11 +40,19 @@ class Snapshot(Protocol):
         """A row of partition values for each file, given the columns that the files hold."""
 
 
-def pruned(entries: list[Entry], keys: pl.DataFrame, where: Where | None) -> list[Entry]:
-    if where is None or not len(keys):
+def pruned(
+    entries: list[Entry],
+    keys: pl.DataFrame,
+    where: Where | None,
+    ranges: Callable[[str], Ranges | None] | None = None,
+) -> list[Entry]:
+    if where is None or not entries:
         return entries
+    possible = where.may_match(keys) if keys.width else pl.repeat(True, len(entries), eager=True)
+    if ranges is not None:
+        possible &= within_ranges(where, ranges)
     # With no match, one file still gives the schema; the filter then drops its rows.
-    return [entries[number] for number in where.may_match(keys).arg_true().to_list() or [0]]
+    return [entries[number] for number in possible.arg_true().to_list() or [0]]
 
 
 def keys_of(files: Sequence[Entry], entries: list[Entry], keys: pl.DataFrame) -> pl.DataFrame:

@@ -28,7 +28,7 @@ class Where:
             raise UsageError(
                 f"where takes a Polars expression or a SQL condition, not {shown(self.condition)}."
             )
-        self._expression()
+        self.expression()
 
     @cached_property
     def identity(self) -> str:
@@ -53,7 +53,7 @@ class Where:
 
     def columns(self, schema: pl.Schema) -> list[str]:
         """Check the filter against the data, and list the columns that it reads."""
-        expression = self._expression()
+        expression = self.expression()
         names = expression.meta.root_names()
         for name in names:
             if (
@@ -99,7 +99,7 @@ class Where:
 
     def remainders(self, keys: pl.DataFrame) -> list[Remainder]:
         """For each row of partition keys, what is left of the filter once they are put in."""
-        expression = self._expression()
+        expression = self.expression()
         if _reads_only(expression, keys) and _is_row_wise(expression, keys):
             with suppress(UsageError):  # Reported once the whole schema is known.
                 return list(self.mask(keys))
@@ -108,9 +108,9 @@ class Where:
     @property
     def calls_python(self) -> bool:
         """What such a filter keeps may change though its text does not."""
-        return ".python_udf(" in str(self._expression())
+        return ".python_udf(" in str(self.expression())
 
-    def _expression(self) -> pl.Expr:
+    def expression(self) -> pl.Expr:
         if not isinstance(self.condition, str):
             return self.condition
         try:

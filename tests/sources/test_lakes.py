@@ -319,7 +319,7 @@ def test_table_formats_are_never_read_as_plain_parquet(tmp_path):
     os.mkdir(tmp_path / "hudi/.hoodie")
     shutil.copytree(delta, tmp_path / "tables/one")
     sources = {
-        "scan_iceberg": [iceberg, iceberg / "data", f"{iceberg}/**/*.parquet"],
+        "ss.iceberg": [iceberg, iceberg / "data", f"{iceberg}/**/*.parquet"],
         "Hudi reader": [tmp_path / "hudi"],
         "Delta table": [
             delta / "k=A",
