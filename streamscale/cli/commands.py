@@ -15,6 +15,7 @@ from streamscale.cli import display
 from streamscale.cli.flags import PIPE, CsvFlags, FlagError, RunFlags, StepFlags
 from streamscale.cli.output import WriteFlags, check_apart, check_saving, write_scaled
 from streamscale.cli.reply import PrintFlags
+from streamscale.cli.tables import pinned
 from streamscale.core.errors import counted
 from streamscale.core.storage import Location
 from streamscale.saved.artefacts import replacing
@@ -32,7 +33,12 @@ app = App(
 
 File = Annotated[str, Parameter(help="A saved scaler.")]
 Sources = Annotated[
-    str, Parameter(name="SOURCE", help="Files, folders, globs or URLs; '-' is an Arrow IPC stream.")
+    str,
+    Parameter(
+        name="SOURCE",
+        help="Files, folders, globs or URLs; or delta:PATH[@VERSION] or iceberg:NAME[@SNAPSHOT]; '-' "
+        "is an Arrow IPC stream.",
+    ),
 ]
 SaveTo = Annotated[str, Parameter(alias="-o", metavar="FILE", help="Where to save the scaler.")]
 Filter = Annotated[
@@ -67,7 +73,7 @@ def scale(
     with (
         run.reply() as reply,
         run.arguments() as running,
-        _rereadable(csv.source(sources)) as source,
+        _rereadable(csv.source(sources, run.catalog)) as source,
     ):
         scaler = ss.fit(source, where=fit_where, **fitting, **running)
         reply.add(
@@ -93,7 +99,7 @@ def fit(
     check_saving(output, sources)
     fitting = steps.arguments()
     with run.arguments() as running:
-        scaler = ss.fit(csv.source(sources), where=where, **fitting, **running)
+        scaler = ss.fit(csv.source(sources, run.catalog), where=where, **fitting, **running)
     scaler.save(output)
     with run.reply() as reply:
         reply.add(lambda: display.fitted(scaler), **display.summary(scaler))
@@ -116,7 +122,9 @@ def transform(
     to.check(sources, run)
     scaler = ss.load(file)
     with run.reply() as reply, run.arguments() as running:
-        write_scaled(scaler, csv.source(sources), to, where, running, reply, inverse=inverse)
+        write_scaled(
+            scaler, csv.source(sources, run.catalog), to, where, running, reply, inverse=inverse
+        )
 
 
 @app.command(sort_key=4)
@@ -162,7 +170,7 @@ def update(
     before = ss.load(file)
     with run.arguments() as running:
         after = before.update(
-            csv.source(sources), where=where, new_categories=new_categories, **running
+            csv.source(sources, run.catalog), where=where, new_categories=new_categories, **running
         )
     after.save(output or file)
     added, rows = after.rows - before.rows, after.rows
@@ -209,7 +217,9 @@ def drift(
     """Check whether new data looks like what was fitted. Exits with 3 if not."""
     scaler = ss.load(file)
     with run.arguments() as running:
-        found = scaler.drift(csv.source(sources), where=where, threshold=threshold, **running)
+        found = scaler.drift(
+            csv.source(sources, run.catalog), where=where, threshold=threshold, **running
+        )
     with run.reply() as reply:
         reply.table(lambda: display.drifted(found), found)
     return DRIFT_FOUND if found["drifted"].any() else 0
@@ -263,9 +273,9 @@ def prune(
 
 @contextmanager
 def _rereadable(source: Any) -> Iterator[Any]:
-    """Fitting and writing are two reads, so a pipe goes through a temporary file."""
+    """Fitting and writing are two reads, so a table is pinned and a pipe goes through a file."""
     if not isinstance(source, pa.RecordBatchReader):
-        yield source
+        yield pinned(source)
         return
     with TemporaryDirectory(prefix="streamscale-") as folder:
         place = Location.of(Path(folder) / "part.arrows")

@@ -14,6 +14,7 @@ from cyclopts import Parameter, validators
 
 from streamscale import csv, load, read_recipe
 from streamscale.cli.reply import PrintFlags
+from streamscale.cli.tables import table_or_path
 from streamscale.core.errors import SourceError, first_line
 from streamscale.steps import KINDS, Auto, Missing, Step
 from streamscale.steps.missing import StandIn, meaning_of
@@ -147,6 +148,8 @@ class RunFlags(PrintFlags):
     """Start a local dask cluster of this many processes."""
     scheduler: Annotated[str | None, Parameter(metavar="ADDRESS")] = None
     """Run on the dask cluster at this address."""
+    catalog: Annotated[str | None, Parameter(metavar="NAME", group="Tables")] = None
+    """The catalog of any iceberg:NAME, by its name in PyIceberg's configuration."""
 
     @contextmanager
     def arguments(self) -> Iterator[dict[str, Any]]:
@@ -183,7 +186,7 @@ class CsvFlags:
     encoding: str | None = None
     """The text encoding, if not UTF-8."""
 
-    def source(self, paths: Sequence[str]) -> Any:
+    def source(self, paths: Sequence[str], catalog: str | None) -> Any:
         if not paths:
             raise FlagError("Name at least one SOURCE.")
         if PIPE in paths:
@@ -192,6 +195,11 @@ class CsvFlags:
                     "'-' is an Arrow IPC stream, and takes no other source or CSV flag."
                 )
             return _standard_input()
+        named = [table_or_path(path, catalog) for path in paths]
+        if named != list(paths):
+            if len(paths) > 1 or self != CsvFlags():
+                raise FlagError("A table takes no other source or CSV flag.")
+            return named[0]
         if self == CsvFlags():
             return list(paths)
         return csv(

@@ -11,6 +11,7 @@ from cyclopts import Parameter
 import streamscale as ss
 from streamscale.cli.flags import PIPE, FlagError, Names, split
 from streamscale.cli.reply import PrintFlags, Reply
+from streamscale.cli.tables import places_of
 from streamscale.core.errors import counted
 from streamscale.core.storage import Location
 from streamscale.saved.artefacts import check_replaceable
@@ -46,7 +47,7 @@ class WriteFlags:
         except ss.UsageError as error:
             raise FlagError(str(error)) from error
         if self.output != PIPE:
-            places = [Location.of(source) for source in sources if source != PIPE]
+            places = places_of(source for source in sources if source != PIPE)
             check_destination(Location.of(self.output), self.mode, places)
         elif printing.json:
             raise FlagError("'-o -' and --json both need standard output. Give only one.")
@@ -56,7 +57,7 @@ class WriteFlags:
 
 def check_apart(output: str, inputs: Sequence[str]) -> None:
     place = Location.of(output)
-    if any(place.holds(Location.of(path)) for path in inputs if path != PIPE):
+    if any(map(place.holds, places_of(path for path in inputs if path != PIPE))):
         raise ss.WriteError(f"Writing {place} would replace an input. Choose another name.")
 
 
