@@ -84,7 +84,9 @@ class Projection:
 
     def cells(self, source: Source) -> int:
         """The size of a row on its way in or on its way out, where indicators take a byte each."""
-        return sum(map(source.cells, self.reads)) + max(len(self.schema) - len(self.reads), 0) // 4
+        added = max(len(self.schema) - len(self.reads), 0)
+        indicators = min(added, self.schema.types.count(pa.uint8()))
+        return sum(map(source.cells, self.reads)) + added - indicators + indicators // 4
 
     def stream(self, source: Source) -> Iterator[pa.Table]:
         """The result as tables, in order: for a training loop, or a pipe."""

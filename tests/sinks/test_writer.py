@@ -84,6 +84,15 @@ def test_a_large_file_becomes_several_in_order(tmp_path, out, monkeypatch, group
     assert_complete(out, path)
 
 
+def test_added_numbers_count_towards_the_size_of_a_batch(out, tmp_path, monkeypatch):
+    set_budget(monkeypatch, batch_cells=10_000)
+    path = put(tmp_path / "a.parquet", pl.DataFrame({"x": np.arange(2000.0)}))
+    ss.fit(path, ss.Piecewise("x", n_knots=21)).write(path, out)
+    group = pq.read_metadata(out / "a.parquet").row_group(0)
+    assert group.num_columns == 20
+    assert group.num_rows * group.num_columns <= 10_000
+
+
 def test_text_that_passes_through_as_codes_is_still_text(tmp_path, out):
     root, frame = (
         tmp_path / "lake",
