@@ -4,7 +4,11 @@ import io
 import json
 import zipfile
 from dataclasses import dataclass
+from functools import cached_property
+from math import prod
 from typing import IO, Any
+
+import numpy as np
 
 from streamscale.accumulators.specimen import Specimen
 from streamscale.accumulators.weights import Weights
@@ -16,6 +20,7 @@ from streamscale.saved.records import RECORDS
 from streamscale.stats.ranks import CloseUp
 
 _HEADER = {"format": "streamscale cache", "version": 1}
+_NUMBERS = "numbers"
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,16 +43,47 @@ _RECORDS = RECORDS | {
 }
 
 
+class _RawEncoder(Encoder):
+    """Arrays go end to end as they lie in memory. A fit reads hundreds of entries, so they must
+    cost next to nothing to decode.
+    """
+
+    def __init__(self) -> None:
+        super().__init__(_RECORDS)
+        self.numbers = bytearray()
+
+    def _array(self, array: np.ndarray) -> dict[str, Any]:
+        if id(array) not in self._seen:
+            kind = array.dtype.kind
+            self._seen[id(array)] = array, {"raw": [kind, len(self.numbers), *array.shape]}
+            self.numbers += array.astype(f"<{kind}8", copy=False).tobytes()
+        encoded: dict[str, Any] = self._seen[id(array)][1]
+        return encoded
+
+
+class _RawDecoder(Decoder):
+    @cached_property
+    def _numbers(self) -> bytes:
+        return self._read(_NUMBERS)
+
+    def _bulk(self, encoded: dict[str, Any]) -> Any:
+        match encoded:
+            case {"raw": ["i" | "f" as kind, int(start), *shape]}:
+                return np.frombuffer(self._numbers, f"<{kind}8", prod(shape), start).reshape(shape)
+        return super()._bulk(encoded)
+
+
 def packed(entry: CacheEntry) -> bytes:
-    encoder = Encoder(_RECORDS, compresses=False)
+    encoder = _RawEncoder()
     content = {"keys": list(entry.answers), "entry": encoder.encode(entry)} | encoder.finish()
-    return archive.packed(json.dumps(_HEADER | content).encode(), encoder.members)
+    members = encoder.members | {_NUMBERS: bytes(encoder.numbers)}
+    return archive.packed(json.dumps(_HEADER | content).encode(), members)
 
 
 def unpacked(content: bytes) -> CacheEntry:
     with zipfile.ZipFile(io.BytesIO(content)) as members:
         manifest = _manifest(members)
-        decoder = Decoder(manifest, _RECORDS, lambda name: archive.member(members, name))
+        decoder = _RawDecoder(manifest, _RECORDS, lambda name: archive.member(members, name))
         entry: CacheEntry = decoder.decode(manifest["entry"], CacheEntry)
     return entry
 

@@ -21,6 +21,7 @@ from streamscale.sources.files import FilePiece
 from streamscale.stats.base import Statistic
 
 _FAN_IN = 4  # Within a portion. It is fixed, since it decides the bits of what is stored.
+_FEW = 0.5
 
 
 class Cache:
@@ -55,16 +56,26 @@ class Cache:
         tasks = list(self._tasks(job, parts, keys.row_keys(reading, whole, parts)))
         used = self._folder.note_use({name for task in tasks for name in task.entries})
         reading.executor.check_visible(used)
-        shares = ((task, task.part.rows / len(gathering.strips)) for task in tasks)
-        found = reading.fold(job, shares, label, lake.rows) or _Result(Partial())
+        # Results are taken in order, so a read among many quick loads would run on its own.
+        new = [task for task in tasks if task.portion and not task.helpful]
+        if 0 < len(new) < len(tasks) * _FEW:
+            self._run(reading, replace(job, only_stores=True), new, f"{label} new files")
+            tasks = [task._replace(helpful=task.helpful or [task.contents]) for task in tasks]
+        return gathering.finished(self._run(reading, job, tasks, label))
+
+    def _run(self, reading: Reading, job: "_Reusing", tasks: list["_Task"], label: str) -> Partial:
+        shares = [task.part.rows / len(job.gathering.strips) for task in tasks]
+        found = reading.fold(job, zip(tasks, shares, strict=True), label, round(sum(shares)))
+        if found is None:
+            return Partial()
         self._read |= found.read
         if found.damaged:
             warn(
-                f"{counted(len(found.damaged), 'file')} in the cache {self._folder.place} could "
+                f"{counted(len(found.damaged), 'file')} in the cache {job.folder.place} could "
                 f"not be used, being damaged or from elsewhere: {listing(found.damaged, most=1)}. "
                 "The data was read again."
             )
-        return gathering.finished(found.partial)
+        return found.partial
 
     def _tasks(
         self, job: "_Reusing", parts: list[FilePiece], rows: list[str | None]
@@ -130,6 +141,7 @@ class _Reusing:
     gathering: Gathering
     keys: list[str]
     folder: CacheFolder
+    only_stores: bool = False
     name = "fit"
 
     @property
@@ -154,7 +166,8 @@ class _Reusing:
                 self.folder.write(entry, task.contents)
         assert known is not None
         partial = known if task.strip == 0 else Partial(known.answers)
-        return _Result(partial, frozenset(files * must_read), damaged)
+        read = frozenset(files * must_read)
+        return _Result(Partial() if self.only_stores else partial, read, damaged)
 
     def merge(self, results: Sequence[_Result]) -> _Result:
         return _Result(

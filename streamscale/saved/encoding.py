@@ -27,9 +27,8 @@ INLINE_TYPES = (pl.String, pl.Int64, pl.Float64, pl.Boolean)
 class Encoder:
     """After encoding, `finish` gives the lists that the result refers to by number."""
 
-    def __init__(self, records: Mapping[str, type] = RECORDS, *, compresses: bool = True) -> None:
+    def __init__(self, records: Mapping[str, type] = RECORDS) -> None:
         self._names = {record: name for name, record in records.items()}
-        self._compresses = compresses
         self.members: dict[str, bytes] = {}
         self._columns: dict[tuple[Any, ...], int] = {}
         self._pools: dict[pl.DataType, list[pl.Series]] = {}
@@ -37,8 +36,7 @@ class Encoder:
         self._seen: dict[object, tuple[object, Any]] = {}
 
     def finish(self) -> dict[str, Any]:
-        tables = (pl.concat(parts).to_frame() for parts in self._pools.values())
-        pools = [parquet_of(table, compresses=self._compresses) for table in tables]
+        pools = [parquet_of(pl.concat(parts).to_frame()) for parts in self._pools.values()]
         names = list(map(name_of, pools))
         self.members = dict(zip(names, pools, strict=True))
         columns = [[name, encode_type(dtype), *rest] for name, dtype, *rest in self._columns]
@@ -138,10 +136,11 @@ def _fields(record: Any) -> list[tuple[str, object]]:
     return [(field.name, field.default) for field in fields(record)]
 
 
-def parquet_of(table: pl.DataFrame, *, compresses: bool = True) -> bytes:
+def parquet_of(table: pl.DataFrame) -> bytes:
     buffer = io.BytesIO()
-    how: Any = {"compression_level": 1} if compresses else {"compression": "uncompressed"}
-    table.rechunk().write_parquet(buffer, statistics=False, row_group_size=1 << 19, **how)
+    table.rechunk().write_parquet(
+        buffer, compression_level=1, statistics=False, row_group_size=1 << 19
+    )
     return buffer.getvalue()
 
 
