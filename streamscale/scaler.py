@@ -211,7 +211,7 @@ class Scaler:
     def write(
         self,
         source: Any,
-        dest: PathLike,
+        dest: PathLike | sinks.TableHandle,
         *,
         where: Condition = None,
         columns: Sequence[str] | None = None,
@@ -224,18 +224,19 @@ class Scaler:
         progress: bool | None = None,
         storage_options: StorageOptions = None,
     ) -> sinks.Written:
-        """Write the transformed source as a Parquet lake, with the same folders and row order."""
-        place, hints = Location.of(dest, storage_options), {} if inverse else self._fit.hints
+        """Write the transformed source as a Parquet lake with the same folders, or as a table."""
+        hints = {} if inverse else self._fit.hints
         access = Access(where, scheduler, threads, progress, storage_options)
         with access.open(source, hints) as reading:
             return sinks.write(
                 self._plan.training if training else self._plan,
                 reading,
-                place,
+                dest,
                 columns=_names(columns),
                 inverse=bool(inverse),
                 mode=mode,
                 compression=compression,
+                storage_options=storage_options,
             )
 
     def select(self, *columns: Columns) -> Self:

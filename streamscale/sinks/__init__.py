@@ -7,7 +7,7 @@ from functools import partial
 from streamscale.backends.plan import Plan
 from streamscale.core.errors import warn
 from streamscale.core.hashing import digest_of
-from streamscale.core.storage import Location
+from streamscale.core.storage import Location, PathLike, StorageOptions
 from streamscale.reading import Reading
 from streamscale.saved import version1
 from streamscale.sinks.base import Sink
@@ -15,9 +15,10 @@ from streamscale.sinks.destination import Mode, ParquetFolder
 from streamscale.sinks.layout import Layout
 from streamscale.sinks.parts import Assignment, Receipt, Writing
 from streamscale.sinks.projection import Projection
+from streamscale.sinks.tables.sink import TableHandle, TableLayout, TableSink, open_target
 from streamscale.sources.stream import HeldPiece
 
-__all__ = ["Mode", "Sink", "Written", "write", "write_to"]
+__all__ = ["Mode", "Sink", "TableHandle", "Written", "write", "write_to"]
 
 
 @dataclass(frozen=True)
@@ -32,24 +33,38 @@ class Written:
 def write(
     plan: Plan,
     reading: Reading,
-    place: Location,
+    dest: PathLike | TableHandle,
     *,
     columns: Sequence[str] | None,
     inverse: bool,
     mode: Mode,
     compression: str | None,
+    storage_options: StorageOptions,
 ) -> Written:
-    sink = ParquetFolder(place, mode, compression, reading)
-    return write_to(sink, plan, reading, columns=columns, inverse=inverse)
+    if not isinstance(dest, TableHandle):
+        folder = ParquetFolder(Location.of(dest, storage_options), mode, compression, reading)
+        return write_to(folder, plan, reading, columns=columns, inverse=inverse)
+    made = {column.name for column in (plan.inverse if inverse else plan).graph.outputs}
+    if columns:  # A folder keeps its keys whatever columns are chosen, and so does a table.
+        taken = {*made, *plan.graph.places}
+        columns = [*columns, *(key for key in reading.source.partition_keys if key not in taken)]
+    table = TableSink(open_target(dest, mode, storage_options), mode, compression, reading, made)
+    return write_to(table, plan, reading, columns=columns, inverse=inverse, arrange=TableLayout)
 
 
 def write_to(
-    sink: Sink, plan: Plan, reading: Reading, *, columns: Sequence[str] | None, inverse: bool
+    sink: Sink,
+    plan: Plan,
+    reading: Reading,
+    *,
+    columns: Sequence[str] | None,
+    inverse: bool,
+    arrange: type[Layout] = Layout,
 ) -> Written:
     source, where = reading.source, reading.where
     declared = Projection.of(plan, source, where, columns, inverse=inverse)
     source = source.keeping_codes(declared.untouched)
-    layout = Layout(source, declared)
+    layout = arrange(source, declared)
     projection = declared.narrowed(layout.schema.names, source)
     chosen = columns and sorted(declared.schema.names)
     graph, options = declared.forward, (inverse, where and where.identity, chosen, *sink.options)

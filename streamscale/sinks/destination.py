@@ -29,7 +29,7 @@ from streamscale.sinks.folders import bring, files_in, prune, remove, remove_tre
 from streamscale.sinks.origins import up_to_date
 from streamscale.sinks.pages import Compression
 from streamscale.sinks.parquet import ParquetFiles, WrittenFile, note_on_keys
-from streamscale.sources import Lake
+from streamscale.sources import Lake, Source
 from streamscale.sources.listing import format_by_name
 from streamscale.sources.parquet import FOOTER_KEY, read_tail
 
@@ -42,19 +42,38 @@ _MODES = ("error", "overwrite", "resume")
 
 def check_destination(place: Location, mode: Mode, sources: Sequence[Location]) -> None:
     """The refusals that need no look at the data, so that they can come before a long fit."""
-    if mode not in _MODES:
-        raise UsageError(f"mode={mode!r} is not known. {suggest(mode, _MODES)}")
+    check_mode(mode)
     if format_by_name(place.name) in ("csv", "ipc"):
         raise UsageError(
             f"The output is a folder of Parquet files, so it should not be named {place.name!r}."
         )
+    check_disjoint(place, sources)
+    _check_free(place, mode)
+
+
+def check_mode(mode: Mode) -> None:
+    if mode not in _MODES:
+        raise UsageError(f"mode={mode!r} is not known. {suggest(mode, _MODES)}")
+
+
+def check_disjoint(place: Location, sources: Sequence[Location]) -> None:
     for source in sources:
         if place.holds(source) or source.holds(place) or source.matches_below(place):
             raise WriteError(
                 f"The destination {place} is, holds or lies inside the source {source}. Choose "
-                "another folder."
+                "another."
             )
-    _check_free(place, mode)
+
+
+def check_outside(place: Location, source: Source) -> None:
+    if isinstance(source, Lake):
+        check_disjoint(place, source.places)
+        _check_no_file_inside(place, [file.entry.location for file in source.files])
+
+
+def source_mark(source: Source) -> str:
+    places = source.places if isinstance(source, Lake) else []
+    return sha256("\n".join(map(str, places)).encode()).hexdigest()[:16]
 
 
 def _check_free(place: Location, mode: Mode) -> None:
@@ -96,9 +115,9 @@ class ParquetFolder:
         self.place = self.place.real
         with ExitStack() as stack, self.place.reporting(WriteError, "write to"):
             self.claim = stack.enter_context(claiming(self.place))
-            self._survey(sources, token, older_tokens)
+            self._survey(token, older_tokens)
             if self._evict_earlier_jobs():  # Their workers may have added files until now.
-                self._survey(sources, token, older_tokens)
+                self._survey(token, older_tokens)
             self.is_staged = self.mode == "overwrite" and bool(self.found)
             job = uuid4().hex
             folder = self._staging() / job if self.is_staged else self.place
@@ -157,14 +176,14 @@ class ParquetFolder:
                     "mode='resume' (--resume) goes on from there."
                 )
 
-    def _survey(self, sources: Sequence[Location], token: str, older_tokens: OlderTokens) -> None:
+    def _survey(self, token: str, older_tokens: OlderTokens) -> None:
         """Find what is there, and refuse what may not be replaced. Changes nothing."""
         place = self.place
         _check_free(place, self.mode)
         self.stamp: dict[str, object] = {
             "format": 2,
             "job": token,
-            "source": sha256("\n".join(map(str, sources)).encode()).hexdigest()[:16],
+            "source": source_mark(self.source),
         }
         self.found = {} if self.mode == "error" else self._stamps(self.place)
         others = {name: stamp for name, stamp in self.found.items() if stamp.get("job") != token}
@@ -214,7 +233,7 @@ class ParquetFolder:
         with folder.reporting(WriteError, "list"):
             sizes = {name: size for name, size in files_in(folder).items() if not _is_litter(name)}
         files = [(folder / name, size) for name, size in sizes.items()]
-        found = self.executor.near(len(files)).map(_read_stamps, files)
+        found = self.executor.near(len(files)).map(read_stamps, files)
         stamps = dict(zip(sizes, found, strict=True))
         if foreign := [name for name, stamp in stamps.items() if stamp is None]:
             raise WriteError(
@@ -309,7 +328,7 @@ def _is_litter(name: str) -> bool:
     return name == SUCCESS or UNFINISHED in name or name.rpartition("/")[2] == ".DS_Store"
 
 
-def _read_stamps(files: list[tuple[Location, int]]) -> list[dict[str, Any] | None]:
+def read_stamps(files: list[tuple[Location, int]]) -> list[dict[str, Any] | None]:
     stamps: list[dict[str, Any] | None] = []
     for place, size in files:
         try:

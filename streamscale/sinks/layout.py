@@ -35,12 +35,8 @@ class Layout:
         hidden = map(source.hidden_cells, projection.reads) if isinstance(source, Lake) else ()
         self._stored_cells = self.cells - sum(hidden)
         self._keys = [hive.parse(file.entry.name) for file in files]
-        # Readers refuse folders of uneven depth, so a key that some lack moves into the files.
-        first = self._keys[0] if files else {}
-        self.folder_keys = [key for key in first if all(key in keys for keys in self._keys)]
         self._is_table = isinstance(source, Lake) and source.table_id is not None
-        if self._is_table:  # Its log gives the keys, and its folders may say something else.
-            self.folder_keys = [key for key in self.folder_keys if self._reads_back(key, files)]
+        self.folder_keys = self._keys_in_folders(files)
         self.schema = self._file_schema()
         self._planned = self._of_lake(source) if isinstance(source, Lake) else []
 
@@ -51,6 +47,13 @@ class Layout:
 
     def assignments(self) -> Iterator[Assignment]:
         return iter(self._planned) if self._planned else self._of_stream()
+
+    def _keys_in_folders(self, files: list[File]) -> list[str]:
+        # Readers refuse folders of uneven depth, so a key that some lack moves into the files.
+        first = self._keys[0] if files else {}
+        shared = [key for key in first if all(key in keys for keys in self._keys)]
+        # A table's log gives the keys, and its folders may say something else.
+        return [key for key in shared if not self._is_table or self._reads_back(key, files)]
 
     def _reads_back(self, key: str, files: list[File]) -> bool:
         """Whether readers would take from the folders' names just what the table's log says."""

@@ -2,9 +2,10 @@
 
 import json
 from base64 import b64encode
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from typing import IO, Any, NamedTuple
 
 import polars as pl
@@ -39,22 +40,15 @@ class ParquetFiles:
     compression: Compression
 
     def write(self, part: Part, tables: Iterable[pa.Table]) -> WrittenFile:
-        place, rows = self.folder / part.name, 0
+        place = self.folder / part.name
         self.check_permit()
         with (
             place.reporting(WriteError, "write"),
-            place.create(_open_natively, last_check=self.check_permit) as file,
-            ExitStack() as stack,
+            place.create(open_natively, last_check=self.check_permit) as file,
         ):
-            writer = None
-            for table in filter(len, tables):
-                writer = writer or stack.enter_context(self._writer(file, table))
-                writer.write_table(self._with_one_dictionary(table))
-                rows += len(table)
-                del table
-            writer = writer or stack.enter_context(self._writer(file, empty_table(self.schema)))
-            writer.add_key_value_metadata(self._footer(part))
-        return WrittenFile(part.name, rows)
+            coded, notes = map(self._with_one_dictionary, tables), partial(self._footer, part)
+            footer = encode(file, coded, self.schema, self.compression, notes)
+        return WrittenFile(part.name, footer.num_rows)
 
     def check_permit(self) -> None:
         with self.folder.reporting(WriteError, "write to"):
@@ -71,10 +65,6 @@ class ParquetFiles:
                 table = table.set_column(place, table.field(place), column.unify_dictionaries())
         return table
 
-    def _writer(self, file: IO[bytes], first: pa.Table) -> pq.ParquetWriter:
-        options = page_options(first, self.compression)
-        return pq.ParquetWriter(file, first.schema, store_schema=False, **options)
-
     def _footer(self, part: Part) -> dict[bytes, str | bytes]:
         return {
             # Readers reject side files, so what resuming needs goes in each file's own footer.
@@ -85,6 +75,31 @@ class ParquetFiles:
         }
 
 
+def encode(
+    file: IO[bytes],
+    tables: Iterable[pa.Table],
+    schema: pa.Schema,
+    compression: Compression,
+    notes: Callable[[], dict[bytes, str | bytes]],
+) -> pq.FileMetaData:
+    """Write the tables as Parquet, and then `notes` in its footer, which is given back."""
+    footers: list[pq.FileMetaData] = []
+
+    def start(first: pa.Table) -> pq.ParquetWriter:
+        options = page_options(first, compression) | {"metadata_collector": footers}
+        return pq.ParquetWriter(file, first.schema, store_schema=False, **options)
+
+    with ExitStack() as stack:
+        writer = None
+        for table in filter(len, tables):
+            writer = writer or stack.enter_context(start(table))
+            writer.write_table(table)
+            del table
+        writer = writer or stack.enter_context(start(empty_table(schema)))
+        writer.add_key_value_metadata(notes())
+    return footers[0]
+
+
 def note_on_keys(source: Source, written: pa.Schema) -> dict[str, object]:
     """For the stamp: a folder's name does not tell an integer's width."""
     in_folders = [key for key in source.partition_keys if key not in written.names]
@@ -92,6 +107,6 @@ def note_on_keys(source: Source, written: pa.Schema) -> dict[str, object]:
     return {NARROW_KEYS: narrow} if narrow else {}
 
 
-def _open_natively(path: str) -> Any:
+def open_natively(path: str) -> Any:
     """Through a Python file, every page would be copied under the GIL."""
     return pa.OSFile(path, "wb")

@@ -1,0 +1,1 @@
+"""Delta and Iceberg tables as destinations. See docs/tables.md."""
