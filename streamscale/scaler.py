@@ -280,6 +280,7 @@ class Scaler:
         source: Any,
         *,
         threshold: float = 0.1,
+        new_only: bool = False,
         where: Condition = None,
         scheduler: Any = None,
         threads: int | None = None,
@@ -290,7 +291,7 @@ class Scaler:
         threshold = options.number("threshold", threshold)
         access = Access(where, scheduler, threads, progress, storage_options)
         with access.open(source, self._fit.hints) as reading:
-            return drift.measure(self._fit, reading, threshold)
+            return drift.measure(self._fit, reading, threshold, new_only=bool(new_only))
 
     def report(self, path: PathLike, *, storage_options: StorageOptions = None) -> None:
         """Write one self-contained HTML page about the fit."""

@@ -84,7 +84,7 @@ class OrderStatistics:
 
     @np.errstate(invalid="ignore", divide="ignore", over="ignore")
     def shares_up_to(self, x: Array) -> Array:
-        x = np.broadcast_to(x, (len(self.counts), len(x)))
+        x = np.broadcast_to(x, (len(self.counts), x.shape[-1]))
         right = bisect(self.centroids.means, self.centroids.offsets, x, "right")
         (rank0, value0), (rank1, value1) = self._knots(right)
         share = np.nan_to_num((x - value0) / (value1 - value0)).clip(0, 1)

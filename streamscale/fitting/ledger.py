@@ -133,7 +133,8 @@ class Ledger:
                     "Fit again."
                 )
             warn(
-                f"{replaced} If they hold the same rows, compacted, those now count twice: fit again."
+                f"{replaced} If they hold the same rows, compacted, those now count "
+                "twice: fit again."
             )
         _warn_of_touched(touched.values())
         return source.only(fresh), self._revised(touched)

@@ -2,7 +2,7 @@
 it came, but for its stand-ins.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 
 from streamscale import stats
@@ -10,9 +10,11 @@ from streamscale.core.columns import element_type, is_plain
 from streamscale.fitting.cleaning import cleaned_columns
 from streamscale.fitting.outline import Use
 from streamscale.operations import Column
+from streamscale.operations.nodes import columns_of
 from streamscale.stats.base import Statistic, largest
 from streamscale.stats.kinds import TallyOf, VocabularyOf
-from streamscale.steps import Hash
+from streamscale.steps import Clip, Hash, Impute
+from streamscale.steps.scaling import Scaling
 
 _PROFILED_VALUES = 20_000
 
@@ -43,5 +45,23 @@ def with_survey(
 
     raw = dict.fromkeys(x for use in uses for x in use.inputs if x.is_raw)
     cleaned = cleaned_columns(uses)
-    surveyed = (statistic for x in raw for statistic in survey(cleaned.get(x.name, x)))
-    return largest([*surveyed, *wanted.values()])
+    given = {x.name: cleaned.get(x.name, x) for x in raw}
+    surveyed = (statistic for x in given.values() for statistic in survey(x))
+    return largest([*surveyed, *wanted.values(), *_of_groups(uses, wanted, given, profile=profile)])
+
+
+def _of_groups(
+    uses: Sequence[Use], wanted: Collection[Statistic], given: dict[str, Column], *, profile: bool
+) -> Iterator[Statistic]:
+    """Drift needs each group's range. A step that waits for a later pass leaves it nothing."""
+    asked = {(s.columns[0].name, s.by): s.columns[0] for s in wanted}
+    for use in uses:
+        if not isinstance(use.step, Scaling | Clip | Impute) or not use.step.by:
+            continue
+        name, by = use.inputs[0].name, columns_of(use.step.by)
+        if (x := asked.get((name, by))) is not None:
+            ends, moments = stats.extrema(x, by=by), stats.moments(x, by=by)
+            if moments in wanted or (profile and ends in wanted):
+                yield from (ends, moments)
+        elif (x := given.get(name)) and element_type(x.dtype).is_numeric():
+            yield from (ask(x, by=by) for ask in (stats.counts, stats.extrema, stats.moments))

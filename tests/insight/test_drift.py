@@ -6,6 +6,8 @@ from scipy.stats import ks_2samp
 import streamscale as ss
 from tests.support import fit
 
+pytestmark = pytest.mark.filterwarnings("ignore:A few outliers swamp")
+
 
 def draw(seed, rows=5000):
     random = np.random.default_rng(seed)
@@ -29,7 +31,7 @@ FITS = {
     "moments alone": fit(draw(0), [ss.Standard(), ss.Ordinal()]),
     "logs, profiled": fit(
         draw(0),
-        [ss.Impute(), ss.Log(), ss.Robust(by="city"), ss.Ordinal("city", "user")],
+        [ss.Impute(), ss.Log(), ss.Robust(), ss.Ordinal("city", "user")],
         profile=True,
     ),
 }

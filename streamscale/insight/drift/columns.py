@@ -1,28 +1,23 @@
-"""Does new data look like what was fitted? Judged by the size of each change, not by p-values."""
+"""A whole column against its fitted summary."""
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import polars as pl
 
 from streamscale.accumulators import TDigest
+from streamscale.accumulators.date_formats import DateFormats
 from streamscale.accumulators.tdigest import DEFAULT_LIMIT
-from streamscale.accumulators.weights import Weights
 from streamscale.core.columns import common_key_type
-from streamscale.core.errors import DataError, UsageError
-from streamscale.fitting.fitted import Fit
-from streamscale.fitting.growing import gather_again
-from streamscale.fitting.passes import Answers
-from streamscale.fitting.weighing import recounted
-from streamscale.insight.profiles import Profile, profiles
-from streamscale.reading import Reading
-from streamscale.stats.base import Statistic, largest
+from streamscale.core.errors import DataError
+from streamscale.insight.profiles import Profile
+from streamscale.stats.base import Statistic
+from streamscale.stats.dates import DateFormatsOf
 from streamscale.stats.kinds import DigestOf, ExtremaOf, MomentsOf, VocabularyOf
 
-_MEASURES = (
+MEASURES = (
     "missing_change",
     "mean_shift",
     "spread_ratio",
@@ -31,21 +26,15 @@ _MEASURES = (
     "category_shift",
     "ks_distance",
 )
-_SCHEMA = pl.Schema(
-    {
-        "column": pl.String,
-        "drifted": pl.Boolean,
-        "reason": pl.String,
-        **dict.fromkeys(_MEASURES, pl.Float64),
-    }
-)
 _SPARE_CAPACITY = 100_000
 _COMPARED_CATEGORIES = 20
-_CHANCE = 4  # Standard errors. In a small sample a large effect may still be chance.
+CHANCE = 4  # Standard errors. In a small sample a large effect may still be chance.
+KS_OF_A_DEVIATION = 0.4  # A normal curve moved by d deviations is 0.4 d away, by Kolmogorov.
+_OUTLYING, _ENOUGH_ROWS = 6, 100
 
 
 @dataclass(frozen=True)
-class _Measure:
+class Measure:
     """`size` is on the scale of a share, to be compared with the threshold and with `chance`."""
 
     name: str
@@ -54,25 +43,22 @@ class _Measure:
     chance: float
     phrase: str
 
-
-def measure(fit: Fit, reading: Reading, threshold: float) -> pl.DataFrame:
-    if threshold <= 0:
-        raise UsageError(f"threshold must be above 0, not {threshold}.")
-    if fit.weight in reading.source.schema:
-        reading = replace(reading, weight=fit.weight)
-    fitted = _profiles(fit.gathered, fit.weights)
-    old = [fitted[name] for name in fit.taken if name in fitted]
-    asked = [s for profile in old for pair in profile.answers.items() for s in _lenient(*pair)]
-    gathered = gather_again(fit, reading, largest(asked), "Comparing")
-    if not gathered.rows:
-        raise DataError("The source has no rows, so there is nothing to compare.")
-    new = _profiles(gathered.answers, gathered.weights)
-    return pl.DataFrame([_row(profile, new[profile.name], threshold) for profile in old], _SCHEMA)
+    def exceeds(self, threshold: float) -> bool:
+        return bool(self.size > max(threshold, self.chance))
 
 
-def _profiles(answers: Answers, weights: Weights | None) -> dict[str, Profile]:
-    """Chance depends on how many rows were read, however much they weigh."""
-    return profiles(answers if weights is None else recounted(answers, weights.recount_evenly()))
+def questions(old: Profile) -> list[Statistic]:
+    return [statistic for pair in old.answers.items() for statistic in _lenient(*pair)]
+
+
+def is_swamped(old: Profile, new: Profile) -> bool:
+    """Whether only moments were compared, and the fitted ones are mostly those of outliers."""
+    if old.first(DigestOf) or not (old.moments and new.digest) or new.tally.count < _ENOUGH_ROWS:
+        return False
+    (mean, deviation), (low, high) = _mean_and_deviation(old), new.digest.quantile([0.02, 0.98])
+    reach = max(old.extrema.max - mean, mean - old.extrema.min)
+    # These quantiles of a normal curve are about four deviations apart, so this allows it double.
+    return bool(reach / _OUTLYING > deviation > (high - low) / 2 > 0)
 
 
 def _lenient(statistic: Statistic, fitted: Any) -> list[Statistic]:
@@ -85,43 +71,47 @@ def _lenient(statistic: Statistic, fitted: Any) -> list[Statistic]:
     return [statistic]
 
 
-def _row(old: Profile, new: Profile, threshold: float) -> dict[str, Any]:
+def compare(old: Profile, new: Profile) -> list[Measure]:
     measures = [_missing(old, new)]
     if old.tally.count and new.tally.count:
-        noise = _CHANCE * math.sqrt(1 / old.tally.count + 1 / new.tally.count)
+        noise = CHANCE * math.sqrt(1 / old.tally.count + 1 / new.tally.count)
         with np.errstate(all="ignore"):
             measures += _of_numbers(old, new, noise) if old.extrema else []
         if digest := old.first(DigestOf):
             measures += _of_digests(old.answers[digest], new.answers[digest], noise)
         measures += _of_categories(old, new, noise) if old.vocabulary else []
-    notable = [m for m in measures if m.size > max(threshold, m.chance)]
-    reason = "; ".join(m.phrase for m in sorted(notable, key=lambda m: -m.size))
-    verdict = {"column": old.name, "drifted": bool(notable), "reason": reason or None}
-    return verdict | {m.name: m.value for m in measures}
+        if statistic := old.first(DateFormatsOf):
+            measures += _of_dates(old.answers[statistic], new.answers[statistic])
+    return measures
 
 
-def _missing(old: Profile, new: Profile) -> _Measure:
+def _missing(old: Profile, new: Profile) -> Measure:
     totals = [float(profile.tally.total) or 1 for profile in (old, new)]
     before, now = (
         1 - profile.tally.count / total for profile, total in zip((old, new), totals, strict=True)
     )
-    chance = _CHANCE * math.sqrt(before * (1 - before) * (1 / totals[0] + 1 / totals[1]))
+    chance = CHANCE * math.sqrt(before * (1 - before) * (1 / totals[0] + 1 / totals[1]))
     phrase = f"missing or infinite went from {before:.1%} to {now:.1%}"
-    return _Measure("missing_change", now - before, abs(now - before), chance, phrase)
+    return Measure("missing_change", now - before, abs(now - before), chance, phrase)
 
 
-def _of_numbers(old: Profile, new: Profile, noise: float) -> Iterator[_Measure]:
+def _of_numbers(old: Profile, new: Profile, noise: float) -> Iterator[Measure]:
     (old_mean, before), (new_mean, now) = _mean_and_deviation(old), _mean_and_deviation(new)
     gap = new_mean - old_mean
     if old.extrema.min == old.extrema.max:
         same = new.extrema.min == new.extrema.max == old.extrema.min
         shift, size = (0.0, 0.0) if same else (math.copysign(math.inf, gap), 1.0)
-        yield _Measure("mean_shift", shift, size, 0.0, "no longer the constant that was fitted")
+        yield Measure("mean_shift", shift, size, 0.0, "no longer the constant that was fitted")
         return
-    # A normal curve moved by d deviations is 0.4 d away in Kolmogorov-Smirnov distance.
     shift, ratio = float(gap / before), float(now / before)
     phrase = f"the mean moved by {shift:+.2g} deviations"
-    yield _Measure("mean_shift", shift, 0.4 * abs(shift), 0.4 * noise * max(ratio, 1), phrase)
+    yield Measure(
+        "mean_shift",
+        shift,
+        KS_OF_A_DEVIATION * abs(shift),
+        KS_OF_A_DEVIATION * noise * max(ratio, 1),
+        phrase,
+    )
 
     # A deviation is only as steady as the tails are light: one extreme value, seen or not, can
     # make most of it. So it is judged without that value, on whichever side has the larger one.
@@ -130,16 +120,16 @@ def _of_numbers(old: Profile, new: Profile, noise: float) -> Iterator[_Measure]:
     reach = max(wide.extrema.max - mean, mean - wide.extrema.min) / max(before, now)
     extreme_share = min(reach**2 / wide.tally.count, 1)
     change = min(abs(np.log(ratio)), math.log(narrow.tally.count))  # A few values can all be 0.
-    chance = noise * max(1, reach / 4) + _CHANCE * extreme_share
+    chance = noise * max(1, reach / 4) + CHANCE * extreme_share
     phrase = f"the spread is {ratio:.3g} times what it was"
-    yield _Measure("spread_ratio", ratio, change / 4, chance / 4, phrase)
+    yield Measure("spread_ratio", ratio, change / 4, chance / 4, phrase)
 
     if new.digest is not None:
         below = new.digest.cdf(np.nextafter(old.extrema.min, -np.inf))
         outside = float(below + 1 - new.digest.cdf(old.extrema.max))
-        chance = 2 * _CHANCE / (old.tally.count + 1) + 1 / new.tally.count
+        chance = 2 * CHANCE / (old.tally.count + 1) + 1 / new.tally.count
         phrase = f"{outside:.1%} lies outside the fitted range"
-        yield _Measure("outside_range", outside, outside, chance, phrase)
+        yield Measure("outside_range", outside, outside, chance, phrase)
 
 
 def _mean_and_deviation(profile: Profile) -> tuple[np.float64, np.float64]:
@@ -151,14 +141,20 @@ def _mean_and_deviation(profile: Profile) -> tuple[np.float64, np.float64]:
     return mean * unit, np.sqrt(variance) * unit
 
 
-def _of_digests(old: TDigest, new: TDigest, noise: float) -> Iterator[_Measure]:
+def _of_dates(old: DateFormats, new: DateFormats) -> Iterator[Measure]:
+    """One unreadable date is enough, since it would stop a transform."""
+    if old.formats and old.examples and old.formats[0] not in new.formats:
+        yield Measure("format", 1, math.inf, 0, "not all are dates in the fitted format")
+
+
+def _of_digests(old: TDigest, new: TDigest, noise: float) -> Iterator[Measure]:
     points = np.concatenate([old.centroids.means, new.centroids.means])
     distance = float(abs(old.cdf(points) - new.cdf(points)).max())
     phrase = f"the distributions are {distance:.2f} apart (Kolmogorov-Smirnov)"
-    yield _Measure("ks_distance", distance, distance, noise / 2, phrase)
+    yield Measure("ks_distance", distance, distance, noise / 2, phrase)
 
 
-def _of_categories(before: Profile, now: Profile, noise: float) -> Iterator[_Measure]:
+def _of_categories(before: Profile, now: Profile, noise: float) -> Iterator[Measure]:
     column, old, new = before.name, before.vocabulary, now.vocabulary
     try:
         dtype = common_key_type(old.counts["value"].dtype, new.counts["value"].dtype)
@@ -176,12 +172,12 @@ def _of_categories(before: Profile, now: Profile, noise: float) -> Iterator[_Mea
     expected = (singletons + old_rows - float(counts["count"].sum())) / old_rows
     chance = noise * math.sqrt(max(expected, 1 / old_rows))
     phrase = f"{unseen:.1%} are categories that the fit never saw"
-    yield _Measure("unseen_share", unseen, unseen - expected, chance, phrase)
+    yield Measure("unseen_share", unseen, unseen - expected, chance, phrase)
 
     top = counts.sort(["count", "value"], descending=True).head(_COMPARED_CATEGORIES)
     changes = (top["count_now"] / new_rows - top["count"] / old_rows).to_numpy()
     moved = float(abs(changes).sum() + abs(changes.sum())) / 2
     chance = noise * (0.5 + math.sqrt(len(top)) / 10)
-    yield _Measure(
+    yield Measure(
         "category_shift", moved, moved, chance, f"{moved:.1%} of the rows moved between categories"
     )
