@@ -287,7 +287,10 @@ class Scaler:
         progress: bool | None = None,
         storage_options: StorageOptions = None,
     ) -> pl.DataFrame:
-        """Compare new data with what was fitted, in one pass: one row a column."""
+        """Compare new data with what was fitted, in one pass: one row a column.
+
+        With `new_only`, the files that the fit took rows from are not read.
+        """
         threshold = options.number("threshold", threshold)
         access = Access(where, scheduler, threads, progress, storage_options)
         with access.open(source, self._fit.hints) as reading:

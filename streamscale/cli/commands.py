@@ -18,6 +18,7 @@ from streamscale.cli.reply import PrintFlags
 from streamscale.cli.tables import pinned
 from streamscale.core.errors import counted
 from streamscale.core.storage import Location
+from streamscale.insight.changes import Difference
 from streamscale.saved.artefacts import replacing
 
 DRIFT_FOUND = 3
@@ -211,6 +212,9 @@ def drift(
             help="The size of change to flag (default 0.1).", validator=validators.Number(gt=0)
         ),
     ] = 0.1,
+    new_only: Annotated[
+        bool, Parameter(help="Read only the files that the fit has not seen.")
+    ] = False,
     run: RunFlags = _NO_RUN,
     csv: CsvFlags = _NO_CSV,
 ) -> int:
@@ -218,11 +222,23 @@ def drift(
     scaler = ss.load(file)
     with run.arguments() as running:
         found = scaler.drift(
-            csv.source(sources, run.catalog), where=where, threshold=threshold, **running
+            csv.source(sources, run.catalog),
+            where=where,
+            threshold=threshold,
+            new_only=new_only,
+            **running,
         )
     with run.reply() as reply:
         reply.table(lambda: display.drifted(found), found)
     return DRIFT_FOUND if found["drifted"].any() else 0
+
+
+@app.command(sort_key=7.5)
+def diff(old: File, new: File, /, *, printing: PrintFlags = _AS_TEXT) -> None:
+    """Say what a refit changed: steps, centres, scales, codes and output columns."""
+    found = Difference.of(ss.load(old)._fit, ss.load(new)._fit)
+    with printing.reply() as reply:
+        reply.add(lambda: display.differing(found), **found.facts())
 
 
 @app.command(sort_key=8)

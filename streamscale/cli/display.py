@@ -10,7 +10,8 @@ from rich.console import Console
 from rich.text import Text
 
 from streamscale import Scaler
-from streamscale.core.errors import counted
+from streamscale.core.errors import counted, listing
+from streamscale.insight.changes import Difference
 from streamscale.insight.params import treatments
 from streamscale.insight.pictures import Pictures, pictures
 from streamscale.insight.profiles import profiles
@@ -18,7 +19,7 @@ from streamscale.insight.text import number, printable
 
 _BARS = " ▁▂▃▄▅▆▇█"
 _ASCII_BARS = " ..::++##"
-_TEXT_COLUMNS = ("column", "step", "shape", "drifted")
+_TEXT_COLUMNS = ("column", "step", "shape", "drifted", "what")
 
 
 def tell(kind: str, message: str) -> None:
@@ -34,6 +35,7 @@ def summary(scaler: Scaler) -> dict[str, object]:
         "files_read": scaler.files_read,
         "files_reused": scaler.files_reused,
         "weight": scaler._fit.weight,
+        "filters": scaler._fit.ledger.conditions,
         "columns": pl.DataFrame(rows, infer_schema_length=None),
         "output_columns": scaler.output_columns,
     }
@@ -52,6 +54,8 @@ def fitted(scaler: Scaler, *, to_stderr: bool = False) -> None:
     passes = f"{scaler.passes} pass{'es' * (scaler.passes > 1)}"
     weighted = "" if fit.weight is None else f", weighted by {fit.weight!r}"
     console.print(Text(f"Fitted on {counted(scaler.rows, 'row')} in {passes}{weighted}."))
+    if filters := fit.ledger.describe_filters():
+        console.print(Text(printable(f"Rows were chosen by {filters}.")))
 
 
 def reuse(scaler: Scaler, *, to_stderr: bool = False) -> None:
@@ -66,7 +70,28 @@ def _sparkline(drawn: Pictures | None, bars: str) -> str:
     return "".join(bars[height] for height in np.ceil(8 * shares / shares.max()).astype(int))
 
 
+def differing(found: Difference) -> None:
+    console, fits = _console(to_stderr=False), {"Old": found.old, "New": found.new}
+    rows = [
+        [change.column, change.what.replace("_", " "), number(change.count), change.text]
+        for change in found.changes
+    ]
+    if rows:
+        _table(console, ["column", "what", "count", "change"], rows)
+    lines = [
+        f"Output columns {how}: {listing(names)}." for how, names in found.outputs.items() if names
+    ]
+    for age, fit in fits.items():
+        filters = fit.ledger.describe_filters()
+        lines.append(f"{age}: {counted(fit.rows, 'row')}{f', by {filters}' * bool(filters)}.")
+    for line in lines + ["The two transform alike."] * found.is_empty:
+        console.print(Text(printable(line)))
+
+
 def drifted(found: pl.DataFrame) -> None:
+    if found.is_empty():
+        print("No columns were compared.")
+        return
     console = _console(to_stderr=False)
     measures = {"mean_shift": "mean shift", "spread_ratio": "spread ratio", "ks_distance": "KS"}
     rows = [

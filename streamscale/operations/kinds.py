@@ -227,12 +227,16 @@ class Lookup:
         is_redundant = self.rare_code == self.unknown_code
         return replace(self, rare=self.rare.clear()) if is_redundant else self
 
-    def table(self) -> tuple[pl.Series, pl.Series]:
+    def listed(self) -> tuple[pl.Series, pl.Series]:
         """Every known value, and its code."""
         places = self.categories.is_not_null().arg_true().cast(pl.Int32)
         codes = (places + self.start).cast(pl.Int32)
         shared = pl.repeat(self.rare_code, len(self.rare), dtype=pl.Int32, eager=True)
-        known, codes = pl.concat([self.categories.drop_nulls(), self.rare]), codes.append(shared)
+        return pl.concat([self.categories.drop_nulls(), self.rare]), codes.append(shared)
+
+    def table(self) -> tuple[pl.Series, pl.Series]:
+        """What is listed and, for floats, their roundings to float32 too."""
+        known, codes = self.listed()
         if known.dtype != pl.Float64:
             return known, codes
         keys, origins = with_roundings(known.to_frame())

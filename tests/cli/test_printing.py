@@ -18,6 +18,7 @@ COMMANDS = {
     "update 0 lake": {"added": 1500, "rows": 2000},
     "merge 0 1 -o s": {"scalers": 2, "rows": 1000},
     "drift 0 lake": {"column": "x", "drifted": False},
+    "diff 0 1": {"changed": True, "old": {"rows": 500, "filters": []}},
     "export 0 --onnx m.onnx": {},
 }
 

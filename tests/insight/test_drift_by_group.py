@@ -7,6 +7,7 @@ from tests.support import fit, lake_of
 
 DEVICES = 2000
 USUAL = np.random.default_rng(0).normal(20, 6, DEVICES)
+MEAN = USUAL[5].item()
 NOISES = {
     "v": lambda random, rows: random.normal(0, 1, rows),
     "heavy": lambda random, rows: random.lognormal(0, 2, rows),
@@ -62,9 +63,9 @@ def test_thousands_of_groups_are_quiet_and_one_bad_device_is_found(chain, tmp_pa
     ("value", "reason"),
     [
         (V + 1, "the mean moved"),
-        ((V - USUAL[5]) * 4 + USUAL[5], "the spread is"),
-        (USUAL[5], "the spread is"),
-        (pl.when(USUAL[5] < V).then(V), "missing or infinite went from 0.0% to"),
+        ((V - MEAN) * 4 + MEAN, "outside the fitted range"),
+        (MEAN, "the spread is"),
+        (pl.when(V > MEAN).then(V), "missing or infinite went from 0.0% to"),
     ],
 )
 def test_each_kind_of_change_in_one_group(chain, value, reason):
@@ -126,8 +127,8 @@ def test_categories_by_group():
 
 def test_lists_and_weights_are_not_taken_for_more_rows():
     def lumpy(seed):
-        weights = np.random.default_rng(seed).lognormal(0, 1, 60 * 1000) * 1e200
-        return readings(seed, 60, 1000).with_columns(w=weights, same=pl.concat_list([V] * 20))
+        weights = np.random.default_rng(seed).lognormal(0, 1, 200 * 300) * 1e200
+        return readings(seed, 200, 300).with_columns(w=weights, same=pl.concat_list([V] * 20))
 
     lists = fit(lumpy(0), ss.Standard("same", by="device"))
     weighted = fit(lumpy(0), ss.Robust("v", by="device"), weight="w")

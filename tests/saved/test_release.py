@@ -34,12 +34,13 @@ def assert_as_pinned(scaler, folder, case):
     assert list(found) == list(pinned)
     for name, frame in pinned.items():
         ours = found[name] if name.endswith("rows") else found[name].select(frame.columns)
+        theirs = frame
         if name == "drift":  # A column with groups keeps its measures, but is judged by group.
             is_grouped = found[name]["drifted_groups"].is_not_null()
             assert ours["drifted"].filter(frame["drifted"]).all()
             verdicts = pl.when(~is_grouped).then(pl.col("drifted", "reason"))
-            ours, frame = ours.with_columns(verdicts), frame.with_columns(verdicts)
-        assert_frame_equal(ours, frame, check_exact=IS_AS_PINNED)
+            ours, theirs = ours.with_columns(verdicts), frame.with_columns(verdicts)
+        assert_frame_equal(ours, theirs, check_exact=IS_AS_PINNED)
 
 
 @pytest.mark.parametrize("case", CASES)

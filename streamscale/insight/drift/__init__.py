@@ -18,7 +18,9 @@ from streamscale.insight.drift.groups import Grouping, grouped_by, groupings
 from streamscale.insight.profiles import Profile, profiles
 from streamscale.reading import Reading
 from streamscale.stats.base import largest
-from streamscale.steps import Derive
+from streamscale.stats.dates import DateFormatsOf
+from streamscale.stats.kinds import TallyOf
+from streamscale.steps import Dates, Derive
 
 _WHATEVER_THE_GROUPS = ("outside_range", "unseen_share")  # The fitted rows never show these.
 _SCHEMA = pl.Schema(
@@ -44,7 +46,7 @@ def measure(fit: Fit, reading: Reading, threshold: float, *, new_only: bool) -> 
         reading = replace(reading, source=fit.ledger.news(reading.source))
         if not reading.source.rows:
             return _nothing_new()
-    fitted = _profiles(fit.gathered, fit.weights)
+    fitted = _profiles(_steady(fit), fit.weights)
     old = [fitted[name] for name in _compared(fit) if name in fitted]
     grouped = _groupings(fit, reading)
     asked = [s for profile in old for s in columns.questions(profile)]
@@ -96,6 +98,16 @@ def _row(
     return row | {m.name: m.value for m in measures}
 
 
+def _steady(fit: Fit) -> Answers:
+    """Later dates are no drift, so of those only the gaps and the format are compared."""
+    dates = {use.inputs[0].name for use in fit.uses if isinstance(use.step, Dates)}
+    return {
+        statistic: found
+        for statistic, found in fit.gathered.items()
+        if statistic.columns[0].name not in dates or isinstance(statistic, TallyOf | DateFormatsOf)
+    }
+
+
 def _compared(fit: Fit) -> list[str]:
     """Not the parts of dates, which change as a matter of course."""
     derived = [x.name for use in fit.uses if isinstance(use.step, Derive) for x in use.outputs]
@@ -111,7 +123,7 @@ def _scaled_overall(fit: Fit) -> set[str]:
 
 
 def _groupings(fit: Fit, reading: Reading) -> list[Grouping]:
-    kept, schema = list(groupings(fit)), reading.source.schema
+    kept, schema = groupings(fit), reading.source.schema
     known = {(grouping.name, tuple(grouping.keys.columns)) for grouping in kept}
     if unknown := [name for name, by in grouped_by(fit) if (name, by) not in known]:
         warn(

@@ -1,6 +1,5 @@
 """What a fit knows of each group of a column, in the same form as a census of new rows gives."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
@@ -99,7 +98,7 @@ def grouped_by(fit: Fit) -> dict[tuple[str, tuple[str, ...]], int]:
 
 
 @np.errstate(all="ignore")
-def groupings(fit: Fit) -> Iterator[Grouping]:
+def groupings(fit: Fit) -> list[Grouping]:
     """Those of which the fit kept summaries. Of several, the most telling."""
     tallies: dict[tuple[str, tuple[str, ...]], list[Statistic]] = {}
     for statistic in fit.gathered:
@@ -108,6 +107,7 @@ def groupings(fit: Fit) -> Iterator[Grouping]:
             tallies.setdefault(names, []).append(statistic)
     unit = 1.0 if fit.weights is None else fit.weights.mean
     in_rows = 1.0 if fit.weights is None else fit.weights.unit / unit
+    found = []
     for (name, by), smallest in grouped_by(fit).items():
         if (name, by) not in tallies:
             continue
@@ -125,7 +125,8 @@ def groupings(fit: Fit) -> Iterator[Grouping]:
             tallied.columns, tallied.by, keys=keys, marks=marks, categories=categories, unit=unit
         )
         fitted = Summaries(tally.total * in_rows, tally.count / tally.total, shares, *numbers)
-        yield Grouping(question, fitted, tally.count < smallest, fit.weights is not None)
+        found.append(Grouping(question, fitted, tally.count < smallest, fit.weights is not None))
+    return found
 
 
 def _kept(fit: Fit, tallied: Statistic) -> list[Any]:
