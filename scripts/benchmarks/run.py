@@ -89,6 +89,7 @@ SUITES = {
         Contest("lake", "robust robust_workers robust_dask_ml", 0),
         Contest("lake", "write write_workers"),
     ],
+    "table-writes": [Contest("lake", "write write_delta write_iceberg", 1e-9)],
     "pieces": [Contest("pieces-10000 pieces-100000", "scheduling"), Contest("lake", "merges")],
 }
 

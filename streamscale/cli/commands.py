@@ -15,7 +15,7 @@ from streamscale.cli import display
 from streamscale.cli.flags import PIPE, CsvFlags, FlagError, RunFlags, StepFlags
 from streamscale.cli.output import WriteFlags, check_apart, check_saving, write_scaled
 from streamscale.cli.reply import PrintFlags
-from streamscale.cli.tables import pinned
+from streamscale.cli.tables import pinned, places_of
 from streamscale.core.errors import counted
 from streamscale.core.storage import Location
 from streamscale.insight.changes import Difference
@@ -62,10 +62,10 @@ def scale(
     csv: CsvFlags = _NO_CSV,
 ) -> None:
     """Fit, then write the data back scaled."""
-    to.check(sources, run)
+    dest = to.checked(sources, run)
     if save is not None:
         check_saving(save, sources)
-        if to.output != PIPE and Location.of(to.output).holds(Location.of(save)):
+        if dest != PIPE and any(place.holds(Location.of(save)) for place in places_of([to.output])):
             raise FlagError(
                 "--save must lie outside the output folder, or readers of the lake would trip on "
                 "it."
@@ -84,7 +84,7 @@ def scale(
             reply.add(lambda: display.reuse(scaler, to_stderr=to.output == PIPE))
         if save is not None:
             scaler.save(save)
-        write_scaled(scaler, source, to, None, running, reply, inverse=False)
+        write_scaled(scaler, source, dest, to, None, running, reply, inverse=False)
 
 
 @app.command(sort_key=2)
@@ -119,12 +119,19 @@ def transform(
     run: RunFlags = _NO_RUN,
     csv: CsvFlags = _NO_CSV,
 ) -> None:
-    """Apply a saved scaler, and write the result as Parquet."""
-    to.check(sources, run)
+    """Apply a saved scaler, and write the result as Parquet files or a table."""
+    dest = to.checked(sources, run)
     scaler = ss.load(file)
     with run.reply() as reply, run.arguments() as running:
         write_scaled(
-            scaler, csv.source(sources, run.catalog), to, where, running, reply, inverse=inverse
+            scaler,
+            csv.source(sources, run.catalog),
+            dest,
+            to,
+            where,
+            running,
+            reply,
+            inverse=inverse,
         )
 
 

@@ -9,21 +9,23 @@ import pyarrow as pa
 from cyclopts import Parameter
 
 import streamscale as ss
-from streamscale.cli.flags import PIPE, FlagError, Names, split
-from streamscale.cli.reply import PrintFlags, Reply
-from streamscale.cli.tables import places_of
+from streamscale.cli.flags import PIPE, FlagError, Names, RunFlags, split
+from streamscale.cli.reply import Reply
+from streamscale.cli.tables import places_of, table_or_path
 from streamscale.core.errors import counted
 from streamscale.core.storage import Location
 from streamscale.saved.artefacts import check_replaceable
-from streamscale.sinks.destination import Mode, check_destination
+from streamscale.sinks.destination import Mode, check_destination, check_disjoint
 from streamscale.sinks.pages import Compression
+from streamscale.sinks.tables.sink import TableHandle, open_target
+from streamscale.sources.handles import DeltaHandle
 
 
 @Parameter(name="*", group="Output")
 @dataclass(frozen=True)
 class WriteFlags:
     output: Annotated[str, Parameter(alias="-o", metavar="DEST")]
-    """The folder to write; '-' is an Arrow IPC stream on standard output."""
+    """A folder, delta:PATH or iceberg:NAME; '-' is an Arrow IPC stream on standard output."""
     columns: Names = None
     """Keep only these input columns."""
     training: bool = False
@@ -41,18 +43,25 @@ class WriteFlags:
             raise FlagError("Give only one of --overwrite and --resume.")
         return "overwrite" if self.overwrite else "resume" if self.resume else "error"
 
-    def check(self, sources: tuple[str, ...], printing: PrintFlags) -> None:
+    def checked(self, sources: tuple[str, ...], run: RunFlags) -> TableHandle | str:
+        """The destination, after the refusals that can come before a long fit."""
         try:
             Compression.parse(self.compression)
         except ss.UsageError as error:
             raise FlagError(str(error)) from error
-        if self.output != PIPE:
-            places = places_of(source for source in sources if source != PIPE)
-            check_destination(Location.of(self.output), self.mode, places)
-        elif printing.json:
+        dest = table_or_path(self.output, run.catalog)
+        places = places_of(source for source in sources if source != PIPE)
+        if isinstance(dest, DeltaHandle):
+            check_disjoint(dest.location(None), places)
+        if not isinstance(dest, str):
+            open_target(dest, self.mode, None)
+        elif dest != PIPE:
+            check_destination(Location.of(dest), self.mode, places)
+        elif run.json:
             raise FlagError("'-o -' and --json both need standard output. Give only one.")
         elif sys.stdout.isatty():
             raise FlagError("'-o -' writes an Arrow IPC stream. Pipe it or redirect it.")
+        return dest
 
 
 def check_apart(output: str, inputs: Sequence[str]) -> None:
@@ -72,6 +81,7 @@ def check_saving(output: str, sources: tuple[str, ...]) -> None:
 def write_scaled(
     scaler: ss.Scaler,
     source: Any,
+    dest: TableHandle | str,
     to: WriteFlags,
     where: str | None,
     running: dict[str, Any],
@@ -80,7 +90,7 @@ def write_scaled(
     inverse: bool,
 ) -> None:
     columns = split(to.columns) or None
-    if to.output == PIPE:
+    if dest == PIPE:
         schema, tables = scaler._stream(
             source, where, columns, None, inverse=inverse, training=to.training
         )
@@ -92,7 +102,7 @@ def write_scaled(
         return
     written = scaler.write(
         source,
-        to.output,
+        dest,
         where=where,
         columns=columns,
         inverse=inverse,
@@ -104,6 +114,14 @@ def write_scaled(
     skipped = f" ({written.skipped:,} more were up to date)" if written.skipped else ""
     reply.add(
         f"Wrote {counted(written.rows, 'row')} to {counted(written.files, 'file')} "
-        f"in {Location.of(to.output)}{skipped}.",
+        f"in {_named(dest)}{skipped}.",
         written=asdict(written),
     )
+
+
+def _named(dest: TableHandle | str) -> str:
+    if isinstance(dest, str):
+        return str(Location.of(dest))
+    if isinstance(dest, DeltaHandle):
+        return f"the Delta table {dest.location(None)}"
+    return f"the Iceberg table {dest.name}"

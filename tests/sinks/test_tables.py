@@ -9,6 +9,7 @@ import polars as pl
 import pyarrow as pa
 import pytest
 from deltalake import DeltaTable, write_deltalake
+from distributed import Client, LocalCluster
 from polars.testing import assert_frame_equal
 from pyiceberg.catalog.sql import SqlCatalog
 
@@ -46,9 +47,12 @@ class Delta:
 
 
 class Iceberg:
-    def __init__(self, folder):
+    def __init__(self, folder, **settings):
         folder.mkdir()
-        self.settings = {"uri": f"sqlite:///{folder}.db", "warehouse": f"file://{folder}"}
+        self.settings = {
+            "uri": f"sqlite:///{folder}.db",
+            "warehouse": f"file://{folder}",
+        } | settings
         self.folder, self.catalog = folder, SqlCatalog("test", **self.settings)
         self.handle = ss.iceberg("features.rows", self.catalog)
 
@@ -188,6 +192,37 @@ def test_the_keys_of_a_delta_table_are_kept(table, tmp_path):
     SCALER.write(tmp_path / "source", table.handle)
     assert table.keys() == held.columns[2:]
     assert_holds(table, held)
+
+
+def test_an_iceberg_source_gives_its_keys_and_its_changes(table, tmp_path):
+    held = rows(0).with_columns(
+        city=pl.Series(["São Paulo", None, "a/b"]),
+        on=pl.Series([date(2024, 1, 1), date(1950, 1, 1), None]),
+    )
+    source = Iceberg(tmp_path / "source")
+    with source.catalog:
+        source.append(held.clear())
+        with source.load().update_spec() as spec:
+            spec.add_identity("city").add_identity("on").add_field("id", "bucket[2]")
+        source.append(held)
+        SCALER.write(source.handle, table.handle)
+        assert table.keys() == ["city", "on"]
+        assert_holds(table, held)
+        source.load().delete("id = 0")
+        source.append(later := held.tail(1).with_columns(id=pl.lit(9, pl.Int64)))
+        assert SCALER.write(source.handle, table.handle, mode="resume").skipped == 2
+    assert_holds(table, pl.concat([held.tail(2), later]))
+
+
+def test_empty_text_is_no_key_of_a_delta_table(iceberg, tmp_path):
+    held, delta = rows(0).with_columns(city=pl.Series(["", None, "a"])), Delta(tmp_path / "delta")
+    iceberg.append(held.clear())
+    with iceberg.load().update_spec() as spec:
+        spec.add_identity("city")
+    iceberg.append(held)
+    SCALER.write(iceberg.handle, delta.handle)
+    assert delta.keys() == []
+    assert_holds(delta, held)
 
 
 def test_a_key_that_some_files_hold_as_a_column_stays_a_column(table, days):
@@ -451,11 +486,11 @@ def test_what_a_killed_first_write_left_is_neither_read_nor_in_the_way(delta, da
 
 
 @pytest.mark.parametrize("mode", ["overwrite", "resume"])
-def test_a_table_is_not_written_onto_itself(delta, days, mode):
-    SCALER.write(days[0], delta.handle)
+def test_a_table_is_not_written_onto_itself(table, days, mode):
+    SCALER.write(days[0], table.handle)
     with pytest.raises(ss.WriteError, match="inside the source"):
-        SCALER.write(delta.folder, delta.handle, mode=mode)
-    assert_holds(delta, days[1])
+        SCALER.write(table.handle, table.handle, mode=mode)
+    assert_holds(table, days[1])
 
 
 def test_a_destination_names_no_version(delta, iceberg):
@@ -485,6 +520,40 @@ def test_a_delta_table_keeps_its_settings_and_its_rules(delta, days):
     delta.load().alter.add_constraint({"positive": "id > 0"})
     with pytest.raises(ss.WriteError, match="constraints"):
         SCALER.write(days[0], delta.handle, mode="resume")
+
+
+def test_workers_write_the_files(table, days):
+    lake, held = days
+    options = {"n_workers": 1, "host": "127.0.0.1", "dashboard_address": None}
+    with LocalCluster(**options) as cluster, Client(cluster) as client:
+        SCALER.write(lake, table.handle, scheduler=client)
+        now = pl.concat([held, add_day(lake, 4)])
+        assert SCALER.write(lake, table.handle, mode="resume", scheduler=client).files == 1
+    assert_holds(table, now)
+
+
+def test_the_command_line_writes_tables(table, days, cli, monkeypatch):
+    lake, held = days
+    monkeypatch.setattr("pyiceberg.catalog.load_catalog", lambda name: {"c": table.catalog}[name])
+    spelt = "delta:table" if isinstance(table, Delta) else "iceberg:features.rows"
+    SCALER.save("scaler")
+    command = ["transform", "scaler", lake, "-o", spelt, "--catalog", "c"]
+    assert "Wrote 9 rows to 3 files in the" in cli(*command)[1]
+    assert "3 more were up to date" in cli(*command, "--resume")[1]
+    assert_holds(table, held)
+    status, _, errors = cli("scale", *command[2:], "--save", "late")
+    assert (status, "already exists" in errors, os.path.exists("late")) == (1, True, False)
+
+
+def test_iceberg_on_s3(bucket, s3_options, days, tmp_path):
+    reach = {"s3.endpoint": s3_options["endpoint_url"], "s3.region": "us-east-1"}
+    keys = {"s3.access-key-id": s3_options["key"], "s3.secret-access-key": s3_options["secret"]}
+    table = Iceberg(tmp_path / "table", warehouse=bucket[0], **reach, **keys)
+    with table.catalog:
+        SCALER.write(days[0], table.handle)
+        now = pl.concat([days[1], add_day(days[0], 4)])
+        assert SCALER.write(days[0], table.handle, mode="resume").files == 1
+        assert_holds(table, now)
 
 
 def test_delta_on_s3(bucket, s3_options, days):

@@ -44,6 +44,28 @@ def write(data: Data, scheduler: Any = None) -> Work:
     return lambda: scaler.write(data.root, OUT, scheduler=scheduler) and _written(data.columns)
 
 
+@job
+def write_delta(data: Data) -> Work:
+    import streamscale.sinks.tables.delta  # noqa: F401  Imports are not timed.
+
+    _clear()
+    scaler = ss.load(data.scaler)
+    return lambda: scaler.write(data.root, ss.delta(OUT)) and _written(data.columns)
+
+
+@job
+def write_iceberg(data: Data) -> Work:
+    from pyiceberg.catalog.sql import SqlCatalog
+
+    import streamscale.sinks.tables.iceberg  # noqa: F401
+
+    _clear()
+    OUT.mkdir()
+    catalog = SqlCatalog("local", uri=f"sqlite:///{OUT}/catalog.db", warehouse=str(OUT.resolve()))
+    scaler, table = ss.load(data.scaler), ss.iceberg("benchmark.scaled", catalog)
+    return lambda: scaler.write(data.root, table) and _written(data.columns)
+
+
 def _every_step(data: Data) -> ss.Scaler:
     steps = [
         ss.Impute("gaps", indicator=True),

@@ -3,14 +3,12 @@
 from collections.abc import Collection, Iterator, Sequence
 from itertools import count
 from typing import Any
-from urllib.parse import urlsplit
 
 import pyarrow as pa
 
 from streamscale.core.errors import UsageError, WriteError
 from streamscale.core.extras import needing_extra
 from streamscale.core.nesting import children, with_children
-from streamscale.core.storage import Location
 from streamscale.sinks.tables.files import NewFile
 from streamscale.sinks.tables.target import LiveFile, Target, conflict
 from streamscale.sinks.tables.widening import TypeSystem
@@ -26,11 +24,12 @@ with needing_extra("iceberg", "Writing an Iceberg table"):
     from pyiceberg.partitioning import PARTITION_FIELD_ID_START, PartitionField, PartitionSpec
     from pyiceberg.schema import Schema
     from pyiceberg.table import Table, TableProperties, Transaction
-    from pyiceberg.table.locations import load_location_provider
     from pyiceberg.table.metadata import TableMetadata
     from pyiceberg.transforms import IdentityTransform
     from pyiceberg.typedef import Record
     from pyiceberg.types import DoubleType, FloatType, IcebergType, PrimitiveType
+
+    from streamscale.sources.iceberg.places import Places
 
 _TIMES = (pa.time32("s"), pa.time32("ms"), pa.time64("us"), pa.time64("ns"))
 
@@ -45,14 +44,16 @@ class IcebergTarget(Target):
         with handle.reporting(WriteError, "write to"):
             self._table = table = self._load()
             self.exists = table is not None
-            self._tasks = {t.file.file_path: t for t in table.scan().plan_files()} if table else {}
-            self.files = {
-                url: LiveFile(
-                    _place(url, table.io), task.file.file_size_in_bytes, task.file.record_count
-                )
-                for url, task in self._tasks.items()
-                if table
-            }
+            self._tasks, self.files = {}, {}
+            if table is not None:
+                places = Places(table)
+                self._tasks = {task.file.file_path: task for task in table.scan().plan_files()}
+                self.files = {
+                    url: LiveFile(
+                        places.of(url)[0], task.file.file_size_in_bytes, task.file.record_count
+                    )
+                    for url, task in self._tasks.items()
+                }
 
     def __str__(self) -> str:
         return f"the Iceberg table {self._handle.name}"
@@ -71,12 +72,10 @@ class IcebergTarget(Target):
             self.is_alike = table is not None and self._describes(table.metadata)
             # Nothing of it is committed yet, but it settles the ids that the files must carry.
             self._draft = self._creation() if table is None else self._reshaped(table.transaction())
-            metadata, io = self._draft.table_metadata, self._draft._table.io
-            self._data_url = load_location_provider(
-                metadata.location, metadata.properties
-            ).data_path
-            self.root, self.data_folder = _place(metadata.location, io), _place(self._data_url, io)
-            return schema_to_pyarrow(metadata.schema())
+            draft = self._draft._table  # Only it has the credentials that a catalog lends.
+            places, self._data_url = Places(draft), draft.location_provider().data_path.rstrip("/")
+            self.root, (self.data_folder, _) = places.root, places.of(self._data_url)
+            return schema_to_pyarrow(self._draft.table_metadata.schema())
 
     def reserve(self, removed: Collection[str]) -> None:
         pass
@@ -202,16 +201,6 @@ class IcebergTarget(Target):
             upper_bounds=upper,
             spec_id=metadata.default_spec_id,
         )
-
-
-def _place(url: str, io: Any) -> Location:
-    parts = urlsplit(url)
-    if parts.scheme in ("", "file"):
-        return Location.of(parts.path)
-    from pyiceberg.io.fsspec import FsspecFileIO
-
-    remote = FsspecFileIO(io.properties).get_fs(parts.scheme)
-    return Location(remote._strip_protocol(url), remote)
 
 
 def _state(table: Table | None) -> object:
