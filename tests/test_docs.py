@@ -12,7 +12,7 @@ import polars as pl
 import pytest
 
 import streamscale as ss
-from datasets import flights
+from scripts.datasets import flights
 from tests.support import ROOT
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from datasets import public, synthetic
+from scripts.datasets import public, synthetic
 
 FOLDER = Path("build/benchmark")
 

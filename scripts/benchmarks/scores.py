@@ -17,8 +17,8 @@ from sklearn.model_selection import train_test_split
 from skrub import tabular_pipeline
 
 import streamscale as ss
-from datasets.public import TABLES
 from scripts.benchmarks.data import DATA
+from scripts.datasets.public import TABLES
 
 MODELS = ("linear", "tree")
 SPLITS = 3

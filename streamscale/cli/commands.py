@@ -37,8 +37,8 @@ Sources = Annotated[
     str,
     Parameter(
         name="SOURCE",
-        help="Files, folders, globs or URLs; or delta:PATH[@VERSION] or iceberg:NAME[@SNAPSHOT]; '-' "
-        "is an Arrow IPC stream.",
+        help="Files, folders, globs or URLs; or delta:PATH[@VERSION] or iceberg:NAME[@SNAPSHOT]; "
+        "'-' is an Arrow IPC stream.",
     ),
 ]
 SaveTo = Annotated[str, Parameter(alias="-o", metavar="FILE", help="Where to save the scaler.")]

@@ -5,7 +5,7 @@ import polars as pl
 import pytest
 
 import streamscale as ss
-from datasets import flights
+from scripts.datasets import flights
 from tests.support import fit, param, sample
 
 ROWS = 3000

@@ -1,6 +1,6 @@
 """Build the benchmark's data. It is seeded, so every build gives the same values.
 
-python datasets/synthetic.py DIR [FILES [ROWS_PER_FILE]]
+python scripts/datasets/synthetic.py DIR [FILES [ROWS_PER_FILE]]
 """
 
 import sys
