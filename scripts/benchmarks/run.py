@@ -80,7 +80,7 @@ SUITES = {
     "keyed": [
         Contest("keyed", "grouped_standard_polars grouped_standard"),
         Contest("keyed", "grouped_robust_polars grouped_robust", 0.03),
-        Contest("keyed-3", "grouped_robust_polars grouped_robust", 0.03),
+        Contest("stores", "grouped_robust_polars grouped_robust", 0.03),
         Contest("keyed", "vocabulary_polars vocabulary heavy_hitters", 0),
         Contest("keyed", "small_batches"),
     ],

@@ -100,5 +100,13 @@ def keyed(root: Path, files: int = 20, rows: int = MILLION) -> None:
         _write(table.append_column("user", [names]), root / f"part-{index:02d}.parquet")
 
 
+def stores(root: Path, files: int = 8, rows: int = MILLION) -> None:
+    """Three features beside 10,000 stores."""
+    for index in range(files):
+        store = np.random.default_rng([13, index]).integers(0, 10_000, rows)
+        table = features(index, rows).select(FEATURES[:3]).append_column("store", [store])
+        _write(table, root / f"part-{index}.parquet")
+
+
 if __name__ == "__main__":
     lake(Path(sys.argv[1]), *map(int, sys.argv[2:]))

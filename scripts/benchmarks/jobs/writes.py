@@ -48,7 +48,7 @@ def write(data: Data, scheduler: Any = None) -> Work:
 def write_delta(data: Data) -> Work:
     import streamscale.sinks.tables.delta  # noqa: F401  Imports are not timed.
 
-    _clear()
+    clear_output()
     scaler = ss.load(data.scaler)
     return lambda: scaler.write(data.root, ss.delta(OUT)) and _written(data.columns)
 
@@ -59,7 +59,7 @@ def write_iceberg(data: Data) -> Work:
 
     import streamscale.sinks.tables.iceberg  # noqa: F401
 
-    _clear()
+    clear_output()
     OUT.mkdir()
     catalog = SqlCatalog("local", uri=f"sqlite:///{OUT}/catalog.db", warehouse=str(OUT.resolve()))
     scaler, table = ss.load(data.scaler), ss.iceberg("benchmark.scaled", catalog)
