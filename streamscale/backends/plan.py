@@ -48,7 +48,10 @@ class Plan:
 
     def only(self, names: Collection[str]) -> "Plan":
         """A plan for some of the data's columns, which shares its tables with this one."""
-        return Plan(self.graph.only(names), self._kernels)
+        return self.with_graph(self.graph.only(names))
+
+    def with_graph(self, graph: Graph) -> "Plan":
+        return Plan(graph, self._kernels)
 
     @cached_property
     def inverse(self) -> "Plan":

@@ -44,6 +44,9 @@ class Budget:
     remote_buffer_bytes: int = 1 << 23  # Larger, since each refill is a request.
     open_columns: int = 200  # Each holds a page and a dictionary: up to 2 MB.
     pandas_rows: int = 1 << 17  # Converted at once, so that a frame is never copied whole.
+    # Feeding.
+    tile_cells: int = 1 << 15  # Columns become rows a tile at a time, within the cache.
+    spread_cells: int = 1 << 19  # Made into a matrix at once, and then cut into batches.
     # Executors.
     items_a_task: int = 64  # A footer is too little work for a task of its own.
     few_footers: int = 100  # These are read here sooner than the workers can be asked.

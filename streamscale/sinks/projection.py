@@ -46,7 +46,9 @@ class Projection:
     ) -> Self:
         """`columns` are named as they were before the transform."""
         names = source.schema.names()
-        chosen = None if columns is None else _chosen(columns, plan.graph, names, inverse=inverse)
+        chosen = (
+            None if columns is None else chosen_columns(columns, plan.graph, names, inverse=inverse)
+        )
         if chosen is not None:
             # Going back, a group key may itself have to be decoded before it can be used.
             plan = plan.only({*chosen, *plan.only(chosen).graph.inputs} if inverse else chosen)
@@ -101,7 +103,9 @@ class Projection:
         return conform(self.plan.table(table, unknown), self.schema, "a batch")
 
 
-def _chosen(columns: Sequence[str], graph: Graph, names: list[str], *, inverse: bool) -> set[str]:
+def chosen_columns(
+    columns: Sequence[str], graph: Graph, names: list[str], *, inverse: bool = False
+) -> set[str]:
     schema = pl.Schema(dict.fromkeys([*names, *graph.places] if inverse else names, pl.Null()))
     wanted = {item for item in columns if isinstance(item, str)}
     for column in graph.outputs:

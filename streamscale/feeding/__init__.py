@@ -1,0 +1,1 @@
+"""Transformed rows, made into batches for a training loop."""
