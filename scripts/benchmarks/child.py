@@ -25,7 +25,8 @@ def peak_megabytes() -> float:
 
 def prepare(data: Data) -> None:
     """Save the scaler that the writes apply."""
-    ss.fit(data.root, ss.Standard(data.columns)).save(data.scaler)
+    steps = jobs.clicks.STEPS if data.name == "clicks" else ss.Standard(data.columns)
+    ss.fit(data.root, steps).save(data.scaler)
 
 
 def measure(data: Data, job: str) -> dict[str, object]:

@@ -84,6 +84,10 @@ SUITES = {
         Contest("keyed", "vocabulary_polars vocabulary heavy_hitters", 0),
         Contest("keyed", "small_batches"),
     ],
+    "clicks": [
+        Contest("clicks", "clicks_fit_polars clicks_fit", 1e-9),
+        Contest("clicks", "clicks_write_polars clicks_write", 1e-9),
+    ],
     "cluster": [
         Contest("lake", "standard standard_workers standard_dask_ml"),
         Contest("lake", "robust robust_workers robust_dask_ml", 0),

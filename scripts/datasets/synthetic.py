@@ -23,6 +23,8 @@ FEATURES = [
     "clicks",
     "bytes",
 ]
+COUNTS = [f"count{number:02d}" for number in range(13)]
+TOKENS = [f"token{number:02d}" for number in range(26)]
 MILLION = 1_000_000
 
 
@@ -106,6 +108,23 @@ def stores(root: Path, files: int = 8, rows: int = MILLION) -> None:
         store = np.random.default_rng([13, index]).integers(0, 10_000, rows)
         table = features(index, rows).select(FEATURES[:3]).append_column("store", [store])
         _write(table, root / f"part-{index}.parquet")
+
+
+def clicks(root: Path, files: int = 4, rows: int = MILLION) -> None:
+    """A label, counts with gaps, and tokens of ten to a million values that follow Zipf's law."""
+    for index in range(files):
+        random = np.random.default_rng([17, index])
+        columns = {"clicked": (random.random(rows) < 0.25).astype(np.int8)}
+        for number, name in enumerate(COUNTS):
+            counts = random.lognormal(number / 3, 1.5, rows).astype(np.int64)
+            columns[name] = pa.array(counts, mask=random.random(rows) < (number + 1) / 30)
+        for name, values in zip(TOKENS, np.geomspace(10, MILLION, len(TOKENS)), strict=True):
+            shares = 1 / np.arange(1, round(values) + 1)
+            ranks = random.choice(len(shares), rows, p=shares / shares.sum())
+            scrambled = (ranks + len(shares)) * 2_654_435_761 % 2**32
+            digits = scrambled.astype(">u4").tobytes().hex().encode()
+            columns[name] = pa.array(np.frombuffer(digits, "S8")).cast(pa.string())
+        _write(pa.table(columns), root / f"part-{index}.parquet")
 
 
 if __name__ == "__main__":

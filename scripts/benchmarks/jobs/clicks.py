@@ -1,0 +1,107 @@
+"""A click log: counts with gaps, and text tokens of which most are rare."""
+
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import polars as pl
+
+import streamscale as ss
+from scripts.benchmarks.data import Data
+from scripts.benchmarks.jobs.base import FIGURES, Work, job, scan
+from scripts.benchmarks.jobs.writes import OUT, clear_output
+from scripts.datasets.synthetic import COUNTS, TOKENS
+
+LEAST = 5
+STEPS = [
+    ss.Impute(COUNTS),
+    ss.Log(COUNTS),
+    ss.Standard(COUNTS),
+    ss.Ordinal(TOKENS, min_frequency=LEAST),
+]
+
+
+def _checksum(categories: Any) -> list[int]:
+    """Of the values and their order."""
+    values = pl.Series(categories).str.to_integer(base=16)
+    return [len(values), (values * pl.int_range(len(values), eager=True) % 65_521).sum()]
+
+
+@job
+def clicks_fit(data: Data) -> Work:
+    def answer(scaler: ss.Scaler) -> list[float]:
+        scaling = scaler.params.filter(step="standard")
+        checksums = [number for name in TOKENS for number in _checksum(scaler.categories(name))]
+        return [*scaling["center"], *scaling["scale"], *checksums]
+
+    def work() -> Work:
+        scaler = ss.fit(data.root, STEPS)
+        return lambda: answer(scaler)
+
+    return work
+
+
+@job
+def clicks_fit_polars(data: Data) -> Work:
+    """A query for each column, which is faster and far smaller than one for all."""
+
+    def scaling(name: str) -> pl.LazyFrame:
+        logs = pl.col(name).fill_null(pl.col(name).median()).log1p()
+        return scan(data).select(center=logs.mean(), scale=logs.std(ddof=0))
+
+    def categories(name: str) -> pl.Series:
+        counts = scan(data).group_by(name).len()
+        return counts.filter(pl.col("len") >= LEAST).sort(name).collect(engine="streaming")[name]
+
+    def work() -> Work:
+        centers, scales = pl.concat(scaling(name).collect() for name in COUNTS)
+        found = [categories(name) for name in TOKENS]
+        return lambda: [*centers, *scales, *(n for values in found for n in _checksum(values))]
+
+    return work
+
+
+def _written() -> Any:
+    FIGURES["MB written"] = sum(file.stat().st_size for file in OUT.rglob("*.parquet")) / 1e6
+    written = pl.scan_parquet(f"{OUT}/**/*.parquet", hive_partitioning=False)
+    clicked = (pl.col(*COUNTS, *TOKENS).cast(pl.Float64).abs() * pl.col("clicked")).sum()
+    return written.select(pl.len(), clicked).collect(engine="streaming").row(0)
+
+
+@job
+def clicks_write(data: Data) -> Work:
+    clear_output()
+    scaler = ss.load(data.scaler)
+    return lambda: scaler.write(data.root, OUT) and _written
+
+
+@job
+def clicks_write_polars(data: Data) -> Work:
+    """A cast to `Enum`, which does not tell a rare token from a new one, as `Ordinal` must."""
+    clear_output()
+    scaler = ss.load(data.scaler)
+    categories = {name: pl.Series(scaler.categories(name)) for name in TOKENS}
+    scaled = [
+        (pl.col(name).fill_null(scan(data).select(name).median().collect().item()).log1p() - center)
+        / scale
+        for name, center, scale in scaler.params.filter(step="standard")
+        .select("column", "center", "scale")
+        .rows()
+    ]
+
+    def coded(name: str) -> pl.Expr:
+        known = pl.col(name).cast(pl.Enum(categories[name]), strict=False)
+        return known.to_physical().cast(pl.Int32).fill_null(len(categories[name]))
+
+    def work() -> Work:
+        columns = [*scaled, *map(coded, TOKENS)]
+
+        def sink(file: str) -> None:
+            plan = scan(data, file).with_columns(columns)
+            plan.sink_parquet(OUT / Path(file).name, compression_level=1, mkdir=True)
+
+        with ThreadPoolExecutor(pl.thread_pool_size()) as pool:
+            list(pool.map(sink, data.files))
+        return _written
+
+    return work
