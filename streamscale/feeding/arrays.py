@@ -4,7 +4,7 @@ import numpy as np
 import polars as pl
 
 from streamscale.backends.eager.values import as_numbers
-from streamscale.core.columns import element_type, is_sequence
+from streamscale.core.columns import is_sequence
 from streamscale.core.errors import DataError
 from streamscale.core.segments import Array
 from streamscale.core.sequences import Elements
@@ -14,7 +14,7 @@ from streamscale.operations.codes import Codes
 def as_array(column: pl.Series, codes: Codes | None = None) -> Array:
     """With `codes`, the rows of their embedding table. Lists give an array for each row."""
     if not is_sequence(column.dtype):
-        return _flat(column, column.name, codes)
+        return _flat(column, codes)
     if isinstance(dtype := column.dtype, pl.Array):
         gaps = pl.Series([[None] * dtype.size], dtype=dtype)
         whole = column.zip_with(column.is_not_null(), gaps) if column.has_nulls() else column
@@ -25,15 +25,21 @@ def as_array(column: pl.Series, codes: Codes | None = None) -> Array:
     return np.fromiter(np.split(values, elements.lengths.cumsum()[:-1]), object, len(column))
 
 
-def _flat(column: pl.Series, name: str, codes: Codes | None) -> Array:
+def is_whole(dtype: pl.DataType) -> bool:
+    """Whether NumPy's like of this type has no room for a missing value."""
+    return dtype.is_integer() or dtype == pl.Boolean
+
+
+def _flat(column: pl.Series, codes: Codes | None) -> Array:
+    if column.has_nulls() and is_whole(column.dtype) and not (codes and codes.has_nulls):
+        raise DataError(
+            f"Column {column.name!r} has missing values, which an array of {column.dtype} cannot "
+            "hold. Leave those rows out with where, or fill them with Impute."
+        )
     if codes is not None:
         values, nulls, _ = as_numbers(column)
         rows = np.where(values < 0, values.astype(np.int64) + codes.table_rows, values)
         return rows if nulls is None else np.where(nulls, codes.null_row, rows)
-    dtype = element_type(column.dtype)
-    if column.has_nulls() and (dtype.is_integer() or dtype == pl.Boolean):
-        raise DataError(
-            f"Column {name!r} has missing values, which an array of {dtype} cannot hold. Leave "
-            "those rows out with where, or fill them with Impute."
-        )
-    return (column.cast(pl.Float64) if dtype.is_decimal() else column).to_numpy(writable=True)
+    return (column.cast(pl.Float64) if column.dtype.is_decimal() else column).to_numpy(
+        writable=True
+    )

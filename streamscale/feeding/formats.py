@@ -19,11 +19,11 @@ import pyarrow as pa
 
 from streamscale.backends.plan import Plan
 from streamscale.core.budget import BUDGET
-from streamscale.core.columns import require
+from streamscale.core.columns import element_type, require, with_elements
 from streamscale.core.errors import UsageError, shown
 from streamscale.core.interop import to_polars
 from streamscale.core.segments import Array
-from streamscale.feeding.arrays import as_array
+from streamscale.feeding.arrays import as_array, is_whole
 from streamscale.feeding.features import keeping, narrowed
 from streamscale.feeding.matrix import Matrix, csr_matrix
 from streamscale.feeding.rows import Rows
@@ -144,7 +144,8 @@ class _Dense(Format):
 
     def _prepare(self, features: Graph, dtype: pl.DataType | None) -> None:
         self.names = [column.name for column in features.outputs]
-        self._matrix = Matrix(self.names, self._blocks, matrix_type(features, dtype))
+        dtype = matrix_type(features.outputs, codes_of(features), dtype)
+        self._matrix = Matrix(self.names, self._blocks, dtype)
 
     def _features(self, rows: Rows) -> Any:
         return self._matrix.dense(rows)
@@ -194,9 +195,18 @@ class _Arrays(_Polars):
     def _prepare(self, features: Graph, dtype: pl.DataType | None) -> None:
         super()._prepare(features, dtype)
         self._codes = codes_of(features)
+        # Any batch may have a gap, which needs a float to hold it.
+        self._floats = {
+            x.name: with_elements(x.dtype, pl.Float64())
+            for x in features.outputs
+            if x.role == "value" and is_whole(element_type(x.dtype))
+        }
 
     def _features(self, rows: Rows) -> Any:
-        return {x.name: as_array(x, self._codes.get(x.name)) for x in super()._features(rows)}
+        return {
+            x.name: as_array(x.cast(self._floats.get(x.name, x.dtype)), self._codes.get(x.name))
+            for x in super()._features(rows)
+        }
 
     _labels = Format._labels
 

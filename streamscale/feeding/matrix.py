@@ -24,13 +24,13 @@ class Matrix:
         places = {name: place for place, name in enumerate(names)}
         self._blocks = {node.inputs[0].name: _places_by_code(node, places) for node in blocks}
         indicators = {column.name for node in blocks for column in node.outputs}
-        self._plain = [name for name in names if name not in indicators]
-        self._places = np.array([places[name] for name in self._plain], np.int32)
+        self.plain = [name for name in names if name not in indicators]
+        self._places = np.array([places[name] for name in self.plain], np.int32)
 
     @np.errstate(over="ignore")
     def pack(self, table: pa.Table, also: Sequence[str] = ()) -> Rows:
         """The columns named in `also` stay beside the codes."""
-        columns = [floats(numbers_in(table, name)) for name in self._plain]
+        columns = [floats(numbers_in(table, name)) for name in self.plain]
         numbers = np.empty((len(table), len(columns)), self.dtype)
         step = max(BUDGET.tile_cells // max(len(columns), 1), 1024)
         for start in range(0, len(table), step):

@@ -2,10 +2,14 @@
 
 from typing import NamedTuple
 
+import polars as pl
+
+from streamscale.core.columns import element_type
 from streamscale.operations import kinds as op
-from streamscale.operations.categories import HashCode
+from streamscale.operations.categories import HashCode, Join
 from streamscale.operations.graph import Graph
 from streamscale.operations.nodes import Column
+from streamscale.operations.nullify import Nullify
 
 
 class Codes(NamedTuple):
@@ -25,31 +29,48 @@ class Codes(NamedTuple):
     def table_rows(self) -> int:
         return self.null_row + self.has_nulls + max(-self.lowest, 0)
 
+    def union(self, other: "Codes") -> "Codes":
+        lowest, highest = min(self.lowest, other.lowest), max(self.highest, other.highest)
+        return Codes(lowest, highest, self.has_nulls or other.has_nulls)
+
 
 def codes_of(graph: Graph) -> dict[str, Codes]:
     """For each output that holds codes, or lists of them."""
     known: dict[Column, Codes] = {}
+    tables: dict[Column, object] = {}  # The columns that one use looks up share a table.
     filled: set[Column] = set()
     for node in graph.nodes:
-        if not node.outputs:
-            continue
-        given, made = node.inputs[0], node.outputs[0]
-        has_gaps = given not in filled
-        match node.operation:
-            case op.Lookup() as lookup:
-                known[made] = _looked_up(lookup, has_gaps)
-            case HashCode(count):
-                known[made] = Codes(0, count - 1, has_gaps)
-            case op.Bucket(edges):
-                known[made] = Codes(0, len(edges), has_gaps)
-            case op.Fill() as fill:
+        for given, made in zip(node.inputs[:1], node.outputs[:1], strict=False):
+            if codes := _made_by(node.operation, known.get(given), given not in filled):
+                is_array = isinstance(made.dtype, pl.Array)  # A null row is a row of nulls.
+                known[made] = codes._replace(has_nulls=True) if is_array else codes
+                is_lookup = isinstance(node.operation, op.Lookup) and node.use
+                tables[made] = node.use if is_lookup else tables.get(given, made)
+            if isinstance(node.operation, op.Fill | Join):
                 filled.add(made)
-                if given in known and made.dtype.is_integer():
-                    ends = [*known[given][:2], *fill.fills().to_list()]
-                    known[made] = Codes(int(min(ends)), int(max(ends)), False)
-            case _ if given in known and made.role == "code":
-                known[made] = known[given]._replace(has_nulls=True)
-    return {column.name: known[column] for column in graph.outputs if column in known}
+    coded = [x for x in graph.outputs if x in known and element_type(x.dtype).is_integer()]
+    shared: dict[object, Codes] = {}
+    for column in coded:
+        shared[tables[column]] = known[column].union(shared.get(tables[column], known[column]))
+    return {column.name: shared[tables[column]] for column in coded}
+
+
+def _made_by(operation: op.Operation, given: Codes | None, has_gaps: bool) -> Codes | None:
+    match operation:
+        case op.Lookup():
+            return _looked_up(operation, has_gaps)
+        case HashCode(count):
+            return Codes(0, count - 1, has_gaps)
+        case op.Bucket(edges):
+            return Codes(0, len(edges), has_gaps)
+        case op.Fill() if given:
+            ends = [given.lowest, given.highest, *map(int, operation.fills())]
+            return Codes(min(ends), max(ends), False)
+        case Nullify() if given:
+            return given._replace(has_nulls=True)
+        case op.Copy():
+            return given
+    return None
 
 
 def _looked_up(lookup: op.Lookup, has_gaps: bool) -> Codes:

@@ -84,14 +84,7 @@ class Application:
         if array.dtype.names:
             return self(from_numpy(array)).to_numpy(structured=True)
         is_column = array.ndim == 1 and len(self.orders[0]) == 1
-        matrix = array[:, None] if is_column else np.atleast_2d(array)
-        names = next((order for order in self.orders if len(order) == matrix.shape[-1]), None)
-        if names is None:
-            raise DataError(
-                f"The array has {matrix.shape[-1]} columns, but the scaler takes "
-                f"{len(self.orders[0])}: {listing(self.orders[0])}."
-            )
-        result = self(from_numpy(matrix, names)).to_numpy(order="c", writable=True)
+        result = self(named_columns(array, self.orders)).to_numpy(order="c", writable=True)
         if array.ndim == 1 and not (is_column and result.shape[1] > 1):
             return result.ravel()
         return result
@@ -124,6 +117,20 @@ class Application:
         meta = _partition(frame._meta, self)
         # One task holds the plan, so that each worker receives it and builds its tables once.
         return frame.map_partitions(_partition, delayed(self, traverse=False), meta=meta)
+
+
+def named_columns(array: Any, orders: Sequence[Sequence[str]]) -> pl.DataFrame:
+    """A vector is one row, unless the scaler takes only one column."""
+    if array.dtype.names:
+        return from_numpy(array)
+    matrix = array[:, None] if array.ndim == 1 and len(orders[0]) == 1 else np.atleast_2d(array)
+    names = next((order for order in orders if len(order) == matrix.shape[-1]), None)
+    if names is None:
+        raise DataError(
+            f"The array has {matrix.shape[-1]} columns, but the scaler takes "
+            f"{len(orders[0])}: {listing(orders[0])}."
+        )
+    return from_numpy(matrix, names)
 
 
 def _to_pandas(frame: pl.DataFrame, types: Any) -> Any:

@@ -5,14 +5,16 @@ Tensors have no null. A missing number, code or date is NaN, and missing text is
 
 from collections.abc import Iterator, Sequence
 
+import numpy as np
 import polars as pl
 
 from streamscale import operations as op
 from streamscale.backends.export import check_exportable, refusal
 from streamscale.backends.onnx.lowering import lower
-from streamscale.backends.onnx.tensors import DOUBLE, INT64, STRING, Builder
+from streamscale.backends.onnx.tensors import DOUBLE, INT64, STRING, Builder, Tensor
 from streamscale.core.columns import element_type, unnamed
 from streamscale.core.extras import needing_extra
+from streamscale.operations.compact import compacted
 from streamscale.operations.signatures import group_keys
 from streamscale.version import __version__
 
@@ -21,11 +23,17 @@ with needing_extra("onnx", "Writing ONNX"):
 
 MOST_ENTRIES = 1_000_000
 
+_MATRIX = "features"
 _OPSETS = {"": 17, "ai.onnx.ml": 3}
 
 
-def to_onnx(graph: op.Graph, inputs: Sequence[str]) -> ModelProto:
-    builder = Builder([*inputs, *(column.name for column in graph.outputs)])
+def to_onnx(
+    graph: op.Graph, inputs: Sequence[str], matrix: pl.DataType | None = None
+) -> ModelProto:
+    """With `matrix`, the outputs are the columns of one tensor of that type."""
+    names = [column.name for column in graph.outputs]
+    builder = Builder([*inputs, *(names if matrix is None else [_MATRIX])])
+    graph, blocks = (graph, []) if matrix is None else compacted(graph)
     widths = dict(_widths(graph))
     tables: dict[str, list[pl.Series]] = {}
     for node in graph.nodes:
@@ -45,10 +53,15 @@ def to_onnx(graph: op.Graph, inputs: Sequence[str]) -> ModelProto:
             whole.add(node.outputs[0])
         if width := widths.get(node.inputs[0].name):
             widths[node.outputs[0].name] = width
-    for column in graph.outputs:
-        value = values[column].cast(INT64) if column in whole else values[column]
-        # A graph's names are unique, so a column that keeps its name needs another.
-        builder.output(column.name, value, widths.get(column.name), taken=graph.inputs)
+    if matrix is None:
+        for column in graph.outputs:
+            value = values[column].cast(INT64) if column in whole else values[column]
+            # A graph's names are unique, so a column that keeps its name needs another.
+            builder.output(column.name, value, widths.get(column.name), taken=graph.inputs)
+    else:
+        made = {column.name: values[column] for column in graph.outputs}
+        kind = TensorProto.FLOAT if matrix == pl.Float32 else DOUBLE
+        builder.output(_MATRIX, _side_by_side(made, blocks, names, kind), len(names), graph.inputs)
     opsets = [helper.make_opsetid(domain, version) for domain, version in _OPSETS.items()]
     body = helper.make_graph(
         builder.nodes, "streamscale", builder.inputs, builder.outputs, builder.constants
@@ -60,6 +73,29 @@ def to_onnx(graph: op.Graph, inputs: Sequence[str]) -> ModelProto:
         producer_name="streamscale",
         producer_version=__version__,
     )
+
+
+def _side_by_side(
+    made: dict[str, Tensor], blocks: list[op.Node], names: list[str], kind: int
+) -> Tensor:
+    """One comparison makes a whole block of indicators from its codes."""
+    by_name = {block.inputs[0].name: block for block in blocks}
+    parts, order = [], []
+    for name, value in made.items():
+        part = value.apply("Unsqueeze", np.array([1]))
+        if (block := by_name.get(name)) and isinstance(block.operation, op.Indicators):
+            codes = [code for code, _ in block.operation.named()]
+            part = part.cast(DOUBLE).test("Equal", np.array(codes, np.float64))
+            order += [column.name for column in block.outputs]
+        else:
+            order.append(name)
+        parts.append(part.cast(kind))
+    builder = parts[0].graph
+    matrix = builder.node("Concat", *parts, axis=1)
+    if order == names:
+        return matrix
+    places = {name: place for place, name in enumerate(order)}
+    return builder.node("Gather", matrix, np.array([places[x] for x in names]), kind=kind, axis=1)
 
 
 def _gives_whole_codes(node: op.Node, whole: set[op.Column]) -> bool:
