@@ -1,6 +1,7 @@
 """A graph's outputs as one matrix, dense or sparse."""
 
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ from streamscale.backends.eager.values import Numbers, as_numbers, from_arrow, i
 from streamscale.core.budget import BUDGET
 from streamscale.core.extras import needing_extra
 from streamscale.core.interop import to_polars
-from streamscale.core.segments import Array
+from streamscale.core.segments import Array, offsets_of
 from streamscale.feeding.rows import Rows
 from streamscale.operations import Indicators, Node
 
@@ -26,6 +27,8 @@ class Matrix:
         indicators = {column.name for node in blocks for column in node.outputs}
         self.plain = [name for name in names if name not in indicators]
         self._places = np.array([places[name] for name in self.plain], np.int32)
+        starts = np.flatnonzero(np.diff(self._places, prepend=-2) > 1).tolist()
+        self._runs = list(pairwise([*starts, len(self.plain)]))  # Of neighbours in the matrix.
 
     @np.errstate(over="ignore")
     def pack(self, table: pa.Table, also: Sequence[str] = ()) -> Rows:
@@ -43,39 +46,50 @@ class Matrix:
         if not self._blocks:
             return rows.numbers
         matrix = np.zeros((len(rows), self.width), self.dtype)
-        matrix[:, self._places] = rows.numbers
+        for start, stop in self._runs:
+            place = self._places[start]
+            matrix[:, place : place + stop - start] = rows.numbers[:, start:stop]
         for name in self._blocks:
-            matrix[self._ones(rows, name)] = 1
+            at, columns = self._ones(rows, name)
+            matrix.ravel()[at * self.width + columns] = 1
         return matrix
 
     def sparse(self, rows: Rows) -> Any:
         """NaN is stored, and zero is not."""
-        is_stored = rows.numbers != 0
-        at, among = is_stored.nonzero()
-        cells = [(at, self._places[among]), *(self._ones(rows, name) for name in self._blocks)]
-        row, column = (np.concatenate(axis) for axis in zip(*cells, strict=True))
-        values = np.ones(len(row), self.dtype)
-        values[: len(at)] = rows.numbers[is_stored]
-        return csr_matrix()((values, (row, column)), shape=(len(rows), self.width))
+        csr, shape = csr_matrix(), (len(rows), self.width)
+        starts = np.arange(len(rows) + 1) * len(self.plain)
+        parts = [csr((rows.numbers.flatten(), np.tile(self._places, len(rows)), starts), shape)]
+        parts[0].eliminate_zeros()
+        for name in self._blocks:
+            at, columns = self._ones(rows, name)
+            starts = offsets_of(np.bincount(at, minlength=len(rows)))
+            parts.append(csr((np.ones(len(at), self.dtype), columns, starts), shape))
+        return _sum(parts)
 
     def _ones(self, rows: Rows, block: str) -> tuple[Array, Array]:
-        """The row and the column of each 1."""
+        """The row and the column of each 1, in order."""
         (codes, nulls, elements), places = numbers_in(rows.table, block), self._blocks[block]
-        is_stray = (codes < 0) | (codes >= len(places)) | (False if nulls is None else nulls)
-        columns = places[np.where(is_stray, -1, codes).astype(np.intp)]
-        (found,) = (columns >= 0).nonzero()
+        # A user's step may give any number as a code.
+        held = np.where((codes >= 0) & (codes < len(places)), codes, 0).astype(np.intp)
+        columns = places.take(held)
+        is_one = (held == codes) & (columns >= 0)
+        (found,) = (is_one if nulls is None else is_one & ~nulls).nonzero()
         if elements is None:
             return found, columns[found]
-        # A list may hold a value twice, and a sparse matrix would add the two.
-        return np.divmod(
-            np.unique(elements.rows()[found] * self.width + columns[found]), self.width
-        )
+        cells = np.unique(elements.rows()[found] * self.width + columns[found])  # Lists can repeat.
+        return cells // self.width, cells % self.width
+
+
+def _sum(parts: Sequence[Any]) -> Any:
+    """By halves, since each addition copies both sides."""
+    half = len(parts) // 2
+    return _sum(parts[:half]) + _sum(parts[half:]) if half else parts[0]
 
 
 def _places_by_code(block: Node, places: dict[str, int]) -> Array:
-    """A code that has no column is at -1, as is the code -1."""
+    """A code that has no column is at -1."""
     assert isinstance(block.operation, Indicators)
-    by_code = np.full(len(block.operation.names) + 1, -1, np.int32)
+    by_code = np.full(len(block.operation.names), -1, np.int32)
     by_code[[code for code, _ in block.operation.named()]] = [places[x.name] for x in block.outputs]
     return by_code
 
