@@ -83,7 +83,7 @@ def _native(
         case _ if is_sequence(result):
             return None
         case op.Affine(center, scale, None):
-            return [_divide(x - center, scale)]
+            return [x - center if scale == 1 else (x - center) / _beside(value.expr, scale)]
         case op.Stretch(width, addend=addend):
             return [x * width + addend]
         case op.Clamp(lower, upper, groups=None):
@@ -99,10 +99,13 @@ def _native(
     return None
 
 
-def _divide(x: pl.Expr, divisor: float) -> pl.Expr:
-    # Polars divides a batch by a literal through its reciprocal, but a single row truly, and
-    # the last bit differs. Clipping makes the divisor a column, which is always truly divided.
-    return x if divisor == 1 else x / x.clip(divisor, divisor)
+def _beside(x: pl.Expr, divisor: float) -> pl.Expr:
+    """A column that holds `divisor` wherever `x` has a value.
+
+    Polars divides a batch by a literal through its reciprocal, but a single row truly, and the
+    last bit differs. It always divides truly by a column, and this is the cheapest to make.
+    """
+    return x.is_null().cast(pl.UInt8) + pl.lit(divisor, pl.Float64)
 
 
 def _by_kernel(kernel: Kernel, inputs: list[pl.Expr], dtypes: list[pl.DataType]) -> pl.Expr:
