@@ -3,6 +3,7 @@
 import posixpath
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from functools import cache
 from itertools import takewhile
 from typing import Any, Self
 
@@ -90,6 +91,24 @@ class Ledger:
             raise DataError(
                 f"Both scalers took rows from {listing(shared, most=3)}, which would count twice. "
                 "Merge only fits on separate files, or use update, which skips known files."
+            )
+
+    def check_apart_in_table(self, other: Self, table_id: str) -> None:
+        """From version to version, rows outlive the contents of their file, and even the file."""
+        ours, theirs = (
+            {path for path in ledger.files["path"] if path.startswith(f"{table_id}/")}
+            for ledger in (self, other)
+        )
+        if shared := sorted(ours & theirs):
+            raise DataError(
+                f"Both scalers took rows from {listing(shared, most=3)}, in two versions of its "
+                "table, and those would count twice. Fit again."
+            )
+        is_same_choice = dict(self.filters).keys() == dict(other.filters).keys()
+        if is_same_choice and (replaced := _in_partitions_of(ours, theirs)):
+            warn(
+                f"Both scalers took rows from the partition of {min(replaced)!r}, in two versions "
+                "of its table. If it was compacted in between, those now count twice: fit again."
             )
 
     def unseen(self, source: Source, where: Where | None) -> tuple[Source, Self]:
@@ -222,10 +241,34 @@ def _warn_of_touched(files: Iterable[File]) -> None:
 def _replaced(lake: Lake, vanished: set[str], fresh: list[File], known: int) -> str | None:
     """Compaction replaces files by others with the same rows, in the same partition."""
     is_table, above = lake.table_id is not None, _prefix(lake)
-    place_of = (lambda path: str(hive.parse(path))) if is_table else posixpath.dirname
-    grown = {place_of(above + file.entry.name) for file in fresh}
-    replaced = sorted(p for p in vanished if p.startswith(above) and place_of(p) in grown)
+    among = _in_partitions_of if is_table else _in_folders_of
+    gone = (path for path in vanished if path.startswith(above))
+    replaced = sorted(among(gone, (above + file.entry.name for file in fresh)))
     is_same_folder = is_table or len(vanished) < known or any(map(hive.parse, replaced))
     if not (replaced and is_same_folder and list(lake.places) == [lake.root]):
         return None
-    return f"The fitted file {listing(replaced, most=3)} is gone, and its partition has new ones."
+    return f"The fitted file {replaced[0]!r} is gone, and its partition has new ones."
+
+
+def _in_folders_of(paths: Iterable[str], others: Iterable[str]) -> set[str]:
+    folders = set(map(posixpath.dirname, others))
+    return {path for path in paths if posixpath.dirname(path) in folders}
+
+
+def _in_partitions_of(paths: Iterable[str], others: Iterable[str]) -> set[str]:
+    """A table's keys can change, so partitions are apart only if a key of both tells them apart."""
+    places = {frozenset(hive.parse(path).items()) for path in others}
+    specs = {frozenset(dict(place)) for place in places}
+
+    @cache
+    def seen_by(spec: frozenset[str]) -> set[object]:
+        return {_narrowed(dict(place), spec) for place in places}
+
+    def overlaps(keys: Mapping[str, object]) -> bool:
+        return any(_narrowed(keys, spec) in seen_by(frozenset(keys)) for spec in specs)
+
+    return {path for path in paths if overlaps(hive.parse(path))}
+
+
+def _narrowed(keys: Mapping[str, object], spec: frozenset[str]) -> object:
+    return frozenset((key, keys[key]) for key in spec & keys.keys())
