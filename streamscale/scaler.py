@@ -27,7 +27,7 @@ from streamscale.saved.artefacts import replacing
 from streamscale.saved.lineage import Lineage
 from streamscale.serving.frames import Application
 from streamscale.sinks.projection import Projection
-from streamscale.sources.base import recut
+from streamscale.sources.base import TableVersion, recut
 from streamscale.steps import Auto, Step, options
 from streamscale.steps.selection import Columns, flatten
 
@@ -133,6 +133,11 @@ class Scaler:
     def passes(self) -> int:
         """How many times the fit read the data."""
         return self._fit.passes
+
+    @property
+    def tables(self) -> tuple[TableVersion, ...]:
+        """Each version of a Delta or Iceberg table that rows were taken from."""
+        return self._fit.tables
 
     @property
     def params(self) -> pl.DataFrame:

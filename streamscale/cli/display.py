@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Sequence
+from dataclasses import asdict
 
 import numpy as np
 import polars as pl
@@ -16,6 +17,7 @@ from streamscale.insight.params import treatments
 from streamscale.insight.pictures import Pictures, pictures
 from streamscale.insight.profiles import profiles
 from streamscale.insight.text import number, printable
+from streamscale.insight.versions import versions
 
 _BARS = " ▁▂▃▄▅▆▇█"
 _ASCII_BARS = " ..::++##"
@@ -36,6 +38,7 @@ def summary(scaler: Scaler) -> dict[str, object]:
         "files_reused": scaler.files_reused,
         "weight": scaler._fit.weight,
         "filters": scaler._fit.ledger.conditions,
+        "tables": list(map(asdict, scaler.tables)),
         "columns": pl.DataFrame(rows, infer_schema_length=None),
         "output_columns": scaler.output_columns,
     }
@@ -56,6 +59,8 @@ def fitted(scaler: Scaler, *, to_stderr: bool = False) -> None:
     console.print(Text(f"Fitted on {counted(scaler.rows, 'row')} in {passes}{weighted}."))
     if filters := fit.ledger.describe_filters():
         console.print(Text(printable(f"Rows were chosen by {filters}.")))
+    for sentence in versions(fit.tables):
+        console.print(Text(printable(sentence)))
 
 
 def reuse(scaler: Scaler, *, to_stderr: bool = False) -> None:

@@ -17,7 +17,7 @@ from streamscale.fitting.outline import Use
 from streamscale.fitting.wiring import collision
 from streamscale.operations import Column, Graph, Operation
 from streamscale.operations.graph import within
-from streamscale.sources.base import CleanedHints, UnusedText
+from streamscale.sources.base import CleanedHints, TableVersion, UnusedText
 from streamscale.stats.base import Statistic
 from streamscale.steps.selection import Columns, expand, flatten
 
@@ -53,6 +53,7 @@ class Fit:
     `gathered` is what the first pass found, and `probe` makes the columns that it read. Unless
     `knows_classes`, a step may have been a subclass of the one recorded. `texts` are the columns
     that were text in the first rows of a CSV source, and `decimal_comma` tells its mark, if known.
+    `tables` are the versions of tables that gave it rows, in the order in which they did.
     """
 
     settings: Settings
@@ -67,6 +68,7 @@ class Fit:
     texts: tuple[str, ...] = ()
     weights: Weights | None = None
     decimal_comma: bool | None = None
+    tables: tuple[TableVersion, ...] = ()
 
     def __post_init__(self) -> None:
         places = self.graph.places

@@ -20,6 +20,7 @@ from streamscale.fitting.weighing import recounted
 from streamscale.operations import Column
 from streamscale.reading import Reading
 from streamscale.sources import Lake
+from streamscale.sources.base import TableVersion
 from streamscale.stats.base import Statistic, Unions
 from streamscale.stats.kinds import VocabularyOf
 from streamscale.steps.registry import is_built_in
@@ -77,8 +78,12 @@ def update(fit: Fit, reading: Reading, *, may_grow: bool) -> Fit:
     if not more.rows:
         return fit
     ledger = Ledger.of(reading.source, reading.where, more.taken)
-    fit = _with_mark(fit, reading.source.decimal_comma)
+    fit = _with_tables(_with_mark(fit, source.decimal_comma), source.tables)
     return _extended(fit, more.answers, more.rows, more.weights, ledger, may_grow=may_grow)
+
+
+def _with_tables(fit: Fit, more: tuple[TableVersion, ...]) -> Fit:
+    return replace(fit, tables=tuple(dict.fromkeys(fit.tables + more)))
 
 
 def _with_mark(fit: Fit, decimal_comma: bool | None) -> Fit:
@@ -100,6 +105,8 @@ def gather_again(
 def merge(left: Fit, right: Fit) -> Fit:
     left, right = extensible(left), extensible(right)
     left.ledger.check_apart_from(right.ledger)
+    for table_id in sorted({table.id for table in left.tables + right.tables}):
+        left.ledger.check_apart_in_table(right.ledger, table_id)
     if left.weight != right.weight:
         one, other = (f"weight={fit.weight!r}" if fit.weights else "none" for fit in (left, right))
         raise UsageError(
@@ -119,6 +126,7 @@ def merge(left: Fit, right: Fit) -> Fit:
     profile = left.settings.profile and right.settings.profile
     texts = tuple(dict.fromkeys(left.texts + right.texts))
     left = replace(left, settings=replace(left.settings, profile=profile), texts=texts)
+    left = _with_tables(left, right.tables)
     left = _with_mark(left, right.decimal_comma)
     return _extended(left, right.gathered, right.rows, right.weights, right.ledger, may_grow=True)
 

@@ -90,7 +90,7 @@ def fit(
         settings, first.rows, passes, nothing, (), probe, {}, ledger, texts=tuple(source.texts)
     )
     start = replace(start, weights=first.weights, decimal_comma=source.decimal_comma)
-    result = finished(start, planner, answers)
+    result = finished(replace(start, tables=source.tables), planner, answers)
     codes.check(result)
     return result
 

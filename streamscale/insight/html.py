@@ -11,6 +11,7 @@ from streamscale.insight.params import Treatment, treatments
 from streamscale.insight.pictures import Histogram, pictures
 from streamscale.insight.profiles import Profile, profiles
 from streamscale.insight.text import number, printable
+from streamscale.insight.versions import versions
 
 _BINS = 40
 _TOP_CATEGORIES = 6
@@ -35,7 +36,9 @@ def _templates() -> Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters.update(number=number, printable=printable, outline=_outline)
+    environment.filters.update(
+        number=number, printable=printable, outline=_outline, versions=versions
+    )
     return environment
 
 

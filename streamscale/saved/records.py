@@ -13,6 +13,7 @@ from streamscale.accumulators.weights import Weights
 from streamscale.fitting.fitted import Fit, FittedUse, Settings
 from streamscale.fitting.ledger import Ledger
 from streamscale.operations.formula import Term
+from streamscale.sources.base import TableVersion
 from streamscale.stats import ByKey, kinds
 from streamscale.stats.dates import DateFormatsOf
 
@@ -61,6 +62,7 @@ RECORDS: dict[str, type] = SINCE_VERSION_1 | {
     "Round": op.Round,
     "Comoments": Comoments,
     "Weights": Weights,
+    "TableVersion": TableVersion,
     "ByKey": ByKey,
     "TallyOf": kinds.TallyOf,
     "MomentsOf": kinds.MomentsOf,

@@ -113,6 +113,8 @@ class Layout:
     def _of_file(self, file: File, name: str, schema: str, lake: Lake) -> Iterator[Assignment]:
         most = BUDGET.file_cells // self._stored_cells or 1
         origin = f"{file.entry.size} {file.footer.fingerprint} {schema}"
+        if lake.table is not None:  # The same file gives other values once columns swap names.
+            origin += f" {file.footer.reading}"
         if file.rows <= most:
             [span] = file.spans(max(file.rows, 1))
             part = Part(f"{name}.parquet", file.entry.name, origin, file=file)

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import polars as pl
@@ -52,6 +53,18 @@ class Remarks(NamedTuple):
     decimal_comma: bool | None = None
 
 
+@dataclass(frozen=True)
+class TableVersion:
+    """`id` is the same in all of a table's versions. An Iceberg table's `version` is the id of a
+    snapshot, or None if it has none yet.
+    """
+
+    format: str
+    name: str
+    id: str
+    version: int | None
+
+
 class Piece(Protocol):
     """Consecutive rows. How they are cut into batches depends on nothing but the arguments."""
 
@@ -86,6 +99,7 @@ class Source(ABC):
     examples: Mapping[str, str] = {}  # For any other text column of a CSV file, one of its cells.
     texts: Sequence[str] = ()  # The columns of CSV files that are text in their first rows.
     decimal_comma: bool | None = None  # Whether CSV files showed, or were given, that one mark.
+    tables: tuple[TableVersion, ...] = ()  # The version that is read, if it is a table.
     one_shot = False
     is_graph = False  # Whether the pieces hold dask tasks, which a cluster must be given together.
 

@@ -14,11 +14,12 @@ from streamscale.core import spark
 from streamscale.core.errors import SourceError, listing
 from streamscale.core.nesting import children, with_children
 from streamscale.core.storage import Location, StorageOptions
+from streamscale.sources.base import TableVersion
 from streamscale.sources.deletes import Deletes
 from streamscale.sources.handles import DeltaHandle
 from streamscale.sources.listing import Entry
 from streamscale.sources.ranges import Ranges
-from streamscale.sources.snapshot import Snapshot, TableVersion, keys_of, pruned
+from streamscale.sources.snapshot import Snapshot, keys_of, pruned
 from streamscale.sources.table import (
     FIELD_ID,
     STORED_NAME,

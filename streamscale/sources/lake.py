@@ -11,7 +11,7 @@ import pyarrow as pa
 from streamscale.core.errors import SourceError
 from streamscale.core.interop import polars_schema
 from streamscale.core.storage import Location
-from streamscale.sources.base import Hints, Piece, Source, Workers, check_distinct
+from streamscale.sources.base import Hints, Piece, Source, TableVersion, Workers, check_distinct
 from streamscale.sources.blanks import mark_blanks
 from streamscale.sources.csv import CsvOptions, settle_types
 from streamscale.sources.files import REMEDY, File, FilePiece, bundled, by_schema
@@ -20,7 +20,7 @@ from streamscale.sources.gaps import warn_of_absent, warn_of_twins
 from streamscale.sources.identity import Identity
 from streamscale.sources.listing import Entry
 from streamscale.sources.schemas import unify
-from streamscale.sources.snapshot import Snapshot, TableVersion
+from streamscale.sources.snapshot import Snapshot
 from streamscale.sources.where import Where
 
 _TEXT = (pa.string(), pa.large_string(), pa.string_view())
@@ -46,6 +46,7 @@ class Lake(Source):
 
     def __post_init__(self) -> None:
         self.schema = polars_schema(self.unified)
+        self.tables = () if self.table is None else (self.table,)
         self.rows = sum(file.rows for file in self.files)
         self._sizes = _greatest(file.footer.sizes for file in self.files)
         self._hidden = _greatest(file.footer.hidden for file in self.files)

@@ -1,29 +1,17 @@
 """What a lake is opened from: a folder, or one version of a table."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Protocol
 
 import polars as pl
 import pyarrow as pa
 
 from streamscale.core.storage import Location
+from streamscale.sources.base import TableVersion
 from streamscale.sources.footer import Format
 from streamscale.sources.listing import Entry
 from streamscale.sources.ranges import Ranges, within_ranges
 from streamscale.sources.where import Where
-
-
-@dataclass(frozen=True)
-class TableVersion:
-    """`id` is the same in all of a table's versions. An Iceberg table's `version` is the id of a
-    snapshot, or None if it has none yet.
-    """
-
-    format: str
-    name: str
-    id: str
-    version: int | None
 
 
 class Snapshot(Protocol):

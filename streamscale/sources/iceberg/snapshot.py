@@ -17,11 +17,12 @@ from pyiceberg.table.name_mapping import MappedField
 from streamscale.core.errors import SourceError, listing
 from streamscale.core.nesting import children, with_children
 from streamscale.core.storage import reporting
+from streamscale.sources.base import TableVersion
 from streamscale.sources.iceberg.manifests import Manifests
 from streamscale.sources.iceberg.places import Places
 from streamscale.sources.iceberg.positions import deletes_of
 from streamscale.sources.listing import Entry
-from streamscale.sources.snapshot import Snapshot, TableVersion, keys_of, pruned
+from streamscale.sources.snapshot import Snapshot, keys_of, pruned
 from streamscale.sources.table import (
     FIELD_ID,
     MAPPED_NAMES,
