@@ -232,6 +232,11 @@ class ParquetFolder:
     def _stamps(self, folder: Location) -> Stamps:
         with folder.reporting(WriteError, "list"):
             sizes = {name: size for name, size in files_in(folder).items() if not _is_litter(name)}
+        if any(name.startswith("_delta_log/") for name in sizes):
+            raise WriteError(
+                f"{folder} is a Delta table. To write a new version of it, pass ss.delta(path), or "
+                "delta:PATH on the command line."
+            )
         files = [(folder / name, size) for name, size in sizes.items()]
         found = self.executor.near(len(files)).map(read_stamps, files)
         stamps = dict(zip(sizes, found, strict=True))
