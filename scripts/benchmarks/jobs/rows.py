@@ -1,4 +1,4 @@
-"""One record, or a few, at a time."""
+"""Transforms that write nothing: of one record, of a few, and of a lazy frame."""
 
 from collections.abc import Callable
 from typing import Any
@@ -56,3 +56,23 @@ def small_batch(data: Data) -> Work:
 def small_batch_polars(data: Data) -> Work:
     scaled = [(pl.col(name) - center) / scale for name, center, scale in frozen(data)]
     return _batches(data, lambda frame: frame.with_columns(scaled))
+
+
+def _summed(data: Data, transform: Callable[[pl.LazyFrame], pl.LazyFrame]) -> Work:
+    def work() -> Any:
+        scaled = transform(scan(data)).select(data.columns)
+        scaled.sum().collect(engine="streaming")
+        return lambda: scaled.head(1000).sum().collect().row(0)  # The whole sums are all near 0.
+
+    return work
+
+
+@job
+def lazy(data: Data) -> Work:
+    return _summed(data, ss.load(data.scaler).transform)
+
+
+@job
+def lazy_polars(data: Data) -> Work:
+    scaled = [(pl.col(name) - center) / scale for name, center, scale in frozen(data)]
+    return _summed(data, lambda frame: frame.with_columns(scaled))
