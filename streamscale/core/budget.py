@@ -32,6 +32,12 @@ class Budget:
     dictionary_bytes: int = 1 << 17  # A column that outgrows this is written plain.
     page_rows: int = 1 << 17  # The longest page, which readers decode whole.
     encoded_rows: int = 1 << 13  # Encoded between two checks of a page's size.
+    # Feeding. These decide the order of a shuffle, and which rows a shard has.
+    shuffled_cells: int = 16_000_000  # The default buffer.
+    dealt_cells: int = 2_000_000  # What a thread reads, or shuffles, at once.
+    narrow_cells: int = 32  # A row up to this width is counted whole, whichever columns are read.
+    mixed_pieces: int = 16  # The fewest that are mixed together, even if they overflow the buffer.
+    piles: int = 64  # The most that rows are dealt onto. With more, the parts would be crumbs.
 
     # BUFFERS. These limit only memory and overhead. They change no value and no file name.
 
@@ -48,6 +54,7 @@ class Budget:
     tile_cells: int = 1 << 15  # Columns become rows a tile at a time, within the cache.
     spread_cells: int = 1 << 19  # Made into a matrix at once, and then cut into batches.
     # Executors.
+    feeding_threads: int = 4  # By default. More would only hold more rows ahead of one consumer.
     items_a_task: int = 64  # A footer is too little work for a task of its own.
     few_footers: int = 100  # These are read here sooner than the workers can be asked.
     submitted_together: int = 32  # Tasks that share one message to the scheduler.

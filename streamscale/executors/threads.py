@@ -10,7 +10,7 @@ import polars as pl
 
 from streamscale.core.errors import UsageError
 from streamscale.core.storage import Location
-from streamscale.executors.base import Executor, Job, Task
+from streamscale.executors.base import Executor, Job, Result, Task
 
 
 class Threads(Executor):
@@ -47,7 +47,11 @@ class _ThreadSession:
         return self.pool.submit(lambda: self.job.merge([future.result() for future in futures]))
 
     def wait(self, future: Future[Any]) -> None:
-        # Polars' own signal handler restarts system calls, so an endless wait would miss Ctrl-C.
-        while not wait([future], timeout=0.1).done:
-            pass
-        future.result()
+        result_of(future)
+
+
+def result_of(future: Future[Result]) -> Result:
+    # Polars' own signal handler restarts system calls, so an endless wait would miss Ctrl-C.
+    while not wait([future], timeout=0.1).done:
+        pass
+    return future.result()

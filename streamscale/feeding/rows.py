@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
+from streamscale.core.picking import taken
 from streamscale.core.segments import Array
 
 
@@ -34,5 +35,5 @@ class Rows:
 
     def take(self, places: Array) -> "Rows":
         """A copy."""
-        table = self.table.take(places) if self.table.num_columns else self.table
+        table = taken(self.table, places) if self.table.num_columns else self.table
         return Rows(self.numbers.take(places, axis=0), table)

@@ -12,6 +12,7 @@ from streamscale.backends.plan import Plan
 from streamscale.core.columns import require
 from streamscale.core.errors import UsageError, listing
 from streamscale.core.interop import empty_table, to_polars
+from streamscale.core.picking import filtered
 from streamscale.core.sizes import streamed_rows
 from streamscale.core.spark import zoned
 from streamscale.operations import Graph
@@ -97,9 +98,16 @@ class Projection:
             yield from map(self, piece.tables(self.reads, rows))
 
     def __call__(self, table: pa.Table, unknown: UnknownLog | None = None) -> pa.Table:
-        if self.where is not None:
-            mask = self.where.mask(to_polars(table.select(self.filtered_by)))
-            table = table.filter(mask.to_arrow())
+        return self.transformed(self.kept(table), unknown)
+
+    def kept(self, table: pa.Table) -> pa.Table:
+        """The rows that pass the filter."""
+        if self.where is None:
+            return table
+        mask = self.where.mask(to_polars(table.select(self.filtered_by)))
+        return table if mask.all() else filtered(table, mask.to_arrow())
+
+    def transformed(self, table: pa.Table, unknown: UnknownLog | None = None) -> pa.Table:
         return conform(self.plan.table(table, unknown), self.schema, "a batch")
 
 

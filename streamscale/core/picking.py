@@ -1,0 +1,30 @@
+"""Picking rows from an Arrow table. Arrow cannot do so for views of text, which Polars writes."""
+
+from collections.abc import Callable
+
+import pyarrow as pa
+
+from streamscale.core.nesting import map_leaves
+from streamscale.core.segments import Array
+
+_SPELT_OUT = {"string_view": pa.large_string(), "binary_view": pa.large_binary()}
+
+
+def taken(table: pa.Table, places: Array) -> pa.Table:
+    return _picked(table, lambda some: some.take(places))
+
+
+def filtered(table: pa.Table, mask: pa.Array) -> pa.Table:
+    return _picked(table, lambda some: some.filter(mask))
+
+
+def _picked(table: pa.Table, pick: Callable[[pa.Table], pa.Table]) -> pa.Table:
+    try:
+        return pick(table)
+    except pa.ArrowNotImplementedError:
+        plain = pa.schema(map_leaves(field, _without_view) for field in table.schema)
+        return pick(table.cast(plain)).cast(table.schema)
+
+
+def _without_view(field: pa.Field) -> pa.Field:
+    return field.with_type(_SPELT_OUT.get(str(field.type), field.type))

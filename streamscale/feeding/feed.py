@@ -1,0 +1,199 @@
+"""From a source to the items of `batches`: share, read, shuffle, cut."""
+
+import secrets
+from collections.abc import Iterable, Iterator
+from contextlib import closing
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import chain, islice
+from typing import Any, Self
+
+import pyarrow as pa
+
+from streamscale.core.budget import BUDGET
+from streamscale.core.errors import UsageError, shown
+from streamscale.executors import Threads
+from streamscale.feeding.ahead import Ahead
+from streamscale.feeding.chance import Chance
+from streamscale.feeding.formats import Format
+from streamscale.feeding.rows import Rows
+from streamscale.feeding.shares import Reader, Shard, Stretch, share_of_pieces, share_of_stream
+from streamscale.feeding.shuffle import Job, Shuffle, Window, windows_of
+from streamscale.sources import Source
+from streamscale.sources.stream import Stream
+from streamscale.steps.options import flag, whole
+
+_SHARES, _WINDOWS, _ROWS = range(3)  # What each branch of the chance decides.
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """Which rows come, in what order, and how many at a time. Without `chance`, in their own."""
+
+    batch_size: int
+    chance: Chance | None
+    shard: Shard | None
+    drop_last: bool
+    buffer_rows: int | None
+
+    @classmethod
+    def of(
+        cls,
+        batch_size: int,
+        *,
+        shuffle: bool,
+        seed: int | None,
+        epoch: int,
+        shard: tuple[int, int] | None,
+        drop_last: bool,
+        buffer_rows: int | None,
+    ) -> Self:
+        """Checks the options as the user gave them."""
+        shuffle, drop_last = flag("shuffle", shuffle), flag("drop_last", drop_last)
+        if shuffle and shard is not None and seed is None:
+            raise UsageError(
+                "Shuffling with shard needs a seed, the same for every shard. Otherwise they would "
+                "not agree on who takes which rows."
+            )
+        seed = secrets.randbits(64) if seed is None else whole("seed", seed, 0, 2**64 - 1)
+        chance = Chance(seed) / whole("epoch", epoch, 0)
+        return cls(
+            whole("batch_size", batch_size, 1),
+            chance if shuffle else None,
+            _shard(shard, drop_last),
+            drop_last,
+            None if buffer_rows is None else whole("buffer_rows", buffer_rows, 1, 2**40),
+        )
+
+
+def _shard(given: object, is_even: bool) -> Shard | None:
+    if given is None:
+        return None
+    if not (isinstance(given, tuple | list) and len(given) == 2):
+        raise UsageError(f"shard takes (index, count), such as (0, 4), not {shown(given)}.")
+    count = whole("The count of shards", given[1], 1)
+    index = whole("The shard's index", given[0], 0, count - 1)
+    return Shard(index, count, is_even) if count > 1 else None
+
+
+@dataclass(frozen=True)
+class Feed:
+    source: Source
+    form: Format
+    schedule: Schedule
+    threads: int | None
+
+    def __iter__(self) -> Iterator[Any]:
+        size = self.schedule.batch_size
+        ahead = Ahead(self.threads or min(Threads().threads, BUDGET.feeding_threads))
+        shuffle = Shuffle(ahead, self._buffer_rows, self._reader.rows)
+        with closing(shuffle), closing(ahead):
+            for rows in _in_whole_batches(self._rows(ahead, shuffle), size):
+                if len(rows) >= size or not self.schedule.drop_last:
+                    yield from self.form.items(rows, size)
+
+    @cached_property
+    def _cells(self) -> int:
+        """Of a row. A narrow source counts whole, so that its order is one for every format."""
+        read = sum(map(self.source.cells, self.form.projection.reads))
+        stored = sum(map(self.source.cells, self.source.schema))
+        return max(read, self.form.cells, min(stored, BUDGET.narrow_cells))
+
+    @cached_property
+    def _buffer_rows(self) -> int:
+        default = max(BUDGET.shuffled_cells // self._cells, BUDGET.fewest_rows)
+        return self.schedule.buffer_rows or default
+
+    @cached_property
+    def _reader(self) -> Reader:
+        rows = max(BUDGET.dealt_cells // self._cells, BUDGET.fewest_rows)
+        return Reader(self.form.projection, rows)
+
+    @cached_property
+    def _piece_rows(self) -> int:
+        """Where the source allows, many pieces go to a buffer, and many to a shard."""
+        wholes = [] if self.schedule.chance is None else [self._buffer_rows]
+        if self.schedule.shard is not None and self.source.rows is not None:
+            wholes.append(self.source.rows // self.schedule.shard.among)
+        parts = (max(rows // (2 * BUDGET.mixed_pieces), BUDGET.fewest_rows) for rows in wholes)
+        return min([self._reader.rows, *parts])
+
+    def _rows(self, ahead: Ahead, shuffle: Shuffle) -> Iterator[Rows]:
+        is_sequence = isinstance(self.source, Stream) and self.source.rows is None
+        if (chance := self.schedule.chance) is None:
+            return ahead.run(self._in_sequence() if is_sequence else self._in_order(ahead))
+        windows = self._of_sequence() if is_sequence else self._from_all_over(ahead, chance)
+        return shuffle(windows, self._own(chance / _ROWS))
+
+    def _in_order(self, ahead: Ahead) -> Iterator[Job]:
+        return map(self._job, self._stretches(ahead))
+
+    def _from_all_over(self, ahead: Ahead, chance: Chance) -> Iterator[Window]:
+        stretches = list(self._stretches(ahead))
+        sizes = [stretch.rows for stretch in stretches]
+        for places in windows_of(sizes, self._buffer_rows, self._own(chance / _WINDOWS)):
+            jobs = [self._job(stretches[place]) for place in places]
+            yield Window(jobs, sum(sizes[place] or 0 for place in places) or None)
+
+    def _stretches(self, ahead: Ahead) -> Iterable[Stretch]:
+        pieces = self.source.pieces(self.form.projection.reads, self._piece_rows)
+        if (shard := self.schedule.shard) is None:
+            return map(Stretch, pieces)
+        listed = list(pieces)
+        counts = list(ahead.run(map(self._reader.count, listed)))
+        return share_of_pieces(listed, counts, shard, self._shared_chance)
+
+    def _in_sequence(self) -> Iterator[Job]:
+        """A stream is read on the consumer's thread, to which it may be bound."""
+        rows = self._piece_rows if self.source.one_shot else self._reader.rows
+        stretches = map(Stretch, self.source.pieces(self.form.projection.reads, rows))
+        if (shard := self.schedule.shard) is None:
+            return map(self._job, stretches)
+        tables = chain.from_iterable(map(self._reader.tables, stretches))
+        own = share_of_stream(tables, rows, shard, self._shared_chance)
+        return (map(self._packed, [table]) for table in own)
+
+    def _of_sequence(self) -> Iterator[Window]:
+        """One window for it all. A stream that may never end is mixed a buffer at a time."""
+        jobs = self._in_sequence()
+        if not self.source.one_shot:
+            yield Window(jobs, None)
+            return
+        among = 1 if self.schedule.shard is None else self.schedule.shard.among
+        more = max(self._buffer_rows * among // self._piece_rows - 1, 0)
+        for first in jobs:
+            yield Window(chain([first], islice(jobs, more)), self._buffer_rows)
+
+    def _job(self, stretch: Stretch) -> Job:
+        return map(self._packed, self._reader.tables(stretch))
+
+    def _packed(self, table: pa.Table) -> Rows:
+        return self.form.pack(self.form.projection.transformed(table))
+
+    @property
+    def _shared_chance(self) -> Chance | None:
+        return None if self.schedule.chance is None else self.schedule.chance / _SHARES
+
+    def _own(self, chance: Chance) -> Chance:
+        return chance / (0 if self.schedule.shard is None else self.schedule.shard.number)
+
+
+def _in_whole_batches(chunks: Iterable[Rows], size: int) -> Iterator[Rows]:
+    """Runs of whole batches, and then what is left. Only a batch that spans chunks is copied."""
+    begun: list[Rows] = []
+    held = 0
+    for chunk in filter(len, chunks):
+        start = min(-held % size, len(chunk))
+        stop = len(chunk) - (len(chunk) - start) % size
+        if start:
+            begun.append(chunk[:start])
+            held += start
+        if held == size:
+            yield Rows.joined(begun)
+            begun, held = [], 0
+        if start < stop:
+            yield chunk[start:stop]
+        if stop < len(chunk):
+            begun, held = [chunk[stop:]], len(chunk) - stop
+    if begun:
+        yield Rows.joined(begun)
