@@ -59,6 +59,8 @@ class Format(ABC):
         require(graph.inputs, source.schema)
         passing = {*self._passing(names, chosen), label}
         reads = [name for name in names if name in passing or name in graph.inputs]
+        if not reads:
+            raise UsageError("The steps produce no column, so a batch would hold nothing.")
         layout = [x.name for x in graph.layout(reads) if x.name in passing or not x.is_raw]
         self.names, self.label = [name for name in layout if name != label], label
 

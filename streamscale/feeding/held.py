@@ -42,6 +42,8 @@ class Matrices:
     def dense(self, data: Any) -> Array:
         """Of the outputs alone."""
         layout = self._outputs
+        if is_instance(data, "pandas", "Series") and all(x in data.index for x in layout.reads):
+            data = dict(data)  # It is a row of a frame.
         listed = [data] if isinstance(data, Mapping) else data
         if isinstance(listed, list | tuple) and all(isinstance(x, Mapping) for x in listed):
             return layout.matrix.dense(layout.of_records(listed))
