@@ -36,6 +36,11 @@ class Chance:
         keys &= np.uint64((1 << width) - 1)
         return keys.view(np.int64)
 
+    def order_of_runs(self, count: int, length: int) -> Array:
+        """A permutation that keeps each run of `length` neighbours together."""
+        places = (self.order(-(-count // length))[:, None] * length + np.arange(length)).ravel()
+        return places[places < count]
+
     def hands(self, cards: int, count: int) -> Sequence[Sequence[int]]:
         """The numbers below `cards`, dealt so that a hand has one of every `count` neighbours."""
         rounds = -(-cards // count)

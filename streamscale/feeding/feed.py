@@ -86,7 +86,7 @@ class Feed:
     def __iter__(self) -> Iterator[Any]:
         size = self.schedule.batch_size
         ahead = Ahead(self.threads or min(Threads().threads, BUDGET.feeding_threads))
-        shuffle = Shuffle(ahead, self._buffer_rows, self._reader.rows)
+        shuffle = Shuffle(ahead, self._buffer_rows, self._reader.rows // 2)
         with closing(shuffle), closing(ahead):
             for rows in _in_whole_batches(self._rows(ahead, shuffle), size):
                 if len(rows) >= size or not self.schedule.drop_last:

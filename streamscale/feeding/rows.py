@@ -36,4 +36,5 @@ class Rows:
     def take(self, places: Array) -> "Rows":
         """A copy."""
         table = taken(self.table, places) if self.table.num_columns else self.table
-        return Rows(self.numbers.take(places, axis=0), table)
+        # The places are known to be in range, and NumPy's check would double the time.
+        return Rows(self.numbers.take(places, axis=0, mode="clip"), table)

@@ -52,7 +52,10 @@ class _Piles:
         """A job that deals the rows of another, and tells how many."""
         count = len(self.sizes)
         for turn, rows in enumerate(job):
-            order = (chance / turn).order(dealt := len(rows))
+            dealt = len(rows)
+            # A few neighbours are copied as fast as one row, and their pile's shuffle parts them.
+            together = min(max(dealt // (count * BUDGET.fewest_rows), 1), BUDGET.dealt_together)
+            order = (chance / turn).order_of_runs(dealt, together)
             odd = int((chance / turn / 0).bits(1)[0]) % count  # Decides who gets the odd rows.
             bounds = ((pile * dealt + odd) // count for pile in range(count + 1))
             for pile, (start, stop) in enumerate(pairwise(bounds)):
