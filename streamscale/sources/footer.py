@@ -19,8 +19,8 @@ class Footer:
     sizes: Mapping[str, int] = field(default_factory=dict)  # Stored bytes a row, where known.
     details: Any = None  # Whatever else the format's own reader needs.
     hidden: Mapping[str, int] = field(default_factory=dict)  # Bytes a row that decoding adds.
-    reading: object = None  # All that decides its values, besides its bytes.
     narrow_keys: tuple[str, ...] = ()  # Keys of its folders that its writer had as Int32.
+    reading: object = ()  # All that decides its values, besides its bytes.
 
     def cells(self, column: str) -> int:
         return max(self.sizes.get(column, 0) // 8, 1) + self.hidden.get(column, 0) // 8
