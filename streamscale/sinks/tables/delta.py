@@ -19,7 +19,7 @@ from streamscale.core.storage import UNFINISHED, StorageOptions
 from streamscale.sinks.folders import files_in, prune, remove
 from streamscale.sinks.tables.files import NewFile, job_of
 from streamscale.sinks.tables.statistics import ColumnStatistics
-from streamscale.sinks.tables.target import LiveFile, Target, conflict
+from streamscale.sinks.tables.target import LiveFile, TableTarget, conflict
 from streamscale.sinks.tables.widening import TypeSystem
 from streamscale.sources.handles import DeltaHandle, deltalake_options
 
@@ -40,7 +40,7 @@ _RULES = {
 _EPOCH = datetime(1970, 1, 1)
 
 
-class DeltaTarget(Target):
+class DeltaTarget(TableTarget):
     types = TypeSystem(
         "Delta", {pa.int8(): pa.int8(), pa.int16(): pa.int16(), pa.uint8(): pa.int16()}
     )

@@ -10,7 +10,7 @@ from streamscale.core.errors import UsageError, WriteError
 from streamscale.core.extras import needing_extra
 from streamscale.core.nesting import children, with_children
 from streamscale.sinks.tables.files import NewFile
-from streamscale.sinks.tables.target import LiveFile, Target, conflict
+from streamscale.sinks.tables.target import LiveFile, TableTarget, conflict
 from streamscale.sinks.tables.widening import TypeSystem
 from streamscale.sources.handles import IcebergHandle
 from streamscale.sources.table import FIELD_ID
@@ -34,7 +34,7 @@ with needing_extra("iceberg", "Writing an Iceberg table"):
 _TIMES = (pa.time32("s"), pa.time32("ms"), pa.time64("us"), pa.time64("ns"))
 
 
-class IcebergTarget(Target):
+class IcebergTarget(TableTarget):
     types = TypeSystem("Iceberg", dict.fromkeys(_TIMES, pa.time64("us")))
 
     def __init__(self, handle: IcebergHandle) -> None:

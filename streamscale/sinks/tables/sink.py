@@ -22,7 +22,7 @@ from streamscale.sinks.layout import Layout
 from streamscale.sinks.origins import up_to_date
 from streamscale.sinks.pages import Compression
 from streamscale.sinks.tables.files import NewFile, TableFiles, job_of
-from streamscale.sinks.tables.target import Target, conflict
+from streamscale.sinks.tables.target import TableTarget, conflict
 from streamscale.sinks.tables.widening import stored
 from streamscale.sources import Lake
 from streamscale.sources.files import File
@@ -34,10 +34,10 @@ TableHandle: TypeAlias = DeltaHandle | IcebergHandle
 _REPLACE = "Replace it with mode='overwrite' (--overwrite)."
 
 
-def open_target(handle: TableHandle, mode: Mode, options: StorageOptions) -> Target:
+def open_target(handle: TableHandle, mode: Mode, options: StorageOptions) -> TableTarget:
     """With the refusals that need no look at the data, so that they can come before a long fit."""
     check_mode(mode)
-    target: Target
+    target: TableTarget
     if isinstance(handle, DeltaHandle):  # Each of these imports an optional library.
         from streamscale.sinks.tables.delta import DeltaTarget
 
@@ -69,7 +69,7 @@ class TableSink:
 
     def __init__(
         self,
-        target: Target,
+        target: TableTarget,
         mode: Mode,
         compression: str | None,
         reading: Reading,

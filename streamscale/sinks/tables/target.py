@@ -17,7 +17,7 @@ class LiveFile(NamedTuple):
     rows: int | None
 
 
-class Target(Protocol):
+class TableTarget(Protocol):
     """A table as it was when the write began, or the place for a new one."""
 
     types: TypeSystem
@@ -48,7 +48,7 @@ class Target(Protocol):
         """`keys` has a row for each added file. Unless `is_alike`, all old files are removed."""
 
 
-def conflict(table: Target) -> WriteError:
+def conflict(table: TableTarget) -> WriteError:
     return WriteError(
         f"Another writer changed {table} during the job. Its commit stands, and nothing of this "
         "job was committed. Run the job again."
