@@ -8,14 +8,16 @@ from typing import Any, TypeAlias
 import polars as pl
 
 from streamscale.core.errors import warn
+from streamscale.core.memory import parsed
 from streamscale.core.progress import tracking
 from streamscale.core.storage import StorageOptions
-from streamscale.executors import Executor, Job, open_executor
+from streamscale.executors import Demand, Executor, Job, open_executor
 from streamscale.executors.base import Result, Task
 from streamscale.sources import Hints, Source, Where, is_portable, open_source
 from streamscale.sources.base import with_hint
 
 Condition: TypeAlias = pl.Expr | str | None
+Size: TypeAlias = str | float | None
 
 
 @dataclass(frozen=True)
@@ -27,9 +29,10 @@ class Reading:
     weight: str | None = None  # The column that says how much each row counts.
 
     def fold(
-        self, job: Job[Result], tasks: Iterable[Task], label: str, rows: int | None
+        self, job: Job[Result], tasks: Iterable[Task], label: str, rows: int | None, demand: Demand
     ) -> Result | None:
         """Run a job on pieces of the source, beside a bar that counts up to `rows`."""
+        job = self.executor.rationed(job, demand)
         with tracking(label, rows, self.progress) as advance:
             return self.executor.fold(job, tasks, advance, is_graph=self.source.is_graph)
 
@@ -43,6 +46,7 @@ class Access:
     threads: int | None = None
     progress: bool | None = None
     storage_options: StorageOptions = None
+    memory: Size = None
 
     @contextmanager
     def open(self, data: Any, hints: Hints, weight: str | None = None) -> Iterator[Reading]:
@@ -57,7 +61,8 @@ class Access:
         if scheduler is not None and where is not None:
             where.serialized()  # Refused now, rather than from deep inside dask.
         options = self.storage_options
-        with open_executor(scheduler, self.threads) as pool:
+        memory = None if self.memory is None else parsed(self.memory)
+        with open_executor(scheduler, self.threads, memory) as pool:
             source = open_source(
                 data, where=where, hints=hints, storage_options=options, workers=pool
             )

@@ -64,8 +64,11 @@ class Cache:
         return gathering.finished(self._run(reading, job, tasks, label))
 
     def _run(self, reading: Reading, job: "_Reusing", tasks: list["_Task"], label: str) -> Partial:
+        demand = job.gathering.demand
         shares = [task.part.rows / len(job.gathering.strips) for task in tasks]
-        found = reading.fold(job, zip(tasks, shares, strict=True), label, round(sum(shares)))
+        found = reading.fold(
+            job, zip(tasks, shares, strict=True), label, round(sum(shares)), demand
+        )
         if found is None:
             return Partial()
         self._read |= found.read
@@ -134,6 +137,10 @@ class _Result:
     partial: Partial
     read: frozenset[int] = frozenset()
     damaged: list[str] = field(default_factory=list)
+
+    @property
+    def answers(self) -> dict[int, Any]:
+        return self.partial.answers
 
 
 @dataclass(frozen=True, eq=False)

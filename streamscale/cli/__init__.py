@@ -36,7 +36,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             tell("error", "Interrupted.")
             return INTERRUPTED
         except MemoryError:
-            tell("error", "Out of memory. Use fewer --threads.")
+            tell("error", "Out of memory. Give a smaller --memory, or fewer --threads.")
             return FAILED
         except BrokenPipeError:  # The reader has gone, as `head` does. Python would flush again.
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

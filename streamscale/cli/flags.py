@@ -148,6 +148,8 @@ class RunFlags(PrintFlags):
     """Start a local dask cluster of this many processes."""
     scheduler: Annotated[str | None, Parameter(metavar="ADDRESS")] = None
     """Run on the dask cluster at this address."""
+    memory: Annotated[str | None, Parameter(metavar="SIZE")] = None
+    """The most that this process, or each worker, may hold, such as 2GB."""
     catalog: Annotated[str | None, Parameter(metavar="NAME", group="Tables")] = None
     """The catalog of any iceberg:NAME, by its name in PyIceberg's configuration."""
 
@@ -156,14 +158,14 @@ class RunFlags(PrintFlags):
         """For anything that reads data. A local cluster lives as long as the block."""
         if sum(flag is not None for flag in (self.threads, self.workers, self.scheduler)) > 1:
             raise FlagError("Give only one of --threads, --workers and --scheduler.")
-        progress = False if self.quiet else None
+        shared = {"progress": False if self.quiet else None, "memory": self.memory}
         if self.workers is None:
-            yield {"threads": self.threads, "scheduler": self.scheduler, "progress": progress}
+            yield {"threads": self.threads, "scheduler": self.scheduler, **shared}
             return
         from streamscale.executors.cluster import local_cluster
 
         with local_cluster(self.workers) as client:
-            yield {"scheduler": client, "progress": progress}
+            yield {"scheduler": client, **shared}
 
 
 @Parameter(name="*", group="CSV")

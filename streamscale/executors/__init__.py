@@ -6,15 +6,18 @@ from typing import Any
 
 from streamscale.core.errors import UsageError
 from streamscale.executors.base import Executor, Job, merge_in_tree
+from streamscale.executors.rationing import Demand, State
 from streamscale.executors.threads import Threads
 
-__all__ = ["Executor", "Job", "Threads", "merge_in_tree", "open_executor"]
+__all__ = ["Demand", "Executor", "Job", "State", "Threads", "merge_in_tree", "open_executor"]
 
 
 @contextmanager
-def open_executor(scheduler: Any, threads: int | None) -> Iterator[Executor]:
+def open_executor(
+    scheduler: Any, threads: int | None, memory: int | None = None
+) -> Iterator[Executor]:
     if scheduler is None:
-        yield Threads(threads)
+        yield Threads(threads, memory)
         return
     if threads is not None:
         raise UsageError(
@@ -22,5 +25,5 @@ def open_executor(scheduler: Any, threads: int | None) -> Iterator[Executor]:
         )
     from streamscale.executors.cluster import connect
 
-    with connect(scheduler) as cluster:
+    with connect(scheduler, memory) as cluster:
         yield cluster

@@ -10,6 +10,7 @@ from typing import Any, Generic, Protocol, TypeAlias, TypeVar
 
 from streamscale.core.budget import BUDGET
 from streamscale.core.storage import Location
+from streamscale.executors.rationing import Demand
 
 Result = TypeVar("Result")
 Task: TypeAlias = tuple[Any, float]  # What a job is to run, and its share of the progress.
@@ -69,6 +70,7 @@ def merge_in_tree(
 
 class Executor(ABC):
     shares_memory: bool
+    memory: int | None  # The budget of each process that does the work, if one was given.
 
     @abstractmethod
     def _session(self, job: Job[Any], *, is_graph: bool) -> AbstractContextManager[Session]: ...
@@ -76,6 +78,14 @@ class Executor(ABC):
     @abstractmethod
     def check_visible(self, place: Location) -> None:
         """Refuse a place that exists here but not where the work is done."""
+
+    @abstractmethod
+    def check_room(self, demand: Demand) -> None:
+        """Refuse a job that the budget is too small for."""
+
+    @abstractmethod
+    def rationed(self, job: Job[Result], demand: Demand) -> Job[Result]:
+        """The same job, whose tasks wait until the budget has room for them."""
 
     def near(self, footers: int) -> "Executor":
         """Where so many Parquet footers are soonest read."""
@@ -120,7 +130,8 @@ class Executor(ABC):
         """Apply a list-to-list function to stretches of the items, and join the results."""
         size = max(1, min(BUDGET.items_a_task, len(items) // 16))
         stretches = ((items[start : start + size], 0) for start in range(0, len(items), size))
-        return self.fold(_Mapping(function), stretches) or []
+        parsing = Demand(8 * BUDGET.csv_block_bytes)  # A survey of text takes more than a footer.
+        return self.fold(self.rationed(_Mapping(function), parsing), stretches) or []
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from weakref import WeakSet
 
 import dask
 from dask.delayed import delayed
-from distributed import Client, KilledWorker, LocalCluster
+from distributed import Client, KilledWorker, LocalCluster, get_worker
 from distributed.comm.core import CommClosedError
 
 from streamscale.core.budget import BUDGET
@@ -27,8 +27,10 @@ from streamscale.core.errors import (
     listing,
     warn,
 )
+from streamscale.core.memory import allowed
 from streamscale.core.storage import Location
 from streamscale.executors.base import Branches, Executor, Job, Result, Task
+from streamscale.executors.rationing import Allowance, Demand, Rationed
 from streamscale.executors.threads import Threads
 from streamscale.version import __version__
 
@@ -43,10 +45,10 @@ _INSTALL = f"Install streamscale {__version__} on the scheduler and on every wor
 
 
 @contextmanager
-def connect(scheduler: Any) -> Iterator["Cluster"]:
+def connect(scheduler: Any, memory: int | None = None) -> Iterator["Cluster"]:
     """A client is borrowed; an address or a cluster gets a client of its own."""
     if isinstance(scheduler, Client):
-        yield Cluster(scheduler)
+        yield Cluster(scheduler, memory)
         return
     if not (isinstance(scheduler, str) or hasattr(scheduler, "scheduler_address")):
         raise UsageError(f"scheduler takes a distributed.Client or an address, not {scheduler!r}.")
@@ -58,7 +60,7 @@ def connect(scheduler: Any) -> Iterator["Cluster"]:
             "address, such as tcp://host:8786, and that `dask scheduler` is running there."
         ) from error
     try:
-        yield Cluster(client)
+        yield Cluster(client, memory)
     finally:
         client.close()
 
@@ -102,8 +104,8 @@ def local_cluster(workers: int) -> Iterator[Client]:
 class Cluster(Executor):
     shares_memory = False
 
-    def __init__(self, client: Client) -> None:
-        self.client = client
+    def __init__(self, client: Client, memory: int | None = None) -> None:
+        self.client, self.memory = client, memory
 
         def installed() -> str:  # Nested, so that it is sent by value and runs without us.
             try:
@@ -129,6 +131,13 @@ class Cluster(Executor):
                 "storage that all of them share, such as a mount or s3://, or run without a "
                 "scheduler."
             )
+
+    def check_room(self, demand: Demand) -> None:
+        if self.memory is not None or demand.foreseen.size:
+            self._ask_workers(_check_room, self.memory, demand)
+
+    def rationed(self, job: Job[Result], demand: Demand) -> Job[Result]:
+        return Rationed(job, demand, self.memory, _allowed)
 
     def check_alive(self) -> None:
         """dask itself would wait for ever. We do so only for a cluster's first worker."""
@@ -272,6 +281,15 @@ def _run(task: Any, job: Job[Any], version: str) -> Any:
 
 def _merge(job: Job[Any], *results: Any) -> Any:
     return job.merge(results)
+
+
+def _allowed(worker: Any = None) -> int:
+    own = (worker or get_worker()).memory_manager.memory_limit
+    return min(own, allowed()) if own else allowed()
+
+
+def _check_room(memory: int | None, demand: Demand, dask_worker: Any) -> None:
+    Allowance.of(memory, lambda: _allowed(dask_worker)).check(demand)
 
 
 def _exists(place: Location) -> bool:

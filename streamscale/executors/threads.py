@@ -9,26 +9,36 @@ from typing import Any
 import polars as pl
 
 from streamscale.core.errors import UsageError
+from streamscale.core.memory import allowed
 from streamscale.core.storage import Location
 from streamscale.executors.base import Executor, Job, Result, Task
+from streamscale.executors.rationing import Allowance, Demand, Rationed
 
 
 class Threads(Executor):
     shares_memory = True
 
-    def __init__(self, threads: int | None = None) -> None:
+    def __init__(self, threads: int | None = None, memory: int | None = None) -> None:
         if threads is not None and not (isinstance(threads, int) and threads >= 1):
             raise UsageError(f"threads must be a whole number, at least 1, not {threads!r}.")
         self.threads = threads or pl.thread_pool_size()  # Polars heeds a container's CPU quota.
+        self.memory = memory
 
     def check_visible(self, place: Location) -> None:
         pass
 
+    def check_room(self, demand: Demand) -> None:
+        Allowance.of(self.memory, allowed).check(demand)
+
+    def rationed(self, job: Job[Result], demand: Demand) -> Job[Result]:
+        return Rationed(job, demand, self.memory, allowed)
+
     @contextmanager
     def _session(self, job: Job[Any], *, is_graph: bool) -> Iterator["_ThreadSession"]:
-        pool = ThreadPoolExecutor(self.threads, thread_name_prefix=f"streamscale-{job.name}")
+        threads = job.threads(self.threads) if isinstance(job, Rationed) else self.threads
+        pool = ThreadPoolExecutor(threads, thread_name_prefix=f"streamscale-{job.name}")
         try:
-            yield _ThreadSession(job, pool, window=self.threads + 1 + self.threads // 2)
+            yield _ThreadSession(job, pool, window=threads + 1 + threads // 2)
         finally:
             pool.shutdown(cancel_futures=True)
 

@@ -14,7 +14,8 @@ from streamscale.backends.eager import Kernels, Program
 from streamscale.backends.eager.values import as_series
 from streamscale.core.columns import require
 from streamscale.core.segments import Array
-from streamscale.executors import merge_in_tree
+from streamscale.executors import Demand, merge_in_tree
+from streamscale.fitting.footprint import demand_of
 from streamscale.fitting.strips import Strip, columns_for, strips_for
 from streamscale.fitting.weighing import check_weight_column, recounted, weighed
 from streamscale.operations import Column, Graph
@@ -46,7 +47,7 @@ def gather(reading: Reading, statistics: Sequence[Statistic], probe: Graph, labe
         for number, strip in enumerate(job.strips)
         for piece in source.pieces(strip.columns, strip.piece_rows)
     )
-    return job.finished(reading.fold(job, tasks, label, source.rows) or Partial())
+    return job.finished(reading.fold(job, tasks, label, source.rows, job.demand) or Partial())
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,6 +68,7 @@ class Gathering:
     where: Where | None
     weight: str | None
     filtered_by: tuple[str, ...]
+    demand: Demand
     _readers: dict[tuple[int, ...], "StripReader"] = field(default_factory=dict)
     name = "fit"
 
@@ -90,7 +92,9 @@ class Gathering:
         counted = [s.columns[0] for s in statistics if isinstance(s, VocabularyOf)]
         source = source.keeping_codes({x.name for x in counted if x.is_raw} - set(filtered_by))
         strips = strips_for(statistics, probe, source, filtered_by, steady_rows)
-        return cls(tuple(statistics), probe, strips, where, reading.weight, filtered_by), source
+        reading.executor.check_room(demand := demand_of(statistics, strips, source))
+        job = cls(tuple(statistics), probe, strips, where, reading.weight, filtered_by, demand)
+        return job, source
 
     @cached_property
     def fan_in(self) -> int:

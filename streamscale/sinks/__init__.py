@@ -7,7 +7,9 @@ from functools import partial
 from streamscale.backends.plan import Plan
 from streamscale.core.errors import warn
 from streamscale.core.hashing import digest_of
+from streamscale.core.sizes import decoding_bytes
 from streamscale.core.storage import Location, PathLike, StorageOptions
+from streamscale.executors import Demand
 from streamscale.reading import Reading
 from streamscale.saved import version1
 from streamscale.sinks.base import Sink
@@ -74,6 +76,8 @@ def write_to(
         version1.resume_tokens, graph, options, filters_by_expression=by_expression
     )
 
+    demand = Demand(_task_bytes(layout))
+    reading.executor.check_room(demand)
     writer, done = sink.begin(layout.schema, layout.parts, token, older_tokens)
     try:
         assignments: Iterable[Assignment] = layout.assignments()
@@ -85,7 +89,7 @@ def write_to(
         if reading.executor.shares_memory:
             assignments = _spread(assignments, writing)
         tasks = ((assignment, assignment.piece.rows or 0) for assignment in assignments)
-        receipt = reading.fold(writing, tasks, "Writing", total) or Receipt()
+        receipt = reading.fold(writing, tasks, "Writing", total, demand) or Receipt()
     except BaseException as error:
         sink.abort(error)
         raise
@@ -96,6 +100,14 @@ def write_to(
         if name in layout.schema.names:
             warn(f"{doubt} It was written as text.")
     return Written(len(receipt.records), len(done), receipt.rows)
+
+
+def _task_bytes(layout: Layout) -> int:
+    """What is read, and a batch as it is transformed and as it is encoded."""
+    source = layout.source
+    rows = min(layout.batch_rows, source.rows or layout.batch_rows)
+    stored = source.rows_read_together(1) or min(layout.held_rows, source.rows or layout.held_rows)
+    return decoding_bytes(layout.cells, rows, stored) + 16 * layout.cells * rows
 
 
 def _spread(assignments: Iterable[Assignment], writing: Writing) -> Iterator[Assignment]:

@@ -1,0 +1,197 @@
+"""Keeps a process within a memory budget, by holding tasks back until there is room for them.
+
+This decides only when a task runs. What it reads, and what it is merged with, never change.
+"""
+
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from threading import Condition, Lock
+from typing import Any, NamedTuple, Self
+
+from streamscale.core import memory
+from streamscale.core.errors import UsageError
+from streamscale.core.memory import spelled
+
+_DEFAULT_SHARE = 0.75  # Of the memory that is allowed and not yet taken.
+_LEAST_ROOM = 300_000_000  # A process that seems to have no room at all may have swap.
+_SLACK = 1.1  # Needs are estimates, so only one that is clearly too large is refused.
+_SETTLING_SECONDS = 2.0  # For Polars' allocator to return what has been freed.
+_TRIFLE = 0.02  # Results under this share of the room are not to blame for a lack of it.
+
+
+class State(NamedTuple):
+    """The bytes of some results, and the further bytes that it takes to work on them."""
+
+    size: int = 0
+    to_merge: int = 0
+    to_finish: int = 0
+    blame: Callable[[], str] = str  # What is large, and what shrinks it.
+
+
+def _nothing(results: Sequence[Any]) -> State:
+    return State()
+
+
+class Demand(NamedTuple):
+    """The bytes that a job's largest task takes, and how to weigh its results.
+
+    `foreseen` is as much of the last result as is certain before any data is read.
+    """
+
+    task: int = 0
+    weigh: Callable[[Sequence[Any]], State] = _nothing
+    foreseen: State = State()
+
+
+@dataclass(frozen=True)
+class Allowance:
+    """Tasks wait rather than take this process past `limit`, and a job fails past `ceiling`."""
+
+    limit: int
+    ceiling: int
+    held: int  # Before the job.
+    is_given: bool
+
+    @classmethod
+    def of(cls, given: int | None, allowed: Callable[[], int]) -> Self:
+        held = memory.resident()
+        if given is None:
+            free = max(allowed() - (held - memory.mapped()), _LEAST_ROOM)
+            return cls(held + int(_DEFAULT_SHARE * free), held + free, held, is_given=False)
+        if held > given / 2:
+            memory.give_back()
+        return cls(given, int(given * _SLACK), memory.resident(), is_given=True)
+
+    @property
+    def room(self) -> int:
+        return self.limit - self.held
+
+    def check(self, demand: Demand) -> None:
+        """Refuse a job before it starts. The default budget lets any task try, if alone."""
+        state = demand.foreseen
+        if self.is_to_blame(state) and not self.can_have(need := state.size + state.to_finish):
+            raise self.too_large(state, memory.resident() + need)
+        if self.is_given and not self.can_have(demand.task):
+            held = memory.resident()
+            task = f", and one task takes about {spelled(demand.task)} more" * bool(demand.task)
+            raise UsageError(
+                f"The memory budget of {spelled(self.limit)} is too small to start. It covers the "
+                f"whole process, which already holds {spelled(held)}{task}. Give memory "
+                f"{'at least' if task else 'well over'} {spelled(held + demand.task)}."
+            )
+
+    def can_have(self, more: int) -> bool:
+        """For an idle process, in which only freed memory can still make room."""
+        deadline = time.monotonic() + _SETTLING_SECONDS
+        while memory.resident() + more > self.ceiling:
+            if more > self.ceiling or time.monotonic() > deadline:
+                return False
+            memory.give_back()
+            time.sleep(0.05)
+        return True
+
+    def is_to_blame(self, state: State) -> bool:
+        return state.size > _TRIFLE * max(self.room, _LEAST_ROOM)
+
+    def too_large(self, state: State, need: int) -> UsageError:
+        bound = f"the {spelled(self.ceiling)} that the machine, container or worker allows"
+        bound = f"the memory budget of {spelled(self.limit)}" if self.is_given else bound
+        return UsageError(
+            f"The statistics do not fit in {bound}: the process would need {spelled(need)} or "
+            f"more. {state.blame()} Otherwise, give the job more memory."
+        )
+
+
+class Gate:
+    """Lets tasks in while there is room for them, and one at a time when there is none."""
+
+    def __init__(self, allowance: Allowance) -> None:
+        self.allowance = allowance
+        self._heaviest = State()
+        self._queue, self._change = Lock(), Condition()
+        self._running = self._promised = 0
+        self._idle = allowance.held
+
+    def note(self, state: State) -> None:
+        """The last result is no smaller than this one, so a hopeless job need not go on."""
+        self._heaviest = max(self._heaviest, state, key=lambda one: one.size)
+        need = self.allowance.held + state.size + state.to_finish
+        if self.allowance.is_to_blame(state) and need > self.allowance.ceiling:
+            raise self.allowance.too_large(state, need)
+
+    @contextmanager
+    def admitting(self, need: int) -> Iterator[None]:
+        with self._queue, self._change:  # In turn, or small tasks could starve a large one.
+            self._make_room(need)
+            self._running, self._promised = self._running + 1, self._promised + need
+        try:
+            yield
+        finally:
+            with self._change:
+                self._running, self._promised = self._running - 1, self._promised - need
+                self._change.notify()
+
+    def _make_room(self, need: int) -> None:
+        while not self._has_room(need):
+            memory.give_back()
+            if self._has_room(need):
+                return
+            if not self._running:
+                allowance, state = self.allowance, self._heaviest
+                if allowance.is_to_blame(state) and not allowance.can_have(need):
+                    raise allowance.too_large(state, memory.resident() + need)
+                return
+            self._change.wait()
+
+    def _has_room(self, need: int) -> bool:
+        """Running tasks may be at their start, or larger than foretold and only half way."""
+        now = memory.resident()
+        self._idle = self._idle if self._running else now
+        peak = max(self._idle + self._promised, now + self._promised // 2)
+        return peak + need <= self.allowance.limit
+
+
+class Rationed:
+    """A job that passes a gate. Each process that it is sent to makes its own."""
+
+    def __init__(
+        self, job: Any, demand: Demand, given: int | None, allowed: Callable[[], int]
+    ) -> None:
+        self._job, self._demand, self._given, self._allowed = job, demand, given, allowed
+        self.name: str = job.name
+        self.fan_in: int = job.fan_in
+        self._gate: Gate | None = None
+        self._making = Lock()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self._job, self._demand, self._given, self._allowed)
+
+    @property
+    def gate(self) -> Gate:
+        with self._making:
+            self._gate = self._gate or Gate(Allowance.of(self._given, self._allowed))
+            return self._gate
+
+    def threads(self, most: int) -> int:
+        """More would only take turns, while allocators kept freed memory for each of them."""
+        return max(min(most, self.gate.allowance.room // max(self._demand.task, 1)), 1)
+
+    def run(self, task: Any) -> Any:
+        with self.gate.admitting(self._demand.task):
+            result = self._job.run(task)
+        self.gate.note(self._weighed([result]))
+        return result
+
+    def merge(self, results: Sequence[Any]) -> Any:
+        with self.gate.admitting(self._weighed(results).to_merge):
+            result = self._job.merge(results)
+        self.gate.note(self._weighed([result]))
+        return result
+
+    def _weighed(self, results: Sequence[Any]) -> State:
+        """Weighing takes time, which a job that is far from its limit can save."""
+        allowance = self.gate.allowance
+        is_far = not allowance.is_given and memory.resident() < allowance.held + allowance.room / 8
+        return State() if is_far else self._demand.weigh(results)

@@ -1,0 +1,127 @@
+"""The memory that a pass takes, and what to tell a user whose statistics do not fit.
+
+The factors are measured, and rounded up. They decide how many tasks run at once, and no result.
+"""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+from streamscale.core.errors import counted, listing
+from streamscale.core.memory import bytes_in, spelled
+from streamscale.core.sizes import decoding_bytes
+from streamscale.executors import Demand, State
+from streamscale.fitting.strips import Strip
+from streamscale.sources import Source
+from streamscale.stats.base import Statistic
+from streamscale.stats.kinds import ComomentsOf, DigestOf, VocabularyOf
+from streamscale.stats.ranks import CloseLook
+
+
+class _Kind(NamedTuple):
+    """`a_row` is bytes of working space. The other two are multiples of an answer's size."""
+
+    subject: str
+    remedy: str
+    a_row: int
+    to_merge: float
+    to_finish: float
+
+
+_COARSER = "Give by a coarser key"
+_CATEGORIES = _Kind(
+    "the categories of {columns}", "Give the step max_categories, or use Hash", 48, 2, 3
+)
+_FREQUENT = _Kind(
+    "the counts of the commonest values of {columns}", "Lower max_categories, or use Hash", 48, 2, 3
+)
+_GROUP_DIGESTS = _Kind(
+    "the quantiles of {columns} in each group of {keys}",
+    f"{_COARSER}, or use Standard, which keeps no quantiles",
+    64,
+    3,
+    3,
+)
+_GROUPS = _Kind("the statistics of {columns} in each group of {keys}", _COARSER, 48, 3, 3)
+_EXACT = _Kind("the values kept for exact quantiles of {columns}", "Leave out exact=True", 48, 3, 3)
+_COVARIANCES = _Kind("the covariances of {columns}", "Give PCA fewer columns", 0, 1, 5)
+_DIGESTS = _Kind(
+    "the quantiles of {columns}",
+    "Fit fewer columns at a time, and leave out profile=True",
+    24,
+    1,
+    1,
+)
+_OTHER = _Kind("the statistics of {columns}", "Fit fewer columns at a time", 16, 1, 1)
+
+
+def demand_of(statistics: Sequence[Statistic], strips: Sequence[Strip], source: Source) -> Demand:
+    matrices = {s: 8 * len(s.columns) ** 2 for s in statistics if isinstance(s, ComomentsOf)}
+    task = max(_task_bytes(strip, statistics, source) for strip in strips)
+    task += 4 * sum(matrices.values())
+    return Demand(task, partial(_weigh, statistics), _state(list(matrices.items())))
+
+
+def _task_bytes(strip: Strip, statistics: Sequence[Statistic], source: Source) -> int:
+    own = [statistics[number] for number in strip.statistics]
+    rows = min(strip.batch_rows, source.rows or strip.batch_rows)
+    made = {column for statistic in own for column in statistic.reads if not column.is_raw}
+    # Statistics take turns, so only the hungriest counts.
+    a_row = max((_kind(s).a_row * _values_a_row(s, source) for s in own), default=0)
+    together = max(strip.piece_rows, source.rows_read_together(strip.piece_rows) or 0)
+    cells = sum(map(source.cells, strip.columns))
+    decoded = decoding_bytes(cells, rows, min(together, source.rows or together))
+    return decoded + rows * (a_row + 16 * len(made))
+
+
+def _values_a_row(statistic: Statistic, source: Source) -> int:
+    name = statistic.columns[0].name
+    return source.cells(name) if statistic.per_element and name in source.schema else 1
+
+
+def _kind(statistic: Statistic) -> _Kind:
+    match statistic:
+        case VocabularyOf():
+            return _CATEGORIES if statistic.refusal else _FREQUENT
+        case CloseLook():
+            return _EXACT
+        case ComomentsOf():
+            return _COVARIANCES
+        case DigestOf():
+            return _GROUP_DIGESTS if statistic.by else _DIGESTS
+    return _GROUPS if statistic.by else _OTHER
+
+
+def _weigh(statistics: Sequence[Statistic], partials: Sequence[Any]) -> State:
+    sizes, seen = Counter[int](), set[int]()
+    for found in partials:
+        for number, answer in found.answers.items():
+            sizes[number] += bytes_in(answer, seen)
+    return _state([(statistics[number], size) for number, size in sizes.items()])
+
+
+def _state(sizes: Sequence[tuple[Statistic, int]]) -> State:
+    """Statistics are merged and finished one by one, and each leaves a result behind."""
+    total = sum(size for _, size in sizes)
+    to_merge = max((_kind(s).to_merge * size for s, size in sizes), default=0)
+    to_finish = max((_kind(s).to_finish * size for s, size in sizes), default=0)
+    return State(total, total + int(to_merge), total + int(to_finish), partial(_blame, sizes))
+
+
+def _blame(sizes: Sequence[tuple[Statistic, int]]) -> str:
+    totals = Counter[_Kind]()
+    for statistic, size in sizes:
+        totals[_kind(statistic)] += size
+    [(kind, total)] = totals.most_common(1)
+    large = [s for s, _ in sorted(sizes, key=lambda pair: -pair[1]) if _kind(s) == kind]
+    columns = _names(x for statistic in large for x in statistic.columns)
+    subject = kind.subject.format(
+        columns=listing(columns, most=3) if len(columns) < 50 else counted(len(columns), "column"),
+        keys=listing(_names(large[0].by)),
+    )
+    return f"The largest part is {subject}, at {spelled(total)} so far. {kind.remedy}."
+
+
+def _names(columns: Iterable[Any]) -> list[str]:
+    return list(dict.fromkeys(column.name for column in columns))
