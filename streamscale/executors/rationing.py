@@ -11,6 +11,7 @@ from threading import Condition, Lock
 from typing import Any, NamedTuple, Self
 
 from streamscale.core import memory
+from streamscale.core.buffers import lean_buffers
 from streamscale.core.errors import UsageError
 from streamscale.core.memory import spelled
 
@@ -43,6 +44,13 @@ class Demand(NamedTuple):
     task: int = 0
     weigh: Callable[[Sequence[Any]], State] = _nothing
     foreseen: State = State()
+    saving: int = 0  # What a task can do without, with lean buffers.
+
+    @classmethod
+    def of(cls, task: Callable[[], int]) -> Self:
+        usual = task()
+        with lean_buffers():
+            return cls(usual, saving=max(usual - task(), 0))
 
 
 @dataclass(frozen=True)
@@ -73,13 +81,12 @@ class Allowance:
         state = demand.foreseen
         if self.is_to_blame(state) and not self.can_have(need := state.size + state.to_finish):
             raise self.too_large(state, memory.resident() + need)
-        if self.is_given and not self.can_have(demand.task):
+        if self.is_given and not self.can_have(task := demand.task - demand.saving):
             held = memory.resident()
-            task = f", and one task takes about {spelled(demand.task)} more" * bool(demand.task)
             raise UsageError(
                 f"The memory budget of {spelled(self.limit)} is too small to start. It covers the "
-                f"whole process, which already holds {spelled(held)}{task}. Give memory "
-                f"{'at least' if task else 'well over'} {spelled(held + demand.task)}."
+                f"whole process, which already holds {spelled(held)}, and one task takes about "
+                f"{spelled(task)} more. Give memory at least {spelled(held + task)}."
             )
 
     def can_have(self, more: int) -> bool:
@@ -113,6 +120,10 @@ class Gate:
         self._queue, self._change = Lock(), Condition()
         self._running = self._promised = 0
         self._idle = allowance.held
+
+    @property
+    def room(self) -> int:
+        return self.allowance.limit - self._idle
 
     def note(self, state: State) -> None:
         """The last result is no smaller than this one, so a hopeless job need not go on."""
@@ -179,7 +190,9 @@ class Rationed:
         return max(min(most, self.gate.allowance.room // max(self._demand.task, 1)), 1)
 
     def run(self, task: Any) -> Any:
-        with self.gate.admitting(self._demand.task):
+        gate, demand = self.gate, self._demand
+        are_lean = demand.saving > 0 and demand.task > gate.room
+        with gate.admitting(demand.task - demand.saving * are_lean), lean_buffers(are_lean):
             result = self._job.run(task)
         self.gate.note(self._weighed([result]))
         return result

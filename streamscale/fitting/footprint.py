@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 
 from streamscale.core.errors import counted, listing
 from streamscale.core.memory import bytes_in, spelled
-from streamscale.core.sizes import decoding_bytes
 from streamscale.executors import Demand, State
 from streamscale.fitting.strips import Strip
 from streamscale.sources import Source
+from streamscale.sources.footprint import reading_bytes
 from streamscale.stats.base import Statistic
 from streamscale.stats.kinds import ComomentsOf, DigestOf, VocabularyOf
 from streamscale.stats.ranks import CloseLook
@@ -58,9 +58,13 @@ _OTHER = _Kind("the statistics of {columns}", "Fit fewer columns at a time", 16,
 
 def demand_of(statistics: Sequence[Statistic], strips: Sequence[Strip], source: Source) -> Demand:
     matrices = {s: 8 * len(s.columns) ** 2 for s in statistics if isinstance(s, ComomentsOf)}
-    task = max(_task_bytes(strip, statistics, source) for strip in strips)
-    task += 4 * sum(matrices.values())
-    return Demand(task, partial(_weigh, statistics), _state(list(matrices.items())))
+
+    def task() -> int:
+        reading = max(_task_bytes(strip, statistics, source) for strip in strips)
+        return reading + 4 * sum(matrices.values())
+
+    weigh, foreseen = partial(_weigh, statistics), _state(list(matrices.items()))
+    return Demand.of(task)._replace(weigh=weigh, foreseen=foreseen)
 
 
 def _task_bytes(strip: Strip, statistics: Sequence[Statistic], source: Source) -> int:
@@ -69,9 +73,7 @@ def _task_bytes(strip: Strip, statistics: Sequence[Statistic], source: Source) -
     made = {column for statistic in own for column in statistic.reads if not column.is_raw}
     # Statistics take turns, so only the hungriest counts.
     a_row = max((_kind(s).a_row * _values_a_row(s, source) for s in own), default=0)
-    together = max(strip.piece_rows, source.rows_read_together(strip.piece_rows) or 0)
-    cells = sum(map(source.cells, strip.columns))
-    decoded = decoding_bytes(cells, rows, min(together, source.rows or together))
+    decoded = reading_bytes(source, strip.columns, rows, strip.piece_rows)
     return decoded + rows * (a_row + 16 * len(made))
 
 

@@ -7,7 +7,6 @@ from functools import partial
 from streamscale.backends.plan import Plan
 from streamscale.core.errors import warn
 from streamscale.core.hashing import digest_of
-from streamscale.core.sizes import decoding_bytes
 from streamscale.core.storage import Location, PathLike, StorageOptions
 from streamscale.executors import Demand
 from streamscale.reading import Reading
@@ -18,6 +17,7 @@ from streamscale.sinks.layout import Layout
 from streamscale.sinks.parts import Assignment, Receipt, Writing
 from streamscale.sinks.projection import Projection
 from streamscale.sinks.tables.sink import TableHandle, TableLayout, TableSink, open_target
+from streamscale.sources.footprint import reading_bytes
 from streamscale.sources.stream import HeldPiece
 
 __all__ = ["Mode", "Sink", "TableHandle", "Written", "write", "write_to"]
@@ -76,7 +76,7 @@ def write_to(
         version1.resume_tokens, graph, options, filters_by_expression=by_expression
     )
 
-    demand = Demand(_task_bytes(layout))
+    demand = Demand.of(partial(_task_bytes, layout))
     reading.executor.check_room(demand)
     writer, done = sink.begin(layout.schema, layout.parts, token, older_tokens)
     try:
@@ -106,8 +106,10 @@ def _task_bytes(layout: Layout) -> int:
     """What is read, and a batch as it is transformed and as it is encoded."""
     source = layout.source
     rows = min(layout.batch_rows, source.rows or layout.batch_rows)
-    stored = source.rows_read_together(1) or min(layout.held_rows, source.rows or layout.held_rows)
-    return decoding_bytes(layout.cells, rows, stored) + 16 * layout.cells * rows
+    # A stream's parts wait in memory, and so do those of a row group that is cut into several.
+    is_held = not layout.parts or any(part.number for part in layout.parts)
+    held = min(layout.held_rows, source.rows or layout.held_rows) * is_held
+    return reading_bytes(source, layout.projection.reads, rows) + 16 * layout.cells * (rows + held)
 
 
 def _spread(assignments: Iterable[Assignment], writing: Writing) -> Iterator[Assignment]:

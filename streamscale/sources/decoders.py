@@ -10,7 +10,7 @@ import polars as pl
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from streamscale.core.budget import BUDGET
+from streamscale.core.buffers import buffers
 from streamscale.core.extensions import extension_of
 from streamscale.core.interop import polars_can_hold
 from streamscale.sources.base import recut
@@ -84,7 +84,7 @@ def by_way_of_disk(
     file: pq.ParquetFile, groups: range, columns: Sequence[str], rows: int
 ) -> Iterator[pa.Table]:
     """Decode a very wide file some columns at a time, and put its rows together afterwards."""
-    width = max(BUDGET.open_columns // 4, len(columns) // 200)  # Within any limit on open files.
+    width = max(buffers().open_columns // 4, len(columns) // 200)  # Open files have a limit.
     with ExitStack() as stack:
         strips = []
         for start in range(0, len(columns), width):

@@ -10,6 +10,7 @@ import polars as pl
 import pyarrow as pa
 
 from streamscale.core.budget import BUDGET
+from streamscale.core.buffers import buffers
 from streamscale.core.columns import unnamed
 from streamscale.core.errors import DataError, SourceError, StreamscaleError
 from streamscale.core.interop import to_polars
@@ -216,7 +217,7 @@ def _polars_can_decode(spans: list[Span], schema: pa.Schema) -> bool:
     stored = [field for field in schema if field.name not in file.keys]
     cells = sum(span.rows for span in spans) * sum(file.footer.cells(f.name) for f in stored)
     return (
-        0 < cells <= BUDGET.whole_span_cells
+        0 < cells <= buffers().whole_span_cells
         and all(f.name in file.footer.details and own.field(f.name).type == f.type for f in stored)
         and all(own.get_field_index(name) < 0 for name in schema.names if name in file.keys)
     )

@@ -12,6 +12,7 @@ import pyarrow.parquet as pq
 
 from streamscale.core import spark
 from streamscale.core.budget import BUDGET
+from streamscale.core.buffers import buffers
 from streamscale.core.storage import Location
 from streamscale.sources import decoders, repeats
 from streamscale.sources.footer import Footer, fingerprint
@@ -66,11 +67,11 @@ class Parquet:
     def read(
         self, entry: Entry, footer: Footer, groups: range, wanted: pa.Schema, rows: int
     ) -> Iterator[pa.Table]:
-        location, columns = entry.location, wanted.names
+        location, columns, sizes = entry.location, wanted.names, buffers()
         longest = max(footer.groups[groups.start : groups.stop])
-        is_small = longest * sum(map(footer.cells, columns)) <= BUDGET.whole_group_cells
+        is_small = longest * sum(map(footer.cells, columns)) <= sizes.whole_group_cells
         is_local = location.remote is None
-        streaming = BUDGET.local_buffer_bytes if is_local else BUDGET.remote_buffer_bytes
+        streaming = sizes.local_buffer_bytes if is_local else sizes.remote_buffer_bytes
         buffer = 0 if is_small else streaming
         coded = [f.name for f in wanted if pa.types.is_dictionary(f.type) and f.name.isidentifier()]
         # Text stays with PyArrow, since Polars lays it out in another way.
@@ -82,7 +83,7 @@ class Parquet:
                 scan = decoders.PlainScan([location.path], numbers)
                 is_same = partial(_leads_to, location.path, opened.fileno())
                 yield from decoders.with_polars(file, groups, columns, rows, scan, is_same)
-            elif not is_small and len(columns) > BUDGET.open_columns:
+            elif not is_small and len(columns) > sizes.open_columns:
                 yield from decoders.by_way_of_disk(file, groups, columns, rows)
             else:
                 yield from decoders.streamed(file, groups, columns, rows)

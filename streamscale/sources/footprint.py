@@ -1,0 +1,27 @@
+"""About how much memory it takes to read a source."""
+
+from collections.abc import Sequence
+
+from streamscale.core.buffers import buffers
+from streamscale.sources.base import Source
+from streamscale.sources.lake import Lake
+
+_A_CELL = 10  # Its 8 bytes, and the pages that it comes from.
+_AN_OPEN_COLUMN = 1 << 21
+
+
+def reading_bytes(source: Source, columns: Sequence[str], rows: int, piece_rows: int = 0) -> int:
+    """For one task, which reads batches of `rows`. A short piece may be decoded at once."""
+    sizes, cells = buffers(), sum(map(source.cells, columns))
+    rows, piece_rows = (min(length, source.rows or length) for length in (rows, piece_rows))
+    group = source.rows_read_together(1)
+    if not isinstance(source, Lake) or group is None:
+        stored = sum(file.entry.size for file in source.files) if isinstance(source, Lake) else 0
+        return _A_CELL * cells * max(rows, piece_rows) + 8 * min(stored, sizes.csv_block_bytes)
+    whole = max(group, piece_rows)
+    if whole * cells <= (sizes.whole_span_cells if piece_rows else sizes.whole_group_cells):
+        return _A_CELL * cells * max(whole, rows)
+    is_local = source.files[0].entry.location.remote is None
+    buffer = sizes.local_buffer_bytes if is_local else sizes.remote_buffer_bytes
+    a_column = min(buffer + _AN_OPEN_COLUMN, _A_CELL * group * cells // len(columns))
+    return _A_CELL * cells * rows + a_column * min(len(columns), sizes.open_columns)
