@@ -21,7 +21,7 @@ from streamscale.fitting.fitted import Fit, Settings
 from streamscale.insight import drift
 from streamscale.insight.params import params
 from streamscale.operations import Lookup
-from streamscale.reading import Access, Condition
+from streamscale.reading import Access, Condition, Size
 from streamscale.saved import version1
 from streamscale.saved.artefacts import replacing
 from streamscale.saved.lineage import Lineage
@@ -48,6 +48,7 @@ def fit(
     keep_codes: "Scaler | None" = None,
     scheduler: Any = None,
     threads: int | None = None,
+    memory: Size = None,
     progress: bool | None = None,
     storage_options: StorageOptions = None,
 ) -> "Scaler":
@@ -58,7 +59,7 @@ def fit(
     `exact` spends another pass on quantiles that equal NumPy's. `profile` gathers every
     statistic, for a richer `drift` and `report`. `dtype` is the type of scaled outputs.
     `cache` is a folder that spares a later fit the files that this one reads. Every category of
-    the scaler `keep_codes` keeps its code.
+    the scaler `keep_codes` keeps its code. `memory`, such as "2GB", caps the process's peak.
 
     >>> from streamscale import MinMax
     >>> scaler = fit(pl.DataFrame({"x": [10, 20, 30]}), MinMax("x"))
@@ -71,7 +72,7 @@ def fit(
     rounding = _ROUNDINGS[options.one_of("dtype", dtype, *_ROUNDINGS)]
     settings = Settings(bool(exact), bool(profile), rounding)
     excluded = [] if exclude is None else list(flatten([exclude]))
-    access = Access(where, scheduler, threads, progress, storage_options)
+    access = Access(where, scheduler, threads, progress, storage_options, memory)
     if not isinstance(keep_codes, Scaler | None):
         raise UsageError(f"keep_codes takes a Scaler, as from load, not {shown(keep_codes)}.")
     codes = KeptCodes(None if keep_codes is None else keep_codes._fit)
@@ -226,12 +227,13 @@ class Scaler:
         compression: str | None = "zstd",
         scheduler: Any = None,
         threads: int | None = None,
+        memory: Size = None,
         progress: bool | None = None,
         storage_options: StorageOptions = None,
     ) -> sinks.Written:
         """Write the transformed source as a Parquet lake with the same folders, or as a table."""
         hints = {} if inverse else self._fit.hints
-        access = Access(where, scheduler, threads, progress, storage_options)
+        access = Access(where, scheduler, threads, progress, storage_options, memory)
         with access.open(source, hints) as reading:
             return sinks.write(
                 self._plan.training if training else self._plan,
@@ -262,13 +264,14 @@ class Scaler:
         new_categories: Literal["append", "ignore"] = "append",
         scheduler: Any = None,
         threads: int | None = None,
+        memory: Size = None,
         progress: bool | None = None,
         storage_options: StorageOptions = None,
     ) -> Self:
         """A scaler that has also seen `source`. Files that it took before are not read again."""
         may_grow = options.one_of("new_categories", new_categories, "append", "ignore") == "append"
         earlier = growing.extensible(self._fit)
-        access = Access(where, scheduler, threads, progress, storage_options)
+        access = Access(where, scheduler, threads, progress, storage_options, memory)
         with access.open(source, self._fit.hints, self._fit.weight) as reading:
             updated = growing.update(earlier, reading, may_grow=may_grow)
         return type(self)(updated)._with_lineage(self._lineage.grown())
@@ -289,6 +292,7 @@ class Scaler:
         where: Condition = None,
         scheduler: Any = None,
         threads: int | None = None,
+        memory: Size = None,
         progress: bool | None = None,
         storage_options: StorageOptions = None,
     ) -> pl.DataFrame:
@@ -297,7 +301,7 @@ class Scaler:
         With `new_only`, the files that the fit took rows from are not read.
         """
         threshold = options.number("threshold", threshold)
-        access = Access(where, scheduler, threads, progress, storage_options)
+        access = Access(where, scheduler, threads, progress, storage_options, memory)
         with access.open(source, self._fit.hints) as reading:
             return drift.measure(self._fit, reading, threshold, new_only=bool(new_only))
 

@@ -14,6 +14,8 @@ from polars.testing import assert_frame_equal
 
 import streamscale as ss
 from streamscale.core import memory
+from streamscale.core.budget import BUDGET
+from streamscale.core.buffers import buffers, lean_buffers
 from streamscale.executors import Demand, State, Threads, rationing, threads
 from tests.support import contents, fit, lake_of, put, quietly, run_python, sample, set_budget
 
@@ -134,6 +136,13 @@ def test_freed_memory_is_given_back_before_it_is_counted(process):
     assert Hungry(process, 100 * MB, together=2).fold(500 * MB, Demand(100 * MB), 4)
 
 
+@pytest.mark.parametrize(("budget", "are_lean"), [(500 * MB, False), (250 * MB, True)])
+def test_buffers_shrink_only_if_a_task_would_not_fit(process, budget, are_lean):
+    job = Hungry(process, 0)
+    job.run = lambda _: [buffers() != BUDGET]
+    assert job.fold(budget, Demand(300 * MB, saving=200 * MB), 2) == [are_lean] * 2
+
+
 def test_the_default_lets_every_thread_run_even_in_a_full_process(process):
     process.take(6000 * MB)
     assert Hungry(process, 50 * MB, together=16).fold(None, Demand(50 * MB))
@@ -191,10 +200,13 @@ def test_the_command_line(process, cli, lake):
 @pytest.mark.parametrize("exact", [False, True])
 def test_no_bit_and_no_name_depends_on_the_budget(process, monkeypatch, tmp_path, exact):
     set_budget(monkeypatch, piece_rows=5000, bulk_rows=5000, file_cells=40_000, held_cells=20_000)
-    set_budget(monkeypatch, long_group_rows=100)
+    set_budget(monkeypatch, long_group_rows=100, open_columns=16)
+    set_budget(monkeypatch, whole_group_cells=40_000, whole_span_cells=40_000)
     lake = lake_of(tmp_path / "lake", sample(60_000), 5, row_group_size=4000)
     found = []
-    for budget in (None, "100MB", "103MB"):
+    for budget in (None, "140MB", "110MB"):
+        if budget == "110MB":  # Data this small would gain nothing by lean buffers.
+            monkeypatch.setattr(rationing, "lean_buffers", lambda _=True: lean_buffers())
         options = {"threads": 16, "memory": budget}
         scaler = fit(lake, STEPS, exact=exact, **options)
         scaler.write(lake, out := tmp_path / f"out {budget}", **options)
@@ -227,7 +239,9 @@ def test_statistics_that_cannot_fit_are_named_early(process, monkeypatch, tmp_pa
     counting = pl.col("x").map_batches(
         lambda x: read.append(len(x)) or x.is_not_null(), pl.Boolean, is_elementwise=True
     )
-    with pytest.raises(ss.UsageError, match=f"do not fit in the memory budget of 110 MB.*{message}"):
+    with pytest.raises(
+        ss.UsageError, match=f"do not fit in the memory budget of 110 MB.*{message}"
+    ):
         ss.fit(lake, step, where=counting, memory="110MB")
     assert 0 < sum(read) < 1_600_000
 
