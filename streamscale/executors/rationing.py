@@ -22,7 +22,7 @@ _SETTLING_SECONDS = 2.0  # For Polars' allocator to return what has been freed.
 _TRIFLE = 0.02  # Results under this share of the room are not to blame for a lack of it.
 
 
-class State(NamedTuple):
+class Bulk(NamedTuple):
     """The bytes of some results, and the further bytes that it takes to work on them."""
 
     size: int = 0
@@ -31,8 +31,8 @@ class State(NamedTuple):
     blame: Callable[[], str] = str  # What is large, and what shrinks it.
 
 
-def _nothing(results: Sequence[Any]) -> State:
-    return State()
+def _nothing(results: Sequence[Any]) -> Bulk:
+    return Bulk()
 
 
 class Demand(NamedTuple):
@@ -42,8 +42,8 @@ class Demand(NamedTuple):
     """
 
     task: int = 0
-    weigh: Callable[[Sequence[Any]], State] = _nothing
-    foreseen: State = State()
+    weigh: Callable[[Sequence[Any]], Bulk] = _nothing
+    foreseen: Bulk = Bulk()
     saving: int = 0  # What a task can do without, with lean buffers.
 
     @classmethod
@@ -99,10 +99,10 @@ class Allowance:
             time.sleep(0.05)
         return True
 
-    def is_to_blame(self, state: State) -> bool:
+    def is_to_blame(self, state: Bulk) -> bool:
         return state.size > _TRIFLE * max(self.room, _LEAST_ROOM)
 
-    def too_large(self, state: State, need: int) -> UsageError:
+    def too_large(self, state: Bulk, need: int) -> UsageError:
         bound = f"the {spelled(self.ceiling)} that the machine, container or worker allows"
         bound = f"the memory budget of {spelled(self.limit)}" if self.is_given else bound
         return UsageError(
@@ -116,7 +116,7 @@ class Gate:
 
     def __init__(self, allowance: Allowance) -> None:
         self.allowance = allowance
-        self._heaviest = State()
+        self._heaviest = Bulk()
         self._queue, self._change = Lock(), Condition()
         self._running = self._promised = 0
         self._idle = allowance.held
@@ -125,7 +125,7 @@ class Gate:
     def room(self) -> int:
         return self.allowance.limit - self._idle
 
-    def note(self, state: State) -> None:
+    def note(self, state: Bulk) -> None:
         """The last result is no smaller than this one, so a hopeless job need not go on."""
         self._heaviest = max(self._heaviest, state, key=lambda one: one.size)
         need = self.allowance.held + state.size + state.to_finish
@@ -203,8 +203,8 @@ class Rationed:
         self.gate.note(self._weighed([result]))
         return result
 
-    def _weighed(self, results: Sequence[Any]) -> State:
+    def _weighed(self, results: Sequence[Any]) -> Bulk:
         """Weighing takes time, which a job that is far from its limit can save."""
         allowance = self.gate.allowance
         is_far = not allowance.is_given and memory.resident() < allowance.held + allowance.room / 8
-        return State() if is_far else self._demand.weigh(results)
+        return Bulk() if is_far else self._demand.weigh(results)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from streamscale.core.errors import counted, listing
 from streamscale.core.memory import bytes_in, spelled
-from streamscale.executors import Demand, State
+from streamscale.executors import Bulk, Demand
 from streamscale.fitting.strips import Strip
 from streamscale.sources import Source
 from streamscale.sources.footprint import reading_bytes
@@ -19,7 +19,7 @@ from streamscale.stats.kinds import ComomentsOf, DigestOf, VocabularyOf
 from streamscale.stats.ranks import CloseLook
 
 
-class _Kind(NamedTuple):
+class _Appetite(NamedTuple):
     """`a_row` is bytes of working space. The other two are multiples of an answer's size."""
 
     subject: str
@@ -30,30 +30,32 @@ class _Kind(NamedTuple):
 
 
 _COARSER = "Give by a coarser key"
-_CATEGORIES = _Kind(
+_CATEGORIES = _Appetite(
     "the categories of {columns}", "Give the step max_categories, or use Hash", 48, 2, 3
 )
-_FREQUENT = _Kind(
+_FREQUENT = _Appetite(
     "the counts of the commonest values of {columns}", "Lower max_categories, or use Hash", 48, 2, 3
 )
-_GROUP_DIGESTS = _Kind(
+_GROUP_DIGESTS = _Appetite(
     "the quantiles of {columns} in each group of {keys}",
     f"{_COARSER}, or use Standard, which keeps no quantiles",
     64,
     3,
     3,
 )
-_GROUPS = _Kind("the statistics of {columns} in each group of {keys}", _COARSER, 48, 3, 3)
-_EXACT = _Kind("the values kept for exact quantiles of {columns}", "Leave out exact=True", 48, 3, 3)
-_COVARIANCES = _Kind("the covariances of {columns}", "Give PCA fewer columns", 0, 1, 5)
-_DIGESTS = _Kind(
+_GROUPS = _Appetite("the statistics of {columns} in each group of {keys}", _COARSER, 48, 3, 3)
+_EXACT = _Appetite(
+    "the values kept for exact quantiles of {columns}", "Leave out exact=True", 48, 3, 3
+)
+_COVARIANCES = _Appetite("the covariances of {columns}", "Give PCA fewer columns", 0, 1, 5)
+_DIGESTS = _Appetite(
     "the quantiles of {columns}",
     "Fit fewer columns at a time, and leave out profile=True",
     24,
     1,
     1,
 )
-_OTHER = _Kind("the statistics of {columns}", "Fit fewer columns at a time", 16, 1, 1)
+_OTHER = _Appetite("the statistics of {columns}", "Fit fewer columns at a time", 16, 1, 1)
 
 
 def demand_of(statistics: Sequence[Statistic], strips: Sequence[Strip], source: Source) -> Demand:
@@ -72,7 +74,7 @@ def _task_bytes(strip: Strip, statistics: Sequence[Statistic], source: Source) -
     rows = min(strip.batch_rows, source.rows or strip.batch_rows)
     made = {column for statistic in own for column in statistic.reads if not column.is_raw}
     # Statistics take turns, so only the hungriest counts.
-    a_row = max((_kind(s).a_row * _values_a_row(s, source) for s in own), default=0)
+    a_row = max((_appetite(s).a_row * _values_a_row(s, source) for s in own), default=0)
     decoded = reading_bytes(source, strip.columns, rows, strip.piece_rows)
     return decoded + rows * (a_row + 16 * len(made))
 
@@ -82,7 +84,7 @@ def _values_a_row(statistic: Statistic, source: Source) -> int:
     return source.cells(name) if statistic.per_element and name in source.schema else 1
 
 
-def _kind(statistic: Statistic) -> _Kind:
+def _appetite(statistic: Statistic) -> _Appetite:
     match statistic:
         case VocabularyOf():
             return _CATEGORIES if statistic.refusal else _FREQUENT
@@ -95,7 +97,7 @@ def _kind(statistic: Statistic) -> _Kind:
     return _GROUPS if statistic.by else _OTHER
 
 
-def _weigh(statistics: Sequence[Statistic], partials: Sequence[Any]) -> State:
+def _weigh(statistics: Sequence[Statistic], partials: Sequence[Any]) -> Bulk:
     sizes, seen = Counter[int](), set[int]()
     for found in partials:
         for number, answer in found.answers.items():
@@ -103,20 +105,20 @@ def _weigh(statistics: Sequence[Statistic], partials: Sequence[Any]) -> State:
     return _state([(statistics[number], size) for number, size in sizes.items()])
 
 
-def _state(sizes: Sequence[tuple[Statistic, int]]) -> State:
+def _state(sizes: Sequence[tuple[Statistic, int]]) -> Bulk:
     """Statistics are merged and finished one by one, and each leaves a result behind."""
     total = sum(size for _, size in sizes)
-    to_merge = max((_kind(s).to_merge * size for s, size in sizes), default=0)
-    to_finish = max((_kind(s).to_finish * size for s, size in sizes), default=0)
-    return State(total, total + int(to_merge), total + int(to_finish), partial(_blame, sizes))
+    to_merge = max((_appetite(s).to_merge * size for s, size in sizes), default=0)
+    to_finish = max((_appetite(s).to_finish * size for s, size in sizes), default=0)
+    return Bulk(total, total + int(to_merge), total + int(to_finish), partial(_blame, sizes))
 
 
 def _blame(sizes: Sequence[tuple[Statistic, int]]) -> str:
-    totals = Counter[_Kind]()
+    totals = Counter[_Appetite]()
     for statistic, size in sizes:
-        totals[_kind(statistic)] += size
+        totals[_appetite(statistic)] += size
     [(kind, total)] = totals.most_common(1)
-    large = [s for s, _ in sorted(sizes, key=lambda pair: -pair[1]) if _kind(s) == kind]
+    large = [s for s, _ in sorted(sizes, key=lambda pair: -pair[1]) if _appetite(s) == kind]
     columns = _names(x for statistic in large for x in statistic.columns)
     subject = kind.subject.format(
         columns=listing(columns, most=3) if len(columns) < 50 else counted(len(columns), "column"),

@@ -16,7 +16,7 @@ import streamscale as ss
 from streamscale.core import memory
 from streamscale.core.budget import BUDGET
 from streamscale.core.buffers import buffers, lean_buffers
-from streamscale.executors import Demand, State, Threads, rationing, threads
+from streamscale.executors import Bulk, Demand, Threads, rationing, threads
 from tests.support import contents, fit, lake_of, put, quietly, run_python, sample, set_budget
 
 MB = 10**6
@@ -162,7 +162,7 @@ def test_the_default_refuses_no_ordinary_job(process, lake, tmp_path):
 
 def test_results_that_pile_up_stop_the_job(process):
     job = Hungry(process, 0, kept=50 * MB)
-    demand = Demand(50 * MB, lambda _: State(50 * MB, blame=lambda: "It is the pile."))
+    demand = Demand(50 * MB, lambda _: Bulk(50 * MB, blame=lambda: "It is the pile."))
     with pytest.raises(ss.UsageError, match=r"budget of 500 MB.*It is the pile"):
         job.fold(500 * MB, demand)
     assert job.peak <= 550 * MB
