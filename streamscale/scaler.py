@@ -14,13 +14,16 @@ from streamscale.cache import Cache
 from streamscale.core.columns import require
 from streamscale.core.errors import UsageError, counted, shown
 from streamscale.core.interop import to_polars
+from streamscale.core.segments import Array
 from streamscale.core.storage import Location, PathLike, StorageOptions
+from streamscale.feeding.held import Matrices
 from streamscale.fitting import growing, run
 from streamscale.fitting.codes import KeptCodes
 from streamscale.fitting.fitted import Fit, Settings
 from streamscale.insight import drift
 from streamscale.insight.params import params
 from streamscale.operations import Lookup
+from streamscale.operations.codes import codes_of
 from streamscale.reading import Access, Condition, Size
 from streamscale.saved import version1
 from streamscale.saved.artefacts import replacing
@@ -155,6 +158,11 @@ class Scaler:
         """The columns that the steps produce, in order."""
         return [column.name for column in self._fit.graph.outputs]
 
+    @property
+    def cardinalities(self) -> dict[str, int]:
+        """For each column of codes, the rows of an embedding table for `format="dict"`."""
+        return {name: codes.table_rows for name, codes in codes_of(self._fit.graph).items()}
+
     def categories(self, column: str) -> list[Any]:
         """The values that have a code of their own, in code order."""
         lookups = {
@@ -198,6 +206,10 @@ class Scaler:
     def transform_row(self, record: Mapping[str, Any]) -> dict[str, Any]:
         """Transform one record in plain Python, to the same bits as `transform`."""
         return self._row(record)
+
+    def to_matrix(self, data: Any) -> Array:
+        """The `output_columns` of a frame, a record or a list of records, with NaN for missing."""
+        return self._matrices.dense(data)
 
     def batches(
         self,
@@ -318,11 +330,12 @@ class Scaler:
 
         return to_sql(self._fit.graph, self._fit.schema, table, dialect)
 
-    def to_onnx(self) -> Any:
-        """An `onnx.ModelProto` with a tensor for each input and each output column."""
+    def to_onnx(self, *, matrix: bool = False) -> Any:
+        """An `onnx.ModelProto` with a tensor for each column, or one `matrix` of the outputs."""
         from streamscale.backends.onnx import to_onnx
 
-        return to_onnx(self._fit.graph, self.input_columns)
+        dtype = self._matrices.dtype if options.flag("matrix", matrix) else None
+        return to_onnx(self._fit.graph, self.input_columns, dtype)
 
     def save(self, path: PathLike, *, storage_options: StorageOptions = None) -> None:
         """Write one file, atomically. Refuses to undo another job's update of that file."""
@@ -344,6 +357,10 @@ class Scaler:
     @cached_property
     def _row(self) -> Callable[[Mapping[str, Any]], dict[str, Any]]:
         return RowTransform(self._fit.graph).transform
+
+    @cached_property
+    def _matrices(self) -> Matrices:
+        return Matrices(self._plan, self._fit.settings.dtype, self._orders)
 
     @cached_property
     def _orders(self) -> list[list[str]]:

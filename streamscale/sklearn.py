@@ -13,9 +13,10 @@ from streamscale.core.extras import needing_extra
 from streamscale.operations import Column
 from streamscale.scaler import Scaler, fit
 from streamscale.sources.memory import from_numpy, is_instance
-from streamscale.steps import Step
+from streamscale.steps import Step, options
 
 with needing_extra("sklearn", "The scikit-learn transformer"):
+    from scipy.sparse import issparse
     from sklearn import get_config
     from sklearn.base import BaseEstimator, TransformerMixin
     from sklearn.utils.validation import (
@@ -36,8 +37,11 @@ class Transformer(TransformerMixin, BaseEstimator):  # type: ignore[misc]
     """Fits `steps` on the data that it is given. Columns that no step takes pass through.
 
     An array's columns are named `x0`, `x1`, and so on. The fitted scaler is `scaler_`.
-    With `frozen`, which `from_scaler` sets, fitting changes no parameter.
+    With `frozen`, which `from_scaler` sets, fitting changes no parameter. With `sparse_output`,
+    the result is a CSR matrix, and indicators are never dense on the way.
     """
+
+    sparse_output = False  # For a pickle made before there was such an option.
 
     def __init__(
         self,
@@ -46,16 +50,18 @@ class Transformer(TransformerMixin, BaseEstimator):  # type: ignore[misc]
         exact: bool = False,
         dtype: Literal["float32", "float64"] | None = None,
         frozen: Scaler | None = None,
+        sparse_output: bool = False,
     ) -> None:
         self.steps = steps
         self.exact = exact
         self.dtype = dtype
         self.frozen = frozen
+        self.sparse_output = sparse_output
 
     @classmethod
-    def from_scaler(cls, scaler: Scaler) -> Self:
+    def from_scaler(cls, scaler: Scaler, *, sparse_output: bool = False) -> Self:
         """Wrap a scaler fitted elsewhere. It survives `clone`, and is never refitted."""
-        transformer = cls(frozen=scaler)
+        transformer = cls(frozen=scaler, sparse_output=sparse_output)
         transformer.scaler_, transformer._names = scaler, None
         return transformer
 
@@ -79,9 +85,9 @@ class Transformer(TransformerMixin, BaseEstimator):  # type: ignore[misc]
         self.scaler_ = Scaler(state).update(data, progress=False)
         return self
 
-    def fit_transform(self, X: Any, y: object = None, **options: Any) -> Any:
+    def fit_transform(self, X: Any, y: object = None, **given: Any) -> Any:
         """As `fit` and `transform`, but no row is encoded by its own target."""
-        return self.fit(X, y, **options)._transformed(X, training=True)
+        return self.fit(X, y, **given)._transformed(X, training=True)
 
     def transform(self, X: Any) -> Any:
         check_is_fitted(self)
@@ -96,7 +102,10 @@ class Transformer(TransformerMixin, BaseEstimator):  # type: ignore[misc]
         return _beside(frame, str(*names), column_or_1d(np.asarray(y), warn=True))
 
     def _transformed(self, X: Any, *, training: bool) -> Any:
-        result = self.scaler_.transform(self._frame(X, reset=False), training=training)
+        frame = self._frame(X, reset=False)
+        if options.flag("sparse_output", self.sparse_output):
+            return self.scaler_._matrices.sparse(frame, training=training)
+        result = self.scaler_.transform(frame, training=training)
         own_setting = getattr(self, "_sklearn_output_config", {}).get("transform")
         wanted = own_setting or get_config()["transform_output"]
         # Converting here, rather than through an array, keeps each column's own type.
@@ -112,7 +121,8 @@ class Transformer(TransformerMixin, BaseEstimator):  # type: ignore[misc]
         check_is_fitted(self)
         if _is_named(X):
             return self.scaler_.inverse_transform(X)
-        array, names = _as_array(X), list(self.get_feature_names_out())
+        array = _as_array(X.toarray() if issparse(X) else X)
+        names = list(self.get_feature_names_out())
         if array.shape[1] != len(names):
             raise ValueError(
                 f"X has {array.shape[1]} features, but the transformer gives {len(names)}."

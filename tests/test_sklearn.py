@@ -25,9 +25,13 @@ STEPS = [ss.Standard(), ss.OneHot()]
 @pytest.mark.filterwarnings(
     "ignore::streamscale.StreamscaleWarning", "ignore::sklearn.exceptions.SkipTestWarning"
 )
-@pytest.mark.parametrize("steps", [None, ss.Standard(), [ss.Impute(), ss.Robust()]], ids=repr)
-def test_check_estimator_passes_with_no_exceptions(steps):
-    estimator_checks.check_estimator(Transformer(steps))
+@pytest.mark.parametrize(
+    ("steps", "is_sparse"),
+    [(None, False), (ss.Standard(), False), ([ss.Impute(), ss.Robust()], False), (ss.Log(), True)],
+    ids=repr,
+)
+def test_check_estimator_passes_with_no_exceptions(steps, is_sparse):
+    estimator_checks.check_estimator(Transformer(steps, sparse_output=is_sparse))
 
 
 @pytest.mark.filterwarnings("ignore:X (has|does not have valid) feature names")
@@ -104,3 +108,27 @@ def test_a_frozen_scaler_is_never_refitted():
         np.testing.assert_array_equal(
             clone(make_pipeline(frozen, Ridge())).fit(data, Y)[0].transform(data), expected
         )
+
+
+@pytest.mark.parametrize("data", [X, pl.from_pandas(X)], ids=type)
+@pytest.mark.parametrize(
+    "steps",
+    [
+        [ss.Standard("x"), ss.OneHot()],
+        [ss.Bins("x"), ss.OneHot("x"), ss.Target("city", target="y")],
+    ],
+    ids=repr,
+)
+def test_sparse_output_holds_what_the_array_does(steps, data):
+    dense, sparse = Transformer(steps), clone(Transformer(steps, sparse_output=True))
+    for method, arguments in [("fit_transform", (data, Y)), ("transform", (data,))]:
+        matrix = getattr(sparse, method)(*arguments)
+        assert matrix.format == "csr"
+        np.testing.assert_array_equal(matrix.toarray(), getattr(dense, method)(*arguments))
+
+
+def test_sparse_output_can_be_undone_and_holds_only_numbers():
+    transformer = Transformer(ss.OneHot(), sparse_output=True)
+    assert transformer.inverse_transform(transformer.fit_transform(X)).tolist() == X.values.tolist()
+    with pytest.raises(ss.UsageError, match="'city' comes out as String"):
+        Transformer(ss.Standard(), sparse_output=True).fit_transform(X)

@@ -260,22 +260,25 @@ def export(
         str | None, Parameter(metavar="NAME", help="The table that the query reads.")
     ] = None,
     onnx: Annotated[str | None, Parameter(metavar="PATH", help="Write an ONNX model.")] = None,
+    matrix: Annotated[bool, Parameter(help="Give the ONNX model one output, a matrix.")] = False,
     printing: PrintFlags = _AS_TEXT,
 ) -> None:
     """Express a saved scaler as SQL or ONNX."""
-    if sql is not None and table is not None and onnx is None:
+    if sql is not None and table is not None and onnx is None and not matrix:
         query = ss.load(file).to_sql(table, sql)
         if not printing.json:  # The query is the product, which --quiet does not hold back.
             print(query)
         facts = {"sql": query}
     elif onnx is not None and sql is None and table is None:
         check_apart(onnx, [file])
-        model = ss.load(file).to_onnx()
+        model = ss.load(file).to_onnx(matrix=matrix)
         with replacing(Location.of(onnx), "model") as stream:
             stream.write(model.SerializeToString())
         facts = {"onnx": str(Location.of(onnx))}
     else:
-        raise FlagError("export takes either --sql DIALECT --table NAME, or --onnx PATH.")
+        raise FlagError(
+            "export takes either --sql DIALECT --table NAME, or --onnx PATH [--matrix]."
+        )
     with printing.reply() as reply:
         reply.add(None, **facts)
 

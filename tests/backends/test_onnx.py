@@ -10,14 +10,13 @@ from tests.backends.cases import OTHER_TYPES, assert_close
 from tests.support import fit
 
 
-def run_onnx(scaler, data):
-    model = scaler.to_onnx()
+def run_onnx(scaler, data, *, matrix=False):
+    model = scaler.to_onnx(matrix=matrix)
     onnx.checker.check_model(model, full_check=True)
     session = onnxruntime.InferenceSession(model.SerializeToString())
     assert [tensor.name for tensor in session.get_inputs()] == scaler.input_columns
-    assert [
-        tensor.name.removesuffix("_out") for tensor in session.get_outputs()
-    ] == scaler.output_columns
+    names = [tensor.name.removesuffix("_out") for tensor in session.get_outputs()]
+    assert names == (["features"] if matrix else scaler.output_columns)
     kinds = {"tensor(double)": np.float64, "tensor(float)": np.float32, "tensor(int64)": np.int64}
     feed = {}
     for tensor in session.get_inputs():
@@ -51,3 +50,12 @@ def test_onnx_takes_other_types_and_arrays():
     )
     for got, name in zip(run_onnx(scaler, data), scaler.output_columns, strict=True):
         np.testing.assert_allclose(got, np.array(scaler.transform(data)[name].to_list(), float))
+
+
+def test_a_matrix_has_the_scalers_type_and_a_name_of_its_own():
+    data = pl.DataFrame({"features": [0.0, None, 4.0], "city": ["a", "b", "c"]})
+    steps = [ss.MinMax("features"), ss.OneHot("city"), ss.Standard("city_b", center=False)]
+    scaler = fit(data[[0, 1, 1, 2]], steps, dtype="float32")
+    [matrix] = run_onnx(scaler, data, matrix=True)
+    expected = np.array([[0, 1, 0, 0], [np.nan, 0, 2, 0], [1, 0, 0, 1]], np.float32)
+    np.testing.assert_array_equal(matrix, expected, strict=True)

@@ -111,6 +111,8 @@ def test_update_merge_drift_and_export(cli, lake, tmp_path):
     ).to_sql("t", "postgres")
     cli("export", "d", "--onnx", "m.onnx")
     assert onnx.load(tmp_path / "m.onnx").graph.input[0].name == "x"
+    cli("export", "d", "--onnx", "m.onnx", "--matrix")
+    assert [tensor.name for tensor in onnx.load(tmp_path / "m.onnx").graph.output] == ["features"]
 
 
 @pytest.mark.parametrize(
