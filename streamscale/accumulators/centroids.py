@@ -7,7 +7,15 @@ from typing import Self
 import numpy as np
 
 from streamscale.accumulators import cuts
-from streamscale.core.segments import Array, offsets_of, order_within, owners, totals
+from streamscale.core.segments import (
+    Array,
+    blocks_of,
+    offsets_of,
+    order_within,
+    owners,
+    totals,
+    within,
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,6 +54,25 @@ class Centroids:
     def slot_of_each(self) -> Array | None:
         return owners(self.offsets) if self.slots != 1 else None
 
+    def _only(self, slots: slice) -> Self:
+        held, offsets = within(self.offsets, slots)
+        means, weights = self.means[held], self.weights[held]
+        if self.lows is self.highs:
+            return self.of_points(means, weights, offsets)
+        return type(self)(means, weights, self.lows[held], self.highs[held], offsets)
+
+    @classmethod
+    def end_to_end(cls, blocks: list[Self]) -> Self:
+        if len(blocks) == 1:
+            return blocks[0]
+        offsets = offsets_of(np.concatenate([np.diff(block.offsets) for block in blocks]))
+        means = np.concatenate([block.means for block in blocks])
+        weights = np.concatenate([block.weights for block in blocks])
+        if all(block.lows is block.highs for block in blocks):
+            return cls.of_points(means, weights, offsets)
+        lows = np.concatenate([block.lows for block in blocks])
+        return cls(means, weights, lows, np.concatenate([block.highs for block in blocks]), offsets)
+
     @classmethod
     def of_sorted(cls, values: Array, offsets: Array, limit: int) -> Self:
         if len(offsets) == 2:
@@ -62,7 +89,9 @@ class Centroids:
     @classmethod
     def merged(cls, parts: Sequence["Centroids"], limit: int) -> Self:
         """Merge the centroids of each slot. Parts need not be in order of mean."""
-        return cls._interleaved(parts).compressed(limit)
+        blocks = blocks_of(sum((part.offsets for part in parts[1:]), parts[0].offsets))
+        pooled = (cls._interleaved([part._only(slots) for part in parts]) for slots in blocks)
+        return cls.end_to_end([block.compressed(limit) for block in pooled])
 
     def compressed(self, limit: int) -> Self:
         bounds = self._cuts(limit)
@@ -70,14 +99,15 @@ class Centroids:
             return self
         starts, offsets = bounds[:-1], bounds.searchsorted(self.offsets)
         weights = np.add.reduceat(self.weights, starts)
-        lows = np.minimum.reduceat(self.lows, starts)
-        highs = np.maximum.reduceat(self.highs, starts)
+        lows, highs, joined = self.lows.take(starts), self.highs.take(starts), owners(bounds)
+        np.minimum.at(lows, joined, self.lows)  # On short runs, twice as fast as `reduceat`.
+        np.maximum.at(highs, joined, self.highs)
         if (lows == highs).all():
             return self.of_points(lows, weights, offsets)
         if self.are_whole:
             means = _means(self.means, self.weights, starts, weights)
         else:  # A weight may be so large or small that its product with a value is out of range.
-            shares = self.weights / np.repeat(weights, np.diff(bounds))
+            shares = self.weights / weights.take(joined)
             means = np.add.reduceat(self.means * shares, starts)
         return type(self)(means.clip(lows, highs), weights, lows, highs, offsets)
 

@@ -14,7 +14,7 @@ from functools import cache
 import numpy as np
 
 from streamscale.accumulators.slots import PerSlot
-from streamscale.core.segments import SIDES, Array, bisect, totals
+from streamscale.core.segments import SIDES, Array, bisect
 
 
 def in_one_slot(values: Array, limit: int) -> Array:
@@ -36,7 +36,8 @@ def in_slots(values: Array, offsets: Array, limit: int) -> Array:
     """The positions at which centroids start, and the end."""
     starts_run = _starts_run(values)
     starts_run[offsets] = True
-    runs, ranks = totals(starts_run[:-1], offsets), np.flatnonzero(starts_run)
+    ranks = np.flatnonzero(starts_run)
+    runs = np.diff(ranks.searchsorted(offsets))
     crowded = runs > limit
     if not crowded.any():
         return ranks

@@ -9,6 +9,7 @@ import polars as pl
 from streamscale.accumulators.slots import Slots
 from streamscale.core.columns import as_keys, common_key_type, frame_of
 from streamscale.core.float32 import unrounded
+from streamscale.core.interop import contiguous
 from streamscale.core.segments import Array
 
 
@@ -45,7 +46,7 @@ def _ranks(column: pl.Series) -> tuple[pl.Series, Array]:
     if column.null_count() == len(column):
         return pl.Series(dtype=pl.Null).clear(min(len(column), 1)), np.zeros(len(column), np.int64)
     if column.dtype == pl.Int64 and not column.has_nulls():
-        values = column.to_numpy()
+        values = contiguous(column, np.int64)
         low, high = int(values.min()), int(values.max())
         if high - low < 4 * len(column):  # Dense whole numbers index a table, with no hashing.
             codes, seen = values - low if low else values, np.zeros(high - low + 1, bool)

@@ -6,7 +6,7 @@ import numpy as np
 
 from streamscale.accumulators.centroids import Centroids
 from streamscale.accumulators.slots import PerSlot
-from streamscale.core.segments import Array, Side, bisect, offsets_of, order_within
+from streamscale.core.segments import Array, Side, are_sorted, bisect, offsets_of, order_within
 
 
 class Estimate(NamedTuple):
@@ -34,9 +34,11 @@ class _Envelope:
     """The data as it would be if each centroid's values all lay at its low, or at its high."""
 
     def __init__(self, ends: Array, centroids: Centroids) -> None:
-        order = order_within(ends, centroids.slot_of_each())
-        self.ends, self.offsets = ends.take(order), centroids.offsets
-        self.ranks = offsets_of(centroids.weights.take(order))
+        weights, self.offsets = centroids.weights, centroids.offsets
+        if not are_sorted(ends, self.offsets):  # Only a merge makes centroids overlap.
+            order = order_within(ends, centroids.slot_of_each())
+            ends, weights = ends.take(order), weights.take(order)
+        self.ends, self.ranks = ends, offsets_of(weights)
         self.first = self.ranks[self.offsets[:-1], None]
 
     def value_at(self, rank: Array) -> Array:

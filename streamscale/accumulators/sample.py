@@ -14,8 +14,9 @@ from streamscale.accumulators.deviations import Deviations
 from streamscale.accumulators.slots import PerSlot, Slots
 from streamscale.core.columns import holds_numbers, unnamed
 from streamscale.core.errors import DataError
+from streamscale.core.interop import contiguous
 from streamscale.core.memo import unlocked_property
-from streamscale.core.segments import Array, offsets_of, sort_by_slot
+from streamscale.core.segments import Array, gather_by_slot, offsets_of, sort_runs
 from streamscale.core.sizes import even_size
 
 # Fits the cache. Smaller blocks lose more in handing the GIL round than they gain.
@@ -88,32 +89,41 @@ class PlainSample:
 
 
 class SlottedSample:
-    """Its counts and extremes have one number for each slot."""
+    """Its counts and extremes have one number for each slot.
 
-    def __init__(self, column: pl.Series, slots: Slots) -> None:
-        values = as_numeric(column).cast(pl.Float64).to_numpy()  # Null becomes NaN.
+    With `will_sort`, the values are gathered at once, which gives their extremes cheaply.
+    """
+
+    def __init__(self, column: pl.Series, slots: Slots, *, will_sort: bool = False) -> None:
+        values = contiguous(as_numeric(column), np.float64)  # Null becomes NaN.
         self.missing = self.infinite = np.zeros(slots.size, np.int64)
         if not (finite := np.isfinite(values)).all():
             self.missing = slots.count(np.isnan(values))
             self.infinite = slots.count(np.isinf(values))
             values, slots = values[finite], Slots(slots.index[finite], slots.size)
         self.values, self.slots, self.count = values, slots, slots.sizes
-        self.low, self.high = _ends(values, slots)
-        self._sorted: Array | None = None
+        self.low, self.high = _ends_of_runs(*self.gathered) if will_sort else _ends(values, slots)
+        self._is_sorted = False
+
+    @unlocked_property
+    def gathered(self) -> tuple[Array, Array]:
+        """The values in order of slot, and the offset at which each slot starts."""
+        offsets = offsets_of(self.count)
+        return gather_by_slot(self.values, self.slots.index, offsets), offsets
 
     def sorted(self) -> tuple[Array, Array]:
-        """The values in order of slot, then size; and the offset at which each slot starts."""
-        offsets = offsets_of(self.count)
-        if self._sorted is None:
-            self._sorted = sort_by_slot(self.values, self.slots.index, offsets)
-        return self._sorted, offsets
+        """The gathered values, with those of each slot in order."""
+        if not self._is_sorted:
+            sort_runs(*self.gathered)
+            self._is_sorted = True
+        return self.gathered
 
 
 class WeightedSample:
     """Its counts are sums of weights, none of which is zero. Without `slots` there is just one."""
 
     def __init__(self, column: pl.Series, slots: Slots | None, weights: Array) -> None:
-        values = as_numeric(column).cast(pl.Float64).to_numpy()  # Null becomes NaN.
+        values = contiguous(as_numeric(column), np.float64)  # Null becomes NaN.
         self.slots, self.weights = slots, weights
         self.missing = self.infinite = np.zeros(() if slots is None else slots.size)[()]
         if not (finite := np.isfinite(values)).all():
@@ -164,6 +174,12 @@ def _ends(values: Array, slots: Slots) -> tuple[Array, Array]:
     np.minimum.at(low, slots.index, values)
     np.maximum.at(high, slots.index, values)
     return low, high
+
+
+def _ends_of_runs(values: Array, offsets: Array) -> tuple[Array, Array]:
+    filled = Slots(np.flatnonzero(np.diff(offsets)), len(offsets) - 1)
+    low, high = (end.reduceat(values, offsets[filled.index]) for end in (np.minimum, np.maximum))
+    return filled.place(low, np.inf), filled.place(high, -np.inf)
 
 
 def as_numeric(column: pl.Series) -> pl.Series:

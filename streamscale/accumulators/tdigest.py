@@ -44,7 +44,7 @@ class TDigest:
     @classmethod
     def of_sample(cls, sample: Sample, limit: int = DEFAULT_LIMIT) -> Self:
         if slotted := np.ndim(sample.count) > 0:
-            limit = _limit_for(len(sample.count), limit)  # type: ignore[arg-type]
+            limit = limit_for(len(sample.count), limit)  # type: ignore[arg-type]
         if isinstance(sample, WeightedSample):
             return cls(sample.points.compressed(limit), limit, slotted)
         return cls(Centroids.of_sorted(*sample.sorted(), limit), limit, slotted)
@@ -62,7 +62,7 @@ class TDigest:
         """The slots must keep their order."""
         offsets = offsets_of(to.place(np.diff(self.centroids.offsets), 0))
         centroids = replace(self.centroids, offsets=offsets)
-        return replace(self, centroids=centroids, limit=_limit_for(to.size, self.limit))
+        return replace(self, centroids=centroids, limit=limit_for(to.size, self.limit))
 
     def with_point(self, value: float, weight: PerSlot) -> Self:
         """As if `value` had also been seen `weight` times. Nothing is compressed."""
@@ -152,5 +152,5 @@ class TDigest:
         return per_slot.reshape((self.centroids.slots, *shape) if self.slotted else shape)[()]
 
 
-def _limit_for(slots: int, most: int) -> int:
+def limit_for(slots: int, most: int) -> int:
     return min(most, max(SMALLEST_LIMIT, _SHARED_BY_SLOTS // max(slots, 1)))

@@ -60,8 +60,9 @@ def _partition_keys(lake: Lake, files: Sequence[File]) -> pl.DataFrame:
 
 def portion_key(rows: str, part: FilePiece, strip: Strip) -> str:
     """The last bit of a sum depends on how its rows were cut into batches."""
-    pieces = part.cut(strip.piece_rows)
-    return digest_of((rows, [(p.rows, even_size(p.rows, strip.batch_rows)) for p in pieces]))
+    cuts = [(p.rows, even_size(p.rows, strip.batch_rows)) for p in part.cut(strip.piece_rows)]
+    is_pooled = strip.pooled > 1 and any(whole > batch for whole, batch in cuts)
+    return digest_of((rows, cuts, strip.pooled) if is_pooled else (rows, cuts))
 
 
 def statistic_keys(statistics: Sequence[Statistic], probe: Graph, lake: Lake) -> list[str]:

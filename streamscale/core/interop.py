@@ -1,16 +1,19 @@
-"""Crossing between Arrow, pandas and Polars."""
+"""Crossing between Arrow, pandas, NumPy and Polars."""
 
 import re
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import polars as pl
 import pyarrow as pa
+from numpy.typing import DTypeLike
 
 from streamscale.core.columns import frame_of
 from streamscale.core.errors import DataError, first_line
 from streamscale.core.extensions import extension_of, marked
 from streamscale.core.nesting import map_types
+from streamscale.core.segments import Array
 
 _OPAQUE = re.compile(r"^\w*(interval|union|list_view|run_end_encoded)")
 
@@ -60,6 +63,13 @@ def to_polars(table: pa.Table) -> pl.DataFrame:
         return frame
     pairs = zip(frame, extensions, strict=True)
     return frame_of(plain.names, (marked(x, *found) if found else x for x, found in pairs))
+
+
+def contiguous(numbers: pl.Series, dtype: DTypeLike) -> Array:
+    """One array, with NaN for null. NumPy joins chunks several times as fast as Polars does."""
+    if numbers.n_chunks() < 2:
+        return numbers.to_numpy().astype(dtype, copy=False)
+    return np.concatenate([chunk.to_numpy() for chunk in numbers.get_chunks()], dtype=dtype)
 
 
 def empty_table(schema: pa.Schema) -> pa.Table:

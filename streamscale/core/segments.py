@@ -3,6 +3,7 @@
 Run `i` is `values[offsets[i]:offsets[i + 1]]`. This is how groups avoid a Python loop.
 """
 
+from itertools import pairwise, starmap
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
@@ -12,7 +13,8 @@ Array: TypeAlias = NDArray[Any]
 Side: TypeAlias = Literal["left", "right"]
 
 SIDES: tuple[Side, Side] = ("left", "right")
-_CHUNK_BITS = 18
+_CHUNK_BITS = 17
+_BLOCK = 1 << 18
 
 
 def offsets_of(sizes: Array) -> Array:
@@ -42,30 +44,51 @@ def totals(values: Array, offsets: Array) -> Array:
     return sums
 
 
-def sort_by_slot(values: Array, slots: Array, offsets: Array) -> Array:
-    """Gather each slot's finite values into its run, and sort every run.
+def blocks_of(offsets: Array) -> list[slice]:
+    """Neighbouring runs, about as many at a time as stay in the processor's cache."""
+    firsts = np.flatnonzero(np.diff(offsets[:-1] // _BLOCK)) + 1
+    return list(starmap(slice, pairwise([0, *firsts.tolist(), len(offsets) - 1])))
 
-    Runs of similar length are padded into the rows of one matrix, which NumPy sorts five times
-    as fast as it finds the permutation of a two-key sort.
+
+def within(offsets: Array, runs: slice) -> tuple[slice, Array]:
+    """The positions of some neighbouring runs, and their offsets from the first."""
+    own = offsets[runs.start : runs.stop + 1]
+    return slice(own[0], own[-1]), own - own[0]
+
+
+def are_sorted(values: Array, offsets: Array) -> bool:
+    """Whether every run is in order."""
+    falls = np.zeros(len(values) + 1, bool)
+    np.less(values[1:], values[:-1], out=falls[1:-1])
+    falls[offsets] = False
+    return not falls.any()
+
+
+def sort_runs(values: Array, offsets: Array) -> None:
+    """Sort each run of finite values, in place."""
+    for runs in blocks_of(offsets):
+        positions, own = within(offsets, runs)
+        _sort_block(values[positions], np.diff(own))
+
+
+def _sort_block(values: Array, sizes: Array) -> None:
+    """Runs of similar length are padded into the rows of one matrix.
+
+    NumPy sorts that five times as fast as it finds the permutation of a two-key sort.
     """
-    values = _gather_by_slot(values, slots, offsets)
-    sizes = np.diff(offsets)
     size_class = np.frexp(sizes)[1]
-    size_class = size_class + 64 * (offsets[:-1] // (4 << _CHUNK_BITS))  # Keeps matrices small.
     for alike in np.unique(size_class[sizes > 1]):
-        members = np.flatnonzero(size_class == alike)
-        lengths, span = sizes[members], slice(members[0], members[-1] + 1)
-        stretch = values[offsets[span.start] : offsets[span.stop]]
-        places = np.repeat(size_class[span] == alike, sizes[span])
+        is_member = size_class == alike
+        lengths = sizes[is_member]
+        places = slice(None) if is_member.all() else np.repeat(is_member, sizes)
         used = np.arange(lengths.max()) < lengths[:, None]
         matrix = np.full(used.shape, np.inf, values.dtype)
-        matrix[used] = stretch[places]
+        matrix[used] = values[places]
         matrix.sort(axis=1)
-        stretch[places] = matrix[used]
-    return values
+        values[places] = matrix[used]
 
 
-def _gather_by_slot(values: Array, slots: Array, offsets: Array) -> Array:
+def gather_by_slot(values: Array, slots: Array, offsets: Array) -> Array:
     """A counting sort, in chunks small enough that their random reads stay in the cache."""
     gathered, filled = np.empty_like(values), offsets[:-1].copy()
     packed = np.uint32 if len(filled) <= 1 << (32 - _CHUNK_BITS) else np.uint64

@@ -76,7 +76,9 @@ def _task_bytes(strip: Strip, statistics: Sequence[Statistic], source: Source) -
     # Statistics take turns, so only the hungriest counts.
     a_row = max((_appetite(s).a_row * _values_a_row(s, source) for s in own), default=0)
     decoded = reading_bytes(source, strip.columns, rows, strip.piece_rows)
-    return decoded + rows * (a_row + 16 * len(made))
+    pooled = min(strip.pooled * rows, source.rows or rows) * (strip.pooled > 1)
+    waiting = sum(_values_a_row(s, source) for s in own if isinstance(s, DigestOf) and s.by)
+    return decoded + rows * (a_row + 16 * len(made)) + 12 * pooled * waiting
 
 
 def _values_a_row(statistic: Statistic, source: Source) -> int:

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import islice
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -22,7 +23,7 @@ from streamscale.operations import Column, Graph
 from streamscale.operations.signatures import conversion_of, conversions
 from streamscale.reading import Reading
 from streamscale.sources import Piece, Source, Where
-from streamscale.stats.base import Statistic, Unions
+from streamscale.stats.base import Statistic, Unions, settled
 from streamscale.stats.feed import Feed, Groupings
 from streamscale.stats.kinds import ComomentsOf, DigestOf, MomentsOf, VocabularyOf
 
@@ -136,9 +137,21 @@ class Gathering:
         return Partial(merged, rows, taken, Weights.merge(*weights) if weights else None)
 
     def batches(self, piece: Piece, strip: Strip) -> Iterator[Partial]:
+        """The answers for each batch, or for as many together as the strip pools."""
+        each = self._each_batch(piece, strip)
+        if strip.pooled == 1:
+            return each
+        return map(self._pooled, iter(lambda: list(islice(each, strip.pooled)), []))
+
+    def _pooled(self, results: Sequence[Partial]) -> Partial:
+        found = self.merge(results)
+        return replace(found, answers={n: settled(answer) for n, answer in found.answers.items()})
+
+    def _each_batch(self, piece: Piece, strip: Strip) -> Iterator[Partial]:
         if (reader := self._readers.get(strip.statistics)) is None:
             own = {number: self.statistics[number] for number in strip.statistics}
-            reader = self._readers[strip.statistics] = StripReader(own, self.probe, self._kernels)
+            reader = StripReader(own, self.probe, self._kernels, is_pooled=strip.pooled > 1)
+            self._readers[strip.statistics] = reader
         files = [number for number, _ in piece.file_rows]
         bounds = np.cumsum([0, *(rows for _, rows in piece.file_rows)])
         for whole in piece.frames(strip.columns, strip.batch_rows):
@@ -161,7 +174,15 @@ class Gathering:
 class StripReader:
     """Answers some numbered statistics for batch after batch."""
 
-    def __init__(self, statistics: dict[int, Statistic], probe: Graph, kernels: Kernels) -> None:
+    def __init__(
+        self,
+        statistics: dict[int, Statistic],
+        probe: Graph,
+        kernels: Kernels,
+        *,
+        is_pooled: bool = False,
+    ) -> None:
+        self._is_pooled = is_pooled
         read = dict.fromkeys(column for s in statistics.values() for column in s.reads)
         self._made = [column for column in read if not column.is_raw]
         self._probe = probe = probe.upstream(self._made)
@@ -189,6 +210,6 @@ class StripReader:
             # Sums are taken before any sort, so that no statistic changes another's bits.
             sums = MomentsOf in kinds
             sorts = DigestOf in kinds and not sums
-            feed = Feed(*first.feed, batch, groupings, sorts, sums, weights)
+            feed = Feed(*first.feed, batch, groupings, sorts, sums, weights, self._is_pooled)
             answers |= {number: statistic.answer(feed) for number, statistic in statistics.items()}
         return answers

@@ -12,19 +12,21 @@ from streamscale.stats.base import Statistic
 from streamscale.stats.kinds import DigestOf, VocabularyOf
 
 _FEWEST_ROWS = 256
+_POOLED = 8
 
 
 @dataclass(frozen=True)
 class Strip:
     """Statistics, by number, whose columns are read together.
 
-    Narrow strips keep wide tables in memory bounds.
+    Narrow strips keep wide tables in memory bounds. `pooled` batches are digested as one.
     """
 
     statistics: tuple[int, ...]
     columns: tuple[str, ...]
     piece_rows: int
     batch_rows: int
+    pooled: int = 1
 
 
 def strips_for(
@@ -48,7 +50,13 @@ def strips_for(
         else:
             made = {column for s in own for column in s.reads if not column.is_raw}
             width = max(sum(map(source.cells, columns)), len(made))
-        return Strip(tuple(numbers), columns, *_lengths(own, width, is_steady=bool(steady_rows)))
+        piece_rows, batch_rows = _lengths(own, width, is_steady=bool(steady_rows))
+        if together is None or not any(map(_is_digest_by_group, own)):
+            return Strip(tuple(numbers), columns, piece_rows, batch_rows)
+        # Its keys are let go batch by batch, which leaves room for a piece twice as long.
+        return Strip(
+            tuple(numbers), columns, 2 * piece_rows, -(-2 * piece_rows // _POOLED), _POOLED
+        )
 
     together = source.rows_read_together(BUDGET.piece_rows)
     if together is None or not statistics:
@@ -93,6 +101,10 @@ def _is_bulky(statistic: Statistic) -> bool:
     """Whether its answer for a batch is nearly as large as the batch, unless that is long."""
     if isinstance(statistic, VocabularyOf):
         return statistic.capacity >= BUDGET.bulk_rows
+    return _is_digest_by_group(statistic)
+
+
+def _is_digest_by_group(statistic: Statistic) -> bool:
     return isinstance(statistic, DigestOf) and bool(statistic.by)
 
 

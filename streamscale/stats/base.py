@@ -7,6 +7,7 @@ from typing import Any, ClassVar, NamedTuple, Self
 
 import polars as pl
 
+from streamscale.accumulators.backlog import Backlog
 from streamscale.accumulators.keys import unite
 from streamscale.accumulators.slots import PerSlot, Slots
 from streamscale.accumulators.weights import Recount
@@ -26,6 +27,12 @@ class ByKey(NamedTuple):
 
     keys: pl.DataFrame
     value: object
+
+
+def settled(answer: Any) -> Any:
+    """An answer that was pooled over some batches, in the form in which it is kept."""
+    is_waiting = isinstance(bare(answer), Backlog)
+    return ByKey(answer.keys, answer.value.digested()) if is_waiting else answer
 
 
 def bare(answer: Any) -> Any:

@@ -7,7 +7,7 @@ import numpy as np
 import polars as pl
 
 from streamscale.accumulators.keys import factorize
-from streamscale.accumulators.sample import PlainSample, Sample, sample_of
+from streamscale.accumulators.sample import PlainSample, Sample, SlottedSample, WeightedSample
 from streamscale.accumulators.slots import Slots
 from streamscale.core.columns import frame_of, is_sequence
 from streamscale.core.errors import DataError
@@ -21,7 +21,10 @@ Groupings = dict[tuple[Column, ...], tuple[pl.DataFrame, Slots]]
 
 @dataclass(eq=False)
 class Feed:
-    """`groupings` lets the feeds of one batch share the work of finding its groups."""
+    """`groupings` lets the feeds of one batch share the work of finding its groups.
+
+    With `is_pooled`, answers are merged with those of the next few batches and then `settled`.
+    """
 
     columns: Sequence[Column]
     by: tuple[Column, ...]
@@ -31,6 +34,7 @@ class Feed:
     will_sort: bool = False
     will_sum: bool = False
     row_weights: Array | None = None
+    is_pooled: bool = False
 
     @unlocked_property
     def values(self) -> pl.Series:
@@ -59,9 +63,11 @@ class Feed:
 
     @unlocked_property
     def sample(self) -> Sample:
-        if self.slots is None and self.weights is None:
-            return PlainSample(self.values, will_sort=self.will_sort, will_sum=self.will_sum)
-        return sample_of(self.values, self.slots, self.weights)
+        if self.weights is not None:
+            return WeightedSample(self.values, self.slots, self.weights)
+        if self.slots is not None:
+            return SlottedSample(self.values, self.slots, will_sort=self.will_sort)
+        return PlainSample(self.values, will_sort=self.will_sort, will_sum=self.will_sum)
 
     def series(self, column: Column) -> pl.Series:
         found = self.batch[column].alias(column.name)

@@ -7,7 +7,9 @@ import numpy as np
 import polars as pl
 
 from streamscale.accumulators import Extrema, Moments, TDigest, Vocabulary
+from streamscale.accumulators.backlog import Backlog
 from streamscale.accumulators.comoments import Comoments
+from streamscale.accumulators.sample import SlottedSample
 from streamscale.accumulators.slots import PerSlot
 from streamscale.accumulators.tally import Tally
 from streamscale.accumulators.weights import Recount
@@ -112,7 +114,9 @@ class DigestOf(Statistic):
     def most_groups(self) -> int:
         return MOST_GROUPS_WITH_QUANTILES
 
-    def of(self, feed: Feed) -> TDigest:
+    def of(self, feed: Feed) -> TDigest | Backlog:
+        if feed.is_pooled and self.by and isinstance(feed.sample, SlottedSample):
+            return Backlog.of_sample(feed.sample, self.limit)
         return TDigest.of_sample(feed.sample, self.limit)
 
     def recounted(self, value: TDigest, recount: Recount) -> TDigest:

@@ -7,6 +7,7 @@ from polars.testing import assert_frame_equal
 
 import streamscale as ss
 from streamscale.accumulators import tdigest
+from streamscale.core import segments
 from streamscale.fitting import gather
 from tests.support import fit, lake_of, rank_errors, set_budget
 
@@ -49,6 +50,28 @@ def test_groups_agree_with_polars_in_memory(step, by, tmp_path, monkeypatch):
     assert_frame_equal(scaler.inverse_transform(result), shuffled, rel_tol=1e-9)
     assert scaler.params.select(by).sort(by).equals(frame.select(by).unique().sort(by))
     assert scaler.params["count"].sum() == frame["x"].count()
+
+
+@pytest.mark.parametrize("limit", [10_000, 200])
+def test_pooled_batches_give_the_quantiles_of_one_long_batch(limit, tmp_path, monkeypatch):
+    """Groups come and go, have gaps and ties, and are sorted in many blocks."""
+    set_budget(monkeypatch, bulk_rows=20_000)
+    monkeypatch.setattr(segments, "_BLOCK", 2000)
+    monkeypatch.setattr(tdigest, "_SHARED_BY_SLOTS", 40 * limit)
+    frame = stores(30_000).with_columns(
+        x=pl.when(pl.col("store") % 3 == 0).then(X.round()).when(pl.col("store") != 5).then(X)
+    )
+    step = ss.Robust("x", by="store")
+    pooled = fit(lake_of(tmp_path, frame, 3), step).params.drop("^overall_.*$")
+    set_budget(monkeypatch, bulk_rows=1 << 22)
+    whole = fit(frame, step).params.drop("^overall_.*$")
+    is_own = pl.col("count") > 0
+    assert_frame_equal(pooled.filter(is_own), whole.filter(is_own), check_exact=True)
+    joined = frame.drop_nulls("x").join(pooled, on="store", nulls_equal=True)
+    too_high = (pl.col("center") > X).mean() - 0.5
+    too_low = 0.5 - (pl.col("center") >= X).mean()
+    excess = pl.max_horizontal(too_high, too_low) - pl.col("rank_error").first() - 1 / pl.len()
+    assert joined.group_by("store").agg(excess=excess)["excess"].max() <= 0
 
 
 def test_unseen_and_small_groups_get_the_overall_parameters():
