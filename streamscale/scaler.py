@@ -13,9 +13,10 @@ from streamscale.backends.row import RowTransform
 from streamscale.cache import Cache
 from streamscale.core.columns import require
 from streamscale.core.errors import UsageError, counted, shown
-from streamscale.core.interop import to_polars
 from streamscale.core.segments import Array
 from streamscale.core.storage import Location, PathLike, StorageOptions
+from streamscale.feeding.feed import Feed, Schedule
+from streamscale.feeding.formats import Format, FormatName
 from streamscale.feeding.held import Matrices
 from streamscale.fitting import growing, run
 from streamscale.fitting.codes import KeptCodes
@@ -30,7 +31,7 @@ from streamscale.saved.artefacts import replacing
 from streamscale.saved.lineage import Lineage
 from streamscale.serving.frames import Application
 from streamscale.sinks.projection import Projection
-from streamscale.sources.base import TableVersion, recut
+from streamscale.sources.base import TableVersion
 from streamscale.steps import Auto, Step, options
 from streamscale.steps.selection import Columns, flatten
 
@@ -219,12 +220,29 @@ class Scaler:
         where: Condition = None,
         columns: Sequence[str] | None = None,
         training: bool = False,
+        shuffle: bool = False,
+        seed: int | None = None,
+        epoch: int = 0,
+        shard: tuple[int, int] | None = None,
+        drop_last: bool = False,
+        buffer_rows: int | None = None,
+        format: FormatName = "polars",
+        label: str | None = None,
+        threads: int | None = None,
         storage_options: StorageOptions = None,
-    ) -> Iterator[pl.DataFrame]:
-        """Transformed frames of `batch_size` rows, the last perhaps shorter, in order."""
-        size = options.whole("batch_size", batch_size, 1)
-        _, tables = self._stream(source, where, columns, storage_options, training=training)
-        return recut(map(to_polars, tables), size)
+    ) -> Iterator[Any]:
+        """Transformed batches of `batch_size` rows, the last perhaps shorter, for a training loop.
+
+        They come in order, or with `shuffle` in an order that `seed` and `epoch` fix.
+        `shard=(index, count)` gives one of `count` equal shares of the rows. With `label`, each
+        item is `(features, labels)`.
+        """
+        schedule = Schedule.of(batch_size, shuffle, seed, epoch, shard, drop_last, buffer_rows)
+        access = Access(where, threads=threads, storage_options=storage_options)
+        with access.open(source, self._fit.hints) as reading:
+            given = format, self._plan, reading.source, reading.where, _names(columns)
+            form = Format.of(*given, label=label, training=training, dtype=self._fit.settings.dtype)
+        return iter(Feed(reading.source, form, schedule, threads))
 
     def write(
         self,

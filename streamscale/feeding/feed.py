@@ -40,7 +40,6 @@ class Schedule:
     def of(
         cls,
         batch_size: int,
-        *,
         shuffle: bool,
         seed: int | None,
         epoch: int,
