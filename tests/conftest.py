@@ -60,3 +60,11 @@ def bucket(s3_options):
     fs, name = s3fs.S3FileSystem(**s3_options, use_listings_cache=False), uuid4().hex
     fs.mkdir(name)
     return f"s3://{name}", fs
+
+
+@pytest.fixture(scope="session")
+def flights_lake(tmp_path_factory):
+    from scripts.datasets import flights
+
+    flights.build(root := tmp_path_factory.mktemp("flights"))
+    return root

@@ -120,3 +120,9 @@ def run_python(code, *arguments, **options):
     )
     assert result.returncode == 0, result.stderr
     return result.stdout
+
+
+def held_out_score(example, lake):
+    """What one of the training examples prints."""
+    command = [sys.executable, ROOT / f"scripts/examples/training/{example}.py", lake]
+    return float(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout.split()[-1])

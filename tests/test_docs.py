@@ -12,16 +12,9 @@ import polars as pl
 import pytest
 
 import streamscale as ss
-from scripts.datasets import flights
-from tests.support import ROOT
+from tests.support import ROOT, held_out_score
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-
-
-@pytest.fixture(scope="module")
-def flights_lake(tmp_path_factory):
-    flights.build(root := tmp_path_factory.mktemp("flights"))
-    return root
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -50,3 +43,7 @@ def test_why_scale_at_all(script, tmp_path, monkeypatch, capsys):
     runpy.run_path(str(script))
     assert capsys.readouterr().out
     assert (tmp_path / "plot.png").exists() == (script.stem == "gradient_descent")
+
+
+def test_training_with_partial_fit(flights_lake):
+    assert held_out_score("partial_fit", flights_lake) > 0.8
