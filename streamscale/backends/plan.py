@@ -10,11 +10,13 @@ import pyarrow as pa
 from streamscale.backends import lazy
 from streamscale.backends.eager import Kernels, Program, UnknownLog
 from streamscale.backends.eager.values import (
+    Coded,
     Value,
     all_as_series,
     as_arrow,
     as_series,
     from_arrow,
+    is_coded_text,
     is_plain_number,
 )
 from streamscale.core.extensions import extension_of
@@ -140,4 +142,6 @@ class _TrainingPlan(Plan):
 def _from_arrow(field: pa.Field, column: pa.ChunkedArray) -> Value:
     if is_plain_number(column.type) and column.num_chunks and not extension_of(field):
         return from_arrow(column.chunks)
+    if is_coded_text(column) and not extension_of(field):
+        return Coded.from_arrow(column)
     return to_polars(pa.table([column], schema=pa.schema([field.with_name("value")]))).to_series()

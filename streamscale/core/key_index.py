@@ -8,7 +8,7 @@ import polars as pl
 
 from streamscale.core.columns import as_keys, is_text, key_type, unnamed
 from streamscale.core.float32 import with_roundings
-from streamscale.core.segments import Array, offsets_of
+from streamscale.core.segments import Array
 
 _FEW_ROWS, _FEW_KEYS = 1024, 100_000
 
@@ -25,29 +25,40 @@ class KeyIndex:
         self._null = self.keys.index_of(None) if keys.has_nulls() else None
         for seed in count():  # Two equal hashes among ten million keys: one chance in 400,000.
             hashes = self.keys.hash(seed).to_numpy()
-            order = np.argsort(hashes)
-            hashes = hashes[order]
-            if (hashes[1:] != hashes[:-1]).all():
+            if np.diff(np.sort(hashes)).all():
                 break
-        self._seed, self._shift = seed, np.uint64(63 - len(keys).bit_length())
-        # The last hash stops every search. A hash's top bits say where its own search starts.
-        self._hashes = np.append(hashes, np.uint64(2**64 - 1))
-        self._places = np.append(order, 0).astype(np.uint32)
-        buckets = (hashes >> self._shift).astype(np.int64)
-        sizes = np.bincount(buckets, minlength=2 << len(keys).bit_length())
-        self._starts = offsets_of(sizes).astype(np.uint32)
+        self._seed, self._hashes = seed, hashes
+        # A hash's top bits choose a bucket, whose keys are chained in their own order. So the
+        # categories are found at the first try, before the rare values that follow them.
+        bits = len(keys).bit_length() + (2 if len(keys) <= _FEW_KEYS else 1)
+        self._shift = np.uint64(64 - bits)
+        pairs = np.sort(self._buckets(hashes) << 32 | np.arange(len(keys)))
+        buckets, places = pairs >> 32, pairs.astype(np.uint32)
+        is_first = np.diff(buckets, prepend=-1) > 0
+        self._first = np.zeros(1 << bits, np.uint32)
+        self._first[buckets[is_first]] = places[is_first]
+        self._next = np.zeros(len(keys), np.uint32)  # Key 0 follows no other, so 0 ends a chain.
+        self._next[places[:-1]] = places[1:] * ~is_first[1:]
 
     @cached_property
     def _dictionary(self) -> dict[object, int]:
         return {key: place for place, key in enumerate(self.keys.to_list())}
 
     def find(self, values: pl.Series) -> Array:
+        if values.is_empty():  # As when only the types of the outputs are wanted.
+            return np.empty(0, np.int64)
         dtype = values.dtype
         is_like_python = is_text(dtype) or (dtype.is_integer() and self.dtype.is_integer())
         if is_like_python and len(values) <= _FEW_ROWS and len(self.keys) <= _FEW_KEYS:
             # Each call to Polars costs as much as a thousand looks in a dictionary.
             places = map(self._dictionary.get, values.to_list(), repeat(-1))
             return np.fromiter(places, np.int64, len(values))
+        if isinstance(dtype, pl.Categorical | pl.Enum):  # Each level is looked up once.
+            codes = unnamed(values).to_physical()
+            places = codes.cast(pl.Int64).fill_null(-1).to_numpy()
+            if (levels := int(places.max()) + 1) < len(values) // 2:
+                words = pl.Series(np.arange(levels)).cast(codes.dtype).cat.to(dtype)
+                return self.find(words.cast(pl.String).extend_constant(None, 1)).take(places)
         values = as_keys(values, dtype)
         if dtype == pl.Null or self.keys.null_count() == len(self.keys):
             found = np.full(len(values), -1)
@@ -69,16 +80,21 @@ class KeyIndex:
         is_whole = cast.cast(key_type(values.dtype), strict=False) == values
         return pl.select(pl.when(is_whole).then(cast)).to_series()
 
+    def _buckets(self, hashes: Array) -> Array:
+        return (hashes >> self._shift).view(np.int64)
+
     def _search(self, values: pl.Series) -> Array:
         hashes = values.hash(self._seed).to_numpy()
-        at = self._starts.take((hashes >> self._shift).astype(np.int64))
-        short = np.flatnonzero(self._hashes.take(at) < hashes)
-        while len(short):
-            at[short] += 1
-            short = short[self._hashes.take(at[short]) < hashes[short]]
-        candidates = self._places.take(at)
-        is_same = (self.keys.gather(candidates) == values).fill_null(False)
-        return np.where(is_same.to_numpy(), candidates, np.int64(-1))
+        found = self._first.take(self._buckets(hashes)).astype(np.int64)
+        wrong = np.flatnonzero(self._hashes.take(found) != hashes)
+        while len(wrong):
+            found[wrong] = tried = self._next.take(found[wrong])
+            wrong = wrong[(tried > 0) & (self._hashes.take(tried) != hashes[wrong])]
+        # Unlike `gather`, indexing starts no query.
+        is_same = self.keys[pl.Series(found.astype(np.uint32))] == values
+        is_same = is_same.fill_null(False) if is_same.has_nulls() else is_same
+        found[~is_same.to_numpy()] = -1
+        return found
 
 
 class RowIndex:

@@ -38,7 +38,9 @@ class Layout:
         self._is_table = isinstance(source, Lake) and source.table_id is not None
         self.folder_keys = self._keys_in_folders(files)
         self.schema = self._file_schema()
-        self._planned = self._of_lake(source) if isinstance(source, Lake) else []
+        # After the sizes are settled, so that no file's name depends on it.
+        coded = source.keeping_codes(projection.looked_up, are_hashed=True)
+        self._planned = self._of_lake(coded) if isinstance(coded, Lake) else []
 
     @property
     def parts(self) -> list[Part]:

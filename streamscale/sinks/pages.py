@@ -63,7 +63,20 @@ def _encoding(column: pa.ChunkedArray) -> Literal["dictionary", "delta", "plain"
     glimpse = column.slice(0, BUDGET.glimpse_rows)
     if counts_up and _rises(glimpse):
         return "delta"
-    return "dictionary" if _distinct_values(glimpse) <= BUDGET.dictionary_bytes // 8 else "plain"
+    distinct = _distinct_values(glimpse)
+    if dtype == pa.int32() and _are_many_codes(glimpse, distinct):
+        return "delta"
+    return "dictionary" if distinct <= BUDGET.dictionary_bytes // 8 else "plain"
+
+
+def _are_many_codes(glimpse: pa.ChunkedArray, distinct: float) -> bool:
+    """Packing their bits takes half the time of a dictionary, and about the same room."""
+    import pyarrow.compute as pc
+
+    if distinct < BUDGET.glimpse_rows // 2:
+        return False
+    ends = pc.min_max(glimpse).as_py()
+    return bool(ends["max"] - ends["min"] < 32 * distinct)
 
 
 def _rises(glimpse: pa.ChunkedArray) -> bool:

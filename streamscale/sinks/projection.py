@@ -15,7 +15,7 @@ from streamscale.core.interop import empty_table, to_polars
 from streamscale.core.picking import filtered
 from streamscale.core.sizes import streamed_rows
 from streamscale.core.spark import zoned
-from streamscale.operations import Graph
+from streamscale.operations import Graph, Lookup
 from streamscale.sources import Lake, Source, Where
 from streamscale.sources.schemas import conform
 from streamscale.steps.selection import expand
@@ -75,6 +75,12 @@ class Projection:
         """The columns that only pass through: no step or filter looks at them."""
         graph = self.plan.graph
         return set(self.reads) - {*graph.inputs, *graph.places, *self.filtered_by}
+
+    @property
+    def looked_up(self) -> set[str]:
+        """The columns that a step takes as categories."""
+        nodes = (node for node in self.plan.graph.nodes if isinstance(node.operation, Lookup))
+        return {x.name for node in nodes for x in node.inputs if x.is_raw} - set(self.filtered_by)
 
     def narrowed(self, outputs: Sequence[str], source: Source) -> Self:
         """Just these outputs, with untouched columns in whatever type `source` gives them."""

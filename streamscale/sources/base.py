@@ -119,7 +119,7 @@ class Source(ABC):
         if doubts := [self.doubts[name] for name in dict.fromkeys(columns) if name in self.doubts]:
             raise DataError("\n".join(doubts))
 
-    def keeping_codes(self, columns: Collection[str]) -> "Source":
+    def keeping_codes(self, columns: Collection[str], *, are_hashed: bool = False) -> "Source":
         """The same rows, but text in these columns may come as dictionary codes."""
         return self
 

@@ -125,12 +125,13 @@ class Lake(Source):
         """Those that exist only in memory, as when a few long values are repeated."""
         return self._hidden.get(column, 0) // 8
 
-    def keeping_codes(self, columns: Collection[str]) -> Self:
+    def keeping_codes(self, columns: Collection[str], *, are_hashed: bool = False) -> Self:
         """Leave as dictionary codes those of the columns that are stored as small ones.
 
         Spelling out text that is only to be encoded again is a sixth of the cost of a write.
+        Where values `are_hashed`, to count or find them, a larger dictionary pays too.
         """
-        small = {name for name in columns if self._sizes.get(name, 8) < 2}
+        small = {name for name in columns if self._sizes.get(name, 8) < (3 if are_hashed else 2)}
         small -= set(self.partition_keys)
         fields = [
             field.with_type(_CODES) if field.name in small and field.type in _TEXT else field

@@ -75,8 +75,9 @@ class Codebook:
     ) -> Self:
         """With the frequent values that it lacks at its end. `ordered` gets them sorted."""
         counts = vocabulary.sorted().counts.cast({"value": self.categories.dtype})
-        held = self.categories.to_frame("value")
-        counts = counts.join(held, on="value", how="anti", maintain_order="left")
+        if len(self.categories):
+            held = self.categories.to_frame("value")
+            counts = counts.join(held, on="value", how="anti", maintain_order="left")
         frequent = limits.frequent(counts["count"], self.categories.count())
         categories = pl.concat([self.categories, ordered(counts.filter(frequent))["value"]])
         book = replace(self, categories=categories, rare=counts["value"].filter(~frequent))

@@ -5,7 +5,7 @@ the C library's, which Polars and Python use, so they are never called on the wa
 import math
 import operator
 from collections.abc import Callable, Sequence
-from functools import reduce
+from functools import cache, reduce
 
 import numpy as np
 import polars as pl
@@ -15,6 +15,7 @@ from streamscale.backends import normal
 from streamscale.core.segments import Array
 
 _FEW_VALUES = 512  # Up to this many, Python's `math` is done before a call to Polars has begun.
+_LISTED_LOGS = 1 << 15
 _BLOCK = 1 << 15  # Cells that stay in the processor's cache.
 
 
@@ -85,9 +86,25 @@ def _unbend(bend: op.Bend, y: Array) -> Array:
 
 
 def _log1p(x: Array) -> Array:
+    """Of sizes, which are mostly counts. A table gives those five times as fast."""
     if len(x) <= _FEW_VALUES:
         return np.fromiter(map(math.log1p, x.tolist()), np.float64, len(x))
-    return pl.Series(x).log1p().to_numpy()
+    if np.mean(_as_counts(x[:_FEW_VALUES]) == x[:_FEW_VALUES]) < 0.5:
+        return pl.Series(x).log1p().to_numpy()
+    counts = _as_counts(x)
+    logs, others = _logs_of_counts().take(counts), np.flatnonzero(counts != x)
+    logs[others] = _log1p(x[others])
+    return logs
+
+
+def _as_counts(x: Array) -> Array:
+    counts: Array = np.fmin(x, _LISTED_LOGS - 1).astype(np.int64)
+    return counts
+
+
+@cache
+def _logs_of_counts() -> Array:
+    return pl.Series(np.arange(float(_LISTED_LOGS))).log1p().to_numpy()
 
 
 def _log(x: Array) -> Array:

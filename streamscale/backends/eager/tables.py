@@ -10,7 +10,7 @@ import polars as pl
 
 from streamscale import operations as op
 from streamscale.backends.eager.arithmetic import clamp
-from streamscale.backends.eager.values import Numbers, Value, as_numbers, as_series
+from streamscale.backends.eager.values import Coded, Numbers, Value, as_numbers, as_series
 from streamscale.core.columns import is_sequence
 from streamscale.core.errors import DataError
 from streamscale.core.key_index import KeyIndex, RowIndex
@@ -42,16 +42,23 @@ class CategoryCoder:
         return KeyIndex(known.extend_constant(None, 1)), np.append(codes, others).astype(np.int32)
 
     def __call__(self, value: Value, *, log: UnknownLog | None = None) -> Numbers:
-        (index, codes), lookup, batch = self._table, self.lookup, as_series(value)
-        elements = Elements(batch) if is_sequence(batch.dtype) else None
-        batch = batch if elements is None else elements.values
-        places = index.find(batch)
+        (index, codes), lookup, elements = self._table, self.lookup, None
+        if isinstance(value, Coded):
+            places = index.find(value.words)
+            if ((places >= 0) & (places < len(codes) - 2)).all():
+                return Numbers(value.for_rows(codes.take(places)))
+            places = value.for_rows(places)
+        else:
+            if is_sequence((value := as_series(value)).dtype):
+                elements = Elements(value)
+                value = elements.values
+            places = index.find(value)
         unknown, missing = places < 0, places == len(codes) - 2
         if lookup.missing_is_unknown:
             unknown |= missing
         if count := np.count_nonzero(unknown):
             if lookup.strict:
-                raise unknown_category(self.column, batch[int(unknown.argmax())])
+                raise unknown_category(self.column, as_series(value)[int(unknown.argmax())])
             if log is not None and not lookup.forgets_rare:
                 log[Unknown(self.column)] += int(count)
         nulls = missing if lookup.code_when_missing is None and missing.any() else None

@@ -1,4 +1,4 @@
-"""A column on its way through the kernels: a Polars series, or its numbers bare."""
+"""A column on its way through the kernels: a Polars series, its numbers bare, or coded text."""
 
 from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias
@@ -48,16 +48,50 @@ class Numbers(NamedTuple):
         return Numbers(values, self.nulls, self.elements)
 
 
-Value: TypeAlias = Numbers | pl.Series
+class Coded(NamedTuple):
+    """Text as a file's dictionary holds it, so that each word is looked up once, not each row."""
+
+    words: pl.Series
+    places: Array
+
+    @classmethod
+    def from_arrow(cls, column: pa.ChunkedArray) -> "Coded":
+        """The dictionaries are joined, with a null at the end if a row needs it."""
+        words, places, start = [chunk.dictionary for chunk in column.chunks], [], 0
+        end = sum(map(len, words))
+        for chunk in column.chunks:
+            codes, nulls, _ = from_arrow([chunk.indices])
+            codes = codes + np.int64(start) if start else codes
+            places.append(codes if nulls is None else np.where(nulls, np.int64(end), codes))
+            start += len(chunk.dictionary)
+        words += [pa.nulls(1, column.type.value_type)] if column.null_count else []
+        return cls(pl.Series("value", pa.concat_arrays(words)), _joined(places))
+
+    def for_rows(self, found: Array) -> Array:
+        """From what was found for each word."""
+        return found.take(self.places)
+
+
+Value: TypeAlias = Numbers | Coded | pl.Series
 
 
 def is_plain_number(dtype: pa.DataType) -> bool:
     return dtype in _FROM_ARROW
 
 
+def is_coded_text(column: pa.ChunkedArray) -> bool:
+    """With fewer words than rows."""
+    return (
+        pa.types.is_dictionary(column.type)
+        and column.type.value_type in (pa.string(), pa.large_string())
+        and sum(len(chunk.dictionary) for chunk in column.chunks) < len(column)
+    )
+
+
 def as_numbers(value: Value) -> Numbers:
     if isinstance(value, Numbers):
         return value
+    value = as_series(value)
     if type(dtype := value.dtype) in _NUMPY_TYPES:
         if not value.has_nulls():
             return Numbers(value.to_numpy())
@@ -98,6 +132,8 @@ def as_arrow(value: Value) -> pa.Array:
 
 
 def as_series(value: Value) -> pl.Series:
+    if isinstance(value, Coded):
+        return value.words.gather(value.places.astype(np.int64))
     if not isinstance(value, Numbers):
         return value
     if value.elements is not None:
