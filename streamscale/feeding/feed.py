@@ -18,7 +18,7 @@ from streamscale.feeding.chance import Chance
 from streamscale.feeding.formats import Format
 from streamscale.feeding.rows import Rows
 from streamscale.feeding.shares import Reader, Shard, Stretch, share_of_pieces, share_of_stream
-from streamscale.feeding.shuffle import Job, Shuffle, Window, windows_of
+from streamscale.feeding.shuffle import Job, Shuffle, Window
 from streamscale.sources import Source
 from streamscale.sources.stream import Stream
 from streamscale.steps.options import flag, whole
@@ -85,23 +85,26 @@ class Feed:
     def __iter__(self) -> Iterator[Any]:
         size = self.schedule.batch_size
         ahead = Ahead(self.threads or min(Threads().threads, BUDGET.feeding_threads))
-        shuffle = Shuffle(ahead, self._buffer_rows, self._reader.rows // 2)
+        room = self.schedule.buffer_rows or _default_buffer(self._held_cells)
+        shuffle = Shuffle(ahead, room, self._reader.rows // 2)
         with closing(shuffle), closing(ahead):
             for rows in _in_whole_batches(self._rows(ahead, shuffle), size):
                 if len(rows) >= size or not self.schedule.drop_last:
                     yield from self.form.items(rows, size)
 
     @cached_property
+    def _held_cells(self) -> int:
+        return max(sum(map(self.source.cells, self.form.projection.reads)), self.form.cells)
+
+    @cached_property
     def _cells(self) -> int:
         """Of a row. A narrow source counts whole, so that its order is one for every format."""
-        read = sum(map(self.source.cells, self.form.projection.reads))
         stored = sum(map(self.source.cells, self.source.schema))
-        return max(read, self.form.cells, min(stored, BUDGET.narrow_cells))
+        return max(self._held_cells, min(stored, BUDGET.narrow_cells))
 
     @cached_property
     def _buffer_rows(self) -> int:
-        default = max(BUDGET.shuffled_cells // self._cells, BUDGET.fewest_rows)
-        return self.schedule.buffer_rows or default
+        return self.schedule.buffer_rows or _default_buffer(self._cells)
 
     @cached_property
     def _reader(self) -> Reader:
@@ -130,9 +133,18 @@ class Feed:
     def _from_all_over(self, ahead: Ahead, chance: Chance) -> Iterator[Window]:
         stretches = list(self._stretches(ahead))
         sizes = [stretch.rows for stretch in stretches]
-        for places in windows_of(sizes, self._buffer_rows, self._own(chance / _WINDOWS)):
+        longest = max((size or self._buffer_rows for size in sizes), default=1)
+        count = self._count_of_windows(len(sizes), longest)
+        for places in self._own(chance / _WINDOWS).hands(len(sizes), count):
             jobs = [self._job(stretches[place]) for place in places]
             yield Window(jobs, sum(sizes[place] or 0 for place in places) or None)
+
+    def _count_of_windows(self, pieces: int, longest: int) -> int:
+        """Each fits the buffer, unless it would then have too few pieces to mix them well."""
+        fitting = max(self._buffer_rows // longest, 1)
+        are_large = longest * BUDGET.mixed_pieces > _default_buffer(self._cells)
+        fewest = BUDGET.mixed_pieces // 2 if are_large else BUDGET.mixed_pieces
+        return max(min(-(-pieces // fitting), pieces // fewest), 1)
 
     def _stretches(self, ahead: Ahead) -> Iterable[Stretch]:
         pieces = self.source.pieces(self.form.projection.reads, self._piece_rows)
@@ -175,6 +187,10 @@ class Feed:
 
     def _own(self, chance: Chance) -> Chance:
         return chance / (0 if self.schedule.shard is None else self.schedule.shard.number)
+
+
+def _default_buffer(cells: int) -> int:
+    return max(BUDGET.shuffled_cells // cells, BUDGET.fewest_rows)
 
 
 def _in_whole_batches(chunks: Iterable[Rows], size: int) -> Iterator[Rows]:

@@ -6,7 +6,7 @@ thread can take it. A window's piles are used up while those of the next are dea
 """
 
 import pickle
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import pairwise
@@ -27,15 +27,6 @@ Job: TypeAlias = Iterator[Rows]
 class Window(NamedTuple):
     jobs: Iterable[Job]
     rows: int | None  # At most.
-
-
-def windows_of(
-    sizes: Sequence[int | None], buffer_rows: int, chance: Chance
-) -> Sequence[Sequence[int]]:
-    """Groups of pieces from all over the source: as many as fill the buffer, or enough to mix."""
-    fitting = max(buffer_rows // max((size or buffer_rows for size in sizes), default=1), 1)
-    count = max(min(-(-len(sizes) // fitting), len(sizes) // BUDGET.mixed_pieces), 1)
-    return chance.hands(len(sizes), count)
 
 
 class _Piles:
