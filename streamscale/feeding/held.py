@@ -60,19 +60,19 @@ class Matrices:
         return layout.matrix.sparse(layout.of_frame(frame))
 
     @cached_property
-    def _outputs(self) -> "_Layout":
-        return _Layout(self._plan, self._plan.graph.outputs, self._dtype, training=False)
+    def _outputs(self) -> "_MatrixPlan":
+        return _MatrixPlan(self._plan, self._plan.graph.outputs, self._dtype, training=False)
 
-    def _layout(self, schema: tuple[tuple[str, pl.DataType], ...], training: bool) -> "_Layout":
+    def _layout(self, schema: tuple[tuple[str, pl.DataType], ...], training: bool) -> "_MatrixPlan":
         types = dict(schema)
         columns = self._plan.graph.layout(list(types))
         columns = [Column(x.name, types[x.name]) if x.is_raw else x for x in columns]
         # What passes through is never rounded.
         dtype = None if any(column.is_raw for column in columns) else self._dtype
-        return _Layout(self._plan, columns, dtype, training=training)
+        return _MatrixPlan(self._plan, columns, dtype, training=training)
 
 
-class _Layout:
+class _MatrixPlan:
     """`columns` are the plan's outputs, perhaps among raw columns that pass through."""
 
     def __init__(

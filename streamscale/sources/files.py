@@ -17,7 +17,7 @@ from streamscale.core.interop import to_polars
 from streamscale.core.sizes import even_size
 from streamscale.sources.base import recut
 from streamscale.sources.decoders import PlainScan
-from streamscale.sources.footer import Footer, Format
+from streamscale.sources.footer import FileFormat, Footer
 from streamscale.sources.identity import Identity
 from streamscale.sources.listing import Entry
 from streamscale.sources.parquet import Parquet
@@ -38,7 +38,7 @@ class File:
     entry: Entry
     identity: Identity
     footer: Footer
-    format: Format
+    format: FileFormat
     keys: dict[str, object]
     blank: frozenset[str] = frozenset()
 

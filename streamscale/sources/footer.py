@@ -26,7 +26,7 @@ class Footer:
         return max(self.sizes.get(column, 0) // 8, 1) + self.hidden.get(column, 0) // 8
 
 
-class Format(Protocol):
+class FileFormat(Protocol):
     def inspect(self, entry: Entry) -> Footer: ...
 
     def read(

@@ -15,7 +15,7 @@ from streamscale.sources.base import Hints, Piece, Source, TableVersion, Workers
 from streamscale.sources.blanks import mark_blanks
 from streamscale.sources.csv import CsvOptions, settle_types
 from streamscale.sources.files import REMEDY, File, FilePiece, bundled, by_schema
-from streamscale.sources.footer import Footer, Format
+from streamscale.sources.footer import FileFormat, Footer
 from streamscale.sources.gaps import warn_of_absent, warn_of_twins
 from streamscale.sources.identity import Identity
 from streamscale.sources.listing import Entry
@@ -164,7 +164,9 @@ def _greatest(sizes: Iterable[Mapping[str, int]]) -> dict[str, int]:
     return greatest
 
 
-def _inspect(formats: Mapping[str, Format], entries: list[Entry]) -> list[tuple[Identity, Footer]]:
+def _inspect(
+    formats: Mapping[str, FileFormat], entries: list[Entry]
+) -> list[tuple[Identity, Footer]]:
     identities, footers = [], []
     for entry in entries:
         with entry.location.reporting(SourceError, "read", REMEDY):

@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from streamscale.core.storage import Location
 from streamscale.sources.base import TableVersion
-from streamscale.sources.footer import Format
+from streamscale.sources.footer import FileFormat
 from streamscale.sources.listing import Entry
 from streamscale.sources.ranges import Ranges, within_ranges
 from streamscale.sources.where import Where
@@ -19,7 +19,7 @@ class Snapshot(Protocol):
     version: TableVersion | None  # A folder has none.
     names: frozenset[str]  # Of all its files.
     schema: pa.Schema | None  # A table's is final: see `TableParquet`. A folder has none.
-    formats: Mapping[str, Format]  # The reader for each `Entry.format`.
+    formats: Mapping[str, FileFormat]  # The reader for each `Entry.format`.
 
     def files(self, where: Where | None) -> list[Entry]:
         """In a fixed order, and at least those that may hold a row that passes."""
