@@ -1,8 +1,10 @@
 """Our steps and users' pass one suite. A new step is a line in `STEPS`."""
 
+import numpy as np
 import polars as pl
 import pytest
 from distributed import Client
+from numpy.testing import assert_allclose, assert_array_equal
 from polars.testing import assert_frame_equal
 
 import streamscale as ss
@@ -10,6 +12,7 @@ from streamscale.core.hashing import digest_of
 from streamscale.extend import Affine, EachColumn, check_step
 from streamscale.extend.checks import _sample
 from streamscale.steps import KINDS
+from tests.backends.test_onnx import run_onnx
 from tests.extend.steps import EveryOperator, GroupMedian, MeanOf, Pareto, Ramps, Ratio, Share
 from tests.support import fit, lake_of
 
@@ -97,6 +100,36 @@ def test_a_cache_changes_no_bit(steps, client, tmp_path):
     assert digest_of(cold._fit.graph) == digest_of(warm._fit.graph)
     assert_frame_equal(cold.params, warm.params, check_exact=True)
     assert_frame_equal(warm.transform(lake), fit(lake, steps).transform(lake))
+
+
+@pytest.mark.parametrize(("steps", "inapplicable"), STEPS, ids=[repr(s) for s, _ in STEPS])
+def test_every_format_holds_what_transform_gives(steps, inapplicable):
+    data = DATED if isinstance(steps[0], ss.Dates) else DATA
+    scaler = fit(data[:400], steps)
+    gaps = pl.when(pl.int_range(pl.len()) % 7 > 0).then(pl.all())
+    data = data.with_columns(pl.col("word").replace("fir", "yew")).select(gaps)
+    made = scaler.transform(data)[scaler.output_columns]
+
+    def batches(form, **options):
+        return list(scaler.batches(data, 250, format=form, **options))
+
+    for training in False, True:
+        expected = scaler.transform(data, training=training)
+        assert_frame_equal(pl.concat(batches("polars", training=training)), expected)
+    for name, rows in scaler.cardinalities.items():
+        codes = np.hstack([row for batch in batches("dict") for row in batch[name]])
+        assert codes.dtype == np.int64 and 0 <= codes.min() <= codes.max() < rows
+    if not all(dtype.is_numeric() or dtype == pl.Boolean for dtype in made.dtypes):
+        with pytest.raises(ss.UsageError, match="A matrix"):
+            scaler.to_matrix(data)
+        return
+    matrix = made.cast(pl.Float64).to_numpy()
+    assert_array_equal(np.vstack(batches("numpy")), matrix)
+    assert_array_equal(np.vstack([batch.toarray() for batch in batches("sparse")]), matrix)
+    assert_array_equal(scaler.to_matrix(data), matrix)
+    assert_array_equal(scaler.to_matrix(data.to_dicts()), matrix)
+    if "onnx" not in inapplicable and "words" not in scaler.input_columns:
+        assert_allclose(run_onnx(scaler, data, matrix=True)[0], matrix, 1e-9, 1e-9)
 
 
 class Restless(EachColumn):
