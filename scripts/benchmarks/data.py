@@ -54,6 +54,7 @@ DATA = {
         Data("keyed", synthetic.keyed, _FEATURES),
         Data("stores", synthetic.stores, _FEATURES[:3]),
         Data("clicks", synthetic.clicks, synthetic.COUNTS),
+        Data("visits", synthetic.visits, _FEATURES[:3]),
         Data("public", public.build, []),
         Data("pieces-10000", lambda root: synthetic.crumbs(root, 10_000), ["x"]),
         Data("pieces-100000", lambda root: synthetic.crumbs(root, 100_000), ["x"]),

@@ -93,6 +93,7 @@ SUITES = {
         Contest("lake", "robust robust_workers robust_dask_ml", 0),
         Contest("lake", "write write_workers"),
     ],
+    "sparse": [Contest("visits", "sparse_sklearn sparse sparse_hashed", 0)],
     "table-writes": [Contest("lake", "write write_delta write_iceberg", 1e-9)],
     "pieces": [Contest("pieces-10000 pieces-100000", "scheduling"), Contest("lake", "merges")],
 }

@@ -127,5 +127,16 @@ def clicks(root: Path, files: int = 4, rows: int = MILLION) -> None:
         _write(pa.table(columns), root / f"part-{index}.parquet")
 
 
+def visits(root: Path, files: int = 4, rows: int = MILLION // 4) -> None:
+    """Three features, one of 400,000 users, and a label that depends on the user."""
+    for index in range(files):
+        random = np.random.default_rng([19, index])
+        users = (400_000 * random.random(rows) ** 4).astype(np.int64)
+        table = features(index, rows).select(FEATURES[:3])
+        table = table.append_column("user", [np.char.add("user-", users.astype(str))])
+        bought = random.random(rows) < np.where(users % 2, 0.9, 0.1)
+        _write(table.append_column("bought", [bought]), root / f"part-{index}.parquet")
+
+
 if __name__ == "__main__":
     lake(Path(sys.argv[1]), *map(int, sys.argv[2:]))
