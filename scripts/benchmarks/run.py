@@ -95,6 +95,11 @@ SUITES = {
     ],
     "sparse": [Contest("visits", "sparse_sklearn sparse sparse_hashed", 0)],
     "table-writes": [Contest("lake", "write write_delta write_iceberg", 1e-9)],
+    "feeding": [
+        Contest("lake", "shuffled_polars shuffled unshuffled"),
+        Contest("small", "shuffled shuffled_datasets"),
+        Contest("lake large", "shuffled"),
+    ],
     "pieces": [Contest("pieces-10000 pieces-100000", "scheduling"), Contest("lake", "merges")],
 }
 

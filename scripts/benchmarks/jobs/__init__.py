@@ -6,6 +6,7 @@ The work returns its answer, or a function that gives the answer once the clock 
 from scripts.benchmarks.jobs import (  # noqa: F401
     clicks,
     cluster,
+    feeding,
     fits,
     keyed,
     ready,
