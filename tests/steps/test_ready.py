@@ -111,6 +111,14 @@ def test_trees_get_numbers_as_they_are():
     assert output["start_hour"].to_list() == TEST["start"].dt.hour().to_list()
 
 
+def test_trees_get_the_targets_mean_only_for_values_that_they_cannot_part():
+    draw = np.random.default_rng(0).integers
+    numbers = {f"n{levels}": draw(0, levels, len(TRAIN)) for levels in (100, 280)}
+    texts = {f"t{levels}": draw(0, levels, len(TRAIN)).astype(str) for levels in (4, 5)}
+    scaler = ready("tree", pl.DataFrame(numbers | texts).with_columns(TRAIN["fare"]))
+    assert set(scaler.output_columns) == {*numbers, *texts, "n280_target", "t5_target"}
+
+
 def test_embeddings_get_codes_for_missing_and_unseen():
     output = ready("embedding").transform(odd_rows())
     assert output["zone"].to_list() == [1, 0, 3]

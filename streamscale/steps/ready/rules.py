@@ -31,6 +31,8 @@ _SHORT = 40  # Categories.
 _COMMONEST, _COMMON = 100, 10  # How many of a long list get a column, and from how many rows.
 _EMBEDDED = 5  # The rows that earn a category a code of its own.
 _FEW_LEVELS, _ROWS_A_LEVEL = 12, 10  # Between these, whole numbers may be codes.
+# Where a tree can part the values unaided, the target's mean only adds the noise of its folds.
+_TREE_BINS, _TREE_CATEGORIES = 255, 4
 _MOST_KNOTS = 16
 _CYCLES = ("month", "weekday", "hour")
 
@@ -95,9 +97,8 @@ class Rules:
 
     def numbers(self) -> Choice:
         facts, name = self.facts, self.name
-        may_be_codes = (
-            _FEW_LEVELS < facts.levels < min(facts.tally.count / _ROWS_A_LEVEL, MOST_TRACKED)
-        )
+        few = _TREE_BINS if self.model == "tree" else _FEW_LEVELS
+        may_be_codes = few < facts.levels < min(facts.tally.count / _ROWS_A_LEVEL, MOST_TRACKED)
         by_target = self._by_target(TargetBeside) if may_be_codes and facts.is_whole else []
         also = "; they repeat as codes do, so also by the target" * bool(by_target)
         if self.model == "tree":
@@ -142,7 +143,7 @@ class Rules:
         if self.model == "embedding":
             return Choice([self._codes()], reason)
         # In the order of their targets, one split parts categories that are far apart as codes.
-        by_target = self._by_target(TargetBeside) if self.facts.levels > 2 else []
+        by_target = self._by_target(TargetBeside) if self.facts.levels > _TREE_CATEGORIES else []
         return Choice([*by_target, Ordinal(self.name)], reason)
 
     def _codes(self, **limits: Any) -> Step:
