@@ -53,12 +53,9 @@ class _RawEncoder(Encoder):
         self.numbers = bytearray()
 
     def _array(self, array: np.ndarray) -> dict[str, Any]:
-        if id(array) not in self._seen:
-            kind = array.dtype.kind
-            self._seen[id(array)] = array, {"raw": [kind, len(self.numbers), *array.shape]}
-            self.numbers += array.astype(f"<{kind}8", copy=False).tobytes()
-        encoded: dict[str, Any] = self._seen[id(array)][1]
-        return encoded
+        kind, start = array.dtype.kind, len(self.numbers)
+        self.numbers += array.astype(f"<{kind}8", copy=False).tobytes()
+        return {"raw": [kind, start, *array.shape]}
 
 
 class _RawDecoder(Decoder):

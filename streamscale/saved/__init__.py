@@ -59,7 +59,7 @@ def to_bytes(fit: Fit) -> bytes:
     encoder = Encoder()
     header = {"format": FORMAT, "version": FORMAT_VERSION, "written_by": __version__}
     content = header | {"scaler": encoder.encode(fit)} | encoder.finish()
-    manifest = json.dumps(content, allow_nan=False).encode()
+    manifest = json.dumps(content, allow_nan=False, check_circular=False).encode()
     if len(manifest) > archive.LARGEST_MANIFEST:
         raise WriteError(
             "The scaler has too many columns for one file. Save parts of it, with select."

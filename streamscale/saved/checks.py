@@ -45,7 +45,8 @@ def _check(condition: object, what: str) -> None:
 
 
 def _is_among(column: op.Column, made: dict[op.Column, op.Column]) -> bool:
-    return column in made and made[column].dtype == column.dtype
+    found = made.get(column)
+    return found is column or (found is not None and found.dtype == column.dtype)
 
 
 def _check_graph(graph: op.Graph) -> dict[op.Column, op.Column]:
@@ -58,7 +59,7 @@ def _check_graph(graph: op.Graph) -> dict[op.Column, op.Column]:
         keys = [] if table is None else [op.Column(*key) for key in table.schema.items()]
         _check(
             all(
-                (x.is_raw and x.dtype == pl.Null) or _is_among(x, given if x.is_raw else made)
+                _is_among(x, given if x.is_raw else made) or (x.is_raw and x.dtype == pl.Null)
                 for x in node.inputs
             )
             and takes(operation, dtypes)
@@ -94,7 +95,10 @@ def _is_tally(tally: Tally, shape: tuple[int, ...]) -> bool:
 
 def _are_counts(counts: Any, shape: tuple[int, ...]) -> bool:
     """Sums of weights may be fractions."""
-    return _has_shape(counts, shape) and bool(((counts >= 0) & (counts < np.inf)).all())
+    if not _has_shape(counts, shape):
+        return False
+    ends = (counts.min(initial=0), counts.max(initial=0)) if shape else (counts, counts)
+    return bool(ends[0] >= 0 and ends[1] < np.inf)
 
 
 def _has_shape(numbers: Any, shape: tuple[int, ...]) -> bool:
@@ -126,8 +130,8 @@ def _answers(statistic: Statistic, answer: Any, tally: Any) -> bool:
         return (
             is_alike
             and _is_digest(value)
-            and np.shape(value.count) == shape
-            and np.allclose(value.count, tally.count, rtol=rounding, atol=0)
+            and np.shape(count := value.count) == shape
+            and bool((abs(count - tally.count) <= rounding * tally.count).all())
         )
     if isinstance(value, Moments | Extrema):
         is_counted = isinstance(value, Extrema) or _are_counts(value.count, shape)

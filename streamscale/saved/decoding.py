@@ -23,6 +23,9 @@ from streamscale.steps.derive import Derive
 from streamscale.steps.registry import BUILT_IN
 from streamscale.steps.stored import StoredStep
 
+_NESTED = (dict, list)
+_SCALARS: dict[type, type] = {int: np.int64, float: np.float64}
+
 
 class Decoder:
     """`read` gives a member of the file."""
@@ -32,37 +35,25 @@ class Decoder:
     ) -> None:
         self._records, self._read = records, read
         self._pools = manifest.get("pools", [])
-        self._columns = [
-            self._build(
-                Column, {"name": name, "dtype": {"dtype": dtype}, "role": role, "made_by": by}
-            )
-            for name, dtype, role, by in manifest.get("columns", [])
-        ]
+        self._columns = list(map(_column, manifest.get("columns", [])))
         self._tables: dict[str, pl.DataFrame] = {}
+        self._pooled: dict[int, pl.Series] = {}
         self._shared: dict[str, Any] = {}
 
     def decode(self, encoded: Any, annotation: Any) -> Any:
-        value = self._value(encoded)
-        if annotation is Any and type(value) in (int, float):  # A statistic of a single slot.
-            value = np.int64(value) if isinstance(value, int) else np.float64(value)
-        if not _test_for(annotation)(value):
-            raise ValueError(f"{str(encoded)[:60]} is out of place")
+        if not _test_for(annotation)(value := self._value(encoded)):
+            raise _out_of_place(encoded)
         return value
 
     def _value(self, encoded: Any) -> Any:
-        if not isinstance(encoded, list | dict):
-            return encoded
+        # A wide scaler has a million values. The commonest are spared the cost of a `match`.
+        if (kind := type(encoded)) is not dict:
+            return tuple(map(self._value, encoded)) if kind is list else encoded
+        if "type" in encoded:
+            return self._record(encoded)
+        if type(number := encoded.get("column")) is int and number >= 0 and len(encoded) == 1:
+            return self._columns[number]
         match encoded:
-            case list():
-                return tuple(map(self._value, encoded))
-            case {"column": int(number)} if len(encoded) == 1 and number >= 0:
-                return self._columns[number]
-            case {"type": str(name)}:
-                given = {field: item for field, item in encoded.items() if field != "type"}
-                return self._build(self._records[name], given)
-            case {"step": str(name), "options": dict(options)}:
-                step = _step(name, {key: self._value(item) for key, item in options.items()})
-                return step.bare(self.decode(encoded.get("context", []), tuple[Column, ...]))
             case {"custom_step": str(kind), "options": dict(options), "lost": list(lost)}:
                 given = {key: self._value(item) for key, item in options.items()}
                 return StoredStep(kind, given, tuple(map(str, lost)))
@@ -86,10 +77,11 @@ class Decoder:
     def _bulk(self, encoded: dict[str, Any]) -> Any:
         match encoded:
             case {"array": column}:
-                series = self._series(column)
-                if series.dtype not in (pl.Int64, pl.Float64) or series.has_nulls():
-                    raise ValueError("an array must hold 64-bit numbers")
-                return series.to_numpy().reshape(encoded.get("shape", len(series)))
+                numbers = self._numbers_of(column)
+                return numbers.reshape(encoded.get("shape", len(numbers)))
+            case {"step": str(name), "options": dict(options)}:
+                step = _step(name, {key: self._value(item) for key, item in options.items()})
+                return step.bare(self.decode(encoded.get("context", []), tuple[Column, ...]))
             case {"series": column}:
                 return self._series(column)
             case {"frame": list(columns)}:
@@ -97,16 +89,36 @@ class Decoder:
                 return frame_of(names, map(self._series, parts))
         raise ValueError(f"{str(encoded)[:60]} is not known")
 
-    def _build(self, record: type, given: dict[str, Any]) -> Any:
-        annotations = _annotations(record)
-        return record(**{key: self.decode(item, annotations[key]) for key, item in given.items()})
+    def _record(self, encoded: dict[str, Any]) -> Any:
+        record = self._records[encoded["type"]]
+        tests, given = _tests_of(record), {}
+        for field, item in encoded.items():
+            if field == "type":
+                continue
+            test, value = tests[field], self._value(item) if type(item) in _NESTED else item
+            if test is _is_per_slot and type(value) in _SCALARS:  # A statistic of a single slot.
+                value = _SCALARS[type(value)](value)
+            elif not test(value):
+                raise _out_of_place(item)
+            given[field] = value
+        return record(**given)
+
+    def _numbers_of(self, column: Any) -> np.ndarray:
+        match column:
+            case {"dtype": "Int64", "values": list(values)} if set(map(type, values)) <= {int}:
+                return _frozen(np.array(values, np.int64))
+        series = self._series(column)
+        if type(series.dtype) not in (pl.Int64, pl.Float64) or series.has_nulls():
+            raise ValueError("an array must hold 64-bit numbers")
+        return series.to_numpy()
 
     def _series(self, column: Any) -> pl.Series:
         match column:
             case str():
                 return self._table(column).to_series()
             case {"pool": int(pool), "start": int(start), "length": int(length)}:
-                pooled = self._table(self._pools[pool]).to_series()
+                if (pooled := self._pooled.get(pool)) is None:
+                    pooled = self._pooled[pool] = self._table(self._pools[pool]).to_series()
                 if not 0 <= start <= start + length <= len(pooled):
                     raise ValueError("a series lies outside its pool")
                 return pooled.slice(start, length)
@@ -124,6 +136,22 @@ class Decoder:
         return self._tables[name]
 
 
+def _column(entry: list[Any]) -> Column:
+    name, dtype, role, made_by = entry
+    if not (type(name) is type(made_by) is str and _tests_of(Column)["role"](role)):
+        raise _out_of_place(entry)
+    return Column(name, decode_type(dtype), role, made_by)
+
+
+def _frozen(array: np.ndarray) -> np.ndarray:
+    array.flags.writeable = False
+    return array
+
+
+def _out_of_place(encoded: Any) -> ValueError:
+    return ValueError(f"{str(encoded)[:60]} is out of place")
+
+
 def _step(name: str, options: dict[str, Any]) -> Step:
     """Version 1 did not mark users' steps. They show by a name or an option that we lack."""
     kind = BUILT_IN.get(name)
@@ -134,15 +162,19 @@ def _step(name: str, options: dict[str, Any]) -> Step:
 
 
 @cache
-def _annotations(record: type) -> dict[str, Any]:
-    return get_type_hints(record)
+def _tests_of(record: type) -> dict[str, Callable[[Any], bool]]:
+    return {field: _test_for(annotation) for field, annotation in get_type_hints(record).items()}
+
+
+def _is_per_slot(value: Any) -> bool:
+    return value is None or isinstance(value, (np.generic, np.ndarray))
 
 
 @cache
 def _test_for(annotation: Any) -> Callable[[Any], bool]:
     origin, arguments = get_origin(annotation), get_args(annotation)
     if annotation is Any:
-        return lambda value: value is None or isinstance(value, np.generic | np.ndarray)
+        return _is_per_slot
     if annotation is int:
         return lambda value: type(value) is int and abs(value) < 2**63
     if annotation is float:
@@ -150,6 +182,8 @@ def _test_for(annotation: Any) -> Callable[[Any], bool]:
     if origin is Literal:
         return lambda value: isinstance(value, str) and value in arguments
     if origin in (Union, UnionType):
+        if all(get_origin(kind) is None and kind not in (Any, int, float) for kind in arguments):
+            return lambda value: isinstance(value, arguments)
         tests = list(map(_test_for, arguments))
         return lambda value: any(test(value) for test in tests)
     if origin is tuple:

@@ -2,7 +2,7 @@
 
 import io
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import MISSING, fields
 from datetime import date, time, timedelta
 from decimal import Decimal
@@ -22,6 +22,7 @@ from streamscale.steps.stored import StoredStep
 
 INLINE = 32  # Arrays and series up to this long stand in the manifest.
 INLINE_TYPES = (pl.String, pl.Int64, pl.Float64, pl.Boolean)
+_AS_THEY_ARE = frozenset({type(None), bool, int, str})
 
 
 class Encoder:
@@ -43,35 +44,49 @@ class Encoder:
         return {"columns": columns, "pools": names}
 
     def encode(self, value: Any) -> Any:
+        # A wide scaler has a million values. The commonest go by their exact type, which is quick.
+        if (kind := type(value)) in _AS_THEY_ARE:
+            return value
+        if kind is tuple:
+            return list(map(self.encode, value))
+        if kind in self._names:
+            return self._record(value)
+        if kind is Column:
+            return self._once(value, self._column)
         match value:
             case np.generic() | np.ndarray(ndim=0):
                 return self.encode(value.item())
+            case np.ndarray() if value.dtype.kind in "if":
+                return self._once(value, self._array)
             case float() if not math.isfinite(value):
                 return {"float": str(value)}
-            case None | bool() | int() | float() | str():
+            case int() | float() | str():
                 return value
             case date() | time() | timedelta() | Decimal() | bytes():
                 return {"item": self._series(pl.Series([value]))}
-            case Column(name, dtype, role, made_by):
-                key = name, dtype, role, made_by
-                return {"column": self._columns.setdefault(key, len(self._columns))}
-            case _ if type(value) in self._names:
-                return self._record(value)
             case tuple():
-                return [self.encode(item) for item in value]
+                return self.encode(tuple(value))
             case list():
                 return {"list": self.encode(tuple(value))}
             case dict():
                 return {"mapping": self.encode(tuple(value.items()))}
-            case np.ndarray() if value.dtype.kind in "if":
-                return self._array(value)
             case pl.Series() | pl.DataFrame():
-                return self._shared(value)
+                return self._once(value, self._table)
             case pl.DataType():
                 return {"dtype": encode_type(value)}
             case Step():
-                return self._step(value)
+                return self._once(value, self._step)
         raise TypeError(f"a {type(value).__name__} cannot be saved")
+
+    def _once(self, value: Any, encode: Callable[[Any], Any]) -> Any:
+        """For what is held in many places, as one table of keys is by all that is grouped alike."""
+        if (seen := self._seen.get(id(value))) is None:
+            seen = self._seen[id(value)] = value, encode(value)
+        return seen[1]
+
+    def _column(self, column: Column) -> dict[str, int]:
+        key = column.name, column.dtype, column.role, column.made_by
+        return {"column": self._columns.setdefault(key, len(self._columns))}
 
     def _record(self, record: Any) -> dict[str, Any]:
         encoded = {"type": self._names[type(record)]}
@@ -100,29 +115,29 @@ class Encoder:
     def _array(self, array: np.ndarray) -> dict[str, Any]:
         flat = np.ascontiguousarray(array, f"{array.dtype.kind}8").ravel()
         if len(flat) <= INLINE:
-            encoded = self._series(pl.Series(flat))
-        else:  # A digest of ties holds the same array three times.
+            name = "Int64" if flat.dtype.kind == "i" else "Float64"
+            encoded = {"dtype": name, "values": self.encode(tuple(flat.tolist()))}
+        else:  # Equal arrays are stored once, so that a file does not depend on what was shared.
             if (key := (flat.dtype, sha256(flat.data).digest())) not in self._seen:
-                self._seen[key] = None, self._series(pl.Series(flat))
+                self._seen[key] = None, self._pooled(pl.Series("values", flat))
             encoded = self._seen[key][1]
         return {"array": encoded} | ({"shape": list(array.shape)} if array.ndim > 1 else {})
 
-    def _shared(self, value: pl.Series | pl.DataFrame) -> Any:
-        """All that is grouped alike holds one table of keys."""
-        if id(value) not in self._seen:
-            if isinstance(value, pl.Series):
-                encoded: Any = {"series": self._series(value)}
-            else:
-                encoded = {"frame": [[column.name, self._series(column)] for column in value]}
-            self._seen[id(value)] = value, encoded
-        return self._seen[id(value)][1]
+    def _table(self, value: pl.Series | pl.DataFrame) -> dict[str, Any]:
+        if isinstance(value, pl.Series):
+            return {"series": self._series(value)}
+        return {"frame": [[column.name, self._series(column)] for column in value]}
 
     def _series(self, values: pl.Series) -> dict[str, Any]:
         values = values.cast(pl.String) if is_text(values.dtype) else values
-        dtype, name = values.dtype, encode_type(values.dtype)
-        if len(values) <= INLINE and dtype in INLINE_TYPES:
-            return {"dtype": name, "values": self.encode(tuple(values.to_list()))}
-        self._pools.setdefault(dtype, []).append(values.alias("values"))
+        if len(values) <= INLINE and (dtype := values.dtype) in INLINE_TYPES:
+            return {"dtype": encode_type(dtype), "values": self.encode(tuple(values.to_list()))}
+        return self._pooled(values.alias("values"))
+
+    def _pooled(self, values: pl.Series) -> dict[str, Any]:
+        if (dtype := values.dtype) not in self._pools:
+            encode_type(dtype)  # It refuses a type that a file may not hold.
+        self._pools.setdefault(dtype, []).append(values)
         start = self._lengths.get(dtype, 0)
         self._lengths[dtype] = start + len(values)
         return {"pool": list(self._pools).index(dtype), "start": start, "length": len(values)}

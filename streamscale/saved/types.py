@@ -32,6 +32,8 @@ def encode_type(dtype: Any) -> Any:
 
 def decode_type(encoded: Any) -> pl.DataType:
     match encoded:
+        case str() if encoded in _SIMPLE:
+            return _SIMPLE[encoded]
         case ["Decimal", int(precision), int(scale)] if 0 <= scale <= precision <= 38:
             return pl.Decimal(precision, scale)
         case ["Datetime", "ms" | "us" | "ns" as unit, str() | None as zone]:
@@ -42,6 +44,4 @@ def decode_type(encoded: Any) -> pl.DataType:
             return pl.List(decode_type(inner))
         case ["Array", inner, int(size)] if 0 <= size < 2**31:
             return pl.Array(decode_type(inner), size)
-        case str() if encoded in _SIMPLE:
-            return _SIMPLE[encoded]
     raise ValueError(f"{str(encoded)[:60]} is not a type")
