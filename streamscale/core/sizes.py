@@ -11,3 +11,10 @@ def streamed_rows(cells: int) -> int:
 def even_size(total: int, most: int) -> int:
     """The size of the fewest equal parts that are no larger than `most`."""
     return max(-(-total // max(-(-total // most), 1)), 1)
+
+
+def dividing(rows: int, most: int) -> int | None:
+    """A size of nearly `most` that cuts more rows than that into equal parts, if there is one."""
+    fewest = -(-rows // most)
+    parts = range(fewest, 2 * fewest) if rows > most else ()
+    return next((rows // count for count in parts if rows % count == 0), None)

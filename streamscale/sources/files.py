@@ -14,7 +14,7 @@ from streamscale.core.buffers import buffers
 from streamscale.core.columns import unnamed
 from streamscale.core.errors import DataError, SourceError, StreamscaleError
 from streamscale.core.interop import to_polars
-from streamscale.core.sizes import even_size
+from streamscale.core.sizes import dividing, even_size
 from streamscale.sources.base import recut
 from streamscale.sources.decoders import PlainScan
 from streamscale.sources.footer import FileFormat, Footer
@@ -151,7 +151,10 @@ class FilePiece:
         return (FilePiece(some, self.schema) for some in bundled(spans, rows))
 
     def tables(self, columns: Sequence[str], rows: int) -> Iterator[pa.Table]:
-        schema, size = self._schema_of(columns), even_size(self.rows, rows)
+        # A batch that straddles row groups keeps two decoded ones alive, and must be copied.
+        file, groups = self.spans[0].file, self.spans[0].groups
+        group = max(file.footer.groups[groups.start : groups.stop], default=0)
+        schema, size = self._schema_of(columns), dividing(group, rows) or even_size(self.rows, rows)
         return recut((table for span in self.spans for table in span.tables(schema, size)), size)
 
     def frames(self, columns: Sequence[str], rows: int) -> Iterator[pl.DataFrame]:
