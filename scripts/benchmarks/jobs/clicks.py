@@ -43,20 +43,20 @@ def clicks_fit(data: Data) -> Work:
 
 @job
 def clicks_fit_polars(data: Data) -> Work:
-    """A query for each column, which is faster and far smaller than one for all."""
+    """A query for each column, all collected together, which is faster than in turn."""
 
     def scaling(name: str) -> pl.LazyFrame:
         logs = pl.col(name).fill_null(pl.col(name).median()).log1p()
         return scan(data).select(center=logs.mean(), scale=logs.std(ddof=0))
 
-    def categories(name: str) -> pl.Series:
+    def categories(name: str) -> pl.LazyFrame:
         counts = scan(data).group_by(name).len()
-        return counts.filter(pl.col("len") >= LEAST).sort(name).collect(engine="streaming")[name]
+        return counts.filter(pl.col("len") >= LEAST).select(name).sort(name)
 
     def work() -> Work:
-        centers, scales = pl.concat(scaling(name).collect() for name in COUNTS)
-        found = [categories(name) for name in TOKENS]
-        return lambda: [*centers, *scales, *(n for values in found for n in _checksum(values))]
+        centers, scales = pl.concat(pl.collect_all(map(scaling, COUNTS)))
+        found = pl.collect_all(map(categories, TOKENS), engine="streaming")
+        return lambda: [*centers, *scales, *(n for [values] in found for n in _checksum(values))]
 
     return work
 
