@@ -27,6 +27,7 @@ class Budget:
     batch_rows: int = 1 << 18  # The longest row group, however narrow the table.
     fewest_rows: int = 64  # Of a batch or a held part, however wide the table.
     held_cells: int = 8_000_000  # A part that waits in memory for a thread.
+    many_columns: int = 1_000  # With more, a batch is as long as such a part: each column costs.
     file_cells: int = 80_000_000  # An input file up to this size stays one file.
     glimpse_rows: int = 2048  # Encodings are chosen on these, since looking takes time too.
     dictionary_bytes: int = 1 << 17  # A column that outgrows this is written plain.

@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import IO, Any, Self, TypeAlias
@@ -98,7 +98,7 @@ class Location:
         return self.path if self.remote is None else str(self.remote.unstrip_protocol(self.path))
 
     def at(self, path: str) -> Self:
-        return replace(self, path=path)
+        return type(self)(path, self.remote, self.secrets)
 
     def __truediv__(self, relative: str) -> Self:
         return self.at(f"{self.path.rstrip('/')}/{relative}")

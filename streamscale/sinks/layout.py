@@ -31,6 +31,8 @@ class Layout:
         batch_rows = min(BUDGET.batch_rows, BUDGET.batch_cells // self.cells)
         self.batch_rows = max(batch_rows, BUDGET.fewest_rows)
         self.held_rows = max(BUDGET.held_cells // self.cells, BUDGET.fewest_rows)
+        if len(projection.reads) > BUDGET.many_columns:
+            self.batch_rows = self.held_rows
         files = source.files if isinstance(source, Lake) else []
         hidden = map(source.hidden_cells, projection.reads) if isinstance(source, Lake) else ()
         self._stored_cells = self.cells - sum(hidden)

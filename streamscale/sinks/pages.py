@@ -1,5 +1,6 @@
 """How the values in a Parquet file's pages are encoded and compressed."""
 
+from functools import partial
 from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
@@ -42,7 +43,8 @@ def page_options(first: pa.Table, compression: Compression) -> dict[str, Any]:
     }
     if any(dtype.num_fields for dtype in first.schema.types):  # Leaves have names of their own.
         return options
-    chosen = dict(zip(first.column_names, map(_encoding, first.columns), strict=True))
+    encoding = partial(_encoding, is_wide=first.num_columns > BUDGET.many_columns)
+    chosen = dict(zip(first.column_names, map(encoding, first.columns), strict=True))
     return options | {
         "use_dictionary": [name for name, kind in chosen.items() if kind == "dictionary"],
         "column_encoding": {
@@ -51,14 +53,16 @@ def page_options(first: pa.Table, compression: Compression) -> dict[str, Any]:
     }
 
 
-def _encoding(column: pa.ChunkedArray) -> Literal["dictionary", "delta", "plain"]:
+def _encoding(column: pa.ChunkedArray, *, is_wide: bool) -> Literal["dictionary", "delta", "plain"]:
     """PyArrow would try a dictionary on every column, which wastes time on most numbers."""
     dtype = column.type
     counts_up = dtype == pa.int64() or pa.types.is_timestamp(dtype)
     is_number = counts_up or dtype in (pa.int32(), pa.float32(), pa.float64())
     if not (is_number or dtype in (pa.string(), pa.large_string(), pa.string_view())):
         return "dictionary"
-    if len(column) < BUDGET.glimpse_rows:  # Looking would take longer than writing.
+    if len(column) < BUDGET.glimpse_rows * (
+        4 if is_wide else 1
+    ):  # Looking would take longer than writing.
         return "plain" if is_number else "dictionary"
     glimpse = column.slice(0, BUDGET.glimpse_rows)
     if counts_up and _rises(glimpse):

@@ -1,7 +1,7 @@
 """Decoding Parquet. PyArrow is the reference; Polars is twice as fast on plain columns."""
 
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from itertools import accumulate
 from tempfile import TemporaryFile
@@ -15,6 +15,7 @@ from streamscale.core.extensions import extension_of
 from streamscale.core.interop import polars_can_hold
 from streamscale.sources.base import recut
 
+_SPILL_BUFFER = 1 << 18  # Or each column of a short batch would take a system call.
 _PLAIN_TYPES = re.compile(r"u?int\d+|float|double|bool|(large_)?string|date32\[day\]")
 
 
@@ -81,15 +82,22 @@ def with_polars(
 
 
 def by_way_of_disk(
-    file: pq.ParquetFile, groups: range, columns: Sequence[str], rows: int
+    file: pq.ParquetFile, groups: range, cells: Mapping[str, int], rows: int
 ) -> Iterator[pa.Table]:
-    """Decode a very wide file some columns at a time, and put its rows together afterwards."""
+    """Decode a very wide file some columns at a time, and put its rows together afterwards.
+
+    `cells` gives the width of each column that is wanted.
+    """
+    columns, whole = list(cells), sum(cells.values())
     width = max(buffers().open_columns // 4, len(columns) // 200)  # Open files have a limit.
     with ExitStack() as stack:
         strips = []
         for start in range(0, len(columns), width):
-            spill, writer = stack.enter_context(TemporaryFile()), None
-            for table in recut(streamed(file, groups, columns[start : start + width], rows), rows):
+            names = columns[start : start + width]
+            # A strip may hold as much as a whole batch. Short batches take four times as long.
+            long = rows * (whole // sum(cells[name] for name in names))
+            spill, writer = stack.enter_context(TemporaryFile(buffering=_SPILL_BUFFER)), None
+            for table in recut(streamed(file, groups, names, long), rows):
                 writer = writer or pa.ipc.new_stream(spill, table.schema)
                 writer.write_table(table)
             assert writer is not None

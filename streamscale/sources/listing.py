@@ -130,24 +130,27 @@ def _walk(folder: Location) -> Iterator[tuple[str, int]]:
         yield from ((path, info["size"]) for path, info in listed.items() if not path.endswith("/"))
         return
 
-    def fail(error: OSError) -> None:
-        with folder.at(error.filename).reporting(SourceError, "list"):
-            raise error
-
     # Unlike fsspec's, this walk follows links to folders and does not skip unreadable ones.
-    seen = set()
-    for parent, folders, names in os.walk(folder.path, onerror=fail, followlinks=True):
-        folders.sort()
-        if (real := os.path.realpath(parent)) in seen:
-            folders.clear()
+    seen, waiting = set(), [(folder.path, os.path.realpath(folder.path))]
+    while waiting:
+        parent, real = waiting.pop()
+        if real in seen:
             continue
         seen.add(real)
-        for name in names:
-            path = os.path.join(parent, name).replace(os.sep, "/")
-            try:
-                yield path, 0 if _is_hidden(name) else os.path.getsize(path)
-            except OSError as error:
-                fail(error)
+        try:
+            with os.scandir(parent) as found:
+                entries = sorted(found, key=lambda entry: entry.name, reverse=True)
+            for entry in entries:
+                path = entry.path.replace(os.sep, "/")
+                if entry.is_dir(follow_symlinks=False):
+                    waiting.append((path, os.path.join(real, entry.name)))
+                elif entry.is_symlink() and os.path.isdir(path):
+                    waiting.append((path, os.path.realpath(path)))
+                else:
+                    yield path, 0 if _is_hidden(entry.name) else entry.stat().st_size
+        except OSError as error:
+            with folder.at(error.filename or parent).reporting(SourceError, "list"):
+                raise
 
 
 def _check_readable(folder: Location, pattern: Location) -> None:

@@ -2,8 +2,10 @@
 
 import json
 import os
+import threading
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import lru_cache, partial
 from typing import Any
 
@@ -17,6 +19,7 @@ from streamscale.core.storage import Location
 from streamscale.sources import decoders, repeats
 from streamscale.sources.footer import Footer, fingerprint
 from streamscale.sources.listing import Entry
+from streamscale.sources.mould import Mould
 
 FOOTER_KEY = b"streamscale"  # Under it, a file that we wrote records its origin.
 NARROW_KEYS = "int32_keys"
@@ -45,24 +48,40 @@ def read_tail(location: Location, size: int) -> bytes:
     return tail[-wanted:]
 
 
+class _Latest(threading.local):
+    """Each thread reads a stretch of neighbours, which are mostly alike."""
+
+    mould: Mould | None = None
+
+
+_LATEST = _Latest()
+
+
 class Parquet:
     """A footer's `details` are the columns that Polars reads just as PyArrow does."""
 
     def inspect(self, entry: Entry) -> Footer:
-        tail = read_tail(entry.location, entry.size)
+        tail, mould = read_tail(entry.location, entry.size), _LATEST.mould
+        if mould and (found := mould.measure(tail)) and _is_slight(entry, *found):
+            return replace(mould.footer, groups=found[:1], fingerprint=fingerprint(tail))
         file = pq.ParquetFile(pa.BufferReader(tail), **_READING)
         metadata = file.metadata
         groups = tuple(metadata.row_group(n).num_rows for n in range(metadata.num_row_groups))
         serialized = file.schema_arrow.remove_metadata().serialize().to_pybytes()
         notes = metadata.metadata or {}
-        described, narrow = notes.get(spark.SCHEMA_KEY), _narrow_keys(notes.get(FOOTER_KEY, b"{}"))
+        described, narrow = notes.get(spark.SCHEMA_KEY), _narrow_keys(notes.get(FOOTER_KEY))
         schema, plain = _interned(serialized, described, _int96_leaves(metadata.schema))
         if metadata.num_rows != sum(groups):  # Polars would believe the first.
             plain = frozenset()
         is_large = entry.size > BUDGET.measured_file_bytes and any(groups)
         sizes = _bytes_a_row(file, groups.index(max(groups))) if is_large else {}
         hidden = _hidden_bytes(entry.location, file, groups, is_measured=is_large)
-        return Footer(schema, groups, fingerprint(tail), sizes, plain, hidden, narrow)
+        footer = Footer(schema, groups, fingerprint(tail), sizes, plain, hidden, narrow)
+        if groups == (metadata.num_rows,):
+            stored = metadata.row_group(0).total_byte_size
+            if _is_slight(entry, metadata.num_rows, stored):
+                _LATEST.mould = Mould.of(footer, tail, stored)
+        return footer
 
     def read(
         self, entry: Entry, footer: Footer, groups: range, wanted: pa.Schema, rows: int
@@ -84,14 +103,21 @@ class Parquet:
                 is_same = partial(_leads_to, location.path, opened.fileno())
                 yield from decoders.with_polars(file, groups, columns, rows, scan, is_same)
             elif not is_small and len(columns) > sizes.open_columns:
-                yield from decoders.by_way_of_disk(file, groups, columns, rows)
+                cells = {name: footer.cells(name) for name in columns}
+                yield from decoders.by_way_of_disk(file, groups, cells, rows)
             else:
                 yield from decoders.streamed(file, groups, columns, rows)
 
 
-def _narrow_keys(stamp: bytes) -> tuple[str, ...]:
+def _is_slight(entry: Entry, rows: int, stored: int) -> bool:
+    """Whether a file is too small to be measured, or to hide long values."""
+    is_small = entry.size <= BUDGET.measured_file_bytes
+    return is_small and rows > 0 and stored < min(repeats.shortest(rows), 8 * BUDGET.batch_cells)
+
+
+def _narrow_keys(stamp: bytes | None) -> tuple[str, ...]:
     try:
-        return tuple(map(str, json.loads(stamp)[NARROW_KEYS]))
+        return tuple(map(str, json.loads(stamp)[NARROW_KEYS])) if stamp else ()
     except (ValueError, KeyError, TypeError):
         return ()
 

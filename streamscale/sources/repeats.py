@@ -14,16 +14,21 @@ _CUT_STATISTICS = (
 )
 
 
+def shortest(rows: int) -> int:
+    """The bytes of a value that, repeated in so many rows, would fill a batch."""
+    return max(LONG_BYTES, 8 * BUDGET.batch_cells // max(rows, 1))
+
+
 def suspects(metadata: pq.FileMetaData) -> dict[int, int]:
     """For each leaf column that may hold such values, the row group with most room for them."""
-    shortest = max(LONG_BYTES, 8 * BUDGET.batch_cells // max(metadata.num_rows, 1))
+    least = shortest(metadata.num_rows)
     groups = [metadata.row_group(number) for number in range(metadata.num_row_groups)]
-    roomy = [(n, group) for n, group in enumerate(groups) if group.total_byte_size >= shortest]
+    roomy = [(n, group) for n, group in enumerate(groups) if group.total_byte_size >= least]
     found = {}
     for leaf in range(metadata.num_columns) if roomy else ():
         if metadata.schema.column(leaf).physical_type == "BYTE_ARRAY":
             room, number = max((_room(group.column(leaf)), n) for n, group in roomy)
-            if room >= shortest:
+            if room >= least:
                 found[leaf] = number
     return found
 
