@@ -19,6 +19,8 @@ _DEFAULT_SHARE = 0.75  # Of the memory that is allowed and not yet taken.
 _LEAST_ROOM = 300_000_000  # A process that seems to have no room at all may have swap.
 _SLACK = 1.1  # Needs are estimates, so only one that is clearly too large is refused.
 _SETTLING_SECONDS = 2.0  # For Polars' allocator to return what has been freed.
+_TRIAL_SECONDS = 1.0  # Under a given budget, the first task is watched alone for up to so long.
+_GLANCE_SECONDS = 0.01
 _TRIFLE = 0.02  # Results under this share of the room are not to blame for a lack of it.
 
 
@@ -78,9 +80,9 @@ class Allowance:
 
     def check(self, demand: Demand) -> None:
         """Refuse a job before it starts. The default budget lets any task try, if alone."""
-        state = demand.foreseen
-        if self.is_to_blame(state) and not self.can_have(need := state.size + state.to_finish):
-            raise self.too_large(state, memory.resident() + need)
+        bulk = demand.foreseen
+        if self.is_to_blame(bulk) and not self.can_have(need := bulk.size + bulk.to_finish):
+            raise self.too_large(bulk, memory.resident() + need)
         if self.is_given and not self.can_have(task := demand.task - demand.saving):
             held = memory.resident()
             raise UsageError(
@@ -99,15 +101,15 @@ class Allowance:
             time.sleep(0.05)
         return True
 
-    def is_to_blame(self, state: Bulk) -> bool:
-        return state.size > _TRIFLE * max(self.room, _LEAST_ROOM)
+    def is_to_blame(self, bulk: Bulk) -> bool:
+        return bulk.size > _TRIFLE * max(self.room, _LEAST_ROOM)
 
-    def too_large(self, state: Bulk, need: int) -> UsageError:
+    def too_large(self, bulk: Bulk, need: int) -> UsageError:
         bound = f"the {spelled(self.ceiling)} that the machine, container or worker allows"
         bound = f"the memory budget of {spelled(self.limit)}" if self.is_given else bound
         return UsageError(
             f"The statistics do not fit in {bound}: the process would need {spelled(need)} or "
-            f"more. {state.blame()} Otherwise, give the job more memory."
+            f"more. {bulk.blame()} Otherwise, give the job more memory."
         )
 
 
@@ -118,24 +120,31 @@ class Gate:
         self.allowance = allowance
         self._heaviest = Bulk()
         self._queue, self._change = Lock(), Condition()
-        self._running = self._promised = 0
-        self._idle = allowance.held
+        self._running = self._promised = self._seen = 0
+        self._idle = allowance.held  # What the process held when no task last ran.
+        self._is_untried = allowance.is_given
 
     @property
     def room(self) -> int:
         return self.allowance.limit - self._idle
 
-    def note(self, state: Bulk) -> None:
+    def note(self, bulk: Bulk) -> None:
         """The last result is no smaller than this one, so a hopeless job need not go on."""
-        self._heaviest = max(self._heaviest, state, key=lambda one: one.size)
-        need = self.allowance.held + state.size + state.to_finish
-        if self.allowance.is_to_blame(state) and need > self.allowance.ceiling:
-            raise self.allowance.too_large(state, need)
+        self._heaviest = max(self._heaviest, bulk, key=lambda one: one.size)
+        need = self.allowance.held + bulk.size + bulk.to_finish
+        if self.allowance.is_to_blame(bulk) and need > self.allowance.ceiling:
+            raise self.allowance.too_large(bulk, need)
 
     @contextmanager
-    def admitting(self, need: int) -> Iterator[None]:
+    def admitting(self, foretold: int, *, is_task: bool) -> Iterator[None]:
         with self._queue, self._change:  # In turn, or small tasks could starve a large one.
-            self._make_room(need)
+            if self._is_untried and self._running:
+                self._is_untried = False
+                self._watch(_TRIAL_SECONDS)
+            while not self._may_enter(need := max(foretold, self._seen * is_task)):
+                self._watch(float("inf"))
+            if not self._running:
+                self._check_alone(foretold)
             self._running, self._promised = self._running + 1, self._promised + need
         try:
             yield
@@ -144,17 +153,24 @@ class Gate:
                 self._running, self._promised = self._running - 1, self._promised - need
                 self._change.notify()
 
-    def _make_room(self, need: int) -> None:
-        while not self._has_room(need):
-            memory.give_back()
-            if self._has_room(need):
-                return
-            if not self._running:
-                allowance, state = self.allowance, self._heaviest
-                if allowance.is_to_blame(state) and not allowance.can_have(need):
-                    raise allowance.too_large(state, memory.resident() + need)
-                return
-            self._change.wait()
+    def _watch(self, seconds: float) -> None:
+        """Wait for a task to end, and see meanwhile how much each really takes."""
+        running, deadline = self._running, time.monotonic() + seconds
+        self._seen = self._seen * 9 // 10  # The first task also pays for what they all share.
+        while self._running == running and time.monotonic() < deadline:
+            self._seen = max(self._seen, (memory.resident() - self._idle) // running)
+            self._change.wait(_GLANCE_SECONDS)
+
+    def _may_enter(self, need: int) -> bool:
+        if self._has_room(need):
+            return True
+        memory.give_back()
+        return self._has_room(need) or not self._running
+
+    def _check_alone(self, need: int) -> None:
+        allowance, bulk = self.allowance, self._heaviest
+        if allowance.is_to_blame(bulk) and not allowance.can_have(need):
+            raise allowance.too_large(bulk, memory.resident() + need)
 
     def _has_room(self, need: int) -> bool:
         """Running tasks may be at their start, or larger than foretold and only half way."""
@@ -192,13 +208,14 @@ class Rationed:
     def run(self, task: Any) -> Any:
         gate, demand = self.gate, self._demand
         are_lean = demand.saving > 0 and demand.task > gate.room
-        with gate.admitting(demand.task - demand.saving * are_lean), lean_buffers(are_lean):
+        need = demand.task - demand.saving * are_lean
+        with gate.admitting(need, is_task=True), lean_buffers(are_lean):
             result = self._job.run(task)
         self.gate.note(self._weighed([result]))
         return result
 
     def merge(self, results: Sequence[Any]) -> Any:
-        with self.gate.admitting(self._weighed(results).to_merge):
+        with self.gate.admitting(self._weighed(results).to_merge, is_task=False):
             result = self._job.merge(results)
         self.gate.note(self._weighed([result]))
         return result

@@ -22,6 +22,8 @@ from streamscale.sources.stream import HeldPiece
 
 __all__ = ["Mode", "Sink", "TableHandle", "Written", "write", "write_to"]
 
+_WORKING_CELLS = 12  # For each row, in a kernel that looks up a category or a group.
+
 
 @dataclass(frozen=True)
 class Written:
@@ -109,7 +111,8 @@ def _task_bytes(layout: Layout) -> int:
     # A stream's parts wait in memory, and so do those of a row group that is cut into several.
     is_held = not layout.parts or any(part.number for part in layout.parts)
     held = min(layout.held_rows, source.rows or layout.held_rows) * is_held
-    return reading_bytes(source, layout.projection.reads, rows) + 16 * layout.cells * (rows + held)
+    cells = 2 * layout.cells * (rows + held) + _WORKING_CELLS * rows
+    return reading_bytes(source, layout.projection.reads, rows) + 8 * cells
 
 
 def _spread(assignments: Iterable[Assignment], writing: Writing) -> Iterator[Assignment]:

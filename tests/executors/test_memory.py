@@ -46,24 +46,24 @@ def process(monkeypatch):
     monkeypatch.setattr(memory, "give_back", process.give_back)
     monkeypatch.setattr(threads, "allowed", lambda: process.allowed)
     monkeypatch.setattr(rationing, "_SETTLING_SECONDS", 0)
+    monkeypatch.setattr(rationing, "_TRIAL_SECONDS", 0.1)
     return process
 
 
 class Hungry:
     """Each task takes `size` while it runs, and `kept` for good."""
 
-    name, fan_in = "hungry", 4
+    name, fan_in, seconds = "hungry", 4, 0.005
 
     def __init__(self, process, size, kept=0, together=1):
         self.process, self.size, self.kept = process, size, kept
-        self.peak, self.started, self.meeting = 0, 0, threading.Barrier(together, timeout=20)
+        self.peak, self.meeting = 0, threading.Barrier(together, timeout=20)
 
     def run(self, task):
-        self.started += 1
         self.process.take(self.size + self.kept)
         self.peak = max(self.peak, self.process.held)
         self.meeting.wait()
-        time.sleep(0.005)
+        time.sleep(self.seconds)
         self.process.take(-self.size)
         return [task]
 
@@ -128,6 +128,14 @@ def test_tasks_wait_for_room_and_keep_their_order(process):
 def test_fewer_tasks_run_as_the_process_fills(process):
     job = Hungry(process, 50 * MB, kept=6 * MB)
     job.fold(500 * MB, Demand(56 * MB))
+    assert job.peak <= 500 * MB
+
+
+def test_tasks_that_are_larger_than_foretold_are_found_out(process, monkeypatch):
+    monkeypatch.setattr(rationing, "_TRIAL_SECONDS", 20)
+    job = Hungry(process, 150 * MB)
+    job.seconds = 0.2
+    job.fold(500 * MB, Demand(10 * MB), tasks=8)
     assert job.peak <= 500 * MB
 
 
@@ -204,8 +212,8 @@ def test_no_bit_and_no_name_depends_on_the_budget(process, monkeypatch, tmp_path
     set_budget(monkeypatch, whole_group_cells=40_000, whole_span_cells=40_000)
     lake = lake_of(tmp_path / "lake", sample(60_000), 5, row_group_size=4000)
     found = []
-    for budget in (None, "140MB", "110MB"):
-        if budget == "110MB":  # Data this small would gain nothing by lean buffers.
+    for budget in (None, "150MB", "120MB"):
+        if budget == "120MB":  # Data this small would gain nothing by lean buffers.
             monkeypatch.setattr(rationing, "lean_buffers", lambda _=True: lean_buffers())
         options = {"threads": 16, "memory": budget}
         scaler = fit(lake, STEPS, exact=exact, **options)
