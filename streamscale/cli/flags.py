@@ -16,6 +16,7 @@ from streamscale import csv, load, read_recipe
 from streamscale.cli.reply import PrintFlags
 from streamscale.cli.tables import table_or_path
 from streamscale.core.errors import SourceError, first_line
+from streamscale.core.memory import parsed
 from streamscale.steps import KINDS, Auto, Missing, Step
 from streamscale.steps.missing import StandIn, meaning_of
 from streamscale.steps.selection import Pattern
@@ -158,7 +159,8 @@ class RunFlags(PrintFlags):
         """For anything that reads data. A local cluster lives as long as the block."""
         if sum(flag is not None for flag in (self.threads, self.workers, self.scheduler)) > 1:
             raise FlagError("Give only one of --threads, --workers and --scheduler.")
-        shared = {"progress": False if self.quiet else None, "memory": self.memory}
+        memory = None if self.memory is None else parsed(self.memory)  # Before workers start.
+        shared = {"progress": False if self.quiet else None, "memory": memory}
         if self.workers is None:
             yield {"threads": self.threads, "scheduler": self.scheduler, **shared}
             return

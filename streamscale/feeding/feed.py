@@ -12,7 +12,9 @@ import pyarrow as pa
 
 from streamscale.core.budget import BUDGET
 from streamscale.core.errors import UsageError, shown
-from streamscale.executors import Threads
+from streamscale.core.memory import allowed
+from streamscale.executors import Demand, Threads
+from streamscale.executors.rationing import Allowance
 from streamscale.feeding.ahead import Ahead
 from streamscale.feeding.chance import Chance
 from streamscale.feeding.formats import Format
@@ -20,10 +22,12 @@ from streamscale.feeding.rows import Rows
 from streamscale.feeding.shares import Reader, Shard, Stretch, share_of_pieces, share_of_stream
 from streamscale.feeding.shuffle import Job, Shuffle, Window
 from streamscale.sources import Source
+from streamscale.sources.footprint import reading_bytes
 from streamscale.sources.stream import Stream
 from streamscale.steps.options import flag, whole
 
 _SHARES, _WINDOWS, _ROWS = range(3)  # What each branch of the chance decides.
+_CHUNKS_A_THREAD = 4  # Those that it works on, and those that wait for the consumer.
 
 
 @dataclass(frozen=True)
@@ -81,12 +85,31 @@ class Feed:
     form: Format
     schedule: Schedule
     threads: int | None
+    memory: int | None = None
 
     def __iter__(self) -> Iterator[Any]:
-        size = self.schedule.batch_size
-        ahead = Ahead(self.threads or min(Threads().threads, BUDGET.feeding_threads))
-        room = self.schedule.buffer_rows or _default_buffer(self._held_cells)
-        shuffle = Shuffle(ahead, room, self._reader.rows // 2)
+        """A budget lessens the threads, and what a shuffle holds. No row changes its place."""
+        allowance, a_thread = Allowance.of(self.memory, allowed), self._thread_bytes
+        row = 16 * self._held_cells  # Twice its size, since freed rows are not all reused.
+        batch_rows = min(self.schedule.batch_size, self.source.rows or self._reader.rows)
+        besides = a_thread + row * batch_rows  # One more job is open than there are threads.
+        allowance.check(Demand(a_thread + besides))
+        room = allowance.room - besides
+        held_rows = self.schedule.buffer_rows or _default_buffer(self._held_cells)
+        buffer = 0 if self.schedule.chance is None else min(row * held_rows, room // 2)
+        wanted = self.threads or min(Threads().threads, BUDGET.feeding_threads)
+        threads = max(min(wanted, (room - buffer) // a_thread), 1)
+        return self._items(threads, min(held_rows, (room - threads * a_thread) // row))
+
+    @property
+    def _thread_bytes(self) -> int:
+        rows = min(self._reader.rows, self.source.rows or self._reader.rows)
+        reading = reading_bytes(self.source, self.form.projection.reads, rows)
+        return reading + _CHUNKS_A_THREAD * 8 * self._held_cells * rows + 1
+
+    def _items(self, threads: int, held_rows: int) -> Iterator[Any]:
+        size, ahead = self.schedule.batch_size, Ahead(threads)
+        shuffle = Shuffle(ahead, held_rows, self._reader.rows // 2)
         with closing(shuffle), closing(ahead):
             for rows in _in_whole_batches(self._rows(ahead, shuffle), size):
                 if len(rows) >= size or not self.schedule.drop_last:

@@ -93,10 +93,10 @@ class _Piles:
 
 @dataclass(frozen=True)
 class Shuffle:
-    """`pile_rows` is the length to aim for."""
+    """`pile_rows` is the length to aim for. `held_rows` only decides what waits on disk."""
 
     ahead: Ahead
-    buffer_rows: int
+    held_rows: int
     pile_rows: int
     _live: WeakSet[_Piles] = field(default_factory=WeakSet)
 
@@ -106,7 +106,7 @@ class Shuffle:
             piles.close()
 
     def __call__(self, windows: Iterable[Window], chance: Chance) -> Iterator[Rows]:
-        return self.ahead.run(job for job, _ in self._mixings(windows, chance, self.buffer_rows))
+        return self.ahead.run(job for job, _ in self._mixings(windows, chance, self.held_rows))
 
     def _mixings(
         self, windows: Iterable[Window], chance: Chance, room: int
@@ -132,7 +132,7 @@ class Shuffle:
             parts, own = piles.take(pile), chance / pile
             if rows > 2 * self.pile_rows:  # Too long to shuffle at once, so it is dealt again.
                 window = Window([_in_chunks(parts, self.pile_rows)], rows)
-                yield from self._mixings([window], own, self.buffer_rows // 4)
+                yield from self._mixings([window], own, self.held_rows // 4)
             elif rows:
                 yield _mixed(parts, own), rows
 
@@ -165,5 +165,5 @@ def _explaining_disk() -> Iterator[None]:
     except OSError as error:
         raise WriteError(
             f"The shuffle cannot keep rows in {gettempdir()}: {first_line(error)}. Set TMPDIR to a "
-            "folder with room, or raise buffer_rows."
+            "folder with room, or raise buffer_rows or memory."
         ) from error
