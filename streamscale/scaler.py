@@ -229,6 +229,7 @@ class Scaler:
         format: FormatName = "polars",
         label: str | None = None,
         threads: int | None = None,
+        memory: Size = None,
         storage_options: StorageOptions = None,
     ) -> Iterator[Any]:
         """Transformed batches of `batch_size` rows, the last perhaps shorter, for a training loop.
@@ -238,11 +239,11 @@ class Scaler:
         item is `(features, labels)`.
         """
         schedule = Schedule.of(batch_size, shuffle, seed, epoch, shard, drop_last, buffer_rows)
-        access = Access(where, threads=threads, storage_options=storage_options)
+        access = Access(where, threads=threads, storage_options=storage_options, memory=memory)
         with access.open(source, self._fit.hints) as reading:
             given = format, self._plan, reading.source, reading.where, _names(columns)
             form = Format.of(*given, label=label, training=training, dtype=self._fit.settings.dtype)
-        return iter(Feed(reading.source, form, schedule, threads))
+        return iter(Feed(reading.source, form, schedule, threads, reading.executor.memory))
 
     def write(
         self,

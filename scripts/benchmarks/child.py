@@ -25,8 +25,7 @@ def peak_megabytes() -> float:
 
 def prepare(data: Data) -> None:
     """Save the scaler that the writes apply."""
-    steps = jobs.clicks.STEPS if data.name == "clicks" else ss.Standard(data.columns)
-    ss.fit(data.root, steps).save(data.scaler)
+    ss.fit(data.root, jobs.memory.steps_for(data)).save(data.scaler)
 
 
 def measure(data: Data, job: str) -> dict[str, object]:

@@ -100,6 +100,11 @@ SUITES = {
         Contest("small", "shuffled shuffled_datasets"),
         Contest("lake large", "shuffled"),
     ],
+    "memory": [
+        Contest("lake clicks stores", "crowded_fit crowded_fit_in_budget", 0),
+        Contest("lake clicks stores", "crowded_write crowded_write_in_budget", 0),
+        Contest("lake large", "standard"),
+    ],
     "pieces": [Contest("pieces-10000 pieces-100000", "scheduling"), Contest("lake", "merges")],
 }
 

@@ -19,7 +19,8 @@ _DEFAULT_SHARE = 0.75  # Of the memory that is allowed and not yet taken.
 _LEAST_ROOM = 300_000_000  # A process that seems to have no room at all may have swap.
 _SLACK = 1.1  # Needs are estimates, so only one that is clearly too large is refused.
 _SETTLING_SECONDS = 2.0  # For Polars' allocator to return what has been freed.
-_TRIAL_SECONDS = 1.0  # Under a given budget, the first task is watched alone for up to so long.
+# Under a given budget the first task is watched alone, for up to so much of the processor's time.
+_TRIAL_SECONDS = 2.0
 _GLANCE_SECONDS = 0.01
 _TRIFLE = 0.02  # Results under this share of the room are not to blame for a lack of it.
 
@@ -155,9 +156,9 @@ class Gate:
 
     def _watch(self, seconds: float) -> None:
         """Wait for a task to end, and see meanwhile how much each really takes."""
-        running, deadline = self._running, time.monotonic() + seconds
+        running, deadline = self._running, time.process_time() + seconds
         self._seen = self._seen * 9 // 10  # The first task also pays for what they all share.
-        while self._running == running and time.monotonic() < deadline:
+        while self._running == running and time.process_time() < deadline:
             self._seen = max(self._seen, (memory.resident() - self._idle) // running)
             self._change.wait(_GLANCE_SECONDS)
 

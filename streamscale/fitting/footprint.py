@@ -29,7 +29,7 @@ class _Appetite(NamedTuple):
     to_finish: float
 
 
-_COARSER = "Give by a coarser key"
+_COARSER = "Group by something coarser"
 _CATEGORIES = _Appetite(
     "the categories of {columns}", "Give the step max_categories, or use Hash", 48, 2, 3
 )
@@ -43,7 +43,7 @@ _GROUP_DIGESTS = _Appetite(
     3,
     3,
 )
-_GROUPS = _Appetite("the statistics of {columns} in each group of {keys}", _COARSER, 48, 3, 3)
+_GROUPS = _Appetite("the statistics of {columns} in each group of {keys}", _COARSER, 48, 4, 3)
 _EXACT = _Appetite(
     "the values kept for exact quantiles of {columns}", "Leave out exact=True", 48, 3, 3
 )

@@ -17,6 +17,7 @@ from streamscale.core import memory
 from streamscale.core.budget import BUDGET
 from streamscale.core.buffers import buffers, lean_buffers
 from streamscale.executors import Bulk, Demand, Threads, rationing, threads
+from streamscale.feeding import shuffle
 from tests.support import contents, fit, lake_of, put, quietly, run_python, sample, set_budget
 
 MB = 10**6
@@ -46,7 +47,7 @@ def process(monkeypatch):
     monkeypatch.setattr(memory, "give_back", process.give_back)
     monkeypatch.setattr(threads, "allowed", lambda: process.allowed)
     monkeypatch.setattr(rationing, "_SETTLING_SECONDS", 0)
-    monkeypatch.setattr(rationing, "_TRIAL_SECONDS", 0.1)
+    monkeypatch.setattr(rationing, "_TRIAL_SECONDS", 0)
     return process
 
 
@@ -190,6 +191,7 @@ def test_every_call_takes_the_budget(process, lake, tmp_path):
     before = contents(out)
     for call in (
         lambda: scaler.update(other, memory="50MB"),
+        lambda: scaler.batches(other, 10, memory="50MB"),
         lambda: scaler.drift(other, memory="50MB"),
         lambda: scaler.write(lake, out, mode="overwrite", memory="50MB"),
         lambda: ss.fit(lake, STEPS, cache=tmp_path / "cache", memory=50 * MB),
@@ -223,6 +225,21 @@ def test_no_bit_and_no_name_depends_on_the_budget(process, monkeypatch, tmp_path
         assert_frame_equal(params, found[0][0], check_exact=True)
         assert_frame_equal(drift, found[0][1], check_exact=True)
         assert files == found[0][2] and len(files) > 10
+
+
+def test_a_tight_budget_spills_a_shuffle_and_keeps_its_order(process, monkeypatch, tmp_path):
+    set_budget(monkeypatch, dealt_cells=20_000)
+    lake = lake_of(tmp_path / "lake", sample(60_000), 30)
+    scaler, spills, spill = fit(lake, STEPS), [], shuffle.TemporaryFile
+    monkeypatch.setattr(shuffle, "TemporaryFile", lambda **kw: spills.append(1) or spill(**kw))
+
+    def epoch(budget):
+        return pl.concat(scaler.batches(lake, 100, shuffle=True, seed=1, threads=4, memory=budget))
+
+    roomy = epoch(None)
+    assert not spills
+    assert_frame_equal(epoch("103MB"), roomy, check_exact=True)
+    assert spills
 
 
 def _ids(rows):

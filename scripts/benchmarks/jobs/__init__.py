@@ -9,6 +9,7 @@ from scripts.benchmarks.jobs import (  # noqa: F401
     feeding,
     fits,
     keyed,
+    memory,
     ready,
     refits,
     rows,
