@@ -131,7 +131,8 @@ class Gate:
 
     def note(self, bulk: Bulk) -> None:
         """The last result is no smaller than this one, so a hopeless job need not go on."""
-        self._heaviest = max(self._heaviest, bulk, key=lambda one: one.size)
+        if bulk.size > self._heaviest.size:
+            self._heaviest = bulk
         need = self.allowance.held + bulk.size + bulk.to_finish
         if self.allowance.is_to_blame(bulk) and need > self.allowance.ceiling:
             raise self.allowance.too_large(bulk, need)
@@ -144,6 +145,7 @@ class Gate:
                 self._watch(_TRIAL_SECONDS)
             while not self._may_enter(need := max(foretold, self._seen * is_task)):
                 self._watch(float("inf"))
+            self.note(self._heaviest)  # No task starts once another has found the job hopeless.
             if not self._running:
                 self._check_alone(foretold)
             self._running, self._promised = self._running + 1, self._promised + need
@@ -212,13 +214,13 @@ class Rationed:
         need = demand.task - demand.saving * are_lean
         with gate.admitting(need, is_task=True), lean_buffers(are_lean):
             result = self._job.run(task)
-        self.gate.note(self._weighed([result]))
+            gate.note(self._weighed([result]))
         return result
 
     def merge(self, results: Sequence[Any]) -> Any:
         with self.gate.admitting(self._weighed(results).to_merge, is_task=False):
             result = self._job.merge(results)
-        self.gate.note(self._weighed([result]))
+            self.gate.note(self._weighed([result]))
         return result
 
     def _weighed(self, results: Sequence[Any]) -> Bulk:

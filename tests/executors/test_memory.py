@@ -177,6 +177,14 @@ def test_results_that_pile_up_stop_the_job(process):
     assert job.peak <= 550 * MB
 
 
+def test_no_task_starts_after_one_whose_result_is_hopeless(process):
+    job = Hungry(process, 0, kept=MB)
+    demand = Demand(200 * MB, lambda _: Bulk(100 * MB, to_finish=900 * MB))
+    with pytest.raises(ss.UsageError, match="do not fit"):
+        job.fold(400 * MB, demand)
+    assert process.held == 101 * MB
+
+
 def test_a_budget_too_small_to_start_names_one_that_is_not(process, tmp_path):
     lake = lake_of(tmp_path / "lake", sample(400_000), 1)
     with pytest.raises(ss.UsageError, match=r"too small to start.*holds 100 MB") as refusal:
