@@ -27,7 +27,7 @@ class Vocabulary:
 
     A true count exceeds the one held, or 0 for a value not held, by at most `error`.
 
-    >>> Vocabulary.of(["b", "a", None]).merge(Vocabulary.of(["b"])).sorted().counts.rows()
+    >>> sorted(Vocabulary.of(["b", "a", None]).merge(Vocabulary.of(["b"])).counts.rows())
     [('a', 1), ('b', 2)]
     """
 
@@ -78,11 +78,6 @@ class Vocabulary:
         capacity = min((part.capacity for part in parts if part.capacity), default=None)
         missing, error = sum(part.missing for part in parts), sum(part.error for part in parts)
         return type(self)(counts, missing, capacity, error)._trimmed()
-
-    def sorted(self) -> Self:
-        if self.counts["value"].is_sorted():
-            return self
-        return replace(self, counts=self.counts.sort("value"))
 
     def unrounded(self) -> Self:
         """A value that has been through float32 counts as the one that it was, if that is here."""

@@ -91,7 +91,8 @@ class Gathering:
             check_weight_column(source, reading.weight)
             filtered_by += (reading.weight,)
         counted = [s.columns[0] for s in statistics if isinstance(s, VocabularyOf)]
-        source = source.keeping_codes({x.name for x in counted if x.is_raw} - set(filtered_by))
+        names = {x.name for x in counted if x.is_raw} - set(filtered_by)
+        source = source.keeping_codes(names, are_hashed=True)
         strips = strips_for(statistics, probe, source, filtered_by, steady_rows)
         reading.executor.check_room(demand := demand_of(statistics, strips, source))
         job = cls(tuple(statistics), probe, strips, where, reading.weight, filtered_by, demand)

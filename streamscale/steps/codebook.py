@@ -74,13 +74,16 @@ class Codebook:
         ordered: Callable[[pl.DataFrame], pl.DataFrame],
     ) -> Self:
         """With the frequent values that it lacks at its end. `ordered` gets them sorted."""
-        counts = vocabulary.sorted().counts.cast({"value": self.categories.dtype})
+        counts = vocabulary.counts.cast({"value": self.categories.dtype})
         if len(self.categories):
-            held = self.categories.to_frame("value")
-            counts = counts.join(held, on="value", how="anti", maintain_order="left")
+            counts = counts.join(self.categories.to_frame("value"), on="value", how="anti")
+        # Most values may be rare, and without their counts they sort in a third of the time.
+        is_scarce = counts["count"] < limits.least
+        scarce, counts = counts["value"].filter(is_scarce), counts.filter(~is_scarce).sort("value")
         frequent = limits.frequent(counts["count"], self.categories.count())
         categories = pl.concat([self.categories, ordered(counts.filter(frequent))["value"]])
-        book = replace(self, categories=categories, rare=counts["value"].filter(~frequent))
+        rare = pl.concat([scarce, counts["value"].filter(~frequent)]).sort()
+        book = replace(self, categories=categories, rare=rare)
         has_room = limits.most is None or categories.count() < limits.most
         if (len(book.rare) or vocabulary.error) and has_room:
             book = book.with_rare_place()

@@ -134,7 +134,7 @@ def test_digests_cross_to_and_from_the_tdigest_package():
 
 def test_vocabulary_counts_values_whatever_their_type():
     merged = Vocabulary.of([1, 2, None]).merge(Vocabulary.of([1.0, -0.0, 0.0, float("nan")]))
-    assert (merged.sorted().counts.rows(), merged.missing) == ([(0, 2), (1, 2), (2, 1)], 2)
+    assert (sorted(merged.counts.rows()), merged.missing) == ([(0, 2), (1, 2), (2, 1)], 2)
 
 
 def test_heavy_hitters_keep_their_guarantee():

@@ -80,7 +80,7 @@ def read_windows(found):
 
 
 def read_vocabulary(found):
-    return [*found.sorted().counts, found.missing]
+    return [*found.counts.sort("value"), found.missing]
 
 
 CASES = {
