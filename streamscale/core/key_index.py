@@ -55,10 +55,10 @@ class KeyIndex:
             return np.fromiter(places, np.int64, len(values))
         if isinstance(dtype, pl.Categorical | pl.Enum):  # Each level is looked up once.
             codes = unnamed(values).to_physical()
-            places = codes.cast(pl.Int64).fill_null(-1).to_numpy()
-            if (levels := int(places.max()) + 1) < len(values) // 2:
+            level_of: Array = codes.cast(pl.Int64).fill_null(-1).to_numpy()
+            if (levels := int(level_of.max()) + 1) < len(values) // 2:
                 words = pl.Series(np.arange(levels)).cast(codes.dtype).cat.to(dtype)
-                return self.find(words.cast(pl.String).extend_constant(None, 1)).take(places)
+                return self.find(words.cast(pl.String).extend_constant(None, 1)).take(level_of)
         values = as_keys(values, dtype)
         if dtype == pl.Null or self.keys.null_count() == len(self.keys):
             found = np.full(len(values), -1)

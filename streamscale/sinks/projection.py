@@ -78,9 +78,11 @@ class Projection:
 
     @property
     def looked_up(self) -> set[str]:
-        """The columns that a step takes as categories."""
-        nodes = (node for node in self.plan.graph.nodes if isinstance(node.operation, Lookup))
-        return {x.name for node in nodes for x in node.inputs if x.is_raw} - set(self.filtered_by)
+        """The columns that a step takes as categories, and whose text does not also go out."""
+        graph = self.plan.graph
+        taken = (node.inputs[0] for node in graph.nodes if isinstance(node.operation, Lookup))
+        replaced = {x.name for x in taken if x.is_raw and x not in graph.places.get(x.name, [x])}
+        return replaced - set(self.filtered_by)
 
     def narrowed(self, outputs: Sequence[str], source: Source) -> Self:
         """Just these outputs, with untouched columns in whatever type `source` gives them."""

@@ -54,6 +54,19 @@ def test_other_steps_still_see_the_text(tmp_path):
     assert pl.read_parquet(tmp_path / "out").equals(scaler.transform(frame))
 
 
+@pytest.mark.filterwarnings("ignore::streamscale.StreamscaleWarning")
+def test_files_that_lack_the_column_or_store_it_otherwise(tmp_path):
+    frame = visits(0, 50)
+    (lake := tmp_path / "lake").mkdir()
+    put(frame, lake / "a.parquet")
+    put(frame.drop("page"), lake / "b.parquet")
+    put(frame.with_columns(page=pl.lit(None, pl.String)), lake / "c.parquet")
+    pq.write_table(frame.head(9).to_arrow(), lake / "d.parquet", use_dictionary=False)
+    ss.fit(frame, ss.Ordinal("page")).write(lake, tmp_path / "out")
+    pages = [*frame["page"], *[None] * (2 * ROWS), *frame["page"][:9]]
+    assert pl.read_parquet(tmp_path / "out")["page"].to_list() == codes(frame["page"], pages)
+
+
 def test_only_a_word_that_a_row_holds_is_refused(tmp_path):
     scaler = ss.fit(pl.DataFrame({"page": ["a", "b"]}), ss.Ordinal(unknown="error"))
     levels = ["new", "b", "a"]
