@@ -5,6 +5,8 @@ import subprocess
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
+from itertools import chain
 from pathlib import Path
 
 from scripts.datasets import public, synthetic
@@ -31,6 +33,10 @@ class Data:
     def files(self) -> list[str]:
         return sorted(map(str, [*self.root.glob("**/*.parquet"), *self.root.glob("*.csv")]))
 
+    @property
+    def any_file(self) -> str:
+        return str(next(chain(self.root.glob("**/*.parquet"), self.root.glob("*.csv"))))
+
 
 def _lineitem(root: Path) -> None:
     options = ["--tables=lineitem", "--scale-factor=3", "--parts=6", f"--output-dir={root}"]
@@ -48,6 +54,12 @@ DATA = {
         Data("tpch", _lineitem, ["l_quantity", "l_extendedprice", "l_discount", "l_tax"]),
         Data("one-group", synthetic.one_row_group, _FEATURES),
         Data("wide", synthetic.wide, [f"c{number}" for number in range(2_000)]),
+        Data("factors", synthetic.factors, [f"c{number}" for number in range(20)]),
+        Data(
+            "factors-300",
+            partial(synthetic.factors, columns=300, rows=10_000),
+            [f"c{number}" for number in range(300)],
+        ),
         Data("tiny-files", lambda root: synthetic.lake(root, files=2_000, rows=100), _FEATURES),
         Data("csv-file", lambda root: synthetic.csv_files(root, files=1), _FEATURES),
         Data("csv-files", lambda root: synthetic.csv_files(root, files=60), _FEATURES),

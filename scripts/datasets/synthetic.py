@@ -82,6 +82,16 @@ def wide(root: Path, columns: int = 2_000, rows: int = 100_000) -> None:
     _write(table, root / "part-0.parquet")
 
 
+def factors(root: Path, columns: int = 20, files: int = 10, rows: int = 200_000) -> None:
+    """Columns that mix independent factors, each weaker than the last."""
+    axes, _ = np.linalg.qr(np.random.default_rng(17).normal(size=(columns, columns)))
+    mixing = axes / np.arange(1, columns + 1)
+    for index in range(files):
+        values = mixing @ np.random.default_rng([17, index]).normal(size=(columns, rows)) + 100
+        table = pa.table({f"c{number}": column for number, column in enumerate(values)})
+        _write(table, root / f"part-{index}.parquet")
+
+
 def crumbs(root: Path, files: int) -> None:
     """Files of two rows."""
     for index in range(files):

@@ -10,6 +10,7 @@ from scripts.benchmarks.jobs import (  # noqa: F401
     fits,
     keyed,
     memory,
+    pca,
     ready,
     refits,
     rows,

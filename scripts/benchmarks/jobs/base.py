@@ -32,15 +32,15 @@ def unchecked(work: Work) -> Work:
 
 
 def scan(data: Data, file: str | None = None) -> pl.LazyFrame:
-    files = [file] if file else data.files
-    if files[0].endswith(".csv"):
-        return pl.scan_csv(files)
-    return pl.scan_parquet(files, hive_partitioning=False)
+    """Polars lists the files itself, which is quicker than Python."""
+    if (file or data.any_file).endswith(".csv"):
+        return pl.scan_csv(file or data.root / "*.csv")
+    return pl.scan_parquet(file or data.root / "**/*.parquet", hive_partitioning=False)
 
 
 def floats(data: Data) -> pl.Expr:
     """Decimals become floats; Polars reduces every other type as it is."""
-    is_decimal = scan(data).collect_schema()[data.columns[0]].is_decimal()
+    is_decimal = scan(data, data.any_file).collect_schema()[data.columns[0]].is_decimal()
     return pl.col(data.columns).cast(pl.Float64) if is_decimal else pl.col(data.columns)
 
 
