@@ -67,6 +67,7 @@ DATA = {
         Data("stores", synthetic.stores, _FEATURES[:3]),
         Data("clicks", synthetic.clicks, synthetic.COUNTS),
         Data("visits", synthetic.visits, _FEATURES[:3]),
+        Data("survey", synthetic.survey, ["c0"]),
         Data("public", public.build, []),
         Data("pieces-10000", lambda root: synthetic.crumbs(root, 10_000), ["x"]),
         Data("pieces-100000", lambda root: synthetic.crumbs(root, 100_000), ["x"]),

@@ -89,6 +89,7 @@ SUITES = {
         Contest("clicks", "clicks_write_polars clicks_write", 1e-9),
     ],
     "pca": [Contest("factors factors-300", "pca_sklearn pca pca_dask_ml", 1e-8)],
+    "saving": [Contest("survey", "fit_auto save save_over load", 0)],
     "cluster": [
         Contest("lake", "standard standard_workers standard_dask_ml"),
         Contest("lake", "robust robust_workers robust_dask_ml", 0),

@@ -92,6 +92,13 @@ def factors(root: Path, columns: int = 20, files: int = 10, rows: int = 200_000)
         _write(table, root / f"part-{index}.parquet")
 
 
+def survey(root: Path, columns: int = 5_000, rows: int = 1_000) -> None:
+    """Few rows, so that a fit is quick, of the lake's twelve kinds of column over and over."""
+    tables = (features(index, rows).drop_columns("id") for index in range(columns // 12 + 1))
+    arrays = [column for table in tables for column in table.columns][:columns]
+    _write(pa.table(arrays, [f"c{number}" for number in range(columns)]), root / "part-0.parquet")
+
+
 def crumbs(root: Path, files: int) -> None:
     """Files of two rows."""
     for index in range(files):

@@ -47,8 +47,8 @@ class Decoder:
 
     def _value(self, encoded: Any) -> Any:
         # A wide scaler has a million values. The commonest are spared the cost of a `match`.
-        if (kind := type(encoded)) is not dict:
-            return tuple(map(self._value, encoded)) if kind is list else encoded
+        if type(encoded) is not dict:
+            return tuple(map(self._value, encoded)) if type(encoded) is list else encoded
         if "type" in encoded:
             return self._record(encoded)
         if type(number := encoded.get("column")) is int and number >= 0 and len(encoded) == 1:

@@ -14,6 +14,7 @@ from scripts.benchmarks.jobs import (  # noqa: F401
     ready,
     refits,
     rows,
+    saving,
     sparse,
     writes,
 )
