@@ -15,7 +15,7 @@ from streamscale.core.columns import require
 from streamscale.core.errors import UsageError, counted, shown
 from streamscale.core.segments import Array
 from streamscale.core.storage import Location, PathLike, StorageOptions
-from streamscale.feeding.feed import Feed, Schedule
+from streamscale.feeding.feed import Feeder, Schedule
 from streamscale.feeding.formats import Format, FormatName
 from streamscale.feeding.held import Matrices
 from streamscale.fitting import growing, run
@@ -243,7 +243,7 @@ class Scaler:
         with access.open(source, self._fit.hints) as reading:
             given = format, self._plan, reading.source, reading.where, _names(columns)
             form = Format.of(*given, label=label, training=training, dtype=self._fit.settings.dtype)
-        return iter(Feed(reading.source, form, schedule, threads, reading.executor.memory))
+        return iter(Feeder(reading.source, form, schedule, threads, reading.executor.memory))
 
     def write(
         self,

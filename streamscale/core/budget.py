@@ -38,7 +38,7 @@ class Budget:
     dealt_cells: int = 2_000_000  # What a thread reads, or shuffles, at once.
     narrow_cells: int = 32  # A row up to this width is counted whole, whichever columns are read.
     mixed_pieces: int = 16  # The fewest that are mixed together, even if they overflow the buffer.
-    dealt_together: int = 16  # The most neighbouring rows that go to a pile as one.
+    dealt_together: int = 64  # The most neighbouring rows that go to a pile as one.
     piles: int = 64  # The most that rows are dealt onto. With more, the parts would be crumbs.
 
     # BUFFERS. These limit only memory and overhead. They change no value and no file name.

@@ -51,8 +51,8 @@ class KeyIndex:
         is_like_python = is_text(dtype) or (dtype.is_integer() and self.dtype.is_integer())
         if is_like_python and len(values) <= _FEW_ROWS and len(self.keys) <= _FEW_KEYS:
             # Each call to Polars costs as much as a thousand looks in a dictionary.
-            places = map(self._dictionary.get, values.to_list(), repeat(-1))
-            return np.fromiter(places, np.int64, len(values))
+            looks = map(self._dictionary.get, values.to_list(), repeat(-1))
+            return np.fromiter(looks, np.int64, len(values))
         if isinstance(dtype, pl.Categorical | pl.Enum):  # Each level is looked up once.
             codes = unnamed(values).to_physical()
             level_of: Array = codes.cast(pl.Int64).fill_null(-1).to_numpy()

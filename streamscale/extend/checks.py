@@ -189,7 +189,8 @@ def _inverse(trial: _Trial) -> str | None:
     except UsageError as error:
         return str(error)
     _compare(trial.scaler.inverse_transform(scaled.lazy()).collect(), restored)
-    _require(restored.columns == trial.data.columns, f"it gives back {restored.columns}")
+    # Not their order: `Auto` puts a model's target last.
+    _require(set(restored.columns) == set(trial.data.columns), f"it gives back {restored.columns}")
     known = scaled.filter(restored.select(pl.all_horizontal(pl.all().is_not_null())).to_series())
     _compare(trial.scaler.transform(trial.scaler.inverse_transform(known)), known, exactly=False)
     return None

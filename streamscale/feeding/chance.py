@@ -39,7 +39,7 @@ class Chance:
     def order_of_runs(self, count: int, length: int) -> Array:
         """A permutation that keeps each run of `length` neighbours together."""
         places = (self.order(-(-count // length))[:, None] * length + np.arange(length)).ravel()
-        return places[places < count]
+        return np.asarray(places[places < count])
 
     def hands(self, cards: int, count: int) -> Sequence[Sequence[int]]:
         """The numbers below `cards`, dealt so that a hand has one of every `count` neighbours."""

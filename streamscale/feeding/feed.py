@@ -19,7 +19,7 @@ from streamscale.feeding.ahead import Ahead
 from streamscale.feeding.chance import Chance
 from streamscale.feeding.formats import Format
 from streamscale.feeding.rows import Rows
-from streamscale.feeding.shares import Reader, Shard, Stretch, share_of_pieces, share_of_stream
+from streamscale.feeding.shares import Excerpt, Reader, Shard, share_of_pieces, share_of_stream
 from streamscale.feeding.shuffle import Job, Shuffle, Window
 from streamscale.sources import Source
 from streamscale.sources.footprint import reading_bytes
@@ -80,7 +80,7 @@ def _shard(given: object, is_even: bool) -> Shard | None:
 
 
 @dataclass(frozen=True)
-class Feed:
+class Feeder:
     source: Source
     form: Format
     schedule: Schedule
@@ -151,15 +151,15 @@ class Feed:
         return shuffle(windows, self._own(chance / _ROWS))
 
     def _in_order(self, ahead: Ahead) -> Iterator[Job]:
-        return map(self._job, self._stretches(ahead))
+        return map(self._job, self._excerpts(ahead))
 
     def _from_all_over(self, ahead: Ahead, chance: Chance) -> Iterator[Window]:
-        stretches = list(self._stretches(ahead))
-        sizes = [stretch.rows for stretch in stretches]
+        excerpts = list(self._excerpts(ahead))
+        sizes = [excerpt.rows for excerpt in excerpts]
         longest = max((size or self._buffer_rows for size in sizes), default=1)
         count = self._count_of_windows(len(sizes), longest)
         for places in self._own(chance / _WINDOWS).hands(len(sizes), count):
-            jobs = [self._job(stretches[place]) for place in places]
+            jobs = [self._job(excerpts[place]) for place in places]
             yield Window(jobs, sum(sizes[place] or 0 for place in places) or None)
 
     def _count_of_windows(self, pieces: int, longest: int) -> int:
@@ -169,10 +169,10 @@ class Feed:
         fewest = BUDGET.mixed_pieces // 2 if are_large else BUDGET.mixed_pieces
         return max(min(-(-pieces // fitting), pieces // fewest), 1)
 
-    def _stretches(self, ahead: Ahead) -> Iterable[Stretch]:
+    def _excerpts(self, ahead: Ahead) -> Iterable[Excerpt]:
         pieces = self.source.pieces(self.form.projection.reads, self._piece_rows)
         if (shard := self.schedule.shard) is None:
-            return map(Stretch, pieces)
+            return map(Excerpt, pieces)
         listed = list(pieces)
         counts = list(ahead.run(map(self._reader.count, listed)))
         return share_of_pieces(listed, counts, shard, self._shared_chance)
@@ -180,10 +180,10 @@ class Feed:
     def _in_sequence(self) -> Iterator[Job]:
         """A stream is read on the consumer's thread, to which it may be bound."""
         rows = self._piece_rows if self.source.one_shot else self._reader.rows
-        stretches = map(Stretch, self.source.pieces(self.form.projection.reads, rows))
+        excerpts = map(Excerpt, self.source.pieces(self.form.projection.reads, rows))
         if (shard := self.schedule.shard) is None:
-            return map(self._job, stretches)
-        tables = chain.from_iterable(map(self._reader.tables, stretches))
+            return map(self._job, excerpts)
+        tables = chain.from_iterable(map(self._reader.tables, excerpts))
         own = share_of_stream(tables, rows, shard, self._shared_chance)
         return (map(self._packed, [table]) for table in own)
 
@@ -198,8 +198,8 @@ class Feed:
         for first in jobs:
             yield Window(chain([first], islice(jobs, more)), self._buffer_rows)
 
-    def _job(self, stretch: Stretch) -> Job:
-        return map(self._packed, self._reader.tables(stretch))
+    def _job(self, excerpt: Excerpt) -> Job:
+        return map(self._packed, self._reader.tables(excerpt))
 
     def _packed(self, table: pa.Table) -> Rows:
         return self.form.pack(self.form.projection.transformed(table))

@@ -30,7 +30,7 @@ class Shard(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Stretch:
+class Excerpt:
     """The rows of a piece that pass the filter, or just those of them that are `within` a range."""
 
     piece: Piece
@@ -50,20 +50,20 @@ class Reader:
     projection: Projection
     rows: int
 
-    def tables(self, stretch: Stretch) -> Iterator[pa.Table]:
-        within, seen = stretch.within, 0
-        tables = stretch.piece.tables(self.projection.reads, self.rows)
+    def tables(self, excerpt: Excerpt) -> Iterator[pa.Table]:
+        within, seen = excerpt.within, 0
+        tables = excerpt.piece.tables(self.projection.reads, self.rows)
         for table in map(self.projection.kept, tables):
             start, seen = seen, seen + len(table)
             if within is None:
                 yield table
                 continue
             yield table[max(within.start - start, 0) : within.stop - start]
-            if within.stop <= seen and within.stop != stretch.passing:
+            if within.stop <= seen and within.stop != excerpt.passing:
                 return
-        if stretch.passing not in (None, seen):
+        if excerpt.passing not in (None, seen):
             raise SourceError(
-                f"Part of the source gave {seen:,} rows, after {stretch.passing:,} a moment ago. "
+                f"Part of the source gave {seen:,} rows, after {excerpt.passing:,} a moment ago. "
                 "Shards need a source and a filter that give the same rows each time."
             )
 
@@ -79,13 +79,13 @@ class Reader:
 
 def share_of_pieces(
     pieces: Sequence[Piece], counts: Sequence[int], shard: Shard, chance: Chance | None
-) -> list[Stretch]:
+) -> list[Excerpt]:
     """The pieces are laid end to end and cut by rows, so at most two are shared with others."""
     own, start, found = shard.of(sum(counts)), 0, {}
     hands = [range(len(pieces))] if chance is None else chance.hands(len(pieces), shard.among)
     for place in chain.from_iterable(hands):
         if within := range(max(own.start - start, 0), min(own.stop - start, counts[place])):
-            found[place] = Stretch(pieces[place], within, counts[place])
+            found[place] = Excerpt(pieces[place], within, counts[place])
         start += counts[place]
     return [found[place] for place in sorted(found)]
 

@@ -153,6 +153,10 @@ class _Parameters(NamedTuple):
     table: _Table | None = None
 
 
+def _of_groups(groups: op.Groups | None) -> _Table | None:
+    return None if groups is None else _Table(groups.keys, groups.values)
+
+
 def _parameters(operation: op.Operation) -> _Parameters | None:
     match operation:
         case op.Affine(center, scale, None):
@@ -164,9 +168,9 @@ def _parameters(operation: op.Operation) -> _Parameters | None:
             return _Parameters({"center": center, "scale": scale}, table)
         case op.Clamp(lower, upper, _, groups):
             bounds = {"lower": lower, "upper": upper}
-            return _Parameters(bounds, groups and _Table(groups.keys, groups.values))
+            return _Parameters(bounds, _of_groups(groups))
         case op.Fill(value, _, groups):
-            return _Parameters({"fill": value[0]}, groups and _Table(groups.keys, groups.values))
+            return _Parameters({"fill": value[0]}, _of_groups(groups))
         case op.Map(keys, numbers, default):
             table = _Table(keys, pl.DataFrame({"value": numbers}), "categories")
             return _Parameters({"default": default}, table)

@@ -1,7 +1,7 @@
 """What a lake is opened from: a folder, or one version of a table."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Protocol
+from typing import Protocol, TypeVar
 
 import polars as pl
 import pyarrow as pa
@@ -12,6 +12,8 @@ from streamscale.sources.footer import FileFormat
 from streamscale.sources.listing import Entry
 from streamscale.sources.ranges import Ranges, within_ranges
 from streamscale.sources.where import Where
+
+AnyEntry = TypeVar("AnyEntry", bound=Entry)
 
 
 class Snapshot(Protocol):
@@ -29,11 +31,11 @@ class Snapshot(Protocol):
 
 
 def pruned(
-    entries: list[Entry],
+    entries: list[AnyEntry],
     keys: pl.DataFrame,
     where: Where | None,
     ranges: Callable[[str], Ranges | None] | None = None,
-) -> list[Entry]:
+) -> list[AnyEntry]:
     if where is None or not entries:
         return entries
     possible = where.may_match(keys) if keys.width else pl.repeat(True, len(entries), eager=True)
@@ -43,7 +45,7 @@ def pruned(
     return [entries[number] for number in possible.arg_true().to_list() or [0]]
 
 
-def keys_of(files: Sequence[Entry], entries: list[Entry], keys: pl.DataFrame) -> pl.DataFrame:
+def keys_of(files: Sequence[Entry], entries: Sequence[Entry], keys: pl.DataFrame) -> pl.DataFrame:
     """`keys` has a row for each of `entries`, of which `files` are some."""
     numbers = {entry.name: number for number, entry in enumerate(entries)}
     return keys[[numbers[file.name] for file in files]] if keys.width else keys

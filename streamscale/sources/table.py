@@ -111,7 +111,7 @@ class TableParquet(Parquet):
             sum(stored.groups[: groups.start]),
             sum(stored.groups[groups.start : groups.stop]),
         )
-        live, start = entry.deletes and ~entry.deletes.marks(first, length), 0
+        live, start = None if entry.deletes is None else ~entry.deletes.marks(first, length), 0
         needed = pa.schema(columns or [stored.schema.field(0)])
         for table in super().read(entry, stored, groups, needed, rows):
             arrays = {

@@ -56,7 +56,8 @@ STEPS = [
     ([ss.Normalize("pair", "a", "c", norm="l1"), ss.Standard("a")], NO_INVERSE | NO_EXPORT),
     ([ss.Target(target="a")], NO_INVERSE),
     ([ss.Target("c", target="word", fold_by="b"), ss.Standard("c_elm")], NO_INVERSE | NO_UPDATE),
-    ([ss.Auto(model="linear", target="a")], NO_INVERSE | NO_UPDATE),
+    ([ss.Auto(model="linear", target="a")], NO_INVERSE | NO_UPDATE | NO_EXPORT),  # For its list.
+    ([ss.Auto("b", "c", "word", model="linear", target="a")], NO_INVERSE | NO_UPDATE),
     ([ss.Auto(model="tree", target="a")], NO_UPDATE),
     ([Pareto(power=0.25)], set()),
     ([ss.Impute(), Pareto()], NO_INVERSE),

@@ -39,7 +39,7 @@ class Summaries(NamedTuple):
 
     @property
     def values(self) -> Array:
-        return np.nan_to_num(self.rows * self.present)
+        return np.asarray(np.nan_to_num(self.rows * self.present))
 
     def only(self, chosen: Array) -> Self:
         return type(self)(*(part[..., chosen] for part in self))
@@ -112,7 +112,8 @@ def groupings(fit: Fit) -> list[Grouping]:
         if (name, by) not in tallies:
             continue
         tallied = max(tallies[name, by], key=lambda s: list(map(bool, _kept(fit, s))))
-        (keys, tally), (digest, moments, ends) = fit.gathered[tallied], _kept(fit, tallied)  # type: ignore[misc]
+        by_group: Any = fit.gathered[tallied]
+        (keys, tally), (digest, moments, ends) = by_group, _kept(fit, tallied)
         unknown, categories = np.full(len(keys), np.nan), None
         numbers: tuple[Array, ...] = (unknown,) * 4
         if digest or ends:

@@ -70,19 +70,19 @@ class Example(NamedTuple):
 
 
 @dataclass
-class Census:
+class CellCounts:
     """How many of a column's cells are of each kind, and where one of each was found."""
 
     counts: Counter[str] = field(default_factory=Counter)
     examples: dict[str, Example] = field(default_factory=dict)
 
-    def below(self, rows: int) -> "Census":
+    def below(self, rows: int) -> "CellCounts":
         moved = {kind: seen._replace(row=seen.row + rows) for kind, seen in self.examples.items()}
-        return Census(self.counts, moved)
+        return CellCounts(self.counts, moved)
 
-    def times(self, factor: float) -> "Census":
+    def times(self, factor: float) -> "CellCounts":
         counts = {kind: ceil(count * factor) for kind, count in self.counts.items()}
-        return Census(Counter(counts), self.examples)
+        return CellCounts(Counter(counts), self.examples)
 
     def forms(self, character: str, escape: str) -> list[str]:
         """Patterns for more cells like these, which `character` and `escape` can spell."""
@@ -101,8 +101,8 @@ class Census:
         lesser = () if not is_mixed else ("text",) if self.is_nearly_numeric() else _NUMERIC
         return [form for kind, form in forms.items() if self.counts[kind] and kind not in lesser]
 
-    def __add__(self, other: "Census") -> "Census":
-        return Census(self.counts + other.counts, other.examples | self.examples)
+    def __add__(self, other: "CellCounts") -> "CellCounts":
+        return CellCounts(self.counts + other.counts, other.examples | self.examples)
 
     @property
     def numbers(self) -> int:
@@ -149,9 +149,9 @@ class Census:
         return sum(self.counts[kind] for kind in kinds) + exponents
 
 
-def take_census(cells: pl.DataFrame, file: CsvFile, options: CsvOptions) -> dict[str, Census]:
+def take_census(cells: pl.DataFrame, file: CsvFile, options: CsvOptions) -> dict[str, CellCounts]:
     """Of all the columns at once. Each pattern sees only the cells that are left."""
-    censuses: dict[str, Census] = defaultdict(Census)
+    censuses: dict[str, CellCounts] = defaultdict(CellCounts)
     given, cell = pl.col("value"), pl.col("plain")
     left = cells.with_row_index("row", 1).unpivot(index="row").cast({"value": pl.String})
     alike: dict[tuple[str, ...], list[str]] = defaultdict(list)

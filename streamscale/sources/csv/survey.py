@@ -17,7 +17,7 @@ from streamscale.core.budget import BUDGET
 from streamscale.core.errors import SourceError
 from streamscale.sources.base import Workers
 from streamscale.sources.csv.blocks import CsvFile, matches, utf8
-from streamscale.sources.csv.cells import Census, take_census
+from streamscale.sources.csv.cells import CellCounts, take_census
 from streamscale.sources.csv.options import CsvOptions
 
 _TOTAL = r"(?i)((grand )?totals?|sum|summe|gesamt):?"
@@ -43,12 +43,12 @@ class Findings:
     start: int
     end: int
     blocks: list[Extent] = field(default_factory=list)
-    censuses: dict[str, Census] = field(default_factory=lambda: defaultdict(Census))
+    censuses: dict[str, CellCounts] = field(default_factory=lambda: defaultdict(CellCounts))
     familiar: Counter[str] = field(default_factory=Counter)
     rows: int = 0
     last_row: tuple[str, ...] = ()
 
-    def count(self, censuses: dict[str, Census]) -> None:
+    def count(self, censuses: dict[str, CellCounts]) -> None:
         """Of the rows that come next."""
         for name, census in censuses.items():
             self.censuses[name] += census.below(self.rows)
@@ -68,7 +68,7 @@ class Findings:
 @dataclass(frozen=True)
 class Survey:
     options: CsvOptions
-    sample: dict[str, Census] = field(default_factory=dict)
+    sample: dict[str, CellCounts] = field(default_factory=dict)
     sampled: int = 0
 
     def after_sampling(self, file: CsvFile) -> "Survey":
@@ -90,7 +90,7 @@ class Survey:
                     [found] = workers.map(self._reread, [(file, whole.end, stop)])
                 whole.add(found)
             for name, rows in whole.familiar.items():
-                like = self.sample.get(name, Census()).times(rows / self.sampled)
+                like = self.sample.get(name, CellCounts()).times(rows / self.sampled)
                 whole.censuses[name] = like + whole.censuses[name]
             self._refuse_totals(file, whole)
             yield whole
@@ -139,13 +139,15 @@ class Survey:
         found.add_block(len(text), len(cells), last_row, is_regular=is_regular)
 
     def _cell_pattern(self, name: str, character: str, escape: str = "") -> str:
-        forms = self.sample.get(name, Census()).forms(character, escape)
+        forms = self.sample.get(name, CellCounts()).forms(character, escape)
         nulls = [null for null in self.options.nulls_in(name) if re.fullmatch(r"[\w./+-]+", null)]
         return "|".join([*forms, *map(pl.escape_regex, nulls)]) or r"[^\s\S]"
 
     def _row_pattern(self, file: CsvFile) -> str:
         # One column must have a value, since a blank row is not counted.
-        full = [n for n in file.names if self.sample.get(n, Census()).values >= self.sampled > 0]
+        full = [
+            n for n in file.names if self.sample.get(n, CellCounts()).values >= self.sampled > 0
+        ]
         if not full or file.separator not in ",;\t|" or len(file.names) > _WIDEST_PATTERN:
             return ""
         separator, cells = f"[{file.separator}]", []

@@ -12,7 +12,7 @@ from streamscale.core.columns import is_text, require
 from streamscale.core.errors import DataError
 from streamscale.sources.base import CleanedHints, Hints, Remarks, UnusedText, Workers
 from streamscale.sources.csv.blocks import CsvFile
-from streamscale.sources.csv.cells import Census
+from streamscale.sources.csv.cells import CellCounts
 from streamscale.sources.csv.options import CsvOptions
 from streamscale.sources.csv.survey import Extent, Findings, Survey
 from streamscale.sources.footer import Footer
@@ -77,7 +77,10 @@ def settle_types(
         early = {
             k: e for k, e in whole.examples.items() if rows_above[e.file] + e.row <= _EARLY_ROWS
         }
-        if _inferred([(Census(Counter(early.keys()), early), columns[0][1])], hint) == pl.String:
+        if (
+            _inferred([(CellCounts(Counter(early.keys()), early), columns[0][1])], hint)
+            == pl.String
+        ):
             remarks.texts.append(name)
         lacks_only_a_mark = hint.is_numeric() and whole.numbers == whole.values
         if obstacle and (whole.is_nearly_numeric() or lacks_only_a_mark):
@@ -125,15 +128,15 @@ def _remembered(comma: bool | None, files: list[CsvFile], findings: list[Finding
     return set() if is_in_doubt else {"point"}
 
 
-def _summed(tables: Iterable[dict[str, Census]]) -> dict[str, Census]:
-    wholes: dict[str, Census] = {}
+def _summed(tables: Iterable[dict[str, CellCounts]]) -> dict[str, CellCounts]:
+    wholes: dict[str, CellCounts] = {}
     for name, census in (pair for table in tables for pair in table.items()):
-        wholes[name] = wholes.get(name, Census()) + census
+        wholes[name] = wholes.get(name, CellCounts()) + census
     return wholes
 
 
 def _commas(
-    table: dict[str, Census], separator: str, marks: set[str], options: CsvOptions
+    table: dict[str, CellCounts], separator: str, marks: set[str], options: CsvOptions
 ) -> dict[str, bool | None]:
     """For each column of a file, whether its decimal mark is a comma; None if nothing tells."""
     if options.decimal_comma is not None:
@@ -168,9 +171,9 @@ def _typed(
     return replace(footer, schema=schema, groups=groups, details=details, reading=reading)
 
 
-def _inferred(columns: list[tuple[Census, bool | None]], hint: pl.DataType) -> pl.DataType:
+def _inferred(columns: list[tuple[CellCounts, bool | None]], hint: pl.DataType) -> pl.DataType:
     """From a column's census and decimal mark in each file."""
-    whole = sum((census for census, _ in columns), Census())
+    whole = sum((census for census, _ in columns), CellCounts())
     if not whole.values:
         return pl.Null()
     if whole.counts["flag"] == whole.values:

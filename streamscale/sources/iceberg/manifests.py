@@ -20,9 +20,13 @@ from streamscale.sources.ranges import Ranges
 
 _INTEGERS = (types.IntegerType, types.LongType)
 _FLOATS = (types.FloatType, types.DoubleType)
-_TICKS = {types.DateType: "D", types.TimestampType: "us", types.TimestamptzType: "us"}
+_TICKS: dict[type, str] = {
+    types.DateType: "D",
+    types.TimestampType: "us",
+    types.TimestamptzType: "us",
+}
 _KEYS = (*_INTEGERS, *_TICKS, types.StringType, types.BooleanType, types.DecimalType)
-_PERIODS = {
+_PERIODS: dict[type, str] = {
     transforms.YearTransform: "Y",
     transforms.MonthTransform: "M",
     transforms.DayTransform: "D",
@@ -46,7 +50,7 @@ class Manifests:
         identities = list(map(self._identities, self._files))
         first = identities[0] if identities else {}
         by_id = {field.field_id: field for field in self._fields.values()}
-        columns = {}
+        columns: dict[str, Any] = {}
         for field in (by_id[id] for id in first if id in by_id):
             pairs = zip(self._files, identities, strict=True)
             is_key = all(_is_constant(file, field.field_id, own) for file, own in pairs)
@@ -119,7 +123,7 @@ def _decoded(raw: bytes, dtype: IcebergType) -> Any:
         dtype = types.FloatType()
     elif len(raw) == 4 and isinstance(dtype, types.TimestampType):
         return None
-    return from_bytes(dtype, raw)
+    return from_bytes(dtype, raw) if isinstance(dtype, types.PrimitiveType) else None
 
 
 def _spanned(transform: Any, value: Any, dtype: IcebergType) -> tuple[Any, Any]:

@@ -50,8 +50,9 @@ class IcebergSnapshot(Snapshot):
             scan = table.scan(snapshot_id=snapshot)
             schema, tasks, pinned = scan.projection(), list(scan.plan_files()), scan.snapshot()
             _check_readable(tasks)
+            number = None if pinned is None else pinned.snapshot_id
             self.version = TableVersion(
-                "Iceberg", self._name, str(table.metadata.table_uuid), pinned and pinned.snapshot_id
+                "Iceberg", self._name, str(table.metadata.table_uuid), number
             )
             places = Places(table)
             self.root = places.root
@@ -62,7 +63,7 @@ class IcebergSnapshot(Snapshot):
             reader = TableParquet(mapped, self.schema, self._keys.columns)
             self.formats = {"parquet": reader}
             defaults = _defaults(schema)
-            self._entries: list[Entry] = [
+            self._entries = [
                 TableEntry(
                     *places.of(task.file.file_path),
                     task.file.file_size_in_bytes,
