@@ -40,8 +40,8 @@ _GROUP_DIGESTS = _Appetite(
     "the quantiles of {columns} in each group of {keys}",
     f"{_COARSER}, or use Standard, which keeps no quantiles",
     64,
-    3,
-    3,
+    2,
+    1.5,
 )
 _GROUPS = _Appetite("the statistics of {columns} in each group of {keys}", _COARSER, 48, 4, 3)
 _EXACT = _Appetite(
