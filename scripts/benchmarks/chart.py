@@ -11,7 +11,7 @@ from scripts.benchmarks.run import RESULTS, SUITES
 JOBS = ["Standard fit", "Robust fit", "Exact robust fit", "Write"]
 
 results = json.loads(RESULTS.read_text())
-pairs = [results[contest.name][:2] for contest in SUITES["lake"]]
+pairs = [results[contest.name][:2] for contest in SUITES["lake"][: len(JOBS)]]
 figure = Figure(figsize=(8, 2.8), layout="constrained")
 panels, places = figure.subplots(1, 2, sharey=True), np.arange(len(JOBS))
 for axes, (measure, title, style) in zip(

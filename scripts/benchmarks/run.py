@@ -46,12 +46,14 @@ def _contests(data: str, *peers: str) -> list[Contest]:
 
 
 SUITES = {
-    "lake": _contests("lake"),
+    "lake": [*_contests("lake"), Contest("lake", "lazy_polars lazy", 1e-4)],
+    "rows": [
+        Contest("lake", "row_sklearn row row_polars"),
+        Contest("lake", "small_batch_polars small_batch"),
+    ],
     "peers": [
         *_contests("lake", "duckdb", "sklearn"),
         Contest("lake", "digest digest_package", 0.05),
-        Contest("lake", "row row_polars row_sklearn"),
-        Contest("lake", "small_batch small_batch_polars"),
     ],
     "disk": [replace(contest, from_disk=True) for contest in _contests("lake")],
     "steps": [Contest("lake", "robust auto"), Contest("small lake", "write_every_step")],

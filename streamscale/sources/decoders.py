@@ -45,13 +45,18 @@ class PlainScan:
 
 
 def streamed(
-    file: pq.ParquetFile, groups: Sequence[int], columns: Sequence[str], rows: int
+    file: pq.ParquetFile,
+    groups: Sequence[int],
+    columns: Sequence[str],
+    rows: int,
+    *,
+    use_threads: bool = False,
 ) -> Iterator[pa.Table]:
     # Chosen by position: by name, "a.b" would also select the field b of a struct a.
     wanted = set(columns)
     leaves = [leaf for leaf, path in enumerate(file.reader.column_paths) if path[0] in wanted]
     for group in groups:  # One at a time, since dictionaries differ between them.
-        for batch in file.reader.iter_batches(rows, [group], leaves, use_threads=False):
+        for batch in file.reader.iter_batches(rows, [group], leaves, use_threads=use_threads):
             yield pa.Table.from_batches([batch])
 
 
@@ -97,7 +102,8 @@ def by_way_of_disk(
             # A strip may hold as much as a whole batch. Short batches take four times as long.
             long = rows * (whole // sum(cells[name] for name in names))
             spill, writer = stack.enter_context(TemporaryFile(buffering=_SPILL_BUFFER)), None
-            for table in recut(streamed(file, groups, names, long), rows):
+            # Until the last strip is on disk, there is nothing else for the cores to do.
+            for table in recut(streamed(file, groups, names, long, use_threads=True), rows):
                 writer = writer or pa.ipc.new_stream(spill, table.schema)
                 writer.write_table(table)
             assert writer is not None
