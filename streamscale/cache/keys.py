@@ -49,11 +49,11 @@ def row_keys(reading: Reading, lake: Lake, cut: Sequence[FilePiece]) -> list[str
 
 
 def _partition_keys(lake: Lake, files: Sequence[File]) -> pl.DataFrame:
-    """A row for each file. Where a folder gives no value, the file may hold several."""
+    """A row for each file. A key that may vary within a file is left out."""
     keys = {
         name: pl.Series([file.keys[name] for file in files]).cast(lake.schema[name])
         for name in lake.partition_keys
-        if not any(f.keys[name] is None and name in f.footer.schema.names for f in files)
+        if not any(file.may_vary_in(name) for file in files)
     }
     return pl.DataFrame(keys or {"": [None] * len(files)})
 

@@ -15,7 +15,7 @@ from streamscale.cli.tables import places_of, table_or_path
 from streamscale.core.errors import counted
 from streamscale.core.storage import Location
 from streamscale.saved.artefacts import check_replaceable
-from streamscale.sinks.destination import Mode, check_destination, check_disjoint
+from streamscale.sinks.checks import Mode, check_destination, check_disjoint
 from streamscale.sinks.pages import Compression
 from streamscale.sinks.tables.sink import TableHandle, open_target
 from streamscale.sources.handles import DeltaHandle

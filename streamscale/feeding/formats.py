@@ -2,7 +2,7 @@
 
     form = Format.of("numpy", plan, source, where, columns, label=None, training=False, dtype=None)
     rows = form.pack(form.projection(table))  # `table` has the columns `form.projection.reads`.
-    yield from form.items(Rows.joined([rows, ...]), 1024, order)
+    yield from form.items(Rows.joined([rows, ...]), 1024)
 
 `pack` gives `Rows`, which are cheap to hold and to shuffle: a block of indicators is still one
 column of codes. `items` spreads them out, a few batches at a time. Both are safe across threads.
@@ -22,7 +22,6 @@ from streamscale.core.budget import BUDGET
 from streamscale.core.columns import element_type, require, with_elements
 from streamscale.core.errors import UsageError, shown
 from streamscale.core.interop import to_polars
-from streamscale.core.segments import Array
 from streamscale.feeding.arrays import as_array, is_whole
 from streamscale.feeding.features import keeping, narrowed
 from streamscale.feeding.matrix import Matrix, csr_matrix
@@ -100,12 +99,11 @@ class Format(ABC):
         """`table` is from `projection`."""
         return Rows(np.empty((len(table), 0)), table)
 
-    def items(self, rows: Rows, size: int, order: Array | None = None) -> Iterator[Any]:
-        """Batches of `size`, the last perhaps shorter, of the rows at `order` or else of all."""
+    def items(self, rows: Rows, size: int) -> Iterator[Any]:
+        """Batches of `size`, the last perhaps shorter."""
         step = size * max(self._rows_at_once // size, 1)
-        for start in range(0, len(rows if order is None else order), step):
-            span = slice(start, start + step)
-            some = rows[span] if order is None else rows.take(order[span])
+        for start in range(0, len(rows), step):
+            some = rows[start : start + step]
             features = self._features(some)
             labels = None if self.label is None else self._labels(some.table.select([self.label]))
             for first in range(0, len(some), size):

@@ -14,11 +14,8 @@ from streamscale.operations.kinds import (
     Elementwise,
     Fill,
     Fold,
-    Indicators,
     Interpolate,
     Keyed,
-    Lookup,
-    Map,
     Nearest,
     Operation,
     Probit,
@@ -29,6 +26,7 @@ from streamscale.operations.kinds import (
     Stretch,
     Undo,
 )
+from streamscale.operations.lookups import Indicators, Lookup, Map
 from streamscale.operations.nodes import Column, Node
 from streamscale.operations.nullify import Nullify
 from streamscale.operations.power import Bend

@@ -8,6 +8,7 @@ from streamscale.core.columns import element_type
 from streamscale.operations import kinds as op
 from streamscale.operations.categories import HashCode, Join
 from streamscale.operations.graph import Graph
+from streamscale.operations.lookups import Lookup
 from streamscale.operations.nodes import Column
 from streamscale.operations.nullify import Nullify
 
@@ -44,7 +45,7 @@ def codes_of(graph: Graph) -> dict[str, Codes]:
             if codes := _made_by(node.operation, known.get(given), given not in filled):
                 is_array = isinstance(made.dtype, pl.Array)  # A null row is a row of nulls.
                 known[made] = codes._replace(has_nulls=True) if is_array else codes
-                is_lookup = isinstance(node.operation, op.Lookup) and node.use
+                is_lookup = isinstance(node.operation, Lookup) and node.use
                 tables[made] = node.use if is_lookup else tables.get(given, made)
             if isinstance(node.operation, op.Fill | Join):
                 filled.add(made)
@@ -57,7 +58,7 @@ def codes_of(graph: Graph) -> dict[str, Codes]:
 
 def _made_by(operation: op.Operation, given: Codes | None, has_gaps: bool) -> Codes | None:
     match operation:
-        case op.Lookup():
+        case Lookup():
             return _looked_up(operation, has_gaps)
         case HashCode(count):
             return Codes(0, count - 1, has_gaps)
@@ -73,7 +74,7 @@ def _made_by(operation: op.Operation, given: Codes | None, has_gaps: bool) -> Co
     return None
 
 
-def _looked_up(lookup: op.Lookup, has_gaps: bool) -> Codes:
+def _looked_up(lookup: Lookup, has_gaps: bool) -> Codes:
     codes: list[int | None] = [lookup.start, lookup.start + max(len(lookup.categories) - 1, 0)]
     codes += [] if lookup.strict else [lookup.unknown_code]
     if has_gaps and not (lookup.strict and lookup.missing_is_unknown):

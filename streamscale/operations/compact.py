@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from streamscale.operations.graph import Graph
-from streamscale.operations.kinds import Copy, Indicators
+from streamscale.operations.kinds import Copy
+from streamscale.operations.lookups import Indicators
 from streamscale.operations.nodes import Column, Node
 
 

@@ -12,12 +12,13 @@ from streamscale.operations.dates import DateParts
 from streamscale.operations.expression import RowExpression
 from streamscale.operations.formula import Formula
 from streamscale.operations.graph import Graph
+from streamscale.operations.lookups import Indicators, Lookup, Map
 from streamscale.operations.nodes import Column, Node
 from streamscale.operations.nullify import Nullify
 from streamscale.operations.signatures import group_keys, result_types
 
 _EXACT = (
-    op.Fill | op.Lookup | op.Indicators | op.Round | op.Copy | Nullify
+    op.Fill | Lookup | Indicators | op.Round | op.Copy | Nullify
 )  #  Undoing these involves no arithmetic.
 
 
@@ -129,7 +130,7 @@ def _fault(node: Node, *, gives_key: bool) -> str | None:
     match node.operation:
         case op.Fill(indicator=None):
             return "forgets which values were missing"
-        case op.Clamp(guard=False) | op.Bucket() | op.RowNorm() | op.Map() | HashCode():
+        case op.Clamp(guard=False) | op.Bucket() | op.RowNorm() | Map() | HashCode():
             return "discards information"
         case Join():
             return "is not taken apart again"
@@ -137,8 +138,8 @@ def _fault(node: Node, *, gives_key: bool) -> str | None:
             return "takes a date apart"
         case Formula() | RowExpression():
             return "is a formula"
-        case op.Indicators() if not node.outputs:
+        case Indicators() if not node.outputs:
             return "leaves no column"
-        case op.Lookup(rare_code=None) | op.Indicators() | op.Fill() | op.Round():
+        case Lookup(rare_code=None) | Indicators() | op.Fill() | op.Round():
             return None
     return "does not give back the exact group keys that another step needs" if gives_key else None

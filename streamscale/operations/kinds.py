@@ -1,41 +1,26 @@
 """The closed set of frozen, row-wise operations. Plain data: `backends` gives them meaning.
 
+`Operation` lists them all. Those that need more than a few lines have modules of their own.
 Arithmetic is float64. Unless an operation says otherwise, null, NaN and infinities pass through.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from math import isfinite
-from typing import Any, Literal, TypeAlias
+from typing import Literal, TypeAlias
 
 import numpy as np
 import polars as pl
 
-from streamscale.accumulators.keys import factorize
-from streamscale.core.columns import is_plain, label
-from streamscale.core.float32 import with_roundings
 from streamscale.core.segments import Array
 from streamscale.operations.categories import HashCode, Join
 from streamscale.operations.dates import DateParts
 from streamscale.operations.expression import RowExpression
 from streamscale.operations.formula import Formula
 from streamscale.operations.groups import Groups
+from streamscale.operations.lookups import Indicators, Lookup, Map
 from streamscale.operations.nullify import Nullify
 from streamscale.operations.power import Bend
-from streamscale.operations.rules import check
-
-
-def _hold(operation: object, **fields: Any) -> None:
-    for name, value in fields.items():
-        object.__setattr__(operation, name, value)
-
-
-def _floats(values: Any) -> Array:
-    return np.asarray(values, np.float64)
-
-
-def _rises(values: Array) -> bool:
-    is_flat = values.ndim == 1
-    return is_flat and bool(np.isfinite(values).all() and (values[1:] >= values[:-1]).all())
+from streamscale.operations.rules import check, floats, hold, rises
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,7 +32,7 @@ class Keyed:
     keys: pl.DataFrame | None = None
 
     def __post_init__(self) -> None:
-        _hold(self, centers=_floats(self.centers), scales=_floats(self.scales))
+        hold(self, centers=floats(self.centers), scales=floats(self.scales))
         size = len(self.centers if self.keys is None else self.keys)
         check(self.centers.shape == self.scales.shape == (size,), "one centre and scale a key")
         is_finite = np.isfinite([self.centers, self.scales]).all()
@@ -63,7 +48,7 @@ class Affine:
     keyed: Keyed | None = None
 
     def __post_init__(self) -> None:
-        _hold(self, center=float(self.center), scale=float(self.scale))
+        hold(self, center=float(self.center), scale=float(self.scale))
         check(isfinite(self.center) and isfinite(self.scale) and self.scale, "finite parameters")
 
 
@@ -75,7 +60,7 @@ class Stretch:
     start: float
 
     def __post_init__(self) -> None:
-        _hold(self, width=float(self.width), start=float(self.start))
+        hold(self, width=float(self.width), start=float(self.start))
         check(isfinite(self.start) and isfinite(self.width) and self.width, "finite parameters")
 
     @property
@@ -96,8 +81,8 @@ class Clamp:
     def __post_init__(self) -> None:
         given = {"lower": self.lower, "upper": self.upper}
         bounds = {name: float(bound) for name, bound in given.items() if bound is not None}
-        _hold(self, **bounds)
-        check(_rises(_floats(list(bounds.values()))), "finite bounds, in order")
+        hold(self, **bounds)
+        check(rises(floats(list(bounds.values()))), "finite bounds, in order")
         if self.groups:
             check(len(bounds) == self.groups.values.width == 2, "two bounds for each group")
             lowers, uppers = ends = self.bounds()
@@ -106,7 +91,7 @@ class Clamp:
     def bounds(self) -> Array:
         """The lower bounds, and the upper: those of each group and, last, the overall one."""
         assert self.groups
-        return np.vstack([self.groups.values.to_numpy(), _floats([self.lower, self.upper])]).T
+        return np.vstack([self.groups.values.to_numpy(), floats([self.lower, self.upper])]).T
 
 
 @dataclass(frozen=True, eq=False)
@@ -119,7 +104,7 @@ class Fill:
 
     def __post_init__(self) -> None:
         if not isinstance(self.value, pl.Series):
-            _hold(self, value=pl.Series([self.value]))
+            hold(self, value=pl.Series([self.value]))
         check(len(self.value) == 1 and not self.value.has_nulls(), "one fill value")
         check(not self.groups or self.groups.values.dtypes == [self.value.dtype], "one type")
 
@@ -141,8 +126,8 @@ class Interpolate:
     knots: Array
 
     def __post_init__(self) -> None:
-        _hold(self, knots=_floats(self.knots))
-        check(self.knots.size and _rises(self.knots), "knots in order")
+        hold(self, knots=floats(self.knots))
+        check(self.knots.size and rises(self.knots), "knots in order")
 
     @property
     def levels(self) -> Array:
@@ -178,109 +163,8 @@ class Bucket:
     edges: Array
 
     def __post_init__(self) -> None:
-        _hold(self, edges=_floats(self.edges))
-        check(_rises(self.edges), "edges in order")
-
-
-@dataclass(frozen=True, eq=False)
-class Lookup:
-    """A category's code: `start` plus its position in `categories`.
-
-    A null in `categories` holds the place of `rare_code` or `missing_code`. The `rare` values
-    share `rare_code`. A code of None gives null. If `strict`, an unknown value is an error, and
-    so is a missing one if `missing_is_unknown`.
-    """
-
-    categories: pl.Series
-    rare: pl.Series
-    start: int = 0
-    rare_code: int | None = None
-    missing_code: int | None = None
-    unknown_code: int | None = None
-    missing_is_unknown: bool = False
-    strict: bool = False
-
-    def __post_init__(self) -> None:
-        dtype = self.categories.dtype
-        check(dtype == self.rare.dtype and is_plain(dtype), "categories of one plain type")
-        check(self.rare.is_empty() or self.rare_code is not None, "a code for rare values")
-        stop = self.start + len(self.categories)
-        codes = (self.start, stop, self.rare_code, self.missing_code, self.unknown_code)
-        check(all(abs(code or 0) < 2**31 for code in codes), "codes within 32 bits")
-
-    @property
-    def forgets_rare(self) -> bool:
-        """Whether there were too many rare values to list, so that they now look unknown."""
-        return self.rare_code is not None and self.rare.is_empty()
-
-    @property
-    def code_when_missing(self) -> int | None:
-        return self.unknown_code if self.missing_is_unknown else self.missing_code
-
-    def holds_places(self) -> bool:
-        """Whether every null in `categories` is accounted for."""
-        places = self.categories.is_null().arg_true().cast(pl.Int64) + self.start
-        return len(places) <= 2 and set(places) <= {self.rare_code, self.missing_code}
-
-    def essential(self) -> "Lookup":
-        """Without the rare values, if they get the same code as unknown ones anyway."""
-        is_redundant = self.rare_code == self.unknown_code
-        return replace(self, rare=self.rare.clear()) if is_redundant else self
-
-    def listed(self) -> tuple[pl.Series, pl.Series]:
-        """Every known value, and its code."""
-        places = self.categories.is_not_null().arg_true().cast(pl.Int32)
-        codes = (places + self.start).cast(pl.Int32)
-        shared = pl.repeat(self.rare_code, len(self.rare), dtype=pl.Int32, eager=True)
-        return pl.concat([self.categories.drop_nulls(), self.rare]), codes.append(shared)
-
-    def table(self) -> tuple[pl.Series, pl.Series]:
-        """What is listed and, for floats, their roundings to float32 too."""
-        known, codes = self.listed()
-        if known.dtype != pl.Float64:
-            return known, codes
-        keys, origins = with_roundings(known.to_frame())
-        return keys.to_series(), codes.gather(origins)
-
-    def labels(self) -> list[str]:
-        """What each position is called in a column name."""
-        reserved = {self.rare_code: "infrequent", self.missing_code: "null"}
-        return [
-            reserved[code] if value is None else label(value, self.categories.dtype)
-            for code, value in enumerate(self.categories, self.start)
-        ]
-
-
-@dataclass(frozen=True)
-class Indicators:
-    """One 0-or-1 column for each code that has a name. If `multi_hot`, a row lists its codes."""
-
-    names: tuple[str | None, ...]
-    multi_hot: bool = False
-
-    def named(self) -> list[tuple[int, str]]:
-        return [(code, name) for code, name in enumerate(self.names) if name is not None]
-
-
-@dataclass(frozen=True, eq=False)
-class Map:
-    """The number that goes with a row of `keys`, which has a column for each input.
-
-    A missing input finds a null key. Any other row gives `default`.
-    """
-
-    keys: pl.DataFrame
-    values: Array
-    default: float | None = None
-
-    def __post_init__(self) -> None:
-        default = None if self.default is None else float(self.default)
-        table = self.keys.to_frame() if isinstance(self.keys, pl.Series) else self.keys
-        check(table.width and all(map(is_plain, table.dtypes)), "keys of plain types")
-        keys, slots = factorize(table)
-        check(np.shape(self.values) == (len(table),) == (len(keys),), "one value for each key")
-        _hold(self, keys=keys, values=slots.place(_floats(self.values), 0), default=default)
-        check(np.isfinite(self.values).all() and isfinite(default or 0), "finite parameters")
+        hold(self, edges=floats(self.edges))
+        check(rises(self.edges), "edges in order")
 
 
 @dataclass(frozen=True, eq=False)
@@ -294,7 +178,7 @@ class Project:
     axes: Array
 
     def __post_init__(self) -> None:
-        _hold(self, center=_floats(self.center), axes=_floats(self.axes))
+        hold(self, center=floats(self.center), axes=floats(self.axes))
         check(self.axes.ndim == 2 and self.axes.size, "a matrix of axes")
         check(self.center.shape == self.axes.shape[1:], "a centre for each column of the axes")
         check(np.isfinite(self.center).all() and np.isfinite(self.axes).all(), "finite parameters")

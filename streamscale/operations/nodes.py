@@ -7,6 +7,7 @@ from typing import Literal, TypeAlias
 import polars as pl
 
 from streamscale.operations import kinds as op
+from streamscale.operations.lookups import Indicators
 
 Role: TypeAlias = Literal["value", "code", "indicator"]
 
@@ -87,9 +88,9 @@ class Node:
         outputs = [column for column in self.outputs if column in wanted]
         if len(outputs) < len(self.outputs):
             match self.operation:
-                case op.Indicators(names, multi_hot):
+                case Indicators(names, multi_hot):
                     kept = {column.name for column in outputs}
-                    few = op.Indicators(tuple(n if n in kept else None for n in names), multi_hot)
+                    few = Indicators(tuple(n if n in kept else None for n in names), multi_hot)
                     return replace(self, operation=few, outputs=tuple(outputs))
                 case op.Project(center, axes):
                     rows = axes[[column in wanted for column in self.outputs]]

@@ -24,6 +24,7 @@ from streamscale.operations.dates import DateParts
 from streamscale.operations.expression import RowExpression
 from streamscale.operations.formula import Formula
 from streamscale.operations.graph import Graph
+from streamscale.operations.lookups import Indicators, Lookup, Map
 from streamscale.operations.nodes import Column, Role
 from streamscale.operations.nullify import Nullify
 
@@ -67,11 +68,11 @@ def _has_shape(operation: op.Operation, dtypes: Sequence[pl.DataType]) -> bool:
             return count == 1 and not has_lists
         case Formula():
             return count == operation.inputs and (count == 1 or not has_lists)
-        case op.Map(keys):
+        case Map(keys):
             return count == keys.width and not has_lists
         case op.Project(center):
             return count == len(center) and not has_lists
-        case op.Indicators(multi_hot=multi_hot):
+        case Indicators(multi_hot=multi_hot):
             return count == 1 and has_lists == multi_hot
         case op.Fill() | op.Bucket():
             return count == 1 and not has_lists
@@ -85,7 +86,7 @@ def _key_types(
 ) -> Iterator[pl.DataType | None]:
     """For each input, the type that it is compared with; None if it is read as a number."""
     match operation:
-        case op.Lookup(table) | op.Fill(table):
+        case Lookup(table) | op.Fill(table):
             yield table.dtype
         case op.Undo(op.Fill(table)):
             yield from (table.dtype, None)
@@ -93,7 +94,7 @@ def _key_types(
             yield pl.Null()
         case RowExpression(dtypes=fitted):
             yield from (pl.Null() if dtype.is_temporal() else dtype for dtype in fitted)
-        case op.Map(keys):
+        case Map(keys):
             yield from keys.dtypes
         case op.Fold():
             yield from [pl.Null()] * len(dtypes)
@@ -116,13 +117,13 @@ def result_types(operation: op.Operation, dtypes: Sequence[pl.DataType]) -> list
             # Widen a whole fill, rather than cut the fractions of the column that it goes into.
             is_cut = value.dtype.is_integer() and not (first.is_integer() or first == pl.Null)
             return [_FLOAT if is_cut else value.dtype, *[_FLAG] * bool(indicator)]
-        case op.Lookup():
+        case Lookup():
             return [with_elements(first, _CODE)]
-        case op.Undo(op.Indicators(multi_hot=True)):
+        case op.Undo(Indicators(multi_hot=True)):
             return [pl.List(_CODE)]
-        case op.Bucket() | op.Fold() | op.Undo(op.Indicators()):
+        case op.Bucket() | op.Fold() | op.Undo(Indicators()):
             return [_CODE]
-        case op.Indicators():
+        case Indicators():
             return [_FLAG] * len(operation.named())
         case DateParts(parts):
             return [_FLOAT] * len(parts)
@@ -134,7 +135,7 @@ def result_types(operation: op.Operation, dtypes: Sequence[pl.DataType]) -> list
             return [with_elements(dtype, _FLOAT) for dtype in dtypes]
         case op.Round(dtype):
             return [with_elements(first, dtype)]
-        case op.Undo(op.Lookup(categories)):
+        case op.Undo(Lookup(categories)):
             return [with_elements(first, categories.dtype)]
         case op.Copy():
             return [pl.String() if is_text(first) else first]
@@ -154,9 +155,9 @@ def result_roles(operation: op.Operation, first: Role, count: int) -> list[Role]
         case op.Fill() | op.Copy() | Nullify():
             roles: list[Role] = [first, "indicator"]
             return roles[:count]
-        case op.Lookup() | op.Bucket() | HashCode():
+        case Lookup() | op.Bucket() | HashCode():
             return ["code"]
-        case op.Indicators():
+        case Indicators():
             return ["indicator"] * count
     return ["value"] * count
 

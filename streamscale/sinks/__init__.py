@@ -12,7 +12,8 @@ from streamscale.executors import Demand
 from streamscale.reading import Reading
 from streamscale.saved import version1
 from streamscale.sinks.base import Sink
-from streamscale.sinks.destination import Mode, ParquetFolder
+from streamscale.sinks.checks import Mode
+from streamscale.sinks.destination import ParquetFolder
 from streamscale.sinks.layout import Layout
 from streamscale.sinks.parts import Assignment, Receipt, Writing
 from streamscale.sinks.projection import Projection

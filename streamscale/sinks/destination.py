@@ -1,99 +1,38 @@
 """The output folder: what may be replaced, what is already done, and when it is complete."""
 
-import json
 import os
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack, suppress
-from hashlib import sha256
-from typing import Any, Literal, TypeAlias
+from typing import Any, TypeAlias
 from uuid import uuid4
 
 import pyarrow as pa
-import pyarrow.parquet as pq
 
 from streamscale.core import disk
 from streamscale.core.claims import LOCK, beside, claiming, has_siblings
-from streamscale.core.errors import (
-    StreamscaleError,
-    UsageError,
-    WriteError,
-    counted,
-    listing,
-    suggest,
-    warn,
-)
+from streamscale.core.errors import StreamscaleError, WriteError, counted, listing, warn
 from streamscale.core.storage import UNFINISHED, Location
 from streamscale.reading import Reading
 from streamscale.sinks.base import OlderTokens, Part, PartWriter
-from streamscale.sinks.folders import bring, files_in, prune, remove, remove_tree, swap_in, sync
-from streamscale.sinks.origins import up_to_date
+from streamscale.sinks.checks import Mode, check_destination, check_free, check_no_file_inside
+from streamscale.sinks.folders import (
+    bring,
+    files_in,
+    holds_files,
+    prune,
+    remove,
+    remove_tree,
+    swap_in,
+    sync,
+)
+from streamscale.sinks.origins import read_stamps, source_mark, up_to_date
 from streamscale.sinks.pages import Compression
 from streamscale.sinks.parquet import ParquetFiles, WrittenFile, note_on_keys
-from streamscale.sources import Lake, Source
-from streamscale.sources.listing import format_by_name
-from streamscale.sources.parquet import FOOTER_KEY, read_tail
+from streamscale.sources import Lake
 
-Mode: TypeAlias = Literal["error", "overwrite", "resume"]
 Stamps: TypeAlias = dict[str, dict[str, Any]]
 
 SUCCESS = "_SUCCESS"
-_MODES = ("error", "overwrite", "resume")
-
-
-def check_destination(place: Location, mode: Mode, sources: Sequence[Location]) -> None:
-    """The refusals that need no look at the data, so that they can come before a long fit."""
-    check_mode(mode)
-    if format_by_name(place.name) in ("csv", "ipc"):
-        raise UsageError(
-            f"The output is a folder of Parquet files, so it should not be named {place.name!r}."
-        )
-    check_disjoint(place, sources)
-    _check_free(place, mode)
-
-
-def check_mode(mode: Mode) -> None:
-    if mode not in _MODES:
-        raise UsageError(f"mode={mode!r} is not known. {suggest(mode, _MODES)}")
-
-
-def check_disjoint(place: Location, sources: Sequence[Location]) -> None:
-    for source in sources:
-        if place.holds(source) or source.holds(place) or source.matches_below(place):
-            raise WriteError(
-                f"The destination {place} is, holds or lies inside the source {source}. Choose "
-                "another."
-            )
-
-
-def check_outside(place: Location, source: Source) -> None:
-    if isinstance(source, Lake):
-        check_disjoint(place, source.places)
-        _check_no_file_inside(place, [file.entry.location for file in source.files])
-
-
-def source_mark(source: Source) -> str:
-    places = source.places if isinstance(source, Lake) else []
-    return sha256("\n".join(map(str, places)).encode()).hexdigest()[:16]
-
-
-def _check_free(place: Location, mode: Mode) -> None:
-    with place.reporting(WriteError, "write to"):
-        if place.fs.isfile(place.path):
-            raise WriteError(f"The destination {place} exists and is a file. Choose a folder.")
-        if mode == "error" and _holds_files(place):
-            raise WriteError(
-                f"The destination {place} already exists. Choose another, replace it with "
-                "mode='overwrite' (--overwrite), or finish it with mode='resume' (--resume)."
-            )
-
-
-def _check_no_file_inside(place: Location, files: Sequence[Location]) -> None:
-    """Links and globs can lead into the destination by other routes than the source's name."""
-    paths = (file.path if file.remote else os.path.realpath(file.path) for file in files)
-    if any(place.holds(files[0].at(folder)) for folder in set(map(os.path.dirname, paths))):
-        raise WriteError(
-            f"The destination {place} holds files of the source. Choose another folder."
-        )
 
 
 class ParquetFolder:
@@ -111,7 +50,7 @@ class ParquetFolder:
         sources = self.source.places if isinstance(self.source, Lake) else []
         check_destination(self.place, self.mode, sources)
         if isinstance(self.source, Lake):
-            _check_no_file_inside(self.place, [file.entry.location for file in self.source.files])
+            check_no_file_inside(self.place, [file.entry.location for file in self.source.files])
         self.place = self.place.real
         with ExitStack() as stack, self.place.reporting(WriteError, "write to"):
             self.claim = stack.enter_context(claiming(self.place))
@@ -170,7 +109,7 @@ class ParquetFolder:
                 return
             _tidy(folder)
             prune(folder, keep_top=not self.is_new)
-            if isinstance(error, StreamscaleError) and _holds_files(folder):
+            if isinstance(error, StreamscaleError) and holds_files(folder):
                 error.add_note(
                     f"The files finished so far are in {folder}, with no {SUCCESS}; "
                     "mode='resume' (--resume) goes on from there."
@@ -179,7 +118,7 @@ class ParquetFolder:
     def _survey(self, token: str, older_tokens: OlderTokens) -> None:
         """Find what is there, and refuse what may not be replaced. Changes nothing."""
         place = self.place
-        _check_free(place, self.mode)
+        check_free(place, self.mode)
         self.stamp: dict[str, object] = {
             "format": 2,
             "job": token,
@@ -325,20 +264,5 @@ def _tidy(folder: Location) -> bool:
     return bool(litter)
 
 
-def _holds_files(folder: Location) -> bool:
-    return any(UNFINISHED not in name for name in files_in(folder))
-
-
 def _is_litter(name: str) -> bool:
     return name == SUCCESS or UNFINISHED in name or name.rpartition("/")[2] == ".DS_Store"
-
-
-def read_stamps(files: list[tuple[Location, int]]) -> list[dict[str, Any] | None]:
-    stamps: list[dict[str, Any] | None] = []
-    for place, size in files:
-        try:
-            footer = pq.read_metadata(pa.BufferReader(read_tail(place, size)))
-            stamps.append(dict(json.loads(footer.metadata[FOOTER_KEY]), rows=footer.num_rows))
-        except (OSError, ValueError, KeyError, TypeError):
-            stamps.append(None)
-    return stamps

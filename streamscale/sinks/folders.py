@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from streamscale.core import disk
-from streamscale.core.storage import Location
+from streamscale.core.storage import UNFINISHED, Location
 
 
 def files_in(folder: Location) -> dict[str, int]:
@@ -66,3 +66,7 @@ def bring(file: Location, place: Location) -> None:
         place.fs.mv(file.path, place.path)
     else:
         place.fs.cp_file(file.path, place.path)
+
+
+def holds_files(folder: Location) -> bool:
+    return any(UNFINISHED not in name for name in files_in(folder))

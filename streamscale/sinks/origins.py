@@ -1,15 +1,21 @@
 """What an output file records of its input, and whether that input is still the same."""
 
+import json
 from collections.abc import Mapping, Sequence
-from hashlib import file_digest
+from hashlib import file_digest, sha256
 from typing import Any
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 from xxhash import xxh3_128
 
 from streamscale.core.errors import SourceError
+from streamscale.core.storage import Location
 from streamscale.executors import Executor
 from streamscale.sinks.base import Part
+from streamscale.sources import Lake, Source
 from streamscale.sources.files import File
+from streamscale.sources.parquet import FOOTER_KEY, read_tail
 
 
 def origin_of(part: Part) -> dict[str, str | None]:
@@ -55,3 +61,19 @@ def _hash(file: File) -> str:
         digest = file_digest(opened, xxh3_128)  # type: ignore[call-overload]
     file.check_unchanged()
     return str(digest.hexdigest())
+
+
+def source_mark(source: Source) -> str:
+    places = source.places if isinstance(source, Lake) else []
+    return sha256("\n".join(map(str, places)).encode()).hexdigest()[:16]
+
+
+def read_stamps(files: list[tuple[Location, int]]) -> list[dict[str, Any] | None]:
+    stamps: list[dict[str, Any] | None] = []
+    for place, size in files:
+        try:
+            footer = pq.read_metadata(pa.BufferReader(read_tail(place, size)))
+            stamps.append(dict(json.loads(footer.metadata[FOOTER_KEY]), rows=footer.num_rows))
+        except (OSError, ValueError, KeyError, TypeError):
+            stamps.append(None)
+    return stamps

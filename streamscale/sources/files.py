@@ -62,6 +62,10 @@ class File:
         """Whether it is so small that no change can escape its footer's fingerprint."""
         return self.identity.size <= BUDGET.fingerprint_bytes
 
+    def may_vary_in(self, key: str) -> bool:
+        """Where its folder gives a partition key no value, a file may store any number of them."""
+        return self.keys[key] is None and key in self.footer.schema.names
+
     def check_unchanged(self) -> None:
         place = self.entry.location
         with place.reporting(SourceError, "read"):

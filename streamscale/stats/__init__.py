@@ -10,6 +10,7 @@ from streamscale.core.columns import element_type, holds_numbers
 from streamscale.operations.nodes import Column, Named, columns_of
 from streamscale.stats.base import ByKey, Statistic
 from streamscale.stats.kinds import (
+    MOST_CATEGORIES,
     ComomentsOf,
     DigestOf,
     ExtremaOf,
@@ -31,8 +32,6 @@ __all__ = [
     "quantiles",
     "vocabulary",
 ]
-
-MOST_CATEGORIES = 10_000_000
 
 Question = Statistic | QuantilesOf
 

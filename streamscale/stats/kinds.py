@@ -18,6 +18,7 @@ from streamscale.core.sequences import uneven_lengths
 from streamscale.stats.base import Statistic
 from streamscale.stats.feed import Feed
 
+MOST_CATEGORIES = 10_000_000  # Counted exactly; more are refused unless max_categories is given.
 MOST_GROUPS_WITH_QUANTILES = 250_000
 
 

@@ -14,7 +14,7 @@ from streamscale.core.errors import DataError, UsageError, listing
 from streamscale.core.intervals import by_ends, holds_intervals
 from streamscale.operations import Column, Indicators, Lookup
 from streamscale.operations.nodes import columns_of
-from streamscale.stats.kinds import TallyOf, VocabularyOf
+from streamscale.stats.kinds import MOST_CATEGORIES, TallyOf, VocabularyOf
 from streamscale.steps import listed, options
 from streamscale.steps.base import EachColumn, Levels
 from streamscale.steps.codebook import Codebook, Limits
@@ -24,7 +24,6 @@ from streamscale.steps.selection import Columns
 Unknown: TypeAlias = Literal["ignore", "infrequent", "error"]
 Taken: TypeAlias = Column | tuple[Column, ...]  # Several, if they share a vocabulary.
 
-MOST_CATEGORIES = 10_000_000  # Counted exactly; more are refused unless max_categories is given.
 MOST_TRACKED = 500_000  # With max_categories, counted exactly; more become heavy hitters.
 MOST_INDICATORS = 1_000
 

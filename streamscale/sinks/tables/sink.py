@@ -16,10 +16,10 @@ from streamscale.core.errors import WriteError, listing
 from streamscale.core.storage import StorageOptions
 from streamscale.reading import Reading
 from streamscale.sinks.base import OlderTokens, Part, PartWriter
-from streamscale.sinks.destination import Mode, check_mode, check_outside, read_stamps, source_mark
+from streamscale.sinks.checks import Mode, check_mode, check_outside
 from streamscale.sinks.folders import files_in, remove
 from streamscale.sinks.layout import Layout
-from streamscale.sinks.origins import up_to_date
+from streamscale.sinks.origins import read_stamps, source_mark, up_to_date
 from streamscale.sinks.pages import Compression
 from streamscale.sinks.tables.files import NewFile, TableFiles, job_of
 from streamscale.sinks.tables.target import TableTarget, conflict
@@ -128,8 +128,7 @@ class TableSink:
         if not isinstance(lake := self.source, Lake):
             return
         for key in lake.partition_keys:
-            # With no value of its own, a file may store the column, and so have many.
-            varies = any(f.keys[key] is None and key in f.footer.schema.names for f in lake.files)
+            varies = any(file.may_vary_in(key) for file in lake.files)
             if varies or key in self.made or key not in schema.names:
                 continue
             given = pl.DataFrame({key: [file.keys[key] for file in lake.files]}).to_arrow()

@@ -83,7 +83,7 @@ class Rules:
             return Choice([seen], "buckets, of which few are in use")
         if facts.levels == 1:
             is_constant = not facts.tally.missing
-            return self.dropped("constant") if is_constant else self._short("one value, or a gap")
+            return self.dropped("constant") if is_constant else self.short("one value, or a gap")
         if facts.digest is not None and facts.counts_rows:
             return self.dropped("whole numbers that count the rows")
         if facts.digest is None:
@@ -119,7 +119,7 @@ class Rules:
         if facts.is_mostly_distinct:
             return self.dropped("ids or free text: most values are distinct")
         if facts.levels <= _SHORT:
-            return self._short(f"{kind} with few values")
+            return self.short(f"{kind} with few values")
         reason = f"{kind} with many values"
         if self.model == "embedding":
             codes = self._codes(min_frequency=_EMBEDDED, max_categories=MOST_TRACKED)
@@ -137,7 +137,7 @@ class Rules:
         last = [common if facts.frequent(_COMMON) else Drop(name)]
         return Choice([Popularity(name), *self._by_target(TargetBeside), *last], reason)
 
-    def _short(self, reason: str) -> Choice:
+    def short(self, reason: str) -> Choice:
         if self.model == "linear":
             return Choice([OneHot(self.name, drop="if_binary")], reason)
         if self.model == "embedding":
@@ -201,4 +201,4 @@ class DatePart(EachColumn):
         if not facts.tally.count or facts.levels == 1:
             return rules.dropped("constant")
         is_category = self.part in _CYCLES and self.model != "tree"
-        return rules._short("a part that comes round") if is_category else rules.numbers()
+        return rules.short("a part that comes round") if is_category else rules.numbers()
