@@ -69,13 +69,16 @@ class Schedule:
         )
 
 
-def _shard(given: object, is_even: bool) -> Shard | None:
-    if given is None:
-        return None
+def index_and_count(given: object) -> tuple[int, int]:
+    """Checks the option `shard`."""
     if not (isinstance(given, tuple | list) and len(given) == 2):
         raise UsageError(f"shard takes (index, count), such as (0, 4), not {shown(given)}.")
     count = whole("The count of shards", given[1], 1)
-    index = whole("The shard's index", given[0], 0, count - 1)
+    return whole("The shard's index", given[0], 0, count - 1), count
+
+
+def _shard(given: object, is_even: bool) -> Shard | None:
+    index, count = (0, 1) if given is None else index_and_count(given)
     return Shard(index, count, is_even) if count > 1 else None
 
 
@@ -143,6 +146,14 @@ class Feeder:
         parts = (max(rows // (2 * BUDGET.mixed_pieces), BUDGET.fewest_rows) for rows in wholes)
         return min([self._reader.rows, *parts])
 
+    @cached_property
+    def _stream_rows(self) -> int:
+        """Its pieces are neighbours, so more of them would mix no better. They fill a buffer."""
+        if self.schedule.chance is None or not self.source.one_shot:
+            return self._reader.rows
+        pieces = -(-self._buffer_rows // self._reader.rows)
+        return max(self._buffer_rows // pieces, BUDGET.fewest_rows)
+
     def _rows(self, ahead: Ahead, shuffle: Shuffle) -> Iterator[Rows]:
         is_sequence = isinstance(self.source, Stream) and self.source.rows is None
         if (chance := self.schedule.chance) is None:
@@ -179,7 +190,7 @@ class Feeder:
 
     def _in_sequence(self) -> Iterator[Job]:
         """A stream is read on the consumer's thread, to which it may be bound."""
-        rows = self._piece_rows if self.source.one_shot else self._reader.rows
+        rows = self._stream_rows
         excerpts = map(Excerpt, self.source.pieces(self.form.projection.reads, rows))
         if (shard := self.schedule.shard) is None:
             return map(self._job, excerpts)
@@ -194,7 +205,7 @@ class Feeder:
             yield Window(jobs, None)
             return
         among = 1 if self.schedule.shard is None else self.schedule.shard.among
-        more = max(self._buffer_rows * among // self._piece_rows - 1, 0)
+        more = max(self._buffer_rows * among // self._stream_rows - 1, 0)
         for first in jobs:
             yield Window(chain([first], islice(jobs, more)), self._buffer_rows)
 

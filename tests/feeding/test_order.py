@@ -10,6 +10,7 @@ import pytest
 from sklearn.linear_model import SGDClassifier
 
 import streamscale as ss
+from streamscale.sinks.projection import Projection
 from streamscale.sources.parquet import Parquet
 from tests.fitted import EXPECTED, FRAME, SCALER
 from tests.iceberg_tables import sqlite_catalog, table_of
@@ -182,6 +183,16 @@ def test_a_stream_with_no_end_is_mixed_a_buffer_at_a_time():
     for number, batch in enumerate(islice(batches, 3)):
         assert not batch["id"].is_sorted()
         assert sorted(batch["id"]) == list(range(640 * number, 640 * (number + 1)))
+
+
+def test_a_small_buffer_does_not_cut_a_stream_into_crumbs(monkeypatch):
+    lengths, transformed = [], Projection.transformed
+    monkeypatch.setattr(
+        Projection, "transformed", lambda self, x: lengths.append(len(x)) or transformed(self, x)
+    )
+    stream = pl.DataFrame({"id": range(3000)}).iter_slices(70)
+    assert sorted(ids(stream, shuffle=True, buffer_rows=1000)) == list(range(3000))
+    assert list(filter(None, lengths)) == [1000] * 3
 
 
 def test_training_rows_keep_their_own_encodings(lake):
