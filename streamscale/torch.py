@@ -7,8 +7,9 @@ from typing import Any, Literal
 
 import numpy as np
 
-from streamscale.core.errors import UsageError
+from streamscale.core.errors import SourceError, UsageError
 from streamscale.core.extras import needing_extra
+from streamscale.feeding.feed import index_and_count
 from streamscale.feeding.relay import Relay
 from streamscale.scaler import Scaler
 from streamscale.steps import options
@@ -47,7 +48,9 @@ class Dataset(IterableDataset):  # type: ignore[misc]
         self._batches = partial(
             scaler.batches, source, batch_size, format=format, seed=seed, **arguments
         )
-        self._relay, self._shard = Relay(self._batches), shard
+        self._shard = None if shard is None else index_and_count(shard)
+        self._relay = Relay(self._batches)
+        self._had_rows: set[tuple[int, int]] = set()  # By share, since a worker's may be empty.
         # Shared, since persistent workers keep their first copy of the data set.
         self._epoch = torch.zeros((), dtype=torch.int64).share_memory_()
 
@@ -61,8 +64,16 @@ class Dataset(IterableDataset):  # type: ignore[misc]
             index, count = index * worker.num_workers + worker.id, count * worker.num_workers
         batches = self._batches if os.getpid() == _IMPORTING_PROCESS else self._relay
         shard = None if (index, count) == (0, 1) else (index, count)
+        has_rows = False
         for item in batches(epoch=int(self._epoch), shard=shard):
+            has_rows = True
+            self._had_rows.add((index, count))
             yield _tensors(item, "A column")
+        if not has_rows and (index, count) in self._had_rows:
+            raise SourceError(
+                "The source gave rows in an earlier epoch, but none in this one. A stream can be "
+                "read only once, so write it to a file first."
+            )
 
     def __getstate__(self) -> dict[str, Any]:
         """A worker that is spawned belongs to no process group, so it is told its rank."""

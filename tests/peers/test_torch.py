@@ -105,6 +105,19 @@ def test_a_source_that_cannot_be_sent_needs_no_workers():
     assert ids(Dataset(SCALER, source, 64, label="id")) == list(range(6000))
 
 
+def test_a_stream_that_is_used_up_does_not_pass_for_an_epoch():
+    data = Dataset(SCALER, ROWS.to_arrow().to_reader(1000), 64, label="id")
+    assert ids(data) == list(range(6000))
+    with pytest.raises(ss.SourceError, match="read only once"):
+        list(data)
+
+
+@pytest.mark.parametrize("shard", [3, (2, 2), (0, 1, 2)])
+def test_a_wrong_shard_is_refused_at_once(source, shard):
+    with pytest.raises(ss.UsageError, match="shard"):
+        Dataset(SCALER, source, 64, shard=shard)
+
+
 def test_the_arguments_are_the_listed_ones():
     """The rest of the public surface is listed in a test that needs no PyTorch."""
     names = "scaler source batch_size format seed shard arguments"
