@@ -28,6 +28,13 @@ class Reading:
     progress: bool | None
     weight: str | None = None  # The column that says how much each row counts.
 
+    @property
+    def wanted_rows(self) -> str:
+        """For a message that there are none."""
+        passing = "" if self.where is None else f" that pass the filter {self.where.condition}"
+        weighing = "" if self.weight is None else f" with any weight in {self.weight!r}"
+        return f"rows{passing}{weighing}"
+
     def fold(
         self, job: Job[Result], tasks: Iterable[Task], label: str, rows: int | None, demand: Demand
     ) -> Result | None:

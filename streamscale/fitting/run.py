@@ -67,9 +67,7 @@ def fit(
     watched = Graph((*probe.nodes, *watch.nodes))
     first = gathered = gather(reading, [*asked, *watch.statistics], watched, "Fitting")
     if not first.rows:
-        reason = "" if reading.where is None else f" that pass the filter {reading.where.condition}"
-        reason += "" if reading.weight is None else f" with any weight in {reading.weight!r}"
-        raise DataError(f"The source has no rows{reason}, so there is nothing to fit.")
+        raise DataError(f"The source has no {reading.wanted_rows}, so there is nothing to fit.")
     watch.report(first.answers)
     passes = 1
     while asked := largest(planner.advance(gathered.answers)):

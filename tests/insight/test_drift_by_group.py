@@ -153,3 +153,22 @@ def test_a_key_that_is_absent_blank_or_of_another_type():
     assert verdict(scaler, new.with_columns(device=np.nan))["unseen_group_share"] == 1
     with pytest.raises(ss.DataError, match="'device' has changed type"):
         scaler.drift(new.with_columns(device=1))
+
+
+@pytest.mark.parametrize("nothing", [None, []])
+def test_lists_that_lost_all_their_elements_have_drifted(nothing):
+    rows = pl.DataFrame(
+        {"device": [n % 3 for n in range(300)], "v": [[n / 2, 1.5] for n in range(300)]}
+    )
+    emptied = rows.with_columns(v=pl.Series([nothing] * 300, dtype=rows["v"].dtype))
+    found = ss.fit(rows, ss.Standard("v", by="device")).drift(emptied)
+    assert found.select("drifted", "missing_change").rows() == [(True, 1.0)]
+
+
+def test_an_empty_comparison_names_what_left_the_rows_out():
+    rows = pl.DataFrame({"v": [1.0, 2.0], "w": [1, 2]})
+    scaler = ss.fit(rows, ss.Standard("v"), weight="w")
+    with pytest.raises(
+        ss.DataError, match="no rows that pass the filter v > 0 with any weight in 'w'"
+    ):
+        scaler.drift(rows.with_columns(w=0), where="v > 0")

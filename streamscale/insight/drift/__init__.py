@@ -55,7 +55,7 @@ def measure(fit: Fit, reading: Reading, threshold: float, *, new_only: bool) -> 
     if not gathered.rows:
         if new_only:
             return _nothing_new()
-        raise DataError("The source has no rows, so there is nothing to compare.")
+        raise DataError(f"The source has no {reading.wanted_rows}, so there is nothing to compare.")
     new = _profiles(gathered.answers, gathered.weights)
     verdicts: dict[str, list[GroupVerdict]] = {}
     for grouping in grouped:
@@ -66,6 +66,7 @@ def measure(fit: Fit, reading: Reading, threshold: float, *, new_only: bool) -> 
         now, groups = new[before.name], verdicts.get(before.name, [])
         is_overall = not groups or before.name in scaled_overall
         is_overall |= any(verdict.borrowing > 0.5 for verdict in groups)
+        is_overall |= not now.tally.total  # Lists with no elements leave the groups nothing.
         rows.append(_row(before, now, groups, threshold, is_overall=is_overall))
         if is_overall and not rows[-1]["drifted"] and columns.is_swamped(before, now):
             swamped.append(before.name)
