@@ -9,7 +9,9 @@ from contextlib import suppress
 from multiprocessing.connection import Connection, Pipe
 from typing import Any
 
-from streamscale.core.errors import SourceError, UsageError
+from polars.exceptions import PolarsError
+
+from streamscale.core.errors import SourceError, UsageError, first_line
 
 
 class Relay:
@@ -24,8 +26,8 @@ class Relay:
         self._function: bytes | str
         try:
             self._function = cloudpickle.dumps(function)  # Even this may need Polars' threads.
-        except (pickle.PicklingError, TypeError, AttributeError) as error:
-            self._function = str(error)  # It matters only if there is a fork.
+        except (pickle.PicklingError, TypeError, AttributeError, PolarsError) as error:
+            self._function = first_line(error)  # It matters only if there is a fork.
 
     def __call__(self, **arguments: Any) -> Iterator[Any]:
         if isinstance(self._function, str):
