@@ -120,12 +120,16 @@ def test_a_shard_has_other_rows_each_epoch_from_all_over_the_lake(tmp_path):
     assert all(len({number * 4 // len(FRAME) for number in share}) == 4 for share in shares)
 
 
-def test_within_a_window_any_row_is_as_likely_in_any_place():
+@pytest.mark.parametrize("together", [1, 8])
+def test_within_a_window_any_row_is_as_likely_in_any_place(together, monkeypatch):
+    """Neighbours that are dealt together are not independent, so one of each run is counted."""
+    set_budget(monkeypatch, dealt_cells=1800, piles=4, dealt_together=together)
     rows = pl.DataFrame({"id": range(1200)})
     orders = np.array([ids(rows, 1200, shuffle=True, seed=seed) for seed in range(30)])
     places = np.broadcast_to(np.arange(1200), orders.shape)
-    counts = np.histogram2d(orders.ravel(), places.ravel(), 10)[0]
-    assert ((counts - 360) ** 2 / 360).sum() < 140  # Chi-squared, with 81 degrees of freedom.
+    is_counted, even = orders % together == 0, 360 / together
+    counts = np.histogram2d(orders[is_counted], places[is_counted], 10)[0]
+    assert ((counts - even) ** 2 / even).sum() < 140  # Chi-squared, with 81 degrees of freedom.
     assert (np.abs(np.diff(orders)) == 1).mean() < 0.004
 
 
