@@ -196,3 +196,12 @@ def test_from_the_command_line(cli, tmp_path):
     assert_frame_equal(written, expected, check_column_order=False)
     assert "free text" in json.dumps(json.loads(cli("show", "s", "--json")[1]))
     assert cli("fit", lake, "-o", "t", "--target", "fare")[0] == 2
+
+
+@pytest.mark.parametrize("others", [1, 2, 60])
+@pytest.mark.parametrize("dtype", [pl.String, pl.Categorical])
+def test_the_word_null_beside_real_gaps_is_a_gap(others, dtype):
+    values = [f"v{n}" for n in range(others)] + ["null", None]
+    rows = pl.DataFrame({"c": pl.Series(values * 12, dtype=dtype)})
+    encoded = ss.fit(rows, ss.Auto(model="linear")).transform(rows)
+    assert encoded["c_null"].to_list() == ([0] * others + [1, 1]) * 12

@@ -83,6 +83,11 @@ class Facts:
         is_long = self.levels > max(20, self.tally.count / 2) or self.vocabulary.error
         return bool(is_long and counts.filter(counts >= _REPEATED).sum() < self.tally.count / 10)
 
+    @property
+    def spells_null(self) -> bool:
+        """Whether a column of text has gaps, and also the word for one."""
+        return bool(self.tally.missing) and "null" in self.vocabulary.counts["value"]
+
     def frequent(self, least: int) -> int:
         return int((self.vocabulary.counts["count"] >= least).sum())
 

@@ -17,6 +17,7 @@ from streamscale.steps.dates import Dates
 from streamscale.steps.encode import OneHot, Ordinal
 from streamscale.steps.frequency import Frequency
 from streamscale.steps.impute import Impute
+from streamscale.steps.missing import Missing
 from streamscale.steps.outcome import Choice, Found, Outputs
 from streamscale.steps.piecewise import Piecewise
 from streamscale.steps.ready.facts import MOST_TRACKED, Facts, questions
@@ -51,6 +52,10 @@ class Rules:
         choice, facts = self._choice(x), self.facts
         if isinstance(choice.steps[0], Drop):
             return choice
+        if isinstance(choice.steps[-1], OneHot) and is_text(x.dtype) and facts.spells_null:
+            # Both would be named `<column>_null`.
+            steps = [Missing(self.name, values="null"), *choice.steps]
+            choice = replace(choice, steps=steps, reason=f"{choice.reason}; 'null' is a gap")
         warnings = list(choice.warnings)
         if self.target and facts.specimen and gives_away(facts.specimen.rows):
             warnings.append(
