@@ -195,7 +195,7 @@ class Scaler:
 
         With `training`, which is for the fitted rows, no row is encoded by its own target.
         """
-        plan = self._plan.training if training else self._plan
+        plan = self._plan_for(training)
         return Application(plan, self._orders, self._fit.hints, storage_options)(data)
 
     def inverse_transform(self, data: Any, *, storage_options: StorageOptions = None) -> Any:
@@ -239,6 +239,7 @@ class Scaler:
         item is `(features, labels)`.
         """
         schedule = Schedule.of(batch_size, shuffle, seed, epoch, shard, drop_last, buffer_rows)
+        training = options.flag("training", training)
         access = Access(where, threads=threads, storage_options=storage_options, memory=memory)
         with access.open(source, self._fit.hints) as reading:
             given = format, self._plan, reading.source, reading.where, _names(columns)
@@ -267,7 +268,7 @@ class Scaler:
         access = Access(where, scheduler, threads, progress, storage_options, memory)
         with access.open(source, hints) as reading:
             return sinks.write(
-                self._plan.training if training else self._plan,
+                self._plan_for(training),
                 reading,
                 dest,
                 columns=_names(columns),
@@ -386,6 +387,9 @@ class Scaler:
         unweighted = [name for name in self._fit.schema if name != self._fit.weight]
         return [self.input_columns, unweighted, list(self._fit.schema)]
 
+    def _plan_for(self, training: bool) -> Plan:
+        return self._plan.training if options.flag("training", training) else self._plan
+
     def _with_lineage(self, lineage: Lineage) -> Self:
         """For a scaler that has only just been made."""
         vars(self)["_lineage"] = lineage
@@ -401,7 +405,7 @@ class Scaler:
         inverse: bool = False,
         training: bool = False,
     ) -> tuple[pa.Schema, Iterator[pa.Table]]:
-        plan = self._plan.training if training else self._plan
+        plan = self._plan_for(training)
         hints = {} if inverse else self._fit.hints
         with Access(where, storage_options=storage_options).open(source, hints) as reading:
             projection = Projection.of(

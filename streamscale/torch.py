@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator
 from functools import partial
+from inspect import signature
 from typing import Any, Literal
 
 import numpy as np
@@ -45,6 +46,7 @@ class Dataset(IterableDataset):  # type: ignore[misc]
         options.one_of("format", format, "numpy", "dict", "sparse")
         if "epoch" in arguments:
             raise UsageError("A Dataset takes its epoch from set_epoch.")
+        signature(scaler.batches).bind_partial(**arguments)  # A slip would else show in a worker.
         self._batches = partial(
             scaler.batches, source, batch_size, format=format, seed=seed, **arguments
         )

@@ -17,7 +17,7 @@ import polars as pl
 from streamscale.core.errors import StreamscaleError, StreamscaleWarning, UsageError
 from streamscale.extend.targets import in_onnx, in_sqlite
 from streamscale.scaler import Scaler, fit, load
-from streamscale.steps import Step
+from streamscale.steps import Auto, Step
 from streamscale.steps.derive import Derive
 
 _PROBED_ROWS = 200
@@ -189,8 +189,11 @@ def _inverse(trial: _Trial) -> str | None:
     except UsageError as error:
         return str(error)
     _compare(trial.scaler.inverse_transform(scaled.lazy()).collect(), restored)
-    # Not their order: `Auto` puts a model's target last.
-    _require(set(restored.columns) == set(trial.data.columns), f"it gives back {restored.columns}")
+    is_whole = restored.columns == trial.data.columns
+    if any(isinstance(step, Auto) and step.model for step in trial.steps):
+        # It drops what it cannot use, and puts the target last.
+        is_whole = {*trial.scaler.input_columns} <= {*restored.columns} <= {*trial.data.columns}
+    _require(is_whole, f"it gives back {restored.columns}")
     known = scaled.filter(restored.select(pl.all_horizontal(pl.all().is_not_null())).to_series())
     _compare(trial.scaler.transform(trial.scaler.inverse_transform(known)), known, exactly=False)
     return None

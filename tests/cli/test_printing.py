@@ -20,6 +20,7 @@ COMMANDS = {
     "drift 0 lake": {"column": "x", "drifted": False},
     "diff 0 1": {"changed": True, "old": {"rows": 500, "filters": []}},
     "export 0 --onnx m.onnx": {},
+    "prune lake": {"removed": 0},
 }
 
 

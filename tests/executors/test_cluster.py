@@ -91,7 +91,8 @@ def test_update_drift_lists_and_csv_run_there_too(client, big_lake, tmp_path):
         for s in (client.scheduler.address, None)
     )
     assert there.params.equals(here.params)
-    assert early.drift(big_lake, scheduler=client).equals(early.drift(big_lake))
+    there, here = (quietly(early.drift, big_lake, scheduler=s) for s in (client, None))
+    assert there.equals(here)
     sample().write_csv(tmp_path / "a.csv")
     lists = put(tmp_path / "b.parquet", sample().select(v=pl.concat_list("x", "n")))
     for source, step in ((tmp_path / "a.csv", ss.Auto()), (lists, ss.Robust(per_element=True))):

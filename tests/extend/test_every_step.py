@@ -58,7 +58,7 @@ STEPS = [
     ([ss.Target("c", target="word", fold_by="b"), ss.Standard("c_elm")], NO_INVERSE | NO_UPDATE),
     ([ss.Auto(model="linear", target="a")], NO_INVERSE | NO_UPDATE | NO_EXPORT),  # For its list.
     ([ss.Auto("b", "c", "word", model="linear", target="a")], NO_INVERSE | NO_UPDATE),
-    ([ss.Auto(model="tree", target="a")], NO_UPDATE),
+    ([ss.Auto(model="tree", target="a")], NO_EXPORT),
     ([Pareto(power=0.25)], set()),
     ([ss.Impute(), Pareto()], NO_INVERSE),
     ([Share()], NO_INVERSE),

@@ -123,6 +123,8 @@ def test_pickling_again_names_only_public_modules(folder):
 
 
 def test_parts_that_cannot_be_vouched_for_are_written_again(folder, tmp_path, monkeypatch):
+    if folder.name != "version-1":
+        pytest.skip("Only version 1 knew a scaler by the bytes that Polars wrote for it.")
     real, scaler = tokens.parquet_of, ss.load(folder / "resumed.scaler")
     monkeypatch.setattr(tokens, "parquet_of", lambda table: real(table.with_row_index()))
     out = shutil.copytree(folder / "half_written", tmp_path / "out")
