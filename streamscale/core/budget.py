@@ -11,7 +11,6 @@ class Budget:
     # Fitting.
     piece_cells: int = 5_300_000  # What one task of a fit holds.
     piece_rows: int = 1 << 20  # So that a narrow table still gives many tasks.
-    sorted_rows: int = 1 << 18  # A column of this length is sorted within the processor's cache.
     small_file_rows: int = 1 << 12  # Below this, opening a file again costs more than reading it.
     bulk_rows: int = 1 << 22  # Keyed digests and large vocabularies only shrink once values repeat.
     # Reading.

@@ -50,9 +50,9 @@ def strips_for(
         else:
             made = {column for s in own for column in s.reads if not column.is_raw}
             width = max(sum(map(source.cells, columns)), len(made))
-        piece_rows, batch_rows = _lengths(own, width, is_steady=bool(steady_rows))
+        piece_rows = _piece_rows(own, width, is_steady=bool(steady_rows))
         if together is None or not any(map(_is_digest_by_group, own)):
-            return Strip(tuple(numbers), columns, piece_rows, batch_rows)
+            return Strip(tuple(numbers), columns, piece_rows, piece_rows)
         # Its keys are let go batch by batch, which leaves room for a piece twice as long.
         return Strip(
             tuple(numbers), columns, 2 * piece_rows, -(-2 * piece_rows // _POOLED), _POOLED
@@ -117,13 +117,9 @@ def columns_for(
     return tuple(dict.fromkeys(names))
 
 
-def _lengths(statistics: Sequence[Statistic], width: int, *, is_steady: bool) -> tuple[int, int]:
-    """Of a piece, and of a batch."""
+def _piece_rows(statistics: Sequence[Statistic], width: int, *, is_steady: bool) -> int:
     is_bulky = any(map(_is_bulky, statistics))
     rows = BUDGET.bulk_rows if is_bulky else BUDGET.piece_rows
     rows = max(min(rows, BUDGET.piece_cells * (1 + is_bulky) // width), _FEWEST_ROWS)
-    if is_steady:  # A measured width moves a little with every file that comes or goes.
-        rows = 1 << (rows.bit_length() - 1)
-    sorts = any(isinstance(s, DigestOf) for s in statistics) or (is_steady and not is_bulky)
-    is_keyed = any(statistic.is_keyed for statistic in statistics)  # Each slot sorts apart.
-    return rows, min(rows, BUDGET.sorted_rows) if sorts and not is_keyed else rows
+    # A measured width moves a little with every file that comes or goes.
+    return 1 << (rows.bit_length() - 1) if is_steady else rows

@@ -99,7 +99,7 @@ def test_other_steps_use_the_statistics_that_are_stored(
     first, then, reads, is_cut, tmp_path, refit, monkeypatch
 ):
     if is_cut:
-        set_budget(monkeypatch, sorted_rows=64, piece_rows=256, piece_cells=2000)
+        set_budget(monkeypatch, piece_rows=256, piece_cells=2000)
     lake = lake_of(tmp_path / "lake", sample(), 4, row_group_size=100)
     refit(lake, first)
     assert refit(lake, then).files_read == reads
