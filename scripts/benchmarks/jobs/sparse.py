@@ -24,7 +24,7 @@ def _training(batches: Callable[[], Iterable[tuple[Any, Any]]]) -> Work:
             model.partial_fit(features, labels, classes=[False, True])
             rows, stored = rows + len(labels), stored + features.nnz
         FIGURES.update(columns=model.n_features_in_, accuracy=float(np.mean(scores[-10:])))
-        return [rows, stored]
+        return [rows, round(stored, -1)]  # A value at the mean is stored or not by its last bit.
 
     scores: list[float] = []
     return work
