@@ -10,7 +10,6 @@ from pathlib import Path
 # Windows, some network filesystems, and folders that we may enter but not read.
 _CANNOT_SYNC = {errno.EINVAL, errno.ENOTSUP, errno.EBADF, errno.EACCES, errno.EPERM, errno.EROFS}
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
-_SYNC_FILE_RANGE_WRITE = 2
 
 
 def sync(paths: Iterable[str | Path]) -> None:
@@ -25,13 +24,6 @@ def sync(paths: Iterable[str | Path]) -> None:
         except OSError as error:
             if error.errno not in _CANNOT_SYNC:
                 raise
-
-
-def start_syncing(descriptor: int) -> None:
-    """Send what was written towards the disk, without waiting, so that a later sync is short."""
-    if sys.platform == "linux":
-        everything = ctypes.c_int64(0), ctypes.c_int64(0)
-        ctypes.CDLL(None).sync_file_range(descriptor, *everything, _SYNC_FILE_RANGE_WRITE)
 
 
 def make_folder(path: str | Path) -> None:

@@ -12,7 +12,7 @@ import polars as pl
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from streamscale.core import disk, spark
+from streamscale.core import spark
 from streamscale.core.claims import displaced
 from streamscale.core.errors import WriteError
 from streamscale.core.interop import empty_table
@@ -95,8 +95,6 @@ def encode(
             writer = writer or stack.enter_context(start(table))
             writer.write_table(table)
             del table
-            if isinstance(file, pa.OSFile):
-                disk.start_syncing(file.fileno())
         writer = writer or stack.enter_context(start(empty_table(schema)))
         writer.add_key_value_metadata(notes())
     return footers[0]
