@@ -10,7 +10,7 @@ project, groups = settings["project"], settings["dependency-groups"]
 for needed in chain(project["dependencies"], *project["optional-dependencies"].values()):
     if not needed.startswith((project["name"], "torch")):  # An old PyTorch is gigabytes of CUDA.
         print(needed.replace(">=", "=="))
-for tool in groups["test"]:
+for tool in groups["demo"] + groups["test"]:
     if isinstance(tool, str) and "boto" not in tool:
         print(tool)
 print("aiobotocore[boto3]==2.22.0")  # The oldest s3fs needs an older one than the test group's.

@@ -102,7 +102,8 @@ def test_a_frozen_scaler_is_never_refitted():
     expected = scaler.transform(X).to_numpy()
     frozen = Transformer.from_scaler(scaler)
     np.testing.assert_array_equal(frozen.transform(X), expected)
-    np.testing.assert_array_equal(frozen.transform(pa.table(X.iloc[:, ::-1])), expected)
+    reversed_table = pa.Table.from_pandas(X.iloc[:, ::-1], preserve_index=False)
+    np.testing.assert_array_equal(frozen.transform(reversed_table), expected)
     assert list(frozen.get_feature_names_out()) == scaler.output_columns
     for data in (X, X.to_numpy()):
         np.testing.assert_array_equal(

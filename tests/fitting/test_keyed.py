@@ -2,6 +2,7 @@
 
 import numpy as np
 import polars as pl
+import pyarrow as pa
 import pytest
 from polars.testing import assert_frame_equal
 
@@ -135,6 +136,8 @@ def test_too_many_groups_are_refused(monkeypatch):
     ids=str,
 )
 def test_lists_keep_their_nulls_and_their_container(dtype, options, expected, tmp_path):
+    if isinstance(dtype, pl.Array) and pa.__version__.startswith("25."):
+        pytest.skip("This PyArrow cannot read a null array from Parquet.")
     rows = [[1, 4], None, [None, 8], [2, 0]] + [[]] * isinstance(dtype, pl.List)
     frame = pl.DataFrame({"v": pl.Series(rows, dtype=dtype), "g": [0, 0, 1, 1, 1][: len(rows)]})
     lake = lake_of(tmp_path / "lake", frame, 2)

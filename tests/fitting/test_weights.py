@@ -185,6 +185,7 @@ def sliding_mean(frame, level):
 
 
 @pytest.mark.parametrize("factor", [1, 1e-200, 1e200])
+@pytest.mark.skipif(np.__version__.startswith("1."), reason="Its quantiles take no weights.")
 def test_quantiles_agree_with_numpy(long, factor):
     x, w = long["x"].to_numpy(), long["w"].to_numpy()
     low, median, high = np.quantile(x, [0.25, 0.5, 0.75], weights=w, method="inverted_cdf")

@@ -45,6 +45,7 @@ SOURCES = {
 
 
 @pytest.mark.parametrize("source", SOURCES.values(), ids=SOURCES)
+@pytest.mark.filterwarnings("ignore:pyarrow.feather.write_feather")  # An older pandas calls it.
 def test_every_declared_level_has_its_code(source, tmp_path):
     assert ss.fit(source(tmp_path), DECLARED).categories("x") == LEVELS
 
