@@ -3,11 +3,12 @@
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import polars as pl
 
+from streamscale.core.errands import errands_taken_by
 from streamscale.core.errors import UsageError
 from streamscale.core.memory import allowed
 from streamscale.core.storage import Location
@@ -37,20 +38,24 @@ class Threads(Executor):
     def _session(self, job: Job[Any], *, is_graph: bool) -> Iterator["_ThreadSession"]:
         threads = job.threads(self.threads) if isinstance(job, Rationed) else self.threads
         pool = ThreadPoolExecutor(threads, thread_name_prefix=f"streamscale-{job.name}")
-        try:
-            yield _ThreadSession(job, pool, window=threads + 1 + threads // 2)
-        finally:
-            pool.shutdown(cancel_futures=True)
+        window = threads + 1 + threads // 2
+        with ThreadPoolExecutor(window, thread_name_prefix="streamscale-errand") as runners:
+            try:
+                yield _ThreadSession(job, pool, runners, window)
+            finally:
+                pool.shutdown(cancel_futures=True)
 
 
 @dataclass(frozen=True)
 class _ThreadSession:
     job: Job[Any]
     pool: ThreadPoolExecutor
+    runners: ThreadPoolExecutor
     window: int
+    _errands: dict[Future[Any], list[Future[None]]] = field(default_factory=dict)
 
     def run(self, tasks: Iterable[Task]) -> Iterator[tuple[Future[Any], float]]:
-        return ((self.pool.submit(self.job.run, task), share) for task, share in tasks)
+        return ((self._submit(task), share) for task, share in tasks)
 
     def merge(self, futures: Sequence[Future[Any]]) -> Future[Any]:
         # The pool starts tasks in order, so those waited for here have started: no deadlock.
@@ -58,6 +63,18 @@ class _ThreadSession:
 
     def wait(self, future: Future[Any]) -> None:
         result_of(future)
+        for errand in self._errands.pop(future, ()):
+            result_of(errand)
+
+    def _submit(self, task: Any) -> Future[Any]:
+        errands: list[Future[None]] = []
+
+        def run() -> Any:
+            with errands_taken_by(lambda errand: errands.append(self.runners.submit(errand))):
+                return self.job.run(task)
+
+        self._errands[future := self.pool.submit(run)] = errands
+        return future
 
 
 def result_of(future: Future[Result]) -> Result:

@@ -2,8 +2,8 @@
 
 import json
 from base64 import b64encode
-from collections.abc import Callable, Iterable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import IO, Any, NamedTuple
@@ -14,6 +14,7 @@ import pyarrow.parquet as pq
 
 from streamscale.core import spark
 from streamscale.core.claims import displaced
+from streamscale.core.errands import hand_over
 from streamscale.core.errors import WriteError
 from streamscale.core.interop import empty_table
 from streamscale.core.storage import Location
@@ -40,12 +41,8 @@ class ParquetFiles:
     compression: Compression
 
     def write(self, part: Part, tables: Iterable[pa.Table]) -> WrittenFile:
-        place = self.folder / part.name
         self.check_permit()
-        with (
-            place.reporting(WriteError, "write"),
-            place.create(open_natively, last_check=self.check_permit) as file,
-        ):
+        with creating(self.folder / part.name, self.check_permit) as file:
             coded, notes = map(self._with_one_dictionary, tables), partial(self._footer, part)
             footer = encode(file, coded, self.schema, self.compression, notes)
         return WrittenFile(part.name, footer.num_rows)
@@ -107,6 +104,16 @@ def note_on_keys(source: Source, written: pa.Schema) -> dict[str, object]:
     return {NARROW_KEYS: narrow} if narrow else {}
 
 
-def open_natively(path: str) -> Any:
+@contextmanager
+def creating(place: Location, last_check: Callable[[], None] = lambda: None) -> Iterator[IO[bytes]]:
+    """A local file is synced and named as an errand: that wait is a fifth of a write's time."""
+    with ExitStack() as stack:
+        stack.enter_context(place.reporting(WriteError, "write"))
+        yield stack.enter_context(place.create(_open_natively, last_check=last_check))
+        if place.remote is None:  # An upload would hold on to its buffer.
+            hand_over(stack.pop_all().close)
+
+
+def _open_natively(path: str) -> Any:
     """Through a Python file, every page would be copied under the GIL."""
     return pa.OSFile(path, "wb")

@@ -10,12 +10,11 @@ from urllib.parse import quote
 
 import pyarrow as pa
 
-from streamscale.core.errors import WriteError
 from streamscale.core.storage import Location
 from streamscale.sinks.base import Part
 from streamscale.sinks.origins import origin_of
 from streamscale.sinks.pages import Compression
-from streamscale.sinks.parquet import encode, open_natively
+from streamscale.sinks.parquet import creating, encode
 from streamscale.sinks.tables.statistics import ColumnStatistics, count_nans, statistics_of
 from streamscale.sinks.tables.widening import stored
 from streamscale.sources.hive import NULL_PARTITION
@@ -61,7 +60,7 @@ class TableFiles:
         def notes() -> dict[bytes, str | bytes]:
             return {FOOTER_KEY: json.dumps(self.stamp | origin_of(part) | {"part": part.name})}
 
-        with place.reporting(WriteError, "write"), place.create(open_natively) as file:
+        with creating(place) as file:
             footer = encode(file, counted(), self.schema, self.compression, notes)
             size = file.tell()
         return NewFile(
