@@ -10,10 +10,12 @@ from typing import Self
 import numpy as np
 
 from streamscale.accumulators.centroids import Centroids
+from streamscale.accumulators.runs import sort_runs
 from streamscale.accumulators.sample import SlottedSample
 from streamscale.accumulators.slots import Slots
 from streamscale.accumulators.tdigest import TDigest, limit_for
-from streamscale.core.segments import Array, blocks_of, offsets_of, ranges, sort_runs, within
+from streamscale.core.loops import copy_runs
+from streamscale.core.segments import Array, blocks_of, offsets_of, within
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,9 +47,8 @@ class Backlog:
     def _sorted(self, slots: slice, offsets: Array) -> tuple[Array, Array]:
         pooled, filled = np.empty(offsets[-1]), offsets[:-1].copy()
         for values, starts in self.batches:
-            held, own = within(starts, slots)
-            sizes = np.diff(own)
-            pooled[ranges(filled, sizes)] = values[held]
+            sizes = np.diff(starts[slots.start : slots.stop + 1])
+            copy_runs(values, starts[slots], pooled, filled, sizes)
             filled += sizes
         sort_runs(pooled, offsets)
         return pooled, offsets

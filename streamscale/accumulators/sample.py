@@ -11,12 +11,14 @@ from numpy.typing import DTypeLike
 
 from streamscale.accumulators.centroids import Centroids
 from streamscale.accumulators.deviations import Deviations
+from streamscale.accumulators.runs import sort_runs
 from streamscale.accumulators.slots import PerSlot, Slots
 from streamscale.core.columns import holds_numbers, unnamed
 from streamscale.core.errors import DataError
 from streamscale.core.interop import contiguous
+from streamscale.core.loops import deal
 from streamscale.core.memo import unlocked_property
-from streamscale.core.segments import Array, gather_by_slot, offsets_of, sort_runs
+from streamscale.core.segments import Array, offsets_of
 from streamscale.core.sizes import even_size
 
 # Fits the cache. Smaller blocks lose more in handing the GIL round than they gain.
@@ -33,7 +35,7 @@ class PlainSample:
     """Its `blocks` are cut by position alone, and are views of the column where they can be.
 
     With `will_sort`, floats are sorted at once, which gives their extremes for free. With
-    `will_sum`, each block's deviations are summed while it is still in the cache.
+    `will_sum`, the pass that finds the extremes also sums the deviations.
     """
 
     def __init__(
@@ -78,12 +80,13 @@ class PlainSample:
         return np.int32 if -(2**31) <= self.low <= self.high < 2**31 else np.float64
 
     def _survey(self, will_sum: bool) -> None:
-        self.deviations = Deviations(self.blocks) if will_sum else None
+        self.deviations = Deviations.of(self.blocks) if will_sum else None
+        if self.deviations is not None:
+            self.low, self.high = self.deviations.low, self.deviations.high
+            return
         ends = [(np.inf, -np.inf)]
         for block in filter(len, self.blocks):
             ends.append((block[0], block[-1]) if self._is_sorted else (block.min(), block.max()))
-            if self.deviations is not None:
-                self.deviations.add(block)
         lows, highs = np.array(ends, np.float64).T
         self.low, self.high = lows.min(), highs.max()  # NaN sorts last, and spreads to these.
 
@@ -109,7 +112,7 @@ class SlottedSample:
     def gathered(self) -> tuple[Array, Array]:
         """The values in order of slot, and the offset at which each slot starts."""
         offsets = offsets_of(self.count)
-        return gather_by_slot(self.values, self.slots.index, offsets), offsets
+        return deal(self.values, self.slots.index, offsets), offsets
 
     def sorted(self) -> tuple[Array, Array]:
         """The gathered values, with those of each slot in order."""

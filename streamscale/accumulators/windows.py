@@ -7,6 +7,7 @@ import numpy as np
 
 from streamscale.accumulators.centroids import Centroids
 from streamscale.accumulators.sample import PlainSample, Sample, WeightedSample
+from streamscale.core.loops import sift
 from streamscale.core.segments import Array, bisect, offsets_of, owners, ranges, totals
 
 _FEW = 8  # Up to this many windows, comparing each value with each beats sorting the batch.
@@ -81,10 +82,9 @@ def _by_comparing(blocks: list[Array], lows: Array, highs: Array) -> tuple[Array
     for block in blocks:
         values = block.astype(np.float64, copy=False)
         for window, (low, high) in enumerate(zip(lows, highs, strict=True)):
-            reached = values >= low
-            below[window] += len(values) - np.count_nonzero(reached)
-            reached &= values <= high
-            found[window].append(values.compress(reached))
+            lower, within = sift(values, low, high)
+            below[window] += lower
+            found[window].append(within)
     inside = [np.sort(np.concatenate(parts)) for parts in found]
     return below, np.concatenate(inside), np.array([len(part) for part in inside])
 

@@ -1,4 +1,4 @@
-"""Sorting and searching many runs of one array at once.
+"""Summing and searching many runs of one array at once.
 
 Run `i` is `values[offsets[i]:offsets[i + 1]]`. This is how groups avoid a Python loop.
 """
@@ -13,7 +13,6 @@ Array: TypeAlias = NDArray[Any]
 Side: TypeAlias = Literal["left", "right"]
 
 SIDES: tuple[Side, Side] = ("left", "right")
-_CHUNK_BITS = 17
 _BLOCK = 1 << 18
 
 
@@ -62,47 +61,6 @@ def are_sorted(values: Array, offsets: Array) -> bool:
     np.less(values[1:], values[:-1], out=falls[1:-1])
     falls[offsets] = False
     return not falls.any()
-
-
-def sort_runs(values: Array, offsets: Array) -> None:
-    """Sort each run of finite values, in place."""
-    for runs in blocks_of(offsets):
-        positions, own = within(offsets, runs)
-        _sort_block(values[positions], np.diff(own))
-
-
-def _sort_block(values: Array, sizes: Array) -> None:
-    """Runs of similar length are padded into the rows of one matrix.
-
-    NumPy sorts that five times as fast as it finds the permutation of a two-key sort.
-    """
-    size_class = np.frexp(sizes)[1]
-    for alike in np.unique(size_class[sizes > 1]):
-        is_member = size_class == alike
-        lengths = sizes[is_member]
-        places = slice(None) if is_member.all() else np.repeat(is_member, sizes)
-        used = np.arange(lengths.max()) < lengths[:, None]
-        matrix = np.full(used.shape, np.inf, values.dtype)
-        matrix[used] = values[places]
-        matrix.sort(axis=1)
-        values[places] = matrix[used]
-
-
-def gather_by_slot(values: Array, slots: Array, offsets: Array) -> Array:
-    """A counting sort, in chunks small enough that their random reads stay in the cache."""
-    gathered, filled = np.empty_like(values), offsets[:-1].copy()
-    packed = np.uint32 if len(filled) <= 1 << (32 - _CHUNK_BITS) else np.uint64
-    for start in range(0, len(values), 1 << _CHUNK_BITS):
-        chunk = slice(start, start + (1 << _CHUNK_BITS))
-        sizes = np.bincount(slots[chunk], minlength=len(filled))
-        order: Array = slots[chunk].astype(packed)
-        order <<= _CHUNK_BITS
-        order |= np.arange(len(order), dtype=packed)
-        order.sort()
-        order &= (1 << _CHUNK_BITS) - 1
-        gathered[ranges(filled, sizes)] = values[chunk].take(order)
-        filled += sizes
-    return gathered
 
 
 def order_within(values: Array, slots: Array | None) -> Array:

@@ -1,0 +1,36 @@
+"""Building and loading `loops.c`. The build imports this file alone, so it needs no other."""
+
+import ctypes
+import os
+import shlex
+import subprocess
+from pathlib import Path
+from zlib import crc32
+
+_SOURCE = Path(__file__).with_name("loops.c")
+_FLAGS = "-std=gnu11", "-O3", "-ffp-contract=off", "-shared", "-fPIC"
+
+# Named for its source, so that a checkout never loads what an earlier commit left behind.
+LIBRARY = _SOURCE.with_name(f"loops-{crc32(_SOURCE.read_bytes()):08x}.so")
+
+
+def build(target: Path) -> bool:
+    """False where there is no working C compiler."""
+    command = [*shlex.split(os.environ.get("CC") or "cc"), *_FLAGS, "-o", str(target), str(_SOURCE)]
+    try:
+        subprocess.run(command, check=True)
+    except (OSError, subprocess.CalledProcessError):
+        return False
+    return target.exists()
+
+
+def load(signatures: dict[str, tuple[type, list[type]]]) -> ctypes.CDLL | None:
+    """None if it was not built, or was built for another machine. Its calls release the GIL."""
+    try:
+        library = ctypes.CDLL(str(LIBRARY))
+    except OSError:
+        return None
+    for name, (result, arguments) in signatures.items():
+        function = getattr(library, name)
+        function.restype, function.argtypes = result, arguments
+    return library

@@ -1,0 +1,115 @@
+/* The inner loops of a fit. loops.py describes each one, and has its twin in NumPy.
+ *
+ * The twins must give the same bits, so compile without fused multiply-adds or fast maths.
+ */
+
+#include <math.h>
+#include <stdbool.h>
+#include <stdint.h>
+#include <string.h>
+
+/* A second copy in wider registers, which the loader picks if the processor has them. */
+#if defined(__x86_64__) && defined(__GLIBC__)
+#define WIDE __attribute__((target_clones("avx2", "default")))
+#else
+#define WIDE
+#endif
+
+/* NumPy sums pairwise: it halves an array down to LEAF values, which it deals onto LANES. */
+enum { LEAF = 128, LANES = 8 };
+
+typedef struct {
+    double low, high, first, second;
+} Survey;
+
+static inline double lesser(double a, double b) { return a < b ? a : b; }
+static inline double greater(double a, double b) { return a > b ? a : b; }
+
+static inline double lanes_total(const double *x) {
+    return ((x[0] + x[1]) + (x[2] + x[3])) + ((x[4] + x[5]) + (x[6] + x[7]));
+}
+
+WIDE static Survey survey_leaf(const double *values, int64_t count, double origin) {
+    double low[LANES], high[LANES], first[LANES] = {0}, second[LANES] = {0};
+    for (int lane = 0; lane < LANES; lane++) low[lane] = INFINITY, high[lane] = -INFINITY;
+    int64_t at = 0;
+    for (; at + LANES <= count; at += LANES) {
+#pragma GCC unroll 1 /* Or GCC unrolls the lanes, and then fails to see them as a vector. */
+        for (int lane = 0; lane < LANES; lane++) {
+            double value = values[at + lane], apart = value - origin;
+            low[lane] = lesser(low[lane], value);
+            high[lane] = greater(high[lane], value);
+            first[lane] += apart;
+            second[lane] += apart * apart;
+        }
+    }
+    Survey found = {INFINITY, -INFINITY, lanes_total(first), lanes_total(second)};
+    for (int lane = 0; lane < LANES; lane++) {
+        found.low = lesser(found.low, low[lane]);
+        found.high = greater(found.high, high[lane]);
+    }
+    for (; at < count; at++) {
+        double apart = values[at] - origin;
+        found.low = lesser(found.low, values[at]);
+        found.high = greater(found.high, values[at]);
+        found.first += apart;
+        found.second += apart * apart;
+    }
+    return found;
+}
+
+Survey survey(const double *values, int64_t count, double origin) {
+    if (count <= LEAF) return survey_leaf(values, count, origin);
+    int64_t half = count / 2 / LANES * LANES;
+    Survey a = survey(values, half, origin), b = survey(values + half, count - half, origin);
+    return (Survey){lesser(a.low, b.low), greater(a.high, b.high), a.first + b.first,
+                    a.second + b.second};
+}
+
+typedef struct {
+    int64_t below, inside;
+} Sifted;
+
+/* Few values lie inside, so a stretch is first only counted, which needs no branch. */
+WIDE Sifted sift(const double *values, int64_t count, double low, double high, double *inside) {
+    enum { STRETCH = 64 };
+    Sifted found = {0, 0};
+    for (int64_t start = 0; start < count; start += STRETCH) {
+        int64_t stop = start + STRETCH < count ? start + STRETCH : count, below = 0, up_to = 0;
+        for (int64_t at = start; at < stop; at++) {
+            below += values[at] < low;
+            up_to += values[at] <= high;
+        }
+        found.below += below;
+        if (up_to <= below) continue;
+        for (int64_t at = start; at < stop; at++) {
+            inside[found.inside] = values[at];
+            found.inside += (values[at] >= low) & (values[at] <= high);
+        }
+    }
+    return found;
+}
+
+/* The next two give false rather than reach outside an array. */
+
+bool deal(const double *values, int64_t count, const int64_t *slots, int64_t *filled,
+          int64_t slot_count, double *dealt) {
+    for (int64_t at = 0; at < count; at++) {
+        int64_t slot = slots[at];
+        if (slot < 0 || slot >= slot_count || filled[slot] < 0 || filled[slot] >= count)
+            return false;
+        dealt[filled[slot]++] = values[at];
+    }
+    return true;
+}
+
+bool copy_runs(const double *source, int64_t source_count, const int64_t *from, double *target,
+               int64_t target_count, const int64_t *to, const int64_t *sizes, int64_t runs) {
+    for (int64_t run = 0; run < runs; run++) {
+        int64_t size = sizes[run];
+        if (size < 0 || from[run] < 0 || from[run] > source_count - size) return false;
+        if (to[run] < 0 || to[run] > target_count - size) return false;
+        memcpy(target + to[run], source + from[run], size * sizeof *source);
+    }
+    return true;
+}
