@@ -22,7 +22,7 @@ from streamscale.core.segments import Array, offsets_of
 from streamscale.core.sizes import even_size
 
 # Fits the cache. Smaller blocks lose more in handing the GIL round than they gain.
-_BLOCK = 1 << 17
+_BLOCK = 1 << 18
 _EXACT_DIGITS = 15  # Whole numbers of so many digits fit a float64.
 
 _NUMPY_TYPES = {

@@ -83,7 +83,7 @@ def _native(
         case _ if is_sequence(result):
             return None
         case op.Affine(center, scale, None):
-            return [x - center if scale == 1 else (x - center) / _beside(value.expr, scale)]
+            return [x - center if scale == 1 else (x - center) / _beside(x, scale)]
         case op.Stretch(width, addend=addend):
             return [x * width + addend]
         case op.Clamp(lower, upper, groups=None):
@@ -100,12 +100,13 @@ def _native(
 
 
 def _beside(x: pl.Expr, divisor: float) -> pl.Expr:
-    """A column that holds `divisor` wherever `x` has a value.
+    """A column that holds `divisor` wherever the float64 `x` has a value.
 
     Polars divides a batch by a literal through its reciprocal, but a single row truly, and the
     last bit differs. It always divides truly by a column, and this is the cheapest to make.
+    As an integer, even a NaN or an infinity gives zero.
     """
-    return x.is_null().cast(pl.UInt8) + pl.lit(divisor, pl.Float64)
+    return (x.reinterpret(dtype=pl.Int64) * 0).reinterpret(dtype=pl.Float64) + divisor
 
 
 def _by_kernel(kernel: Kernel, inputs: list[pl.Expr], dtypes: list[pl.DataType]) -> pl.Expr:

@@ -161,7 +161,7 @@ class Cluster(Executor):
         return {worker: a for worker, a in answers.items() if not isinstance(a, OSError)}
 
     def near(self, footers: int) -> Executor:
-        return Threads() if footers <= BUDGET.few_footers else self
+        return Threads().near(footers) if footers <= BUDGET.few_footers else self
 
     def fold(
         self,

@@ -1,6 +1,7 @@
 """Threads in this process. Decoding, sorting and compressing all release the GIL."""
 
-from collections.abc import Iterable, Iterator, Sequence
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -15,6 +16,9 @@ from streamscale.core.storage import Location
 from streamscale.executors.base import Executor, Job, Result, Task
 from streamscale.executors.rationing import Allowance, Demand, Rationed
 
+_PATIENCE_SECONDS = 0.005
+_FOOTERS_A_GLANCE = 16
+
 
 class Threads(Executor):
     shares_memory = True
@@ -24,6 +28,9 @@ class Threads(Executor):
             raise UsageError(f"threads must be a whole number, at least 1, not {threads!r}.")
         self.threads = threads or pl.thread_pool_size()  # Polars heeds a container's CPU quota.
         self.memory = memory
+
+    def near(self, footers: int) -> Executor:
+        return _FooterReader(self.threads, self.memory)
 
     def check_visible(self, place: Location) -> None:
         pass
@@ -44,6 +51,20 @@ class Threads(Executor):
                 yield _ThreadSession(job, pool, runners, window)
             finally:
                 pool.shutdown(cancel_futures=True)
+
+
+class _FooterReader(Threads):
+    """Parsing a footer holds the GIL, so threads only slow it down, until storage makes us wait."""
+
+    def map(self, function: Callable[[list[Any]], list[Any]], items: list[Any]) -> list[Any]:
+        results: list[Any] = []
+        started, used = time.perf_counter(), time.thread_time()
+        while len(results) < len(items):
+            done, worked = len(results), time.thread_time() - used
+            if time.perf_counter() - started > 1.5 * worked + _PATIENCE_SECONDS:
+                return results + super().map(function, items[done:])
+            results += function(items[done : done + min(done + 1, _FOOTERS_A_GLANCE)])
+        return results
 
 
 @dataclass(frozen=True)

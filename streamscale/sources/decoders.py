@@ -35,10 +35,11 @@ class PlainScan:
             list(paths), glob=False, hive_partitioning=False, credential_provider=None
         ).select(pl.selectors.by_name(columns))
 
-    def read(self, start: int, rows: int) -> pl.DataFrame | None:
-        """None leaves the verdict to PyArrow."""
+    def read(self, start: int, rows: int, *, are_all: bool = False) -> pl.DataFrame | None:
+        """None leaves the verdict to PyArrow. Without a slice, files need not wait their turn."""
+        scan = self._scan if are_all else self._scan.slice(start, rows)
         try:
-            frame = self._scan.slice(start, rows).collect(engine="in-memory")
+            frame = scan.collect(engine="in-memory")
         except (pl.exceptions.PolarsError, pl.exceptions.PanicException, OSError):
             return None
         return frame if len(frame) == rows else None

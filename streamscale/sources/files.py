@@ -77,7 +77,8 @@ class File:
             )
 
     def spans(self, rows: int) -> Iterator["Span"]:
-        return Span(self, range(len(self.footer.groups)), 0, self.rows).cut(rows)
+        whole = Span(self, range(len(self.footer.groups)), 0, self.rows)
+        return iter([whole]) if whole.rows <= rows else whole.cut(rows)
 
 
 @dataclass(frozen=True, eq=False)
@@ -236,7 +237,8 @@ def _scanned(spans: list[Span], schema: pa.Schema) -> pl.DataFrame | None:
     paths = list(dict.fromkeys(span.file.entry.location.path for span in spans))
     stored = [name for name in schema.names if name not in file.keys]
     keys = pa.schema([field for field in schema if field.name in file.keys])
-    frame = PlainScan(paths, stored).read(spans[0].start, sum(lengths))
+    are_whole = all(span.rows == span.file.rows for span in spans)
+    frame = PlainScan(paths, stored).read(spans[0].start, sum(lengths), are_all=are_whole)
     for span in spans:
         span.file.check_unchanged()
     if frame is None or not keys.names:

@@ -38,7 +38,7 @@ def test_a_very_wide_file_goes_by_way_of_disk(tmp_path, monkeypatch):
 def test_two_decoders_keep_rows_together(tmp_path, monkeypatch, polars_fails):
     set_budget(monkeypatch, long_group_rows=0, batch_rows=170, file_cells=12_000)
     if polars_fails:
-        monkeypatch.setattr(decoders.PlainScan, "read", lambda *_: None)
+        monkeypatch.setattr(decoders.PlainScan, "read", lambda *_, **__: None)
     table = sample().with_columns(v=pl.concat_list("x", "n"), odd=pl.col("id") % 2 == 1).to_arrow()
     with pq.ParquetWriter(tmp_path / "a.parquet", table.schema) as writer:
         for start, stop in pairwise([0, 1, 1, 700, 1033, 2000]):
