@@ -33,16 +33,19 @@ def interpolate(start: Array, stop: Array, share: Array) -> Array:
 class _Envelope:
     """The data as it would be if each centroid's values all lay at its low, or at its high."""
 
-    def __init__(self, ends: Array, centroids: Centroids) -> None:
-        weights, self.offsets = centroids.weights, centroids.offsets
-        if not are_sorted(ends, self.offsets):  # Only a merge makes centroids overlap.
+    def __init__(self, ends: Array, centroids: Centroids, ranks: Array) -> None:
+        self.offsets = centroids.offsets
+        self._is_reordered = not are_sorted(ends, self.offsets)
+        if self._is_reordered:  # Only a merge makes centroids overlap.
             order = order_within(ends, centroids.slot_of_each())
-            ends, weights = ends.take(order), weights.take(order)
-        self.ends, self.ranks = ends, offsets_of(weights)
+            ends, ranks = ends.take(order), offsets_of(centroids.weights.take(order))
+        self.ends, self.ranks = ends, ranks
         self.first = self.ranks[self.offsets[:-1], None]
 
-    def value_at(self, rank: Array) -> Array:
-        holder = np.searchsorted(self.ranks, self.first + rank, "right") - 1
+    def value_at(self, rank: Array, holder: Array | None = None) -> Array:
+        """`holder` is the centroid that has the rank, when they are in order of mean."""
+        if holder is None or self._is_reordered:
+            holder = np.searchsorted(self.ranks, self.first + rank, "right") - 1
         return _take(self.ends, holder)
 
     def count(self, value: Array, side: Side) -> Array:
@@ -59,12 +62,12 @@ class OrderStatistics:
         self.start, self.stop = centroids.offsets[:-1, None], centroids.offsets[1:, None]
         self.first = self.ranks[self.start]
         self.counts = self.ranks[self.stop] - self.first
-        self.floor = _Envelope(centroids.lows, centroids)
-        self.ceiling = _Envelope(centroids.highs, centroids)
+        self.floor = _Envelope(centroids.lows, centroids, self.ranks)
+        self.ceiling = _Envelope(centroids.highs, centroids, self.ranks)
 
-    def bracket(self, rank: Array) -> tuple[Array, Array]:
+    def bracket(self, rank: Array, holder: Array | None = None) -> tuple[Array, Array]:
         """Two values between which the value of this rank is certain to lie."""
-        low, high = self.floor.value_at(rank), self.ceiling.value_at(rank)
+        low, high = self.floor.value_at(rank, holder), self.ceiling.value_at(rank, holder)
         # The minimum and the maximum are known exactly.
         return np.where(rank == self.counts - 1, high, low), np.where(rank == 0, low, high)
 
@@ -105,7 +108,7 @@ class OrderStatistics:
         value = np.where(
             self._is_point(holder), _take(self.centroids.means, holder), value.clip(value0, value1)
         )
-        low, high = self.bracket(rank)
+        low, high = self.bracket(rank, holder)
         return np.where(low == high, low, value.clip(low, high)), low == high
 
     def _knots(self, right: Array) -> tuple[tuple[Array, Array], tuple[Array, Array]]:

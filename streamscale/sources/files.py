@@ -170,8 +170,8 @@ class FilePiece:
         return pa.schema([self.schema.field(name) for name in columns])
 
     def _decoded(self, schema: pa.Schema, rows: int) -> Iterator[pl.DataFrame]:
-        for _, alike in groupby(self.spans, _likeness):
-            spans = list(alike)
+        likenesses = groupby(self.spans, _likeness)
+        for spans in (some for _, alike in likenesses for some in bundled(alike, rows)):
             if _polars_can_decode(spans, schema) and (frame := _scanned(spans, schema)) is not None:
                 yield frame
                 continue
@@ -217,7 +217,7 @@ def _likeness(span: Span) -> object:
     return id(span.file.footer.schema), id(span.file.footer.details)
 
 
-def _polars_can_decode(spans: list[Span], schema: pa.Schema) -> bool:
+def _polars_can_decode(spans: Sequence[Span], schema: pa.Schema) -> bool:
     """Whether these like spans are local and short, and their columns need no conversion."""
     file, own = spans[0].file, spans[0].file.footer.schema
     if not isinstance(file.format, Parquet) or file.entry.location.remote is not None:
@@ -231,7 +231,7 @@ def _polars_can_decode(spans: list[Span], schema: pa.Schema) -> bool:
     )
 
 
-def _scanned(spans: list[Span], schema: pa.Schema) -> pl.DataFrame | None:
+def _scanned(spans: Sequence[Span], schema: pa.Schema) -> pl.DataFrame | None:
     """Consecutive spans in one scan, with their partition keys."""
     file, lengths = spans[0].file, [span.rows for span in spans]
     paths = list(dict.fromkeys(span.file.entry.location.path for span in spans))
