@@ -35,6 +35,7 @@ class _Binding(NamedTuple):
     reads: list[int]
     conversions: dict[int, Conversion]
     layout: list[int]
+    bare: Collection[int] = ()  # The columns of a table that need nothing but their numbers.
 
 
 class Plan:
@@ -84,15 +85,24 @@ class Plan:
         binding, schema, columns = self._latest, table.schema, table.columns
         if not (isinstance(binding.schema, pa.Schema) and schema.equals(binding.schema, True)):
             read = pa.schema([field for field in schema if field.name in self.graph.inputs])
-            binding = self._bind(schema, schema.names, polars_schema(read))
-        given = [_from_arrow(schema.field(place), columns[place]) for place in binding.reads]
-        made = list(map(as_arrow, self._run(binding, given, unknown)))
-        fields = [*schema, *(pa.field(n, c.type) for n, c in zip(self._names, made, strict=True))]
-        columns += made
-        return pa.Table.from_arrays(
-            [columns[place] for place in binding.layout],
-            schema=pa.schema([fields[place] for place in binding.layout]),
-        )
+            bare = {place for place, field in enumerate(schema) if _is_bare_number(field)}
+            binding = self._bind(schema, schema.names, polars_schema(read), bare)
+        given = [
+            from_arrow(chunks)
+            if place in binding.bare and (chunks := columns[place].chunks)
+            else _from_arrow(schema.field(place), columns[place])
+            for place in binding.reads
+        ]
+        width = len(columns)
+        columns += map(as_arrow, self._run(binding, given, unknown))
+        fields = [
+            schema.field(place)
+            if place < width
+            else (self._names[place - width], columns[place].type)
+            for place in binding.layout
+        ]
+        chosen = [columns[place] for place in binding.layout]
+        return pa.Table.from_arrays(chosen, schema=pa.schema(fields))
 
     @cached_property
     def _program(self) -> Program:
@@ -103,7 +113,9 @@ class Plan:
     def _names(self) -> list[str]:
         return [column.name for column in self.graph.outputs]
 
-    def _bind(self, schema: object, names: list[str], types: pl.Schema) -> _Binding:
+    def _bind(
+        self, schema: object, names: list[str], types: pl.Schema, bare: Collection[int] = ()
+    ) -> _Binding:
         graph, layout = self.graph, self.graph.layout(names)
         given = {name: place for place, name in enumerate(names)}
         made = {column: place for place, column in enumerate(graph.outputs, len(names))}
@@ -113,6 +125,7 @@ class Plan:
             [given[name] for name in graph.inputs],
             {slot: needed[name] for slot, name in enumerate(graph.inputs) if name in needed},
             [given[column.name] if column.is_raw else made[column] for column in layout],
+            bare,
         )
         return binding
 
@@ -139,9 +152,11 @@ class _TrainingPlan(Plan):
         return self._serving.inverse
 
 
+def _is_bare_number(field: pa.Field) -> bool:
+    return is_plain_number(field.type) and not extension_of(field)
+
+
 def _from_arrow(field: pa.Field, column: pa.ChunkedArray) -> Value:
-    if is_plain_number(column.type) and column.num_chunks and not extension_of(field):
-        return from_arrow(column.chunks)
     if is_coded_text(column) and not extension_of(field):
         return Coded.from_arrow(column)
     return to_polars(pa.table([column], schema=pa.schema([field.with_name("value")]))).to_series()

@@ -12,6 +12,7 @@ import polars as pl
 from streamscale.core.segments import Array
 
 _TOLERANCE = 1e-9
+_ATOMS = {str, int, float, bool, type(None)}
 
 
 def digest_of(value: object, *, is_strict: bool = False) -> str:
@@ -43,6 +44,8 @@ def _is_close(one: object, other: object) -> bool:
 
 def _leaves(value: object, is_strict: bool = False) -> Iterator[Array | object]:
     match value:
+        case _ if type(value) in _ATOMS:  # Most are, and the other cases take long to rule out.
+            yield value
         case np.generic():
             yield value.item()
         case np.ndarray():

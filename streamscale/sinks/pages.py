@@ -1,7 +1,6 @@
 """How the values in a Parquet file's pages are encoded and compressed."""
 
-from functools import partial
-from typing import Any, Literal, NamedTuple, Self
+from typing import Any, Literal, NamedTuple, Self, TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -10,6 +9,8 @@ from streamscale.core.budget import BUDGET
 from streamscale.core.errors import UsageError, suggest
 
 _CODECS = ("zstd", "snappy", "gzip", "lz4", "brotli", "uncompressed")
+_WIDE_NUMBERS = pa.float64(), pa.float32(), pa.int64(), pa.int32()
+_Encoding: TypeAlias = Literal["dictionary", "delta", "plain"]
 
 
 class Compression(NamedTuple):
@@ -41,10 +42,13 @@ def page_options(first: pa.Table, compression: Compression) -> dict[str, Any]:
         "write_batch_size": BUDGET.encoded_rows,
         "max_rows_per_page": BUDGET.page_rows,
     }
-    if any(dtype.num_fields for dtype in first.schema.types):  # Leaves have names of their own.
+    types = first.schema.types
+    if any(dtype.num_fields for dtype in types):  # Leaves have names of their own.
         return options
-    encoding = partial(_encoding, is_wide=first.num_columns > BUDGET.many_columns)
-    chosen = dict(zip(first.column_names, map(encoding, first.columns), strict=True))
+    # In a short table, looking at the values would take longer than writing them.
+    is_short = len(first) < BUDGET.glimpse_rows * (4 if len(types) > BUDGET.many_columns else 1)
+    kinds = map(_by_type, types) if is_short else map(_by_values, first.columns)
+    chosen = dict(zip(first.column_names, kinds, strict=True))
     return options | {
         "use_dictionary": [name for name, kind in chosen.items() if kind == "dictionary"],
         "column_encoding": {
@@ -53,19 +57,21 @@ def page_options(first: pa.Table, compression: Compression) -> dict[str, Any]:
     }
 
 
-def _encoding(column: pa.ChunkedArray, *, is_wide: bool) -> Literal["dictionary", "delta", "plain"]:
+def _by_type(dtype: pa.DataType) -> _Encoding:
+    return "plain" if _is_wide_number(dtype) else "dictionary"
+
+
+def _is_wide_number(dtype: pa.DataType) -> bool:
+    return dtype in _WIDE_NUMBERS or pa.types.is_timestamp(dtype)
+
+
+def _by_values(column: pa.ChunkedArray) -> _Encoding:
     """PyArrow would try a dictionary on every column, which wastes time on most numbers."""
     dtype = column.type
-    counts_up = dtype == pa.int64() or pa.types.is_timestamp(dtype)
-    is_number = counts_up or dtype in (pa.int32(), pa.float32(), pa.float64())
-    if not (is_number or dtype in (pa.string(), pa.large_string(), pa.string_view())):
+    if not (_is_wide_number(dtype) or dtype in (pa.string(), pa.large_string(), pa.string_view())):
         return "dictionary"
-    if len(column) < BUDGET.glimpse_rows * (
-        4 if is_wide else 1
-    ):  # Looking would take longer than writing.
-        return "plain" if is_number else "dictionary"
     glimpse = column.slice(0, BUDGET.glimpse_rows)
-    if counts_up and _rises(glimpse):
+    if (dtype == pa.int64() or pa.types.is_timestamp(dtype)) and _rises(glimpse):
         return "delta"
     distinct = _distinct_values(glimpse)
     if dtype == pa.int32() and _are_many_codes(glimpse, distinct):

@@ -5,7 +5,7 @@ from base64 import b64encode
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import IO, Any, NamedTuple
 
 import polars as pl
@@ -56,6 +56,8 @@ class ParquetFiles:
 
     def _with_one_dictionary(self, table: pa.Table) -> pa.Table:
         """At a second dictionary in a row group, PyArrow would spell the codes out."""
+        if table.schema.equals(self.schema):
+            return table
         for place, (column, declared) in enumerate(zip(table.columns, self.schema, strict=True)):
             is_coded = column.type != declared.type
             if is_coded and column.num_chunks > 1:
@@ -63,9 +65,12 @@ class ParquetFiles:
         return table
 
     def _footer(self, part: Part) -> dict[bytes, str | bytes]:
+        # Readers reject side files, so what resuming needs goes in each file's own footer.
+        return {FOOTER_KEY: json.dumps(self.stamp | origin_of(part)), **self._schema_notes}
+
+    @cached_property
+    def _schema_notes(self) -> dict[bytes, str | bytes]:
         return {
-            # Readers reject side files, so what resuming needs goes in each file's own footer.
-            FOOTER_KEY: json.dumps(self.stamp | origin_of(part)),
             # Text that passed through as dictionary codes is declared as the text that it was.
             b"ARROW:schema": b64encode(spark.without_notes(self.schema).serialize().to_pybytes()),
             **spark.footer_for(self.schema),

@@ -84,7 +84,7 @@ def with_polars(
         del frame
         if rest:
             strips.append(recut(streamed(file, [group], rest, rows), rows))
-        yield from map(_side_by_side, zip(*strips, strict=True))
+        yield from _side_by_side(strips)
 
 
 def by_way_of_disk(
@@ -112,9 +112,13 @@ def by_way_of_disk(
             spill.seek(0)
             batches = pa.ipc.open_stream(spill)
             strips.append(recut((pa.Table.from_batches([batch]) for batch in batches), rows))
-        yield from map(_side_by_side, zip(*strips, strict=True))
+        yield from _side_by_side(strips)
 
 
-def _side_by_side(tables: Sequence[pa.Table]) -> pa.Table:
-    schema = pa.schema([field for table in tables for field in table.schema])
-    return pa.Table.from_arrays([c for table in tables for c in table.columns], schema=schema)
+def _side_by_side(strips: Sequence[Iterator[pa.Table]]) -> Iterator[pa.Table]:
+    """Each strip keeps its schema."""
+    schema = None
+    for tables in zip(*strips, strict=True):
+        schema = schema or pa.schema([field for table in tables for field in table.schema])
+        yield pa.Table.from_arrays([c for table in tables for c in table.columns], schema=schema)
+        del tables

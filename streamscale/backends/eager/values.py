@@ -104,6 +104,9 @@ def as_numbers(value: Value) -> Numbers:
 
 def from_arrow(chunks: Sequence[pa.Array]) -> Numbers:
     """One chunk is not copied. There must be at least one, though it may be empty."""
+    if len(chunks) == 1 and len(only := chunks[0]) and not only.null_count:  # The usual case.
+        start, dtype = only.offset, _FROM_ARROW[only.type]
+        return Numbers(np.frombuffer(only.buffers()[1], dtype, start + len(only))[start:])
     values, nulls, has_nulls = [], [], any(chunk.null_count for chunk in chunks)
     for chunk in chunks:
         validity, data = chunk.buffers()
