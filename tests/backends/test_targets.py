@@ -1,6 +1,7 @@
 """The plan, the row and the written file agree, and what cannot be exported is refused."""
 
 import struct
+from decimal import Decimal
 
 import numpy as np
 import polars as pl
@@ -83,6 +84,18 @@ def test_rows_take_numpy_and_pandas_values():
         "c": None,
         "k": 1,
     }
+
+
+@pytest.mark.parametrize("kind", [np.float32, Decimal])
+@pytest.mark.parametrize(
+    ("first", "name"), [(ss.Missing("x", values=-200), "x"), (ss.Derive(y="x"), "y")]
+)
+def test_a_number_that_was_only_passed_on_is_still_scaled_in_float64(first, name, kind):
+    values, later = np.array([0.1, 0.2, 0.4]) + 1e6, 1e6 + 0.25
+    scaler = ss.fit(pl.DataFrame({"x": values}), [first, ss.Standard(name)])
+    found = scaler.transform_row({"x": kind(later)})[name]
+    assert found == pytest.approx((later - values.mean()) / values.std(), abs=1e-8)
+    assert found == scaler.transform(pl.DataFrame({"x": [later]}))[name].item()
 
 
 def test_a_missing_extra_gives_the_install_command(tmp_path):

@@ -9,7 +9,7 @@ import polars as pl
 from streamscale import operations as op
 from streamscale.backends.row.functions import function_of
 from streamscale.backends.row.values import Function, to_float, to_float32
-from streamscale.core.columns import is_sequence, require
+from streamscale.core.columns import element_type, is_sequence, require
 from streamscale.core.errors import UsageError, shown
 from streamscale.operations.graph import name_clash
 
@@ -28,8 +28,9 @@ class RowTransform:
         self._given = list(rest.inputs)
         columns = [*rest.inputs.values(), *(x for node in rest.nodes for x in node.outputs)]
         slots = {column: slot for slot, column in enumerate(columns)}
+        floats = _computed_floats(rest)
         self._calls = [
-            (_on_slots(node, [slots[x] for x in node.reads]), len(node.outputs) == 1)
+            (_on_slots(node, floats, [slots[x] for x in node.reads]), len(node.outputs) == 1)
             for node in rest.nodes
         ]
         self._places = {
@@ -87,8 +88,14 @@ def _as_dict(record: Record) -> dict[str, Any]:
     return dict(record.items())
 
 
-def _on_slots(node: op.Node, slots: list[int]) -> Function:
-    function, pick = function_of(node), itemgetter(*slots)
+def _computed_floats(graph: op.Graph) -> set[op.Column]:
+    """`Copy` and `Nullify` hand on the record's own value, which may be a NumPy float32."""
+    nodes = (node for node in graph.nodes if not isinstance(node.operation, op.Copy | op.Nullify))
+    return {x for node in nodes for x in node.outputs if element_type(x.dtype) == pl.Float64}
+
+
+def _on_slots(node: op.Node, floats: set[op.Column], slots: list[int]) -> Function:
+    function, pick = function_of(node, floats), itemgetter(*slots)
     if len(slots) == 1:
         return lambda values: function(pick(values))
     return lambda values: function(*pick(values))

@@ -3,7 +3,7 @@
 import math
 import operator
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import partial, reduce
 from typing import Any
 
@@ -25,13 +25,16 @@ from streamscale.backends.row.values import (
     to_float32,
     to_floats,
 )
-from streamscale.core.columns import element_type, is_sequence
+from streamscale.core.columns import is_sequence
 from streamscale.core.float32 import with_roundings
 from streamscale.core.sequences import uneven_lengths
 
 
-def function_of(node: op.Node) -> Function:
-    """It gives one value if the node has one output, and else a list."""
+def function_of(node: op.Node, floats: Collection[op.Column]) -> Function:
+    """It gives one value if the node has one output, and else a list.
+
+    The columns in `floats` are sure to hold Python's floats already.
+    """
     first = node.inputs[0]
     match operation := node.operation:
         case op.Nullify():
@@ -72,13 +75,10 @@ def function_of(node: op.Node) -> Function:
             function = _together(partial(_formula, operation), 1)
         case _:
             function = _over(first, _function(operation))
-    return _on_floats(node.inputs, function)
+    return function if all(x in floats for x in node.inputs) else _on_floats(node.inputs, function)
 
 
 def _on_floats(inputs: Sequence[op.Column], function: Function) -> Function:
-    """Only what an arithmetic node has made is sure to be a float already."""
-    if all(not x.is_raw and element_type(x.dtype) == pl.Float64 for x in inputs):
-        return function
     name, *others = names = [column.name for column in inputs]
     if others:
         return lambda *row: function(*map(to_float, names, row))
