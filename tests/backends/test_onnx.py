@@ -4,6 +4,7 @@ import numpy as np
 import onnx
 import onnxruntime
 import polars as pl
+import pytest
 
 import streamscale as ss
 from tests.backends.cases import OTHER_TYPES, assert_close
@@ -50,6 +51,19 @@ def test_onnx_takes_other_types_and_arrays():
     )
     for got, name in zip(run_onnx(scaler, data), scaler.output_columns, strict=True):
         np.testing.assert_allclose(got, np.array(scaler.transform(data)[name].to_list(), float))
+
+
+@pytest.mark.parametrize(
+    ("steps", "expected"),
+    [
+        ([ss.Impute("x", by="id", min_group_size=1)], [1, 1, 9, 9]),
+        ([ss.Derive(copy="id"), ss.Ordinal("copy")], [0, 0, 1, 1]),
+    ],
+)
+def test_ids_that_a_double_would_merge_stay_apart(steps, expected):
+    data = pl.DataFrame({"id": np.array([0, 0, 1, 1]) + 2**60, "x": [1.0, None, 9.0, None]})
+    [found] = run_onnx(fit(data, steps), data)
+    assert found.tolist() == expected
 
 
 def test_a_matrix_has_the_scalers_type_and_a_name_of_its_own():

@@ -35,14 +35,11 @@ def to_onnx(
     builder = Builder([*inputs, *(names if matrix is None else [_MATRIX])])
     graph, blocks = (graph, []) if matrix is None else compacted(graph)
     widths = dict(_widths(graph))
-    tables: dict[str, list[pl.Series]] = {}
     for node in graph.nodes:
         check_exportable(node, "ONNX", MOST_ENTRIES, holds_lists=node.inputs[0].name in widths)
         if not all(column.name for column in node.reads):
             raise refusal(node, "ONNX", "a tensor needs a name. Rename the column")
-        for column, keys in _key_columns(node):
-            tables.setdefault(column.name, []).append(unnamed(keys))
-    values = {}
+    tables, values = _tables(graph), {}
     for name in inputs:
         kind = _input_type(element_type(graph.inputs[name].dtype), tables.get(name, []))
         values[graph.inputs[name]] = builder.input(name, kind, widths.get(name))
@@ -115,18 +112,34 @@ def _widths(graph: op.Graph) -> Iterator[tuple[str, int]]:
                 yield node.inputs[0].name, len(centers)
 
 
-def _key_columns(node: op.Node) -> list[tuple[op.Column, pl.Series]]:
+def _tables(graph: op.Graph) -> dict[str, list[pl.Series]]:
+    """By column, the values that it or a copy of it is compared with."""
+    tables: dict[str, list[pl.Series]] = {}
+    originals: dict[str, str] = {}
+
+    def name_of(x: op.Column) -> str:
+        return x.name if x.is_raw else originals.get(x.name, x.name)
+
+    for node in graph.nodes:
+        if isinstance(node.operation, op.Copy):
+            originals[node.outputs[0].name] = name_of(node.inputs[0])
+        for column, keys in _key_columns(node):
+            tables.setdefault(name_of(column), []).append(unnamed(keys))
+    return tables
+
+
+def _key_columns(node: op.Node) -> Iterator[tuple[op.Column, pl.Series]]:
     match operation := node.operation:
         case op.Lookup():
-            return [(node.inputs[0], operation.table()[0])]
+            yield node.inputs[0], operation.table()[0]
         case op.Fill(value):
-            return [(node.inputs[0], value)]
+            yield node.inputs[0], value
         case op.Nullify():
-            return [(node.inputs[0], operation.held_by(node.inputs[0].dtype))]
+            yield node.inputs[0], operation.held_by(node.inputs[0].dtype)
         case op.Map(keys):
-            return list(zip(node.inputs, keys, strict=True))
-    table = group_keys(operation)
-    return [] if table is None else list(zip(node.keys, table, strict=True))
+            yield from zip(node.inputs, keys, strict=True)
+    if (table := group_keys(operation)) is not None:
+        yield from zip(node.keys, table, strict=True)
 
 
 def _input_type(dtype: pl.DataType, tables: list[pl.Series]) -> int:
