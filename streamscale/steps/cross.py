@@ -36,7 +36,7 @@ class Cross(AllColumns):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        del vars(self)["name"]
+        vars(self).pop("name", None)
 
     def accepts(self, dtype: pl.DataType) -> bool:
         return is_plain(dtype)

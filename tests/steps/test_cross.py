@@ -31,6 +31,13 @@ def test_no_two_combinations_are_alike_by_any_route():
         assert database.execute(scaler.to_sql("t", "sqlite")).fetchall() == result.rows()
 
 
+def test_a_subclass_can_be_fitted():
+    class Pair(ss.Cross):
+        pass
+
+    assert ss.fit(DATA, Pair("a", "b", name="both")).output_columns == ["both"]
+
+
 def test_a_number_counts_by_value():
     scaler = ss.fit(pl.DataFrame({"a": ["x"], "n": [1]}), ss.Cross("a", "n"))
     later = pl.DataFrame({"a": "x", "n": [1.0, 1.5, float("nan")]})
