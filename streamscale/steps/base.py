@@ -8,7 +8,7 @@ from typing import Any, ClassVar, NoReturn, Self, TypeAlias
 
 import polars as pl
 
-from streamscale.core.columns import element_type, holds_numbers, with_elements
+from streamscale.core.columns import element_type, holds_numbers, is_plain, is_text, with_elements
 from streamscale.core.errors import UsageError
 from streamscale.operations import Column, Node
 from streamscale.stats import Question
@@ -17,7 +17,7 @@ from streamscale.steps.legacy import Counting, Evidence, FirstProtocol, Needs, S
 from streamscale.steps.outcome import Built, Choice, Found, Outcome, Outputs
 from streamscale.steps.selection import Columns, Pattern, flatten
 
-__all__ = ["AllColumns", "EachColumn", "Step", "holds_numeric_elements"]
+__all__ = ["AllColumns", "EachColumn", "OnCategories", "Step", "holds_numeric_elements"]
 # Old pickles, and steps that speak the first protocol, find its records here.
 __all__ += ["Counting", "Evidence", "Needs", "Outcome", "Statistics"]
 
@@ -181,6 +181,18 @@ class AllColumns(Step):
 
     def outputs(self, xs: tuple[Column, ...], /) -> Outputs:
         return [Column(x.name, with_elements(x.dtype, pl.Float64())) for x in xs]
+
+
+class OnCategories(Step):
+    """A step that takes any plain column that is named, and otherwise those of text."""
+
+    wants = "values of a plain type"
+
+    def accepts(self, dtype: pl.DataType) -> bool:
+        return is_plain(dtype)
+
+    def suits(self, dtype: pl.DataType) -> bool:
+        return is_text(dtype)
 
 
 def holds_numeric_elements(dtype: pl.DataType) -> bool:

@@ -5,22 +5,20 @@ from typing import Any
 
 import polars as pl
 
-from streamscale.core.columns import is_plain, is_text
 from streamscale.core.errors import UsageError, listing
 from streamscale.operations import Column, Join, Node
-from streamscale.steps.base import AllColumns
+from streamscale.steps.base import AllColumns, OnCategories
 from streamscale.steps.outcome import Found, Outcome, Outputs
 from streamscale.steps.selection import Columns
 
 
-class Cross(AllColumns):
+class Cross(OnCategories, AllColumns):
     """Add a text column, `<a>_x_<b>` or `name`, with a value for each combination of the columns.
 
     A later encoder takes it by that name. The columns themselves stay.
     """
 
     name = "cross"
-    wants = "values of a plain type"
     prepares = adds = True
 
     def __init__(self, *columns: Columns, name: str | None = None) -> None:
@@ -37,12 +35,6 @@ class Cross(AllColumns):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         vars(self).pop("name", None)
-
-    def accepts(self, dtype: pl.DataType) -> bool:
-        return is_plain(dtype)
-
-    def suits(self, dtype: pl.DataType) -> bool:
-        return is_text(dtype)
 
     def select(self, columns: Sequence[Column]) -> list[tuple[Column, ...]]:
         names = [column.name for column in columns]

@@ -3,27 +3,18 @@
 from collections.abc import Sequence
 
 import numpy as np
-import polars as pl
 
 from streamscale import stats
-from streamscale.core.columns import is_plain, is_text
 from streamscale.operations import Column, Map
 from streamscale.stats.kinds import TallyOf
-from streamscale.steps.base import EachColumn
+from streamscale.steps.base import EachColumn, OnCategories
 from streamscale.steps.outcome import Found, Outcome, no_values
 
 
-class Frequency(EachColumn):
+class Frequency(OnCategories, EachColumn):
     """The category's share of the training rows, or 0 if they lacked it. Missing is a category."""
 
     name = "frequency"
-    wants = "values of a plain type"
-
-    def accepts(self, dtype: pl.DataType) -> bool:
-        return is_plain(dtype)
-
-    def suits(self, dtype: pl.DataType) -> bool:
-        return is_text(dtype)
 
     def statistics(self, x: Column) -> Sequence[stats.Question]:
         return [TallyOf((x,)), stats.vocabulary(x)]

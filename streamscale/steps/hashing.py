@@ -2,33 +2,25 @@
 
 import polars as pl
 
-from streamscale.core.columns import is_plain, is_text
 from streamscale.core.errors import counted
 from streamscale.operations import Column, HashCode
 from streamscale.steps import options
-from streamscale.steps.base import EachColumn
+from streamscale.steps.base import EachColumn, OnCategories
 from streamscale.steps.outcome import Found, Outcome, Outputs
 from streamscale.steps.selection import Columns
 
 
-class Hash(EachColumn):
+class Hash(OnCategories, EachColumn):
     """An `Int32` bucket: the column that scikit-learn's `FeatureHasher` gives the value's text.
 
     Missing stays missing, and 1 and 1.0 share a bucket.
     """
 
     name = "hash"
-    wants = "values of a plain type"
 
     def __init__(self, *columns: Columns, n_buckets: int) -> None:
         super().__init__(*columns)
         self.n_buckets = options.whole("n_buckets", n_buckets, 1, 2**31 - 1)
-
-    def accepts(self, dtype: pl.DataType) -> bool:
-        return is_plain(dtype)
-
-    def suits(self, dtype: pl.DataType) -> bool:
-        return is_text(dtype)
 
     def outputs(self, x: Column) -> Outputs:
         return [Column(x.name, pl.Int32(), "code", codes=self.n_buckets)]

@@ -11,13 +11,13 @@ import numpy as np
 import polars as pl
 
 from streamscale import stats
-from streamscale.core.columns import is_plain, is_text, key_type, require
+from streamscale.core.columns import is_plain, key_type, require
 from streamscale.core.errors import DataError, UsageError
 from streamscale.core.hashing import digest_of
 from streamscale.operations import Column, Fold, Map, Node
 from streamscale.stats.kinds import TallyOf
 from streamscale.steps import options
-from streamscale.steps.base import EachColumn
+from streamscale.steps.base import EachColumn, OnCategories
 from streamscale.steps.cells import Cells, by_class, of_numbers
 from streamscale.steps.options import GroupBy
 from streamscale.steps.outcome import Block, Found, Outcome, Outputs
@@ -49,7 +49,7 @@ def target_and_hashed(
     return Column(target, dtype), *(Column(name, pl.Null()) for name in sorted(hashed))
 
 
-class Target(EachColumn):
+class Target(OnCategories, EachColumn):
     """Replace each category by the mean target of its rows, shrunk towards that of all rows.
 
     Train on the result of `training=True`, where each row's value comes from the other `folds`.
@@ -58,7 +58,6 @@ class Target(EachColumn):
     """
 
     name = "target"
-    wants = "values of a plain type"
     _ending = ""
 
     def __init__(
@@ -87,12 +86,6 @@ class Target(EachColumn):
     @property
     def keys(self) -> tuple[str, ...]:
         return self.target, *(self.fold_by or ())
-
-    def accepts(self, dtype: pl.DataType) -> bool:
-        return is_plain(dtype)
-
-    def suits(self, dtype: pl.DataType) -> bool:
-        return is_text(dtype)
 
     def consults(self, data: pl.Schema) -> tuple[Column, ...]:
         return target_and_hashed(data, self.target, self.fold_by)
