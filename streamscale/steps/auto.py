@@ -15,10 +15,10 @@ from streamscale.stats.kinds import TallyOf, VocabularyOf
 from streamscale.steps import options
 from streamscale.steps.base import EachColumn, Step
 from streamscale.steps.encode import OneHot
-from streamscale.steps.ids import counts_rows, is_named_like_id
+from streamscale.steps.ids import are_whole, counts_rows, is_named_like_id
 from streamscale.steps.outcome import Block, Choice, Found, Outcome, Outputs
 from streamscale.steps.ready.facts import Facts, questions
-from streamscale.steps.ready.parts import Drop, Duplicate
+from streamscale.steps.ready.parts import NORMAL_IQR, Drop, Duplicate
 from streamscale.steps.ready.rules import Model, Rules
 from streamscale.steps.scale import MaxAbs, Robust, Scale, Standard
 from streamscale.steps.selection import Columns
@@ -27,7 +27,6 @@ from streamscale.steps.target import TargetType, target_and_hashed, target_optio
 _MOST_CATEGORIES = 100
 _TRACKED = 20_000
 _FEW_LEVELS = 12
-_NORMAL_IQR = 1.349
 _DATE = r"""(?x) ^(
     \d{4} [-/.] \d{1,2} [-/.] \d{1,2}                 # 2024-01-31
     | \d{1,2} [-/.] \d{1,2} [-/.] (\d{4} | \d{2}$)    # 31.01.2024, 1/31/24
@@ -43,9 +42,6 @@ class Leave(EachColumn):
 
     name = "leave"
     is_internal = True
-
-    def __init__(self, *columns: Columns) -> None:
-        super().__init__(*columns)
 
     def outputs(self, x: Column) -> Outputs:
         return [x]
@@ -175,8 +171,7 @@ def _for_numbers(
     column: str, extrema: Extrema, moments: Moments, digest: TDigest
 ) -> tuple[Step, str]:
     centroids, low, high = digest.centroids, extrema.min, extrema.max
-    ends = np.concatenate([centroids.lows, centroids.highs])
-    is_whole, levels = bool((ends == np.round(ends)).all()), len(centroids.means)
+    is_whole, levels = are_whole(digest), len(centroids.means)
     if is_whole and low >= 0 and high <= 1:
         return Leave(), "a flag: only 0 and 1"
     if is_whole and is_named_like_id(column):
@@ -199,7 +194,7 @@ def _for_numbers(
     mean, deviation = moments.mean, moments.std()
     largest = max(high - mean, mean - low) / deviation
     iqr = np.ptp(digest.quantile([0.25, 0.75]))
-    if iqr > 0 and (largest > 20 or (largest > 5 and deviation > 1.5 * iqr / _NORMAL_IQR)):
+    if iqr > 0 and (largest > 20 or (largest > 5 and deviation > 1.5 * iqr / NORMAL_IQR)):
         return Robust(), f"outliers, up to {largest:,.0f} deviations from the mean{hint}"
     if largest > 20:
         return Standard(), f"outliers, but no interquartile range to scale by{hint}"

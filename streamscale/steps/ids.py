@@ -2,6 +2,8 @@
 
 import re
 
+import numpy as np
+
 from streamscale.accumulators import Extrema, TDigest
 
 _ID_WORDS = {"id", "ids", "key", "code", "zip", "zipcode", "postcode", "uuid", "guid", "uid"}
@@ -15,6 +17,12 @@ _ID_SUFFIX = re.compile(
 def is_named_like_id(column: str) -> bool:
     words = [word.lower() for word in re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", column)]
     return bool(_ID_WORDS.intersection(words) or (words and _ID_SUFFIX.search(words[-1])))
+
+
+def are_whole(digest: TDigest) -> bool:
+    """Whether the values look like whole numbers, going by the ends of each centroid."""
+    ends = np.concatenate([digest.centroids.lows, digest.centroids.highs])
+    return bool((ends == np.round(ends)).all())
 
 
 def counts_rows(count: int, extrema: Extrema, digest: TDigest) -> bool:

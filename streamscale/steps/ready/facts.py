@@ -14,7 +14,7 @@ from streamscale.core.columns import element_type, is_plain, is_text
 from streamscale.operations import Column
 from streamscale.stats.kinds import TallyOf, VocabularyOf
 from streamscale.stats.specimen import SpecimenOf
-from streamscale.steps.ids import counts_rows, is_named_like_id
+from streamscale.steps.ids import are_whole, counts_rows, is_named_like_id
 
 MOST_TRACKED = 100_000
 
@@ -58,8 +58,7 @@ class Facts:
 
     @cached_property
     def is_whole(self) -> bool:
-        ends = np.concatenate([self.digest.centroids.lows, self.digest.centroids.highs])
-        return bool((ends == np.round(ends)).all())
+        return are_whole(self.digest)
 
     @cached_property
     def levels(self) -> float:

@@ -11,7 +11,7 @@ from streamscale.steps.frequency import Frequency
 from streamscale.steps.outcome import Block, Found, Outcome, Outputs
 from streamscale.steps.target import Target
 
-_NORMAL_IQR = 1.349
+NORMAL_IQR = 1.349
 _LARGEST_SQUASHED = 5
 
 
@@ -72,7 +72,7 @@ class Squash(EachColumn):
     def build(self, x: Column, found: Found) -> Outcome:
         (low, median, high), deviation = found[0].values, found[1].std()
         # Half of it, since the logarithm would leave a normal curve with a deviation of 0.6.
-        scale = ((high - low) / _NORMAL_IQR or deviation or 1) / 2
+        scale = ((high - low) / NORMAL_IQR or deviation or 1) / 2
         bounds = Clamp(-_LARGEST_SQUASHED, _LARGEST_SQUASHED)
         return Outcome([Affine(median, scale), SignedLog(), bounds], found[0].rank_error)
 
