@@ -100,11 +100,10 @@ def _stand_ins(held_out: Sequence[Node], nodes: Sequence[Node]) -> tuple[Node, .
     """Those for these nodes, with the folds that they read."""
     made = {node.outputs for node in nodes}
     read = {column for node in held_out if node.outputs in made for column in node.inputs}
-    is_fold = [isinstance(node.operation, Fold) for node in held_out]
     return tuple(
         node
-        for node, folds in zip(held_out, is_fold, strict=True)
-        if (node.outputs[0] in read if folds else node.outputs in made)
+        for node in held_out
+        if (node.outputs[0] in read if isinstance(node.operation, Fold) else node.outputs in made)
     )
 
 

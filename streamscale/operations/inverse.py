@@ -17,9 +17,8 @@ from streamscale.operations.nodes import Column, Node
 from streamscale.operations.nullify import Nullify
 from streamscale.operations.signatures import group_keys, result_types
 
-_EXACT = (
-    op.Fill | Lookup | Indicators | op.Round | op.Copy | Nullify
-)  #  Undoing these involves no arithmetic.
+# Undoing these involves no arithmetic.
+_EXACT = op.Fill | Lookup | Indicators | op.Round | op.Copy | Nullify
 
 
 def inverse(graph: Graph) -> Graph:

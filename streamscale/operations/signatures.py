@@ -64,8 +64,6 @@ def _has_shape(operation: op.Operation, dtypes: Sequence[pl.DataType]) -> bool:
             return count > 0 and not has_lists
         case RowExpression(dtypes=fitted):
             return tuple(dtypes) == fitted
-        case DateParts():
-            return count == 1 and not has_lists
         case Formula():
             return count == operation.inputs and (count == 1 or not has_lists)
         case Map(keys):
@@ -74,7 +72,7 @@ def _has_shape(operation: op.Operation, dtypes: Sequence[pl.DataType]) -> bool:
             return count == len(center) and not has_lists
         case Indicators(multi_hot=multi_hot):
             return count == 1 and has_lists == multi_hot
-        case op.Fill() | op.Bucket():
+        case op.Fill() | op.Bucket() | DateParts():
             return count == 1 and not has_lists
         case op.Affine(keyed=op.Keyed(keys=None)):
             return count == 1 and has_lists
@@ -121,7 +119,7 @@ def result_types(operation: op.Operation, dtypes: Sequence[pl.DataType]) -> list
             return [with_elements(first, _CODE)]
         case op.Undo(Indicators(multi_hot=True)):
             return [pl.List(_CODE)]
-        case op.Bucket() | op.Fold() | op.Undo(Indicators()):
+        case op.Bucket() | op.Fold() | HashCode() | op.Undo(Indicators()):
             return [_CODE]
         case Indicators():
             return [_FLAG] * len(operation.named())
@@ -141,8 +139,6 @@ def result_types(operation: op.Operation, dtypes: Sequence[pl.DataType]) -> list
             return [pl.String() if is_text(first) else first]
         case Nullify():
             return [operation.result_type(first)]
-        case HashCode():
-            return [_CODE]
         case Join():
             return [pl.String()]
         case op.Undo(op.Fill()):

@@ -49,16 +49,15 @@ def function_of(node: op.Node, floats: Collection[op.Column]) -> Function:
             return _fill(node, operation)
         case op.Lookup() if is_sequence(first.dtype):
             return partial(to_each, first.name, _lookup(first.name, operation))
-        case op.Indicators(multi_hot=True):
-            return _multi_hot([code for code, _ in operation.named()])
         case op.Lookup():
             return _lookup(first.name, operation)
+        case op.Indicators(multi_hot=multi_hot):
+            codes = [code for code, _ in operation.named()]
+            return _multi_hot(codes) if multi_hot else _indicators(codes)
         case op.RowExpression():
             return expression(operation)
         case op.DateParts():
             return date_parts(first.name, operation)
-        case op.Indicators():
-            return _indicators([code for code, _ in operation.named()])
         case op.Map(keys, values, default):
             return _finder(node.inputs, keys, values.tolist(), default)
         case op.Affine(keyed=op.Keyed()):
