@@ -384,6 +384,7 @@ class Scaler:
 
     @cached_property
     def _orders(self) -> list[list[str]]:
+        """What the columns of an array may stand for. Its width tells which."""
         unweighted = [name for name in self._fit.schema if name != self._fit.weight]
         return [self.input_columns, unweighted, list(self._fit.schema)]
 

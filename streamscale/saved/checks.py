@@ -30,7 +30,7 @@ def check_consistent(fit: Fit) -> None:
         _check(all(_is_among(x, made) or x == op.Column(name) for x in place), "its outputs")
     _check(len({use.key for use in fit.uses}) == len(fit.uses), "its steps")
     for use in fit.uses:
-        _check(_is_whole(use, fit, made), f"the parts of step {use.key!r}")
+        _check(_is_complete(use, fit, made), f"the parts of step {use.key!r}")
         _check(all(x.name in known for x in use.inputs if x.is_raw), "its steps")
     probed = _check_graph(fit.probe)
     for statistic, answer in fit.gathered.items():
@@ -75,7 +75,7 @@ def _check_graph(graph: op.Graph) -> dict[op.Column, op.Column]:
     return made
 
 
-def _is_whole(use: FittedUse, fit: Fit, made: dict[op.Column, op.Column]) -> bool:
+def _is_complete(use: FittedUse, fit: Fit, made: dict[op.Column, op.Column]) -> bool:
     operations = fit.operations[use.key]
     keyed = [o.keyed for o in operations if isinstance(o, op.Affine) and o.keyed]
     tables = [keys for keys in map(group_keys, operations) if keys is not None]

@@ -87,7 +87,7 @@ def _side_by_side(
         else:
             order.append(name)
         parts.append(part.cast(kind))
-    builder = parts[0].graph
+    builder = parts[0].builder
     matrix = builder.node("Concat", *parts, axis=1)
     if order == names:
         return matrix

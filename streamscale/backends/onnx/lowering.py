@@ -54,7 +54,7 @@ def lower(node: op.Node, read: Sequence[Tensor]) -> list[Tensor]:
     numbers = [value.cast(DOUBLE) for value in read[: len(node.inputs)]]
     match operation:
         case op.Formula():
-            return [operation.evaluate(numbers, _MEANINGS | {"number": x.graph.constant})]
+            return [operation.evaluate(numbers, _MEANINGS | {"number": x.builder.constant})]
         case op.Project(center, axes):
             return _columns((_matrix(numbers) - center).apply("MatMul", axes.T), len(axes))
         case op.RowNorm(norm) if is_matrix:
@@ -95,11 +95,11 @@ _MEANINGS: dict[str, Callable[..., Tensor]] = {
 
 def _matrix(columns: Sequence[Tensor]) -> Tensor:
     upright = (column.apply("Unsqueeze", _ACROSS) for column in columns)
-    return columns[0].graph.node("Concat", *upright, axis=1)
+    return columns[0].builder.node("Concat", *upright, axis=1)
 
 
 def _columns(matrix: Tensor, width: int) -> list[Tensor]:
-    return [matrix.graph.node("Gather", matrix, n, kind=DOUBLE, axis=1) for n in range(width)]
+    return [matrix.builder.node("Gather", matrix, n, kind=DOUBLE, axis=1) for n in range(width)]
 
 
 def _normalize(matrix: Tensor, norm: str) -> Tensor:
@@ -107,7 +107,7 @@ def _normalize(matrix: Tensor, norm: str) -> Tensor:
         return divisor.test("Greater", 0.0).choose(divisor, 1.0)
 
     sizes = matrix.is_finite().choose(matrix.apply("Abs"), 0.0)
-    largest = or_one(sizes.graph.node("ReduceMax", sizes, axes=[1]))
+    largest = or_one(sizes.builder.node("ReduceMax", sizes, axes=[1]))
     if norm == "max":
         return matrix / largest
     shares = sizes / largest
@@ -129,7 +129,7 @@ def _arithmetic(
         case op.Stretch(width, start):
             return x * width + start
         case op.Bend():
-            meanings = _MEANINGS | {"number": x.graph.constant}
+            meanings = _MEANINGS | {"number": x.builder.constant}
             bent: Tensor = operation.evaluate(x, meanings, _if_below)
             return bent
         case op.Clamp(groups=op.Groups(table)):
@@ -152,7 +152,7 @@ def _arithmetic(
             return x.is_finite().choose(x.test("Greater", knots[-1]).choose(1.0, level), x)
         case op.Probit():
             level = x.clamp(op.Probit.MARGIN, 1 - op.Probit.MARGIN)
-            q, number = level - 0.5, x.graph.constant
+            q, number = level - 0.5, x.builder.constant
             is_low = q.test("Less", 0.0)
             depth = (is_low.choose(level, number(1.0) - level).apply("Log") * -1.0).apply("Sqrt")
             tail = normal.tail(depth, number) * is_low.choose(-1.0, 1.0)

@@ -23,7 +23,7 @@ def count_up_to(x: Tensor, ordered: Array) -> Tensor:
     if not len(ordered):
         return count
     levels = len(ordered).bit_length()
-    padded = x.graph.constant(np.pad(ordered, (1, 2**levels - len(ordered)), "edge"))
+    padded = x.builder.constant(np.pad(ordered, (1, 2**levels - len(ordered)), "edge"))
     for level in reversed(range(levels)):
         further = count + 2**level
         count = padded.apply("Gather", further).test("LessOrEqual", x).choose(further, count)

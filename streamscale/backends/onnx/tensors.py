@@ -60,7 +60,7 @@ def _declared(name: str, kind: int, width: int | None) -> Any:
 
 @dataclass(frozen=True)
 class Tensor:
-    graph: Builder
+    builder: Builder
     name: str
     kind: int
 
@@ -81,26 +81,26 @@ class Tensor:
 
     def apply(self, operator: str, *others: Any) -> "Tensor":
         alike = (float(x) if type(x) is int and self.kind == DOUBLE else x for x in others)
-        return self.graph.node(operator, self, *alike, kind=self.kind)
+        return self.builder.node(operator, self, *alike, kind=self.kind)
 
     def test(self, operator: str, *others: Any) -> "Tensor":
-        return self.graph.node(operator, self, *others, kind=TensorProto.BOOL)
+        return self.builder.node(operator, self, *others, kind=TensorProto.BOOL)
 
     def choose(self, if_true: Any, if_false: Any) -> "Tensor":
-        return self.graph.node("Where", self, if_true, if_false)
+        return self.builder.node("Where", self, if_true, if_false)
 
     def cast(self, kind: int) -> "Tensor":
-        return self if kind == self.kind else self.graph.node("Cast", self, kind=kind, to=kind)
+        return self if kind == self.kind else self.builder.node("Cast", self, kind=kind, to=kind)
 
     def pick(self, table: Array) -> "Tensor":
         """The table's entries at these positions; -1 is the last."""
-        held = self.graph.constant(table)
+        held = self.builder.constant(table)
         return held.apply("Gather", self)
 
     def place_among(self, texts: list[str], places: list[int]) -> "Tensor":
         """The place that goes with each text, or -1."""
         table = {"keys_strings": texts, "values_int64s": places, "default_int64": -1}
-        return self.graph.node("LabelEncoder", self, kind=INT64, domain="ai.onnx.ml", **table)
+        return self.builder.node("LabelEncoder", self, kind=INT64, domain="ai.onnx.ml", **table)
 
     def is_finite(self) -> "Tensor":
         return self.apply("Abs").test("Less", np.inf)

@@ -130,12 +130,12 @@ def _clamp(query: Query, x: Sql, lower: Sql | None, upper: Sql | None) -> Sql:
 
 
 def _if_below(query: Query, a: Sql, b: Sql, then: Sql, otherwise: Sql) -> Sql:
-    query.has_tree = True
+    query.needs_fences = True
     return query.named(cases([(a < b, then)], otherwise))
 
 
 def _interpolate(query: Query, x: Sql, operation: op.Interpolate) -> Sql:
-    query.has_tree = True
+    query.needs_fences = True
     knots, at, after, slopes = (part.tolist() for part in operation.segments())
     leaves = [literal(0.0)]
     for knot, level, start, slope in zip(knots, at, after, slopes, strict=True):
@@ -204,7 +204,7 @@ def _meanings(query: Query) -> dict[str, Callable[..., Sql]]:
     def log(x: Sql) -> Sql:
         return cases([((x := query.named(x)) < zero, nan), (x.eq(zero), -infinity)], call("LN", x))
 
-    def power(x: Sql) -> Sql:
+    def exponential(x: Sql) -> Sql:
         x, (low, high) = query.named(x), map(literal, _EXP_RANGE)
         return cases([(x < low, zero), (x > high, x * infinity)], call("EXP", x))
 
@@ -216,7 +216,7 @@ def _meanings(query: Query) -> dict[str, Callable[..., Sql]]:
         "abs": partial(call, "ABS"),
         "sqrt": root,
         "log": log,
-        "exp": power,
+        "exp": exponential,
         "number": lambda value: double(literal(value)),
     }
 
@@ -251,7 +251,7 @@ def _normalize(query: Query, inputs: list[Sql], norm: str) -> list[Sql]:
         divisor = query.named(divisor)
         return cases([(divisor > literal(0.0), divisor)], literal(1.0))
 
-    query.has_tree = True
+    query.needs_fences = True
     sizes = query.all_named([cases([(is_finite(x), call("ABS", x))], literal(0.0)) for x in inputs])
     largest = query.named(or_one(*_folded(query, [sizes], _greatest)))
     if norm == "max":

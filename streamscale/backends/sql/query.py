@@ -40,7 +40,7 @@ class Query:
         self.layers: list[list[Sql]] = []
         self._depth = self._count = 0
         self._made: dict[op.Column, tuple[Sql, int]] = {}
-        self.has_tree = False
+        self.needs_fences = False  # Whether some value is too large to compute twice.
         self._prefix = "_v"
         while any(name.lower().startswith(self._prefix) for name in columns):
             self._prefix += "_"
@@ -59,8 +59,8 @@ class Query:
         for number, layer in enumerate(self.layers, 1):
             everything = exp.Column(this=exp.Star(), table=alias.copy())
             inner = exp.select(everything, *layer).from_(source, copy=False)
-            # These two would paste a large expression into each place that mentions it.
-            if self.has_tree and self.dialect in ("postgres", "sqlite"):
+            # Without an OFFSET, these two paste a value into each place that mentions it.
+            if self.needs_fences and self.dialect in ("postgres", "sqlite"):
                 inner = inner.offset(0, copy=False)
                 inner = inner.limit(-1, copy=False) if self.dialect == "sqlite" else inner
             label = f"stage{number}" + "_" * parts[-1].lower().removeprefix("stage").isdigit()
