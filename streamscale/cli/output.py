@@ -5,15 +5,16 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import Annotated, Any
 
-import pyarrow as pa
 from cyclopts import Parameter
 
 import streamscale as ss
 from streamscale.cli.flags import PIPE, FlagError, Names, RunFlags, split
+from streamscale.cli.pipe import pipe
 from streamscale.cli.reply import Reply
 from streamscale.cli.tables import places_of, table_or_path
 from streamscale.core.errors import counted
 from streamscale.core.storage import Location
+from streamscale.reading import Access
 from streamscale.saved.artefacts import check_replaceable
 from streamscale.sinks.checks import Mode, check_destination, check_disjoint
 from streamscale.sinks.pages import Compression
@@ -91,14 +92,9 @@ def write_scaled(
 ) -> None:
     columns = split(to.columns) or None
     if dest == PIPE:
-        schema, tables = scaler._stream(
-            source, where, columns, None, inverse=inverse, training=to.training
-        )
-        # Not a `with` block: after a failure, the stream must lack its end marker.
-        stream = pa.ipc.new_stream(sys.stdout.buffer, schema)
-        for table in tables:
-            stream.write_table(table)
-        stream.close()
+        access = Access(where, threads=running.get("threads"), memory=running["memory"])
+        with access.open(source, {} if inverse else scaler._fit.hints) as reading:
+            pipe(scaler._plan_for(to.training), reading, columns, inverse=inverse)
         return
     written = scaler.write(
         source,
