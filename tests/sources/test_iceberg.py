@@ -2,6 +2,7 @@
 
 from datetime import UTC, date, datetime, time
 from decimal import Decimal
+from pathlib import Path
 from uuid import UUID
 
 import numpy as np
@@ -123,6 +124,17 @@ def test_added_files_are_read_by_the_name_mapping(catalog, check, tmp_path):
     table.append(pa.table({"y": [5], "k": ["two"]}))
     found = check(table)
     assert found["y"].to_list() == [5, 1, 2] and found["k"].to_list() == ["two", "one", None]
+
+
+def test_namesakes_in_and_beside_the_data_folder_keep_their_own_keys(catalog, check):
+    table = catalog.create_table("db.t", pa.table({"x": [1], "k": ["one"]}).schema)
+    table.update_spec().add_identity("k").commit()
+    root = Path(table.location().removeprefix("file://"))
+    inside = put(root / "data/a.parquet", {"x": [1, 2], "k": ["one", "one"]})
+    beside = put(root / "a.parquet", {"x": [3, 4], "k": ["two", "two"]})
+    table.add_files([str(inside), str(beside)])
+    delete_positions(table, {data_files(table)[0]: [0]})
+    assert len(check(table)) == 3
 
 
 def test_a_file_without_ids_or_a_mapping_is_refused(catalog, tmp_path):

@@ -1,6 +1,8 @@
 """Where an Iceberg table's files are, reached with the credentials that its catalog gives."""
 
 import re
+from collections import Counter
+from collections.abc import Iterable
 from functools import cache
 from urllib.parse import urlsplit
 
@@ -26,6 +28,12 @@ class Places:
         place = self._location(url)
         inside = (place.url[len(top) :] for top in self._folders if place.url.startswith(top))
         return place, next(inside, place.path.lstrip("/"))
+
+    def of_all(self, urls: Iterable[str]) -> list[tuple[Location, str]]:
+        """Files that would share a name, as `data/a` and `a` would, go by their whole paths."""
+        found = list(map(self.of, urls))
+        uses = Counter(name for _, name in found)
+        return [(at, name if uses[name] == 1 else at.path.lstrip("/")) for at, name in found]
 
     def _location(self, url: str) -> Location:
         url = _S3.sub("s3://", _LOCAL.sub("", url))

@@ -56,22 +56,24 @@ class IcebergSnapshot(Snapshot):
             )
             places = Places(table)
             self.root = places.root
-            self._manifests = Manifests([task.file for task in tasks], schema, table.specs())
+            files = [task.file for task in tasks]
+            self._manifests = Manifests(files, schema, table.specs())
             self._keys = self._manifests.keys()
             mapped = _mapped_schema(schema, table)
             self.schema = without_origins(mapped)
             reader = TableParquet(mapped, self.schema, self._keys.columns)
             self.formats = {"parquet": reader}
-            defaults = _defaults(schema)
+            defaults, named = _defaults(schema), places.of_all(file.file_path for file in files)
             self._entries = [
                 TableEntry(
-                    *places.of(task.file.file_path),
-                    task.file.file_size_in_bytes,
+                    place,
+                    name,
+                    file.file_size_in_bytes,
                     "parquet",
                     layout=reader.layout,
-                    fills=defaults | self._manifests.fills(task.file),
+                    fills=defaults | self._manifests.fills(file),
                 )
-                for task in tasks
+                for file, (place, name) in zip(files, named, strict=True)
             ]
         self._tasks = dict(zip((entry.name for entry in self._entries), tasks, strict=True))
         self.names = frozenset(self._tasks)
