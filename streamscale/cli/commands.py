@@ -14,7 +14,7 @@ import streamscale as ss
 from streamscale.cli import display
 from streamscale.cli.flags import PIPE, CsvFlags, FlagError, RunFlags, StepFlags
 from streamscale.cli.output import WriteFlags, check_apart, check_saving, write_scaled
-from streamscale.cli.reply import PrintFlags
+from streamscale.cli.reply import PrintFlags, Reply
 from streamscale.cli.tables import pinned, places_of
 from streamscale.core.errors import counted
 from streamscale.core.storage import Location
@@ -77,11 +77,7 @@ def scale(
         _rereadable(csv.source(sources, run.catalog)) as source,
     ):
         scaler = ss.fit(source, where=fit_where, **fitting, **running)
-        reply.add(
-            lambda: display.fitted(scaler, to_stderr=to.output == PIPE), **display.summary(scaler)
-        )
-        if steps.cache is not None:
-            reply.add(lambda: display.reuse(scaler, to_stderr=to.output == PIPE))
+        _describe_fit(reply, scaler, steps, to_stderr=dest == PIPE)
         if save is not None:
             scaler.save(save)
         write_scaled(scaler, source, dest, to, None, running, reply, inverse=False)
@@ -103,9 +99,7 @@ def fit(
         scaler = ss.fit(csv.source(sources, run.catalog), where=where, **fitting, **running)
     scaler.save(output)
     with run.reply() as reply:
-        reply.add(lambda: display.fitted(scaler), **display.summary(scaler))
-        if steps.cache is not None:
-            reply.add(lambda: display.reuse(scaler))
+        _describe_fit(reply, scaler, steps, to_stderr=False)
 
 
 @app.command(sort_key=3)
@@ -123,16 +117,8 @@ def transform(
     dest = to.checked(sources, run)
     scaler = ss.load(file)
     with run.reply() as reply, run.arguments() as running:
-        write_scaled(
-            scaler,
-            csv.source(sources, run.catalog),
-            dest,
-            to,
-            where,
-            running,
-            reply,
-            inverse=inverse,
-        )
+        source = csv.source(sources, run.catalog)
+        write_scaled(scaler, source, dest, to, where, running, reply, inverse=inverse)
 
 
 @app.command(sort_key=4)
@@ -240,7 +226,7 @@ def drift(
     return DRIFT_FOUND if found["drifted"].any() else 0
 
 
-@app.command(sort_key=7.5)
+@app.command(sort_key=8)
 def diff(old: File, new: File, /, *, printing: PrintFlags = _AS_TEXT) -> None:
     """Say what a refit changed: steps, centres, scales, codes and output columns."""
     found = Difference.of(ss.load(old)._fit, ss.load(new)._fit)
@@ -248,7 +234,7 @@ def diff(old: File, new: File, /, *, printing: PrintFlags = _AS_TEXT) -> None:
         reply.add(lambda: display.differing(found), **found.facts())
 
 
-@app.command(sort_key=8)
+@app.command(sort_key=9)
 def export(
     file: File,
     /,
@@ -295,6 +281,12 @@ def prune(
     removed = ss.prune_cache(cache, days)
     with printing.reply() as reply:
         reply.add(f"Removed {counted(removed, 'file')} from the cache.", removed=removed)
+
+
+def _describe_fit(reply: Reply, scaler: ss.Scaler, steps: StepFlags, *, to_stderr: bool) -> None:
+    reply.add(lambda: display.fitted(scaler, to_stderr=to_stderr), **display.summary(scaler))
+    if steps.cache is not None:
+        reply.add(lambda: display.reuse(scaler, to_stderr=to_stderr))
 
 
 @contextmanager

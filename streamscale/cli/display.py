@@ -63,7 +63,7 @@ def fitted(scaler: Scaler, *, to_stderr: bool = False) -> None:
         console.print(Text(printable(sentence)))
 
 
-def reuse(scaler: Scaler, *, to_stderr: bool = False) -> None:
+def reuse(scaler: Scaler, *, to_stderr: bool) -> None:
     read, reused = counted(scaler.files_read or 0, "file"), scaler.files_reused
     _console(to_stderr).print(Text(f"Read {read}, and reused {reused:,} from the cache."))
 
