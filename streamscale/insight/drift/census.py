@@ -11,10 +11,10 @@ from streamscale.accumulators import Extrema, Moments
 from streamscale.accumulators.sample import SlottedSample, WeightedSample
 from streamscale.accumulators.slots import Slots
 from streamscale.accumulators.weights import Recount
-from streamscale.core.columns import common_key_type, is_blank
-from streamscale.core.errors import DataError
+from streamscale.core.columns import is_blank
 from streamscale.core.key_index import KeyIndex, RowIndex
 from streamscale.core.segments import Array
+from streamscale.insight.drift.columns import shared_type
 from streamscale.stats.base import Statistic
 from streamscale.stats.feed import Feed
 
@@ -115,8 +115,5 @@ class CensusOf(Statistic):
 def _comparable(values: pl.Series, fitted: pl.Series) -> pl.Series:
     if is_blank(values):
         return pl.Series(dtype=pl.Null).clear(len(values))
-    try:
-        common_key_type(fitted.dtype, values.dtype)
-    except DataError as error:
-        raise DataError(f"Column {values.name!r} has changed type. {error}") from error
+    shared_type(values.name, fitted, values)
     return values

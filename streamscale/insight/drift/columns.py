@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import polars as pl
 
 from streamscale.accumulators import TDigest
 from streamscale.accumulators.date_formats import DateFormats
@@ -59,6 +60,13 @@ def is_swamped(old: Profile, new: Profile) -> bool:
     reach = max(old.extrema.max - mean, mean - old.extrema.min)
     # These quantiles of a normal curve are about four deviations apart, so this allows it double.
     return bool(reach / _OUTLYING > deviation > (high - low) / 2 > 0)
+
+
+def shared_type(column: str, old: pl.Series, new: pl.Series) -> pl.DataType:
+    try:
+        return common_key_type(old.dtype, new.dtype)
+    except DataError as error:
+        raise DataError(f"Column {column!r} has changed type. {error}") from error
 
 
 def _lenient(statistic: Statistic, fitted: Any) -> list[Statistic]:
@@ -155,11 +163,8 @@ def _of_digests(old: TDigest, new: TDigest, noise: float) -> Iterator[Measure]:
 
 
 def _of_categories(before: Profile, now: Profile, noise: float) -> Iterator[Measure]:
-    column, old, new = before.name, before.vocabulary, now.vocabulary
-    try:
-        dtype = common_key_type(old.counts["value"].dtype, new.counts["value"].dtype)
-    except DataError as error:
-        raise DataError(f"Column {column!r} has changed type. {error}") from error
+    old, new = before.vocabulary, now.vocabulary
+    dtype = shared_type(before.name, old.counts["value"], new.counts["value"])
     counts = (
         old.counts.cast({"value": dtype})
         .join(new.counts.cast({"value": dtype}), on="value", how="left", suffix="_now")
