@@ -33,7 +33,7 @@ class Matrix:
     @np.errstate(over="ignore")
     def pack(self, table: pa.Table, also: Sequence[str] = ()) -> Rows:
         """The columns named in `also` stay beside the codes."""
-        columns = [floats(numbers_in(table, name)) for name in self.plain]
+        columns = [_floats(_numbers_in(table, name)) for name in self.plain]
         numbers = np.empty((len(table), len(columns)), self.dtype)
         step = max(BUDGET.tile_cells // max(len(columns), 1), 1024)
         for start in range(0, len(table), step):
@@ -68,7 +68,7 @@ class Matrix:
 
     def _ones(self, rows: Rows, block: str) -> tuple[Array, Array]:
         """The row and the column of each 1, in order."""
-        (codes, nulls, elements), places = numbers_in(rows.table, block), self._blocks[block]
+        (codes, nulls, elements), places = _numbers_in(rows.table, block), self._blocks[block]
         # A user's step may give any number as a code.
         held = np.where((codes >= 0) & (codes < len(places)), codes, 0).astype(np.intp)
         columns = places.take(held)
@@ -100,14 +100,14 @@ def csr_matrix() -> Any:
     return scipy.sparse.csr_matrix
 
 
-def numbers_in(table: pa.Table, name: str) -> Numbers:
+def _numbers_in(table: pa.Table, name: str) -> Numbers:
     column = table[name]
     if is_plain_number(column.type) and column.num_chunks:
         return from_arrow(column.chunks)
     return as_numbers(to_polars(table.select([name])).to_series())
 
 
-def floats(numbers: Numbers) -> Array:
+def _floats(numbers: Numbers) -> Array:
     """With NaN for null."""
     values, nulls, _ = numbers
     return values if nulls is None else np.where(nulls, np.nan, values)

@@ -24,7 +24,7 @@ class Shard(NamedTuple):
     among: int
     is_even: bool
 
-    def of(self, rows: int) -> range:
+    def share_of(self, rows: int) -> range:
         rows -= rows % self.among if self.is_even else 0
         return range(rows * self.number // self.among, rows * (self.number + 1) // self.among)
 
@@ -81,7 +81,7 @@ def share_of_pieces(
     pieces: Sequence[Piece], counts: Sequence[int], shard: Shard, chance: Chance | None
 ) -> list[Excerpt]:
     """The pieces are laid end to end and cut by rows, so at most two are shared with others."""
-    own, start, found = shard.of(sum(counts)), 0, {}
+    own, start, found = shard.share_of(sum(counts)), 0, {}
     hands = [range(len(pieces))] if chance is None else chance.hands(len(pieces), shard.among)
     for place in chain.from_iterable(hands):
         if within := range(max(own.start - start, 0), min(own.stop - start, counts[place])):
@@ -95,7 +95,7 @@ def share_of_stream(
 ) -> Iterator[pa.Table]:
     """For a source that can only be read from its start: every shard takes part of each table."""
     for number, table in enumerate(recut(tables, -(-rows // shard.among) * shard.among)):
-        own = shard.of(len(table))
+        own = shard.share_of(len(table))
         if chance is None:
             yield table[own.start : own.stop]
         else:

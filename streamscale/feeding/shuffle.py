@@ -143,19 +143,15 @@ def _mixed(parts: Iterator[Rows], chance: Chance) -> Job:
 
 
 def _in_chunks(parts: Iterator[Rows], rows: int) -> Job:
-    return map(Rows.joined, _runs(parts, rows))
-
-
-def _runs(parts: Iterable[Rows], rows: int) -> Iterator[list[Rows]]:
     run: list[Rows] = []
     held = 0
     for part in parts:
         run.append(part)
         if (held := held + len(part)) >= rows:
-            yield run
+            yield Rows.joined(run)
             run, held = [], 0
     if run:
-        yield run
+        yield Rows.joined(run)
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""Deciding a column's type from every one of its cells, and parsing them."""
+"""How cells are spelt: counting the kinds in a column, and parsing them once it has a type."""
 
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
