@@ -5,7 +5,6 @@ from functools import cached_property
 from typing import Any, Literal, NoReturn, Self, overload
 
 import polars as pl
-import pyarrow as pa
 
 from streamscale import saved, sinks
 from streamscale.backends.plan import Plan
@@ -30,7 +29,6 @@ from streamscale.saved import version1
 from streamscale.saved.artefacts import replacing
 from streamscale.saved.lineage import Lineage
 from streamscale.serving.frames import Application
-from streamscale.sinks.projection import Projection
 from streamscale.sources.base import TableVersion
 from streamscale.steps import Auto, Step, options
 from streamscale.steps.selection import Columns, flatten
@@ -395,24 +393,6 @@ class Scaler:
         """For a scaler that has only just been made."""
         vars(self)["_lineage"] = lineage
         return self
-
-    def _stream(
-        self,
-        source: Any,
-        where: Condition,
-        columns: Sequence[str] | None,
-        storage_options: StorageOptions,
-        *,
-        inverse: bool = False,
-        training: bool = False,
-    ) -> tuple[pa.Schema, Iterator[pa.Table]]:
-        plan = self._plan_for(training)
-        hints = {} if inverse else self._fit.hints
-        with Access(where, storage_options=storage_options).open(source, hints) as reading:
-            projection = Projection.of(
-                plan, reading.source, reading.where, _names(columns), inverse=inverse
-            )
-        return projection.schema, projection.stream(reading.source)
 
 
 def _listed(steps: Step | Sequence[Step] | None) -> list[Step]:

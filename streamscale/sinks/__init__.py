@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from functools import partial
 
 from streamscale.backends.plan import Plan
-from streamscale.core.errors import warn
 from streamscale.core.hashing import digest_of
 from streamscale.core.storage import Location, PathLike, StorageOptions
 from streamscale.executors import Demand
@@ -22,8 +21,6 @@ from streamscale.sources.footprint import reading_bytes
 from streamscale.sources.stream import HeldPiece
 
 __all__ = ["Mode", "Sink", "TableHandle", "Written", "write", "write_to"]
-
-_WORKING_CELLS = 12  # For each row, in a kernel that looks up a category or a group.
 
 
 @dataclass(frozen=True)
@@ -99,9 +96,7 @@ def write_to(
     sink.commit(receipt.records)
 
     receipt.unseen.tell(receipt.rows)
-    for name, doubt in source.doubts.items():
-        if name in layout.schema.names:
-            warn(f"{doubt} It was written as text.")
+    source.warn_of_doubts(layout.schema.names)
     return Written(len(receipt.records), len(done), receipt.rows)
 
 
@@ -112,8 +107,8 @@ def _task_bytes(layout: Layout) -> int:
     # A stream's parts wait in memory, and so do those of a row group that is cut into several.
     is_held = not layout.parts or any(part.number for part in layout.parts)
     held = min(layout.held_rows, source.rows or layout.held_rows) * is_held
-    cells = 2 * layout.cells * (rows + held) + _WORKING_CELLS * rows
-    return reading_bytes(source, layout.projection.reads, rows) + 8 * cells
+    working = layout.projection.working_bytes(source, rows) + 16 * layout.cells * held
+    return reading_bytes(source, layout.projection.reads, rows) + working
 
 
 def _spread(assignments: Iterable[Assignment], writing: Writing) -> Iterator[Assignment]:

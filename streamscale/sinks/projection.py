@@ -1,6 +1,6 @@
 """Which rows and columns of a source go out, and what becomes of them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -13,12 +13,13 @@ from streamscale.core.columns import require
 from streamscale.core.errors import UsageError, listing
 from streamscale.core.interop import empty_table, to_polars
 from streamscale.core.picking import filtered
-from streamscale.core.sizes import streamed_rows
 from streamscale.core.spark import zoned
 from streamscale.operations import Graph, Lookup
 from streamscale.sources import Lake, Source, Where
 from streamscale.sources.schemas import conform
 from streamscale.steps.selection import expand
+
+_WORKING_CELLS = 12  # For each row, in a kernel that looks up a category or a group.
 
 
 @dataclass(frozen=True, eq=False)
@@ -99,11 +100,9 @@ class Projection:
         indicators = min(added, self.schema.types.count(pa.uint8()))
         return sum(map(source.cells, self.reads)) + added - indicators + indicators // 4
 
-    def stream(self, source: Source) -> Iterator[pa.Table]:
-        """The result as tables, in order: for a training loop, or a pipe."""
-        rows = streamed_rows(self.cells(source))
-        for piece in source.pieces(self.reads, rows):
-            yield from map(self, piece.tables(self.reads, rows))
+    def working_bytes(self, source: Source, rows: int) -> int:
+        """Of a batch that is being transformed."""
+        return 8 * rows * (2 * self.cells(source) + _WORKING_CELLS)
 
     def __call__(self, table: pa.Table, unknown: UnknownLog | None = None) -> pa.Table:
         return self.transformed(self.kept(table), unknown)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Protocol, TypeAlias
 import polars as pl
 import pyarrow as pa
 
-from streamscale.core.errors import DataError, listing
+from streamscale.core.errors import DataError, listing, warn
 from streamscale.core.storage import Location
 
 Chunk: TypeAlias = Any  # An Arrow table or a Polars frame.
@@ -118,6 +118,11 @@ class Source(ABC):
     def check_beyond_doubt(self, columns: Iterable[str]) -> None:
         if doubts := [self.doubts[name] for name in dict.fromkeys(columns) if name in self.doubts]:
             raise DataError("\n".join(doubts))
+
+    def warn_of_doubts(self, written: Collection[str]) -> None:
+        for name, doubt in self.doubts.items():
+            if name in written:
+                warn(f"{doubt} It was written as text.")
 
     def keeping_codes(self, columns: Collection[str], *, are_hashed: bool = False) -> "Source":
         """The same rows, but text in these columns may come as dictionary codes."""

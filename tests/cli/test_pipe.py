@@ -1,5 +1,6 @@
 """Output to a pipe, under a memory budget."""
 
+import subprocess
 import sys
 
 import numpy as np
@@ -40,3 +41,12 @@ def test_the_real_peak_stays_within_the_budget(tmp_path):
     assert float(run_python(_MEASURED, "default", cwd=tmp_path)) > 1.1
     with pa.ipc.open_stream(tmp_path / "given") as stream:
         np.testing.assert_allclose(pl.DataFrame(stream), values / abs(values[:100]).max(axis=0))
+
+
+def test_new_categories_are_reported_as_in_a_write(tmp_path):
+    put(tmp_path / "new.parquet", {"c": ["a", "z"]})
+    fit(pl.DataFrame({"c": ["a"]}), ss.Ordinal("c")).save(tmp_path / "s")
+    command = [sys.executable, "-m", "streamscale", "transform", "s", "new.parquet", "-o", "-"]
+    ran = subprocess.run(command, cwd=tmp_path, capture_output=True, check=True)
+    assert b"50.0% of the values in 'c'" in ran.stderr
+    assert len(pl.read_ipc_stream(ran.stdout)) == 2
