@@ -15,7 +15,7 @@ from streamscale.core.segments import Array, ranges
 _CHUNK_BITS = 17
 
 
-class _Survey(Structure):
+class _Surveyed(Structure):
     _fields_ = [(name, c_double) for name in ("low", "high", "first", "second")]
 
 
@@ -26,7 +26,7 @@ class _Sifted(Structure):
 _SIZED: list[type] = [c_void_p, c_int64]
 _C = compiled.load(
     {
-        "survey": (_Survey, [*_SIZED, c_double]),
+        "survey": (_Surveyed, [*_SIZED, c_double]),
         "sift": (_Sifted, [*_SIZED, c_double, c_double, c_void_p]),
         "deal": (c_bool, [*_SIZED, c_void_p, *_SIZED, c_void_p]),
         "copy_runs": (c_bool, [*_SIZED, c_void_p, *_SIZED, c_void_p, *_SIZED]),
