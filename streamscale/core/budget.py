@@ -46,6 +46,7 @@ class Budget:
     streamed_cells: int = 2_000_000  # A batch that is handed to the caller.
     whole_span_cells: int = 12_000_000  # Polars decodes a row group at once; PyArrow streams it.
     whole_group_cells: int = 8_000_000  # A row group up to this size is read whole.
+    whole_code_rows: int = 1 << 21  # So are codes up to this length, if their dictionary is large.
     long_group_rows: int = 1 << 15  # From here on, a group repays the start of a Polars query.
     local_buffer_bytes: int = 1 << 18  # For each column of a row group that is streamed.
     remote_buffer_bytes: int = 1 << 23  # Larger, since each refill is a request.

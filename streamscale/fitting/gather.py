@@ -92,7 +92,7 @@ class Gathering:
             filtered_by += (reading.weight,)
         counted = [s.columns[0] for s in statistics if isinstance(s, VocabularyOf)]
         names = {x.name for x in counted if x.is_raw} - set(filtered_by)
-        source = source.keeping_codes(names, are_hashed=True)
+        source = source.keeping_codes(names, "counted")
         strips = strips_for(statistics, probe, source, filtered_by, steady_rows)
         reading.executor.check_room(demand := demand_of(statistics, strips, source))
         job = cls(tuple(statistics), probe, strips, where, reading.weight, filtered_by, demand)

@@ -65,7 +65,7 @@ def write_to(
 ) -> Written:
     source, where = reading.source, reading.where
     declared = Projection.of(plan, source, where, columns, inverse=inverse)
-    source = source.keeping_codes(declared.untouched)
+    source = source.keeping_codes(declared.untouched, "copied")
     layout = arrange(source, declared)
     projection = declared.narrowed(layout.schema.names, source)
     chosen = columns and sorted(declared.schema.names)

@@ -41,7 +41,7 @@ class Layout:
         self.folder_keys = self._keys_in_folders(files)
         self.schema = self._file_schema()
         # After the sizes are settled, so that no file's name depends on it.
-        coded = source.keeping_codes(projection.looked_up, are_hashed=True)
+        coded = source.keeping_codes(projection.looked_up, "looked up")
         self._planned = self._of_lake(coded) if isinstance(coded, Lake) else []
 
     @property

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 
 import polars as pl
 import pyarrow as pa
@@ -13,6 +13,7 @@ from streamscale.core.errors import DataError, listing, warn
 from streamscale.core.storage import Location
 
 Chunk: TypeAlias = Any  # An Arrow table or a Polars frame.
+TextUse: TypeAlias = Literal["copied", "counted", "looked up"]
 
 # The types that the caller expects, for sources whose types are inferred from text.
 Hints: TypeAlias = Mapping[str, pl.DataType]
@@ -124,7 +125,7 @@ class Source(ABC):
             if name in written:
                 warn(f"{doubt} It was written as text.")
 
-    def keeping_codes(self, columns: Collection[str], *, are_hashed: bool = False) -> "Source":
+    def keeping_codes(self, columns: Collection[str], use: TextUse) -> "Source":
         """The same rows, but text in these columns may come as dictionary codes."""
         return self
 

@@ -3,7 +3,8 @@
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
-from itertools import accumulate
+from functools import partial
+from itertools import accumulate, islice
 from tempfile import TemporaryFile
 
 import polars as pl
@@ -24,6 +25,19 @@ def plain_columns(schema: pa.Schema) -> frozenset[str]:
     if any(polars_can_hold(field.type) != field.type or extension_of(field) for field in schema):
         return frozenset()
     return frozenset(field.name for field in schema if _PLAIN_TYPES.fullmatch(str(field.type)))
+
+
+def can_give_codes(chunk: pq.ColumnChunkMetaData) -> bool:
+    """PyArrow cannot if text is stored as differences, as Parquet's version 2 allows."""
+    return {"DELTA_BYTE_ARRAY", "DELTA_LENGTH_BYTE_ARRAY"}.isdisjoint(chunk.encodings)
+
+
+def readable_as_codes(columns: list[str], metadata: pq.FileMetaData, groups: range) -> list[str]:
+    schema, wanted = metadata.schema, set(columns)
+    leaves = [leaf for leaf in range(len(schema)) if schema.column(leaf).path in wanted]
+    chunks = (metadata.row_group(group).column(leaf) for group in groups for leaf in leaves)
+    spelled = {chunk.path_in_schema for chunk in chunks if not can_give_codes(chunk)}
+    return [name for name in columns if name not in spelled]
 
 
 class PlainScan:
@@ -53,12 +67,19 @@ def streamed(
     *,
     use_threads: bool = False,
 ) -> Iterator[pa.Table]:
-    # Chosen by position: by name, "a.b" would also select the field b of a struct a.
-    wanted = set(columns)
-    leaves = [leaf for leaf, path in enumerate(file.reader.column_paths) if path[0] in wanted]
+    leaves = _leaves(file, columns)
     for group in groups:  # One at a time, since dictionaries differ between them.
         for batch in file.reader.iter_batches(rows, [group], leaves, use_threads=use_threads):
             yield pa.Table.from_batches([batch])
+
+
+def in_turn(file: pq.ParquetFile, groups: range, columns: Sequence[str]) -> Iterator[pa.Table]:
+    """Whole row groups, with one column open at a time."""
+    leaves, read = _leaves(file, columns), partial(file.reader.read_row_group, use_threads=False)
+    for group in groups:
+        tables = [read(group, [leaf]) for leaf in leaves]
+        yield pa.Table.from_arrays(_columns_of(tables), schema=_schema_of(tables))
+        del tables
 
 
 def with_polars(
@@ -80,11 +101,11 @@ def with_polars(
         if frame is None or not is_same_file():
             yield from streamed(file, [group], columns, rows)
             continue
-        strips = [recut([frame.to_arrow()], rows)]
+        strips = [iter([frame.to_arrow()])]
         del frame
         if rest:
-            strips.append(recut(streamed(file, [group], rest, rows), rows))
-        yield from _side_by_side(strips)
+            strips.append(streamed(file, [group], rest, rows))
+        yield from side_by_side(strips, rows)
 
 
 def by_way_of_disk(
@@ -111,14 +132,33 @@ def by_way_of_disk(
             writer.close()
             spill.seek(0)
             batches = pa.ipc.open_stream(spill)
-            strips.append(recut((pa.Table.from_batches([batch]) for batch in batches), rows))
-        yield from _side_by_side(strips)
+            strips.append(pa.Table.from_batches([batch]) for batch in batches)
+        yield from side_by_side(strips, rows)
 
 
-def _side_by_side(strips: Sequence[Iterator[pa.Table]]) -> Iterator[pa.Table]:
-    """Each strip keeps its schema."""
-    schema = None
-    for tables in zip(*strips, strict=True):
-        schema = schema or pa.schema([field for table in tables for field in table.schema])
-        yield pa.Table.from_arrays([c for table in tables for c in table.columns], schema=schema)
+def side_by_side(strips: Sequence[Iterator[pa.Table]], rows: int) -> Iterator[pa.Table]:
+    """Strips of the same rows, each of which keeps its schema.
+
+    `zip` would hold the last slices, and so their row groups, while the next were decoded.
+    """
+    cut, schema = [recut(strip, rows) for strip in strips], None
+    while tables := [table for strip in cut for table in islice(strip, 1)]:
+        if len(tables) < len(cut):
+            raise ValueError("its columns differ in length")
+        schema = schema or _schema_of(tables)
+        yield pa.Table.from_arrays(_columns_of(tables), schema=schema)
         del tables
+
+
+def _schema_of(tables: Sequence[pa.Table]) -> pa.Schema:
+    return pa.schema([field for table in tables for field in table.schema])
+
+
+def _columns_of(tables: Sequence[pa.Table]) -> list[pa.ChunkedArray]:
+    return [column for table in tables for column in table.columns]
+
+
+def _leaves(file: pq.ParquetFile, columns: Sequence[str]) -> list[int]:
+    """By position: by name, "a.b" would also select the field b of a struct a."""
+    wanted = set(columns)
+    return [leaf for leaf, path in enumerate(file.reader.column_paths) if path[0] in wanted]

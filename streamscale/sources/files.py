@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import groupby
+from itertools import chain, groupby
 
 import numpy as np
 import polars as pl
@@ -112,6 +112,10 @@ class Span:
                 seen += len(table)
                 values = table if own else table.select([])
                 yield self._with_keys(conform(values, schema, place), stored)
+                del (
+                    table,
+                    values,
+                )  # A slice would keep its row group alive while the next is decoded.
         if seen != self.rows:
             raise SourceError(
                 f"{place} gave {seen:,} rows in place of {self.rows:,}: it is damaged, or changed "
@@ -160,7 +164,7 @@ class FilePiece:
         file, groups = self.spans[0].file, self.spans[0].groups
         group = max(file.footer.groups[groups.start : groups.stop], default=0)
         schema, size = self._schema_of(columns), dividing(group, rows) or even_size(self.rows, rows)
-        return recut((table for span in self.spans for table in span.tables(schema, size)), size)
+        return recut(chain.from_iterable(span.tables(schema, size) for span in self.spans), size)
 
     def frames(self, columns: Sequence[str], rows: int) -> Iterator[pl.DataFrame]:
         size = even_size(self.rows, rows)
@@ -174,6 +178,7 @@ class FilePiece:
         for spans in (some for _, alike in likenesses for some in bundled(alike, rows)):
             if _polars_can_decode(spans, schema) and (frame := _scanned(spans, schema)) is not None:
                 yield frame
+                del frame
                 continue
             for span in spans:
                 yield from map(to_polars, span.tables(schema, rows))

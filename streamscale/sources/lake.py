@@ -11,7 +11,15 @@ import pyarrow as pa
 from streamscale.core.errors import SourceError
 from streamscale.core.interop import polars_schema
 from streamscale.core.storage import Location
-from streamscale.sources.base import Hints, Piece, Source, TableVersion, Workers, check_distinct
+from streamscale.sources.base import (
+    Hints,
+    Piece,
+    Source,
+    TableVersion,
+    TextUse,
+    Workers,
+    check_distinct,
+)
 from streamscale.sources.blanks import mark_blanks
 from streamscale.sources.csv import CsvOptions, settle_types
 from streamscale.sources.files import REMEDY, File, FilePiece, bundled, by_schema
@@ -25,6 +33,8 @@ from streamscale.sources.where import Where
 
 _TEXT = (pa.string(), pa.large_string(), pa.string_view())
 _CODES = pa.dictionary(pa.int32(), pa.large_string())
+# Stored bytes a row. The more that is done with each value, the larger a dictionary still pays.
+_CODES_PAY_UNDER: dict[TextUse, int] = {"copied": 2, "counted": 3, "looked up": 6}
 
 
 @dataclass(eq=False)
@@ -125,13 +135,12 @@ class Lake(Source):
         """Those that exist only in memory, as when a few long values are repeated."""
         return self._hidden.get(column, 0) // 8
 
-    def keeping_codes(self, columns: Collection[str], *, are_hashed: bool = False) -> Self:
+    def keeping_codes(self, columns: Collection[str], use: TextUse) -> Self:
         """Leave as dictionary codes those of the columns that are stored as small ones.
 
         Spelling out text that is only to be encoded again is a sixth of the cost of a write.
-        Where values `are_hashed`, to count or find them, a larger dictionary pays too.
         """
-        small = {name for name in columns if self._sizes.get(name, 8) < (3 if are_hashed else 2)}
+        small = {name for name in columns if self._sizes.get(name, 8) < _CODES_PAY_UNDER[use]}
         small -= set(self.partition_keys)
         fields = [
             field.with_type(_CODES) if field.name in small and field.type in _TEXT else field

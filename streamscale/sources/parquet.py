@@ -1,12 +1,11 @@
-"""Parquet files: their footers, and which decoder reads their rows."""
+"""Parquet files, and what their footers say."""
 
 import json
-import os
 import threading
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import lru_cache, partial
+from functools import lru_cache
 from typing import Any
 
 import pyarrow as pa
@@ -14,20 +13,15 @@ import pyarrow.parquet as pq
 
 from streamscale.core import spark
 from streamscale.core.budget import BUDGET
-from streamscale.core.buffers import buffers
 from streamscale.core.storage import Location
 from streamscale.sources import decoders, repeats
 from streamscale.sources.footer import Footer, fingerprint
+from streamscale.sources.groups import READING, GroupReader
 from streamscale.sources.listing import Entry
 from streamscale.sources.mould import Mould
 
 FOOTER_KEY = b"streamscale"  # Under it, a file that we wrote records its origin.
 NARROW_KEYS = "int32_keys"
-
-_READING = {
-    "pre_buffer": False,  # It would keep all that it has read.
-    "coerce_int96_timestamp_unit": "us",  # In nanoseconds, Spark's far dates silently wrap round.
-}
 
 
 def read_tail(location: Location, size: int) -> bytes:
@@ -64,7 +58,7 @@ class Parquet:
         tail, mould = read_tail(entry.location, entry.size), _LATEST.mould
         if mould and (found := mould.measure(tail)) and _is_slight(entry, *found):
             return replace(mould.footer, groups=found[:1], fingerprint=fingerprint(tail))
-        file = pq.ParquetFile(pa.BufferReader(tail), **_READING)
+        file = pq.ParquetFile(pa.BufferReader(tail), **READING)
         metadata = file.metadata
         groups = tuple(metadata.row_group(n).num_rows for n in range(metadata.num_row_groups))
         serialized = file.schema_arrow.remove_metadata().serialize().to_pybytes()
@@ -86,27 +80,8 @@ class Parquet:
     def read(
         self, entry: Entry, footer: Footer, groups: range, wanted: pa.Schema, rows: int
     ) -> Iterator[pa.Table]:
-        location, columns, sizes = entry.location, wanted.names, buffers()
-        longest = max(footer.groups[groups.start : groups.stop])
-        is_small = longest * sum(map(footer.cells, columns)) <= sizes.whole_group_cells
-        is_local = location.remote is None
-        streaming = sizes.local_buffer_bytes if is_local else sizes.remote_buffer_bytes
-        buffer = 0 if is_small else streaming
-        coded = [f.name for f in wanted if pa.types.is_dictionary(f.type) and f.name.isidentifier()]
-        # Text stays with PyArrow, since Polars lays it out in another way.
-        plain = [name for name in columns if name in footer.details]
-        numbers = [name for name in plain if pa.types.is_primitive(footer.schema.field(name).type)]
-        with _opened(location) as opened:
-            file = pq.ParquetFile(opened, buffer_size=buffer, read_dictionary=coded, **_READING)
-            if is_small and is_local and numbers and longest >= BUDGET.long_group_rows:
-                scan = decoders.PlainScan([location.path], numbers)
-                is_same = partial(_leads_to, location.path, opened.fileno())
-                yield from decoders.with_polars(file, groups, columns, rows, scan, is_same)
-            elif not is_small and len(columns) > sizes.open_columns:
-                cells = {name: footer.cells(name) for name in columns}
-                yield from decoders.by_way_of_disk(file, groups, cells, rows)
-            else:
-                yield from decoders.streamed(file, groups, columns, rows)
+        with _opened(entry.location) as opened:
+            yield from GroupReader(opened, entry.location, footer, groups).tables(wanted, rows)
 
 
 def _is_slight(entry: Entry, rows: int, stored: int) -> bool:
@@ -125,10 +100,6 @@ def _narrow_keys(stamp: bytes | None) -> tuple[str, ...]:
 def _opened(location: Location) -> Any:
     """fsspec's read-ahead would fetch columns that are not needed."""
     return pa.OSFile(location.path) if location.remote is None else location.open(cache_type="none")
-
-
-def _leads_to(path: str, descriptor: int) -> bool:
-    return os.path.exists(path) and os.path.samestat(os.stat(path), os.fstat(descriptor))
 
 
 def _int96_leaves(schema: pq.ParquetSchema) -> frozenset[int]:

@@ -7,6 +7,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from streamscale.core.budget import BUDGET
+from streamscale.sources.decoders import can_give_codes
 
 LONG_BYTES = 256  # Shorter values cannot swell a batch by much. This decides cuts: see `Budget`.
 _CUT_STATISTICS = (
@@ -60,7 +61,7 @@ def decoded_bytes(opened: Any, metadata: pq.FileMetaData, leaf: int, group: int)
 
 def _room(chunk: pq.ColumnChunkMetaData) -> int:
     """The most bytes that a value in the chunk's dictionary can have; 0 if they look short."""
-    if not any("DICTIONARY" in encoding for encoding in chunk.encodings):
+    if not (any("DICTIONARY" in name for name in chunk.encodings) and can_give_codes(chunk)):
         return 0
     known = chunk.statistics
     if (

@@ -9,6 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import streamscale as ss
+from tests.support import quietly, set_budget
 
 ROWS = 150_000  # So that the file is large enough to have its text measured.
 
@@ -40,6 +41,35 @@ def test_a_write_gives_each_word_its_code(tmp_path, words):
     assert {-1, None} < set(expected)
     assert pl.read_parquet(tmp_path / "out")["page"].to_list() == expected
     assert pq.read_table(tmp_path / "out")["page"].to_pylist() == expected
+
+
+@pytest.mark.parametrize("whole_rows", [0, ROWS])
+@pytest.mark.parametrize("is_alone", [False, True])
+def test_a_large_dictionary_that_grows_from_batch_to_batch(
+    tmp_path, monkeypatch, whole_rows, is_alone
+):
+    set_budget(monkeypatch, batch_rows=7_000, whole_code_rows=whole_rows)
+    random = np.random.default_rng(2)
+    letters = [None, *map(chr, range(0x100, 0x700))]
+    places = (random.random(ROWS) * np.linspace(1, len(letters), ROWS)).astype(int)
+    frame = visits(0, 9).with_columns(page=pl.Series(letters)[places])
+    options = {"row_group_size": 70_000, "dictionary_pagesize_limit": 3000}
+    pq.write_table(frame.to_arrow(), file := tmp_path / "a.parquet", **options)
+    scaler = ss.fit(old := frame.head(ROWS - 5000), ss.Ordinal("page"))
+    quietly(scaler.write, file, tmp_path / "out", columns=["page"] if is_alone else None)
+    written = pl.read_parquet(tmp_path / "out")
+    assert written["page"].to_list() == codes(old["page"], frame["page"])
+    assert is_alone or written["noise"].equals(frame["noise"])
+
+
+@pytest.mark.parametrize("encoding", ["DELTA_BYTE_ARRAY", "DELTA_LENGTH_BYTE_ARRAY"])
+@pytest.mark.parametrize("step", [ss.Ordinal("page"), ss.Standard("noise")], ids=repr)
+def test_text_that_is_stored_as_differences(tmp_path, encoding, step):
+    frame = visits(0, 9).with_columns(pl.col("page").str.tail(1))
+    options = {"use_dictionary": False, "column_encoding": {"page": encoding}}
+    pq.write_table(frame.to_arrow(), file := tmp_path / "a.parquet", **options)
+    ss.fit(file, step).write(file, tmp_path / "out")
+    assert pl.read_parquet(tmp_path / "out").equals(ss.fit(frame, step).transform(frame))
 
 
 def test_other_steps_still_see_the_text(tmp_path):

@@ -1,12 +1,14 @@
 """Operations that look something up for each row. Each builds its index on first use."""
 
+import threading
 from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import cached_property
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 import polars as pl
+import pyarrow as pa
 
 from streamscale import operations as op
 from streamscale.backends.eager.arithmetic import clamp
@@ -29,11 +31,31 @@ class Unknown(NamedTuple):
 UnknownLog = Counter[Unknown]
 
 
+class _LatestWords(threading.local):
+    """Where a thread found the words of the last dictionary that it met, and then a null.
+
+    The batches of a row group share one, though it grows if the file spells out later values.
+    """
+
+    words: pa.Array | None = None
+    places = np.empty(0, np.int32)
+
+    def __reduce__(self) -> tuple[type[Self], tuple[()]]:
+        return type(self), ()
+
+    def find(self, words: pa.Array, index: KeyIndex) -> Array:
+        known = len(self.words) if self.words and words[: len(self.words)].equals(self.words) else 0
+        if not known or known < len(words):
+            found = index.find(pl.Series(words[known:]).extend_constant(None, 1))
+            self.words, self.places = words, np.append(self.places[:known], found.astype(np.int32))
+        return self.places
+
+
 class CategoryCoder:
     """A `Lookup`. Missing values are found after the known ones, and unknown values at -1."""
 
     def __init__(self, column: str, lookup: op.Lookup) -> None:
-        self.column, self.lookup = column, lookup
+        self.column, self.lookup, self._latest = column, lookup, _LatestWords()
 
     @cached_property
     def _table(self) -> tuple[KeyIndex, Array]:
@@ -44,10 +66,11 @@ class CategoryCoder:
     def __call__(self, value: Value, *, log: UnknownLog | None = None) -> Numbers:
         (index, codes), lookup, elements = self._table, self.lookup, None
         if isinstance(value, Coded):
-            places = index.find(value.words)
-            if ((places >= 0) & (places < len(codes) - 2)).all():
-                return Numbers(value.for_rows(codes.take(places)))
-            places = value.for_rows(places)
+            places = self._latest.find(value.words, index)
+            are_known = (places[:-1] >= 0) & (places[:-1] < len(codes) - 2)
+            if len(places) < len(value.places) and not value.has_nulls and are_known.all():
+                return Numbers(codes.take(places).take(value.places))
+            places = places.take(value.places)
         else:
             if is_sequence((value := as_series(value)).dtype):
                 elements = Elements(value)

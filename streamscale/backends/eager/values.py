@@ -26,6 +26,7 @@ _NUMPY_TYPES = {
 _FROM_ARROW = {pa.from_numpy_dtype(np.dtype(code)): code for code in _NUMPY_TYPES.values()}
 _TO_ARROW = {np.dtype(code): dtype for dtype, code in _FROM_ARROW.items()}
 _FEW_ROWS = 2048
+_MANY_WORDS = 1 << 18
 
 
 class Numbers(NamedTuple):
@@ -49,27 +50,25 @@ class Numbers(NamedTuple):
 
 
 class Coded(NamedTuple):
-    """Text as a file's dictionary holds it, so that each word is looked up once, not each row."""
+    """Text as a file's dictionary holds it, so that each word is looked up once, not each row.
 
-    words: pl.Series
+    A null is at place -1.
+    """
+
+    words: pa.Array
     places: Array
+    has_nulls: bool
 
     @classmethod
     def from_arrow(cls, column: pa.ChunkedArray) -> "Coded":
-        """The dictionaries are joined, with a null at the end if a row needs it."""
         words, places, start = [chunk.dictionary for chunk in column.chunks], [], 0
-        end = sum(map(len, words))
         for chunk in column.chunks:
             codes, nulls, _ = from_arrow([chunk.indices])
             codes = codes + np.int64(start) if start else codes
-            places.append(codes if nulls is None else np.where(nulls, np.int64(end), codes))
+            places.append(codes if nulls is None else np.where(nulls, np.int64(-1), codes))
             start += len(chunk.dictionary)
-        words += [pa.nulls(1, column.type.value_type)] if column.null_count else []
-        return cls(pl.Series("value", pa.concat_arrays(words)), _joined(places))
-
-    def for_rows(self, found: Array) -> Array:
-        """From what was found for each word."""
-        return found.take(self.places)
+        joined = words[0] if len(words) == 1 else pa.concat_arrays(words)
+        return cls(joined, _joined(places), column.null_count > 0)
 
 
 Value: TypeAlias = Numbers | Coded | pl.Series
@@ -80,11 +79,12 @@ def is_plain_number(dtype: pa.DataType) -> bool:
 
 
 def is_coded_text(column: pa.ChunkedArray) -> bool:
-    """With fewer words than rows."""
+    """Unless it has many words, and more of them than rows."""
     return (
         pa.types.is_dictionary(column.type)
         and column.type.value_type in (pa.string(), pa.large_string())
-        and sum(len(chunk.dictionary) for chunk in column.chunks) < len(column)
+        and len(column) > 0
+        and sum(len(chunk.dictionary) for chunk in column.chunks) < max(len(column), _MANY_WORDS)
     )
 
 
@@ -136,7 +136,8 @@ def as_arrow(value: Value) -> pa.Array:
 
 def as_series(value: Value) -> pl.Series:
     if isinstance(value, Coded):
-        return value.words.gather(value.places.astype(np.int64))
+        words = pl.Series("value", value.words).extend_constant(None, 1)
+        return words.gather(value.places.astype(np.int64))
     if not isinstance(value, Numbers):
         return value
     if value.elements is not None:

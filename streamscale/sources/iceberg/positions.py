@@ -13,6 +13,7 @@ from pyiceberg.table.deletion_vector import deletion_vectors_from_puffin_file
 from pyiceberg.table.puffin import PuffinFile
 
 from streamscale.core.budget import BUDGET
+from streamscale.sources.decoders import readable_as_codes
 from streamscale.sources.deletes import Deletes
 
 
@@ -38,7 +39,9 @@ def _positions(file: DataFile, io: FileIO) -> Iterator[tuple[str, NDArray[np.int
             for vector in deletion_vectors_from_puffin_file(PuffinFile(opened.read())):
                 yield vector.referenced_data_file, vector.to_vector().to_numpy().astype(np.int64)
             return
-        stored = pq.ParquetFile(opened, read_dictionary=["file_path"], pre_buffer=False)
+        metadata = pq.ParquetFile(opened).metadata
+        coded = readable_as_codes(["file_path"], metadata, range(metadata.num_row_groups))
+        stored = pq.ParquetFile(opened, metadata=metadata, read_dictionary=coded, pre_buffer=False)
         for batch in stored.iter_batches(BUDGET.batch_rows, columns=["file_path", "pos"]):
             for (path,), rows in pl.DataFrame(batch).group_by("file_path"):
                 yield path, rows["pos"].to_numpy()
