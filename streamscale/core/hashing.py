@@ -20,7 +20,8 @@ def digest_of(value: object, *, is_strict: bool = False) -> str:
     digest = sha256()
     for leaf in _leaves(value, is_strict):
         content = leaf.tobytes() if isinstance(leaf, np.ndarray) else repr(leaf).encode()
-        digest.update(b"%d:%b" % (len(content), content))
+        digest.update(b"%d:" % len(content))
+        digest.update(content)
     return digest.hexdigest()[:32]
 
 

@@ -4,7 +4,6 @@ Only listed records can be built, each field is checked against its annotation, 
 file is ever imported. Nor is a user's class called: see `StoredStep`.
 """
 
-import io
 import math
 from collections.abc import Callable, Mapping
 from functools import cache
@@ -132,7 +131,7 @@ class Decoder:
             content = self._read(name)
             if name_of(content) != name:
                 raise ValueError(f"{name} does not match its checksum")
-            self._tables[name] = pl.read_parquet(io.BytesIO(content)).rechunk()
+            self._tables[name] = pl.read_parquet(content)
         return self._tables[name]
 
 

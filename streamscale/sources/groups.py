@@ -34,7 +34,7 @@ class GroupReader:
         coded = coded and decoders.readable_as_codes(coded, metadata, self.groups)
         wordy = self._wordy(coded) if len(wanted) <= sizes.open_columns else []
         rest = [name for name in wanted.names if name not in wordy]
-        is_small = self.longest * sum(map(footer.cells, rest)) <= sizes.whole_group_cells
+        is_small = self.longest * sum(map(footer.cells, wanted.names)) <= sizes.whole_group_cells
         is_local = self.location.remote is None
         streaming = sizes.local_buffer_bytes if is_local else sizes.remote_buffer_bytes
         options = {"buffer_size": 0 if is_small else streaming, "read_dictionary": coded}

@@ -32,7 +32,7 @@ from streamscale.sources.snapshot import Snapshot
 from streamscale.sources.where import Where
 
 _TEXT = (pa.string(), pa.large_string(), pa.string_view())
-_CODES = pa.dictionary(pa.int32(), pa.large_string())
+_CODES = pa.dictionary(pa.int32(), pa.string())
 # Stored bytes a row. The more that is done with each value, the larger a dictionary still pays.
 _CODES_PAY_UNDER: dict[TextUse, int] = {"copied": 2, "counted": 3, "looked up": 6}
 
