@@ -14,6 +14,7 @@ import pyarrow.parquet as pq
 from streamscale.core.buffers import buffers
 from streamscale.core.extensions import extension_of
 from streamscale.core.interop import polars_can_hold
+from streamscale.sources import page_cache
 from streamscale.sources.base import recut
 
 _SPILL_BUFFER = 1 << 18  # Or each column of a short batch would take a system call.
@@ -27,24 +28,11 @@ def plain_columns(schema: pa.Schema) -> frozenset[str]:
     return frozenset(field.name for field in schema if _PLAIN_TYPES.fullmatch(str(field.type)))
 
 
-def can_give_codes(chunk: pq.ColumnChunkMetaData) -> bool:
-    """PyArrow cannot if text is stored as differences, as Parquet's version 2 allows."""
-    return {"DELTA_BYTE_ARRAY", "DELTA_LENGTH_BYTE_ARRAY"}.isdisjoint(chunk.encodings)
-
-
-def readable_as_codes(columns: list[str], metadata: pq.FileMetaData, groups: range) -> list[str]:
-    schema, wanted = metadata.schema, set(columns)
-    leaves = [leaf for leaf in range(len(schema)) if schema.column(leaf).path in wanted]
-    chunks = (metadata.row_group(group).column(leaf) for group in groups for leaf in leaves)
-    spelled = {chunk.path_in_schema for chunk in chunks if not can_give_codes(chunk)}
-    return [name for name in columns if name not in spelled]
-
-
 class PlainScan:
     """Plain columns of local files with one schema. Polars holds whole row groups in memory."""
 
     def __init__(self, paths: Sequence[str], columns: Sequence[str]) -> None:
-        self.columns = columns
+        self.paths, self.columns = paths, columns
         self._scan = pl.scan_parquet(
             list(paths), glob=False, hive_partitioning=False, credential_provider=None
         ).select(pl.selectors.by_name(columns))
@@ -97,6 +85,7 @@ def with_polars(
     sizes = (file.metadata.row_group(group).num_rows for group in range(groups.stop))
     starts, rest = list(accumulate(sizes, initial=0)), list(set(columns) - set(scan.columns))
     for group in groups:
+        page_cache.warm(scan.paths[0], range(group, group + 1), scan.columns)
         frame = scan.read(starts[group], starts[group + 1] - starts[group])
         if frame is None or not is_same_file():
             yield from streamed(file, [group], columns, rows)

@@ -15,6 +15,7 @@ from streamscale.core.columns import unnamed
 from streamscale.core.errors import DataError, SourceError, StreamscaleError
 from streamscale.core.interop import to_polars
 from streamscale.core.sizes import dividing, even_size
+from streamscale.sources import page_cache
 from streamscale.sources.base import recut
 from streamscale.sources.decoders import PlainScan
 from streamscale.sources.footer import FileFormat, Footer
@@ -243,6 +244,9 @@ def _scanned(spans: Sequence[Span], schema: pa.Schema) -> pl.DataFrame | None:
     stored = [name for name in schema.names if name not in file.keys]
     keys = pa.schema([field for field in schema if field.name in file.keys])
     are_whole = all(span.rows == span.file.rows for span in spans)
+    for span in spans:
+        if span.rows >= BUDGET.long_group_rows:
+            page_cache.warm(span.file.entry.location.path, span.groups, stored)
     frame = PlainScan(paths, stored).read(spans[0].start, sum(lengths), are_all=are_whole)
     for span in spans:
         span.file.check_unchanged()

@@ -12,6 +12,7 @@ from streamscale.core.budget import BUDGET
 from streamscale.core.buffers import buffers
 from streamscale.core.storage import Location
 from streamscale.sources import decoders
+from streamscale.sources.chunks import readable_as_codes
 from streamscale.sources.footer import Footer
 
 _WORDY_BYTES = 2  # Stored for each row.
@@ -31,7 +32,7 @@ class GroupReader:
         footer, sizes = self.footer, self.sizes
         coded = [f.name for f in wanted if pa.types.is_dictionary(f.type) and f.name.isidentifier()]
         metadata = pq.ParquetFile(self.opened, **READING).metadata if coded else None
-        coded = coded and decoders.readable_as_codes(coded, metadata, self.groups)
+        coded = coded and readable_as_codes(coded, metadata, self.groups)
         wordy = self._wordy(coded) if len(wanted) <= sizes.open_columns else []
         rest = [name for name in wanted.names if name not in wordy]
         is_small = self.longest * sum(map(footer.cells, wanted.names)) <= sizes.whole_group_cells

@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from streamscale.core.budget import BUDGET
-from streamscale.sources.decoders import can_give_codes
+from streamscale.sources.chunks import can_give_codes
 
 LONG_BYTES = 256  # Shorter values cannot swell a batch by much. This decides cuts: see `Budget`.
 _CUT_STATISTICS = (

@@ -13,7 +13,7 @@ from pyiceberg.table.deletion_vector import deletion_vectors_from_puffin_file
 from pyiceberg.table.puffin import PuffinFile
 
 from streamscale.core.budget import BUDGET
-from streamscale.sources.decoders import readable_as_codes
+from streamscale.sources.chunks import readable_as_codes
 from streamscale.sources.deletes import Deletes
 
 

@@ -1,0 +1,46 @@
+"""Bringing Parquet columns into the page cache before Polars reads them.
+
+Polars starts a thread for each read that misses the cache, and its allocator keeps memory for each
+thread. That would add half to the peak of a fit.
+"""
+
+import os
+import sys
+from collections.abc import Collection
+from contextlib import suppress
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from streamscale.sources.chunks import chunks_of
+
+_PROBES = 16
+
+
+def warm(path: str, groups: range, columns: Collection[str]) -> None:
+    """Any error is left for the reader to meet, and to explain."""
+    if sys.platform != "linux":
+        return
+    with suppress(OSError, pa.ArrowException, IndexError), open(path, "rb", buffering=0) as file:
+        if _seems_cached(source := file.fileno()):
+            return
+        ranges = list(map(_extent, chunks_of(pq.ParquetFile(file).metadata, groups, columns)))
+        for start, size in ranges:  # So that the disk has them all to work on at once.
+            os.posix_fadvise(source, start, size, os.POSIX_FADV_WILLNEED)
+        with open(os.devnull, "wb", buffering=0) as nowhere:
+            for start, size in ranges:  # This waits for the pages, but does not copy them.
+                os.sendfile(nowhere.fileno(), source, start, size)
+
+
+def _seems_cached(descriptor: int) -> bool:
+    size, byte = os.fstat(descriptor).st_size, [bytearray(1)]
+    try:
+        for probe in range(_PROBES):
+            os.preadv(descriptor, byte, size * probe // _PROBES, os.RWF_NOWAIT)
+    except BlockingIOError:
+        return False
+    return True
+
+
+def _extent(chunk: pq.ColumnChunkMetaData) -> tuple[int, int]:
+    return chunk.dictionary_page_offset or chunk.data_page_offset, chunk.total_compressed_size
