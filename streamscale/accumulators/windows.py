@@ -80,9 +80,8 @@ def _stretches(ordered: Array, offsets: Array, brackets: Brackets) -> tuple[Arra
 def _by_comparing(blocks: list[Array], lows: Array, highs: Array) -> tuple[Array, Array, Array]:
     below, found = np.zeros(len(lows), np.int64), [[np.empty(0)] for _ in lows]
     for block in blocks:
-        values = block.astype(np.float64, copy=False)
         for window, (low, high) in enumerate(zip(lows, highs, strict=True)):
-            lower, within = sift(values, low, high)
+            lower, within = sift(block, low, high)
             below[window] += lower
             found[window].append(within)
     inside = [np.sort(np.concatenate(parts)) for parts in found]

@@ -58,10 +58,29 @@ WIDE static Survey survey_leaf(const double *values, int64_t count, double origi
     return found;
 }
 
-Survey survey(const double *values, int64_t count, double origin) {
-    if (count <= LEAF) return survey_leaf(values, count, origin);
+/* In the order of `_KINDS` in loops.py. */
+typedef enum { FLOAT64, FLOAT32, INT64, INT32 } Kind;
+
+/* A stretch of up to LEAF values, as doubles. Those of another kind are copied into `room`. */
+WIDE static const double *widened(const void *values, Kind kind, int64_t start, int64_t count,
+                                  double *room) {
+#define WIDEN(type) \
+    for (int64_t at = 0; at < count; at++) room[at] = ((const type *)values)[start + at]; \
+    return room
+    switch (kind) {
+        case FLOAT32: WIDEN(float);
+        case INT64: WIDEN(int64_t);
+        case INT32: WIDEN(int32_t);
+        default: return (const double *)values + start;
+    }
+}
+
+Survey survey(const void *values, int64_t count, Kind kind, int64_t start, double origin) {
+    double room[LEAF];
+    if (count <= LEAF) return survey_leaf(widened(values, kind, start, count, room), count, origin);
     int64_t half = count / 2 / LANES * LANES;
-    Survey a = survey(values, half, origin), b = survey(values + half, count - half, origin);
+    Survey a = survey(values, half, kind, start, origin);
+    Survey b = survey(values, count - half, kind, start + half, origin);
     return (Survey){lesser(a.low, b.low), greater(a.high, b.high), a.first + b.first,
                     a.second + b.second};
 }
@@ -71,18 +90,21 @@ typedef struct {
 } Sifted;
 
 /* Few values lie inside, so a stretch is first only counted, which needs no branch. */
-WIDE Sifted sift(const double *values, int64_t count, double low, double high, double *inside) {
-    enum { STRETCH = 64 };
+WIDE Sifted sift(const void *all, int64_t count, Kind kind, double low, double high,
+                 double *inside) {
+    enum { STRETCH = LEAF / 2 };
     Sifted found = {0, 0};
+    double room[STRETCH];
     for (int64_t start = 0; start < count; start += STRETCH) {
-        int64_t stop = start + STRETCH < count ? start + STRETCH : count, below = 0, up_to = 0;
-        for (int64_t at = start; at < stop; at++) {
+        int64_t size = start + STRETCH < count ? STRETCH : count - start, below = 0, up_to = 0;
+        const double *values = widened(all, kind, start, size, room);
+        for (int64_t at = 0; at < size; at++) {
             below += values[at] < low;
             up_to += values[at] <= high;
         }
         found.below += below;
         if (up_to <= below) continue;
-        for (int64_t at = start; at < stop; at++) {
+        for (int64_t at = 0; at < size; at++) {
             inside[found.inside] = values[at];
             found.inside += (values[at] >= low) & (values[at] <= high);
         }

@@ -4,7 +4,7 @@ Both give the same bits. C makes one pass over the values where NumPy makes seve
 """
 
 import math
-from ctypes import Structure, c_bool, c_double, c_int64, c_void_p
+from ctypes import Structure, c_bool, c_double, c_int, c_int64, c_void_p
 from typing import NamedTuple
 
 import numpy as np
@@ -13,6 +13,7 @@ from streamscale.core import compiled
 from streamscale.core.segments import Array, ranges
 
 _CHUNK_BITS = 17
+_KINDS = list(map(np.dtype, ("f8", "f4", "i8", "i4")))  # Those that C reads as they are.
 
 
 class _Surveyed(Structure):
@@ -26,8 +27,8 @@ class _Sifted(Structure):
 _SIZED: list[type] = [c_void_p, c_int64]
 _C = compiled.load(
     {
-        "survey": (_Surveyed, [*_SIZED, c_double]),
-        "sift": (_Sifted, [*_SIZED, c_double, c_double, c_void_p]),
+        "survey": (_Surveyed, [*_SIZED, c_int, c_int64, c_double]),
+        "sift": (_Sifted, [*_SIZED, c_int, c_double, c_double, c_void_p]),
         "deal": (c_bool, [*_SIZED, c_void_p, *_SIZED, c_void_p]),
         "copy_runs": (c_bool, [*_SIZED, c_void_p, *_SIZED, c_void_p, *_SIZED]),
     }
@@ -46,8 +47,8 @@ class Survey(NamedTuple):
 def survey(values: Array, origin: float) -> Survey:
     """Of at least one value. A NaN spreads to all four numbers."""
     if _C is not None:
-        floats = _floats(values)
-        found = _C.survey(*_sized(floats), origin)
+        numbers, kind = _of_known_kind(values)
+        found = _C.survey(*_sized(numbers), kind, 0, origin)
         if not math.isnan(found.first):  # C's comparisons lose a NaN.
             return Survey(found.low, found.high, found.first, found.second)
     # No `dot`: BLAS sums in an order that depends on its thread count and on the processor.
@@ -59,14 +60,14 @@ def survey(values: Array, origin: float) -> Survey:
 
 def sift(values: Array, low: float, high: float) -> tuple[int, Array]:
     """How many finite values are below `low`, and those from there up to `high`, in their order."""
-    floats = _floats(values)
     if _C is None:
+        floats = _floats(values)
         reached = floats >= low
         below = len(floats) - int(np.count_nonzero(reached))
         reached &= floats <= high
         return below, floats.compress(reached)
-    inside = np.empty(len(floats))
-    found = _C.sift(*_sized(floats), low, high, inside.ctypes.data)
+    (numbers, kind), inside = _of_known_kind(values), np.empty(len(values))
+    found = _C.sift(*_sized(numbers), kind, low, high, inside.ctypes.data)
     return found.below, inside[: found.inside].copy()
 
 
@@ -104,6 +105,11 @@ def copy_runs(source: Array, starts: Array, target: Array, places: Array, sizes:
 
 def _floats(values: Array) -> Array:
     return np.ascontiguousarray(values, np.float64)
+
+
+def _of_known_kind(values: Array) -> tuple[Array, int]:
+    numbers = np.ascontiguousarray(values) if values.dtype in _KINDS else _floats(values)
+    return numbers, _KINDS.index(numbers.dtype)
 
 
 def _places(places: Array, count: int) -> Array:

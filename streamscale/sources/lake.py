@@ -95,8 +95,8 @@ class Lake(Source):
         key_fields = keys.clear().to_arrow(compat_level=pl.CompatLevel.oldest()).schema
         unified = pa.schema([*stored, *(key for key in key_fields if key.name not in stored.names)])
 
-        if keys.width:
-            files = [replace(f, keys=own) for f, own in zip(files, keys.to_dicts(), strict=True)]
+        for file, own in zip(files, keys.to_dicts(), strict=keys.width > 0):
+            file.keys.update(own)
         warn_of_twins(files, unified.names)
         return cls(
             root=root,

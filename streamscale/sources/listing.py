@@ -22,6 +22,7 @@ _BY_NAME = {
 _BY_MAGIC = {b"PAR1": "parquet", b"PARE": "parquet", b"ARRO": "ipc", b"\xff\xff\xff\xff": "ipc"}
 _TEXT = re.compile(rf"(?i)(\.(txt|dat|data)|^[^.]*){_COMPRESSED}")
 _MOST_SUSPECTS = 100
+_UNFINISHED = re.compile(r"(?i)\.(tmp|temp|bak|crc|part|inprogress|_copying_)$|~$")
 _WILDCARD = re.compile(r"[*?[]")
 _TABLE_FORMATS = {
     r"(^|/)_delta_log/": "a Delta table. Pass the table's own folder, and pick rows with where=",
@@ -188,8 +189,7 @@ def _format_of_found(file: Location, as_csv: bool, *, is_glob: bool) -> str | No
     kind = format_by_name(file.name)
     if as_csv:
         return "csv" if kind == "csv" or (is_glob and kind is None) else None
-    is_unfinished = re.search(r"(?i)\.(tmp|temp|bak|crc|part|inprogress|_copying_)$|~$", file.name)
-    return kind or (None if is_unfinished else _format_by_content(file))
+    return kind or (None if _UNFINISHED.search(file.name) else _format_by_content(file))
 
 
 def _format_of_named(file: Location) -> str:

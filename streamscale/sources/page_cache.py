@@ -14,17 +14,17 @@ import pyarrow.parquet as pq
 
 from streamscale.sources.chunks import chunks_of
 
-_PROBES = 16
-
 
 def warm(path: str, groups: range, columns: Collection[str]) -> None:
     """Any error is left for the reader to meet, and to explain."""
     if sys.platform != "linux":
         return
     with suppress(OSError, pa.ArrowException, IndexError), open(path, "rb", buffering=0) as file:
-        if _seems_cached(source := file.fileno()):
+        source = file.fileno()
+        if _seems_cached(source, 0, os.fstat(source).st_size, probes=16):
             return
-        ranges = list(map(_extent, chunks_of(pq.ParquetFile(file).metadata, groups, columns)))
+        chunks = chunks_of(pq.ParquetFile(file).metadata, groups, columns)
+        ranges = [r for r in map(_extent, chunks) if not _seems_cached(source, *r, probes=2)]
         for start, size in ranges:  # So that the disk has them all to work on at once.
             os.posix_fadvise(source, start, size, os.POSIX_FADV_WILLNEED)
         with open(os.devnull, "wb", buffering=0) as nowhere:
@@ -32,11 +32,11 @@ def warm(path: str, groups: range, columns: Collection[str]) -> None:
                 os.sendfile(nowhere.fileno(), source, start, size)
 
 
-def _seems_cached(descriptor: int) -> bool:
-    size, byte = os.fstat(descriptor).st_size, [bytearray(1)]
+def _seems_cached(descriptor: int, start: int, size: int, *, probes: int) -> bool:
     try:
-        for probe in range(_PROBES):
-            os.preadv(descriptor, byte, size * probe // _PROBES, os.RWF_NOWAIT)
+        for probe in range(probes):
+            place = start + int(size * (probe + 0.5) / probes)
+            os.preadv(descriptor, [bytearray(1)], place, os.RWF_NOWAIT)
     except BlockingIOError:
         return False
     return True

@@ -32,7 +32,7 @@ def both(monkeypatch):
     return call
 
 
-@pytest.mark.parametrize("dtype", [np.float64, np.float32, np.int64, np.uint64, np.int8])
+@pytest.mark.parametrize("dtype", [np.float64, np.float32, np.int64, np.int32, np.uint64, np.int8])
 def test_survey(both, dtype):
     random = np.random.default_rng(0)
     largest = 1e9 if np.dtype(dtype).kind == "f" else np.iinfo(dtype).max * 0.9
@@ -55,10 +55,11 @@ def test_survey_of_values_that_are_not_finite(both, odd, place):
 
 
 @pytest.mark.parametrize(("low", "high"), [(3, 5), (4, 4), (-9, 99), (50, 60), (np.inf, -np.inf)])
-def test_sift(both, low, high):
+@pytest.mark.parametrize("dtype", ["f8", "f4", "i8", "i4", "u1"])
+def test_sift(both, low, high, dtype):
     random = np.random.default_rng(1)
     for size in (0, 1, 63, 64, 65, 1000):
-        values = random.integers(0, 10, size).astype(float)
+        values = random.integers(0, 10, size).astype(dtype)
         for below, inside in both(lambda values=values: loops.sift(values, low, high)):
             assert below == sum(value < low for value in values)
             assert inside.tolist() == [value for value in values if low <= value <= high]
