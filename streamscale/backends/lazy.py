@@ -12,7 +12,8 @@ from streamscale.backends.eager import Kernels
 from streamscale.backends.eager.kernels import Kernel
 from streamscale.backends.eager.values import as_series
 from streamscale.core.columns import col, frame_of, is_sequence, unnamed
-from streamscale.operations.signatures import conversions, result_types
+from streamscale.operations.conversions import conversions
+from streamscale.operations.signatures import result_types
 
 
 class _Expression(NamedTuple):

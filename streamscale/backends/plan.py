@@ -22,8 +22,8 @@ from streamscale.backends.eager.values import (
 from streamscale.core.extensions import extension_of
 from streamscale.core.interop import polars_schema, to_polars
 from streamscale.operations import Graph
+from streamscale.operations.conversions import Conversion, conversions
 from streamscale.operations.inverse import inverse
-from streamscale.operations.signatures import Conversion, conversions
 
 _THREADED_ROWS = 1 << 16  # From here on, Polars' threads repay the planning of a query.
 

@@ -20,7 +20,7 @@ from streamscale.fitting.footprint import demand_of
 from streamscale.fitting.strips import Strip, columns_for, strips_for
 from streamscale.fitting.weighing import check_weight_column, recounted, weighed
 from streamscale.operations import Column, Graph
-from streamscale.operations.signatures import conversion_of, conversions
+from streamscale.operations.conversions import conversion_of, conversions
 from streamscale.reading import Reading
 from streamscale.sources import Piece, Source, Where
 from streamscale.stats.base import Statistic, Unions, settled

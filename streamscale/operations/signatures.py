@@ -1,8 +1,6 @@
 """What each operation takes and gives. Checked once, so that no backend need ask."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import partial
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
 
 import polars as pl
 
@@ -10,22 +8,18 @@ from streamscale.core.columns import (
     are_comparable,
     element_type,
     holds_numbers,
-    is_blank,
     is_plain,
     is_sequence,
     is_text,
     with_elements,
 )
-from streamscale.core.errors import DataError
-from streamscale.core.extensions import as_stored, as_text
 from streamscale.operations import kinds as op
 from streamscale.operations.categories import HashCode, Join
 from streamscale.operations.dates import DateParts
 from streamscale.operations.expression import RowExpression
 from streamscale.operations.formula import Formula
-from streamscale.operations.graph import Graph
 from streamscale.operations.lookups import Indicators, Lookup, Map
-from streamscale.operations.nodes import Column, Role
+from streamscale.operations.nodes import Role
 from streamscale.operations.nullify import Nullify
 
 _FLOAT, _CODE, _FLAG = pl.Float64(), pl.Int32(), pl.UInt8()
@@ -47,8 +41,8 @@ def takes(operation: op.Operation, dtypes: Sequence[pl.DataType]) -> bool:
     """Whether the operation can work on inputs of these types."""
     if not _has_shape(operation, dtypes):
         return False
-    pairs = zip(dtypes, _key_types(operation, dtypes), strict=True)
-    return all(_fits(dtype, key) for dtype, key in pairs)
+    pairs = zip(dtypes, key_types(operation, dtypes), strict=True)
+    return all(fits(dtype, key) for dtype, key in pairs)
 
 
 def _has_shape(operation: op.Operation, dtypes: Sequence[pl.DataType]) -> bool:
@@ -79,7 +73,7 @@ def _has_shape(operation: op.Operation, dtypes: Sequence[pl.DataType]) -> bool:
     return count == 1
 
 
-def _key_types(
+def key_types(
     operation: op.Operation, dtypes: Sequence[pl.DataType]
 ) -> Iterator[pl.DataType | None]:
     """For each input, the type that it is compared with; None if it is read as a number."""
@@ -102,7 +96,7 @@ def _key_types(
             yield from [None] * len(dtypes)
 
 
-def _fits(dtype: pl.DataType, key: pl.DataType | None) -> bool:
+def fits(dtype: pl.DataType, key: pl.DataType | None) -> bool:
     element = element_type(dtype)
     return holds_numbers(element) if key is None else are_comparable(element, key)
 
@@ -156,66 +150,3 @@ def result_roles(operation: op.Operation, first: Role, count: int) -> list[Role]
         case Indicators():
             return ["indicator"] * count
     return ["value"] * count
-
-
-class Conversion(NamedTuple):
-    """What makes a column of the data fit to read, and the type that it then has."""
-
-    function: Callable[[pl.Series], pl.Series]
-    dtype: pl.DataType
-
-
-def conversions(
-    graph: Graph, types: Mapping[str, pl.DataType], *, may_be_blank: bool = False
-) -> dict[str, Conversion]:
-    """Refuses data whose columns are of another kind than in the fit.
-
-    If they `may_be_blank`, that waits until a value shows that the type is meant.
-    """
-    found = {}
-    for name, column in graph.inputs.items():
-        if conversion := conversion_of(types[name], column.dtype):
-            found[name] = conversion
-    for node in graph.nodes:
-        dtypes = [column.dtype for column in node.inputs]
-        keys = [*_key_types(node.operation, dtypes), *(key.dtype for key in node.keys)]
-        for column, key in zip(node.reads, keys, strict=True):
-            if column.is_raw:
-                dtype = found[column.name].dtype if column.name in found else types[column.name]
-                if _parses(node.operation, dtype) or not (fault := _type_fault(column, dtype, key)):
-                    continue
-                if not may_be_blank:
-                    raise DataError(fault)
-                found[column.name] = Conversion(partial(_blank, column.dtype, fault), column.dtype)
-    return found
-
-
-def _parses(operation: op.Operation, dtype: pl.DataType) -> bool:
-    """Numbers and their text are then as good as each other."""
-    reads_text = isinstance(operation, Nullify) and operation.parse_as is not None
-    return reads_text and (is_text(dtype) or dtype.is_numeric())
-
-
-def conversion_of(dtype: pl.DataType, fitted: pl.DataType) -> Conversion | None:
-    if isinstance(dtype, pl.BaseExtension):
-        if is_text(fitted):
-            return Conversion(as_text, pl.String())
-        return Conversion(as_stored, dtype.ext_storage())  # type: ignore[arg-type]
-    if dtype == pl.Null and is_sequence(fitted):  # Lists must keep their shape.
-        return Conversion(partial(pl.Series.cast, dtype=fitted), fitted)
-    return None
-
-
-def _blank(dtype: pl.DataType, fault: str, values: pl.Series) -> pl.Series:
-    if not is_blank(values):
-        raise DataError(fault)
-    return pl.Series(dtype=dtype).clear(len(values))
-
-
-def _type_fault(column: Column, dtype: pl.DataType, key: pl.DataType | None) -> str | None:
-    if dtype == pl.Null or (_fits(dtype, key) and is_sequence(dtype) == is_sequence(column.dtype)):
-        return None
-    if column.role == "code":
-        return f"Column {column.name!r} holds {dtype}, not codes. Is it transformed?"
-    fitted = with_elements(column.dtype, key) if key else column.dtype
-    return f"Column {column.name!r} holds {dtype}, but held {fitted} in the fit. Cast it first."

@@ -11,7 +11,8 @@ from streamscale.accumulators.comoments import Comoments
 from streamscale.accumulators.tally import Tally
 from streamscale.core.columns import element_type, holds_numbers, is_plain, is_sequence
 from streamscale.fitting.fitted import Fit, FittedUse
-from streamscale.operations.signatures import conversions, group_keys, result_types, takes
+from streamscale.operations.conversions import conversions
+from streamscale.operations.signatures import group_keys, result_types, takes
 from streamscale.stats import ByKey
 from streamscale.stats.base import Statistic, bare
 from streamscale.stats.kinds import DigestOf, TallyOf, VocabularyOf
