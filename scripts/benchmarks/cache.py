@@ -1,7 +1,6 @@
 """Put a data set in the page cache, or take it out. The arguments are the data, and fill or drop.
 
-This comes before every run, since a write or an idle minute may evict files. Reads that miss the
-cache are slower, and Polars spreads them over more threads, each of which holds on to memory.
+This comes before every run, since a write or an idle minute may evict files.
 """
 
 import os

@@ -56,6 +56,10 @@ SUITES = {
         Contest("lake", "digest digest_package", 0.05),
     ],
     "disk": [replace(contest, from_disk=True) for contest in _contests("lake")],
+    "uncompiled": [
+        Contest("lake", "standard standard_numpy", 0),
+        Contest("stores", "grouped_robust grouped_robust_numpy", 0),
+    ],
     "steps": [Contest("lake", "robust auto"), Contest("small lake", "write_every_step")],
     "ready": [Contest("small", "linear_skrub linear", 0), Contest("lake", "linear")],
     "refits": [
@@ -107,7 +111,7 @@ SUITES = {
     "memory": [
         Contest("lake clicks stores", "crowded_fit crowded_fit_in_budget", 0),
         Contest("lake clicks stores", "crowded_write crowded_write_in_budget", 0),
-        Contest("lake large", "standard"),
+        Contest("lake large", "standard", from_disk=True),  # The larger may not stay in the cache.
     ],
     "pieces": [Contest("pieces-10000 pieces-100000", "scheduling"), Contest("lake", "merges")],
 }

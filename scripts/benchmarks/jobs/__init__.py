@@ -16,6 +16,7 @@ from scripts.benchmarks.jobs import (  # noqa: F401
     rows,
     saving,
     sparse,
+    uncompiled,
     writes,
 )
 from scripts.benchmarks.jobs.base import CLEAN_UP, FIGURES, JOBS, QUARTILES
