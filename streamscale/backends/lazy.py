@@ -117,9 +117,9 @@ def _by_kernel(kernel: Kernel, inputs: list[pl.Expr], dtypes: list[pl.DataType])
     """
     names = list(map(str, range(len(dtypes))))
 
-    @np.errstate(all="ignore")
     def run(batches: Sequence[pl.Series]) -> pl.Series:
-        made = kernel(*batches)
+        with np.errstate(all="ignore"):  # As a decorator, it could not be pickled.
+            made = kernel(*batches)
         columns = list(map(as_series, made if isinstance(made, list) else [made]))
         return columns[0] if len(columns) == 1 else frame_of(names, columns).to_struct()
 

@@ -30,7 +30,7 @@ def pipe(plan: Plan, reading: Reading, columns: Sequence[str] | None, *, inverse
     # Not a `with` block: after a failure, the stream must lack its end marker.
     stream = pa.ipc.new_stream(sys.stdout.buffer, projection.schema)
     log, written = UnknownLog(), 0
-    with lean_buffers(demand.saving > 0 and demand.task > allowance.room):
+    with lean_buffers(demand.must_be_lean(allowance.room)):
         for piece in source.pieces(projection.reads, rows):
             for table in map(
                 partial(projection, unknown=log), piece.tables(projection.reads, rows)

@@ -18,6 +18,7 @@ def buffers() -> Budget:
         BUDGET,
         whole_span_cells=BUDGET.whole_span_cells // 8,
         whole_group_cells=BUDGET.whole_group_cells // 8,
+        whole_code_rows=BUDGET.whole_code_rows // 8,
         remote_buffer_bytes=BUDGET.remote_buffer_bytes // 8,
         open_columns=BUDGET.open_columns // 4,
     )

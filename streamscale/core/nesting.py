@@ -4,6 +4,8 @@ from collections.abc import Callable, Sequence
 
 import pyarrow as pa
 
+_SPELT_OUT = {"string_view": pa.large_string(), "binary_view": pa.large_binary()}
+
 
 def is_list(dtype: pa.DataType) -> bool:
     return isinstance(dtype, pa.ListType | pa.LargeListType | pa.FixedSizeListType)
@@ -33,6 +35,11 @@ def map_leaves(field: pa.Field, change: Callable[[pa.Field], pa.Field]) -> pa.Fi
     if inner := [map_leaves(child, change) for child in children(field.type)]:
         return field.with_type(with_children(field.type, inner))
     return field if pa.types.is_struct(field.type) else change(field)
+
+
+def without_views(field: pa.Field) -> pa.Field:
+    """Polars writes text as views, which much of Arrow cannot handle."""
+    return map_leaves(field, lambda leaf: leaf.with_type(_SPELT_OUT.get(str(leaf.type), leaf.type)))
 
 
 def map_types(dtype: pa.DataType, change: Callable[[pa.DataType], pa.DataType]) -> pa.DataType:

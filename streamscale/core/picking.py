@@ -4,10 +4,8 @@ from collections.abc import Callable
 
 import pyarrow as pa
 
-from streamscale.core.nesting import map_leaves
+from streamscale.core.nesting import without_views
 from streamscale.core.segments import Array
-
-_SPELT_OUT = {"string_view": pa.large_string(), "binary_view": pa.large_binary()}
 
 
 def taken(table: pa.Table, places: Array) -> pa.Table:
@@ -22,9 +20,5 @@ def _picked(table: pa.Table, pick: Callable[[pa.Table], pa.Table]) -> pa.Table:
     try:
         return pick(table)
     except pa.ArrowNotImplementedError:
-        plain = pa.schema(map_leaves(field, _without_view) for field in table.schema)
+        plain = pa.schema(map(without_views, table.schema))
         return pick(table.cast(plain)).cast(table.schema)
-
-
-def _without_view(field: pa.Field) -> pa.Field:
-    return field.with_type(_SPELT_OUT.get(str(field.type), field.type))

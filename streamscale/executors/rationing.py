@@ -55,6 +55,9 @@ class Demand(NamedTuple):
         with lean_buffers():
             return cls(usual, saving=max(usual - task(), 0))
 
+    def must_be_lean(self, room: int) -> bool:
+        return self.saving > 0 and self.task > room
+
 
 @dataclass(frozen=True)
 class Allowance:
@@ -208,9 +211,12 @@ class Rationed:
         """More would only take turns, while allocators kept freed memory for each of them."""
         return max(min(most, self.gate.allowance.room // max(self._demand.task, 1)), 1)
 
+    @property
+    def must_be_lean(self) -> bool:
+        return self._demand.must_be_lean(self.gate.room)
+
     def run(self, task: Any) -> Any:
-        gate, demand = self.gate, self._demand
-        are_lean = demand.saving > 0 and demand.task > gate.room
+        gate, demand, are_lean = self.gate, self._demand, self.must_be_lean
         need = demand.task - demand.saving * are_lean
         with gate.admitting(need, is_task=True), lean_buffers(are_lean):
             result = self._job.run(task)

@@ -9,6 +9,7 @@ from typing import Any
 
 import polars as pl
 
+from streamscale.core.buffers import lean_buffers
 from streamscale.core.errands import errands_taken_by
 from streamscale.core.errors import UsageError
 from streamscale.core.memory import allowed
@@ -46,7 +47,9 @@ class Threads(Executor):
         threads = job.threads(self.threads) if isinstance(job, Rationed) else self.threads
         pool = ThreadPoolExecutor(threads, thread_name_prefix=f"streamscale-{job.name}")
         window = threads + 1 + threads // 2
-        with ThreadPoolExecutor(window, thread_name_prefix="streamscale-errand") as runners:
+        runners = ThreadPoolExecutor(window, thread_name_prefix="streamscale-errand")
+        # To make the tasks, the caller may have to decode what can only be read from its start.
+        with runners, lean_buffers(isinstance(job, Rationed) and job.must_be_lean):
             try:
                 yield _ThreadSession(job, pool, runners, window)
             finally:

@@ -41,8 +41,8 @@ class Layout:
         self.folder_keys = self._keys_in_folders(files)
         self.schema = self._file_schema()
         # After the sizes are settled, so that no file's name depends on it.
-        coded = source.keeping_codes(projection.looked_up, "looked up")
-        self._planned = self._of_lake(coded) if isinstance(coded, Lake) else []
+        self.source = source.keeping_codes(projection.looked_up, "looked up")
+        self._planned = self._of_lake(self.source) if isinstance(self.source, Lake) else []
 
     @property
     def parts(self) -> list[Part]:

@@ -3,7 +3,7 @@
 import json
 from base64 import b64encode
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import IO, Any, NamedTuple
@@ -17,6 +17,7 @@ from streamscale.core.claims import displaced
 from streamscale.core.errands import hand_over
 from streamscale.core.errors import WriteError
 from streamscale.core.interop import empty_table
+from streamscale.core.nesting import without_views
 from streamscale.core.storage import Location
 from streamscale.sinks.base import Part
 from streamscale.sinks.origins import origin_of
@@ -91,15 +92,29 @@ def encode(
         options = page_options(first, compression) | {"metadata_collector": footers}
         return pq.ParquetWriter(file, first.schema, store_schema=False, **options)
 
-    with ExitStack() as stack:
-        writer = None
-        for table in filter(len, tables):
-            writer = writer or stack.enter_context(start(table))
+    writer = None
+    try:
+        for table in map(_writable, filter(len, tables)):
+            writer = writer or start(table)
             writer.write_table(table)
             del table
-        writer = writer or stack.enter_context(start(empty_table(schema)))
+        writer = writer or start(empty_table(schema))
         writer.add_key_value_metadata(notes())
+    except BaseException:
+        with suppress(Exception):  # Closing would fail too, and hide the cause.
+            if writer is not None:
+                writer.close()
+        raise
+    writer.close()
     return footers[0]
+
+
+def _writable(table: pa.Table) -> pa.Table:
+    """PyArrow cannot write views of text that are nested."""
+    for place in [place for place, dtype in enumerate(table.schema.types) if dtype.num_fields]:
+        if (plain := without_views(table.field(place))) != table.field(place):
+            table = table.set_column(place, plain, table.column(place).cast(plain.type))
+    return table
 
 
 def note_on_keys(source: Source, written: pa.Schema) -> dict[str, object]:

@@ -4,6 +4,8 @@ from collections.abc import Collection, Iterator
 
 import pyarrow.parquet as pq
 
+_HEAVY_BYTES = 1 << 22
+
 
 def chunks_of(
     metadata: pq.FileMetaData, groups: range, columns: Collection[str]
@@ -19,7 +21,23 @@ def can_give_codes(chunk: pq.ColumnChunkMetaData) -> bool:
     return {"DELTA_BYTE_ARRAY", "DELTA_LENGTH_BYTE_ARRAY"}.isdisjoint(chunk.encodings)
 
 
+def may_need_33_bits(chunk: pq.ColumnChunkMetaData) -> bool:
+    """DuckDB lets the differences between 32-bit integers outgrow them, which PyArrow refuses."""
+    if chunk.physical_type != "INT32" or "DELTA_BINARY_PACKED" not in chunk.encodings:
+        return False
+    ends = chunk.statistics
+    if not (ends and ends.has_min_max):
+        return True
+    # Unsigned numbers are stored as signed ones, so their ends may come in the wrong order.
+    return not 0 <= ends.max_raw - ends.min_raw < 2**31
+
+
 def readable_as_codes(columns: list[str], metadata: pq.FileMetaData, groups: range) -> list[str]:
     chunks = chunks_of(metadata, groups, columns)
-    spelled = {chunk.path_in_schema for chunk in chunks if not can_give_codes(chunk)}
+    spelled = {x.path_in_schema for x in chunks if _is_heavy(x) or not can_give_codes(x)}
     return [name for name in columns if name not in spelled]
+
+
+def _is_heavy(chunk: pq.ColumnChunkMetaData) -> bool:
+    """To give codes, PyArrow holds every distinct value of a chunk."""
+    return bool(chunk.total_uncompressed_size > max(8 * chunk.num_values, _HEAVY_BYTES))

@@ -126,15 +126,13 @@ def by_way_of_disk(
 
 
 def side_by_side(strips: Sequence[Iterator[pa.Table]], rows: int) -> Iterator[pa.Table]:
-    """Strips of the same rows, each of which keeps its schema.
-
-    `zip` would hold the last slices, and so their row groups, while the next were decoded.
-    """
-    cut, schema = [recut(strip, rows) for strip in strips], None
+    """`zip` would hold the last slices, and so their row groups, while the next were decoded."""
+    cut, known, schema = [recut(strip, rows) for strip in strips], None, None
     while tables := [table for strip in cut for table in islice(strip, 1)]:
         if len(tables) < len(cut):
             raise ValueError("its columns differ in length")
-        schema = schema or _schema_of(tables)
+        if (schemas := [table.schema for table in tables]) != known:  # Slow, if they are wide.
+            known, schema = schemas, _schema_of(tables)
         yield pa.Table.from_arrays(_columns_of(tables), schema=schema)
         del tables
 

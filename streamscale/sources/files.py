@@ -113,10 +113,7 @@ class Span:
                 seen += len(table)
                 values = table if own else table.select([])
                 yield self._with_keys(conform(values, schema, place), stored)
-                del (
-                    table,
-                    values,
-                )  # A slice would keep its row group alive while the next is decoded.
+                del table, values  # Or their row group stays alive while the next is decoded.
         if seen != self.rows:
             raise SourceError(
                 f"{place} gave {seen:,} rows in place of {self.rows:,}: it is damaged, or changed "

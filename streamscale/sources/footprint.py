@@ -24,4 +24,5 @@ def reading_bytes(source: Source, columns: Sequence[str], rows: int, piece_rows:
     is_local = source.files[0].entry.location.remote is None
     buffer = sizes.local_buffer_bytes if is_local else sizes.remote_buffer_bytes
     a_column = min(buffer + _AN_OPEN_COLUMN, _A_CELL * group * cells // len(columns))
-    return _A_CELL * cells * rows + a_column * min(len(columns), sizes.open_columns)
+    held = a_column * min(len(columns), sizes.open_columns)
+    return _A_CELL * cells * rows + max(held, source.whole_code_bytes(columns, group))

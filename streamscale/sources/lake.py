@@ -25,6 +25,7 @@ from streamscale.sources.csv import CsvOptions, settle_types
 from streamscale.sources.files import REMEDY, File, FilePiece, bundled, by_schema
 from streamscale.sources.footer import FileFormat, Footer
 from streamscale.sources.gaps import warn_of_absent, warn_of_twins
+from streamscale.sources.groups import wordy_among
 from streamscale.sources.identity import Identity
 from streamscale.sources.listing import Entry
 from streamscale.sources.schemas import unify
@@ -95,8 +96,8 @@ class Lake(Source):
         key_fields = keys.clear().to_arrow(compat_level=pl.CompatLevel.oldest()).schema
         unified = pa.schema([*stored, *(key for key in key_fields if key.name not in stored.names)])
 
-        for file, own in zip(files, keys.to_dicts(), strict=keys.width > 0):
-            file.keys.update(own)
+        if keys.width:
+            files = [replace(f, keys=own) for f, own in zip(files, keys.to_dicts(), strict=True)]
         warn_of_twins(files, unified.names)
         return cls(
             root=root,
@@ -147,6 +148,12 @@ class Lake(Source):
             for field in self.unified
         ]
         return self if fields == list(self.unified) else replace(self, unified=pa.schema(fields))
+
+    def whole_code_bytes(self, columns: Sequence[str], group_rows: int) -> int:
+        """Of the codes and dictionaries that are held for the length of a row group."""
+        coded = [name for name in columns if self.unified.field(name).type == _CODES]
+        wordy = wordy_among(coded, self._sizes, group_rows, len(columns))
+        return group_rows * sum(4 + self._sizes[name] for name in wordy)
 
     def rows_read_together(self, wanted: int) -> int | None:
         if not self.files or any(file.entry.format != "parquet" for file in self.files):

@@ -69,7 +69,7 @@ class Parquet:
             plain = frozenset()
         is_large = entry.size > BUDGET.measured_file_bytes and any(groups)
         sizes = _bytes_a_row(file, groups.index(max(groups))) if is_large else {}
-        hidden = _hidden_bytes(entry.location, file, groups, is_measured=is_large)
+        hidden = _hidden_bytes(entry.location, file, groups, sizes)
         footer = Footer(schema, groups, fingerprint(tail), sizes, plain, hidden, narrow)
         if groups == (metadata.num_rows,):
             stored = metadata.row_group(0).total_byte_size
@@ -120,14 +120,14 @@ def _interned(
 
 
 def _hidden_bytes(
-    location: Location, file: pq.ParquetFile, groups: tuple[int, ...], *, is_measured: bool
+    location: Location, file: pq.ParquetFile, groups: tuple[int, ...], sizes: dict[str, int]
 ) -> dict[str, int]:
     """A row's bytes in long values that compression or a dictionary keeps out of `sizes`."""
     metadata, hidden = file.metadata, Counter[str]()
-    stored = sum(metadata.row_group(n).total_byte_size for n in range(len(groups)))
-    if not is_measured and any(groups) and stored > 8 * BUDGET.batch_cells:
-        sizes = _bytes_a_row(file, groups.index(max(groups)))
-        hidden.update({name: size for name, size in sizes.items() if size >= repeats.LONG_BYTES})
+    stored = [metadata.row_group(n).total_byte_size * (rows > 0) for n, rows in enumerate(groups)]
+    if sum(stored) > 8 * BUDGET.batch_cells:  # The heaviest group may not be the one measured.
+        for name, size in _bytes_a_row(file, stored.index(max(stored))).items():
+            hidden[name] = size * (size >= max(repeats.LONG_BYTES, 4 * sizes.get(name, 0)))
     for leaf, group in repeats.suspects(metadata).items():
         with _opened(location) as opened:
             decoded = repeats.decoded_bytes(opened, metadata, leaf, group)

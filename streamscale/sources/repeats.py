@@ -49,12 +49,15 @@ def decoded_bytes(opened: Any, metadata: pq.FileMetaData, leaf: int, group: int)
         pre_buffer=False,
     )
     rows = min(BUDGET.batch_cells // (stored + 1) + 1, BUDGET.encoded_rows)
+    words = 0
     for batch in file.reader.iter_batches(rows, [group], [leaf], use_threads=False):
         if not pa.types.is_dictionary((codes := _leaf_of(batch.column(0))).type):
             break
         lengths = _lengths(codes.dictionary)
-        if len(lengths) > 0 and lengths.max() < LONG_BYTES:
+        # A dictionary grows once the file spells its values out, and those hide nothing.
+        if len(lengths) > 0 and (lengths.max() < LONG_BYTES or 0 < words < len(lengths)):
             break
+        words = len(lengths)
         widest = max(widest, int(lengths[codes.indices.drop_null().to_numpy()].sum()) // len(batch))
     return widest if widest >= max(LONG_BYTES, 4 * stored) else 0
 

@@ -149,7 +149,10 @@ def test_freed_memory_is_given_back_before_it_is_counted(process):
 def test_buffers_shrink_only_if_a_task_would_not_fit(process, budget, are_lean):
     job = Hungry(process, 0)
     job.run = lambda _: [buffers() != BUDGET]
-    assert job.fold(budget, Demand(300 * MB, saving=200 * MB), 2) == [are_lean] * 2
+    assert job.fold(budget, demand := Demand(300 * MB, saving=200 * MB), 2) == [are_lean] * 2
+    job.run, executor = lambda was_lean: [was_lean], Threads(2, budget)
+    made_by_reading = ((buffers() != BUDGET, 0) for _ in range(2))
+    assert executor.fold(executor.rationed(job, demand), made_by_reading) == [are_lean] * 2
 
 
 def test_the_default_lets_every_thread_run_even_in_a_full_process(process):

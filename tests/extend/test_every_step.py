@@ -1,5 +1,7 @@
 """Our steps and users' pass one suite. A new step is a line in `STEPS`."""
 
+import pickle
+
 import numpy as np
 import polars as pl
 import pytest
@@ -101,6 +103,13 @@ def test_a_cache_changes_no_bit(steps, client, tmp_path):
     assert digest_of(cold._fit.graph) == digest_of(warm._fit.graph)
     assert_frame_equal(cold.params, warm.params, check_exact=True)
     assert_frame_equal(warm.transform(lake), fit(lake, steps).transform(lake))
+
+
+@pytest.mark.parametrize("steps", [steps for steps, _ in STEPS], ids=repr)
+def test_a_lazy_frame_can_be_sent_to_another_process(steps):
+    data = DATED if isinstance(steps[0], ss.Dates) else DATA
+    expected = (plan := fit(data, steps).transform(data.lazy())).collect()
+    assert_frame_equal(pickle.loads(pickle.dumps(plan)).collect(), expected, check_exact=True)
 
 
 @pytest.mark.parametrize(("steps", "inapplicable"), STEPS, ids=[repr(s) for s, _ in STEPS])

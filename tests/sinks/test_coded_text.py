@@ -5,6 +5,7 @@ import math
 import numpy as np
 import pandas as pd
 import polars as pl
+import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
@@ -95,6 +96,14 @@ def test_files_that_lack_the_column_or_store_it_otherwise(tmp_path):
     ss.fit(frame, ss.Ordinal("page")).write(lake, tmp_path / "out")
     pages = [*frame["page"], *[None] * (2 * ROWS), *frame["page"][:9]]
     assert pl.read_parquet(tmp_path / "out")["page"].to_list() == codes(frame["page"], pages)
+
+
+@pytest.mark.parametrize("kind", ["int8", "uint8", "uint64"])
+def test_codes_of_any_integer_type(tmp_path, kind):
+    chunks = [pa.DictionaryArray.from_arrays(pa.array([1, None, 0], kind), ["b", w]) for w in "ac"]
+    table = pa.table({"page": pa.chunked_array(chunks)})
+    ss.fit(table, ss.Ordinal()).write(table, tmp_path / "out")
+    assert pl.read_parquet(tmp_path / "out")["page"].to_list() == [0, None, 1, 2, None, 1]
 
 
 def test_only_a_word_that_a_row_holds_is_refused(tmp_path):

@@ -4,6 +4,7 @@ from datetime import datetime
 from decimal import Decimal
 from itertools import pairwise
 
+import duckdb
 import numpy as np
 import polars as pl
 import pyarrow as pa
@@ -45,6 +46,34 @@ def test_two_decoders_keep_rows_together(tmp_path, monkeypatch, polars_fails):
             writer.write_table(table[start:stop])
     assert PASS_THROUGH.write(tmp_path / "a.parquet", tmp_path / "out").files > 1
     assert pq.read_table(tmp_path / "out").equals(pq.read_table(tmp_path / "a.parquet"))
+
+
+def test_columns_keep_their_values_if_polars_fails_on_one_group(tmp_path, monkeypatch):
+    def all_but_second(scan, start, rows):
+        return None if start == 70_000 else read(scan, start, rows)
+
+    read, random = decoders.PlainScan.read, np.random.default_rng(0)
+    ids, words = random.integers(1 << 40, size=210_000), random.integers(20_000, size=210_000)
+    frame = pl.DataFrame({"at": ids.astype("M8[us]"), "id": ids + 1, "word": words.astype(str)})
+    scaler = ss.fit(frame, ss.Ordinal("word"))
+    monkeypatch.setattr(decoders.PlainScan, "read", all_but_second)
+    scaler.write(put(tmp_path / "a.parquet", frame, row_group_size=70_000), tmp_path / "out")
+    assert pl.read_parquet(tmp_path / "out").equals(scaler.transform(frame))
+
+
+def test_differences_of_33_bits_as_duckdb_writes_them(tmp_path):
+    unsigned = np.random.default_rng(0).integers(1 << 32, size=9000, dtype=np.uint32)
+    frame = pl.DataFrame({"unsigned": unsigned, "signed": unsigned.view(np.int32), "word": "a"})
+    duckdb.sql(f"COPY frame TO '{tmp_path}/a.parquet' (PARQUET_VERSION V2)")
+    PASS_THROUGH.write(tmp_path / "a.parquet", tmp_path / "out")
+    assert pl.read_parquet(tmp_path / "out").equals(frame)
+
+
+def test_views_of_text_in_a_struct_pass_through(tmp_path):
+    frame = sample(10_000).select("x", place=pl.struct("city", cities=pl.concat_list("city")))
+    frame.write_ipc(tmp_path / "a.arrow")
+    PASS_THROUGH.write(tmp_path / "a.arrow", tmp_path / "out")
+    assert pl.read_parquet(tmp_path / "out").equals(frame)
 
 
 def test_a_file_replaced_during_a_write_is_not_mixed_with_its_successor(tmp_path, monkeypatch):

@@ -7,6 +7,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import streamscale as ss
+from streamscale.sources import repeats
 from tests.support import PASS_THROUGH, put, set_budget
 
 ROWS = 4000
@@ -53,6 +54,24 @@ def test_so_do_those_that_are_encoded(tmp_path):
     ss.fit(path, ss.Ordinal("word")).write(path, tmp_path / "out")
     assert longest_group(tmp_path / "out/a.parquet") <= 200
     assert pl.read_parquet(tmp_path / "out")["word"].equals(words.str.head(2).cast(pl.Int32))
+
+
+def test_long_text_in_a_later_row_group_alone(tmp_path):
+    words = pl.concat([repeated(2), pl.Series([f"{number:05000}" for number in range(ROWS)])])
+    path = put(tmp_path / "a.parquet", words.to_frame(), row_group_size=ROWS, compression="none")
+    PASS_THROUGH.write(path, tmp_path / "out")
+    assert longest_group(tmp_path / "out/a.parquet") <= 200
+    assert pl.read_parquet(tmp_path / "out")["word"].equals(words)
+
+
+def test_distinct_long_values_are_not_read_through_to_measure_them(tmp_path, monkeypatch):
+    path = put(tmp_path / "a.parquet", {"word": [f"{number:05000}" for number in range(ROWS)]})
+    sizes, lengths = [], repeats._lengths
+    monkeypatch.setattr(
+        repeats, "_lengths", lambda words: sizes.append(len(words)) or lengths(words)
+    )
+    PASS_THROUGH.write(path, tmp_path / "out")
+    assert 0 < max(sizes) < ROWS / 2
 
 
 @pytest.mark.parametrize("outlier", ["", "z" * 5000])

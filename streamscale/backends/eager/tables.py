@@ -67,8 +67,8 @@ class CategoryCoder:
         (index, codes), lookup, elements = self._table, self.lookup, None
         if isinstance(value, Coded):
             places = self._latest.find(value.words, index)
-            are_known = (places[:-1] >= 0) & (places[:-1] < len(codes) - 2)
-            if len(places) < len(value.places) and not value.has_nulls and are_known.all():
+            is_short = len(places) < len(value.places) and not value.has_nulls
+            if is_short and ((places[:-1] >= 0) & (places[:-1] < len(codes) - 2)).all():
                 return Numbers(codes.take(places).take(value.places))
             places = places.take(value.places)
         else:

@@ -64,7 +64,7 @@ class Coded(NamedTuple):
         words, places, start = [chunk.dictionary for chunk in column.chunks], [], 0
         for chunk in column.chunks:
             codes, nulls, _ = from_arrow([chunk.indices])
-            codes = codes + np.int64(start) if start else codes
+            codes = codes.astype(np.int64) + start if start or codes.dtype == np.uint64 else codes
             places.append(codes if nulls is None else np.where(nulls, np.int64(-1), codes))
             start += len(chunk.dictionary)
         joined = words[0] if len(words) == 1 else pa.concat_arrays(words)
