@@ -20,7 +20,7 @@ enum { LEAF = 128, LANES = 8 };
 
 typedef struct {
     double low, high, first, second;
-} Survey;
+} Spread;
 
 static inline double lesser(double a, double b) { return a < b ? a : b; }
 static inline double greater(double a, double b) { return a > b ? a : b; }
@@ -29,7 +29,7 @@ static inline double lanes_total(const double *x) {
     return ((x[0] + x[1]) + (x[2] + x[3])) + ((x[4] + x[5]) + (x[6] + x[7]));
 }
 
-WIDE static Survey survey_leaf(const double *values, int64_t count, double origin) {
+WIDE static Spread survey_leaf(const double *values, int64_t count, double origin) {
     double low[LANES], high[LANES], first[LANES] = {0}, second[LANES] = {0};
     for (int lane = 0; lane < LANES; lane++) low[lane] = INFINITY, high[lane] = -INFINITY;
     int64_t at = 0;
@@ -43,7 +43,7 @@ WIDE static Survey survey_leaf(const double *values, int64_t count, double origi
             second[lane] += apart * apart;
         }
     }
-    Survey found = {INFINITY, -INFINITY, lanes_total(first), lanes_total(second)};
+    Spread found = {INFINITY, -INFINITY, lanes_total(first), lanes_total(second)};
     for (int lane = 0; lane < LANES; lane++) {
         found.low = lesser(found.low, low[lane]);
         found.high = greater(found.high, high[lane]);
@@ -75,13 +75,13 @@ WIDE static const double *widened(const void *values, Kind kind, int64_t start, 
     }
 }
 
-Survey survey(const void *values, int64_t count, Kind kind, int64_t start, double origin) {
+Spread survey(const void *values, int64_t count, Kind kind, int64_t start, double origin) {
     double room[LEAF];
     if (count <= LEAF) return survey_leaf(widened(values, kind, start, count, room), count, origin);
     int64_t half = count / 2 / LANES * LANES;
-    Survey a = survey(values, half, kind, start, origin);
-    Survey b = survey(values, count - half, kind, start + half, origin);
-    return (Survey){lesser(a.low, b.low), greater(a.high, b.high), a.first + b.first,
+    Spread a = survey(values, half, kind, start, origin);
+    Spread b = survey(values, count - half, kind, start + half, origin);
+    return (Spread){lesser(a.low, b.low), greater(a.high, b.high), a.first + b.first,
                     a.second + b.second};
 }
 

@@ -35,7 +35,7 @@ _C = compiled.load(
 )
 
 
-class Survey(NamedTuple):
+class Spread(NamedTuple):
     """The extremes, and the sums of the distances from an origin and of their squares."""
 
     low: float
@@ -44,18 +44,18 @@ class Survey(NamedTuple):
     second: float
 
 
-def survey(values: Array, origin: float) -> Survey:
+def survey(values: Array, origin: float) -> Spread:
     """Of at least one value. A NaN spreads to all four numbers."""
     if _C is not None:
         numbers, kind = _of_known_kind(values)
         found = _C.survey(*_sized(numbers), kind, 0, origin)
         if not math.isnan(found.first):  # C's comparisons lose a NaN.
-            return Survey(found.low, found.high, found.first, found.second)
+            return Spread(found.low, found.high, found.first, found.second)
     # No `dot`: BLAS sums in an order that depends on its thread count and on the processor.
     with np.errstate(all="ignore"):  # Whoever reads the sums checks the values' range first.
         apart = np.subtract(values, origin, dtype=np.float64)
         sums = apart.sum(), np.square(apart, out=apart).sum()
-    return Survey(*map(float, (values.min(), values.max(), *sums)))
+    return Spread(*map(float, (values.min(), values.max(), *sums)))
 
 
 def sift(values: Array, low: float, high: float) -> tuple[int, Array]:

@@ -260,10 +260,13 @@ import signal, sys, time, pathlib, pyarrow.parquet as pq
 signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job inherits none.
 from streamscale.cli import main
 write, calls = pq.ParquetWriter.write_table, []
+inputs = len(list(pathlib.Path().rglob("*.parquet")))
 def stall(*arguments):
     write(*arguments)
     calls.append(1)
     if len(calls) == 3:
+        while len(list(pathlib.Path().rglob("*.parquet"))) < inputs + 2:  # They are being synced.
+            time.sleep(0.01)
         pathlib.Path("stalled").touch()
         time.sleep(2)
 pq.ParquetWriter.write_table = stall

@@ -56,6 +56,7 @@ def test_columns_keep_their_values_if_polars_fails_on_one_group(tmp_path, monkey
     ids, words = random.integers(1 << 40, size=210_000), random.integers(20_000, size=210_000)
     frame = pl.DataFrame({"at": ids.astype("M8[us]"), "id": ids + 1, "word": words.astype(str)})
     scaler = ss.fit(frame, ss.Ordinal("word"))
+    set_budget(monkeypatch, batch_rows=70_000)
     monkeypatch.setattr(decoders.PlainScan, "read", all_but_second)
     scaler.write(put(tmp_path / "a.parquet", frame, row_group_size=70_000), tmp_path / "out")
     assert pl.read_parquet(tmp_path / "out").equals(scaler.transform(frame))
