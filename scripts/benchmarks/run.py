@@ -41,7 +41,7 @@ def _contests(data: str, *peers: str) -> list[Contest]:
         Contest(data, jobs("standard", "duckdb", "sklearn") + " decode"),
         Contest(data, jobs("robust", "duckdb"), 0.05, of_quartiles=True),
         Contest(data, jobs("exact", "sklearn")),
-        Contest(data, jobs("write", "duckdb")),
+        Contest(data, jobs("write", "duckdb") + " write_polars_synced"),
     ]
 
 

@@ -1,5 +1,6 @@
 """Writes on one machine."""
 
+import os
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -90,7 +91,7 @@ def write_every_step(data: Data) -> Work:
 
 
 @job
-def write_polars(data: Data) -> Work:
+def write_polars(data: Data, *, syncs: bool = False) -> Work:
     """Two files at a time, which is faster than one after another or a partitioned sink."""
     clear_output()
     rows = frozen(data)
@@ -105,6 +106,9 @@ def write_polars(data: Data) -> Work:
         target = OUT / Path(file).relative_to(data.root).with_suffix(".parquet")
         plan = scan(data, file).with_columns(scaled)
         plan.sink_parquet(target, compression="zstd", compression_level=1, mkdir=True)
+        if syncs:
+            with target.open("rb") as written:
+                os.fsync(written.fileno())
 
     def work() -> Any:
         with ThreadPoolExecutor(pl.thread_pool_size()) as pool:
@@ -112,6 +116,12 @@ def write_polars(data: Data) -> Work:
         return _written(data.columns)
 
     return work
+
+
+@job
+def write_polars_synced(data: Data) -> Work:
+    """As in our own write, each file is on the disk by the end."""
+    return write_polars(data, syncs=True)
 
 
 @job
