@@ -40,6 +40,10 @@ class KeyIndex:
         self._next = np.zeros(len(keys), np.uint32)  # Key 0 follows no other, so 0 ends a chain.
         self._next[places[:-1]] = places[1:] * ~is_first[1:]
 
+    def __reduce__(self) -> tuple[type["KeyIndex"], tuple[pl.Series]]:
+        """Polars does not promise the same hashes elsewhere."""
+        return KeyIndex, (self.keys,)
+
     @cached_property
     def _dictionary(self) -> dict[object, int]:
         return {key: place for place, key in enumerate(self.keys.to_list())}

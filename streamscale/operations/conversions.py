@@ -6,12 +6,7 @@ from typing import NamedTuple
 
 import polars as pl
 
-from streamscale.core.columns import (
-    is_blank,
-    is_sequence,
-    is_text,
-    with_elements,
-)
+from streamscale.core.columns import is_blank, is_sequence, is_text, with_elements
 from streamscale.core.errors import DataError
 from streamscale.core.extensions import as_stored, as_text
 from streamscale.operations import kinds as op
