@@ -85,7 +85,7 @@ def with_polars(
     sizes = (file.metadata.row_group(group).num_rows for group in range(groups.stop))
     starts, rest = list(accumulate(sizes, initial=0)), list(set(columns) - set(scan.columns))
     for group in groups:
-        page_cache.warm(scan.paths[0], range(group, group + 1), scan.columns)
+        page_cache.warm(scan.paths[0], range(group, group + 1), scan.columns, file.metadata)
         frame = scan.read(starts[group], starts[group + 1] - starts[group])
         if frame is None or not is_same_file():
             yield from streamed(file, [group], columns, rows)

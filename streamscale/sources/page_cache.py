@@ -15,7 +15,9 @@ import pyarrow.parquet as pq
 from streamscale.sources.chunks import chunks_of
 
 
-def warm(path: str, groups: range, columns: Collection[str]) -> None:
+def warm(
+    path: str, groups: range, columns: Collection[str], metadata: pq.FileMetaData | None = None
+) -> None:
     """Any error is left for the reader to meet, and to explain."""
     if sys.platform != "linux":
         return
@@ -23,7 +25,7 @@ def warm(path: str, groups: range, columns: Collection[str]) -> None:
         source = file.fileno()
         if _seems_cached(source, 0, os.fstat(source).st_size, probes=16):
             return
-        chunks = chunks_of(pq.ParquetFile(file).metadata, groups, columns)
+        chunks = chunks_of(metadata or pq.ParquetFile(file).metadata, groups, columns)
         ranges = [r for r in map(_extent, chunks) if not _seems_cached(source, *r, probes=2)]
         for start, size in ranges:  # So that the disk has them all to work on at once.
             os.posix_fadvise(source, start, size, os.POSIX_FADV_WILLNEED)

@@ -125,8 +125,10 @@ def _hidden_bytes(
     """A row's bytes in long values that compression or a dictionary keeps out of `sizes`."""
     metadata, hidden = file.metadata, Counter[str]()
     stored = [metadata.row_group(n).total_byte_size * (rows > 0) for n, rows in enumerate(groups)]
-    if sum(stored) > 8 * BUDGET.batch_cells:  # The heaviest group may not be the one measured.
-        for name, size in _bytes_a_row(file, stored.index(max(stored))).items():
+    if sum(stored) > 8 * BUDGET.batch_cells:
+        heaviest = stored.index(max(stored))
+        is_measured = bool(sizes) and heaviest == groups.index(max(groups))
+        for name, size in () if is_measured else _bytes_a_row(file, heaviest).items():
             hidden[name] = size * (size >= max(repeats.LONG_BYTES, 4 * sizes.get(name, 0)))
     for leaf, group in repeats.suspects(metadata).items():
         with _opened(location) as opened:
