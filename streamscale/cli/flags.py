@@ -17,6 +17,7 @@ from streamscale.cli.reply import PrintFlags
 from streamscale.cli.tables import table_or_path
 from streamscale.core.errors import SourceError, first_line
 from streamscale.core.memory import parsed
+from streamscale.sources.ipc import open_whole_stream
 from streamscale.steps import KINDS, Auto, Missing, Step
 from streamscale.steps.missing import StandIn, meaning_of
 from streamscale.steps.selection import Pattern
@@ -220,9 +221,9 @@ class CsvFlags:
 
 def _standard_input() -> pa.RecordBatchReader:
     try:
-        return pa.ipc.open_stream(sys.stdin.buffer)
+        return open_whole_stream(sys.stdin.buffer, "standard input")
     except (pa.ArrowException, OSError) as error:
         raise SourceError(
-            f"Standard input is not an Arrow IPC stream: {first_line(error)}. Name Parquet and "
-            "CSV files by their paths."
+            f"Standard input is not an Arrow IPC stream: {first_line(error)}. Check that the "
+            "program before the pipe succeeded. Name Parquet and CSV files by their paths."
         ) from error

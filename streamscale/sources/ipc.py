@@ -2,12 +2,15 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import IO, Any
 
 import pyarrow as pa
 
+from streamscale.core.errors import SourceError
 from streamscale.sources.footer import Footer, fingerprint_of_ends
 from streamscale.sources.listing import Entry
+
+_MESSAGE_START = b"\xff\xff\xff\xff"
 
 
 class Ipc:
@@ -42,4 +45,54 @@ def _opened(entry: Entry, fields: list[int] | None = None) -> Iterator[Any]:
         is_file = file.read(6) == b"ARROW1"
         file.seek(0)
         options = pa.ipc.IpcReadOptions(included_fields=fields, use_threads=False)
-        yield (pa.ipc.open_file if is_file else pa.ipc.open_stream)(file, options=options)
+        if is_file:
+            yield pa.ipc.open_file(file, options=options)
+        else:
+            yield open_whole_stream(file, str(location), options)
+
+
+def open_whole_stream(
+    file: IO[bytes], name: str, options: pa.ipc.IpcReadOptions | None = None
+) -> pa.RecordBatchReader:
+    """Opens a stream whose reader fails rather than give only some of the rows.
+
+    PyArrow's own reader takes the end of the bytes for the end of the stream, so it cannot tell
+    that a writer died between two batches. It also ignores a second stream after the first.
+    """
+    watched = _Watched(file)
+    reader = pa.ipc.open_stream(watched, options=options)
+
+    def batches() -> Iterator[pa.RecordBatch]:
+        try:
+            yield from reader
+        except (pa.ArrowException, OSError):
+            if not watched.has_run_out:
+                raise
+        if watched.has_run_out:
+            raise SourceError(
+                f"The Arrow stream in {name} has no end marker, so rows may be missing. The "
+                "program that wrote it failed, was killed, or did not close its writer."
+            )
+        if file.read(len(_MESSAGE_START)) == _MESSAGE_START:
+            raise SourceError(
+                f"There is more than one Arrow stream in {name}. Save each in a file of its own."
+            )
+
+    return pa.RecordBatchReader.from_batches(reader.schema, batches())
+
+
+class _Watched:
+    """A file that notes a read past its end. A whole stream causes none, as its marker ends it."""
+
+    closed = has_run_out = False
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self._file = file
+
+    def read(self, size: int) -> bytes:
+        data = self._file.read(size)
+        self.has_run_out |= len(data) < size
+        return data
+
+    def close(self) -> None:
+        """The file belongs to the caller, who closes it."""

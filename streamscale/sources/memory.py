@@ -14,8 +14,9 @@ import pyarrow as pa
 from streamscale.core.budget import BUDGET
 from streamscale.core.errors import DataError, UsageError, first_line, listing
 from streamscale.core.interop import empty_table, from_pandas, polars_schema
+from streamscale.core.nesting import map_types
 from streamscale.sources.base import Chunk, Hints, check_distinct
-from streamscale.sources.schemas import conform, unify
+from streamscale.sources.schemas import conform, unify, without_coded_views
 from streamscale.sources.stream import Stream, as_arrow, reading_errors
 
 
@@ -69,9 +70,14 @@ def _of_arrow(
     schema: pa.Schema, batches: Callable[[Sequence[str]], Iterable[Any]], rows: int | None = None
 ) -> Stream:
     check_distinct(schema.names, "the data")
+    given = schema
+    schema = pa.schema(f.with_type(map_types(f.type, without_coded_views)) for f in given)
+    needs_cast = schema != given
 
     def chunks(columns: Sequence[str]) -> Iterator[Chunk]:
-        return (pa.table(batch).select(columns) for batch in batches(columns))
+        tables = (pa.table(batch).select(columns) for batch in batches(columns))
+        wanted = pa.schema(map(schema.field, columns))
+        return (conform(table, wanted, "the data") for table in tables) if needs_cast else tables
 
     stream = Stream(polars_schema(schema), chunks, schema.remove_metadata, rows)
     return replace(stream, declarations=lambda name: chunks([name]))

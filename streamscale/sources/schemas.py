@@ -55,6 +55,7 @@ def conform(table: pa.Table, schema: pa.Schema, origin: object) -> pa.Table:
             column = pa.nulls(len(table), field.type)
         elif column.type != field.type:
             try:
+                column = column.cast(map_types(column.type, without_coded_views))
                 if pa.types.is_dictionary(field.type) and not pa.types.is_dictionary(column.type):
                     column = column.cast(field.type.value_type).dictionary_encode()
                 column = _unshredded_for(field.type, column).cast(field.type)
@@ -79,8 +80,15 @@ def _unshredded_for(dtype: pa.DataType, column: pa.ChunkedArray) -> pa.ChunkedAr
 def _roomy(dtype: pa.DataType) -> pa.DataType:
     """Narrow dictionary indices would overflow once the dictionaries of several files meet."""
     if pa.types.is_dictionary(dtype) and dtype.index_type.bit_width < 32:
-        return pa.dictionary(pa.int32(), dtype.value_type, dtype.ordered)
-    return dtype
+        dtype = pa.dictionary(pa.int32(), dtype.value_type, dtype.ordered)
+    return without_coded_views(dtype)
+
+
+def without_coded_views(dtype: pa.DataType) -> pa.DataType:
+    """Polars stores categories as a dictionary of views, which Arrow cannot decode or write."""
+    if not pa.types.is_dictionary(dtype):
+        return dtype
+    return pa.dictionary(dtype.index_type, _decoded(dtype), dtype.ordered)
 
 
 def _decoded(dtype: pa.DataType) -> pa.DataType:
