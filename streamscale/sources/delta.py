@@ -41,9 +41,10 @@ _KNOWN_FEATURES = {
     "variantType-preview",
 }
 _CUT_TEXT_BYTES = 32  # A bound of this length may be only the start of the greatest text.
+_PHYSICAL_NAME = b"delta.columnMapping.physicalName"
 # By the table's mode of column mapping: the field's property that says where it is stored.
 _MAPPINGS = {
-    "name": (b"delta.columnMapping.physicalName", STORED_NAME),
+    "name": (_PHYSICAL_NAME, STORED_NAME),
     "id": (b"delta.columnMapping.id", FIELD_ID),
 }
 
@@ -64,7 +65,8 @@ class DeltaSnapshot(Snapshot):
             raise _unsupported(root, "files outside its folder")
 
         mode = metadata.configuration.get("delta.columnMapping.mode", "none").lower()
-        mapped = pa.schema([_mapped(field, mode) for field in pa.schema(log.schema().to_arrow())])
+        logged = pa.schema(log.schema().to_arrow())
+        mapped = pa.schema([_mapped(field, mode) for field in logged])
         keys = metadata.partition_columns
         self.root, self.names = root, frozenset(paths)
         self.version = TableVersion("Delta", str(root), str(metadata.id), log.version())
@@ -88,6 +90,7 @@ class DeltaSnapshot(Snapshot):
             for path, size, partition in zip(paths, actions["size_bytes"], partitions, strict=True)
         ]
         self._actions = actions
+        self._physical_names = {field.name: _physical_name(field, mode) for field in logged}
         self._is_widened = any(feature.startswith("typeWidening") for feature in features)
 
     @classmethod
@@ -106,10 +109,13 @@ class DeltaSnapshot(Snapshot):
 
     def _ranges(self, name: str) -> Ranges | None:
         """The log's bounds are JSON, and are used only as far as no writer's rounding matters."""
+        physical = self._physical_names.get(name)
+        if physical is None or "." in physical:  # A dot may also lead into a struct.
+            return None
         lower, upper = (
-            self._actions.get_column(f"{end}.{name}", default=None) for end in ("min", "max")
+            self._actions.get_column(f"{end}.{physical}", default=None) for end in ("min", "max")
         )
-        if lower is None or upper is None or "." in name:  # A dot may also lead into a struct.
+        if lower is None or upper is None:
             return None
         dtype = lower.dtype
         if dtype.is_integer() or dtype == pl.Date:
@@ -121,6 +127,12 @@ class DeltaSnapshot(Snapshot):
         if dtype == pl.Datetime:
             return Ranges(lower.dt.offset_by("-1ms"), upper.dt.offset_by("1ms"))
         return Ranges(lower.fill_nan(None), upper.clear(len(upper))) if dtype.is_float() else None
+
+
+def _physical_name(field: pa.Field, mode: str) -> str:
+    """The log keeps statistics under this name, whether files are mapped by name or by id."""
+    physical = (field.metadata or {}).get(_PHYSICAL_NAME) if mode in _MAPPINGS else None
+    return str(physical.decode() if physical else field.name)
 
 
 def _mapped(field: pa.Field, mode: str) -> pa.Field:

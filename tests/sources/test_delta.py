@@ -26,8 +26,11 @@ def struct(*fields):
     return {"type": "struct", "fields": list(fields)}
 
 
-def log(root, schema, files, *, keys=(), mode=None, features=None):
-    """Make a table of files that exist, given by name with their partition values."""
+def log(root, schema, files, *, keys=(), mode=None, features=None, only_values=None):
+    """Make a table of files that exist, given by name with their partition values.
+
+    `only_values` has the one row of each file, from which its statistics are made.
+    """
     metadata = {
         "id": "table",
         "format": {"provider": "parquet", "options": {}},
@@ -42,6 +45,9 @@ def log(root, schema, files, *, keys=(), mode=None, features=None):
     actions = [{"protocol": protocol}, {"metaData": metadata}]
     for name, values in files.items():
         facts = {"size": (root / name).stat().st_size, "modificationTime": 0, "dataChange": True}
+        if only_values:
+            bounds = dict.fromkeys(["minValues", "maxValues"], only_values[name])
+            facts["stats"] = json.dumps({"numRecords": 1, **bounds})
         actions.append({"add": {"path": name, "partitionValues": values, **facts}})
     (root / "_delta_log").mkdir(parents=True)
     (root / f"_delta_log/{0:020}.json").write_text("\n".join(map(json.dumps, actions)))
@@ -98,6 +104,54 @@ def test_column_mapping_at_every_depth(mode, tmp_path, monkeypatch):
     row = {"z": 1.5, "s": {"a": 3, "added": None}, "l": [{"e": 6}, None], "m": [("k", {"v": 7})]}
     assert pq.read_table(tmp_path / "out").to_pylist() == [row, dict.fromkeys(row)] * 3
     assert param(ss.fit(root, ss.MaxAbs("z")), "scale") == 1.5
+
+
+@pytest.mark.parametrize("mode", ["name", "id"])
+@pytest.mark.parametrize("has_checkpoint", [False, True])
+@pytest.mark.parametrize(
+    ("where", "kept", "files_read"),
+    [
+        ("amount > 150", [2, 3], 2),
+        ("old > 150", [1], 1),
+        ("a = 'b2'", [2], 1),
+        ("b = 'a3' AND amount > 0", [3], 1),
+        (pl.col("s").struct.field("x") > 2, [3], 3),
+        (pl.col("s.y") < 0, [1, 2, 3], 3),
+        ("dotted > 1000", [1, 2, 3], 3),
+    ],
+)
+def test_files_are_skipped_by_the_right_column_after_renames(
+    mode, has_checkpoint, where, kept, files_read, tmp_path
+):
+    """Mapping was turned on late, so each physical name is the column's first name."""
+
+    def renamed(name, physical, id, dtype="long"):
+        made = field(name, dtype, id)
+        made["metadata"]["delta.columnMapping.physicalName"] = physical
+        return made
+
+    def stored(name, id, dtype=pa.int64()):  # noqa: B008
+        return pa.field(name, dtype, metadata={"PARQUET:field_id": str(id)})
+
+    inner = pa.struct([stored("x", 5), stored("y", 6)])
+    flat = [stored("n", 1), stored("amount", 2), stored("cents", 3), stored("col-9", 9)]
+    schema = pa.schema([*flat, stored("s", 4, inner), stored("t.x", 10)])
+    rows, files = {}, {}
+    for n in (1, 2, 3):
+        row = {"n": n, "amount": 200 // n, "cents": 100 * n, "s": {"x": -n, "y": n}}
+        rows[f"{n}.parquet"] = row = row | {"col-9": -1, "t.x": 2000}
+        put(tmp_path / f"{n}.parquet", pa.Table.from_pylist([row], schema))
+        files[f"{n}.parquet"] = {"a": f"a{n}", "b": f"b{n}"}
+    fields = [renamed("n", "n", 1), renamed("old", "amount", 2), renamed("amount", "cents", 3)]
+    fields += [renamed("s", "s", 4, struct(renamed("y", "x", 5), renamed("x", "y", 6)))]
+    fields += [renamed("a", "b", 7, "string"), renamed("b", "a", 8, "string")]
+    fields += [renamed("s.y", "col-9", 9), renamed("dotted", "t.x", 10)]
+    log(tmp_path, struct(*fields), files, keys=["a", "b"], mode=mode, only_values=rows)
+    if has_checkpoint:
+        DeltaTable(tmp_path).create_checkpoint()
+    scaler = ss.fit(tmp_path, ss.Ordinal("n"), where=where)
+    assert scaler.categories("n") == kept
+    assert scaler.files_read == files_read
 
 
 def test_mapping_by_id_refuses_a_file_without_ids(tmp_path):

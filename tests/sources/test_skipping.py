@@ -174,3 +174,15 @@ def test_a_partition_of_only_some_specs_skips_the_files_that_have_it(catalog):
     table.update_spec().add_identity("k").commit()
     table.append(pa.table({"k": ["a", "b", "c"]}))
     assert sorted(opened_rows(table, "k = 'b'")["k"]) == ["a", "b", "b"]
+
+
+def test_partitions_follow_columns_that_swap_names(catalog):
+    rows = {"a": ["p", "q"], "b": ["q", "p"], "n": [1, 2]}
+    table = catalog.create_table("db.t", pa.table(rows).schema)
+    with table.update_spec() as spec:
+        spec.add_field("a", "identity", "first").add_field("b", "bucket[64]", "second")
+    table.append(pa.table(rows))
+    for old, new in ("at", "ba", "tb"):
+        table.update_schema().rename_column(old, new).commit()
+    assert opened_rows(table, "a = 'q'").rows() == opened_rows(table, "b = 'p'").rows()
+    assert opened_rows(table, "a = 'q'").to_dicts() == [{"b": "p", "a": "q", "n": 1}]
