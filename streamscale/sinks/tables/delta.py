@@ -28,6 +28,8 @@ with needing_extra("delta", "Writing a Delta table"):
     from deltalake.exceptions import DeltaError
     from deltalake.transaction import AddAction, RemoveAction, create_table_with_add_actions
 
+    from streamscale.sinks.tables import delta_log
+
 # Until the first commit, this keeps readers from taking the folder for a plain lake.
 _PLACEHOLDER = f"_delta_log/{UNFINISHED}"
 # Rules that a writer must apply to its rows or its files, by how a table's metadata shows them.
@@ -127,10 +129,13 @@ class DeltaTarget(TableTarget):
         once = CommitProperties(max_commit_retries=0)
         with self.root.reporting(WriteError, "commit to"):
             try:
-                if self._log is None or not self._can_evolve(self._log):
+                if self._log is None:
                     self._create(adds, once)
                     return
                 is_whole = len(removed) == len(self.files)
+                if is_whole and not self._transaction_can_overwrite(self._log):
+                    delta_log.overwrite(self.root, self._log, self._schema, self._keys, adds)
+                    return
                 gone = [RemoveAction(p, True, now, self.files[p].size) for p in removed]
                 self._log.create_write_transaction(
                     [*adds] if is_whole else [*adds, *gone],
@@ -139,7 +144,7 @@ class DeltaTarget(TableTarget):
                     self._keys,
                     commit_properties=once,
                 )
-            except DeltaError:
+            except (DeltaError, OSError):
                 if self._was_overtaken(added):
                     raise conflict(self) from None
                 raise
@@ -151,25 +156,27 @@ class DeltaTarget(TableTarget):
         jobs = {job_of(file.path) for file in added}
         return jobs.isdisjoint(map(job_of, log.file_uris()))
 
-    def _can_evolve(self, log: DeltaTable) -> bool:
-        """A transaction would ignore new keys, and add zoneless times without their feature."""
+    def _transaction_can_overwrite(self, log: DeltaTable) -> bool:
+        """A transaction would ignore new keys, and add zoneless times without their feature.
+
+        It also spells each removed path in its own way. Readers compare spellings, so they would
+        keep a file that another writer spelt otherwise, as Spark does `city=Zürich`.
+        """
         has_zoneless_times = '"timestamp_ntz"' in self._schema.to_json()
-        return log.metadata().partition_columns == self._keys and (
-            not has_zoneless_times or "timestampNtz" in _features(log)
+        paths = delta_log.paths_in(log)
+        return (
+            log.metadata().partition_columns == self._keys
+            and (not has_zoneless_times or "timestampNtz" in _features(log))
+            and all(delta_log.encoded(path) == spelt for path, spelt in paths.items())
         )
 
     def _create(self, adds: list[AddAction], properties: CommitProperties) -> None:
-        """The first version, or a later one that defines the table anew."""
-        old = None if self._log is None else self._log.metadata()
         create_table_with_add_actions(
             self.root.url,
             self._schema,
             adds,
-            mode="error" if old is None else "overwrite",
+            mode="error",
             partition_by=self._keys,
-            name=old.name if old else None,
-            description=old.description if old else None,
-            configuration=old.configuration if old else None,
             storage_options=self._options,
             commit_properties=properties,
         )

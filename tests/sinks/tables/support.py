@@ -37,7 +37,8 @@ class Delta:
         return set(self.load().file_uris(file_pruning_predicate=where))
 
     def append(self, rows):
-        write_deltalake(self.folder, rows.to_arrow(), mode="append")
+        options = deltalake_options(self.handle.location(self.options), self.options)
+        write_deltalake(self.folder, rows.to_arrow(), mode="append", storage_options=options)
 
 
 class Iceberg:

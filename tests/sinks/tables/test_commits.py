@@ -1,10 +1,11 @@
 """How a table gets a new version: modes, conflicts and kills, from anywhere and on any storage."""
 
 import os
+import shutil
 
 import polars as pl
 import pytest
-from deltalake import write_deltalake
+from deltalake import TableFeatures, write_deltalake
 from distributed import Client, LocalCluster
 
 import streamscale as ss
@@ -21,7 +22,7 @@ from tests.sinks.tables.support import (
     data_files,
     rows,
 )
-from tests.support import put, run_python
+from tests.support import public_data, put, read, run_python
 
 
 def test_an_overwrite_may_change_columns_and_keys_and_keeps_old_versions(table, days):
@@ -208,6 +209,109 @@ def test_a_delta_table_keeps_its_settings_and_its_rules(delta, days):
     delta.load().alter.add_constraint({"positive": "id > 0"})
     with pytest.raises(ss.WriteError, match="constraints"):
         SCALER.write(days[0], delta.handle, mode="resume")
+
+
+NEW_SHAPES = {
+    "keys": lambda lake, held: (lake, held),
+    "columns": lambda lake, held: (held, held),
+    "zoneless times": lambda lake, held: (held.with_columns(at=MOMENT),) * 2,
+}
+
+
+@pytest.mark.parametrize("change", NEW_SHAPES)
+def test_a_delta_table_of_a_new_shape_is_the_same_table_one_commit_later(delta, days, change):
+    write_deltalake(delta.folder, rows(100).to_arrow(), name="mine", description="Features")
+    delta.load().alter.set_table_properties({"team": "ml"}, raise_if_not_exists=False)
+    delta.load().alter.add_feature(TableFeatures.DeletionVectors, True)
+    delta.load().create_checkpoint()
+    delta.append(rows(200))
+    before, (source, expected) = delta.load(), NEW_SHAPES[change](*days)
+    history = list(before.history())
+    SCALER.write(source, delta.handle, mode="overwrite")
+    after = delta.load()
+    assert_holds(delta, expected)
+    assert delta.keys() == ["day"] * (change == "keys")
+    for fact in ("id", "name", "description", "created_time", "configuration"):
+        assert getattr(after.metadata(), fact) == getattr(before.metadata(), fact)
+    assert after.protocol()[:2] == before.protocol()[:2] == (3, 7)
+    for side in ("reader_features", "writer_features"):
+        needed = {"timestampNtz"} if change == "zoneless times" else set()
+        assert {*getattr(after.protocol(), side)} == {*getattr(before.protocol(), side), *needed}
+    last, *earlier = after.history()
+    assert (last["operation"], earlier) == ("WRITE", history)
+    assert len(delta.arrow(before.version())) == 6
+    after.create_checkpoint()
+    assert_holds(delta, expected)
+
+
+def test_new_keys_remove_a_delta_file_that_has_deleted_rows(delta, days):
+    shutil.copytree(public_data("delta/deletion-vector"), delta.folder)
+    SCALER.write(days[0], delta.handle, mode="overwrite")
+    assert_holds(delta, days[1])
+
+
+@pytest.mark.parametrize("spelt", ["city=Zürich", "city=Z%C3%BCrich", "city%3DZ%c3%bcrich"])
+def test_an_overwrite_removes_a_delta_file_however_the_log_spells_it(delta, tmp_path, spelt):
+    put(tmp_path / "lake/city=Zürich/a.parquet", rows(0))
+    SCALER.write(tmp_path / "lake", delta.handle)
+    (delta.folder / "city=Z%C3%BCrich").rename(delta.folder / "city=Zürich")
+    first = delta.folder / f"_delta_log/{0:020}.json"
+    first.write_bytes(first.read_bytes().replace(b"city=Z%25C3%25BCrich", spelt.encode()))
+    assert len(read(delta.handle)) == 3
+    SCALER.write(tmp_path / "lake", delta.handle, mode="overwrite")
+    assert_holds(delta, rows(0).with_columns(city=pl.lit("Zürich")))
+
+
+def test_a_resume_removes_a_file_that_came_with_new_delta_keys(delta, tmp_path):
+    delta.append(rows(100))
+    for start, mode in enumerate(["overwrite", "resume", "overwrite"]):
+        for folder in ("k=a", "k=é ~%25+,"):
+            put(tmp_path / "lake" / folder / "a.parquet", rows(start * ("é" in folder)))
+        SCALER.write(tmp_path / "lake", delta.handle, mode=mode)
+        assert sorted(delta.arrow()["id"].to_pylist()) == sorted([0, 1, 2, *rows(start)["id"]])
+
+
+def test_an_iceberg_table_with_new_keys_is_the_same_table_one_commit_later(iceberg, days):
+    iceberg.append(rows(100))
+    iceberg.load().transaction().set_properties(team="ml").commit_transaction()
+    before = iceberg.load().metadata
+    SCALER.write(days[0], iceberg.handle, mode="overwrite")
+    after = iceberg.load().metadata
+    assert_holds(iceberg, days[1])
+    for fact in ("table_uuid", "format_version", "properties"):
+        assert getattr(after, fact) == getattr(before, fact)
+    assert after.metadata_log[:-1] == before.metadata_log
+    assert len(iceberg.arrow(before.current_snapshot_id)) == 3
+
+
+def assert_loses_a_race(table, source, monkeypatch, **options):
+    """The other writer commits after the job's last look at the table."""
+    table.append(rows(100))
+    publish = TableSink._publish
+
+    def overtaken(*arguments):
+        table.append(rows(200))
+        publish(*arguments)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(TableSink, "_publish", overtaken)
+        with pytest.raises(ss.WriteError, match="Another writer"):
+            SCALER.write(source, table.handle, mode="overwrite", **options)
+    assert pl.DataFrame(table.arrow()).sort("id").equals(pl.concat([rows(100), rows(200)]))
+    assert (table.keys(), len(list(table.load().history()))) == ([], 2)
+
+
+@pytest.mark.parametrize("change", NEW_SHAPES)
+def test_an_overwrite_of_a_new_shape_loses_a_race(table, days, monkeypatch, change):
+    assert_loses_a_race(table, NEW_SHAPES[change](*days)[0], monkeypatch)
+
+
+def test_new_delta_keys_on_s3(bucket, s3_options, days, monkeypatch):
+    table = Delta(f"{bucket[0]}/table", s3_options)
+    assert_loses_a_race(table, days[0], monkeypatch, storage_options=s3_options)
+    SCALER.write(days[0], table.handle, mode="overwrite", storage_options=s3_options)
+    assert (table.keys(), table.version()) == (["day"], 2)
+    assert_holds(table, days[1])
 
 
 def test_workers_write_the_files(table, days):
