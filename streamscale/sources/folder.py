@@ -5,6 +5,8 @@ from collections.abc import Sequence
 import polars as pl
 import pyarrow as pa
 
+from streamscale.core.columns import is_text
+from streamscale.core.errors import UsageError
 from streamscale.core.interop import polars_schema
 from streamscale.core.storage import Location
 from streamscale.sources import hive
@@ -13,6 +15,7 @@ from streamscale.sources.csv import Csv, CsvOptions
 from streamscale.sources.ipc import Ipc
 from streamscale.sources.listing import Entry, find
 from streamscale.sources.parquet import Parquet
+from streamscale.sources.ranges import compared_with_numbers
 from streamscale.sources.snapshot import Snapshot, keys_of, pruned
 from streamscale.sources.where import Where
 
@@ -27,6 +30,8 @@ class FolderSnapshot(Snapshot):
         self._hints, self._keys = hints, hive.typed(self._folders, hints)
 
     def files(self, where: Where | None) -> list[Entry]:
+        if where is not None:
+            self._read_as_compared(where)
         return pruned(self._entries, self._keys, where)
 
     def keys(self, files: Sequence[Entry], stored: pa.Schema) -> pl.DataFrame:
@@ -34,3 +39,18 @@ class FolderSnapshot(Snapshot):
         if not set(stored.names).isdisjoint(keys.columns):  # The files know better.
             keys = hive.typed(self._folders, {**self._hints, **polars_schema(stored)})
         return keys_of(files, self._entries, keys)
+
+    def _read_as_compared(self, where: Where) -> None:
+        """A filter such as `shard <> 3` makes `shard=0003` a number, or it would let that pass."""
+        texts = {key.name for key in self._keys if key.dtype == pl.String}
+        if not (texts and (names := texts & compared_with_numbers(where.expression()))):
+            return
+        numbers = dict.fromkeys(names, pl.Float64())
+        keys = hive.typed(self._folders, {**self._hints, **numbers})
+        for name in sorted(names):
+            if keys.schema[name].is_numeric() and is_text(self._hints.get(name, pl.Null())):
+                raise UsageError(
+                    f"The filter compares {name!r} with a number, but it was fitted as text. "
+                    f"Quote the value, as in {name} = '{self._keys[name].drop_nulls()[0]}'."
+                )
+        self._hints, self._keys = {**self._hints, **numbers}, keys

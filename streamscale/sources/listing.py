@@ -7,8 +7,9 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import PurePosixPath
+from typing import NamedTuple
 
-from streamscale.core.errors import SourceError, UsageError, suggest, warn
+from streamscale.core.errors import SourceError, UsageError, suggest
 from streamscale.core.storage import Location
 from streamscale.sources import spark_log
 from streamscale.sources.hive import key_of
@@ -41,6 +42,17 @@ class Entry:
     name: str
     size: int
     format: str
+
+
+class _Found(NamedTuple):
+    """A local file. `real` has the links among its folders resolved, and `target` its own too."""
+
+    is_hidden: bool
+    links: int
+    path: str
+    size: int
+    real: str
+    target: str | None
 
 
 def format_by_name(name: str) -> str | None:
@@ -111,6 +123,9 @@ def _expand(place: Location, as_csv: bool) -> tuple[Location, list[tuple[Locatio
 
 
 def _glob(root: Location, pattern: Location) -> Iterator[tuple[str, int]]:
+    if root.remote is None:
+        yield from _walk_local(root, pattern).items()
+        return
     literal = root.path.rstrip("/")
     wild = pattern.path[len(literal) :]
     if not ("**" in wild and root.fs.async_impl):
@@ -124,34 +139,58 @@ def _glob(root: Location, pattern: Location) -> Iterator[tuple[str, int]]:
 
 
 def _walk(folder: Location) -> Iterator[tuple[str, int]]:
-    if folder.remote is not None:
-        if not folder.fs.async_impl:
-            _check_readable(folder, folder)
-        listed = folder.fs.find(folder.path, detail=True)
-        yield from ((path, info["size"]) for path, info in listed.items() if not path.endswith("/"))
+    if folder.remote is None:
+        yield from _walk_local(folder, folder).items()
         return
+    if not folder.fs.async_impl:
+        _check_readable(folder, folder)
+    listed = folder.fs.find(folder.path, detail=True)
+    yield from ((path, info["size"]) for path, info in listed.items() if not path.endswith("/"))
 
-    # Unlike fsspec's, this walk follows links to folders and does not skip unreadable ones.
-    seen, waiting = set(), [(folder.path, os.path.realpath(folder.path))]
+
+def _walk_local(root: Location, pattern: Location) -> dict[str, int]:
+    """The size of each file that is, or lies below, a match of the pattern.
+
+    Unlike fsspec's, this walk follows links to folders and does not skip unreadable ones. A file
+    that links make visible twice is taken once, by the path with the fewest links, because that
+    path has its partition keys.
+    """
+    from fsspec.utils import glob_translate
+
+    start = len(root.path.rstrip("/"))
+    wild = re.compile(glob_translate(pattern.path[start:]))
+    found: list[_Found] = []
+    # Each folder comes with the real paths of it and those above it, and its count of links.
+    waiting = [(root.path, [root.real.path], 0, root is pattern)]
     while waiting:
-        parent, real = waiting.pop()
-        if real in seen:
-            continue
-        seen.add(real)
+        parent, reals, links, is_inside = waiting.pop()
         try:
-            with os.scandir(parent) as found:
-                entries = sorted(found, key=lambda entry: entry.name, reverse=True)
-            for entry in entries:
-                path = entry.path.replace(os.sep, "/")
-                if entry.is_dir(follow_symlinks=False):
-                    waiting.append((path, os.path.join(real, entry.name)))
-                elif entry.is_symlink() and os.path.isdir(path):
-                    waiting.append((path, os.path.realpath(path)))
-                else:
-                    yield path, 0 if _is_hidden(entry.name) else entry.stat().st_size
+            with os.scandir(parent) as entries:
+                for entry in entries:
+                    path, is_link = entry.path.replace(os.sep, "/"), entry.is_symlink()
+                    real = os.path.join(reals[-1], entry.name)
+                    is_taken = is_inside or bool(wild.match(path[start:]))
+                    if os.path.isdir(path) if is_link else entry.is_dir():
+                        real = os.path.realpath(path) if is_link else real
+                        if real not in reals and pattern.matches_below(root.at(path)):
+                            waiting.append((path, [*reals, real], links + is_link, is_taken))
+                    elif is_taken:
+                        is_hidden = _is_hidden(path[start + 1 :])
+                        size = 0 if is_hidden else entry.stat().st_size
+                        target = os.path.realpath(path) if is_link else None
+                        found.append(_Found(is_hidden, links + is_link, path, size, real, target))
         except OSError as error:
-            with folder.at(error.filename or parent).reporting(SourceError, "list"):
-                raise
+            if root is pattern or not _is_hidden(f"{parent[start + 1 :]}/"):
+                with root.at(error.filename or parent).reporting(SourceError, "list"):
+                    raise
+    # Two links to one file that lies elsewhere are two files, as in a store of blobs by content.
+    sizes, taken = {}, set[str]()
+    for file in sorted(found):
+        if file.is_hidden or not {file.real, file.target} & taken:
+            sizes[file.path] = file.size
+            if not (file.is_hidden or _UNFINISHED.search(file.path)):
+                taken.add(file.real)
+    return sizes
 
 
 def _check_readable(folder: Location, pattern: Location) -> None:
@@ -164,14 +203,9 @@ def _check_readable(folder: Location, pattern: Location) -> None:
         listed = folder.fs.ls(folder.path, detail=True)
     for info in listed:
         inner = folder.at(info["name"].rstrip("/"))
-        is_link = folder.remote is None and info.get("islink") and os.path.isdir(inner.path)
         is_folder = info["type"] == "directory" and len(inner.path) > len(folder.path)
-        if not (is_folder or is_link) or _is_hidden(f"{inner.name}/"):
-            continue
-        if is_folder and pattern.matches_below(inner):
+        if is_folder and not _is_hidden(f"{inner.name}/") and pattern.matches_below(inner):
             _check_readable(inner, pattern)
-        elif pattern.matches_below(inner) and not folder.holds(inner):
-            warn(f"{inner} is a link, which a glob does not follow. Pass a folder, or list it too.")
 
 
 def _is_hidden(name: str) -> bool:

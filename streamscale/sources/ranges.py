@@ -15,6 +15,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import polars as pl
 
+from streamscale.core.columns import element_type
 from streamscale.core.errors import UsageError
 from streamscale.sources.where import Where
 
@@ -42,6 +43,18 @@ class Ranges(NamedTuple):
 def within_ranges(where: Where, ranges: Callable[[str], Ranges | None]) -> pl.Series:
     """For each file, false if no row can pass. A lone true stands for all the files."""
     return _Judge(cache(ranges), isinstance(where.condition, str)).may_pass(where.expression())
+
+
+def compared_with_numbers(condition: pl.Expr) -> set[str]:
+    """The columns that a filter sets directly beside a number or a list of numbers."""
+    inputs = condition.meta.pop()
+    found = {name for part in inputs for name in compared_with_numbers(part)}
+    match _node(condition):
+        case {"BinaryExpr": _} | {"Function": {"function": {"Boolean": _} | {"Sql": _}}}:
+            constants = (values for values in map(_constant, inputs) if values is not None)
+            if any(element_type(values.dtype).is_numeric() for values in constants):
+                found |= {part.meta.output_name() for part in inputs if part.meta.is_column()}
+    return found
 
 
 def _as_in_python(sign: str, literal: pl.Expr) -> pl.Expr:

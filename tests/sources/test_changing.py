@@ -96,14 +96,6 @@ def test_an_unreadable_folder_that_a_glob_leaves_out_does_no_harm(locked):
     assert fit(f"{locked}/day=0[01]/*.parquet").rows == 1000
 
 
-def test_a_glob_says_which_linked_folders_it_leaves_out(lake, tmp_path):
-    (lake / "latest").symlink_to(lake / "day=03")
-    (lake / "day=07").symlink_to(put(tmp_path / "elsewhere/part.parquet", sample()).parent)
-    with pytest.warns(ss.StreamscaleWarning, match="day=07 is a link") as caught:
-        ss.fit(f"{lake}/*/*.parquet", ss.Standard("x"))
-    assert len(caught) == 1
-
-
 def correct(path):
     """Change one value in the middle of a plain file, and nothing else."""
     content, middle = path.read_bytes(), pl.read_parquet(path)["x"][10_000]

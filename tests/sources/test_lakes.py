@@ -96,6 +96,20 @@ def test_a_true_conflict_names_both_files_and_the_column(tmp_path):
         (["k=01", "k=12", "k=__HIVE_DEFAULT_PARTITION__"], [1, 12, None]),
         (["k=007", "k=7"], ["007", "7"]),
         (["k=-1.5", "k=2"], [-1.5, 2]),
+        (["k=0.25", "k=2.0"], [0.25, 2]),
+        (["k=00", "k=23"], [0, 23]),
+        (["k=02134", "k=10001"], ["02134", "10001"]),
+        (["k=007"], ["007"]),
+        (["k=+47"], ["+47"]),
+        (["k=%2B47"], ["+47"]),
+        (["k=-0"], ["-0"]),
+        (["k=1e5"], ["1e5"]),
+        (["k=0x1F"], ["0x1F"]),
+        (["k=1.10", "k=1.9"], ["1.10", "1.9"]),
+        (["k=01.5"], ["01.5"]),
+        (["k=0.12345678901234567891"], ["0.12345678901234567891"]),
+        (["k=9223372036854775807"], [2**63 - 1]),
+        (["k=9223372036854775808"], [str(2**63)]),
         (["k=2024-01-31"], [date(2024, 1, 31)]),
         (["k=2024-01-31 10%3A30%3A00"], [datetime(2024, 1, 31, 10, 30)]),
         (["k=2024-13-45"], ["2024-13-45"]),
@@ -121,6 +135,66 @@ def test_a_key_fitted_as_text_is_read_as_text_again(tmp_path):
     assert ss.fit(tmp_path / "both", ss.Ordinal("k")).transform(tmp_path / "one").collect()[
         "k"
     ].to_list() == [0]
+
+
+def lake_with(root, key, *values):
+    for number, value in enumerate(values):
+        put(root / f"{key}={value}/a.parquet", {"x": [number]})
+    return root
+
+
+@pytest.mark.parametrize(
+    ("key", "values"),
+    [
+        ("month", ["01", "1", "09", "12"]),
+        ("mes", ["01", "09", "12"]),
+        ("hour", ["00", "23"]),
+        ("day_of_year", ["001", "099", "366"]),
+    ],
+)
+def test_padded_parts_of_a_date_are_numbers_whichever_folders_are_read(tmp_path, key, values):
+    lake = lake_with(tmp_path, key, *values)
+    assert sorted(read(lake)[key]) == sorted(map(int, values))
+    for value in values:
+        assert read(f"{lake}/*={value}/*")[key].to_list() == [int(value)]
+    assert fit(lake, ss.MaxAbs("x"), where=f"{key} <= 9").rows == sum(int(v) <= 9 for v in values)
+
+
+def test_a_zip_code_is_fitted_served_and_written_as_text(tmp_path):
+    lake = lake_with(tmp_path / "lake", "zip", "02134", "10001")
+    scaler = ss.fit(lake, ss.OneHot("zip"))
+    assert scaler.transform_row({"zip": "02134"}) == {"zip_02134": 1, "zip_10001": 0}
+    assert scaler.transform(f"{lake}/zip=1*/*").collect()["zip_10001"].to_list() == [1]
+    assert fit(lake, ss.Ordinal("zip"), where="zip = '02134'").categories("zip") == ["02134"]
+    PASS_THROUGH.write(lake, tmp_path / "out")
+    PASS_THROUGH.write(lake, ss.delta(tmp_path / "table"))
+    for written in ("out", "table"):
+        assert sorted(read(tmp_path / written)["zip"]) == ["02134", "10001"]
+    with pytest.raises(ss.UsageError, match="zip = '02134'"):
+        scaler.drift(lake, where="zip <> 2134")
+
+
+def test_a_key_that_was_fitted_as_a_number_stays_one(tmp_path):
+    """An earlier release fitted `zip=02134` so, and so does any on `zip=10001` alone."""
+    lake = lake_with(tmp_path, "zip", "02134", "10001")
+    scaler = ss.fit(pl.DataFrame({"zip": [2134, 10001]}), ss.Ordinal("zip"))
+    assert scaler.transform(lake).collect()["zip"].to_list() == [0, 1]
+    assert param(ss.fit(lake, ss.MaxAbs("zip")), "scale") == 10001
+
+
+@pytest.mark.parametrize(
+    ("where", "kept"),
+    [
+        ("shard <> 3", [0, 2]),
+        ("shard <= 3", [0, 1]),
+        ("shard NOT IN (1, 10) OR x > 5", [1]),
+        (pl.col("shard").is_in([1, 10]), [0, 2]),
+        ("shard <> '0003'", [0, 2]),
+    ],
+)
+def test_a_filter_may_compare_a_padded_key_with_numbers_or_with_text(tmp_path, where, kept):
+    lake = lake_with(tmp_path, "shard", "0001", "0003", "0010")
+    assert fit(lake, ss.Ordinal("x"), where=where).categories("x") == kept
 
 
 def test_a_key_may_be_in_the_file_too_but_not_disagree(tmp_path):
@@ -176,6 +250,21 @@ def test_linked_folders_are_followed(tmp_path, lake):
     (tmp_path / "view").mkdir()
     (tmp_path / "view/day=01").symlink_to(lake / "day=01")
     assert read(tmp_path / "view")["day"].to_list() == [1] * 500
+
+
+@pytest.mark.parametrize("pattern", ["", "/*", "/*/*.parquet", "/**/*.parquet"])
+def test_links_neither_lose_nor_double_rows(tmp_path, pattern):
+    lake = lake_with(tmp_path / "lake", "day", 1, 2)
+    (lake / "current").symlink_to(lake / "day=2")
+    (lake / "day=1/loop").symlink_to(lake)
+    (lake / "day=1/0-latest.parquet").symlink_to("a.parquet")
+    (lake / "day=7").symlink_to(put(tmp_path / "elsewhere/a.parquet", {"x": [7]}).parent)
+    blob = put(tmp_path / "blobs/abc", {"x": [8]})
+    for day in (8, 9):
+        (lake / f"day={day}").mkdir()
+        (lake / f"day={day}/a.parquet").symlink_to(blob)
+    assert read(f"{lake}{pattern}").rows() == [(0, 1), (1, 2), (7, 7), (8, 8), (8, 9)]
+    assert read(f"{lake}/c*/*.parquet").rows() == [(1,)]
 
 
 @pytest.mark.parametrize(
