@@ -253,7 +253,7 @@ def export(
     if sql is not None and table is not None and onnx is None and not matrix:
         query = ss.load(file).to_sql(table, sql)
         if not printing.json:  # The query is the product, which --quiet does not hold back.
-            print(query)
+            display.query(query)
         facts = {"sql": query}
     elif onnx is not None and sql is None and table is None:
         check_apart(onnx, [file])

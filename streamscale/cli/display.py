@@ -11,7 +11,7 @@ from rich.console import Console
 from rich.text import Text
 
 from streamscale import Scaler
-from streamscale.core.errors import counted, listing
+from streamscale.core.errors import UsageError, counted, listing
 from streamscale.insight.changes import Difference
 from streamscale.insight.params import treatments
 from streamscale.insight.pictures import Pictures, pictures
@@ -26,6 +26,19 @@ _TEXT_COLUMNS = ("column", "step", "shape", "drifted", "what")
 
 def tell(kind: str, message: str) -> None:
     print(f"{kind}: {printable(message)}", file=sys.stderr)
+
+
+def query(text: str) -> None:
+    """Prints SQL unchanged, since any other spelling of a name would be another name."""
+    from streamscale.backends.sql.escapes import CONTROL
+
+    odd = [line.strip() for line in text.split("\n") if CONTROL.search(line)]
+    if odd and sys.stdout.isatty():
+        raise UsageError(
+            f"A name in the query holds control characters that this dialect cannot escape, in "
+            f"{odd[0][-60:]!r}. They could steer the terminal, so redirect the output to a file."
+        )
+    print(text)
 
 
 def summary(scaler: Scaler) -> dict[str, object]:

@@ -23,6 +23,7 @@ NAMES = [
     "t",
 ]
 WORDS = ["O'Neil", 'q"', "a\\", "%s?", "null ", "é", "x,y\n", "--"]
+CONTROLS = ["\x1b[31mred", '\x1b]0;it\'s "a" \\ `b`\x07', "\x9b2J", "a\rb\n", "\u202eé😀", "\x7f"]
 CHAINS = [
     ("real", lambda c, _: [ss.Standard(c)]),
     ("whole", lambda c, _: [ss.Robust(c)]),

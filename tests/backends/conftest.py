@@ -1,3 +1,4 @@
+import getpass
 import glob
 import os
 import shutil
@@ -85,3 +86,29 @@ def postgres():
                     yield connection
             finally:
                 server.terminate()
+
+
+@pytest.fixture(scope="session")
+def mysql():
+    """A connection to a MySQL server of our own, which listens on a Unix socket alone."""
+    program = os.environ.get("MYSQLD")
+    if not program:
+        pytest.skip("MYSQLD does not name MySQL's server")
+    import pymysql
+
+    with tempfile.TemporaryDirectory() as folder:
+        command = [program, "--no-defaults", f"--user={getpass.getuser()}", f"--datadir={folder}/d"]
+        subprocess.run([*command, "--initialize-insecure"], check=True, capture_output=True)
+        command += [f"--socket={folder}/s", "--skip-networking", "--mysqlx=OFF", "--skip-log-bin"]
+        with subprocess.Popen([*command, f"--log-error={folder}/log"]) as server:
+            try:
+                for _ in range(600):
+                    if os.path.exists(f"{folder}/s"):
+                        break
+                    time.sleep(0.1)
+                with pymysql.connect(unix_socket=f"{folder}/s", user="root") as connection:
+                    connection.query("CREATE DATABASE test")
+                    connection.select_db("test")
+                    yield connection
+            finally:
+                server.kill()

@@ -12,7 +12,7 @@ import sqlglot
 
 import streamscale as ss
 from streamscale.backends import sql
-from tests.backends.cases import OTHER_TYPES, assert_close
+from tests.backends.cases import CONTROLS, OTHER_TYPES, assert_close
 from tests.steps import test_dates
 
 
@@ -95,6 +95,31 @@ def test_other_dialects_parse(case):
         assert set(plain.output_columns) <= set(
             sqlglot.parse_one(plain.to_sql("a.b", dialect), dialect).named_selects
         )
+
+
+def test_control_characters_are_spelt_out_and_mean_the_same(database):
+    dialect, run = database
+    data = pl.DataFrame({"c": CONTROLS, "d": CONTROLS, CONTROLS[1]: CONTROLS}).with_row_index("row")
+    steps = [ss.OneHot("c"), ss.Impute("d", strategy="constant", value=CONTROLS[0])]
+    scaler = ss.fit(data, [*steps, ss.Ordinal(CONTROLS[1])])
+    data = data.with_columns(d=pl.col("d").shift())
+    names, rows = run(scaler, data)
+    assert (names, rows) == (scaler.transform(data).columns, scaler.transform(data).rows())
+    assert dialect != "postgres" or scaler.to_sql("t", dialect).replace("\n", "").isprintable()
+
+
+@pytest.mark.parametrize("dialect", sql.NAN_TESTS)
+def test_every_dialect_spells_out_control_characters_in_text(dialect):
+    query = ss.fit(pl.DataFrame({"c": CONTROLS}), ss.Ordinal("c")).to_sql("t", dialect)
+    assert query.replace("\n", "").isprintable()
+    assert sqlglot.parse_one(query, dialect).named_selects == ["c"]
+
+
+def test_text_that_spells_nan_or_infinity_is_not_zero(database):
+    data = pl.DataFrame({"x": ["1.5", "?", " -2e3", "nan", "inf", "-Infinity"]}).with_row_index()
+    scaler = ss.fit(data[:3], [ss.Missing("x", values=["?"]), ss.MaxAbs("x")])
+    found = zip(*database[1](scaler, data)[1], strict=True)
+    assert_close(found, scaler.transform(data), nan_is_null=database[0] == "sqlite")
 
 
 def test_limits_of_sql():

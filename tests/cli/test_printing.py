@@ -1,10 +1,13 @@
 import json
+import sys
 
+import duckdb
 import polars as pl
 import pytest
 
 import streamscale as ss
 from streamscale.cli.commands import app
+from tests.backends.cases import CONTROLS
 from tests.support import put
 
 COMMANDS = {
@@ -68,3 +71,49 @@ def test_users_text_is_escaped(cli, tmp_path):
     assert out.isascii()
     assert out.strip().isprintable()
     assert json.loads(out)["columns"][0]["column"] == name
+
+
+def is_safe(text):
+    return text.replace("\n", "").isprintable()
+
+
+def test_a_query_never_steers_the_terminal_and_is_still_right(cli, monkeypatch):
+    data = pl.DataFrame({"c": CONTROLS})
+    export = ["export", "s", "--table", "data", "--sql"]
+    for step in (ss.Ordinal("c"), ss.OneHot("c")):
+        (scaler := ss.fit(data, step)).save("s")
+        assert duckdb.sql(cli(*export, "duckdb")[1]).pl().rows() == scaler.transform(data).rows()
+        with monkeypatch.context() as patch:
+            patch.setattr(sys.stdout, "isatty", lambda: True)
+            for dialect in ("duckdb", "sqlite", "mysql", "postgres", "spark", "bigquery"):
+                status, out, err = cli(*export, dialect)
+                is_refused = step.name == "one_hot" and dialect in ("duckdb", "sqlite", "mysql")
+                assert (status, "redirect the output" in err) == (is_refused, is_refused)
+                assert is_safe(out + err)
+
+
+def test_no_command_prints_the_control_characters_of_data(cli, tmp_path):
+    odd = "\x1b[2J\x9b\u202e\x07"
+    for name, words in (("old", CONTROLS[:3]), ("new", CONTROLS[2:])):
+        columns = {f"c{odd}": words * 30, f"x{odd}": range(len(words) * 30), name + odd: 1}
+        put(tmp_path / name / f"k{odd}={name}{odd}" / f"{odd}.parquet", pl.DataFrame(columns))
+    (tmp_path / "bad.csv").write_text(f"x{odd}\n" + "1\n" * 20 + f"{odd}\n")
+    steps = "--one-hot c* --standard x*"
+    for status, line in [
+        (0, f"fit old -o 0 --one-hot c* --weight x{odd}"),
+        (0, f"fit old -o 0 {steps}"),
+        (0, f"scale new -o out{odd} --save 1 {steps}"),
+        (0, "show 0"),
+        (0, "show 0 --json"),
+        (0, "diff 0 1"),
+        (3, "drift 0 new"),
+        (0, "transform 0 new -o again"),
+        (0, "update 0 new -o 2"),
+        (0, "merge 0 1 -o 2"),
+        (0, "export 0 --sql duckdb --table t --json"),
+        (1, "fit old -o 2 --standard c"),
+        (1, "fit bad.csv -o 2"),
+        (2, f"show 0 --{odd}"),
+    ]:
+        found, out, err = cli(*line.split(" "))
+        assert (found, is_safe(out + err)) == (status, True), line

@@ -8,7 +8,7 @@ import polars as pl
 import pytest
 
 import streamscale as ss
-from tests.backends.cases import assert_close
+from tests.backends.cases import CONTROLS, assert_close
 from tests.backends.conftest import case  # noqa: F401
 from tests.support import fit, put
 
@@ -79,3 +79,10 @@ def test_a_thousand_indicators_and_quantiles(check):
     data = data.with_columns(c=pl.col("index") % 999, bin=pl.col("x"))
     steps = [ss.OneHot("c"), ss.Quantile("x", output="normal"), ss.Bins("bin", n_bins=1000)]
     check(fit(data, steps), data[::20])
+
+
+def test_control_characters_are_spelt_out(check):
+    data = pl.DataFrame({"c": CONTROLS, CONTROLS[0]: CONTROLS}).with_row_index()
+    scaler = fit(data, [ss.OneHot("c"), ss.Ordinal(CONTROLS[0])])
+    check(scaler, data)
+    assert scaler.to_sql("data", "spark").replace("\n", "").isprintable()

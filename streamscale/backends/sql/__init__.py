@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from streamscale import operations as op
 from streamscale.backends.export import check_exportable, refusal
 from streamscale.backends.sql import spark
+from streamscale.backends.sql.escapes import escape
 from streamscale.backends.sql.lowering import lower
 from streamscale.backends.sql.query import NAN_TESTS, Query, raw
 from streamscale.core.columns import alike_but_for_case
@@ -35,9 +36,7 @@ def to_sql(graph: op.Graph, columns: Sequence[str], table: str, dialect: str) ->
             )
     for node in graph.nodes:
         check_exportable(node, "SQL", MOST_ENTRIES, holds_lists=False)
-        made = query.add(node, lower)
-        if any("\0" in text.name for value in made for text in value.find_all(exp.Literal)):
-            raise refusal(node, "SQL", "a value holds the NUL character. Remove it from the data")
+        query.add(node, lower)
         _check_names(node, dialect)
     if len(layout) > _MOST_COLUMNS.get(dialect, math.inf):
         widest = max(graph.nodes, key=lambda node: len(node.outputs))
@@ -48,13 +47,9 @@ def to_sql(graph: op.Graph, columns: Sequence[str], table: str, dialect: str) ->
         for c in layout
     ]
     select = query.select(selected, table)
-    if dialect == "sqlite":  # It reads the word as zero, but a number too large as infinite.
-        for cast in list(select.find_all(exp.Cast)):
-            if cast.this.is_string and cast.name.endswith("Infinity"):
-                overflowing = cast.name.replace("Infinity", "9e999")
-                cast.replace(exp.Literal(this=overflowing, is_string=False))
     if dialect in spark.DIALECTS:
         select = spark.keeping_text(select)
+    escape(select, dialect)
     return str(select.sql(dialect, copy=False, pretty=True))
 
 

@@ -74,7 +74,9 @@ class Translation:
                 found = self._call(tree)
         if self._type(tree) != pl.Float64:
             return exp.paren(found, copy=False)
-        found = self.query.named(double(found))
+        found = self.query.shared(double(found))
+        if not self.query.has_nan:
+            return found
         return cases([(self.query.is_missing(found, pl.Float64()), exp.null())], found)
 
     def _call(self, tree: Invocation) -> Sql:
@@ -123,7 +125,7 @@ class Translation:
             test = operator.gt if tree.function == "greatest" else operator.lt
 
             def better(a: Sql, b: Sql) -> Sql:  # Some databases let one null spoil the rest.
-                a, b = self.query.all_named([a, b])
+                a, b = map(self.query.shared, (a, b))
                 return cases([(a.is_(exp.null()), b), (test(b, a), b)], a)
 
             return reduce(better, rest, first)
@@ -133,6 +135,9 @@ class Translation:
 
     def _alike(self, tree: Invocation, parts: tuple[Tree, ...]) -> list[Sql]:
         types = set(map(self._type, parts)) - {pl.Null()}
+        if types == {pl.String()}:  # The first one's collation decides for the rest.
+            first, *rest = map(self._value, parts)
+            return [self.query.comparable(first, pl.String()), *rest]
         if len(types) <= 1 or all(dtype.is_integer() for dtype in types):
             return list(map(self._value, parts))
         if all(dtype.is_numeric() or dtype == pl.Boolean for dtype in types):

@@ -10,7 +10,7 @@ import polars as pl
 
 from streamscale import operations as op
 from streamscale.backends import normal
-from streamscale.backends.sql import spark, stateless
+from streamscale.backends.sql import mysql, spark, stateless
 from streamscale.backends.sql.dates import date_parts
 from streamscale.backends.sql.expressions import Translation
 from streamscale.backends.sql.query import Query
@@ -19,10 +19,10 @@ from streamscale.backends.sql.syntax import (
     affine,
     call,
     cases,
-    comparable,
     double,
     flag,
     is_finite,
+    is_zero,
     literal,
     search,
 )
@@ -44,7 +44,7 @@ def lower(query: Query, node: op.Node, read: list[Sql]) -> list[Sql]:
         case op.RowExpression():
             return [Translation(query, node, read, _meanings(query)).result()]
         case op.Nullify():
-            return [stateless.nullify(x, dtype, operation)]
+            return [stateless.nullify(query, x, dtype, operation)]
         case op.Join():
             return [stateless.join(node, read)]
         case op.Copy():
@@ -99,7 +99,7 @@ def _arithmetic(query: Query, x: Sql, operation: op.Operation) -> Sql:
                 query, x, *(end if end is None else literal(end) for end in (lower, upper))
             )
         case op.Bend():
-            return operation.evaluate(query.named(x), _meanings(query), partial(_if_below, query))
+            return _bend(query, x, operation)
         case op.SignedLog():
             size, one = call("ABS", x), literal(1.0)
             # SQL has no log1p, and adding 1 would round a small value away.
@@ -116,7 +116,8 @@ def _arithmetic(query: Query, x: Sql, operation: op.Operation) -> Sql:
             no_bin = exp.cast(exp.null(), "INT")
             return cases([(query.is_missing(x, pl.Float64()), no_bin)], found)
         case op.Round(dtype) if dtype == pl.Float32 and query.dialect != "bigquery":
-            return exp.cast(x, "FLOAT", copy=False)
+            single = exp.cast(x, "FLOAT", copy=False)
+            return double(single) if query.dialect == "mysql" else single  # It sends six digits.
         case op.Round():
             return x
     raise AssertionError(operation)
@@ -127,6 +128,17 @@ def _clamp(query: Query, x: Sql, lower: Sql | None, upper: Sql | None) -> Sql:
     branches += [] if lower is None else [(x < lower, lower)]
     branches += [] if upper is None else [(x > upper, upper)]
     return cases(branches, x)
+
+
+def _bend(query: Query, x: Sql, bend: op.Bend) -> Sql:
+    """The curve discards a logarithm of zero and a quotient by it, so neither needs an infinity."""
+
+    def not_zero(x: Sql) -> Sql:
+        return exp.Nullif(this=x.copy(), expression=literal(0.0))
+
+    meanings = _meanings(query)
+    meanings |= {"log": lambda x: call("LN", not_zero(x)), "/": lambda a, b: a / not_zero(b)}
+    return bend.evaluate(query.named(x), meanings, partial(_if_below, query))
 
 
 def _if_below(query: Query, a: Sql, b: Sql, then: Sql, otherwise: Sql) -> Sql:
@@ -166,7 +178,7 @@ def _lookup(query: Query, x: Sql, dtype: pl.DataType, lookup: op.Lookup) -> Sql:
         found = spark.joined(query, known.to_frame(), [x], codes.to_numpy(), lookup.unknown_code)
     elif len(known):
         pairs = list(zip(map(literal, known), map(literal, codes), strict=True))
-        found = cases(pairs, found, subject=comparable(x, known.dtype))
+        found = cases(pairs, found, subject=query.comparable(x, known.dtype))
     return cases([(query.is_missing(x, dtype), literal(lookup.code_when_missing))], found)
 
 
@@ -183,7 +195,9 @@ def _branches(
     keys, origins = with_roundings(keys)
     for row, origin in zip(keys.rows(), origins, strict=True):
         tests = [
-            query.is_missing(x, dtype) if key is None else comparable(x, dtype).eq(literal(key))
+            query.is_missing(x, dtype)
+            if key is None
+            else query.comparable(x, dtype).eq(literal(key))
             for x, dtype, key in zip(values, keys.dtypes, row, strict=True)
         ]
         yield exp.and_(*tests, copy=False), results[origin]
@@ -191,22 +205,29 @@ def _branches(
 
 def _meanings(query: Query) -> dict[str, Callable[..., Sql]]:
     """Databases raise errors where IEEE arithmetic gives an infinity or NaN."""
-    zero, infinity = literal(0.0), literal(math.inf)
-    nan = infinity * zero
+    zero, nan = literal(0.0), literal(math.nan)
+
+    def infinite(sign: Sql) -> Sql:
+        if query.dialect == "mysql":
+            return cases([(sign.neq(zero), mysql.overflow())], exp.null())
+        return sign * literal(math.inf)
 
     def divide(a: Sql, b: Sql) -> Sql:
-        a, b = query.all_named([a, b])
-        return cases([(b.eq(zero), a * infinity)], a / b)
+        if is_zero(b):  # For MySQL, this is refused at export rather than when it runs.
+            return a * literal(math.inf)
+        a, b = map(query.shared, (a, b))
+        return cases([(b.eq(zero), infinite(a))], a / b)
 
     def root(x: Sql) -> Sql:
-        return cases([((x := query.named(x)) < zero, nan)], call("SQRT", x))
+        return cases([((x := query.shared(x)) < zero, nan)], call("SQRT", x))
 
     def log(x: Sql) -> Sql:
-        return cases([((x := query.named(x)) < zero, nan), (x.eq(zero), -infinity)], call("LN", x))
+        x = query.shared(x)
+        return cases([(x < zero, nan), (x.eq(zero), infinite(literal(-1.0)))], call("LN", x))
 
     def exponential(x: Sql) -> Sql:
-        x, (low, high) = query.named(x), map(literal, _EXP_RANGE)
-        return cases([(x < low, zero), (x > high, x * infinity)], call("EXP", x))
+        x, (low, high) = query.shared(x), map(literal, _EXP_RANGE)
+        return cases([(x < low, zero), (x > high, infinite(x))], call("EXP", x))
 
     return {
         "+": operator.add,

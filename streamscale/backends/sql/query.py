@@ -5,12 +5,17 @@ They stand side by side in a `WITH`, since SQLite's parser cannot nest more than
 """
 
 import csv
+import math
 from collections.abc import Callable, Sequence
+from itertools import chain, repeat
 
 import polars as pl
 
 from streamscale import operations as op
-from streamscale.backends.sql.syntax import Sql, call, double
+from streamscale.backends.export import refusal
+from streamscale.backends.sql import mysql
+from streamscale.backends.sql.syntax import Sql, call, double, literal, non_finite
+from streamscale.core.columns import is_text
 from streamscale.core.errors import UsageError
 from streamscale.core.extras import needing_extra
 
@@ -75,9 +80,7 @@ class Query:
     def value_of(self, column: op.Column) -> Sql:
         return self._made[column][0]
 
-    def add(
-        self, node: op.Node, lower: Callable[["Query", op.Node, list[Sql]], list[Sql]]
-    ) -> list[Sql]:
+    def add(self, node: op.Node, lower: Callable[["Query", op.Node, list[Sql]], list[Sql]]) -> None:
         """`lower` gives the node's outputs from what it reads."""
         read = []
         for column in node.reads:
@@ -85,9 +88,44 @@ class Query:
             self._made[column] = self.named(value), self._depth
             read.append(self._made[column])
         self._depth = max(depth for _, depth in read)
+        known = list(map(len, self.layers))
         made = lower(self, node, [value.copy() for value, _ in read])
+        made = [exp.paren(x, copy=x.parent is not None) for x in made]  # A root has no `replace`.
+        starts = chain(known, repeat(0))
+        for value in chain(made, *(x[n:] for x, n in zip(self.layers, starts, strict=False))):
+            self._adapt(node, value)
+        made = [value.this.pop() for value in made]
         self._made |= {x: (value, self._depth) for x, value in zip(node.outputs, made, strict=True)}
-        return made
+
+    def _adapt(self, node: op.Node, value: Sql) -> None:
+        """Rewrites a new value for what the dialect lacks, or refuses its node."""
+        if any("\0" in text.name for text in value.find_all(exp.Literal)):
+            raise refusal(node, "SQL", "a value holds the NUL character. Remove it from the data")
+        if self.has_nan:
+            return
+        for constant, number in non_finite(value):  # These dialects read the words as zero.
+            if math.isnan(number):
+                constant.replace(exp.null())
+            elif self.dialect == "sqlite":  # It reads a number that is too large as infinite.
+                constant.replace(exp.Literal.number("9e999" if number > 0 else "-9e999"))
+        if self.dialect == "mysql" and not mysql.remove_infinities(value):
+            raise refusal(
+                node, "SQL", "it needs an infinity, which MySQL lacks. Use a finite value"
+            )
+
+    @property
+    def has_nan(self) -> bool:
+        return NAN_TESTS[self.dialect] is not None
+
+    def comparable(self, x: Sql, dtype: pl.DataType) -> Sql:
+        """A value in the form in which it equals just what it would equal in Polars."""
+        if self.dialect == "mysql" and is_text(dtype):
+            return mysql.exact(x)
+        return double(x) if dtype.is_float() else x
+
+    def shared(self, value: Sql) -> Sql:
+        """Names a value, unless it may stop the query and so must stay inside any `CASE`."""
+        return value if mysql.may_overflow(value) else self.named(value)
 
     def named(self, value: Sql) -> Sql:
         return self.all_named([value])[0]
@@ -111,5 +149,5 @@ class Query:
         test, is_null = NAN_TESTS[self.dialect], x.is_(exp.null())
         if test is None or not dtype.is_float():
             return is_null
-        is_nan = x.eq(double(exp.Literal.string("NaN"))) if test == "=" else call(test, x)
+        is_nan = x.eq(literal(math.nan)) if test == "=" else call(test, x)
         return exp.or_(is_null, is_nan, copy=False)

@@ -5,8 +5,9 @@ from collections.abc import Sequence
 
 import polars as pl
 
+from streamscale.backends.sql.escapes import CONTROL
 from streamscale.backends.sql.query import Query
-from streamscale.backends.sql.syntax import Sql, cases, comparable, literal
+from streamscale.backends.sql.syntax import Sql, cases, literal
 from streamscale.core.extras import needing_extra
 from streamscale.core.float32 import with_roundings
 from streamscale.core.segments import Array
@@ -17,8 +18,9 @@ with needing_extra("sql", "Writing SQL"):
 DIALECTS = ("databricks", "spark")
 
 _MOST_BRANCHES = 100  # Spark compiles a CASE to Java, in a time that grows much faster than it.
-_VARIABLE = "${"  # Replaced before the query is parsed, even between quotes.
-_ESCAPED = re.compile(r"[$'\\\x00-\x1f]")
+# A variable, `${x}`, is replaced before the query is parsed, even between quotes.
+_UNSAFE = re.compile(rf"\$\{{|{CONTROL.pattern}")
+_ESCAPED = re.compile(rf"[$'\\\t\n]|{CONTROL.pattern}")
 
 
 def is_long(query: Query, table: pl.Series | pl.DataFrame) -> bool:
@@ -33,7 +35,7 @@ def joined(
     names = [f"k{number}" for number in range(keys.width)]
     tests = []
     for name, x, dtype in zip(names, read, keys.dtypes, strict=True):
-        key = cases([(query.is_missing(x, dtype), exp.null())], comparable(x, dtype))
+        key = cases([(query.is_missing(x, dtype), exp.null())], query.comparable(x, dtype))
         tests.append(exp.NullSafeEQ(this=exp.column(name, "m"), expression=key))
     rows = zip(keys.rows(), values[origins].tolist(), strict=True)
     table = exp.values([tuple(map(literal, (*key, v))) for key, v in rows], "m", [*names, "v"])
@@ -43,13 +45,13 @@ def joined(
 
 
 def keeping_text(select: Sql) -> Sql:
-    """A quoted name has no escapes, so one with a variable becomes text: a field of a struct."""
+    """A quoted name has no escapes, so one that needs them becomes text: a field of a struct."""
     names = select.named_selects
     for column in list(select.find_all(exp.Column)):
-        if _VARIABLE in column.name:
+        if _UNSAFE.search(column.name):
             row = exp.Anonymous(this="STRUCT", expressions=[_everything_in(column.args["table"])])
             column.replace(exp.Bracket(this=row, expressions=[literal(column.name)]))
-    if any(_VARIABLE in name for name in names):
+    if any(map(_UNSAFE.search, names)):
         pairs = [part for x in select.selects for part in (literal(x.alias), x.this)]
         row = exp.Anonymous(this="NAMED_STRUCT", expressions=pairs)
         select.set("expressions", [exp.alias_(row, "r", copy=False)])

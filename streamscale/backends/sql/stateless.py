@@ -1,5 +1,6 @@
 """Stand-ins and crosses in SQL."""
 
+import math
 from collections.abc import Sequence
 from functools import reduce
 
@@ -7,24 +8,47 @@ import polars as pl
 
 from streamscale import operations as op
 from streamscale.backends.export import refusal
-from streamscale.backends.sql.syntax import Sql, call, cases, comparable, literal
+from streamscale.backends.sql import mysql
+from streamscale.backends.sql.query import Query
+from streamscale.backends.sql.syntax import Sql, call, cases, double, literal
 from streamscale.core.extras import needing_extra
 
 with needing_extra("sql", "Writing SQL"):
     from sqlglot import exp
 
+_NUMBER = "^[-+]?([0-9]+[.]?[0-9]*|[.][0-9]+)([eE][-+]?[0-9]+)?$"
 
-def nullify(x: Sql, dtype: pl.DataType, operation: op.Nullify) -> Sql:
+
+def nullify(query: Query, x: Sql, dtype: pl.DataType, operation: op.Nullify) -> Sql:
     if dtype == pl.String and operation.parse_as:
         trimmed = call("TRIM", exp.cast(x, "TEXT"))
-        x = exp.cast(_without(trimmed, trimmed, operation.blanks), "DOUBLE")
+        x = _parsed(query, _without(trimmed, query.comparable(trimmed, dtype), operation.blanks))
     elif dtype == pl.Null:  # The table may hold any type.
-        x = _without(x, exp.cast(x, "TEXT"), operation.texts)
+        x = _without(x, query.comparable(exp.cast(x, "TEXT"), pl.String()), operation.texts)
     dtype = operation.result_type(dtype)
     held = operation.held_by(pl.Float64() if dtype in (pl.Null, pl.Float32) else dtype)
     if dtype == pl.Float32:  # The table may hold it as either width.
         held.append(operation.held_by(dtype).cast(pl.Float64))
-    return _without(x, comparable(x, dtype), held.unique(maintain_order=True).to_list())
+    return _without(x, query.comparable(x, dtype), held.unique(maintain_order=True).to_list())
+
+
+def _parsed(query: Query, text: Sql) -> Sql:
+    """MySQL and SQLite would read `nan`, `inf` and every other word as zero."""
+    if query.has_nan:
+        return double(text)
+    text = query.named(text)
+    if query.dialect == "mysql":
+        is_number = exp.Anonymous(this="REGEXP_LIKE", expressions=[text.copy(), literal(_NUMBER)])
+        above = below = mysql.overflow()
+    else:  # SQLite converts text for a comparison only if all of it is a number.
+        is_number, above, below = double(text).eq(text), literal(math.inf), literal(-math.inf)
+    word = call("LOWER", text)
+    branches = [
+        (is_number, double(text)),
+        (word.isin("inf", "+inf", "infinity", "+infinity"), above),
+        (word.isin("-inf", "-infinity"), below),
+    ]
+    return query.named(cases(branches, exp.null()))
 
 
 def _without(x: Sql, compared: Sql, stand_ins: Sequence[object]) -> Sql:

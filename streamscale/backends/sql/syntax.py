@@ -7,8 +7,6 @@ from datetime import date
 from decimal import Decimal
 from typing import Any, TypeAlias
 
-import polars as pl
-
 from streamscale.core.extras import needing_extra
 
 with needing_extra("sql", "Writing SQL"):
@@ -56,8 +54,9 @@ def double(x: Sql) -> Sql:
     return exp.cast(x, "DOUBLE")
 
 
-def comparable(x: Sql, dtype: pl.DataType) -> Sql:
-    return double(x) if dtype.is_float() else x
+def is_zero(x: Sql) -> bool:
+    """Whether it is the constant zero, as a formula or an expression writes it."""
+    return isinstance(x, exp.Cast) and x.this.is_number and float(x.this.to_py()) == 0
 
 
 def is_finite(x: Sql) -> Sql:
@@ -66,8 +65,9 @@ def is_finite(x: Sql) -> Sql:
 
 def literal(value: object) -> Sql:
     match value:
-        case float() if math.isinf(value):
-            return double(exp.Literal.string("Infinity" if value > 0 else "-Infinity"))
+        case float() if not math.isfinite(value):
+            word = "NaN" if math.isnan(value) else "Infinity" if value > 0 else "-Infinity"
+            return double(exp.Literal.string(word))
         case float():  # With no exponent, most dialects would read an exact decimal.
             digits = repr(abs(value))
             number = exp.Literal(this=digits if "e" in digits else f"{digits}e0", is_string=False)
@@ -77,3 +77,13 @@ def literal(value: object) -> Sql:
         case date():
             return exp.cast(exp.Literal.string(value.isoformat()), "DATE")
     return exp.convert(value)
+
+
+def non_finite(value: Sql) -> list[tuple[Sql, float]]:
+    """Each infinity and NaN that `literal` has put in a tree, with its number."""
+    words = (cast for cast in value.find_all(exp.Cast) if cast.this.is_string)
+    return [
+        (cast, float(cast.name))
+        for cast in words
+        if cast.is_type("DOUBLE") and cast.name in ("NaN", "Infinity", "-Infinity")
+    ]
