@@ -35,10 +35,13 @@ class Budget:
     # Feeding. These decide the order of a shuffle, and which rows a shard has.
     shuffled_cells: int = 16_000_000  # The default buffer.
     dealt_cells: int = 2_000_000  # What a thread reads, or shuffles, at once.
+    dealt_rows: int = 1 << 17  # The same in rows, since text may be far wider than it looks.
     narrow_cells: int = 32  # A row up to this width is counted whole, whichever columns are read.
-    mixed_pieces: int = 16  # The fewest that are mixed together, even if they overflow the buffer.
-    dealt_together: int = 64  # The most neighbouring rows that go to a pile as one.
-    piles: int = 64  # The most that rows are dealt onto. With more, the parts would be crumbs.
+    window_cells: int = 1 << 30  # A source up to this size is shuffled whole, by way of the disk.
+    mixed_pieces: int = 256  # The fewest that a window, or a shard, takes its rows from.
+    pieces_a_shard: int = 32  # Without a shuffle. The two at its ends are partly read in vain.
+    shared_rows: int = 1 << 14  # Shards draw lots for so many rows of a piece at a time.
+    piles: int = 128  # The most that rows are dealt onto. With more, each read would be tiny.
 
     # BUFFERS. These limit only memory and overhead. They change no value and no file name.
 

@@ -1,4 +1,4 @@
-/* The inner loops of a fit. loops.py describes each one, and has its twin in NumPy.
+/* The innermost loops. loops.py describes each one, and has its twin in NumPy.
  *
  * The twins must give the same bits, so compile without fused multiply-adds or fast maths.
  */
@@ -112,7 +112,7 @@ WIDE Sifted sift(const void *all, int64_t count, Kind kind, double low, double h
     return found;
 }
 
-/* The next two give false rather than reach outside an array. */
+/* The next three give false rather than reach outside an array. */
 
 bool deal(const double *values, int64_t count, const int64_t *slots, int64_t *filled,
           int64_t slot_count, double *dealt) {
@@ -132,6 +132,24 @@ bool copy_runs(const double *source, int64_t source_count, const int64_t *from, 
         if (size < 0 || from[run] < 0 || from[run] > source_count - size) return false;
         if (to[run] < 0 || to[run] > target_count - size) return false;
         memcpy(target + to[run], source + from[run], size * sizeof *source);
+    }
+    return true;
+}
+
+/* Rows are `width` bytes long. A row far from the last is slow to load, so it is asked for early. */
+bool take_rows(const char *source, int64_t source_rows, int64_t width, const int64_t *places,
+               int64_t count, char *target) {
+    enum { AHEAD = 24, LINE = 64, MOST_LINES = 4 };
+    for (int64_t at = 0; at < count; at++)
+        if (places[at] < 0 || places[at] >= source_rows) return false;
+    int64_t early = width < LINE * MOST_LINES ? width : LINE * MOST_LINES;
+    for (int64_t at = 0; at < count; at++) {
+        if (at + AHEAD < count) {
+            const char *row = source + places[at + AHEAD] * width;
+            for (int64_t byte = 0; byte < early; byte += LINE) __builtin_prefetch(row + byte);
+            __builtin_prefetch(row + early - 1);
+        }
+        memcpy(target + at * width, source + places[at] * width, width);
     }
     return true;
 }

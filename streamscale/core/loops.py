@@ -1,4 +1,4 @@
-"""The inner loops of a fit, in C where the install could compile it, and otherwise in NumPy.
+"""The innermost loops, in C where the install could compile it, and otherwise in NumPy.
 
 Both give the same bits. C makes one pass over the values where NumPy makes several.
 """
@@ -31,6 +31,7 @@ _C = compiled.load(
         "sift": (_Sifted, [*_SIZED, c_int, c_double, c_double, c_void_p]),
         "deal": (c_bool, [*_SIZED, c_void_p, *_SIZED, c_void_p]),
         "copy_runs": (c_bool, [*_SIZED, c_void_p, *_SIZED, c_void_p, *_SIZED]),
+        "take_rows": (c_bool, [*_SIZED, c_int64, *_SIZED, c_void_p]),
     }
 )
 
@@ -101,6 +102,17 @@ def copy_runs(source: Array, starts: Array, target: Array, places: Array, sizes:
     starts, places, sizes = (_places(each, len(sizes)) for each in (starts, places, sizes))
     ends = *_sized(source), starts.ctypes.data, *_sized(target), places.ctypes.data
     _check(_C.copy_runs(*ends, *_sized(sizes)))
+
+
+def take_rows(matrix: Array, places: Array) -> Array:
+    """A copy of these rows of a matrix of numbers."""
+    if _C is None or not matrix.flags.c_contiguous or not matrix.size:
+        return matrix.take(places, axis=0)
+    places = _places(places, len(places))
+    taken = np.empty((len(places), matrix.shape[1]), matrix.dtype)
+    source = matrix.ctypes.data, len(matrix), matrix[0].nbytes
+    _check(_C.take_rows(*source, *_sized(places), taken.ctypes.data))
+    return taken
 
 
 def _floats(values: Array) -> Array:

@@ -112,7 +112,7 @@ class Feeder:
 
     def _items(self, threads: int, held_rows: int) -> Iterator[Any]:
         size, ahead = self.schedule.batch_size, Ahead(threads)
-        shuffle = Shuffle(ahead, held_rows, self._reader.rows // 2)
+        shuffle = Shuffle(ahead, 8 * self._held_cells * held_rows, self._reader.rows // 2)
         with closing(shuffle), closing(ahead):
             for rows in _in_whole_batches(self._rows(ahead, shuffle), size):
                 if len(rows) >= size or not self.schedule.drop_last:
@@ -134,17 +134,16 @@ class Feeder:
 
     @cached_property
     def _reader(self) -> Reader:
-        rows = max(BUDGET.dealt_cells // self._cells, BUDGET.fewest_rows)
-        return Reader(self.form.projection, rows)
+        rows = min(BUDGET.dealt_cells // self._cells, BUDGET.dealt_rows)
+        return Reader(self.form.projection, max(rows, BUDGET.fewest_rows))
 
     @cached_property
     def _piece_rows(self) -> int:
-        """Where the source allows, many pieces go to a buffer, and many to a shard."""
-        wholes = [] if self.schedule.chance is None else [self._buffer_rows]
-        if self.schedule.shard is not None and self.source.rows is not None:
-            wholes.append(self.source.rows // self.schedule.shard.among)
-        parts = (max(rows // (2 * BUDGET.mixed_pieces), BUDGET.fewest_rows) for rows in wholes)
-        return min([self._reader.rows, *parts])
+        shard, rows = self.schedule.shard, self.source.rows
+        if shard is None or rows is None or self.schedule.chance is not None:
+            return self._reader.rows
+        short = rows // (shard.among * BUDGET.pieces_a_shard)
+        return min(self._reader.rows, max(short, BUDGET.fewest_rows))
 
     @cached_property
     def _stream_rows(self) -> int:
@@ -167,18 +166,11 @@ class Feeder:
     def _from_all_over(self, ahead: Ahead, chance: Chance) -> Iterator[Window]:
         excerpts = list(self._excerpts(ahead))
         sizes = [excerpt.rows for excerpt in excerpts]
-        longest = max((size or self._buffer_rows for size in sizes), default=1)
-        count = self._count_of_windows(len(sizes), longest)
+        guess = _default_buffer(self._cells)  # For a dask partition, whose length is not known.
+        count = count_of_windows([guess if size is None else size for size in sizes], self._cells)
         for places in self._own(chance / _WINDOWS).hands(len(sizes), count):
             jobs = [self._job(excerpts[place]) for place in places]
             yield Window(jobs, sum(sizes[place] or 0 for place in places) or None)
-
-    def _count_of_windows(self, pieces: int, longest: int) -> int:
-        """Each fits the buffer, unless it would then have too few pieces to mix them well."""
-        fitting = max(self._buffer_rows // longest, 1)
-        are_large = longest * BUDGET.mixed_pieces > _default_buffer(self._cells)
-        fewest = BUDGET.mixed_pieces // 2 if are_large else BUDGET.mixed_pieces
-        return max(min(-(-pieces // fitting), pieces // fewest), 1)
 
     def _excerpts(self, ahead: Ahead) -> Iterable[Excerpt]:
         pieces = self.source.pieces(self.form.projection.reads, self._piece_rows)
@@ -221,6 +213,16 @@ class Feeder:
 
     def _own(self, chance: Chance) -> Chance:
         return chance / (0 if self.schedule.shard is None else self.schedule.shard.number)
+
+
+def count_of_windows(sizes: list[int], cells: int) -> int:
+    """One, unless each window would be vast and still have room for many of the longest piece.
+
+    The values are not consulted, since pieces can differ in ways that no statistic or sample shows.
+    """
+    by_size = -(-sum(sizes) * cells // BUDGET.window_cells)
+    by_pieces = sum(sizes) // (BUDGET.mixed_pieces * max([1, *sizes]))
+    return max(min(by_size, by_pieces), 1)
 
 
 def _default_buffer(cells: int) -> int:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
+from streamscale.core.loops import take_rows
 from streamscale.core.picking import taken
 from streamscale.core.segments import Array
 
@@ -36,5 +37,4 @@ class Rows:
     def take(self, places: Array) -> "Rows":
         """A copy."""
         table = taken(self.table, places) if self.table.num_columns else self.table
-        # The places are known to be in range, and NumPy's check would double the time.
-        return Rows(self.numbers.take(places, axis=0, mode="clip"), table)
+        return Rows(take_rows(self.numbers, places), table)

@@ -108,3 +108,15 @@ def test_a_missing_compiler_is_no_error(monkeypatch, tmp_path, compiler):
     monkeypatch.setattr(compiled, "LIBRARY", tmp_path / "loops.so")
     assert not compiled.build(compiled.LIBRARY)
     assert compiled.load({}) is None
+
+
+@pytest.mark.parametrize("dtype", [np.float64, np.float32])
+@pytest.mark.parametrize("width", [0, 1, 10, 100])
+def test_take_rows(both, dtype, width):
+    random = np.random.default_rng(0)
+    matrix, places = random.random((50, width), dtype), random.integers(50, size=200)
+    for some in (matrix, matrix[:, ::2]):
+        for taken in both(lambda some=some: loops.take_rows(some, places)):
+            np.testing.assert_array_equal(taken, some[places], strict=True)
+    with pytest.raises(IndexError):
+        loops.take_rows(np.ones((50, 2)), np.array([50]))

@@ -1,5 +1,6 @@
 """Reading ahead: it is bounded, it stops with the loop, and its errors reach the loop."""
 
+import os
 import tempfile
 import threading
 import tracemalloc
@@ -10,7 +11,7 @@ import polars as pl
 import pytest
 
 import streamscale as ss
-from streamscale.feeding import shuffle as shuffling
+from streamscale.feeding import piles
 from tests.fitted import FRAME, SCALER
 from tests.support import PASS_THROUGH, lake_of, put, set_budget
 
@@ -31,7 +32,7 @@ def spills(monkeypatch):
         opened.append(tempfile.TemporaryFile(**options))  # noqa: SIM115
         return opened[-1]
 
-    monkeypatch.setattr(shuffling, "TemporaryFile", opening)
+    monkeypatch.setattr(piles, "TemporaryFile", opening)
     return opened
 
 
@@ -52,7 +53,8 @@ def test_leaving_the_loop_frees_its_threads_and_files(shuffle, tmp_path, spills)
 
 def test_rows_that_fit_the_buffer_never_touch_the_disk(tmp_path, spills):
     lake = lake_of(tmp_path, FRAME, 100)
-    assert sum(map(len, SCALER.batches(lake, 10, shuffle=True, buffer_rows=1100))) == len(FRAME)
+    batches = SCALER.batches(lake, 10, shuffle=True, buffer_rows=len(FRAME))
+    assert sum(map(len, batches)) == len(FRAME)
     assert not spills
 
 
@@ -132,3 +134,25 @@ def test_a_shuffle_with_nowhere_to_spill_says_what_to_do(lake, tmp_path, monkeyp
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "absent"))
     with pytest.raises(ss.WriteError, match=r"absent.*TMPDIR"):
         list(SCALER.batches(lake, 10, shuffle=True, buffer_rows=100))
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="No device acts as a full disk.")
+@pytest.mark.parametrize("form", ["polars", "numpy"])
+def test_a_full_disk_is_a_write_error(form, lake, monkeypatch):
+    monkeypatch.setattr(piles, "TemporaryFile", lambda **_: open("/dev/full", "r+b"))  # noqa: SIM115
+    with pytest.raises(ss.WriteError, match=r"No space left.*TMPDIR"):
+        list(SCALER.batches(lake, 10, shuffle=True, buffer_rows=100, format=form))
+
+
+def test_a_shuffle_takes_the_disk_that_its_rows_need(spills, monkeypatch):
+    set_budget(monkeypatch, dealt_cells=2_000_000)
+    frame = pl.DataFrame(np.random.default_rng(0).normal(size=(500_000, 4)))
+    batches = PASS_THROUGH.batches(frame, 10, shuffle=True, buffer_rows=1)
+    next(batches)
+    assert sum(file.tell() for file in spills) == pytest.approx(frame.estimated_size(), rel=0.01)
+
+
+def test_the_buffer_counts_text_by_its_real_size(spills):
+    frame = pl.DataFrame({"text": [f"{number:0200}" for number in range(1000)]})
+    assert sum(map(len, PASS_THROUGH.batches(frame, 10, shuffle=True, buffer_rows=2000))) == 1000
+    assert spills

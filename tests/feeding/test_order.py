@@ -6,10 +6,12 @@ from itertools import islice
 import dask.dataframe as dd
 import numpy as np
 import polars as pl
+import pyarrow as pa
 import pytest
 from sklearn.linear_model import SGDClassifier
 
 import streamscale as ss
+from streamscale.feeding.chance import Chance
 from streamscale.sinks.projection import Projection
 from streamscale.sources.parquet import Parquet
 from tests.fitted import EXPECTED, FRAME, SCALER
@@ -22,6 +24,7 @@ from tests.support import PASS_THROUGH, lake_of, put, sample, set_budget
 def small_budget(monkeypatch):
     """So that a few thousand rows make several windows, spill, and are dealt twice."""
     set_budget(monkeypatch, dealt_cells=1800, piles=4, csv_block_bytes=1 << 13)
+    set_budget(monkeypatch, window_cells=10_000, mixed_pieces=8, shared_rows=100)
 
 
 def ids(source, size=50, **options):
@@ -110,7 +113,8 @@ def test_the_order_depends_on_seed_and_epoch_alone(tmp_path):
 def test_the_order_is_the_same_on_every_machine():
     rows = pl.DataFrame({"id": range(1000)})
     order = ids(rows, shuffle=True, seed=0, shard=(1, 2), buffer_rows=200)
-    assert order[:6] == [948, 966, 198, 821, 952, 328]
+    assert order[:6] == [736, 633, 629, 254, 584, 367]
+    assert Chance(0).order(100_000)[:3].tolist() == [2115, 32594, 70352]
 
 
 def test_a_shard_has_other_rows_each_epoch_from_all_over_the_lake(tmp_path):
@@ -120,16 +124,12 @@ def test_a_shard_has_other_rows_each_epoch_from_all_over_the_lake(tmp_path):
     assert all(len({number * 4 // len(FRAME) for number in share}) == 4 for share in shares)
 
 
-@pytest.mark.parametrize("together", [1, 8])
-def test_within_a_window_any_row_is_as_likely_in_any_place(together, monkeypatch):
-    """Neighbours that are dealt together are not independent, so one of each run is counted."""
-    set_budget(monkeypatch, dealt_cells=1800, piles=4, dealt_together=together)
+def test_within_a_window_any_row_is_as_likely_in_any_place():
     rows = pl.DataFrame({"id": range(1200)})
     orders = np.array([ids(rows, 1200, shuffle=True, seed=seed) for seed in range(30)])
     places = np.broadcast_to(np.arange(1200), orders.shape)
-    is_counted, even = orders % together == 0, 360 / together
-    counts = np.histogram2d(orders[is_counted], places[is_counted], 10)[0]
-    assert ((counts - even) ** 2 / even).sum() < 140  # Chi-squared, with 81 degrees of freedom.
+    counts = np.histogram2d(orders.ravel(), places.ravel(), 10)[0]
+    assert ((counts - 360) ** 2 / 360).sum() < 140  # Chi-squared, with 81 degrees of freedom.
     assert (np.abs(np.diff(orders)) == 1).mean() < 0.004
 
 
@@ -176,9 +176,35 @@ def test_a_shard_reads_about_its_share(where, shuffle, tmp_path, monkeypatch):
 
     monkeypatch.setattr(Parquet, "read", watched)
     set_budget(monkeypatch, dealt_cells=10**6, whole_span_cells=0)  # Polars reads unwatched.
+    set_budget(monkeypatch, dealt_rows=200, mixed_pieces=4)
     ids(lake, where=where, shuffle=shuffle, seed=0, shard=(2, 7), threads=1)
     assert 5 <= reads["x"] == reads["id"] <= 8
     assert reads["n"] == reads["x"] + 40 * (where == "n > 1")
+
+
+def test_columns_of_every_kind_come_back_from_the_disk(monkeypatch):
+    set_budget(monkeypatch, dealt_cells=100_000)
+    numbers = np.arange(3000)
+    text = pa.array([None if n % 9 == 0 else f"a rather long word, {n % 1500}" for n in numbers])
+    columns = {
+        "view": text.cast(pa.string_view()),
+        "codes": text.dictionary_encode(),
+        "enum": pl.Series(text).cast(pl.Enum(text.drop_null().unique().to_pylist())).to_arrow(),
+        "nested": pa.StructArray.from_arrays([text.dictionary_encode()], ["word"]),
+        "list": pa.ListArray.from_arrays(np.arange(3001), text),
+        "flag": pa.array(numbers % 3 == 0),
+        "nothing": pa.nulls(3000),
+    }
+    for name, column in columns.items():
+        table = pa.table({"id": numbers, name: column})
+        for form, join in ("arrow", pa.concat_tables), ("polars", pl.concat):
+            plain = join(PASS_THROUGH.batches(table, 500, format=form))
+            mixed = join(
+                PASS_THROUGH.batches(table, 500, format=form, shuffle=True, seed=0, buffer_rows=1)
+            )
+            assert mixed.schema == plain.schema
+            rows = sorted(pa.table(mixed).to_pylist(), key=lambda row: row["id"])
+            assert rows == table.to_pylist()
 
 
 def test_a_stream_with_no_end_is_mixed_a_buffer_at_a_time():
