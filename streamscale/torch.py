@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from functools import partial
 from inspect import signature
 from typing import Any, Literal
+from weakref import WeakValueDictionary
 
 import numpy as np
 
@@ -23,6 +24,7 @@ with needing_extra("torch", "streamscale.torch"):
 __all__ = ["Dataset"]
 
 _IMPORTING_PROCESS = os.getpid()
+_DATASETS: WeakValueDictionary[int, "Dataset"] = WeakValueDictionary()
 
 
 class Dataset(IterableDataset):  # type: ignore[misc]
@@ -31,6 +33,10 @@ class Dataset(IterableDataset):  # type: ignore[misc]
     Each of the loader's workers, on each distributed rank, takes a share of the rows. `shard`
     stands in for the rank and the number of ranks. Other arguments go to `batches`.
     """
+
+    _epoch_owner: int | None = None  # The process that may write to `_epoch`.
+    _sender_rank: tuple[int, int] | None = None  # The rank of the process that pickled it.
+    _receiver: int | None = None  # The process that unpickled it.
 
     def __init__(
         self,
@@ -53,14 +59,16 @@ class Dataset(IterableDataset):  # type: ignore[misc]
         self._shard = None if shard is None else index_and_count(shard)
         self._relay = Relay(self._batches)
         self._had_rows: set[tuple[int, int]] = set()  # By share, since a worker's may be empty.
-        # Shared, since persistent workers keep their first copy of the data set.
-        self._epoch = torch.zeros((), dtype=torch.int64).share_memory_()
+        self._epoch = torch.zeros((), dtype=torch.int64)
+        _DATASETS[id(self)] = self
 
     def set_epoch(self, epoch: int) -> None:
         """Call it before each epoch, on every rank, for another order of the rows."""
+        self._own_epoch()
         self._epoch.fill_(options.whole("epoch", epoch, 0))
 
     def __iter__(self) -> Iterator[Any]:
+        self._own_epoch()
         index, count = self._share()
         if worker := get_worker_info():
             index, count = index * worker.num_workers + worker.id, count * worker.num_workers
@@ -79,12 +87,40 @@ class Dataset(IterableDataset):  # type: ignore[misc]
 
     def __getstate__(self) -> dict[str, Any]:
         """A worker that is spawned belongs to no process group, so it is told its rank."""
-        return vars(self) | {"_shard": self._share()}
+        self._own_epoch()
+        return vars(self) | {"_sender_rank": _rank(), "_epoch_owner": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state, _receiver=os.getpid())
+        _DATASETS[id(self)] = self
 
     def _share(self) -> tuple[int, int]:
-        if self._shard is None and distributed.is_available() and distributed.is_initialized():
-            return distributed.get_rank(), distributed.get_world_size()
-        return self._shard or (0, 1)
+        is_spawned_worker = get_worker_info() is not None and self._receiver == os.getpid()
+        return self._shard or _rank() or (is_spawned_worker and self._sender_rank) or (0, 1)
+
+    def _own_epoch(self) -> None:
+        """Puts the epoch in memory that is shared with this copy's workers, and no other copy.
+
+        Persistent workers keep their first copy of the data set, so they must share it. Ranks must
+        not, or one that ran ahead would change another's epoch.
+        """
+        if self._epoch_owner != os.getpid() and get_worker_info() is None:
+            self._epoch, self._epoch_owner = self._epoch.clone().share_memory_(), os.getpid()
+
+
+def _rank() -> tuple[int, int] | None:
+    if distributed.is_available() and distributed.is_initialized():
+        return distributed.get_rank(), distributed.get_world_size()
+    return None
+
+
+def _before_fork() -> None:
+    for dataset in list(_DATASETS.values()):
+        dataset._own_epoch()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_before_fork)
 
 
 def _tensors(item: Any, name: str) -> Any:

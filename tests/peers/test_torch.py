@@ -1,6 +1,8 @@
+import copy
 import inspect
 import json
 import os
+import pickle
 import subprocess
 import sys
 import threading
@@ -60,6 +62,61 @@ def test_workers_share_the_rows_and_follow_the_epoch(source, start):
     second = ids(loader)
     assert sorted(first) == sorted(second) == list(range(6000))
     assert first != second
+
+
+@pytest.mark.parametrize("copied", [copy.deepcopy, lambda data: pickle.loads(pickle.dumps(data))])
+def test_the_persistent_workers_of_a_copy_follow_its_own_epoch(source, copied):
+    original = Dataset(SCALER, source, 64, label="id", shuffle=True)
+    data = copied(original)
+    loader = DataLoader(data, batch_size=None, num_workers=1, persistent_workers=True, timeout=120)
+    first = ids(loader)
+    data.set_epoch(1)
+    second = ids(loader)
+    assert first == ids(original) != second
+    original.set_epoch(1)
+    assert second == ids(original)
+
+
+SPAWNING = """
+import json, sys, torch, streamscale as ss
+from streamscale.torch import Dataset
+
+def train(rank, data, folder):
+    meeting = f"file://{folder}/meeting"
+    torch.distributed.init_process_group("gloo", meeting, rank=rank, world_size=2)
+    options = {"multiprocessing_context": ["fork", "spawn"][rank], "persistent_workers": True}
+    loader = torch.utils.data.DataLoader(data, None, num_workers=1, timeout=200, **options)
+    epochs = []
+    for epoch in range(2):
+        if rank == 1:  # The other rank runs ahead, and sets its next epoch before this one begins.
+            data.set_epoch(epoch)
+            torch.distributed.barrier()
+        epochs.append(torch.cat([labels for _, labels in loader]).tolist())
+        if rank == 0:
+            data.set_epoch(epoch + 1)
+            torch.distributed.barrier()
+    with open(f"{folder}/{rank}.json", "w") as file:
+        json.dump(epochs, file)
+    torch.distributed.destroy_process_group()
+
+if __name__ == "__main__":
+    source, folder = sys.argv[1:]
+    data = Dataset(ss.fit(source, ss.Standard("x")), source, 50, label="id", shuffle=True)
+    torch.multiprocessing.spawn(train, (data, folder), nprocs=2)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="The loopback interface has another name.")
+def test_spawned_ranks_share_the_rows_and_keep_their_own_epochs(source, tmp_path):
+    (script := tmp_path / "train.py").write_text(SPAWNING)
+    loopback = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
+    subprocess.run(
+        [sys.executable, script, source, tmp_path], env=loopback, check=True, timeout=300
+    )
+    first, second = (json.loads((tmp_path / f"{rank}.json").read_text()) for rank in range(2))
+    for epoch in range(2):
+        assert sorted(first[epoch] + second[epoch]) == list(range(6000))
+    assert set(first[0]) != set(first[1])
 
 
 RANK = """
