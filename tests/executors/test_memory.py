@@ -17,7 +17,7 @@ from streamscale.core import memory
 from streamscale.core.budget import BUDGET
 from streamscale.core.buffers import buffers, lean_buffers
 from streamscale.executors import Bulk, Demand, Threads, rationing, threads
-from streamscale.feeding import shuffle
+from streamscale.feeding import piles
 from tests.support import contents, fit, lake_of, put, quietly, run_python, sample, set_budget
 
 MB = 10**6
@@ -241,8 +241,8 @@ def test_no_bit_and_no_name_depends_on_the_budget(process, monkeypatch, tmp_path
 def test_a_tight_budget_spills_a_shuffle_and_keeps_its_order(process, monkeypatch, tmp_path):
     set_budget(monkeypatch, dealt_cells=20_000)
     lake = lake_of(tmp_path / "lake", sample(60_000), 30)
-    scaler, spills, spill = fit(lake, STEPS), [], shuffle.TemporaryFile
-    monkeypatch.setattr(shuffle, "TemporaryFile", lambda **kw: spills.append(1) or spill(**kw))
+    scaler, spills, spill = fit(lake, STEPS), [], piles.TemporaryFile
+    monkeypatch.setattr(piles, "TemporaryFile", lambda **kw: spills.append(1) or spill(**kw))
 
     def epoch(budget):
         return pl.concat(scaler.batches(lake, 100, shuffle=True, seed=1, threads=4, memory=budget))
