@@ -78,7 +78,7 @@ def fit(
     if not isinstance(keep_codes, Scaler | None):
         raise UsageError(f"keep_codes takes a Scaler, as from load, not {shown(keep_codes)}.")
     codes = KeptCodes(None if keep_codes is None else keep_codes._fit)
-    with access.open(source, run.hints_for(chosen, excluded), weight) as reading:
+    with access.open(source, run.hints_for(chosen, excluded, codes), weight) as reading:
         passes = Cache(None if cache is None else Location.of(cache, storage_options), reading)
         scaler = Scaler(run.fit(reading, chosen, excluded, settings, codes, passes.gather))
     vars(scaler).update(files_read=passes.files_read, files_reused=passes.files_reused)
@@ -200,7 +200,7 @@ class Scaler:
         """Undo `transform`. An unknown or infrequent category comes back as null."""
         plan, graph = self._plan.inverse, self._fit.graph
         orders = [[column.name for column in graph.layout(order)] for order in self._orders]
-        return Application(plan, orders, {}, storage_options)(data)
+        return Application(plan, orders, self._fit.inverse_hints, storage_options)(data)
 
     def transform_row(self, record: Mapping[str, Any]) -> dict[str, Any]:
         """Transform one record in plain Python, to the same bits as `transform`."""
@@ -262,7 +262,7 @@ class Scaler:
         storage_options: StorageOptions = None,
     ) -> sinks.Written:
         """Write the transformed source as a Parquet lake with the same folders, or as a table."""
-        hints = {} if inverse else self._fit.hints
+        hints = self._fit.inverse_hints if inverse else self._fit.hints
         access = Access(where, scheduler, threads, progress, storage_options, memory)
         with access.open(source, hints) as reading:
             return sinks.write(

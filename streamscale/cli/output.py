@@ -93,7 +93,8 @@ def write_scaled(
     columns = split(to.columns) or None
     if dest == PIPE:
         access = Access(where, threads=running.get("threads"), memory=running["memory"])
-        with access.open(source, {} if inverse else scaler._fit.hints) as reading:
+        hints = scaler._fit.inverse_hints if inverse else scaler._fit.hints
+        with access.open(source, hints) as reading:
             pipe(scaler._plan_for(to.training), reading, columns, inverse=inverse)
         return
     written = scaler.write(

@@ -17,6 +17,9 @@ class KeptCodes:
 
     def __init__(self, earlier: Fit | None = None) -> None:
         self._encoders = _encoders(earlier) if earlier else {}
+        # A folder or a CSV cell such as `10001` must be read as the kind that has the codes.
+        taken = earlier.taken if earlier else {}
+        self.hints = {name: taken[name].dtype for name in taken if name in self._encoders}
 
     def restored(self, use: Use) -> Use:
         """`Auto` would give up on a column that happens to be constant in this window."""

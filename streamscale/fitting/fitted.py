@@ -107,6 +107,12 @@ class Fit:
         types = dict.fromkeys(self.texts, UnusedText()) | used
         return CleanedHints(types, fitted_cleaning(self.uses), decimal_comma=self.decimal_comma)
 
+    @cached_property
+    def inverse_hints(self) -> dict[str, pl.DataType]:
+        """The same for transformed data, where only inputs such as group keys are as they were."""
+        inputs, places = self.graph.inputs, self.graph.places
+        return {name: x.dtype for name, x in inputs.items() if x in places.get(name, [x])}
+
     def matching(self, columns: Sequence[Columns]) -> set[str]:
         types = {name: column.dtype for name, column in self.taken.items()}
         schema = pl.Schema({name: types.get(name, pl.Null()) for name in self.schema})

@@ -39,8 +39,8 @@ from streamscale.steps.selection import Selection
 WHY_SEVERAL = "exact=True, Auto with a model, or a step that learns from another's output"
 
 
-def hints_for(steps: Sequence[Step], exclude: Sequence[Selection]) -> Hints:
-    return CleanedHints(type_hints(steps), Cleaning(steps, exclude))
+def hints_for(steps: Sequence[Step], exclude: Sequence[Selection], codes: KeptCodes) -> Hints:
+    return CleanedHints({**codes.hints, **type_hints(steps)}, Cleaning(steps, exclude))
 
 
 def fit(

@@ -174,6 +174,18 @@ def test_a_zip_code_is_fitted_served_and_written_as_text(tmp_path):
         scaler.drift(lake, where="zip <> 2134")
 
 
+@pytest.mark.parametrize(("fitted", "folder"), [(2134, "02134"), ("10001", "10001")])
+def test_a_key_has_its_fitted_kind_in_an_inverse_and_for_kept_codes(tmp_path, fitted, folder):
+    lake = lake_with(tmp_path / "lake", "zip", folder)
+    data = pl.DataFrame({"zip": [fitted] * 2, "x": [1, 5]})
+    grouped = ss.fit(data, ss.Standard("x", by="zip"))
+    grouped.write(lake, tmp_path / "out", inverse=True)
+    assert grouped.inverse_transform(lake).collect().rows() == [(3, fitted)]
+    assert read(tmp_path / "out")["x"].to_list() == [3]
+    refitted = ss.fit(lake, ss.Ordinal("zip"), keep_codes=ss.fit(data, ss.Ordinal("zip")))
+    assert refitted.categories("zip") == [fitted]
+
+
 def test_a_key_that_was_fitted_as_a_number_stays_one(tmp_path):
     """An earlier release fitted `zip=02134` so, and so does any on `zip=10001` alone."""
     lake = lake_with(tmp_path, "zip", "02134", "10001")
