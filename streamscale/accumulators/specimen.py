@@ -6,6 +6,8 @@ from typing import Self
 import numpy as np
 import polars as pl
 
+from streamscale.core.memory import compacted
+
 _KEPT = 1_000
 
 
@@ -19,13 +21,14 @@ class Specimen:
     @classmethod
     def of(cls, frame: pl.DataFrame) -> Self:
         texts = pl.selectors.categorical() | pl.selectors.enum()
-        return cls(_drawn(frame, _KEPT).cast({texts: pl.String}), len(frame))
+        rows = _drawn(frame, _KEPT).cast({texts: pl.String})
+        return cls(compacted(rows), len(frame))
 
     def merge(self, *others: Self) -> Self:
         parts = (self, *others)
         total = sum(part.total for part in parts)
         drawn = [_drawn(part.rows, -(-_KEPT * part.total // total)) for part in parts]
-        return type(self)(pl.concat(drawn, how="vertical_relaxed", rechunk=True), total)
+        return type(self)(compacted(pl.concat(drawn, how="vertical_relaxed", rechunk=True)), total)
 
 
 def _drawn(frame: pl.DataFrame, most: int) -> pl.DataFrame:

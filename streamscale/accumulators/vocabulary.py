@@ -6,7 +6,7 @@ others, "Mergeable summaries" (2012).
 
 from dataclasses import dataclass, replace
 from functools import reduce
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import numpy as np
 import polars as pl
@@ -15,9 +15,11 @@ from streamscale.accumulators.keys import factorize
 from streamscale.core.columns import as_keys, common_key_type, is_blank, is_plain, is_text, unnamed
 from streamscale.core.errors import DataError
 from streamscale.core.float32 import unrounded
+from streamscale.core.memory import compacted
 from streamscale.core.segments import Array
 
 _GLANCE = 4096
+_LONG_BYTES = 256
 _COUNT_TYPES = (pl.Int64, pl.Float64)  # Floats are sums of weights.
 
 
@@ -74,7 +76,7 @@ class Vocabulary:
             values, weights = stacked.collect()
             counts = _sum(values, weights.to_numpy())
         else:
-            counts = stacked.group_by("value").sum().collect(engine="streaming")
+            counts = stacked.group_by("value").sum().collect(engine=_engine(self.counts["value"]))
         capacity = min((part.capacity for part in parts if part.capacity), default=None)
         missing, error = sum(part.missing for part in parts), sum(part.error for part in parts)
         return type(self)(counts, missing, capacity, error)._trimmed()
@@ -91,12 +93,26 @@ class Vocabulary:
         top = self.counts.top_k(how_many, by=["count", "value"], reverse=[False, True])
         return top.sort(["count", "value"], descending=[True, False])
 
+    def within(self, size: int) -> Self:
+        """With only as many of the commonest values as have `size` bytes of text between them."""
+        values = self.counts["value"]
+        if (
+            values.dtype != pl.String
+            or (lengths := values.str.len_bytes().to_numpy()).sum() <= size
+        ):
+            return self
+        commonest = np.argsort(-self.counts["count"].to_numpy())
+        return self._commonest(int(np.searchsorted(lengths[commonest].cumsum(), size, "right")))
+
     def _trimmed(self) -> Self:
         if self.capacity is None or len(self.counts) <= self.capacity:
             return self
-        cutoff: Any = self.counts["count"].top_k(self.capacity + 1).min()
+        return self._commonest(self.capacity)
+
+    def _commonest(self, most: int) -> Self:
+        cutoff: Any = self.counts["count"].top_k(most + 1).min()
         survivors = self.counts.with_columns(pl.col("count") - cutoff).filter(pl.col("count") > 0)
-        return replace(self, counts=survivors, error=self.error + cutoff)
+        return replace(self, counts=compacted(survivors), error=self.error + cutoff)
 
 
 def _count(keys: pl.Series) -> pl.DataFrame:
@@ -106,7 +122,12 @@ def _count(keys: pl.Series) -> pl.DataFrame:
         used = pl.Series(np.flatnonzero(counts)).cast(codes.dtype).cat.to(keys.dtype)
         return pl.DataFrame({"value": used.cast(pl.String), "count": counts[counts > 0]})
     groups = keys.to_frame().lazy().group_by("value")
-    return groups.agg(count=pl.len().cast(pl.Int64)).collect(engine="streaming")
+    return groups.agg(count=pl.len().cast(pl.Int64)).collect(engine=_engine(keys))
+
+
+def _engine(values: pl.Series) -> Literal["streaming", "in-memory"]:
+    """The streaming one is faster, but makes several copies of each distinct text."""
+    return "in-memory" if values.estimated_size() > _LONG_BYTES * len(values) else "streaming"
 
 
 def _sum(keys: pl.Series, weights: Array) -> pl.DataFrame:

@@ -101,6 +101,11 @@ def give_back() -> None:
         libc.malloc_trim(0)
 
 
+def compacted(frame: pl.DataFrame) -> pl.DataFrame:
+    """With its text copied. Rows that Polars picks from a frame keep all of its text alive."""
+    return frame.with_columns(pl.col(pl.String) + "")
+
+
 def bytes_in(value: object, seen: set[int]) -> int:
     """Of the arrays and frames in a record, but for those `seen` already."""
     if isinstance(value, np.ndarray | pl.Series | pl.DataFrame):

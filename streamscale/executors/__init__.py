@@ -6,10 +6,19 @@ from typing import Any
 
 from streamscale.core.errors import UsageError
 from streamscale.executors.base import Executor, Job, merge_in_tree
-from streamscale.executors.rationing import Bulk, Demand
+from streamscale.executors.rationing import Bulk, Demand, taking
 from streamscale.executors.threads import Threads
 
-__all__ = ["Bulk", "Demand", "Executor", "Job", "Threads", "merge_in_tree", "open_executor"]
+__all__ = [
+    "Bulk",
+    "Demand",
+    "Executor",
+    "Job",
+    "Threads",
+    "merge_in_tree",
+    "open_executor",
+    "taking",
+]
 
 
 @contextmanager

@@ -10,7 +10,7 @@ from typing import Any, Generic, Protocol, TypeAlias, TypeVar
 
 from streamscale.core.budget import BUDGET
 from streamscale.core.storage import Location
-from streamscale.executors.rationing import Demand
+from streamscale.executors.rationing import Demand, check_growth
 
 Result = TypeVar("Result")
 Task: TypeAlias = tuple[Any, float]  # What a job is to run, and its share of the progress.
@@ -53,6 +53,7 @@ def merge_in_tree(
     for item in items:
         levels[0].append(item)
         del item
+        check_growth([held for level in levels for held in level])
         for height, level in enumerate(levels):
             if len(level) < fan_in:
                 break

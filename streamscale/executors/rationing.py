@@ -5,7 +5,8 @@ This decides only when a task runs. What it reads, and what it is merged with, n
 
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from contextvars import ContextVar
 from dataclasses import dataclass
 from threading import Condition, Lock
 from typing import Any, NamedTuple, Self
@@ -123,7 +124,8 @@ class Gate:
     def __init__(self, allowance: Allowance) -> None:
         self.allowance = allowance
         self._heaviest = Bulk()
-        self._queue, self._change = Lock(), Condition()
+        self._refusal: str | None = None
+        self._queue, self._turn, self._change = Lock(), Lock(), Condition()
         self._running = self._promised = self._seen = 0
         self._idle = allowance.held  # What the process held when no task last ran.
         self._is_untried = allowance.is_given
@@ -149,8 +151,7 @@ class Gate:
             while not self._may_enter(need := max(foretold, self._seen * is_task)):
                 self._watch(float("inf"))
             self.note(self._heaviest)  # No task starts once another has found the job hopeless.
-            if not self._running:
-                self._check_alone(foretold)
+            self.require(Bulk() if self._running else self._heaviest, foretold)
             self._running, self._promised = self._running + 1, self._promised + need
         try:
             yield
@@ -158,6 +159,26 @@ class Gate:
             with self._change:
                 self._running, self._promised = self._running - 1, self._promised - need
                 self._change.notify()
+
+    @contextmanager
+    def taking(self, bulk: Bulk) -> Iterator[None]:
+        """Running tasks take turns at such work, unless there is room for them all at once."""
+        allowance, need = self.allowance, bulk.size + bulk.to_finish
+        if not allowance.is_to_blame(bulk):
+            yield
+            return
+        is_tight = memory.resident() + need * self._running > allowance.limit
+        with self._turn if is_tight else nullcontext():
+            self.require(bulk, need)
+            yield
+
+    def require(self, bulk: Bulk, need: int) -> None:
+        """Refuse the job unless there is room for `need` more bytes. No task starts after that."""
+        allowance = self.allowance
+        if self._refusal is None and allowance.is_to_blame(bulk) and not allowance.can_have(need):
+            self._refusal = str(allowance.too_large(bulk, memory.resident() + need))
+        if self._refusal is not None:
+            raise UsageError(self._refusal)
 
     def _watch(self, seconds: float) -> None:
         """Wait for a task to end, and see meanwhile how much each really takes."""
@@ -173,17 +194,32 @@ class Gate:
         memory.give_back()
         return self._has_room(need) or not self._running
 
-    def _check_alone(self, need: int) -> None:
-        allowance, bulk = self.allowance, self._heaviest
-        if allowance.is_to_blame(bulk) and not allowance.can_have(need):
-            raise allowance.too_large(bulk, memory.resident() + need)
-
     def _has_room(self, need: int) -> bool:
         """Running tasks may be at their start, or larger than foretold and only half way."""
         now = memory.resident()
         self._idle = self._idle if self._running else now
         peak = max(self._idle + self._promised, now + self._promised // 2)
         return peak + need <= self.allowance.limit
+
+
+_RUNNING: ContextVar["Rationed | None"] = ContextVar("running", default=None)
+
+
+def check_growth(results: Sequence[Any]) -> None:
+    """Stop the task at hand if the budget has no room to merge the results that it has piled up.
+
+    A task may have any number of batches, as when a file is one row group or is compressed.
+    """
+    if len(results) > 1 and (job := _RUNNING.get()):
+        job.check_growth(results)
+
+
+@contextmanager
+def taking(foresee: Callable[[], Bulk]) -> Iterator[None]:
+    """Around work whose size only its batch can tell. A given budget must have room for it."""
+    job = _RUNNING.get()
+    with job.gate.taking(foresee()) if job and job.gate.allowance.is_given else nullcontext():
+        yield
 
 
 class Rationed:
@@ -219,9 +255,19 @@ class Rationed:
         gate, demand, are_lean = self.gate, self._demand, self.must_be_lean
         need = demand.task - demand.saving * are_lean
         with gate.admitting(need, is_task=True), lean_buffers(are_lean):
-            result = self._job.run(task)
+            token = _RUNNING.set(self)
+            try:
+                result = self._job.run(task)
+            finally:
+                _RUNNING.reset(token)
             gate.note(self._weighed([result]))
         return result
+
+    def check_growth(self, results: Sequence[Any]) -> None:
+        """The last of the results stands for the most rows."""
+        self.gate.note(self._weighed(results[-1:]))
+        bulk = self._weighed(results)
+        self.gate.require(bulk, bulk.to_merge)
 
     def merge(self, results: Sequence[Any]) -> Any:
         with self.gate.admitting(self._weighed(results).to_merge, is_task=False):

@@ -8,6 +8,9 @@ from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
+import polars as pl
+
+from streamscale.core.columns import frame_of
 from streamscale.core.errors import counted, listing
 from streamscale.core.memory import bytes_in, spelled
 from streamscale.executors import Bulk, Demand
@@ -15,6 +18,7 @@ from streamscale.fitting.strips import Strip
 from streamscale.sources import Source
 from streamscale.sources.footprint import reading_bytes
 from streamscale.stats.base import Statistic
+from streamscale.stats.feed import Feed
 from streamscale.stats.kinds import ComomentsOf, DigestOf, VocabularyOf
 from streamscale.stats.ranks import CloseLook
 
@@ -29,6 +33,8 @@ class _Appetite(NamedTuple):
     to_finish: float
 
 
+_TEXT_COPIES = 3
+_A_COUNT = 16
 _COARSER = "Group by something coarser"
 _CATEGORIES = _Appetite(
     "the categories of {columns}", "Give the step max_categories, or use Hash", 48, 2, 3
@@ -78,7 +84,25 @@ def _task_bytes(strip: Strip, statistics: Sequence[Statistic], source: Source) -
     decoded = reading_bytes(source, strip.columns, rows, strip.piece_rows)
     pooled = min(strip.pooled * rows, source.rows or rows) * (strip.pooled > 1)
     waiting = sum(_values_a_row(s, source) for s in own if isinstance(s, DigestOf) and s.by)
-    return decoded + rows * (a_row + 16 * len(made)) + 12 * pooled * waiting
+    a_row += 16 * len(made) + _TEXT_COPIES * 8 * strip.text_cells
+    return decoded + rows * a_row + 12 * pooled * waiting
+
+
+def bulk_of(statistics: Iterable[Statistic], feed: Feed) -> Bulk:
+    """What the categories or groups of one batch will take, going by how many are distinct."""
+    for statistic in statistics:
+        if isinstance(statistic, VocabularyOf) and not statistic.glance:
+            return _state([(statistic, _distinct_bytes([feed.values]))])
+        if statistic.by:
+            return _state([(statistic, _distinct_bytes([feed.batch[x] for x in statistic.by]))])
+    return Bulk()
+
+
+def _distinct_bytes(columns: Sequence[pl.Series]) -> int:
+    keys = frame_of(map(str, range(len(columns))), columns)
+    hashes = (pl.struct(pl.all()) if len(columns) > 1 else pl.first()).hash()
+    distinct = int(keys.select(hashes.approx_n_unique()).item())
+    return distinct * (_A_COUNT + bytes_in(keys, set()) // max(len(keys), 1))
 
 
 def _values_a_row(statistic: Statistic, source: Source) -> int:

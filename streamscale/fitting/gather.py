@@ -2,8 +2,9 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import islice
 from typing import Any, NamedTuple, Self
 
@@ -14,9 +15,10 @@ from streamscale.accumulators.weights import Weights
 from streamscale.backends.eager import Kernels, Program
 from streamscale.backends.eager.values import as_series
 from streamscale.core.columns import require
+from streamscale.core.errors import DataError
 from streamscale.core.segments import Array
-from streamscale.executors import Demand, merge_in_tree
-from streamscale.fitting.footprint import demand_of
+from streamscale.executors import Demand, merge_in_tree, taking
+from streamscale.fitting.footprint import bulk_of, demand_of
 from streamscale.fitting.strips import Strip, columns_for, strips_for
 from streamscale.fitting.weighing import check_weight_column, recounted, weighed
 from streamscale.operations import Column, Graph
@@ -24,6 +26,7 @@ from streamscale.operations.conversions import conversion_of, conversions
 from streamscale.reading import Reading
 from streamscale.sources import Piece, Source, Where
 from streamscale.stats.base import Statistic, Unions, settled
+from streamscale.stats.distinct import is_crowded, limit_check
 from streamscale.stats.feed import Feed, Groupings
 from streamscale.stats.kinds import ComomentsOf, DigestOf, MomentsOf, VocabularyOf
 
@@ -42,7 +45,33 @@ class Gathered(NamedTuple):
 
 def gather(reading: Reading, statistics: Sequence[Statistic], probe: Graph, label: str) -> Gathered:
     """`probe` makes those columns that the statistics read and the source lacks."""
+    checks = {s: check for s in statistics if (check := _limit_check(s, reading.source))}
+    with suppress(_CrowdedError):
+        return _gather(reading, statistics, probe, label, frozenset(checks))
+    # The keys alone show whether there are too many, in a small part of the time and memory.
+    distinct = {check.columns: check for check in checks.values()}
+    _gather(reading, list(distinct.values()), probe, "Counting keys")
+    return _gather(reading, statistics, probe, label)
+
+
+def _limit_check(statistic: Statistic, source: Source) -> Statistic | None:
+    check = None if source.one_shot else limit_check(statistic)
+    return check if check and (source.rows or 0) > check.limit else None
+
+
+class _CrowdedError(DataError):
+    """A batch suggests that a statistic will pass its limit of groups or categories."""
+
+
+def _gather(
+    reading: Reading,
+    statistics: Sequence[Statistic],
+    probe: Graph,
+    label: str,
+    watched: frozenset[Statistic] = frozenset(),
+) -> Gathered:
     job, source = Gathering.of(reading, statistics, probe)
+    job.watched = frozenset(n for n, statistic in enumerate(statistics) if statistic in watched)
     tasks = (
         ((piece, number), (piece.rows or 0) / len(job.strips))
         for number, strip in enumerate(job.strips)
@@ -70,6 +99,8 @@ class Gathering:
     weight: str | None
     filtered_by: tuple[str, ...]
     demand: Demand
+    watched: frozenset[int] = frozenset()  # The statistics that may raise `_CrowdedError`.
+    _is_crowded: bool = False
     _readers: dict[tuple[int, ...], "StripReader"] = field(default_factory=dict)
     name = "fit"
 
@@ -100,8 +131,9 @@ class Gathering:
 
     @cached_property
     def fan_in(self) -> int:
-        """Groups and matrices are large, so fewer of them wait to be merged."""
-        return 2 if any(s.by or isinstance(s, ComomentsOf) for s in self.statistics) else 8
+        """Groups, matrices and long texts are large, so fewer of them wait to be merged."""
+        is_large = any(s.by or isinstance(s, ComomentsOf) for s in self.statistics)
+        return 2 if is_large or any(strip.text_cells for strip in self.strips) else 8
 
     @cached_property
     def _kernels(self) -> Kernels:
@@ -113,6 +145,8 @@ class Gathering:
         return replace(strip, statistics=tuple(numbers), columns=wanted or strip.columns[:1])
 
     def run(self, task: tuple[Piece, int]) -> Partial:
+        if self._is_crowded:
+            raise _CrowdedError
         piece, number = task
         batches = self.batches(piece, self.strips[number])
         found = merge_in_tree(batches, self.merge, self.fan_in) or Partial()
@@ -169,7 +203,13 @@ class Gathering:
             if self.weight is not None:
                 frame, weights = weighed(frame, self.weight)
                 summary = Weights.of(self.weight, weights) if len(frame) else None
-            yield Partial(reader(frame, weights) if len(frame) else {}, len(frame), taken, summary)
+            answers, rows = reader(frame, weights) if len(frame) else {}, len(frame)
+            del frame
+            if any(is_crowded(answers[number], rows) for number in self.watched & answers.keys()):
+                self._is_crowded = True
+                raise _CrowdedError
+            yield Partial(answers, rows, taken, summary)
+            del answers
 
 
 class StripReader:
@@ -212,5 +252,8 @@ class StripReader:
             sums = MomentsOf in kinds
             sorts = DigestOf in kinds and not sums
             feed = Feed(*first.feed, batch, groupings, sorts, sums, weights, self._is_pooled)
-            answers |= {number: statistic.answer(feed) for number, statistic in statistics.items()}
+            # Groups that an earlier feed has found are already in memory.
+            new = [] if first.by in groupings else statistics.values()
+            with taking(partial(bulk_of, new, feed)):
+                answers |= {n: statistic.answer(feed) for n, statistic in statistics.items()}
         return answers

@@ -8,6 +8,7 @@ import polars as pl
 from streamscale.core.budget import BUDGET
 from streamscale.operations import Graph
 from streamscale.sources import Source
+from streamscale.sources.long_text import long_text_cells
 from streamscale.stats.base import Statistic
 from streamscale.stats.kinds import DigestOf, VocabularyOf
 
@@ -20,6 +21,7 @@ class Strip:
     """Statistics, by number, whose columns are read together.
 
     Narrow strips keep wide tables in memory bounds. `pooled` batches are digested as one.
+    `text_cells` are those that long texts take in a row.
     """
 
     statistics: tuple[int, ...]
@@ -27,6 +29,7 @@ class Strip:
     piece_rows: int
     batch_rows: int
     pooled: int = 1
+    text_cells: int = 0
 
 
 def strips_for(
@@ -50,13 +53,13 @@ def strips_for(
         else:
             made = {column for s in own for column in s.reads if not column.is_raw}
             width = max(sum(map(source.cells, columns)), len(made))
-        piece_rows = _piece_rows(own, width, is_steady=bool(steady_rows))
+        text_cells = long_text_cells(source, columns)
+        piece_rows = _piece_rows(own, width, text_cells, is_steady=bool(steady_rows))
         if together is None or not any(map(_is_digest_by_group, own)):
-            return Strip(tuple(numbers), columns, piece_rows, piece_rows)
+            return Strip(tuple(numbers), columns, piece_rows, piece_rows, 1, text_cells)
         # Its keys are let go batch by batch, which leaves room for a piece twice as long.
-        return Strip(
-            tuple(numbers), columns, 2 * piece_rows, -(-2 * piece_rows // _POOLED), _POOLED
-        )
+        batch_rows = -(-2 * piece_rows // _POOLED)
+        return Strip(tuple(numbers), columns, 2 * piece_rows, batch_rows, _POOLED, text_cells)
 
     together = source.rows_read_together(BUDGET.piece_rows)
     if together is None or not statistics:
@@ -117,9 +120,13 @@ def columns_for(
     return tuple(dict.fromkeys(names))
 
 
-def _piece_rows(statistics: Sequence[Statistic], width: int, *, is_steady: bool) -> int:
+def _piece_rows(
+    statistics: Sequence[Statistic], width: int, text_cells: int, *, is_steady: bool
+) -> int:
     is_bulky = any(map(_is_bulky, statistics))
     rows = BUDGET.bulk_rows if is_bulky else BUDGET.piece_rows
     rows = max(min(rows, BUDGET.piece_cells * (1 + is_bulky) // width), _FEWEST_ROWS)
+    if text_cells:  # Text is copied several times as it is decoded and counted.
+        rows = max(min(rows, BUDGET.piece_cells // 2 // text_cells), 1)
     # A measured width moves a little with every file that comes or goes.
     return 1 << (rows.bit_length() - 1) if is_steady else rows

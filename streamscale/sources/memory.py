@@ -3,8 +3,8 @@
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
-from functools import partial
-from itertools import chain
+from functools import cache, partial
+from itertools import chain, islice
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,8 @@ from streamscale.core.nesting import map_types
 from streamscale.sources.base import Chunk, Hints, check_distinct
 from streamscale.sources.schemas import conform, unify, without_coded_views
 from streamscale.sources.stream import Stream, as_arrow, reading_errors
+
+_MEASURED_ROWS = 1024
 
 
 def open_held(data: Any, hints: Hints) -> Stream:
@@ -35,15 +37,15 @@ def _open(data: Any, hints: Hints) -> Stream:
     if is_instance(data, "pandas", "DataFrame"):
         return _of_pandas(data)
     if isinstance(data, pa.Table | pa.RecordBatch):
-        return _of_arrow(data.schema, lambda _: [data], rows=len(data))
+        stream = _of_arrow(data.schema, lambda _: [data], rows=len(data))
+        return replace(stream, bytes_a_row=partial(_bytes_a_row, data))
     if is_instance(data, "pyarrow.dataset", "Dataset"):
         return _of_dataset(data)
     if hasattr(data, "__arrow_c_stream__"):
         with reading_errors():
             is_reader = isinstance(data, pa.RecordBatchReader)
             reader = data if is_reader else pa.RecordBatchReader.from_stream(data)
-        stream, empty = _of_arrow(reader.schema, lambda _: reader), empty_table(reader.schema)
-        return replace(stream, one_shot=True, declarations=lambda name: [empty.select([name])])
+        return _of_reader(reader)
     if isinstance(data, Iterable) and not isinstance(data, dict | bytes):
         return _of_iterable(data, hints)
     raise UsageError(
@@ -63,7 +65,31 @@ def _of_polars(frame: pl.DataFrame | pl.LazyFrame) -> Stream:
     rows = len(frame) if isinstance(frame, pl.DataFrame) else None
     empty = pl.DataFrame(schema=schema)
     stream = Stream(schema, chunks, lambda: as_arrow(empty).schema, rows)
+    if isinstance(frame, pl.DataFrame):
+        stream.bytes_a_row = lambda name: int(frame[name].estimated_size()) // max(len(frame), 1)
     return replace(stream, declarations=lambda name: [as_arrow(empty[[name]])])
+
+
+def _of_reader(reader: pa.RecordBatchReader) -> Stream:
+    empty = empty_table(reader.schema)
+    first: list[pa.RecordBatch] = []  # It waits here if it was measured before it was wanted.
+
+    def batches(columns: Sequence[str]) -> Iterator[pa.RecordBatch]:
+        if first:
+            yield first.pop()
+        yield from reader
+
+    def bytes_a_row(name: str) -> int:
+        with reading_errors():
+            first.extend(islice(filter(len, reader), 1 - len(first)))
+        return _bytes_a_row(first[0], name) if first else 0
+
+    stream = replace(_of_arrow(reader.schema, batches), one_shot=True, bytes_a_row=bytes_a_row)
+    return replace(stream, declarations=lambda name: [empty.select([name])])
+
+
+def _bytes_a_row(table: pa.Table | pa.RecordBatch, name: str) -> int:
+    return int(table[name].nbytes) // max(len(table), 1)
 
 
 def _of_arrow(
@@ -89,15 +115,27 @@ def _of_pandas(frame: Any) -> Stream:
         [(name, pa.null() if dtype is None else dtype) for name, dtype in types.items()]
     )
 
+    @cache
+    def bytes_a_row(name: str) -> int:
+        if (dtype := types[name]) is None or pa.types.is_primitive(dtype):
+            return 0
+        some = frame.iloc[:: len(frame) // _MEASURED_ROWS + 1, [arrow.get_field_index(name)]]
+        return _bytes_a_row(from_pandas(some, [name]), name)
+
     def chunks(columns: Sequence[str]) -> Iterator[Chunk]:
         wanted = pa.schema(map(arrow.field, columns))
-        for start in range(0, len(frame), BUDGET.pandas_rows):
-            table = from_pandas(frame.iloc[start : start + BUDGET.pandas_rows], columns)
+        copied = sum(bytes_a_row(name) for name in columns if name in objects)
+        rows = min(BUDGET.pandas_rows, 8 * BUDGET.streamed_cells // (copied + 1) + 1)
+        for start in range(0, len(frame), rows):
+            table = from_pandas(frame.iloc[start : start + rows], columns)
             yield conform(table, wanted, "the frame")
 
+    objects = {name for name, dtype in zip(types, frame.dtypes, strict=True) if dtype.kind == "O"}
     mixed = {name: pl.Object() for name, dtype in types.items() if dtype is None}
     stream = Stream(pl.Schema({**polars_schema(arrow), **mixed}), chunks, lambda: arrow, len(frame))
-    return replace(stream, declarations=partial(pandas_declarations, frame))
+    return replace(
+        stream, declarations=partial(pandas_declarations, frame), bytes_a_row=bytes_a_row
+    )
 
 
 def pandas_declarations(frame: Any, name: str) -> list[pa.Table]:
@@ -112,7 +150,12 @@ def _of_dataset(dataset: Any) -> Stream:
         fields = {name: ds.field(name) for name in columns}
         yield from dataset.to_batches(columns=fields, batch_readahead=2, fragment_readahead=1)
 
-    stream = _of_arrow(dataset.schema, batches)
+    def bytes_a_row(name: str) -> int:
+        with reading_errors():
+            first = next(filter(len, batches([name])), None)
+        return 0 if first is None else _bytes_a_row(first, name)
+
+    stream = replace(_of_arrow(dataset.schema, batches), bytes_a_row=bytes_a_row)
     partitioning = getattr(dataset, "partitioning", None)
     if partitioning is not None and partitioning.schema != dataset.schema:
         stream.partition_keys = tuple(partitioning.schema.names)
@@ -146,8 +189,12 @@ def _of_iterable(items: Iterable[Any], hints: Hints) -> Stream:
     def declarations(name: str) -> Iterator[pa.Table]:
         return chain.from_iterable(one.declarations(name) for one in shown if name in one.schema)
 
+    def bytes_a_row(name: str) -> int:
+        return max(one.bytes_a_row(name) for one in shown if name in one.schema)
+
     one_shot = not is_held or any(batch.one_shot for batch in shown)
-    return replace(_of_arrow(schema, batches), one_shot=one_shot, declarations=declarations)
+    stream = replace(_of_arrow(schema, batches), one_shot=one_shot, declarations=declarations)
+    return replace(stream, bytes_a_row=bytes_a_row)
 
 
 def _telling_batches(batches: Iterator[Stream]) -> tuple[list[Stream], dict[str, pl.DataType]]:
@@ -209,9 +256,18 @@ def pandas_types(frame: Any) -> dict[str, pa.DataType | None]:
     check_distinct(names, "the frame")
     types: dict[str, pa.DataType | None] = {}
     for place, (name, dtype) in enumerate(zip(names, frame.dtypes, strict=True)):
+        if dtype == np.dtype(object) and _is_text(frame.iloc[:, place]):
+            types[name] = pa.string()  # To convert it just for its type would copy all the text.
+            continue
         try:
             shown = frame.iloc[: None if dtype == np.dtype(object) else 0, [place]]
             types[name] = from_pandas(shown, [name]).field(0).type
         except DataError:
             types[name] = None
     return types
+
+
+def _is_text(column: Any) -> bool:
+    from pandas.api.types import infer_dtype
+
+    return bool(infer_dtype(column, skipna=True) == "string")

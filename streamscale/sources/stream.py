@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import polars as pl
 import pyarrow as pa
@@ -42,6 +42,7 @@ class Stream(Source):
     """`chunks` starts a read of some columns. Its chunks may be of any size.
 
     `declarations` gives tables of one column, whose types or dictionaries may declare its levels.
+    `bytes_a_row` estimates the size of a column's values, or is 0 where they cannot be looked at.
     """
 
     schema: pl.Schema
@@ -50,6 +51,7 @@ class Stream(Source):
     rows: int | None = None
     one_shot: bool = False
     declarations: Callable[[str], Iterable[pa.Table]] = lambda _: ()
+    bytes_a_row: Callable[[str], int] = lambda _: 0
 
     @property
     def arrow_schema(self) -> pa.Schema:
@@ -85,7 +87,7 @@ class Stream(Source):
                 yield conform(table.select(kept), pa.schema(map(arrow.field, columns)), "the data")
 
         schema = pl.Schema({**self.schema, **dict.fromkeys(blank, pl.Null())})
-        untyped = Stream(schema, chunks, lambda: arrow, self.rows, declarations=self.declarations)
+        untyped = replace(self, schema=schema, chunks=chunks, arrow=lambda: arrow)
         untyped.partition_keys = self.partition_keys
         return untyped
 

@@ -1,7 +1,8 @@
 """A statistic: a hashable question about columns, whose answer is a mergeable accumulator."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, NamedTuple, Self
 
@@ -84,6 +85,15 @@ class Statistic(ABC):
         return MOST_GROUPS
 
     @property
+    def too_many(self) -> str:
+        """The refusal of more than `most_groups`."""
+        return (
+            f"Column {self.columns[0].name!r} has more than {self.most_groups:,} groups of "
+            f"{listing(key.name for key in self.by) or 'elements'}, the limit for this step. Group "
+            "by something coarser, or fit each part of the lake apart."
+        )
+
+    @property
     def is_keyed(self) -> bool:
         return bool(self.by) or self.per_element
 
@@ -100,34 +110,38 @@ class Statistic(ABC):
         return replace(self, columns=(column,))
 
     def answer(self, feed: Feed) -> Any:
+        self._check_groups(feed.keys)
         return self._checked(self.of(feed), feed.keys)
 
     def merge(self, answers: Sequence[Any], unions: Unions) -> Any:
         if len(answers) == 1:
             return answers[0]
         keys, parts = None, list(map(bare, answers))
-        try:
-            if isinstance(answers[0], ByKey):
+        if isinstance(answers[0], ByKey):
+            with self._blaming_types():
                 keys, moves = _united([answer.keys for answer in answers], unions)
-                if moves is not None:
-                    parts = [part.moved(to) for part, to in zip(parts, moves, strict=True)]
+            self._check_groups(keys)  # Moving the parts takes most of the memory of a merge.
+            if moves is not None:
+                parts = [part.moved(to) for part, to in zip(parts, moves, strict=True)]
+        with self._blaming_types():
             merged = parts[0].merge(*parts[1:])
+        return self._checked(merged, keys)
+
+    @contextmanager
+    def _blaming_types(self) -> Iterator[None]:
+        try:
+            yield
         except DataError as error:
             names = listing(column.name for column in self.reads)
             raise DataError(f"Column {names} changes type: {error} Cast it first.") from error
-        return self._checked(merged, keys)
 
     def _checked(self, value: Any, keys: pl.DataFrame | None) -> Any:
         self.check(value)
-        if keys is None:
-            return value
-        if len(keys) > self.most_groups:
-            raise DataError(
-                f"Column {self.columns[0].name!r} has more than {self.most_groups:,} groups of "
-                f"{listing(keys.columns)}, the limit for this step. Group by something coarser, "
-                "or fit each part of the lake apart."
-            )
-        return ByKey(keys, value)
+        return value if keys is None else ByKey(keys, value)
+
+    def _check_groups(self, keys: pl.DataFrame | None) -> None:
+        if keys is not None and len(keys) > self.most_groups:
+            raise DataError(self.too_many)
 
 
 def _united(tables: list[pl.DataFrame], unions: Unions) -> tuple[pl.DataFrame, list[Slots] | None]:

@@ -1,5 +1,6 @@
 """Every statistic that a scaler can keep. Each says here all that is particular to it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
@@ -15,11 +16,12 @@ from streamscale.accumulators.tally import Tally
 from streamscale.accumulators.weights import Recount
 from streamscale.core.errors import DataError
 from streamscale.core.sequences import uneven_lengths
-from streamscale.stats.base import Statistic
+from streamscale.stats.base import Statistic, Unions
 from streamscale.stats.feed import Feed
 
 MOST_CATEGORIES = 10_000_000  # Counted exactly; more are refused unless max_categories is given.
 MOST_GROUPS_WITH_QUANTILES = 250_000
+_GLANCED_BYTES = 16_000_000  # Of the distinct texts of one column.
 
 
 def _number(fill: pl.Series) -> float:
@@ -132,7 +134,8 @@ class DigestOf(Statistic):
 class VocabularyOf(Statistic):
     """Past `capacity` values, give the `refusal`, or else keep the heavy hitters.
 
-    With `glance`, a batch that looks like ids is not counted.
+    With `glance`, a batch that looks like ids is not counted, and of long texts only the
+    commonest are kept.
     """
 
     capacity: int = field(default=1, compare=False)
@@ -147,8 +150,15 @@ class VocabularyOf(Statistic):
 
     def of(self, feed: Feed) -> Vocabulary:
         if feed.weights is not None:
-            return Vocabulary.of_weighted(feed.values, feed.weights, self.capacity)
-        return (Vocabulary.glance if self.glance else Vocabulary.of)(feed.values, self.capacity)
+            return self._bounded(Vocabulary.of_weighted(feed.values, feed.weights, self.capacity))
+        count = Vocabulary.glance if self.glance else Vocabulary.of
+        return self._bounded(count(feed.values, self.capacity))
+
+    def merge(self, answers: Sequence[Any], unions: Unions) -> Vocabulary:
+        return self._bounded(super().merge(answers, unions))
+
+    def _bounded(self, value: Vocabulary) -> Vocabulary:
+        return value.within(_GLANCED_BYTES) if self.glance else value
 
     def recounted(self, value: Vocabulary, recount: Recount) -> Vocabulary:
         counts = value.counts.with_columns(count=recount(value.counts["count"].to_numpy()))
