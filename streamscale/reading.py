@@ -2,12 +2,12 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import Any, TypeAlias
+from dataclasses import dataclass, replace
+from typing import Any, Self, TypeAlias
 
 import polars as pl
 
-from streamscale.core.errors import warn
+from streamscale.core.errors import UsageError, warn
 from streamscale.core.memory import parsed
 from streamscale.core.progress import tracking
 from streamscale.core.storage import StorageOptions
@@ -34,6 +34,20 @@ class Reading:
         passing = "" if self.where is None else f" that pass the filter {self.where.condition}"
         weighing = "" if self.weight is None else f" with any weight in {self.weight!r}"
         return f"rows{passing}{weighing}"
+
+    def repeated(self) -> Self:
+        """For a later pass, which must meet the rows that the first one met."""
+        return replace(self, where=self.where and self.where.repeated("a fit of several passes"))
+
+    def sharded(self) -> Self:
+        """For one of several shards, which each apply the filter in a process of their own."""
+        if self.where is not None and self.where.reads_clock:
+            raise UsageError(
+                f"The filter {self.where.condition} reads the clock, which each shard would do at "
+                "another moment, so rows would be repeated or missed. Give every shard the same "
+                f"time instead, as in: {self.where.pinned}"
+            )
+        return replace(self, where=self.where and self.where.repeated("a shard"))
 
     def fold(
         self, job: Job[Result], tasks: Iterable[Task], label: str, rows: int | None, demand: Demand

@@ -3,8 +3,6 @@
 from collections.abc import Iterator, Sequence
 from itertools import groupby
 
-import polars as pl
-
 from streamscale.core.budget import BUDGET
 from streamscale.core.hashing import digest_of
 from streamscale.core.sizes import even_size
@@ -12,7 +10,7 @@ from streamscale.fitting.strips import Strip
 from streamscale.operations import Graph
 from streamscale.reading import Reading
 from streamscale.sources import Lake
-from streamscale.sources.files import File, FilePiece, bundled
+from streamscale.sources.files import FilePiece, bundled
 from streamscale.stats.base import Statistic
 
 
@@ -33,7 +31,7 @@ def row_keys(reading: Reading, lake: Lake, cut: Sequence[FilePiece]) -> list[str
     types = {} if reading.weight is None else {reading.weight: lake.schema[reading.weight]}
     columns: list[str] = []
     if (where := reading.where) is not None:
-        left = where.remainders(_partition_keys(lake, [part.spans[0].file for part in cut]))
+        left = where.remainders(lake.fixed_keys([part.spans[0].file for part in cut]))
         columns = [name for name in where.columns(lake.schema) if name not in lake.partition_keys]
     filtered = {name: lake.schema[name] for name in sorted(columns)}
     return [
@@ -46,16 +44,6 @@ def row_keys(reading: Reading, lake: Lake, cut: Sequence[FilePiece]) -> list[str
         else None
         for part, remainder in zip(cut, left, strict=True)
     ]
-
-
-def _partition_keys(lake: Lake, files: Sequence[File]) -> pl.DataFrame:
-    """A row for each file. A key that may vary within a file is left out."""
-    keys = {
-        name: pl.Series([file.keys[name] for file in files]).cast(lake.schema[name])
-        for name in lake.partition_keys
-        if not any(file.may_vary_in(name) for file in files)
-    }
-    return pl.DataFrame(keys or {"": [None] * len(files)})
 
 
 def portion_key(rows: str, part: FilePiece, strip: Strip) -> str:

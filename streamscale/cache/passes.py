@@ -111,8 +111,11 @@ class Cache:
 def _can_serve(reading: Reading) -> bool:
     if not isinstance(reading.source, Lake):
         warn("The cache is not used, because the source is neither files nor a table.")
-    elif reading.where is not None and reading.where.calls_python:
-        warn("The cache is not used, because the filter calls Python, which may change unseen.")
+    elif reading.where is not None and reading.where.is_opaque:
+        warn(
+            "The cache is not used, because the filter calls Python or a plugin, or draws at "
+            "random, so the rows that it keeps may change unseen."
+        )
     else:
         return True
     return False

@@ -72,7 +72,7 @@ def fit(
     passes = 1
     while asked := largest(planner.advance(gathered.answers)):
         passes += 1
-        gathered = gather(reading, asked, planner.probe(asked), f"Pass {passes}")
+        gathered = gather(reading.repeated(), asked, planner.probe(asked), f"Pass {passes}")
         if gathered.rows != first.rows:
             raise changed_between_passes(asked[0].columns[0].name)
     warn_of_numbers_as_text(planner.uses, first.answers)

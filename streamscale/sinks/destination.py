@@ -25,7 +25,7 @@ from streamscale.sinks.folders import (
     swap_in,
     sync,
 )
-from streamscale.sinks.origins import read_stamps, source_mark, up_to_date
+from streamscale.sinks.origins import Comparison, begins_with, read_stamps, source_mark
 from streamscale.sinks.pages import Compression
 from streamscale.sinks.parquet import ParquetFiles, WrittenFile, note_on_keys
 from streamscale.sources import Lake
@@ -33,6 +33,7 @@ from streamscale.sources import Lake
 Stamps: TypeAlias = dict[str, dict[str, Any]]
 
 SUCCESS = "_SUCCESS"
+_OTHERWISE = "write to another folder, or replace this one with mode='overwrite' (--overwrite)."
 
 
 class ParquetFolder:
@@ -57,7 +58,9 @@ class ParquetFolder:
             self._survey(token, older_tokens)
             if self._evict_earlier_jobs():  # Their workers may have added files until now.
                 self._survey(token, older_tokens)
-            self.is_staged = self.mode == "overwrite" and bool(self.found)
+            # A stream starts again, and only its rows can show that it is the same stream.
+            self.is_restart = self.mode == "resume" and not parts
+            self.is_staged = (self.mode == "overwrite" or self.is_restart) and bool(self.found)
             job = uuid4().hex
             folder = self._staging() / job if self.is_staged else self.place
             permit = folder / f".{job}{UNFINISHED}"
@@ -148,25 +151,22 @@ class ParquetFolder:
 
     def _up_to_date(self, parts: Sequence[Part]) -> set[str]:
         """Refuses a resume that would delete rows which this source cannot give again."""
-        inputs = {part.input for part in parts}
-        strays = [name for name, stamp in self.found.items() if stamp.get("input") not in inputs]
-        is_same_source = all(
-            self.found[name].get("source") == self.stamp["source"] for name in strays
-        )
-        # A stream has no files to compare, so it can only start an unfinished write again.
-        is_finished_stream = not parts and SUCCESS in files_in(self.place)
-        if strays and (not is_same_source or is_finished_stream):
+        comparison = Comparison(self.source, parts, self.found, self.executor)
+        foreign = comparison.foreign()
+        if not parts and SUCCESS in files_in(self.place):  # A finished stream has nothing to add.
+            foreign = list(self.found)
+        if foreign:
             raise WriteError(
-                f"{self.place} holds {listing(strays, most=3)}, made from files that are not "
-                "in this source. Resume with the whole source, or replace it with "
-                "mode='overwrite' (--overwrite)."
+                f"{self.place} holds {listing(foreign, most=3)}, made from files that are not in "
+                "this source, and resuming would delete those rows. Resume with a source that "
+                f"holds both the old files and the new, {_OTHERWISE}"
             )
         if self.doubtful:
             warn(
                 f"An earlier release wrote {counted(len(self.doubtful), 'file')} of {self.place}, "
                 "with another version of Polars or another scaler. They are written again."
             )
-        return up_to_date(parts, self.found, self.executor) - self.doubtful
+        return comparison.up_to_date() - self.doubtful
 
     def _stamps(self, folder: Location) -> Stamps:
         with folder.reporting(WriteError, "list"):
@@ -221,12 +221,23 @@ class ParquetFolder:
                 f"Something else added or removed {listing(changed, most=3)} in {self.place} "
                 "during the job, so the output is not marked complete. Run it again."
             )
+        if self.is_restart:
+            self._check_same_rows(expected)
         had_rows = any(stamp["rows"] for stamp in self.found.values())
         if self.is_staged and had_rows and not any(record.rows for record in records):
             raise WriteError(
                 f"There are no rows to write, so {self.place} was left as it is. Check the source "
                 "and the filter. To empty the output on purpose, remove it first."
             )
+
+    def _check_same_rows(self, written: set[str]) -> None:
+        for name in (name for name, stamp in self.found.items() if stamp["rows"]):
+            if name not in written or not begins_with(self.files.folder / name, self.place / name):
+                raise WriteError(
+                    f"{self.place / name} holds rows that this source did not give in the same "
+                    "order, so nothing was changed. Resume with the source that was being "
+                    f"written, {_OTHERWISE}"
+                )
 
     def _mark_complete(self, folder: Location) -> None:
         with (folder / SUCCESS).create(last_check=self.claim.confirm):

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 from hashlib import sha256
 from itertools import count
+from uuid import uuid4
 
 import polars as pl
 import pyarrow as pa
@@ -14,6 +15,7 @@ from streamscale.core.interop import empty_table
 from streamscale.core.sizes import even_size
 from streamscale.core.spark import zoned
 from streamscale.sinks.base import Part
+from streamscale.sinks.origins import outline
 from streamscale.sinks.parts import Assignment
 from streamscale.sinks.projection import Projection
 from streamscale.sources import Lake, Source, hive
@@ -88,16 +90,26 @@ class Layout:
         repeats = Counter(stems)
         schema = sha256(self.schema.serialize().to_pybytes()).hexdigest()[:16]
         planned: list[Assignment] = []
-        for file, name, bare in zip(lake.files, names, stems, strict=True):
+        choices = self._choices(lake)
+        for file, name, bare, choice in zip(lake.files, names, stems, choices, strict=True):
             # Files that differ only in their ending, as a.parquet and a.arrow do, keep it.
             ending = name.removeprefix(stem(name)) if repeats[bare] > 1 else ""
-            planned += self._of_file(file, bare + ending, schema, lake)
+            planned += self._of_file(file, bare + ending, schema + choice, lake)
         outputs = Counter(part.name for assignment in planned for part in assignment.parts)
         if clashes := [name for name, times in outputs.items() if times > 1]:
             raise WriteError(
                 f"Two input files would both be written to {listing(clashes)}. Rename one."
             )
         return planned
+
+    def _choices(self, lake: Lake) -> list[str]:
+        """For each file, what decides its rows besides the filter's text, which the token holds."""
+        where = self.projection.where
+        if where is None or where.is_steady or not lake.files:
+            return [""] * len(lake.files)
+        job = uuid4().hex if where.is_opaque else ""
+        remainders = where.remainders(lake.fixed_keys(lake.files))
+        return [f" {left}" if isinstance(left, bool) else f" {left}{job}" for left in remainders]
 
     def _stem(self, name: str, keys: dict[str, str | None]) -> str:
         """The input's own folders, but `key=value` becomes `key-value` if it is no folder key.
@@ -114,9 +126,10 @@ class Layout:
             folders = [given[key] for key in self.folder_keys] + plain
         return "/".join([*folders, file.lstrip("._") or "part"])
 
-    def _of_file(self, file: File, name: str, schema: str, lake: Lake) -> Iterator[Assignment]:
+    def _of_file(self, file: File, name: str, form: str, lake: Lake) -> Iterator[Assignment]:
+        """`form` stands for the schema and the choice of rows."""
         most = BUDGET.file_cells // self._stored_cells or 1
-        origin = f"{file.entry.size} {file.footer.fingerprint} {schema}"
+        origin = f"{outline(file)} {form}"
         if lake.table is not None:  # The same file gives other values once columns swap names.
             origin += f" {file.footer.reading}"
         if file.rows <= most:

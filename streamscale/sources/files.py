@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import chain, groupby
 
 import numpy as np
@@ -55,8 +56,8 @@ class File:
     @property
     def signature(self) -> object:
         """Files with equal signatures give equal rows."""
-        footer = self.footer
-        return self.entry.location.url, self.identity, footer.fingerprint, footer.reading, self.keys
+        footer, identity = self.footer, (self.identity.size, self.identity.revision)
+        return self.entry.location.url, identity, footer.fingerprint, footer.reading, self.keys
 
     @property
     def is_fingerprinted_whole(self) -> bool:
@@ -70,7 +71,11 @@ class File:
     def check_unchanged(self) -> None:
         place = self.entry.location
         with place.reporting(SourceError, "read"):
-            is_same = Identity.now(place) == self.identity
+            now = Identity.now(place)
+            is_same = now[:2] == self.identity[:2] or (
+                now.differs_only_in_status(self.identity)
+                and _fingerprint(self, now) == self.footer.fingerprint
+            )
         if not is_same:
             raise SourceError(
                 f"{place} changed while the job was running. Run it again once nothing is writing "
@@ -202,6 +207,12 @@ def by_schema(files: Iterable[File]) -> list[list[File]]:
     for file in files:
         groups.setdefault(id(file.footer.schema), []).append(file)
     return list(groups.values())
+
+
+@lru_cache(maxsize=64)
+def _fingerprint(file: File, identity: Identity) -> str:
+    """`identity` is part of the cache's key, so a file is inspected once for each change."""
+    return file.format.inspect(file.entry).fingerprint
 
 
 @contextmanager

@@ -125,6 +125,15 @@ class Lake(Source):
     def only(self, files: Sequence[File]) -> Self:
         return replace(self, files=[replace(file, number=n) for n, file in enumerate(files)])
 
+    def fixed_keys(self, files: Sequence[File]) -> pl.DataFrame:
+        """A row of partition keys for each file. A key that may vary within a file is left out."""
+        keys = {
+            name: pl.Series([file.keys[name] for file in files]).cast(self.schema[name])
+            for name in self.partition_keys
+            if not any(file.may_vary_in(name) for file in files)
+        }
+        return pl.DataFrame(keys or {"": [None] * len(files)})
+
     def warn_of_absent(self, columns: Collection[str]) -> None:
         warn_of_absent(self.files, [name for name in columns if name not in self.partition_keys])
 

@@ -1,38 +1,55 @@
 """The row filter: a Polars expression or a SQL condition."""
 
 import operator
+import re
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from hashlib import sha256
-from typing import TypeAlias
+from typing import Self, TypeAlias
 from uuid import uuid4
 
 import polars as pl
 import polars.selectors as cs
 
 from streamscale.core.columns import frame_of, require, unnamed
-from streamscale.core.errors import DataError, UsageError, first_line, shown, suggest
+from streamscale.core.errors import DataError, SourceError, UsageError, first_line, shown, suggest
 from streamscale.core.extensions import as_stored
+from streamscale.sources import clock
 
 Remainder: TypeAlias = bool | str  # Whether all rows pass or none, or a name for what decides.
+
+# These are how a serialised expression names plugins, callbacks and random draws.
+_OPAQUE = re.compile(r'"(AnonymousFunction|FfiPlugin|callback|Random|Sample)":|"method":"Random"')
+_RANDOM_SQL = re.compile(r"(?i)\brandom\s*\(")
+_RETRIED_ROWS = 1024
+_SAMPLING = "To take a sample, filter on a hash of an id, as in pl.col('id').hash() % 10 == 0."
 
 
 @dataclass(frozen=True, eq=False)
 class Where:
+    """`pinned` is a SQL condition as it stood when the job began, so all of a job sees one moment.
+
+    `repeated_by` names what needs the filter to keep the same rows each time, if anything does.
+    """
+
     condition: pl.Expr | str
+    pinned: str | None = None
+    repeated_by: str | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.condition, pl.Expr | str):
             raise UsageError(
                 f"where takes a Polars expression or a SQL condition, not {shown(self.condition)}."
             )
+        if isinstance(self.condition, str) and self.pinned is None:
+            vars(self)["pinned"] = clock.pinned(self.condition)
         self.expression()
 
     @cached_property
     def identity(self) -> str:
-        """Equal for equal filters. One that cannot be pickled equals no other."""
+        """Equal for filters written alike. One that cannot be pickled equals no other."""
         try:
             return sha256(self.serialized()).hexdigest()[:32]
         except UsageError:
@@ -71,18 +88,36 @@ class Where:
         empty = pl.DataFrame(schema={name: schema[name] for name in names or schema.names()[:1]})
         self.mask(empty)
         if not _is_row_wise(expression, empty):
+            if _RANDOM_SQL.search(self.pinned or ""):
+                raise UsageError(
+                    f"The filter {self.condition} is random, so it would keep other rows each time "
+                    f"that they are read. {_SAMPLING}"
+                )
             raise UsageError(
                 f"The filter {self.condition} looks at more than one row at a time, so its result "
                 "would depend on the batch. Compute the statistic first, and compare with it."
             )
         return empty.columns
 
+    def repeated(self, by: str) -> Self:
+        """The same filter, which raises once it shows that it does not keep the same rows."""
+        return replace(self, repeated_by=by) if self.is_opaque else self
+
     def mask(self, frame: pl.DataFrame) -> pl.Series:
+        mask = self._mask(frame)
+        if self.repeated_by and not mask[:_RETRIED_ROWS].equals(self._mask(frame[:_RETRIED_ROWS])):
+            raise SourceError(
+                f"The filter {self.condition} does not keep the same rows each time, which "
+                f"{self.repeated_by} needs. {_SAMPLING}"
+            )
+        return mask
+
+    def _mask(self, frame: pl.DataFrame) -> pl.Series:
         if any(isinstance(dtype, pl.BaseExtension) for dtype in frame.dtypes):
             frame = frame_of(frame.columns, map(as_stored, frame))
         try:
             if isinstance(self.condition, str):  # Only a query knows the types, to read dates.
-                query = f"SELECT (\n{self.condition}\n) AS kept FROM data"
+                query = f"SELECT (\n{self.pinned}\n) AS kept FROM data"
                 result = pl.SQLContext(data=frame).execute(query, eager=True)
             else:
                 result = frame.select(self.condition)
@@ -106,15 +141,30 @@ class Where:
         return _remainders(expression, keys)
 
     @property
-    def calls_python(self) -> bool:
-        """What such a filter keeps may change though its text does not."""
-        return ".python_udf(" in str(self.expression())
+    def reads_clock(self) -> bool:
+        return isinstance(self.condition, str) and self.pinned != self.condition
+
+    @cached_property
+    def is_opaque(self) -> bool:
+        """Whether it calls Python or a plugin, or draws at random, which its text cannot show."""
+        if isinstance(self.condition, str):
+            return False
+        with suppress(pl.exceptions.PolarsError):  # Only a Python function can fail to serialise.
+            return ".python_udf(" in str(self.condition) or bool(
+                _OPAQUE.search(self.condition.meta.serialize(format="json"))
+            )
+        return True
+
+    @property
+    def is_steady(self) -> bool:
+        """Whether a filter of the same `identity` is sure to keep the same rows in another job."""
+        return not (self.reads_clock or self.is_opaque)
 
     def expression(self) -> pl.Expr:
         if not isinstance(self.condition, str):
             return self.condition
         try:
-            return pl.sql_expr(self.condition)
+            return pl.sql_expr(self.pinned or "")
         except pl.exceptions.PolarsError as error:
             raise UsageError(
                 f"The filter {self.condition!r} is not a SQL condition: {first_line(error)}."

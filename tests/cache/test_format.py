@@ -18,10 +18,14 @@ FIXTURE = ROOT / "tests/fixtures/cache-1"
 STEPS = [ss.Standard("x"), ss.Robust("n", by="city"), ss.OneHot("city")]
 
 
+def name_if_file(place):
+    return place.name if place.name.endswith(".parquet") else place.path
+
+
 def fit_as_if_unmoved(cache):
     """A checkout gives the lake another path and other times, and both are in the keys."""
     with (
-        patch.object(Location, "url", property(lambda place: place.name)),
+        patch.object(Location, "url", property(name_if_file)),
         patch.object(Identity, "of", lambda _: Identity(1, "1")),
     ):
         return ss.fit(FIXTURE / "lake", STEPS, cache=cache)

@@ -239,7 +239,7 @@ def test_a_stream_can_only_start_an_unfinished_write_again(out):
     with pytest.raises(ss.WriteError, match="not in this source"):
         SCALER.write(sample(9), out, mode="resume")
     (out / "_SUCCESS").unlink()
-    assert SCALER.write(sample(9), out, mode="resume").rows == len(pl.read_parquet(out)) == 9
+    assert SCALER.write(sample(), out, mode="resume").rows == len(pl.read_parquet(out)) == 2000
 
 
 def test_overwrite_keeps_the_old_until_the_new_is_whole(lake, out):

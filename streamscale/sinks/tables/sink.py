@@ -19,7 +19,7 @@ from streamscale.sinks.base import OlderTokens, Part, PartWriter
 from streamscale.sinks.checks import Mode, check_mode, check_outside
 from streamscale.sinks.folders import files_in, remove
 from streamscale.sinks.layout import Layout
-from streamscale.sinks.origins import read_stamps, source_mark, up_to_date
+from streamscale.sinks.origins import Comparison, read_stamps, source_mark
 from streamscale.sinks.pages import Compression
 from streamscale.sinks.tables.files import NewFile, TableFiles, job_of
 from streamscale.sinks.tables.target import TableTarget, conflict
@@ -156,18 +156,18 @@ class TableSink:
                 f"Cannot resume {target}: it was written by another scaler or with other options, "
                 f"and its rows would be on two scales. {_REPLACE}"
             )
-        inputs = {part.input for part in parts}
-        strays = [stamp for stamp in stamps.values() if stamp["input"] not in inputs]
-        if any(not parts or stamp["source"] != self.stamp["source"] for stamp in strays):
+        found = {stamp["part"]: stamp for stamp in stamps.values()}
+        comparison = Comparison(self.source, parts, found, self.executor)
+        if comparison.foreign() or (found and not parts):
             raise WriteError(
                 f"Cannot resume {target}: it holds rows that were made from another source, or "
-                f"from one that is not files. {_REPLACE}"
+                "from one that is not files, and resuming would delete them. To add rows, resume "
+                f"with a source that holds both the old files and the new. {_REPLACE}"
             )
         if not target.is_alike:
             return {}
-        found = {stamp["part"]: stamp for stamp in stamps.values()}
         files = {stamp["part"]: name for name, stamp in stamps.items()}
-        return {part: files[part] for part in up_to_date(parts, found, self.executor)}
+        return {part: files[part] for part in comparison.up_to_date()}
 
     def _make_room(self) -> None:
         folder = self.files.folder
