@@ -1,5 +1,6 @@
 """Update and merge: add to what the first pass found, and build every step again."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -8,11 +9,11 @@ import polars as pl
 from streamscale.accumulators import Vocabulary
 from streamscale.accumulators.weights import Weights
 from streamscale.core.columns import are_comparable, element_type, with_elements
-from streamscale.core.errors import UsageError, listing
+from streamscale.core.errors import DataError, UsageError, listing
 from streamscale.core.hashing import are_close
 from streamscale.fitting.fitted import Fit, FittedUse
 from streamscale.fitting.gather import Gathered, gather
-from streamscale.fitting.ledger import Ledger
+from streamscale.fitting.ledger import Ledger, Unseen, warn_of_touched
 from streamscale.fitting.passes import Answers
 from streamscale.fitting.planner import Planner
 from streamscale.fitting.run import WHY_SEVERAL, finished
@@ -70,16 +71,41 @@ def _check_same_classes(fit: Fit) -> None:
 
 def update(fit: Fit, reading: Reading, *, may_grow: bool) -> Fit:
     """`fit` comes from `extensible`."""
-    source, known = fit.ledger.unseen(reading.source, reading.where)
-    fit, reading = replace(fit, ledger=known), replace(reading, source=source)
-    if isinstance(reading.source, Lake) and not reading.source.rows:
+    found = fit.ledger.unseen(reading.source, reading.where, fit.rows)
+    fit = replace(fit, ledger=found.ledger)
+    if found.touched or found.refiltered:
+        fit = _read_again(fit, reading, found, may_grow=may_grow)
+    source = found.fresh
+    if isinstance(source, Lake) and not source.rows:
         return fit
-    more = gather_again(fit, reading, list(fit.gathered), "Updating")
+    more = gather_again(fit, replace(reading, source=source), list(fit.gathered), "Updating")
     if not more.rows:
         return fit
-    ledger = Ledger.of(reading.source, reading.where, more.taken)
+    ledger = Ledger.of(source, reading.where, more.taken)
     fit = _with_tables(_with_mark(fit, source.decimal_comma), source.tables)
     return _extended(fit, more.answers, more.rows, more.weights, ledger, may_grow=may_grow)
+
+
+def _read_again(fit: Fit, reading: Reading, found: Unseen, *, may_grow: bool) -> Fit:
+    """Only its rows can tell a copied file from a corrected one, or what a filter keeps today.
+
+    No file's share can be taken out of the statistics, so all the fitted rows are read again.
+    """
+    if found.known is not None:
+        again = gather_again(
+            fit, replace(reading, source=found.known), list(fit.gathered), "Checking"
+        )
+        if again.rows == fit.rows:
+            fit = replace(fit, weights=again.weights)
+            return finished(fit, _rebuilt(fit, again.answers, may_grow=may_grow), again.answers)
+    if found.refiltered and reading.where is not None:
+        raise DataError(
+            f"The scaler took some rows of {listing(found.refiltered, most=3)} under the filter "
+            f"{reading.where.condition}, which may keep other rows now, since it reads the clock, "
+            "calls Python or draws at random. Fit again, or leave those files out."
+        )
+    warn_of_touched(found.touched)
+    return fit
 
 
 def _with_tables(fit: Fit, more: tuple[TableVersion, ...]) -> Fit:
@@ -104,9 +130,10 @@ def gather_again(
 
 def merge(left: Fit, right: Fit) -> Fit:
     left, right = extensible(left), extensible(right)
-    left.ledger.check_apart_from(right.ledger)
-    for table_id in sorted({table.id for table in left.tables + right.tables}):
-        left.ledger.check_apart_in_table(right.ledger, table_id)
+    versions = Counter(
+        table.id for table in {replace(t, name="") for t in left.tables + right.tables}
+    )
+    left.ledger.check_apart_from(right.ledger, versions)
     if left.weight != right.weight:
         one, other = (f"weight={fit.weight!r}" if fit.weights else "none" for fit in (left, right))
         raise UsageError(

@@ -8,6 +8,7 @@ import pytest
 from polars.testing import assert_frame_equal
 
 import streamscale as ss
+from streamscale.sources import Lake
 from tests.support import fit, param, put, quietly, rank_errors, sample
 
 STEPS = [
@@ -31,7 +32,7 @@ def words(text):
     )
 
 
-def test_an_update_reads_only_new_files_wherever_the_lake_is(lake, tmp_path):
+def test_an_update_reads_only_new_files_wherever_the_lake_is(lake, tmp_path, monkeypatch):
     ss.fit(lake, STEPS).save(tmp_path / "saved")
     moved = lake.rename(tmp_path / "moved")
     put(
@@ -39,13 +40,10 @@ def test_an_update_reads_only_new_files_wherever_the_lake_is(lake, tmp_path):
         sample(900, seed=1).with_columns(pl.when(pl.col("n") > 1).then("x")),
     )
     expected = ss.fit(moved, STEPS)
-    # Damage that only a read of the values would meet.
     put(moved / "day=08/part.parquet", big := sample(5000, seed=2))
     scaler = ss.load(tmp_path / "saved").update(moved)
-    with (moved / "day=08/part.parquet").open("r+b") as file:
-        file.write(bytes(100_000))
-    with pytest.warns(ss.StreamscaleWarning, match=r"day=08/part\.parquet' has changed"):
-        assert_same_fit(scaler.update(moved), expected.update(big))
+    monkeypatch.setattr(Lake, "pieces", lambda *_: pytest.fail("Known files were read."))
+    assert_same_fit(scaler.update(moved), expected.update(big))
 
 
 def test_a_file_is_known_by_any_route(lake):
@@ -57,13 +55,13 @@ def test_a_file_is_known_by_any_route(lake):
     assert scaler.update(lake).rows == 2500
 
 
-def test_a_changed_file_is_refused_and_a_compacted_one_warned_of(lake):
+def test_a_changed_file_and_a_rewritten_one_are_refused(lake):
     scaler = ss.fit(lake, STEPS)
     put(lake / "day=01/part.parquet", sample(500, seed=3))
     with pytest.raises(ss.DataError, match=r"day=01/part\.parquet has changed"):
         scaler.update(lake)
     (lake / "day=01/part.parquet").rename(lake / "day=01/compacted.parquet")
-    with pytest.warns(ss.StreamscaleWarning, match="count twice"):
+    with pytest.raises(ss.DataError, match="count twice"):
         scaler.update(lake)
 
 

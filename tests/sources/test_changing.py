@@ -113,16 +113,83 @@ def plain_lake(tmp_path):
     return tmp_path / "lake"
 
 
-def test_update_warns_once_of_corrections_that_keep_the_size(plain_lake, tmp_path):
+def assert_fits(scaler, rows):
+    assert scaler.rows == len(rows)
+    assert param(scaler, "center") == pytest.approx(rows["x"].to_numpy().mean(), rel=1e-12)
+
+
+def test_update_takes_in_corrections_that_keep_the_size(plain_lake, tmp_path):
     ss.fit(plain_lake, ss.Standard("x")).save(tmp_path / "saved")
     scaler = ss.load(tmp_path / "saved")
     assert scaler.update(shutil.copytree(plain_lake, tmp_path / "copy")).rows == 60_000
     correct(plain_lake / "0.parquet")
     correct(plain_lake / "2.parquet")
-    with pytest.warns(ss.StreamscaleWarning, match=r"'0\.parquet', '2\.parquet' has") as caught:
+    put(plain_lake / "3.parquet", {"x": [1.0, 2.0]})
+    assert_fits(scaler.update(plain_lake), pl.read_parquet(plain_lake))
+
+
+def test_update_warns_once_if_it_cannot_read_all_the_fitted_rows_again(plain_lake):
+    scaler = ss.fit(plain_lake, ss.Standard("x"))
+    (plain_lake / "0.parquet").unlink()
+    correct(plain_lake / "2.parquet")
+    with pytest.warns(ss.StreamscaleWarning, match=r"'2\.parquet' has") as caught:
         warned = scaler.update(plain_lake)
     assert len(caught) == 1
     assert warned.rows == warned.update(plain_lake).rows == 60_000
+
+
+def swap(path):
+    """Put a corrected file of the same size and modification time in this one's place."""
+    correct(other := shutil.copy(path, path.with_name(".new")))
+    os.utime(other, (1, 1))
+    os.replace(other, path)
+
+
+def edit(path):
+    correct(path)
+    os.utime(path, (1, 1))
+
+
+HARMLESS = {
+    "chmod": lambda path: path.chmod(0o600),
+    "idle chmod": lambda path: path.chmod(path.stat().st_mode),
+    "link": lambda path: os.link(path, path.parent.parent / "link"),
+}
+
+
+@pytest.mark.parametrize("protocol", ["", "local://"])
+@pytest.mark.parametrize("change", [swap, edit, *HARMLESS.values()])
+def test_a_change_that_keeps_the_size_and_the_time(plain_lake, tmp_path, change, protocol):
+    source, out, cache = f"{protocol}{plain_lake}", tmp_path / "out", tmp_path / "cache"
+    scaler = ss.fit(source, ss.Standard("x"), cache=cache)
+    scaler.write(source, out)
+    change(plain_lake / "1.parquet")
+    rows = pl.read_parquet(plain_lake)
+    assert_fits(ss.fit(source, ss.Standard("x"), cache=cache), rows)
+    assert_fits(scaler.update(source), rows)
+    assert scaler.write(source, out, mode="resume").files == (change in (swap, edit))
+    assert pl.read_parquet(out).equals(scaler.transform(rows))
+
+
+def test_such_a_change_during_a_job(plain_lake, monkeypatch):
+    after_opening(monkeypatch, lambda: swap(plain_lake / "1.parquet"))
+    with pytest.raises(ss.SourceError, match=r"1\.parquet changed while"):
+        ss.fit(plain_lake, ss.Standard("x"))
+
+
+def test_other_bytes_in_the_same_inode_during_a_job(plain_lake, monkeypatch):
+    after_opening(monkeypatch, lambda: shutil.copy2(*sorted(plain_lake.iterdir())[:2]))
+    with pytest.raises(ss.SourceError, match=r"1\.parquet changed while"):
+        ss.fit(plain_lake, ss.Standard("x"))
+
+
+@pytest.mark.parametrize("change", HARMLESS)
+def test_a_chmod_or_a_link_does_not_stop_a_job(plain_lake, tmp_path, monkeypatch, change):
+    rows = pl.read_parquet(plain_lake)
+    scaler = ss.fit(rows, ss.Standard("x"))
+    after_opening(monkeypatch, lambda: HARMLESS[change](plain_lake / "1.parquet"))
+    scaler.write(plain_lake, tmp_path / "out")
+    assert pl.read_parquet(tmp_path / "out").equals(scaler.transform(rows))
 
 
 @pytest.mark.parametrize("parts", [1, 4])
@@ -146,8 +213,7 @@ def test_resume_and_update_go_by_etag_on_s3(plain_lake, bucket, s3_options, tmp_
     fs.put(str(plain_lake), f"{url}/copy", recursive=True)
     assert scaler.write(f"{url}/copy", out, mode="resume", **remote).files == 1
     assert pl.read_parquet(out).equals(scaler.transform(pl.read_parquet(plain_lake)))
-    with pytest.warns(ss.StreamscaleWarning, match=r"ETag of '1\.parquet' has"):
-        scaler.update(f"{url}/copy", **remote)
+    assert_fits(scaler.update(f"{url}/copy", **remote), pl.read_parquet(plain_lake))
 
 
 @pytest.mark.parametrize("job", ["write", "batches", "transform"])

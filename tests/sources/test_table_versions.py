@@ -130,7 +130,7 @@ def test_rows_rewritten_under_another_spec_do_not_count_twice(catalog):
     table.overwrite(FIRST.to_arrow())
     with pytest.raises(ss.DataError, match="would count twice"):
         scaler.update(table)
-    with pytest.warns(ss.StreamscaleWarning, match="now count twice"):
+    with pytest.raises(ss.DataError, match="would count twice"):
         scaler.merge(ss.fit(table, ss.Standard("x")))
 
 
