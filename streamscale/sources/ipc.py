@@ -87,10 +87,11 @@ class _Watched:
     closed = has_run_out = False
 
     def __init__(self, file: IO[bytes]) -> None:
-        self._file = file
+        # Arrow's own files can read into Arrow's memory, which is given back sooner.
+        self._read = getattr(file, "read_buffer", file.read)
 
-    def read(self, size: int) -> bytes:
-        data = self._file.read(size)
+    def read(self, size: int) -> Any:
+        data = self._read(size)
         self.has_run_out |= len(data) < size
         return data
 

@@ -160,7 +160,7 @@ class DeltaTarget(TableTarget):
         """A transaction would ignore new keys, and add zoneless times without their feature.
 
         It also spells each removed path in its own way. Readers compare spellings, so they would
-        keep a file that another writer spelt otherwise, as Spark does `city=Zürich`.
+        keep a file that another writer spelt otherwise, such as an unescaped `city=Zürich`.
         """
         has_zoneless_times = '"timestamp_ntz"' in self._schema.to_json()
         paths = delta_log.paths_in(log)
