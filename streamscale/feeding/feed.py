@@ -22,7 +22,7 @@ from streamscale.feeding.rows import Rows
 from streamscale.feeding.shares import Excerpt, Reader, Shard, share_of_pieces, share_of_stream
 from streamscale.feeding.shuffle import Job, Shuffle, Window
 from streamscale.sources import Source
-from streamscale.sources.footprint import reading_bytes
+from streamscale.sources.footprint import reading_bytes, unseen_bytes
 from streamscale.sources.stream import Stream
 from streamscale.steps.options import flag, whole
 
@@ -97,16 +97,23 @@ class Feeder:
         batch_rows = min(self.schedule.batch_size, self.source.rows or self._reader.rows)
         besides = a_thread + row * batch_rows  # One more job is open than there are threads.
         allowance.check(Demand(a_thread + besides))
-        room = allowance.room - besides
+        # Text may be wider than it looks. That is no reason to refuse, but one to hold less.
+        unseen = unseen_bytes(self.source, self.form.projection.reads)
+        swell = _CHUNKS_A_THREAD * unseen * self._chunk_rows
+        room, a_thread = max(allowance.room - besides - swell, 0), a_thread + swell
         held_rows = self.schedule.buffer_rows or _default_buffer(self._held_cells)
         buffer = 0 if self.schedule.chance is None else min(row * held_rows, room // 2)
         wanted = self.threads or min(Threads().threads, BUDGET.feeding_threads)
         threads = max(min(wanted, (room - buffer) // a_thread), 1)
-        return self._items(threads, min(held_rows, (room - threads * a_thread) // row))
+        return self._items(threads, min(held_rows, max(room - threads * a_thread, 0) // row))
+
+    @property
+    def _chunk_rows(self) -> int:
+        return min(self._reader.rows, self.source.rows or self._reader.rows)
 
     @property
     def _thread_bytes(self) -> int:
-        rows = min(self._reader.rows, self.source.rows or self._reader.rows)
+        rows = self._chunk_rows
         reading = reading_bytes(self.source, self.form.projection.reads, rows)
         return reading + _CHUNKS_A_THREAD * 8 * self._held_cells * rows + 1
 
@@ -125,7 +132,7 @@ class Feeder:
     @cached_property
     def _cells(self) -> int:
         """Of a row. A narrow source counts whole, so that its order is one for every format."""
-        stored = sum(map(self.source.cells, self.source.schema))
+        stored = sum(map(self.source.stored_cells, self.source.schema))
         return max(self._held_cells, min(stored, BUDGET.narrow_cells))
 
     @cached_property

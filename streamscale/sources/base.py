@@ -136,6 +136,10 @@ class Source(ABC):
             return dtype.size
         return 64 if isinstance(dtype, pl.List) else 2 if dtype == pl.String else 1
 
+    def stored_cells(self, column: str) -> int:
+        """As `cells`, but it reads no values, and so may be too few."""
+        return self.cells(column)
+
 
 def check_distinct(names: Sequence[str], where: object) -> None:
     if twice := [name for name, count in Counter(names).items() if count > 1]:

@@ -9,6 +9,7 @@ import pyarrow as pa
 
 from streamscale.core.budget import BUDGET
 from streamscale.sources.listing import Entry
+from streamscale.sources.repeats import Repeats, widest_among
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,9 +22,11 @@ class Footer:
     hidden: Mapping[str, int] = field(default_factory=dict)  # Bytes a row that decoding adds.
     narrow_keys: tuple[str, ...] = ()  # Keys of its folders that its writer had as Int32.
     reading: object = ()  # All that decides its values, besides its bytes.
+    repeats: Repeats | None = None  # Where decoding may add yet more.
 
     def cells(self, column: str) -> int:
-        return max(self.sizes.get(column, 0) // 8, 1) + self.hidden.get(column, 0) // 8
+        hidden = self.hidden.get(column, 0) + widest_among([self.repeats], column)
+        return max(self.sizes.get(column, 0) // 8, 1) + hidden // 8
 
 
 class FileFormat(Protocol):

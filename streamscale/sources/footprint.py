@@ -2,9 +2,12 @@
 
 from collections.abc import Sequence
 
+import polars as pl
+
 from streamscale.core.buffers import buffers
 from streamscale.sources.base import Source
 from streamscale.sources.lake import Lake
+from streamscale.sources.repeats import LONG_BYTES
 
 _A_CELL = 10  # Its 8 bytes, and the pages that it comes from.
 _AN_OPEN_COLUMN = 1 << 21
@@ -26,3 +29,9 @@ def reading_bytes(source: Source, columns: Sequence[str], rows: int, piece_rows:
     a_column = min(buffer + _AN_OPEN_COLUMN, _A_CELL * group * cells // len(columns))
     held = a_column * min(len(columns), sizes.open_columns)
     return _A_CELL * cells * rows + max(held, source.whole_code_bytes(columns, group))
+
+
+def unseen_bytes(source: Source, columns: Sequence[str]) -> int:
+    """The most that a row can exceed its cells by, in repeated values too short to be measured."""
+    texts = sum(source.schema[name] in (pl.String, pl.Binary) for name in columns)
+    return LONG_BYTES * texts if source.rows_read_together(1) else 0

@@ -28,6 +28,7 @@ from streamscale.sources.gaps import warn_of_absent, warn_of_twins
 from streamscale.sources.groups import wordy_among
 from streamscale.sources.identity import Identity
 from streamscale.sources.listing import Entry
+from streamscale.sources.repeats import widest_among
 from streamscale.sources.schemas import unify
 from streamscale.sources.snapshot import Snapshot
 from streamscale.sources.where import Where
@@ -61,6 +62,8 @@ class Lake(Source):
         self.rows = sum(file.rows for file in self.files)
         self._sizes = _greatest(file.footer.sizes for file in self.files)
         self._hidden = _greatest(file.footer.hidden for file in self.files)
+        self._repeats = [file.footer.repeats for file in self.files if file.footer.repeats]
+        self._repeated: dict[str, int] = {}
 
     @classmethod
     def open(
@@ -138,12 +141,19 @@ class Lake(Source):
         warn_of_absent(self.files, [name for name in columns if name not in self.partition_keys])
 
     def cells(self, column: str) -> int:
-        stored = self._sizes.get(column, 0) // 8 or super().cells(column)
-        return stored + self.hidden_cells(column)
+        return self.stored_cells(column) + self.hidden_cells(column)
+
+    def stored_cells(self, column: str) -> int:
+        return self._sizes.get(column, 0) // 8 or super().cells(column)
 
     def hidden_cells(self, column: str) -> int:
         """Those that exist only in memory, as when a few long values are repeated."""
-        return self._hidden.get(column, 0) // 8
+        return (self._hidden.get(column, 0) + self._repeated_bytes(column)) // 8
+
+    def _repeated_bytes(self, column: str) -> int:
+        if column not in self._repeated:
+            self._repeated[column] = widest_among(self._repeats, column)
+        return self._repeated[column]
 
     def keeping_codes(self, columns: Collection[str], use: TextUse) -> Self:
         """Leave as dictionary codes those of the columns that are stored as small ones.
@@ -151,6 +161,8 @@ class Lake(Source):
         Spelling out text that is only to be encoded again is a sixth of the cost of a write.
         """
         small = {name for name in columns if self._sizes.get(name, 8) < _CODES_PAY_UNDER[use]}
+        if use != "copied":  # The types of copied columns help to decide the names of files.
+            small |= set(filter(self._repeated_bytes, columns))
         small -= set(self.partition_keys)
         fields = [
             field.with_type(_CODES) if field.name in small and field.type in _TEXT else field

@@ -6,7 +6,6 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import lru_cache
-from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -57,7 +56,9 @@ class Parquet:
     def inspect(self, entry: Entry) -> Footer:
         tail, mould = read_tail(entry.location, entry.size), _LATEST.mould
         if mould and (found := mould.measure(tail)) and _is_slight(entry, *found):
-            return replace(mould.footer, groups=found[:1], fingerprint=fingerprint(tail))
+            like = mould.footer
+            twin = like.repeats and like.repeats.of_twin(entry.location, *found)
+            return replace(like, groups=found[:1], fingerprint=fingerprint(tail), repeats=twin)
         file = pq.ParquetFile(pa.BufferReader(tail), **READING)
         metadata = file.metadata
         groups = tuple(metadata.row_group(n).num_rows for n in range(metadata.num_row_groups))
@@ -69,23 +70,26 @@ class Parquet:
             plain = frozenset()
         is_large = entry.size > BUDGET.measured_file_bytes and any(groups)
         sizes = _bytes_a_row(file, groups.index(max(groups))) if is_large else {}
-        hidden = _hidden_bytes(entry.location, file, groups, sizes)
-        footer = Footer(schema, groups, fingerprint(tail), sizes, plain, hidden, narrow)
-        if groups == (metadata.num_rows,):
-            stored = metadata.row_group(0).total_byte_size
-            if _is_slight(entry, metadata.num_rows, stored):
-                _LATEST.mould = Mould.of(footer, tail, stored)
+        is_one_group = groups == (metadata.num_rows,)
+        stored = metadata.row_group(0).total_byte_size if is_one_group else 0
+        is_slight = is_one_group and _is_slight(entry, metadata.num_rows, stored)
+        hidden = _hidden_bytes(file, groups, sizes)
+        repeated = repeats.Repeats.of(entry.location, file, is_slight=is_slight)
+        mark = fingerprint(tail)
+        footer = Footer(schema, groups, mark, sizes, plain, hidden, narrow, repeats=repeated)
+        if is_slight:
+            _LATEST.mould = Mould.of(footer, tail, stored)
         return footer
 
     def read(
         self, entry: Entry, footer: Footer, groups: range, wanted: pa.Schema, rows: int
     ) -> Iterator[pa.Table]:
-        with _opened(entry.location) as opened:
+        with repeats.open_file(entry.location) as opened:
             yield from GroupReader(opened, entry.location, footer, groups).tables(wanted, rows)
 
 
 def _is_slight(entry: Entry, rows: int, stored: int) -> bool:
-    """Whether a file is too small to be measured, or to hide long values."""
+    """Whether a file is too small to be measured, or to hide a batch of long values."""
     is_small = entry.size <= BUDGET.measured_file_bytes
     return is_small and rows > 0 and stored < min(repeats.shortest(rows), 8 * BUDGET.batch_cells)
 
@@ -95,11 +99,6 @@ def _narrow_keys(stamp: bytes | None) -> tuple[str, ...]:
         return tuple(map(str, json.loads(stamp)[NARROW_KEYS])) if stamp else ()
     except (ValueError, KeyError, TypeError):
         return ()
-
-
-def _opened(location: Location) -> Any:
-    """fsspec's read-ahead would fetch columns that are not needed."""
-    return pa.OSFile(location.path) if location.remote is None else location.open(cache_type="none")
 
 
 def _int96_leaves(schema: pq.ParquetSchema) -> frozenset[int]:
@@ -120,9 +119,9 @@ def _interned(
 
 
 def _hidden_bytes(
-    location: Location, file: pq.ParquetFile, groups: tuple[int, ...], sizes: dict[str, int]
+    file: pq.ParquetFile, groups: tuple[int, ...], sizes: dict[str, int]
 ) -> dict[str, int]:
-    """A row's bytes in long values that compression or a dictionary keeps out of `sizes`."""
+    """A row's bytes in long values that `sizes` misses, as it is of one row group."""
     metadata, hidden = file.metadata, Counter[str]()
     stored = [metadata.row_group(n).total_byte_size * (rows > 0) for n, rows in enumerate(groups)]
     if sum(stored) > 8 * BUDGET.batch_cells:
@@ -130,10 +129,6 @@ def _hidden_bytes(
         is_measured = bool(sizes) and heaviest == groups.index(max(groups))
         for name, size in () if is_measured else _bytes_a_row(file, heaviest).items():
             hidden[name] = size * (size >= max(repeats.LONG_BYTES, 4 * sizes.get(name, 0)))
-    for leaf, group in repeats.suspects(metadata).items():
-        with _opened(location) as opened:
-            decoded = repeats.decoded_bytes(opened, metadata, leaf, group)
-        hidden[file.reader.column_paths[leaf][0]] += decoded
     return dict(+hidden)
 
 

@@ -1,18 +1,92 @@
-"""Long values that a Parquet file stores once and repeats, so that its size belies theirs."""
+"""Long values that a Parquet file stores once and repeats, so that its size belies theirs.
 
-from typing import Any
+A footer shows only that a column has room for such a value. Finding out takes a read of the
+column, so that waits until a job needs the column's size.
+"""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field, replace
+from itertools import repeat
+from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from streamscale.core.budget import BUDGET
+from streamscale.core.errors import SourceError
+from streamscale.core.storage import Location
 from streamscale.sources.chunks import can_give_codes
 
 LONG_BYTES = 256  # Shorter values cannot swell a batch by much. This decides cuts: see `Budget`.
-_CUT_STATISTICS = (
-    64  # Writers cut the least and the greatest value to no fewer bytes, or omit them.
-)
+_PAGE_OVERHEAD = 1000  # Compression adds at most about one byte for so many values.
+_MEASURING_THREADS = 4
+_FEWEST_SPELLED = 256  # Values that are decoded at once, where they cannot come as codes.
+
+
+@dataclass(frozen=True)
+class Repeats:
+    """`columns` may hold such values, and maps the names that readers use to those in the file.
+
+    `most` is the most bytes that decoding can add to the whole file.
+    """
+
+    location: Location
+    columns: Mapping[str, str]
+    most: int
+    _measured: dict[str, int] = field(default_factory=dict, compare=False)
+
+    @classmethod
+    def of(cls, location: Location, file: pq.ParquetFile, *, is_slight: bool) -> Self | None:
+        """A slight file is judged by its schema and size alone, since it may not be parsed."""
+        metadata, paths = file.metadata, file.reader.column_paths
+        if is_slight:
+            rooms = dict.fromkeys(_text_leaves(metadata), metadata.row_group(0).total_byte_size)
+        else:
+            rooms = {leaf: room for room, leaf, _ in sorted(_suspects(metadata))}
+        columns = {paths[leaf][0]: paths[leaf][0] for leaf in rooms}
+        return cls(location, columns, metadata.num_rows * max(rooms.values())) if rooms else None
+
+    def of_twin(self, location: Location, rows: int, stored: int) -> Self:
+        """Of another slight file with the same schema."""
+        return type(self)(location, self.columns, rows * stored)
+
+    def renamed(self, origins: Mapping[str, pa.Field]) -> Self:
+        columns = {name: x.name for name, x in origins.items() if x.name in self.columns}
+        return replace(self, columns=columns)
+
+    def bytes_a_row(self, column: str) -> int:
+        """What decoding adds to the widest stretch. The first call measures all of the columns."""
+        if column not in self.columns:
+            return 0
+        if not self._measured:
+            with self.location.reporting(SourceError, "read"), open_file(self.location) as opened:
+                found = _measure(opened)
+            self._measured.update({name: found[name] for name in self.columns.values()})
+        return self._measured[self.columns[column]]
+
+
+def widest_among(files: Iterable[Repeats | None], column: str) -> int:
+    """The most that decoding adds to a row of the column, in any of a lake's files.
+
+    Small files can swell a batch only together, so one is measured for each batch they could fill.
+    """
+    measured, most = [], 0
+    for file in files:
+        if file and column in file.columns and (most := most + file.most) >= 8 * BUDGET.batch_cells:
+            measured.append(file)
+            most = 0
+    if len(measured) < 2:
+        return sum(file.bytes_a_row(column) for file in measured)
+    with ThreadPoolExecutor(_MEASURING_THREADS) as pool:
+        return max(pool.map(Repeats.bytes_a_row, measured, repeat(column)))
+
+
+def open_file(location: Location) -> Any:
+    """fsspec's read-ahead would fetch columns that are not needed."""
+    return pa.OSFile(location.path) if location.remote is None else location.open(cache_type="none")
 
 
 def shortest(rows: int) -> int:
@@ -20,60 +94,80 @@ def shortest(rows: int) -> int:
     return max(LONG_BYTES, 8 * BUDGET.batch_cells // max(rows, 1))
 
 
-def suspects(metadata: pq.FileMetaData) -> dict[int, int]:
-    """For each leaf column that may hold such values, the row group with most room for them."""
-    least = shortest(metadata.num_rows)
-    groups = [metadata.row_group(number) for number in range(metadata.num_row_groups)]
-    roomy = [(n, group) for n, group in enumerate(groups) if group.total_byte_size >= least]
-    found = {}
-    for leaf in range(metadata.num_columns) if roomy else ():
-        if metadata.schema.column(leaf).physical_type == "BYTE_ARRAY":
-            room, number = max((_room(group.column(leaf)), n) for n, group in roomy)
-            if room >= least:
-                found[leaf] = number
+def _measure(opened: Any) -> Counter[str]:
+    file, widest = pq.ParquetFile(opened), Counter[int]()
+    for _, leaf, group in _suspects(file.metadata):
+        widest[leaf] = _widest(opened, file.metadata, leaf, group, widest[leaf])
+    found, paths = Counter[str](), file.reader.column_paths
+    for leaf, size in widest.items():
+        found[paths[leaf][0]] += size
     return found
 
 
-def decoded_bytes(opened: Any, metadata: pq.FileMetaData, leaf: int, group: int) -> int:
-    """A row's bytes in the widest stretch of a group, or 0 if they are ordinary.
+def _text_leaves(metadata: pq.FileMetaData) -> list[int]:
+    leaves = map(metadata.schema.column, range(metadata.num_columns))
+    return [number for number, leaf in enumerate(leaves) if leaf.physical_type == "BYTE_ARRAY"]
+
+
+def _suspects(metadata: pq.FileMetaData) -> Iterator[tuple[int, int, int]]:
+    """The room, the leaf and the row group of each chunk that may hold a long repeated value."""
+    leaves = _text_leaves(metadata)
+    for number in range(metadata.num_row_groups) if leaves else ():
+        group = metadata.row_group(number)
+        for leaf in leaves if group.num_rows else ():
+            if (room := _room(group.column(leaf))) >= LONG_BYTES:
+                yield room, leaf, number
+
+
+def _room(chunk: pq.ColumnChunkMetaData) -> int:
+    """About the most bytes that a repeated value can have.
+
+    The least and the greatest value are no guide, since a long one may lie between them.
+    """
+    whole = int(chunk.total_uncompressed_size)
+    if "DELTA_BYTE_ARRAY" in chunk.encodings:  # Each value repeats the start of the one before.
+        return whole
+    if not any("DICTIONARY" in name for name in chunk.encodings):
+        return 0
+    dictionary = chunk.data_page_offset - (chunk.dictionary_page_offset or chunk.data_page_offset)
+    if dictionary <= 0:  # The writer did not say where it ends.
+        return whole
+    codes = chunk.total_compressed_size - dictionary - chunk.num_values // _PAGE_OVERHEAD
+    return whole - max(int(codes), 0)
+
+
+def _widest(opened: Any, metadata: pq.FileMetaData, leaf: int, group: int, known: int) -> int:
+    """A row's bytes in the widest stretch of a chunk, or `known` if that is more or they are few.
 
     Only codes are read, and if the dictionary has no long value, only the first few.
     """
     chunk, widest = metadata.row_group(group).column(leaf), 0
-    stored = chunk.total_uncompressed_size // max(metadata.row_group(group).num_rows, 1)
+    stored = chunk.total_uncompressed_size // metadata.row_group(group).num_rows
+    least, has_codes = max(LONG_BYTES, 4 * stored, known + 1), can_give_codes(chunk)
     file = pq.ParquetFile(
         opened,
         metadata=metadata,
-        read_dictionary=[chunk.path_in_schema],
+        read_dictionary=[chunk.path_in_schema] if has_codes else None,
         buffer_size=BUDGET.local_buffer_bytes,
         pre_buffer=False,
     )
-    rows = min(BUDGET.batch_cells // (stored + 1) + 1, BUDGET.encoded_rows)
+    rows = BUDGET.batch_cells // (stored + 1) + 1
+    if not has_codes:
+        rows = min(rows, max(8 * BUDGET.batch_cells // _room(chunk), _FEWEST_SPELLED))
     words = 0
-    for batch in file.reader.iter_batches(rows, [group], [leaf], use_threads=False):
+    for batch in file.reader.iter_batches(
+        min(rows, BUDGET.encoded_rows), [group], [leaf], use_threads=False
+    ):
         if not pa.types.is_dictionary((codes := _leaf_of(batch.column(0))).type):
-            break
+            widest = max(widest, codes.nbytes // len(batch))
+            continue
         lengths = _lengths(codes.dictionary)
         # A dictionary grows once the file spells its values out, and those hide nothing.
         if len(lengths) > 0 and (lengths.max() < LONG_BYTES or 0 < words < len(lengths)):
             break
         words = len(lengths)
         widest = max(widest, int(lengths[codes.indices.drop_null().to_numpy()].sum()) // len(batch))
-    return widest if widest >= max(LONG_BYTES, 4 * stored) else 0
-
-
-def _room(chunk: pq.ColumnChunkMetaData) -> int:
-    """The most bytes that a value in the chunk's dictionary can have; 0 if they look short."""
-    if not (any("DICTIONARY" in name for name in chunk.encodings) and can_give_codes(chunk)):
-        return 0
-    known = chunk.statistics
-    if (
-        known
-        and known.has_min_max
-        and max(map(len, (known.min_raw, known.max_raw))) < _CUT_STATISTICS
-    ):
-        return 0
-    return int(chunk.total_uncompressed_size)
+    return widest if widest >= least else known
 
 
 def _leaf_of(array: Any) -> Any:

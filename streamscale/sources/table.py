@@ -96,6 +96,7 @@ class TableParquet(Parquet):
             plain,
             hidden,
             reading=entry.reading,
+            repeats=stored.repeats and stored.repeats.renamed(origins),
             stored=stored,
             origins=origins,
         )

@@ -1,5 +1,8 @@
 """Batches are sized by what values take in memory, however small their file."""
 
+import subprocess
+import sys
+
 import numpy as np
 import polars as pl
 import pyarrow as pa
@@ -7,7 +10,8 @@ import pyarrow.parquet as pq
 import pytest
 
 import streamscale as ss
-from streamscale.sources import repeats
+from streamscale.sources import files, repeats
+from streamscale.sources.base import recut
 from tests.support import PASS_THROUGH, put, set_budget
 
 ROWS = 4000
@@ -79,3 +83,87 @@ def test_ordinary_text_is_cut_as_ever(tmp_path, outlier):
     words = pa.array([outlier, *repeated(100)])
     PASS_THROUGH.write(put(tmp_path / "a.parquet", {"word": words}), tmp_path / "out")
     assert longest_group(tmp_path / "out/a.parquet") == ROWS + 1
+
+
+def between_short_ones(rows=ROWS):
+    return pl.Series("word", ["a", "z", *["m" * 5000] * (rows - 2)]).to_frame()
+
+
+def in_a_later_group(path):
+    """The first row group has the larger dictionary."""
+    short = pl.DataFrame({"word": [f"{number:08}" for number in range(ROWS)]})
+    put(path / "a.parquet", pl.concat([short, between_short_ones()]), row_group_size=ROWS)
+
+
+def in_small_files(path):
+    for number in range(200):
+        put(path / f"{number:03}.parquet", between_short_ones(20))
+
+
+def as_prefixes(path):
+    options = {"use_dictionary": False, "column_encoding": "DELTA_BYTE_ARRAY"}
+    put(path / "a.parquet", between_short_ones(), **options)
+
+
+LAYOUTS = {
+    "pyarrow": lambda path: put(path / "a.parquet", between_short_ones()),
+    "uncompressed": lambda path: put(path / "a.parquet", between_short_ones(), compression="none"),
+    "polars": lambda path: between_short_ones().write_parquet(path / "a.parquet", mkdir=True),
+    "Delta": lambda path: between_short_ones().write_delta(path),
+    "later group": in_a_later_group,
+    "small files": in_small_files,
+    "prefixes": as_prefixes,
+}
+
+
+@pytest.mark.parametrize("job", ["fit", "write", "batches"])
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_a_long_value_between_short_ones_comes_in_short_batches(layout, job, tmp_path, monkeypatch):
+    set_budget(monkeypatch, piece_cells=62_500, dealt_cells=125_000, held_cells=125_000)
+    LAYOUTS[layout](lake := tmp_path / "lake")
+    lengths = []
+
+    def watched(chunks, rows):
+        for chunk in recut(chunks, rows):
+            lengths.append(len(chunk))
+            yield chunk
+
+    monkeypatch.setattr(files, "recut", watched)
+    if job == "fit":
+        ss.fit(lake, ss.Ordinal("word"))
+    elif job == "write":
+        PASS_THROUGH.write(lake, tmp_path / "out")
+    else:
+        list(PASS_THROUGH.batches(lake, 10, shuffle=True))
+    assert sum(lengths) >= ROWS
+    assert max(lengths) * 5000 <= 2_000_000
+
+
+def test_text_that_no_job_reads_is_not_measured(tmp_path, monkeypatch):
+    path = put(tmp_path / "a.parquet", between_short_ones().with_columns(x=np.arange(ROWS)))
+    monkeypatch.setattr(repeats, "_measure", None)
+    scaler = ss.fit(path, ss.Standard("x"))
+    assert sum(map(len, scaler.batches(path, 100, shuffle=True, format="numpy"))) == ROWS
+
+
+SHUFFLING = """
+import sys, streamscale as ss
+
+scaler = ss.fit(sys.argv[1], ss.Standard("x"))
+rows = sum(map(len, scaler.batches(sys.argv[1], 1024, shuffle=True, memory="500MB")))
+peak = next(line for line in open("/proc/self/status") if line.startswith("VmHWM"))
+print(rows, peak.split()[1])
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="It reads the peak from /proc.")
+def test_shuffled_batches_of_such_a_value_keep_to_the_budget(tmp_path):
+    codes = np.r_[0, 2, np.ones(199_998)].astype("i4")
+    words = pa.DictionaryArray.from_arrays(codes, ["a", "m" * 3000, "z"])
+    table = pa.table({"word": words, "x": np.arange(len(codes)) % 7})
+    pq.write_table(table, path := tmp_path / "a.parquet", store_schema=False)
+    rows, kilobytes = map(
+        int, subprocess.check_output([sys.executable, "-c", SHUFFLING, path]).split()
+    )
+    assert rows == len(codes)
+    assert kilobytes * 1024 < 500e6
