@@ -1,14 +1,14 @@
 """The public front: `fit`, `load` and `Scaler`."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import cached_property
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from functools import cached_property, partial
 from typing import Any, Literal, NoReturn, Self, overload
 
 import polars as pl
 
 from streamscale import saved, sinks
-from streamscale.backends.plan import Plan
-from streamscale.backends.row import RowTransform
+from streamscale.backends.plan import Plan, Targets
+from streamscale.backends.row import row_function
 from streamscale.cache import Cache
 from streamscale.core.columns import require
 from streamscale.core.errors import UsageError, counted, shown
@@ -17,7 +17,7 @@ from streamscale.core.storage import Location, PathLike, StorageOptions
 from streamscale.feeding.feed import Feeder, Schedule
 from streamscale.feeding.formats import Format, FormatName
 from streamscale.feeding.held import Matrices
-from streamscale.fitting import growing, run
+from streamscale.fitting import folds, growing, run
 from streamscale.fitting.codes import KeptCodes
 from streamscale.fitting.fitted import Fit, Settings
 from streamscale.insight import drift
@@ -154,13 +154,13 @@ class Scaler:
 
     @property
     def output_columns(self) -> list[str]:
-        """The columns that the steps produce, in order."""
-        return [column.name for column in self._fit.graph.outputs]
+        """The features that the steps produce, in order. A target is never among them."""
+        return [column.name for column in self._fit.features.outputs]
 
     @property
     def cardinalities(self) -> dict[str, int]:
         """For each column of codes, the rows of an embedding table for `format="dict"`."""
-        return {name: codes.table_rows for name, codes in codes_of(self._fit.graph).items()}
+        return {name: codes.table_rows for name, codes in codes_of(self._fit.features).items()}
 
     def categories(self, column: str) -> list[Any]:
         """The values that have a code of their own, in code order."""
@@ -177,38 +177,42 @@ class Scaler:
         self,
         data: pl.LazyFrame | PathLike,
         *,
-        training: bool = False,
+        training: bool | None = None,
         storage_options: StorageOptions = None,
     ) -> pl.LazyFrame: ...
     @overload
-    def transform(self, data: pl.DataFrame, *, training: bool = False) -> pl.DataFrame: ...
+    def transform(self, data: pl.DataFrame, *, training: bool | None = None) -> pl.DataFrame: ...
     @overload
     def transform(
-        self, data: Any, *, training: bool = False, storage_options: StorageOptions = None
+        self, data: Any, *, training: bool | None = None, storage_options: StorageOptions = None
     ) -> Any: ...
     def transform(
-        self, data: Any, *, training: bool = False, storage_options: StorageOptions = None
+        self, data: Any, *, training: bool | None = None, storage_options: StorageOptions = None
     ) -> Any:
         """Apply the parameters. The kind that came in goes out; a path gives a `LazyFrame`.
 
-        With `training`, which is for the fitted rows, no row is encoded by its own target.
+        Data that holds the target gets out-of-fold values, so no row is encoded by its own target.
+        `training=True` forces those, and `training=False` the values that are served.
         """
-        plan = self._plan_for(training)
-        return Application(plan, self._orders, self._fit.hints, storage_options)(data)
+        hints, training = self._fit.hints, _checked_training(training)
+        return Application(self._plan, self._orders, hints, storage_options, training)(data)
 
     def inverse_transform(self, data: Any, *, storage_options: StorageOptions = None) -> Any:
         """Undo `transform`. An unknown or infrequent category comes back as null."""
         plan, graph = self._plan.inverse, self._fit.graph
-        orders = [[column.name for column in graph.layout(order)] for order in self._orders]
+        whole = (order for order in self._orders if graph.inputs.keys() <= {*order})
+        orders = [[column.name for column in graph.layout(order)] for order in whole]
         return Application(plan, orders, self._fit.inverse_hints, storage_options)(data)
 
-    def transform_row(self, record: Mapping[str, Any]) -> dict[str, Any]:
+    def transform_row(
+        self, record: Mapping[str, Any], *, training: bool | None = None
+    ) -> dict[str, Any]:
         """Transform one record in plain Python, to the same bits as `transform`."""
-        return self._row(record)
+        return self._row(record, training if training is None else _checked_training(training))
 
-    def to_matrix(self, data: Any) -> Array:
+    def to_matrix(self, data: Any, *, training: bool | None = None) -> Array:
         """The `output_columns` of a frame, a record or a list of records, with NaN for missing."""
-        return self._matrices.dense(data)
+        return self._matrices.dense(data, _checked_training(training))
 
     def batches(
         self,
@@ -217,7 +221,7 @@ class Scaler:
         *,
         where: Condition = None,
         columns: Sequence[str] | None = None,
-        training: bool = False,
+        training: bool | None = None,
         shuffle: bool = False,
         seed: int | None = None,
         epoch: int = 0,
@@ -237,7 +241,7 @@ class Scaler:
         item is `(features, labels)`.
         """
         schedule = Schedule.of(batch_size, shuffle, seed, epoch, shard, drop_last, buffer_rows)
-        training = options.flag("training", training)
+        training = _checked_training(training)
         access = Access(where, threads=threads, storage_options=storage_options, memory=memory)
         with access.open(source, self._fit.hints) as reading:
             given = format, self._plan, reading.source, reading.where, _names(columns)
@@ -252,7 +256,7 @@ class Scaler:
         where: Condition = None,
         columns: Sequence[str] | None = None,
         inverse: bool = False,
-        training: bool = False,
+        training: bool | None = None,
         mode: Literal["error", "overwrite", "resume"] = "error",
         compression: str | None = "zstd",
         scheduler: Any = None,
@@ -266,7 +270,7 @@ class Scaler:
         access = Access(where, scheduler, threads, progress, storage_options, memory)
         with access.open(source, hints) as reading:
             return sinks.write(
-                self._plan_for(training),
+                self._plan_for(reading.source.schema, training),
                 reading,
                 dest,
                 columns=_names(columns),
@@ -353,7 +357,8 @@ class Scaler:
         from streamscale.backends.onnx import to_onnx
 
         dtype = self._matrices.dtype if options.flag("matrix", matrix) else None
-        return to_onnx(self._fit.graph, self.input_columns, dtype)
+        features = self._fit.features
+        return to_onnx(features, [x for x in self.input_columns if x in features.inputs], dtype)
 
     def save(self, path: PathLike, *, storage_options: StorageOptions = None) -> None:
         """Write one file, atomically. Refuses to undo another job's update of that file."""
@@ -370,11 +375,13 @@ class Scaler:
 
     @cached_property
     def _plan(self) -> Plan:
-        return Plan(self._fit.graph)
+        return Plan(
+            self._fit.graph, None, Targets(self._fit.targets, partial(folds.audit, self._fit))
+        )
 
     @cached_property
-    def _row(self) -> Callable[[Mapping[str, Any]], dict[str, Any]]:
-        return RowTransform(self._fit.graph).transform
+    def _row(self) -> Callable[[Mapping[str, Any], bool | None], dict[str, Any]]:
+        return row_function(self._plan)
 
     @cached_property
     def _matrices(self) -> Matrices:
@@ -384,10 +391,11 @@ class Scaler:
     def _orders(self) -> list[list[str]]:
         """What the columns of an array may stand for. Its width tells which."""
         unweighted = [name for name in self._fit.schema if name != self._fit.weight]
-        return [self.input_columns, unweighted, list(self._fit.schema)]
+        features = [name for name in self.input_columns if name in self._fit.features.inputs]
+        return [self.input_columns, unweighted, list(self._fit.schema), features]
 
-    def _plan_for(self, training: bool) -> Plan:
-        return self._plan.training if options.flag("training", training) else self._plan
+    def _plan_for(self, names: Collection[str], training: bool | None) -> Plan:
+        return self._plan.for_data(names, _checked_training(training))
 
     def _with_lineage(self, lineage: Lineage) -> Self:
         """For a scaler that has only just been made."""
@@ -405,6 +413,10 @@ def _listed(steps: Step | Sequence[Step] | None) -> list[Step]:
             f"steps takes a step, such as Standard('age'), or a list of them; not {shown(steps)}."
         )
     return chosen
+
+
+def _checked_training(training: bool | None) -> bool | None:
+    return None if training is None else options.flag("training", training)
 
 
 def _names(columns: str | Sequence[str] | None) -> list[str] | None:

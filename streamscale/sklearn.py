@@ -36,6 +36,7 @@ _WEIGHT = "__sample_weight__"
 class Transformer(TransformerMixin, BaseEstimator):  # type: ignore[misc]
     """Fits `steps` on the data that it is given. Columns that no step takes pass through.
 
+    A step's target is `y`, or a column of `X`, which is then left out of the result.
     An array's columns are named `x0`, `x1`, and so on. The fitted scaler is `scaler_`.
     With `frozen`, which `from_scaler` sets, fitting changes no parameter. With `sparse_output`,
     the result is a CSR matrix, and indicators are never dense on the way.
@@ -91,7 +92,7 @@ class Transformer(TransformerMixin, BaseEstimator):  # type: ignore[misc]
 
     def transform(self, X: Any) -> Any:
         check_is_fitted(self)
-        return self._transformed(X, training=False)
+        return self._transformed(X, training=None)
 
     def _with_target(self, frame: Any, y: Any) -> Any:
         """A step's target is a column of X or, failing that, `y`."""
@@ -101,11 +102,19 @@ class Transformer(TransformerMixin, BaseEstimator):  # type: ignore[misc]
             return frame
         return _beside(frame, str(*names), column_or_1d(np.asarray(y), warn=True))
 
-    def _transformed(self, X: Any, *, training: bool) -> Any:
+    @property
+    def _features(self) -> Scaler:
+        """The scaler without any step on a target, which is never a feature."""
+        state = self.scaler_._fit
+        return self.scaler_ if state.features is state.graph else self.scaler_.drop(*state.targets)
+
+    def _transformed(self, X: Any, *, training: bool | None) -> Any:
         frame = self._frame(X, reset=False)
         if options.flag("sparse_output", self.sparse_output):
-            return self.scaler_._matrices.sparse(frame, training=training)
-        result = self.scaler_.transform(frame, training=training)
+            return self.scaler_._matrices.sparse(frame, training)
+        result = self._features.transform(frame, training=training)
+        if not (targets := self.scaler_._fit.targets).isdisjoint(result.columns):
+            result = result[[name for name in result.columns if name not in targets]]
         own_setting = getattr(self, "_sklearn_output_config", {}).get("transform")
         wanted = own_setting or get_config()["transform_output"]
         # Converting here, rather than through an array, keeps each column's own type.
@@ -120,28 +129,29 @@ class Transformer(TransformerMixin, BaseEstimator):  # type: ignore[misc]
         """A frame gives a frame, and an array an array."""
         check_is_fitted(self)
         if _is_named(X):
-            return self.scaler_.inverse_transform(X)
+            return self._features.inverse_transform(X)
         array = _as_array(X.toarray() if issparse(X) else X)
         names = list(self.get_feature_names_out())
         if array.shape[1] != len(names):
             raise ValueError(
                 f"X has {array.shape[1]} features, but the transformer gives {len(names)}."
             )
-        return np.array(self.scaler_.inverse_transform(from_numpy(array, names)).to_numpy())
+        return np.array(self._features.inverse_transform(from_numpy(array, names)).to_numpy())
 
     def get_feature_names_out(self, input_features: Any = None) -> Any:
         check_is_fitted(self)
         own = self._names or self.scaler_.input_columns
-        graph = self.scaler_._fit.graph
+        state = self.scaler_._fit
         is_renamed = input_features is not None and self._names is not None
         given = _check_feature_names_in(self, input_features) if is_renamed else own
         # An array's columns may be given other names, which then prefix their outputs.
         names = [
             new + x.name.removeprefix(old) if f"{x.name}_".startswith(f"{old}_") else x.name
             for old, new in zip(own, given, strict=True)
-            for x in graph.places.get(old, [Column(old)])
+            if old not in state.targets
+            for x in state.graph.places.get(old, [Column(old)])
         ]
-        return np.array(sorted(names, key=lambda name: name == graph.last), object)
+        return np.array(names, object)
 
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "scaler_")

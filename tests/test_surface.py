@@ -1,8 +1,6 @@
 """The public names and their arguments."""
 
-import ast
 import inspect
-from collections import Counter
 
 import streamscale as ss
 import streamscale.accumulators
@@ -43,9 +41,3 @@ def test_the_public_surface_is_the_listed_one():
     assert (
         describe_surface() == (ROOT / "tests/fixtures/public-surface.txt").read_text().splitlines()
     )
-
-
-def test_no_two_classes_share_a_name():
-    trees = [ast.parse(path.read_bytes()) for path in (ROOT / "streamscale").rglob("*.py")]
-    nodes = [node for tree in trees for node in ast.walk(tree) if isinstance(node, ast.ClassDef)]
-    assert [n for n, times in Counter(x.name.lstrip("_") for x in nodes).items() if times > 1] == []

@@ -1,6 +1,7 @@
 """A graph made ready to run on Polars frames and Arrow tables."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
+from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -19,13 +20,23 @@ from streamscale.backends.eager.values import (
     is_coded_text,
     is_plain_number,
 )
+from streamscale.core.errors import UsageError, listing
 from streamscale.core.extensions import extension_of
 from streamscale.core.interop import polars_schema, to_polars
-from streamscale.operations import Graph
+from streamscale.operations import Column, Graph, Node
 from streamscale.operations.conversions import Conversion, conversions
 from streamscale.operations.inverse import inverse
+from streamscale.operations.labels import without_targets
 
 _THREADED_ROWS = 1 << 16  # From here on, Polars' threads repay the planning of a query.
+
+
+class _Variant(NamedTuple):
+    """What a graph with targets needs to know of the data and the call."""
+
+    absent: frozenset[str]  # The targets that the data lacks.
+    is_out_of_fold: bool
+    is_checked: bool
 
 
 class _Binding(NamedTuple):
@@ -38,11 +49,32 @@ class _Binding(NamedTuple):
     bare: Collection[int] = ()  # The columns of a table that need nothing but their numbers.
 
 
+class FoldAudit(NamedTuple):
+    """A `LeakCheck` node, and whether the folds say much of the target."""
+
+    check: Node
+    are_telling: bool
+
+
+class Targets(NamedTuple):
+    """The columns that a model predicts. `audit` is given the columns that a graph makes."""
+
+    names: frozenset[str] = frozenset()
+    audit: Callable[[Collection[Column]], FoldAudit | None] = lambda _: None
+
+
+_NO_TARGETS = Targets()
+
+
 class Plan:
     """Columns that only pass through are never converted, so they keep their types."""
 
-    def __init__(self, graph: Graph, kernels: Kernels | None = None) -> None:
-        self.graph = graph
+    def __init__(
+        self, graph: Graph, kernels: Kernels | None = None, targets: Targets = _NO_TARGETS
+    ) -> None:
+        self.graph = self.unchecked = graph
+        self.targets = targets
+        self._variants: dict[_Variant, Plan] = {}
         self._kernels = Kernels() if kernels is None else kernels
         self._latest = _Binding(None, [], {}, [])
 
@@ -54,16 +86,35 @@ class Plan:
         return self.with_graph(self.graph.only(names))
 
     def with_graph(self, graph: Graph) -> "Plan":
-        return Plan(graph, self._kernels)
+        return Plan(graph, self._kernels, self.targets)
 
     @cached_property
     def inverse(self) -> "Plan":
         return Plan(inverse(self.graph))
 
-    @cached_property
-    def training(self) -> "Plan":
-        """With each row's values from the other folds, where a step learnt from a target."""
-        return _TrainingPlan(self) if self.graph.held_out else self
+    def for_data(
+        self, names: Collection[str], training: bool | None = None, *, checked: bool = True
+    ) -> "Plan":
+        """Return the plan for data with these columns.
+
+        Data that holds a target gets out-of-fold values, unless `training` says otherwise or the
+        data lacks a hashed column. Data need not hold a target, even one that a step transforms.
+        """
+        if not (targets := self.targets.names):
+            return self
+        absent = frozenset(name for name in targets if name not in names)
+        may_leak = training is not False and absent != targets
+        has_folds = training or (may_leak and all(name in names for name in self.graph.hashed))
+        variant = _Variant(absent, bool(has_folds), may_leak and checked)
+        if variant not in self._variants:
+            self._variants[variant] = _DataPlan(self, variant)
+        return self._variants[variant]
+
+    def check_folds(self, passing: Collection[str] = ()) -> None:
+        """Refuse folds that tell the target by way of a column that the model is not given.
+
+        The model is given the outputs, and the columns that are `passing` through.
+        """
 
     def lazy(self, frame: pl.LazyFrame) -> pl.LazyFrame:
         return lazy.apply(self.graph, self._kernels, frame)
@@ -137,19 +188,36 @@ class Plan:
         return self._program(given, unknown)
 
 
-class _TrainingPlan(Plan):
-    """Its folds read columns that are no part of any output, so it is cut as for serving."""
+class _DataPlan(Plan):
+    """A plan for data with certain columns. It is cut and undone by way of the one for serving."""
 
-    def __init__(self, serving: Plan) -> None:
-        super().__init__(serving.graph.for_training(), serving._kernels)
-        self._serving = serving
+    def __init__(self, serving: Plan, variant: _Variant) -> None:
+        self._serving, self._variant = serving, variant
+        self._served = graph = without_targets(serving.graph, variant.absent)
+        audit = serving.targets.audit(graph.makers) if variant.is_checked else None
+        self._are_telling = variant.is_out_of_fold and audit is not None and audit.are_telling
+        unchecked = graph = graph.for_training() if variant.is_out_of_fold else graph
+        if audit and audit.check.inputs[2].name not in variant.absent:
+            inputs = audit.check.inputs if variant.is_out_of_fold else audit.check.inputs[:-1]
+            graph = graph.checked(replace(audit.check, inputs=inputs))
+        super().__init__(graph, serving._kernels)
+        self.unchecked = unchecked
 
     def only(self, names: Collection[str]) -> Plan:
-        return self._serving.only(names).training
+        return _DataPlan(self._serving.only(names), self._variant)
 
     @cached_property
     def inverse(self) -> Plan:
-        return self._serving.inverse
+        return Plan(inverse(self._served))
+
+    def check_folds(self, passing: Collection[str] = ()) -> None:
+        hidden = sorted(self._served.hashed - {*self._served.inputs, *passing})
+        if self._are_telling and hidden:
+            raise UsageError(
+                f"The rows' folds come from {listing(hidden)} too, which the model is not given. "
+                "Few rows differ in the hashed columns, so the encoded values would tell the model "
+                "of the target. Fit with those columns in exclude, or with fold_by as a row's id."
+            )
 
 
 def _is_bare_number(field: pa.Field) -> bool:

@@ -29,8 +29,8 @@ class WriteFlags:
     """A folder, delta:PATH or iceberg:NAME; '-' is an Arrow IPC stream on standard output."""
     columns: Names = None
     """Keep only these input columns."""
-    training: bool = False
-    """The rows are those that were fitted: encode each by the targets of the other folds."""
+    training: Annotated[bool | None, Parameter(negative="--no-training")] = None
+    """Encode each row by the targets of the other folds. The default if the data has the target."""
     overwrite: bool = False
     """Replace an earlier output, once the new one is complete."""
     resume: bool = False
@@ -95,7 +95,8 @@ def write_scaled(
         access = Access(where, threads=running.get("threads"), memory=running["memory"])
         hints = scaler._fit.inverse_hints if inverse else scaler._fit.hints
         with access.open(source, hints) as reading:
-            pipe(scaler._plan_for(to.training), reading, columns, inverse=inverse)
+            plan = scaler._plan_for(reading.source.schema, to.training)
+            pipe(plan, reading, columns, inverse=inverse)
         return
     written = scaler.write(
         source,

@@ -86,9 +86,9 @@ class DateFormat:
         pattern = _TIME if text == TIME_OF_DAY else "".join(_pieces(text))
         if "<day>" in pattern and "<hour>" not in pattern and "<sign>" not in pattern:
             pattern += f"(?:(?:[T:_]|,?{_SPACE}+){_TIME})?"
-        self._pattern = f"(?i)^{pattern.replace('~', '0?')}$"
+        self.pattern = f"(?i)^{pattern.replace('~', '0?')}$"
         try:
-            self._regex = re.compile(self._pattern, re.ASCII)
+            self._regex = re.compile(self.pattern, re.ASCII)
         except re.error as error:
             raise UsageError(f"format={text!r} has the same field twice.") from error
         fields = set(self._regex.groupindex)
@@ -113,7 +113,7 @@ class DateFormat:
         """With which of them were read. `texts` are `trimmed`."""
         groups = self._cut_alike(texts)
         if groups is None:
-            groups = texts.str.extract_groups(self._pattern).struct.unnest()
+            groups = texts.str.extract_groups(self.pattern).struct.unnest()
         names = [field.name for field in groups if field.null_count() < len(texts)]
         fields = {field.name: field.to_numpy() for field in groups.select(map(_numbers, names))}
         clock, is_real = _clock(fields)
@@ -126,7 +126,7 @@ class DateFormat:
         if not (isinstance(first, str) and (match := self._regex.fullmatch(first))):
             return None
         shape = "".join("[0-9]" if mark.isdigit() else _escaped(mark) for mark in first)
-        if not all(texts.str.contains(pattern).all() for pattern in (f"^{shape}$", self._pattern)):
+        if not all(texts.str.contains(pattern).all() for pattern in (f"^{shape}$", self.pattern)):
             return None
         spans = {name: match.span(name) for name, found in match.groupdict().items() if found}
         return pl.DataFrame({name: texts.str.slice(a, b - a) for name, (a, b) in spans.items()})

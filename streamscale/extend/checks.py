@@ -214,8 +214,9 @@ def _exported(run: Callable[[Scaler, pl.DataFrame], Any]) -> Callable[[_Trial], 
             columns = run(trial.scaler, trial.probe)
         except (UsageError, ImportError) as error:
             return str(error)
+        served = trial.scaler.transform(trial.probe, training=False)
         for name, found in zip(trial.scaler.output_columns, columns, strict=True):
-            expected = trial.expected[name]
+            expected = served[name]
             if expected.dtype == pl.String:
                 _require([x or None for x in found] == [x or None for x in expected], name)
             else:

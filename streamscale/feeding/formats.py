@@ -23,12 +23,13 @@ from streamscale.core.columns import element_type, require, with_elements
 from streamscale.core.errors import UsageError, shown
 from streamscale.core.interop import to_polars
 from streamscale.feeding.arrays import as_array, is_whole
-from streamscale.feeding.features import keeping, narrowed
+from streamscale.feeding.features import narrowed
 from streamscale.feeding.matrix import Matrix, csr_matrix
 from streamscale.feeding.rows import Rows
 from streamscale.operations import Graph
 from streamscale.operations.codes import codes_of
 from streamscale.operations.compact import compacted
+from streamscale.operations.labels import keeping
 from streamscale.operations.matrix import matrix_type
 from streamscale.sinks.projection import Projection, chosen_columns
 from streamscale.sources import Source, Where
@@ -47,16 +48,19 @@ class Format(ABC):
         where: Where | None,
         columns: Sequence[str] | None,
         label: str | None,
-        training: bool,
+        training: bool | None,
         dtype: pl.DataType | None,
     ) -> None:
         names = source.schema.names()
         if label is not None:
             require([label], dict.fromkeys([*names, *(x.name for x in plan.graph.outputs)]))
         chosen = None if columns is None else chosen_columns(columns, plan.graph, names)
-        graph = narrowed(plan.graph, chosen, label)
+        passing = {*self._passing(names, chosen)}
+        # A target comes out as a label, or else as a column of its own, but never as a feature.
+        targets = plan.targets.names - (passing if label is None else set())
+        graph = narrowed(plan.graph, chosen, label, targets)
         require(graph.inputs, source.schema)
-        passing = {*self._passing(names, chosen), label}
+        passing = passing - targets | (set() if label is None else {label})
         reads = [name for name in names if name in passing or name in graph.inputs]
         if not reads:
             raise UsageError("The steps produce no column, so a batch would hold nothing.")
@@ -64,11 +68,10 @@ class Format(ABC):
         self.names, self.label = [name for name in layout if name != label], label
 
         compact, self._blocks = compacted(graph, spared=label)
-        plan = plan.with_graph(compact)
+        plan = plan.with_graph(compact).for_data(names, training)
+        plan.check_folds(passing)
         self._prepare(keeping(graph, lambda _, column: column.name != label), dtype)
-        made = Projection.of(
-            plan.training if training else plan, source, where, reads, inverse=False
-        )
+        made = Projection.of(plan, source, where, reads, inverse=False)
         kept = set(layout)
         self.projection = replace(made, schema=pa.schema(x for x in made.schema if x.name in kept))
 
@@ -81,7 +84,7 @@ class Format(ABC):
         columns: Sequence[str] | None,
         *,
         label: str | None,
-        training: bool,
+        training: bool | None,
         dtype: pl.DataType | None,
     ) -> "Format":
         """`plan` is the one for serving, and `dtype` the type that the fit was asked for."""

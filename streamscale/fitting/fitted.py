@@ -17,6 +17,7 @@ from streamscale.fitting.outline import Use
 from streamscale.fitting.wiring import collision
 from streamscale.operations import Column, Graph, Operation
 from streamscale.operations.graph import within
+from streamscale.operations.labels import without_targets
 from streamscale.sources.base import CleanedHints, TableVersion, UnusedText
 from streamscale.stats.base import Statistic
 from streamscale.steps.selection import Columns, expand, flatten
@@ -85,6 +86,17 @@ class Fit:
     @property
     def weight(self) -> str | None:
         return None if self.weights is None else self.weights.column
+
+    @cached_property
+    def targets(self) -> frozenset[str]:
+        """The columns that a model predicts."""
+        names = {self.graph.last, *(use.step.predicted for use in self.uses)}
+        return frozenset(name for name in names if name is not None)
+
+    @cached_property
+    def features(self) -> Graph:
+        """The graph without what it makes from the targets."""
+        return without_targets(self.graph, self.targets)
 
     @cached_property
     def taken(self) -> dict[str, Column]:

@@ -12,8 +12,9 @@ import polars as pl
 
 from streamscale.core.columns import frame_of
 from streamscale.core.errors import counted, listing
-from streamscale.core.memory import bytes_in, spelled
+from streamscale.core.memory import allowed, bytes_in, spelled
 from streamscale.executors import Bulk, Demand
+from streamscale.executors.rationing import Allowance
 from streamscale.fitting.strips import Strip
 from streamscale.sources import Source
 from streamscale.sources.footprint import reading_bytes
@@ -73,6 +74,11 @@ def demand_of(statistics: Sequence[Statistic], strips: Sequence[Strip], source: 
 
     weigh, foreseen = partial(_weigh, statistics), _state(list(matrices.items()))
     return Demand.of(task)._replace(weigh=weigh, foreseen=foreseen)
+
+
+def reserve(memory: int | None, size: int, blame: str) -> None:
+    """Refuse to build a step's tables of `size` bytes if this process has no room for them."""
+    Allowance.of(memory, allowed).check(Demand(foreseen=Bulk(size, blame=lambda: blame)))
 
 
 def _task_bytes(strip: Strip, statistics: Sequence[Statistic], source: Source) -> int:

@@ -6,6 +6,7 @@ inputs. They run in order, so each pass serves all the uses that can be served.
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -18,6 +19,7 @@ from streamscale.core.errors import DataError, UsageError, shown
 from streamscale.fitting import exact
 from streamscale.fitting.codes import KeptCodes
 from streamscale.fitting.fitted import FittedUse
+from streamscale.fitting.footprint import reserve
 from streamscale.fitting.outline import Use, chosen_uses, declared_outputs, spelled_out
 from streamscale.fitting.passes import Answers, Passes, together
 from streamscale.fitting.unfilled import Twins
@@ -30,6 +32,7 @@ from streamscale.stats.dates import DateFormatsOf
 from streamscale.stats.kinds import ComomentsOf, DigestOf, TallyOf, VocabularyOf
 from streamscale.stats.ranks import CloseLook, QuantilesOf
 from streamscale.stats.specimen import SpecimenOf
+from streamscale.steps.cells import FoldScores
 from streamscale.steps.legacy import spoken
 from streamscale.steps.outcome import Choice, Found, Outcome
 
@@ -51,7 +54,10 @@ class Accuracy:
 
 
 class Planner:
-    """`previous` holds the operations that each use built before, if this is an update."""
+    """`previous` holds the operations that each use built before, if this is an update.
+
+    `known` are answers from earlier passes. `memory` is the budget of this process, if it has one.
+    """
 
     def __init__(
         self,
@@ -61,12 +67,17 @@ class Planner:
         previous: Mapping[str, tuple[op.Operation, ...]] | None = None,
         may_grow: bool = True,
         codes: KeptCodes | None = None,
+        known: Answers | None = None,
+        memory: int | None = None,
     ) -> None:
+        self._reserve = partial(reserve, memory)
+        self.dropped: set[str] = set()  # The columns of which a choice makes no feature.
+        self.fold_scores: list[FoldScores] = []
         self._codes = codes or KeptCodes()
         self.uses, self.is_exact = uses, is_exact
         self.previous, self.may_grow = previous or {}, may_grow
         self.accuracy = Accuracy.among(len({x.name for use in uses for x in use.inputs}))
-        self._answers: dict[Statistic, Any] = {}
+        self._answers: dict[Statistic, Any] = dict(known or {})
         self._made: dict[str, dict[str, Column]] = {}  # By use, as soon as they are known.
         self._built: dict[str, list[Node]] = {}  # By use, once they can be run.
         self._runnable: list[Node] = []
@@ -108,6 +119,13 @@ class Planner:
         return {s: self._answers[s] for s in wanted if s in self._answers}
 
     @property
+    def answers(self) -> Answers:
+        return self._answers
+
+    def can_make(self, columns: Iterable[Column]) -> bool:
+        return all(column.is_raw or column in self._ready for column in columns)
+
+    @property
     def held_out(self) -> tuple[Node, ...]:
         return tuple(self._held_out.values())
 
@@ -128,6 +146,7 @@ class Planner:
         return [(yield from self._fit_one(self._codes.restored(use)))]
 
     def _fit_chosen(self, chooser: Use, choice: Choice) -> Passes[list[FittedUse]]:
+        self.dropped.update(column.name for column in chooser.inputs if choice.drops)
         found = yield from together(list(map(self._fit, chosen_uses(chooser, choice))))
         first, *rest = fitted = [use for uses in found for use in uses]
         self._made[chooser.key] = {x.name: x for use in fitted for x in use.outputs}
@@ -144,6 +163,7 @@ class Planner:
             self._run([fold])
         answers = yield from self._answer_all(use, asked := _questions(use))
         outcome, wiring = self._build(use, answers)
+        self.fold_scores += [outcome.fold_scores] if outcome.fold_scores else []
 
         made = {column.name: column for column in wiring.outputs}
         if not asked:  # Later steps can learn from its twins, before the fill is known.
@@ -224,7 +244,7 @@ class Planner:
 
     def _build(self, use: Use, answers: list[Any]) -> tuple[Outcome, Wiring]:
         previous = self.previous.get(use.key) or self._codes.built_before(use)
-        found = Found(answers, previous, self.may_grow)
+        found = Found(answers, previous, self.may_grow, self._reserve)
         try:
             outcome = spoken(use.step).build(use.step.argument(use.inputs), found)
         except BrokenRuleError as error:
@@ -248,7 +268,7 @@ class Planner:
         self._ready.update(column for node in nodes for column in node.outputs)
 
     def _until_ready(self, columns: Sequence[Column]) -> Passes[None]:
-        while not all(column.is_raw or column in self._ready for column in columns):
+        while not self.can_make(columns):
             yield []
 
     def _tallies(self, use: FittedUse) -> tuple[Tally | None, ...]:

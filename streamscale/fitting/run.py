@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 
 import polars as pl
 
@@ -18,13 +19,15 @@ from streamscale.fitting.cleaning import (
 )
 from streamscale.fitting.codes import KeptCodes
 from streamscale.fitting.fitted import Fit, FittedUse, Settings, serving
+from streamscale.fitting.folds import FoldColumns
 from streamscale.fitting.gather import Gathered
 from streamscale.fitting.ledger import Ledger
 from streamscale.fitting.passes import Answers
 from streamscale.fitting.planner import Planner
 from streamscale.fitting.survey import with_survey
-from streamscale.fitting.uses import type_hints, uses_of
+from streamscale.fitting.uses import excluded_columns, type_hints, uses_of
 from streamscale.operations import Column, Graph
+from streamscale.operations.labels import check_targets
 from streamscale.reading import Reading
 from streamscale.sources.base import CleanedHints, Hints
 from streamscale.stats.base import Statistic, largest
@@ -54,7 +57,11 @@ def fit(
     source = reading.source
     steps = Cleaning(steps, exclude).parsing(type_hints(steps), source)
     uses = uses_of(steps, source, exclude, reading.weight)
-    planner = Planner(uses, is_exact=settings.exact, codes=codes)
+    folds = FoldColumns(
+        uses, excluded_columns(steps, source, exclude), may_reread=not source.one_shot
+    )
+    plan = partial(Planner, is_exact=settings.exact, codes=codes, memory=own_budget(reading))
+    planner = plan(folds.uses)
     asked = planner.advance()
     if source.one_shot and (slow := planner.slow_columns()):
         raise UsageError(
@@ -70,7 +77,13 @@ def fit(
         raise DataError(f"The source has no {reading.wanted_rows}, so there is nothing to fit.")
     watch.report(first.answers)
     passes = 1
-    while asked := largest(planner.advance(gathered.answers)):
+    while True:
+        asked = planner.advance(gathered.answers)
+        while folds.reconsider(planner, first.weights):
+            planner = plan(folds.uses, known=planner.answers)
+            asked = planner.advance()
+        if not (asked := largest(asked)):
+            break
         passes += 1
         gathered = gather(reading.repeated(), asked, planner.probe(asked), f"Pass {passes}")
         if gathered.rows != first.rows:
@@ -81,6 +94,11 @@ def fit(
     completing = [step for step in steps if step.completes]
     if completing:  # Once its choices are made, an update may need just one pass.
         answers = planner.answers_for(planner.result()[0]) | answers
+    if made := {column for node in planner.held_out for column in node.outputs}:
+        # What was found by fold is kept from any pass, to check the folds of later data.
+        answers |= {s: found for s, found in planner.answers.items() if made.intersection(s.by)}
+        answers = {s: found for s, found in answers.items() if planner.can_make(s.reads)}
+    if completing or made:
         probe = planner.probe(answers)
     target = next((name for step in completing for name in step.keys), None)
     nothing = Graph(schema=tuple(source.schema), last=target)
@@ -114,8 +132,14 @@ def finished(start: Fit, planner: Planner, answers: Answers) -> Fit:
         gathered={statistic: answers[statistic] for statistic in kept},
         knows_classes=True,
     )
+    check_targets(result.graph, result.targets)
     _warn(result)
     return result
+
+
+def own_budget(reading: Reading) -> int | None:
+    """Return the budget of this process. On a cluster, the one that was given is each worker's."""
+    return reading.executor.memory if reading.executor.shares_memory else None
 
 
 def _annotated(

@@ -29,12 +29,19 @@ def type_hints(steps: Sequence[Step]) -> Hints:
     return {name: pl.Float64() for name, step in first.items() if not step.accepts(pl.String())}
 
 
+def excluded_columns(
+    steps: Sequence[Step], source: Source, exclude: Sequence[Selection]
+) -> set[str]:
+    schema = as_read(source.schema, type_hints(steps)) if exclude else source.schema
+    return {name for item in exclude for name in expand(item, schema)}
+
+
 def uses_of(
     steps: Sequence[Step], source: Source, exclude: Sequence[Selection], weight: str | None = None
 ) -> list[Use]:
     """In the order of the steps and, within one, of the source's columns."""
     schema = as_read(source.schema, type_hints(steps))
-    excluded = {name for item in exclude for name in expand(item, schema)}
+    excluded = excluded_columns(steps, source, exclude)
     if weight is not None:
         _refuse_as_feature(weight, steps)
         excluded.add(weight)
@@ -147,7 +154,11 @@ class _Selector:
         }
 
     def bound(self, step: Step) -> Step:
-        bound = step.bare(step.consults(self.data))
+        data = self.data
+        if step.predicted is not None:  # No fold may depend on another step's target either.
+            others = {other.predicted for other in self.steps} - {step.predicted}
+            data = pl.Schema({name: dtype for name, dtype in data.items() if name not in others})
+        bound = step.bare(step.consults(data))
         if step.completes:
             bound.must_stay = self.source.partition_keys
         return bound

@@ -82,7 +82,7 @@ def _inputs(use: Use, node: Node, latest: dict[str, Column]) -> list[Column]:
     if unknown := [column.name for column in node.inputs if column.name not in latest]:
         raise _fault(use, f"reads {listing(unknown)}, which it neither takes nor makes")
     inputs = [latest[column.name] for column in node.inputs]
-    is_ours = isinstance(node.operation, op.Fold | op.Round | op.Nearest | op.Undo)
+    is_ours = isinstance(node.operation, op.ForTraining | op.Round | op.Nearest | op.Undo)
     if is_ours or not takes(node.operation, [column.dtype for column in inputs]):
         types = ", ".join(str(column.dtype) for column in inputs)
         raise _fault(use, f"puts {type(node.operation).__name__} on columns of {types}")

@@ -3,6 +3,7 @@
 from streamscale.operations.categories import HashCode, Join
 from streamscale.operations.dates import DateParts
 from streamscale.operations.expression import RowExpression
+from streamscale.operations.folds import Fold, FoldMap, LeakCheck
 from streamscale.operations.formula import Formula
 from streamscale.operations.graph import Graph
 from streamscale.operations.groups import Groups
@@ -13,7 +14,7 @@ from streamscale.operations.kinds import (
     Copy,
     Elementwise,
     Fill,
-    Fold,
+    ForTraining,
     Interpolate,
     Keyed,
     Nearest,
@@ -42,6 +43,8 @@ __all__ = [
     "Elementwise",
     "Fill",
     "Fold",
+    "FoldMap",
+    "ForTraining",
     "Formula",
     "Graph",
     "Groups",
@@ -50,6 +53,7 @@ __all__ = [
     "Interpolate",
     "Join",
     "Keyed",
+    "LeakCheck",
     "Lookup",
     "Map",
     "Nearest",

@@ -10,6 +10,7 @@ from streamscale.core.columns import is_blank, is_sequence, is_text, with_elemen
 from streamscale.core.errors import DataError
 from streamscale.core.extensions import as_stored, as_text
 from streamscale.operations import kinds as op
+from streamscale.operations.dates import DateParts
 from streamscale.operations.graph import Graph
 from streamscale.operations.nodes import Column
 from streamscale.operations.nullify import Nullify
@@ -35,6 +36,8 @@ def conversions(
         if conversion := conversion_of(types[name], column.dtype):
             found[name] = conversion
     for node in graph.nodes:
+        if isinstance(node.operation, op.Copy) and _is_only_taken_apart(graph, node.outputs[0]):
+            continue
         dtypes = [column.dtype for column in node.inputs]
         keys = [*key_types(node.operation, dtypes), *(key.dtype for key in node.keys)]
         for column, key in zip(node.reads, keys, strict=True):
@@ -46,6 +49,13 @@ def conversions(
                     raise DataError(fault)
                 found[column.name] = Conversion(partial(_blank, column.dtype, fault), column.dtype)
     return found
+
+
+def _is_only_taken_apart(graph: Graph, column: Column) -> bool:
+    """The parts of a date come from any form of it, as pandas gives a partition key as text."""
+    if not (column.dtype.is_temporal() or is_text(column.dtype)) or column in graph.outputs:
+        return False
+    return all(isinstance(n.operation, DateParts) for n in graph.nodes if column in n.reads)
 
 
 def _parses(operation: op.Operation, dtype: pl.DataType) -> bool:

@@ -9,7 +9,7 @@ import polars as pl
 
 from streamscale.core.columns import require
 from streamscale.core.errors import DataError, UsageError, listing
-from streamscale.operations.kinds import Fold
+from streamscale.operations.folds import Fold, LeakCheck
 from streamscale.operations.nodes import Column, Node
 
 
@@ -40,6 +40,12 @@ class Graph:
         # A fold takes any type, which must not hide the one that another node needs.
         own = {x.name: x for x in read} | {x.name: x for x in read if x.dtype != pl.Null}
         return own | {name: key for name, key in keys.items() if name not in own}
+
+    @cached_property
+    def encoded(self) -> list[str]:
+        """The `inputs`, but for those that only folds and their check read."""
+        nodes = (node for node in self.nodes if not isinstance(node.operation, Fold | LeakCheck))
+        return list(Graph(tuple(nodes)).inputs)
 
     @cached_property
     def outputs(self) -> list[Column]:
@@ -89,6 +95,25 @@ class Graph:
         nodes = tuple(within(self.nodes, names))
         held_out = _stand_ins(self.held_out, nodes)
         return replace(self, nodes=nodes, places=places, reorders=False, held_out=held_out)
+
+    def pruned(self) -> Self:
+        """Return the graph without the nodes that no output needs."""
+        needed = {column for node in self.upstream(self.outputs).nodes for column in node.outputs}
+        nodes = tuple(node for node in self.nodes if not needed.isdisjoint(node.outputs))
+        return replace(self, nodes=nodes, held_out=_stand_ins(self.held_out, nodes))
+
+    @cached_property
+    def hashed(self) -> set[str]:
+        """The columns of the data that its folds are a hash of."""
+        return {x.name for n in self.held_out if isinstance(n.operation, Fold) for x in n.inputs}
+
+    def checked(self, check: Node) -> Self:
+        """Return the graph with a node that hands on one of its columns under the same name."""
+        at = self.makers[column := check.outputs[0]]
+        before = replace(column, made_by=f"{column.made_by} unchecked")
+        maker = replace(self.nodes[at], outputs=(before,))
+        check = replace(check, inputs=(before, *check.inputs[1:]))
+        return replace(self, nodes=(*self.nodes[:at], maker, check, *self.nodes[at + 1 :]))
 
     def for_training(self) -> Self:
         stand_ins = {node.outputs: node for node in self.held_out}

@@ -15,6 +15,7 @@ from streamscale.core.segments import Array
 from streamscale.operations.categories import HashCode, Join
 from streamscale.operations.dates import DateParts
 from streamscale.operations.expression import RowExpression
+from streamscale.operations.folds import Fold, FoldMap, LeakCheck
 from streamscale.operations.formula import Formula
 from streamscale.operations.groups import Groups
 from streamscale.operations.lookups import Indicators, Lookup, Map
@@ -203,16 +204,6 @@ class Copy:
 
 
 @dataclass(frozen=True)
-class Fold:
-    """One of `count` codes, by a hash of the inputs. Only a graph for training has these."""
-
-    count: int
-
-    def __post_init__(self) -> None:
-        check(1 < self.count < 2**31, "several folds")
-
-
-@dataclass(frozen=True)
 class Round:
     """To the type of an output. Only the end of a graph has these."""
 
@@ -235,6 +226,7 @@ class Undo:
 
 
 Elementwise: TypeAlias = Affine | Stretch | Clamp | SignedLog | Bend | Interpolate | Probit | Bucket
+ForTraining: TypeAlias = Fold | FoldMap | LeakCheck
 Operation: TypeAlias = (
     Elementwise | Fill | Lookup | Indicators | Map | Project | RowNorm | Formula | Copy
-) | (Nullify | HashCode | Join | Fold | DateParts | RowExpression | Round | Nearest | Undo)
+) | (Nullify | HashCode | Join | DateParts | RowExpression | Round | Nearest | Undo | ForTraining)

@@ -110,5 +110,6 @@ class Map:
         check(table.width and all(map(is_plain, table.dtypes)), "keys of plain types")
         keys, slots = factorize(table)
         check(np.shape(self.values) == (len(table),) == (len(keys),), "one value for each key")
+        keys = table if keys.equals(table) and keys.schema == table.schema else keys  # To share it.
         hold(self, keys=keys, values=slots.place(floats(self.values), 0), default=default)
         check(np.isfinite(self.values).all() and isfinite(default or 0), "finite parameters")

@@ -17,6 +17,7 @@ from streamscale.operations import kinds as op
 from streamscale.operations.categories import HashCode, Join
 from streamscale.operations.dates import DateParts
 from streamscale.operations.expression import RowExpression
+from streamscale.operations.folds import Fold, FoldMap, LeakCheck
 from streamscale.operations.formula import Formula
 from streamscale.operations.lookups import Indicators, Lookup, Map
 from streamscale.operations.nodes import Role
@@ -54,8 +55,10 @@ def _has_shape(operation: op.Operation, dtypes: Sequence[pl.DataType]) -> bool:
             return count == 1 and is_plain(dtypes[0])
         case Join():
             return count > 0 and all(map(is_plain, dtypes))
-        case op.Fold():
-            return count > 0 and not has_lists
+        case Fold(precisions=precisions):
+            return count > 0 and len(precisions) in (0, count) and not has_lists
+        case FoldMap():
+            return count == 2 and not has_lists
         case RowExpression(dtypes=fitted):
             return tuple(dtypes) == fitted
         case Formula():
@@ -88,7 +91,9 @@ def key_types(
             yield from (pl.Null() if dtype.is_temporal() else dtype for dtype in fitted)
         case Map(keys):
             yield from keys.dtypes
-        case op.Fold():
+        case FoldMap(keys):
+            yield from (*keys.dtypes, None)
+        case Fold() | LeakCheck():
             yield from [pl.Null()] * len(dtypes)
         case op.Copy() | Nullify() | HashCode() | Join():
             yield from dtypes
@@ -113,7 +118,7 @@ def result_types(operation: op.Operation, dtypes: Sequence[pl.DataType]) -> list
             return [with_elements(first, _CODE)]
         case op.Undo(Indicators(multi_hot=True)):
             return [pl.List(_CODE)]
-        case op.Bucket() | op.Fold() | HashCode() | op.Undo(Indicators()):
+        case op.Bucket() | Fold() | HashCode() | op.Undo(Indicators()):
             return [_CODE]
         case Indicators():
             return [_FLAG] * len(operation.named())

@@ -24,9 +24,10 @@ def check_consistent(fit: Fit) -> None:
     changed = {name for name, place in graph.places.items() if place}
     _check(changed <= graph.inputs.keys() <= known and not graph.reorders, "its columns")
     made = _check_graph(graph)
-    _check(not any(isinstance(node.operation, op.Fold) for node in graph.nodes), "its folds")
+    _check(not any(isinstance(node.operation, op.ForTraining) for node in graph.nodes), "its folds")
     if graph.held_out:
         _check_graph(graph.for_training())
+        _check(_have_every_fold(graph.held_out), "its folds")
     for name, place in graph.places.items():
         _check(all(_is_among(x, made) or x == op.Column(name) for x in place), "its outputs")
     _check(len({use.key for use in fit.uses}) == len(fit.uses), "its steps")
@@ -43,6 +44,15 @@ def check_consistent(fit: Fit) -> None:
 def _check(condition: object, what: str) -> None:
     if not condition:
         raise ValueError(f"{what} do not fit together")
+
+
+def _have_every_fold(nodes: tuple[op.Node, ...]) -> bool:
+    counts = {n.outputs: n.operation.count for n in nodes if isinstance(n.operation, op.Fold)}
+    return all(
+        node.operation.values.shape[1] == counts.get(node.inputs[1:])
+        for node in nodes
+        if isinstance(node.operation, op.FoldMap)
+    )
 
 
 def _is_among(column: op.Column, made: dict[op.Column, op.Column]) -> bool:

@@ -54,6 +54,7 @@ RECORDS: dict[str, type] = SINCE_VERSION_1 | {
     "Join": op.Join,
     "Copy": op.Copy,
     "Fold": op.Fold,
+    "FoldMap": op.FoldMap,
     "DateParts": op.DateParts,
     "DateFormats": DateFormats,
     "DateFormatsOf": DateFormatsOf,

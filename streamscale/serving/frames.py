@@ -1,7 +1,7 @@
 """Applying a plan to whatever came in, and giving the same kind back."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
 
@@ -28,12 +28,13 @@ class Application:
     orders: Sequence[Sequence[str]]
     hints: Hints
     storage_options: StorageOptions = None
+    training: bool | None = None
 
     def __call__(self, data: Any) -> Any:
         if isinstance(data, pl.DataFrame):
-            return self.plan.frame(data)
+            return self._plan_for(data).frame(data)
         if isinstance(data, pl.LazyFrame):
-            return self.plan.lazy(data)
+            return self._plan_for(data).lazy(data)
         if isinstance(data, pa.Table | pa.RecordBatch):
             return self._arrow(data)
         if isinstance(data, np.ndarray):
@@ -58,16 +59,23 @@ class Application:
             "record, use transform_row."
         )
 
+    def _plan_for(self, frame: pl.DataFrame | pl.LazyFrame) -> Plan:
+        if not self.plan.targets.names:  # Listing the columns would slow down small frames.
+            return self.plan
+        names = frame.columns if isinstance(frame, pl.DataFrame) else frame.collect_schema()
+        return self.plan.for_data(names, self.training)
+
     def _files(self, data: Any) -> pl.LazyFrame:
         with Access(storage_options=self.storage_options).open(data, self.hints) as reading:
-            reading.source.check_beyond_doubt(self.plan.graph.inputs)
+            plan = self.plan.for_data(reading.source.schema, self.training)
+            reading.source.check_beyond_doubt(plan.graph.encoded)
             if isinstance(source := reading.source, Lake):
-                source.warn_of_absent([x for x in self.plan.graph.inputs if x in source.schema])
-            return self.plan.lazy(lazy_frame(reading.source))
+                source.warn_of_absent([x for x in plan.graph.encoded if x in source.schema])
+            return plan.lazy(lazy_frame(reading.source))
 
     def _arrow(self, data: Any) -> Any:
         check_distinct(data.schema.names, "the table")
-        table = self.plan.table(pa.table(data))
+        table = self.plan.for_data(data.schema.names, self.training).table(pa.table(data))
         if isinstance(data, pa.Table):
             return table
         columns = [column.combine_chunks() for column in table.columns]
@@ -101,11 +109,12 @@ class Application:
 
         labels = {str(label): label for label in frame.columns}
         check_distinct(list(map(str, frame.columns)), "the frame")
-        graph = self.plan.graph
+        plan = self.plan.for_data(labels, self.training)
+        graph = plan.graph
         layout = graph.layout(list(labels))
         if not graph.nodes:
             return frame.copy(deep=False)
-        computed = self(to_polars(from_pandas(frame, list(graph.inputs))))
+        computed = plan.frame(to_polars(from_pandas(frame, list(graph.inputs))))
         made = computed[[column.name for column in graph.outputs]]
         computed = _to_pandas(made, types).set_axis(frame.index).rename(columns=labels)
         kept = frame[[labels[column.name] for column in layout if column.is_raw]]
@@ -114,9 +123,11 @@ class Application:
     def _dask(self, frame: Any) -> Any:
         from dask.delayed import delayed
 
-        meta = _partition(frame._meta, self)
+        plan = self.plan.for_data(list(map(str, frame.columns)), self.training)
+        settled = replace(self, plan=plan)
+        meta = _partition(frame._meta, settled)
         # One task holds the plan, so that each worker receives it and builds its tables once.
-        return frame.map_partitions(_partition, delayed(self, traverse=False), meta=meta)
+        return frame.map_partitions(_partition, delayed(settled, traverse=False), meta=meta)
 
 
 def named_columns(array: Any, orders: Sequence[Sequence[str]]) -> pl.DataFrame:

@@ -54,12 +54,12 @@ class Projection:
         if chosen is not None:
             # Going back, a group key may itself have to be decoded before it can be used.
             plan = plan.only({*chosen, *plan.only(chosen).graph.inputs} if inverse else chosen)
-        forward, plan = plan.graph, plan.inverse if inverse else plan
+        forward, plan = plan.unchecked, plan.inverse if inverse else plan
         needed = list(plan.graph.inputs)
         require(needed, source.schema)
-        source.check_beyond_doubt(needed)
+        source.check_beyond_doubt(plan.graph.encoded)
         if isinstance(source, Lake):
-            source.warn_of_absent(needed)
+            source.warn_of_absent(plan.graph.encoded)
         filtered_by = [] if where is None else where.columns(source.schema)
         dropped = {name for name, place in plan.graph.places.items() if not place}
         wanted = {*({*(chosen or names)} - dropped), *needed, *filtered_by}

@@ -18,7 +18,7 @@ from streamscale.steps.encode import OneHot
 from streamscale.steps.ids import are_whole, counts_rows, is_named_like_id
 from streamscale.steps.outcome import Block, Choice, Found, Outcome, Outputs
 from streamscale.steps.ready.facts import Facts, questions
-from streamscale.steps.ready.parts import NORMAL_IQR, Drop, Duplicate
+from streamscale.steps.ready.parts import NORMAL_IQR, Duplicate
 from streamscale.steps.ready.rules import Model, Rules
 from streamscale.steps.scale import MaxAbs, Robust, Scale, Standard
 from streamscale.steps.selection import Columns
@@ -86,6 +86,10 @@ class Auto(EachColumn):
     def keys(self) -> tuple[str, ...]:
         return () if self.target is None else (self.target,)
 
+    @property
+    def predicted(self) -> str | None:
+        return self.target
+
     def consults(self, data: pl.Schema) -> tuple[Column, ...]:
         return () if self.target is None else target_and_hashed(data, self.target, None)
 
@@ -131,7 +135,7 @@ class Auto(EachColumn):
         if x.name not in self.must_stay:
             return Rules(model, x.name, facts, self.target, self.target_type).choice(x)
         choice = Rules(model, f"{x.name}_value", facts, self.target, self.target_type).choice(x)
-        steps = [Leave()] if isinstance(choice.steps[0], Drop) else [Duplicate(), *choice.steps]
+        steps = [Leave()] if choice.drops else [Duplicate(), *choice.steps]
         return replace(choice, steps=steps, reason=f"a partition key, so it stays; {choice.reason}")
 
 

@@ -66,6 +66,11 @@ class Step(FirstProtocol):
         return ()
 
     @property
+    def predicted(self) -> str | None:
+        """The column that a model will predict, if the step knows. It is never a feature."""
+        return None
+
+    @property
     def fold(self) -> Node | None:
         """What makes each row's fold, if the step holds some rows out in training."""
         return None

@@ -1,109 +1,142 @@
 """What is known of a target within each category and fold."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, Self
+from functools import cached_property
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import polars as pl
 
 from streamscale.accumulators import TDigest
 from streamscale.accumulators.keys import factorize
-from streamscale.core.columns import label, unnamed
-from streamscale.core.errors import DataError
+from streamscale.core.columns import unnamed
 from streamscale.core.float32 import unrounded
 from streamscale.core.segments import Array
 from streamscale.stats import ByKey
 
-MOST_CLASSES = 1_000
+
+class FoldScores(NamedTuple):
+    """How far the folds are from a random split of each category's rows.
+
+    `confinement` runs from 0, for a random split, to 1 if each category lies in one fold.
+    `dependence` says how many times more the target differs between a category's folds than chance
+    would make it. It is 1 unless the difference is beyond doubt.
+    """
+
+    confinement: float = 0.0
+    dependence: float = 1.0
 
 
 @dataclass(frozen=True, eq=False)
 class Cells:
     """The arrays have a row for each category and a column for each fold.
 
-    `squares` sums the squared distances from a cell's mean.
+    `squares` sums the squared distances from a cell's mean. Targets are in multiples of `unit`, so
+    that their squares neither overflow nor vanish.
     """
 
-    categories: pl.Series
     weights: Array
     means: Array
     squares: Array
+    unit: float = 1.0
+
+    def pooled(self, left_out: int | None = None) -> tuple[Array, Array, Array]:
+        """Return each category's weight, mean and squares, over all folds or all but one."""
+        folds = np.arange(self.weights.shape[1]) != left_out
+        return _pooled(*(part[:, folds] for part in (self.weights, self.means, self.squares)))
 
     @np.errstate(invalid="ignore", divide="ignore")
-    def encoded(self, folds: Array, smooth: float | str) -> tuple[Array, float, float]:
-        """From some folds alone: each category's value, and the target's mean and deviation."""
-        if not self.weights[:, folds].any():  # With no other fold, there is nothing to tell apart.
-            prior = self.encoded(folds | True, smooth)[1]
-            return np.full(len(self.categories), prior), prior, 0.0
-        parts = (part[:, folds] for part in (self.weights, self.means, self.squares))
-        weights, means, squares = _pooled(*parts)
+    def encoded(self, left_out: int | None, smooth: float | str) -> tuple[Array, float, float]:
+        """Return each category's value, and the target's mean and deviation, without one fold."""
+        weights, means, squares = self.pooled(left_out)
+        if not weights.any():  # With no other fold, there is nothing to tell apart.
+            prior = self.encoded(None, smooth)[1]
+            return np.full(len(weights), prior), prior, 0.0
         total, prior, spread = _pooled(weights, means, squares)
         doubt = squares / weights / (spread / total) if smooth == "auto" else smooth
-        trust = np.nan_to_num(weights / (weights + doubt))
-        return prior + trust * (means - prior), float(prior), float(np.sqrt(spread / total))
+        values = prior + np.nan_to_num(weights / (weights + doubt)) * (means - prior)
+        deviation = np.sqrt(spread / total)
+        return values * self.unit, float(prior * self.unit), float(deviation * self.unit)
+
+    @np.errstate(invalid="ignore", divide="ignore")
+    def scores(self) -> FoldScores:
+        sizes, _, squares = self.pooled()
+        if not (several := sizes >= 2).any():
+            return FoldScores()
+        weights, chance = self.weights[several], 1 / self.weights.shape[1]
+        sizes, squares, within = sizes[several], squares[several], self.squares[several].sum(axis=1)
+        together = (weights * ((weights - 1) / (sizes - 1)[:, None])).sum() / sizes.sum()
+
+        # This is an analysis of variance, in which each category has a variance of its own.
+        varies = squares > 0
+        seen = ((1 - within / squares) * (sizes - 1))[varies].sum()
+        expected = (np.count_nonzero(weights[varies], axis=1) - 1).sum()
+        is_sure = seen - expected > 6 * np.sqrt(2 * expected) + 20
+        return FoldScores((together - chance) / (1 - chance), seen / expected if is_sure else 1.0)
 
 
 def _pooled(weights: Array, means: Array, squares: Array) -> tuple[Any, Any, Any]:
-    """Along the last axis."""
+    """Pool along the last axis."""
     total = weights.sum(axis=-1)
     mean = (weights * means).sum(axis=-1) / np.where(total > 0, total, 1)
     return total, mean, (squares + weights * (means - mean[..., None]) ** 2).sum(axis=-1)
 
 
 @dataclass(frozen=True, eq=False)
-class _Grid:
-    """Where the rows of a table of keys, which starts with the category and the fold, belong."""
+class Grid:
+    """A statistic whose keys are a category, a fold and perhaps a class, laid out as `Cells`."""
 
-    categories: pl.Series
-    places: Array
+    found: ByKey
+    categories: pl.DataFrame
+    places: Array  # The cell of each key.
     folds: int
 
     @classmethod
-    def of(cls, keys: pl.DataFrame, folds: int) -> Self:
-        categories, slots = factorize(unrounded(keys.to_series(0)).to_frame("value"))
-        return cls(
-            categories.to_series(), slots.index * folds + keys.to_series(1).to_numpy(), folds
-        )
+    def of(cls, found: ByKey, folds: int) -> Self:
+        categories, slots = factorize(unrounded(found.keys.to_series(0)).to_frame("value"))
+        places = slots.index * folds + found.keys.to_series(1).to_numpy()
+        return cls(found, categories, places, folds)
 
-    def summed(self, values: Array) -> Array:
+    @cached_property
+    def weights(self) -> Array:
+        summary: Any = self.found.value
+        return self._summed(summary.count)
+
+    @cached_property
+    def classes(self) -> pl.Series:
+        return unnamed(self.found.keys.to_series(2)).drop_nulls().unique().sort()
+
+    def of_numbers(self, digest: TDigest | None = None) -> Cells:
+        """If the target's `digest` shows just two values, they count as 0 and 1."""
+        moments: Any = self.found.value
+        means, deviations = np.nan_to_num(moments.mean), moments.deviation
+        if digest is not None and len(values := np.unique(digest.centroids.means)) == 2:
+            means, deviations = (means - values[0]) / np.ptp(values), deviations / np.ptp(values)
+        # A power of two changes no digit.
+        unit = float(np.ldexp(0.5, np.frexp(max(abs(means).max(), deviations.max()))[1]))
+        means, deviations = means / unit, deviations / unit
+        pooled = self._summed(moments.count * means) / np.where(self.weights > 0, self.weights, 1)
+        squares = moments.count * (deviations**2 + (means - pooled.ravel()[self.places]) ** 2)
+        return Cells(self.weights, pooled, self._summed(squares), unit)
+
+    def of_classes(self, classes: pl.Series) -> Cells:
+        """A row counts as 1 if its target is among `classes`, and otherwise as 0."""
+        is_member = unnamed(self.found.keys.to_series(2)).is_in(classes.implode())
+        return self._shares(is_member.arg_true().to_numpy())
+
+    def of_each_class(self) -> Iterator[Cells]:
+        """Make the cells of one class at a time, since those of all may be too many to hold."""
+        ranks = self.found.keys.to_series(2).rank("dense").fill_null(0).to_numpy()
+        order = np.argsort(ranks, kind="stable")
+        return map(self._shares, np.split(order, np.cumsum(np.bincount(ranks)))[1:-1])
+
+    def _shares(self, members: Array) -> Cells:
+        tally: Any = self.found.value
+        counts = self._summed(tally.count[members], members)
+        shares = counts / np.where(self.weights > 0, self.weights, 1)
+        return Cells(self.weights, shares, counts * (1 - shares))
+
+    def _summed(self, values: Array, keys: Array | slice = slice(None)) -> Array:
         size = len(self.categories) * self.folds
-        return np.bincount(self.places, values, size).reshape(-1, self.folds)
-
-    def cells(self, weights: Array, means: Array, squares: Array | float) -> Cells:
-        totals = self.summed(weights)
-        pooled = self.summed(weights * means) / np.where(totals > 0, totals, 1)
-        apart = weights * (means - pooled.ravel()[self.places]) ** 2
-        return Cells(self.categories, totals, pooled, self.summed(squares + apart))
-
-
-def of_numbers(found: ByKey, folds: int, digest: TDigest | None) -> dict[str | None, Cells]:
-    """If the target's `digest` shows just two values, they count as 0 and 1."""
-    moments: Any = found.value
-    means, deviations = np.nan_to_num(moments.mean), moments.deviation
-    if digest is not None and len(values := np.unique(digest.centroids.means)) == 2:
-        means, deviations = (means - values[0]) / np.ptp(values), deviations / np.ptp(values)
-    grid = _Grid.of(found.keys, folds)
-    return {None: grid.cells(moments.count, means, moments.count * deviations**2)}
-
-
-def by_class(found: ByKey, folds: int, target_type: str) -> dict[str | None, Cells]:
-    """Under each class's name; or under None, for the later of two."""
-    tally: Any = found.value
-    name, targets = found.keys.columns[2], unnamed(found.keys.to_series(2))
-    classes, grid = targets.drop_nulls().unique().sort(), _Grid.of(found.keys, folds)
-    most = 2 if target_type == "binary" else MOST_CLASSES
-    if len(classes) > most:
-        raise DataError(
-            f"The target {name!r} has {len(classes):,} classes, but may have {most:,}. Check "
-            "target_type, and that a target of numbers is not held as text."
-        )
-
-    def cells(place: int) -> Cells:
-        is_member = (
-            targets.eq_missing(classes.slice(place, 1)) if len(classes) else targets.is_null()
-        )
-        return grid.cells(tally.count, is_member.to_numpy(), 0.0)
-
-    if len(classes) <= (0 if target_type == "multiclass" else 2):
-        return {None: cells(len(classes) - 1)}
-    return {label(value, classes.dtype): cells(place) for place, value in enumerate(classes)}
+        return np.bincount(self.places[keys], values, size).reshape(-1, self.folds)

@@ -1,6 +1,6 @@
 """What passes between a step and the fit: what it will make, what was found, what it built."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self, TypeAlias
 
@@ -9,6 +9,7 @@ import polars as pl
 from streamscale.accumulators.slots import PerSlot
 from streamscale.operations import Column, Node, Operation
 from streamscale.operations.nodes import Role
+from streamscale.steps.cells import FoldScores
 
 
 @dataclass(frozen=True)
@@ -28,12 +29,14 @@ class Found:
     """The answers to a step's statistics, in order.
 
     In an update, `previous` is what the step built before. Unless `may_grow`, it should then make
-    the same columns and codes.
+    the same columns and codes. `reserve` refuses a number of bytes for which there is no room, with
+    a message that says what needs them.
     """
 
     answers: Sequence[Any] = ()
     previous: tuple[Operation, ...] = ()
     may_grow: bool = True
+    reserve: Callable[[int, str], None] = lambda size, blame: None
 
     def __iter__(self) -> Iterator[Any]:
         return iter(self.answers)
@@ -48,7 +51,7 @@ class Outcome:
 
     `details` replaces the step's rows in `params`. It has a `column`, and any others. `outputs`
     settles those that the step could not declare beforehand. In training, `held_out` stands in for
-    the first operations, and also reads the step's fold.
+    the first operations, and also reads the step's fold. `fold_scores` say how good the folds are.
     """
 
     operations: Sequence[Operation | Node]
@@ -58,6 +61,7 @@ class Outcome:
     details: pl.DataFrame | None = None
     outputs: Outputs | None = None
     held_out: Sequence[Operation] = ()
+    fold_scores: FoldScores | None = None
 
     @classmethod
     def on_no_values(cls, operation: Operation, column: str, consequence: str) -> Self:
@@ -66,11 +70,15 @@ class Outcome:
 
 @dataclass(frozen=True, eq=False)
 class Choice:
-    """The steps to fit in place of one that chooses. By default they take its columns."""
+    """The steps to fit in place of one that chooses. By default they take its columns.
+
+    If it `drops` the column, the steps make no feature of it.
+    """
 
     steps: Sequence[Any]
     reason: str
     warnings: Sequence[str] = ()
+    drops: bool = False
 
 
 Built: TypeAlias = Outcome | Sequence[Operation | Node]

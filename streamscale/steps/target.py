@@ -4,28 +4,30 @@ The smoothing is that of Micci-Barreca, "A preprocessing scheme for high-cardina
 attributes" (2001), as scikit-learn applies it.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Literal, TypeAlias
 
 import numpy as np
 import polars as pl
 
 from streamscale import stats
-from streamscale.core.columns import is_plain, key_type, require
+from streamscale.core.columns import is_plain, key_type, label, require
 from streamscale.core.errors import DataError, UsageError
 from streamscale.core.hashing import digest_of
-from streamscale.operations import Column, Fold, Map, Node
+from streamscale.operations import Column, Fold, FoldMap, Map, Node
 from streamscale.stats.kinds import TallyOf
 from streamscale.steps import options
 from streamscale.steps.base import EachColumn, OnCategories
-from streamscale.steps.cells import Cells, by_class, of_numbers
+from streamscale.steps.cells import Cells, Grid
+from streamscale.steps.ids import is_named_like_id
 from streamscale.steps.options import GroupBy
 from streamscale.steps.outcome import Block, Found, Outcome, Outputs
 from streamscale.steps.selection import Columns
 
 TargetType: TypeAlias = Literal["auto", "continuous", "binary", "multiclass"]
 
-MOST_FOLDS = 100
+MOST_FOLDS, MOST_CLASSES = 100, 1_000
+_WORKING_ARRAYS = 12  # Each has a number for every cell, while one class is encoded.
 _FREQUENT = 20  # Chance puts so many rows in one of two folds twice in a million.
 _NOTABLE_SHARE = 0.01
 
@@ -40,20 +42,27 @@ def target_options(target: object, target_type: TargetType) -> tuple[str, Target
 def target_and_hashed(
     data: pl.Schema, target: str, fold_by: Sequence[str] | None
 ) -> tuple[Column, ...]:
-    """The columns that folds hash may come in any type, and have an order of their own."""
+    """Return the target, and then the columns that folds hash, in the order of their names.
+
+    Those may come in any type. Each is given the float type that its numbers are hashed as. That is
+    float32, so that a cast changes no fold, except for ids, which float32 could not tell apart.
+    """
     require([target], data)
     usable = (name for name, dtype in data.items() if is_plain(dtype) and name != target)
     # A pandas index is a column in a file, but not in the frame that it was saved from.
     hashed = fold_by or [name for name in usable if not name.startswith("__index_level_")]
     dtype = key_type(data[target]) if is_plain(data[target]) else pl.String()
-    return Column(target, dtype), *(Column(name, pl.Null()) for name in sorted(hashed))
+    return Column(target, dtype), *(
+        Column(name, pl.Float64() if fold_by or is_named_like_id(name) else pl.Float32())
+        for name in sorted(hashed)
+    )
 
 
 class Target(OnCategories, EachColumn):
     """Replace each category by the mean target of its rows, shrunk towards that of all rows.
 
-    Train on the result of `training=True`, where each row's value comes from the other `folds`.
-    A row's fold is a hash of `fold_by` or, by default, of all its columns but the target.
+    In data that holds the target, each row's value comes from the other `folds`. A row's fold is
+    a hash of `fold_by` or, by default, of the columns that the model is given.
     `standardize` subtracts the target's mean and divides by its deviation.
     """
 
@@ -87,6 +96,10 @@ class Target(OnCategories, EachColumn):
     def keys(self) -> tuple[str, ...]:
         return self.target, *(self.fold_by or ())
 
+    @property
+    def predicted(self) -> str:
+        return self.target
+
     def consults(self, data: pl.Schema) -> tuple[Column, ...]:
         return target_and_hashed(data, self.target, self.fold_by)
 
@@ -95,9 +108,13 @@ class Target(OnCategories, EachColumn):
         hashed = self.context[1:]
         if not hashed:
             raise DataError(f"{self!r} has no column to make folds from. Name some in fold_by.")
-        made_by = f"folds {digest_of((self.folds, [column.name for column in hashed]))}"
+        # The first two file formats gave these columns no type, and their scalers keep their folds.
+        precisions = tuple(column.dtype for column in hashed if column.dtype != pl.Null)
+        names = [column.name for column in hashed]
+        made_by = f"folds {digest_of((self.folds, names, *precisions))}"
         fold = Column(f"fold for {self.target}", pl.Int32(), "code", made_by)
-        return Node(Fold(self.folds), hashed, fold, step=self.name)
+        inputs = [Column(name, pl.Null()) for name in names]
+        return Node(Fold(self.folds, precisions), inputs, fold, step=self.name)
 
     @property
     def _counts_classes(self) -> bool:
@@ -122,51 +139,65 @@ class Target(OnCategories, EachColumn):
         return [stats.moments(y, by=(x, fold)), stats.digest(y), *seen]
 
     def build(self, x: Column, found: Found) -> Outcome:
-        if self._counts_classes:
-            cells = by_class(found[0], self.folds, self.target_type)
-        else:
-            may_be_binary = self.target_type == "auto"
-            cells = of_numbers(found[0], self.folds, found[1] if may_be_binary else None)
-        stem = x.name + self._ending
-        names = [stem if suffix is None else f"{stem}_{suffix}" for suffix in cells]
-        first = next(iter(cells.values()))
-        if not first.weights.any():
+        grid = Grid.of(found[0], self.folds)
+        if not grid.weights.any():
             raise DataError(f"The target {self.target!r} has no values to learn from.")
-        if not found.may_grow and len(cells) != len(found.previous):
+        suffixes, cells = self._cells(grid, found)
+        if not found.may_grow and len(suffixes) != len(found.previous):
             raise DataError(
                 f"The target {self.target!r} has new classes, which would change the output "
                 "columns. Update with new_categories='append', or fit again."
             )
-        served, held_out = zip(*map(self._maps, cells.values()), strict=True)
+        tables = 8 * len(grid.categories) * (self.folds + 1) * len(suffixes)
+        found.reserve(
+            tables + _WORKING_ARRAYS * grid.weights.nbytes,
+            f"The largest part is the means of {self.target!r} for {len(grid.categories):,} "
+            f"categories of {x.name!r}, in {self.folds} folds and {len(suffixes):,} outputs. Give "
+            "Target fewer folds, or put Hash first.",
+        )
+        names = [x.name + self._ending + suffix for suffix in suffixes]
+        served, held_out, scores = zip(
+            *((*self._maps(grid.categories, each), each.scores()) for each in cells), strict=True
+        )
         return Outcome(
             [Node(table, x, name) for table, name in zip(served, names, strict=True)],
-            note=f"{len(first.categories):,} categories, by the mean of {self.target!r}",
-            warnings=self._doubts(x, first),
+            note=f"{len(grid.categories):,} categories, by the mean of {self.target!r}",
+            warnings=self._doubts(x, grid),
             outputs=[*[x] * self.adds, *names],
             held_out=held_out,
+            fold_scores=max(scores, key=lambda score: score.dependence),
         )
 
-    def _maps(self, cells: Cells) -> tuple[Map, Map]:
-        """For serving, by category; and for training, by category and fold."""
-        folds = np.arange(self.folds)
-        whole, prior, deviation = cells.encoded(folds >= 0, self.smooth)
-        others = np.stack([cells.encoded(folds != fold, self.smooth)[0] for fold in folds], axis=1)
+    def _cells(self, grid: Grid, found: Found) -> tuple[list[str], Iterable[Cells]]:
+        """Return the ending of each output's name, and its cells."""
+        if not self._counts_classes:
+            return [""], [grid.of_numbers(found[1] if self.target_type == "auto" else None)]
+        classes, most = grid.classes, 2 if self.target_type == "binary" else MOST_CLASSES
+        if len(classes) > most:
+            raise DataError(
+                f"The target {self.target!r} has {len(classes):,} classes, but may have {most:,}. "
+                "Check target_type, and that a target of numbers is not held as text."
+            )
+        if len(classes) <= 2 and self.target_type != "multiclass":
+            return [""], [grid.of_classes(classes.tail(1))]
+        return [f"_{label(value, classes.dtype)}" for value in classes], grid.of_each_class()
+
+    def _maps(self, categories: pl.DataFrame, cells: Cells) -> tuple[Map, FoldMap]:
+        """Return the table for serving, and the one for training."""
+        whole, prior, deviation = cells.encoded(None, self.smooth)
+        others = np.stack([cells.encoded(fold, self.smooth)[0] for fold in range(self.folds)], 1)
         center, scale = (prior, deviation or 1.0) if self.standardize else (0.0, 1.0)
-        category, fold = np.divmod(np.arange(others.size), self.folds)
-        pairs = pl.DataFrame({"value": cells.categories.gather(category), "fold": fold})
         unseen = (prior - center) / scale
-        return (
-            Map(cells.categories.to_frame("value"), (whole - center) / scale, unseen),
-            Map(pairs, (others.ravel() - center) / scale, unseen),
-        )
+        served = Map(categories, (whole - center) / scale, unseen)
+        return served, FoldMap(served.keys, (others - center) / scale, unseen)
 
-    def _doubts(self, x: Column, cells: Cells) -> list[str]:
-        sizes = cells.weights.sum(axis=1)
-        is_alone = (sizes >= _FREQUENT) & (np.count_nonzero(cells.weights, axis=1) == 1)
+    def _doubts(self, x: Column, grid: Grid) -> list[str]:
+        sizes = grid.weights.sum(axis=1)
+        is_alone = (sizes >= _FREQUENT) & (np.count_nonzero(grid.weights, axis=1) == 1)
         if (share := sizes[is_alone].sum() / sizes.sum()) < _NOTABLE_SHARE:
             return []
         return [
             f"{share:.0%} of the rows have a frequent category of {x.name!r} that lies in one "
-            "fold, so training=True gives them only the overall mean. Give fold_by a column that "
+            "fold, so in training they get only the overall mean. Give fold_by a column that "
             "tells rows apart, such as an id."
         ]

@@ -123,7 +123,7 @@ def test_every_format_holds_what_transform_gives(steps, inapplicable):
     def batches(form, **options):
         return list(scaler.batches(data, 250, format=form, **options))
 
-    for training in False, True:
+    for training in None, False, True:
         expected = scaler.transform(data, training=training)
         assert_frame_equal(pl.concat(batches("polars", training=training)), expected)
     for name, rows in scaler.cardinalities.items():
@@ -139,7 +139,8 @@ def test_every_format_holds_what_transform_gives(steps, inapplicable):
     assert_array_equal(scaler.to_matrix(data), matrix)
     assert_array_equal(scaler.to_matrix(data.to_dicts()), matrix)
     if "onnx" not in inapplicable and "words" not in scaler.input_columns:
-        assert_allclose(run_onnx(scaler, data, matrix=True)[0], matrix, 1e-9, 1e-9)
+        served = scaler.to_matrix(data, training=False)
+        assert_allclose(run_onnx(scaler, data, matrix=True)[0], served, 1e-9, 1e-9)
 
 
 class Restless(EachColumn):

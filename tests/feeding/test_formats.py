@@ -110,15 +110,13 @@ def test_nothing_made_from_the_label_is_a_feature(form, steps, label, expected, 
     data = DATA["x", "y"]
     scaler = fit(data, [ss.MinMax("x"), *steps])
     features, labels = only_batch(scaler, data, form, label=label, columns=columns)
-    if label == "won" and columns is None and form in ("polars", "arrow"):
-        features = pl.DataFrame(features).drop("y")  # It passes through.
     assert_array_equal(as_matrix(features), MATRIX[:, :1])
     assert np.asarray(labels).tolist() == expected
 
 
 def test_a_label_that_went_into_a_feature_is_refused():
     scaler = fit(DATA, [ss.Derive(gap="id - x"), ss.Standard("gap")])
-    with pytest.raises(ss.UsageError, match="label 'x' goes into 'gap'"):
+    with pytest.raises(ss.UsageError, match="label 'x' would leak into 'gap'"):
         scaler.batches(DATA, 2, format="numpy", label="x")
 
 

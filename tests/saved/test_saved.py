@@ -27,7 +27,7 @@ def test_every_format_version_opens_whole(version, tmp_path):
     assert (
         scaler.params.select(answers["params"].keys()).to_dict(as_series=False) == answers["params"]
     )
-    result = scaler.transform(data(85, 12, version)).to_dict(as_series=False)
+    result = scaler.transform(data(85, 12, version), training=False).to_dict(as_series=False)
     for name in {"a", "d", "k"} & {
         *result
     }:  # These take a logarithm, whose last bit is the platform's.

@@ -106,7 +106,7 @@ def test_auto_takes_buckets_for_categories(model, values, count):
     data = data.with_columns(x=random.normal(size=2001))
     named = data.with_columns(c=pl.Series([*(f"{b:010}" for b in buckets(texts, count)), None]))
     auto = ss.Auto(model=model, target="y")
-    result = ss.fit(data, [ss.Hash("c", n_buckets=count), auto]).transform(data)
-    np.testing.assert_allclose(result.to_numpy(), ss.fit(named, auto).transform(named).to_numpy())
+    result = ss.fit(data, [ss.Hash("c", n_buckets=count), auto]).to_matrix(data.drop("y"))
+    np.testing.assert_allclose(result, ss.fit(named, auto).to_matrix(named.drop("y")))
     kept = ss.fit(data, [auto, ss.Hash("c", n_buckets=count)]).transform(data)
     assert kept["c"].to_list() == [*buckets(texts, count), None]

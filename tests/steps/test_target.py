@@ -93,7 +93,7 @@ def test_training_values_are_the_same_by_every_route(tmp_path, cli):
     ss.fit(lake, steps).save("saved")
     scaler, data = ss.load("saved"), pl.read_parquet(lake)
     expected = scaler.transform(data, training=True)
-    assert not expected.equals(scaler.transform(data))
+    assert not expected.equals(scaler.transform(data, training=False))
     scaler.write(lake, "out", training=True)
     assert cli("transform", "saved", lake, "-o", "typed", "--training")[0] == 0
     recast = data.cast({"id": pl.Float64, "city": pl.Categorical, "two": pl.Int8})
@@ -107,7 +107,7 @@ def test_training_values_are_the_same_by_every_route(tmp_path, cli):
     ):
         assert_frame_equal(result[["city"]], expected[["city"]], check_exact=True)
     with pytest.raises(ss.WriteError, match="other options"):
-        scaler.write(lake, "out", mode="resume")
+        scaler.write(lake, "out", training=False, mode="resume")
 
 
 def test_later_steps_fit_on_the_training_values():
@@ -132,7 +132,7 @@ def test_rows_with_no_target_teach_nothing():
     gappy = pl.concat([DATA, NEW.with_columns(real=None, word=None)], how="vertical_relaxed")
     for target in ("real", "word"):
         one, other = (ss.fit(data, ss.Target("city", target=target)) for data in (DATA, gappy))
-        assert_frame_equal(one.transform(NEW), other.transform(NEW), rel_tol=1e-12)
+        assert_frame_equal(*(x.transform(NEW[["city"]]) for x in (one, other)), rel_tol=1e-12)
 
 
 @pytest.mark.parametrize("options", [{}, {"fold_by": "city"}])

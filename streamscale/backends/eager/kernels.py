@@ -8,12 +8,11 @@ import numpy as np
 import polars as pl
 
 from streamscale import operations as op
-from streamscale.backends.eager import arithmetic, stateless, tables
+from streamscale.backends.eager import arithmetic, folds, stateless, tables
 from streamscale.backends.eager.dates import date_parts
 from streamscale.backends.eager.expressions import expression
 from streamscale.backends.eager.values import Numbers, Value, any_null, as_numbers, as_series
 from streamscale.core.columns import is_text
-from streamscale.core.folds import folds_of
 from streamscale.operations.signatures import result_types
 
 # Of the inputs, then the keys. It gives a list if the operation can have several outputs.
@@ -62,8 +61,12 @@ def _kernel(node: op.Node) -> Kernel:
             return stateless.join
         case op.Copy():
             return _copy
-        case op.Fold(count):
-            return lambda *values: Numbers(folds_of(list(map(as_series, values)), count))
+        case op.Fold():
+            return partial(folds.fold, operation)
+        case op.FoldMap():
+            return folds.FoldMapper(operation)
+        case op.LeakCheck():
+            return folds.LeakChecker(node.inputs[2].name, operation)
         # These two are logged by use, so that a scaling of the same column does not count twice.
         case op.Clamp(groups=op.Groups()):
             return tables.GroupClamper(node.use, operation)

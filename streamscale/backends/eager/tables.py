@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import NamedTuple, Self
+from weakref import WeakValueDictionary
 
 import numpy as np
 import polars as pl
@@ -134,6 +135,22 @@ def hot_codes(indicators: op.Indicators, *values: Value) -> pl.Series:
     return lists_of(pl.Series(codes[is_hot.nonzero()[1]]), is_hot.sum(axis=1))
 
 
+# The classes of one target have a table each, with the same keys. Each index keeps its frame alive,
+# so an entry's id is never that of another.
+_INDEXES: WeakValueDictionary[int, "_SharedIndex"] = WeakValueDictionary()
+
+
+class _SharedIndex(RowIndex):
+    def __init__(self, keys: pl.DataFrame) -> None:
+        super().__init__(keys)
+        self.frame = keys
+
+
+def shared_index(keys: pl.DataFrame) -> RowIndex:
+    """Return one index for all the operations that hold this very frame."""
+    return _INDEXES.get(id(keys)) or _INDEXES.setdefault(id(keys), _SharedIndex(keys))
+
+
 class Mapper:
     """A `Map`. A row that it lacks is at -1, which is where the default goes."""
 
@@ -143,7 +160,7 @@ class Mapper:
     @cached_property
     def _table(self) -> tuple[RowIndex, Array]:
         table = self.operation
-        return RowIndex(table.keys), np.append(table.values, table.default or 0.0)
+        return shared_index(table.keys), np.append(table.values, table.default or 0.0)
 
     def __call__(self, *keys: Value) -> Numbers:
         index, values = self._table

@@ -1,12 +1,14 @@
 """A graph in plain Python, for one record at a time."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import cache
 from operator import itemgetter
 from typing import Any, TypeAlias
 
 import polars as pl
 
 from streamscale import operations as op
+from streamscale.backends.plan import Plan
 from streamscale.backends.row.functions import function_of
 from streamscale.backends.row.values import Function, to_float, to_float32
 from streamscale.core.columns import element_type, is_sequence, require
@@ -14,6 +16,19 @@ from streamscale.core.errors import UsageError, shown
 from streamscale.operations.graph import name_clash
 
 Record: TypeAlias = Mapping[str, Any]
+
+
+def row_function(plan: Plan) -> Callable[[Record, bool | None], dict[str, Any]]:
+    """Return the function of a record and `training` that gives what `plan` gives for a frame."""
+    if not plan.targets.names:
+        return RowTransform(plan.graph).transform
+    transform_for = cache(lambda variant: RowTransform(variant.graph).transform)
+
+    def transform(record: Record, training: bool | None) -> dict[str, Any]:
+        record = record if type(record) is dict else _as_dict(record)
+        return transform_for(plan.for_data(record, training, checked=False))(record)
+
+    return transform
 
 
 class RowTransform:
@@ -40,7 +55,7 @@ class RowTransform:
         self._last = graph.last
         self._new = {column.name for column in graph.outputs} - graph.places.keys()
 
-    def transform(self, record: Record) -> dict[str, Any]:
+    def transform(self, record: Record, training: bool | None = None) -> dict[str, Any]:
         result = record.copy() if type(record) is dict else _as_dict(record)
         try:
             made = self._run(result) if self._places else None

@@ -27,6 +27,7 @@ from streamscale.backends.row.values import (
 )
 from streamscale.core.columns import is_sequence
 from streamscale.core.float32 import with_roundings
+from streamscale.core.folds import fold_of
 from streamscale.core.sequences import uneven_lengths
 
 
@@ -60,6 +61,11 @@ def function_of(node: op.Node, floats: Collection[op.Column]) -> Function:
             return date_parts(first.name, operation)
         case op.Map(keys, values, default):
             return _finder(node.inputs, keys, values.tolist(), default)
+        case op.Fold():
+            return partial(_fold, operation)
+        case op.FoldMap(keys, values, default):
+            find = _finder([first], keys, range(len(keys)), None)
+            return lambda x, fold: default if (at := find(x)) is None else values.item(at, fold)
         case op.Affine(keyed=op.Keyed()):
             function = _keyed(node, operation)
         case op.Clamp(groups=op.Groups(keys)):
@@ -197,6 +203,10 @@ def _normalize(norm: str, row: Sequence[float | None] | None) -> list[float | No
         )
         length = (math.sqrt(total) if norm == "l2" else total) or 1.0
     return [None if x is None else x / largest / length for x in row]
+
+
+def _fold(fold: op.Fold, *row: Any) -> int:
+    return fold_of([None if is_missing(x) else x for x in row], fold.count, fold.precisions)
 
 
 def _finder(

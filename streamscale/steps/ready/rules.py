@@ -50,7 +50,7 @@ class Rules:
 
     def choice(self, x: Column) -> Choice:
         choice, facts = self._choice(x), self.facts
-        if isinstance(choice.steps[0], Drop):
+        if choice.drops:
             return choice
         if isinstance(choice.steps[-1], OneHot) and is_text(x.dtype) and facts.spells_null:
             # Both would be named `<column>_null`.
@@ -98,7 +98,7 @@ class Rules:
         return self.numbers()
 
     def dropped(self, reason: str) -> Choice:
-        return Choice([Drop(self.name)], reason)
+        return Choice([Drop(self.name)], reason, drops=True)
 
     def numbers(self) -> Choice:
         facts, name = self.facts, self.name
