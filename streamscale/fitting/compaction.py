@@ -8,7 +8,11 @@ import re
 from collections.abc import Sequence
 from itertools import accumulate
 
+import numpy as np
+
+from streamscale.accumulators import Moments, TDigest
 from streamscale.fitting.file_records import Record
+from streamscale.fitting.passes import Answers
 from streamscale.sources.identity import modified
 
 # A random id has at least eight hex digits, with a letter among them.
@@ -16,6 +20,7 @@ _FIELD = re.compile(
     r"(?i)([0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}|(?=\d*[a-f])[0-9a-f]{8,}|\d+)"
 )
 _MUCH_LONGER = 1.5
+_FEWEST_VALUES = 30  # Fewer round numbers may have the same mean and deviation by chance.
 
 
 def is_retention(gone: Sequence[Record], new: Sequence[Record], stayed: Sequence[Record]) -> bool:
@@ -30,6 +35,34 @@ def is_retention(gone: Sequence[Record], new: Sequence[Record], stayed: Sequence
 def is_repacked(old: Sequence[Record], new: Sequence[Record], rows: int | None = None) -> bool:
     """Whether fewer files hold exactly as many rows. Pass `rows` if the old records lack them."""
     return 0 < len(new) < len(old) and _rows(new) == (_rows(old) or rows)
+
+
+def are_same_rows(one: Answers, other: Answers) -> bool:
+    """Whether all the columns' summaries agree, and some are of floats too varied for chance."""
+    is_telling = False
+    for statistic in one.keys() & other.keys():
+        if statistic.by or statistic.per_element:
+            continue
+        ours, theirs = _summary(one[statistic]), _summary(other[statistic])
+        if ours is None or theirs is None:
+            continue
+        count, _, spread = ours
+        if not np.allclose(ours, theirs, rtol=1e-12, atol=1e-12 * spread):
+            return False
+        is_varied = count >= _FEWEST_VALUES and spread > 0
+        is_telling |= is_varied and statistic.columns[0].dtype.is_float()
+    return is_telling
+
+
+def _summary(answer: object) -> tuple[float, float, float] | None:
+    """The count, the mean and a spread, none of which depends on the order of the rows."""
+    if isinstance(answer, Moments):
+        return float(answer.count), float(answer.origin + answer.offset), float(answer.deviation)
+    if isinstance(answer, TDigest) and (count := float(answer.centroids.weights.sum())):
+        centroids = answer.centroids
+        mean = (centroids.means * (centroids.weights / count)).sum()
+        return count, float(mean), float(centroids.highs.max()) - float(centroids.lows.min())
+    return None
 
 
 def _rows(records: Sequence[Record]) -> int | None:

@@ -11,6 +11,8 @@ from streamscale.accumulators.weights import Weights
 from streamscale.core.columns import are_comparable, element_type, with_elements
 from streamscale.core.errors import DataError, UsageError, listing
 from streamscale.core.hashing import are_close
+from streamscale.fitting.compaction import are_same_rows
+from streamscale.fitting.file_records import in_partitions_of
 from streamscale.fitting.fitted import Fit, FittedUse
 from streamscale.fitting.gather import Gathered, gather
 from streamscale.fitting.ledger import Ledger, Unseen, warn_of_touched
@@ -82,6 +84,8 @@ def update(fit: Fit, reading: Reading, *, may_grow: bool) -> Fit:
     if not more.rows:
         return fit
     ledger = Ledger.of(source, reading.where, more.taken)
+    if found.known is None:
+        _check_other_rows(fit, more.answers, ledger)
     fit = _with_tables(_with_mark(fit, source.decimal_comma), source.tables)
     return _extended(fit, more.answers, more.rows, more.weights, ledger, may_grow=may_grow)
 
@@ -106,6 +110,16 @@ def _read_again(fit: Fit, reading: Reading, found: Unseen, *, may_grow: bool) ->
         )
     warn_of_touched(found.touched)
     return fit
+
+
+def _check_other_rows(fit: Fit, more: Answers, ledger: Ledger) -> None:
+    """A lake that was rewritten into another folder shares no file with the fitted one."""
+    paths = fit.ledger.files["path"], ledger.files["path"]
+    if are_same_rows(fit.gathered, more) and (close := in_partitions_of(*paths)):
+        raise DataError(
+            f"The new files have exactly the statistics of {listing(sorted(close), most=3)}, so "
+            "they hold the same rows, rewritten, which would count twice. Fit again."
+        )
 
 
 def _with_tables(fit: Fit, more: tuple[TableVersion, ...]) -> Fit:
@@ -150,6 +164,7 @@ def merge(left: Fit, right: Fit) -> Fit:
             )
     if left.settings.dtype != right.settings.dtype:
         raise UsageError("The scalers cannot be merged: they were fitted with different dtype.")
+    _check_other_rows(left, right.gathered, right.ledger)
     profile = left.settings.profile and right.settings.profile
     texts = tuple(dict.fromkeys(left.texts + right.texts))
     left = replace(left, settings=replace(left.settings, profile=profile), texts=texts)

@@ -145,7 +145,7 @@ class Ledger:
                 raise DataError(
                     f"{file.entry.location} has changed since the scaler took rows from it, and "
                     "those cannot be taken out. Fit again or, if it is another file of the same "
-                    "name, fit it apart and merge."
+                    "name in another folder, fit it apart and merge."
                 )
         for file, record in match.known.items():
             if record.filter not in (None, identity):

@@ -94,6 +94,17 @@ def test_a_compaction_after_a_move_or_an_upgrade(tmp_path, names, is_old):
         (as_the_last_release(scaler) if is_old else scaler).update(lake)
 
 
+@pytest.mark.parametrize("step", [ss.Standard("x"), ss.MinMax("x"), ss.Robust("x")], ids=repr)
+def test_the_fitted_rows_rewritten_into_another_folder(tmp_path, step):
+    scaler = ss.fit(write(tmp_path / "raw", "ab"), step)
+    path = put(tmp_path / "compacted/all.parquet", rows(0, 200).reverse())
+    with pytest.raises(ss.DataError, match="count twice"):
+        scaler.update(path.parent)
+    with pytest.raises(ss.DataError, match="count twice"):
+        as_the_last_release(scaler).merge(ss.fit(path, step))
+    assert scaler.update(put(path, rows(200, 400))).rows == 400
+
+
 def test_folders_of_days_compacted_into_one_of_a_month(tmp_path):
     scaler = fit(write(tmp_path, ["01/01/a", "01/02/a"]))
     shutil.rmtree(tmp_path / "01")
