@@ -40,7 +40,7 @@ class Budget:
     window_cells: int = 1 << 30  # A source up to this size is shuffled whole, by way of the disk.
     mixed_pieces: int = 256  # The fewest that a window, or a shard, takes its rows from.
     pieces_a_shard: int = 32  # Without a shuffle. The two at its ends are partly read in vain.
-    shared_rows: int = 1 << 14  # Shards draw lots for so many rows of a piece at a time.
+    shared_rows: int = 1 << 16  # Shards draw lots for so many rows of a piece at a time.
     piles: int = 128  # The most that rows are dealt onto. With more, each read would be tiny.
 
     # BUFFERS. These limit only memory and overhead. They change no value and no file name.

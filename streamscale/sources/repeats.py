@@ -23,6 +23,7 @@ from streamscale.sources.chunks import can_give_codes
 LONG_BYTES = 256  # Shorter values cannot swell a batch by much. This decides cuts: see `Budget`.
 _PAGE_OVERHEAD = 1000  # Compression adds at most about one byte for so many values.
 _MEASURING_THREADS = 4
+_MEASURED_ALONE = 8  # Columns.
 _FEWEST_SPELLED = 256  # Values that are decoded at once, where they cannot come as codes.
 
 
@@ -42,10 +43,11 @@ class Repeats:
     def of(cls, location: Location, file: pq.ParquetFile, *, is_slight: bool) -> Self | None:
         """A slight file is judged by its schema and size alone, since it may not be parsed."""
         metadata, paths = file.metadata, file.reader.column_paths
+        leaves = _text_leaves(metadata)
         if is_slight:
-            rooms = dict.fromkeys(_text_leaves(metadata), metadata.row_group(0).total_byte_size)
+            rooms = dict.fromkeys(leaves, metadata.row_group(0).total_byte_size)
         else:
-            rooms = {leaf: room for room, leaf, _ in sorted(_suspects(metadata))}
+            rooms = {leaf: room for room, leaf, _ in sorted(_suspects(metadata, leaves))}
         columns = {paths[leaf][0]: paths[leaf][0] for leaf in rooms}
         return cls(location, columns, metadata.num_rows * max(rooms.values())) if rooms else None
 
@@ -58,14 +60,14 @@ class Repeats:
         return replace(self, columns=columns)
 
     def bytes_a_row(self, column: str) -> int:
-        """What decoding adds to the widest stretch. The first call measures all of the columns."""
-        if column not in self.columns:
-            return 0
-        if not self._measured:
+        """What decoding adds to the widest stretch of the column."""
+        if (name := self.columns[column]) not in self._measured:
+            # Each look parses the footer, so a job that asks for many gets the rest at once.
+            is_alone = len(self._measured) < _MEASURED_ALONE
+            names = {name} if is_alone else {*self.columns.values()} - {*self._measured}
             with self.location.reporting(SourceError, "read"), open_file(self.location) as opened:
-                found = _measure(opened)
-            self._measured.update({name: found[name] for name in self.columns.values()})
-        return self._measured[self.columns[column]]
+                self._measured.update(_measure(opened, names))
+        return self._measured[name]
 
 
 def widest_among(files: Iterable[Repeats | None], column: str) -> int:
@@ -94,11 +96,13 @@ def shortest(rows: int) -> int:
     return max(LONG_BYTES, 8 * BUDGET.batch_cells // max(rows, 1))
 
 
-def _measure(opened: Any) -> Counter[str]:
+def _measure(opened: Any, names: set[str]) -> dict[str, int]:
     file, widest = pq.ParquetFile(opened), Counter[int]()
-    for _, leaf, group in _suspects(file.metadata):
-        widest[leaf] = _widest(opened, file.metadata, leaf, group, widest[leaf])
-    found, paths = Counter[str](), file.reader.column_paths
+    metadata, paths = file.metadata, file.reader.column_paths
+    leaves = [leaf for leaf in _text_leaves(metadata) if paths[leaf][0] in names]
+    for _, leaf, group in _suspects(metadata, leaves):
+        widest[leaf] = max(widest[leaf], _widest(opened, metadata, leaf, group))
+    found = dict.fromkeys(names, 0)
     for leaf, size in widest.items():
         found[paths[leaf][0]] += size
     return found
@@ -109,9 +113,8 @@ def _text_leaves(metadata: pq.FileMetaData) -> list[int]:
     return [number for number, leaf in enumerate(leaves) if leaf.physical_type == "BYTE_ARRAY"]
 
 
-def _suspects(metadata: pq.FileMetaData) -> Iterator[tuple[int, int, int]]:
+def _suspects(metadata: pq.FileMetaData, leaves: list[int]) -> Iterator[tuple[int, int, int]]:
     """The room, the leaf and the row group of each chunk that may hold a long repeated value."""
-    leaves = _text_leaves(metadata)
     for number in range(metadata.num_row_groups) if leaves else ():
         group = metadata.row_group(number)
         for leaf in leaves if group.num_rows else ():
@@ -136,14 +139,14 @@ def _room(chunk: pq.ColumnChunkMetaData) -> int:
     return whole - max(int(codes), 0)
 
 
-def _widest(opened: Any, metadata: pq.FileMetaData, leaf: int, group: int, known: int) -> int:
-    """A row's bytes in the widest stretch of a chunk, or `known` if that is more or they are few.
+def _widest(opened: Any, metadata: pq.FileMetaData, leaf: int, group: int) -> int:
+    """A row's bytes in the widest stretch of a chunk, or 0 if they are ordinary.
 
     Only codes are read, and if the dictionary has no long value, only the first few.
     """
     chunk, widest = metadata.row_group(group).column(leaf), 0
     stored = chunk.total_uncompressed_size // metadata.row_group(group).num_rows
-    least, has_codes = max(LONG_BYTES, 4 * stored, known + 1), can_give_codes(chunk)
+    has_codes = can_give_codes(chunk)
     file = pq.ParquetFile(
         opened,
         metadata=metadata,
@@ -167,7 +170,7 @@ def _widest(opened: Any, metadata: pq.FileMetaData, leaf: int, group: int, known
             break
         words = len(lengths)
         widest = max(widest, int(lengths[codes.indices.drop_null().to_numpy()].sum()) // len(batch))
-    return widest if widest >= least else known
+    return widest if widest >= max(LONG_BYTES, 4 * stored) else 0
 
 
 def _leaf_of(array: Any) -> Any:

@@ -10,6 +10,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import streamscale as ss
+from streamscale.core.storage import Location
 from streamscale.sources import files, repeats
 from streamscale.sources.base import recut
 from tests.support import PASS_THROUGH, put, set_budget
@@ -167,3 +168,10 @@ def test_shuffled_batches_of_such_a_value_keep_to_the_budget(tmp_path):
     )
     assert rows == len(codes)
     assert kilobytes * 1024 < 500e6
+
+
+def test_each_of_many_such_columns_is_measured(tmp_path):
+    frame = pl.DataFrame({f"c{n}": ["a", "z", *["m" * 1000 * n] * 998] for n in range(1, 13)})
+    path = put(tmp_path / "a.parquet", frame)
+    found = repeats.Repeats.of(Location(str(path)), pq.ParquetFile(path), is_slight=False)
+    assert [found.bytes_a_row(name) for name in frame.columns] == [998 * n for n in range(1, 13)]
