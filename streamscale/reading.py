@@ -8,6 +8,7 @@ from typing import Any, Self, TypeAlias
 import polars as pl
 
 from streamscale.core.errors import UsageError, warn
+from streamscale.core.forks import check_threads
 from streamscale.core.memory import parsed
 from streamscale.core.progress import tracking
 from streamscale.core.storage import StorageOptions
@@ -71,6 +72,7 @@ class Access:
 
     @contextmanager
     def open(self, data: Any, hints: Hints, weight: str | None = None) -> Iterator[Reading]:
+        check_threads()
         hints = hints if weight is None else with_hint(hints, weight, pl.Float64())
         where, scheduler = None if self.where is None else Where(self.where), self.scheduler
         if scheduler is not None and not is_portable(data):

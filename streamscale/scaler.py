@@ -12,6 +12,7 @@ from streamscale.backends.row import row_function
 from streamscale.cache import Cache
 from streamscale.core.columns import require
 from streamscale.core.errors import UsageError, counted, shown
+from streamscale.core.forks import check_threads, has_lost_threads, needing_threads, needs_threads
 from streamscale.core.segments import Array
 from streamscale.core.storage import Location, PathLike, StorageOptions
 from streamscale.feeding.feed import Feeder, Schedule
@@ -36,6 +37,7 @@ from streamscale.steps.selection import Columns, flatten
 _ROUNDINGS = {"float32": pl.Float32(), "float64": pl.Float64(), None: None}
 
 
+@needs_threads
 def fit(
     source: Any,
     steps: Step | Sequence[Step] | None = None,
@@ -85,6 +87,7 @@ def fit(
     return scaler
 
 
+@needs_threads
 def load(path: PathLike, *, storage_options: StorageOptions = None) -> "Scaler":
     """Open a saved scaler. Nothing in the file is run as code."""
     state, lineage = saved.load(Location.of(path, storage_options))
@@ -94,7 +97,6 @@ def load(path: PathLike, *, storage_options: StorageOptions = None) -> "Scaler":
 class Scaler:
     """Frozen parameters, from `fit` or `load`. Immutable, picklable and safe across threads."""
 
-    _fit: Fit
     _lineage = Lineage()
     # How many files `fit` read, and how many it knew from its cache. Neither is saved.
     files_read: int | None = None
@@ -114,12 +116,21 @@ class Scaler:
             "A Scaler is immutable: update, merge, select and drop return new ones."
         )
 
+    @needs_threads
     def __getstate__(self) -> tuple[bytes, dict[str, Step]]:
         """The saved file, and any of a user's steps whose options a file could not hold."""
         return saved.to_bytes(self._fit), saved.unsaved_steps(self._fit)
 
     def __setstate__(self, state: tuple[bytes, dict[str, Step]]) -> None:
-        vars(self)["_fit"] = saved.from_bytes(*state)
+        # A pool of processes hangs if its task cannot be unpickled, so `_fit` refuses instead.
+        if not has_lost_threads():
+            vars(self)["_fit"] = saved.from_bytes(*state)
+
+    @cached_property
+    def _fit(self) -> Fit:
+        """Every scaler has its own, unless it was unpickled where Polars cannot work."""
+        check_threads()
+        raise AttributeError("_fit")
 
     def __copy__(self) -> Self:
         return self
@@ -143,6 +154,7 @@ class Scaler:
         return self._fit.tables
 
     @property
+    @needs_threads
     def params(self) -> pl.DataFrame:
         """One row for each step and column, and for each group or element."""
         return params(self._fit)
@@ -162,6 +174,7 @@ class Scaler:
         """For each column of codes, the rows of an embedding table for `format="dict"`."""
         return {name: codes.table_rows for name, codes in codes_of(self._fit.features).items()}
 
+    @needs_threads
     def categories(self, column: str) -> list[Any]:
         """The values that have a code of their own, in code order."""
         lookups = {
@@ -194,9 +207,11 @@ class Scaler:
         Data that holds the target gets out-of-fold values, so no row is encoded by its own target.
         `training=True` forces those, and `training=False` the values that are served.
         """
+        check_threads()
         hints, training = self._fit.hints, _checked_training(training)
         return Application(self._plan, self._orders, hints, storage_options, training)(data)
 
+    @needs_threads
     def inverse_transform(self, data: Any, *, storage_options: StorageOptions = None) -> Any:
         """Undo `transform`. An unknown or infrequent category comes back as null."""
         plan, graph = self._plan.inverse, self._fit.graph
@@ -246,7 +261,9 @@ class Scaler:
         with access.open(source, self._fit.hints) as reading:
             given = format, self._plan, reading.source, reading.where, _names(columns)
             form = Format.of(*given, label=label, training=training, dtype=self._fit.settings.dtype)
-        return iter(Feeder(reading.source, form, schedule, threads, reading.executor.memory))
+        return needing_threads(
+            iter(Feeder(reading.source, form, schedule, threads, reading.executor.memory))
+        )
 
     def write(
         self,
@@ -280,16 +297,19 @@ class Scaler:
                 storage_options=storage_options,
             )
 
+    @needs_threads
     def select(self, *columns: Columns) -> Self:
         """A scaler for just these input columns."""
         kept = self._fit.keeping(self._fit.matching(columns))
         return type(self)(kept)._with_lineage(self._lineage)
 
+    @needs_threads
     def drop(self, *columns: Columns) -> Self:
         """A scaler for all but these input columns."""
         others = set(self._fit.schema) - self._fit.matching(columns)
         return type(self)(self._fit.keeping(others))._with_lineage(self._lineage)
 
+    @needs_threads
     def update(
         self,
         source: Any,
@@ -310,6 +330,7 @@ class Scaler:
             updated = growing.update(earlier, reading, may_grow=may_grow)
         return type(self)(updated)._with_lineage(self._lineage.grown())
 
+    @needs_threads
     def merge(self, other: "Scaler") -> Self:
         """A scaler for the data of both. This one's category codes stay as they are."""
         if not isinstance(other, Scaler):
@@ -339,6 +360,7 @@ class Scaler:
         with access.open(source, self._fit.hints) as reading:
             return drift.measure(self._fit, reading, threshold, new_only=bool(new_only))
 
+    @needs_threads
     def report(self, path: PathLike, *, storage_options: StorageOptions = None) -> None:
         """Write one self-contained HTML page about the fit."""
         from streamscale.insight.html import page
@@ -346,12 +368,14 @@ class Scaler:
         with replacing(Location.of(path, storage_options), "report") as file:
             file.write(page(self._fit).encode())
 
+    @needs_threads
     def to_sql(self, table: str, dialect: str = "duckdb") -> str:
         """A `SELECT` on `table` that gives the transformed columns."""
         from streamscale.backends.sql import to_sql
 
         return to_sql(self._fit.graph, self._fit.schema, table, dialect)
 
+    @needs_threads
     def to_onnx(self, *, matrix: bool = False) -> Any:
         """An `onnx.ModelProto` with a tensor for each column, or one `matrix` of the outputs."""
         from streamscale.backends.onnx import to_onnx
@@ -360,6 +384,7 @@ class Scaler:
         features = self._fit.features
         return to_onnx(features, [x for x in self.input_columns if x in features.inputs], dtype)
 
+    @needs_threads
     def save(self, path: PathLike, *, storage_options: StorageOptions = None) -> None:
         """Write one file, atomically. Refuses to undo another job's update of that file."""
         saved.save(self._fit, Location.of(path, storage_options), self._lineage)
@@ -368,6 +393,7 @@ class Scaler:
         columns = f"{len(self.input_columns):,} columns in, {len(self.output_columns):,} out"
         return f"<Scaler: {columns}, fitted on {counted(self.rows, 'row')}>"
 
+    @needs_threads
     def _repr_html_(self) -> str:
         from streamscale.insight.html import fragment
 

@@ -11,6 +11,7 @@ from streamscale.backends.plan import Plan
 from streamscale.backends.row import row_function
 from streamscale.core.columns import frame_of, require
 from streamscale.core.errors import UsageError
+from streamscale.core.forks import check_threads
 from streamscale.core.interop import from_pandas, to_polars
 from streamscale.core.segments import Array
 from streamscale.feeding.matrix import Matrix
@@ -48,7 +49,8 @@ class Matrices:
             data = dict(data)  # It is a row of a frame.
         listed = [data] if isinstance(data, Mapping) else data
         if isinstance(listed, list | tuple) and all(isinstance(x, Mapping) for x in listed):
-            return layout.matrix.dense(layout.of_records(listed, training))
+            return layout.of_records(listed, training)
+        check_threads()
         if isinstance(data, list | tuple) and isinstance(data[0], int | float | list | tuple):
             data = np.array(data, object)
         if isinstance(data, np.ndarray):
@@ -58,6 +60,7 @@ class Matrices:
 
     def sparse(self, data: Any, training: bool | None) -> Any:
         """Of all but the targets that `transform` gives for a frame, in the same order."""
+        check_threads()
         frame = _as_polars(data, list(map(str, data.columns)))
         layout = self._layout_for(tuple(frame.schema.items()))
         return layout.matrix.sparse(layout.of_frame(frame, training))
@@ -83,29 +86,25 @@ class _MatrixPlan:
 
     def __init__(self, plan: Plan, columns: Sequence[Column], dtype: pl.DataType | None) -> None:
         self.dtype = matrix_type(columns, codes_of(plan.graph), dtype)
-        compact, self._blocks = compacted(plan.graph)
+        compact, blocks = compacted(plan.graph)
         self._plan = plan.with_graph(compact)
         self._passing = [column.name for column in columns if column.is_raw]
         self.reads = list(compact.inputs)
         self.may_read = sorted((plan.targets.names | compact.hashed) - {*self.reads})
-        self.matrix = Matrix([column.name for column in columns], self._blocks, self.dtype)
+        self.matrix = Matrix([column.name for column in columns], blocks, self.dtype)
 
     def of_frame(self, frame: pl.DataFrame, training: bool | None) -> Rows:
         plan = self._plan.for_data(frame.columns, training) if self.may_read else self._plan
         plan.check_folds(self._passing)
         return self.matrix.pack(plan.frame(frame).to_arrow())
 
-    def of_records(self, records: Sequence[Mapping[str, Any]], training: bool | None) -> Rows:
+    def of_records(self, records: Sequence[Mapping[str, Any]], training: bool | None) -> Array:
         """As in `transform_row`, a field may be an integer in one and a float in the next."""
         names = [*self.reads, *self.may_read]
         made = [
             self._row({name: x[name] for name in names if name in x}, training) for x in records
         ]
-        plain, codes = self.matrix.plain, [node.inputs[0] for node in self._blocks]
-        numbers = np.array([[row[name] for name in plain] for row in made], self.matrix.dtype)
-        columns = (pl.Series([row[x.name] for row in made], dtype=x.dtype) for x in codes)
-        table = frame_of((x.name for x in codes), columns).to_arrow()
-        return Rows(numbers.reshape(len(made), len(plain)), table)
+        return self.matrix.of_records(made)
 
     @cached_property
     def _row(self) -> Callable[[Mapping[str, Any], bool | None], dict[str, Any]]:

@@ -1,7 +1,7 @@
 """A graph's outputs as one matrix, dense or sparse."""
 
-from collections.abc import Sequence
-from itertools import pairwise
+from collections.abc import Mapping, Sequence
+from itertools import chain, pairwise
 from typing import Any
 
 import numpy as np
@@ -54,6 +54,18 @@ class Matrix:
             matrix.ravel()[at * self.width + columns] = 1
         return matrix
 
+    def of_records(self, records: Sequence[Mapping[str, Any]]) -> Array:
+        """The dense matrix of transformed records. It needs no Polars, so it works after a fork."""
+        matrix = np.zeros((len(records), self.width), self.dtype)
+        numbers = np.array([[row[name] for name in self.plain] for row in records], self.dtype)
+        matrix[:, self._places] = numbers.reshape(len(records), len(self.plain))
+        for name, places in self._blocks.items():
+            lists = [x if isinstance(x := row[name], list) else [x] for row in records]
+            rows = np.repeat(np.arange(len(lists)), list(map(len, lists)))
+            found, columns = _columns_of(np.array(list(chain.from_iterable(lists)), float), places)
+            matrix[rows[found], columns[found]] = 1
+        return matrix
+
     def sparse(self, rows: Rows) -> Any:
         """NaN is stored, and zero is not."""
         csr, shape = csr_matrix(), (len(rows), self.width)
@@ -69,15 +81,19 @@ class Matrix:
     def _ones(self, rows: Rows, block: str) -> tuple[Array, Array]:
         """The row and the column of each 1, in order."""
         (codes, nulls, elements), places = _numbers_in(rows.table, block), self._blocks[block]
-        # A user's step may give any number as a code.
-        held = np.where((codes >= 0) & (codes < len(places)), codes, 0).astype(np.intp)
-        columns = places.take(held)
-        is_one = (held == codes) & (columns >= 0)
+        is_one, columns = _columns_of(codes, places)
         (found,) = (is_one if nulls is None else is_one & ~nulls).nonzero()
         if elements is None:
             return found, columns[found]
         cells = np.unique(elements.rows()[found] * self.width + columns[found])  # Lists can repeat.
         return cells // self.width, cells % self.width
+
+
+def _columns_of(codes: Array, places: Array) -> tuple[Array, Array]:
+    """Whether each code has a column, and which. A user's step may give any number as a code."""
+    held = np.where((codes >= 0) & (codes < len(places)), codes, 0).astype(np.intp)
+    columns = places.take(held)
+    return (held == codes) & (columns >= 0), columns
 
 
 def _sum(parts: Sequence[Any]) -> Any:

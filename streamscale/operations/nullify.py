@@ -45,12 +45,12 @@ class Nullify:
         """The stand-ins in a column of this type. Times are those on the clock, with no zone."""
         if is_text(dtype):
             return pl.Series("value", self.texts, pl.String)
-        if isinstance(dtype, pl.Datetime):
-            dtype = pl.Datetime(dtype.time_unit)
-        held = pl.concat([pl.Series("value", dtype=dtype), *self._each_in(dtype)])
+        held = pl.concat([pl.Series("value", dtype=_on_the_clock(dtype)), *self.each_in(dtype)])
         return with_roundings(held.to_frame())[0].to_series() if dtype == pl.Float64 else held
 
-    def _each_in(self, dtype: pl.DataType) -> Iterator[pl.Series]:
+    def each_in(self, dtype: pl.DataType) -> Iterator[pl.Series]:
+        """Each number or date that this type can hold, as a series of one value."""
+        dtype = _on_the_clock(dtype)
         for value in self.values:
             if (exact := _of_kind(value, dtype)) is None:
                 continue
@@ -59,6 +59,10 @@ class Nullify:
             # A narrow float holds the nearest that it can, but that must not be zero or infinite.
             if held[0] == exact or (dtype.is_float() and 0 < abs(held[0]) < math.inf):
                 yield held
+
+
+def _on_the_clock(dtype: pl.DataType) -> pl.DataType:
+    return pl.Datetime(dtype.time_unit) if isinstance(dtype, pl.Datetime) else dtype
 
 
 def _of_kind(value: Any, dtype: pl.DataType) -> object:

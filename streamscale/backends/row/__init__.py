@@ -1,4 +1,8 @@
-"""A graph in plain Python, for one record at a time."""
+"""A graph in plain Python, for one record at a time.
+
+A server may fork after it has loaded a scaler, and Polars then has no threads. So this package may
+read a series, but runs no Polars query: nearly every method of a series that computes is one.
+"""
 
 from collections.abc import Callable, Mapping
 from functools import cache

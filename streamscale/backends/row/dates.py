@@ -1,12 +1,14 @@
 """The parts of one date, be it Python's, pandas', NumPy's or text."""
 
+import re
 from datetime import UTC, date, datetime, time, timedelta
 from numbers import Number
 from typing import Any
 
 import numpy as np
+import polars as pl
 
-from streamscale.backends.eager.dates import FARTHEST, shown_in
+from streamscale.backends.eager.dates import FARTHEST
 from streamscale.backends.row.values import Function, is_missing
 from streamscale.core.calendar import DAY, MINUTE, SECOND, days_of, parts_of
 from streamscale.core.dates import Clock, trimmed_one
@@ -14,6 +16,7 @@ from streamscale.core.errors import shown
 from streamscale.operations.dates import DateParts
 
 _MICROSECOND = timedelta(microseconds=1)
+_SHOWN = re.compile(r"^([+-]?\d+)-(\d+)-(\d+) (\d+):(\d+)")
 
 
 def date_parts(column: str, operation: DateParts) -> Function:
@@ -25,12 +28,20 @@ def date_parts(column: str, operation: DateParts) -> Function:
         is_in_utc = str(getattr(value, "tzinfo", None)) == str(UTC)
         operation.check_zone(column, has_zone=clock.has_offset, is_in_utc=is_in_utc)
         instant = clock.shown - clock.offset
-        # Python's own table of zones may be of another age than Polars'.
-        local = int(shown_in(zone, np.array([instant]))[0]) if zone else clock.shown
-        found = parts_of(local // MINUTE, parts) | {"epoch": float(instant) / SECOND}
+        minutes = _minutes_in(zone, instant) if zone else clock.shown // MINUTE
+        found = parts_of(minutes, parts) | {"epoch": float(instant) / SECOND}
         return [float(found[part]) for part in parts]
 
     return all_parts if len(parts) > 1 else lambda value: all_parts(value)[0]
+
+
+def _minutes_in(zone: str, instant: int) -> int:
+    """What clocks in the zone show. Python's table of zones may be of another age than Polars'."""
+    if zone == "UTC":
+        return instant // MINUTE
+    text = pl.Series([instant]).cast(pl.Datetime("us", zone)).cast(pl.String).item()
+    year, month, day, hour, minute = map(int, _SHOWN.findall(text)[0])
+    return int(days_of(year, month, day)) * 1_440 + hour * 60 + minute
 
 
 def clock_of(column: str, operation: DateParts, value: Any) -> Clock | None:

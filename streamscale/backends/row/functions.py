@@ -3,8 +3,9 @@
 import math
 import operator
 from bisect import bisect_right
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from functools import partial, reduce
+from itertools import count, repeat
 from typing import Any
 
 import numpy as np
@@ -18,15 +19,16 @@ from streamscale.backends.row.dates import date_parts
 from streamscale.backends.row.expressions import expression
 from streamscale.backends.row.values import (
     Function,
+    by_value,
     is_missing,
     key_reader,
     to_each,
     to_float,
     to_float32,
     to_floats,
+    with_roundings,
 )
 from streamscale.core.columns import is_sequence
-from streamscale.core.float32 import with_roundings
 from streamscale.core.folds import fold_of
 from streamscale.core.sequences import uneven_lengths
 
@@ -40,8 +42,8 @@ def function_of(node: op.Node, floats: Collection[op.Column]) -> Function:
     match operation := node.operation:
         case op.Nullify():
             return stateless.nullify(first, operation)
-        case op.HashCode(count):
-            return stateless.hash_code(first, count)
+        case op.HashCode(buckets):
+            return stateless.hash_code(first, buckets)
         case op.Join():
             return stateless.join(node.inputs)
         case op.Copy():
@@ -68,15 +70,15 @@ def function_of(node: op.Node, floats: Collection[op.Column]) -> Function:
             return lambda x, fold: default if (at := find(x)) is None else values.item(at, fold)
         case op.Affine(keyed=op.Keyed()):
             function = _keyed(node, operation)
-        case op.Clamp(groups=op.Groups(keys)):
-            function = _clamp_by_group(node, keys, operation.bounds().T.tolist())
+        case op.Clamp(lower, upper, groups=op.Groups(keys, bounds)):
+            function = _clamp_by_group(node, keys, [*_rows(bounds), (lower, upper)])
         case op.RowNorm(norm) if is_sequence(first.dtype):
             function = partial(_normalize, norm)
         case op.RowNorm(norm):
             function = _together(partial(_normalize, norm), len(node.outputs))
         case op.Project():
             function = _together(partial(_project, operation), len(node.outputs))
-        case op.Formula(inputs=count) if count > 1:
+        case op.Formula(inputs=width) if width > 1:
             function = _together(partial(_formula, operation), 1)
         case _:
             function = _over(first, _function(operation))
@@ -209,11 +211,14 @@ def _fold(fold: op.Fold, *row: Any) -> int:
     return fold_of([None if is_missing(x) else x for x in row], fold.count, fold.precisions)
 
 
+def _rows(frame: pl.DataFrame) -> Iterator[tuple[Any, ...]]:
+    return zip(*(column.to_list() for column in frame.get_columns()), strict=True)
+
+
 def _finder(
     columns: Sequence[op.Column], keys: pl.DataFrame, entries: Sequence[Any], default: Any
 ) -> Function:
-    keys, origins = with_roundings(keys)
-    table = dict(zip(keys.rows(), map(entries.__getitem__, origins.tolist()), strict=True))
+    with_roundings(table := dict(zip(_rows(keys), entries, strict=False)), keys.dtypes)
     readers = list(map(key_reader, (column.name for column in columns), keys.dtypes))
     return lambda *row: table.get(tuple(map(operator.call, readers, row)), default)
 
@@ -246,7 +251,7 @@ def _keyed(node: op.Node, affine: op.Affine) -> Function:
     return by_group
 
 
-def _clamp_by_group(node: op.Node, keys: pl.DataFrame, bounds: list[list[float]]) -> Function:
+def _clamp_by_group(node: op.Node, keys: pl.DataFrame, bounds: list[tuple[Any, ...]]) -> Function:
     find = _finder(node.keys, keys, bounds, bounds[-1])
 
     def clamped(value: Any, *group: Any) -> Any:
@@ -291,9 +296,11 @@ def _multi_hot(codes: list[int]) -> Function:
 
 
 def _lookup(column: str, lookup: op.Lookup) -> Function:
-    known, codes = lookup.table()
-    table = dict(zip(known.to_list(), codes.to_list(), strict=True))
-    read = key_reader(column, known.dtype)
+    table = dict(zip(lookup.categories.to_list(), count(lookup.start)))
+    table.pop(None, None)  # A null only holds a place.
+    table.update(zip(lookup.rare.to_list(), repeat(lookup.rare_code)))  # type: ignore[arg-type]
+    dtype = lookup.categories.dtype
+    table, read = by_value(table, dtype), key_reader(column, dtype)
 
     def code(value: Any) -> int | None:
         key = read(value)

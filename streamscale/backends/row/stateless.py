@@ -9,7 +9,7 @@ import mmh3
 import polars as pl
 
 from streamscale import operations as op
-from streamscale.backends.row.values import Function, key_reader
+from streamscale.backends.row.values import Function, by_value, key_reader
 from streamscale.core.columns import float_type
 from streamscale.core.spelling import spell
 from streamscale.operations.nullify import not_a_number
@@ -18,8 +18,8 @@ from streamscale.operations.nullify import not_a_number
 def nullify(column: op.Column, operation: op.Nullify) -> Function:
     dtype, parse_as = operation.result_type(column.dtype), operation.parse_as
     # A record's numbers have no width, and need not be of the kind that was fitted.
-    floats = {*operation.held_by(pl.Float64()), *operation.held_by(float_type(dtype))}
-    others = {*operation.values, *(() if dtype.is_float() else operation.held_by(dtype))}
+    floats = _held(operation, pl.Float64()) | _held(operation, float_type(dtype))
+    others = {*operation.values, *(() if dtype.is_float() else _held(operation, dtype))}
     read, blanks = key_reader(column.name, dtype), set(operation.blanks)
 
     def cleaned(value: Any) -> Any:
@@ -34,6 +34,10 @@ def nullify(column: op.Column, operation: op.Nullify) -> Function:
         return value if dtype.is_float() else key
 
     return cleaned
+
+
+def _held(operation: op.Nullify, dtype: pl.DataType) -> set[Any]:
+    return set(by_value(dict.fromkeys(x.item() for x in operation.each_in(dtype)), dtype))
 
 
 def _parsed(column: str, text: str, dtype: pl.DataType) -> float:

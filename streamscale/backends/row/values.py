@@ -1,6 +1,6 @@
 """A record's values, read as the numbers and keys that a frame would hold."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from ctypes import c_float
 from decimal import Decimal
 from functools import partial
@@ -25,6 +25,28 @@ def is_missing(value: Any) -> bool:
 
 def to_float32(value: float) -> float:
     return c_float(value).value
+
+
+def with_roundings(table: dict[tuple[Any, ...], Any], dtypes: Sequence[pl.DataType]) -> None:
+    """Adds the keys' roundings to float32, by the same rules as `core.float32.with_roundings`."""
+    for place in (place for place, dtype in enumerate(dtypes) if dtype == pl.Float64):
+        keys = list(table)
+        exact = np.array([key[place] for key in keys], float)
+        with np.errstate(over="ignore", invalid="ignore"):
+            rounded = exact.astype(np.float32).astype(float)
+            (rows,) = ((rounded != exact) & (rounded > np.floor(rounded))).nonzero()
+        rows = rows[np.argsort(abs(rounded[rows] - exact[rows]), kind="stable")]
+        for row, value in zip(rows.tolist(), rounded[rows].tolist(), strict=True):
+            key = keys[row]
+            table.setdefault((*key[:place], value, *key[place + 1 :]), table[key])
+
+
+def by_value(table: dict[Any, Any], dtype: pl.DataType) -> dict[Any, Any]:
+    """A table whose keys are single values of this type, with their roundings."""
+    if dtype != pl.Float64:
+        return table
+    with_roundings(by_row := {(key,): entry for key, entry in table.items()}, [dtype])
+    return {key: entry for (key,), entry in by_row.items()}
 
 
 def to_float(column: str, value: Any) -> float | None:
