@@ -24,13 +24,16 @@ from streamscale.fitting.fitted import Fit, Settings
 from streamscale.insight import drift
 from streamscale.insight.params import params
 from streamscale.operations import Lookup
+from streamscale.operations.clocks import check_clocks
 from streamscale.operations.codes import codes_of
 from streamscale.reading import Access, Condition, Size
 from streamscale.saved import version1
 from streamscale.saved.artefacts import replacing
 from streamscale.saved.lineage import Lineage
 from streamscale.serving.frames import Application
+from streamscale.sources import Source
 from streamscale.sources.base import TableVersion
+from streamscale.sources.zones import hidden_zone
 from streamscale.steps import Auto, Step, options
 from streamscale.steps.selection import Columns, flatten
 
@@ -259,6 +262,7 @@ class Scaler:
         training = _checked_training(training)
         access = Access(where, threads=threads, storage_options=storage_options, memory=memory)
         with access.open(source, self._fit.hints) as reading:
+            self._check_clocks(reading.source)
             given = format, self._plan, reading.source, reading.where, _names(columns)
             form = Format.of(*given, label=label, training=training, dtype=self._fit.settings.dtype)
         return needing_threads(
@@ -286,6 +290,7 @@ class Scaler:
         hints = self._fit.inverse_hints if inverse else self._fit.hints
         access = Access(where, scheduler, threads, progress, storage_options, memory)
         with access.open(source, hints) as reading:
+            self._check_clocks(reading.source)
             return sinks.write(
                 self._plan_for(reading.source.schema, training),
                 reading,
@@ -327,6 +332,7 @@ class Scaler:
         earlier = growing.extensible(self._fit)
         access = Access(where, scheduler, threads, progress, storage_options, memory)
         with access.open(source, self._fit.hints, self._fit.weight) as reading:
+            self._check_clocks(reading.source)
             updated = growing.update(earlier, reading, may_grow=may_grow)
         return type(self)(updated)._with_lineage(self._lineage.grown())
 
@@ -358,6 +364,7 @@ class Scaler:
         threshold = options.number("threshold", threshold)
         access = Access(where, scheduler, threads, progress, storage_options, memory)
         with access.open(source, self._fit.hints) as reading:
+            self._check_clocks(reading.source)
             return drift.measure(self._fit, reading, threshold, new_only=bool(new_only))
 
     @needs_threads
@@ -422,6 +429,9 @@ class Scaler:
 
     def _plan_for(self, names: Collection[str], training: bool | None) -> Plan:
         return self._plan.for_data(names, _checked_training(training))
+
+    def _check_clocks(self, source: Source) -> None:
+        check_clocks(self._fit.graph, lambda column: hidden_zone(source, column))
 
     def _with_lineage(self, lineage: Lineage) -> Self:
         """For a scaler that has only just been made."""

@@ -1,7 +1,7 @@
 """The matrix of data that is already in memory: a frame, a record or a list of records."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,7 @@ from streamscale.core.segments import Array
 from streamscale.feeding.matrix import Matrix
 from streamscale.feeding.rows import Rows
 from streamscale.operations import Column
+from streamscale.operations.clocks import check_clocks
 from streamscale.operations.codes import codes_of
 from streamscale.operations.compact import compacted
 from streamscale.operations.labels import without_targets
@@ -26,6 +27,7 @@ from streamscale.serving.scan import scan
 from streamscale.sources import is_files
 from streamscale.sources.base import check_distinct
 from streamscale.sources.memory import is_instance
+from streamscale.sources.zones import hidden_zone_in
 
 
 class Matrices:
@@ -55,12 +57,14 @@ class Matrices:
             data = np.array(data, object)
         if isinstance(data, np.ndarray):
             data = named_columns(data, self._orders)
+        check_clocks(self._plan.graph, partial(hidden_zone_in, data))
         frame = _as_polars(data, layout.reads, layout.may_read)
         return layout.matrix.dense(layout.of_frame(frame, training))
 
     def sparse(self, data: Any, training: bool | None) -> Any:
         """Of all but the targets that `transform` gives for a frame, in the same order."""
         check_threads()
+        check_clocks(self._plan.graph, partial(hidden_zone_in, data))
         frame = _as_polars(data, list(map(str, data.columns)))
         layout = self._layout_for(tuple(frame.schema.items()))
         return layout.matrix.sparse(layout.of_frame(frame, training))

@@ -4,7 +4,7 @@ Every use is a generator that waits, by yielding no statistics, until earlier on
 inputs. They run in order, so each pass serves all the uses that can be served.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Self
@@ -69,7 +69,9 @@ class Planner:
         codes: KeptCodes | None = None,
         known: Answers | None = None,
         memory: int | None = None,
+        hidden_zone: Callable[[str], str | None] = lambda column: None,
     ) -> None:
+        self._hidden_zone = hidden_zone
         self._reserve = partial(reserve, memory)
         self.dropped: set[str] = set()  # The columns of which a choice makes no feature.
         self.fold_scores: list[FoldScores] = []
@@ -244,7 +246,7 @@ class Planner:
 
     def _build(self, use: Use, answers: list[Any]) -> tuple[Outcome, Wiring]:
         previous = self.previous.get(use.key) or self._codes.built_before(use)
-        found = Found(answers, previous, self.may_grow, self._reserve)
+        found = Found(answers, previous, self.may_grow, self._reserve, self._hidden_zone)
         try:
             outcome = spoken(use.step).build(use.step.argument(use.inputs), found)
         except BrokenRuleError as error:

@@ -30,6 +30,7 @@ from streamscale.operations import Column, Graph
 from streamscale.operations.labels import check_targets
 from streamscale.reading import Reading
 from streamscale.sources.base import CleanedHints, Hints
+from streamscale.sources.zones import hidden_zone
 from streamscale.stats.base import Statistic, largest
 from streamscale.stats.kinds import ExtremaOf, TallyOf
 from streamscale.stats.ranks import changed_between_passes
@@ -61,6 +62,7 @@ def fit(
         uses, excluded_columns(steps, source, exclude), may_reread=not source.one_shot
     )
     plan = partial(Planner, is_exact=settings.exact, codes=codes, memory=own_budget(reading))
+    plan = partial(plan, hidden_zone=partial(hidden_zone, source))
     planner = plan(folds.uses)
     asked = planner.advance()
     if source.one_shot and (slow := planner.slow_columns()):

@@ -7,6 +7,7 @@ import polars as pl
 
 from streamscale.core.dates import ISO_DATE, DateFormat, format_named
 from streamscale.core.errors import DataError, UsageError
+from streamscale.core.zones import offset_of
 from streamscale.operations.rules import BrokenRuleError, check
 
 Kind: TypeAlias = Literal["date", "time", "duration"]
@@ -30,6 +31,7 @@ class DateParts:
     """A number for each of `parts`. Text is read by `format`, and time is cut to microseconds.
 
     Values are moved to the `zone`, so they need one of their own; with None they must have none.
+    It is a name, or a fixed offset such as `+05:30`.
     With `ANY_ZONE` each stays on its own clock. So it does with `LOCAL_ZONES`, which stands for
     text with offsets, but a timestamp in UTC is then refused: its reader has dropped the offset.
     """
@@ -43,7 +45,7 @@ class DateParts:
         check(self.parts and set(self.parts) <= set(PARTS[self.kind]), f"parts of a {self.kind}")
         try:
             check(self.layout.has_date == (self.kind != "time"), f"a format for a {self.kind}")
-            if self.target_zone is not None:
+            if self.target_zone is not None and offset_of(self.zone) is None:
                 pl.Series(dtype=pl.Datetime).dt.convert_time_zone(self.target_zone)
         except (UsageError, pl.exceptions.PolarsError) as error:
             raise BrokenRuleError("an operation needs a known format and zone") from error

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -13,11 +13,13 @@ from streamscale.backends.plan import Plan
 from streamscale.core.errors import DataError, UsageError, listing
 from streamscale.core.interop import empty_table, from_pandas, to_polars
 from streamscale.core.storage import StorageOptions
+from streamscale.operations.clocks import check_clocks
 from streamscale.reading import Access
 from streamscale.serving.scan import lazy_frame
 from streamscale.sources import Hints, Lake, is_files
 from streamscale.sources.base import check_distinct
 from streamscale.sources.memory import from_numpy, is_instance, open_held
+from streamscale.sources.zones import hidden_zone, hidden_zone_in
 
 
 @dataclass(frozen=True)
@@ -69,12 +71,14 @@ class Application:
         with Access(storage_options=self.storage_options).open(data, self.hints) as reading:
             plan = self.plan.for_data(reading.source.schema, self.training)
             reading.source.check_beyond_doubt(plan.graph.encoded)
+            check_clocks(plan.graph, partial(hidden_zone, reading.source))
             if isinstance(source := reading.source, Lake):
                 source.warn_of_absent([x for x in plan.graph.encoded if x in source.schema])
             return plan.lazy(lazy_frame(reading.source))
 
     def _arrow(self, data: Any) -> Any:
         check_distinct(data.schema.names, "the table")
+        check_clocks(self.plan.graph, partial(hidden_zone_in, data))
         table = self.plan.for_data(data.schema.names, self.training).table(pa.table(data))
         if isinstance(data, pa.Table):
             return table
@@ -112,6 +116,7 @@ class Application:
         plan = self.plan.for_data(labels, self.training)
         graph = plan.graph
         layout = graph.layout(list(labels))
+        check_clocks(graph, partial(hidden_zone_in, frame))
         if not graph.nodes:
             return frame.copy(deep=False)
         computed = plan.frame(to_polars(from_pandas(frame, list(graph.inputs))))

@@ -15,6 +15,7 @@ from streamscale.core.budget import BUDGET
 from streamscale.core.errors import DataError, UsageError, first_line, listing
 from streamscale.core.interop import empty_table, from_pandas, polars_schema
 from streamscale.core.nesting import map_types
+from streamscale.core.zones import SEVERAL, hidden_in_pandas, hidden_in_types
 from streamscale.sources.base import Chunk, Hints, check_distinct
 from streamscale.sources.schemas import conform, unify, without_coded_views
 from streamscale.sources.stream import Stream, as_arrow, reading_errors
@@ -106,6 +107,7 @@ def _of_arrow(
         return (conform(table, wanted, "the data") for table in tables) if needs_cast else tables
 
     stream = Stream(polars_schema(schema), chunks, schema.remove_metadata, rows)
+    stream.hidden_zone = lambda name: hidden_in_types([schema.field(name).type])
     return replace(stream, declarations=lambda name: chunks([name]))
 
 
@@ -133,6 +135,7 @@ def _of_pandas(frame: Any) -> Stream:
     objects = {name for name, dtype in zip(types, frame.dtypes, strict=True) if dtype.kind == "O"}
     mixed = {name: pl.Object() for name, dtype in types.items() if dtype is None}
     stream = Stream(pl.Schema({**polars_schema(arrow), **mixed}), chunks, lambda: arrow, len(frame))
+    stream.hidden_zone = lambda name: hidden_in_pandas(frame.iloc[:, arrow.get_field_index(name)])
     return replace(
         stream, declarations=partial(pandas_declarations, frame), bytes_a_row=bytes_a_row
     )
@@ -192,9 +195,15 @@ def _of_iterable(items: Iterable[Any], hints: Hints) -> Stream:
     def bytes_a_row(name: str) -> int:
         return max(one.bytes_a_row(name) for one in shown if name in one.schema)
 
+    def hidden_zone(name: str) -> str | None:
+        having = [one for one in shown if isinstance(one.schema.get(name), pl.Datetime)]
+        if any(one.hidden_zone(name) == SEVERAL for one in having):
+            return SEVERAL
+        return hidden_in_types(one.arrow_schema.field(name).type for one in having)
+
     one_shot = not is_held or any(batch.one_shot for batch in shown)
     stream = replace(_of_arrow(schema, batches), one_shot=one_shot, declarations=declarations)
-    return replace(stream, bytes_a_row=bytes_a_row)
+    return replace(stream, bytes_a_row=bytes_a_row, hidden_zone=hidden_zone)
 
 
 def _telling_batches(batches: Iterator[Stream]) -> tuple[list[Stream], dict[str, pl.DataType]]:

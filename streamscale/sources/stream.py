@@ -52,6 +52,7 @@ class Stream(Source):
     one_shot: bool = False
     declarations: Callable[[str], Iterable[pa.Table]] = lambda _: ()
     bytes_a_row: Callable[[str], int] = lambda _: 0
+    hidden_zone: Callable[[str], str | None] = lambda _: None  # See `core.zones`.
 
     @property
     def arrow_schema(self) -> pa.Schema:

@@ -9,6 +9,7 @@ from streamscale.accumulators.date_formats import DateFormats
 from streamscale.core.columns import is_text
 from streamscale.core.dates import ISO_DATE, TIME_OF_DAY, format_named
 from streamscale.core.errors import DataError, UsageError, listing
+from streamscale.core.zones import SEVERAL, lost_zone, offset_of
 from streamscale.operations import Column, DateParts, Map, Node
 from streamscale.operations.dates import ANY_ZONE, LOCAL_ZONES, PARTS, Kind, kind_of
 from streamscale.stats import Question
@@ -76,6 +77,8 @@ class Dates(EachColumn):
         elif not x.dtype.is_temporal():
             zone = ANY_ZONE
             warnings = [no_values(x.name, "text must be in the ISO format")] * (layout is None)
+        elif zone is not None:
+            zone = self._true_zone(x, found) or zone
         kind, parts = _kind(x.dtype, layout), self._parts(x)
         if lacking := [part for part in parts if part not in PARTS[kind]]:
             raise DataError(
@@ -91,6 +94,15 @@ class Dates(EachColumn):
         said = [", ".join(parts), *[f"read as {layout}"] * (not x.dtype.is_temporal())]
         said += [f"in {zone}"] * (zone not in (None, ANY_ZONE, LOCAL_ZONES))
         return Outcome(nodes, note="; ".join(said), warnings=warnings)
+
+    def _true_zone(self, x: Column, found: Found) -> str | None:
+        """A fixed offset, which the column's type has lost. An update keeps that of the fit."""
+        if (hidden := found.hidden_zone(x.name)) == SEVERAL:
+            if self._parts(x) != ("epoch",):
+                raise lost_zone(x.name, hidden, "Dates")
+            return None
+        earlier = (built.zone for built in found.previous if isinstance(built, DateParts))
+        return hidden or next(filter(offset_of, earlier), None)
 
     def _parts(self, x: Column) -> tuple[str, ...]:
         return self.parts or _USUAL_PARTS[_kind(x.dtype, self.format)]

@@ -10,6 +10,7 @@ import polars as pl
 from streamscale.core.columns import holds_numbers, is_plain
 from streamscale.core.errors import UsageError, shown
 from streamscale.core.expressions.tree import Constant, Invocation, Name, Tree, names_in, parse
+from streamscale.core.zones import lost_zone
 from streamscale.operations import Column, Copy, Formula, Node, Operation, RowExpression
 from streamscale.operations.formula import Term
 from streamscale.operations.rules import BrokenRuleError
@@ -17,6 +18,7 @@ from streamscale.operations.signatures import result_roles, result_types
 from streamscale.steps.base import AllColumns
 from streamscale.steps.outcome import Found, Outcome, Outputs
 
+_CLOCK_READERS = ("extract", "datediff", "cast", "trycast", "dpipe", "concat")
 _PLAIN_ARITHMETIC: dict[str, Callable[..., Term]] = {
     "add": operator.add,
     "sub": operator.sub,
@@ -72,7 +74,14 @@ class Derive(AllColumns):
     def build(self, xs: tuple[Column, ...], found: Found) -> Outcome:
         notes = [f"= {text}" for text in self.expressions.values()]
         details = pl.DataFrame({"column": list(self.expressions), "note": notes})
-        return Outcome(list(self._nodes(xs)), details=details)
+        nodes = list(self._nodes(xs))
+        for x in xs:
+            if hidden := found.hidden_zone(x.name):
+                for node, text in zip(nodes, self.expressions.values(), strict=True):
+                    is_moment = node.outputs[0].dtype == pl.Datetime  # Dates may read it next.
+                    if x in node.inputs and (is_moment or _reads_clock(parse(text), x.name)):
+                        raise lost_zone(x.name, hidden, "Derive")
+        return Outcome(nodes, details=details)
 
     def note_on(self, column: str) -> str:
         reached = {column: ""}
@@ -109,6 +118,15 @@ def _checked(name: str, text: object) -> Tree:
             "double quotes name a column, and single ones hold text."
         )
     return tree
+
+
+def _reads_clock(tree: Tree, column: str) -> bool:
+    """Whether the result may depend on the column's zone, and not just on its instants."""
+    if not (isinstance(tree, Invocation) and column in names_in(tree)):
+        return False
+    if tree.function in _CLOCK_READERS and tree.arguments[0] != Constant("epoch"):
+        return True
+    return any(_reads_clock(part, column) for part in tree.arguments)
 
 
 def _operation(text: str, inputs: Sequence[Column]) -> Operation:

@@ -30,13 +30,14 @@ class Found:
 
     In an update, `previous` is what the step built before. Unless `may_grow`, it should then make
     the same columns and codes. `reserve` refuses a number of bytes for which there is no room, with
-    a message that says what needs them.
+    a message that says what needs them. `hidden_zone` gives that of a column: see `core.zones`.
     """
 
     answers: Sequence[Any] = ()
     previous: tuple[Operation, ...] = ()
     may_grow: bool = True
     reserve: Callable[[int, str], None] = lambda size, blame: None
+    hidden_zone: Callable[[str], str | None] = lambda column: None
 
     def __iter__(self) -> Iterator[Any]:
         return iter(self.answers)

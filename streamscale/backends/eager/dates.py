@@ -8,6 +8,7 @@ from streamscale.core.calendar import DAY, MINUTE, SECOND, parts_of
 from streamscale.core.columns import is_blank, is_text, unnamed
 from streamscale.core.dates import trimmed
 from streamscale.core.segments import Array
+from streamscale.core.zones import offset_of
 from streamscale.operations.dates import DateParts, kind_of
 
 FARTHEST = 2**62  # In microseconds: some 146,000 years.
@@ -42,6 +43,8 @@ def shown_in(zone: str | None, instants: Array) -> Array:
     """What clocks in the zone show at these instants."""
     if zone in (None, "UTC"):
         return instants
+    if (offset := offset_of(zone)) is not None:
+        return instants + offset
     zoned = pl.Series(instants).cast(pl.Datetime("us", zone))
     return zoned.dt.replace_time_zone(None).to_physical().to_numpy()
 

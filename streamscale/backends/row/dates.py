@@ -13,6 +13,7 @@ from streamscale.backends.row.values import Function, is_missing
 from streamscale.core.calendar import DAY, MINUTE, SECOND, days_of, parts_of
 from streamscale.core.dates import Clock, trimmed_one
 from streamscale.core.errors import shown
+from streamscale.core.zones import offset_of
 from streamscale.operations.dates import DateParts
 
 _MICROSECOND = timedelta(microseconds=1)
@@ -37,8 +38,8 @@ def date_parts(column: str, operation: DateParts) -> Function:
 
 def _minutes_in(zone: str, instant: int) -> int:
     """What clocks in the zone show. Python's table of zones may be of another age than Polars'."""
-    if zone == "UTC":
-        return instant // MINUTE
+    if (offset := 0 if zone == "UTC" else offset_of(zone)) is not None:
+        return (instant + offset) // MINUTE
     text = pl.Series([instant]).cast(pl.Datetime("us", zone)).cast(pl.String).item()
     year, month, day, hour, minute = map(int, _SHOWN.findall(text)[0])
     return int(days_of(year, month, day)) * 1_440 + hour * 60 + minute

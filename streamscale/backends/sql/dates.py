@@ -5,7 +5,9 @@ import polars as pl
 from streamscale import operations as op
 from streamscale.backends.export import refusal
 from streamscale.backends.sql.syntax import Sql, double
+from streamscale.core.calendar import MINUTE
 from streamscale.core.extras import needing_extra
+from streamscale.core.zones import offset_of
 
 with needing_extra("sql", "Writing SQL"):
     from sqlglot import exp
@@ -23,8 +25,12 @@ def date_parts(node: op.Node, operation: op.DateParts, x: Sql, dialect: str) -> 
         raise refusal(node, "SQL", reason)
     if dtype == pl.Date:  # PostgreSQL has no hour for a date.
         x = exp.cast(x, "TIMESTAMP")
-    zone = operation.target_zone
-    shown = exp.AtTimeZone(this=x.copy(), zone=exp.Literal.string(zone)) if zone else x
+    offset = offset_of(operation.zone)
+    zone = operation.target_zone if offset is None else "UTC"
+    shown: Sql = exp.AtTimeZone(this=x.copy(), zone=exp.Literal.string(zone)) if zone else x
+    if offset:  # PostgreSQL would read the sign of such a zone the other way round.
+        minutes = exp.Interval(this=exp.Literal.string(offset // MINUTE), unit=exp.var("MINUTE"))
+        shown = exp.Add(this=exp.paren(shown), expression=minutes)
     return [_extract(part, x if part == "epoch" else shown) for part in operation.parts]
 
 

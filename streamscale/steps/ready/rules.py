@@ -8,6 +8,7 @@ import numpy as np
 import polars as pl
 
 from streamscale import stats
+from streamscale.accumulators.date_formats import DateFormats
 from streamscale.core.columns import is_text
 from streamscale.core.dates import format_named, formats_of
 from streamscale.operations import Column
@@ -166,6 +167,9 @@ class Rules:
             self.facts.specimen.rows["value"] if vocabulary.error else vocabulary.counts["value"]
         )
         formats = formats_of(texts.drop_nulls()) if texts.count() else []
+        if len(formats) == 1 and "other" in DateFormats.of(texts).offsets:
+            # With no format, the step learns of the offsets, and refuses data that has lost them.
+            return self._dates(x.dtype, formats[0], has_offsets=True)
         if len(formats) < 2:
             return self._dates(x.dtype, formats[0]) if formats else None
         warning = (
@@ -175,13 +179,16 @@ class Rules:
         )
         return replace(self._categories("text"), warnings=[warning])
 
-    def _dates(self, dtype: pl.DataType, layout: str | None) -> Choice:
+    def _dates(
+        self, dtype: pl.DataType, layout: str | None, *, has_offsets: bool = False
+    ) -> Choice:
         parts: Sequence[str] = ("epoch", *_CYCLES, *("day", "dayofyear") * (self.model == "tree"))
         if dtype == pl.Duration:
             parts = ["epoch"]
         elif dtype == pl.Time or (layout and not format_named(layout).has_date):
             parts = ["hour", "minute"]
         made = (DatePart(f"{self.name}_{part}", model=self.model, part=part) for part in parts)
+        layout = None if has_offsets else layout
         return Choice([Dates(self.name, parts=parts, format=layout), *made], "dates or times")
 
 
