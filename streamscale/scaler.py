@@ -263,6 +263,8 @@ class Scaler:
         access = Access(where, threads=threads, storage_options=storage_options, memory=memory)
         with access.open(source, self._fit.hints) as reading:
             self._check_clocks(reading.source)
+            if schedule.shard is not None and schedule.shard.among > 1:
+                reading = reading.sharded()
             given = format, self._plan, reading.source, reading.where, _names(columns)
             form = Format.of(*given, label=label, training=training, dtype=self._fit.settings.dtype)
         return needing_threads(

@@ -111,6 +111,14 @@ def test_a_random_filter_serves_one_pass_but_not_two(tmp_path):
         ss.fit(path, ss.Standard("x"), where="random() < 0.5")
 
 
+def test_shards_refuse_a_filter_on_which_they_would_disagree():
+    with pytest.raises(ss.UsageError, match="reads the clock"):
+        PASS_THROUGH.batches(ROWS, 2, where="t < now()", shard=(0, 2))
+    with pytest.raises(ss.SourceError, match="same rows each time"):
+        list(PASS_THROUGH.batches(ROWS, 2, where=half_at_random(), shard=(0, 2)))
+    assert sum(map(len, PASS_THROUGH.batches(ROWS, 2, where="t < now()", shard=(0, 1)))) == 10
+
+
 def test_draws_within_a_list_are_not_steady():
     values = pl.col("v").list
     drawn = values.sample(1), values.eval(pl.element().shuffle())
