@@ -164,8 +164,8 @@ class Scaler:
 
     @property
     def input_columns(self) -> list[str]:
-        """The columns that the steps read, in the order of the fitted data."""
-        return [name for name in self._fit.schema if name in self._fit.graph.inputs]
+        """The columns that the features are made from, in the order of the fitted data."""
+        return [name for name in self._fit.schema if name in self._fit.features.inputs]
 
     @property
     def output_columns(self) -> list[str]:
@@ -390,8 +390,7 @@ class Scaler:
         from streamscale.backends.onnx import to_onnx
 
         dtype = self._matrices.dtype if options.flag("matrix", matrix) else None
-        features = self._fit.features
-        return to_onnx(features, [x for x in self.input_columns if x in features.inputs], dtype)
+        return to_onnx(self._fit.features, self.input_columns, dtype)
 
     @needs_threads
     def save(self, path: PathLike, *, storage_options: StorageOptions = None) -> None:
@@ -426,8 +425,8 @@ class Scaler:
     def _orders(self) -> list[list[str]]:
         """What the columns of an array may stand for. Its width tells which."""
         unweighted = [name for name in self._fit.schema if name != self._fit.weight]
-        features = [name for name in self.input_columns if name in self._fit.features.inputs]
-        return [self.input_columns, unweighted, list(self._fit.schema), features]
+        with_targets = [name for name in self._fit.schema if name in self._fit.graph.inputs]
+        return [self.input_columns, with_targets, unweighted, list(self._fit.schema)]
 
     def _plan_for(self, names: Collection[str], training: bool | None) -> Plan:
         return self._plan.for_data(names, _checked_training(training))

@@ -13,7 +13,7 @@ from streamscale.core.extras import needing_extra
 from streamscale.operations import Column
 from streamscale.scaler import Scaler, fit
 from streamscale.sources.memory import from_numpy, is_instance
-from streamscale.steps import Step, options
+from streamscale.steps import Derive, Step, options
 
 with needing_extra("sklearn", "The scikit-learn transformer"):
     from scipy.sparse import issparse
@@ -95,9 +95,10 @@ class Transformer(TransformerMixin, BaseEstimator):  # type: ignore[misc]
         return self._transformed(X, training=None)
 
     def _with_target(self, frame: Any, y: Any) -> Any:
-        """A step's target is a column of X or, failing that, `y`."""
+        """A step's target is a column of X, one that is derived or, failing that, `y`."""
         steps = self.steps if isinstance(self.steps, list | tuple) else [self.steps]
         names = {getattr(step, "target", None) for step in steps} - {None, *frame.columns}
+        names.difference_update(*(step.options for step in steps if isinstance(step, Derive)))
         if y is None or len(names) != 1:
             return frame
         return _beside(frame, str(*names), column_or_1d(np.asarray(y), warn=True))
@@ -112,8 +113,10 @@ class Transformer(TransformerMixin, BaseEstimator):  # type: ignore[misc]
         frame = self._frame(X, reset=False)
         if options.flag("sparse_output", self.sparse_output):
             return self.scaler_._matrices.sparse(frame, training)
-        result = self._features.transform(frame, training=training)
-        if not (targets := self.scaler_._fit.targets).isdisjoint(result.columns):
+        if (targets := self.scaler_._fit.targets).isdisjoint(frame.columns):
+            result = self.scaler_.transform(frame, training=training)
+        else:
+            result = self._features.transform(frame, training=training)
             result = result[[name for name in result.columns if name not in targets]]
         own_setting = getattr(self, "_sklearn_output_config", {}).get("transform")
         wanted = own_setting or get_config()["transform_output"]

@@ -50,14 +50,15 @@ class _Binding(NamedTuple):
 
 
 class FoldAudit(NamedTuple):
-    """A `LeakCheck` node, and whether the folds say much of the target."""
+    """A `LeakCheck` node, what makes its target, and whether the folds say much of that."""
 
     check: Node
+    target: Graph
     are_telling: bool
 
 
 class Targets(NamedTuple):
-    """The columns that a model predicts. `audit` is given the columns that a graph makes."""
+    """The columns of the data that make a target. `audit` is given those that a graph makes."""
 
     names: frozenset[str] = frozenset()
     audit: Callable[[Collection[Column]], FoldAudit | None] = lambda _: None
@@ -67,12 +68,15 @@ _NO_TARGETS = Targets()
 
 
 class Plan:
-    """Columns that only pass through are never converted, so they keep their types."""
+    """Columns that only pass through are never converted, so they keep their types.
+
+    `unchecked` is `graph` without any `LeakCheck`, and `served` is that without any fold.
+    """
 
     def __init__(
         self, graph: Graph, kernels: Kernels | None = None, targets: Targets = _NO_TARGETS
     ) -> None:
-        self.graph = self.unchecked = graph
+        self.graph = self.unchecked = self.served = graph
         self.targets = targets
         self._variants: dict[_Variant, Plan] = {}
         self._kernels = Kernels() if kernels is None else kernels
@@ -193,25 +197,25 @@ class _DataPlan(Plan):
 
     def __init__(self, serving: Plan, variant: _Variant) -> None:
         self._serving, self._variant = serving, variant
-        self._served = graph = without_targets(serving.graph, variant.absent)
+        served = graph = without_targets(serving.graph, serving.targets.names, variant.absent)
         audit = serving.targets.audit(graph.makers) if variant.is_checked else None
         self._are_telling = variant.is_out_of_fold and audit is not None and audit.are_telling
         unchecked = graph = graph.for_training() if variant.is_out_of_fold else graph
-        if audit and audit.check.inputs[2].name not in variant.absent:
+        if audit and variant.absent.isdisjoint(audit.target.roots(audit.check.inputs[2:3])):
             inputs = audit.check.inputs if variant.is_out_of_fold else audit.check.inputs[:-1]
-            graph = graph.checked(replace(audit.check, inputs=inputs))
+            graph = graph.checked(replace(audit.check, inputs=inputs), audit.target.nodes)
         super().__init__(graph, serving._kernels)
-        self.unchecked = unchecked
+        self.unchecked, self.served = unchecked, served
 
     def only(self, names: Collection[str]) -> Plan:
         return _DataPlan(self._serving.only(names), self._variant)
 
     @cached_property
     def inverse(self) -> Plan:
-        return Plan(inverse(self._served))
+        return Plan(inverse(self.served))
 
     def check_folds(self, passing: Collection[str] = ()) -> None:
-        hidden = sorted(self._served.hashed - {*self._served.inputs, *passing})
+        hidden = sorted(self.served.hashed - {*self.served.inputs, *passing})
         if self._are_telling and hidden:
             raise UsageError(
                 f"The rows' folds come from {listing(hidden)} too, which the model is not given. "

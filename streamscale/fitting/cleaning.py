@@ -3,19 +3,16 @@
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Any
 
 import polars as pl
 
 from streamscale.accumulators import Vocabulary
-from streamscale.core.columns import is_plain, is_text
+from streamscale.core.columns import is_text
 from streamscale.core.errors import StreamscaleError, warn
 from streamscale.fitting.outline import Use
 from streamscale.fitting.passes import Answers
-from streamscale.operations import Column, Node, Nullify
+from streamscale.operations import Column
 from streamscale.sources import Source
-from streamscale.stats.base import Statistic
-from streamscale.stats.kinds import TallyOf
 from streamscale.steps import Missing, Step
 from streamscale.steps.missing import meaning_of
 from streamscale.steps.selection import Selection, expand
@@ -39,7 +36,7 @@ class Cleaning:
         if not any(isinstance(step, Missing) for step in self.steps):
             return {}
         schemas = [pl.Schema(dict.fromkeys(names, dtype)) for dtype in (pl.String, pl.Float64)]
-        untouched = set(names) - {key for step in self.steps for key in step.keys}
+        untouched = set(names)
         untouched.difference_update(*(_matches(self.exclude, schema) for schema in schemas))
         found: dict[str, list[object]] = {}
         for step in self.steps:
@@ -48,7 +45,7 @@ class Cleaning:
                 for name in untouched.intersection(*matches):
                     found.setdefault(name, []).extend(step.values)
             else:
-                untouched.difference_update(*matches)
+                untouched.difference_update(step.keys, *matches)
         return found
 
     def parsing(self, numbers: Collection[str], source: Source) -> list[Step]:
@@ -75,11 +72,12 @@ def _words(values: Iterable[object]) -> tuple[str, ...]:
 
 
 def fitted_cleaning(uses: Sequence[Use]) -> Cleaning:
-    """Group keys are left as the fit read them."""
+    """A key or a target that was taken with its stand-ins is read with them again."""
     taken: dict[Missing, list[str]] = {}
     for name, step, _ in _leading(uses):
         taken.setdefault(step, []).append(name)
-    keys = {key for use in uses for key in use.step.keys}
+    made = {x.name for use in uses for x in (*use.made_keys, *use.step.context) if not x.is_raw}
+    keys = {key for use in uses for key in use.step.keys} - made
     return Cleaning([Missing(names, values=s.values) for s, names in taken.items()], list(keys))
 
 
@@ -115,34 +113,3 @@ def warn_of_numbers_as_text(uses: Sequence[Use], answers: Answers) -> None:
                 f"Column {x.name!r} is text, but holds only numbers and gaps. To read it as "
                 f"numbers, put {parsing!r} first. If they are codes, name it in an encoder."
             )
-
-
-class TargetWatch:
-    """Steps learn from a target as it comes, so stand-ins there would pass for real values."""
-
-    def __init__(self, steps: Sequence[Step], schema: pl.Schema) -> None:
-        cleaners = [
-            (step.values, _matches(step.columns or [pl.all()], schema))
-            for step in steps
-            if isinstance(step, Missing)
-        ]
-        self.nodes: list[Node] = []
-        for name in sorted({*schema}.intersection(getattr(step, "target", None) for step in steps)):
-            values = tuple(value for given, names in cleaners if name in names for value in given)
-            if values and is_plain(dtype := schema[name]):
-                self.nodes += [
-                    Node(Nullify(held), Column(name, dtype), Column(name, dtype, made_by=label))
-                    for held, label in (((), "as it came"), (values, "cleaned"))
-                ]
-        self.statistics = [TallyOf(node.outputs, numbers=False) for node in self.nodes]
-
-    def report(self, answers: dict[Statistic, Any]) -> None:
-        """Takes its own answers out, since a scaler has no use for them."""
-        for given, cleaned in zip(self.statistics[::2], self.statistics[1::2], strict=True):
-            before, after = answers.pop(given), answers.pop(cleaned)
-            if found := after.missing - before.missing:
-                warn(
-                    f"The target {given.columns[0].name!r} holds stand-ins in "
-                    f"{found / before.total:.1%} of its rows, and the fit took them for "
-                    "real values. Leave those rows out with where (--where, --fit-where)."
-                )

@@ -89,9 +89,12 @@ class Fit:
 
     @cached_property
     def targets(self) -> frozenset[str]:
-        """The columns that a model predicts."""
-        names = {self.graph.last, *(use.step.predicted for use in self.uses)}
-        return frozenset(name for name in names if name is not None)
+        """The columns of the data that a model predicts, or that its target is made from."""
+        made = {use.step.context[0] for use in self.uses if use.step.predicted is not None}
+        if self.graph.last is not None:
+            last = [x for x in self.graph.outputs if x.name == self.graph.last]
+            made.update(last or [Column(self.graph.last)])
+        return frozenset(Graph((*self.probe.nodes, *self.graph.nodes)).roots(made))
 
     @cached_property
     def features(self) -> Graph:

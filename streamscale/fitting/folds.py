@@ -11,6 +11,7 @@ from dataclasses import fields, replace
 from typing import Any
 
 import numpy as np
+import polars as pl
 
 from streamscale.accumulators.weights import Weights
 from streamscale.backends.plan import FoldAudit
@@ -93,13 +94,11 @@ def audit(fit: Fit, encoded: Collection[Column]) -> FoldAudit | None:
     check = LeakCheck(
         grid.categories, counts / lightest, means, squares / lightest, cells.unit, classes, hashed
     )
-    target = Column(statistic.columns[0].name, folding.inputs[0].dtype)
-    inputs = (*stand_in.outputs, category, target, fold)
+    target = replace(y, dtype=pl.Null()) if (y := statistic.columns[0]).is_raw else y
+    node = Node(check, (*stand_in.outputs, category, target, fold), stand_in.outputs)
     use = next(use for use in fit.uses if use.key == stand_in.use)
-    is_telling = cells.scores().dependence > _limit(_VERY_DEPENDENT, fit.weights)
-    return FoldAudit(
-        Node(check, inputs, stand_in.outputs, step=stand_in.step), is_telling and _has_default(use)
-    )
+    are_telling = cells.scores().dependence > _limit(_VERY_DEPENDENT, fit.weights)
+    return FoldAudit(node, fit.probe.upstream([target]), are_telling and _has_default(use))
 
 
 def _first_categories(found: ByKey) -> ByKey:

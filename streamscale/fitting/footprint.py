@@ -51,6 +51,7 @@ _GROUP_DIGESTS = _Appetite(
     1.5,
 )
 _GROUPS = _Appetite("the statistics of {columns} in each group of {keys}", _COARSER, 48, 4, 3)
+_FOLDS = _GROUPS._replace(remedy="Give Target fewer folds, or put Hash first")
 _EXACT = _Appetite(
     "the values kept for exact quantiles of {columns}", "Leave out exact=True", 48, 3, 3
 )
@@ -126,6 +127,8 @@ def _appetite(statistic: Statistic) -> _Appetite:
             return _COVARIANCES
         case DigestOf():
             return _GROUP_DIGESTS if statistic.by else _DIGESTS
+    if any(key.made_by.startswith("folds ") for key in statistic.by):
+        return _FOLDS
     return _GROUPS if statistic.by else _OTHER
 
 

@@ -33,6 +33,12 @@ from streamscale.steps.stored import live
 def extensible(fit: Fit) -> Fit:
     """The fit with its steps' classes found again, unless more data cannot be added to it."""
     fit = replace(fit, uses=tuple(_open(use, fit) for use in fit.uses))
+    learnt_by = {x for use in fit.uses for x in (*use.made_keys, *use.step.context) if not x.is_raw}
+    if lost := sorted(x.name for x in learnt_by - {x for use in fit.uses for x in use.outputs}):
+        raise UsageError(
+            f"This scaler cannot be updated or merged without the steps that made {listing(lost)}. "
+            "Update the whole scaler, and then call select or drop."
+        )
     planner = Planner(fit.uses, is_exact=fit.settings.exact, previous=fit.operations)
     planner.advance()
     if slow := planner.slow_columns():

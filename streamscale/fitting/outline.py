@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Self
 
 import polars as pl
@@ -20,6 +20,7 @@ class Use:
 
     `position` is the step's place among all of them. `key` marks the columns that the use makes.
     It depends only on earlier uses of the same column, so fits of the same steps agree on it.
+    `made_keys` are those of its group keys that earlier steps made or changed.
     """
 
     position: int
@@ -27,6 +28,11 @@ class Use:
     key: str
     inputs: tuple[Column, ...]
     reason: str | None
+    made_keys: tuple[Column, ...] = field(default=(), kw_only=True)
+
+    def key_named(self, name: str) -> Column:
+        """Return the column that a group key's name stands for."""
+        return next((key for key in self.made_keys if key.name == name), Column(name))
 
     @property
     def subject(self) -> str:
@@ -60,6 +66,8 @@ class Outline:
         self._made: dict[str, Column] = {}
         self._blocks: list[tuple[Block, str]] = []
         self._counts: Counter[str] = Counter()
+        self._keys = dict(self._data)
+        self._sources: dict[str, frozenset[str]] = {}
         self.open = set(schema)
         self.replaced: dict[str, Step] = {}
         self.unfinished = dict.fromkeys(schema)  # Still to be scaled or encoded, made ones too.
@@ -85,19 +93,38 @@ class Outline:
         block, key = max(reversed(fitting), key=lambda pair: len(pair[0].prefix))
         return Column(name, block.dtype, block.role, key)
 
+    def key(self, name: str) -> Column | None:
+        """Return the column that a group key or a target of this name stands for.
+
+        Scaling or encoding a column changes no group, so only the steps that `regroup` count.
+        """
+        return self._keys.get(name) or self.find(name)
+
+    def sources(self, name: str) -> frozenset[str]:
+        """Return the columns of the data that a column is made from."""
+        return self._sources.get(name, frozenset([name]))
+
     def expect(self, block: Block, key: str = "?") -> None:
         if block.prefix:
             self._blocks.append((block, key))
 
     def add(self, position: int, step: Step, columns: Sequence[Column]) -> list[Use]:
-        return [self._add(position, step, inputs) for inputs in step.select(columns)]
+        keys = tuple(key for key in map(self.key, step.by_names) if key and not key.is_raw)
+        uses = [self._add(position, step, inputs) for inputs in step.select(columns)]
+        return [replace(use, made_keys=keys) for use in uses] if keys else uses
 
     def _add(self, position: int, step: Step, inputs: tuple[Column, ...]) -> Use:
         key = self._prefix + use_key(inputs[0].name, self._counts[inputs[0].name])
         self._counts[inputs[0].name] += 1
         outputs = declared_outputs(step, inputs)
         named = {x.name: replace(x, made_by=key) for x in outputs if isinstance(x, Column)}
-        for name in (column.name for column in inputs):
+        read = [column.name for column in inputs]
+        self._keys |= {n: x for n, x in named.items() if step.regroups or n not in self._keys}
+        self._sources |= {
+            name: frozenset().union(*map(self.sources, step.sources(name, read)))
+            for name in named.keys() - read
+        }
+        for name in read:
             held = self._data if name in self._data else self._made
             if name in named:
                 held[name] = named.pop(name)

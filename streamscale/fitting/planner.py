@@ -139,6 +139,10 @@ class Planner:
     def _fit(self, use: Use) -> Passes[list[FittedUse]]:
         inputs = yield from together([self._actual(column) for column in use.inputs])
         use = replace(use, inputs=tuple(inputs))
+        if use.made_keys or not all(column.is_raw for column in use.step.context):
+            keys = yield from together(list(map(self._actual, use.made_keys)))
+            context = yield from together(list(map(self._actual, use.step.context)))
+            use = replace(use, made_keys=tuple(keys), step=use.step.bare(tuple(context)))
         if use.step.chooses:
             answers = yield from self._answer_all(use, _questions(use))
             choice = spoken(use.step).pick(use.step.argument(use.inputs), Found(answers))
@@ -172,7 +176,7 @@ class Planner:
             self._run(self._twins.follow(wiring.nodes))
             early = {name: x for name, x in made.items() if x in self._twins}
             self._made[use.key] = self._made[use.key] | early if use.step.adds else early
-        yield from self._until_ready(use.inputs)
+        yield from self._until_ready(use.inputs + use.made_keys)
         stand_ins = [
             replace(node, operation=operation, inputs=node.inputs + fold.outputs)
             for node, operation in zip(wiring.nodes, outcome.held_out, strict=False)
@@ -189,6 +193,7 @@ class Planner:
             *(use.position, use.step, use.key, use.inputs, use.reason, wiring.outputs, ()),
             *(outcome.rank_error, outcome.note, tuple(outcome.warnings), outcome.details),
             consulted=tuple(sorted(read - {column.name for column in use.inputs})),
+            made_keys=use.made_keys,
         )
 
     def _actual(self, expected: Column) -> Passes[Column]:
@@ -205,7 +210,7 @@ class Planner:
         declared = declared_outputs(use.step, use.inputs)[0]
         assert isinstance(declared, Column)
         filled = replace(declared, made_by=use.key)
-        self._twins.skip(use.inputs[0], filled, use.step.keys)
+        self._twins.skip(use.inputs[0], filled, tuple(map(use.key_named, use.step.by_names)))
         self._made[use.key] = {filled.name: filled}
 
     def _answer_all(self, use: Use, questions: Sequence[Question]) -> Passes[list[Any]]:
@@ -292,7 +297,15 @@ def _questions(use: Use) -> Sequence[Question]:
             f"{type(use.step).__name__}.statistics must return a list of those in "
             f"streamscale.extend.stats, not {shown(questions)}."
         )
-    return questions
+    return [_by_made_keys(question, use) for question in questions] if use.made_keys else questions
+
+
+def _by_made_keys(question: Any, use: Use) -> Any:
+    """A step names its keys, and only the use knows which columns the names stand for."""
+    if isinstance(question, QuantilesOf):
+        return replace(question, digest=_by_made_keys(question.digest, use))
+    made = {Column(key.name): key for key in use.made_keys}
+    return replace(question, by=tuple(made.get(key, key) for key in question.by))
 
 
 def _statistic(question: Question) -> Statistic:

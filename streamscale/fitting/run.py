@@ -13,7 +13,6 @@ from streamscale.core.errors import DataError, UsageError, listing, warn
 from streamscale.fitting.assembly import assemble, rounded, usual_types, without_idle_cleaning
 from streamscale.fitting.cleaning import (
     Cleaning,
-    TargetWatch,
     cleaned_columns,
     warn_of_numbers_as_text,
 )
@@ -72,12 +71,10 @@ def fit(
         )
     limit = planner.accuracy.digest
     asked = with_survey(asked, planner.uses, profile=settings.profile, digest_limit=limit)
-    probe, watch = planner.probe(asked), TargetWatch(steps, source.schema)
-    watched = Graph((*probe.nodes, *watch.nodes))
-    first = gathered = gather(reading, [*asked, *watch.statistics], watched, "Fitting")
+    probe = planner.probe(asked)
+    first = gathered = gather(reading, asked, probe, "Fitting")
     if not first.rows:
         raise DataError(f"The source has no {reading.wanted_rows}, so there is nothing to fit.")
-    watch.report(first.answers)
     passes = 1
     while True:
         asked = planner.advance(gathered.answers)

@@ -10,7 +10,6 @@ from streamscale.core.columns import element_type, is_plain
 from streamscale.fitting.cleaning import cleaned_columns
 from streamscale.fitting.outline import Use
 from streamscale.operations import Column
-from streamscale.operations.nodes import columns_of
 from streamscale.stats.base import Statistic, largest
 from streamscale.stats.kinds import TallyOf, VocabularyOf
 from streamscale.steps import Clip, Hash, Impute
@@ -58,10 +57,10 @@ def _of_groups(
     for use in uses:
         if not isinstance(use.step, Scaling | Clip | Impute) or not use.step.by:
             continue
-        name, by = use.inputs[0].name, columns_of(use.step.by)
+        name, by = use.inputs[0].name, tuple(map(use.key_named, use.step.by))
         if (x := asked.get((name, by))) is not None:
             ends, moments = stats.extrema(x, by=by), stats.moments(x, by=by)
             if moments in wanted or (profile and ends in wanted):
                 yield from (ends, moments)
-        elif (x := given.get(name)) and element_type(x.dtype).is_numeric():
+        elif not use.made_keys and (x := given.get(name)) and element_type(x.dtype).is_numeric():
             yield from (ask(x, by=by) for ask in (stats.counts, stats.extrema, stats.moments))

@@ -21,7 +21,6 @@ from streamscale.backends.eager import through
 from streamscale.core.key_index import RowIndex
 from streamscale.fitting.passes import Answers
 from streamscale.operations import Column, Node
-from streamscale.operations.nodes import columns_of
 from streamscale.operations.signatures import group_keys
 from streamscale.stats import ByKey
 from streamscale.stats.base import Statistic, bare
@@ -48,10 +47,10 @@ class Twins:
     def of(self, column: Column) -> Column:
         return self._twins.get(column, column)
 
-    def skip(self, given: Column, filled: Column, by: Sequence[str] = ()) -> None:
+    def skip(self, given: Column, filled: Column, by: tuple[Column, ...] = ()) -> None:
         """A fill goes between these two."""
         self._twins[filled] = self.of(given)
-        self._by[filled] = self._by.get(given, columns_of(by))
+        self._by[filled] = self._by.get(given, by)
 
     def follow(self, nodes: Sequence[Node]) -> list[Node]:
         """The nodes that do to the twin what these do to its column, as far as they keep gaps."""

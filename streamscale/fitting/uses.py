@@ -45,14 +45,7 @@ def uses_of(
     if weight is not None:
         _refuse_as_feature(weight, steps)
         excluded.add(weight)
-    group_keys = [key for step in steps for key in step.keys]
-    _require_in_data(group_keys, schema, steps)
-    for key in group_keys:
-        if not is_plain(schema[key]):
-            raise DataError(f"Column {key!r} holds {schema[key]}, which cannot be a group key.")
-    selector = _Selector(
-        source, schema, steps, excluded, {*group_keys, *source.partition_keys}, weight
-    )
+    selector = _Selector(source, schema, steps, excluded, weight)
 
     # A step that chooses takes what all the others leave, even those that come after it.
     taken = [selector.take(position, step) for position, step in enumerate(steps)]
@@ -69,7 +62,7 @@ def uses_of(
         if not isinstance(step, AllColumns):
             names.sort(key=lambda name: rank.get(name, len(rank)))
         uses += outline.add(
-            position, selector.bound(step), [_find(outline, step, name) for name in names]
+            position, selector.bound(step, outline), [_find(outline, step, name) for name in names]
         )
     if not uses:
         hint = " Dates that are held as text must be named." * isinstance(steps[0], Dates)
@@ -114,8 +107,8 @@ def _require_in_data(names: Sequence[str], schema: pl.Schema, steps: Sequence[St
         if len(steps) == 1:
             raise
         raise DataError(
-            f"{error} A group key, a target or a column of plain Auto cannot be one that a step "
-            "makes. For that, fit again on the output of the earlier steps."
+            f"{error} Neither fold_by nor plain Auto can name a column that a step makes. For "
+            "that, fit again on the output of the earlier steps."
         ) from None
 
 
@@ -140,31 +133,51 @@ class _Selector:
         schema: pl.Schema,
         steps: Sequence[Step],
         excluded: set[str],
-        keys: set[str],
         weight: str | None,
     ) -> None:
         self.data = pl.Schema({n: dtype for n, dtype in source.schema.items() if n != weight})
         self.source, self.steps, self.excluded = source, steps, excluded
         self.schema, self.outline = schema, Outline(schema)
-        self.keys = keys | {name for name in self.schema if name.startswith("__index_level_")}
+        indexes = (name for name in schema if name.startswith("__index_level_"))
+        self.fixed = {*source.partition_keys, *indexes}
+        self.keys = self.fixed.union(*(step.keys for step in steps))
         self.named: set[str] = set()
         self.takers: dict[str, list[tuple[int, Step]]] = {}
         self.spelled = {
             str(item) for step in steps for item in step.columns if isinstance(item, str)
         }
 
-    def bound(self, step: Step) -> Step:
-        data = self.data
-        if step.predicted is not None:  # No fold may depend on another step's target either.
-            others = {other.predicted for other in self.steps} - {step.predicted}
-            data = pl.Schema({name: dtype for name, dtype in data.items() if name not in others})
-        bound = step.bare(step.consults(data))
+    def bound(self, step: Step, outline: Outline) -> Step:
+        """Return the step with the columns that it consults, as they stand in `outline`."""
+        self._check_keys(step, outline)
+        if step.predicted is None:
+            bound = step.bare(step.consults(self.data))
+        else:
+            target = outline.key(step.predicted)
+            assert target is not None
+            # No fold may depend on what any step's target is made from.
+            targets = {other.predicted for other in self.steps if other.predicted is not None}
+            sources = frozenset().union(*map(self.outline.sources, targets))
+            data = {name: dtype for name, dtype in self.data.items() if name not in sources}
+            first, *hashed = step.consults(pl.Schema(data | {target.name: target.dtype}))
+            bound = step.bare((first if target.is_raw else target, *hashed))
+            bound.must_go = frozenset(n for n in outline.names if outline.sources(n) & sources)
         if step.completes:
             bound.must_stay = self.source.partition_keys
         return bound
 
+    def _check_keys(self, step: Step, outline: Outline) -> None:
+        made = {*step.by_names, step.predicted}
+        _require_in_data([name for name in step.keys if name not in made], self.schema, self.steps)
+        for name in step.keys:
+            if (key := outline.key(name)) is None:
+                require([name], outline.names)
+            elif not is_plain(key.dtype):
+                raise DataError(f"Column {name!r} holds {key.dtype}, which cannot be a group key.")
+
     def take(self, position: int, step: Step) -> list[str]:
         if step.chooses:
+            self._check_keys(step, self.outline)
             self._expect_choices(step)
             return []
         names = self._resolve(step)
@@ -177,7 +190,7 @@ class _Selector:
                     or f"The {step.name} step needs {step.wants}, but column {name!r} holds "
                     f"{column.dtype}{example}. Cast it, choose another step, or exclude it."
                 )
-        self.outline.add(position, self.bound(step), columns)
+        self.outline.add(position, self.bound(step, self.outline), columns)
         if step.adds:  # It only reads them, so they are still free for `Auto`.
             return names
         for name in names:
@@ -219,7 +232,7 @@ class _Selector:
 
     def _resolve(self, step: Step) -> list[str]:
         if _takes_all(step):
-            free = self._free(self.schema.names(), self.keys)
+            free = self._free(self.schema.names(), self._kept_from(step))
             self._check_doubts(free)
             return [name for name in free if step.suits(self._type(name))]
         names: list[str] = []
@@ -249,7 +262,11 @@ class _Selector:
                 f"{step!r} matches no column that it can take, among "
                 f"{listing(self.schema, most=12)}.{hint}"
             )
-        return self._free(matched, self.keys)
+        return self._free(matched, self._kept_from(step))
+
+    def _kept_from(self, step: Step) -> set[str]:
+        """A stand-in is no real value in a key or a target either."""
+        return self.fixed if step.cleans else self.keys
 
     def _type(self, name: str) -> pl.DataType:
         """A column that was replaced counts as codes, which most steps accept and none takes."""

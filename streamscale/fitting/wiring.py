@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import polars as pl
+
 from streamscale import operations as op
 from streamscale.core.errors import DataError, UsageError, listing, shown
 from streamscale.fitting.outline import Use
@@ -46,12 +48,18 @@ def wire(
             for name, dtype, role in zip(names, dtypes, roles, strict=True)
         ]
         table = group_keys(node.operation)
-        keys = [] if table is None else [Column(*key) for key in table.schema.items()]
+        keys = [] if table is None else [_key(use, *key) for key in table.schema.items()]
         nodes.append(Node(node.operation, inputs, outputs, keys, use.step.name, use.key))
         if isinstance(node.operation, op.Indicators):
             del latest[inputs[0].name]
         latest |= dict(zip(names, outputs, strict=True))
     return Wiring(nodes, _outputs(use, nodes, latest, declared))
+
+
+def _key(use: Use, name: str, dtype: pl.DataType) -> Column:
+    """A key of the data takes the type of its table, with which later data is compared."""
+    key = use.key_named(name)
+    return Column(name, dtype) if key.is_raw else key
 
 
 def _named(use: Use, item: object, declared: Sequence[Column | Block]) -> list[Node]:

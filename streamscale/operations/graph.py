@@ -63,7 +63,7 @@ class Graph:
         made = {column.name for column in self.outputs}
         if clashes := [column.name for column in layout if column.is_raw and column.name in made]:
             raise name_clash(clashes)
-        if self.last in names:
+        if self.last is not None:
             layout.sort(key=lambda column: column.name == self.last)
         if not self.reorders:
             return layout
@@ -92,7 +92,10 @@ class Graph:
     def only(self, names: Collection[str]) -> Self:
         """The graph for some of the data's columns."""
         places = {name: place for name, place in self.places.items() if name in names}
-        nodes = tuple(within(self.nodes, names))
+        own = within(self.nodes, names)
+        for_keys = self.upstream(key for node in own for key in node.keys).makers.keys()
+        kept = {*own, *(node for node in self.nodes if not for_keys.isdisjoint(node.outputs))}
+        nodes = tuple(node for node in self.nodes if node in kept)
         held_out = _stand_ins(self.held_out, nodes)
         return replace(self, nodes=nodes, places=places, reorders=False, held_out=held_out)
 
@@ -107,13 +110,17 @@ class Graph:
         """The columns of the data that its folds are a hash of."""
         return {x.name for n in self.held_out if isinstance(n.operation, Fold) for x in n.inputs}
 
-    def checked(self, check: Node) -> Self:
-        """Return the graph with a node that hands on one of its columns under the same name."""
+    def checked(self, check: Node, before: Sequence[Node]) -> Self:
+        """Return the graph with a node that hands on one of its columns, and those `before` it."""
         at = self.makers[column := check.outputs[0]]
-        before = replace(column, made_by=f"{column.made_by} unchecked")
-        maker = replace(self.nodes[at], outputs=(before,))
-        check = replace(check, inputs=(before, *check.inputs[1:]))
-        return replace(self, nodes=(*self.nodes[:at], maker, check, *self.nodes[at + 1 :]))
+        given = replace(column, made_by=f"{column.made_by} unchecked")
+        nodes = (
+            *self.nodes[:at],
+            *(node for node in before if node.outputs[0] not in self.makers),
+            replace(self.nodes[at], outputs=(given,)),
+            replace(check, inputs=(given, *check.inputs[1:])),
+        )
+        return replace(self, nodes=nodes + self.nodes[at + 1 :])
 
     def for_training(self) -> Self:
         stand_ins = {node.outputs: node for node in self.held_out}

@@ -28,16 +28,32 @@ def made_only_from(graph: Graph, columns: Iterable[Column]) -> set[Column]:
     return found
 
 
-def without_targets(graph: Graph, targets: Collection[str], spared: str | None = None) -> Graph:
-    """Return the graph without what it makes from the targets alone, but for the output `spared`.
+def _reached_from(graph: Graph, names: Iterable[str]) -> set[Column]:
+    """Return these columns of the data, and all that read them, even as group keys."""
+    reached = set(map(Column, names))
+    for node in graph.nodes:
+        if not reached.isdisjoint(node.reads):
+            reached.update(node.outputs)
+    return reached
 
-    A graph that makes nothing else is for the targets themselves, and stays as it is.
+
+def without_targets(
+    graph: Graph,
+    targets: Collection[str],
+    absent: Collection[str] | None = None,
+    spared: str | None = None,
+) -> Graph:
+    """Return the graph without what it makes from `targets` alone, but for the output `spared`.
+
+    With `absent`, only what needs one of those columns goes. A graph that makes nothing else is for
+    the targets themselves, and stays as it is.
     """
-    if graph.inputs.keys().isdisjoint(targets):
+    if graph.inputs.keys().isdisjoint(absent := targets if absent is None else absent):
         return graph
     labels = made_only_from(graph, map(Column, targets))
     if labels.issuperset(graph.outputs):
         return graph
+    labels &= _reached_from(graph, absent)
     return keeping(graph, lambda _, column: column.name == spared or column not in labels)
 
 
@@ -79,11 +95,8 @@ def check_targets(graph: Graph, targets: Collection[str]) -> None:
 
 
 def _check_apart(graph: Graph, subject: str, sources: list[str], forms: set[Column]) -> None:
-    """Refuse outputs that read `sources`, even as group keys, and are not among `forms`."""
-    reached = set(map(Column, sources))
-    for node in graph.nodes:
-        if not reached.isdisjoint(node.reads):
-            reached.update(node.outputs)
+    """Refuse outputs that read `sources` and are not among `forms`."""
+    reached = _reached_from(graph, sources)
     if leaks := [x.name for x in graph.outputs if x in reached and x not in forms]:
         origin = "" if repr(sources[0]) in subject else f", which is made from {listing(sources)},"
         raise UsageError(

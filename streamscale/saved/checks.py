@@ -75,7 +75,11 @@ def _check_graph(graph: op.Graph) -> dict[op.Column, op.Column]:
             )
             and takes(operation, dtypes)
             and [column.dtype for column in node.outputs] == result_types(operation, dtypes)
-            and [(key, key.dtype) for key in node.keys] == [(key, key.dtype) for key in keys]
+            and [key.name for key in node.keys] == [key.name for key in keys]
+            and all(
+                key.dtype == own.dtype if key.is_raw else _is_among(key, made)
+                for key, own in zip(node.keys, keys, strict=True)
+            )
             and not any(column.is_raw or column in made for column in node.outputs)
             and len(set(node.outputs)) == len(node.outputs)
             and (not isinstance(operation, op.Lookup) or operation.holds_places()),

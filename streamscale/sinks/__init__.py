@@ -2,15 +2,14 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 
 from streamscale.backends.plan import Plan
 from streamscale.core.hashing import digest_of
 from streamscale.core.storage import Location, PathLike, StorageOptions
 from streamscale.executors import Demand
 from streamscale.reading import Reading
-from streamscale.saved import version1
-from streamscale.sinks.base import Sink
+from streamscale.sinks.base import Sink, Tokens
 from streamscale.sinks.checks import Mode
 from streamscale.sinks.destination import ParquetFolder
 from streamscale.sinks.layout import Layout
@@ -69,16 +68,14 @@ def write_to(
     layout = arrange(source, declared)
     projection = declared.narrowed(layout.schema.names, source)
     chosen = columns and sorted(declared.schema.names)
-    graph, options = declared.forward, (inverse, where and where.identity, chosen, *sink.options)
-    token = digest_of((graph.nodes, graph.places, options))
-    by_expression = where is not None and not isinstance(where.condition, str)
-    older_tokens = partial(
-        version1.resume_tokens, graph, options, filters_by_expression=by_expression
-    )
+    options = inverse, where and where.identity, chosen, *sink.options
+    graphs = declared.forward, declared.forward if inverse else declared.plan.served
+    token_of = cache(lambda graph: digest_of((graph.nodes, graph.places, options)))
+    tokens = Tokens(*map(token_of, graphs))
 
     demand = Demand.of(partial(_task_bytes, layout))
     reading.executor.check_room(demand)
-    writer, done = sink.begin(layout.schema, layout.parts, token, older_tokens)
+    writer, done = sink.begin(layout.schema, layout.parts, tokens)
     try:
         assignments: Iterable[Assignment] = layout.assignments()
         total = source.rows

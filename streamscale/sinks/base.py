@@ -1,14 +1,23 @@
 """What every sink is: somewhere that takes parts one by one, and then commits them together."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol, TypeAlias
+from typing import Any, NamedTuple, Protocol
 
 import pyarrow as pa
 
 from streamscale.sources.files import File
 
-OlderTokens: TypeAlias = Callable[[], Iterable[str | None]]
+
+class Tokens(NamedTuple):
+    """Names for a job. A resume refuses the parts of any other job.
+
+    `outdated` names the same job with served values of a target in place of out-of-fold ones. Its
+    parts hold a leak, and are written again.
+    """
+
+    current: str
+    outdated: str
 
 
 @dataclass(frozen=True)
@@ -39,14 +48,9 @@ class Sink(Protocol):
         """Those that change what is written, and so belong in the token."""
 
     def begin(
-        self, schema: pa.Schema, parts: Sequence[Part], token: str, older_tokens: OlderTokens
+        self, schema: pa.Schema, parts: Sequence[Part], tokens: Tokens
     ) -> tuple[PartWriter, set[str]]:
-        """A writer, and the names of the parts already finished. Tidies up itself if it fails.
-
-        `token` names the job, and a resume refuses the parts of another. `older_tokens` gives
-        earlier releases' names for the job, and is called only if some part lacks `token`. A None
-        among them says that there may be more, so such a release's other parts are written again.
-        """
+        """A writer, and the names of the parts already finished. Tidies up itself if it fails."""
 
     def commit(self, records: Sequence[Any]) -> None:
         """`records` are what the writer gave, in the order of the parts."""

@@ -10,10 +10,10 @@ import pyarrow as pa
 
 from streamscale.core import disk
 from streamscale.core.claims import LOCK, beside, claiming, has_siblings
-from streamscale.core.errors import StreamscaleError, WriteError, counted, listing, warn
+from streamscale.core.errors import StreamscaleError, WriteError, listing
 from streamscale.core.storage import UNFINISHED, Location
 from streamscale.reading import Reading
-from streamscale.sinks.base import OlderTokens, Part, PartWriter
+from streamscale.sinks.base import Part, PartWriter, Tokens
 from streamscale.sinks.checks import Mode, check_destination, check_free, check_no_file_inside
 from streamscale.sinks.folders import (
     bring,
@@ -46,7 +46,7 @@ class ParquetFolder:
         self.source, self.executor = reading.source, reading.executor
 
     def begin(
-        self, schema: pa.Schema, parts: Sequence[Part], token: str, older_tokens: OlderTokens
+        self, schema: pa.Schema, parts: Sequence[Part], tokens: Tokens
     ) -> tuple[PartWriter, set[str]]:
         sources = self.source.places if isinstance(self.source, Lake) else []
         check_destination(self.place, self.mode, sources)
@@ -55,9 +55,9 @@ class ParquetFolder:
         self.place = self.place.real
         with ExitStack() as stack, self.place.reporting(WriteError, "write to"):
             self.claim = stack.enter_context(claiming(self.place))
-            self._survey(token, older_tokens)
+            self._survey(tokens)
             if self._evict_earlier_jobs():  # Their workers may have added files until now.
-                self._survey(token, older_tokens)
+                self._survey(tokens)
             # A stream starts again, and only its rows can show that it is the same stream.
             self.is_restart = self.mode == "resume" and not parts
             self.is_staged = (self.mode == "overwrite" or self.is_restart) and bool(self.found)
@@ -118,23 +118,20 @@ class ParquetFolder:
                     "mode='resume' (--resume) goes on from there."
                 )
 
-    def _survey(self, token: str, older_tokens: OlderTokens) -> None:
+    def _survey(self, tokens: Tokens) -> None:
         """Find what is there, and refuse what may not be replaced. Changes nothing."""
         place = self.place
         check_free(place, self.mode)
         self.stamp: dict[str, object] = {
             "format": 2,
-            "job": token,
+            "job": tokens.current,
             "source": source_mark(self.source),
         }
         self.found = {} if self.mode == "error" else self._stamps(self.place)
-        others = {name: stamp for name, stamp in self.found.items() if stamp.get("job") != token}
-        older = set(older_tokens()) if self.mode == "resume" and others else set()
-        self.doubtful = {
-            name for name, stamp in others.items() if str(stamp.get("job")) not in older
-        }
-        may_be_ours = None in older and not any("format" in others[name] for name in self.doubtful)
-        if self.mode == "resume" and self.doubtful and not may_be_ours:
+        # Version 1 marked no format, and named a job in a way that cannot be reproduced.
+        jobs = {stamp.get("job") for stamp in self.found.values() if "format" in stamp}
+        self.outdated = {n for n, stamp in self.found.items() if stamp.get("job") != tokens.current}
+        if self.mode == "resume" and not jobs <= {*tokens}:
             raise WriteError(
                 f"{place} was written by another scaler or with other options, so it cannot be "
                 "resumed. Replace it with mode='overwrite' (--overwrite)."
@@ -161,12 +158,7 @@ class ParquetFolder:
                 "this source, and resuming would delete those rows. Resume with a source that "
                 f"holds both the old files and the new, {_OTHERWISE}"
             )
-        if self.doubtful:
-            warn(
-                f"An earlier release wrote {counted(len(self.doubtful), 'file')} of {self.place}, "
-                "with another version of Polars or another scaler. They are written again."
-            )
-        return comparison.up_to_date() - self.doubtful
+        return comparison.up_to_date() - self.outdated
 
     def _stamps(self, folder: Location) -> Stamps:
         with folder.reporting(WriteError, "list"):

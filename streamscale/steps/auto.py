@@ -18,7 +18,7 @@ from streamscale.steps.encode import OneHot
 from streamscale.steps.ids import are_whole, counts_rows, is_named_like_id
 from streamscale.steps.outcome import Block, Choice, Found, Outcome, Outputs
 from streamscale.steps.ready.facts import Facts, questions
-from streamscale.steps.ready.parts import NORMAL_IQR, Duplicate
+from streamscale.steps.ready.parts import NORMAL_IQR, Drop, Duplicate
 from streamscale.steps.ready.rules import Model, Rules
 from streamscale.steps.scale import MaxAbs, Robust, Scale, Standard
 from streamscale.steps.selection import Columns
@@ -119,6 +119,8 @@ class Auto(EachColumn):
         return [stats.counts(x), stats.extrema(x), stats.moments(x), stats.digest(x)]
 
     def pick(self, x: Column, found: Found) -> tuple[Step, str] | Choice:
+        if x.name in self.must_go:
+            return Choice([self._disposal(x)], "it shares a source with the target", drops=True)
         if self.model:
             return self._for_model(self.model, x, found)
         if reason := _evident_reason(x.name, x.dtype):
@@ -129,6 +131,9 @@ class Auto(EachColumn):
         if is_text(x.dtype):
             return _for_text(tally.count, *others)
         return _for_numbers(x.name, *others)
+
+    def _disposal(self, x: Column) -> Step:
+        return Leave() if x.name in self.must_stay else Drop()
 
     def _for_model(self, model: Model, x: Column, found: Found) -> Choice:
         facts = Facts(**dict(zip(questions(x, self.context[:1]), found, strict=True)))

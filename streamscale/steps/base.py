@@ -38,8 +38,10 @@ class Step(FirstProtocol):
     completes = False  # It takes all that other steps leave unfinished, and reads the data again.
     adds: ClassVar[bool] = False  # It leaves its inputs as they are, so later steps need not wait.
     cleans: ClassVar[bool] = False  # It only empties cells, so later steps treat a column as new.
+    regroups: ClassVar[bool] = False  # Later steps group by its output, or take it as a target.
     is_internal: ClassVar[bool] = False  # Only `Auto` chooses it.
     must_stay: tuple[str, ...] = ()  # The source's partition keys, which name its folders.
+    must_go: frozenset[str] = frozenset()  # The columns that share a source with its target.
     context: tuple[Column, ...] = ()  # What `consults` gave.
 
     def __init_subclass__(cls) -> None:
@@ -99,6 +101,10 @@ class Step(FirstProtocol):
         """Operations, in order. A bare one works on the step's own columns."""
         raise UsageError(f"{type(self).__name__} needs a method build(self, x, found).")
 
+    def sources(self, output: str, inputs: Sequence[str]) -> Sequence[str]:
+        """Those of one use's `inputs` that this output is made from."""
+        return inputs
+
     def note_on(self, column: str) -> str | None:
         """What it does with one of its inputs, if its outcome has no note for them all."""
         return None
@@ -109,7 +115,12 @@ class Step(FirstProtocol):
 
     @property
     def keys(self) -> tuple[str, ...]:
-        """The columns that it groups by. No step takes them, unless by name."""
+        """The columns that it learns by. Only `Missing` takes them without being told."""
+        return self.by_names
+
+    @property
+    def by_names(self) -> tuple[str, ...]:
+        """The columns that it groups by."""
         by = getattr(self, "by", None) or ()
         return (by,) if isinstance(by, str) else tuple(by)
 

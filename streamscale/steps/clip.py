@@ -22,6 +22,7 @@ class Clip(EachColumn):
     """
 
     name = "clip"
+    regroups = True
     prepares = True
 
     def __init__(

@@ -83,6 +83,12 @@ class Derive(AllColumns):
                         raise lost_zone(x.name, hidden, "Derive")
         return Outcome(nodes, details=details)
 
+    def sources(self, output: str, inputs: Sequence[str]) -> Sequence[str]:
+        if output not in self.expressions:
+            return [output]
+        read = names_in(parse(self.expressions[output]))
+        return [source for name in read for source in self.sources(name, inputs)]
+
     def note_on(self, column: str) -> str:
         reached = {column: ""}
         for name, text in self.expressions.items():

@@ -17,6 +17,7 @@ class Hash(OnCategories, EachColumn):
     """
 
     name = "hash"
+    regroups = True
 
     def __init__(self, *columns: Columns, n_buckets: int) -> None:
         super().__init__(*columns)

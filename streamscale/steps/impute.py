@@ -32,6 +32,7 @@ class Impute(EachColumn):
     """
 
     name = "impute"
+    regroups = True
     wants = "numbers (or text, with strategy='most_frequent' or 'constant')"
     fills = prepares = True
 

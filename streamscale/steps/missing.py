@@ -29,6 +29,7 @@ class Missing(EachColumn):
     """
 
     name = "missing"
+    regroups = True
     wants = "values of a plain type"
     prepares = cleans = True
 

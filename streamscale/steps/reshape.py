@@ -67,6 +67,7 @@ class Bins(EachColumn):
     """The `Int32` index of a value's bin. A value on an edge goes up."""
 
     name = "bins"
+    regroups = True
 
     def __init__(
         self,

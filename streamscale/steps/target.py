@@ -12,7 +12,7 @@ import polars as pl
 
 from streamscale import stats
 from streamscale.core.columns import is_plain, key_type, label, require
-from streamscale.core.errors import DataError, UsageError
+from streamscale.core.errors import DataError, UsageError, counted
 from streamscale.core.hashing import digest_of
 from streamscale.operations import Column, Fold, FoldMap, Map, Node
 from streamscale.stats.kinds import TallyOf
@@ -152,8 +152,8 @@ class Target(OnCategories, EachColumn):
         found.reserve(
             tables + _WORKING_ARRAYS * grid.weights.nbytes,
             f"The largest part is the means of {self.target!r} for {len(grid.categories):,} "
-            f"categories of {x.name!r}, in {self.folds} folds and {len(suffixes):,} outputs. Give "
-            "Target fewer folds, or put Hash first.",
+            f"categories of {x.name!r}, in {self.folds} folds and "
+            f"{counted(len(suffixes), 'output')}. Give Target fewer folds, or put Hash first.",
         )
         names = [x.name + self._ending + suffix for suffix in suffixes]
         served, held_out, scores = zip(

@@ -61,6 +61,11 @@ STEPS = [
     ([ss.Auto(model="linear", target="a")], NO_INVERSE | NO_UPDATE | NO_EXPORT),  # For its list.
     ([ss.Auto("b", "c", "word", model="linear", target="a")], NO_INVERSE | NO_UPDATE),
     ([ss.Auto(model="tree", target="a")], NO_EXPORT),
+    ([ss.Derive(k="floor(b)"), ss.Standard("a", by="k")], {"onnx"}),
+    ([ss.Bins("b", n_bins=3), ss.Robust("a", by="b")], NO_INVERSE | NO_UPDATE),
+    ([ss.Missing(values="elm"), ss.Impute("a", by="word"), ss.Standard("a")], NO_INVERSE),
+    ([ss.Derive(t="a * 2"), ss.Target("word", target="t")], NO_INVERSE),
+    ([ss.Derive(t="a * 2"), ss.Auto("b", "word", model="tree", target="t")], set()),
     ([Pareto(power=0.25)], set()),
     ([ss.Impute(), Pareto()], NO_INVERSE),
     ([Share()], NO_INVERSE),

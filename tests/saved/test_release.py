@@ -13,14 +13,12 @@ import pytest
 from polars.testing import assert_frame_equal
 
 import streamscale as ss
-from streamscale.saved.version1 import tokens
 from tests.saved.release import CASES, FIXTURES, MORE, ONE_PASS, UNSEEN, answers, data, read_answers
 from tests.support import contents, quietly, run_python
 
 VERSIONS = sorted(path for path in FIXTURES.glob("version-*") if path.is_dir())
 # The last bit of a logarithm is the platform's own.
 IS_AS_PINNED = (platform.system(), platform.machine()) == ("Linux", "x86_64")
-POLARS_AS_PINNED = "2.2.0"
 
 pytestmark = [
     pytest.mark.parametrize("folder", VERSIONS, ids=lambda path: path.name),
@@ -91,7 +89,9 @@ def test_a_half_written_lake_resumes(folder, tmp_path):
     before = contents(shutil.copytree(folder / "half_written", out))
     written = quietly(scaler.write, folder / "lake", out, mode="resume")
     assert written.files + written.skipped == 3
-    if pl.__version__ == POLARS_AS_PINNED:  # Another may not vouch for the parts.
+    if folder.name == "version-1":  # Its parts do not say which job wrote them.
+        assert written.files == 3
+    else:
         assert written.skipped == 2 and before.items() < contents(out).items()
     assert scaler.write(folder / "lake", out, mode="resume").skipped == 3
     scaler.write(folder / "lake", tmp_path / "whole")
@@ -122,32 +122,12 @@ def test_pickling_again_names_only_public_modules(folder):
     }
 
 
-def test_parts_that_cannot_be_vouched_for_are_written_again(folder, tmp_path, monkeypatch):
-    if folder.name != "version-1":
-        pytest.skip("Only version 1 knew a scaler by the bytes that Polars wrote for it.")
-    real, scaler = tokens.parquet_of, ss.load(folder / "resumed.scaler")
-    monkeypatch.setattr(tokens, "parquet_of", lambda table: real(table.with_row_index()))
+def test_another_scaler_never_mixes_its_parts_with_those_written(folder, tmp_path):
     out = shutil.copytree(folder / "half_written", tmp_path / "out")
-    with pytest.warns(ss.StreamscaleWarning, match="earlier release wrote 2 files"):
-        assert scaler.write(folder / "lake", out, mode="resume").files == 3
-    assert scaler.write(folder / "lake", out, mode="resume").skipped == 3
-    assert_frame_equal(pl.read_parquet(out), scaler.transform(folder / "lake").collect())
-    with pytest.raises(ss.WriteError, match="other options"):
-        scaler.write(folder / "lake", out, mode="resume", compression="gzip")
-
-
-def test_another_scaler_with_no_tables_is_refused(folder, tmp_path):
-    out = shutil.copytree(folder / "half_written", tmp_path / "out")
-    with pytest.raises(ss.WriteError, match="another scaler"):
-        ss.fit(data(), ss.MaxAbs("a")).write(folder / "lake", out, mode="resume")
-
-
-@pytest.mark.skipif(pl.__version__ != POLARS_AS_PINNED, reason="Its Parquet bytes may differ.")
-def test_resuming_does_not_depend_on_the_version_of_polars(folder, tmp_path, monkeypatch):
-    def as_another_version(table):
-        return real(table).replace(pl.__version__.encode(), b"9" * len(pl.__version__))
-
-    real, scaler = tokens.parquet_of, ss.load(folder / "resumed.scaler")
-    monkeypatch.setattr(tokens, "parquet_of", as_another_version)
-    shutil.copytree(folder / "half_written", tmp_path / "out")
-    assert scaler.write(folder / "lake", tmp_path / "out", mode="resume").skipped == 2
+    other = ss.fit(data(), ss.MaxAbs("a"))
+    if folder.name == "version-1":
+        other.write(folder / "lake", out, mode="resume")
+        assert_frame_equal(pl.read_parquet(out), other.transform(folder / "lake").collect())
+    else:
+        with pytest.raises(ss.WriteError, match="another scaler"):
+            other.write(folder / "lake", out, mode="resume")

@@ -94,10 +94,10 @@ def test_an_excluded_column_may_be_read(trips):
 
 
 @pytest.mark.parametrize(
-    "step", [ss.Impute("fare", by="odd"), ss.Target("zone", target="odd"), ss.Auto("odd")], ids=repr
+    "step", [ss.Target("zone", target="fare", fold_by="odd"), ss.Auto("odd")], ids=repr
 )
 def test_what_must_be_in_the_data_says_so(trips, step):
-    with pytest.raises(ss.DataError, match="cannot be one that a step makes"):
+    with pytest.raises(ss.DataError, match="can name a column that a step makes"):
         ss.fit(trips, [ss.Derive(odd="riders % 2"), step])
 
 

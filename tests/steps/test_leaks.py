@@ -103,6 +103,15 @@ def test_a_shuffle_and_one_command_do_not_leak(days, cli):
     assert auc(out["shop"]) < 0.53 and auc(served["shop"]) > 0.75
 
 
+@pytest.mark.parametrize("to", [str, ss.delta])
+def test_a_resume_replaces_served_values(scaler, days, tmp_path, to):
+    out = to(str(tmp_path / "out"))
+    scaler.write(days, out, training=False)
+    assert [scaler.write(days, out, mode="resume").files for _ in range(2)] == [4, 0]
+    written = ss.scan(out).collect()
+    assert len(written) == ROWS and auc(written["shop"], written["y"]) < 0.53
+
+
 def test_data_without_the_target_gets_the_served_values(scaler):
     served = scaler.transform(SALES, training=False).drop("y")
     assert_frame_equal(scaler.transform(SALES.drop("y")), served)

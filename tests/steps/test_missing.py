@@ -213,9 +213,14 @@ def test_auto_warns_of_numbers_that_a_stand_in_made_text(readings):
             ss.fit(data, [ss.Missing(values="?"), auto])
 
 
-def test_stand_ins_in_the_target_are_named(readings):
-    with pytest.warns(ss.StreamscaleWarning, match="target 'x' holds stand-ins in 14.3%"):
-        ss.fit(readings[1], [ss.Missing(values=-200), ss.Target("c", target="x")])
+@pytest.mark.parametrize("step", [ss.Target("c", target="x"), ss.Standard("y", by="x")], ids=repr)
+def test_stand_ins_in_a_target_or_a_key_are_gaps(step, readings, tmp_path):
+    clean, dirty = (rows.select("c", "x", "y") for rows in readings)
+    clean.write_csv(path := tmp_path / "a.csv", null_value="?")
+    expected = ss.fit(clean, step).transform(clean, training=False)
+    for source in (dirty, path):
+        scaler = pickle.loads(pickle.dumps(ss.fit(source, [ss.Missing(values=[-200, "?"]), step])))
+        assert_frame_equal(scaler.transform(source, training=False).lazy(), expected.lazy())
 
 
 def test_an_earlier_cross_sees_the_stand_ins_of_a_csv_file(tmp_path):

@@ -73,9 +73,10 @@ class RowTransform:
         except KeyError:
             require(self._needed, list(map(str, result)), "the record")
             raise
+        result = result if made is None else self._placed(result, made)
         if self._last is not None and self._last in result:
             result[self._last] = result.pop(self._last)
-        return result if made is None else self._placed(result, made)
+        return result
 
     def _run(self, record: dict[str, Any]) -> list[Any]:
         values = [record[name] for name in self._given]

@@ -47,7 +47,12 @@ def measure(fit: Fit, reading: Reading, threshold: float, *, new_only: bool) -> 
         if not reading.source.rows:
             return _nothing_new()
     fitted = _profiles(_steady(fit), fit.weights)
-    old = [fitted[name] for name in _compared(fit) if name in fitted]
+    absent = fit.targets.difference(reading.source.schema)  # New rows may have no target yet.
+    old = [
+        fitted[name]
+        for name in _compared(fit)
+        if name in fitted and (not absent or absent.isdisjoint(_sources(fit, name)))
+    ]
     grouped = _groupings(fit, reading)
     asked = [s for profile in old for s in columns.questions(profile)]
     asked += [grouping.question for grouping in grouped]
@@ -115,6 +120,11 @@ def _compared(fit: Fit) -> list[str]:
     return list(dict.fromkeys([*fit.taken, *derived, *(name for name, _ in grouped_by(fit))]))
 
 
+def _sources(fit: Fit, name: str) -> list[str]:
+    made = [x for node in fit.probe.nodes for x in node.outputs if x.name == name]
+    return [name, *fit.probe.roots(made)]
+
+
 def _scaled_overall(fit: Fit) -> set[str]:
     """The columns whose first step after filling, clipping and the like has no groups."""
     keyed = {node.use for node in fit.graph.nodes if node.keys}
@@ -131,10 +141,11 @@ def _groupings(fit: Fit, reading: Reading) -> list[Grouping]:
             f"The scaler has no summaries of the groups of {listing(unknown)}, so they are "
             "not compared."
         )
-    keys = dict.fromkeys(key for grouping in kept for key in grouping.keys.columns)
+    sources = [fit.probe.roots(grouping.question.by) for grouping in kept]
+    keys = dict.fromkeys(key for names in sources for key in names)
     if absent := [key for key in keys if key not in schema]:
         warn(f"The data has no column {listing(absent)}, so its groups are not compared.")
-    return [grouping for grouping in kept if set(grouping.keys.columns).isdisjoint(absent)]
+    return [each for each, names in zip(kept, sources, strict=True) if {*names}.isdisjoint(absent)]
 
 
 def _warn_of_filters(fit: Fit, reading: Reading) -> None:

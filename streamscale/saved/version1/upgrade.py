@@ -54,7 +54,8 @@ def _uses(column: FittedColumn) -> Iterator[tuple[FittedUse, list[Node]]]:
         use = Use(stage.position, stage.step, use_key(column.name, number), (x,), stage.reason)
         nodes, outputs = wire(use, stage.operations, [x, Block("")])
         said = stage.rank_error, stage.note, stage.warnings
-        yield FittedUse(*vars(use).values(), outputs, (stage.tally,), *said), nodes  # type: ignore[call-arg]
+        given = use.position, use.step, use.key, use.inputs, use.reason
+        yield FittedUse(*given, outputs, (stage.tally,), *said), nodes
         x = outputs[0] if outputs else x
 
 

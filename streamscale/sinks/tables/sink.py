@@ -15,7 +15,7 @@ from streamscale.core import disk
 from streamscale.core.errors import WriteError, listing
 from streamscale.core.storage import StorageOptions
 from streamscale.reading import Reading
-from streamscale.sinks.base import OlderTokens, Part, PartWriter
+from streamscale.sinks.base import Part, PartWriter, Tokens
 from streamscale.sinks.checks import Mode, check_mode, check_outside
 from streamscale.sinks.folders import files_in, remove
 from streamscale.sinks.layout import Layout
@@ -79,7 +79,7 @@ class TableSink:
         self.source, self.executor, self.made = reading.source, reading.executor, made
 
     def begin(
-        self, schema: pa.Schema, parts: Sequence[Part], token: str, older_tokens: OlderTokens
+        self, schema: pa.Schema, parts: Sequence[Part], tokens: Tokens
     ) -> tuple[PartWriter, set[str]]:
         target = self.target
         wide = target.types.widened(schema)
@@ -87,8 +87,8 @@ class TableSink:
         self.keys = dict(list(self._partition_keys(schema, wide))[: len(schema) - 1])
         in_files = target.prepare(wide, list(self.keys))
         check_outside(target.root, self.source)
-        self.stamp: dict[str, object] = {"job": token, "source": source_mark(self.source)}
-        self.kept = self._up_to_date(parts) if self.mode == "resume" else {}
+        self.stamp: dict[str, object] = {"job": tokens.current, "source": source_mark(self.source)}
+        self.kept = self._up_to_date(parts, tokens) if self.mode == "resume" else {}
         self.files = TableFiles(
             target.data_folder, token_hex(8), in_files, list(self.keys), self.stamp, self.options
         )
@@ -137,7 +137,7 @@ class TableSink:
             if _can_be_logged(values) and self.target.can_partition_by(values):
                 yield key, values
 
-    def _up_to_date(self, parts: Sequence[Part]) -> dict[str, str]:
+    def _up_to_date(self, parts: Sequence[Part], tokens: Tokens) -> dict[str, str]:
         """The table's file for each part that needs no writing. Refuses what a folder would."""
         target = self.target
         ours = {name: file for name, file in target.files.items() if job_of(name)}
@@ -151,7 +151,7 @@ class TableSink:
             )
         if target.has_deleted_rows():
             raise WriteError(f"Cannot resume {target}: another writer deleted rows. {_REPLACE}")
-        if any(stamp["job"] != self.stamp["job"] for stamp in stamps.values()):
+        if any(stamp["job"] not in tokens for stamp in stamps.values()):
             raise WriteError(
                 f"Cannot resume {target}: it was written by another scaler or with other options, "
                 f"and its rows would be on two scales. {_REPLACE}"
@@ -167,7 +167,11 @@ class TableSink:
         if not target.is_alike:
             return {}
         files = {stamp["part"]: name for name, stamp in stamps.items()}
-        return {part: files[part] for part in comparison.up_to_date()}
+        return {
+            part: files[part]
+            for part in comparison.up_to_date()
+            if found[part]["job"] == tokens.current
+        }
 
     def _make_room(self) -> None:
         folder = self.files.folder
