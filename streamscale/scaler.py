@@ -263,9 +263,9 @@ class Scaler:
         access = Access(where, threads=threads, storage_options=storage_options, memory=memory)
         with access.open(source, self._fit.hints) as reading:
             self._check_clocks(reading.source)
-            if schedule.shard is not None and schedule.shard.among > 1:
-                reading = reading.sharded()
-            given = format, self._plan, reading.source, reading.where, _names(columns)
+            is_shared = schedule.shard is not None and schedule.shard.among > 1
+            kept = (reading.sharded() if is_shared else reading).where
+            given = format, self._plan, reading.source, kept, _names(columns)
             form = Format.of(*given, label=label, training=training, dtype=self._fit.settings.dtype)
         return needing_threads(
             iter(Feeder(reading.source, form, schedule, threads, reading.executor.memory))
