@@ -18,7 +18,7 @@ scaler = ss.fit(lake, auto, where=train, exclude=["dep_time", "arr_time", "air_t
 
 class Batches(xgboost.DataIter):
     def reset(self):
-        options = {"where": train, "training": True, "format": "numpy", "label": label}
+        options = {"where": train, "format": "numpy", "label": label}
         self.batches = scaler.batches(lake, 65_536, **options)
 
     def next(self, input_data):

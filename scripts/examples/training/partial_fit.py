@@ -20,7 +20,6 @@ for epoch in range(2):
         lake,
         4096,
         where=train,
-        training=True,
         shuffle=True,
         seed=0,
         epoch=epoch,
