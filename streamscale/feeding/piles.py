@@ -12,12 +12,14 @@ from weakref import finalize
 import numpy as np
 import pyarrow as pa
 
-from streamscale.core.budget import BUDGET
 from streamscale.core.errors import WriteError, first_line
 from streamscale.core.loops import take_rows
 from streamscale.core.nesting import without_views
 from streamscale.core.segments import Array, offsets_of
 from streamscale.feeding.rows import Rows
+
+_TILE_BYTES = 1 << 20
+_ALIGNMENT = 1 << 18  # Linux caches writes that start at such offsets in half the time.
 
 
 class _Spilled(NamedTuple):
@@ -81,12 +83,16 @@ class Piles:
 
     def _spill(self, rows: Rows, order: Array, bounds: Array) -> _Spilled:
         tables = self._codec.encode(rows.table, order, bounds)
+        row_bytes = rows.numbers[0].nbytes
         # The numbers are gathered a tile at a time, which is written while it is in the cache.
-        tiles = np.array_split(order, rows.numbers.size // (2 * BUDGET.tile_cells) + 1)
+        step = 1 << (_TILE_BYTES // max(row_bytes, 1)).bit_length()
+        tiles = (order[start : start + step] for start in range(0, len(order), step))
         with _explaining_disk():
             if (file := self._files.get(get_ident())) is None:
                 file = self._files[get_ident()] = TemporaryFile(prefix="streamscale-")  # noqa: SIM115
-            numbers = file.tell() + bounds * rows.numbers[:1].nbytes
+            if rows.numbers.nbytes >= 16 * _ALIGNMENT:
+                file.seek(-file.tell() % _ALIGNMENT, os.SEEK_CUR)
+            numbers = file.tell() + bounds * row_bytes
             file.writelines(take_rows(rows.numbers, tile).ravel().data for tile in tiles)
             file.writelines(tables)
             file.flush()
