@@ -56,7 +56,7 @@ def _ranks(column: pl.Series) -> tuple[pl.Series, Array]:
             places = codes if seen.all() else (np.cumsum(seen) - 1).take(codes)
             return pl.Series(np.flatnonzero(seen) + low), places
     distinct = column.unique()
-    if len(distinct) > max(len(column) // 4, _MANY_KEYS):
+    if len(distinct) > max(len(column) // 2, _MANY_KEYS):
         del distinct
         return _ranks_by_sorting(column)
     distinct = distinct.sort()

@@ -56,11 +56,15 @@ def gather(reading: Reading, statistics: Sequence[Statistic], probe: Graph, labe
 
 def _limit_check(statistic: Statistic, source: Source) -> Statistic | None:
     check = None if source.one_shot else limit_check(statistic)
-    return check if check and (source.rows or 0) > check.limit else None
+    return check if check and (source.rows is None or source.rows > check.limit) else None
 
 
 class _CrowdedError(DataError):
     """A batch suggests that a statistic will pass its limit of groups or categories."""
+
+    def __str__(self) -> str:
+        """A dask worker logs it."""
+        return "Nearly every row has a key of its own, so the fit will count the keys first."
 
 
 def _gather(

@@ -98,8 +98,9 @@ def test_a_batch_of_distinct_values_is_refused_before_it_is_counted(many):
 
 
 @on_linux
-def test_twelve_million_groups_are_refused_cheaply(many):
-    peak, refusal = measured(many, "g.parquet", "Standard('x', by='g')")
+@pytest.mark.parametrize("source", ["g.parquet", "pl.scan_parquet(folder + '/g.parquet')"])
+def test_twelve_million_groups_are_refused_cheaply(many, source):
+    peak, refusal = measured(many, source, "Standard('x', by='g')")
     assert "more than 5,000,000 groups of 'g'" in refusal
     assert peak < 400 * MB * min(pl.thread_pool_size(), 4)
 
