@@ -100,7 +100,7 @@ def bulk_of(statistics: Iterable[Statistic], feed: Feed) -> Bulk:
     for statistic in statistics:
         if isinstance(statistic, VocabularyOf) and not statistic.glance:
             return _state([(statistic, _distinct_bytes([feed.values]))])
-        if statistic.by:
+        if statistic.by and statistic.keeps_groups:
             return _state([(statistic, _distinct_bytes([feed.batch[x] for x in statistic.by]))])
     return Bulk()
 

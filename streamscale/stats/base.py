@@ -50,6 +50,7 @@ class Statistic(ABC):
 
     accumulator: ClassVar[type]
     can_be_filled: ClassVar[bool] = True
+    keeps_groups: ClassVar[bool] = True  # Whether its answer grows with the groups of `by`.
 
     @abstractmethod
     def of(self, feed: Feed) -> Any:

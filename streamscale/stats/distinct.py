@@ -64,7 +64,7 @@ class DistinctOf(Statistic):
 
 def limit_check(statistic: Statistic) -> DistinctOf | None:
     """The cheap check of a statistic's limit, if that limit is so high that reaching it is slow."""
-    if statistic.by:
+    if statistic.by and statistic.keeps_groups:
         check = DistinctOf(statistic.by, limit=statistic.most_groups, refusal=statistic.too_many)
     elif isinstance(statistic, VocabularyOf) and statistic.refusal:
         check = DistinctOf(statistic.columns, limit=statistic.capacity, refusal=statistic.refusal)

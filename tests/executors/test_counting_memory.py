@@ -113,6 +113,12 @@ def test_keys_that_only_seem_too_many_are_fitted():
     assert scaler.transform_row({"g": 7, "x": 7 + 2 * 1_048_576})["x"] == pytest.approx(0, abs=1e-9)
 
 
+def test_drift_takes_any_number_of_new_groups():
+    scaler = ss.fit(pl.DataFrame({"g": [0, 0], "x": [1.0, 3.0]}), ss.Standard("x", by="g"))
+    new = pl.select(g=pl.int_range(6_000_000), x=2.0)
+    assert "x" in scaler.drift(new)["column"]
+
+
 def test_auto_still_encodes_a_few_long_texts():
     frame = pl.DataFrame({"t": texts(30, 10_000).take(np.arange(3000) % 30)})
     assert len(ss.fit(frame, ss.Auto()).categories("t")) == 30

@@ -55,6 +55,7 @@ class CensusOf(Statistic):
 
     accumulator = Census
     can_be_filled = False
+    keeps_groups = False
 
     def answer(self, feed: Feed) -> Census:
         return self.of(feed)
