@@ -18,7 +18,6 @@ from streamscale.core.memory import spelled
 
 _DEFAULT_SHARE = 0.75  # Of the memory that is allowed and not yet taken.
 _LEAST_ROOM = 300_000_000  # A process that seems to have no room at all may have swap.
-_SLACK = 1.1  # Needs are estimates, so only one that is clearly too large is refused.
 _SETTLING_SECONDS = 2.0  # For Polars' allocator to return what has been freed.
 # Under a given budget the first task is watched alone, for up to so much of the processor's time.
 _TRIAL_SECONDS = 2.0
@@ -77,7 +76,7 @@ class Allowance:
             return cls(held + int(_DEFAULT_SHARE * free), held + free, held, is_given=False)
         if held > given / 2:
             memory.give_back()
-        return cls(given, int(given * _SLACK), memory.resident(), is_given=True)
+        return cls(given, given, memory.resident(), is_given=True)
 
     @property
     def room(self) -> int:

@@ -25,6 +25,7 @@ def case(request, tmp_path_factory):
         NAMES + [f"c{n}" for n in range(len(CHAINS) + 2 - len(NAMES))]
     ).tolist()
     kinds = dict(zip(names, ["text", "whole", *(kind for kind, _ in CHAINS)], strict=True))
+    kinds |= {"amount": "whole", "class": "text"}  # The targets.
     train, new = (
         pl.DataFrame({name: column(kind, random, 150, is_new) for name, kind in kinds.items()})
         for is_new in (False, True)
@@ -38,7 +39,7 @@ def case(request, tmp_path_factory):
     path = tmp_path_factory.mktemp("targets") / "saved"
     fit(train.with_row_index("row"), steps).save(path)
     scaler, data = ss.load(path), pl.concat([train, new]).with_row_index("row")
-    return scaler, data, scaler.transform(data)
+    return scaler, data, scaler.transform(data, training=False)
 
 
 @pytest.fixture(scope="session")
