@@ -64,7 +64,8 @@ def _leaves(value: object, is_strict: bool = False) -> Iterator[Array | object]:
             for item in value:
                 yield from _leaves(item, is_strict)
         case _ if is_dataclass(value):
-            yield type(value).__name__
+            # Hashes are stored, so a class that is renamed keeps its old name as `stored_name`.
+            yield vars(type(value)).get("stored_name", type(value).__name__)
             for field in fields(value):
                 # Leaving out defaults lets a record gain a field, and keep its digest.
                 held = getattr(value, field.name)
