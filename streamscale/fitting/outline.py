@@ -10,7 +10,6 @@ import polars as pl
 from streamscale.core.columns import element_type, is_text, with_elements
 from streamscale.operations import Column
 from streamscale.steps import Step
-from streamscale.steps.legacy import spoken
 from streamscale.steps.outcome import Block, Choice, Outputs
 
 
@@ -45,7 +44,7 @@ def use_key(column: str, earlier_uses: int) -> str:
 
 
 def declared_outputs(step: Step, inputs: tuple[Column, ...]) -> list[Column | Block]:
-    return spelled_out(spoken(step).outputs(step.argument(inputs)))
+    return spelled_out(step.outputs(step.argument(inputs)))
 
 
 def spelled_out(outputs: Outputs) -> list[Column | Block]:

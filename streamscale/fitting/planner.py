@@ -33,7 +33,6 @@ from streamscale.stats.kinds import ComomentsOf, DigestOf, TallyOf, VocabularyOf
 from streamscale.stats.ranks import CloseLook, QuantilesOf
 from streamscale.stats.specimen import SpecimenOf
 from streamscale.steps.cells import FoldScores
-from streamscale.steps.legacy import spoken
 from streamscale.steps.outcome import Choice, Found, Outcome
 
 _MANY_COLUMNS = 250
@@ -145,7 +144,7 @@ class Planner:
             use = replace(use, made_keys=tuple(keys), step=use.step.bare(tuple(context)))
         if use.step.chooses:
             answers = yield from self._answer_all(use, _questions(use))
-            choice = spoken(use.step).pick(use.step.argument(use.inputs), Found(answers))
+            choice = use.step.pick(use.step.argument(use.inputs), Found(answers))
             if isinstance(choice, Choice):
                 return (yield from self._fit_chosen(use, choice))
             use = replace(use, step=choice[0], reason=choice[1])
@@ -253,7 +252,7 @@ class Planner:
         previous = self.previous.get(use.key) or self._codes.built_before(use)
         found = Found(answers, previous, self.may_grow, self._reserve, self._hidden_zone)
         try:
-            outcome = spoken(use.step).build(use.step.argument(use.inputs), found)
+            outcome = use.step.build(use.step.argument(use.inputs), found)
         except BrokenRuleError as error:
             raise DataError(
                 f"{use.subject} cannot be fitted, since {error}. Is the column constant or empty?"
@@ -289,7 +288,7 @@ class Planner:
 
 
 def _questions(use: Use) -> Sequence[Question]:
-    questions = spoken(use.step).statistics(use.step.argument(use.inputs))
+    questions = use.step.statistics(use.step.argument(use.inputs))
     if not isinstance(questions, list | tuple) or not all(
         isinstance(q, Question) for q in questions
     ):

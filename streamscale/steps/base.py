@@ -13,18 +13,13 @@ from streamscale.core.errors import UsageError
 from streamscale.operations import Column, Node
 from streamscale.stats import Question
 from streamscale.steps import registry
-from streamscale.steps.legacy import Counting, Evidence, FirstProtocol, Needs, Statistics
-from streamscale.steps.outcome import Built, Choice, Found, Outcome, Outputs
+from streamscale.steps.outcome import Built, Choice, Found, Outputs
 from streamscale.steps.selection import Columns, Pattern, flatten
-
-__all__ = ["AllColumns", "EachColumn", "OnCategories", "Step", "holds_numeric_elements"]
-# Old pickles, and steps that speak the first protocol, find its records here.
-__all__ += ["Counting", "Evidence", "Needs", "Outcome", "Statistics"]
 
 Levels: TypeAlias = Callable[[Sequence[str]], pl.Series]
 
 
-class Step(FirstProtocol):
+class Step:
     """A request to transform some columns. It holds options and never data.
 
     Its options are its keyword-only arguments, each kept in the attribute of the same name.

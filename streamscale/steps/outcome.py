@@ -85,9 +85,5 @@ class Choice:
 Built: TypeAlias = Outcome | Sequence[Operation | Node]
 
 
-def as_outcome(built: Built) -> Outcome:
-    return built if isinstance(built, Outcome) else Outcome(built)
-
-
 def no_values(column: str, consequence: str) -> str:
     return f"Column {column!r} has no values, so {consequence}. Exclude it if that is expected."

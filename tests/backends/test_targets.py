@@ -102,10 +102,9 @@ def test_a_missing_extra_gives_the_install_command(tmp_path):
     (tmp_path / "_delta_log").mkdir()
     code = """
 import sys, importlib, polars as pl, streamscale as ss, streamscale.accumulators as accumulators
-sys.modules.update(dict.fromkeys(["sqlglot", "onnx", "sklearn", "tdigest", "deltalake", "s3fs"]))
+sys.modules.update(dict.fromkeys(["onnx", "sklearn", "tdigest", "deltalake", "s3fs"]))
 scaler = ss.fit(pl.DataFrame({"x": [1]}), ss.Log())
 for call in (
-    lambda: scaler.to_sql("t"),
     scaler.to_onnx,
     lambda: importlib.import_module("streamscale.sklearn"),
     accumulators.TDigest.of([1]).to_tdigest,
@@ -119,7 +118,7 @@ for call in (
 """
     for line, extra in zip(
         run_python(code, tmp_path).splitlines(),
-        ["sql", "onnx", "sklearn", "tdigest", "delta", "s3"],
+        ["onnx", "sklearn", "tdigest", "delta", "s3"],
         strict=True,
     ):
         assert f"pip install 'streamscale[{extra}]'" in line

@@ -2,7 +2,6 @@
 
 import math
 import pickle
-from dataclasses import replace
 
 import numpy as np
 import polars as pl
@@ -12,7 +11,6 @@ import streamscale as ss
 from streamscale.extend import Affine, EachColumn, Formula, Node, SignedLog, stats
 from streamscale.operations import Stretch
 from streamscale.steps import registry
-from streamscale.steps.base import Needs, Outcome
 from tests.extend.steps import EveryOperator, GroupMedian, MeanOf, Pareto, Ratio, Share
 from tests.saved.release import FIXTURES
 from tests.saved.test_saved import rewrite
@@ -105,50 +103,17 @@ class Tenfold(ss.Standard):
     afterwards = (Stretch(10, 0),)
 
 
-class Frozen(ss.Standard):
-    def freeze(self, evidence):
-        outcome = super().freeze(evidence)
-        return replace(outcome, operations=(*outcome.operations, Stretch(10, 0)))
-
-
 class Impostor(Tenfold):
     name = "standard"
 
 
-class FirstKind(ss.Step):
-    name = "first_kind"
-
-    def __init__(self, *columns, factor=10):
-        super().__init__(columns)
-        self.factor = factor
-
-    def needs(self, column, dtype):
-        return Needs(moments=True)
-
-    def freeze(self, evidence):
-        moments = evidence.overall.moments
-        return Outcome((Affine(moments.mean, moments.std()), Stretch(self.factor, 0)))
-
-
-@pytest.mark.parametrize("kind", [Tenfold, Frozen, Impostor, FirstKind])
+@pytest.mark.parametrize("kind", [Tenfold, Impostor])
 def test_a_subclass_keeps_its_meaning_when_saved_and_updated(kind, tmp_path):
     ss.fit(FRAME, kind("x")).save(tmp_path / "saved")
     both = pl.concat([FRAME, MORE])["x"].to_numpy()
     grown = ss.load(tmp_path / "saved").update(MORE)
     np.testing.assert_allclose(grown.transform(X), 10 * (X - both.mean()) / both.std(), 1e-9)
     assert registry.BUILT_IN["standard"] is ss.Standard
-
-
-@pytest.mark.parametrize(
-    "step", [ss.Robust("x", by="city"), ss.Impute("x", indicator=True), ss.OneHot(), ss.Auto()]
-)
-def test_a_subclass_may_call_the_first_protocol_of_any_step(step):
-    class Same(type(step)):
-        def freeze(self, evidence):
-            return super().freeze(evidence)
-
-    ours, theirs = ss.fit(FRAME, step), ss.fit(FRAME, Same(*step.columns, **step.options))
-    assert theirs.transform(MORE).equals(ours.transform(MORE))
 
 
 @pytest.mark.parametrize(

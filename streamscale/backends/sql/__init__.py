@@ -3,6 +3,8 @@
 import math
 from collections.abc import Sequence
 
+from sqlglot import exp
+
 from streamscale import operations as op
 from streamscale.backends.export import check_exportable, refusal
 from streamscale.backends.sql import spark
@@ -11,10 +13,6 @@ from streamscale.backends.sql.lowering import lower
 from streamscale.backends.sql.query import NAN_TESTS, Query, raw
 from streamscale.core.columns import alike_but_for_case
 from streamscale.core.errors import UsageError, listing, suggest
-from streamscale.core.extras import needing_extra
-
-with needing_extra("sql", "Writing SQL"):
-    from sqlglot import exp
 
 MOST_ENTRIES = 10_000
 

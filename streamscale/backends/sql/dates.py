@@ -1,16 +1,13 @@
 """The parts of a date in SQL, for the dialects whose calendars and zones have been checked."""
 
 import polars as pl
+from sqlglot import exp
 
 from streamscale import operations as op
 from streamscale.backends.export import refusal
 from streamscale.backends.sql.syntax import Sql, double
 from streamscale.core.calendar import MINUTE
-from streamscale.core.extras import needing_extra
 from streamscale.core.zones import offset_of
-
-with needing_extra("sql", "Writing SQL"):
-    from sqlglot import exp
 
 _DIALECTS = ("duckdb", "postgres")
 _FIELDS = {"weekday": "isodow", "dayofyear": "doy"}

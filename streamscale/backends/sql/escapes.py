@@ -3,11 +3,9 @@
 import re
 from functools import reduce
 
-from streamscale.backends.sql.syntax import Sql, call, literal
-from streamscale.core.extras import needing_extra
+from sqlglot import exp
 
-with needing_extra("sql", "Writing SQL"):
-    from sqlglot import exp
+from streamscale.backends.sql.syntax import Sql, call, literal
 
 # Those that steer a terminal or reorder a line. A tab and a line feed do neither.
 CONTROL = re.compile("([\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069])")

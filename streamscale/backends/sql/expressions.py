@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from functools import reduce
 
 import polars as pl
+from sqlglot import exp
 
 from streamscale import operations as op
 from streamscale.backends.export import refusal
@@ -12,10 +13,6 @@ from streamscale.backends.sql.query import Query
 from streamscale.backends.sql.syntax import Sql, call, cases, double, literal
 from streamscale.core.expressions.evaluation import evaluate
 from streamscale.core.expressions.tree import Constant, Invocation, Name, Tree
-from streamscale.core.extras import needing_extra
-
-with needing_extra("sql", "Writing SQL"):
-    from sqlglot import exp
 
 _OF_FORMULAS = {"add": "+", "sub": "-", "mul": "*", "div": "/", "ln": "log"}
 _OF_FORMULAS |= {name: name for name in ("abs", "sqrt", "exp")}

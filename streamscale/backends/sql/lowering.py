@@ -7,6 +7,7 @@ from functools import partial, reduce
 from typing import Any
 
 import polars as pl
+from sqlglot import exp
 
 from streamscale import operations as op
 from streamscale.backends import normal
@@ -26,11 +27,7 @@ from streamscale.backends.sql.syntax import (
     literal,
     search,
 )
-from streamscale.core.extras import needing_extra
 from streamscale.core.float32 import with_roundings
-
-with needing_extra("sql", "Writing SQL"):
-    from sqlglot import exp
 
 _MOST_TERMS = 50  # In one expression. Parsers recurse once for each, and some stop at a hundred.
 _EXP_RANGE = (-745.1332191019411, 709.782712893384)  # Beyond it, PostgreSQL raises an error.

@@ -2,11 +2,9 @@
 
 import sys
 
-from streamscale.backends.sql.syntax import Sql, call, is_zero, literal, non_finite
-from streamscale.core.extras import needing_extra
+from sqlglot import exp
 
-with needing_extra("sql", "Writing SQL"):
-    from sqlglot import exp
+from streamscale.backends.sql.syntax import Sql, call, is_zero, literal, non_finite
 
 _ADVICE = "MySQL cannot hold this infinite result. Guard a divisor or a logarithm with NULLIF"
 

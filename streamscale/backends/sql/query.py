@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from itertools import chain, repeat
 
 import polars as pl
+from sqlglot import exp
 
 from streamscale import operations as op
 from streamscale.backends.export import refusal
@@ -17,10 +18,6 @@ from streamscale.backends.sql import mysql
 from streamscale.backends.sql.syntax import Sql, call, double, literal, non_finite
 from streamscale.core.columns import is_text
 from streamscale.core.errors import UsageError
-from streamscale.core.extras import needing_extra
-
-with needing_extra("sql", "Writing SQL"):
-    from sqlglot import exp
 
 # How each dialect tells NaN: by equality with it, by a function, or not at all as it has none.
 NAN_TESTS = {

@@ -4,16 +4,13 @@ import re
 from collections.abc import Sequence
 
 import polars as pl
+from sqlglot import exp
 
 from streamscale.backends.sql.escapes import CONTROL
 from streamscale.backends.sql.query import Query
 from streamscale.backends.sql.syntax import Sql, cases, literal
-from streamscale.core.extras import needing_extra
 from streamscale.core.float32 import with_roundings
 from streamscale.core.segments import Array
-
-with needing_extra("sql", "Writing SQL"):
-    from sqlglot import exp
 
 DIALECTS = ("databricks", "spark")
 

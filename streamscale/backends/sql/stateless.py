@@ -5,16 +5,13 @@ from collections.abc import Sequence
 from functools import reduce
 
 import polars as pl
+from sqlglot import exp
 
 from streamscale import operations as op
 from streamscale.backends.export import refusal
 from streamscale.backends.sql import mysql
 from streamscale.backends.sql.query import Query
 from streamscale.backends.sql.syntax import Sql, call, cases, double, literal
-from streamscale.core.extras import needing_extra
-
-with needing_extra("sql", "Writing SQL"):
-    from sqlglot import exp
 
 _NUMBER = "^[-+]?([0-9]+[.]?[0-9]*|[.][0-9]+)([eE][-+]?[0-9]+)?$"
 

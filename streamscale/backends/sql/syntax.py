@@ -7,10 +7,7 @@ from datetime import date
 from decimal import Decimal
 from typing import Any, TypeAlias
 
-from streamscale.core.extras import needing_extra
-
-with needing_extra("sql", "Writing SQL"):
-    from sqlglot import exp
+from sqlglot import exp
 
 Sql: TypeAlias = Any
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import polars as pl
 
+from streamscale.accumulators import Extrema, Moments, TDigest, Vocabulary
 from streamscale.accumulators.slots import PerSlot
 from streamscale.accumulators.tally import Tally
 from streamscale.fitting.fitted import Settings
@@ -11,9 +12,23 @@ from streamscale.fitting.ledger import Ledger
 from streamscale.operations import Operation
 from streamscale.saved.records import SINCE_VERSION_1
 from streamscale.steps import Step
-from streamscale.steps.legacy import Counting, Summary
 
-__all__ = ["RECORDS", "FittedColumn", "Request", "Settings", "Stage", "State", "Summary", "Tap"]
+
+@dataclass(frozen=True)
+class Counting:
+    capacity: int
+    refusal: str | None = None
+    glance: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class Summary:
+    tally: Tally
+    moments: Moments | None = None
+    extrema: Extrema | None = None
+    digest: TDigest | None = None
+    vocabulary: Vocabulary | None = None
+    keys: pl.DataFrame | None = None
 
 
 @dataclass(frozen=True, eq=False)

@@ -12,9 +12,16 @@ from streamscale.operations import Column, Fill, Graph, Node
 from streamscale.saved.version1.records import FittedColumn, State, Tap
 from streamscale.stats import ByKey
 from streamscale.stats.base import Statistic
-from streamscale.stats.kinds import DigestOf, TallyOf, VocabularyOf
-from streamscale.steps.legacy import FIELDS
+from streamscale.stats.kinds import DigestOf, ExtremaOf, MomentsOf, TallyOf, VocabularyOf
 from streamscale.steps.outcome import Block
+
+_FIELDS: dict[type, str] = {
+    TallyOf: "tally",
+    MomentsOf: "moments",
+    ExtremaOf: "extrema",
+    DigestOf: "digest",
+    VocabularyOf: "vocabulary",
+}
 
 
 def upgraded(state: State) -> Fit:
@@ -76,7 +83,7 @@ def _statistics(tap: Tap, x: Column) -> Iterator[tuple[Statistic, object]]:
         DigestOf: {"limit": request.digest_limit or 0},
         VocabularyOf: vars(request.counting) if request.counting else {"capacity": 0},
     }
-    for kind, field in FIELDS.items():
+    for kind, field in _FIELDS.items():
         if (value := getattr(summary, field)) is not None:
             by = tuple(map(Column, request.by))
             statistic = kind((x,), by, request.per_element, **sizes.get(kind, {}))
