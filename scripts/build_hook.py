@@ -10,7 +10,7 @@ from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
 class CompileLoops(BuildHookInterface):
     def initialize(self, version: str, build_data: dict) -> None:
-        compiled = runpy.run_path(str(Path(self.root, "streamscale/core/compiled.py")))
+        compiled = runpy.run_path(str(Path(self.root, "streamscale/base/compiled.py")))
         library, is_editable = compiled["LIBRARY"], version == "editable"
         self._scratch = TemporaryDirectory()
         built = library if is_editable else Path(self._scratch.name, library.name)

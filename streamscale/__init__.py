@@ -1,8 +1,8 @@
 """Centre, scale and encode features in data sets larger than memory."""
 
 from streamscale import migrate as migrate
-from streamscale.cache import prune_cache
-from streamscale.core.errors import (
+from streamscale.base.names import publish
+from streamscale.errors import (
     ClusterError,
     DataError,
     SavedFileError,
@@ -12,12 +12,12 @@ from streamscale.core.errors import (
     UsageError,
     WriteError,
 )
-from streamscale.core.names import publish
+from streamscale.io.csv import csv
+from streamscale.io.scan import scan
+from streamscale.io.tables.handles import delta, iceberg
 from streamscale.recipe import read_recipe
+from streamscale.saved.cache.folder import prune_cache
 from streamscale.scaler import Scaler, fit, load
-from streamscale.serving.scan import scan
-from streamscale.sources import csv
-from streamscale.sources.handles import delta, iceberg
 from streamscale.steps import (
     PCA,
     Auto,

@@ -6,11 +6,11 @@ from inspect import Parameter
 from pathlib import Path
 from typing import Any
 
-from streamscale.core.errors import UsageError, first_line, suggest
+from streamscale.base.selection import Pattern
+from streamscale.errors import UsageError, first_line, suggest
 from streamscale.steps import KINDS, Step
 from streamscale.steps.derive import Derive
-from streamscale.steps.registry import CUSTOM
-from streamscale.steps.selection import Pattern
+from streamscale.steps.protocol import CUSTOM
 
 LARGEST_RECIPE = 16 * 2**20
 

@@ -6,36 +6,44 @@ from typing import Any, Literal, NoReturn, Self, overload
 
 import polars as pl
 
-from streamscale import saved, sinks
+from streamscale import saved
 from streamscale.backends.plan import Plan, Targets
 from streamscale.backends.row import row_function
-from streamscale.cache import Cache
-from streamscale.core.columns import require
-from streamscale.core.errors import UsageError, counted, shown
-from streamscale.core.forks import check_threads, has_lost_threads, needing_threads, needs_threads
-from streamscale.core.segments import Array
-from streamscale.core.storage import Location, PathLike, StorageOptions
-from streamscale.feeding.feed import Feeder, Schedule
-from streamscale.feeding.formats import Format, FormatName
-from streamscale.feeding.held import Matrices
-from streamscale.fitting import folds, growing, run
-from streamscale.fitting.codes import KeptCodes
+from streamscale.base import options
+from streamscale.base.arrays import Array
+from streamscale.base.columns import require
+from streamscale.base.selection import Columns, flatten
+from streamscale.base.storage import Location, PathLike, StorageOptions
+from streamscale.errors import UsageError, counted, shown
+from streamscale.feed.batches import Feeder, Schedule
+from streamscale.feed.formats import Format, FormatName
+from streamscale.feed.frames import Application
+from streamscale.feed.in_memory import Matrices
+from streamscale.fitting import run
 from streamscale.fitting.fitted import Fit, Settings
-from streamscale.insight import drift
-from streamscale.insight.params import params
-from streamscale.operations import Lookup
-from streamscale.operations.clocks import check_clocks
-from streamscale.operations.codes import codes_of
-from streamscale.reading import Access, Condition, Size
+from streamscale.fitting.incremental.codes import KeptCodes
+from streamscale.fitting.incremental.update import extensible, merge, update
+from streamscale.fitting.plan import folds
+from streamscale.graph import Lookup
+from streamscale.graph.codes import codes_of
+from streamscale.graph.conversions import check_clocks
+from streamscale.io.declared import hidden_zone
+from streamscale.io.reading import Access, Condition, Size
+from streamscale.io.source import Source, TableVersion
+from streamscale.io.tables.write import TableHandle
+from streamscale.io.writer.run import Written, write
+from streamscale.reports import drift
+from streamscale.reports.params import params
+from streamscale.runtime.forks import (
+    check_threads,
+    has_lost_threads,
+    needing_threads,
+    needs_threads,
+)
 from streamscale.saved import version1
-from streamscale.saved.artefacts import replacing
-from streamscale.saved.lineage import Lineage
-from streamscale.serving.frames import Application
-from streamscale.sources import Source
-from streamscale.sources.base import TableVersion
-from streamscale.sources.zones import hidden_zone
-from streamscale.steps import Auto, Step, options
-from streamscale.steps.selection import Columns, flatten
+from streamscale.saved.cache import Cache
+from streamscale.saved.files import Lineage, replacing
+from streamscale.steps import Auto, Step
 
 _ROUNDINGS = {"float32": pl.Float32(), "float64": pl.Float64(), None: None}
 
@@ -274,7 +282,7 @@ class Scaler:
     def write(
         self,
         source: Any,
-        dest: PathLike | sinks.TableHandle,
+        dest: PathLike | TableHandle,
         *,
         where: Condition = None,
         columns: Sequence[str] | None = None,
@@ -287,13 +295,13 @@ class Scaler:
         memory: Size = None,
         progress: bool | None = None,
         storage_options: StorageOptions = None,
-    ) -> sinks.Written:
+    ) -> Written:
         """Write the transformed source as a Parquet lake with the same folders, or as a table."""
         hints = self._fit.inverse_hints if inverse else self._fit.hints
         access = Access(where, scheduler, threads, progress, storage_options, memory)
         with access.open(source, hints) as reading:
             self._check_clocks(reading.source)
-            return sinks.write(
+            return write(
                 self._plan_for(reading.source.schema, training),
                 reading,
                 dest,
@@ -331,11 +339,11 @@ class Scaler:
     ) -> Self:
         """A scaler that has also seen `source`. Files that it took before are not read again."""
         may_grow = options.one_of("new_categories", new_categories, "append", "ignore") == "append"
-        earlier = growing.extensible(self._fit)
+        earlier = extensible(self._fit)
         access = Access(where, scheduler, threads, progress, storage_options, memory)
         with access.open(source, self._fit.hints, self._fit.weight) as reading:
             self._check_clocks(reading.source)
-            updated = growing.update(earlier, reading, may_grow=may_grow)
+            updated = update(earlier, reading, may_grow=may_grow)
         return type(self)(updated)._with_lineage(self._lineage.grown())
 
     @needs_threads
@@ -343,7 +351,7 @@ class Scaler:
         """A scaler for the data of both. This one's category codes stay as they are."""
         if not isinstance(other, Scaler):
             raise UsageError(f"merge takes another Scaler, not a {type(other).__name__}.")
-        merged = growing.merge(self._fit, other._fit)
+        merged = merge(self._fit, other._fit)
         return type(self)(merged)._with_lineage(self._lineage.grown(other._lineage))
 
     def drift(
@@ -372,7 +380,7 @@ class Scaler:
     @needs_threads
     def report(self, path: PathLike, *, storage_options: StorageOptions = None) -> None:
         """Write one self-contained HTML page about the fit."""
-        from streamscale.insight.html import page
+        from streamscale.reports.html import page
 
         with replacing(Location.of(path, storage_options), "report") as file:
             file.write(page(self._fit).encode())
@@ -403,7 +411,7 @@ class Scaler:
 
     @needs_threads
     def _repr_html_(self) -> str:
-        from streamscale.insight.html import fragment
+        from streamscale.reports.html import fragment
 
         return fragment(self._fit)
 

@@ -8,12 +8,13 @@ import numpy as np
 import polars as pl
 import pyarrow as pa
 
-from streamscale.accumulators.weights import Weights
-from streamscale.core.extras import needing_extra
-from streamscale.operations import Column
+from streamscale.base import options
+from streamscale.errors import needing_extra
+from streamscale.graph import Column
+from streamscale.io.frames import from_numpy, is_instance
 from streamscale.scaler import Scaler, fit
-from streamscale.sources.memory import from_numpy, is_instance
-from streamscale.steps import Derive, Step, options
+from streamscale.stats.weights import Weights
+from streamscale.steps import Derive, Step
 
 with needing_extra("sklearn", "The scikit-learn transformer"):
     from scipy.sparse import issparse

@@ -9,12 +9,11 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
-from streamscale.core.errors import SourceError, UsageError
-from streamscale.core.extras import needing_extra
-from streamscale.feeding.feed import index_and_count
-from streamscale.feeding.relay import Relay
+from streamscale.base import options
+from streamscale.errors import SourceError, UsageError, needing_extra
+from streamscale.feed.batches import index_and_count
+from streamscale.feed.workers import Relay
 from streamscale.scaler import Scaler
-from streamscale.steps import options
 
 with needing_extra("torch", "streamscale.torch"):
     import torch

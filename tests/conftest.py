@@ -5,7 +5,7 @@ from uuid import uuid4
 import pytest
 
 from streamscale.cli import main
-from tests.support import lake_of, sample
+from tests.support import FLIGHTS, lake_of, sample
 
 # No test may find real credentials, or go looking for them on the network.
 for name in [name for name in os.environ if name.startswith("AWS_")]:
@@ -64,7 +64,5 @@ def bucket(s3_options):
 
 @pytest.fixture(scope="session")
 def flights_lake(tmp_path_factory):
-    from scripts.datasets import flights
-
-    flights.build(root := tmp_path_factory.mktemp("flights"))
+    FLIGHTS["build"](root := tmp_path_factory.mktemp("flights"))
     return root

@@ -1,5 +1,6 @@
 """Small builders and comparisons that many tests share."""
 
+import runpy
 import subprocess
 import sys
 import warnings
@@ -12,9 +13,10 @@ import pyarrow.parquet as pq
 import pytest
 
 import streamscale as ss
-from streamscale.core.budget import BUDGET
+from streamscale.runtime.tuning import BUDGET
 
 ROOT = Path(__file__).parents[1]
+FLIGHTS = runpy.run_path(str(ROOT / "datasets/flights.py"))
 COMMAND = [sys.executable, "-m", "streamscale"]
 PASS_THROUGH = ss.fit(pl.DataFrame({"x": [1]}), ss.Log()).drop("x")
 

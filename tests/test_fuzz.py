@@ -18,7 +18,7 @@ import polars as pl
 import pytest
 
 import streamscale as ss
-from streamscale.sources import hive
+from streamscale.io.lake import hive
 from streamscale.steps import KINDS
 from tests.saved.every_record import FIXTURES, data
 from tests.saved.test_saved import rewrite

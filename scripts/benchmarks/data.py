@@ -1,5 +1,6 @@
 """The data sets that the benchmark reads, built on first use."""
 
+import runpy
 import shutil
 import subprocess
 import sys
@@ -8,8 +9,15 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import chain
 from pathlib import Path
+from types import SimpleNamespace
 
-from scripts.datasets import public, synthetic
+
+def _dataset(name: str) -> SimpleNamespace:
+    """Load one of `datasets/` by its path, since Hugging Face's package hides that name."""
+    return SimpleNamespace(**runpy.run_path(f"{Path(__file__).parents[2]}/datasets/{name}.py"))
+
+
+public, synthetic = _dataset("public"), _dataset("synthetic")
 
 FOLDER = Path("build/benchmark")
 

@@ -17,8 +17,7 @@ from sklearn.model_selection import train_test_split
 from skrub import tabular_pipeline
 
 import streamscale as ss
-from scripts.benchmarks.data import DATA
-from scripts.datasets.public import TABLES
+from scripts.benchmarks.data import DATA, public
 
 MODELS = ("linear", "tree")
 SPLITS = 3
@@ -70,7 +69,7 @@ def _print_row(*cells: object) -> None:
 
 
 def main(only: str) -> None:
-    if not (tables := {name: table for name, table in TABLES.items() if only in name}):
+    if not (tables := {name: table for name, table in public.TABLES.items() if only in name}):
         return
     sides = [heading for model in MODELS for heading in (f"`{model}`", "skrub", "Lead")]
     _print_row("Table", "Gathered by", "Rows", "Score", *sides)

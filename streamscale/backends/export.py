@@ -2,9 +2,9 @@
 
 import polars as pl
 
-from streamscale import operations as op
-from streamscale.core.columns import is_sequence
-from streamscale.core.errors import UsageError
+from streamscale import graph as op
+from streamscale.base.columns import is_sequence
+from streamscale.errors import UsageError
 
 
 def refusal(node: op.Node, target: str, reason: str) -> UsageError:

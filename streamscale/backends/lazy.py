@@ -7,13 +7,13 @@ from typing import NamedTuple
 import numpy as np
 import polars as pl
 
-from streamscale import operations as op
+from streamscale import graph as op
 from streamscale.backends.eager import Kernels
 from streamscale.backends.eager.kernels import Kernel
 from streamscale.backends.eager.values import as_series
-from streamscale.core.columns import col, frame_of, is_sequence, unnamed
-from streamscale.operations.conversions import conversions
-from streamscale.operations.signatures import result_types
+from streamscale.base.columns import col, frame_of, is_sequence, unnamed
+from streamscale.graph.conversions import conversions
+from streamscale.graph.signatures import result_types
 
 
 class _Expression(NamedTuple):

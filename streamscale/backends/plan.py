@@ -20,13 +20,13 @@ from streamscale.backends.eager.values import (
     is_coded_text,
     is_plain_number,
 )
-from streamscale.core.errors import UsageError, listing
-from streamscale.core.extensions import extension_of
-from streamscale.core.interop import polars_schema, to_polars
-from streamscale.operations import Column, Graph, Node
-from streamscale.operations.conversions import Conversion, conversions
-from streamscale.operations.inverse import inverse
-from streamscale.operations.labels import without_targets
+from streamscale.base.arrow import polars_schema, to_polars
+from streamscale.base.extensions import extension_of
+from streamscale.errors import UsageError, listing
+from streamscale.graph import Column, Graph, Node
+from streamscale.graph.conversions import Conversion, conversions
+from streamscale.graph.inverse import inverse
+from streamscale.graph.labels import without_targets
 
 _THREADED_ROWS = 1 << 16  # From here on, Polars' threads repay the planning of a query.
 

@@ -10,7 +10,7 @@ from cyclopts import CycloptsError
 from streamscale.cli.commands import app
 from streamscale.cli.display import tell
 from streamscale.cli.flags import FlagError, missing_commas, with_pipes
-from streamscale.core.errors import StreamscaleError, StreamscaleWarning
+from streamscale.errors import StreamscaleError, StreamscaleWarning
 
 FAILED, WRONG_USAGE, INTERRUPTED = 1, 2, 130
 

@@ -11,15 +11,14 @@ import pyarrow as pa
 from cyclopts import App, Parameter, validators
 
 import streamscale as ss
+from streamscale.base.storage import Location
 from streamscale.cli import display
-from streamscale.cli.flags import PIPE, CsvFlags, FlagError, RunFlags, StepFlags
+from streamscale.cli.display import PrintFlags, Reply
+from streamscale.cli.flags import PIPE, CsvFlags, FlagError, RunFlags, StepFlags, pinned, places_of
 from streamscale.cli.output import WriteFlags, check_apart, check_saving, write_scaled
-from streamscale.cli.reply import PrintFlags, Reply
-from streamscale.cli.tables import pinned, places_of
-from streamscale.core.errors import counted
-from streamscale.core.storage import Location
-from streamscale.insight.changes import Difference
-from streamscale.saved.artefacts import replacing
+from streamscale.errors import counted
+from streamscale.reports.diff import Difference
+from streamscale.saved.files import replacing
 
 DRIFT_FOUND = 3
 

@@ -1,23 +1,26 @@
 """Tables and messages for a terminal. Names and values from the data are always plain text."""
 
+import json
 import sys
-from collections.abc import Sequence
-from dataclasses import asdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
+from typing import Annotated, Any
 
 import numpy as np
 import polars as pl
+from cyclopts import Parameter
 from rich.cells import cell_len
 from rich.console import Console
 from rich.text import Text
 
 from streamscale import Scaler
-from streamscale.core.errors import UsageError, counted, listing
-from streamscale.insight.changes import Difference
-from streamscale.insight.params import treatments
-from streamscale.insight.pictures import Pictures, pictures
-from streamscale.insight.profiles import profiles
-from streamscale.insight.text import number, printable
-from streamscale.insight.versions import versions
+from streamscale.errors import UsageError, counted, listing
+from streamscale.reports.diff import Difference
+from streamscale.reports.html import Pictures, pictures
+from streamscale.reports.params import treatments
+from streamscale.reports.profiles import profiles
+from streamscale.reports.text import number, printable, versions
 
 _BARS = " ▁▂▃▄▅▆▇█"
 _ASCII_BARS = " ..::++##"
@@ -30,7 +33,7 @@ def tell(kind: str, message: str) -> None:
 
 def query(text: str) -> None:
     """Prints SQL unchanged, since any other spelling of a name would be another name."""
-    from streamscale.backends.sql.escapes import CONTROL
+    from streamscale.backends.sql.syntax import CONTROL
 
     odd = [line.strip() for line in text.split("\n") if CONTROL.search(line)]
     if odd and sys.stdout.isatty():
@@ -151,3 +154,52 @@ def _table(console: Console, headings: Sequence[str], rows: Sequence[Sequence[st
             line.append(f"\n  {row[-1]}", "dim")
         line.rstrip()
         console.print(line)
+
+
+Message = str | Callable[[], object] | None
+
+
+@Parameter(name="*", group="Printing")
+@dataclass(frozen=True)
+class PrintFlags:
+    json: Annotated[bool, Parameter(group="Printing")] = False
+    """Print the result as one JSON document."""
+    quiet: Annotated[bool, Parameter(alias="-q", group="Printing")] = False
+    """Show no progress, table or summary; only warnings and errors."""
+
+    @contextmanager
+    def reply(self) -> Iterator["Reply"]:
+        """A command that fails prints no document."""
+        reply = Reply(is_spoken=not (self.json or self.quiet))
+        yield reply
+        if self.json:
+            # This escapes all but plain ASCII, so that data cannot steer a terminal.
+            print(json.dumps(reply.document, separators=(",", ":"), default=_rows))
+
+
+class Reply:
+    def __init__(self, *, is_spoken: bool) -> None:
+        self._is_spoken = is_spoken
+        self.document: Any = {}
+
+    def add(self, text: Message, /, **facts: object) -> None:
+        """`text` is a sentence, or a function that prints. `facts` say the same in JSON."""
+        self.document |= facts
+        self._say(text)
+
+    def table(self, text: Message, rows: pl.DataFrame) -> None:
+        """For a command whose whole document is a list of rows."""
+        self.document = rows
+        self._say(text)
+
+    def _say(self, text: Message) -> None:
+        if self._is_spoken and isinstance(text, str):
+            print(printable(text))
+        elif self._is_spoken and callable(text):
+            text()
+
+
+def _rows(table: pl.DataFrame) -> Any:
+    """JSON has no infinity, so one becomes null; nor bytes, which become hexadecimal."""
+    table = table.with_columns(pl.selectors.binary().as_expr().bin.encode("hex"))
+    return json.loads(table.write_json())

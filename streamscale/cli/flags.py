@@ -1,10 +1,12 @@
 """Flags that several commands share, and what they stand for in the library."""
 
 import os
+import re
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from glob import glob
 from itertools import pairwise
 from typing import Annotated, Any, Literal
 
@@ -13,14 +15,46 @@ import pyarrow as pa
 from cyclopts import Parameter, validators
 
 from streamscale import csv, load, read_recipe
-from streamscale.cli.reply import PrintFlags
-from streamscale.cli.tables import table_or_path
-from streamscale.core.errors import SourceError, first_line
-from streamscale.core.memory import parsed
-from streamscale.sources.ipc import open_whole_stream
+from streamscale.base.selection import Pattern
+from streamscale.base.storage import Location
+from streamscale.cli.display import PrintFlags
+from streamscale.errors import SourceError, first_line
+from streamscale.io.ipc import open_whole_stream
+from streamscale.io.tables.handles import DeltaHandle, IcebergHandle, delta, iceberg
+from streamscale.runtime.memory import parsed
 from streamscale.steps import KINDS, Auto, Missing, Step
 from streamscale.steps.missing import StandIn, meaning_of
-from streamscale.steps.selection import Pattern
+
+_SPELLING = re.compile(r"(?s)(delta|iceberg):(.+?)(?:@([0-9]+))?")
+
+
+def table_or_path(text: str, catalog: str | None) -> DeltaHandle | IcebergHandle | str:
+    """`delta:PATH[@VERSION]` or `iceberg:NAME[@SNAPSHOT]`, unless a file has that very name."""
+    if not (spelt := _SPELLING.fullmatch(text)) or os.path.lexists(text) or glob(text):
+        return text
+    kind, name, digits = spelt.groups()
+    if kind == "delta" and os.path.isdir(whole := text.removeprefix("delta:")):
+        return delta(whole)
+    number = None if digits is None else int(digits)
+    return delta(name, number) if kind == "delta" else iceberg(name, catalog, number)
+
+
+def places_of(sources: Iterable[str]) -> list[Location]:
+    """Those that are known without asking a catalog."""
+    named = (table_or_path(source, None) for source in sources)
+    paths = (x.path if isinstance(x, DeltaHandle) else x for x in named)
+    return [Location.of(path) for path in paths if not isinstance(path, IcebergHandle)]
+
+
+def pinned(source: Any) -> Any:
+    """A table as it is now, however often it is then read. Any other source stays as it is."""
+    match source:
+        case IcebergHandle(snapshot=None):
+            return source.load()
+        case DeltaHandle(path, None) | [str(path)] if delta(path).exists(None):
+            return delta(path, delta(path).load(None).version())
+    return source
+
 
 PIPE = "\0-"  # Stands for a lone dash, which the parser would take for a flag.
 _STEP_FLAGS = ("standard", "robust", "max_abs", "min_max", "one_hot", "ordinal", "auto")
@@ -165,7 +199,7 @@ class RunFlags(PrintFlags):
         if self.workers is None:
             yield {"threads": self.threads, "scheduler": self.scheduler, **shared}
             return
-        from streamscale.executors.cluster import local_cluster
+        from streamscale.runtime.cluster import local_cluster
 
         with local_cluster(self.workers) as client:
             yield {"scheduler": client, **shared}

@@ -3,23 +3,61 @@
 import sys
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
+from functools import partial
 from typing import Annotated, Any
 
+import pyarrow as pa
 from cyclopts import Parameter
 
 import streamscale as ss
-from streamscale.cli.flags import PIPE, FlagError, Names, RunFlags, split
-from streamscale.cli.pipe import pipe
-from streamscale.cli.reply import Reply
-from streamscale.cli.tables import places_of, table_or_path
-from streamscale.core.errors import counted
-from streamscale.core.storage import Location
-from streamscale.reading import Access
-from streamscale.saved.artefacts import check_replaceable
-from streamscale.sinks.checks import Mode, check_destination, check_disjoint
-from streamscale.sinks.pages import Compression
-from streamscale.sinks.tables.sink import TableHandle, open_target
-from streamscale.sources.handles import DeltaHandle
+from streamscale.backends.eager import UnknownLog
+from streamscale.backends.plan import Plan
+from streamscale.base.storage import Location
+from streamscale.cli.display import Reply
+from streamscale.cli.flags import PIPE, FlagError, Names, RunFlags, places_of, split, table_or_path
+from streamscale.errors import counted
+from streamscale.io.footprint import reading_bytes
+from streamscale.io.parquet.write import Compression
+from streamscale.io.reading import Access, Reading
+from streamscale.io.source import Source
+from streamscale.io.tables.handles import DeltaHandle
+from streamscale.io.tables.write import TableHandle, open_target
+from streamscale.io.writer.parts import Unseen
+from streamscale.io.writer.projection import Projection
+from streamscale.io.writer.sink import Mode, check_destination, check_disjoint
+from streamscale.runtime.admission import Allowance, Demand
+from streamscale.runtime.memory import allowed
+from streamscale.runtime.tuning import lean_buffers, streamed_rows
+from streamscale.saved.files import check_replaceable
+
+
+def pipe(plan: Plan, reading: Reading, columns: Sequence[str] | None, *, inverse: bool) -> None:
+    """One batch is made at a time, so a budget has nothing to shrink but the reader's buffers."""
+    source = reading.source
+    projection = Projection.of(plan, source, reading.where, columns, inverse=inverse)
+    rows = streamed_rows(projection.cells(source))
+    demand = Demand.of(partial(_held_bytes, projection, source, min(rows, source.rows or rows)))
+    allowance = Allowance.of(reading.executor.memory, allowed)
+    allowance.check(demand)
+    # Not a `with` block: after a failure, the stream must lack its end marker.
+    stream = pa.ipc.new_stream(sys.stdout.buffer, projection.schema)
+    log, written = UnknownLog(), 0
+    with lean_buffers(demand.must_be_lean(allowance.room)):
+        for piece in source.pieces(projection.reads, rows):
+            for table in map(
+                partial(projection, unknown=log), piece.tables(projection.reads, rows)
+            ):
+                stream.write_table(table)
+                written += len(table)
+    stream.close()
+    Unseen(log).tell(written)
+    source.warn_of_doubts(projection.schema.names)
+
+
+def _held_bytes(projection: Projection, source: Source, rows: int) -> int:
+    """Reading counts twice: what one row group took is not yet free when the next is decoded."""
+    reading = reading_bytes(source, projection.reads, rows)
+    return 2 * reading + projection.working_bytes(source, rows)
 
 
 @Parameter(name="*", group="Output")

@@ -1,9 +1,9 @@
 """Everything that it takes to write a step. See docs/extending.md."""
 
 from streamscale import stats
-from streamscale.core.names import publish
+from streamscale.base.names import publish
 from streamscale.extend.checks import check_step
-from streamscale.operations import (
+from streamscale.graph import (
     Affine,
     Bucket,
     Clamp,
@@ -20,8 +20,7 @@ from streamscale.operations import (
     SignedLog,
     Stretch,
 )
-from streamscale.steps.base import AllColumns, EachColumn
-from streamscale.steps.outcome import Block, Found, Outcome
+from streamscale.steps.protocol import AllColumns, Block, EachColumn, Found, Outcome
 
 __all__ = [
     "Affine",

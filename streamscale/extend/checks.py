@@ -1,9 +1,10 @@
 """The suite that every step must pass: one result, by whatever route."""
 
 import pickle
+import sqlite3
 import warnings
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from inspect import signature
@@ -14,11 +15,53 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from streamscale.core.errors import StreamscaleError, StreamscaleWarning, UsageError
-from streamscale.extend.targets import in_onnx, in_sqlite
+from streamscale.base.columns import is_sequence
+from streamscale.errors import StreamscaleError, StreamscaleWarning, UsageError
 from streamscale.scaler import Scaler, fit, load
 from streamscale.steps import Auto, Step
 from streamscale.steps.derive import Derive
+
+_TENSOR_TYPES = {"double": "f8", "float": "f4", "int64": "i8", "uint64": "u8"}
+
+
+def in_sqlite(scaler: Scaler, data: pl.DataFrame) -> list[Sequence[Any]]:
+    """The output columns."""
+    scaler = scaler.select(scaler.input_columns)
+    query, read = scaler.to_sql("data", "sqlite"), data[scaler.input_columns]
+    read = read.cast({pl.Decimal: pl.Float64, pl.Date: pl.String})
+    names = ", ".join('"' + name.replace('"', '""') + '"' for name in read.columns)
+    with closing(sqlite3.connect(":memory:")) as connection:
+        connection.execute(f"CREATE TABLE data ({names})")
+        connection.executemany(
+            f"INSERT INTO data VALUES ({', '.join('?' * read.width)})", read.rows()
+        )
+        cursor = connection.execute(query)
+        columns = zip(*cursor.fetchall(), strict=True)
+        found = {
+            about[0]: column for about, column in zip(cursor.description, columns, strict=True)
+        }
+    return [found[name] for name in scaler.output_columns]
+
+
+def in_onnx(scaler: Scaler, data: pl.DataFrame) -> list[Sequence[Any]]:
+    """The output columns."""
+    from onnxruntime import InferenceSession
+
+    session = InferenceSession(scaler.to_onnx().SerializeToString())
+    if any(is_sequence(data.schema[name]) for name in scaler.input_columns):
+        raise UsageError("A tensor has no place for a list that is null.")
+    feed = {given.name: _tensor(data[given.name], given.type) for given in session.get_inputs()}
+    return list(session.run(None, feed))
+
+
+def _tensor(column: pl.Series, kind: str) -> np.ndarray:
+    element = kind.removeprefix("tensor(").removesuffix(")")
+    if element == "string":
+        return column.cast(pl.String).fill_null("").to_numpy()
+    numbers = column.to_physical() if column.dtype == pl.Date else column
+    numbers = numbers.cast(pl.Float64) if element in ("double", "float") else numbers
+    return numbers.to_numpy().astype(_TENSOR_TYPES[element])
+
 
 _PROBED_ROWS = 200
 _TOLERANCE = 1e-6

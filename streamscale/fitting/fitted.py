@@ -8,19 +8,19 @@ from typing import Self
 
 import polars as pl
 
-from streamscale.accumulators.slots import PerSlot
-from streamscale.accumulators.tally import Tally
-from streamscale.accumulators.weights import Weights
-from streamscale.fitting.cleaning import fitted_cleaning
-from streamscale.fitting.ledger import Ledger
-from streamscale.fitting.outline import Use
-from streamscale.fitting.wiring import collision
-from streamscale.operations import Column, Graph, Operation
-from streamscale.operations.graph import within
-from streamscale.operations.labels import without_targets
-from streamscale.sources.base import CleanedHints, TableVersion, UnusedText
-from streamscale.stats.base import Statistic
-from streamscale.steps.selection import Columns, expand, flatten
+from streamscale.base.keys import PerSlot
+from streamscale.base.selection import Columns, expand, flatten
+from streamscale.fitting.incremental.ledger import Ledger
+from streamscale.fitting.plan.cleaning import fitted_cleaning
+from streamscale.fitting.plan.outline import Use
+from streamscale.fitting.plan.wiring import collision
+from streamscale.graph import Column, Graph, Operation
+from streamscale.graph.graph import within
+from streamscale.graph.labels import without_targets
+from streamscale.io.source import CleanedHints, TableVersion, UnusedText
+from streamscale.stats.moments import Tally
+from streamscale.stats.statistic import Statistic
+from streamscale.stats.weights import Weights
 
 
 @dataclass(frozen=True, eq=False)

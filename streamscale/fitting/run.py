@@ -1,43 +1,91 @@
 """A first fit: passes over the data, until the planner wants no more."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
 import polars as pl
 
-from streamscale.accumulators import Extrema
-from streamscale.accumulators.tally import Tally
-from streamscale.core.columns import alike_but_for_case, element_type, is_plain
-from streamscale.core.errors import DataError, UsageError, listing, warn
-from streamscale.fitting.assembly import assemble, rounded, usual_types, without_idle_cleaning
-from streamscale.fitting.cleaning import (
-    Cleaning,
-    cleaned_columns,
-    warn_of_numbers_as_text,
-)
-from streamscale.fitting.codes import KeptCodes
+from streamscale import stats
+from streamscale.base.columns import alike_but_for_case, element_type, is_plain
+from streamscale.base.selection import Selection
+from streamscale.errors import DataError, UsageError, listing, warn
 from streamscale.fitting.fitted import Fit, FittedUse, Settings, serving
-from streamscale.fitting.folds import FoldColumns
-from streamscale.fitting.gather import Gathered
-from streamscale.fitting.ledger import Ledger
-from streamscale.fitting.passes import Answers
-from streamscale.fitting.planner import Planner
-from streamscale.fitting.survey import with_survey
-from streamscale.fitting.uses import excluded_columns, type_hints, uses_of
-from streamscale.operations import Column, Graph
-from streamscale.operations.labels import check_targets
-from streamscale.reading import Reading
-from streamscale.sources.base import CleanedHints, Hints
-from streamscale.sources.zones import hidden_zone
-from streamscale.stats.base import Statistic, largest
-from streamscale.stats.kinds import ExtremaOf, TallyOf
-from streamscale.stats.ranks import changed_between_passes
+from streamscale.fitting.incremental.codes import KeptCodes
+from streamscale.fitting.incremental.ledger import Ledger
+from streamscale.fitting.plan.assembly import assemble, rounded, usual_types, without_idle_cleaning
+from streamscale.fitting.plan.cleaning import Cleaning, cleaned_columns, warn_of_numbers_as_text
+from streamscale.fitting.plan.folds import FoldColumns
+from streamscale.fitting.plan.outline import Use
+from streamscale.fitting.plan.passes import Answers
+from streamscale.fitting.plan.planner import Planner
+from streamscale.fitting.plan.uses import excluded_columns, type_hints, uses_of
+from streamscale.fitting.scan.gather import Gathered
+from streamscale.graph import Column, Graph
+from streamscale.graph.labels import check_targets
+from streamscale.io.declared import hidden_zone
+from streamscale.io.reading import Reading
+from streamscale.io.source import CleanedHints, Hints
+from streamscale.stats.kinds import ExtremaOf, TallyOf, VocabularyOf
+from streamscale.stats.moments import Extrema, Tally
+from streamscale.stats.quantiles.ranks import changed_between_passes
 from streamscale.stats.specimen import SpecimenOf
-from streamscale.steps import Step
+from streamscale.stats.statistic import Statistic, largest
+from streamscale.steps import Clip, Hash, Impute, Step
 from streamscale.steps.auto import Leave
-from streamscale.steps.ready.parts import Drop
-from streamscale.steps.selection import Selection
+from streamscale.steps.auto.parts import Drop
+from streamscale.steps.scale import Scaling
+
+_PROFILED_VALUES = 20_000
+
+
+def with_survey(
+    asked: Sequence[Statistic], uses: Sequence[Use], *, profile: bool, digest_limit: int
+) -> list[Statistic]:
+    wanted = {statistic: statistic for statistic in largest(asked)}
+    encoded = {s.columns[0].name for s in wanted if isinstance(s, VocabularyOf)}
+    hashed = {use.inputs[0].name for use in uses if isinstance(use.step, Hash)}
+    # A column that `Auto` leaves at a glance is not read at all.
+    touched = {x.name for use in uses for x in use.inputs if not use.step.chooses}
+
+    def survey(x: Column) -> Iterator[Statistic]:
+        is_numeric, tally = element_type(x.dtype).is_numeric(), wanted.get(TallyOf((x,)))
+        if tally is None and x.name not in touched:
+            return
+        as_numbers = is_numeric and (profile or not (x.name in encoded or x.name in hashed))
+        yield TallyOf((x,), numbers=as_numbers)
+        if as_numbers or (tally and tally.size):
+            yield stats.extrema(x)
+            if profile or stats.digest(x) not in wanted:  # A digest's mean is near enough.
+                yield stats.moments(x)
+        if profile and is_numeric:
+            yield replace(stats.digest(x), limit=digest_limit)
+        elif profile and is_plain(x.dtype) and x.name not in encoded:
+            yield VocabularyOf((x,), capacity=_PROFILED_VALUES, glance=True)
+
+    raw = dict.fromkeys(x for use in uses for x in use.inputs if x.is_raw)
+    cleaned = cleaned_columns(uses)
+    given = {x.name: cleaned.get(x.name, x) for x in raw}
+    surveyed = (statistic for x in given.values() for statistic in survey(x))
+    return largest([*surveyed, *wanted.values(), *_of_groups(uses, wanted, given, profile=profile)])
+
+
+def _of_groups(
+    uses: Sequence[Use], wanted: Collection[Statistic], given: dict[str, Column], *, profile: bool
+) -> Iterator[Statistic]:
+    """Drift needs each group's range. A step that waits for a later pass leaves it nothing."""
+    asked = {(s.columns[0].name, s.by): s.columns[0] for s in wanted}
+    for use in uses:
+        if not isinstance(use.step, Scaling | Clip | Impute) or not use.step.by:
+            continue
+        name, by = use.inputs[0].name, tuple(map(use.key_named, use.step.by))
+        if (x := asked.get((name, by))) is not None:
+            ends, moments = stats.extrema(x, by=by), stats.moments(x, by=by)
+            if moments in wanted or (profile and ends in wanted):
+                yield from (ends, moments)
+        elif not use.made_keys and (x := given.get(name)) and element_type(x.dtype).is_numeric():
+            yield from (ask(x, by=by) for ask in (stats.counts, stats.extrema, stats.moments))
+
 
 WHY_SEVERAL = "exact=True, Auto with a model, or a step that learns from another's output"
 

@@ -8,19 +8,18 @@ from typing import IO, Any
 
 import polars as pl
 
-from streamscale.core.errors import SavedFileError, StreamscaleError, WriteError, first_line
-from streamscale.core.storage import Location
+from streamscale.base.storage import Location
+from streamscale.errors import SavedFileError, StreamscaleError, WriteError, first_line
 from streamscale.fitting.fitted import Fit
-from streamscale.saved import archive, version1
-from streamscale.saved.artefacts import replacing
+from streamscale.io.lake.listing import holds_data
+from streamscale.saved import files, version1
 from streamscale.saved.checks import check_consistent
 from streamscale.saved.decoding import Decoder
 from streamscale.saved.encoding import Encoder
-from streamscale.saved.lineage import Lineage
+from streamscale.saved.files import Lineage, replacing
 from streamscale.saved.records import RECORDS
-from streamscale.sources.listing import holds_data
 from streamscale.steps import Step
-from streamscale.steps.registry import is_built_in
+from streamscale.steps.protocol import is_built_in
 from streamscale.version import __version__
 
 FORMAT = "streamscale"
@@ -60,11 +59,11 @@ def to_bytes(fit: Fit) -> bytes:
     header = {"format": FORMAT, "version": FORMAT_VERSION, "written_by": __version__}
     content = header | {"scaler": encoder.encode(fit)} | encoder.finish()
     manifest = json.dumps(content, allow_nan=False, check_circular=False).encode()
-    if len(manifest) > archive.LARGEST_MANIFEST:
+    if len(manifest) > files.LARGEST_MANIFEST:
         raise WriteError(
             "The scaler has too many columns for one file. Save parts of it, with select."
         )
-    return archive.packed(manifest, encoder.members)
+    return files.packed(manifest, encoder.members)
 
 
 def unsaved_steps(fit: Fit) -> dict[str, Step]:
@@ -100,11 +99,11 @@ def load(place: Location) -> tuple[Fit, Lineage]:
 
 def _read(file: IO[bytes], place: object) -> Fit:
     with zipfile.ZipFile(file) as members:
-        manifest = json.loads(archive.member(members, archive.MANIFEST))
+        manifest = json.loads(files.member(members, files.MANIFEST))
         _check_version(manifest, place)
         is_first = manifest["version"] == 1
         records = version1.RECORDS if is_first else RECORDS
-        decoder = Decoder(manifest, records, lambda name: archive.member(members, name))
+        decoder = Decoder(manifest, records, lambda name: files.member(members, name))
         found = decoder.decode(manifest["scaler"], version1.State if is_first else Fit)
     fit: Fit = version1.upgraded(found) if is_first else found
     check_consistent(fit)

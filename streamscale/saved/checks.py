@@ -5,17 +5,18 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from streamscale import operations as op
-from streamscale.accumulators import Extrema, Moments, TDigest, Vocabulary
-from streamscale.accumulators.comoments import Comoments
-from streamscale.accumulators.tally import Tally
-from streamscale.core.columns import element_type, holds_numbers, is_plain, is_sequence
+from streamscale import graph as op
+from streamscale.base.columns import element_type, holds_numbers, is_plain, is_sequence
 from streamscale.fitting.fitted import Fit, FittedUse
-from streamscale.operations.conversions import conversions
-from streamscale.operations.signatures import group_keys, result_types, takes
+from streamscale.graph.conversions import conversions
+from streamscale.graph.signatures import group_keys, result_types, takes
 from streamscale.stats import ByKey
-from streamscale.stats.base import Statistic, bare
+from streamscale.stats.comoments import Comoments
 from streamscale.stats.kinds import DigestOf, TallyOf, VocabularyOf
+from streamscale.stats.moments import Extrema, Moments, Tally
+from streamscale.stats.quantiles.tdigest import TDigest
+from streamscale.stats.statistic import Statistic, bare
+from streamscale.stats.vocabulary import Vocabulary
 
 
 def check_consistent(fit: Fit) -> None:

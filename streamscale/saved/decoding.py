@@ -13,14 +13,12 @@ from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
 import numpy as np
 import polars as pl
 
-from streamscale.core.columns import frame_of
-from streamscale.operations import Column
-from streamscale.saved.encoding import name_of
-from streamscale.saved.types import decode_type
+from streamscale.base.columns import frame_of
+from streamscale.graph import Column
+from streamscale.saved.encoding import decode_type, name_of
 from streamscale.steps import Step
 from streamscale.steps.derive import Derive
-from streamscale.steps.registry import BUILT_IN
-from streamscale.steps.stored import StoredStep
+from streamscale.steps.protocol import BUILT_IN, StoredStep
 
 _NESTED = (dict, list)
 _SCALARS: dict[type, type] = {int: np.int64, float: np.float64}

@@ -13,12 +13,54 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from streamscale.core.columns import is_text
-from streamscale.operations import Column
+from streamscale.base.columns import is_text
+from streamscale.graph import Column
 from streamscale.saved.records import RECORDS
-from streamscale.saved.types import encode_type
-from streamscale.steps import Step, registry
-from streamscale.steps.stored import StoredStep
+from streamscale.steps import Step, protocol
+from streamscale.steps.protocol import StoredStep
+
+_SIMPLE = {
+    str(dtype): dtype
+    for dtype in (
+        *(pl.Int8(), pl.Int16(), pl.Int32(), pl.Int64(), pl.Int128()),
+        *(pl.UInt8(), pl.UInt16(), pl.UInt32(), pl.UInt64(), pl.UInt128()),
+        *(pl.Float16(), pl.Float32(), pl.Float64()),
+        *(pl.Boolean(), pl.String(), pl.Binary(), pl.Date(), pl.Time(), pl.Null()),
+    )
+}
+
+
+def encode_type(dtype: Any) -> Any:
+    match dtype:
+        case pl.Decimal():
+            return ["Decimal", dtype.precision, dtype.scale]
+        case pl.Datetime():
+            return ["Datetime", dtype.time_unit, dtype.time_zone]
+        case pl.Duration():
+            return ["Duration", dtype.time_unit]
+        case pl.List():
+            return ["List", encode_type(dtype.inner)]
+        case pl.Array():
+            return ["Array", encode_type(dtype.inner), dtype.size]
+    return str(_SIMPLE[str(dtype)])
+
+
+def decode_type(encoded: Any) -> pl.DataType:
+    match encoded:
+        case str() if encoded in _SIMPLE:
+            return _SIMPLE[encoded]
+        case ["Decimal", int(precision), int(scale)] if 0 <= scale <= precision <= 38:
+            return pl.Decimal(precision, scale)
+        case ["Datetime", "ms" | "us" | "ns" as unit, str() | None as zone]:
+            return pl.Datetime(unit, zone)
+        case ["Duration", "ms" | "us" | "ns" as unit]:
+            return pl.Duration(unit)
+        case ["List", inner]:
+            return pl.List(decode_type(inner))
+        case ["Array", inner, int(size)] if 0 <= size < 2**31:
+            return pl.Array(decode_type(inner), size)
+    raise ValueError(f"{str(encoded)[:60]} is not a type")
+
 
 INLINE = 32  # Arrays and series up to this long stand in the manifest.
 INLINE_TYPES = (pl.String, pl.Int64, pl.Float64, pl.Boolean)
@@ -107,10 +149,10 @@ class Encoder:
                 lost.append(name)
         if isinstance(step, StoredStep):
             return {"custom_step": step.kind, "options": options, "lost": lost}
-        if registry.is_built_in(type(step)):
+        if protocol.is_built_in(type(step)):
             context = {"context": self.encode(step.context)} if step.context else {}
             return {"step": step.name, "options": options} | context
-        return {"custom_step": registry.kind_of(type(step)), "options": options, "lost": lost}
+        return {"custom_step": protocol.kind_of(type(step)), "options": options, "lost": lost}
 
     def _array(self, array: np.ndarray) -> dict[str, Any]:
         flat = np.ascontiguousarray(array, f"{array.dtype.kind}8").ravel()

@@ -3,19 +3,19 @@
 These names and the records' fields are the file format: see docs/file-format.md.
 """
 
-from streamscale import operations as op
-from streamscale.accumulators import Extrema, Moments, TDigest, Vocabulary
-from streamscale.accumulators.centroids import Centroids
-from streamscale.accumulators.comoments import Comoments
-from streamscale.accumulators.date_formats import DateFormats
-from streamscale.accumulators.tally import Tally
-from streamscale.accumulators.weights import Weights
+from streamscale import graph as op
 from streamscale.fitting.fitted import Fit, FittedUse, Settings
-from streamscale.fitting.ledger import Ledger
-from streamscale.operations.formula import Term
-from streamscale.sources.base import TableVersion
+from streamscale.fitting.incremental.ledger import Ledger
+from streamscale.graph.expression.formula import Term
+from streamscale.io.source import TableVersion
 from streamscale.stats import ByKey, kinds
-from streamscale.stats.dates import DateFormatsOf
+from streamscale.stats.comoments import Comoments
+from streamscale.stats.dates import DateFormats, DateFormatsOf
+from streamscale.stats.moments import Extrema, Moments, Tally
+from streamscale.stats.quantiles.centroids import Centroids
+from streamscale.stats.quantiles.tdigest import TDigest
+from streamscale.stats.vocabulary import Vocabulary
+from streamscale.stats.weights import Weights
 
 SINCE_VERSION_1: dict[str, type] = {
     "Settings": Settings,

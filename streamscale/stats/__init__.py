@@ -6,9 +6,8 @@ either, the answer is a `ByKey`: a table of keys, and the usual answer with one 
 
 from collections.abc import Iterable
 
-from streamscale.core.columns import element_type, holds_numbers
-from streamscale.operations.nodes import Column, Named, columns_of
-from streamscale.stats.base import ByKey, Statistic
+from streamscale.base.columns import element_type, holds_numbers
+from streamscale.graph.graph import Column, Named, columns_of
 from streamscale.stats.kinds import (
     MOST_CATEGORIES,
     ComomentsOf,
@@ -18,7 +17,8 @@ from streamscale.stats.kinds import (
     TallyOf,
     VocabularyOf,
 )
-from streamscale.stats.ranks import QuantilesOf, Ranked
+from streamscale.stats.quantiles.ranks import QuantilesOf, Ranked
+from streamscale.stats.statistic import ByKey, Statistic
 
 __all__ = [
     "ByKey",

@@ -1,11 +1,55 @@
-"""The statistic from which the format of dates is learnt."""
+"""Which formats read every text of a column as a date."""
 
 from dataclasses import dataclass
+from typing import Self
 
-from streamscale.accumulators.date_formats import DateFormats
-from streamscale.accumulators.weights import Recount
-from streamscale.stats.base import Statistic
-from streamscale.stats.feed import Feed
+import polars as pl
+
+from streamscale.base.columns import is_text
+from streamscale.base.dates import KNOWN_FORMATS, trimmed, try_formats
+from streamscale.stats.batch import Feed
+from streamscale.stats.statistic import Statistic
+from streamscale.stats.weights import Recount
+
+_MOST_EXAMPLES = 3
+
+
+@dataclass(frozen=True)
+class DateFormats:
+    """`offsets` has `"none"`, `"zero"` and `"other"`, as far as they were seen.
+
+    There are `examples` if there was any text. If no format is left, they show why.
+    """
+
+    formats: tuple[str, ...]
+    offsets: tuple[str, ...] = ()
+    examples: tuple[str, ...] = ()
+
+    @classmethod
+    def of(cls, values: pl.Series) -> Self:
+        texts = trimmed(values).drop_nulls() if is_text(values.dtype) else values.clear()
+        if texts.is_empty():
+            return cls(KNOWN_FORMATS)
+        clocks, misfit = try_formats(texts)
+        if not clocks:
+            return cls((), (), tuple(dict.fromkeys([texts[0][:60], str(misfit)[:60]])))
+        _, offset, has_offset = next(iter(clocks.values()))
+        seen = {"none": ~has_offset, "other": offset != 0, "zero": has_offset & (offset == 0)}
+        offsets = tuple(name for name, flags in seen.items() if flags.any())
+        return cls(tuple(clocks), offsets, (texts[0][:60],))
+
+    def merge(self, *others: Self) -> Self:
+        merged = self
+        for other in others:
+            formats = tuple(name for name in merged.formats if name in other.formats)
+            if formats == merged.formats and merged.examples:
+                examples = merged.examples
+            elif formats == other.formats:
+                examples = other.examples
+            else:
+                examples = (merged.examples + other.examples)[-_MOST_EXAMPLES:]
+            merged = type(self)(formats, tuple(sorted({*merged.offsets, *other.offsets})), examples)
+        return merged
 
 
 @dataclass(frozen=True)

@@ -6,13 +6,13 @@ from typing import Any, Self
 import numpy as np
 import polars as pl
 
-from streamscale.accumulators.weights import Recount
-from streamscale.core.columns import as_keys, frame_of
-from streamscale.core.errors import DataError
-from streamscale.core.segments import Array
-from streamscale.stats.base import MOST_GROUPS, ByKey, Statistic
-from streamscale.stats.feed import Feed
+from streamscale.base.arrays import Array
+from streamscale.base.columns import as_keys, frame_of
+from streamscale.errors import DataError
+from streamscale.stats.batch import Feed
 from streamscale.stats.kinds import VocabularyOf
+from streamscale.stats.statistic import MOST_GROUPS, ByKey, Statistic
+from streamscale.stats.weights import Recount
 
 _ONE_IN = 256
 _MARGIN = 1.05  # At five million keys, this is seven standard errors of the estimate.

@@ -7,17 +7,17 @@ from typing import Any, Self
 import numpy as np
 import polars as pl
 
-from streamscale.accumulators import Extrema, Moments, TDigest, Vocabulary
-from streamscale.accumulators.backlog import Backlog
-from streamscale.accumulators.comoments import Comoments
-from streamscale.accumulators.sample import SlottedSample
-from streamscale.accumulators.slots import PerSlot
-from streamscale.accumulators.tally import Tally
-from streamscale.accumulators.weights import Recount
-from streamscale.core.errors import DataError
-from streamscale.core.sequences import uneven_lengths
-from streamscale.stats.base import Statistic, Unions
-from streamscale.stats.feed import Feed
+from streamscale.base.columns import uneven_lengths
+from streamscale.base.keys import PerSlot
+from streamscale.errors import DataError
+from streamscale.stats.batch import Feed
+from streamscale.stats.comoments import Comoments
+from streamscale.stats.moments import Extrema, Moments, Tally
+from streamscale.stats.quantiles.tdigest import Backlog, TDigest
+from streamscale.stats.sample import SlottedSample
+from streamscale.stats.statistic import Statistic, Unions
+from streamscale.stats.vocabulary import Vocabulary
+from streamscale.stats.weights import Recount
 
 MOST_CATEGORIES = 10_000_000  # Counted exactly; more are refused unless max_categories is given.
 MOST_GROUPS_WITH_QUANTILES = 250_000

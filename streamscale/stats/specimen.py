@@ -1,15 +1,46 @@
-"""A look at some of a column's values, beside their targets."""
+"""A few rows from all over the data, for judgements that need no precision."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
+import numpy as np
 import polars as pl
 
-from streamscale.accumulators.specimen import Specimen
-from streamscale.core.extensions import as_text
-from streamscale.operations import Column
-from streamscale.stats.base import Statistic
-from streamscale.stats.feed import Feed
+from streamscale.base.extensions import as_text
+from streamscale.graph import Column
+from streamscale.runtime.memory import compacted
+from streamscale.stats.batch import Feed
+from streamscale.stats.statistic import Statistic
+
+_KEPT = 1_000
+
+
+@dataclass(frozen=True, eq=False)
+class Specimen:
+    """`rows` stand for `total` of them. They are the data's own, so no scaler keeps them."""
+
+    rows: pl.DataFrame
+    total: int
+
+    @classmethod
+    def of(cls, frame: pl.DataFrame) -> Self:
+        texts = pl.selectors.categorical() | pl.selectors.enum()
+        rows = _drawn(frame, _KEPT).cast({texts: pl.String})
+        return cls(compacted(rows), len(frame))
+
+    def merge(self, *others: Self) -> Self:
+        parts = (self, *others)
+        total = sum(part.total for part in parts)
+        drawn = [_drawn(part.rows, -(-_KEPT * part.total // total)) for part in parts]
+        return type(self)(compacted(pl.concat(drawn, how="vertical_relaxed", rechunk=True)), total)
+
+
+def _drawn(frame: pl.DataFrame, most: int) -> pl.DataFrame:
+    """A stride could fall in step with the data. The legacy generator's stream never changes."""
+    if len(frame) <= most:
+        return frame
+    offsets = np.random.RandomState(0).random_sample(most)
+    return frame[np.unique(((np.arange(most) + offsets) * len(frame) / most).astype(np.int64))]
 
 
 @dataclass(frozen=True)

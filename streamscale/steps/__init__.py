@@ -1,22 +1,17 @@
 """What the user asks for. A step names the statistics it needs and turns them into operations."""
 
 from streamscale.steps.auto import Auto
-from streamscale.steps.base import Step
-from streamscale.steps.clip import Clip
-from streamscale.steps.cross import Cross
+from streamscale.steps.categories import Cross, Frequency, Hash
 from streamscale.steps.dates import Dates
 from streamscale.steps.derive import Derive
 from streamscale.steps.encode import OneHot, Ordinal
-from streamscale.steps.frequency import Frequency
-from streamscale.steps.hashing import Hash
 from streamscale.steps.impute import Impute
 from streamscale.steps.missing import Missing
 from streamscale.steps.normalize import Normalize
 from streamscale.steps.pca import PCA
-from streamscale.steps.piecewise import Piecewise
 from streamscale.steps.power import Power
-from streamscale.steps.registry import BUILT_IN
-from streamscale.steps.reshape import Bins, Log, Quantile
+from streamscale.steps.protocol import BUILT_IN, Step
+from streamscale.steps.reshape import Bins, Clip, Log, Piecewise, Quantile
 from streamscale.steps.scale import MaxAbs, MinMax, Robust, Scale, Standard
 from streamscale.steps.target import Target
 

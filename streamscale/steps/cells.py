@@ -8,12 +8,11 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 import polars as pl
 
-from streamscale.accumulators import TDigest
-from streamscale.accumulators.keys import factorize
-from streamscale.core.columns import unnamed
-from streamscale.core.float32 import unrounded
-from streamscale.core.segments import Array
+from streamscale.base.arrays import Array
+from streamscale.base.columns import unnamed
+from streamscale.base.keys import factorize, unrounded
 from streamscale.stats import ByKey
+from streamscale.stats.quantiles.tdigest import TDigest
 
 
 class FoldScores(NamedTuple):

@@ -5,19 +5,17 @@ from collections.abc import Sequence
 import numpy as np
 import polars as pl
 
-from streamscale.accumulators.date_formats import DateFormats
-from streamscale.core.columns import is_text
-from streamscale.core.dates import ISO_DATE, TIME_OF_DAY, format_named
-from streamscale.core.errors import DataError, UsageError, listing
-from streamscale.core.zones import SEVERAL, lost_zone, offset_of
-from streamscale.operations import Column, DateParts, Map, Node
-from streamscale.operations.dates import ANY_ZONE, LOCAL_ZONES, PARTS, Kind, kind_of
+from streamscale.base import options
+from streamscale.base.columns import is_text
+from streamscale.base.dates import ISO_DATE, TIME_OF_DAY, format_named
+from streamscale.base.selection import Columns
+from streamscale.base.zones import SEVERAL, lost_zone, offset_of
+from streamscale.errors import DataError, UsageError, listing
+from streamscale.graph import Column, DateParts, Map, Node
+from streamscale.graph.dates import ANY_ZONE, LOCAL_ZONES, PARTS, Kind, kind_of
 from streamscale.stats import Question
-from streamscale.stats.dates import DateFormatsOf
-from streamscale.steps import options
-from streamscale.steps.base import EachColumn
-from streamscale.steps.outcome import Found, Outcome, Outputs, no_values
-from streamscale.steps.selection import Columns
+from streamscale.stats.dates import DateFormats, DateFormatsOf
+from streamscale.steps.protocol import EachColumn, Found, Outcome, Outputs, no_values
 
 _USUAL_PARTS: dict[Kind, tuple[str, ...]] = {
     "date": ("year", "month", "day", "weekday", "hour"),

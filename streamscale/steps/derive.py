@@ -7,16 +7,15 @@ from typing import Any
 
 import polars as pl
 
-from streamscale.core.columns import holds_numbers, is_plain
-from streamscale.core.errors import UsageError, shown
-from streamscale.core.expressions.tree import Constant, Invocation, Name, Tree, names_in, parse
-from streamscale.core.zones import lost_zone
-from streamscale.operations import Column, Copy, Formula, Node, Operation, RowExpression
-from streamscale.operations.formula import Term
-from streamscale.operations.rules import BrokenRuleError
-from streamscale.operations.signatures import result_roles, result_types
-from streamscale.steps.base import AllColumns
-from streamscale.steps.outcome import Found, Outcome, Outputs
+from streamscale.base.columns import holds_numbers, is_plain
+from streamscale.base.zones import lost_zone
+from streamscale.errors import UsageError, shown
+from streamscale.graph import Column, Copy, Formula, Node, Operation, RowExpression
+from streamscale.graph.expression.formula import Term
+from streamscale.graph.expression.tree import Constant, Invocation, Name, Tree, names_in, parse
+from streamscale.graph.rules import BrokenRuleError
+from streamscale.graph.signatures import result_roles, result_types
+from streamscale.steps.protocol import AllColumns, Found, Outcome, Outputs
 
 _CLOCK_READERS = ("extract", "datediff", "cast", "trycast", "dpipe", "concat")
 _PLAIN_ARITHMETIC: dict[str, Callable[..., Term]] = {

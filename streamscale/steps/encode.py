@@ -8,18 +8,18 @@ from typing import Any, Literal, Self, TypeAlias
 import polars as pl
 
 from streamscale import stats
-from streamscale.accumulators import Vocabulary
-from streamscale.core.columns import element_type, is_plain, is_sequence, is_text, with_elements
-from streamscale.core.errors import DataError, UsageError, listing
-from streamscale.core.intervals import by_ends, holds_intervals
-from streamscale.operations import Column, Indicators, Lookup
-from streamscale.operations.nodes import columns_of
+from streamscale.base import options
+from streamscale.base.columns import element_type, is_plain, is_sequence, is_text, with_elements
+from streamscale.base.extensions import by_ends, holds_intervals
+from streamscale.base.selection import Columns
+from streamscale.errors import DataError, UsageError, listing
+from streamscale.graph import Column, Indicators, Lookup
+from streamscale.graph.graph import columns_of
 from streamscale.stats.kinds import MOST_CATEGORIES, TallyOf, VocabularyOf
-from streamscale.steps import listed, options
-from streamscale.steps.base import EachColumn, Levels
+from streamscale.stats.vocabulary import Vocabulary
+from streamscale.steps import codebook
 from streamscale.steps.codebook import Codebook, Limits
-from streamscale.steps.outcome import Block, Found, Outcome, Outputs, no_values
-from streamscale.steps.selection import Columns
+from streamscale.steps.protocol import Block, EachColumn, Found, Levels, Outcome, Outputs, no_values
 
 Unknown: TypeAlias = Literal["ignore", "infrequent", "error"]
 Taken: TypeAlias = Column | tuple[Column, ...]  # Several, if they share a vocabulary.
@@ -48,7 +48,7 @@ class Encoding(EachColumn):
             max_categories = options.whole("max_categories", max_categories, 1, MOST_CATEGORIES)
         self.max_categories = max_categories
         self.unknown = options.one_of("unknown", unknown, "ignore", "infrequent", "error")
-        self.categories = listed.checked(categories)
+        self.categories = codebook.checked(categories)
 
     def accepts(self, dtype: pl.DataType) -> bool:
         return is_plain(element_type(dtype))
@@ -85,14 +85,16 @@ class Encoding(EachColumn):
         limits = Limits(least * total if least < 1 else least, self.max_categories)
         if self.categories and not found.previous:
             book = Codebook.listed(
-                listed.as_type(self.categories, dtype, column), vocabulary, limits
+                codebook.as_type(self.categories, dtype, column), vocabulary, limits
             )
             return book.with_rare_place() if self.unknown == "infrequent" else book
         if not found.previous:
             return Codebook.empty(dtype).grown(vocabulary, limits, self._ordered)
         book = Codebook.recovered(found.previous[0], dtype)
         if self.categories:
-            return book.with_listed(listed.as_type(self.categories, book.categories.dtype, column))
+            return book.with_listed(
+                codebook.as_type(self.categories, book.categories.dtype, column)
+            )
         if not found.may_grow:
             return book
         return book.grown(vocabulary, limits, self._ordered)
@@ -283,7 +285,7 @@ class Ordinal(Encoding):
     def informed(self, columns: Sequence[Column], data: pl.Schema, levels: Levels) -> Self:
         twin = super().informed(columns, data, levels)
         if self.order == "declared" and self.categories is None:
-            twin.categories = listed.checked(levels([x.name for x in columns]))
+            twin.categories = codebook.checked(levels([x.name for x in columns]))
         return twin
 
     def outputs(self, xs: Taken) -> Outputs:

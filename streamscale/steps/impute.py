@@ -8,18 +8,16 @@ import numpy as np
 import polars as pl
 
 from streamscale import stats
-from streamscale.accumulators.keys import factorize
-from streamscale.accumulators.slots import PerSlot
-from streamscale.core.columns import are_comparable, holds_numbers, is_text, key_type
-from streamscale.core.errors import DataError, UsageError
-from streamscale.core.segments import Array
-from streamscale.operations import Column, Fill, Groups
-from streamscale.stats.base import bare
-from streamscale.steps import options
-from streamscale.steps.base import EachColumn
-from streamscale.steps.options import GroupBy
-from streamscale.steps.outcome import Found, Outcome, Outputs, no_values
-from streamscale.steps.selection import Columns
+from streamscale.base import options
+from streamscale.base.arrays import Array
+from streamscale.base.columns import are_comparable, holds_numbers, is_text, key_type
+from streamscale.base.keys import PerSlot, factorize
+from streamscale.base.options import GroupBy
+from streamscale.base.selection import Columns
+from streamscale.errors import DataError, UsageError
+from streamscale.graph import Column, Fill, Groups
+from streamscale.stats.statistic import bare
+from streamscale.steps.protocol import EachColumn, Found, Outcome, Outputs, no_values
 
 Constant: TypeAlias = bool | int | float | str
 

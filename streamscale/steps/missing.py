@@ -10,14 +10,13 @@ from typing import Any, TypeAlias
 import numpy as np
 import polars as pl
 
-from streamscale.core.columns import is_plain, is_text, key_type
-from streamscale.core.errors import UsageError, shown
-from streamscale.operations import Column, Nullify
-from streamscale.operations.nullify import is_stand_in
-from streamscale.steps import options
-from streamscale.steps.base import EachColumn
-from streamscale.steps.outcome import Found, Outcome, Outputs
-from streamscale.steps.selection import Columns
+from streamscale.base import options
+from streamscale.base.columns import is_plain, is_text, key_type
+from streamscale.base.selection import Columns
+from streamscale.errors import UsageError, shown
+from streamscale.graph import Column, Nullify
+from streamscale.graph.nullify import is_stand_in
+from streamscale.steps.protocol import EachColumn, Found, Outcome, Outputs
 
 StandIn: TypeAlias = int | float | str | date
 

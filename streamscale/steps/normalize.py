@@ -5,12 +5,11 @@ from typing import Literal
 
 import polars as pl
 
-from streamscale.core.columns import is_sequence
-from streamscale.operations import Column, RowNorm
-from streamscale.steps import options
-from streamscale.steps.base import AllColumns, holds_numeric_elements
-from streamscale.steps.outcome import Found, Outcome
-from streamscale.steps.selection import Columns
+from streamscale.base import options
+from streamscale.base.columns import is_sequence
+from streamscale.base.selection import Columns
+from streamscale.graph import Column, RowNorm
+from streamscale.steps.protocol import AllColumns, Found, Outcome, holds_numeric_elements
 
 
 class Normalize(AllColumns):

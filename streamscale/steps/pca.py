@@ -9,14 +9,13 @@ import polars as pl
 from threadpoolctl import threadpool_limits
 
 from streamscale import stats
-from streamscale.accumulators.comoments import Comoments
-from streamscale.core.errors import DataError, UsageError, counted, listing
-from streamscale.core.segments import Array
-from streamscale.operations import Affine, Column, Node, Project
-from streamscale.steps import options
-from streamscale.steps.base import AllColumns
-from streamscale.steps.outcome import Block, Found, Outcome, Outputs
-from streamscale.steps.selection import Columns
+from streamscale.base import options
+from streamscale.base.arrays import Array
+from streamscale.base.selection import Columns
+from streamscale.errors import DataError, UsageError, counted, listing
+from streamscale.graph import Affine, Column, Node, Project
+from streamscale.stats.comoments import Comoments
+from streamscale.steps.protocol import AllColumns, Block, Found, Outcome, Outputs
 
 MOST_COLUMNS = 4_096
 

@@ -8,15 +8,14 @@ import numpy as np
 import polars as pl
 
 from streamscale import stats
-from streamscale.accumulators.centroids import Centroids
-from streamscale.core.errors import DataError
-from streamscale.core.segments import Array
-from streamscale.operations import Affine, Bend, Column
-from streamscale.steps import options
-from streamscale.steps.base import EachColumn, holds_numeric_elements
-from streamscale.steps.method import is_constant
-from streamscale.steps.outcome import Found, Outcome
-from streamscale.steps.selection import Columns
+from streamscale.base import options
+from streamscale.base.arrays import Array
+from streamscale.base.selection import Columns
+from streamscale.errors import DataError
+from streamscale.graph import Affine, Bend, Column
+from streamscale.stats.quantiles.centroids import Centroids
+from streamscale.steps.protocol import EachColumn, Found, Outcome, holds_numeric_elements
+from streamscale.steps.scale import is_constant
 
 # SciPy, and so scikit-learn, keeps the logarithm of a power within this, also for values that are
 # some times as large as any that were seen.

@@ -1,17 +1,104 @@
 """Steps that change the shape of a distribution and keep its order."""
 
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import Literal
 
 import numpy as np
 import polars as pl
 
 from streamscale import stats
-from streamscale.operations import Affine, Bucket, Column, Interpolate, Probit, SignedLog
-from streamscale.steps import options
-from streamscale.steps.base import EachColumn, holds_numeric_elements
-from streamscale.steps.outcome import Found, Outcome, Outputs
-from streamscale.steps.selection import Columns
+from streamscale.base import options
+from streamscale.base.options import GroupBy
+from streamscale.base.selection import Columns
+from streamscale.errors import UsageError
+from streamscale.graph import (
+    Affine,
+    Bucket,
+    Clamp,
+    Column,
+    Groups,
+    Interpolate,
+    Node,
+    Probit,
+    SignedLog,
+)
+from streamscale.steps.protocol import (
+    Block,
+    EachColumn,
+    Found,
+    Outcome,
+    Outputs,
+    holds_numeric_elements,
+    no_values,
+)
+
+
+class Clip(EachColumn):
+    """Hold values within fixed bounds, if either is given, or else within two quantiles.
+
+    With `by`, those are the quantiles of the row's group, unless it is small or was never seen.
+    """
+
+    name = "clip"
+    regroups = True
+    prepares = True
+
+    def __init__(
+        self,
+        *columns: Columns,
+        quantile_range: tuple[float, float] = (1, 99),
+        lower: float | None = None,
+        upper: float | None = None,
+        by: GroupBy = None,
+        min_group_size: int = 2,
+    ) -> None:
+        super().__init__(*columns)
+        self.quantile_range = options.interval("quantile_range", quantile_range, 0, 100)
+        self.lower = None if lower is None else options.number("lower", lower)
+        self.upper = None if upper is None else options.number("upper", upper)
+        self.by = options.group_keys(by)
+        self.min_group_size = options.whole("min_group_size", min_group_size, 1)
+        if self.lower is not None and self.upper is not None and self.lower > self.upper:
+            raise UsageError(f"lower={lower} is above upper={upper}.")
+
+    @property
+    def _is_fixed(self) -> bool:
+        return self.lower is not None or self.upper is not None
+
+    def accepts(self, dtype: pl.DataType) -> bool:
+        return holds_numeric_elements(dtype)
+
+    def statistics(self, x: Column) -> Sequence[stats.Question]:
+        levels = [end / 100 for end in self.quantile_range]
+        overall: list[stats.Question] = [stats.counts(x), stats.quantiles(x, levels)]
+        by_group = [stats.counts(x, by=self.by), stats.quantiles(x, levels, by=self.by)]
+        return [] if self._is_fixed else [*overall, *(by_group if self.by else ())]
+
+    def build(self, x: Column, found: Found) -> Outcome:
+        lower, upper, rank_error, groups = self.lower, self.upper, None, None
+        if not self._is_fixed:
+            tally, ends, *by_group = found
+            if not tally.count:
+                return Outcome.on_no_values(Clamp(None, None), x.name, "nothing is clipped")
+            (lower, upper), rank_error = ends.values.tolist(), ends.rank_error
+            if by_group:
+                (keys, tallies), (_, own) = by_group
+                is_small = tallies.count < self.min_group_size
+                tables = (
+                    pl.DataFrame(np.atleast_2d(r.values), ["lower", "upper"], orient="row")
+                    for r in (own, ends)
+                )
+                groups = Groups.of(keys, is_small, *tables)
+                rank_error = np.where(is_small, rank_error, own.rank_error)
+        bounds = [
+            f"{word} {bound:.6g}"
+            for word, bound in (("from", lower), ("up to", upper))
+            if bound is not None
+        ]
+        doubts = () if self._is_fixed else options.doubts_of_percentages(self.quantile_range)
+        return Outcome((Clamp(lower, upper, groups=groups),), rank_error, " ".join(bounds), doubts)
+
 
 MOST_QUANTILES = 100_000
 
@@ -111,3 +198,68 @@ class Bins(EachColumn):
 def _levels(count: int) -> tuple[float, ...]:
     # By way of percentages, as scikit-learn goes, so that knots agree to the last bit.
     return tuple((np.linspace(0, 1, count) * 100 / 100).tolist())
+
+
+MOST_KNOTS = 1_000
+_USUAL_KNOTS = range(2, 13)
+
+
+class Piecewise(EachColumn):
+    """Replace a column with `<column>_0`, `<column>_1`, ..., each from 0 to 1 between two knots.
+
+    The knots are evenly spaced quantiles, less any that repeat. By default there are about a third
+    of the cube root of the number of values, from 2 to 12.
+    """
+
+    name = "piecewise"
+
+    def __init__(
+        self,
+        *columns: Columns,
+        n_knots: int | None = None,
+        quantile_range: tuple[float, float] = (0.1, 99.9),
+    ) -> None:
+        super().__init__(*columns)
+        self.n_knots = None if n_knots is None else options.whole("n_knots", n_knots, 2, MOST_KNOTS)
+        self.quantile_range = options.interval("quantile_range", quantile_range, 0, 100)
+
+    @property
+    def _sizes(self) -> Sequence[int]:
+        """The numbers of knots to ask for, since the rows have yet to be counted."""
+        return _USUAL_KNOTS if self.n_knots is None else [self.n_knots]
+
+    def outputs(self, x: Column) -> Outputs:
+        return [Block(f"{x.name}_")]
+
+    def statistics(self, x: Column) -> Sequence[stats.Question]:
+        levels = np.concatenate([np.linspace(*self.quantile_range, size) for size in self._sizes])
+        return [stats.counts(x), stats.extrema(x), stats.quantiles(x, levels / 100)]
+
+    def build(self, x: Column, found: Found) -> Outcome:
+        tally, _, quantiles = found
+        if not tally.count:
+            return Outcome(_ramps(x, [0, 0]), warnings=[no_values(x.name, "it gives one column")])
+        knots = self._knots(found, round(np.cbrt(tally.count) / 3))
+        if not found.may_grow:
+            spans = [span for span in found.previous if isinstance(span, Clamp)]
+            earlier = [spans[0].lower or 0.0, *(span.upper or 0.0 for span in spans)]
+            choices = (knots, self._knots(found, len(earlier)), earlier)
+            knots = next(choice for choice in choices if len(choice) == len(earlier))
+        shown = ", ".join(f"{knot:.6g}" for knot in knots[:12]) + ", ..." * (len(knots) > 12)
+        doubts = options.doubts_of_percentages(self.quantile_range)
+        return Outcome(_ramps(x, knots), quantiles.rank_error, f"knots at {shown}", doubts)
+
+    def _knots(self, found: Found, wanted: int) -> list[float]:
+        _, extrema, quantiles = found
+        size = min(max(wanted, self._sizes[0]), self._sizes[-1])
+        start = sum(smaller for smaller in self._sizes if smaller < size)
+        knots: list[float] = np.unique(quantiles.values[start : start + size] + 0.0).tolist()
+        return knots if len(knots) > 1 else [float(extrema.min), float(extrema.max)]
+
+
+def _ramps(x: Column, knots: Sequence[float]) -> list[Node]:
+    nodes = []
+    for number, (low, high) in enumerate(pairwise(knots)):
+        name = f"{x.name}_{number}"
+        nodes += [Node(Clamp(low, high), x, name), Node(Affine(low, high - low or 1), name, name)]
+    return nodes

@@ -1,12 +1,213 @@
-"""`Scale` and its four presets."""
+"""`Scale` and its four presets, which compute `(x - center) / scale`."""
 
-from streamscale.core.errors import UsageError
-from streamscale.operations import Clamp, Operation, Stretch
-from streamscale.steps import options
-from streamscale.steps.method import Center, Method, Spread
-from streamscale.steps.options import GroupBy
-from streamscale.steps.scaling import Scaling
-from streamscale.steps.selection import Columns
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import NormalDist
+from typing import Any, Literal, TypeAlias
+
+import numpy as np
+import polars as pl
+
+from streamscale import stats
+from streamscale.base import options
+from streamscale.base.columns import element_type, is_sequence
+from streamscale.base.keys import PerSlot
+from streamscale.base.options import GroupBy
+from streamscale.base.selection import Columns
+from streamscale.errors import DataError, UsageError
+from streamscale.graph import Affine, Clamp, Column, Keyed, Operation, Stretch
+from streamscale.stats.moments import Extrema, Moments, Tally
+from streamscale.stats.quantiles.ranks import QuantilesOf
+from streamscale.stats.statistic import bare
+from streamscale.steps.protocol import EachColumn, Found, Outcome, holds_numeric_elements, no_values
+
+Center: TypeAlias = Literal["mean", "median", "min"] | None
+Spread: TypeAlias = Literal["std", "iqr", "l1", "range", "max_abs", "nonzero_median"] | None
+
+_FEW_ULPS = 4 * np.finfo(np.float64).eps
+
+
+@np.errstate(all="ignore")
+def is_constant(extrema: Extrema) -> PerSlot:
+    return ~(extrema.max - extrema.min > _FEW_ULPS * extrema.max_abs)
+
+
+@dataclass(frozen=True, eq=False)
+class Measures:
+    """The answers to a method's questions: plain numbers, or arrays with one for each key."""
+
+    tally: Tally
+    extrema: Extrema
+    moments: Moments | Any = None
+    quantiles: stats.Ranked | Any = None
+    magnitudes: stats.Ranked | Any = None
+
+    @property
+    def rank_error(self) -> PerSlot:
+        """The worst of the quantiles' bounds, or None if no quantile was needed."""
+        errors = [ranked.rank_error for ranked in (self.quantiles, self.magnitudes) if ranked]
+        return np.max(errors, axis=0) if errors else None
+
+
+@dataclass(frozen=True)
+class Method:
+    """Which statistics give the centre and the scale."""
+
+    center: Center
+    scale: Spread
+    ddof: int = 0
+    quantile_range: tuple[float, float] = (25, 75)
+    unit_variance: bool = False
+
+    @property
+    def quantiles(self) -> tuple[float, ...]:
+        """The median, if it is needed, comes first."""
+        median = self.center == "median" or self.scale == "l1"
+        return (0.5,) * median + tuple(q / 100 for q in self.quantile_range) * (self.scale == "iqr")
+
+    def questions(self, x: Column, **keys: Any) -> dict[str, stats.Question]:
+        """By the names of the fields of `Measures`."""
+        digest = stats.digest(x, **keys)
+        questions: dict[str, stats.Question] = {
+            "tally": stats.counts(x, **keys),
+            "extrema": stats.extrema(x, **keys),
+        }
+        if self.center == "mean" or self.scale == "std":
+            questions["moments"] = stats.moments(x, **keys)
+        if self.quantiles:
+            questions["quantiles"] = QuantilesOf(
+                digest, self.quantiles, distance=self.scale == "l1"
+            )
+        if self.scale == "nonzero_median":
+            questions["magnitudes"] = QuantilesOf(digest, (0.5,), of_magnitudes=True)
+        return questions
+
+    @np.errstate(all="ignore")
+    def parameters(self, found: Measures) -> tuple[PerSlot, PerSlot, PerSlot]:
+        """The centre, the scale, and whether the values vary although their spread is zero."""
+        low, high, size = found.extrema.min, found.extrema.max, found.extrema.max_abs
+        quantiles, count = found.quantiles and found.quantiles.values, found.tally.count
+        constant = is_constant(found.extrema)
+        center = low if self.center == "min" else 0.0
+        if self.center in ("mean", "median"):
+            center = found.moments.mean if self.center == "mean" else quantiles[..., 0]
+
+        is_zero = constant
+        match self.scale:
+            case "std":
+                spread = found.moments.std(self.ddof)
+            case "l1":
+                spread = found.quantiles.distance
+            case "range":
+                spread = high - low
+            case "iqr":
+                spread = quantiles[..., -1] - quantiles[..., -2]
+                is_zero = constant | (spread <= _FEW_ULPS * abs(quantiles[..., -2:]).max(axis=-1))
+                if self.unit_variance:
+                    lower, upper = (NormalDist().inv_cdf(q) for q in self.quantiles[-2:])
+                    spread = spread / (upper - lower)
+            case "max_abs":
+                spread, is_zero = size, size == 0
+            case "nonzero_median":
+                spread, is_zero = found.magnitudes.values[..., 0], size == 0
+            case None:
+                spread, is_zero = np.ones_like(size), np.zeros_like(constant)
+        is_zero = is_zero | (spread == 0) | (count <= self.ddof)
+        return (
+            np.where(count > 0, center, 0.0) + 0.0,
+            np.where(is_zero, 1.0, spread),
+            is_zero & ~constant,
+        )
+
+
+_LARGE = 100
+
+
+class Scaling(EachColumn):
+    def __init__(
+        self, columns: tuple[Columns, ...], by: GroupBy, min_group_size: int, per_element: bool
+    ) -> None:
+        super().__init__(*columns)
+        self.by = options.group_keys(by)
+        self.min_group_size = options.whole("min_group_size", min_group_size, 1)
+        self.per_element = options.flag("per_element", per_element)
+        if self.by and self.per_element:
+            raise UsageError("A step takes either by= or per_element=True, not both.")
+
+    @property
+    def method(self) -> Method:
+        raise NotImplementedError
+
+    @property
+    def afterwards(self) -> tuple[Operation, ...]:
+        return ()
+
+    def accepts(self, dtype: pl.DataType) -> bool:
+        return holds_numeric_elements(dtype)
+
+    def suits(self, dtype: pl.DataType) -> bool:
+        return is_sequence(dtype) == self.per_element and element_type(dtype).is_numeric()
+
+    def statistics(self, x: Column) -> Sequence[stats.Question]:
+        """The overall questions and then, if there are keys, the same for each."""
+        if self.per_element and not is_sequence(x.dtype):
+            raise DataError(
+                f"per_element=True is for lists and arrays, but {x.name!r} holds {x.dtype}."
+            )
+        overall = self.method.questions(x)
+        keyed = self.method.questions(x, by=self.by, per_element=self.per_element)
+        return [*overall.values(), *(keyed.values() if self.by or self.per_element else ())]
+
+    def build(self, x: Column, found: Found) -> Outcome:
+        names = list(self.method.questions(x))
+        by_key = found.answers[len(names) :]
+        measures = overall = Measures(**dict(zip(names, found, strict=False)))
+        center, scale, flat = self.method.parameters(overall)
+        centers, scales, rank_error, keyed = center, scale, overall.rank_error, None
+        if by_key and len(by_key[0].keys):
+            measures = Measures(**dict(zip(names, map(bare, by_key), strict=True)))
+            small = measures.tally.count < (1 if self.per_element else self.min_group_size)
+            centers, scales, flat = self.method.parameters(measures)
+            fallback = (0.0, 1.0) if self.per_element else (center, scale)
+            centers = np.where(small, fallback[0], centers)
+            scales = np.where(small, fallback[1], scales)
+            flat = flat & ~small
+            if rank_error is not None:
+                rank_error = np.where(small, rank_error, measures.rank_error)
+        if not all(np.isfinite(parameter).all() for parameter in (center, scale, centers, scales)):
+            raise DataError(
+                f"The values of {x.name!r} are too far apart for float64, so the "
+                f"{self.name} step has no finite parameters. Divide the column, or use Log first."
+            )
+        if measures is not overall:
+            keyed = Keyed(centers, scales, None if self.per_element else by_key[0].keys)
+        operations = (Affine(center, scale, keyed), *self.afterwards)
+        if not overall.tally.count:
+            doubts = [no_values(x.name, "it keeps centre 0 and scale 1")]
+        else:
+            doubts = self._doubts(x.name, measures, centers, scales, flat)
+        return Outcome(operations, rank_error, warnings=doubts)
+
+    @np.errstate(over="ignore")
+    def _doubts(
+        self, column: str, found: Measures, centers: PerSlot, scales: PerSlot, flat: PerSlot
+    ) -> list[str]:
+        doubts = list(options.doubts_of_percentages(self.method.quantile_range))
+        if flat.any():
+            kind = "elements" if self.per_element else "groups"
+            place = f" in {flat.sum():,} of its {kind}" if flat.ndim else ""
+            doubts.append(
+                f"Column {column!r} varies but its {self.method.scale} is zero{place}, so it keeps "
+                "scale 1. Use MaxAbs, Scale(scale='nonzero_median') or a wider quantile_range."
+            )
+        reach = np.maximum(found.extrema.max - centers, centers - found.extrema.min) / scales
+        largest = np.max(reach, where=~flat, initial=0)
+        if self.method.scale is not None and largest > _LARGE:
+            doubts.append(
+                f"Column {column!r} has scaled values as large as {largest:,.4g}. If the model "
+                "minds outliers, put Clip or Log before this step, or use Quantile."
+            )
+        return doubts
 
 
 class Scale(Scaling):

@@ -11,18 +11,17 @@ import numpy as np
 import polars as pl
 
 from streamscale import stats
-from streamscale.core.columns import is_plain, key_type, label, require
-from streamscale.core.errors import DataError, UsageError, counted
-from streamscale.core.hashing import digest_of
-from streamscale.operations import Column, Fold, FoldMap, Map, Node
+from streamscale.base import options
+from streamscale.base.columns import is_plain, key_type, label, require
+from streamscale.base.hashing import digest_of
+from streamscale.base.options import GroupBy
+from streamscale.base.selection import Columns
+from streamscale.errors import DataError, UsageError, counted
+from streamscale.graph import Column, Fold, FoldMap, Map, Node
 from streamscale.stats.kinds import TallyOf
-from streamscale.steps import options
-from streamscale.steps.base import EachColumn, OnCategories
 from streamscale.steps.cells import Cells, Grid
 from streamscale.steps.ids import is_named_like_id
-from streamscale.steps.options import GroupBy
-from streamscale.steps.outcome import Block, Found, Outcome, Outputs
-from streamscale.steps.selection import Columns
+from streamscale.steps.protocol import Block, EachColumn, Found, OnCategories, Outcome, Outputs
 
 TargetType: TypeAlias = Literal["auto", "continuous", "binary", "multiclass"]
 

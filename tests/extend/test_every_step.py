@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from polars.testing import assert_frame_equal
 
 import streamscale as ss
-from streamscale.core.hashing import digest_of
+from streamscale.base.hashing import digest_of
 from streamscale.extend import Affine, EachColumn, check_step
 from streamscale.extend.checks import _sample
 from streamscale.steps import KINDS

@@ -9,8 +9,8 @@ import pytest
 
 import streamscale as ss
 from streamscale.extend import Affine, EachColumn, Formula, Node, SignedLog, stats
-from streamscale.operations import Stretch
-from streamscale.steps import registry
+from streamscale.graph import Stretch
+from streamscale.steps import protocol as registry
 from tests.extend.steps import EveryOperator, GroupMedian, MeanOf, Pareto, Ratio, Share
 from tests.saved.release import FIXTURES
 from tests.saved.test_saved import rewrite

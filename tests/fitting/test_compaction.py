@@ -11,7 +11,7 @@ import pytest
 from deltalake import DeltaTable
 
 import streamscale as ss
-from streamscale.fitting.ledger import Ledger
+from streamscale.fitting.incremental.ledger import Ledger
 from tests.iceberg_tables import sqlite_catalog, table_of
 from tests.support import param, put
 

@@ -3,7 +3,7 @@ import polars as pl
 import pytest
 
 import streamscale as ss
-from streamscale.fitting import exact, planner
+from streamscale.fitting.plan import exact, planner
 from tests.support import fit, lake_of, param
 
 ROWS = 60_000

@@ -7,9 +7,9 @@ import pytest
 from polars.testing import assert_frame_equal
 
 import streamscale as ss
-from streamscale.accumulators import tdigest
-from streamscale.core import segments
-from streamscale.fitting import gather
+from streamscale.base import arrays as segments
+from streamscale.fitting.scan import gather
+from streamscale.stats.quantiles import tdigest
 from tests.support import fit, lake_of, rank_errors, set_budget
 
 X = pl.col("x")
@@ -118,7 +118,7 @@ def test_many_groups_use_small_digests_that_keep_their_bound(monkeypatch):
 
 
 def test_too_many_groups_are_refused(monkeypatch):
-    monkeypatch.setattr("streamscale.stats.base.MOST_GROUPS", 30)
+    monkeypatch.setattr("streamscale.stats.statistic.MOST_GROUPS", 30)
     with pytest.raises(ss.DataError, match="more than 30 groups of 'store'"):
         ss.fit(stores(), ss.Standard("x", by="store"))
 

@@ -12,7 +12,7 @@ import pytest
 from deltalake import write_deltalake
 
 import streamscale as ss
-from tests.sources.test_delta import field, log, struct
+from tests.io.delta.test_read import field, log, struct
 from tests.support import PASS_THROUGH, param, put, read
 
 pytestmark = pytest.mark.filterwarnings("ignore:PySpark does not yet fully support pandas")

@@ -18,8 +18,10 @@ import polars as pl
 from sklearn.pipeline import make_pipeline
 
 import streamscale as ss
-from streamscale.accumulators import Moments, TDigest, Vocabulary
 from streamscale.sklearn import Transformer
+from streamscale.stats.moments import Moments
+from streamscale.stats.quantiles.tdigest import TDigest
+from streamscale.stats.vocabulary import Vocabulary
 from tests.support import ROOT, fit, lake_of, quietly
 
 FIXTURES = ROOT / "tests/fixtures"

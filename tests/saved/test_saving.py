@@ -5,8 +5,8 @@ from dataclasses import replace
 import pytest
 
 import streamscale as ss
-from streamscale.core.claims import claiming
-from streamscale.core.storage import Location
+from streamscale.base.storage import Location
+from streamscale.io.claims import claiming
 from tests.support import contents, put, sample
 
 FIRST, OTHER = (ss.fit(sample(rows), ss.Standard(["x", "n"])) for rows in (100, 7))

@@ -7,7 +7,7 @@ They take in the names of classes and fields, so a class that is renamed must ke
 import json
 
 import streamscale as ss
-from streamscale.core.hashing import digest_of
+from streamscale.base.hashing import digest_of
 from streamscale.saved import FORMAT_VERSION
 from tests.saved.every_record import FIXTURES
 

@@ -9,7 +9,7 @@ import pytest
 from polars.testing import assert_frame_equal
 
 import streamscale as ss
-from streamscale.core.dates import formats_of
+from streamscale.base.dates import formats_of
 from tests.support import fit, lake_of
 
 PARTS = ["year", "month", "day", "weekday", "hour", "minute", "dayofyear", "epoch"]

@@ -11,7 +11,7 @@ from sklearn.feature_extraction import FeatureHasher
 from sklearn.utils import murmurhash3_32
 
 import streamscale as ss
-from streamscale.core.spelling import spell, spelled
+from streamscale.base.category_text import spell, spelled
 
 LEAST = "akqlrggi"
 NOON = datetime(2024, 1, 2, 12)

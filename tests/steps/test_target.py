@@ -8,8 +8,8 @@ from polars.testing import assert_frame_equal
 from sklearn.preprocessing import TargetEncoder
 
 import streamscale as ss
-from streamscale.core.folds import folds_of
-from streamscale.core.murmur import murmur3
+from streamscale.backends.folds import folds_of
+from streamscale.base.murmur import murmur3
 from tests.support import fit, lake_of
 
 

@@ -7,11 +7,11 @@ from typing import Any
 import polars as pl
 
 import streamscale as ss
-from scripts.benchmarks.data import Data
+from scripts.benchmarks.data import Data, synthetic
 from scripts.benchmarks.jobs.base import FIGURES, Work, job, scan
 from scripts.benchmarks.jobs.writes import OUT, clear_output
-from scripts.datasets.synthetic import COUNTS, TOKENS
 
+COUNTS, TOKENS = synthetic.COUNTS, synthetic.TOKENS
 LEAST = 5
 STEPS = [
     ss.Impute(COUNTS),

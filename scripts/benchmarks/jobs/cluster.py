@@ -13,8 +13,8 @@ import streamscale as ss
 from scripts.benchmarks.data import Data
 from scripts.benchmarks.jobs import fits, writes
 from scripts.benchmarks.jobs.base import CLEAN_UP, FIGURES, Work, job, unchecked
-from streamscale.accumulators import TDigest
-from streamscale.core.budget import BUDGET
+from streamscale.runtime.tuning import BUDGET
+from streamscale.stats.quantiles.tdigest import TDigest
 
 _SERVE = """
 import sys

@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 import streamscale as ss
 from scripts.benchmarks.data import Data
 from scripts.benchmarks.jobs.base import QUARTILES, Work, floats, job, parameters, scan, unchecked
-from streamscale.insight.profiles import profiles
+from streamscale.reports.profiles import profiles
 
 
 def quartiles(scaler: ss.Scaler) -> list[list[float]]:
@@ -145,7 +145,7 @@ def _digest_sample() -> Any:
 
 @job
 def digest(data: Data) -> Work:
-    from streamscale.accumulators import TDigest
+    from streamscale.stats.quantiles.tdigest import TDigest
 
     values = _digest_sample()
     return lambda: TDigest.of(values).quantile(QUARTILES).tolist()

@@ -3,7 +3,7 @@
 from scripts.benchmarks.data import Data
 from scripts.benchmarks.jobs import fits, keyed
 from scripts.benchmarks.jobs.base import Work, job
-from streamscale.core import loops
+from streamscale.base import loops
 
 
 def _in_numpy(work: Work) -> Work:

@@ -47,7 +47,7 @@ def write(data: Data, scheduler: Any = None) -> Work:
 
 @job
 def write_delta(data: Data) -> Work:
-    import streamscale.sinks.tables.delta  # noqa: F401  Imports are not timed.
+    import streamscale.io.delta.write  # noqa: F401  Imports are not timed.
 
     clear_output()
     scaler = ss.load(data.scaler)
@@ -58,7 +58,7 @@ def write_delta(data: Data) -> Work:
 def write_iceberg(data: Data) -> Work:
     from pyiceberg.catalog.sql import SqlCatalog
 
-    import streamscale.sinks.tables.iceberg  # noqa: F401
+    import streamscale.io.iceberg.write  # noqa: F401
 
     clear_output()
     OUT.mkdir()

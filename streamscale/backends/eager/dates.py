@@ -4,12 +4,11 @@ import numpy as np
 import polars as pl
 
 from streamscale.backends.eager.values import Numbers, Value, as_series
-from streamscale.core.calendar import DAY, MINUTE, SECOND, parts_of
-from streamscale.core.columns import is_blank, is_text, unnamed
-from streamscale.core.dates import trimmed
-from streamscale.core.segments import Array
-from streamscale.core.zones import offset_of
-from streamscale.operations.dates import DateParts, kind_of
+from streamscale.base.arrays import Array
+from streamscale.base.columns import is_blank, is_text, unnamed
+from streamscale.base.dates import DAY, MINUTE, SECOND, parts_of, trimmed
+from streamscale.base.zones import offset_of
+from streamscale.graph.dates import DateParts, kind_of
 
 FARTHEST = 2**62  # In microseconds: some 146,000 years.
 

@@ -5,14 +5,14 @@ from functools import cached_property
 import numpy as np
 import polars as pl
 
-from streamscale import operations as op
+from streamscale import graph as op
 from streamscale.backends.eager.tables import shared_index
 from streamscale.backends.eager.values import Numbers, Value, as_numbers, as_series
-from streamscale.core.columns import are_comparable, as_keys
-from streamscale.core.errors import DataError, listing
-from streamscale.core.folds import folds_of
-from streamscale.core.key_index import KeyIndex, RowIndex
-from streamscale.core.segments import Array
+from streamscale.backends.folds import folds_of
+from streamscale.base.arrays import Array
+from streamscale.base.columns import are_comparable, as_keys
+from streamscale.base.keys import KeyIndex, RowIndex
+from streamscale.errors import DataError, listing
 
 _FEWEST_ROWS = 100
 _STANDARD_ERRORS = 5.5  # Chance goes so far in under one batch of 50 million.

@@ -1,19 +1,99 @@
 """The function that runs each node on a batch."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import partial, reduce
 from typing import TypeAlias
 
 import numpy as np
 import polars as pl
 
-from streamscale import operations as op
-from streamscale.backends.eager import arithmetic, folds, stateless, tables
-from streamscale.backends.eager.dates import date_parts
-from streamscale.backends.eager.expressions import expression
+from streamscale import graph as op
+from streamscale.backends.eager import arithmetic, folds, tables
+from streamscale.backends.eager.dates import date_parts, read_times
 from streamscale.backends.eager.values import Numbers, Value, any_null, as_numbers, as_series
-from streamscale.core.columns import is_text
-from streamscale.operations.signatures import result_types
+from streamscale.base.category_text import spelled
+from streamscale.base.columns import is_blank, is_text, unnamed
+from streamscale.base.murmur import murmur3
+from streamscale.graph.dates import DateParts
+from streamscale.graph.expression.evaluation import RowExpression
+from streamscale.graph.expression.types import plain
+from streamscale.graph.nullify import not_a_number
+from streamscale.graph.signatures import result_types
+
+
+class Nullifier:
+    """A `Nullify`. Later data may be of a wider type than the fit saw, and hold more stand-ins."""
+
+    def __init__(self, column: str, operation: op.Nullify) -> None:
+        self.column, self.operation = column, operation
+        self._held: dict[pl.DataType, pl.Series] = {}
+
+    def __call__(self, value: Value) -> pl.Series:
+        values = unnamed(as_series(value))
+        if self.operation.parse_as and is_text(values.dtype):
+            values = self._parsed(values.cast(pl.String), self.operation.parse_as)
+        if (dtype := values.dtype) not in self._held:
+            self._held[dtype] = self.operation.held_by(dtype)
+        if (held := self._held[dtype]).is_empty():
+            return values
+        compared = values.dt.replace_time_zone(None) if dtype == pl.Datetime else values
+        return _without(values, compared.cast(held.dtype).is_in(held.implode()))
+
+    def _parsed(self, texts: pl.Series, dtype: pl.DataType) -> pl.Series:
+        texts = texts.str.strip_chars()
+        texts = _without(texts, texts.is_in(self.operation.blanks))
+        digits = texts.str.replace(r"\.0*$", "") if dtype.is_integer() else texts
+        numbers = digits.cast(dtype, strict=False)
+        if numbers.null_count() > texts.null_count():
+            raise not_a_number(self.column, texts.filter(numbers.is_null()).drop_nulls()[0], dtype)
+        return numbers
+
+
+def _without(values: pl.Series, is_found: pl.Series) -> pl.Series:
+    return values.clear(1).zip_with(is_found, values) if is_found.any() else values
+
+
+def hash_code(count: int, value: Value) -> Numbers:
+    values = as_series(value)
+    texts = values if values.dtype == pl.Binary else spelled(values)
+    # In 32 bits, the most negative hash would be its own absolute value.
+    codes = np.abs(murmur3(texts).astype(np.int64)) % count
+    nulls = texts.is_null().to_numpy() if texts.has_nulls() else None
+    return Numbers(codes.astype(np.int32), nulls)
+
+
+def join(*values: Value) -> pl.Series:
+    def part(series: pl.Series) -> pl.Expr:
+        texts = pl.lit(spelled(series))
+        if is_text(series.dtype):
+            texts = reduce(lambda x, e: x.str.replace_all(*e, literal=True), op.Join.ESCAPES, texts)
+        return texts.fill_null(op.Join.NULL)
+
+    parts = map(part, map(as_series, values))
+    return pl.select(pl.concat_str(parts, separator=op.Join.BETWEEN)).to_series()
+
+
+def expression(operation: RowExpression, *values: Value) -> Value:
+    inputs = zip(operation.blanks.items(), operation.clocks, values, strict=True)
+    columns = [_read(name, blank, clock, value) for (name, blank), clock, value in inputs]
+    return operation.evaluate(columns).cast(operation.result)
+
+
+def from_microseconds(instants: pl.Series, dtype: pl.DataType) -> pl.Series:
+    if dtype == pl.Time:
+        return (instants * 1_000).cast(dtype)
+    return (instants.cast(pl.Datetime("us")) if dtype == pl.Date else instants).cast(dtype)
+
+
+def _read(name: str, blank: pl.Series, clock: DateParts | None, value: Value) -> pl.Series:
+    values = unnamed(as_series(value))
+    if is_blank(values) or values.is_empty():
+        return blank.clear(len(values))
+    if clock is None or values.dtype == blank.dtype:
+        return plain(values)
+    _, instants, nulls = read_times(name, clock, values)
+    return from_microseconds(pl.Series(instants).set(nulls, None), blank.dtype)
+
 
 # Of the inputs, then the keys. It gives a list if the operation can have several outputs.
 Kernel: TypeAlias = Callable[..., Value | list[Value]]
@@ -54,11 +134,11 @@ def _kernel(node: op.Node) -> Kernel:
         case op.Map():
             return tables.Mapper(operation)
         case op.Nullify():
-            return stateless.Nullifier(name, operation)
+            return Nullifier(name, operation)
         case op.HashCode(count):
-            return partial(stateless.hash_code, count)
+            return partial(hash_code, count)
         case op.Join():
-            return stateless.join
+            return join
         case op.Copy():
             return _copy
         case op.Fold():

@@ -7,13 +7,13 @@ from typing import NamedTuple
 import numpy as np
 import polars as pl
 
-from streamscale import operations as op
+from streamscale import graph as op
+from streamscale.backends.eager.arithmetic import RoundedScaling
 from streamscale.backends.eager.kernels import Kernel, Kernels
-from streamscale.backends.eager.scaling import RoundedScaling
 from streamscale.backends.eager.tables import ByGroup, CategoryCoder, UnknownLog
 from streamscale.backends.eager.values import Value, as_series
-from streamscale.core.columns import is_sequence
-from streamscale.operations.signatures import result_types
+from streamscale.base.columns import is_sequence
+from streamscale.graph.signatures import result_types
 
 
 class Program:

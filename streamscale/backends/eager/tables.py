@@ -11,15 +11,14 @@ import numpy as np
 import polars as pl
 import pyarrow as pa
 
-from streamscale import operations as op
+from streamscale import graph as op
 from streamscale.backends.eager.arithmetic import clamp
 from streamscale.backends.eager.values import Coded, Numbers, Value, as_numbers, as_series
-from streamscale.core.columns import is_sequence
-from streamscale.core.errors import DataError
-from streamscale.core.key_index import KeyIndex, RowIndex
-from streamscale.core.segments import Array
-from streamscale.core.sequences import Elements, lists_of
-from streamscale.operations.signatures import group_keys
+from streamscale.base.arrays import Array
+from streamscale.base.columns import Elements, is_sequence, lists_of
+from streamscale.base.keys import KeyIndex, RowIndex
+from streamscale.errors import DataError
+from streamscale.graph.signatures import group_keys
 
 
 class Unknown(NamedTuple):

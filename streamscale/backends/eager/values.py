@@ -7,9 +7,8 @@ import numpy as np
 import polars as pl
 import pyarrow as pa
 
-from streamscale.core.columns import is_sequence
-from streamscale.core.segments import Array
-from streamscale.core.sequences import Elements
+from streamscale.base.arrays import Array
+from streamscale.base.columns import Elements, is_sequence
 
 _NUMPY_TYPES = {
     pl.Int8: "i1",

@@ -8,14 +8,14 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import polars as pl
 
-from streamscale import operations as op
+from streamscale import graph as op
 from streamscale.backends.export import check_exportable, refusal
 from streamscale.backends.onnx.lowering import lower
 from streamscale.backends.onnx.tensors import DOUBLE, INT64, STRING, Builder, Tensor
-from streamscale.core.columns import element_type, unnamed
-from streamscale.core.extras import needing_extra
-from streamscale.operations.compact import compacted
-from streamscale.operations.signatures import group_keys
+from streamscale.base.columns import element_type, unnamed
+from streamscale.errors import needing_extra
+from streamscale.graph.graph import compacted
+from streamscale.graph.signatures import group_keys
 from streamscale.version import __version__
 
 with needing_extra("onnx", "Writing ONNX"):

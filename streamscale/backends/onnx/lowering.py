@@ -6,15 +6,61 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import polars as pl
 
-from streamscale import operations as op
+from streamscale import graph as op
 from streamscale.backends import normal
 from streamscale.backends.export import refusal
-from streamscale.backends.onnx.dates import date_parts
-from streamscale.backends.onnx.nullify import nullify
-from streamscale.backends.onnx.search import code_of, count_up_to, group_of
-from streamscale.backends.onnx.tensors import DOUBLE, STRING, Tensor
-from streamscale.core.columns import is_sequence
-from streamscale.core.extras import needing_extra
+from streamscale.backends.onnx.tensors import (
+    DOUBLE,
+    STRING,
+    Tensor,
+    code_of,
+    count_up_to,
+    group_of,
+    position,
+)
+from streamscale.base.columns import is_sequence
+from streamscale.base.dates import SECOND, parts_of
+from streamscale.base.zones import offset_of
+from streamscale.errors import needing_extra
+
+
+def date_parts(node: op.Node, operation: op.DateParts, x: Tensor) -> list[Tensor]:
+    dtype = node.inputs[0].dtype
+    if not dtype.is_temporal():
+        raise refusal(node, "ONNX", "it reads text. Cast the column to dates before the fit")
+    offset = offset_of(operation.zone)
+    if operation.zone not in (None, "UTC") and offset is None and operation.parts != ("epoch",):
+        reason = f"it needs the rules of the zone {operation.zone}. Remove the zone before the fit"
+        raise refusal(node, "ONNX", reason)
+    seconds = x * 86_400 if dtype == pl.Date else x
+    shown = seconds + offset // SECOND if offset else seconds
+    found = parts_of(shown // 60, operation.parts) | {"epoch": seconds}
+    return [found[part] for part in operation.parts]
+
+
+with needing_extra("onnx", "Writing ONNX"):
+    from onnx import TensorProto
+
+_GAPS: dict[int, object] = {
+    STRING: "",
+    DOUBLE: np.float64("nan"),
+    TensorProto.FLOAT: np.float32("nan"),
+}
+
+
+def nullify(node: op.Node, operation: op.Nullify, x: Tensor) -> Tensor:
+    dtype = node.inputs[0].dtype
+    if operation.result_type(dtype) != dtype:
+        raise refusal(node, "ONNX", "it reads text as numbers. Convert the column before the fit")
+    if dtype == pl.Null:
+        dtype = pl.String() if x.kind == STRING else pl.Float64()
+    if (held := operation.held_by(dtype)).is_empty():
+        return x
+    if x.kind not in _GAPS:
+        reason = "whole numbers beyond 2**53 need a tensor of integers, which has no missing value"
+        raise refusal(node, "ONNX", reason)
+    return position(x, held.unique().sort()).test("Less", 0).choose(x, _GAPS[x.kind])
+
 
 with needing_extra("onnx", "Writing ONNX"):
     from onnx import TensorProto

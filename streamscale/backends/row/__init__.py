@@ -11,13 +11,13 @@ from typing import Any, TypeAlias
 
 import polars as pl
 
-from streamscale import operations as op
+from streamscale import graph as op
 from streamscale.backends.plan import Plan
 from streamscale.backends.row.functions import function_of
 from streamscale.backends.row.values import Function, to_float, to_float32
-from streamscale.core.columns import element_type, is_sequence, require
-from streamscale.core.errors import UsageError, shown
-from streamscale.operations.graph import name_clash
+from streamscale.base.columns import element_type, is_sequence, require
+from streamscale.errors import UsageError, shown
+from streamscale.graph.graph import name_clash
 
 Record: TypeAlias = Mapping[str, Any]
 

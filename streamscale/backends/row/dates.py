@@ -10,11 +10,10 @@ import polars as pl
 
 from streamscale.backends.eager.dates import FARTHEST
 from streamscale.backends.row.values import Function, is_missing
-from streamscale.core.calendar import DAY, MINUTE, SECOND, days_of, parts_of
-from streamscale.core.dates import Clock, trimmed_one
-from streamscale.core.errors import shown
-from streamscale.core.zones import offset_of
-from streamscale.operations.dates import DateParts
+from streamscale.base.dates import DAY, MINUTE, SECOND, Clock, days_of, parts_of, trimmed_one
+from streamscale.base.zones import offset_of
+from streamscale.errors import shown
+from streamscale.graph.dates import DateParts
 
 _MICROSECOND = timedelta(microseconds=1)
 _SHOWN = re.compile(r"^([+-]?\d+)-(\d+)-(\d+) (\d+):(\d+)")

@@ -11,9 +11,10 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from streamscale import operations as op
+from streamscale import graph as op
 from streamscale.backends import normal
 from streamscale.backends.eager import unknown_category
+from streamscale.backends.folds import fold_of
 from streamscale.backends.row import stateless
 from streamscale.backends.row.dates import date_parts
 from streamscale.backends.row.expressions import expression
@@ -28,9 +29,7 @@ from streamscale.backends.row.values import (
     to_floats,
     with_roundings,
 )
-from streamscale.core.columns import is_sequence
-from streamscale.core.folds import fold_of
-from streamscale.core.sequences import uneven_lengths
+from streamscale.base.columns import is_sequence, uneven_lengths
 
 
 def function_of(node: op.Node, floats: Collection[op.Column]) -> Function:

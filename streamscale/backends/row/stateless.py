@@ -8,11 +8,11 @@ from typing import Any
 import mmh3
 import polars as pl
 
-from streamscale import operations as op
+from streamscale import graph as op
 from streamscale.backends.row.values import Function, by_value, key_reader
-from streamscale.core.columns import float_type
-from streamscale.core.spelling import spell
-from streamscale.operations.nullify import not_a_number
+from streamscale.base.category_text import spell
+from streamscale.base.columns import float_type
+from streamscale.graph.nullify import not_a_number
 
 
 def nullify(column: op.Column, operation: op.Nullify) -> Function:

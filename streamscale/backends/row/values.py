@@ -10,8 +10,8 @@ from typing import Any, TypeAlias
 import numpy as np
 import polars as pl
 
-from streamscale.core.errors import DataError
-from streamscale.core.extensions import text_of
+from streamscale.base.extensions import text_of
+from streamscale.errors import DataError
 
 Function: TypeAlias = Callable[..., Any]
 

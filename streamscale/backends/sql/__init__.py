@@ -5,14 +5,14 @@ from collections.abc import Sequence
 
 from sqlglot import exp
 
-from streamscale import operations as op
+from streamscale import graph as op
 from streamscale.backends.export import check_exportable, refusal
 from streamscale.backends.sql import spark
-from streamscale.backends.sql.escapes import escape
 from streamscale.backends.sql.lowering import lower
 from streamscale.backends.sql.query import NAN_TESTS, Query, raw
-from streamscale.core.columns import alike_but_for_case
-from streamscale.core.errors import UsageError, listing, suggest
+from streamscale.backends.sql.syntax import escape
+from streamscale.base.columns import alike_but_for_case
+from streamscale.errors import UsageError, listing, suggest
 
 MOST_ENTRIES = 10_000
 

@@ -7,12 +7,12 @@ from functools import reduce
 import polars as pl
 from sqlglot import exp
 
-from streamscale import operations as op
+from streamscale import graph as op
 from streamscale.backends.export import refusal
 from streamscale.backends.sql.query import Query
 from streamscale.backends.sql.syntax import Sql, call, cases, double, literal
-from streamscale.core.expressions.evaluation import evaluate
-from streamscale.core.expressions.tree import Constant, Invocation, Name, Tree
+from streamscale.graph.expression.evaluation import evaluate
+from streamscale.graph.expression.tree import Constant, Invocation, Name, Tree
 
 _OF_FORMULAS = {"add": "+", "sub": "-", "mul": "*", "div": "/", "ln": "log"}
 _OF_FORMULAS |= {name: name for name in ("abs", "sqrt", "exp")}

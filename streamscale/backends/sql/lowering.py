@@ -9,10 +9,10 @@ from typing import Any
 import polars as pl
 from sqlglot import exp
 
-from streamscale import operations as op
+from streamscale import graph as op
 from streamscale.backends import normal
-from streamscale.backends.sql import mysql, spark, stateless
-from streamscale.backends.sql.dates import date_parts
+from streamscale.backends.export import refusal
+from streamscale.backends.sql import mysql, spark
 from streamscale.backends.sql.expressions import Translation
 from streamscale.backends.sql.query import Query
 from streamscale.backends.sql.syntax import (
@@ -27,7 +27,99 @@ from streamscale.backends.sql.syntax import (
     literal,
     search,
 )
-from streamscale.core.float32 import with_roundings
+from streamscale.base.dates import MINUTE
+from streamscale.base.keys import with_roundings
+from streamscale.base.zones import offset_of
+
+_NUMBER = "^[-+]?([0-9]+[.]?[0-9]*|[.][0-9]+)([eE][-+]?[0-9]+)?$"
+
+
+def nullify(query: Query, x: Sql, dtype: pl.DataType, operation: op.Nullify) -> Sql:
+    if dtype == pl.String and operation.parse_as:
+        trimmed = call("TRIM", exp.cast(x, "TEXT"))
+        x = _parsed(query, _without(trimmed, query.comparable(trimmed, dtype), operation.blanks))
+    elif dtype == pl.Null:  # The table may hold any type.
+        x = _without(x, query.comparable(exp.cast(x, "TEXT"), pl.String()), operation.texts)
+    dtype = operation.result_type(dtype)
+    held = operation.held_by(pl.Float64() if dtype in (pl.Null, pl.Float32) else dtype)
+    if dtype == pl.Float32:  # The table may hold it as either width.
+        held.append(operation.held_by(dtype).cast(pl.Float64))
+    return _without(x, query.comparable(x, dtype), held.unique(maintain_order=True).to_list())
+
+
+def _parsed(query: Query, text: Sql) -> Sql:
+    """MySQL and SQLite would read `nan`, `inf` and every other word as zero."""
+    if query.has_nan:
+        return double(text)
+    text = query.named(text)
+    if query.dialect == "mysql":
+        is_number = exp.Anonymous(this="REGEXP_LIKE", expressions=[text.copy(), literal(_NUMBER)])
+        above = below = mysql.overflow()
+    else:  # SQLite converts text for a comparison only if all of it is a number.
+        is_number, above, below = double(text).eq(text), literal(math.inf), literal(-math.inf)
+    word = call("LOWER", text)
+    branches = [
+        (is_number, double(text)),
+        (word.isin("inf", "+inf", "infinity", "+infinity"), above),
+        (word.isin("-inf", "-infinity"), below),
+    ]
+    return query.named(cases(branches, exp.null()))
+
+
+def _without(x: Sql, compared: Sql, stand_ins: Sequence[object]) -> Sql:
+    return cases([(compared.isin(*map(literal, stand_ins)), exp.null())], x) if stand_ins else x
+
+
+def join(node: op.Node, read: Sequence[Sql]) -> Sql:
+    parts = [
+        exp.Coalesce(this=_text(node, x, column.dtype), expressions=[literal(op.Join.NULL)])
+        for x, column in zip(read, node.inputs, strict=True)
+    ]
+    pieces = [piece for part in parts for piece in (literal(op.Join.BETWEEN), part)][1:]
+    return reduce(lambda left, right: exp.DPipe(this=left, expression=right), pieces)
+
+
+def _text(node: op.Node, x: Sql, dtype: pl.DataType) -> Sql:
+    text: Sql = exp.cast(x, "TEXT")
+    if dtype == pl.String:
+        for old, new in op.Join.ESCAPES:
+            text = exp.Anonymous(this="REPLACE", expressions=[text, literal(old), literal(new)])
+        return text
+    if dtype == pl.Boolean:
+        return cases([(x, literal("True")), (exp.not_(x), literal("False"))], exp.null())
+    if dtype.is_integer() and dtype not in (pl.UInt64, pl.Int128, pl.UInt128):
+        whole = exp.cast(x, "BIGINT")  # One gap makes pandas store whole numbers as floats.
+        return cases([(x.eq(whole), exp.cast(whole, "TEXT"))], text)
+    reason = f"databases spell {dtype} in ways of their own. Cross text, whole numbers or flags"
+    raise refusal(node, "SQL", reason)
+
+
+_DIALECTS = ("duckdb", "postgres")
+_FIELDS = {"weekday": "isodow", "dayofyear": "doy"}
+
+
+def date_parts(node: op.Node, operation: op.DateParts, x: Sql, dialect: str) -> list[Sql]:
+    dtype = node.inputs[0].dtype
+    if dialect not in _DIALECTS or not dtype.is_temporal():
+        reason = "it reads text. Cast the column to dates before the fit"
+        if dtype.is_temporal():
+            reason = f"it is written only for {' and '.join(_DIALECTS)}, not for {dialect}"
+        raise refusal(node, "SQL", reason)
+    if dtype == pl.Date:  # PostgreSQL has no hour for a date.
+        x = exp.cast(x, "TIMESTAMP")
+    offset = offset_of(operation.zone)
+    zone = operation.target_zone if offset is None else "UTC"
+    shown: Sql = exp.AtTimeZone(this=x.copy(), zone=exp.Literal.string(zone)) if zone else x
+    if offset:  # PostgreSQL would read the sign of such a zone the other way round.
+        minutes = exp.Interval(this=exp.Literal.string(offset // MINUTE), unit=exp.var("MINUTE"))
+        shown = exp.Add(this=exp.paren(shown), expression=minutes)
+    return [_extract(part, x if part == "epoch" else shown) for part in operation.parts]
+
+
+def _extract(part: str, x: Sql) -> Sql:
+    field = exp.var(_FIELDS.get(part, part).upper())
+    return double(exp.Extract(this=field, expression=x.copy()))
+
 
 _MOST_TERMS = 50  # In one expression. Parsers recurse once for each, and some stop at a hundred.
 _EXP_RANGE = (-745.1332191019411, 709.782712893384)  # Beyond it, PostgreSQL raises an error.
@@ -41,9 +133,9 @@ def lower(query: Query, node: op.Node, read: list[Sql]) -> list[Sql]:
         case op.RowExpression():
             return [Translation(query, node, read, _meanings(query)).result()]
         case op.Nullify():
-            return [stateless.nullify(query, x, dtype, operation)]
+            return [nullify(query, x, dtype, operation)]
         case op.Join():
-            return [stateless.join(node, read)]
+            return [join(node, read)]
         case op.Copy():
             return [x]
         case op.Indicators():

@@ -12,12 +12,12 @@ from itertools import chain, repeat
 import polars as pl
 from sqlglot import exp
 
-from streamscale import operations as op
+from streamscale import graph as op
 from streamscale.backends.export import refusal
 from streamscale.backends.sql import mysql
 from streamscale.backends.sql.syntax import Sql, call, double, literal, non_finite
-from streamscale.core.columns import is_text
-from streamscale.core.errors import UsageError
+from streamscale.base.columns import is_text
+from streamscale.errors import UsageError
 
 # How each dialect tells NaN: by equality with it, by a function, or not at all as it has none.
 NAN_TESTS = {

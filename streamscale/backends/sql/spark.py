@@ -6,11 +6,10 @@ from collections.abc import Sequence
 import polars as pl
 from sqlglot import exp
 
-from streamscale.backends.sql.escapes import CONTROL
 from streamscale.backends.sql.query import Query
-from streamscale.backends.sql.syntax import Sql, cases, literal
-from streamscale.core.float32 import with_roundings
-from streamscale.core.segments import Array
+from streamscale.backends.sql.syntax import CONTROL, Sql, cases, literal
+from streamscale.base.arrays import Array
+from streamscale.base.keys import with_roundings
 
 DIALECTS = ("databricks", "spark")
 

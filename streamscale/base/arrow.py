@@ -1,0 +1,158 @@
+"""Conversions between Arrow, pandas, NumPy and Polars, and what Arrow's own functions lack."""
+
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import polars as pl
+import pyarrow as pa
+from numpy.typing import DTypeLike
+
+from streamscale.base.arrays import Array
+from streamscale.base.columns import frame_of
+from streamscale.base.extensions import extension_of, marked
+from streamscale.errors import DataError, first_line
+
+_SPELT_OUT = {"string_view": pa.large_string(), "binary_view": pa.large_binary()}
+
+
+def is_list(dtype: pa.DataType) -> bool:
+    return isinstance(dtype, pa.ListType | pa.LargeListType | pa.FixedSizeListType)
+
+
+def children(dtype: pa.DataType) -> list[pa.Field]:
+    """A struct's fields, a map's key and item, or a list's element."""
+    if pa.types.is_struct(dtype):
+        return list(dtype)
+    if pa.types.is_map(dtype):
+        return [dtype.key_field, dtype.item_field]
+    return [dtype.value_field] if is_list(dtype) else []
+
+
+def with_children(dtype: pa.DataType, fields: Sequence[pa.Field]) -> pa.DataType:
+    if pa.types.is_struct(dtype):
+        return pa.struct(fields)
+    if pa.types.is_map(dtype):
+        return pa.map_(*fields)
+    if pa.types.is_fixed_size_list(dtype):
+        return pa.list_(fields[0], dtype.list_size)
+    return (pa.list_ if pa.types.is_list(dtype) else pa.large_list)(fields[0])
+
+
+def map_leaves(field: pa.Field, change: Callable[[pa.Field], pa.Field]) -> pa.Field:
+    """The same nesting, with each innermost field passed through `change`, in order."""
+    if inner := [map_leaves(child, change) for child in children(field.type)]:
+        return field.with_type(with_children(field.type, inner))
+    return field if pa.types.is_struct(field.type) else change(field)
+
+
+def without_views(field: pa.Field) -> pa.Field:
+    """Polars writes text as views, which much of Arrow cannot handle."""
+    return map_leaves(field, lambda leaf: leaf.with_type(_SPELT_OUT.get(str(leaf.type), leaf.type)))
+
+
+def map_types(dtype: pa.DataType, change: Callable[[pa.DataType], pa.DataType]) -> pa.DataType:
+    """The same for types alone."""
+    return map_leaves(pa.field("", dtype), lambda leaf: leaf.with_type(change(leaf.type))).type
+
+
+def taken(table: pa.Table, places: Array) -> pa.Table:
+    return _picked(table, lambda some: some.take(places))
+
+
+def filtered(table: pa.Table, mask: pa.Array) -> pa.Table:
+    return _picked(table, lambda some: some.filter(mask))
+
+
+def _picked(table: pa.Table, pick: Callable[[pa.Table], pa.Table]) -> pa.Table:
+    try:
+        return pick(table)
+    except pa.ArrowNotImplementedError:
+        plain = pa.schema(map(without_views, table.schema))
+        return pick(table.cast(plain)).cast(table.schema)
+
+
+_OPAQUE = re.compile(r"^\w*(interval|union|list_view|run_end_encoded)")
+
+
+def polars_can_hold(dtype: pa.DataType) -> pa.DataType:
+    """The nearest type that Polars imports without changing a value."""
+    return map_types(dtype, _nearest)
+
+
+def _nearest(dtype: pa.DataType) -> pa.DataType:
+    if pa.types.is_timestamp(dtype) and re.match(r"[+-]", dtype.tz or ""):
+        return pa.timestamp(dtype.unit, "UTC")
+    if pa.types.is_decimal256(dtype):
+        is_narrow = dtype.precision <= 38
+        return pa.decimal128(dtype.precision, dtype.scale) if is_narrow else pa.large_string()
+    if isinstance(dtype, pa.BaseExtensionType):
+        return polars_can_hold(dtype.storage_type)
+    if _is_coded_extension(dtype):
+        return polars_can_hold(dtype.value_type)
+    return dtype
+
+
+def _is_coded_extension(dtype: pa.DataType) -> bool:
+    """As `pandas.cut` gives. Arrow can neither cast nor write one."""
+    return pa.types.is_dictionary(dtype) and isinstance(dtype.value_type, pa.BaseExtensionType)
+
+
+def _decoded(column: Any) -> Any:
+    if not _is_coded_extension(column.type):
+        return column
+    chunks = getattr(column, "chunks", [column])
+    return pa.chunked_array([c.dictionary.take(c.indices) for c in chunks], column.type.value_type)
+
+
+def to_polars(table: pa.Table) -> pl.DataFrame:
+    # Field metadata would make Polars restore types, such as Enum, that differ between files.
+    plain = pa.schema([(field.name, polars_can_hold(field.type)) for field in table.schema])
+    columns = [
+        c if c.type == dtype else _decoded(c).cast(dtype)
+        for c, dtype in zip(table.columns, plain.types, strict=True)
+    ]
+    is_misnamed = any(not name or "\0" in name for name in plain.names)  # On the way to Polars.
+    names = list(map(str, range(len(plain)))) if is_misnamed else plain.names
+    frame = pl.DataFrame(pa.Table.from_arrays(columns, names))
+    extensions = list(map(extension_of, table.schema))
+    if not (is_misnamed or any(extensions)):
+        return frame
+    pairs = zip(frame, extensions, strict=True)
+    return frame_of(plain.names, (marked(x, *found) if found else x for x, found in pairs))
+
+
+def contiguous(numbers: pl.Series, dtype: DTypeLike) -> Array:
+    """One array, with NaN for null. NumPy joins chunks several times as fast as Polars does."""
+    if numbers.n_chunks() < 2:
+        return numbers.to_numpy().astype(dtype, copy=False)
+    return np.concatenate([chunk.to_numpy() for chunk in numbers.get_chunks()], dtype=dtype)
+
+
+def empty_table(schema: pa.Schema) -> pa.Table:
+    """Unlike `schema.empty_table()`, this does not import pandas."""
+    return pa.Table.from_arrays([pa.nulls(0, field.type) for field in schema], schema=schema)
+
+
+def polars_schema(schema: pa.Schema) -> pl.Schema:
+    """A type that Polars cannot hold becomes `Object`: its column can only pass through."""
+    opaque = {field.name for field in schema if _OPAQUE.search(str(field.type))}
+    known = to_polars(empty_table(pa.schema([f for f in schema if f.name not in opaque]))).schema
+    return pl.Schema({name: known.get(name, pl.Object()) for name in schema.names})
+
+
+def from_pandas(frame: Any, columns: Sequence[str]) -> pa.Table:
+    """Some columns of a pandas frame, whose labels need not be text."""
+    places = {str(label): place for place, label in enumerate(frame.columns)}
+    arrays = []
+    for name in columns:
+        try:
+            column = frame.iloc[:, places[name]]
+            dense = column.sparse.to_dense() if hasattr(column, "sparse") else column
+            arrays.append(_decoded(pa.array(dense, from_pandas=True)))
+        except (pa.ArrowException, TypeError, OverflowError) as error:
+            raise DataError(
+                f"Column {name!r} mixes types ({first_line(error)}). Convert it to one."
+            ) from error
+    return pa.Table.from_arrays(arrays, names=list(columns))

@@ -1,0 +1,175 @@
+"""What a column's name and type mean, and how a list column is taken apart."""
+
+from collections.abc import Collection, Iterable
+from typing import TypeVar
+
+import numpy as np
+import polars as pl
+import polars.selectors as cs
+import pyarrow as pa
+
+from streamscale.base.arrays import Array, offsets_of, ranges
+from streamscale.errors import DataError, suggest
+
+Values = TypeVar("Values", pl.Series, pl.Expr)
+
+
+def col(name: str) -> pl.Expr:
+    """The column of exactly this name; `pl.col` would read `*` and `^a$` as patterns."""
+    is_pattern = name == "*" or name.startswith("^")
+    return cs.by_name(name).as_expr() if is_pattern else pl.col(name)
+
+
+def unnamed(values: Values) -> Values:
+    """Polars runs most methods of a series through `pl.col`, so its name must be harmless."""
+    return values.alias("value")
+
+
+def frame_of(names: Iterable[str], columns: Iterable[pl.Series]) -> pl.DataFrame:
+    """From a list of series, Polars would make up a name in place of the empty one."""
+    return pl.DataFrame(dict(zip(names, columns, strict=True)))
+
+
+def require(names: Iterable[str], available: Collection[str], where: str = "the data") -> None:
+    """Refuse a name that is absent, offering the near matches."""
+    for name in names:
+        if name not in available:
+            raise DataError(f"There is no column {name!r} in {where}. {suggest(name, available)}")
+
+
+def alike_but_for_case(names: Iterable[str]) -> list[list[str]]:
+    spellings: dict[str, list[str]] = {}
+    for name in names:
+        spellings.setdefault(name.lower(), []).append(name)
+    return [alike for alike in spellings.values() if len(alike) > 1]
+
+
+def is_text(dtype: pl.DataType) -> bool:
+    return isinstance(dtype, pl.String | pl.Categorical | pl.Enum)
+
+
+def is_plain(dtype: pl.DataType) -> bool:
+    """Whether values of this type can be categories or group keys."""
+    return not (dtype.is_nested() or isinstance(dtype, pl.Object | pl.Unknown | pl.BaseExtension))
+
+
+def is_sequence(dtype: pl.DataType) -> bool:
+    return isinstance(dtype, pl.List | pl.Array)
+
+
+def element_type(dtype: pl.DataType) -> pl.DataType:
+    """The type of a list's or array's elements; any other type is its own element."""
+    return dtype.inner if isinstance(dtype, pl.List | pl.Array) else dtype  # type: ignore[return-value]
+
+
+def with_elements(container: pl.DataType, element: pl.DataType) -> pl.DataType:
+    """The same kind of list or array, if any, holding another type."""
+    if isinstance(container, pl.Array):
+        return pl.Array(element, container.size)
+    return pl.List(element) if isinstance(container, pl.List) else element
+
+
+def is_blank(values: pl.Series) -> bool:
+    """Whether all are missing, so that their type says nothing: pandas makes it float or text."""
+    gaps = values.null_count() + (unnamed(values).is_nan().sum() if values.dtype.is_float() else 0)
+    return gaps == len(values) > 0
+
+
+def holds_numbers(dtype: pl.DataType) -> bool:
+    """Whether arithmetic applies. A column that is null throughout has no type to object."""
+    return dtype.is_numeric() or dtype == pl.Null
+
+
+def float_type(dtype: pl.DataType) -> pl.DataType:
+    """The type in which scaled values of this type come out."""
+    return pl.Float32() if element_type(dtype) in (pl.Float32, pl.Float16) else pl.Float64()
+
+
+def key_type(dtype: pl.DataType) -> pl.DataType:
+    """The type in which values are compared, so that a width or a dictionary makes no odds."""
+    if is_text(dtype):
+        return pl.String()
+    if dtype.is_integer() and dtype not in (pl.UInt64, pl.Int128, pl.UInt128):
+        return pl.Int64()
+    return pl.Float32() if dtype == pl.Float16 else dtype
+
+
+def as_keys(values: Values, dtype: pl.DataType) -> Values:
+    """Values as categories or group keys: NaN is missing, and -0.0 is 0.0."""
+    values = unnamed(values).cast(key_type(dtype))
+    return values.fill_nan(None).replace(0.0, 0.0) if dtype.is_float() else values
+
+
+def are_comparable(one: pl.DataType, other: pl.DataType) -> bool:
+    """Whether values of the two types can be the same category."""
+    if pl.Null in (one, other) or (one.is_numeric() and other.is_numeric()):
+        return True
+    if isinstance(one, pl.Datetime) and isinstance(other, pl.Datetime):
+        return (one.time_zone is None) == (other.time_zone is None)
+    return key_type(one).base_type() == key_type(other).base_type()
+
+
+def common_key_type(first: pl.DataType, second: pl.DataType) -> pl.DataType:
+    """The type that holds keys of both. A float32 key stays one, so its name does not change."""
+    if not are_comparable(first, second):
+        raise DataError(f"Values of type {first} and of type {second} cannot be combined.")
+    if first == second or second == pl.Null or first.is_float():
+        return first
+    if first == pl.Null or (first.is_integer() and second.is_decimal()):
+        return second
+    if second.is_float():
+        return pl.Float64()
+    return pl.Int128() if first.is_integer() else first
+
+
+def label(value: object, dtype: pl.DataType) -> str:
+    """A category as it appears in a column name: 1 and 1.0 are both `1`."""
+    if isinstance(value, float) and value.is_integer() and abs(value) < 1e16:
+        return str(int(value))
+    if isinstance(value, bytes):
+        return label(value.decode(errors="backslashreplace"), pl.String())
+    if dtype == pl.Float32:
+        return str(pl.Series([value], dtype=dtype).cast(pl.String).item())
+    if dtype.is_decimal() and "." in (digits := format(value, "f")):
+        return digits.rstrip("0").rstrip(".")
+    return str(value).replace("\0", r"\x00")  # Arrow's C interface ends a name at NUL.
+
+
+class Elements:
+    """The elements of a column of lists or arrays, end to end. A null row has none."""
+
+    def __init__(self, column: pl.Series) -> None:
+        self.column = column = unnamed(column)
+        lengths = column.arr.len() if isinstance(column.dtype, pl.Array) else column.list.len()
+        self.lengths: Array = lengths.fill_null(0).cast(pl.Int64).to_numpy()
+        self.values = column.explode(empty_as_null=False, keep_nulls=False)
+
+    def rows(self) -> Array:
+        return np.repeat(np.arange(len(self.lengths)), self.lengths)
+
+    def positions(self, name: str, width: int | None = None) -> Array:
+        """Each element's place in its row. Rows must be empty or of one `width`."""
+        widths = np.unique(np.append(self.lengths, width or 0))
+        if np.count_nonzero(widths) > 1:
+            raise uneven_lengths(name, *widths[-2:])
+        return ranges(np.zeros_like(self.lengths), self.lengths)
+
+    def rebuild(self, values: pl.Series) -> pl.Series:
+        """The same rows, holding other values."""
+        absent = self.column.is_null().rechunk().to_arrow() if self.column.has_nulls() else None
+        lists = lists_of(values, self.lengths, absent)
+        return lists.cast(with_elements(self.column.dtype, element_type(lists.dtype)))
+
+
+def lists_of(values: pl.Series, lengths: Array, absent: pa.Array | None = None) -> pl.Series:
+    offsets = pl.Series(offsets_of(lengths)).to_arrow()
+    return pl.Series(
+        pa.LargeListArray.from_arrays(offsets, values.rechunk().to_arrow(), mask=absent)
+    )
+
+
+def uneven_lengths(column: str, one: int, other: int) -> DataError:
+    return DataError(
+        f"per_element=True needs lists of one length, but {column!r} has lists of {one} and of "
+        f"{other} elements. Pad them, or let all elements share one set of parameters."
+    )

@@ -1,0 +1,289 @@
+"""The calendar, and dates and times that are held as text.
+
+Days count from 1970-01-01. Inside, years start in March, which puts the leap day last.
+
+A format becomes one regular expression, which Polars runs on a column and Python on a record.
+Polars' own parser would read `1/2/24` as the year 24, and forget the hour that an offset came with.
+"""
+
+import re
+from collections.abc import Iterator, Mapping
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+import polars as pl
+
+from streamscale.base.columns import is_text, unnamed
+from streamscale.errors import UsageError
+
+SECOND = 1_000_000  # Times are in microseconds.
+MINUTE, HOUR, DAY = 60 * SECOND, 3_600 * SECOND, 86_400 * SECOND
+
+_DAYS_TO_1970 = 719_468  # From 0000-03-01.
+_DAYS_IN_400_YEARS, _DAYS_IN_4_YEARS = 146_097, 1_461
+
+
+def days_of(year: Any, month: Any, day: Any) -> Any:
+    """Month 13 is January of the next year.
+
+    >>> days_of(1970, 2, 1)
+    31
+    """
+    months = year * 12 + month - 3
+    years = months // 12
+    leap_days = years // 4 - years // 100 + years // 400
+    return years * 365 + leap_days + (_rest(months, 12) * 153 + 2) // 5 + day - (_DAYS_TO_1970 + 1)
+
+
+def date_of(days: Any) -> tuple[Any, Any, Any]:
+    """The year, month and day.
+
+    >>> date_of(31)
+    (1970, 2, 1)
+    """
+    quarter_days = (days + _DAYS_TO_1970) * 4 + 3
+    centuries = quarter_days // _DAYS_IN_400_YEARS
+    in_century = _rest(quarter_days, _DAYS_IN_400_YEARS) // 4 * 4 + 3
+    fifth_days = _rest(in_century, _DAYS_IN_4_YEARS) // 4 * 5 + 2
+    months = fifth_days // 153 + 2  # Since the January before that March.
+    year = centuries * 100 + in_century // _DAYS_IN_4_YEARS + months // 12
+    return year, _rest(months, 12) + 1, _rest(fifth_days, 153) // 5 + 1
+
+
+def parts_of(minutes: Any, parts: tuple[str, ...]) -> dict[str, Any]:
+    """Those of the `parts` that a clock and calendar show, this many minutes after 1970 began."""
+    days, found = minutes // 1_440, {}
+    if not {"year", "month", "day", "dayofyear"}.isdisjoint(parts):
+        found["year"], found["month"], found["day"] = date_of(days)
+    if "dayofyear" in parts:
+        found["dayofyear"] = days - days_of(found["year"], 1, 0)
+    if "weekday" in parts:
+        found["weekday"] = _rest(days + 3, 7) + 1
+    if "hour" in parts:
+        found["hour"] = _rest(minutes // 60, 24)
+    if "minute" in parts:
+        found["minute"] = _rest(minutes, 60)
+    return found
+
+
+def _rest(number: Any, divisor: int) -> Any:
+    return number - number // divisor * divisor
+
+
+ISO_DATE, TIME_OF_DAY = "%Y-%m-%d", "%H:%M:%S"
+KNOWN_FORMATS = (
+    *(f"%Y{mark}%m{mark}%d" for mark in ("-", "/", ".", "")),
+    *(
+        mark.join([*order, year])
+        for mark in "/-."
+        for year in ("%Y", "%y")
+        for order in (("%d", "%m"), ("%m", "%d"))
+    ),
+    *("%y-%m-%d", "%d %b %Y", "%d-%b-%Y", "%d-%b-%y", "%d/%b/%Y", "%d%b%Y", "%Y-%b-%d"),
+    *("%b %d, %Y", "%b %d %Y", "%a, %d %b %Y", "%a, %b %d, %Y", "%a %b %d %H:%M:%S %Y"),
+    *("%a %b %d %H:%M:%S %z %Y", "%Y%m%dT%H%M%S", "%Y-%m", "%m/%Y", "%b %Y", "%b-%Y", TIME_OF_DAY),
+)
+
+_BLANKS = " \t\r\n"
+_SPACE = "[ \u00a0\u202f]"
+_MONTHS = (
+    *("january", "february", "march", "april", "may", "june"),
+    *("july", "august", "september", "october", "november", "december"),
+)
+_WORDS = {
+    "month_name": {month[:3]: number for number, month in enumerate(_MONTHS, 1)},
+    "half": {"am": 1, "pm": 2},
+    "sign": {"+": 1, "-": -1, "z": 1, "utc": 1, "gmt": 1},
+}
+# A `~` is a leading zero, which may be left out unless another field comes just before.
+_FIELDS = {
+    "Y": "(?P<year>[0-9]{4})",
+    "y": "(?P<short_year>[0-9]{2})",
+    "m": "(?P<month>1[0-2]|~[1-9])",
+    "b": f"(?P<month_name>{'|'.join([*_MONTHS, 'sept', *_WORDS['month_name']])})",
+    "d": "(?P<day>3[01]|[12][0-9]|~[1-9])",
+    "j": "(?P<dayofyear>[1-3][0-9]{2}|~[1-9][0-9]|~~[1-9])",
+    "a": "(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*",
+    "H": "(?P<hour>2[0-3]|1[0-9]|~[0-9])",
+    "M": "(?P<minute>[0-5][0-9])",
+    "S": "(?P<second>[0-5][0-9]|60)",
+    "f": "(?P<fraction>[0-9]{1,9})",
+    "p": "(?P<half>[ap]m)",
+    "z": "(?P<sign>z|utc|gmt|[+-])(?:(?P<offset_hour>[01][0-9]):?(?P<offset_minute>[0-5][0-9])?)?",
+    "s": "(?P<epoch>-?[0-9]{1,11})",
+    "%": "%",
+}
+_FIELDS |= {alias: _FIELDS[code] for alias, code in zip("BheAIklPZ", "bbdaHHHpz", strict=True)}
+_FIELDS[".f"] = f"(?:[.,]{_FIELDS['f']})?"
+_SHORTHANDS = {"%F": ISO_DATE, "%T": TIME_OF_DAY, "%D": "%m/%d/%y", "%R": "%H:%M"}
+_TIME = "{H}:{M}(?::{S}{0})?(?:{1}*{p})?(?:{1}*{z})?".format(_FIELDS[".f"], _SPACE, **_FIELDS)
+_DEFAULTS = {"year": 1970, "month": 1, "day": 1}
+_FIRST_FEW = 16
+
+
+class Clock(NamedTuple):
+    """The time that a clock showed, and how far it was ahead of UTC, if the value said so.
+
+    Each is a number or an array of them, in microseconds.
+    """
+
+    shown: Any
+    offset: Any
+    has_offset: Any
+
+
+class DateFormat:
+    """`strptime` codes. A format with no time in it also reads a time that follows the date."""
+
+    def __init__(self, text: str) -> None:
+        self.text = text
+        pattern = _TIME if text == TIME_OF_DAY else "".join(_pieces(text))
+        if "<day>" in pattern and "<hour>" not in pattern and "<sign>" not in pattern:
+            pattern += f"(?:(?:[T:_]|,?{_SPACE}+){_TIME})?"
+        self.pattern = f"(?i)^{pattern.replace('~', '0?')}$"
+        try:
+            self._regex = re.compile(self.pattern, re.ASCII)
+        except re.error as error:
+            raise UsageError(f"format={text!r} has the same field twice.") from error
+        fields = set(self._regex.groupindex)
+        self.has_date = not fields.isdisjoint({"year", "short_year", "epoch"})
+        is_time = "hour" in fields and fields.isdisjoint({"month", "month_name", "day"})
+        if not (self.has_date or is_time) or ("epoch" in fields and len(fields) > 1):
+            raise UsageError(
+                f"format={text!r} must have a year, as '%d/%m/%Y' does, or be a time of day, such "
+                "as '%H:%M', or be '%s' alone."
+            )
+        if re.search("%-?[Il]", text) and "half" not in fields:
+            raise UsageError(f"format={text!r} has a 12-hour clock, so it needs %p for AM or PM.")
+
+    def read_one(self, text: str) -> Clock | None:
+        if not (match := self._regex.fullmatch(text.strip(_BLANKS))):
+            return None
+        fields = {name: _number(name, found) for name, found in match.groupdict().items() if found}
+        clock, is_real = _clock(fields)
+        return clock if is_real else None
+
+    def read(self, texts: pl.Series) -> tuple[Clock, np.ndarray]:
+        """With which of them were read. `texts` are `trimmed`."""
+        groups = self._cut_alike(texts)
+        if groups is None:
+            groups = texts.str.extract_groups(self.pattern).struct.unnest()
+        names = [field.name for field in groups if field.null_count() < len(texts)]
+        fields = {field.name: field.to_numpy() for field in groups.select(map(_numbers, names))}
+        clock, is_real = _clock(fields)
+        is_read = groups.to_series().is_not_null().to_numpy() & is_real
+        return Clock(*(np.broadcast_to(part, len(texts)) for part in clock)), is_read
+
+    def _cut_alike(self, texts: pl.Series) -> pl.DataFrame | None:
+        """If texts differ only in digits, their fields lie in the same places, which is quicker."""
+        first = texts.first(ignore_nulls=True)
+        if not (isinstance(first, str) and (match := self._regex.fullmatch(first))):
+            return None
+        shape = "".join("[0-9]" if mark.isdigit() else _escaped(mark) for mark in first)
+        if not all(texts.str.contains(pattern).all() for pattern in (f"^{shape}$", self.pattern)):
+            return None
+        spans = {name: match.span(name) for name, found in match.groupdict().items() if found}
+        return pl.DataFrame({name: texts.str.slice(a, b - a) for name, (a, b) in spans.items()})
+
+
+format_named = lru_cache(maxsize=256)(DateFormat)
+
+
+def trimmed(values: pl.Series) -> pl.Series:
+    """As text, where a blank is missing. A reader may have taken 20240131 for a number."""
+    values = unnamed(values)
+    if values.dtype.is_float():
+        return values.fill_nan(None).cast(pl.String).str.strip_suffix(".0")
+    return values.cast(pl.String).str.strip_chars(_BLANKS).replace("", None)
+
+
+def trimmed_one(value: object) -> str:
+    return str(value).strip(_BLANKS) if isinstance(value, str) else str(value).removesuffix(".0")
+
+
+class Readings(NamedTuple):
+    """The formats that read every text, and a text that the last of the others could not read."""
+
+    clocks: dict[str, Clock]
+    misfit: str | None
+
+
+def try_formats(texts: pl.Series) -> Readings:
+    """`texts` are `trimmed`, and none is null. The first few only rule formats out."""
+    clocks, misfit, reached = {}, None, -1
+    first = texts.head(_FIRST_FEW).to_list()
+    for layout in map(format_named, KNOWN_FORMATS):
+        place = next((n for n, text in enumerate(first) if not layout.read_one(text)), None)
+        if place is None:
+            clock, is_read = layout.read(texts)
+            if is_read.all():
+                clocks[layout.text] = clock
+                continue
+            place = int(is_read.argmin())
+        if place > reached:
+            misfit, reached = texts[place], place
+    return Readings(clocks, misfit)
+
+
+def formats_of(texts: pl.Series) -> list[str]:
+    """The formats that read every text. With none they are not dates; with several, ambiguous.
+
+    >>> formats_of(pl.Series(["01/02/2024", None, "13/02/2024 08:30"]))
+    ['%d/%m/%Y']
+    """
+    present = trimmed(texts).drop_nulls() if is_text(texts.dtype) else texts.clear()
+    return list(try_formats(present).clocks) if len(present) else []
+
+
+def _pieces(text: str) -> Iterator[str]:
+    spelled = re.sub("%.", lambda code: _SHORTHANDS.get(code[0], code[0]), text)
+    follows_field = False
+    for code, literal in re.findall(r"%[-:#]?(\.?[369]?.?)|( +|.)", spelled, re.DOTALL):
+        if literal:
+            yield f"{_SPACE}+" if literal[0] == " " else _escaped(literal)
+        elif field := _FIELDS.get(re.sub("[369]", "", code)):
+            yield field.replace("~", "0") if follows_field else field
+        else:
+            known = " ".join(f"%{code}" for code in "YymbdjaHIMSfpzs")
+            raise UsageError(f"format={text!r} has %{code}, which is not among {known}.")
+        follows_field = not literal
+
+
+def _escaped(character: str) -> str:
+    return rf"\x{ord(character):02x}" if character.isascii() else character
+
+
+def _number(field: str, text: str) -> int:
+    if field in _WORDS:
+        return _WORDS[field][text[:3].lower()]
+    return int(text[:6].ljust(6, "0") if field == "fraction" else text)
+
+
+def _numbers(field: str) -> pl.Expr:
+    text = pl.col(field)
+    if field in _WORDS:
+        text = text.str.head(3).str.to_lowercase().replace_strict(_WORDS[field], default=None)
+    elif field == "fraction":
+        text = text.str.head(6).str.pad_end(6, "0")
+    return text.cast(pl.Int64).fill_null(0)
+
+
+def _clock(fields: Mapping[str, Any]) -> tuple[Clock, Any]:
+    """From numbers or arrays alike, with whether there is such a day and hour."""
+
+    def field(name: str) -> Any:
+        return fields.get(name, _DEFAULTS.get(name, 0))
+
+    year = (field("short_year") + 31) % 100 + 1969 if "short_year" in fields else field("year")
+    month = fields.get("month_name", field("month"))
+    days = days_of(year, month, fields.get("dayofyear", field("day")))
+    is_real = days < days_of(year, 13 if "dayofyear" in fields else month + 1, 1)
+    hour, half = field("hour"), field("half")
+    if "half" in fields:
+        is_real &= (half == 0) | (hour <= 12)
+        hour = hour + 12 * ((half == 2) & (hour < 12)) - 12 * ((half == 1) & (hour == 12))
+    seconds = field("second") + field("epoch")
+    shown = days * DAY + hour * HOUR + field("minute") * MINUTE + seconds * SECOND
+    offset = field("sign") * (field("offset_hour") * HOUR + field("offset_minute") * MINUTE)
+    return Clock(shown + field("fraction"), offset, field("sign") != 0), is_real

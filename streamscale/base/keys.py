@@ -1,0 +1,283 @@
+"""Categories and group keys: numbering the distinct ones, and finding them in a fixed table."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property, reduce
+from itertools import count, repeat
+from typing import Any, Generic, TypeAlias, TypeVar
+
+import numpy as np
+import polars as pl
+
+from streamscale.base.arrays import Array
+from streamscale.base.arrow import contiguous
+from streamscale.base.columns import as_keys, common_key_type, frame_of, is_text, key_type, unnamed
+
+
+def with_roundings(keys: pl.DataFrame) -> tuple[pl.DataFrame, Array]:
+    """Distinct keys and then their roundings, and for each row the key that it stands for.
+
+    A rounding that two keys share stands for the nearer.
+    """
+    table, origins = frame_of(map(str, range(keys.width)), keys), np.arange(len(keys))
+    for name in [name for name, dtype in table.schema.items() if dtype == pl.Float64]:
+        rounded = _rounding(table[name])
+        rows = (rounded - table[name]).abs().arg_sort(nulls_last=True).head(rounded.count())
+        table = pl.concat([table, table.with_columns(rounded.alias(name))[rows]])
+        is_new = table.select(pl.struct(pl.all()).is_first_distinct()).to_series()
+        table, origins = table.filter(is_new), np.append(origins, origins[rows])[is_new.to_numpy()]
+    return frame_of(keys.columns, table), origins
+
+
+def unrounded(values: pl.Series) -> pl.Series:
+    """Where one value is the rounding of another, that other in its place."""
+    if values.dtype != pl.Float64:
+        return values
+    known = unnamed(values).drop_nulls().unique().sort()
+    pairs = pl.DataFrame({"old": _rounding(known), "new": known}).drop_nulls()
+    pairs = pairs.unique("old", keep="first", maintain_order=True)
+    return unnamed(values).replace(pairs["old"], pairs["new"]).alias(values.name)
+
+
+def _rounding(values: pl.Series) -> pl.Series:
+    """Null if there is none, or if it is a whole number, which could be another id."""
+    rounded = values.cast(pl.Float32).cast(pl.Float64)
+    return pl.select(
+        pl.when((rounded != values) & (rounded != rounded.floor())).then(rounded)
+    ).to_series()
+
+
+Value = TypeVar("Value")
+
+
+class unlocked_property(Generic[Value]):  # noqa: N801
+    """`cached_property`, for objects that each thread has its own of.
+
+    In Python 3.11 all instances of a class share that one's lock, so threads would take turns.
+    """
+
+    def __init__(self, compute: Callable[[Any], Value]) -> None:
+        self._compute, self.__doc__ = compute, compute.__doc__
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Value:
+        if instance is None:
+            return self  # type: ignore[return-value]
+        value = vars(instance)[self._compute.__name__] = self._compute(instance)
+        return value
+
+
+# A statistic: one number or, where values belong to slots, one for each slot.
+PerSlot: TypeAlias = Any
+
+
+@dataclass(frozen=True)
+class Slots:
+    """Which of `size` slots each value belongs to."""
+
+    index: Array
+    size: int
+
+    @unlocked_property
+    def sizes(self) -> Array:
+        return np.bincount(self.index, minlength=self.size)
+
+    def count(self, chosen: Array) -> Array:
+        return np.bincount(self.index[chosen], minlength=self.size)
+
+    def total(self, values: Array) -> Array:
+        return np.bincount(self.index, values, self.size)
+
+    def place(self, statistic: Array, empty: float) -> Array:
+        """Move one number a slot to the slots that `index` names; the others are `empty`."""
+        placed = np.full(self.size, empty, statistic.dtype)
+        placed[self.index] = statistic
+        return placed
+
+
+_MANY_KEYS = 100_000
+
+
+def factorize(keys: pl.DataFrame) -> tuple[pl.DataFrame, Slots]:
+    """The distinct keys, and the slot of each row."""
+    distinct, index = _ranks(keys.to_series(0))
+    found = [distinct]
+    for column in keys.get_columns()[1:]:
+        distinct, minor = _ranks(column)
+        pairs, index = _ranks(pl.Series(index * len(distinct) + minor))
+        major, minor = np.divmod(pairs.to_numpy(), max(len(distinct), 1))
+        found = [*(earlier.gather(major) for earlier in found), distinct.gather(minor)]
+    return frame_of(keys.columns, found), Slots(index, len(found[0]))
+
+
+def unite(tables: Sequence[pl.DataFrame]) -> tuple[pl.DataFrame, list[Slots]]:
+    """All the keys of several tables, and where each table's slots go."""
+    types = [
+        reduce(common_key_type, found) for found in zip(*(t.dtypes for t in tables), strict=True)
+    ]
+    stacked = pl.concat(
+        frame_of(table.columns, map(pl.Series.cast, table, types)) for table in tables
+    )
+    is_widened = [pl.Float32 in found for found in zip(*(t.dtypes for t in tables), strict=True)]
+    columns = (unrounded(x) if was else x for x, was in zip(stacked, is_widened, strict=True))
+    keys, slots = factorize(frame_of(stacked.columns, columns))
+    ends = np.cumsum([len(table) for table in tables])
+    return keys, [Slots(index, slots.size) for index in np.split(slots.index, ends[:-1])]
+
+
+def _ranks(column: pl.Series) -> tuple[pl.Series, Array]:
+    """The distinct values in order, and each value's place among them."""
+    column = as_keys(column, column.dtype)
+    if column.null_count() == len(column):
+        return pl.Series(dtype=pl.Null).clear(min(len(column), 1)), np.zeros(len(column), np.int64)
+    if column.dtype == pl.Int64 and not column.has_nulls():
+        values = contiguous(column, np.int64)
+        low, high = int(values.min()), int(values.max())
+        if high - low < 4 * len(column):  # Dense whole numbers index a table, with no hashing.
+            codes, seen = values - low if low else values, np.zeros(high - low + 1, bool)
+            seen[codes] = True
+            places = codes if seen.all() else (np.cumsum(seen) - 1).take(codes)
+            return pl.Series(np.flatnonzero(seen) + low), places
+    distinct = column.unique()
+    if len(distinct) > max(len(column) // 2, _MANY_KEYS):
+        del distinct
+        return _ranks_by_sorting(column)
+    distinct = distinct.sort()
+    present = distinct.drop_nulls()
+    if column.dtype == pl.String:
+        found = column.cast(pl.Enum(present)).to_physical()
+    else:
+        found = column.replace_strict(present, pl.int_range(len(present), eager=True))
+    return distinct, found.cast(pl.Int64).fill_null(-1).to_numpy() + distinct.null_count()
+
+
+def _ranks_by_sorting(column: pl.Series) -> tuple[pl.Series, Array]:
+    """Where few values repeat, this takes a third of the time and memory of a table of them."""
+    order = column.arg_sort()
+    ordered = column.gather(order)
+    is_new = np.append(True, ordered[1:].ne_missing(ordered[:-1]).to_numpy())
+    places = np.empty(len(column), np.int64)
+    places[order.to_numpy()] = np.cumsum(is_new) - 1
+    return ordered.filter(pl.Series(is_new)), places
+
+
+_FEW_ROWS, _FEW_KEYS = 1024, 100_000
+
+
+class KeyIndex:
+    """The position of a value among distinct `keys`, or -1. Null finds a null key.
+
+    Polars' own lookups will not do: `replace_strict` and a cast to `Enum` both rebuild their
+    tables for a batch, which takes seconds at five million keys.
+    """
+
+    def __init__(self, keys: pl.Series) -> None:
+        self.keys, self.dtype = unnamed(keys).rechunk(), keys.dtype
+        self._null = self.keys.index_of(None) if keys.has_nulls() else None
+        for seed in count():  # Two equal hashes among ten million keys: one chance in 400,000.
+            hashes = self.keys.hash(seed).to_numpy()
+            if np.diff(np.sort(hashes)).all():
+                break
+        self._seed, self._hashes = seed, hashes
+        # A hash's top bits choose a bucket, whose keys are chained in their own order. So the
+        # categories are found at the first try, before the rare values that follow them.
+        bits = len(keys).bit_length() + (2 if len(keys) <= _FEW_KEYS else 1)
+        self._shift = np.uint64(64 - bits)
+        pairs = np.sort(self._buckets(hashes) << 32 | np.arange(len(keys)))
+        buckets, places = pairs >> 32, pairs.astype(np.uint32)
+        is_first = np.diff(buckets, prepend=-1) > 0
+        self._first = np.zeros(1 << bits, np.uint32)
+        self._first[buckets[is_first]] = places[is_first]
+        self._next = np.zeros(len(keys), np.uint32)  # Key 0 follows no other, so 0 ends a chain.
+        self._next[places[:-1]] = places[1:] * ~is_first[1:]
+
+    def __reduce__(self) -> tuple[type["KeyIndex"], tuple[pl.Series]]:
+        """Polars does not promise the same hashes elsewhere."""
+        return KeyIndex, (self.keys,)
+
+    @cached_property
+    def _dictionary(self) -> dict[object, int]:
+        return {key: place for place, key in enumerate(self.keys.to_list())}
+
+    def find(self, values: pl.Series) -> Array:
+        if values.is_empty():  # As when only the types of the outputs are wanted.
+            return np.empty(0, np.int64)
+        dtype = values.dtype
+        is_like_python = is_text(dtype) or (dtype.is_integer() and self.dtype.is_integer())
+        if is_like_python and len(values) <= _FEW_ROWS and len(self.keys) <= _FEW_KEYS:
+            # Each call to Polars costs as much as a thousand looks in a dictionary.
+            looks = map(self._dictionary.get, values.to_list(), repeat(-1))
+            return np.fromiter(looks, np.int64, len(values))
+        if isinstance(dtype, pl.Categorical | pl.Enum):  # Each level is looked up once.
+            codes = unnamed(values).to_physical()
+            level_of: Array = codes.cast(pl.Int64).fill_null(-1).to_numpy()
+            if (levels := int(level_of.max()) + 1) < len(values) // 2:
+                words = pl.Series(np.arange(levels)).cast(codes.dtype).cat.to(dtype)
+                return self.find(words.cast(pl.String).extend_constant(None, 1)).take(level_of)
+        values = as_keys(values, dtype)
+        if dtype == pl.Null or self.keys.null_count() == len(self.keys):
+            found = np.full(len(values), -1)
+        else:
+            found = self._search(self._conform(values))
+        if self._null is not None and values.has_nulls():
+            found[values.is_null().to_numpy()] = self._null
+        return found
+
+    def _conform(self, values: pl.Series) -> pl.Series:
+        """Values in the keys' type; null where that would change them, as 1.5 to 1."""
+        if values.dtype == self.dtype or is_text(values.dtype):
+            return values
+        if isinstance(self.dtype, pl.Datetime) and self.dtype.time_zone:
+            values = values.dt.convert_time_zone(self.dtype.time_zone)
+        cast = values.cast(self.dtype, strict=False)
+        if self.dtype.is_float():
+            return as_keys(cast, self.dtype)
+        is_whole = cast.cast(key_type(values.dtype), strict=False) == values
+        return pl.select(pl.when(is_whole).then(cast)).to_series()
+
+    def _buckets(self, hashes: Array) -> Array:
+        return (hashes >> self._shift).view(np.int64)
+
+    def _search(self, values: pl.Series) -> Array:
+        hashes = values.hash(self._seed).to_numpy()
+        found = self._first.take(self._buckets(hashes)).astype(np.int64)
+        wrong = np.flatnonzero(self._hashes.take(found) != hashes)
+        while len(wrong):
+            found[wrong] = tried = self._next.take(found[wrong])
+            wrong = wrong[(tried > 0) & (self._hashes.take(tried) != hashes[wrong])]
+        # Unlike `gather`, indexing starts no query.
+        is_same = self.keys[pl.Series(found.astype(np.uint32))] == values
+        is_same = is_same.fill_null(False) if is_same.has_nulls() else is_same
+        found[~is_same.to_numpy()] = -1
+        return found
+
+
+class RowIndex:
+    """The position of a row among the distinct rows of `keys`, or -1."""
+
+    def __init__(self, keys: pl.DataFrame) -> None:
+        self._levels: list[tuple[KeyIndex, int, KeyIndex | None]] = []
+        keys, origins = with_roundings(keys)
+        self._origins = np.append(origins, -1) if pl.Float64 in keys.dtypes else None
+        known = None
+        for column in map(unnamed, keys):
+            distinct = column.unique(maintain_order=True)
+            index, pairs = KeyIndex(distinct), None
+            found = index.find(column)
+            if known is not None:  # Pairs are numbered again, so that codes never outgrow 64 bits.
+                paired = _paired(known, found, len(distinct))
+                pairs = KeyIndex(paired.unique(maintain_order=True))
+                found = pairs.find(paired)
+            known = found
+            self._levels.append((index, len(distinct), pairs))
+
+    def find(self, columns: list[pl.Series]) -> Array:
+        known = np.empty(0, np.int64)
+        for column, (index, width, pairs) in zip(columns, self._levels, strict=True):
+            found = index.find(column)
+            known = found if pairs is None else pairs.find(_paired(known, found, width))
+        return known if self._origins is None else self._origins.take(known)
+
+
+def _paired(major: Array, minor: Array, width: int) -> pl.Series:
+    """One number for two positions. With -1 for either, it is no pair of real ones."""
+    return pl.Series(major * (width + 1) + minor + 1)

@@ -1,0 +1,138 @@
+"""The innermost loops, in C where the install could compile it, and otherwise in NumPy.
+
+Both give the same bits. C makes one pass over the values where NumPy makes several.
+"""
+
+import math
+from ctypes import Structure, c_bool, c_double, c_int, c_int64, c_void_p
+from typing import NamedTuple
+
+import numpy as np
+
+from streamscale.base import compiled
+from streamscale.base.arrays import Array, ranges
+
+_CHUNK_BITS = 17
+_KINDS = list(map(np.dtype, ("f8", "f4", "i8", "i4")))  # Those that C reads as they are.
+
+
+class _Surveyed(Structure):
+    _fields_ = [(name, c_double) for name in ("low", "high", "first", "second")]
+
+
+class _Sifted(Structure):
+    _fields_ = [(name, c_int64) for name in ("below", "inside")]
+
+
+_SIZED: list[type] = [c_void_p, c_int64]
+_C = compiled.load(
+    {
+        "survey": (_Surveyed, [*_SIZED, c_int, c_int64, c_double]),
+        "sift": (_Sifted, [*_SIZED, c_int, c_double, c_double, c_void_p]),
+        "deal": (c_bool, [*_SIZED, c_void_p, *_SIZED, c_void_p]),
+        "copy_runs": (c_bool, [*_SIZED, c_void_p, *_SIZED, c_void_p, *_SIZED]),
+        "take_rows": (c_bool, [*_SIZED, c_int64, *_SIZED, c_void_p]),
+    }
+)
+
+
+class Spread(NamedTuple):
+    """The extremes, and the sums of the distances from an origin and of their squares."""
+
+    low: float
+    high: float
+    first: float
+    second: float
+
+
+def survey(values: Array, origin: float) -> Spread:
+    """Of at least one value. A NaN spreads to all four numbers."""
+    if _C is not None:
+        numbers, kind = _of_known_kind(values)
+        found = _C.survey(*_sized(numbers), kind, 0, origin)
+        if not math.isnan(found.first):  # C's comparisons lose a NaN.
+            return Spread(found.low, found.high, found.first, found.second)
+    # No `dot`: BLAS sums in an order that depends on its thread count and on the processor.
+    with np.errstate(all="ignore"):  # Whoever reads the sums checks the values' range first.
+        apart = np.subtract(values, origin, dtype=np.float64)
+        sums = apart.sum(), np.square(apart, out=apart).sum()
+    return Spread(*map(float, (values.min(), values.max(), *sums)))
+
+
+def sift(values: Array, low: float, high: float) -> tuple[int, Array]:
+    """How many finite values are below `low`, and those from there up to `high`, in their order."""
+    if _C is None:
+        floats = _floats(values)
+        reached = floats >= low
+        below = len(floats) - int(np.count_nonzero(reached))
+        reached &= floats <= high
+        return below, floats.compress(reached)
+    (numbers, kind), inside = _of_known_kind(values), np.empty(len(values))
+    found = _C.sift(*_sized(numbers), kind, low, high, inside.ctypes.data)
+    return found.below, inside[: found.inside].copy()
+
+
+def deal(values: Array, slots: Array, offsets: Array) -> Array:
+    """A stable counting sort of floats by slot. `offsets` says where each slot is to start."""
+    values, slots = _floats(values), _places(slots, len(values))
+    dealt, filled = np.empty(len(values)), offsets[:-1].astype(np.int64)
+    if _C is not None:
+        _check(_C.deal(*_sized(values), slots.ctypes.data, *_sized(filled), dealt.ctypes.data))
+        return dealt
+    packed = np.uint32 if len(filled) <= 1 << (32 - _CHUNK_BITS) else np.uint64
+    for start in range(0, len(values), 1 << _CHUNK_BITS):  # So that random reads stay in the cache.
+        chunk = slice(start, start + (1 << _CHUNK_BITS))
+        sizes = np.bincount(slots[chunk], minlength=len(filled))
+        order: Array = slots[chunk].astype(packed)
+        order <<= _CHUNK_BITS
+        order |= np.arange(len(order), dtype=packed)
+        order.sort()
+        order &= (1 << _CHUNK_BITS) - 1
+        dealt[ranges(filled, sizes)] = values[chunk].take(order)
+        filled += sizes
+    return dealt
+
+
+def copy_runs(source: Array, starts: Array, target: Array, places: Array, sizes: Array) -> None:
+    """Run `i` has `sizes[i]` floats, and goes from `starts[i]` to `places[i]`."""
+    if _C is None or target.dtype != np.float64 or not target.flags.carray:
+        target[ranges(places, sizes)] = source.take(ranges(starts, sizes))
+        return
+    source = _floats(source)
+    starts, places, sizes = (_places(each, len(sizes)) for each in (starts, places, sizes))
+    ends = *_sized(source), starts.ctypes.data, *_sized(target), places.ctypes.data
+    _check(_C.copy_runs(*ends, *_sized(sizes)))
+
+
+def take_rows(matrix: Array, places: Array) -> Array:
+    """A copy of these rows of a matrix of numbers."""
+    if _C is None or not matrix.flags.c_contiguous or not matrix.size:
+        return matrix.take(places, axis=0)
+    places = _places(places, len(places))
+    taken = np.empty((len(places), matrix.shape[1]), matrix.dtype)
+    source = matrix.ctypes.data, len(matrix), matrix[0].nbytes
+    _check(_C.take_rows(*source, *_sized(places), taken.ctypes.data))
+    return taken
+
+
+def _floats(values: Array) -> Array:
+    return np.ascontiguousarray(values, np.float64)
+
+
+def _of_known_kind(values: Array) -> tuple[Array, int]:
+    numbers = np.ascontiguousarray(values) if values.dtype in _KINDS else _floats(values)
+    return numbers, _KINDS.index(numbers.dtype)
+
+
+def _places(places: Array, count: int) -> Array:
+    return np.ascontiguousarray(places, np.int64).reshape(count)
+
+
+def _sized(array: Array) -> tuple[int, int]:
+    """The caller keeps the array alive."""
+    return array.ctypes.data, array.size
+
+
+def _check(is_within_bounds: bool) -> None:
+    if not is_within_bounds:
+        raise IndexError("A position lies outside its array.")

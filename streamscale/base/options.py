@@ -1,0 +1,76 @@
+"""Checks on the options of steps. Each returns the option in its plainest form."""
+
+import math
+import sys
+from collections.abc import Sequence
+from numbers import Integral, Real
+from typing import Any, TypeAlias, TypeVar
+
+from streamscale.errors import UsageError, suggest
+
+Choice = TypeVar("Choice")
+GroupBy: TypeAlias = str | Sequence[str] | None
+
+
+def one_of(option: str, value: Choice, *choices: object) -> Choice:
+    if not isinstance(value, str | None) or value not in choices:
+        names = [choice for choice in choices if isinstance(choice, str)]
+        raise UsageError(f"{option}={value!r} is not known. {suggest(value, names)}")
+    return value
+
+
+def flag(option: str, value: Any) -> bool:
+    if not (isinstance(value, Real) or hasattr(value, "dtype")) or value not in (True, False):
+        raise UsageError(f"{option} must be true or false, not {value!r}.")
+    return bool(value)
+
+
+def whole(option: str, value: Any, least: int = -(2**30), most: int = 2**30) -> int:
+    is_whole = isinstance(value, Integral) and not isinstance(value, bool)
+    if not (is_whole and least <= value <= most):
+        raise UsageError(
+            f"{option} must be a whole number from {least:,} to {most:,}, not {value!r}."
+        )
+    return int(value)
+
+
+def share_or_whole(option: str, value: Any, most: int) -> float | int | None:
+    if isinstance(value, float) and 0 < value < 1:
+        return float(value)
+    return None if value is None else whole(f"{option} (unless a share below 1)", value, 1, most)
+
+
+def number(option: str, value: Any) -> float:
+    is_number = isinstance(value, Real) and not isinstance(value, bool)
+    if not (is_number and abs(value) <= sys.float_info.max):
+        raise UsageError(f"{option} must be a finite number, not {value!r}.")
+    return float(value)
+
+
+def interval(
+    option: str, value: Any, least: float = -math.inf, most: float = math.inf
+) -> tuple[float, float]:
+    if isinstance(value, str) or not isinstance(value, Sequence) or len(value) != 2:
+        raise UsageError(f"{option} must be a pair of numbers, not {value!r}.")
+    low, high = (number(option, end) for end in value)
+    if not least <= low < high <= most or not math.isfinite(high - low):
+        bounds = f", within {least:g} to {most:g}" if math.isfinite(most) else ""
+        raise UsageError(f"{option} must run from low to high{bounds}, not {value!r}.")
+    return low, high
+
+
+def group_keys(by: GroupBy, option: str = "by") -> tuple[str, ...] | None:
+    keys = [] if by is None else list(by) if isinstance(by, list | tuple) else [by]
+    if not all(isinstance(key, str) for key in keys):
+        raise UsageError(f"{option} takes a column's name or a list of names, not {by!r}.")
+    return tuple(dict.fromkeys(map(str, keys))) or None
+
+
+def doubts_of_percentages(quantile_range: tuple[float, float]) -> tuple[str, ...]:
+    if quantile_range[1] > 1:
+        return ()
+    low, high = (f"{100 * end:g}" for end in quantile_range)
+    return (
+        f"quantile_range is in percent, so {quantile_range} lies within the lowest 1% of the "
+        f"values. Did you mean ({low}, {high})?",
+    )

@@ -1,1 +1,0 @@
-"""What every layer shares: columns, paths, sizes and errors."""

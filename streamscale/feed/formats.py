@@ -1,0 +1,260 @@
+"""From a source's rows to the items of `batches`, in two stages.
+
+    form = Format.of("numpy", plan, source, where, columns, label=None, training=False, dtype=None)
+    rows = form.pack(form.projection(table))  # `table` has the columns `form.projection.reads`.
+    yield from form.items(Rows.joined([rows, ...]), 1024)
+
+`pack` gives `Rows`, which are cheap to hold and to shuffle: a block of indicators is still one
+column of codes. `items` spreads them out, a few batches at a time. Both are safe across threads.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
+from typing import Any, Literal, TypeAlias
+
+import numpy as np
+import polars as pl
+import pyarrow as pa
+
+from streamscale.backends.eager.values import as_numbers
+from streamscale.backends.plan import Plan
+from streamscale.base import options
+from streamscale.base.arrays import Array
+from streamscale.base.arrow import to_polars
+from streamscale.base.columns import Elements, element_type, is_sequence, require, with_elements
+from streamscale.errors import DataError, UsageError, shown
+from streamscale.feed.matrix import Matrix, Rows, csr_matrix
+from streamscale.graph import Graph
+from streamscale.graph.codes import Codes, codes_of, matrix_type
+from streamscale.graph.graph import compacted
+from streamscale.graph.labels import keeping, narrowed
+from streamscale.io.filter import Where
+from streamscale.io.source import Source
+from streamscale.io.writer.projection import Projection, chosen_columns
+from streamscale.runtime.tuning import BUDGET
+
+
+def as_array(column: pl.Series, codes: Codes | None = None) -> Array:
+    """With `codes`, the rows of their embedding table. Lists give an array for each row."""
+    if not is_sequence(column.dtype):
+        return _flat(column, codes)
+    if isinstance(dtype := column.dtype, pl.Array):
+        gaps = pl.Series([[None] * dtype.size], dtype=dtype)
+        whole = column.zip_with(column.is_not_null(), gaps) if column.has_nulls() else column
+        values = as_array(Elements(whole).values.alias(column.name), codes)
+        return values.reshape(len(column), dtype.size, *values.shape[1:])
+    elements = Elements(column)
+    values = as_array(elements.values.alias(column.name), codes)
+    return np.fromiter(np.split(values, elements.lengths.cumsum()[:-1]), object, len(column))
+
+
+def is_whole(dtype: pl.DataType) -> bool:
+    """Whether NumPy's like of this type has no room for a missing value."""
+    return dtype.is_integer() or dtype == pl.Boolean
+
+
+def _flat(column: pl.Series, codes: Codes | None) -> Array:
+    if column.has_nulls() and is_whole(column.dtype) and not (codes and codes.has_nulls):
+        raise DataError(
+            f"Column {column.name!r} has missing values, which an array of {column.dtype} cannot "
+            "hold. Leave those rows out with where, or fill them with Impute."
+        )
+    if codes is not None:
+        values, nulls, _ = as_numbers(column)
+        rows = np.where(values < 0, values.astype(np.int64) + codes.table_rows, values)
+        return rows if nulls is None else np.where(nulls, codes.null_row, rows)
+    return (column.cast(pl.Float64) if column.dtype.is_decimal() else column).to_numpy(
+        writable=True
+    )
+
+
+FormatName: TypeAlias = Literal["polars", "arrow", "numpy", "sparse", "dict"]
+
+
+class Format(ABC):
+    """`projection` filters and transforms the source's tables. `names` are the features."""
+
+    def __init__(
+        self,
+        plan: Plan,
+        source: Source,
+        where: Where | None,
+        columns: Sequence[str] | None,
+        label: str | None,
+        training: bool | None,
+        dtype: pl.DataType | None,
+    ) -> None:
+        names = source.schema.names()
+        if label is not None:
+            require([label], dict.fromkeys([*names, *(x.name for x in plan.graph.outputs)]))
+        chosen = None if columns is None else chosen_columns(columns, plan.graph, names)
+        passing = {*self._passing(names, chosen)}
+        # A target comes out as a label, or else as a column of its own, but never as a feature.
+        targets = plan.targets.names - (passing if label is None else set())
+        graph = narrowed(plan.graph, chosen, label, targets)
+        require(graph.inputs, source.schema)
+        passing = passing - targets | (set() if label is None else {label})
+        reads = [name for name in names if name in passing or name in graph.inputs]
+        if not reads:
+            raise UsageError("The steps produce no column, so a batch would hold nothing.")
+        layout = [x.name for x in graph.layout(reads) if x.name in passing or not x.is_raw]
+        self.names, self.label = [name for name in layout if name != label], label
+
+        compact, self._blocks = compacted(graph, spared=label)
+        plan = plan.with_graph(compact).for_data(names, training)
+        plan.check_folds(passing)
+        self._prepare(keeping(graph, lambda _, column: column.name != label), dtype)
+        made = Projection.of(plan, source, where, reads, inverse=False)
+        kept = set(layout)
+        self.projection = replace(made, schema=pa.schema(x for x in made.schema if x.name in kept))
+
+    @staticmethod
+    def of(
+        name: str,
+        plan: Plan,
+        source: Source,
+        where: Where | None,
+        columns: Sequence[str] | None,
+        *,
+        label: str | None,
+        training: bool | None,
+        dtype: pl.DataType | None,
+    ) -> "Format":
+        """`plan` is the one for serving, and `dtype` the type that the fit was asked for."""
+        kind = _KINDS[options.one_of("format", name, *_KINDS)]
+        if not isinstance(label, str | None):
+            raise UsageError(f"label takes the name of a column, not {shown(label)}.")
+        return kind(plan, source, where, columns, label, training, dtype)
+
+    @property
+    def cells(self) -> int:
+        """The size of a packed row, in cells of 8 bytes, if it has no text or lists."""
+        return len(self.projection.schema)
+
+    def pack(self, table: pa.Table) -> Rows:
+        """`table` is from `projection`."""
+        return Rows(np.empty((len(table), 0)), table)
+
+    def items(self, rows: Rows, size: int) -> Iterator[Any]:
+        """Batches of `size`, the last perhaps shorter."""
+        step = size * max(self._rows_at_once // size, 1)
+        for start in range(0, len(rows), step):
+            some = rows[start : start + step]
+            features = self._features(some)
+            labels = None if self.label is None else self._labels(some.table.select([self.label]))
+            for first in range(0, len(some), size):
+                batch = self._cut(features, span := slice(first, first + size))
+                yield batch if labels is None else (batch, labels[span])
+
+    @property
+    def _rows_at_once(self) -> int:
+        return BUDGET.streamed_cells // max(len(self.names), 1)
+
+    @abstractmethod
+    def _passing(self, names: list[str], chosen: set[str] | None) -> Collection[str]:
+        """Those of the source's columns that come out if no step takes them."""
+
+    @abstractmethod
+    def _prepare(self, features: Graph, dtype: pl.DataType | None) -> None: ...
+
+    @abstractmethod
+    def _features(self, rows: Rows) -> Any: ...
+
+    def _labels(self, column: pa.Table) -> Any:
+        return as_array(to_polars(column).to_series())
+
+    def _cut(self, features: Any, span: slice) -> Any:
+        return features[span]
+
+
+class _Dense(Format):
+    def pack(self, table: pa.Table) -> Rows:
+        return self._matrix.pack(table, [] if self.label is None else [self.label])
+
+    @property
+    def _rows_at_once(self) -> int:
+        return BUDGET.spread_cells // len(self.names)
+
+    def _passing(self, names: list[str], chosen: set[str] | None) -> Collection[str]:
+        return ()
+
+    def _prepare(self, features: Graph, dtype: pl.DataType | None) -> None:
+        self.names = [column.name for column in features.outputs]
+        dtype = matrix_type(features.outputs, codes_of(features), dtype)
+        self._matrix = Matrix(self.names, self._blocks, dtype)
+
+    def _features(self, rows: Rows) -> Any:
+        return self._matrix.dense(rows)
+
+
+class _Sparse(_Dense):
+    @property
+    def _rows_at_once(self) -> int:
+        return BUDGET.spread_cells // self.cells
+
+    def _prepare(self, features: Graph, dtype: pl.DataType | None) -> None:
+        csr_matrix()  # Without SciPy, the call fails, rather than the first batch.
+        super()._prepare(features, dtype)
+
+    def _features(self, rows: Rows) -> Any:
+        return self._matrix.sparse(rows)
+
+
+class _Arrow(Format):
+    def _passing(self, names: list[str], chosen: set[str] | None) -> Collection[str]:
+        return names if chosen is None else chosen
+
+    def _prepare(self, features: Graph, dtype: pl.DataType | None) -> None:
+        places = {node.inputs[0].name: node.outputs for node in self._blocks}
+        self._spreading = Plan(Graph(tuple(self._blocks), places))
+
+    def _features(self, rows: Rows) -> Any:
+        table = self._spreading.table(rows.table) if self._blocks else rows.table
+        return table.select(self.names)
+
+    def _labels(self, column: pa.Table) -> Any:
+        return column[0]
+
+
+class _Polars(_Arrow):
+    def _features(self, rows: Rows) -> Any:
+        return to_polars(super()._features(rows))
+
+    def _labels(self, column: pa.Table) -> Any:
+        return to_polars(column).to_series()
+
+
+class _Arrays(_Polars):
+    def _passing(self, names: list[str], chosen: set[str] | None) -> Collection[str]:
+        return chosen or ()
+
+    def _prepare(self, features: Graph, dtype: pl.DataType | None) -> None:
+        super()._prepare(features, dtype)
+        self._codes = codes_of(features)
+        # Any batch may have a gap, which needs a float to hold it.
+        self._floats = {
+            x.name: with_elements(x.dtype, pl.Float64())
+            for x in features.outputs
+            if x.role == "value" and is_whole(element_type(x.dtype))
+        }
+
+    def _features(self, rows: Rows) -> Any:
+        return {
+            x.name: as_array(x.cast(self._floats.get(x.name, x.dtype)), self._codes.get(x.name))
+            for x in super()._features(rows)
+        }
+
+    _labels = Format._labels
+
+    def _cut(self, features: Any, span: slice) -> Any:
+        return {name: values[span] for name, values in features.items()}
+
+
+_KINDS: dict[str, type[Format]] = {
+    "polars": _Polars,
+    "arrow": _Arrow,
+    "numpy": _Dense,
+    "sparse": _Sparse,
+    "dict": _Arrays,
+}

@@ -1,0 +1,159 @@
+"""A graph's outputs as packed rows, and as one matrix, dense or sparse."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from itertools import chain, pairwise
+from typing import Any
+
+import numpy as np
+import polars as pl
+import pyarrow as pa
+
+from streamscale.backends.eager.values import Numbers, as_numbers, from_arrow, is_plain_number
+from streamscale.base.arrays import Array, offsets_of
+from streamscale.base.arrow import taken, to_polars
+from streamscale.base.loops import take_rows
+from streamscale.errors import needing_extra
+from streamscale.graph import Indicators, Node
+from streamscale.runtime.tuning import BUDGET
+
+
+@dataclass(frozen=True)
+class Rows:
+    """The `numbers` of a matrix lie row by row, so that a shuffle moves each row in one copy.
+
+    `table` has the rest: the codes of indicators, the label, and any column of a frame.
+    """
+
+    numbers: Array
+    table: pa.Table
+
+    @staticmethod
+    def joined(parts: Sequence["Rows"]) -> "Rows":
+        """One or more, end to end, in memory that `take` can index directly."""
+        table = pa.concat_tables([part.table for part in parts]).combine_chunks()
+        return Rows(np.concatenate([part.numbers for part in parts]), table)
+
+    def __len__(self) -> int:
+        return len(self.numbers)
+
+    def __getitem__(self, span: slice) -> "Rows":
+        """A view."""
+        return Rows(self.numbers[span], self.table[span])
+
+    def take(self, places: Array) -> "Rows":
+        """A copy."""
+        table = taken(self.table, places) if self.table.num_columns else self.table
+        return Rows(take_rows(self.numbers, places), table)
+
+
+class Matrix:
+    """The columns `names`, of which those that `blocks` make arrive as codes."""
+
+    def __init__(self, names: Sequence[str], blocks: Sequence[Node], dtype: pl.DataType) -> None:
+        self.width, self.dtype = len(names), np.dtype("f4" if dtype == pl.Float32 else "f8")
+        places = {name: place for place, name in enumerate(names)}
+        self._blocks = {node.inputs[0].name: _places_by_code(node, places) for node in blocks}
+        indicators = {column.name for node in blocks for column in node.outputs}
+        self.plain = [name for name in names if name not in indicators]
+        self._places = np.array([places[name] for name in self.plain], np.int32)
+        starts = np.flatnonzero(np.diff(self._places, prepend=-2) > 1).tolist()
+        self._runs = list(pairwise([*starts, len(self.plain)]))  # Of neighbours in the matrix.
+
+    @np.errstate(over="ignore")
+    def pack(self, table: pa.Table, also: Sequence[str] = ()) -> Rows:
+        """The columns named in `also` stay beside the codes."""
+        columns = [_floats(_numbers_in(table, name)) for name in self.plain]
+        numbers = np.empty((len(table), len(columns)), self.dtype)
+        step = max(BUDGET.tile_cells // max(len(columns), 1), 1024)
+        for start in range(0, len(table), step):
+            tile = numbers[start : start + step]
+            for place, column in enumerate(columns):
+                tile[:, place] = column[start : start + step]
+        return Rows(numbers, table.select([*self._blocks, *also]))
+
+    def dense(self, rows: Rows) -> Array:
+        if not self._blocks:
+            return rows.numbers
+        matrix = np.zeros((len(rows), self.width), self.dtype)
+        for start, stop in self._runs:
+            place = self._places[start]
+            matrix[:, place : place + stop - start] = rows.numbers[:, start:stop]
+        for name in self._blocks:
+            at, columns = self._ones(rows, name)
+            matrix.ravel()[at * self.width + columns] = 1
+        return matrix
+
+    def of_records(self, records: Sequence[Mapping[str, Any]]) -> Array:
+        """The dense matrix of transformed records. It needs no Polars, so it works after a fork."""
+        matrix = np.zeros((len(records), self.width), self.dtype)
+        numbers = np.array([[row[name] for name in self.plain] for row in records], self.dtype)
+        matrix[:, self._places] = numbers.reshape(len(records), len(self.plain))
+        for name, places in self._blocks.items():
+            lists = [x if isinstance(x := row[name], list) else [x] for row in records]
+            rows = np.repeat(np.arange(len(lists)), list(map(len, lists)))
+            found, columns = _columns_of(np.array(list(chain.from_iterable(lists)), float), places)
+            matrix[rows[found], columns[found]] = 1
+        return matrix
+
+    def sparse(self, rows: Rows) -> Any:
+        """NaN is stored, and zero is not."""
+        csr, shape = csr_matrix(), (len(rows), self.width)
+        starts = np.arange(len(rows) + 1) * len(self.plain)
+        parts = [csr((rows.numbers.flatten(), np.tile(self._places, len(rows)), starts), shape)]
+        parts[0].eliminate_zeros()
+        for name in self._blocks:
+            at, columns = self._ones(rows, name)
+            starts = offsets_of(np.bincount(at, minlength=len(rows)))
+            parts.append(csr((np.ones(len(at), self.dtype), columns, starts), shape))
+        return _sum(parts)
+
+    def _ones(self, rows: Rows, block: str) -> tuple[Array, Array]:
+        """The row and the column of each 1, in order."""
+        (codes, nulls, elements), places = _numbers_in(rows.table, block), self._blocks[block]
+        is_one, columns = _columns_of(codes, places)
+        (found,) = (is_one if nulls is None else is_one & ~nulls).nonzero()
+        if elements is None:
+            return found, columns[found]
+        cells = np.unique(elements.rows()[found] * self.width + columns[found])  # Lists can repeat.
+        return cells // self.width, cells % self.width
+
+
+def _columns_of(codes: Array, places: Array) -> tuple[Array, Array]:
+    """Whether each code has a column, and which. A user's step may give any number as a code."""
+    held = np.where((codes >= 0) & (codes < len(places)), codes, 0).astype(np.intp)
+    columns = places.take(held)
+    return (held == codes) & (columns >= 0), columns
+
+
+def _sum(parts: Sequence[Any]) -> Any:
+    """By halves, since each addition copies both sides."""
+    half = len(parts) // 2
+    return _sum(parts[:half]) + _sum(parts[half:]) if half else parts[0]
+
+
+def _places_by_code(block: Node, places: dict[str, int]) -> Array:
+    """A code that has no column is at -1."""
+    assert isinstance(block.operation, Indicators)
+    by_code = np.full(len(block.operation.names), -1, np.int32)
+    by_code[[code for code, _ in block.operation.named()]] = [places[x.name] for x in block.outputs]
+    return by_code
+
+
+def csr_matrix() -> Any:
+    with needing_extra("sparse", "A sparse matrix"):
+        import scipy.sparse
+    return scipy.sparse.csr_matrix
+
+
+def _numbers_in(table: pa.Table, name: str) -> Numbers:
+    column = table[name]
+    if is_plain_number(column.type) and column.num_chunks:
+        return from_arrow(column.chunks)
+    return as_numbers(to_polars(table.select([name])).to_series())
+
+
+def _floats(numbers: Numbers) -> Array:
+    """With NaN for null."""
+    values, nulls, _ = numbers
+    return values if nulls is None else np.where(nulls, np.nan, values)

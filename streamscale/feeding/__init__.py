@@ -1,1 +1,0 @@
-"""Transformed rows, made into batches for a training loop."""

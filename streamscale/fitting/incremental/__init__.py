@@ -1,0 +1,1 @@
+"""Adding data to a fit, and keeping its codes in the next."""

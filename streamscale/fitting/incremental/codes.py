@@ -1,0 +1,66 @@
+"""Keeping an earlier scaler's codes in a new fit, so that an embedding table outlives it."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from streamscale.errors import UsageError, listing, warn
+from streamscale.fitting.fitted import Fit
+from streamscale.fitting.plan.outline import Use
+from streamscale.graph import Lookup, Operation
+from streamscale.steps.auto import Leave
+from streamscale.steps.auto.parts import Drop
+from streamscale.steps.encode import Encoding
+
+
+class KeptCodes:
+    """Columns are matched by name, so the steps around an encoder may change."""
+
+    def __init__(self, earlier: Fit | None = None) -> None:
+        self._encoders = _encoders(earlier) if earlier else {}
+        # A folder or a CSV cell such as `10001` must be read as the kind that has the codes.
+        taken = earlier.taken if earlier else {}
+        self.hints = {name: taken[name].dtype for name in taken if name in self._encoders}
+
+    def restored(self, use: Use) -> Use:
+        """`Auto` would give up on a column that happens to be constant in this window."""
+        earlier = self._encoders.get(use.inputs[0].name)
+        if earlier is None or not isinstance(use.step, Leave | Drop):
+            return use
+        return replace(use, step=earlier[0], reason="encoded as before, to keep its codes")
+
+    def built_before(self, use: Use) -> tuple[Operation, ...]:
+        found = [self._encoders[x.name][1] for x in use.inputs if x.name in self._encoders]
+        return found[0] if found and isinstance(use.step, Encoding) else ()
+
+    def check(self, fit: Fit) -> None:
+        encoders = _encoders(fit)
+        for name in self._encoders.keys() & encoders.keys():
+            (old_step, old), (new_step, new) = self._encoders[name], encoders[name]
+            if old_step.name != new_step.name or not _extends(new, old):
+                raise UsageError(
+                    f"The codes of {name!r} cannot be kept, because it had {old_step!r} and now "
+                    f"has {new_step!r}. Give it the same step, or leave it out of the old scaler "
+                    "with drop."
+                )
+        if lost := [name for name in self._encoders if name not in encoders]:
+            warn(
+                f"The old scaler has codes for {listing(lost)}, which this fit does not encode. "
+                "To keep them, name the column in an Ordinal or a OneHot."
+            )
+
+
+def _encoders(fit: Fit) -> dict[str, tuple[Encoding, tuple[Operation, ...]]]:
+    """By column, the first encoder that takes it and what that built."""
+    return {
+        column.name: (use.step, fit.operations[use.key])
+        for use in reversed(fit.uses)
+        if isinstance(use.step, Encoding)
+        for column in use.inputs
+    }
+
+
+def _extends(new: Sequence[Operation], old: Sequence[Operation]) -> bool:
+    ours, theirs = new[0], old[0]
+    assert isinstance(ours, Lookup) and isinstance(theirs, Lookup)
+    kept = ours.categories.head(len(theirs.categories))
+    return ours.start == theirs.start and kept.equals(theirs.categories.cast(kept.dtype))

@@ -1,0 +1,155 @@
+"""The columns as they will stand after some steps, going by what each says that it makes."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Self
+
+import polars as pl
+
+from streamscale.base.columns import element_type, is_text, with_elements
+from streamscale.graph import Column
+from streamscale.steps import Step
+from streamscale.steps.protocol import Block, Choice, Outputs
+
+
+@dataclass(frozen=True, eq=False)
+class Use:
+    """One step on the columns that it takes together. `reason` is set if `Auto` chose the step.
+
+    `position` is the step's place among all of them. `key` marks the columns that the use makes.
+    It depends only on earlier uses of the same column, so fits of the same steps agree on it.
+    `made_keys` are those of its group keys that earlier steps made or changed.
+    """
+
+    position: int
+    step: Step
+    key: str
+    inputs: tuple[Column, ...]
+    reason: str | None
+    made_keys: tuple[Column, ...] = field(default=(), kw_only=True)
+
+    def key_named(self, name: str) -> Column:
+        """Return the column that a group key's name stands for."""
+        return next((key for key in self.made_keys if key.name == name), Column(name))
+
+    @property
+    def subject(self) -> str:
+        """How a message names it."""
+        return f"The {self.step.name} step on {self.inputs[0].name!r}"
+
+
+def use_key(column: str, earlier_uses: int) -> str:
+    return f"{column}/{earlier_uses + 1}"
+
+
+def declared_outputs(step: Step, inputs: tuple[Column, ...]) -> list[Column | Block]:
+    return spelled_out(step.outputs(step.argument(inputs)))
+
+
+def spelled_out(outputs: Outputs) -> list[Column | Block]:
+    return [Column(output) if isinstance(output, str) else output for output in outputs]
+
+
+def _spelled(dtype: pl.DataType) -> pl.DataType:
+    """Steps see text, however it is coded."""
+    return with_elements(dtype, pl.String()) if is_text(element_type(dtype)) else dtype
+
+
+class Outline:
+    """`open` names the data's columns that have been neither encoded nor replaced."""
+
+    def __init__(self, schema: pl.Schema, prefix: str = "") -> None:
+        self._prefix = prefix
+        self._data = {name: Column(name, _spelled(dtype)) for name, dtype in schema.items()}
+        self._made: dict[str, Column] = {}
+        self._blocks: list[tuple[Block, str]] = []
+        self._counts: Counter[str] = Counter()
+        self._keys = dict(self._data)
+        self._sources: dict[str, frozenset[str]] = {}
+        self.open = set(schema)
+        self.replaced: dict[str, Step] = {}
+        self.unfinished = dict.fromkeys(schema)  # Still to be scaled or encoded, made ones too.
+
+    @classmethod
+    def within(cls, use: Use) -> Self:
+        """For the steps that stand in for this one."""
+        outline = cls(pl.Schema(), f"{use.key}/")
+        outline._made = {column.name: column for column in use.inputs}
+        return outline
+
+    @property
+    def names(self) -> list[str]:
+        return [*self._data, *self._made]
+
+    def find(self, name: str) -> Column | None:
+        """A name that a block may turn out to hold is found too, and checked after the fit."""
+        if found := self._data.get(name) or self._made.get(name):
+            return found
+        fitting = [pair for pair in self._blocks if name.startswith(pair[0].prefix)]
+        if not fitting or name in self.replaced:
+            return None
+        block, key = max(reversed(fitting), key=lambda pair: len(pair[0].prefix))
+        return Column(name, block.dtype, block.role, key)
+
+    def key(self, name: str) -> Column | None:
+        """Return the column that a group key or a target of this name stands for.
+
+        Scaling or encoding a column changes no group, so only the steps that `regroup` count.
+        """
+        return self._keys.get(name) or self.find(name)
+
+    def sources(self, name: str) -> frozenset[str]:
+        """Return the columns of the data that a column is made from."""
+        return self._sources.get(name, frozenset([name]))
+
+    def expect(self, block: Block, key: str = "?") -> None:
+        if block.prefix:
+            self._blocks.append((block, key))
+
+    def add(self, position: int, step: Step, columns: Sequence[Column]) -> list[Use]:
+        keys = tuple(key for key in map(self.key, step.by_names) if key and not key.is_raw)
+        uses = [self._add(position, step, inputs) for inputs in step.select(columns)]
+        return [replace(use, made_keys=keys) for use in uses] if keys else uses
+
+    def _add(self, position: int, step: Step, inputs: tuple[Column, ...]) -> Use:
+        key = self._prefix + use_key(inputs[0].name, self._counts[inputs[0].name])
+        self._counts[inputs[0].name] += 1
+        outputs = declared_outputs(step, inputs)
+        named = {x.name: replace(x, made_by=key) for x in outputs if isinstance(x, Column)}
+        read = [column.name for column in inputs]
+        self._keys |= {n: x for n, x in named.items() if step.regroups or n not in self._keys}
+        self._sources |= {
+            name: frozenset().union(*map(self.sources, step.sources(name, read)))
+            for name in named.keys() - read
+        }
+        for name in read:
+            held = self._data if name in self._data else self._made
+            if name in named:
+                held[name] = named.pop(name)
+            else:
+                held.pop(name, None)
+                self.replaced[name] = step
+            if name not in held or held[name].role != "value":
+                self.open.discard(name)
+            is_prepared = step.prepares and name in held and held[name].role == "value"
+            is_hashed = name in held and held[name].codes  # A bucket is still a category.
+            if not (step.adds or is_prepared or is_hashed):
+                self.unfinished.pop(name, None)
+        self._made |= named
+        if step.prepares:
+            self.unfinished |= {name: None for name, x in named.items() if x.role == "value"}
+        for output in outputs:
+            if isinstance(output, Block):
+                self.expect(output, key)
+        return Use(position, step, key, inputs, None)
+
+
+def chosen_uses(chooser: Use, choice: Choice) -> list[Use]:
+    """All have a reason, which marks them as chosen, but only the first has words for it."""
+    outline, uses = Outline.within(chooser), []
+    for step in choice.steps:
+        columns = map(outline.find, step.columns or [column.name for column in chooser.inputs])
+        bound = step.bare(chooser.step.context if step.keys else ())
+        uses += outline.add(chooser.position, bound, [column for column in columns if column])
+    return [replace(use, reason="" if n else choice.reason) for n, use in enumerate(uses)]

@@ -1,0 +1,321 @@
+"""Building each use as soon as its statistics are known, and saying which to gather next.
+
+Every use is a generator that waits, by yielding no statistics, until earlier ones have made its
+inputs. They run in order, so each pass serves all the uses that can be served.
+"""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, Self
+
+import numpy as np
+
+from streamscale import graph as op
+from streamscale.base.columns import require
+from streamscale.errors import DataError, UsageError, shown
+from streamscale.fitting.fitted import FittedUse
+from streamscale.fitting.incremental.codes import KeptCodes
+from streamscale.fitting.plan import exact
+from streamscale.fitting.plan.outline import Use, chosen_uses, declared_outputs, spelled_out
+from streamscale.fitting.plan.passes import Answers, Passes, together
+from streamscale.fitting.plan.unfilled import Twins
+from streamscale.fitting.plan.wiring import Wiring, wire
+from streamscale.fitting.scan.footprint import reserve
+from streamscale.graph import Column, Graph, Node
+from streamscale.graph.rules import BrokenRuleError
+from streamscale.stats import ByKey, Question, Ranked
+from streamscale.stats.dates import DateFormatsOf
+from streamscale.stats.kinds import ComomentsOf, DigestOf, TallyOf, VocabularyOf
+from streamscale.stats.moments import Tally
+from streamscale.stats.quantiles.ranks import CloseLook, QuantilesOf
+from streamscale.stats.quantiles.tdigest import DEFAULT_LIMIT
+from streamscale.stats.specimen import SpecimenOf
+from streamscale.stats.statistic import Statistic, bare
+from streamscale.steps.cells import FoldScores
+from streamscale.steps.protocol import Choice, Found, Outcome
+
+_MANY_COLUMNS = 250
+_EXACT_VALUES = 4_000_000  # Kept in a pass, over all columns.
+
+
+@dataclass(frozen=True)
+class Accuracy:
+    """Each column's share of centroids: in its digest, and in a pass for exact quantiles."""
+
+    digest: int
+    exact: int
+
+    @classmethod
+    def among(cls, columns: int) -> Self:
+        digest = DEFAULT_LIMIT if columns <= _MANY_COLUMNS else DEFAULT_LIMIT // 2
+        return cls(digest, _EXACT_VALUES // max(columns, 4))
+
+
+class Planner:
+    """`previous` holds the operations that each use built before, if this is an update.
+
+    `known` are answers from earlier passes. `memory` is the budget of this process, if it has one.
+    """
+
+    def __init__(
+        self,
+        uses: Sequence[Use],
+        *,
+        is_exact: bool,
+        previous: Mapping[str, tuple[op.Operation, ...]] | None = None,
+        may_grow: bool = True,
+        codes: KeptCodes | None = None,
+        known: Answers | None = None,
+        memory: int | None = None,
+        hidden_zone: Callable[[str], str | None] = lambda column: None,
+    ) -> None:
+        self._hidden_zone = hidden_zone
+        self._reserve = partial(reserve, memory)
+        self.dropped: set[str] = set()  # The columns of which a choice makes no feature.
+        self.fold_scores: list[FoldScores] = []
+        self._codes = codes or KeptCodes()
+        self.uses, self.is_exact = uses, is_exact
+        self.previous, self.may_grow = previous or {}, may_grow
+        self.accuracy = Accuracy.among(len({x.name for use in uses for x in use.inputs}))
+        self._answers: dict[Statistic, Any] = dict(known or {})
+        self._made: dict[str, dict[str, Column]] = {}  # By use, as soon as they are known.
+        self._built: dict[str, list[Node]] = {}  # By use, once they can be run.
+        self._runnable: list[Node] = []
+        self._ready: set[Column] = set()
+        self._twins = Twins()
+        self._have_asked: set[str] = set()
+        self._held_out: dict[tuple[Column, ...], Node] = {}  # By their outputs.
+        self._fitting = together([self._fit(use) for use in uses])
+        self._fitted: list[FittedUse] | None = None
+
+    def advance(self, answers: Answers | None = None) -> list[Statistic]:
+        """Build all that these answers allow. Gives what the next pass must gather, if any."""
+        self._answers |= {s: v for s, v in (answers or {}).items() if not isinstance(s, CloseLook)}
+        try:
+            return [] if self._fitted is not None else self._fitting.send(answers)  # type: ignore[arg-type]
+        except StopIteration as stop:
+            self._fitted = [use for uses in stop.value for use in uses]
+            return []
+
+    def slow_columns(self) -> list[str]:
+        """After the first `advance`: those whose steps one pass will not satisfy."""
+        slow = []
+        for use in self.uses:
+            asked = _questions(use)
+            ranks = (QuantilesOf, DigestOf) if use.step.chooses else QuantilesOf
+            has_ranks = any(isinstance(question, ranks) for question in asked)
+            waits = (asked and use.key not in self._have_asked) or use.step.completes
+            if waits or (self.is_exact and has_ranks):
+                slow += [column.name for column in use.inputs]
+        return list(dict.fromkeys(slow))
+
+    def probe(self, statistics: Iterable[Statistic]) -> Graph:
+        """The graph that makes the columns which these read."""
+        return Graph(tuple(self._runnable)).upstream(x for s in statistics for x in s.reads)
+
+    def answers_for(self, uses: Sequence[Use]) -> dict[Statistic, Any]:
+        """What any pass found that a fit of these uses would want from its first."""
+        wanted = Planner(uses, is_exact=False).advance()
+        return {s: self._answers[s] for s in wanted if s in self._answers}
+
+    @property
+    def answers(self) -> Answers:
+        return self._answers
+
+    def can_make(self, columns: Iterable[Column]) -> bool:
+        return all(column.is_raw or column in self._ready for column in columns)
+
+    @property
+    def held_out(self) -> tuple[Node, ...]:
+        return tuple(self._held_out.values())
+
+    def result(self) -> tuple[list[FittedUse], list[Node]]:
+        assert self._fitted is not None
+        uses = [replace(use, tallies=self._tallies(use)) for use in self._fitted]
+        return uses, [node for use in uses for node in self._built[use.key]]
+
+    def _fit(self, use: Use) -> Passes[list[FittedUse]]:
+        inputs = yield from together([self._actual(column) for column in use.inputs])
+        use = replace(use, inputs=tuple(inputs))
+        if use.made_keys or not all(column.is_raw for column in use.step.context):
+            keys = yield from together(list(map(self._actual, use.made_keys)))
+            context = yield from together(list(map(self._actual, use.step.context)))
+            use = replace(use, made_keys=tuple(keys), step=use.step.bare(tuple(context)))
+        if use.step.chooses:
+            answers = yield from self._answer_all(use, _questions(use))
+            choice = use.step.pick(use.step.argument(use.inputs), Found(answers))
+            if isinstance(choice, Choice):
+                return (yield from self._fit_chosen(use, choice))
+            use = replace(use, step=choice[0], reason=choice[1])
+        return [(yield from self._fit_one(self._codes.restored(use)))]
+
+    def _fit_chosen(self, chooser: Use, choice: Choice) -> Passes[list[FittedUse]]:
+        self.dropped.update(column.name for column in chooser.inputs if choice.drops)
+        found = yield from together(list(map(self._fit, chosen_uses(chooser, choice))))
+        first, *rest = fitted = [use for uses in found for use in uses]
+        self._made[chooser.key] = {x.name: x for use in fitted for x in use.outputs}
+        self._built[chooser.key] = []
+        return [replace(first, warnings=(*choice.warnings, *first.warnings)), *rest]
+
+    def _fit_one(self, use: Use) -> Passes[FittedUse]:
+        if use.step.fills:
+            self._announce_fill(use)
+        if use.step.adds:
+            self._made[use.key] = {column.name: column for column in use.inputs}
+        if (fold := use.step.fold) and fold.outputs not in self._held_out:
+            self._held_out[fold.outputs] = fold
+            self._run([fold])
+        answers = yield from self._answer_all(use, asked := _questions(use))
+        outcome, wiring = self._build(use, answers)
+        self.fold_scores += [outcome.fold_scores] if outcome.fold_scores else []
+
+        made = {column.name: column for column in wiring.outputs}
+        if not asked:  # Later steps can learn from its twins, before the fill is known.
+            self._run(self._twins.follow(wiring.nodes))
+            early = {name: x for name, x in made.items() if x in self._twins}
+            self._made[use.key] = self._made[use.key] | early if use.step.adds else early
+        yield from self._until_ready(use.inputs + use.made_keys)
+        stand_ins = [
+            replace(node, operation=operation, inputs=node.inputs + fold.outputs)
+            for node, operation in zip(wiring.nodes, outcome.held_out, strict=False)
+            if fold
+        ]
+        self._held_out |= {node.outputs: node for node in stand_ins}
+        self._run(stand_ins + wiring.nodes[len(stand_ins) :])  # Later steps learn from those.
+        self._twins.carry(wiring.nodes)
+        self._made[use.key], self._built[use.key] = made, wiring.nodes
+
+        read = {column.name for question in asked for column in _statistic(question).columns}
+        read |= {column.name for column in fold.outputs} if fold else set()
+        return FittedUse(
+            *(use.position, use.step, use.key, use.inputs, use.reason, wiring.outputs, ()),
+            *(outcome.rank_error, outcome.note, tuple(outcome.warnings), outcome.details),
+            consulted=tuple(sorted(read - {column.name for column in use.inputs})),
+            made_keys=use.made_keys,
+        )
+
+    def _actual(self, expected: Column) -> Passes[Column]:
+        """Until a use is built, its outputs are only what it said they would be."""
+        if expected.is_raw:
+            return expected
+        while expected.name not in (made := self._made.get(expected.made_by, {})):
+            if expected.made_by in self._built:
+                require([expected.name], made, "the data, or among those that the steps made")
+            yield []
+        return made[expected.name]
+
+    def _announce_fill(self, use: Use) -> None:
+        declared = declared_outputs(use.step, use.inputs)[0]
+        assert isinstance(declared, Column)
+        filled = replace(declared, made_by=use.key)
+        self._twins.skip(use.inputs[0], filled, tuple(map(use.key_named, use.step.by_names)))
+        self._made[use.key] = {filled.name: filled}
+
+    def _answer_all(self, use: Use, questions: Sequence[Question]) -> Passes[list[Any]]:
+        if not questions:
+            return []
+        statistics = list(map(_statistic, questions))
+        stand_ins = list(map(self._twins.stand_in, statistics))
+        yield from self._until_ready([column for s in stand_ins for column in s.reads])
+        self._have_asked.add(use.key)
+        wanted = [self._sized(s) for statistic in stand_ins for s in _with_tally(statistic)]
+        wanted += [tally for statistic in statistics for tally in self._twins.gaps_of(statistic)]
+        if lacking := [statistic for statistic in wanted if statistic not in self._answers]:
+            yield lacking
+        yield from self._until_ready([column for s in statistics for column in s.reads])
+        found = {
+            s: self._twins.answer(self._sized(s), self._answers) for s in dict.fromkeys(statistics)
+        }
+        pairs = zip(questions, statistics, strict=True)
+        return (yield from together([self._answer(q, found[s]) for q, s in pairs]))
+
+    def _answer(self, question: Question, found: Any) -> Passes[Any]:
+        if not isinstance(question, QuantilesOf):
+            return found
+        digest = bare(found).magnitudes() if question.of_magnitudes else bare(found)
+        keys = found.keys if isinstance(found, ByKey) else None
+        if self.is_exact:
+            ranked = yield from exact.settle(question, digest, keys, self.accuracy.exact)
+        else:
+            values, errors = digest.estimate(question.levels)
+            distance = digest.mean_distance(values[..., 0]) if question.distance else None
+            ranked = Ranked(values, errors, distance)
+        return ranked if keys is None else ByKey(keys, ranked)
+
+    def _sized(self, statistic: Statistic) -> Statistic:
+        if isinstance(statistic, DigestOf) and statistic.limit < self.accuracy.digest:
+            return replace(statistic, limit=self.accuracy.digest)
+        return statistic
+
+    def _build(self, use: Use, answers: list[Any]) -> tuple[Outcome, Wiring]:
+        previous = self.previous.get(use.key) or self._codes.built_before(use)
+        found = Found(answers, previous, self.may_grow, self._reserve, self._hidden_zone)
+        try:
+            outcome = use.step.build(use.step.argument(use.inputs), found)
+        except BrokenRuleError as error:
+            raise DataError(
+                f"{use.subject} cannot be fitted, since {error}. Is the column constant or empty?"
+            ) from error
+        if isinstance(outcome, list | tuple):
+            errors = [a.rank_error for a in map(bare, answers) if isinstance(a, Ranked)]
+            worst = max((np.max(error, initial=0) for error in errors), default=None)
+            outcome = Outcome(outcome, worst)
+        if not isinstance(outcome, Outcome):
+            raise UsageError(
+                f"{type(use.step).__name__}.build must return a list of operations, not "
+                f"{shown(outcome)}."
+            )
+        declared = spelled_out(outcome.outputs or declared_outputs(use.step, use.inputs))
+        return outcome, wire(use, outcome.operations, declared)
+
+    def _run(self, nodes: list[Node]) -> None:
+        self._runnable += nodes
+        self._ready.update(column for node in nodes for column in node.outputs)
+
+    def _until_ready(self, columns: Sequence[Column]) -> Passes[None]:
+        while not self.can_make(columns):
+            yield []
+
+    def _tallies(self, use: FittedUse) -> tuple[Tally | None, ...]:
+        keyed = {
+            node.inputs[0].name: (node.keys, not node.keys)
+            for node in self._built[use.key]
+            if node.keys or (isinstance(node.operation, op.Affine) and node.operation.keyed)
+        }
+        tallies = (TallyOf((x,), *keyed.get(x.name, ())) for x in use.inputs)
+        return tuple(bare(self._twins.answer(tally, self._answers)) for tally in tallies)
+
+
+def _questions(use: Use) -> Sequence[Question]:
+    questions = use.step.statistics(use.step.argument(use.inputs))
+    if not isinstance(questions, list | tuple) or not all(
+        isinstance(q, Question) for q in questions
+    ):
+        raise UsageError(
+            f"{type(use.step).__name__}.statistics must return a list of those in "
+            f"streamscale.extend.stats, not {shown(questions)}."
+        )
+    return [_by_made_keys(question, use) for question in questions] if use.made_keys else questions
+
+
+def _by_made_keys(question: Any, use: Use) -> Any:
+    """A step names its keys, and only the use knows which columns the names stand for."""
+    if isinstance(question, QuantilesOf):
+        return replace(question, digest=_by_made_keys(question.digest, use))
+    made = {Column(key.name): key for key in use.made_keys}
+    return replace(question, by=tuple(made.get(key, key) for key in question.by))
+
+
+def _statistic(question: Question) -> Statistic:
+    return question.statistic if isinstance(question, QuantilesOf) else question
+
+
+def _with_tally(statistic: Statistic) -> list[Statistic]:
+    """`params` shows what was skipped, and a twin's gaps must be counted."""
+    if isinstance(statistic, TallyOf | ComomentsOf | SpecimenOf):
+        return [statistic]
+    return [
+        TallyOf(*statistic.feed, not isinstance(statistic, DateFormatsOf | VocabularyOf)),
+        statistic,
+    ]

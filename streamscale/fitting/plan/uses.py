@@ -1,0 +1,287 @@
+"""Which steps apply to which columns. Reads no data."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+
+import polars as pl
+
+from streamscale.base.columns import is_plain, require
+from streamscale.base.extensions import as_read
+from streamscale.base.selection import Pattern, Selection, expand, is_name
+from streamscale.errors import DataError, UsageError, listing
+from streamscale.fitting.plan.outline import Outline, Use, declared_outputs
+from streamscale.graph import Column
+from streamscale.io.declared import declared_levels
+from streamscale.io.source import Hints, Source
+from streamscale.steps import Dates, Step
+from streamscale.steps.protocol import AllColumns, Block
+
+
+def type_hints(steps: Sequence[Step]) -> Hints:
+    """The columns that must be numbers, for sources that could also read them as text."""
+    first: dict[str, Step] = {}
+    for step in steps:
+        for item in step.columns:
+            if isinstance(item, str) and not step.cleans:
+                first.setdefault(str(item), step)
+    return {name: pl.Float64() for name, step in first.items() if not step.accepts(pl.String())}
+
+
+def excluded_columns(
+    steps: Sequence[Step], source: Source, exclude: Sequence[Selection]
+) -> set[str]:
+    schema = as_read(source.schema, type_hints(steps)) if exclude else source.schema
+    return {name for item in exclude for name in expand(item, schema)}
+
+
+def uses_of(
+    steps: Sequence[Step], source: Source, exclude: Sequence[Selection], weight: str | None = None
+) -> list[Use]:
+    """In the order of the steps and, within one, of the source's columns."""
+    schema = as_read(source.schema, type_hints(steps))
+    excluded = excluded_columns(steps, source, exclude)
+    if weight is not None:
+        _refuse_as_feature(weight, steps)
+        excluded.add(weight)
+    selector = _Selector(source, schema, steps, excluded, weight)
+
+    # A step that chooses takes what all the others leave, even those that come after it.
+    taken = [selector.take(position, step) for position, step in enumerate(steps)]
+    for position, step in enumerate(steps):
+        if step.chooses and not step.completes:
+            taken[position] = selector.offer(position, step)
+
+    outline, uses = Outline(schema), []
+    rank = {name: number for number, name in enumerate(schema)}
+    for position, step in enumerate(steps):
+        names = selector.remainder(position, step, outline) if step.completes else taken[position]
+        if step.chooses:
+            _check_readers(position, steps, taken, names)
+        if not isinstance(step, AllColumns):
+            names.sort(key=lambda name: rank.get(name, len(rank)))
+        uses += outline.add(
+            position, selector.bound(step, outline), [_find(outline, step, name) for name in names]
+        )
+    if not uses:
+        hint = " Dates that are held as text must be named." * isinstance(steps[0], Dates)
+        raise DataError(
+            f"No column suits {', '.join(map(repr, steps))}. The data has "
+            f"{listing(f'{name}: {dtype}' for name, dtype in schema.items())}.{hint}"
+        )
+    levels = partial(declared_levels, source)
+    return [replace(u, step=u.step.informed(u.inputs, source.schema, levels)) for u in uses]
+
+
+def _refuse_as_feature(weight: str, steps: Sequence[Step]) -> None:
+    for step in steps:
+        if weight in (*step.keys, *(item for item in step.columns if isinstance(item, str))):
+            raise UsageError(
+                f"Column {weight!r} holds the weights, so {step!r} cannot use it. To have it as a "
+                "feature too, add a copy of it to the data."
+            )
+
+
+def _check_readers(
+    position: int, steps: Sequence[Step], taken: Sequence[list[str]], offered: list[str]
+) -> None:
+    """What the steps that add columns may read, given the one at `position`, which chooses."""
+    chooser = steps[position]
+    for place, (step, names) in enumerate(zip(steps, taken, strict=True)):
+        for name in names if step.adds else ():
+            if place > position and name in offered:
+                raise UsageError(
+                    f"{step!r} reads {name!r}, which {chooser!r} may have replaced. Put it first."
+                )
+            if place < position and name in chooser.keys:
+                raise UsageError(
+                    f"{step!r} would make a feature of the target {name!r}, so it would leak."
+                )
+
+
+def _require_in_data(names: Sequence[str], schema: pl.Schema, steps: Sequence[Step]) -> None:
+    try:
+        require(names, schema)
+    except DataError as error:
+        if len(steps) == 1:
+            raise
+        raise DataError(
+            f"{error} Neither fold_by nor plain Auto can name a column that a step makes. For "
+            "that, fit again on the output of the earlier steps."
+        ) from None
+
+
+def _find(outline: Outline, step: Step, name: str) -> Column:
+    if (found := outline.find(name)) is not None:
+        return found
+    if name in outline.replaced:
+        raise UsageError(
+            f"{step!r} cannot take {name!r}, which the {outline.replaced[name].name} step has "
+            "replaced. Name the columns that it made, or change the order of the steps."
+        )
+    require([name], outline.names)
+    raise AssertionError(name)
+
+
+class _Selector:
+    """Resolves each step's columns in turn. Only a name finds a column that a step has made."""
+
+    def __init__(
+        self,
+        source: Source,
+        schema: pl.Schema,
+        steps: Sequence[Step],
+        excluded: set[str],
+        weight: str | None,
+    ) -> None:
+        self.data = pl.Schema({n: dtype for n, dtype in source.schema.items() if n != weight})
+        self.source, self.steps, self.excluded = source, steps, excluded
+        self.schema, self.outline = schema, Outline(schema)
+        indexes = (name for name in schema if name.startswith("__index_level_"))
+        self.fixed = {*source.partition_keys, *indexes}
+        self.keys = self.fixed.union(*(step.keys for step in steps))
+        self.named: set[str] = set()
+        self.takers: dict[str, list[tuple[int, Step]]] = {}
+        self.spelled = {
+            str(item) for step in steps for item in step.columns if isinstance(item, str)
+        }
+
+    def bound(self, step: Step, outline: Outline) -> Step:
+        """Return the step with the columns that it consults, as they stand in `outline`."""
+        self._check_keys(step, outline)
+        if step.predicted is None:
+            bound = step.bare(step.consults(self.data))
+        else:
+            target = outline.key(step.predicted)
+            assert target is not None
+            # No fold may depend on what any step's target is made from.
+            targets = {other.predicted for other in self.steps if other.predicted is not None}
+            sources = frozenset().union(*map(self.outline.sources, targets))
+            data = {name: dtype for name, dtype in self.data.items() if name not in sources}
+            first, *hashed = step.consults(pl.Schema(data | {target.name: target.dtype}))
+            bound = step.bare((first if target.is_raw else target, *hashed))
+            bound.must_go = frozenset(n for n in outline.names if outline.sources(n) & sources)
+        if step.completes:
+            bound.must_stay = self.source.partition_keys
+        return bound
+
+    def _check_keys(self, step: Step, outline: Outline) -> None:
+        made = {*step.by_names, step.predicted}
+        _require_in_data([name for name in step.keys if name not in made], self.schema, self.steps)
+        for name in step.keys:
+            if (key := outline.key(name)) is None:
+                require([name], outline.names)
+            elif not is_plain(key.dtype):
+                raise DataError(f"Column {name!r} holds {key.dtype}, which cannot be a group key.")
+
+    def take(self, position: int, step: Step) -> list[str]:
+        if step.chooses:
+            self._check_keys(step, self.outline)
+            self._expect_choices(step)
+            return []
+        names = self._resolve(step)
+        columns = [_find(self.outline, step, name) for name in names]
+        for name, column in zip(names, columns, strict=True):
+            if not step.accepts(column.dtype):
+                example = f" ({self.source.examples[name]})" if name in self.source.examples else ""
+                raise DataError(
+                    self.source.doubts.get(name)
+                    or f"The {step.name} step needs {step.wants}, but column {name!r} holds "
+                    f"{column.dtype}{example}. Cast it, choose another step, or exclude it."
+                )
+        self.outline.add(position, self.bound(step, self.outline), columns)
+        if step.adds:  # It only reads them, so they are still free for `Auto`.
+            return names
+        for name in names:
+            self.takers.setdefault(name, []).append((position, step))
+        if not (_takes_all(step) or step.cleans):
+            self.named.update(names)
+        return names
+
+    def offer(self, position: int, step: Step) -> list[str]:
+        names = self._resolve(step)
+        _require_in_data(names, self.schema, self.steps)
+        names = [name for name in names if self._leaves_room_for_choice(name, position)]
+        for name in names:
+            self.takers.setdefault(name, []).append((position, step))
+        return names
+
+    def remainder(self, position: int, step: Step, outline: Outline) -> list[str]:
+        """All that earlier steps leave unfinished and no later one changes, keys included."""
+        later = {n for n, takers in self.takers.items() if any(at > position for at, _ in takers)}
+        kept = {*self.excluded, *step.keys, *later}
+        names = [n for n in outline.unfinished if not (n in kept or n.startswith("__index_level_"))]
+        if not _takes_all(step):
+            names = [name for name in self._resolve(step) if name not in step.keys]
+        self._check_doubts(names)
+        return names
+
+    def _leaves_room_for_choice(self, name: str, position: int) -> bool:
+        """`[Impute(), Auto()]` fills and then scales, but `[Standard(), Auto()]` scales once."""
+        return name not in self.named and all(
+            step.prepares and (place < position or self.schema[name].is_numeric())
+            for place, step in self.takers.get(name, ())
+        )
+
+    def _expect_choices(self, step: Step) -> None:
+        for name in self.outline.open:
+            for output in declared_outputs(step, (_find(self.outline, step, name),)):
+                if isinstance(output, Block):
+                    self.outline.expect(output)
+
+    def _resolve(self, step: Step) -> list[str]:
+        if _takes_all(step):
+            free = self._free(self.schema.names(), self._kept_from(step))
+            self._check_doubts(free)
+            return [name for name in free if step.suits(self._type(name))]
+        names: list[str] = []
+        for item in step.columns:
+            if not is_name(item, self.schema):
+                names += self._matched(step, item)
+            elif str(item) in self.excluded and not step.adds:
+                raise UsageError(
+                    f"Column {item!r} is excluded, but {step!r} names it. Drop one of the two."
+                )
+            else:
+                names.append(str(item))
+        return list(dict.fromkeys(names))
+
+    def _matched(self, step: Step, item: Selection) -> list[str]:
+        matched = expand(item, self.schema)
+        if self.source.doubts:
+            as_numbers = {**self.schema, **dict.fromkeys(self.source.doubts, pl.Float64())}
+            self._check_doubts(self._free(matched + expand(item, pl.Schema(as_numbers)), set()))
+        if isinstance(item, Pattern):
+            matched = [name for name in matched if step.matches(self._type(name))]
+        if not matched:
+            hint = " Columns that a step made are taken by name alone." * bool(
+                self.outline.replaced
+            )
+            raise DataError(
+                f"{step!r} matches no column that it can take, among "
+                f"{listing(self.schema, most=12)}.{hint}"
+            )
+        return self._free(matched, self._kept_from(step))
+
+    def _kept_from(self, step: Step) -> set[str]:
+        """A stand-in is no real value in a key or a target either."""
+        return self.fixed if step.cleans else self.keys
+
+    def _type(self, name: str) -> pl.DataType:
+        """A column that was replaced counts as codes, which most steps accept and none takes."""
+        return (self.outline.find(name) or Column(name, pl.Int32())).dtype
+
+    def _free(self, names: list[str], keys: set[str]) -> list[str]:
+        return [
+            name
+            for name in names
+            if name in self.outline.open and name not in self.excluded and name not in keys
+        ]
+
+    def _check_doubts(self, names: list[str]) -> None:
+        """Whether a column is text or numbers decides if, and how, a step would take it."""
+        self.source.check_beyond_doubt(name for name in names if name not in self.spelled)
+
+
+def _takes_all(step: Step) -> bool:
+    return all(isinstance(item, Pattern) and item == "*" for item in step.columns)

@@ -1,0 +1,293 @@
+"""Columns, the nodes that put an operation between them, and the graph of those nodes."""
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Literal, Protocol, Self, TypeAlias, TypeVar
+
+import polars as pl
+
+from streamscale.base.columns import require
+from streamscale.errors import DataError, UsageError, listing
+from streamscale.graph import operations as op
+from streamscale.graph.folds import Fold, LeakCheck
+from streamscale.graph.lookups import Indicators
+from streamscale.graph.operations import Copy
+
+Role: TypeAlias = Literal["value", "code", "indicator"]
+
+_FLOAT = pl.Float64()
+
+
+@dataclass(frozen=True)
+class Column:
+    """A column at one point of a graph. `made_by` tells it from others of the same name.
+
+    It is empty for a column of the data. Codes and indicators are not rounded to floats, and later
+    steps take them only by name. During a fit, `codes` says how many buckets a hash has.
+    """
+
+    name: str
+    dtype: pl.DataType = field(default=_FLOAT, compare=False)
+    role: Role = field(default="value", compare=False)
+    made_by: str = ""
+    codes: int | None = field(default=None, compare=False, repr=False, kw_only=True)
+
+    @property
+    def is_raw(self) -> bool:
+        return not self.made_by
+
+
+Named: TypeAlias = Column | str | Iterable[Column | str]
+
+
+def columns_of(named: Named) -> tuple[Column, ...]:
+    items = [named] if isinstance(named, Column | str) else named
+    return tuple(Column(item) if isinstance(item, str) else item for item in items)
+
+
+@dataclass(frozen=True, eq=False, init=False)
+class Node:
+    """An operation with its columns. `keys` pick a keyed operation's parameters for each row.
+
+    A step gives only the first three, and may leave out the outputs if they keep the inputs'
+    names. `step` is then set for messages, and `use` to say which use of it made the node.
+    """
+
+    operation: op.Operation
+    inputs: tuple[Column, ...]
+    outputs: tuple[Column, ...]
+    keys: tuple[Column, ...]
+    step: str
+    use: str
+
+    def __init__(
+        self,
+        operation: op.Operation,
+        inputs: Named,
+        outputs: Named = (),
+        keys: Named = (),
+        step: str = "",
+        use: str = "",
+    ) -> None:
+        vars(self).update(
+            operation=operation,
+            inputs=columns_of(inputs),
+            outputs=columns_of(outputs),
+            keys=columns_of(keys),
+            step=step,
+            use=use,
+        )
+
+    @property
+    def reads(self) -> tuple[Column, ...]:
+        return self.inputs + self.keys
+
+    @property
+    def subject(self) -> str:
+        """How a message names it."""
+        return f"The {self.step} step on {self.inputs[0].name!r}"
+
+    def making(self, wanted: set[Column]) -> "Node":
+        """The same node, but without the outputs that are not wanted, where that saves work."""
+        outputs = [column for column in self.outputs if column in wanted]
+        if len(outputs) < len(self.outputs):
+            match self.operation:
+                case Indicators(names, multi_hot):
+                    kept = {column.name for column in outputs}
+                    few = Indicators(tuple(n if n in kept else None for n in names), multi_hot)
+                    return replace(self, operation=few, outputs=tuple(outputs))
+                case op.Project(center, axes):
+                    rows = axes[[column in wanted for column in self.outputs]]
+                    return replace(self, operation=op.Project(center, rows), outputs=tuple(outputs))
+        return self
+
+
+@dataclass(frozen=True, eq=False)
+class Graph:
+    """Each column is made once, by a node that comes before all those that read it.
+
+    `places` gives the columns that come out in place of a column of the data. Any other passes
+    through. `schema` names the columns of the fitted data. If the graph `reorders`, as an inverse
+    does that must find places for columns, those named there come out in that order. The column
+    named `last` comes out last. A place that is empty drops its column, which need not be given.
+
+    In training, each node of `held_out` stands in for the one with the same outputs.
+    """
+
+    nodes: tuple[Node, ...] = ()
+    places: Mapping[str, tuple[Column, ...]] = field(default_factory=dict)
+    schema: tuple[str, ...] = ()
+    reorders: bool = False
+    last: str | None = None
+    held_out: tuple[Node, ...] = ()
+
+    @cached_property
+    def inputs(self) -> dict[str, Column]:
+        """The columns of the data that it reads. One that is only a key has its table's type."""
+        keys = {key.name: key for node in self.nodes for key in node.keys if key.is_raw}
+        read = [x for node in self.nodes for x in node.inputs if x.is_raw]
+        # A fold takes any type, which must not hide the one that another node needs.
+        own = {x.name: x for x in read} | {x.name: x for x in read if x.dtype != pl.Null}
+        return own | {name: key for name, key in keys.items() if name not in own}
+
+    @cached_property
+    def encoded(self) -> list[str]:
+        """The `inputs`, but for those that only folds and their check read."""
+        nodes = (node for node in self.nodes if not isinstance(node.operation, Fold | LeakCheck))
+        return list(Graph(tuple(nodes)).inputs)
+
+    @cached_property
+    def outputs(self) -> list[Column]:
+        """The columns that it makes, in order."""
+        return [column for place in self.places.values() for column in place if not column.is_raw]
+
+    @cached_property
+    def makers(self) -> dict[Column, int]:
+        return {column: number for number, node in enumerate(self.nodes) for column in node.outputs}
+
+    def layout(self, names: Sequence[str]) -> list[Column]:
+        """The columns that come out of data with these. A raw one passes through."""
+        require(self.inputs, dict.fromkeys(names))
+        layout = [column for name in names for column in self.places.get(name, [Column(name)])]
+        made = {column.name for column in self.outputs}
+        if clashes := [column.name for column in layout if column.is_raw and column.name in made]:
+            raise name_clash(clashes)
+        if self.last is not None:
+            layout.sort(key=lambda column: column.name == self.last)
+        if not self.reorders:
+            return layout
+        rank = {name: number for number, name in enumerate(self.schema)}
+        ranked = iter(sorted((c for c in layout if c.name in rank), key=lambda c: rank[c.name]))
+        return [next(ranked) if column.name in rank else column for column in layout]
+
+    def upstream(self, columns: Iterable[Column]) -> "Graph":
+        """Just the work that it takes to make these columns."""
+        wanted, numbers = set(columns), set()
+        waiting = list(wanted)
+        while waiting:
+            number = self.makers.get(waiting.pop())
+            if number is not None and number not in numbers:
+                numbers.add(number)
+                wanted.update(self.nodes[number].reads)
+                waiting += self.nodes[number].reads
+        return Graph(tuple(self.nodes[number].making(wanted) for number in sorted(numbers)))
+
+    def roots(self, columns: Iterable[Column]) -> list[str]:
+        """The columns of the data whose values go into these. Group keys do not count."""
+        given = list(columns)
+        read = [x for node in self.upstream(given).nodes for x in node.inputs]
+        return list(dict.fromkeys(column.name for column in given + read if column.is_raw))
+
+    def only(self, names: Collection[str]) -> Self:
+        """The graph for some of the data's columns."""
+        places = {name: place for name, place in self.places.items() if name in names}
+        own = within(self.nodes, names)
+        for_keys = self.upstream(key for node in own for key in node.keys).makers.keys()
+        kept = {*own, *(node for node in self.nodes if not for_keys.isdisjoint(node.outputs))}
+        nodes = tuple(node for node in self.nodes if node in kept)
+        held_out = _stand_ins(self.held_out, nodes)
+        return replace(self, nodes=nodes, places=places, reorders=False, held_out=held_out)
+
+    def pruned(self) -> Self:
+        """Return the graph without the nodes that no output needs."""
+        needed = {column for node in self.upstream(self.outputs).nodes for column in node.outputs}
+        nodes = tuple(node for node in self.nodes if not needed.isdisjoint(node.outputs))
+        return replace(self, nodes=nodes, held_out=_stand_ins(self.held_out, nodes))
+
+    @cached_property
+    def hashed(self) -> set[str]:
+        """The columns of the data that its folds are a hash of."""
+        return {x.name for n in self.held_out if isinstance(n.operation, Fold) for x in n.inputs}
+
+    def checked(self, check: Node, before: Sequence[Node]) -> Self:
+        """Return the graph with a node that hands on one of its columns, and those `before` it."""
+        at = self.makers[column := check.outputs[0]]
+        given = replace(column, made_by=f"{column.made_by} unchecked")
+        nodes = (
+            *self.nodes[:at],
+            *(node for node in before if node.outputs[0] not in self.makers),
+            replace(self.nodes[at], outputs=(given,)),
+            replace(check, inputs=(given, *check.inputs[1:])),
+        )
+        return replace(self, nodes=nodes + self.nodes[at + 1 :])
+
+    def for_training(self) -> Self:
+        stand_ins = {node.outputs: node for node in self.held_out}
+        nodes = [stand_ins.pop(node.outputs, node) for node in self.nodes]
+        return replace(self, nodes=(*stand_ins.values(), *nodes), held_out=())
+
+
+def _stand_ins(held_out: Sequence[Node], nodes: Sequence[Node]) -> tuple[Node, ...]:
+    """Those for these nodes, with the folds that they read."""
+    made = {node.outputs for node in nodes}
+    read = {column for node in held_out if node.outputs in made for column in node.inputs}
+    return tuple(
+        node
+        for node in held_out
+        if (node.outputs[0] in read if isinstance(node.operation, Fold) else node.outputs in made)
+    )
+
+
+class Wired(Protocol):
+    @property
+    def inputs(self) -> tuple[Column, ...]: ...
+    @property
+    def outputs(self) -> tuple[Column, ...]: ...
+    @property
+    def subject(self) -> str: ...
+
+
+Link = TypeVar("Link", bound=Wired)
+
+
+def within(links: Iterable[Link], names: Collection[str]) -> list[Link]:
+    """Those that descend from the named columns of the data. None may also descend from others."""
+    origins: dict[Column, str] = {}
+    kept = []
+    for link in links:
+        sources = [origins.get(column, column.name) for column in link.inputs]
+        inside = [name for name in sources if name in names]
+        if inside and (outside := [name for name in sources if name not in names]):
+            raise UsageError(
+                f"{link.subject} ties {listing(dict.fromkeys(inside), most=3)} to "
+                f"{listing(dict.fromkeys(outside), most=3)}. Keep all of them, or none."
+            )
+        origins |= {column: sources[0] for column in link.outputs if column not in link.inputs}
+        if inside:
+            kept.append(link)
+    return kept
+
+
+def name_clash(names: Sequence[str]) -> DataError:
+    return DataError(f"The data already has the output column {listing(names)}. Rename or drop it.")
+
+
+def compacted(graph: Graph, spared: str | None = None) -> tuple[Graph, list[Node]]:
+    """The graph, and the nodes that turn its codes into the indicators that it left out.
+
+    The codes of a block take the name and the place of its first indicator. An indicator that a
+    later step reads is still made for that step, and the one named `spared` still comes out.
+    """
+    outputs = {column for column in graph.outputs if column.name != spared}
+    read = {x for node in (*graph.nodes, *graph.held_out) for x in node.reads}
+    read.update(column for column in graph.outputs if column.name == spared)
+    nodes, blocks = [], []
+    becomes: dict[Column, Sequence[Column]] = {}
+    for node in graph.nodes:
+        if not isinstance(node.operation, Indicators):
+            nodes.append(node)
+            continue
+        if (needed := node.making(read)).outputs:
+            nodes.append(needed)
+        if (block := node.making(outputs)).outputs:
+            first = block.outputs[0]
+            codes = Column(first.name, node.inputs[0].dtype, "code", "compacting")
+            nodes.append(Node(Copy(), node.inputs, codes, step=node.step))
+            blocks.append(replace(block, inputs=(replace(codes, made_by=""),)))
+            becomes |= dict.fromkeys(block.outputs, ()) | {first: [codes]}
+    places = {
+        name: tuple(kept for column in place for kept in becomes.get(column, [column]))
+        for name, place in graph.places.items()
+    }
+    return replace(graph, nodes=tuple(nodes), places=places), blocks

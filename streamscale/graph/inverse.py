@@ -1,0 +1,143 @@
+"""A graph run backwards, which is a graph too."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from streamscale.base.columns import float_type
+from streamscale.errors import UsageError, listing
+from streamscale.graph import operations as op
+from streamscale.graph.dates import DateParts
+from streamscale.graph.expression.evaluation import RowExpression
+from streamscale.graph.expression.formula import Formula
+from streamscale.graph.graph import Column, Graph, Node
+from streamscale.graph.lookups import Indicators, Lookup, Map
+from streamscale.graph.nullify import Nullify
+from streamscale.graph.operations import HashCode, Join
+from streamscale.graph.signatures import group_keys, result_types
+
+# Undoing these involves no arithmetic.
+_EXACT = op.Fill | Lookup | Indicators | op.Round | op.Copy | Nullify
+
+
+def inverse(graph: Graph) -> Graph:
+    undoing = _Undoing(graph)
+    # Group keys are needed as they first were, so they are undone before all else.
+    of_keys = _downstream(graph, {key for node in graph.nodes for key in node.keys})
+    backwards = graph.nodes[::-1]
+    for node in sorted(backwards, key=lambda node: node not in of_keys):
+        undoing.undo(node, gives_key=node in of_keys)
+
+    places: dict[str, tuple[Column, ...]] = {column.name: () for column in graph.outputs}
+    read = Graph(tuple(undoing.nodes)).inputs
+    is_in_order = True
+    for name, place in graph.places.items():
+        if name in graph.inputs and Column(name) not in place:
+            own = [column.name for column in place if column.name in read]
+            is_in_order = is_in_order and bool(own)
+            anchor = own[0] if own else next(output for output in places if output in read)
+            places[anchor] += (undoing.restored(graph.inputs[name]),)
+    return Graph(tuple(undoing.nodes), places, graph.schema, reorders=not is_in_order)
+
+
+def _downstream(graph: Graph, columns: set[Column]) -> set[Node]:
+    reached, nodes = set(columns), set()
+    for node in graph.nodes:
+        if not reached.isdisjoint(node.inputs):
+            reached.update(node.outputs)
+            nodes.add(node)
+    return nodes
+
+
+class _Undoing:
+    """`known` gives, for a column of the forward graph, the one that holds its values here."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        self.nodes: list[Node] = []
+        self.known = {column: replace(column, made_by="") for column in graph.outputs}
+        for name, column in graph.inputs.items():
+            if column in graph.places.get(name, [column]):
+                self.known[column] = column
+        self.computed: set[Column] = set()
+
+    def undo(self, node: Node, *, gives_key: bool) -> None:
+        if all(column in self.known for column in node.inputs):  # It added to what it kept.
+            return
+        if fault := _fault(node, gives_key=gives_key) or self._lacking(node):
+            roots = listing(self.graph.roots(node.inputs))
+            hint = ", or fit it with indicator=True" * isinstance(node.operation, op.Fill)
+            raise UsageError(
+                f"{node.subject} {fault}, so it has no inverse. Leave the column out with "
+                f"scaler.drop({roots}){hint}."
+            )
+        given = [self.known[column] for column in node.outputs]
+        is_computed = not isinstance(node.operation, _EXACT) or (
+            isinstance(node.operation, op.Fill | Nullify) and given[0] in self.computed
+        )
+        for column, found in zip(node.inputs, self._inputs(node, given), strict=True):
+            is_blurred = is_computed and column.role == "indicator"
+            [self.known[column]] = self._add(op.Nearest(), [found]) if is_blurred else [found]
+            if is_computed:
+                self.computed.add(self.known[column])
+
+    def restored(self, raw: Column) -> Column:
+        found = self.known[raw]
+        if found not in self.computed:
+            return found
+        return self._add(op.Round(float_type(raw.dtype)), [found])[0]
+
+    def _lacking(self, node: Node) -> str | None:
+        has_all = all(column in self.known for column in node.outputs + node.keys)
+        return None if has_all else "makes a column that is not among the outputs"
+
+    def _inputs(self, node: Node, given: list[Column]) -> list[Column]:
+        match operation := node.operation:
+            case op.Round() | op.Copy():
+                return given
+            case Nullify():  # What was missing stays missing.
+                return self._add(Nullify(()), given, node)
+            case op.Clamp():
+                return self._add(op.Clamp(None, None), given, node)
+            case op.Affine(center, scale, None):
+                return self._add(op.Stretch(scale, center), given, node)
+            case op.Stretch(width, start):
+                return self._add(op.Affine(start, width), given, node)
+            case op.Project(center, axes):
+                back = op.Project(np.zeros(len(axes)), np.linalg.pinv(axes))
+                pairs = zip(self._add(back, given, node), center, strict=True)
+                return [self._add(op.Stretch(1, middle), [column])[0] for column, middle in pairs]
+        return self._add(op.Undo(operation), given, node)  # type: ignore[arg-type]
+
+    def _add(
+        self, operation: op.Operation, inputs: list[Column], undone: Node | None = None
+    ) -> list[Column]:
+        """The outputs are named as the inputs of `undone` or, without it, as its own."""
+        named = undone.inputs if undone else tuple(inputs)
+        keys = undone.keys if undone and group_keys(operation) is not None else ()
+        dtypes = result_types(operation, [column.dtype for column in inputs])
+        outputs = [
+            Column(column.name, dtype, made_by=f"undo {len(self.nodes)}")
+            for column, dtype in zip(named, dtypes, strict=True)
+        ]
+        self.nodes.append(Node(operation, inputs, outputs, [self.known[key] for key in keys]))
+        return outputs
+
+
+def _fault(node: Node, *, gives_key: bool) -> str | None:
+    match node.operation:
+        case op.Fill(indicator=None):
+            return "forgets which values were missing"
+        case op.Clamp(guard=False) | op.Bucket() | op.RowNorm() | Map() | HashCode():
+            return "discards information"
+        case Join():
+            return "is not taken apart again"
+        case DateParts():
+            return "takes a date apart"
+        case Formula() | RowExpression():
+            return "is a formula"
+        case Indicators() if not node.outputs:
+            return "leaves no column"
+        case Lookup(rare_code=None) | Indicators() | op.Fill() | op.Round():
+            return None
+    return "does not give back the exact group keys that another step needs" if gives_key else None

@@ -1,0 +1,114 @@
+"""Operations that turn categories into codes, indicators or numbers, by way of a table."""
+
+from dataclasses import dataclass, replace
+from math import isfinite
+
+import numpy as np
+import polars as pl
+
+from streamscale.base.arrays import Array
+from streamscale.base.columns import is_plain, label
+from streamscale.base.keys import factorize, with_roundings
+from streamscale.graph.rules import check, floats, hold
+
+
+@dataclass(frozen=True, eq=False)
+class Lookup:
+    """A category's code: `start` plus its position in `categories`.
+
+    A null in `categories` holds the place of `rare_code` or `missing_code`. The `rare` values
+    share `rare_code`. A code of None gives null. If `strict`, an unknown value is an error, and
+    so is a missing one if `missing_is_unknown`.
+    """
+
+    categories: pl.Series
+    rare: pl.Series
+    start: int = 0
+    rare_code: int | None = None
+    missing_code: int | None = None
+    unknown_code: int | None = None
+    missing_is_unknown: bool = False
+    strict: bool = False
+
+    def __post_init__(self) -> None:
+        dtype = self.categories.dtype
+        check(dtype == self.rare.dtype and is_plain(dtype), "categories of one plain type")
+        check(self.rare.is_empty() or self.rare_code is not None, "a code for rare values")
+        stop = self.start + len(self.categories)
+        codes = (self.start, stop, self.rare_code, self.missing_code, self.unknown_code)
+        check(all(abs(code or 0) < 2**31 for code in codes), "codes within 32 bits")
+
+    @property
+    def forgets_rare(self) -> bool:
+        """Whether there were too many rare values to list, so that they now look unknown."""
+        return self.rare_code is not None and self.rare.is_empty()
+
+    @property
+    def code_when_missing(self) -> int | None:
+        return self.unknown_code if self.missing_is_unknown else self.missing_code
+
+    def holds_places(self) -> bool:
+        """Whether every null in `categories` is accounted for."""
+        places = self.categories.is_null().arg_true().cast(pl.Int64) + self.start
+        return len(places) <= 2 and set(places) <= {self.rare_code, self.missing_code}
+
+    def essential(self) -> "Lookup":
+        """Without the rare values, if they get the same code as unknown ones anyway."""
+        is_redundant = self.rare_code == self.unknown_code
+        return replace(self, rare=self.rare.clear()) if is_redundant else self
+
+    def listed(self) -> tuple[pl.Series, pl.Series]:
+        """Every known value, and its code."""
+        places = self.categories.is_not_null().arg_true().cast(pl.Int32)
+        codes = (places + self.start).cast(pl.Int32)
+        shared = pl.repeat(self.rare_code, len(self.rare), dtype=pl.Int32, eager=True)
+        return pl.concat([self.categories.drop_nulls(), self.rare]), codes.append(shared)
+
+    def table(self) -> tuple[pl.Series, pl.Series]:
+        """What is listed and, for floats, their roundings to float32 too."""
+        known, codes = self.listed()
+        if known.dtype != pl.Float64:
+            return known, codes
+        keys, origins = with_roundings(known.to_frame())
+        return keys.to_series(), codes.gather(origins)
+
+    def labels(self) -> list[str]:
+        """What each position is called in a column name."""
+        reserved = {self.rare_code: "infrequent", self.missing_code: "null"}
+        return [
+            reserved[code] if value is None else label(value, self.categories.dtype)
+            for code, value in enumerate(self.categories, self.start)
+        ]
+
+
+@dataclass(frozen=True)
+class Indicators:
+    """One 0-or-1 column for each code that has a name. If `multi_hot`, a row lists its codes."""
+
+    names: tuple[str | None, ...]
+    multi_hot: bool = False
+
+    def named(self) -> list[tuple[int, str]]:
+        return [(code, name) for code, name in enumerate(self.names) if name is not None]
+
+
+@dataclass(frozen=True, eq=False)
+class Map:
+    """The number that goes with a row of `keys`, which has a column for each input.
+
+    A missing input finds a null key. Any other row gives `default`.
+    """
+
+    keys: pl.DataFrame
+    values: Array
+    default: float | None = None
+
+    def __post_init__(self) -> None:
+        default = None if self.default is None else float(self.default)
+        table = self.keys.to_frame() if isinstance(self.keys, pl.Series) else self.keys
+        check(table.width and all(map(is_plain, table.dtypes)), "keys of plain types")
+        keys, slots = factorize(table)
+        check(np.shape(self.values) == (len(table),) == (len(keys),), "one value for each key")
+        keys = table if keys.equals(table) and keys.schema == table.schema else keys  # To share it.
+        hold(self, keys=keys, values=slots.place(floats(self.values), 0), default=default)
+        check(np.isfinite(self.values).all() and isfinite(default or 0), "finite parameters")

@@ -1,0 +1,1 @@
+"""Reading sources and writing outputs, with a folder for each format."""

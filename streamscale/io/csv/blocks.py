@@ -1,0 +1,158 @@
+"""A CSV file as blocks of whole rows, and a block as cells."""
+
+import io
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from typing import IO, Any
+from zipfile import ZipFile
+
+import numpy as np
+import polars as pl
+import pyarrow as pa
+
+from streamscale.errors import SourceError, first_line
+from streamscale.io.lake.files import REMEDY
+from streamscale.io.lake.listing import Entry
+from streamscale.runtime.tuning import BUDGET
+
+COMPRESSIONS = {"gz": "gzip", "bz2": "bz2", "xz": "xz", "zst": None, "zip": None}
+
+
+@dataclass(frozen=True)
+class CsvFile:
+    """With no `encoding`, it is plain UTF-8, and can be entered at any byte."""
+
+    entry: Entry
+    encoding: str | None
+    separator: str = ","
+    names: tuple[str, ...] = ()
+    start: int = 0  # Of the first row of data.
+
+    @contextmanager
+    def open(self, start: int = 0) -> Iterator[IO[Any]]:
+        place, buffer = self.entry.location, BUDGET.remote_buffer_bytes
+        with place.reporting(SourceError, "read", REMEDY), place.open(block_size=buffer) as file:
+            try:
+                if self.encoding is None:
+                    file.seek(start)
+                    yield file if isinstance(file, io.BufferedReader) else io.BufferedReader(file)  # type: ignore[type-var]
+                else:
+                    text = io.TextIOWrapper(_unpacked(file, self.entry), self.encoding, newline="")
+                    text.read(start)
+                    yield text
+            except UnicodeError as error:
+                raise self.not_text() from error
+
+    def not_text(self) -> SourceError:
+        return SourceError(
+            f"{self.entry.location} is not {(self.encoding or 'utf-8').upper()} text. Give its "
+            "encoding (--encoding), such as cp1252 or utf-16, or save it as UTF-8."
+        )
+
+    def ends_in_quotes(self, block: bytes) -> bool:
+        end = rf"\x{ord(self.separator):02x}\r\n"
+        cell = rf' *("([^"]|"")*"([^"{end}][^{end}]*)?|[^" {end}][^{end}]*)?'
+        return b'"' in block and not matches(block, f"({cell}[{end}])*{cell}")
+
+    def typed(self, block: bytes, types: dict[str, pl.DataType]) -> list[pl.Series]:
+        """Some columns of a regular block. Polars does not count the cells of the others."""
+        schema = {str(n): types.get(name, pl.String()) for n, name in enumerate(self.names)}
+        places = list(map(self.names.index, types))
+        frame = self._polars(block, schema, places)
+        return [frame[str(place)] for place in places]
+
+    def cells(self, block: bytes) -> pl.DataFrame:
+        """Trimmed text without blank rows, in columns that are named by their places."""
+        return self.split(block)[0]
+
+    def split(self, block: bytes) -> tuple[pl.DataFrame, bool]:
+        """The cells, and whether they are just as Polars reads them, so that `typed` will do."""
+        # The spare column takes a trailing separator, and shows a row that has too many cells.
+        schema = {str(n): pl.String() for n in range(len(self.names) + 1)}
+        end = rf"\x{ord(self.separator):02x}"
+        cell = rf'("([^"]|"")*"|[^"{end}\r\n]*)'
+        is_strict = self.separator != " " and matches(block, rf"({cell}({end}|\r?\n))*{cell}")
+        raw = None
+        with suppress(pl.exceptions.PolarsError):
+            raw = self._polars(block, schema).fill_null("") if is_strict else None
+        cells = self._pandas(block, schema) if raw is None else raw
+        cells = cells.select(pl.all().str.strip_chars().fill_null(""))
+        if len(long := cells.filter(pl.nth(-1) != "")):
+            row = self.separator.join(long.row(0))[:80]
+            raise self._ragged(f"the row {row!r} has more cells than the header")
+        cells = cells.filter(pl.any_horizontal(pl.all() != ""))
+        return cells.drop(cells.columns[-1]), raw is not None and cells.equals(raw)
+
+    def _polars(
+        self, block: bytes, schema: dict[str, Any], columns: Sequence[int] | None = None
+    ) -> pl.DataFrame:
+        # A header sets the width, and keeps Polars from taking the text for a compressed file.
+        needs_header = columns is None or not (block[:1].isdigit() or block[:1] in b'"-')
+        header = ('"' + f'"{self.separator}"'.join(schema) + '"\n').encode() * needs_header
+        return pl.read_csv(
+            header + block,
+            has_header=needs_header,
+            separator=self.separator,
+            schema=schema,
+            columns=columns,
+            truncate_ragged_lines=columns is not None,
+            extra_columns="raise" if columns is None else "ignore",
+            missing_columns="insert",
+        )
+
+    def _pandas(self, block: bytes, schema: dict[str, Any]) -> pl.DataFrame:
+        """Slower, but it takes a space before a quote, a stray quote, and any line ending."""
+        import pandas as pd
+
+        try:
+            cells = pd.read_csv(
+                io.BytesIO(f"{self.separator * len(self.names)}\n".encode() + block),
+                sep=self.separator,
+                header=None,
+                dtype=str,
+                na_filter=False,
+                skipinitialspace=self.separator != " ",
+                low_memory=False,
+            )
+        except pd.errors.ParserError as error:
+            cause = first_line(error).rpartition("C error: ")[2]
+            # pandas counts lines from the start of the block, which would mislead.
+            is_open = cause.startswith("EOF")
+            cause = "EOF inside string" if is_open else "a row has more cells than the header"
+            raise self._ragged(cause) from error
+        return pl.DataFrame(pa.Table.from_pandas(cells, preserve_index=False)).cast(pl.String)
+
+    def _ragged(self, cause: str) -> SourceError:
+        return SourceError(
+            f"Cannot read {self.entry.location}: {cause}. Quote cells that hold "
+            f"{self.separator!r}, or set separator (--separator) or skip_rows (--skip-rows)."
+        )
+
+
+def utf8(text: str | bytes) -> bytes:
+    return text.encode() if isinstance(text, str) else text
+
+
+def matches(block: bytes, pattern: str) -> bool:
+    """One run of Polars' automaton, which is quicker than splitting the block into cells."""
+    buffers = [None, pa.py_buffer(np.array([0, len(block)], np.int64)), pa.py_buffer(block)]
+    text = pa.Array.from_buffers(pa.large_string(), 1, buffers)
+    if not block.isascii():
+        block.decode()  # Raises unless it is UTF-8.
+    return bool(pl.Series(text).str.contains(f"^(?:{pattern})$").item())
+
+
+def _unpacked(file: IO[bytes], entry: Entry) -> Any:
+    from fsspec.compression import compr
+
+    ending = entry.name.rpartition(".")[2].lower()
+    if ending == "zip":
+        archive = ZipFile(file)
+        members = [m for m in archive.namelist() if m[-1] != "/" and not m.startswith("__MACOSX/")]
+        if len(members) != 1:
+            raise SourceError(f"{entry.name} holds {len(members)} files, not one. Unpack it.")
+        return archive.open(members[0])
+    if ending == "zst":
+        return pa.CompressedInputStream(file, "zstd")
+    return compr[COMPRESSIONS.get(ending)](file, mode="r")

@@ -1,0 +1,187 @@
+"""Finding the separator and the header in the first lines of a file."""
+
+import csv
+import re
+from collections import Counter
+from dataclasses import dataclass
+from itertools import pairwise, takewhile, zip_longest
+from typing import NamedTuple
+
+from streamscale.errors import SourceError
+from streamscale.io.csv.cells import MARKERS
+from streamscale.io.csv.options import CsvOptions
+
+_SEPARATORS = "\t;|,"  # On a tie the rarer wins, since a comma also turns up inside values.
+_MOST_TITLES = 20
+_PERIOD = re.compile(r"(19|20)\d\d(\d\d){0,2}")
+_DIGIT = re.compile(r"\d")
+_NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?")
+
+
+@dataclass(frozen=True)
+class CsvLayout:
+    """`skipped` counts the lines before the first row of data. A nameless column has ''."""
+
+    separator: str
+    skipped: int
+    names: tuple[str, ...]
+
+
+class _Row(NamedTuple):
+    cells: list[str]
+    starts_after: int
+    ends_on: int
+
+    @property
+    def filled(self) -> list[str]:
+        return [cell for cell in self.cells if cell]
+
+    @property
+    def numbers(self) -> list[str]:
+        return [cell for cell in self.cells if _NUMBER.fullmatch(cell)]
+
+
+def find_layout(lines: list[str], options: CsvOptions, file: object) -> CsvLayout:
+    """`lines` start after any that `skip_rows` covers."""
+    skipped, separator = options.skip_rows or 0, options.separator
+    if lines and (declared := re.fullmatch(r'"?sep=(.)"?\s*', lines[0])):  # Excel's own hint.
+        lines, skipped, separator = lines[1:], skipped + 1, separator or declared[1]
+    if lines and re.fullmatch(r'"[^"]*"( "[^"]*")+\s*', lines[0]):  # As R writes by default.
+        separator = separator or " "
+    text = "".join(lines)
+    candidates = separator or [mark for mark in _SEPARATORS if mark in text] or "\t"
+    splits = {candidate: _split(lines, candidate) for candidate in candidates}
+    separator = max(candidates, key=lambda candidate: _agreement(splits[candidate]))
+    if not splits[separator]:
+        raise SourceError(f"{file} is empty.")
+    rows = splits[separator]
+    if not _agreement(rows) and options.separator is None:  # One column, whatever it holds.
+        separator, rows = "\t", _split(lines, "\t")
+
+    width = _usual_width(rows)
+    first = 0 if options.skip_rows is not None else _count_titles(rows, width)
+    header = rows[first]
+    if not options.has_header:
+        names = tuple(f"column_{number}" for number in range(1, width + 1))
+        return CsvLayout(separator, skipped + header.starts_after, names)
+    for place in range(max(first - 1, 0), first + 1):
+        if _heads_row_labels(rows[place], rows[place + 1 :], lines, separator):
+            return CsvLayout(separator, skipped + rows[place].ends_on, ("", *rows[place].cells))
+    above = rows[first - 1] if first else None
+    if options.skip_rows is None and (
+        _looks_like_data(header, above, width)
+        or _is_like_the_rest(header, rows[first + 1 :])
+        or _is_text_like_the_rest(header, rows[first + 1 :])
+    ):
+        if above and (separator, width) == (",", 2) and options.decimal_comma:  # One column.
+            return CsvLayout(";", skipped + above.ends_on, (above.cells[0],))
+        raise SourceError(
+            f"Line {skipped + header.starts_after + 1} of {file} should be the header but "
+            f"looks like data: {separator.join(header.cells)[:80]!r}. Say which with "
+            "skip_rows (--skip-rows), has_header=False (--no-header), separator "
+            "(--separator) or decimal_comma (--decimal-comma)."
+        )
+    return CsvLayout(separator, skipped + header.ends_on, tuple(header.cells))
+
+
+def _looks_like_data(header: _Row, above: _Row | None, width: int) -> bool:
+    """Whole numbers make fair names, as years do, unless the row above could be the header."""
+    has_fractions = not all(map(str.isdigit, header.numbers))
+    if len(header.numbers) == len(header.filled):
+        return has_fractions or above is not None
+    if above is None or len(above.filled) == 1 or not header.numbers:
+        return False
+    return has_fractions or len(above.filled) == width - 1
+
+
+def _is_like_the_rest(header: _Row, body: list[_Row]) -> bool:
+    """Whether it has numbers just where the rows below do, and those are no series of labels."""
+    numbers, below = header.numbers, [row.cells for row in body[:_MOST_TITLES]]
+    is_bare = numbers == header.filled
+    if not (numbers and below) or (is_bare and not header.cells[0]):
+        return False
+    periods_below = True
+    for name, *cells in zip_longest(header.cells, *below, fillvalue=""):
+        values = [cell for cell in cells if cell and cell.lower() not in MARKERS]
+        is_numeric = 2 * sum(bool(_NUMBER.fullmatch(value)) for value in values) > len(values)
+        if values and name and name.lower() not in MARKERS and is_numeric != (name in numbers):
+            return False
+        periods_below &= name not in numbers or all(map(_PERIOD.fullmatch, values))
+    if all(map(_PERIOD.fullmatch, numbers)):
+        return periods_below
+    if not all(map(str.isdecimal, numbers)) or header.filled[-len(numbers) :] != numbers:
+        return True
+    if is_bare and numbers[0] != "0" and all(c.isdecimal() for r in below for c in r if c):
+        return True  # Unlike pandas' 0,1,2, the series 1,2,3 may well be a row of whole numbers.
+    steps = {int(later) - int(number) for number, later in pairwise(numbers)}
+    counts_up = steps == {1} and int(numbers[0]) <= 1
+    is_even = len(steps) == 1 and min(steps) > 0 and len(numbers) > 2
+    return not (counts_up or is_even or header.cells == ["0"])
+
+
+def _is_text_like_the_rest(header: _Row, body: list[_Row]) -> bool:
+    """With no numbers to go by: whether half its cells recur below, or have the digits' pattern."""
+    if header.numbers or "" in header.cells or any(row.numbers for row in body):
+        return False
+    # Files that were joined end to end repeat their header.
+    below = [row.cells for row in body if row.cells != header.cells]
+    alike = 0
+    for name, *cells in zip_longest(header.cells, *below, fillvalue=""):
+        shape, digits = _DIGIT.subn("0", name)
+        is_code = digits > 2 and {_DIGIT.sub("0", cell) for cell in cells if cell} == {shape}
+        is_flag = {name.lower(), *map(str.lower, cells)} == {"true", "false"}
+        alike += is_code or is_flag or bool(name and name in cells)
+    return 2 * alike >= len(header.cells)
+
+
+def _heads_row_labels(header: _Row, body: list[_Row], lines: list[str], separator: str) -> bool:
+    """R gives the labels no cell in the header. A title or an unquoted comma may look the same."""
+    body = body[:-1] if len(body) > _MOST_TITLES else body  # The last may be cut short.
+    if {len(row.cells) for row in body} != {len(header.filled) + 1} or "" in header.cells:
+        return False
+    if len({row.cells[0] for row in body}) < len(body) or not any(row.cells[-1] for row in body):
+        return False
+    texts = [lines[row.starts_after] for row in body]
+    is_quoted = all(text[0] == '"' for text in [lines[header.starts_after], *texts])
+    if header.numbers or not body[0].numbers:  # Then the next row may be the header.
+        is_wordy = not any(row.numbers for row in body) and len(header.cells) > 1
+        return is_quoted and (is_wordy or bool(body[0].numbers))
+    may_be_split = separator == "," and all(re.search(r"\d,\d+\s*(,|$)|, ", t) for t in texts)
+    return is_quoted or (len(header.cells) > 1 and not may_be_split)
+
+
+def _split(lines: list[str], separator: str) -> list[_Row]:
+    """The rows that are not blank."""
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=separator != " ")
+    rows, before = [], 0
+    try:
+        for cells in reader:
+            rows.append(_Row(list(map(str.strip, cells)), before, reader.line_num))
+            before = reader.line_num
+    except csv.Error:  # A quote that never closes under this separator.
+        pass
+    return [row for row in rows if any(row.cells)]
+
+
+def _usual_width(rows: list[_Row]) -> int:
+    counts = Counter(len(row.cells) for row in rows)
+    return max(counts, key=lambda width: (counts[width], width))
+
+
+def _agreement(rows: list[_Row]) -> int:
+    """How many rows this separator splits the same way, if it splits them at all."""
+    width = _usual_width(rows) if rows else 1
+    return sum(len(row.cells) == width for row in rows) if width > 1 else 0
+
+
+def _count_titles(rows: list[_Row], width: int) -> int:
+    """A title fills few of the columns. Spreadsheets pad it with separators."""
+    for place, row in enumerate(rows[:-1]):
+        wordy = takewhile(lambda later: not later.numbers, rows[place + 1 : place + _MOST_TITLES])
+        is_outdone = any(len(later.filled) > len(row.filled) for later in wordy)
+        is_sparse = len(row.cells) < width or len(row.filled) <= width / 2
+        is_lone = width > 1 and len(row.filled) == 1 and bool(row.cells[0])
+        is_comment = row.cells[0].startswith("#") and len(row.cells) != width
+        if not ((is_outdone and is_sparse) or is_lone or is_comment or len(row.cells) < width - 1):
+            return place
+    return len(rows) - 1

@@ -1,0 +1,114 @@
+"""The CSV format: a file's header, and the values of its blocks."""
+
+import codecs
+from collections import deque
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from itertools import islice
+from operator import call
+from typing import IO, Any
+
+import polars as pl
+import pyarrow as pa
+
+from streamscale.errors import DataError, first_line
+from streamscale.io.csv.blocks import COMPRESSIONS, CsvFile, utf8
+from streamscale.io.csv.cells import parse
+from streamscale.io.csv.layout import find_layout
+from streamscale.io.csv.options import CsvOptions
+from streamscale.io.csv.survey import Extent
+from streamscale.io.csv.types import Details
+from streamscale.io.lake.listing import Entry
+from streamscale.io.lake.snapshot import Footer, fingerprint_of_ends
+from streamscale.io.source import check_distinct
+from streamscale.runtime.tuning import BUDGET
+
+_LINES_INSPECTED = 200
+
+
+@dataclass(frozen=True)
+class Csv:
+    options: CsvOptions
+
+    def inspect(self, entry: Entry) -> Footer:
+        """Rows and types are left to `settle_types`, which sees all the files of the source."""
+        is_utf8 = codecs.lookup(self.options.encoding).name.startswith("utf-8")
+        file = CsvFile(entry, "utf-8" if is_utf8 else self.options.encoding)
+        skipped = self.options.skip_rows or 0
+        with file.open() as text:
+            lines = iter(lambda: text.readline(BUDGET.longest_csv_line), "")
+            head = list(islice(lines, skipped + _LINES_INSPECTED))
+        if any("\0" in line for line in head[skipped:]):
+            raise file.not_text()
+        layout = find_layout(
+            [line.removeprefix("\ufeff") for line in head[skipped:]], self.options, entry.location
+        )
+        # pandas and R save row labels first, with no name. They get the one they have in Parquet.
+        names = [name or f"column_{number}" for number, name in enumerate(layout.names, 1)]
+        names[0] = layout.names[0] or "__index_level_0__"
+        check_distinct(names, entry.location)
+        above = "".join(head[: layout.skipped]) or "\ufeff" * head[0].startswith("\ufeff")
+        is_packed = entry.name.rpartition(".")[2].lower() in COMPRESSIONS
+        is_plain = is_utf8 and not is_packed and not any(line[-1] == "\r" for line in head)
+        encoding, start = (None, len(above.encode())) if is_plain else (file.encoding, len(above))
+        file = CsvFile(entry, encoding, layout.separator, tuple(names), start)
+        details = Details(file, frozenset(names) - set(layout.names))
+        return Footer(pa.schema([]), (), fingerprint_of_ends(entry), details=details)
+
+    def read(
+        self, entry: Entry, footer: Footer, groups: range, wanted: pa.Schema, rows: int
+    ) -> Iterator[pa.Table]:
+        details: Details = footer.details
+        file = details.file
+        blocks = details.blocks if file.encoding else details.blocks[groups.start : groups.stop]
+        with file.open(blocks[0].start) as stream:
+            tasks = [partial(self._table, details, stream, block, wanted.names) for block in blocks]
+            total = sum(block.rows for block in blocks)
+            yield from (
+                _ahead(tasks, rows * len(blocks) // total) if total > rows else map(call, tasks)
+            )
+
+    def _table(
+        self, details: Details, stream: IO[Any], block: Extent, names: list[str]
+    ) -> pa.Table:
+        columns = _columns(details, utf8(stream.read(block.size)), names, block)
+        parsed = {}
+        for name, cells in zip(names, columns, strict=True):
+            dtype, comma = details.types[name], details.commas[name]
+            try:
+                parsed[name] = parse(cells, dtype, comma, details.options.nulls_in(name))
+            except pl.exceptions.PolarsError as error:
+                raise DataError(
+                    f"Column {name!r} of {details.file.entry.location} is not all {dtype}: "
+                    f"{first_line(error)}."
+                ) from error
+        return pl.DataFrame(parsed).rechunk().to_arrow(compat_level=pl.CompatLevel.oldest())
+
+
+def _ahead(tasks: list[partial[pa.Table]], count: int) -> Iterator[pa.Table]:
+    """A writer encodes each batch on one thread, so the next batch is parsed meanwhile."""
+    with ThreadPoolExecutor(1) as pool:
+        waiting = deque(map(pool.submit, tasks[:count]))
+        for task in tasks[count:]:
+            waiting.append(pool.submit(task))
+            yield waiting.popleft().result()
+        while waiting:
+            yield waiting.popleft().result()
+
+
+def _columns(details: Details, text: bytes, names: list[str], block: Extent) -> list[pl.Series]:
+    """Numbers where Polars can parse them unaided, and otherwise text."""
+    file = details.file
+    if not block.is_regular:
+        cells = file.cells(text)
+        return [cells.to_series(file.names.index(name)) for name in names]
+    texts: dict[str, pl.DataType] = dict.fromkeys(names, pl.String())
+    plain = [name for name in names if details.types[name] in (pl.Int64, pl.Float64)]
+    with suppress(pl.exceptions.PolarsError):  # As when a cell says NA.
+        return file.typed(
+            text, texts | {n: details.types[n] for n in plain if not details.commas[n]}
+        )
+    return file.typed(text, texts)

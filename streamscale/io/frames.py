@@ -1,0 +1,327 @@
+"""Frames, lazy frames, arrays, readers and iterables, each as a stream."""
+
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cache, partial
+from itertools import chain, islice
+from typing import Any
+
+import numpy as np
+import polars as pl
+import pyarrow as pa
+
+from streamscale.base.arrow import empty_table, from_pandas, map_types, polars_schema
+from streamscale.base.zones import SEVERAL, hidden_in_pandas, hidden_in_types
+from streamscale.errors import DataError, UsageError, first_line, listing
+from streamscale.io.lake.schemas import conform, unify, without_coded_views
+from streamscale.io.source import Chunk, Hints, Piece, Source, check_distinct
+from streamscale.io.stream import HeldPiece, Stream, as_arrow, reading_errors
+from streamscale.runtime.tuning import BUDGET
+
+_MEASURED_ROWS = 1024
+
+
+def open_held(data: Any, hints: Hints) -> Stream:
+    """Any source that is not made of files."""
+    return _open(data, hints).expecting(hints)
+
+
+def _open(data: Any, hints: Hints) -> Stream:
+    if isinstance(data, pl.Series) or is_instance(data, "pandas", "Series"):
+        data = data.to_frame()
+    if isinstance(data, np.ndarray):
+        data = from_numpy(data)
+    if isinstance(data, pl.DataFrame | pl.LazyFrame):
+        return _of_polars(data)
+    if is_instance(data, "pandas", "DataFrame"):
+        return _of_pandas(data)
+    if isinstance(data, pa.Table | pa.RecordBatch):
+        stream = _of_arrow(data.schema, lambda _: [data], rows=len(data))
+        return replace(stream, bytes_a_row=partial(_bytes_a_row, data))
+    if is_instance(data, "pyarrow.dataset", "Dataset"):
+        return _of_dataset(data)
+    if hasattr(data, "__arrow_c_stream__"):
+        with reading_errors():
+            is_reader = isinstance(data, pa.RecordBatchReader)
+            reader = data if is_reader else pa.RecordBatchReader.from_stream(data)
+        return _of_reader(reader)
+    if isinstance(data, Iterable) and not isinstance(data, dict | bytes):
+        return _of_iterable(data, hints)
+    raise UsageError(
+        f"{type(data).__name__} is not a source. Pass a path, a frame, an Arrow stream or an "
+        "iterable of batches."
+    )
+
+
+def _of_polars(frame: pl.DataFrame | pl.LazyFrame) -> Stream:
+    with reading_errors():
+        schema = frame.collect_schema()
+
+    def chunks(columns: Sequence[str]) -> Iterable[Chunk]:
+        chosen = frame.select(pl.selectors.by_name(columns))
+        return [chosen] if isinstance(chosen, pl.DataFrame) else chosen.collect_batches()
+
+    rows = len(frame) if isinstance(frame, pl.DataFrame) else None
+    empty = pl.DataFrame(schema=schema)
+    stream = Stream(schema, chunks, lambda: as_arrow(empty).schema, rows)
+    if isinstance(frame, pl.DataFrame):
+        stream.bytes_a_row = lambda name: int(frame[name].estimated_size()) // max(len(frame), 1)
+    return replace(stream, declarations=lambda name: [as_arrow(empty[[name]])])
+
+
+def _of_reader(reader: pa.RecordBatchReader) -> Stream:
+    empty = empty_table(reader.schema)
+    first: list[pa.RecordBatch] = []  # It waits here if it was measured before it was wanted.
+
+    def batches(columns: Sequence[str]) -> Iterator[pa.RecordBatch]:
+        if first:
+            yield first.pop()
+        yield from reader
+
+    def bytes_a_row(name: str) -> int:
+        with reading_errors():
+            first.extend(islice(filter(len, reader), 1 - len(first)))
+        return _bytes_a_row(first[0], name) if first else 0
+
+    stream = replace(_of_arrow(reader.schema, batches), one_shot=True, bytes_a_row=bytes_a_row)
+    return replace(stream, declarations=lambda name: [empty.select([name])])
+
+
+def _bytes_a_row(table: pa.Table | pa.RecordBatch, name: str) -> int:
+    return int(table[name].nbytes) // max(len(table), 1)
+
+
+def _of_arrow(
+    schema: pa.Schema, batches: Callable[[Sequence[str]], Iterable[Any]], rows: int | None = None
+) -> Stream:
+    check_distinct(schema.names, "the data")
+    given = schema
+    schema = pa.schema(f.with_type(map_types(f.type, without_coded_views)) for f in given)
+    needs_cast = schema != given
+
+    def chunks(columns: Sequence[str]) -> Iterator[Chunk]:
+        tables = (pa.table(batch).select(columns) for batch in batches(columns))
+        wanted = pa.schema(map(schema.field, columns))
+        return (conform(table, wanted, "the data") for table in tables) if needs_cast else tables
+
+    stream = Stream(polars_schema(schema), chunks, schema.remove_metadata, rows)
+    stream.hidden_zone = lambda name: hidden_in_types([schema.field(name).type])
+    return replace(stream, declarations=lambda name: chunks([name]))
+
+
+def _of_pandas(frame: Any) -> Stream:
+    types = pandas_types(frame)
+    arrow = pa.schema(
+        [(name, pa.null() if dtype is None else dtype) for name, dtype in types.items()]
+    )
+
+    @cache
+    def bytes_a_row(name: str) -> int:
+        if (dtype := types[name]) is None or pa.types.is_primitive(dtype):
+            return 0
+        some = frame.iloc[:: len(frame) // _MEASURED_ROWS + 1, [arrow.get_field_index(name)]]
+        return _bytes_a_row(from_pandas(some, [name]), name)
+
+    def chunks(columns: Sequence[str]) -> Iterator[Chunk]:
+        wanted = pa.schema(map(arrow.field, columns))
+        copied = sum(bytes_a_row(name) for name in columns if name in objects)
+        rows = min(BUDGET.pandas_rows, 8 * BUDGET.streamed_cells // (copied + 1) + 1)
+        for start in range(0, len(frame), rows):
+            table = from_pandas(frame.iloc[start : start + rows], columns)
+            yield conform(table, wanted, "the frame")
+
+    objects = {name for name, dtype in zip(types, frame.dtypes, strict=True) if dtype.kind == "O"}
+    mixed = {name: pl.Object() for name, dtype in types.items() if dtype is None}
+    stream = Stream(pl.Schema({**polars_schema(arrow), **mixed}), chunks, lambda: arrow, len(frame))
+    stream.hidden_zone = lambda name: hidden_in_pandas(frame.iloc[:, arrow.get_field_index(name)])
+    return replace(
+        stream, declarations=partial(pandas_declarations, frame), bytes_a_row=bytes_a_row
+    )
+
+
+def pandas_declarations(frame: Any, name: str) -> list[pa.Table]:
+    column = frame.iloc[:0, list(map(str, frame.columns)).index(name)]
+    return [pa.table({name: pa.array(column)})] if column.dtype == "category" else []
+
+
+def _of_dataset(dataset: Any) -> Stream:
+    def batches(columns: Sequence[str]) -> Iterator[pa.RecordBatch]:
+        import pyarrow.dataset as ds
+
+        fields = {name: ds.field(name) for name in columns}
+        yield from dataset.to_batches(columns=fields, batch_readahead=2, fragment_readahead=1)
+
+    def bytes_a_row(name: str) -> int:
+        with reading_errors():
+            first = next(filter(len, batches([name])), None)
+        return 0 if first is None else _bytes_a_row(first, name)
+
+    stream = replace(_of_arrow(dataset.schema, batches), bytes_a_row=bytes_a_row)
+    partitioning = getattr(dataset, "partitioning", None)
+    if partitioning is not None and partitioning.schema != dataset.schema:
+        stream.partition_keys = tuple(partitioning.schema.names)
+    return stream
+
+
+def _of_iterable(items: Iterable[Any], hints: Hints) -> Stream:
+    """An iterator's first batches give the columns. A list shows all of its batches at once."""
+    is_held, rest = isinstance(items, Sequence), (_of_batch(item, hints) for item in items)
+    with reading_errors():
+        shown, types = _telling_batches(rest)
+        shown = [batch.expecting(types) for batch in chain(shown, rest if is_held else ())]
+    if not shown:
+        raise DataError("The source has no rows: it gave no batches.")
+    schema = unify((f"batch {number}", one.arrow_schema) for number, one in enumerate(shown, 1))
+
+    def batches(columns: Sequence[str]) -> Iterator[pa.Table]:
+        wanted = pa.schema(map(schema.field, columns))
+        for number, batch in enumerate(chain(shown, (one.expecting(types) for one in rest)), 1):
+            origin, names = f"batch {number}", batch.schema.names()
+            if len(columns) == len(schema) and (late := sorted(set(names) - set(columns))):
+                raise DataError(
+                    f"Column {listing(late)} first appears in {origin}. Give every batch the same "
+                    "columns."
+                )
+            read = [name for name in columns if name in batch.schema] or names[:1]
+            for table in map(as_arrow, batch.chunks(read)):
+                wanted = unify([("an earlier batch", wanted), (origin, table.schema)])
+                yield conform(table, wanted, origin)
+
+    def declarations(name: str) -> Iterator[pa.Table]:
+        return chain.from_iterable(one.declarations(name) for one in shown if name in one.schema)
+
+    def bytes_a_row(name: str) -> int:
+        return max(one.bytes_a_row(name) for one in shown if name in one.schema)
+
+    def hidden_zone(name: str) -> str | None:
+        having = [one for one in shown if isinstance(one.schema.get(name), pl.Datetime)]
+        if any(one.hidden_zone(name) == SEVERAL for one in having):
+            return SEVERAL
+        return hidden_in_types(one.arrow_schema.field(name).type for one in having)
+
+    one_shot = not is_held or any(batch.one_shot for batch in shown)
+    stream = replace(_of_arrow(schema, batches), one_shot=one_shot, declarations=declarations)
+    return replace(stream, bytes_a_row=bytes_a_row, hidden_zone=hidden_zone)
+
+
+def _telling_batches(batches: Iterator[Stream]) -> tuple[list[Stream], dict[str, pl.DataType]]:
+    """Enough to hold a value of each column, within a bound, and the types of those values."""
+    shown: list[Stream] = []
+    types: dict[str, pl.DataType] = {}
+    rows = 0
+    for batch in batches:
+        shown.append(batch)
+        unsure = [name for name in shown[0].schema if name not in types and name in batch.schema]
+        types |= {name: batch.schema[name] for name in set(unsure) - batch.blank(unsure)}
+        rows += batch.rows or BUDGET.pandas_rows
+        if len(types) == len(shown[0].schema) or rows >= BUDGET.pandas_rows:
+            break
+    return shown, types
+
+
+def _of_batch(item: object, hints: Hints) -> Stream:
+    is_frame = hasattr(item, "__arrow_c_stream__") or isinstance(item, pl.LazyFrame)
+    if not (is_frame or getattr(item, "ndim", 0) == 2):
+        raise UsageError(
+            f"A source's batches must be frames or Arrow batches, not {type(item).__name__}."
+        )
+    return open_held(item, hints)
+
+
+def is_instance(value: object, module: str, name: str) -> bool:
+    """`isinstance`, without importing a module that the caller has not."""
+    return module in sys.modules and isinstance(value, getattr(sys.modules[module], name))
+
+
+def from_numpy(array: Any, names: Sequence[str] | None = None) -> pl.DataFrame:
+    """The columns of a matrix, named `x0`, `x1`, ... unless names are given."""
+    if array.dtype.names:
+        return pl.DataFrame(array)
+    if array.ndim not in (1, 2):
+        raise DataError(f"An array must have one or two dimensions, not {array.ndim}.")
+    columns = array.T if array.ndim == 2 else [array]
+    names = names or [f"x{place}" for place in range(len(columns))]
+    return pl.DataFrame(
+        [_from_vector(name, column) for name, column in zip(names, columns, strict=True)]
+    )
+
+
+def _from_vector(name: str, vector: Any) -> pl.Series:
+    if vector.dtype != object and not np.ma.isMaskedArray(vector):
+        return pl.Series(name, np.ascontiguousarray(vector))
+    try:
+        return pl.Series(name, pa.array(vector, from_pandas=True))
+    except pa.ArrowException as error:
+        raise DataError(
+            f"Column {name!r} mixes types ({first_line(error)}). Convert it to one."
+        ) from error
+
+
+def pandas_types(frame: Any) -> dict[str, pa.DataType | None]:
+    """None for a column of mixed objects, which is no trouble unless it is used."""
+    names = [str(label) for label in frame.columns]
+    check_distinct(names, "the frame")
+    types: dict[str, pa.DataType | None] = {}
+    for place, (name, dtype) in enumerate(zip(names, frame.dtypes, strict=True)):
+        if dtype == np.dtype(object) and _is_text(frame.iloc[:, place]):
+            types[name] = pa.string()  # To convert it just for its type would copy all the text.
+            continue
+        try:
+            shown = frame.iloc[: None if dtype == np.dtype(object) else 0, [place]]
+            types[name] = from_pandas(shown, [name]).field(0).type
+        except DataError:
+            types[name] = None
+    return types
+
+
+def _is_text(column: Any) -> bool:
+    from pandas.api.types import infer_dtype
+
+    return bool(infer_dtype(column, skipna=True) == "string")
+
+
+@dataclass(frozen=True, eq=False)
+class DaskPiece:
+    """`frame` is delayed until it is read, unless a cluster has put the result in its place."""
+
+    frame: Any
+    rows = None
+    file_rows = ()
+
+    def frames(self, columns: Sequence[str], rows: int) -> Iterator[pl.DataFrame]:
+        return self._held(columns).frames(columns, rows)
+
+    def tables(self, columns: Sequence[str], rows: int) -> Iterator[pa.Table]:
+        return self._held(columns).tables(columns, rows)
+
+    def _held(self, columns: Sequence[str]) -> HeldPiece:
+        from dask.delayed import Delayed
+
+        frame = self.frame
+        if isinstance(frame, Delayed):
+            frame = frame.compute(scheduler="synchronous")
+        return HeldPiece(from_pandas(frame, columns))
+
+
+class DaskFrame(Source):
+    is_graph = True
+
+    def __init__(self, frame: Any) -> None:
+        self.frame = frame
+        # Only real values could tell what an object column holds; text is dask's own guess.
+        types = pandas_types(frame._meta)
+        self._arrow = pa.schema(
+            (name, pa.large_string() if dtype in (None, pa.null()) else dtype)
+            for name, dtype in types.items()
+        )
+        self.schema = polars_schema(self._arrow)
+
+    @property
+    def arrow_schema(self) -> pa.Schema:
+        return self._arrow
+
+    def pieces(self, columns: Sequence[str], rows: int) -> Iterator[Piece]:
+        wanted = set(columns)
+        narrow = self.frame[[label for label in self.frame.columns if str(label) in wanted]]
+        return map(DaskPiece, narrow.to_delayed())

@@ -1,0 +1,1 @@
+"""The Iceberg format. PyIceberg lists a snapshot's files, and our own readers decode them."""

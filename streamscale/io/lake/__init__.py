@@ -1,0 +1,1 @@
+"""Sets of files that are read as one table."""

@@ -1,0 +1,271 @@
+"""From paths, folders and globs to an ordered list of data files."""
+
+import os
+import posixpath
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import PurePosixPath
+from typing import NamedTuple
+
+from streamscale.base.storage import Location
+from streamscale.errors import SourceError, UsageError, suggest
+from streamscale.io.lake.hive import key_of
+from streamscale.io.spark.log import committed, logs_of
+
+_COMPRESSED = r"(\.(gz|bz2|xz|zst|zip))?$"
+_BY_NAME = {
+    "parquet": re.compile(r"(?i)\.(parquet|parq|pq|pqt)(\.(gz|gzip|snappy|zstd?|br|lz4))?$"),
+    "ipc": re.compile(r"(?i)\.(arrows?|feather|ipc)$"),
+    "csv": re.compile(rf"(?i)\.(csv|tsv|tab|psv){_COMPRESSED}"),
+}
+_BY_MAGIC = {b"PAR1": "parquet", b"PARE": "parquet", b"ARRO": "ipc", b"\xff\xff\xff\xff": "ipc"}
+_TEXT = re.compile(rf"(?i)(\.(txt|dat|data)|^[^.]*){_COMPRESSED}")
+_MOST_SUSPECTS = 100
+_UNFINISHED = re.compile(r"(?i)\.(tmp|temp|bak|crc|part|inprogress|_copying_)$|~$")
+_WILDCARD = re.compile(r"[*?[]")
+_TABLE_FORMATS = {
+    r"(^|/)_delta_log/": "a Delta table. Pass the table's own folder, and pick rows with where=",
+    r"(^|/)\.hoodie/": "a Hudi table. Pass the record batches that a Hudi reader gives",
+    r"(^|/)metadata/[^/]*\.metadata\.json(\.gz)?$": (
+        "an Iceberg table. Pass ss.iceberg(name, catalog), or iceberg:NAME on the command line"
+    ),
+}
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A data file. `name` is its path below the root."""
+
+    location: Location
+    name: str
+    size: int
+    format: str
+
+
+class _Found(NamedTuple):
+    """A local file. `real` has the links among its folders resolved, and `target` its own too."""
+
+    is_hidden: bool
+    links: int
+    path: str
+    size: int
+    real: str
+    target: str | None
+
+
+def format_by_name(name: str) -> str | None:
+    return next((kind for kind, pattern in _BY_NAME.items() if pattern.search(name)), None)
+
+
+def holds_data(file: Location) -> bool:
+    return bool(format_by_name(file.name) or _format_by_content(file))
+
+
+def stem(name: str) -> str:
+    """A data file's path without the ending that gives its format."""
+    for pattern in (*_BY_NAME.values(), re.compile(rf"(?i)\.txt{_COMPRESSED}")):
+        if match := pattern.search(name):
+            return name[: match.start()]
+    return name
+
+
+def find(places: Sequence[Location], *, as_csv: bool = False) -> tuple[Location, list[Entry]]:
+    """The root, below which folder names are partition keys, and the files in order."""
+    if len({repr(place.fs.protocol) for place in places}) > 1:
+        raise UsageError("The paths of one source must be on one filesystem. Fit each, then merge.")
+    roots: list[str] = []
+    found: dict[str, tuple[Location, int, str]] = {}
+    for place in places:
+        with place.reporting(SourceError, "list"):
+            root, files = _expand(place, as_csv)
+        roots.append(root.path)
+        for location, size, kind in files:  # A file that is named twice is read once.
+            found.setdefault(location.path, (location, size, kind))
+    root = places[0].at(posixpath.commonpath(roots) if len(set(roots)) > 1 else roots[0])
+    start = len(root.path.rstrip("/")) + 1 if root.path else 0
+    return root, [
+        Entry(place, path[start:], size, kind) for path, (place, size, kind) in found.items()
+    ]
+
+
+def _expand(place: Location, as_csv: bool) -> tuple[Location, list[tuple[Location, int, str]]]:
+    fs = place.fs
+    if fs.isfile(place.path):
+        named = "csv" if as_csv else _format_of_named(place)
+        return place.parent, [(place, fs.size(place.path), named)]
+    root = place
+    while _WILDCARD.search(root.path) and not fs.isdir(root.path):
+        root = root.parent
+    is_glob = root is not place
+    if not (is_glob or fs.isdir(place.path)):
+        raise SourceError(f"There is no file or folder {place}. {_near(place)}".rstrip())
+
+    sizes = dict(_glob(root, place) if is_glob else _walk(place))
+    relative = {path: path[len(root.path.rstrip("/")) + 1 :] for path in sorted(sizes)}
+    names = list(relative.values())
+    suspects = _may_hold_logs(root, names, is_glob=is_glob)
+    _refuse_tables(root, names, suspects)
+    for log in logs_of(root, names, suspects):
+        relative = {path: relative[path] for path in committed(log, relative)}
+    visible = (place.at(path) for path, name in relative.items() if not _is_hidden(name))
+    kinds = ((file, _format_of_found(file, as_csv, is_glob=is_glob)) for file in visible)
+    files = [(file, sizes[file.path], kind) for file, kind in kinds if kind]
+    if not files:
+        raise SourceError(f"There are no Parquet, Arrow or CSV files in {place}.")
+    if len({kind == "csv" for _, _, kind in files}) > 1:
+        raise SourceError(
+            f"{place} holds CSV files beside Parquet or Arrow files, which may be the same rows. "
+            f"Pick some with a glob, such as '{root}/**/*.parquet'."
+        )
+    return root, files
+
+
+def _glob(root: Location, pattern: Location) -> Iterator[tuple[str, int]]:
+    if root.remote is None:
+        yield from _walk_local(root, pattern).items()
+        return
+    literal = root.path.rstrip("/")
+    wild = pattern.path[len(literal) :]
+    if not ("**" in wild and root.fs.async_impl):
+        _check_readable(root, pattern)
+    escaped = _WILDCARD.sub(r"[\g<0>]", literal) + wild
+    for path, info in root.fs.glob(escaped, detail=True).items():
+        if info["type"] == "directory":
+            yield from _walk(root.at(path))
+        else:
+            yield path, root.fs.size(path) if info.get("islink") else info["size"]
+
+
+def _walk(folder: Location) -> Iterator[tuple[str, int]]:
+    if folder.remote is None:
+        yield from _walk_local(folder, folder).items()
+        return
+    if not folder.fs.async_impl:
+        _check_readable(folder, folder)
+    listed = folder.fs.find(folder.path, detail=True)
+    yield from ((path, info["size"]) for path, info in listed.items() if not path.endswith("/"))
+
+
+def _walk_local(root: Location, pattern: Location) -> dict[str, int]:
+    """The size of each file that is, or lies below, a match of the pattern.
+
+    Unlike fsspec's, this walk follows links to folders and does not skip unreadable ones. A file
+    that links make visible twice is taken once, by the path with the fewest links, because that
+    path has its partition keys.
+    """
+    from fsspec.utils import glob_translate
+
+    start = len(root.path.rstrip("/"))
+    wild = re.compile(glob_translate(pattern.path[start:]))
+    found: list[_Found] = []
+    # Each folder comes with the real paths of it and those above it, and its count of links.
+    waiting = [(root.path, [root.real.path], 0, root is pattern)]
+    while waiting:
+        parent, reals, links, is_inside = waiting.pop()
+        try:
+            with os.scandir(parent) as entries:
+                for entry in entries:
+                    path, is_link = entry.path.replace(os.sep, "/"), entry.is_symlink()
+                    real = os.path.join(reals[-1], entry.name)
+                    is_taken = is_inside or bool(wild.match(path[start:]))
+                    if os.path.isdir(path) if is_link else entry.is_dir():
+                        real = os.path.realpath(path) if is_link else real
+                        if real not in reals and pattern.matches_below(root.at(path)):
+                            waiting.append((path, [*reals, real], links + is_link, is_taken))
+                    elif is_taken:
+                        is_hidden = _is_hidden(path[start + 1 :])
+                        size = 0 if is_hidden else entry.stat().st_size
+                        target = os.path.realpath(path) if is_link else None
+                        found.append(_Found(is_hidden, links + is_link, path, size, real, target))
+        except OSError as error:
+            if root is pattern or not _is_hidden(f"{parent[start + 1 :]}/"):
+                with root.at(error.filename or parent).reporting(SourceError, "list"):
+                    raise
+    # Two links to one file that lies elsewhere are two files, as in a store of blobs by content.
+    sizes, taken = {}, set[str]()
+    for file in sorted(found):
+        if file.is_hidden or not {file.real, file.target} & taken:
+            sizes[file.path] = file.size
+            if not (file.is_hidden or _UNFINISHED.search(file.path)):
+                taken.add(file.real)
+    return sizes
+
+
+def _check_readable(folder: Location, pattern: Location) -> None:
+    """fsspec passes over any folder that it cannot list, so we first list those that matter.
+
+    Only an object store's search to any depth is safe: it is one flat list, or an error.
+    """
+    listed = []
+    with folder.reporting(SourceError, "list"), suppress(FileNotFoundError):
+        listed = folder.fs.ls(folder.path, detail=True)
+    for info in listed:
+        inner = folder.at(info["name"].rstrip("/"))
+        is_folder = info["type"] == "directory" and len(inner.path) > len(folder.path)
+        if is_folder and not _is_hidden(f"{inner.name}/") and pattern.matches_below(inner):
+            _check_readable(inner, pattern)
+
+
+def _is_hidden(name: str) -> bool:
+    """Hadoop's rule, by which `_temporary/` and `.x.crc` are not data but `_key=1/` is."""
+    *folders, file = name.split("/")
+    hidden_folder = any(f.startswith(".") or (f.startswith("_") and not key_of(f)) for f in folders)
+    return hidden_folder or file.startswith((".", "_", "~$"))
+
+
+def _format_by_content(file: Location) -> str | None:
+    return _BY_MAGIC.get(file.head(4))
+
+
+def _format_of_found(file: Location, as_csv: bool, *, is_glob: bool) -> str | None:
+    kind = format_by_name(file.name)
+    if as_csv:
+        return "csv" if kind == "csv" or (is_glob and kind is None) else None
+    return kind or (None if _UNFINISHED.search(file.name) else _format_by_content(file))
+
+
+def _format_of_named(file: Location) -> str:
+    kind = _format_by_content(file) or format_by_name(file.name)
+    if kind is None and not _TEXT.search(file.name):
+        raise SourceError(
+            f"{file} is not a Parquet, Arrow or CSV file. If it is CSV, pass it through ss.csv, "
+            "or give --separator."
+        )
+    return kind or "csv"
+
+
+def _may_hold_logs(root: Location, names: list[str], *, is_glob: bool) -> list[Location]:
+    """A log may lie where the listing did not look: above the root, or beside a glob's matches."""
+    table = root
+    while key_of(table.name):
+        table = table.parent
+    suspects = [table, table.parent] if table.name == "data" else [table]
+    if is_glob:
+        below = {str(folder) for name in names for folder in PurePosixPath(name).parents[:-1]}
+        plain = sorted((folder for folder in below if "=" not in folder), key=len)
+        suspects += [root / folder for folder in plain[:_MOST_SUSPECTS]]
+    return suspects
+
+
+def _refuse_tables(root: Location, names: list[str], suspects: list[Location]) -> None:
+    """Read as plain Parquet, a table format's folder would bring deleted rows back."""
+    for folder in suspects:
+        logs = [log for log in ("_delta_log", ".hoodie") if folder.fs.isdir((folder / log).path)]
+        names = names + [f"{log}/" for log in logs]
+        if folder.fs.isdir((folder / "metadata").path):
+            names += folder.fs.ls((folder / "metadata").path, detail=False)
+    for pattern, advice in _TABLE_FORMATS.items():
+        if any(map(re.compile(pattern).search, names)):
+            raise SourceError(
+                f"The files in {root} belong to {advice}: read as plain Parquet, they would "
+                "include deleted rows."
+            )
+
+
+def _near(place: Location) -> str:
+    if place.remote is not None or not os.path.isdir(place.parent.path):
+        return ""
+    advice = suggest(place.name, os.listdir(place.parent.path))
+    return advice if advice.startswith("Did") else ""

@@ -1,0 +1,118 @@
+"""One schema for files written over years by different tools."""
+
+from collections.abc import Iterable
+
+import pyarrow as pa
+
+from streamscale.base.arrow import map_types
+from streamscale.errors import DataError, first_line
+from streamscale.io.spark.types import shared_notes, unshredded_type, zoned
+
+
+def unify(schemas: Iterable[tuple[object, pa.Schema]]) -> pa.Schema:
+    """Every column, in order of first appearance, in a type that holds all its values.
+
+    Each schema comes with the name of its file, for the message if two conflict.
+    """
+    fields: dict[str, pa.Field] = {}
+    origins: dict[str, object] = {}
+    for origin, schema in schemas:
+        for field in schema:
+            known = fields.get(field.name)
+            if known is None or pa.types.is_null(known.type):
+                dtype = map_types(field.type, _roomy)
+                fields[field.name] = field.with_type(dtype).with_nullable(True)
+                origins[field.name] = origin
+            elif known.type != (dtype := map_types(field.type, _roomy)):
+                if (wider := _wider(known.type, dtype)) is None:  # INT96 goes with a zone or none.
+                    wider = _wider(zoned(known).type, zoned(field).type)
+                if wider is None:
+                    raise DataError(
+                        f"Column {field.name!r} holds {known.type} in {origins[field.name]} but "
+                        f"{field.type} in {origin}. Rewrite one of them, or leave it out with a "
+                        "glob."
+                    )
+                fields[field.name] = pa.field(
+                    field.name, wider, metadata=shared_notes(known, field)
+                )
+            elif known.metadata != field.metadata and not pa.types.is_null(dtype):
+                shared = (known.metadata or {}).items() & (field.metadata or {}).items()
+                fields[field.name] = pa.field(
+                    field.name, known.type, metadata=dict(sorted(shared)) or None
+                )
+    return pa.schema(fields.values())
+
+
+def conform(table: pa.Table, schema: pa.Schema, origin: object) -> pa.Table:
+    """The table's columns in the order and types of `schema`; absent ones are null."""
+    if table.schema.equals(schema, check_metadata=True):
+        return table
+    present = dict(zip(table.column_names, table.columns, strict=True))
+    columns = []
+    for field in schema:
+        column = present.get(field.name)
+        if column is None or (pa.types.is_null(column.type) and column.type != field.type):
+            column = pa.nulls(len(table), field.type)
+        elif column.type != field.type:
+            try:
+                column = column.cast(map_types(column.type, without_coded_views))
+                if pa.types.is_dictionary(field.type) and not pa.types.is_dictionary(column.type):
+                    column = column.cast(field.type.value_type).dictionary_encode()
+                column = _unshredded_for(field.type, column).cast(field.type)
+            except pa.ArrowException as error:
+                raise DataError(
+                    f"Column {field.name!r} holds {column.type} in {origin} and {field.type} "
+                    f"elsewhere, and its values would change ({first_line(error)}). Give it one "
+                    "type."
+                ) from error
+        columns.append(column)
+    return pa.Table.from_arrays(columns, schema=schema)
+
+
+def _unshredded_for(dtype: pa.DataType, column: pa.ChunkedArray) -> pa.ChunkedArray:
+    if (plain := unshredded_type(column.type)) == column.type or unshredded_type(dtype) != dtype:
+        return column
+    from streamscale.io.spark.variants import unshredded
+
+    return pa.chunked_array(map(unshredded, column.chunks), plain)
+
+
+def _roomy(dtype: pa.DataType) -> pa.DataType:
+    """Narrow dictionary indices would overflow once the dictionaries of several files meet."""
+    if pa.types.is_dictionary(dtype) and dtype.index_type.bit_width < 32:
+        dtype = pa.dictionary(pa.int32(), dtype.value_type, dtype.ordered)
+    return without_coded_views(dtype)
+
+
+def without_coded_views(dtype: pa.DataType) -> pa.DataType:
+    """Polars stores categories as a dictionary of views, which Arrow cannot decode or write."""
+    if not pa.types.is_dictionary(dtype):
+        return dtype
+    return pa.dictionary(dtype.index_type, _decoded(dtype), dtype.ordered)
+
+
+def _decoded(dtype: pa.DataType) -> pa.DataType:
+    dtype = dtype.value_type if pa.types.is_dictionary(dtype) else dtype
+    if pa.types.is_string_view(dtype):
+        return pa.large_string()
+    return pa.large_binary() if pa.types.is_binary_view(dtype) else dtype
+
+
+def _wider(one: pa.DataType, other: pa.DataType) -> pa.DataType | None:
+    """Arrow's own promotion, but for pairs that it would narrow to float32 or refuse."""
+    if pa.types.is_null(other):
+        return one
+    pair = [map_types(unshredded_type(dtype), _decoded) for dtype in (one, other)]
+    is_exact = any(pa.types.is_integer(dtype) or pa.types.is_decimal(dtype) for dtype in pair)
+    if is_exact and any(map(pa.types.is_floating, pair)):
+        return pa.float64()
+    stamps = list(filter(pa.types.is_timestamp, pair))
+    if len({stamp.tz for stamp in stamps} - {None}) == 2:
+        pair = [pa.timestamp(stamp.unit, "UTC") for stamp in stamps]
+    if any(map(pa.types.is_date, pair)) and stamps and not stamps[0].tz:
+        return stamps[0]
+    try:
+        both = [pa.schema([("column", dtype)]) for dtype in pair]
+        return pa.unify_schemas(both, promote_options="permissive").field(0).type
+    except pa.ArrowException:
+        return None

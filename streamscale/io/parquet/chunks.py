@@ -1,0 +1,223 @@
+"""Parquet's column chunks, and how much room their repeated values take once decoded.
+
+A footer shows only that a column has room for such a value. Finding out takes a read of the
+column, so that waits until a job needs the column's size.
+"""
+
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field, replace
+from itertools import repeat
+from typing import Any, Self
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from streamscale.base.storage import Location
+from streamscale.errors import SourceError
+from streamscale.runtime.tuning import BUDGET
+
+_HEAVY_BYTES = 1 << 22
+
+
+def chunks_of(
+    metadata: pq.FileMetaData, groups: range, columns: Collection[str]
+) -> Iterator[pq.ColumnChunkMetaData]:
+    """Of columns that are not nested."""
+    schema, wanted = metadata.schema, set(columns)
+    leaves = [leaf for leaf in range(len(schema)) if schema.column(leaf).path in wanted]
+    return (metadata.row_group(group).column(leaf) for group in groups for leaf in leaves)
+
+
+def can_give_codes(chunk: pq.ColumnChunkMetaData) -> bool:
+    """PyArrow cannot if text is stored as differences, as Parquet's version 2 allows."""
+    return {"DELTA_BYTE_ARRAY", "DELTA_LENGTH_BYTE_ARRAY"}.isdisjoint(chunk.encodings)
+
+
+def may_need_33_bits(chunk: pq.ColumnChunkMetaData) -> bool:
+    """DuckDB lets the differences between 32-bit integers outgrow them, which PyArrow refuses."""
+    if chunk.physical_type != "INT32" or "DELTA_BINARY_PACKED" not in chunk.encodings:
+        return False
+    ends = chunk.statistics
+    if not (ends and ends.has_min_max):
+        return True
+    # Unsigned numbers are stored as signed ones, so their ends may come in the wrong order.
+    return not 0 <= ends.max_raw - ends.min_raw < 2**31
+
+
+def readable_as_codes(columns: list[str], metadata: pq.FileMetaData, groups: range) -> list[str]:
+    chunks = chunks_of(metadata, groups, columns)
+    spelled = {x.path_in_schema for x in chunks if _is_heavy(x) or not can_give_codes(x)}
+    return [name for name in columns if name not in spelled]
+
+
+def _is_heavy(chunk: pq.ColumnChunkMetaData) -> bool:
+    """To give codes, PyArrow holds every distinct value of a chunk."""
+    return bool(chunk.total_uncompressed_size > max(8 * chunk.num_values, _HEAVY_BYTES))
+
+
+LONG_BYTES = 256  # Shorter values cannot swell a batch by much. This decides cuts: see `Budget`.
+_PAGE_OVERHEAD = 1000  # Compression adds at most about one byte for so many values.
+_MEASURING_THREADS = 4
+_MEASURED_ALONE = 8  # Columns.
+_FEWEST_SPELLED = 256  # Values that are decoded at once, where they cannot come as codes.
+
+
+@dataclass(frozen=True)
+class Repeats:
+    """`columns` may hold such values, and maps the names that readers use to those in the file.
+
+    `most` is the most bytes that decoding can add to the whole file.
+    """
+
+    location: Location
+    columns: Mapping[str, str]
+    most: int
+    _measured: dict[str, int] = field(default_factory=dict, compare=False)
+
+    @classmethod
+    def of(cls, location: Location, file: pq.ParquetFile, *, is_slight: bool) -> Self | None:
+        """A slight file is judged by its schema and size alone, since it may not be parsed."""
+        metadata, paths = file.metadata, file.reader.column_paths
+        leaves = _text_leaves(metadata)
+        if is_slight:
+            rooms = dict.fromkeys(leaves, metadata.row_group(0).total_byte_size)
+        else:
+            rooms = {leaf: room for room, leaf, _ in sorted(_suspects(metadata, leaves))}
+        columns = {paths[leaf][0]: paths[leaf][0] for leaf in rooms}
+        return cls(location, columns, metadata.num_rows * max(rooms.values())) if rooms else None
+
+    def of_twin(self, location: Location, rows: int, stored: int) -> Self:
+        """Of another slight file with the same schema."""
+        return type(self)(location, self.columns, rows * stored)
+
+    def renamed(self, origins: Mapping[str, pa.Field]) -> Self:
+        columns = {name: x.name for name, x in origins.items() if x.name in self.columns}
+        return replace(self, columns=columns)
+
+    def bytes_a_row(self, column: str) -> int:
+        """What decoding adds to the widest stretch of the column."""
+        if (name := self.columns[column]) not in self._measured:
+            # Each look parses the footer, so a job that asks for many gets the rest at once.
+            is_alone = len(self._measured) < _MEASURED_ALONE
+            names = {name} if is_alone else {*self.columns.values()} - {*self._measured}
+            with self.location.reporting(SourceError, "read"), open_file(self.location) as opened:
+                self._measured.update(_measure(opened, names))
+        return self._measured[name]
+
+
+def widest_among(files: Iterable[Repeats | None], column: str) -> int:
+    """The most that decoding adds to a row of the column, in any of a lake's files.
+
+    Small files can swell a batch only together, so one is measured for each batch they could fill.
+    """
+    measured, most = [], 0
+    for file in files:
+        if file and column in file.columns and (most := most + file.most) >= 8 * BUDGET.batch_cells:
+            measured.append(file)
+            most = 0
+    if len(measured) < 2:
+        return sum(file.bytes_a_row(column) for file in measured)
+    with ThreadPoolExecutor(_MEASURING_THREADS) as pool:
+        return max(pool.map(Repeats.bytes_a_row, measured, repeat(column)))
+
+
+def open_file(location: Location) -> Any:
+    """fsspec's read-ahead would fetch columns that are not needed."""
+    return pa.OSFile(location.path) if location.remote is None else location.open(cache_type="none")
+
+
+def shortest(rows: int) -> int:
+    """The bytes of a value that, repeated in so many rows, would fill a batch."""
+    return max(LONG_BYTES, 8 * BUDGET.batch_cells // max(rows, 1))
+
+
+def _measure(opened: Any, names: set[str]) -> dict[str, int]:
+    file, widest = pq.ParquetFile(opened), Counter[int]()
+    metadata, paths = file.metadata, file.reader.column_paths
+    leaves = [leaf for leaf in _text_leaves(metadata) if paths[leaf][0] in names]
+    for _, leaf, group in _suspects(metadata, leaves):
+        widest[leaf] = max(widest[leaf], _widest(opened, metadata, leaf, group))
+    found = dict.fromkeys(names, 0)
+    for leaf, size in widest.items():
+        found[paths[leaf][0]] += size
+    return found
+
+
+def _text_leaves(metadata: pq.FileMetaData) -> list[int]:
+    leaves = map(metadata.schema.column, range(metadata.num_columns))
+    return [number for number, leaf in enumerate(leaves) if leaf.physical_type == "BYTE_ARRAY"]
+
+
+def _suspects(metadata: pq.FileMetaData, leaves: list[int]) -> Iterator[tuple[int, int, int]]:
+    """The room, the leaf and the row group of each chunk that may hold a long repeated value."""
+    for number in range(metadata.num_row_groups) if leaves else ():
+        group = metadata.row_group(number)
+        for leaf in leaves if group.num_rows else ():
+            if (room := _room(group.column(leaf))) >= LONG_BYTES:
+                yield room, leaf, number
+
+
+def _room(chunk: pq.ColumnChunkMetaData) -> int:
+    """About the most bytes that a repeated value can have.
+
+    The least and the greatest value are no guide, since a long one may lie between them.
+    """
+    whole = int(chunk.total_uncompressed_size)
+    if "DELTA_BYTE_ARRAY" in chunk.encodings:  # Each value repeats the start of the one before.
+        return whole
+    if not any("DICTIONARY" in name for name in chunk.encodings):
+        return 0
+    dictionary = chunk.data_page_offset - (chunk.dictionary_page_offset or chunk.data_page_offset)
+    if dictionary <= 0:  # The writer did not say where it ends.
+        return whole
+    codes = chunk.total_compressed_size - dictionary - chunk.num_values // _PAGE_OVERHEAD
+    return whole - max(int(codes), 0)
+
+
+def _widest(opened: Any, metadata: pq.FileMetaData, leaf: int, group: int) -> int:
+    """A row's bytes in the widest stretch of a chunk, or 0 if they are ordinary.
+
+    Only codes are read, and if the dictionary has no long value, only the first few.
+    """
+    chunk, widest = metadata.row_group(group).column(leaf), 0
+    stored = chunk.total_uncompressed_size // metadata.row_group(group).num_rows
+    has_codes = can_give_codes(chunk)
+    file = pq.ParquetFile(
+        opened,
+        metadata=metadata,
+        read_dictionary=[chunk.path_in_schema] if has_codes else None,
+        buffer_size=BUDGET.local_buffer_bytes,
+        pre_buffer=False,
+    )
+    rows = BUDGET.batch_cells // (stored + 1) + 1
+    if not has_codes:
+        rows = min(rows, max(8 * BUDGET.batch_cells // _room(chunk), _FEWEST_SPELLED))
+    words = 0
+    for batch in file.reader.iter_batches(
+        min(rows, BUDGET.encoded_rows), [group], [leaf], use_threads=False
+    ):
+        if not pa.types.is_dictionary((codes := _leaf_of(batch.column(0))).type):
+            widest = max(widest, codes.nbytes // len(batch))
+            continue
+        lengths = _lengths(codes.dictionary)
+        # A dictionary grows once the file spells its values out, and those hide nothing.
+        if len(lengths) > 0 and (lengths.max() < LONG_BYTES or 0 < words < len(lengths)):
+            break
+        words = len(lengths)
+        widest = max(widest, int(lengths[codes.indices.drop_null().to_numpy()].sum()) // len(batch))
+    return widest if widest >= max(LONG_BYTES, 4 * stored) else 0
+
+
+def _leaf_of(array: Any) -> Any:
+    while array.type.num_fields:
+        array = array.field(0) if pa.types.is_struct(array.type) else array.values
+    return array
+
+
+def _lengths(values: pa.Array) -> np.ndarray:
+    import pyarrow.compute as pc  # Slow to import, and most commands never need it.
+
+    return np.asarray(pc.binary_length(values))

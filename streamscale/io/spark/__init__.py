@@ -1,0 +1,1 @@
+"""What Spark adds to a lake."""

@@ -1,0 +1,118 @@
+"""A source that this process reads from start to end, and the pieces that it is cut into."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+
+import polars as pl
+import pyarrow as pa
+
+from streamscale.base.arrow import to_polars
+from streamscale.base.columns import are_comparable, is_blank, is_plain
+from streamscale.errors import DataError, SourceError, StreamscaleError, first_line
+from streamscale.io.lake.schemas import conform
+from streamscale.io.source import Chunk, Hints, Piece, Source, recut
+from streamscale.runtime.tuning import even_size
+
+_GLANCE = 1 << 12
+
+
+@dataclass(frozen=True, eq=False)
+class HeldPiece:
+    """Rows that are already in memory."""
+
+    chunk: Chunk
+    file_rows = ()
+
+    @property
+    def rows(self) -> int:
+        return len(self.chunk)
+
+    def frames(self, columns: Sequence[str], rows: int) -> Iterator[pl.DataFrame]:
+        chunk = _select(self.chunk, columns)
+        frame = chunk if isinstance(chunk, pl.DataFrame) else to_polars(chunk)
+        return recut([frame], even_size(self.rows, rows))
+
+    def tables(self, columns: Sequence[str], rows: int) -> Iterator[pa.Table]:
+        return map(as_arrow, recut([_select(self.chunk, columns)], even_size(self.rows, rows)))
+
+
+@dataclass(eq=False)
+class Stream(Source):
+    """`chunks` starts a read of some columns. Its chunks may be of any size.
+
+    `declarations` gives tables of one column, whose types or dictionaries may declare its levels.
+    `bytes_a_row` estimates the size of a column's values, or is 0 where they cannot be looked at.
+    """
+
+    schema: pl.Schema
+    chunks: Callable[[Sequence[str]], Iterable[Chunk]]
+    arrow: Callable[[], pa.Schema]
+    rows: int | None = None
+    one_shot: bool = False
+    declarations: Callable[[str], Iterable[pa.Table]] = lambda _: ()
+    bytes_a_row: Callable[[str], int] = lambda _: 0
+    hidden_zone: Callable[[str], str | None] = lambda _: None  # See `core.zones`.
+
+    @property
+    def arrow_schema(self) -> pa.Schema:
+        return self.arrow()
+
+    def pieces(self, columns: Sequence[str], rows: int) -> Iterator[Piece]:
+        with reading_errors():
+            yield from map(HeldPiece, recut(self.chunks(columns), rows))
+
+    def blank(self, columns: Iterable[str]) -> set[str]:
+        """Those whose values are all missing, as far as can be told without using them up."""
+        names = [name for name in columns if is_plain(self.schema[name])]
+        if self.one_shot or self.rows == 0 or not names:
+            return set()
+        blank = set(names)
+        for piece in self.pieces(names, _GLANCE):
+            blank -= {x.name for f in piece.frames(names, _GLANCE) for x in f if not is_blank(x)}
+            if not blank:
+                break
+        return blank
+
+    def expecting(self, types: Hints) -> "Stream":
+        """A column of another kind than expected loses its type, if it holds no value."""
+        odd = (n for n in types if not are_comparable(self.schema.get(n, types[n]), types[n]))
+        if not (blank := self.blank(odd)):
+            return self
+        stored = self.arrow_schema
+        arrow = pa.schema(pa.field(f.name, pa.null()) if f.name in blank else f for f in stored)
+
+        def chunks(columns: Sequence[str]) -> Iterator[Chunk]:
+            kept = [name for name in columns if name not in blank]
+            for table in map(as_arrow, self.chunks(columns)):
+                yield conform(table.select(kept), pa.schema(map(arrow.field, columns)), "the data")
+
+        schema = pl.Schema({**self.schema, **dict.fromkeys(blank, pl.Null())})
+        untyped = replace(self, schema=schema, chunks=chunks, arrow=lambda: arrow)
+        untyped.partition_keys = self.partition_keys
+        return untyped
+
+
+def as_arrow(chunk: Chunk) -> pa.Table:
+    if not isinstance(chunk, pl.DataFrame):
+        return chunk
+    for name, dtype in chunk.schema.items():
+        if dtype in (pl.Object, pl.Int128, pl.UInt128):
+            raise DataError(
+                f"Column {name!r} holds {dtype}, which Arrow and Parquet cannot. Cast or drop it."
+            )
+    return chunk.to_arrow(compat_level=pl.CompatLevel.oldest())
+
+
+def _select(chunk: Chunk, columns: Sequence[str]) -> Chunk:
+    return chunk[list(columns)] if isinstance(chunk, pl.DataFrame) else chunk.select(columns)
+
+
+@contextmanager
+def reading_errors() -> Iterator[None]:
+    try:
+        yield
+    except StreamscaleError:
+        raise
+    except (pl.exceptions.PolarsError, pa.ArrowException, OSError) as error:
+        raise SourceError(f"Cannot read the source: {first_line(error)}.") from error

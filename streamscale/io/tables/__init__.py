@@ -1,0 +1,1 @@
+"""What Delta and Iceberg tables share. See docs/tables.md."""

@@ -1,0 +1,1 @@
+"""Writing a transformed source. See docs/reading-and-writing.md."""

@@ -1,0 +1,278 @@
+"""The output folder: what may be replaced, what is already done, and when it is complete."""
+
+import os
+from collections.abc import Iterable, Sequence
+from contextlib import ExitStack, suppress
+from typing import Any, TypeAlias
+from uuid import uuid4
+
+import pyarrow as pa
+
+from streamscale.base import storage
+from streamscale.base.storage import (
+    UNFINISHED,
+    Location,
+    bring,
+    files_in,
+    holds_files,
+    prune,
+    remove,
+    remove_tree,
+    swap_in,
+    sync_folder,
+)
+from streamscale.errors import StreamscaleError, WriteError, listing
+from streamscale.io.claims import LOCK, beside, claiming, has_siblings
+from streamscale.io.lake.lake import Lake
+from streamscale.io.parquet.write import Compression, ParquetFiles, WrittenFile, note_on_keys
+from streamscale.io.reading import Reading
+from streamscale.io.writer.origins import Comparison, begins_with, read_stamps, source_mark
+from streamscale.io.writer.sink import (
+    Mode,
+    Part,
+    PartWriter,
+    Tokens,
+    check_destination,
+    check_free,
+    check_no_file_inside,
+)
+
+Stamps: TypeAlias = dict[str, dict[str, Any]]
+
+SUCCESS = "_SUCCESS"
+_OTHERWISE = "write to another folder, or replace this one with mode='overwrite' (--overwrite)."
+
+
+class ParquetFolder:
+    """The sink that is a folder of Parquet files. `_SUCCESS` is the last thing to appear."""
+
+    def __init__(
+        self, place: Location, mode: Mode, compression: str | None, reading: Reading
+    ) -> None:
+        self.place, self.mode, self.options = place, mode, Compression.parse(compression)
+        self.source, self.executor = reading.source, reading.executor
+
+    def begin(
+        self, schema: pa.Schema, parts: Sequence[Part], tokens: Tokens
+    ) -> tuple[PartWriter, set[str]]:
+        sources = self.source.places if isinstance(self.source, Lake) else []
+        check_destination(self.place, self.mode, sources)
+        if isinstance(self.source, Lake):
+            check_no_file_inside(self.place, [file.entry.location for file in self.source.files])
+        self.place = self.place.real
+        with ExitStack() as stack, self.place.reporting(WriteError, "write to"):
+            self.claim = stack.enter_context(claiming(self.place))
+            self._survey(tokens)
+            if self._evict_earlier_jobs():  # Their workers may have added files until now.
+                self._survey(tokens)
+            # A stream starts again, and only its rows can show that it is the same stream.
+            self.is_restart = self.mode == "resume" and not parts
+            self.is_staged = (self.mode == "overwrite" or self.is_restart) and bool(self.found)
+            job = uuid4().hex
+            folder = self._staging() / job if self.is_staged else self.place
+            permit = folder / f".{job}{UNFINISHED}"
+            stamp = self.stamp | note_on_keys(self.source, schema)
+            self.files = ParquetFiles(folder, permit, schema, stamp, self.options)
+            self.is_new = not folder.fs.exists(folder.path)
+            self.holding = stack.pop_all()
+        try:
+            with self.place.reporting(WriteError, "write to"):
+                if folder.remote is None:
+                    storage.make_folder(folder.path)
+                permit.make_parent()
+                permit.fs.touch(permit.path)
+            self.executor.check_visible(folder)
+            self.done = self._finished(parts)
+        except BaseException as error:
+            self.abort(error)
+            raise
+        return self.files, self.done
+
+    def commit(self, records: Sequence[WrittenFile]) -> None:
+        place, folder = self.place, self.files.folder
+        with self.holding, place.reporting(WriteError, "write to"):
+            try:
+                self._check_whole(records)
+            except BaseException as error:
+                self.abort(error)
+                raise
+            _tidy(folder)
+            prune(folder, keep_top=True)
+            sync_folder(folder, list(self.done))  # Earlier releases did not sync their parts.
+            self._mark_complete(folder)
+            if self.is_staged:
+                self._replace_by(folder, [record.name for record in records])
+                remove_tree(folder)
+                prune(self._staging(), keep_top=False)
+            if place.remote is None:
+                remove_tree(self._set_aside())  # From this overwrite, or from one that was killed.
+
+    def abort(self, error: BaseException) -> None:
+        folder = self.files.folder
+        with self.holding, suppress(Exception):
+            remove(folder, [self.files.permit.name])
+            if self.is_staged:
+                remove_tree(folder)
+            self.claim.confirm()  # The rest may be another job's by now.
+            if self.is_staged:
+                prune(self._staging(), keep_top=False)
+                return
+            _tidy(folder)
+            prune(folder, keep_top=not self.is_new)
+            if isinstance(error, StreamscaleError) and holds_files(folder):
+                error.add_note(
+                    f"The files finished so far are in {folder}, with no {SUCCESS}; "
+                    "mode='resume' (--resume) goes on from there."
+                )
+
+    def _survey(self, tokens: Tokens) -> None:
+        """Find what is there, and refuse what may not be replaced. Changes nothing."""
+        place = self.place
+        check_free(place, self.mode)
+        self.stamp: dict[str, object] = {
+            "format": 2,
+            "job": tokens.current,
+            "source": source_mark(self.source),
+        }
+        self.found = {} if self.mode == "error" else self._stamps(self.place)
+        # Version 1 marked no format, and named a job in a way that cannot be reproduced.
+        jobs = {stamp.get("job") for stamp in self.found.values() if "format" in stamp}
+        self.outdated = {n for n, stamp in self.found.items() if stamp.get("job") != tokens.current}
+        if self.mode == "resume" and not jobs <= {*tokens}:
+            raise WriteError(
+                f"{place} was written by another scaler or with other options, so it cannot be "
+                "resumed. Replace it with mode='overwrite' (--overwrite)."
+            )
+
+    def _finished(self, parts: Sequence[Part]) -> set[str]:
+        """The parts that need no writing. On resuming, removes all that is out of date."""
+        done = self._up_to_date(parts) if self.mode == "resume" else set()
+        is_unchanged = bool(done) and len(done) == len(parts) == len(self.found)
+        if not is_unchanged and not self.is_staged:
+            with self.place.reporting(WriteError, "write to"):
+                self._remove(self.found.keys() - done)
+        return done
+
+    def _up_to_date(self, parts: Sequence[Part]) -> set[str]:
+        """Refuses a resume that would delete rows which this source cannot give again."""
+        comparison = Comparison(self.source, parts, self.found, self.executor)
+        foreign = comparison.foreign()
+        if not parts and SUCCESS in files_in(self.place):  # A finished stream has nothing to add.
+            foreign = list(self.found)
+        if foreign:
+            raise WriteError(
+                f"{self.place} holds {listing(foreign, most=3)}, made from files that are not in "
+                "this source, and resuming would delete those rows. Resume with a source that "
+                f"holds both the old files and the new, {_OTHERWISE}"
+            )
+        return comparison.up_to_date() - self.outdated
+
+    def _stamps(self, folder: Location) -> Stamps:
+        with folder.reporting(WriteError, "list"):
+            sizes = {name: size for name, size in files_in(folder).items() if not _is_litter(name)}
+        if any(name.startswith("_delta_log/") for name in sizes):
+            raise WriteError(
+                f"{folder} is a Delta table. To write a new version of it, pass ss.delta(path), or "
+                "delta:PATH on the command line."
+            )
+        files = [(folder / name, size) for name, size in sizes.items()]
+        found = self.executor.near(len(files)).map(read_stamps, files)
+        stamps = dict(zip(sizes, found, strict=True))
+        if foreign := [name for name, stamp in stamps.items() if stamp is None]:
+            raise WriteError(
+                f"{folder} holds files that streamscale did not write, or that are damaged: "
+                f"{listing(foreign, most=3)}. Nothing was changed. Choose another folder, or "
+                "remove them yourself."
+            )
+        return stamps
+
+    def _staging(self) -> Location:
+        """Beside the output, where its readers do not look; inside it if it has no siblings."""
+        place = self.place
+        return beside(place, UNFINISHED) if has_siblings(place) else place / f".new{UNFINISHED}"
+
+    def _set_aside(self) -> Location:
+        return beside(self.place, f".old{UNFINISHED}")
+
+    def _evict_earlier_jobs(self) -> bool:
+        """Stop the workers of jobs that died, and say whether there may have been any.
+
+        A worker opens a hidden file, checks its permit and renames the file. The first sweep takes
+        the permit, so the second finds every file that can have passed the check.
+        """
+        self.claim.confirm()
+        with suppress(PermissionError):  # Only an overwrite needs rights outside the output.
+            remove_tree(self._staging())
+        had_litter = _tidy(self.place)
+        if had_litter:
+            _tidy(self.place)
+        return had_litter
+
+    def _check_whole(self, records: Sequence[WrittenFile]) -> None:
+        self.claim.confirm()
+        self.files.check_permit()
+        expected = self.done | {record.name for record in records}
+        present = {name for name in files_in(self.files.folder) if name.endswith(".parquet")}
+        # Hidden files are other programs' notes, such as the ._ files of macOS.
+        added = {name for name in present - expected if not os.path.basename(name).startswith(".")}
+        if changed := sorted(added | (expected - present)):
+            raise WriteError(
+                f"Something else added or removed {listing(changed, most=3)} in {self.place} "
+                "during the job, so the output is not marked complete. Run it again."
+            )
+        if self.is_restart:
+            self._check_same_rows(expected)
+        had_rows = any(stamp["rows"] for stamp in self.found.values())
+        if self.is_staged and had_rows and not any(record.rows for record in records):
+            raise WriteError(
+                f"There are no rows to write, so {self.place} was left as it is. Check the source "
+                "and the filter. To empty the output on purpose, remove it first."
+            )
+
+    def _check_same_rows(self, written: set[str]) -> None:
+        for name in (name for name, stamp in self.found.items() if stamp["rows"]):
+            if name not in written or not begins_with(self.files.folder / name, self.place / name):
+                raise WriteError(
+                    f"{self.place / name} holds rows that this source did not give in the same "
+                    "order, so nothing was changed. Resume with the source that was being "
+                    f"written, {_OTHERWISE}"
+                )
+
+    def _mark_complete(self, folder: Location) -> None:
+        with (folder / SUCCESS).create(last_check=self.claim.confirm):
+            pass
+        if folder.remote is None:
+            storage.sync([folder.path])
+
+    def _remove(self, names: Iterable[str]) -> None:
+        """Files of the output, which stops being complete before any of them goes."""
+        for name in (SUCCESS, *names):
+            self.claim.confirm()
+            remove(self.place, [name])
+            if name == SUCCESS and self.place.remote is None:
+                storage.sync([self.place.path])
+        prune(self.place, keep_top=True)
+
+    def _replace_by(self, staged: Location, names: Sequence[str]) -> None:
+        place = self.place
+        if place.remote is None and not (place.holds(staged) or place.holds(place.at(os.getcwd()))):
+            swap_in(staged, place, self._set_aside())
+            return
+        # Without a rename of folders, the old parts go first: rows may be absent, never doubled.
+        self._remove(self.found)
+        for name in names:
+            self.claim.confirm()
+            bring(staged / name, place / name)
+        sync_folder(place)
+        self._mark_complete(place)
+
+
+def _tidy(folder: Location) -> bool:
+    """Remove the working files, except the claim, and say whether there were any."""
+    if litter := [name for name in files_in(folder) if UNFINISHED in name and name != LOCK]:
+        remove(folder, litter)
+    return bool(litter)
+
+
+def _is_litter(name: str) -> bool:
+    return name == SUCCESS or UNFINISHED in name or name.rpartition("/")[2] == ".DS_Store"

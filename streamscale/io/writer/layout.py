@@ -1,0 +1,164 @@
+"""Which rows go to which output file."""
+
+from collections import Counter
+from collections.abc import Iterator
+from hashlib import sha256
+from itertools import count
+from uuid import uuid4
+
+import polars as pl
+import pyarrow as pa
+
+from streamscale.base.arrow import empty_table
+from streamscale.errors import DataError, WriteError, listing
+from streamscale.io.lake import hive
+from streamscale.io.lake.files import File, FilePiece
+from streamscale.io.lake.lake import Lake
+from streamscale.io.lake.listing import stem
+from streamscale.io.source import Source
+from streamscale.io.spark.types import zoned
+from streamscale.io.stream import HeldPiece
+from streamscale.io.writer.origins import outline
+from streamscale.io.writer.parts import Assignment
+from streamscale.io.writer.projection import Projection
+from streamscale.io.writer.sink import Part
+from streamscale.runtime.tuning import BUDGET, even_size
+
+_LONGEST_STEM = 200  # In bytes. File systems allow a name of 255, ending included.
+
+
+class Layout:
+    def __init__(self, source: Source, projection: Projection) -> None:
+        self.source, self.projection = source, projection
+        self.cells = projection.cells(source)
+        batch_rows = min(BUDGET.batch_rows, BUDGET.batch_cells // self.cells)
+        self.batch_rows = max(batch_rows, BUDGET.fewest_rows)
+        self.held_rows = max(BUDGET.held_cells // self.cells, BUDGET.fewest_rows)
+        if len(projection.reads) > BUDGET.many_columns:
+            self.batch_rows = self.held_rows
+        files = source.files if isinstance(source, Lake) else []
+        hidden = map(source.hidden_cells, projection.reads) if isinstance(source, Lake) else ()
+        self._stored_cells = self.cells - sum(hidden)
+        self._keys = [hive.parse(file.entry.name) for file in files]
+        self._is_table = isinstance(source, Lake) and source.table_id is not None
+        self.folder_keys = self._keys_in_folders(files)
+        self.schema = self._file_schema()
+        # After the sizes are settled, so that no file's name depends on it.
+        self.source = source.keeping_codes(projection.looked_up, "looked up")
+        self._planned = self._of_lake(self.source) if isinstance(self.source, Lake) else []
+
+    @property
+    def parts(self) -> list[Part]:
+        """Those that are known before any reading: all of a lake's, and none of a stream's."""
+        return [part for assignment in self._planned for part in assignment.parts]
+
+    def assignments(self) -> Iterator[Assignment]:
+        return iter(self._planned) if self._planned else self._of_stream()
+
+    def _keys_in_folders(self, files: list[File]) -> list[str]:
+        # Readers refuse folders of uneven depth, so a key that some lack moves into the files.
+        first = self._keys[0] if files else {}
+        shared = [key for key in first if all(key in keys for keys in self._keys)]
+        # A table's log gives the keys, and its folders may say something else.
+        return [key for key in shared if not self._is_table or self._reads_back(key, files)]
+
+    def _reads_back(self, key: str, files: list[File]) -> bool:
+        """Whether readers would take from the folders' names just what the table's log says."""
+        if key not in self.source.partition_keys:
+            return False
+        logged = pl.Series([file.keys[key] for file in files], dtype=self.source.schema[key])
+        return hive.spells([keys[key] for keys in self._keys], logged)
+
+    def _file_schema(self) -> pa.Schema:
+        """Partition keys live in folder names alone, which is where all readers look first."""
+        made = {column.name for column in self.projection.forward.outputs}
+        if clashes := [key for key in self.folder_keys if key in made]:
+            raise DataError(
+                f"The output {listing(clashes)} would be hidden by the partition folders of that "
+                "name. Use OneHot, drop the column from the scaler, or write from "
+                "polars.scan_parquet(source) for no folders."
+            )
+        fields = [field for field in self.projection.schema if field.name not in self.folder_keys]
+        if not fields:
+            raise DataError(
+                "Only partition keys are left to write. Keep at least one other column."
+            )
+        return pa.schema(map(zoned, fields))
+
+    def _of_lake(self, lake: Lake) -> list[Assignment]:
+        names = [file.entry.name for file in lake.files]
+        stems = list(map(self._stem, names, self._keys))
+        repeats = Counter(stems)
+        schema = sha256(self.schema.serialize().to_pybytes()).hexdigest()[:16]
+        planned: list[Assignment] = []
+        choices = self._choices(lake)
+        for file, name, bare, choice in zip(lake.files, names, stems, choices, strict=True):
+            # Files that differ only in their ending, as a.parquet and a.arrow do, keep it.
+            ending = name.removeprefix(stem(name)) if repeats[bare] > 1 else ""
+            planned += self._of_file(file, bare + ending, schema + choice, lake)
+        outputs = Counter(part.name for assignment in planned for part in assignment.parts)
+        if clashes := [name for name, times in outputs.items() if times > 1]:
+            raise WriteError(
+                f"Two input files would both be written to {listing(clashes)}. Rename one."
+            )
+        return planned
+
+    def _choices(self, lake: Lake) -> list[str]:
+        """For each file, what decides its rows besides the filter's text, which the token holds."""
+        where = self.projection.where
+        if where is None or where.is_steady or not lake.files:
+            return [""] * len(lake.files)
+        job = uuid4().hex if where.is_opaque else ""
+        remainders = where.remainders(lake.fixed_keys(lake.files))
+        return [f" {left}" if isinstance(left, bool) else f" {left}{job}" for left in remainders]
+
+    def _stem(self, name: str, keys: dict[str, str | None]) -> str:
+        """The input's own folders, but `key=value` becomes `key-value` if it is no folder key.
+
+        A table's other folders become part of the file's name, since Spark would not look in them.
+        """
+        *folders, file = stem(name).split("/")
+        if list(keys) != self.folder_keys or self._is_table:
+            given = {hive.key_of(folder): folder for folder in folders}
+            others = [folder for folder in folders if hive.key_of(folder) not in self.folder_keys]
+            plain = [folder.replace("=", "-").lstrip("_") or "-" for folder in others]
+            if self._is_table and plain:
+                plain, file = [], _joined(plain, file)
+            folders = [given[key] for key in self.folder_keys] + plain
+        return "/".join([*folders, file.lstrip("._") or "part"])
+
+    def _of_file(self, file: File, name: str, form: str, lake: Lake) -> Iterator[Assignment]:
+        """`form` stands for the schema and the choice of rows."""
+        most = BUDGET.file_cells // self._stored_cells or 1
+        origin = f"{outline(file)} {form}"
+        if lake.table is not None:  # The same file gives other values once columns swap names.
+            origin += f" {file.footer.reading}"
+        if file.rows <= most:
+            [span] = file.spans(max(file.rows, 1))
+            part = Part(f"{name}.parquet", file.entry.name, origin, file=file)
+            yield Assignment(FilePiece((span,), lake.unified), (part,))
+            return
+        names = (f"{name}.{number:05d}.parquet" for number in count())
+        for span in file.spans(most // 2):
+            size = even_size(span.rows, self.held_rows) if span.rows > most else None
+            numbers = range(1 if size is None else -(-span.rows // size))
+            version = f"{origin} {span.start} {size}"
+            parts = tuple(
+                Part(next(names), file.entry.name, version, n, file, span.start == n == 0)
+                for n in numbers
+            )
+            yield Assignment(FilePiece((span,), lake.unified), parts, size)
+
+    def _of_stream(self) -> Iterator[Assignment]:
+        reads, number = self.projection.reads, -1
+        for number, piece in enumerate(self.source.pieces(reads, self.held_rows)):
+            yield Assignment(piece, (Part(f"part-{number:06d}.parquet"),))
+            del piece
+        if number < 0:  # An empty lake still has a schema.
+            nothing = HeldPiece(empty_table(self.source.arrow_schema))
+            yield Assignment(nothing, (Part("part-000000.parquet"),))
+
+
+def _joined(folders: list[str], file: str) -> str:
+    name = "-".join([*folders, file])
+    return name if len(name.encode()) <= _LONGEST_STEM else sha256(name.encode()).hexdigest()[:32]

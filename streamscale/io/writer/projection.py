@@ -1,0 +1,136 @@
+"""Which rows and columns of a source go out, and what becomes of them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Self
+
+import polars as pl
+import pyarrow as pa
+
+from streamscale.backends.eager import UnknownLog
+from streamscale.backends.plan import Plan
+from streamscale.base.arrow import empty_table, filtered, to_polars
+from streamscale.base.columns import require
+from streamscale.base.selection import expand
+from streamscale.errors import UsageError, listing
+from streamscale.graph import Graph, Lookup
+from streamscale.io.filter import Where
+from streamscale.io.lake.lake import Lake
+from streamscale.io.lake.schemas import conform
+from streamscale.io.source import Source
+from streamscale.io.spark.types import zoned
+
+_WORKING_CELLS = 12  # For each row, in a kernel that looks up a category or a group.
+
+
+@dataclass(frozen=True, eq=False)
+class Projection:
+    """`reads` are the source's columns that it takes; `schema` is what comes out.
+
+    `forward` is the graph that `plan` runs, or that it undoes.
+    """
+
+    plan: Plan
+    forward: Graph
+    where: Where | None
+    filtered_by: list[str]
+    reads: list[str]
+    schema: pa.Schema
+
+    @classmethod
+    def of(
+        cls,
+        plan: Plan,
+        source: Source,
+        where: Where | None,
+        columns: Sequence[str] | None,
+        *,
+        inverse: bool,
+    ) -> Self:
+        """`columns` are named as they were before the transform."""
+        names = source.schema.names()
+        chosen = (
+            None if columns is None else chosen_columns(columns, plan.graph, names, inverse=inverse)
+        )
+        if chosen is not None:
+            # Going back, a group key may itself have to be decoded before it can be used.
+            plan = plan.only({*chosen, *plan.only(chosen).graph.inputs} if inverse else chosen)
+        forward, plan = plan.unchecked, plan.inverse if inverse else plan
+        needed = list(plan.graph.inputs)
+        require(needed, source.schema)
+        source.check_beyond_doubt(plan.graph.encoded)
+        if isinstance(source, Lake):
+            source.warn_of_absent(plan.graph.encoded)
+        filtered_by = [] if where is None else where.columns(source.schema)
+        dropped = {name for name, place in plan.graph.places.items() if not place}
+        wanted = {*({*(chosen or names)} - dropped), *needed, *filtered_by}
+        reads = [name for name in names if name in wanted]
+
+        made = plan.table(empty_table(pa.schema(map(source.arrow_schema.field, reads)))).schema
+        if chosen is not None:
+            outputs = chosen if inverse else chosen | {column.name for column in forward.outputs}
+            made = pa.schema([field for field in made if field.name in outputs])
+        return cls(plan, forward, where, filtered_by, reads, made)
+
+    @property
+    def untouched(self) -> set[str]:
+        """The columns that only pass through: no step or filter looks at them."""
+        graph = self.plan.graph
+        return set(self.reads) - {*graph.inputs, *graph.places, *self.filtered_by}
+
+    @property
+    def looked_up(self) -> set[str]:
+        """The columns that a step takes as categories, and whose text does not also go out."""
+        graph = self.plan.graph
+        taken = (node.inputs[0] for node in graph.nodes if isinstance(node.operation, Lookup))
+        replaced = {x.name for x in taken if x.is_raw and x not in graph.places.get(x.name, [x])}
+        return replaced - set(self.filtered_by)
+
+    def narrowed(self, outputs: Sequence[str], source: Source) -> Self:
+        """Just these outputs, with untouched columns in whatever type `source` gives them."""
+        untouched, stored = self.untouched, source.arrow_schema
+        fields = [zoned((stored if n in untouched else self.schema).field(n)) for n in outputs]
+        # A partition key that files hold too is still read, to check it against their folders.
+        unneeded = (untouched & source.keys_in_folders_alone) - set(outputs)
+        reads = [name for name in self.reads if name not in unneeded]
+        return replace(self, reads=reads, schema=pa.schema(fields))
+
+    def cells(self, source: Source) -> int:
+        """The size of a row on its way in or on its way out, where indicators take a byte each."""
+        added = max(len(self.schema) - len(self.reads), 0)
+        indicators = min(added, self.schema.types.count(pa.uint8()))
+        return sum(map(source.cells, self.reads)) + added - indicators + indicators // 4
+
+    def working_bytes(self, source: Source, rows: int) -> int:
+        """Of a batch that is being transformed."""
+        return 8 * rows * (2 * self.cells(source) + _WORKING_CELLS)
+
+    def __call__(self, table: pa.Table, unknown: UnknownLog | None = None) -> pa.Table:
+        return self.transformed(self.kept(table), unknown)
+
+    def kept(self, table: pa.Table) -> pa.Table:
+        """The rows that pass the filter."""
+        if self.where is None:
+            return table
+        mask = self.where.mask(to_polars(table.select(self.filtered_by)))
+        return table if mask.all() else filtered(table, mask.to_arrow())
+
+    def transformed(self, table: pa.Table, unknown: UnknownLog | None = None) -> pa.Table:
+        return conform(self.plan.table(table, unknown), self.schema, "a batch")
+
+
+def chosen_columns(
+    columns: Sequence[str], graph: Graph, names: list[str], *, inverse: bool = False
+) -> set[str]:
+    schema = pl.Schema(dict.fromkeys([*names, *graph.places] if inverse else names, pl.Null()))
+    wanted = {item for item in columns if isinstance(item, str)}
+    for column in graph.outputs:
+        if column.name in wanted and column.name not in schema:
+            raise UsageError(
+                f"columns takes input columns, and {column.name!r} is an output. Give "
+                f"{listing(graph.roots([column]))}."
+            )
+    chosen = {name for item in columns for name in expand(item, schema)}
+    if not chosen:
+        raise UsageError("columns matches no column. Leave it out to keep them all.")
+    return chosen

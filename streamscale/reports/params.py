@@ -1,0 +1,131 @@
+"""The fitted parameters as a table."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import polars as pl
+
+from streamscale.base.keys import PerSlot
+from streamscale.fitting.fitted import Fit, FittedUse
+from streamscale.graph import Affine, Clamp, Fill, Groups, Keyed
+
+_SCHEMA = pl.Schema(
+    {
+        "step": pl.String,
+        "column": pl.String,
+        "center": pl.Float64,
+        "scale": pl.Float64,
+        "count": pl.Int64,
+        "missing": pl.Int64,
+        "infinite": pl.Int64,
+        "rank_error": pl.Float64,
+        "note": pl.String,
+    }
+)
+_COUNTS = ("count", "missing", "infinite")
+_ADDED = ("element", "overall_center", "overall_scale")
+
+
+class Treatment:
+    """What one use did to one of its inputs."""
+
+    def __init__(
+        self, use: FittedUse, place: int, affine: Affine | None, groups: Groups | None
+    ) -> None:
+        self.groups = groups
+        self.use, self.affine, self.is_first = use, affine, place == 0
+        self.column, self.tally = use.inputs[place], use.tallies[place]
+
+    def row(self) -> dict[str, Any]:
+        """One row, however many keys it has."""
+        use, affine = self.use, self.affine
+        note = use.note or use.step.note_on(self.column.name)
+        if affine is not None and (keyed := affine.keyed) is not None:
+            kind = (
+                "elements" if keyed.keys is None else f"groups of {', '.join(keyed.keys.columns)}"
+            )
+            note = f"{len(keyed.centers):,} {kind}, each with its own parameters"
+        if groups := self.groups:
+            keys = ", ".join(groups.keys.columns)
+            note = f"{note} overall; {len(groups.keys):,} groups of {keys}, each with its own"
+        return {
+            "step": use.step.name,
+            "column": self.column.name,
+            "center": affine and affine.center,
+            "scale": affine and affine.scale,
+            **{name: self.tally and np.sum(getattr(self.tally, name)).item() for name in _COUNTS},
+            "rank_error": None if use.rank_error is None else float(np.max(use.rank_error)),
+            "note": "; ".join(filter(None, [use.reason, note])) or None,
+        }
+
+    def keyed_rows(self, affine: Affine, keyed: Keyed, schema: pl.Schema) -> pl.DataFrame:
+        table = self._rows(keyed.centers, keyed.scales, schema)
+        if keyed.keys is None:
+            return table.with_columns(element=pl.int_range(pl.len()))
+        return self._with_keys(table, keyed.keys).with_columns(
+            overall_center=pl.lit(affine.center, pl.Float64),
+            overall_scale=pl.lit(affine.scale, pl.Float64),
+        )
+
+    def group_rows(self, groups: Groups, schema: pl.Schema) -> pl.DataFrame:
+        table = self._with_keys(self._rows(None, None, schema).hstack(groups.values), groups.keys)
+        values = (
+            pl.col(name).round_sig_figs(6) if dtype.is_float() else name
+            for name, dtype in groups.values.schema.items()
+        )
+        own = pl.format("fills with {}" if "fill" in groups.values else "from {} up to {}", *values)
+        return table.with_columns(
+            note=pl.concat_str(own, "note", separator="; ", ignore_nulls=True)
+        )
+
+    def _rows(self, centers: PerSlot, scales: PerSlot, schema: pl.Schema) -> pl.DataFrame:
+        columns = {"center": centers, "scale": scales, "rank_error": self.use.rank_error}
+        columns |= {name: self.tally and getattr(self.tally, name) for name in _COUNTS}
+        texts = {"step": self.use.step.name, "column": self.column.name, "note": None}
+        return pl.DataFrame(columns | texts).select(schema.names()).cast(schema)
+
+    def _with_keys(self, table: pl.DataFrame, keys: pl.DataFrame) -> pl.DataFrame:
+        is_small = pl.col("count") < self.use.step.options.get("min_group_size", 0)
+        keys = keys.rename(lambda name: f"by_{name}" if name in table or name in _ADDED else name)
+        return table.hstack(keys).with_columns(
+            note=pl.when(is_small).then(pl.lit("a small group, so it has the overall parameters"))
+        )
+
+
+def treatments(fit: Fit) -> Iterator[Treatment]:
+    affines = {
+        (node.use, node.inputs[0].name): node.operation
+        for node in reversed(fit.graph.nodes)
+        if isinstance(node.operation, Affine)
+    }
+    groups = {
+        node.use: node.operation.groups
+        for node in fit.graph.nodes
+        if isinstance(node.operation, Fill | Clamp)
+    }
+    for use in fit.uses:
+        for place, column in enumerate(use.inputs):
+            yield Treatment(use, place, affines.get((use.key, column.name)), groups.get(use.key))
+
+
+def params(fit: Fit) -> pl.DataFrame:
+    are_whole = fit.weights is None or fit.weights.count_whole_rows
+    schema = _SCHEMA if are_whole else pl.Schema(_SCHEMA | dict.fromkeys(_COUNTS, pl.Float64))
+    tables: list[pl.DataFrame] = []
+    rows: list[dict[str, Any]] = []
+    for treatment in treatments(fit):
+        use, affine = treatment.use, treatment.affine
+        if use.details is not None:
+            table = use.details.with_columns(step=pl.lit(use.step.name))
+            table = table if treatment.is_first else table.clear()
+        elif affine is not None and affine.keyed is not None:
+            table = treatment.keyed_rows(affine, affine.keyed, schema)
+        elif treatment.groups:
+            table = treatment.group_rows(treatment.groups, schema)
+        else:
+            rows.append(treatment.row())
+            continue
+        tables += [pl.DataFrame(rows, schema), table]
+        rows = []
+    return pl.concat([*tables, pl.DataFrame(rows, schema)], how="diagonal_relaxed", rechunk=True)

@@ -1,0 +1,41 @@
+"""What the first pass found out about each column, taken as a whole."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from streamscale.fitting.plan.passes import Answers
+from streamscale.stats.kinds import DigestOf, ExtremaOf, MomentsOf, TallyOf, VocabularyOf
+from streamscale.stats.statistic import Statistic
+
+
+@dataclass
+class Profile:
+    """The statistics of the columns of one name: as it came and, after that, as steps left it."""
+
+    name: str
+    answers: dict[Statistic, Any] = field(default_factory=dict)
+
+    tally = property(lambda self: self.raw(TallyOf))
+    moments = property(lambda self: self.raw(MomentsOf))
+    extrema = property(lambda self: self.raw(ExtremaOf))
+    digest = property(lambda self: self.raw(DigestOf))
+    vocabulary = property(lambda self: self.answers.get(self.first(VocabularyOf)))
+
+    def raw(self, kind: type[Statistic]) -> Any:
+        """Of the column as it came or, if `Missing` takes it first, as that leaves it."""
+        tally = self.first(TallyOf)
+        return tally and self.answers.get(kind(tally.columns))
+
+    def first(self, kind: type[Statistic]) -> Any:
+        """The earliest statistic of this kind, or None."""
+        found = (statistic for statistic in self.answers if isinstance(statistic, kind))
+        return min(found, key=lambda statistic: not statistic.columns[0].is_raw, default=None)
+
+
+def profiles(answers: Answers) -> dict[str, Profile]:
+    found: dict[str, Profile] = {}
+    for statistic, answer in answers.items():
+        if len(statistic.columns) == 1 and not statistic.is_keyed:
+            name = statistic.columns[0].name
+            found.setdefault(name, Profile(name)).answers[statistic] = answer
+    return found

@@ -1,0 +1,1 @@
+"""Where work runs, in what order, and within how much memory."""

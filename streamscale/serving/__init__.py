@@ -1,1 +1,0 @@
-"""Frozen parameters, applied to whatever kind of data the caller holds."""

@@ -1,1 +1,0 @@
-"""Delta and Iceberg tables as destinations. See docs/tables.md."""

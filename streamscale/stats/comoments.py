@@ -1,0 +1,111 @@
+"""Means and covariances of several columns, stable at any offset.
+
+Batches combine as `Moments` do, with an outer product in place of a square.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import reduce
+from typing import Self
+
+import numpy as np
+import polars as pl
+
+from streamscale.base.arrays import Array
+from streamscale.stats.sample import as_numeric
+
+_BLOCK_CELLS = 1 << 16  # Fits the cache.
+_FEWEST_ROWS = 512
+
+
+@dataclass(frozen=True, eq=False)
+class Comoments:
+    """The mean is `origin + offset`. `products` sums those of each pair's deviations from it.
+
+    Rows that hold a null, a NaN or an infinity are skipped whole.
+
+    >>> both = Comoments.of([[1, 2], [5, 3]]).merge(Comoments.of([[3], [1]]))
+    >>> both.mean.tolist(), both.covariance(ddof=1).round(12).tolist()
+    ([2.0, 3.0], [[1.0, -2.0], [-2.0, 4.0]])
+    """
+
+    count: float
+    origin: Array
+    offset: Array
+    products: Array
+
+    @classmethod
+    def of(
+        cls, columns: Sequence[pl.Series | Sequence[float]], weights: Array | None = None
+    ) -> Self:
+        series = (c if isinstance(c, pl.Series) else pl.Series(c) for c in columns)
+        arrays = [as_numeric(column).to_numpy() for column in series]  # Null becomes NaN.
+        size = max(_BLOCK_CELLS // len(arrays), _FEWEST_ROWS)
+        spans = [slice(start, start + size) for start in range(0, max(len(arrays[0]), 1), size)]
+        blocks = (np.array([array[span] for array in arrays], np.float64) for span in spans)
+        if weights is None:
+            return reduce(cls._merge_one, map(cls._of_block, blocks))
+        return reduce(cls._merge_one, map(cls._of_weighted, blocks, (weights[s] for s in spans)))
+
+    @classmethod
+    @np.errstate(all="ignore")
+    def _of_block(cls, block: Array) -> Self:
+        if not np.isfinite(block.sum()):
+            block = block.compress(np.isfinite(block).all(axis=0), axis=1)
+        count = block.shape[1]
+        origin = block.sum(axis=1) / max(count, 1)
+        block -= origin[:, None]
+        offset = block.sum(axis=1) / max(count, 1)
+        block -= offset[:, None]
+        return cls(count, origin, offset, _products(block))
+
+    @classmethod
+    @np.errstate(all="ignore")
+    def _of_weighted(cls, block: Array, weights: Array) -> Self:
+        if not np.isfinite(block.sum()):
+            finite = np.isfinite(block).all(axis=0)
+            block, weights = block.compress(finite, axis=1), weights[finite]
+        count = float(weights.sum())
+        shares = weights / count
+        origin = np.einsum("r,cr->c", shares, block)
+        block -= origin[:, None]
+        offset = np.einsum("r,cr->c", shares, block)
+        block -= offset[:, None]
+        block *= np.sqrt(weights)
+        return cls(count, origin, offset, _products(block))
+
+    @property
+    def mean(self) -> Array:
+        """NaN when there are no rows."""
+        return np.where(self.count > 0, self.origin + self.offset, np.nan)
+
+    def covariance(self, ddof: int = 0) -> Array:
+        """NaN unless there are more than `ddof` rows."""
+        return self.products / (self.count - ddof if self.count > ddof else np.nan)
+
+    def merge(self, *others: Self) -> Self:
+        return reduce(type(self)._merge_one, others, self)
+
+    @np.errstate(all="ignore")
+    def _merge_one(self, other: Self) -> Self:
+        if not (self.count and other.count):
+            return self if self.count else other
+        count = self.count + other.count
+        gap = (other.origin - self.origin) + (other.offset - self.offset)
+        products = np.outer(gap, gap)
+        if isinstance(count, int):
+            products *= self.count * other.count / count
+        else:  # The product of two weights may be out of range.
+            products *= self.count * (other.count / count)
+        products += self.products
+        products += other.products
+        return type(self)(count, self.origin, self.offset + gap * (other.count / count), products)
+
+
+def _products(block: Array) -> Array:
+    products = np.empty((len(block), len(block)))
+    for first in range(len(block)):
+        # No `dot`: BLAS sums in an order that depends on its thread count.
+        row = np.einsum("r,cr->c", block[first], block[first:])
+        products[first, first:] = products[first:, first] = row
+    return products

@@ -1,0 +1,193 @@
+"""Counts, extremes, means and deviations, which are stable at any offset and magnitude.
+
+Batches combine by the pairwise form of Welford's update: Chan, Golub and LeVeque, "Updating
+formulae and a pairwise algorithm for computing sample variances" (1979).
+"""
+
+from dataclasses import dataclass
+from functools import reduce
+from typing import Any, Self
+
+import numpy as np
+
+from streamscale.base.arrays import Array
+from streamscale.base.keys import PerSlot, Slots
+from streamscale.stats.sample import Deviations, PlainSample, Sample, SlottedSample, WeightedSample
+
+
+@dataclass(frozen=True, eq=False)
+class Tally:
+    """`missing` counts null and NaN."""
+
+    count: PerSlot
+    missing: PerSlot
+    infinite: PerSlot
+
+    @property
+    def total(self) -> PerSlot:
+        return self.count + self.missing + self.infinite
+
+    def merge(self, *others: Self) -> Self:
+        return type(self)(
+            sum((other.count for other in others), self.count),
+            sum((other.missing for other in others), self.missing),
+            sum((other.infinite for other in others), self.infinite),
+        )
+
+    def moved(self, to: Slots) -> Self:
+        return type(self)(
+            to.place(self.count, 0), to.place(self.missing, 0), to.place(self.infinite, 0)
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class Extrema:
+    """With no values, `min` is infinity and `max` minus infinity.
+
+    >>> Extrema.of([-3, 2]).merge(Extrema.of([1])).max_abs.item()
+    3.0
+    """
+
+    min: PerSlot
+    max: PerSlot
+
+    @classmethod
+    def of(cls, values: Any) -> Self:
+        return cls.of_sample(PlainSample.of(values))
+
+    @classmethod
+    def of_sample(cls, sample: Sample) -> Self:
+        return cls(sample.low + 0.0, sample.high + 0.0)  # Adding zero turns -0.0 into 0.0.
+
+    @property
+    def max_abs(self) -> PerSlot:
+        return np.maximum(np.maximum(-self.min, self.max), 0.0) + 0.0
+
+    def merge(self, *others: Self) -> Self:
+        return type(self)(
+            reduce(np.minimum, (other.min for other in others), self.min),
+            reduce(np.maximum, (other.max for other in others), self.max),
+        )
+
+    def moved(self, to: Slots) -> Self:
+        return type(self)(to.place(self.min, np.inf), to.place(self.max, -np.inf))
+
+
+_SAFE = 2.0**400  # Beyond this, or its reciprocal, sums of squares may overflow or underflow.
+
+
+@dataclass(frozen=True, eq=False)
+class Moments:
+    """The mean is held as `origin + offset`, so that its rounding error stays out of merges.
+
+    `deviation` is the population standard deviation. Unlike its square it cannot overflow.
+
+    >>> both = Moments.of([1e9 + 1, 1e9 + 2]).merge(Moments.of([1e9 + 3]))
+    >>> both.mean.item(), round(both.variance(ddof=1).item(), 12)
+    (1000000002.0, 1.0)
+    """
+
+    count: PerSlot
+    origin: PerSlot
+    offset: PerSlot
+    deviation: PerSlot
+
+    @classmethod
+    def of(cls, values: Any) -> Self:
+        return cls.of_sample(PlainSample.of(values))
+
+    @classmethod
+    def of_sample(cls, sample: Sample) -> Self:
+        exponent = _exponent_if_extreme(np.maximum(-sample.low, sample.high))
+        if isinstance(sample, PlainSample):
+            origin, offset, variance = _reduce(sample, exponent)
+        elif isinstance(sample, WeightedSample):
+            origin, offset, variance = _reduce_weighted(sample, exponent)
+        else:
+            origin, offset, variance = _reduce_slots(sample, exponent)
+        deviation = np.sqrt(np.maximum(variance, 0.0) * (sample.low < sample.high))
+        parts = origin, offset, deviation
+        return cls(sample.count, *(_scaled(part, exponent, 1) for part in parts))
+
+    @property
+    def mean(self) -> PerSlot:
+        """NaN when there are no values."""
+        return np.where(self.count > 0, self.origin + self.offset, np.nan)[()]
+
+    def std(self, ddof: int = 0) -> PerSlot:
+        """NaN unless there are more than `ddof` values."""
+        freedom = np.where(self.count > ddof, self.count - ddof, np.nan)
+        return self.deviation * np.sqrt(self.count / freedom)
+
+    def variance(self, ddof: int = 0) -> PerSlot:
+        return self.std(ddof) ** 2
+
+    def merge(self, *others: Self) -> Self:
+        return reduce(type(self)._merge_one, others, self)
+
+    def moved(self, to: Slots) -> Self:
+        parts = (self.count, self.origin, self.offset, self.deviation)
+        return type(self)(*(to.place(part, 0) for part in parts))
+
+    @np.errstate(over="ignore", invalid="ignore", under="ignore")
+    def _merge_one(self, other: Self) -> Self:
+        count = self.count + other.count
+        divisor = count + (count == 0)
+        ours, theirs = self.count / divisor, other.count / divisor
+        origin = np.asarray(np.where(self.count >= other.count, self.origin, other.origin))[()]
+        our_mean = (self.origin - origin) + self.offset
+        their_mean = (other.origin - origin) + other.offset
+        gap = (their_mean - our_mean) * np.sqrt(ours * theirs)
+        exponent = _exponent_if_extreme(np.maximum(self.deviation + other.deviation, abs(gap)))
+        a, b, between = (_scaled(x, exponent, -1) for x in (self.deviation, other.deviation, gap))
+        deviation = _scaled(np.sqrt(ours * a * a + theirs * b * b + between * between), exponent, 1)
+        return type(self)(count, origin, ours * our_mean + theirs * their_mean, deviation)
+
+
+def _exponent_if_extreme(size: PerSlot) -> PerSlot:
+    """The power of two to take out, exactly, before squaring; None if there is no need."""
+    is_extreme = (size > _SAFE) | ((size < 1 / _SAFE) & (size > 0))
+    if not np.count_nonzero(is_extreme):
+        return None
+    return np.frexp(np.clip(size, 0, 1e308))[1] * is_extreme
+
+
+def _scaled(values: PerSlot, exponent: PerSlot, sign: int) -> PerSlot:
+    return values if exponent is None else np.ldexp(values, sign * exponent)
+
+
+def _reduce(sample: PlainSample, exponent: PerSlot) -> tuple[PerSlot, PerSlot, PerSlot]:
+    """Origin, offset and variance, by the corrected two-pass formula.
+
+    The formula is accurate when the origin is within a deviation of the mean. The median of a
+    few values nearly always is, which saves the first pass; when it is not, we go round again.
+    """
+    if exponent is None:
+        blocks, found = sample.blocks, sample.deviations or Deviations.of(sample.blocks)
+    else:
+        blocks = [np.ldexp(block, -exponent) for block in sample.blocks]
+        found = Deviations.of(blocks)
+    if found.offset * found.offset > found.variance:
+        found = Deviations.of(blocks, found.origin + found.offset)
+    return found.origin, found.offset, found.variance
+
+
+def _reduce_weighted(sample: WeightedSample, exponent: PerSlot) -> tuple[PerSlot, PerSlot, PerSlot]:
+    """Shares stand in for the weights, whose own size could overflow a sum."""
+    each, values = sample.for_each_value, sample.values
+    values = values if exponent is None else np.ldexp(values, -each(exponent))
+    shares = sample.weights / each(sample.count)
+    origin = sample.total(shares * values)
+    deviations = values - each(origin)
+    shares *= deviations
+    offset = sample.total(shares)
+    return origin, offset, sample.total(np.multiply(shares, deviations, out=shares)) - offset**2
+
+
+def _reduce_slots(sample: SlottedSample, exponent: PerSlot) -> tuple[Array, Array, Array]:
+    slots, divisor = sample.slots, np.maximum(sample.count, 1)
+    values = sample.values if exponent is None else np.ldexp(sample.values, -exponent[slots.index])
+    origin = slots.total(values) / divisor
+    deviations = values - origin.take(slots.index)
+    offset = slots.total(deviations) / divisor
+    return origin, offset, slots.total(np.square(deviations, out=deviations)) / divisor - offset**2

@@ -1,0 +1,218 @@
+"""Quantiles, which are read off a digest and perhaps settled by a further pass."""
+
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import NamedTuple, Self
+
+import numpy as np
+import polars as pl
+
+from streamscale.base.arrays import Array, bisect, offsets_of, owners, ranges, totals
+from streamscale.base.columns import unnamed
+from streamscale.base.keys import PerSlot, RowIndex, Slots
+from streamscale.base.loops import sift
+from streamscale.errors import SourceError, UsageError
+from streamscale.stats.batch import Feed
+from streamscale.stats.kinds import DigestOf
+from streamscale.stats.quantiles.centroids import Centroids
+from streamscale.stats.sample import PlainSample, Sample, WeightedSample, sample_of
+from streamscale.stats.statistic import Statistic
+from streamscale.stats.weights import Recount
+
+_FEW = 8  # Up to this many windows, comparing each value with each beats sorting the batch.
+
+
+@dataclass(frozen=True, eq=False)
+class Brackets:
+    """Closed ranges, one row a slot. `limit` is the most distinct values to keep from each."""
+
+    lows: Array
+    highs: Array
+    limit: int
+
+    @property
+    def are_wanted(self) -> Array:
+        return np.asarray(self.lows < np.inf)
+
+    def only(self, wanted: Array) -> Self:
+        """The others become ranges that no value lies in."""
+        lows, highs = np.where(wanted, self.lows, np.inf), np.where(wanted, self.highs, -np.inf)
+        return type(self)(lows, highs, self.limit)
+
+
+@dataclass(frozen=True, eq=False)
+class Windows:
+    """For each bracket, how many values lie below it, and a digest of those inside."""
+
+    below: Array
+    inside: Centroids
+    limit: int
+
+    @classmethod
+    def of_sample(cls, sample: Sample, brackets: Brackets) -> Self:
+        lows, highs = brackets.lows, brackets.highs
+        if isinstance(sample, WeightedSample):
+            return cls._of_points(sample.points, brackets)
+        if isinstance(sample, PlainSample) and lows.size <= _FEW:
+            below, values, sizes = _by_comparing(sample.blocks, lows[0], highs[0])
+        else:
+            ordered, offsets = sample.sorted()
+            starts, sizes = _stretches(ordered, offsets, brackets)
+            below, values = starts - offsets[:-1, None], ordered[ranges(starts.ravel(), sizes)]
+        inside = Centroids.of_sorted(values, offsets_of(sizes), brackets.limit)
+        return cls(below.reshape(lows.shape), inside, brackets.limit)
+
+    @classmethod
+    def _of_points(cls, points: Centroids, brackets: Brackets) -> Self:
+        starts, sizes = _stretches(points.means, points.offsets, brackets)
+        held = ranges(starts.ravel(), sizes)
+        inside = Centroids.of_points(points.means[held], points.weights[held], offsets_of(sizes))
+        # Each slot is cut at its brackets, and summed apart from the others.
+        order = starts.argsort(axis=1)
+        cuts = np.hstack([points.offsets[:-1, None], np.take_along_axis(starts, order, axis=1)])
+        between = totals(points.weights, np.append(cuts, points.offsets[-1])).reshape(cuts.shape)
+        below = np.empty(starts.shape)
+        np.put_along_axis(below, order, between[:, :-1].cumsum(axis=1), axis=1)
+        return cls(below, inside.compressed(brackets.limit), brackets.limit)
+
+    def merge(self, *others: Self) -> Self:
+        inside = Centroids.merged([windows.inside for windows in (self, *others)], self.limit)
+        return type(self)(sum((other.below for other in others), self.below), inside, self.limit)
+
+
+def _stretches(ordered: Array, offsets: Array, brackets: Brackets) -> tuple[Array, Array]:
+    """Where each bracket's values start, and how many there are."""
+    starts = bisect(ordered, offsets, brackets.lows, "left")
+    return starts, np.maximum(bisect(ordered, offsets, brackets.highs, "right") - starts, 0).ravel()
+
+
+def _by_comparing(blocks: list[Array], lows: Array, highs: Array) -> tuple[Array, Array, Array]:
+    below, found = np.zeros(len(lows), np.int64), [[np.empty(0)] for _ in lows]
+    for block in blocks:
+        for window, (low, high) in enumerate(zip(lows, highs, strict=True)):
+            lower, within = sift(block, low, high)
+            below[window] += lower
+            found[window].append(within)
+    inside = [np.sort(np.concatenate(parts)) for parts in found]
+    return below, np.concatenate(inside), np.array([len(part) for part in inside])
+
+
+@dataclass(frozen=True, eq=False)
+class Distances:
+    """For each slot, the sum of each value's distance from the slot's first bracket."""
+
+    sums: Array
+
+    @classmethod
+    def of_sample(cls, sample: Sample, brackets: Brackets) -> Self:
+        values, offsets = sample.sorted()
+        distances = abs(values - brackets.lows[owners(offsets), 0])
+        if isinstance(sample, WeightedSample):
+            distances *= sample.points.weights
+        return cls(totals(distances, offsets))
+
+    def merge(self, *others: Self) -> Self:
+        return type(self)(sum((other.sums for other in others), self.sums))
+
+
+@dataclass(frozen=True)
+class QuantilesOf:
+    """Of the values or, with `of_magnitudes`, of the sizes of those that are not zero."""
+
+    digest: DigestOf
+    levels: tuple[float, ...]
+    of_magnitudes: bool = False
+    distance: bool = False  # Also the mean distance from the first quantile.
+
+    def __post_init__(self) -> None:
+        if not (self.levels and all(0 <= level <= 1 for level in self.levels)):
+            raise UsageError(f"Quantiles need levels between 0 and 1, not {self.levels}.")
+
+    @property
+    def statistic(self) -> DigestOf:
+        """With room for a value at each level, a digest is exact on fewer rows than levels."""
+        return replace(self.digest, limit=max(self.digest.limit, len(self.levels)))
+
+
+class Ranked(NamedTuple):
+    """The last axis is the level. Each value comes with a bound on its error in rank."""
+
+    values: PerSlot
+    rank_errors: PerSlot
+    distance: PerSlot = None
+
+    @property
+    def rank_error(self) -> PerSlot:
+        return self.rank_errors.max(axis=-1)
+
+
+class CloseUp(NamedTuple):
+    """`count` counts all the values, inside the windows or not."""
+
+    count: PerSlot
+    windows: Windows
+    distances: Distances | None
+
+    def merge(self, *others: Self) -> Self:
+        counts, windows, distances = zip(*others, strict=True)
+        return type(self)(
+            sum(counts, self.count),
+            self.windows.merge(*windows),
+            self.distances and self.distances.merge(*distances),
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class CloseLook(Statistic):
+    """What lies below and inside some brackets. `keys` fixes the order of their slots."""
+
+    brackets: Brackets
+    keys: pl.DataFrame | None = field(compare=False)
+    of_magnitudes: bool
+    distances: bool
+
+    accumulator = CloseUp
+    can_be_filled = False
+
+    def answer(self, feed: Feed) -> CloseUp:
+        return self.of(feed)
+
+    def of(self, feed: Feed) -> CloseUp:
+        values, slots = feed.values, self._slots(feed)
+        if self.of_magnitudes:
+            values = unnamed(values).cast(pl.Float64).abs().replace(0.0, None)
+        sample = sample_of(values, slots, feed.weights)
+        windows = Windows.of_sample(sample, self.brackets)
+        distances = Distances.of_sample(sample, self.brackets) if self.distances else None
+        return CloseUp(sample.count, windows, distances)
+
+    def recounted(self, value: CloseUp, recount: Recount) -> CloseUp:
+        count, windows, distances = value
+        inside = replace(windows.inside, weights=recount(windows.inside.weights))
+        return CloseUp(
+            recount(count),
+            replace(windows, below=recount(windows.below), inside=inside),
+            distances and Distances(distances.sums / recount.divisor),
+        )
+
+    @cached_property
+    def _index(self) -> RowIndex:
+        assert self.keys is not None
+        return RowIndex(self.keys)
+
+    def _slots(self, feed: Feed) -> Slots | None:
+        name, size = self.columns[0].name, len(self.brackets.lows)
+        if self.per_element and feed.elements is not None:
+            return Slots(feed.elements.positions(name), size)
+        if not self.by:
+            return None
+        index = self._index.find([feed.batch[key] for key in self.by])
+        if np.any(index < 0):
+            raise changed_between_passes(name)
+        return feed.for_each_value(Slots(index, size))
+
+
+def changed_between_passes(column: str) -> SourceError:
+    return SourceError(
+        f"Column {column!r} changed between two passes. Fit on data that holds still."
+    )

@@ -1,0 +1,144 @@
+"""Distinct values and how often each occurs.
+
+Past its capacity a vocabulary becomes a Misra-Gries summary of the heavy hitters: Agarwal and
+others, "Mergeable summaries" (2012).
+"""
+
+from dataclasses import dataclass, replace
+from functools import reduce
+from typing import Any, Literal, Self
+
+import numpy as np
+import polars as pl
+
+from streamscale.base.arrays import Array
+from streamscale.base.columns import as_keys, common_key_type, is_blank, is_plain, is_text, unnamed
+from streamscale.base.keys import factorize, unrounded
+from streamscale.errors import DataError
+from streamscale.runtime.memory import compacted
+
+_GLANCE = 4096
+_LONG_BYTES = 256
+_COUNT_TYPES = (pl.Int64, pl.Float64)  # Floats are sums of weights.
+
+
+@dataclass(frozen=True, eq=False)
+class Vocabulary:
+    """`counts` has the columns `value` and `count`, in no particular order.
+
+    A true count exceeds the one held, or 0 for a value not held, by at most `error`.
+
+    >>> sorted(Vocabulary.of(["b", "a", None]).merge(Vocabulary.of(["b"])).counts.rows())
+    [('a', 1), ('b', 2)]
+    """
+
+    counts: pl.DataFrame
+    missing: float = 0
+    capacity: int | None = None
+    error: float = 0
+
+    def __post_init__(self) -> None:
+        if self.counts.columns != ["value", "count"] or self.counts.dtypes[1] not in _COUNT_TYPES:
+            raise ValueError("a vocabulary has the columns 'value' and 'count'")
+
+    @classmethod
+    def of(cls, values: Any, capacity: int | None = None) -> Self:
+        keys = _keys(values)
+        counts = _count(keys.drop_nulls() if keys.has_nulls() else keys)
+        return cls(counts, keys.null_count(), capacity)._trimmed()
+
+    @classmethod
+    def of_weighted(cls, values: pl.Series, weights: Array, capacity: int) -> Self:
+        sums = _sum(_keys(values), weights)
+        missing = float(sums["count"].filter(sums["value"].is_null()).sum())
+        return cls(sums.drop_nulls(), missing, capacity)._trimmed()
+
+    @classmethod
+    def glance(cls, values: Any, capacity: int) -> Self:
+        """Like `of`, but a large batch that looks like ids is not counted: it is all `error`."""
+        keys = _keys(values)
+        present = len(keys) - keys.null_count()
+        if present > capacity and keys.dtype == pl.String:
+            few = keys.drop_nulls().gather_every(present // _GLANCE + 1)
+            # A stride can fall in step with runs of repeats, so neighbours must differ as well.
+            if few.n_unique() > 0.98 * len(few) and keys.head(_GLANCE).n_unique() > _GLANCE / 2:
+                return replace(
+                    cls.of(keys.clear(), capacity), missing=keys.null_count(), error=present
+                )
+        return cls.of(keys, capacity)
+
+    def merge(self, *others: Self) -> Self:
+        parts = (self, *others)
+        dtype = reduce(common_key_type, (part.counts["value"].dtype for part in parts))
+        stacked = pl.concat(part.counts.lazy().cast({"value": dtype}) for part in parts)
+        if self.counts["count"].dtype.is_float():
+            values, weights = stacked.collect()
+            counts = _sum(values, weights.to_numpy())
+        else:
+            counts = stacked.group_by("value").sum().collect(engine=_engine(self.counts["value"]))
+        capacity = min((part.capacity for part in parts if part.capacity), default=None)
+        missing, error = sum(part.missing for part in parts), sum(part.error for part in parts)
+        return type(self)(counts, missing, capacity, error)._trimmed()
+
+    def unrounded(self) -> Self:
+        """A value that has been through float32 counts as the one that it was, if that is here."""
+        if self.counts["value"].dtype != pl.Float64:
+            return self
+        counts = self.counts.with_columns(unrounded(self.counts["value"]))
+        return replace(self, counts=counts.group_by("value").sum())
+
+    def most_frequent(self, how_many: int) -> pl.DataFrame:
+        """The commonest first; among equals, the smallest value."""
+        top = self.counts.top_k(how_many, by=["count", "value"], reverse=[False, True])
+        return top.sort(["count", "value"], descending=[True, False])
+
+    def within(self, size: int) -> Self:
+        """With only as many of the commonest values as have `size` bytes of text between them."""
+        values = self.counts["value"]
+        if (
+            values.dtype != pl.String
+            or (lengths := values.str.len_bytes().to_numpy()).sum() <= size
+        ):
+            return self
+        commonest = np.argsort(-self.counts["count"].to_numpy())
+        return self._commonest(int(np.searchsorted(lengths[commonest].cumsum(), size, "right")))
+
+    def _trimmed(self) -> Self:
+        if self.capacity is None or len(self.counts) <= self.capacity:
+            return self
+        return self._commonest(self.capacity)
+
+    def _commonest(self, most: int) -> Self:
+        cutoff: Any = self.counts["count"].top_k(most + 1).min()
+        survivors = self.counts.with_columns(pl.col("count") - cutoff).filter(pl.col("count") > 0)
+        return replace(self, counts=compacted(survivors), error=self.error + cutoff)
+
+
+def _count(keys: pl.Series) -> pl.DataFrame:
+    if isinstance(keys.dtype, pl.Categorical | pl.Enum):  # Codes are counted with no hashing.
+        codes = keys.to_physical()
+        counts = np.bincount(codes.to_numpy())
+        used = pl.Series(np.flatnonzero(counts)).cast(codes.dtype).cat.to(keys.dtype)
+        return pl.DataFrame({"value": used.cast(pl.String), "count": counts[counts > 0]})
+    groups = keys.to_frame().lazy().group_by("value")
+    return groups.agg(count=pl.len().cast(pl.Int64)).collect(engine=_engine(keys))
+
+
+def _engine(values: pl.Series) -> Literal["streaming", "in-memory"]:
+    """The streaming one is faster, but makes several copies of each distinct text."""
+    return "in-memory" if values.estimated_size() > _LONG_BYTES * len(values) else "streaming"
+
+
+def _sum(keys: pl.Series, weights: Array) -> pl.DataFrame:
+    """In the order of the rows. Polars would add floats in whatever order its threads ran."""
+    distinct, slots = factorize(keys.to_frame("value"))
+    return distinct.with_columns(count=pl.Series(slots.total(weights), dtype=pl.Float64))
+
+
+def _keys(values: Any) -> pl.Series:
+    column = values if isinstance(values, pl.Series) else pl.Series(values, strict=False)
+    if not is_plain(column.dtype):
+        raise DataError(f"Values of type {column.dtype} cannot be categories.")
+    if is_blank(column):
+        return pl.Series("value", dtype=pl.Null).clear(len(column))
+    return unnamed(column) if is_text(column.dtype) else as_keys(column, column.dtype)

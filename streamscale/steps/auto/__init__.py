@@ -1,0 +1,211 @@
+"""Picking a step for each column from its statistics. No rule depends on the column's unit."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+import polars as pl
+
+from streamscale import stats
+from streamscale.base import options
+from streamscale.base.columns import is_sequence, is_text
+from streamscale.base.selection import Columns
+from streamscale.errors import UsageError
+from streamscale.graph import Column
+from streamscale.stats.kinds import TallyOf, VocabularyOf
+from streamscale.stats.moments import Extrema, Moments
+from streamscale.stats.quantiles.tdigest import TDigest
+from streamscale.stats.vocabulary import Vocabulary
+from streamscale.steps.auto.facts import Facts, questions
+from streamscale.steps.auto.parts import NORMAL_IQR, Drop, Duplicate
+from streamscale.steps.auto.rules import Model, Rules
+from streamscale.steps.encode import OneHot
+from streamscale.steps.ids import are_whole, counts_rows, is_named_like_id
+from streamscale.steps.protocol import Block, Choice, EachColumn, Found, Outcome, Outputs, Step
+from streamscale.steps.scale import MaxAbs, Robust, Scale, Standard
+from streamscale.steps.target import TargetType, target_and_hashed, target_options
+
+_MOST_CATEGORIES = 100
+_TRACKED = 20_000
+_FEW_LEVELS = 12
+_DATE = r"""(?x) ^(
+    \d{4} [-/.] \d{1,2} [-/.] \d{1,2}                 # 2024-01-31
+    | \d{1,2} [-/.] \d{1,2} [-/.] (\d{4} | \d{2}$)    # 31.01.2024, 1/31/24
+    | \d{4} - \d{2}$                                  # 2024-01
+    | \d{1,2} : \d{2}                                 # 17:30
+    | \d{1,2} [-\s] [A-Za-z]{3,9} [-\s,]+ \d{2,4}     # 31 Jan 2024
+    | [A-Za-z]{3,9} \s \d{1,2} ,? \s \d{4}            # January 31, 2024
+)"""
+
+
+class Leave(EachColumn):
+    """`Auto`'s choice for a column that is best left alone."""
+
+    name = "leave"
+    is_internal = True
+
+    def outputs(self, x: Column) -> Outputs:
+        return [x]
+
+    def build(self, x: Column, found: Found) -> Outcome:
+        return Outcome([])
+
+
+class Auto(EachColumn):
+    """Pick a step for each column that no other step names. `params.note` says why.
+
+    With `model`, make every column ready for that kind of model, or drop it. `target` names what
+    the model will predict.
+    """
+
+    name = "auto"
+    chooses = True
+
+    def __init__(
+        self,
+        *columns: Columns,
+        model: Model | None = None,
+        target: str | None = None,
+        target_type: TargetType = "auto",
+    ) -> None:
+        super().__init__(*columns)
+        self.model = options.one_of("model", model, "linear", "tree", "embedding", None)
+        self.target, self.target_type = target, target_type
+        if target is not None or target_type != "auto":
+            self.target, self.target_type = target_options(target, target_type)
+            if model is None:
+                raise UsageError(
+                    "A target goes with model='linear', 'tree' or 'embedding' (--for). To just "
+                    "leave a column alone, exclude it."
+                )
+
+    @property
+    def completes(self) -> bool:  # type: ignore[override]
+        return self.model is not None
+
+    @property
+    def keys(self) -> tuple[str, ...]:
+        return () if self.target is None else (self.target,)
+
+    @property
+    def predicted(self) -> str | None:
+        return self.target
+
+    def consults(self, data: pl.Schema) -> tuple[Column, ...]:
+        return () if self.target is None else target_and_hashed(data, self.target, None)
+
+    def accepts(self, dtype: pl.DataType) -> bool:
+        return True
+
+    def suits(self, dtype: pl.DataType) -> bool:
+        return True
+
+    def outputs(self, x: Column) -> Outputs:
+        if self.model:  # As a code, so that a later step takes it only by name.
+            return [Column(x.name, role="code"), Block(f"{x.name}_")]
+        if _evident_reason(x.name, x.dtype):
+            return [x]
+        if is_text(x.dtype):
+            return [x, Block(f"{x.name}_", pl.UInt8(), "indicator")]
+        return [Column(x.name)]
+
+    def statistics(self, x: Column) -> Sequence[stats.Question]:
+        """All that any of its choices will ask for, so that the choice costs no pass."""
+        if self.model:
+            return list(questions(x, self.context[:1]).values())
+        if _evident_reason(x.name, x.dtype):
+            return []
+        if is_text(x.dtype):
+            return [TallyOf((x,)), VocabularyOf((x,), capacity=_TRACKED, glance=True)]
+        return [stats.counts(x), stats.extrema(x), stats.moments(x), stats.digest(x)]
+
+    def pick(self, x: Column, found: Found) -> tuple[Step, str] | Choice:
+        if x.name in self.must_go:
+            return Choice([self._disposal(x)], "it shares a source with the target", drops=True)
+        if self.model:
+            return self._for_model(self.model, x, found)
+        if reason := _evident_reason(x.name, x.dtype):
+            return Leave(), reason
+        tally, *others = found
+        if not tally.count:
+            return Leave(), "no values"
+        if is_text(x.dtype):
+            return _for_text(tally.count, *others)
+        return _for_numbers(x.name, *others)
+
+    def _disposal(self, x: Column) -> Step:
+        return Leave() if x.name in self.must_stay else Drop()
+
+    def _for_model(self, model: Model, x: Column, found: Found) -> Choice:
+        facts = Facts(**dict(zip(questions(x, self.context[:1]), found, strict=True)))
+        if x.name not in self.must_stay:
+            return Rules(model, x.name, facts, self.target, self.target_type).choice(x)
+        choice = Rules(model, f"{x.name}_value", facts, self.target, self.target_type).choice(x)
+        steps = [Leave()] if choice.drops else [Duplicate(), *choice.steps]
+        return replace(choice, steps=steps, reason=f"a partition key, so it stays; {choice.reason}")
+
+
+def _evident_reason(column: str, dtype: pl.DataType) -> str | None:
+    """Why to leave a column alone, if that is clear without reading it."""
+    if dtype.is_temporal():
+        return "dates or times"
+    if dtype == pl.Boolean:
+        return "a flag"
+    if dtype == pl.Null:
+        return "no values"
+    if is_sequence(dtype):
+        return "lists; name the column in a step to scale its elements"
+    if not (dtype.is_numeric() or is_text(dtype)):
+        return "neither numbers nor text"
+    if dtype.is_integer() and is_named_like_id(column):
+        return "whole numbers named like an id"
+    return None
+
+
+def _for_text(count: int, vocabulary: Vocabulary) -> tuple[Step, str]:
+    top, distinct = vocabulary.most_frequent(_MOST_CATEGORIES), len(vocabulary.counts)
+    if len(top) and top["value"].str.contains(_DATE).sum() >= 0.9 * len(top):
+        return Leave(), "text that looks like dates or times"
+    if distinct > 20 and distinct > count / 2:
+        return Leave(), "ids or free text: most values are distinct"
+    coverage = float(top["count"].sum()) / count
+    if coverage < 0.9:
+        share = "under 90%" if vocabulary.error else f"{np.floor(coverage * 100):.0f}%"
+        reason = f"too many values: the top {_MOST_CATEGORIES} cover {share} of rows; try Ordinal"
+        return Leave(), reason
+    return OneHot(max_categories=_MOST_CATEGORIES), "text with few values"
+
+
+@np.errstate(all="ignore")
+def _for_numbers(
+    column: str, extrema: Extrema, moments: Moments, digest: TDigest
+) -> tuple[Step, str]:
+    centroids, low, high = digest.centroids, extrema.min, extrema.max
+    is_whole, levels = are_whole(digest), len(centroids.means)
+    if is_whole and low >= 0 and high <= 1:
+        return Leave(), "a flag: only 0 and 1"
+    if is_whole and is_named_like_id(column):
+        return Leave(), "whole numbers named like an id"
+    if is_whole and counts_rows(moments.count, extrema, digest):
+        return Leave(), "whole numbers that count the rows"
+    if low == high:
+        return Standard(), "constant, so it becomes 0"
+
+    may_be_codes = is_whole and levels <= _FEW_LEVELS
+    hint = f"; only {levels} values, so use OneHot if they are codes" if may_be_codes else ""
+    zeros = centroids.weights[centroids.means == 0].sum() / moments.count
+    if zeros >= 0.5:
+        reach = extrema.max_abs / digest.magnitudes().quantile(0.5)
+        if reach > 10:
+            reason = f"{zeros:.0%} zeros, with outliers {reach:,.0f} times the usual size{hint}"
+            return Scale(scale="nonzero_median"), reason
+        return MaxAbs(), f"{zeros:.0%} zeros, which stay zero{hint}"
+
+    mean, deviation = moments.mean, moments.std()
+    largest = max(high - mean, mean - low) / deviation
+    iqr = np.ptp(digest.quantile([0.25, 0.75]))
+    if iqr > 0 and (largest > 20 or (largest > 5 and deviation > 1.5 * iqr / NORMAL_IQR)):
+        return Robust(), f"outliers, up to {largest:,.0f} deviations from the mean{hint}"
+    if largest > 20:
+        return Standard(), f"outliers, but no interquartile range to scale by{hint}"
+    return Standard(), f"no strong outliers{hint}"

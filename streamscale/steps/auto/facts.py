@@ -1,0 +1,153 @@
+"""What one pass tells of a column, and what kind of column that makes it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import polars as pl
+
+from streamscale import stats
+from streamscale.base.columns import as_keys, element_type, is_plain, is_text
+from streamscale.graph import Column
+from streamscale.stats.kinds import TallyOf, VocabularyOf
+from streamscale.stats.quantiles.tdigest import TDigest
+from streamscale.stats.specimen import SpecimenOf
+from streamscale.stats.vocabulary import Vocabulary
+from streamscale.steps.ids import are_whole, counts_rows, is_named_like_id
+
+MOST_TRACKED = 100_000
+
+_REPEATED = 5
+
+
+def questions(x: Column, target: Sequence[Column]) -> dict[str, stats.Question]:
+    """By the names of the fields of `Facts`."""
+    counted = VocabularyOf((x,), capacity=MOST_TRACKED, glance=True)
+    if not is_plain(x.dtype):
+        are_tags = isinstance(x.dtype, pl.List) and is_text(element_type(x.dtype))
+        return {"tally": TallyOf((x,)), "vocabulary": counted} if are_tags else {}
+    asked: dict[str, stats.Question] = {
+        "tally": stats.counts(x),
+        "specimen": SpecimenOf((x,), target=tuple(target)),
+    }
+    if x.codes:
+        return asked | {"vocabulary": counted}
+    if x.dtype.is_numeric():
+        asked |= {"extrema": stats.extrema(x), "digest": stats.digest(x)}
+        asked |= {"moments": stats.moments(x)}
+        asked |= {"outcomes": _outcomes(*target)} if target else {}
+    is_counted = is_named_like_id(x.name) if x.dtype.is_numeric() else not x.dtype.is_temporal()
+    return asked | {"vocabulary": counted} if is_counted else asked
+
+
+def _outcomes(y: Column) -> stats.Question:
+    """A digest counts two values exactly, and costs less than a vocabulary if there are many."""
+    return stats.digest(y) if y.dtype.is_numeric() else VocabularyOf((y,), capacity=MOST_TRACKED)
+
+
+@dataclass(frozen=True, eq=False)
+class Facts:
+    tally: Any = None
+    specimen: Any = None
+    extrema: Any = None
+    digest: Any = None
+    moments: Any = None
+    outcomes: Any = None
+    vocabulary: Vocabulary | Any = None
+
+    @cached_property
+    def is_whole(self) -> bool:
+        return are_whole(self.digest)
+
+    @cached_property
+    def levels(self) -> float:
+        """At most how many distinct values there are."""
+        if self.vocabulary is not None and not self.vocabulary.error:
+            return len(self.vocabulary.counts)
+        if self.digest is None or not self.is_whole:
+            is_exact = self.digest and (self.digest.centroids.lows == self.digest.centroids.highs)
+            return len(self.digest.centroids.means) if np.all(is_exact) else np.inf
+        centroids = self.digest.centroids
+        return float(min((centroids.highs - centroids.lows + 1).sum(), self.tally.count))
+
+    @property
+    def counts_rows(self) -> bool:
+        return self.is_whole and counts_rows(self.tally.count, self.extrema, self.digest)
+
+    @property
+    def is_mostly_distinct(self) -> bool:
+        """So that next to no value is seen often enough to learn from."""
+        counts = self.vocabulary.counts["count"]
+        is_long = self.levels > max(20, self.tally.count / 2) or self.vocabulary.error
+        return bool(is_long and counts.filter(counts >= _REPEATED).sum() < self.tally.count / 10)
+
+    @property
+    def spells_null(self) -> bool:
+        """Whether a column of text has gaps, and also the word for one."""
+        return bool(self.tally.missing) and "null" in self.vocabulary.counts["value"]
+
+    def frequent(self, least: int) -> int:
+        return int((self.vocabulary.counts["count"] >= least).sum())
+
+    @property
+    def information(self) -> float:
+        """The rows, or fewer if the target is one of two values and seldom the rarer."""
+        counts: Any = []
+        if isinstance(self.outcomes, Vocabulary):
+            counts = self.outcomes.counts["count"]
+        elif self.outcomes is not None:
+            counts = self.outcomes.centroids.weights
+        rarer = min(counts) / sum(counts) if len(counts) == 2 else 0.5
+        return float(2 * rarer * self.tally.total)
+
+
+_FEWEST_PAIRS = 30
+_UNEXPLAINED = 0.02
+
+
+def gives_away(rows: pl.DataFrame) -> bool:
+    """Whether rows that are neighbours by `value` nearly always agree in `target`.
+
+    The measure is Chatterjee's, in "A new coefficient of correlation" (2021). Values without an
+    order are neighbours only if they are equal.
+    """
+    rows = pl.DataFrame({x.name: as_keys(x, x.dtype) for x in rows}).drop_nulls("target")
+    # Files are often sorted by the target, and ties must not keep that order.
+    shuffled = rows[np.random.RandomState(0).permutation(len(rows))]
+    values, targets = shuffled.sort("value", maintain_order=True)
+    is_ordered = values.dtype.is_numeric() or values.dtype.is_temporal()
+    are_neighbours = values[1:].eq_missing(values[:-1]).to_numpy() | is_ordered
+    if are_neighbours.sum() < max(_FEWEST_PAIRS, len(rows) / 2):
+        return False
+    ranks = targets.rank().to_numpy()
+    if targets.dtype.is_numeric():
+        gaps, by_chance = np.diff(ranks) ** 2, 2 * ranks.var()
+    else:
+        shares = targets.unique_counts().to_numpy() / len(targets)
+        gaps, by_chance = np.diff(ranks) != 0, 1 - shares @ shares
+    # One step from class to class is no disagreement, though it weighs much in few rows.
+    disagreement = np.sort(gaps[are_neighbours])[:-1].mean()
+    has_variety = len(targets) - targets.unique_counts().max() >= _FEWEST_PAIRS / 3  # type: ignore[operator]
+    return bool(has_variety and disagreement < _UNEXPLAINED * by_chance)
+
+
+@np.errstate(all="ignore")
+def stand_in(digest: TDigest) -> tuple[float, float] | None:
+    """A repeated value far outside the rest, and its share. Zero is too often meant."""
+    centroids = digest.centroids
+    for end in (centroids.lows.min(), centroids.highs.max()):
+        is_end = (centroids.lows == end) & (centroids.highs == end)
+        means, weights = centroids.means[~is_end], centroids.weights[~is_end]
+        repeats = centroids.weights[is_end].sum()
+        if end == 0 or repeats < max(3, digest.count / 2000) or len(np.unique(means)) < 4:
+            continue
+        nearest = abs(means - end).argmin()
+        gap = abs(means[nearest] - end)
+        deviation = np.sqrt(np.cov(means, aweights=weights, ddof=0))
+        is_far = gap > 3 * deviation and gap > np.ptp(means) / 2
+        is_lone_negative = end < 0 <= means.min() and (gap > 1 or repeats > weights[nearest])
+        if is_far or is_lone_negative:
+            return float(end), float(repeats / digest.count)
+    return None

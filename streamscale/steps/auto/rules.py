@@ -1,0 +1,213 @@
+"""From the facts of a column to the steps that make it ready for a kind of model."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Literal, TypeAlias
+
+import numpy as np
+import polars as pl
+
+from streamscale import stats
+from streamscale.base.columns import is_text
+from streamscale.base.dates import format_named, formats_of
+from streamscale.graph import Column
+from streamscale.stats.dates import DateFormats
+from streamscale.steps.auto.facts import MOST_TRACKED, Facts, gives_away, questions, stand_in
+from streamscale.steps.auto.parts import Drop, Popularity, Slope, Squash, TargetBeside
+from streamscale.steps.categories import Frequency
+from streamscale.steps.dates import Dates
+from streamscale.steps.encode import OneHot, Ordinal
+from streamscale.steps.impute import Impute
+from streamscale.steps.missing import Missing
+from streamscale.steps.protocol import Choice, EachColumn, Found, Outputs, Step
+from streamscale.steps.reshape import Clip, Piecewise
+from streamscale.steps.scale import MinMax, Scale
+from streamscale.steps.target import Target, TargetType
+
+Model: TypeAlias = Literal["linear", "tree", "embedding"]
+
+_SHORT = 40  # Categories.
+_COMMONEST, _COMMON = 100, 10  # How many of a long list get a column, and from how many rows.
+_EMBEDDED = 5  # The rows that earn a category a code of its own.
+_FEW_LEVELS, _ROWS_A_LEVEL = 12, 10  # Between these, whole numbers may be codes.
+# Where a tree can part the values unaided, the target's mean only adds the noise of its folds.
+_TREE_BINS, _TREE_CATEGORIES = 255, 4
+_MOST_KNOTS = 16
+_CYCLES = ("month", "weekday", "hour")
+
+
+@dataclass(frozen=True)
+class Rules:
+    """The steps that a rule gives take the column `name`."""
+
+    model: Model
+    name: str
+    facts: Facts
+    target: str | None = None
+    target_type: TargetType = "auto"
+
+    def choice(self, x: Column) -> Choice:
+        choice, facts = self._choice(x), self.facts
+        if choice.drops:
+            return choice
+        if isinstance(choice.steps[-1], OneHot) and is_text(x.dtype) and facts.spells_null:
+            # Both would be named `<column>_null`.
+            steps = [Missing(self.name, values="null"), *choice.steps]
+            choice = replace(choice, steps=steps, reason=f"{choice.reason}; 'null' is a gap")
+        warnings = list(choice.warnings)
+        if self.target and facts.specimen and gives_away(facts.specimen.rows):
+            warnings.append(
+                f"Column {x.name!r} all but gives the target {self.target!r} away. If it is not "
+                "known at the time of a prediction, exclude it."
+            )
+        if facts.digest and not facts.vocabulary and (found := stand_in(facts.digest)):
+            warnings.append(
+                f"Column {x.name!r} holds {found[0]:.15g} in {found[1]:.1%} of its rows, far from "
+                "its other values. If that stands for missing, put "
+                f"Missing({x.name!r}, values=[{found[0]:.15g}]) first (--missing-values)."
+            )
+        return replace(choice, warnings=warnings)
+
+    def _choice(self, x: Column) -> Choice:
+        facts = self.facts
+        if facts.tally is None:
+            return self.dropped("neither numbers, categories nor dates")
+        if not facts.tally.count:
+            return self.dropped("no values")
+        if isinstance(x.dtype, pl.List):
+            tags = OneHot(self.name, max_categories=_SHORT)
+            return Choice([tags], "lists of text: a column for each common one")
+        if x.dtype.is_temporal():
+            return self._dates(x.dtype, None)
+        if is_text(x.dtype) and (dated := self._dated_text(x)):
+            return dated
+        if x.codes and self.model == "linear" and facts.levels <= _SHORT < x.codes:
+            seen = OneHot(self.name, max_categories=_SHORT + 1)  # Else every bucket gets a column.
+            return Choice([seen], "buckets, of which few are in use")
+        if facts.levels == 1:
+            is_constant = not facts.tally.missing
+            return self.dropped("constant") if is_constant else self.short("one value, or a gap")
+        if facts.digest is not None and facts.counts_rows:
+            return self.dropped("whole numbers that count the rows")
+        if facts.digest is None:
+            return self._categories("categories")
+        if facts.vocabulary is not None and facts.is_whole:
+            return self._categories("whole numbers named like an id")
+        return self.numbers()
+
+    def dropped(self, reason: str) -> Choice:
+        return Choice([Drop(self.name)], reason, drops=True)
+
+    def numbers(self) -> Choice:
+        facts, name = self.facts, self.name
+        few = _TREE_BINS if self.model == "tree" else _FEW_LEVELS
+        may_be_codes = few < facts.levels < min(facts.tally.count / _ROWS_A_LEVEL, MOST_TRACKED)
+        by_target = self._by_target(TargetBeside) if may_be_codes and facts.is_whole else []
+        also = "; they repeat as codes do, so also by the target" * bool(by_target)
+        if self.model == "tree":
+            ends = [Clip(name, lower=facts.extrema.min, upper=facts.extrema.max)]
+            steps = [*by_target, *ends * bool(facts.tally.infinite), Scale(name)]
+            return Choice(steps, f"numbers, as they are{also}")
+        filled = [*by_target, Impute(name, indicator=bool(facts.tally.missing))]
+        if facts.levels <= 2:
+            return Choice([*filled, MinMax(name, clip=True)], "a flag: two values, as 0 and 1")
+        if self.model == "embedding":
+            return Choice([*filled, Squash(name)], "numbers: centred, with their tails shortened")
+        knots = int(np.clip(round(np.cbrt(facts.information) / 2), 2, _MOST_KNOTS))
+        curve = [Slope(name), Piecewise(name, n_knots=knots)]
+        return Choice([*filled, *curve], f"numbers: a slope, and ramps to bend it{also}")
+
+    def _categories(self, kind: str) -> Choice:
+        facts, name = self.facts, self.name
+        if facts.is_mostly_distinct:
+            return self.dropped("ids or free text: most values are distinct")
+        if facts.levels <= _SHORT:
+            return self.short(f"{kind} with few values")
+        reason = f"{kind} with many values"
+        if self.model == "embedding":
+            codes = self._codes(min_frequency=_EMBEDDED, max_categories=MOST_TRACKED)
+            return Choice([codes], reason)
+        if facts.vocabulary.error:  # A table of them all would not fit in memory.
+            pooled = Ordinal(name, max_categories=MOST_TRACKED, unknown="infrequent")
+            last = self._by_target(Target) or [Frequency(name)]
+            return Choice([Popularity(name), pooled, *last], f"{reason}, of which the rare are one")
+        if self.model == "tree":
+            by_target = self._by_target(Target)
+            return Choice(
+                [Popularity(name), *by_target] if by_target else [Frequency(name)], reason
+            )
+        common = OneHot(name, min_frequency=_COMMON, max_categories=_COMMONEST + 1)
+        last = [common if facts.frequent(_COMMON) else Drop(name)]
+        return Choice([Popularity(name), *self._by_target(TargetBeside), *last], reason)
+
+    def short(self, reason: str) -> Choice:
+        if self.model == "linear":
+            return Choice([OneHot(self.name, drop="if_binary")], reason)
+        if self.model == "embedding":
+            return Choice([self._codes()], reason)
+        # In the order of their targets, one split parts categories that are far apart as codes.
+        by_target = self._by_target(TargetBeside) if self.facts.levels > _TREE_CATEGORIES else []
+        return Choice([*by_target, Ordinal(self.name)], reason)
+
+    def _codes(self, **limits: Any) -> Step:
+        return Ordinal(self.name, start=2, unknown_value=0, missing_value=1, **limits)
+
+    def _by_target(self, step: type[Target]) -> list[Step]:
+        if self.target is None or self.model == "embedding":
+            return []
+        options: dict[str, Any] = {"target": self.target, "target_type": self.target_type}
+        return [step(self.name, standardize=self.model == "linear", **options)]
+
+    def _dated_text(self, x: Column) -> Choice | None:
+        vocabulary = self.facts.vocabulary
+        texts = (
+            self.facts.specimen.rows["value"] if vocabulary.error else vocabulary.counts["value"]
+        )
+        formats = formats_of(texts.drop_nulls()) if texts.count() else []
+        if len(formats) == 1 and "other" in DateFormats.of(texts).offsets:
+            # With no format, the step learns of the offsets, and refuses data that has lost them.
+            return self._dates(x.dtype, formats[0], has_offsets=True)
+        if len(formats) < 2:
+            return self._dates(x.dtype, formats[0]) if formats else None
+        warning = (
+            f"Column {x.name!r} holds dates whose day and month cannot be told apart, so they are "
+            f"taken as text. Put Dates({x.name!r}, format={formats[0]!r}) first, or the like with "
+            f"format={formats[1]!r}."
+        )
+        return replace(self._categories("text"), warnings=[warning])
+
+    def _dates(
+        self, dtype: pl.DataType, layout: str | None, *, has_offsets: bool = False
+    ) -> Choice:
+        parts: Sequence[str] = ("epoch", *_CYCLES, *("day", "dayofyear") * (self.model == "tree"))
+        if dtype == pl.Duration:
+            parts = ["epoch"]
+        elif dtype == pl.Time or (layout and not format_named(layout).has_date):
+            parts = ["hour", "minute"]
+        made = (DatePart(f"{self.name}_{part}", model=self.model, part=part) for part in parts)
+        layout = None if has_offsets else layout
+        return Choice([Dates(self.name, parts=parts, format=layout), *made], "dates or times")
+
+
+class DatePart(EachColumn):
+    """Chooses for a part of a date, once a pass has shown whether it varies."""
+
+    chooses = True
+
+    def __init__(self, *columns: str, model: Model, part: str) -> None:
+        super().__init__(*columns)
+        self.model, self.part = model, part
+
+    def outputs(self, x: Column) -> Outputs:
+        return []
+
+    def statistics(self, x: Column) -> Sequence[stats.Question]:
+        return list(questions(x, ()).values())
+
+    def pick(self, x: Column, found: Found) -> Choice:
+        facts = Facts(**dict(zip(questions(x, ()), found, strict=True)))
+        rules = Rules(self.model, x.name, facts)
+        if not facts.tally.count or facts.levels == 1:
+            return rules.dropped("constant")
+        is_category = self.part in _CYCLES and self.model != "tree"
+        return rules.short("a part that comes round") if is_category else rules.numbers()

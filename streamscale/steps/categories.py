@@ -1,0 +1,108 @@
+"""Steps on categories that give no code to each: `Frequency`, `Hash` and `Cross`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import polars as pl
+
+from streamscale import stats
+from streamscale.base import options
+from streamscale.base.selection import Columns
+from streamscale.errors import UsageError, counted, listing
+from streamscale.graph import Column, HashCode, Join, Map, Node
+from streamscale.stats.kinds import TallyOf
+from streamscale.steps.protocol import (
+    AllColumns,
+    EachColumn,
+    Found,
+    OnCategories,
+    Outcome,
+    Outputs,
+    no_values,
+)
+
+
+class Frequency(OnCategories, EachColumn):
+    """The category's share of the training rows, or 0 if they lacked it. Missing is a category."""
+
+    name = "frequency"
+
+    def statistics(self, x: Column) -> Sequence[stats.Question]:
+        return [TallyOf((x,)), stats.vocabulary(x)]
+
+    def build(self, x: Column, found: Found) -> Outcome:
+        tally, vocabulary = found[0], found[1].unrounded()
+        values, counts = vocabulary.counts
+        note = f"{len(values):,} categor{'y' if len(values) == 1 else 'ies'}"
+        if vocabulary.error:
+            note += f"; shares are low by at most {vocabulary.error / tally.total:.2g}"
+        shares = np.append(counts, vocabulary.missing) / (tally.total or 1)
+        table = Map(values.extend_constant(None, 1).to_frame(), shares, default=0)
+        warnings = () if tally.count else (no_values(x.name, "every category has a share of 0"),)
+        return Outcome([table], note=note, warnings=warnings)
+
+
+class Hash(OnCategories, EachColumn):
+    """An `Int32` bucket: the column that scikit-learn's `FeatureHasher` gives the value's text.
+
+    Missing stays missing, and 1 and 1.0 share a bucket.
+    """
+
+    name = "hash"
+    regroups = True
+
+    def __init__(self, *columns: Columns, n_buckets: int) -> None:
+        super().__init__(*columns)
+        self.n_buckets = options.whole("n_buckets", n_buckets, 1, 2**31 - 1)
+
+    def outputs(self, x: Column) -> Outputs:
+        return [Column(x.name, pl.Int32(), "code", codes=self.n_buckets)]
+
+    def build(self, x: Column, found: Found) -> Outcome:
+        return Outcome([HashCode(self.n_buckets)], note=counted(self.n_buckets, "bucket"))
+
+
+class Cross(OnCategories, AllColumns):
+    """Add a text column, `<a>_x_<b>` or `name`, with a value for each combination of the columns.
+
+    A later encoder takes it by that name. The columns themselves stay.
+    """
+
+    name = "cross"
+    prepares = adds = True
+
+    def __init__(self, *columns: Columns, name: str | None = None) -> None:
+        super().__init__(*columns)
+        if not (name is None or (isinstance(name, str) and name)):
+            raise UsageError(f"name must be the name of the new column, not {name!r}.")
+        self.output = name
+
+    @property
+    def options(self) -> dict[str, str | None]:
+        """The attribute `name` is the step's own."""
+        return {"name": self.output}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        vars(self).pop("name", None)
+
+    def select(self, columns: Sequence[Column]) -> list[tuple[Column, ...]]:
+        names = [column.name for column in columns]
+        if len(names) < 2:
+            raise UsageError(
+                f"Cross needs two columns or more, but has {listing(names) or 'none'}."
+            )
+        if self.output in names:
+            raise UsageError(f"Cross keeps {self.output!r}, so give the new column another name.")
+        return [tuple(columns)]
+
+    def _name_for(self, xs: tuple[Column, ...]) -> str:
+        return self.output or "_x_".join(x.name for x in xs)
+
+    def outputs(self, xs: tuple[Column, ...]) -> Outputs:
+        return [*xs, Column(self._name_for(xs), pl.String())]
+
+    def build(self, xs: tuple[Column, ...], found: Found) -> Outcome:
+        name = self._name_for(xs)
+        return Outcome([Node(Join(), xs, name)], note=f"part of {name}")

@@ -1,0 +1,350 @@
+"""The contract between a step and the engine that fits it.
+
+Users' classes are kept apart, so that none can take the place of one of ours, now or when we add
+a step of the same name.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from copy import copy
+from dataclasses import dataclass, field
+from functools import cache
+from inspect import signature
+from typing import Any, ClassVar, NoReturn, Self, TypeAlias
+
+import polars as pl
+
+from streamscale.base.columns import element_type, holds_numbers, is_plain, is_text, with_elements
+from streamscale.base.keys import PerSlot
+from streamscale.base.selection import Columns, Pattern, flatten
+from streamscale.errors import UsageError
+from streamscale.graph import Column, Node, Operation
+from streamscale.graph.graph import Role
+from streamscale.stats import Question
+from streamscale.steps.cells import FoldScores
+
+BUILT_IN: dict[str, Any] = {}
+CUSTOM: dict[str, Any] = {}
+
+
+def is_built_in(cls: type) -> bool:
+    return cls.__module__.partition(".")[0] == "streamscale"
+
+
+def kind_of(cls: Any) -> str:
+    """A class that only inherits its name must not be mistaken for its parent."""
+    return str(cls.name if "name" in vars(cls) else f"{cls.name}:{cls.__name__}")
+
+
+def enrol(cls: Any) -> None:
+    """The latest class of a name wins, as when a notebook's cell is run again."""
+    if is_built_in(cls):
+        if "name" in vars(cls):
+            BUILT_IN[cls.name] = cls
+        return
+    if not hasattr(cls, "name"):
+        cls.name = cls.__name__.lower()
+    CUSTOM[kind_of(cls)] = cls
+
+
+@dataclass(frozen=True)
+class Block:
+    """Outputs whose number and names depend on the data. Each name starts with `prefix`."""
+
+    prefix: str
+    dtype: pl.DataType = field(default_factory=pl.Float64)
+    role: Role = "value"
+
+
+Outputs: TypeAlias = Sequence[Column | Block | str]
+
+
+@dataclass(frozen=True, eq=False)
+class Found:
+    """The answers to a step's statistics, in order.
+
+    In an update, `previous` is what the step built before. Unless `may_grow`, it should then make
+    the same columns and codes. `reserve` refuses a number of bytes for which there is no room, with
+    a message that says what needs them. `hidden_zone` gives that of a column: see `core.zones`.
+    """
+
+    answers: Sequence[Any] = ()
+    previous: tuple[Operation, ...] = ()
+    may_grow: bool = True
+    reserve: Callable[[int, str], None] = lambda size, blame: None
+    hidden_zone: Callable[[str], str | None] = lambda column: None
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.answers)
+
+    def __getitem__(self, place: int) -> Any:
+        return self.answers[place]
+
+
+@dataclass(frozen=True, eq=False)
+class Outcome:
+    """Operations, with what `params` and the report should say of them.
+
+    `details` replaces the step's rows in `params`. It has a `column`, and any others. `outputs`
+    settles those that the step could not declare beforehand. In training, `held_out` stands in for
+    the first operations, and also reads the step's fold. `fold_scores` say how good the folds are.
+    """
+
+    operations: Sequence[Operation | Node]
+    rank_error: PerSlot = None
+    note: str | None = None
+    warnings: Sequence[str] = ()
+    details: pl.DataFrame | None = None
+    outputs: Outputs | None = None
+    held_out: Sequence[Operation] = ()
+    fold_scores: FoldScores | None = None
+
+    @classmethod
+    def on_no_values(cls, operation: Operation, column: str, consequence: str) -> Self:
+        return cls((operation,), warnings=(no_values(column, consequence),))
+
+
+@dataclass(frozen=True, eq=False)
+class Choice:
+    """The steps to fit in place of one that chooses. By default they take its columns.
+
+    If it `drops` the column, the steps make no feature of it.
+    """
+
+    steps: Sequence[Any]
+    reason: str
+    warnings: Sequence[str] = ()
+    drops: bool = False
+
+
+Built: TypeAlias = Outcome | Sequence[Operation | Node]
+
+
+def no_values(column: str, consequence: str) -> str:
+    return f"Column {column!r} has no values, so {consequence}. Exclude it if that is expected."
+
+
+Levels: TypeAlias = Callable[[Sequence[str]], pl.Series]
+
+
+class Step:
+    """A request to transform some columns. It holds options and never data.
+
+    Its options are its keyword-only arguments, each kept in the attribute of the same name.
+    """
+
+    name: ClassVar[str]
+    wants: ClassVar[str] = "numbers"  # For the message when `accepts` says no.
+    fills: ClassVar[bool] = False  # It builds one `Fill`, so later steps need not wait for it.
+    prepares: ClassVar[bool] = False  # Its outputs are still to be scaled, so `Auto` may follow.
+    chooses: ClassVar[bool] = False  # It stands for another step, which `pick` gives.
+    completes = False  # It takes all that other steps leave unfinished, and reads the data again.
+    adds: ClassVar[bool] = False  # It leaves its inputs as they are, so later steps need not wait.
+    cleans: ClassVar[bool] = False  # It only empties cells, so later steps treat a column as new.
+    regroups: ClassVar[bool] = False  # Later steps group by its output, or take it as a target.
+    is_internal: ClassVar[bool] = False  # Only `Auto` chooses it.
+    must_stay: tuple[str, ...] = ()  # The source's partition keys, which name its folders.
+    must_go: frozenset[str] = frozenset()  # The columns that share a source with its target.
+    context: tuple[Column, ...] = ()  # What `consults` gave.
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        enrol(cls)
+
+    def __init__(self, *columns: Columns) -> None:
+        self.columns = tuple(flatten(columns))
+
+    def accepts(self, dtype: pl.DataType) -> bool:
+        """Whether a column of this type may be named."""
+        return holds_numbers(dtype)
+
+    def matches(self, dtype: pl.DataType) -> bool:
+        """Whether a column of this type is taken when its name fits a pattern."""
+        return self.accepts(dtype)
+
+    def suits(self, dtype: pl.DataType) -> bool:
+        """Whether a column of this type is taken when none is named."""
+        return dtype.is_numeric()
+
+    def consults(self, data: pl.Schema) -> tuple[Column, ...]:
+        """Columns of the data that it learns from, but does not transform."""
+        return ()
+
+    @property
+    def predicted(self) -> str | None:
+        """The column that a model will predict, if the step knows. It is never a feature."""
+        return None
+
+    @property
+    def fold(self) -> Node | None:
+        """What makes each row's fold, if the step holds some rows out in training."""
+        return None
+
+    def select(self, columns: Sequence[Column]) -> list[tuple[Column, ...]]:
+        """The columns of each use of the step."""
+        return [(column,) for column in columns]
+
+    def informed(self, columns: Sequence[Column], data: pl.Schema, levels: Levels) -> Self:
+        """The step for one use. `levels` gives the order that the data declares for columns."""
+        return self
+
+    def argument(self, columns: tuple[Column, ...]) -> Any:
+        """One use's columns, as the methods below take them."""
+        return columns[0]
+
+    def outputs(self, x: Any, /) -> Outputs:
+        """What stands in place of the inputs afterwards. An input that is listed may be kept."""
+        return [Column(x.name, with_elements(x.dtype, pl.Float64()))]
+
+    def statistics(self, x: Any, /) -> Sequence[Question]:
+        """What the step must learn from the data."""
+        return []
+
+    def build(self, x: Any, found: Found, /) -> Built:
+        """Operations, in order. A bare one works on the step's own columns."""
+        raise UsageError(f"{type(self).__name__} needs a method build(self, x, found).")
+
+    def sources(self, output: str, inputs: Sequence[str]) -> Sequence[str]:
+        """Those of one use's `inputs` that this output is made from."""
+        return inputs
+
+    def note_on(self, column: str) -> str | None:
+        """What it does with one of its inputs, if its outcome has no note for them all."""
+        return None
+
+    def pick(self, x: Any, found: Found, /) -> tuple["Step", str | None] | Choice:
+        """If the step `chooses`: the step to fit in its place, and why."""
+        return self, None
+
+    @property
+    def keys(self) -> tuple[str, ...]:
+        """The columns that it learns by. Only `Missing` takes them without being told."""
+        return self.by_names
+
+    @property
+    def by_names(self) -> tuple[str, ...]:
+        """The columns that it groups by."""
+        by = getattr(self, "by", None) or ()
+        return (by,) if isinstance(by, str) else tuple(by)
+
+    @classmethod
+    @cache
+    def defaults(cls) -> dict[str, Any]:
+        parameters = signature(cls).parameters.values()
+        return {p.name: p.default for p in parameters if p.kind is p.KEYWORD_ONLY}
+
+    @property
+    def options(self) -> dict[str, Any]:
+        if lacking := [option for option in self.defaults() if not hasattr(self, option)]:
+            raise UsageError(
+                f"{type(self).__name__} must keep its option {lacking[0]!r} as self.{lacking[0]}."
+            )
+        return {option: getattr(self, option) for option in self.defaults()}
+
+    def bare(self, context: tuple[Column, ...] = ()) -> Self:
+        """The same options, for no column in particular."""
+        twin = copy(self)
+        twin.columns = ()
+        if context:
+            twin.context = context
+        return twin
+
+    def fit(self, *_: object, **__: object) -> NoReturn:
+        """Only to answer the habit of scikit-learn's users."""
+        raise UsageError(
+            f"A step is not fitted in place. Call streamscale.fit(data, {self!r}), which returns "
+            "a Scaler. In a scikit-learn pipeline, use streamscale.sklearn."
+        )
+
+    transform = fit_transform = fit
+
+    def __getstate__(self) -> dict[str, Any]:
+        columns = [[str(item)] if isinstance(item, Pattern) else item for item in self.columns]
+        return vars(self) | {"columns": columns}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Options that are newer than the pickle take their defaults."""
+        columns = (Pattern(*item) if isinstance(item, list) else item for item in state["columns"])
+        newer = self.defaults() if is_built_in(type(self)) else {}
+        vars(self).update(newer | state | {"columns": tuple(columns)})
+
+    def __repr__(self) -> str:
+        defaults = self.defaults()
+        changed = [
+            f"{name}={value!r}"
+            for name, value in self.options.items()
+            if (value == defaults.get(name, ...)) is not True
+        ]
+        columns = [repr(str(item)) if isinstance(item, str) else str(item) for item in self.columns]
+        return f"{type(self).__name__}({', '.join(columns + changed)})"
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is type(self) and repr(other) == repr(self)
+
+    def __hash__(self) -> int:
+        return hash(repr(self))
+
+
+class EachColumn(Step):
+    """A step that is fitted to each of its columns apart. Its methods take one `Column`."""
+
+
+class AllColumns(Step):
+    """A step that is fitted to its columns together. Its methods take a tuple of them."""
+
+    def select(self, columns: Sequence[Column]) -> list[tuple[Column, ...]]:
+        return [tuple(columns)] if columns else []
+
+    def argument(self, columns: tuple[Column, ...]) -> Any:
+        return columns
+
+    def outputs(self, xs: tuple[Column, ...], /) -> Outputs:
+        return [Column(x.name, with_elements(x.dtype, pl.Float64())) for x in xs]
+
+
+class OnCategories(Step):
+    """A step that takes any plain column that is named, and otherwise those of text."""
+
+    wants = "values of a plain type"
+
+    def accepts(self, dtype: pl.DataType) -> bool:
+        return is_plain(dtype)
+
+    def suits(self, dtype: pl.DataType) -> bool:
+        return is_text(dtype)
+
+
+def holds_numeric_elements(dtype: pl.DataType) -> bool:
+    return holds_numbers(element_type(dtype))
+
+
+class StoredStep(Step):
+    """`lost` names the options whose values a file cannot hold."""
+
+    def __init__(self, kind: str, given: dict[str, Any], lost: tuple[str, ...] = ()) -> None:
+        super().__init__()
+        self.kind, self.given, self.lost = kind, given, lost
+        vars(self)["name"] = kind.partition(":")[0]
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return self.given
+
+    def __repr__(self) -> str:
+        return f"{self.kind}({', '.join(f'{k}={v!r}' for k, v in self.given.items())})"
+
+
+def live(step: Step) -> Step:
+    if not isinstance(step, StoredStep):
+        return step
+    problem = f"This scaler can transform, but not take in more data, as its step {step.kind!r}"
+    if step.kind not in CUSTOM:
+        raise UsageError(f"{problem} is not defined here. Import or define its class first.")
+    if step.lost:
+        raise UsageError(
+            f"{problem} had an option that cannot be saved: {step.lost[0]}. Fit again."
+        )
+    try:
+        made: Step = CUSTOM[step.kind](**step.given)
+    except TypeError as error:
+        raise UsageError(f"{problem} no longer takes its saved options: {error}.") from error
+    return made

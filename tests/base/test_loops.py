@@ -1,0 +1,122 @@
+"""The compiled loops and their twins in NumPy give the same bits."""
+
+import math
+import shutil
+
+import numpy as np
+import polars as pl
+import pytest
+
+import streamscale as ss
+from streamscale.base import compiled, loops
+from streamscale.base.arrays import offsets_of
+from tests.support import fit, sample
+
+pytestmark = pytest.mark.skipif(not shutil.which("cc"), reason="there is no C compiler")
+
+# Each way to cut a sum: under a row of lanes, around a leaf, and halved again and again.
+SIZES = [*range(1, 300), 1023, 1024, 1025, 8191, 8193, 100_003, 1 << 18]
+
+
+@pytest.fixture
+def both(monkeypatch):
+    """Calls a function in C and then in NumPy."""
+    assert loops._C is not None, "Install the project again, to compile the loops."
+
+    def call(function):
+        in_c = function()
+        with monkeypatch.context() as patch:
+            patch.setattr(loops, "_C", None)
+            return in_c, function()
+
+    return call
+
+
+@pytest.mark.parametrize("dtype", [np.float64, np.float32, np.int64, np.int32, np.uint64, np.int8])
+def test_survey(both, dtype):
+    random = np.random.default_rng(0)
+    largest = 1e9 if np.dtype(dtype).kind == "f" else np.iinfo(dtype).max * 0.9
+    blocks = [random.uniform(0, largest, size).astype(dtype) for size in SIZES]
+    blocks.append(blocks[-1][::3])
+    in_c, in_numpy = both(lambda: [loops.survey(block, 1 / 3) for block in blocks])
+    assert in_c == in_numpy
+    for block, found in zip(blocks, in_c, strict=True):
+        assert (found.low, found.high) == (float(block.min()), float(block.max()))
+        assert found.first == pytest.approx(math.fsum(block.tolist()) - len(block) / 3, rel=1e-12)
+
+
+@pytest.mark.parametrize("odd", [[np.nan], [np.inf], [-np.inf], [np.inf, -np.inf], [1e308, -1e308]])
+@pytest.mark.parametrize("place", [0, 77, 299])
+def test_survey_of_values_that_are_not_finite(both, odd, place):
+    values = np.insert(np.arange(299.0), place, odd)
+    in_c, in_numpy = both(lambda: loops.survey(values, 5.0))
+    np.testing.assert_array_equal(in_c, in_numpy)
+    np.testing.assert_array_equal(in_c[:2], [values.min(), values.max()])
+
+
+@pytest.mark.parametrize(("low", "high"), [(3, 5), (4, 4), (-9, 99), (50, 60), (np.inf, -np.inf)])
+@pytest.mark.parametrize("dtype", ["f8", "f4", "i8", "i4", "u1"])
+def test_sift(both, low, high, dtype):
+    random = np.random.default_rng(1)
+    for size in (0, 1, 63, 64, 65, 1000):
+        values = random.integers(0, 10, size).astype(dtype)
+        for below, inside in both(lambda values=values: loops.sift(values, low, high)):
+            assert below == sum(value < low for value in values)
+            assert inside.tolist() == [value for value in values if low <= value <= high]
+
+
+@pytest.mark.parametrize(("size", "slot_count"), [(0, 3), (9, 1), (300_000, 7), (300_000, 70_000)])
+def test_deal(both, size, slot_count):
+    random = np.random.default_rng(2)
+    values, slots = random.normal(size=size), random.integers(0, slot_count, size, np.uint32)
+    offsets = offsets_of(np.bincount(slots, minlength=slot_count))
+    for dealt in both(lambda: loops.deal(values, slots, offsets)):
+        np.testing.assert_array_equal(dealt, values[np.argsort(slots, kind="stable")])
+
+
+def test_copy_runs(both):
+    def copied():
+        starts, places, sizes = np.array([[7, 0, 2], [0, 4, 4], [3, 0, 2]])
+        loops.copy_runs(np.arange(10.0), starts, target := np.zeros(6), places, sizes)
+        return target.tolist()
+
+    assert both(copied) == ([7, 8, 9, 0, 2, 3],) * 2
+
+
+def test_c_stays_within_its_arrays():
+    values = np.zeros(4)
+    for slots, offsets in ([0, 0, 0, 1], [0, 4]), ([0, -1, 0, 0], [0, 4]), ([0] * 4, [1, 4]):
+        with pytest.raises(IndexError):
+            loops.deal(values, np.array(slots), np.array(offsets))
+    for start, place, size in (3, 0, 2), (0, 3, 2), (-1, 0, 1), (0, -1, 1), (0, 0, -1):
+        with pytest.raises(IndexError):
+            loops.copy_runs(values, np.array([start]), np.zeros(4), *np.array([[place], [size]]))
+
+
+@pytest.mark.parametrize("exact", [False, True])
+@pytest.mark.parametrize("step", [ss.Standard(), ss.Robust(), ss.Robust(by="city")], ids=repr)
+def test_a_fit_is_the_same_without_a_compiler(both, step, exact):
+    gaps = pl.when(pl.col("id") % 11 > 0).then("heavy").alias("heavy")
+    frame = sample(30_000).with_columns(gaps, narrow=pl.col("x").cast(pl.Float32))
+    in_c, in_numpy = both(lambda: fit(frame, step, exact=exact).transform(frame))
+    assert in_c.equals(in_numpy)
+
+
+@pytest.mark.parametrize("compiler", ["false", "no-such-compiler"])
+def test_a_missing_compiler_is_no_error(monkeypatch, tmp_path, compiler):
+    monkeypatch.setenv("CC", compiler)
+    monkeypatch.setattr(compiled, "LIBRARY", tmp_path / "loops.so")
+    assert not compiled.build(compiled.LIBRARY)
+    assert compiled.load({}) is None
+
+
+@pytest.mark.parametrize("dtype", [np.float64, np.float32])
+@pytest.mark.parametrize("width", [0, 1, 10, 100])
+def test_take_rows(both, dtype, width):
+    random = np.random.default_rng(0)
+    matrix, places = random.random((50, width), dtype), random.integers(50, size=200)
+    for some in (matrix, matrix[:, ::2]):
+        for taken in both(lambda some=some: loops.take_rows(some, places)):
+            np.testing.assert_array_equal(taken, some[places], strict=True)
+    with pytest.raises(IndexError):
+        loops.take_rows(np.ones((50, 2)), np.array([50]))

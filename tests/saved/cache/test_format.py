@@ -1,0 +1,43 @@
+"""A cache that an earlier release made is still used.
+
+To keep a fixture of a new format: python -m tests.saved.cache.test_format
+"""
+
+import shutil
+from unittest.mock import patch
+
+import polars as pl
+import pytest
+
+import streamscale as ss
+from streamscale.base.storage import Location
+from streamscale.io.lake.identity import Identity
+from tests.support import ROOT, lake_of, param, sample
+
+FIXTURE = ROOT / "tests/fixtures/cache-1"
+STEPS = [ss.Standard("x"), ss.Robust("n", by="city"), ss.OneHot("city")]
+
+
+def name_if_file(place):
+    return place.name if place.name.endswith(".parquet") else place.path
+
+
+def fit_as_if_unmoved(cache):
+    """A checkout gives the lake another path and other times, and both are in the keys."""
+    with (
+        patch.object(Location, "url", property(name_if_file)),
+        patch.object(Identity, "of", lambda _: Identity(1, "1")),
+    ):
+        return ss.fit(FIXTURE / "lake", STEPS, cache=cache)
+
+
+def test_a_released_cache_is_used_whole(tmp_path):
+    scaler = fit_as_if_unmoved(shutil.copytree(FIXTURE / "cache", tmp_path / "cache"))
+    assert (scaler.files_read, scaler.files_reused) == (0, 2)
+    mean = pl.read_parquet(FIXTURE / "lake")["x"].mean()
+    assert param(scaler, "center", "x") == pytest.approx(mean)
+
+
+if __name__ == "__main__":
+    lake_of(FIXTURE / "lake", sample(60), 2)
+    fit_as_if_unmoved(FIXTURE / "cache")
