@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import streamscale as ss
-from streamscale.runtime.tuning import BUDGET
+from streamscale.runtime.tuning import TUNING
 
 ROOT = Path(__file__).parents[1]
 FLIGHTS = runpy.run_path(str(ROOT / "datasets/flights.py"))
@@ -63,11 +63,11 @@ def sample(rows=2000, seed=0):
     )
 
 
-def set_budget(monkeypatch, **sizes):
+def set_tuning(monkeypatch, **sizes):
     """Change the frozen budget for one test, in this process alone."""
     for name, size in sizes.items():
-        assert name in vars(BUDGET)
-        monkeypatch.setitem(vars(BUDGET), name, size)
+        assert name in vars(TUNING)
+        monkeypatch.setitem(vars(TUNING), name, size)
 
 
 def quietly(function, *arguments, **options):

@@ -15,7 +15,7 @@ _TOLERANCE = 1e-9
 _ATOMS = {str, int, float, bool, type(None)}
 
 
-def digest_of(value: object, *, is_strict: bool = False) -> str:
+def content_hash(value: object, *, is_strict: bool = False) -> str:
     """A short name for a value's content. A strict one heeds what equality overlooks."""
     digest = sha256()
     for leaf in _leaves(value, is_strict):

@@ -25,7 +25,7 @@ from streamscale.io.tables.write import TableHandle, open_target
 from streamscale.io.writer.parts import Unseen
 from streamscale.io.writer.projection import Projection
 from streamscale.io.writer.sink import Mode, check_destination, check_disjoint
-from streamscale.runtime.admission import Allowance, Demand
+from streamscale.runtime.admission import MemoryEstimate, MemoryLimit
 from streamscale.runtime.memory import allowed
 from streamscale.runtime.tuning import lean_buffers, streamed_rows
 from streamscale.saved.files import check_replaceable
@@ -36,8 +36,10 @@ def pipe(plan: Plan, reading: Reading, columns: Sequence[str] | None, *, inverse
     source = reading.source
     projection = Projection.of(plan, source, reading.where, columns, inverse=inverse)
     rows = streamed_rows(projection.cells(source))
-    demand = Demand.of(partial(_held_bytes, projection, source, min(rows, source.rows or rows)))
-    allowance = Allowance.of(reading.executor.memory, allowed)
+    demand = MemoryEstimate.of(
+        partial(_held_bytes, projection, source, min(rows, source.rows or rows))
+    )
+    allowance = MemoryLimit.of(reading.executor.memory, allowed)
     allowance.check(demand)
     # Not a `with` block: after a failure, the stream must lack its end marker.
     stream = pa.ipc.new_stream(sys.stdout.buffer, projection.schema)

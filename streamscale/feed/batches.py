@@ -14,16 +14,16 @@ from streamscale.base.options import flag, whole
 from streamscale.errors import UsageError, shown
 from streamscale.feed.formats import Format
 from streamscale.feed.matrix import Rows
-from streamscale.feed.shards import Excerpt, Reader, Shard, share_of_pieces, share_of_stream
-from streamscale.feed.shuffle import Chance, Job, Shuffle, Window
-from streamscale.feed.workers import Ahead
+from streamscale.feed.shards import PieceRows, Reader, Shard, share_of_pieces, share_of_stream
+from streamscale.feed.shuffle import Job, RandomStream, Shuffle, Window
+from streamscale.feed.workers import Prefetcher
 from streamscale.io.footprint import reading_bytes, unseen_bytes
 from streamscale.io.source import Source
 from streamscale.io.stream import Stream
-from streamscale.runtime.admission import Allowance, Demand
+from streamscale.runtime.admission import MemoryEstimate, MemoryLimit
 from streamscale.runtime.executor import Threads
 from streamscale.runtime.memory import allowed
-from streamscale.runtime.tuning import BUDGET
+from streamscale.runtime.tuning import TUNING
 
 _SHARES, _WINDOWS, _ROWS = range(3)  # What each branch of the chance decides.
 _CHUNKS_A_THREAD = 4  # Those that it works on, and those that wait for the consumer.
@@ -34,7 +34,7 @@ class Schedule:
     """Which rows come, in what order, and how many at a time. Without `chance`, in their own."""
 
     batch_size: int
-    chance: Chance | None
+    chance: RandomStream | None
     shard: Shard | None
     drop_last: bool
     buffer_rows: int | None
@@ -58,7 +58,7 @@ class Schedule:
                 "not agree on who takes which rows."
             )
         seed = secrets.randbits(64) if seed is None else whole("seed", seed, 0, 2**64 - 1)
-        chance = Chance(seed) / whole("epoch", epoch, 0)
+        chance = RandomStream(seed) / whole("epoch", epoch, 0)
         return cls(
             whole("batch_size", batch_size, 1),
             chance if shuffle else None,
@@ -91,18 +91,18 @@ class Feeder:
 
     def __iter__(self) -> Iterator[Any]:
         """A budget lessens the threads, and what a shuffle holds. No row changes its place."""
-        allowance, a_thread = Allowance.of(self.memory, allowed), self._thread_bytes
+        allowance, a_thread = MemoryLimit.of(self.memory, allowed), self._thread_bytes
         row = 16 * self._held_cells  # Twice its size, since freed rows are not all reused.
         batch_rows = min(self.schedule.batch_size, self.source.rows or self._reader.rows)
         besides = a_thread + row * batch_rows  # One more job is open than there are threads.
-        allowance.check(Demand(a_thread + besides))
+        allowance.check(MemoryEstimate(a_thread + besides))
         # Text may be wider than it looks. That is no reason to refuse, but one to hold less.
         unseen = unseen_bytes(self.source, self.form.projection.reads)
         swell = _CHUNKS_A_THREAD * unseen * self._chunk_rows
         room, a_thread = max(allowance.room - besides - swell, 0), a_thread + swell
         held_rows = self.schedule.buffer_rows or _default_buffer(self._held_cells)
         buffer = 0 if self.schedule.chance is None else min(row * held_rows, room // 2)
-        wanted = self.threads or min(Threads().threads, BUDGET.feeding_threads)
+        wanted = self.threads or min(Threads().threads, TUNING.feeding_threads)
         threads = max(min(wanted, (room - buffer) // a_thread), 1)
         return self._items(threads, min(held_rows, max(room - threads * a_thread, 0) // row))
 
@@ -117,7 +117,7 @@ class Feeder:
         return reading + _CHUNKS_A_THREAD * 8 * self._held_cells * rows + 1
 
     def _items(self, threads: int, held_rows: int) -> Iterator[Any]:
-        size, ahead = self.schedule.batch_size, Ahead(threads)
+        size, ahead = self.schedule.batch_size, Prefetcher(threads)
         shuffle = Shuffle(ahead, 8 * self._held_cells * held_rows, self._reader.rows // 2)
         with closing(shuffle), closing(ahead):
             for rows in _in_whole_batches(self._rows(ahead, shuffle), size):
@@ -132,7 +132,7 @@ class Feeder:
     def _cells(self) -> int:
         """Of a row. A narrow source counts whole, so that its order is one for every format."""
         stored = sum(map(self.source.stored_cells, self.source.schema))
-        return max(self._held_cells, min(stored, BUDGET.narrow_cells))
+        return max(self._held_cells, min(stored, TUNING.narrow_cells))
 
     @cached_property
     def _buffer_rows(self) -> int:
@@ -140,16 +140,16 @@ class Feeder:
 
     @cached_property
     def _reader(self) -> Reader:
-        rows = min(BUDGET.dealt_cells // self._cells, BUDGET.dealt_rows)
-        return Reader(self.form.projection, max(rows, BUDGET.fewest_rows))
+        rows = min(TUNING.dealt_cells // self._cells, TUNING.dealt_rows)
+        return Reader(self.form.projection, max(rows, TUNING.fewest_rows))
 
     @cached_property
     def _piece_rows(self) -> int:
         shard, rows = self.schedule.shard, self.source.rows
         if shard is None or rows is None or self.schedule.chance is not None:
             return self._reader.rows
-        short = rows // (shard.among * BUDGET.pieces_a_shard)
-        return min(self._reader.rows, max(short, BUDGET.fewest_rows))
+        short = rows // (shard.among * TUNING.pieces_a_shard)
+        return min(self._reader.rows, max(short, TUNING.fewest_rows))
 
     @cached_property
     def _stream_rows(self) -> int:
@@ -157,19 +157,19 @@ class Feeder:
         if self.schedule.chance is None or not self.source.one_shot:
             return self._reader.rows
         pieces = -(-self._buffer_rows // self._reader.rows)
-        return max(self._buffer_rows // pieces, BUDGET.fewest_rows)
+        return max(self._buffer_rows // pieces, TUNING.fewest_rows)
 
-    def _rows(self, ahead: Ahead, shuffle: Shuffle) -> Iterator[Rows]:
+    def _rows(self, ahead: Prefetcher, shuffle: Shuffle) -> Iterator[Rows]:
         is_sequence = isinstance(self.source, Stream) and self.source.rows is None
         if (chance := self.schedule.chance) is None:
             return ahead.run(self._in_sequence() if is_sequence else self._in_order(ahead))
         windows = self._of_sequence() if is_sequence else self._from_all_over(ahead, chance)
         return shuffle(windows, self._own(chance / _ROWS))
 
-    def _in_order(self, ahead: Ahead) -> Iterator[Job]:
+    def _in_order(self, ahead: Prefetcher) -> Iterator[Job]:
         return map(self._job, self._excerpts(ahead))
 
-    def _from_all_over(self, ahead: Ahead, chance: Chance) -> Iterator[Window]:
+    def _from_all_over(self, ahead: Prefetcher, chance: RandomStream) -> Iterator[Window]:
         excerpts = list(self._excerpts(ahead))
         sizes = [excerpt.rows for excerpt in excerpts]
         guess = _default_buffer(self._cells)  # For a dask partition, whose length is not known.
@@ -178,10 +178,10 @@ class Feeder:
             jobs = [self._job(excerpts[place]) for place in places]
             yield Window(jobs, sum(sizes[place] or 0 for place in places) or None)
 
-    def _excerpts(self, ahead: Ahead) -> Iterable[Excerpt]:
+    def _excerpts(self, ahead: Prefetcher) -> Iterable[PieceRows]:
         pieces = self.source.pieces(self.form.projection.reads, self._piece_rows)
         if (shard := self.schedule.shard) is None:
-            return map(Excerpt, pieces)
+            return map(PieceRows, pieces)
         listed = list(pieces)
         counts = list(ahead.run(map(self._reader.count, listed)))
         return share_of_pieces(listed, counts, shard, self._shared_chance)
@@ -189,7 +189,7 @@ class Feeder:
     def _in_sequence(self) -> Iterator[Job]:
         """A stream is read on the consumer's thread, to which it may be bound."""
         rows = self._stream_rows
-        excerpts = map(Excerpt, self.source.pieces(self.form.projection.reads, rows))
+        excerpts = map(PieceRows, self.source.pieces(self.form.projection.reads, rows))
         if (shard := self.schedule.shard) is None:
             return map(self._job, excerpts)
         tables = chain.from_iterable(map(self._reader.tables, excerpts))
@@ -207,17 +207,17 @@ class Feeder:
         for first in jobs:
             yield Window(chain([first], islice(jobs, more)), self._buffer_rows)
 
-    def _job(self, excerpt: Excerpt) -> Job:
+    def _job(self, excerpt: PieceRows) -> Job:
         return map(self._packed, self._reader.tables(excerpt))
 
     def _packed(self, table: pa.Table) -> Rows:
         return self.form.pack(self.form.projection.transformed(table))
 
     @property
-    def _shared_chance(self) -> Chance | None:
+    def _shared_chance(self) -> RandomStream | None:
         return None if self.schedule.chance is None else self.schedule.chance / _SHARES
 
-    def _own(self, chance: Chance) -> Chance:
+    def _own(self, chance: RandomStream) -> RandomStream:
         return chance / (0 if self.schedule.shard is None else self.schedule.shard.number)
 
 
@@ -226,13 +226,13 @@ def count_of_windows(sizes: list[int], cells: int) -> int:
 
     The values are not consulted, since pieces can differ in ways that no statistic or sample shows.
     """
-    by_size = -(-sum(sizes) * cells // BUDGET.window_cells)
-    by_pieces = sum(sizes) // (BUDGET.mixed_pieces * max([1, *sizes]))
+    by_size = -(-sum(sizes) * cells // TUNING.window_cells)
+    by_pieces = sum(sizes) // (TUNING.mixed_pieces * max([1, *sizes]))
     return max(min(by_size, by_pieces), 1)
 
 
 def _default_buffer(cells: int) -> int:
-    return max(BUDGET.shuffled_cells // cells, BUDGET.fewest_rows)
+    return max(TUNING.shuffled_cells // cells, TUNING.fewest_rows)
 
 
 def _in_whole_batches(chunks: Iterable[Rows], size: int) -> Iterator[Rows]:

@@ -32,7 +32,7 @@ from streamscale.graph.labels import keeping, narrowed
 from streamscale.io.filter import Where
 from streamscale.io.source import Source
 from streamscale.io.writer.projection import Projection, chosen_columns
-from streamscale.runtime.tuning import BUDGET
+from streamscale.runtime.tuning import TUNING
 
 
 def as_array(column: pl.Series, codes: Codes | None = None) -> Array:
@@ -149,7 +149,7 @@ class Format(ABC):
 
     @property
     def _rows_at_once(self) -> int:
-        return BUDGET.streamed_cells // max(len(self.names), 1)
+        return TUNING.streamed_cells // max(len(self.names), 1)
 
     @abstractmethod
     def _passing(self, names: list[str], chosen: set[str] | None) -> Collection[str]:
@@ -174,7 +174,7 @@ class _Dense(Format):
 
     @property
     def _rows_at_once(self) -> int:
-        return BUDGET.spread_cells // len(self.names)
+        return TUNING.spread_cells // len(self.names)
 
     def _passing(self, names: list[str], chosen: set[str] | None) -> Collection[str]:
         return ()
@@ -191,7 +191,7 @@ class _Dense(Format):
 class _Sparse(_Dense):
     @property
     def _rows_at_once(self) -> int:
-        return BUDGET.spread_cells // self.cells
+        return TUNING.spread_cells // self.cells
 
     def _prepare(self, features: Graph, dtype: pl.DataType | None) -> None:
         csr_matrix()  # Without SciPy, the call fails, rather than the first batch.

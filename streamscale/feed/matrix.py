@@ -15,7 +15,7 @@ from streamscale.base.arrow import taken, to_polars
 from streamscale.base.loops import take_rows
 from streamscale.errors import needing_extra
 from streamscale.graph import Indicators, Node
-from streamscale.runtime.tuning import BUDGET
+from streamscale.runtime.tuning import TUNING
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,7 @@ class Matrix:
         """The columns named in `also` stay beside the codes."""
         columns = [_floats(_numbers_in(table, name)) for name in self.plain]
         numbers = np.empty((len(table), len(columns)), self.dtype)
-        step = max(BUDGET.tile_cells // max(len(columns), 1), 1024)
+        step = max(TUNING.tile_cells // max(len(columns), 1), 1024)
         for start in range(0, len(table), step):
             tile = numbers[start : start + step]
             for place, column in enumerate(columns):

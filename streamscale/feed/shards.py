@@ -13,12 +13,12 @@ import pyarrow as pa
 from streamscale.base.arrays import Array, offsets_of
 from streamscale.base.arrow import taken
 from streamscale.errors import SourceError
-from streamscale.feed.shuffle import Chance
+from streamscale.feed.shuffle import RandomStream
 from streamscale.io.filter import Where
 from streamscale.io.lake.files import FilePiece
 from streamscale.io.source import Piece, recut
 from streamscale.io.writer.projection import Projection
-from streamscale.runtime.tuning import BUDGET
+from streamscale.runtime.tuning import TUNING
 
 
 class Shard(NamedTuple):
@@ -34,7 +34,7 @@ class Shard(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Excerpt:
+class PieceRows:
     """The rows of a piece that pass the filter, or just those whose ranks are `within` some ranges.
 
     A row's rank is its place among those rows. With `chance`, the ranks are a random order of them.
@@ -43,7 +43,7 @@ class Excerpt:
     piece: Piece
     within: Sequence[range] | None = None
     passing: int = 0  # How many were found to pass, when the shares were settled.
-    chance: Chance | None = None
+    chance: RandomStream | None = None
 
     @property
     def rows(self) -> int | None:
@@ -75,7 +75,7 @@ class Reader:
     projection: Projection
     rows: int
 
-    def tables(self, excerpt: Excerpt) -> Iterator[pa.Table]:
+    def tables(self, excerpt: PieceRows) -> Iterator[pa.Table]:
         seen = 0
         tables = excerpt.piece.tables(self.projection.reads, self.rows)
         for table in map(self.projection.kept, tables):
@@ -100,8 +100,8 @@ class Reader:
 
 
 def share_of_pieces(
-    pieces: Sequence[Piece], counts: Sequence[int], shard: Shard, chance: Chance | None
-) -> list[Excerpt]:
+    pieces: Sequence[Piece], counts: Sequence[int], shard: Shard, chance: RandomStream | None
+) -> list[PieceRows]:
     """The pieces, or with `chance` random parts of them, are laid end to end and cut by rows."""
     parts = [(place, range(count)) for place, count in enumerate(counts) if count]
     if chance is not None:
@@ -114,7 +114,7 @@ def share_of_pieces(
             found[place].append(within)
         start += len(ranks)
     return [
-        Excerpt(pieces[place], found[place], counts[place], chance and chance / 1 / place)
+        PieceRows(pieces[place], found[place], counts[place], chance and chance / 1 / place)
         for place in sorted(found)
     ]
 
@@ -127,18 +127,18 @@ def _split(parts: Sequence[tuple[int, range]], shards: int) -> Iterator[tuple[in
     rows = sum(len(ranks) for _, ranks in parts)
     for place, ranks in parts:
         weight = max(len(ranks), rows // len(parts))
-        ways = min(-(-weight * shards * BUDGET.mixed_pieces // rows), shards)
+        ways = min(-(-weight * shards * TUNING.mixed_pieces // rows), shards)
         for start, stop in pairwise(len(ranks) * way // ways for way in range(ways + 1)):
             yield place, ranks[start:stop]
 
 
-def _random_ranks(chance: Chance, count: int, rows: range) -> Array:
+def _random_ranks(chance: RandomStream, count: int, rows: range) -> Array:
     """Some `rows` of a permutation of `count`, which is made a block at a time to bound memory.
 
     Block `n` has the ranks that leave `n` when divided by the number of blocks. Any range of ranks
     is therefore spread evenly over the blocks.
     """
-    blocks = -(-count // BUDGET.shared_rows)
+    blocks = -(-count // TUNING.shared_rows)
     starts = offsets_of((count - np.arange(blocks) + blocks - 1) // blocks)
     ranks = [np.empty(0, np.int64)]
     for block in np.flatnonzero((starts[:-1] < rows.stop) & (rows.start < starts[1:])).tolist():
@@ -149,7 +149,7 @@ def _random_ranks(chance: Chance, count: int, rows: range) -> Array:
 
 
 def share_of_stream(
-    tables: Iterator[pa.Table], rows: int, shard: Shard, chance: Chance | None
+    tables: Iterator[pa.Table], rows: int, shard: Shard, chance: RandomStream | None
 ) -> Iterator[pa.Table]:
     """For a source that can only be read from its start: every shard takes part of each table."""
     for number, table in enumerate(recut(tables, -(-rows // shard.among) * shard.among)):

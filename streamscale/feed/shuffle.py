@@ -27,21 +27,21 @@ from streamscale.base.arrow import without_views
 from streamscale.base.loops import take_rows
 from streamscale.errors import WriteError, first_line
 from streamscale.feed.matrix import Rows
-from streamscale.feed.workers import Ahead
-from streamscale.runtime.tuning import BUDGET
+from streamscale.feed.workers import Prefetcher
+from streamscale.runtime.tuning import TUNING
 
 _SHARED_LENGTHS = range(1 << 15, 1 << 18)
 
 
 @dataclass(frozen=True)
-class Chance:
+class RandomStream:
     """A place in a tree of independent streams, so that no draw depends on another's timing."""
 
     seed: int
     path: tuple[int, ...] = ()
 
-    def __truediv__(self, branch: int) -> "Chance":
-        return Chance(self.seed, (*self.path, branch))
+    def __truediv__(self, branch: int) -> "RandomStream":
+        return RandomStream(self.seed, (*self.path, branch))
 
     def bits(self, count: int) -> Array:
         start = np.random.SeedSequence(self.seed, spawn_key=self.path)
@@ -69,7 +69,7 @@ class Chance:
         return [hand[hand < cards].tolist() for hand in dealt.T]
 
 
-def _sorted_order(chance: Chance, count: int) -> Array:
+def _sorted_order(chance: RandomStream, count: int) -> Array:
     """Each key ends in its own place, so that no two tie."""
     width = count.bit_length()
     keys = chance.bits(count)
@@ -82,7 +82,7 @@ def _sorted_order(chance: Chance, count: int) -> Array:
 
 @lru_cache(16)
 def _shared_order(seed: int, length: int) -> Array:
-    return _sorted_order(Chance(seed, (2**32 - 1, length)), length).astype(np.int32)
+    return _sorted_order(RandomStream(seed, (2**32 - 1, length)), length).astype(np.int32)
 
 
 _TILE_BYTES = 1 << 20
@@ -279,7 +279,7 @@ class Window(NamedTuple):
 class Shuffle:
     """`pile_rows` is the length to aim for. `held_bytes` only decides what waits on disk."""
 
-    ahead: Ahead
+    ahead: Prefetcher
     held_bytes: int
     pile_rows: int
     _live: WeakSet[Piles] = field(default_factory=WeakSet)
@@ -289,17 +289,17 @@ class Shuffle:
         for piles in self._live:
             piles.close()
 
-    def __call__(self, windows: Iterable[Window], chance: Chance) -> Iterator[Rows]:
+    def __call__(self, windows: Iterable[Window], chance: RandomStream) -> Iterator[Rows]:
         return self.ahead.run(job for job, _ in self._mixings(windows, chance, self.held_bytes))
 
     def _mixings(
-        self, windows: Iterable[Window], chance: Chance, room: int
+        self, windows: Iterable[Window], chance: RandomStream, room: int
     ) -> Iterator[tuple[Job, int]]:
         """Jobs that each give one shuffled pile, with its length."""
         earlier: Iterator[tuple[Job, int]] = iter(())
         for number, window in enumerate(windows):
-            count = -(-window.rows // self.pile_rows) if window.rows else BUDGET.piles
-            piles, own, owed = Piles(min(count, BUDGET.piles), room), chance / number, 0
+            count = -(-window.rows // self.pile_rows) if window.rows else TUNING.piles
+            piles, own, owed = Piles(min(count, TUNING.piles), room), chance / number, 0
             self._live.add(piles)
             deals = (_dealt(piles, job, n, own / 0 / n) for n, job in enumerate(window.jobs))
             for dealt in self.ahead.run(deals, in_order=False):
@@ -311,7 +311,7 @@ class Shuffle:
             earlier = self._emptying(piles, own / 1)
         yield from earlier
 
-    def _emptying(self, piles: Piles, chance: Chance) -> Iterator[tuple[Job, int]]:
+    def _emptying(self, piles: Piles, chance: RandomStream) -> Iterator[tuple[Job, int]]:
         for pile, rows in enumerate(piles.sizes.tolist()):
             if rows > 3 * self.pile_rows:  # Too long to shuffle at once, so it is dealt again.
                 window = Window([piles.take(pile, self.pile_rows)], rows)
@@ -320,7 +320,7 @@ class Shuffle:
                 yield _mixed(piles.take(pile, rows), chance / pile), rows
 
 
-def _dealt(piles: Piles, job: Job, number: int, chance: Chance) -> Iterator[int]:
+def _dealt(piles: Piles, job: Job, number: int, chance: RandomStream) -> Iterator[int]:
     """A job that deals the rows of another, and tells how many."""
     count = len(piles.sizes)
     for turn, rows in enumerate(filter(len, job)):
@@ -332,7 +332,7 @@ def _dealt(piles: Piles, job: Job, number: int, chance: Chance) -> Iterator[int]
         yield dealt
 
 
-def _mixed(pile: Iterator[Rows], chance: Chance) -> Job:
+def _mixed(pile: Iterator[Rows], chance: RandomStream) -> Job:
     (rows,) = pile
     rows = rows.take(chance.order(len(rows)))
     yield rows

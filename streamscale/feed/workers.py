@@ -23,7 +23,7 @@ Item = TypeVar("Item")
 _STEP = 2  # Items to a task. With two, a job of one item is seen to end in the same task.
 
 
-class Ahead:
+class Prefetcher:
     """Tasks are short, and only the consumer submits them, so none waits for it or outlives it."""
 
     def __init__(self, threads: int) -> None:

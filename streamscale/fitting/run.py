@@ -39,7 +39,7 @@ from streamscale.steps.scale import Scaling
 _PROFILED_VALUES = 20_000
 
 
-def with_survey(
+def with_profile(
     asked: Sequence[Statistic], uses: Sequence[Use], *, profile: bool, digest_limit: int
 ) -> list[Statistic]:
     wanted = {statistic: statistic for statistic in largest(asked)}
@@ -118,7 +118,7 @@ def fit(
             "be read only once. Write it to a file first."
         )
     limit = planner.accuracy.digest
-    asked = with_survey(asked, planner.uses, profile=settings.profile, digest_limit=limit)
+    asked = with_profile(asked, planner.uses, profile=settings.profile, digest_limit=limit)
     probe = planner.probe(asked)
     first = gathered = gather(reading, asked, probe, "Fitting")
     if not first.rows:

@@ -30,11 +30,10 @@ from streamscale.graph.operations import (
     Stretch,
     Undo,
 )
-from streamscale.graph.power import Bend
+from streamscale.graph.power import PowerTransform
 
 __all__ = [
     "Affine",
-    "Bend",
     "Bucket",
     "Clamp",
     "Column",
@@ -60,6 +59,7 @@ __all__ = [
     "Node",
     "Nullify",
     "Operation",
+    "PowerTransform",
     "Probit",
     "Project",
     "Round",

@@ -18,7 +18,7 @@ from streamscale.graph.expression.formula import Formula
 from streamscale.graph.folds import Fold, FoldMap, LeakCheck
 from streamscale.graph.lookups import Indicators, Lookup, Map
 from streamscale.graph.nullify import Nullify
-from streamscale.graph.power import Bend
+from streamscale.graph.power import PowerTransform
 from streamscale.graph.rules import check, floats, hold, rises
 
 
@@ -258,10 +258,14 @@ class Nearest:
 class Undo:
     """The inverse of an operation, where no other operation is. Only an inverse graph has these."""
 
-    operation: Affine | Fill | SignedLog | Bend | Interpolate | Probit | Lookup | Indicators
+    operation: (
+        Affine | Fill | SignedLog | PowerTransform | Interpolate | Probit | Lookup | Indicators
+    )
 
 
-Elementwise: TypeAlias = Affine | Stretch | Clamp | SignedLog | Bend | Interpolate | Probit | Bucket
+Elementwise: TypeAlias = (
+    Affine | Stretch | Clamp | SignedLog | PowerTransform | Interpolate | Probit | Bucket
+)
 ForTraining: TypeAlias = Fold | FoldMap | LeakCheck
 Operation: TypeAlias = (
     Elementwise | Fill | Lookup | Indicators | Map | Project | RowNorm | Formula | Copy

@@ -28,13 +28,15 @@ class Arm(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Bend:
+class PowerTransform:
     """Yeo-Johnson if `signed`. Otherwise Box-Cox, which gives NaN unless a value is positive.
 
     The curve is moved and scaled to suit `pivot`, at which it is 0. The usual curve
     has the pivot 0 if signed, and else 1. A pivot among the values keeps their powers small, and
     their differences precise, however far from zero they lie.
     """
+
+    stored_name = "Bend"
 
     exponent: float
     pivot: float = 0.0

@@ -17,7 +17,7 @@ from streamscale.errors import DataError, UsageError, first_line, listing
 from streamscale.io.lake.schemas import conform, unify, without_coded_views
 from streamscale.io.source import Chunk, Hints, Piece, Source, check_distinct
 from streamscale.io.stream import HeldPiece, Stream, as_arrow, reading_errors
-from streamscale.runtime.tuning import BUDGET
+from streamscale.runtime.tuning import TUNING
 
 _MEASURED_ROWS = 1024
 
@@ -126,7 +126,7 @@ def _of_pandas(frame: Any) -> Stream:
     def chunks(columns: Sequence[str]) -> Iterator[Chunk]:
         wanted = pa.schema(map(arrow.field, columns))
         copied = sum(bytes_a_row(name) for name in columns if name in objects)
-        rows = min(BUDGET.pandas_rows, 8 * BUDGET.streamed_cells // (copied + 1) + 1)
+        rows = min(TUNING.pandas_rows, 8 * TUNING.streamed_cells // (copied + 1) + 1)
         for start in range(0, len(frame), rows):
             table = from_pandas(frame.iloc[start : start + rows], columns)
             yield conform(table, wanted, "the frame")
@@ -214,8 +214,8 @@ def _telling_batches(batches: Iterator[Stream]) -> tuple[list[Stream], dict[str,
         shown.append(batch)
         unsure = [name for name in shown[0].schema if name not in types and name in batch.schema]
         types |= {name: batch.schema[name] for name in set(unsure) - batch.blank(unsure)}
-        rows += batch.rows or BUDGET.pandas_rows
-        if len(types) == len(shown[0].schema) or rows >= BUDGET.pandas_rows:
+        rows += batch.rows or TUNING.pandas_rows
+        if len(types) == len(shown[0].schema) or rows >= TUNING.pandas_rows:
             break
     return shown, types
 

@@ -12,7 +12,7 @@ from streamscale.errors import UsageError, warn
 from streamscale.io.filter import Where
 from streamscale.io.opening import is_portable, open_source
 from streamscale.io.source import Hints, Source, with_hint
-from streamscale.runtime.admission import Demand
+from streamscale.runtime.admission import MemoryEstimate
 from streamscale.runtime.executor import Executor, Job, Result, Task, open_executor
 from streamscale.runtime.forks import check_threads
 from streamscale.runtime.memory import parsed
@@ -51,13 +51,18 @@ class Reading:
             )
         return replace(self, where=self.where and self.where.repeated("a shard"))
 
-    def fold(
-        self, job: Job[Result], tasks: Iterable[Task], label: str, rows: int | None, demand: Demand
+    def map_reduce(
+        self,
+        job: Job[Result],
+        tasks: Iterable[Task],
+        label: str,
+        rows: int | None,
+        demand: MemoryEstimate,
     ) -> Result | None:
         """Run a job on pieces of the source, beside a bar that counts up to `rows`."""
         job = self.executor.rationed(job, demand)
         with tracking(label, rows, self.progress) as advance:
-            return self.executor.fold(job, tasks, advance, is_graph=self.source.is_graph)
+            return self.executor.map_reduce(job, tasks, advance, is_graph=self.source.is_graph)
 
 
 @dataclass(frozen=True)

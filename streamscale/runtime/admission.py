@@ -25,7 +25,7 @@ _GLANCE_SECONDS = 0.01
 _TRIFLE = 0.02  # Results under this share of the room are not to blame for a lack of it.
 
 
-class Bulk(NamedTuple):
+class ResultSize(NamedTuple):
     """The bytes of some results, and the further bytes that it takes to work on them."""
 
     size: int = 0
@@ -34,19 +34,19 @@ class Bulk(NamedTuple):
     blame: Callable[[], str] = str  # What is large, and what shrinks it.
 
 
-def _nothing(results: Sequence[Any]) -> Bulk:
-    return Bulk()
+def _nothing(results: Sequence[Any]) -> ResultSize:
+    return ResultSize()
 
 
-class Demand(NamedTuple):
+class MemoryEstimate(NamedTuple):
     """The bytes that a job's largest task takes, and how to weigh its results.
 
     `foreseen` is as much of the last result as is certain before any data is read.
     """
 
     task: int = 0
-    weigh: Callable[[Sequence[Any]], Bulk] = _nothing
-    foreseen: Bulk = Bulk()
+    weigh: Callable[[Sequence[Any]], ResultSize] = _nothing
+    foreseen: ResultSize = ResultSize()
     saving: int = 0  # What a task can do without, with lean buffers.
 
     @classmethod
@@ -60,7 +60,7 @@ class Demand(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Allowance:
+class MemoryLimit:
     """Tasks wait rather than take this process past `limit`, and a job fails past `ceiling`."""
 
     limit: int
@@ -82,7 +82,7 @@ class Allowance:
     def room(self) -> int:
         return self.limit - self.held
 
-    def check(self, demand: Demand) -> None:
+    def check(self, demand: MemoryEstimate) -> None:
         """Refuse a job before it starts. The default budget lets any task try, if alone."""
         bulk = demand.foreseen
         if self.is_to_blame(bulk) and not self.can_have(need := bulk.size + bulk.to_finish):
@@ -105,10 +105,10 @@ class Allowance:
             time.sleep(0.05)
         return True
 
-    def is_to_blame(self, bulk: Bulk) -> bool:
+    def is_to_blame(self, bulk: ResultSize) -> bool:
         return bulk.size > _TRIFLE * max(self.room, _LEAST_ROOM)
 
-    def too_large(self, bulk: Bulk, need: int) -> UsageError:
+    def too_large(self, bulk: ResultSize, need: int) -> UsageError:
         bound = f"the {spelled(self.ceiling)} that the machine, container or worker allows"
         bound = f"the memory budget of {spelled(self.limit)}" if self.is_given else bound
         return UsageError(
@@ -117,12 +117,12 @@ class Allowance:
         )
 
 
-class Gate:
+class AdmissionControl:
     """Lets tasks in while there is room for them, and one at a time when there is none."""
 
-    def __init__(self, allowance: Allowance) -> None:
+    def __init__(self, allowance: MemoryLimit) -> None:
         self.allowance = allowance
-        self._heaviest = Bulk()
+        self._heaviest = ResultSize()
         self._refusal: str | None = None
         self._queue, self._turn, self._change = Lock(), Lock(), Condition()
         self._running = self._promised = self._seen = 0
@@ -133,7 +133,7 @@ class Gate:
     def room(self) -> int:
         return self.allowance.limit - self._idle
 
-    def note(self, bulk: Bulk) -> None:
+    def note(self, bulk: ResultSize) -> None:
         """The last result is no smaller than this one, so a hopeless job need not go on."""
         if bulk.size > self._heaviest.size:
             self._heaviest = bulk
@@ -150,7 +150,7 @@ class Gate:
             while not self._may_enter(need := max(foretold, self._seen * is_task)):
                 self._watch(float("inf"))
             self.note(self._heaviest)  # No task starts once another has found the job hopeless.
-            self.require(Bulk() if self._running else self._heaviest, foretold)
+            self.require(ResultSize() if self._running else self._heaviest, foretold)
             self._running, self._promised = self._running + 1, self._promised + need
         try:
             yield
@@ -160,7 +160,7 @@ class Gate:
                 self._change.notify()
 
     @contextmanager
-    def taking(self, bulk: Bulk) -> Iterator[None]:
+    def taking(self, bulk: ResultSize) -> Iterator[None]:
         """Running tasks take turns at such work, unless there is room for them all at once."""
         allowance, need = self.allowance, bulk.size + bulk.to_finish
         if not allowance.is_to_blame(bulk):
@@ -171,7 +171,7 @@ class Gate:
             self.require(bulk, need)
             yield
 
-    def require(self, bulk: Bulk, need: int) -> None:
+    def require(self, bulk: ResultSize, need: int) -> None:
         """Refuse the job unless there is room for `need` more bytes. No task starts after that."""
         allowance = self.allowance
         if self._refusal is None and allowance.is_to_blame(bulk) and not allowance.can_have(need):
@@ -201,7 +201,7 @@ class Gate:
         return peak + need <= self.allowance.limit
 
 
-_RUNNING: ContextVar["Rationed | None"] = ContextVar("running", default=None)
+_RUNNING: ContextVar["AdmittedJob | None"] = ContextVar("running", default=None)
 
 
 def check_growth(results: Sequence[Any]) -> None:
@@ -214,32 +214,32 @@ def check_growth(results: Sequence[Any]) -> None:
 
 
 @contextmanager
-def taking(foresee: Callable[[], Bulk]) -> Iterator[None]:
+def taking(foresee: Callable[[], ResultSize]) -> Iterator[None]:
     """Around work whose size only its batch can tell. A given budget must have room for it."""
     job = _RUNNING.get()
     with job.gate.taking(foresee()) if job and job.gate.allowance.is_given else nullcontext():
         yield
 
 
-class Rationed:
+class AdmittedJob:
     """A job that passes a gate. Each process that it is sent to makes its own."""
 
     def __init__(
-        self, job: Any, demand: Demand, given: int | None, allowed: Callable[[], int]
+        self, job: Any, demand: MemoryEstimate, given: int | None, allowed: Callable[[], int]
     ) -> None:
         self._job, self._demand, self._given, self._allowed = job, demand, given, allowed
         self.name: str = job.name
         self.fan_in: int = job.fan_in
-        self._gate: Gate | None = None
+        self._gate: AdmissionControl | None = None
         self._making = Lock()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self._job, self._demand, self._given, self._allowed)
 
     @property
-    def gate(self) -> Gate:
+    def gate(self) -> AdmissionControl:
         with self._making:
-            self._gate = self._gate or Gate(Allowance.of(self._given, self._allowed))
+            self._gate = self._gate or AdmissionControl(MemoryLimit.of(self._given, self._allowed))
             return self._gate
 
     def threads(self, most: int) -> int:
@@ -274,8 +274,8 @@ class Rationed:
             self.gate.note(self._weighed([result]))
         return result
 
-    def _weighed(self, results: Sequence[Any]) -> Bulk:
+    def _weighed(self, results: Sequence[Any]) -> ResultSize:
         """Weighing takes time, which a job that is far from its limit can save."""
         allowance = self.gate.allowance
         is_far = not allowance.is_given and memory.resident() < allowance.held + allowance.room / 8
-        return Bulk() if is_far else self._demand.weigh(results)
+        return ResultSize() if is_far else self._demand.weigh(results)

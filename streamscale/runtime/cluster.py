@@ -20,10 +20,10 @@ from distributed.comm.core import CommClosedError
 
 from streamscale.base.storage import Location
 from streamscale.errors import ClusterError, StreamscaleError, UsageError, first_line, listing, warn
-from streamscale.runtime.admission import Allowance, Demand, Rationed
+from streamscale.runtime.admission import AdmittedJob, MemoryEstimate, MemoryLimit
 from streamscale.runtime.executor import Branches, Executor, Job, Result, Task, Threads
 from streamscale.runtime.memory import allowed
-from streamscale.runtime.tuning import BUDGET
+from streamscale.runtime.tuning import TUNING
 from streamscale.version import __version__
 
 _CONNECT_SECONDS = 5
@@ -124,12 +124,12 @@ class Cluster(Executor):
                 "scheduler."
             )
 
-    def check_room(self, demand: Demand) -> None:
+    def check_room(self, demand: MemoryEstimate) -> None:
         if self.memory is not None or demand.foreseen.size:
             self._ask_workers(_check_room, self.memory, demand)
 
-    def rationed(self, job: Job[Result], demand: Demand) -> Job[Result]:
-        return Rationed(job, demand, self.memory, _allowed)
+    def rationed(self, job: Job[Result], demand: MemoryEstimate) -> Job[Result]:
+        return AdmittedJob(job, demand, self.memory, _allowed)
 
     def check_alive(self) -> None:
         """dask itself would wait for ever. We do so only for a cluster's first worker."""
@@ -153,9 +153,9 @@ class Cluster(Executor):
         return {worker: a for worker, a in answers.items() if not isinstance(a, OSError)}
 
     def near(self, footers: int) -> Executor:
-        return Threads().near(footers) if footers <= BUDGET.few_footers else self
+        return Threads().near(footers) if footers <= TUNING.few_footers else self
 
-    def fold(
+    def map_reduce(
         self,
         job: Job[Result],
         tasks: Iterable[Task],
@@ -166,11 +166,11 @@ class Cluster(Executor):
         """A task costs the one scheduler milliseconds, so a long job's go in bundles."""
         listed = list(tasks)
         with _explained(self.client):
-            enough = max(BUDGET.enough_tasks, _fitting_window(self.client))
+            enough = max(TUNING.enough_tasks, _fitting_window(self.client))
         if is_graph or len(listed) < enough * job.fan_in:
-            return super().fold(job, listed, advance, is_graph=is_graph)
+            return super().map_reduce(job, listed, advance, is_graph=is_graph)
         branches = Branches(job)
-        return super().fold(branches, branches.bundle(listed), advance)
+        return super().map_reduce(branches, branches.bundle(listed), advance)
 
     @contextmanager
     def _session(self, job: Job[Any], *, is_graph: bool) -> Iterator["_ClusterSession"]:
@@ -215,7 +215,7 @@ class _ClusterSession:
             yield from ((futures.pop(), share) for _, share in listed)
             return
         waiting = iter(tasks)
-        while some := list(islice(waiting, BUDGET.submitted_together)):
+        while some := list(islice(waiting, TUNING.submitted_together)):
             self.window = _fitting_window(self.client)  # Workers come and go.
             parcels, keys = [_Parcel(task) for task, _ in some], [self._key("") for _ in some]
             futures = self.client.map(_run, parcels, key=keys, job=self.job, version=__version__)
@@ -280,8 +280,8 @@ def _allowed(worker: Any = None) -> int:
     return min(own, allowed()) if own else allowed()
 
 
-def _check_room(memory: int | None, demand: Demand, dask_worker: Any) -> None:
-    Allowance.of(memory, lambda: _allowed(dask_worker)).check(demand)
+def _check_room(memory: int | None, demand: MemoryEstimate, dask_worker: Any) -> None:
+    MemoryLimit.of(memory, lambda: _allowed(dask_worker)).check(demand)
 
 
 def _exists(place: Location) -> bool:

@@ -15,9 +15,9 @@ import polars as pl
 
 from streamscale.base.storage import Location
 from streamscale.errors import UsageError
-from streamscale.runtime.admission import Allowance, Demand, Rationed, check_growth
+from streamscale.runtime.admission import AdmittedJob, MemoryEstimate, MemoryLimit, check_growth
 from streamscale.runtime.memory import allowed
-from streamscale.runtime.tuning import BUDGET, lean_buffers
+from streamscale.runtime.tuning import TUNING, lean_buffers
 
 Errand: TypeAlias = Callable[[], None]
 
@@ -110,18 +110,18 @@ class Executor(ABC):
         """Refuse a place that exists here but not where the work is done."""
 
     @abstractmethod
-    def check_room(self, demand: Demand) -> None:
+    def check_room(self, demand: MemoryEstimate) -> None:
         """Refuse a job that the budget is too small for."""
 
     @abstractmethod
-    def rationed(self, job: Job[Result], demand: Demand) -> Job[Result]:
+    def rationed(self, job: Job[Result], demand: MemoryEstimate) -> Job[Result]:
         """The same job, whose tasks wait until the budget has room for them."""
 
     def near(self, footers: int) -> "Executor":
         """Where so many Parquet footers are soonest read."""
         return self
 
-    def fold(
+    def map_reduce(
         self,
         job: Job[Result],
         tasks: Iterable[Task],
@@ -158,10 +158,12 @@ class Executor(ABC):
 
     def map(self, function: Callable[[list[Any]], list[Any]], items: list[Any]) -> list[Any]:
         """Apply a list-to-list function to stretches of the items, and join the results."""
-        size = max(1, min(BUDGET.items_a_task, len(items) // 16))
+        size = max(1, min(TUNING.items_a_task, len(items) // 16))
         stretches = ((items[start : start + size], 0) for start in range(0, len(items), size))
-        parsing = Demand(8 * BUDGET.csv_block_bytes)  # A survey of text takes more than a footer.
-        return self.fold(self.rationed(_Mapping(function), parsing), stretches) or []
+        parsing = MemoryEstimate(
+            8 * TUNING.csv_block_bytes
+        )  # A survey of text takes more than a footer.
+        return self.map_reduce(self.rationed(_Mapping(function), parsing), stretches) or []
 
 
 @dataclass(frozen=True)
@@ -223,20 +225,20 @@ class Threads(Executor):
     def check_visible(self, place: Location) -> None:
         pass
 
-    def check_room(self, demand: Demand) -> None:
-        Allowance.of(self.memory, allowed).check(demand)
+    def check_room(self, demand: MemoryEstimate) -> None:
+        MemoryLimit.of(self.memory, allowed).check(demand)
 
-    def rationed(self, job: Job[Result], demand: Demand) -> Job[Result]:
-        return Rationed(job, demand, self.memory, allowed)
+    def rationed(self, job: Job[Result], demand: MemoryEstimate) -> Job[Result]:
+        return AdmittedJob(job, demand, self.memory, allowed)
 
     @contextmanager
     def _session(self, job: Job[Any], *, is_graph: bool) -> Iterator["_ThreadSession"]:
-        threads = job.threads(self.threads) if isinstance(job, Rationed) else self.threads
+        threads = job.threads(self.threads) if isinstance(job, AdmittedJob) else self.threads
         pool = ThreadPoolExecutor(threads, thread_name_prefix=f"streamscale-{job.name}")
         window = threads + 1 + threads // 2
         runners = ThreadPoolExecutor(window, thread_name_prefix="streamscale-errand")
         # To make the tasks, the caller may have to decode what can only be read from its start.
-        with runners, lean_buffers(isinstance(job, Rationed) and job.must_be_lean):
+        with runners, lean_buffers(isinstance(job, AdmittedJob) and job.must_be_lean):
             try:
                 yield _ThreadSession(job, pool, runners, window)
             finally:

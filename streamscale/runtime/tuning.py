@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 
 @dataclass(frozen=True)
-class Budget:
+class Tuning:
     # CUTS. These decide the bits of a fit, the names and bytes of output files, and which files
     # are known again. They may never depend on the machine: any run must repeat or resume another.
 
@@ -69,23 +69,23 @@ class Budget:
     enough_tasks: int = 1_000  # To keep a cluster busy, even one that has yet to grow.
 
 
-BUDGET = Budget()
+TUNING = Tuning()
 
 
 _ARE_LEAN = ContextVar("are_lean", default=False)
 
 
-def buffers() -> Budget:
+def buffers() -> Tuning:
     """Lean ones stream row groups, and send wide ones by way of the disk. That takes longer."""
     if not _ARE_LEAN.get():
-        return BUDGET
+        return TUNING
     return replace(
-        BUDGET,
-        whole_span_cells=BUDGET.whole_span_cells // 8,
-        whole_group_cells=BUDGET.whole_group_cells // 8,
-        whole_code_rows=BUDGET.whole_code_rows // 8,
-        remote_buffer_bytes=BUDGET.remote_buffer_bytes // 8,
-        open_columns=BUDGET.open_columns // 4,
+        TUNING,
+        whole_span_cells=TUNING.whole_span_cells // 8,
+        whole_group_cells=TUNING.whole_group_cells // 8,
+        whole_code_rows=TUNING.whole_code_rows // 8,
+        remote_buffer_bytes=TUNING.remote_buffer_bytes // 8,
+        open_columns=TUNING.open_columns // 4,
     )
 
 
@@ -100,7 +100,7 @@ def lean_buffers(are_lean: bool = True) -> Iterator[None]:
 
 def streamed_rows(cells: int) -> int:
     """The length of a batch that is handed to the caller, given the cells in a row."""
-    return max(BUDGET.streamed_cells // cells, BUDGET.fewest_rows)
+    return max(TUNING.streamed_cells // cells, TUNING.fewest_rows)
 
 
 def even_size(total: int, most: int) -> int:

@@ -58,7 +58,7 @@ RECORDS: dict[str, type] = SINCE_VERSION_1 | {
     "DateParts": op.DateParts,
     "DateFormats": DateFormats,
     "DateFormatsOf": DateFormatsOf,
-    "Bend": op.Bend,
+    "Bend": op.PowerTransform,
     "Groups": op.Groups,
     "Round": op.Round,
     "Comoments": Comoments,

@@ -11,7 +11,7 @@ from streamscale.fitting.fitted import Fit, FittedUse, Settings
 from streamscale.fitting.incremental.ledger import Ledger
 from streamscale.fitting.plan.assembly import assemble, rounded
 from streamscale.fitting.plan.outline import Use, use_key
-from streamscale.fitting.plan.unfilled import Twins
+from streamscale.fitting.plan.unfilled import UnimputedColumns
 from streamscale.fitting.plan.wiring import wire
 from streamscale.graph import Column, Fill, Graph, Node, Operation
 from streamscale.saved.records import SINCE_VERSION_1
@@ -152,7 +152,7 @@ def _uses(column: FittedColumn) -> Iterator[tuple[FittedUse, list[Node]]]:
 
 
 def _without_fills(chain: list[Node]) -> list[Node]:
-    twins, nodes = Twins(), []
+    twins, nodes = UnimputedColumns(), []
     for node in chain:
         if isinstance(node.operation, Fill):
             twins.skip(node.inputs[0], node.outputs[0])

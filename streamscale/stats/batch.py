@@ -17,7 +17,7 @@ Groupings = dict[tuple[Column, ...], tuple[pl.DataFrame, Slots]]
 
 
 @dataclass(eq=False)
-class Feed:
+class BatchValues:
     """`groupings` lets the feeds of one batch share the work of finding its groups.
 
     With `is_pooled`, answers are merged with those of the next few batches and then `settled`.

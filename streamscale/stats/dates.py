@@ -7,7 +7,7 @@ import polars as pl
 
 from streamscale.base.columns import is_text
 from streamscale.base.dates import KNOWN_FORMATS, trimmed, try_formats
-from streamscale.stats.batch import Feed
+from streamscale.stats.batch import BatchValues
 from streamscale.stats.statistic import Statistic
 from streamscale.stats.weights import Recount
 
@@ -57,7 +57,7 @@ class DateFormatsOf(Statistic):
     accumulator = DateFormats
     can_be_filled = False
 
-    def of(self, feed: Feed) -> DateFormats:
+    def of(self, feed: BatchValues) -> DateFormats:
         return DateFormats.of(feed.values)
 
     def recounted(self, value: DateFormats, recount: Recount) -> DateFormats:

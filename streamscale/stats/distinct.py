@@ -9,7 +9,7 @@ import polars as pl
 from streamscale.base.arrays import Array
 from streamscale.base.columns import as_keys, frame_of
 from streamscale.errors import DataError
-from streamscale.stats.batch import Feed
+from streamscale.stats.batch import BatchValues
 from streamscale.stats.kinds import VocabularyOf
 from streamscale.stats.statistic import MOST_GROUPS, ByKey, Statistic
 from streamscale.stats.weights import Recount
@@ -49,7 +49,7 @@ class DistinctOf(Statistic):
     accumulator = HashSample
     can_be_filled = False
 
-    def of(self, feed: Feed) -> HashSample:
+    def of(self, feed: BatchValues) -> HashSample:
         columns = [feed.values, *map(feed.series, self.columns[1:])]
         keys = frame_of(map(str, range(len(columns))), (as_keys(x, x.dtype) for x in columns))
         return HashSample.of(keys.select(pl.struct(pl.all()).hash()).to_series().to_numpy())

@@ -10,7 +10,7 @@ import polars as pl
 from streamscale.base.columns import uneven_lengths
 from streamscale.base.keys import PerSlot
 from streamscale.errors import DataError
-from streamscale.stats.batch import Feed
+from streamscale.stats.batch import BatchValues
 from streamscale.stats.comoments import Comoments
 from streamscale.stats.moments import Extrema, Moments, Tally
 from streamscale.stats.quantiles.tdigest import Backlog, TDigest
@@ -40,7 +40,7 @@ class TallyOf(Statistic):
     def size(self) -> int:
         return self.numbers
 
-    def of(self, feed: Feed) -> Tally:
+    def of(self, feed: BatchValues) -> Tally:
         if self.numbers:
             return Tally(feed.sample.count, feed.sample.missing, feed.sample.infinite)
         values, slots = feed.values.alias("value"), feed.slots
@@ -75,7 +75,7 @@ class TallyOf(Statistic):
 class MomentsOf(Statistic):
     accumulator = Moments
 
-    def of(self, feed: Feed) -> Moments:
+    def of(self, feed: BatchValues) -> Moments:
         return Moments.of_sample(feed.sample)
 
     def recounted(self, value: Moments, recount: Recount) -> Moments:
@@ -90,7 +90,7 @@ class MomentsOf(Statistic):
 class ExtremaOf(Statistic):
     accumulator = Extrema
 
-    def of(self, feed: Feed) -> Extrema:
+    def of(self, feed: BatchValues) -> Extrema:
         return Extrema.of_sample(feed.sample)
 
     def recounted(self, value: Extrema, recount: Recount) -> Extrema:
@@ -117,7 +117,7 @@ class DigestOf(Statistic):
     def most_groups(self) -> int:
         return MOST_GROUPS_WITH_QUANTILES
 
-    def of(self, feed: Feed) -> TDigest | Backlog:
+    def of(self, feed: BatchValues) -> TDigest | Backlog:
         if feed.is_pooled and self.by and isinstance(feed.sample, SlottedSample):
             return Backlog.of_sample(feed.sample, self.limit)
         return TDigest.of_sample(feed.sample, self.limit)
@@ -148,7 +148,7 @@ class VocabularyOf(Statistic):
     def size(self) -> int:
         return self.capacity
 
-    def of(self, feed: Feed) -> Vocabulary:
+    def of(self, feed: BatchValues) -> Vocabulary:
         if feed.weights is not None:
             return self._bounded(Vocabulary.of_weighted(feed.values, feed.weights, self.capacity))
         count = Vocabulary.glance if self.glance else Vocabulary.of
@@ -193,7 +193,7 @@ class ComomentsOf(Statistic):
     accumulator = Comoments
     can_be_filled = False  # It would need to know which values are missing together.
 
-    def of(self, feed: Feed) -> Comoments:
+    def of(self, feed: BatchValues) -> Comoments:
         return Comoments.of(list(map(feed.series, self.columns)), feed.row_weights)
 
     def recounted(self, value: Comoments, recount: Recount) -> Comoments:

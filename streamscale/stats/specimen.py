@@ -9,7 +9,7 @@ import polars as pl
 from streamscale.base.extensions import as_text
 from streamscale.graph import Column
 from streamscale.runtime.memory import compacted
-from streamscale.stats.batch import Feed
+from streamscale.stats.batch import BatchValues
 from streamscale.stats.statistic import Statistic
 
 _KEPT = 1_000
@@ -56,7 +56,7 @@ class SpecimenOf(Statistic):
     def reads(self) -> tuple[Column, ...]:
         return self.columns + self.target
 
-    def of(self, feed: Feed) -> Specimen:
+    def of(self, feed: BatchValues) -> Specimen:
         found = map(feed.batch.__getitem__, self.reads)
         columns = [as_text(x) if isinstance(x.dtype, pl.BaseExtension) else x for x in found]
         return Specimen.of(pl.DataFrame(dict(zip(("value", "target"), columns, strict=False))))

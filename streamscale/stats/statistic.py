@@ -11,7 +11,7 @@ import polars as pl
 from streamscale.base.keys import PerSlot, Slots, unite
 from streamscale.errors import DataError, listing
 from streamscale.graph import Column
-from streamscale.stats.batch import Feed
+from streamscale.stats.batch import BatchValues
 from streamscale.stats.quantiles.tdigest import Backlog
 from streamscale.stats.weights import Recount
 
@@ -52,7 +52,7 @@ class Statistic(ABC):
     keeps_groups: ClassVar[bool] = True  # Whether its answer grows with the groups of `by`.
 
     @abstractmethod
-    def of(self, feed: Feed) -> Any:
+    def of(self, feed: BatchValues) -> Any:
         """The accumulator for one batch."""
 
     @abstractmethod
@@ -109,7 +109,7 @@ class Statistic(ABC):
     def on(self, column: Column) -> Self:
         return replace(self, columns=(column,))
 
-    def answer(self, feed: Feed) -> Any:
+    def answer(self, feed: BatchValues) -> Any:
         self._check_groups(feed.keys)
         return self._checked(self.of(feed), feed.keys)
 

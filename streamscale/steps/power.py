@@ -12,7 +12,7 @@ from streamscale.base import options
 from streamscale.base.arrays import Array
 from streamscale.base.selection import Columns
 from streamscale.errors import DataError
-from streamscale.graph import Affine, Bend, Column
+from streamscale.graph import Affine, Column, PowerTransform
 from streamscale.stats.quantiles.centroids import Centroids
 from streamscale.steps.protocol import EachColumn, Found, Outcome, holds_numeric_elements
 from streamscale.steps.scale import is_constant
@@ -75,7 +75,7 @@ class Power(EachColumn):
             "come out alike and cannot be inverted. Is it mostly one value? Use Log or Quantile."
         )
         return Outcome(
-            [Bend(exponent, pivot, signed), *scaling],
+            [PowerTransform(exponent, pivot, signed), *scaling],
             note=f"{self.method}, exponent {exponent:.6g}",
             warnings=[flattened] * curves.flattens(exponent),
         )
@@ -108,7 +108,7 @@ def _bounds(low: float, high: float, signed: bool) -> tuple[float, float]:
 
 
 class _Curves:
-    """What `Bend` makes of some weighted values, for any exponent."""
+    """What `PowerTransform` makes of some weighted values, for any exponent."""
 
     @np.errstate(all="ignore")
     def __init__(self, values: Array, weights: Array, pivot: float, signed: bool) -> None:

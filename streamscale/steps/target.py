@@ -13,7 +13,6 @@ import polars as pl
 from streamscale import stats
 from streamscale.base import options
 from streamscale.base.columns import is_plain, key_type, label, require
-from streamscale.base.hashing import digest_of
 from streamscale.base.options import GroupBy
 from streamscale.base.selection import Columns
 from streamscale.errors import DataError, UsageError, counted
@@ -110,7 +109,7 @@ class Target(OnCategories, EachColumn):
         # The first two file formats gave these columns no type, and their scalers keep their folds.
         precisions = tuple(column.dtype for column in hashed if column.dtype != pl.Null)
         names = [column.name for column in hashed]
-        made_by = f"folds {digest_of((self.folds, names, *precisions))}"
+        made_by = f"folds {content_hash((self.folds, names, *precisions))}"
         fold = Column(f"fold for {self.target}", pl.Int32(), "code", made_by)
         inputs = [Column(name, pl.Null()) for name in names]
         return Node(Fold(self.folds, precisions), inputs, fold, step=self.name)

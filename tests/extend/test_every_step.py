@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from polars.testing import assert_frame_equal
 
 import streamscale as ss
-from streamscale.base.hashing import digest_of
+from streamscale.base.hashing import content_hash
 from streamscale.extend import Affine, EachColumn, check_step
 from streamscale.extend.checks import _sample
 from streamscale.steps import KINDS
@@ -105,7 +105,7 @@ def test_a_cache_changes_no_bit(steps, client, tmp_path):
     cold = fit(lake, steps, cache=tmp_path / "cache", scheduler=client)
     warm = fit(lake, steps, cache=tmp_path / "cache")
     assert (cold.files_read, warm.files_read, warm.files_reused) == (3, 0, 3)
-    assert digest_of(cold._fit.graph) == digest_of(warm._fit.graph)
+    assert content_hash(cold._fit.graph) == content_hash(warm._fit.graph)
     assert_frame_equal(cold.params, warm.params, check_exact=True)
     assert_frame_equal(warm.transform(lake), fit(lake, steps).transform(lake))
 

@@ -8,7 +8,7 @@ from sklearn.linear_model import SGDClassifier
 import streamscale as ss
 from streamscale.feed.batches import count_of_windows
 from streamscale.feed.shards import Shard, share_of_pieces
-from streamscale.feed.shuffle import Chance
+from streamscale.feed.shuffle import RandomStream
 from tests.support import PASS_THROUGH, put
 
 ROWS, GROUP, BATCH, CLASSES = 4_000_000, 100_000, 1024, 40
@@ -126,7 +126,7 @@ def test_only_a_vast_source_of_many_pieces_is_mixed_in_windows(sizes, windows):
 def test_a_shard_has_a_fair_part_of_each_class_and_reads_few_pieces(counts):
     ends, taken = np.cumsum(counts), np.zeros(len(counts), int)
     for index in range(8):
-        share = share_of_pieces(range(len(counts)), counts, Shard(index, 8, False), Chance(0))
+        share = share_of_pieces(range(len(counts)), counts, Shard(index, 8, False), RandomStream(0))
         places, rows = np.array([(excerpt.piece, excerpt.rows) for excerpt in share]).T
         taken[places] += rows
         classes = (ends[places] - 1) * CLASSES // ends[-1]

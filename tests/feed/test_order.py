@@ -11,20 +11,20 @@ import pytest
 from sklearn.linear_model import SGDClassifier
 
 import streamscale as ss
-from streamscale.feed.shuffle import Chance
+from streamscale.feed.shuffle import RandomStream
 from streamscale.io.parquet.read import Parquet
 from streamscale.io.writer.projection import Projection
 from tests.fitted import EXPECTED, FRAME, SCALER
 from tests.iceberg_tables import sqlite_catalog, table_of
 from tests.io.test_kinds import SOURCES
-from tests.support import PASS_THROUGH, lake_of, put, sample, set_budget
+from tests.support import PASS_THROUGH, lake_of, put, sample, set_tuning
 
 
 @pytest.fixture(autouse=True)
 def small_budget(monkeypatch):
     """So that a few thousand rows make several windows, spill, and are dealt twice."""
-    set_budget(monkeypatch, dealt_cells=1800, piles=4, csv_block_bytes=1 << 13)
-    set_budget(monkeypatch, window_cells=10_000, mixed_pieces=8, shared_rows=100)
+    set_tuning(monkeypatch, dealt_cells=1800, piles=4, csv_block_bytes=1 << 13)
+    set_tuning(monkeypatch, window_cells=10_000, mixed_pieces=8, shared_rows=100)
 
 
 def ids(source, size=50, **options):
@@ -114,7 +114,7 @@ def test_the_order_is_the_same_on_every_machine():
     rows = pl.DataFrame({"id": range(1000)})
     order = ids(rows, shuffle=True, seed=0, shard=(1, 2), buffer_rows=200)
     assert order[:6] == [736, 633, 629, 254, 584, 367]
-    assert Chance(0).order(100_000)[:3].tolist() == [2115, 32594, 70352]
+    assert RandomStream(0).order(100_000)[:3].tolist() == [2115, 32594, 70352]
 
 
 def test_a_shard_has_other_rows_each_epoch_from_all_over_the_lake(tmp_path):
@@ -135,7 +135,7 @@ def test_within_a_window_any_row_is_as_likely_in_any_place():
 
 @pytest.mark.parametrize("layout", ["files", "one row group", "lazy"])
 def test_data_sorted_by_label_trains_as_after_a_full_shuffle(layout, tmp_path, monkeypatch):
-    set_budget(monkeypatch, dealt_cells=8000, piles=64)
+    set_tuning(monkeypatch, dealt_cells=8000, piles=64)
     random = np.random.default_rng(0)
     labels = np.sort(random.integers(0, 4, 40_000))
     points = random.normal(size=(len(labels), 4)) + 1.5 * np.eye(4)[labels]
@@ -175,15 +175,15 @@ def test_a_shard_reads_about_its_share(where, shuffle, tmp_path, monkeypatch):
         return read(self, entry, footer, groups, wanted, rows)
 
     monkeypatch.setattr(Parquet, "read", watched)
-    set_budget(monkeypatch, dealt_cells=10**6, whole_span_cells=0)  # Polars reads unwatched.
-    set_budget(monkeypatch, dealt_rows=200, mixed_pieces=4)
+    set_tuning(monkeypatch, dealt_cells=10**6, whole_span_cells=0)  # Polars reads unwatched.
+    set_tuning(monkeypatch, dealt_rows=200, mixed_pieces=4)
     ids(lake, where=where, shuffle=shuffle, seed=0, shard=(2, 7), threads=1)
     assert 5 <= reads["x"] == reads["id"] <= 8
     assert reads["n"] == reads["x"] + 40 * (where == "n > 1")
 
 
 def test_columns_of_every_kind_come_back_from_the_disk(monkeypatch):
-    set_budget(monkeypatch, dealt_cells=100_000)
+    set_tuning(monkeypatch, dealt_cells=100_000)
     numbers = np.arange(3000)
     text = pa.array([None if n % 9 == 0 else f"a rather long word, {n % 1500}" for n in numbers])
     columns = {

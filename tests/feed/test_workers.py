@@ -13,14 +13,14 @@ import pytest
 import streamscale as ss
 from streamscale.feed import shuffle as piles
 from tests.fitted import FRAME, SCALER
-from tests.support import PASS_THROUGH, lake_of, put, set_budget
+from tests.support import PASS_THROUGH, lake_of, put, set_tuning
 
 either_order = pytest.mark.parametrize("shuffle", [False, True])
 
 
 @pytest.fixture(autouse=True)
 def small_budget(monkeypatch):
-    set_budget(monkeypatch, dealt_cells=800)
+    set_tuning(monkeypatch, dealt_cells=800)
 
 
 @pytest.fixture
@@ -83,7 +83,7 @@ def test_a_stream_is_read_no_further_than_is_needed(shuffle):
 
 @pytest.mark.parametrize("files", [1, 200])
 def test_a_shuffle_holds_far_less_than_the_data(files, tmp_path, monkeypatch):
-    set_budget(monkeypatch, dealt_cells=80_000, piles=8)
+    set_tuning(monkeypatch, dealt_cells=80_000, piles=8)
     frame = pl.DataFrame(np.random.default_rng(0).normal(size=(600_000, 8)))
     lake, scaler = lake_of(tmp_path, frame, files), ss.fit(frame, ss.Standard())
     batches = scaler.batches(lake, 100, shuffle=True, buffer_rows=20_000, format="numpy", threads=2)
@@ -145,7 +145,7 @@ def test_a_full_disk_is_a_write_error(form, lake, monkeypatch):
 
 
 def test_a_shuffle_takes_the_disk_that_its_rows_need(spills, monkeypatch):
-    set_budget(monkeypatch, dealt_cells=2_000_000)
+    set_tuning(monkeypatch, dealt_cells=2_000_000)
     frame = pl.DataFrame(np.random.default_rng(0).normal(size=(500_000, 4)))
     batches = PASS_THROUGH.batches(frame, 10, shuffle=True, buffer_rows=1)
     next(batches)

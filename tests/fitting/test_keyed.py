@@ -10,7 +10,7 @@ import streamscale as ss
 from streamscale.base import arrays as segments
 from streamscale.fitting.scan import gather
 from streamscale.stats.quantiles import tdigest
-from tests.support import fit, lake_of, rank_errors, set_budget
+from tests.support import fit, lake_of, rank_errors, set_tuning
 
 X = pl.col("x")
 ORACLES = {
@@ -42,7 +42,7 @@ def stores(rows=6000):
 @pytest.mark.parametrize("step", ORACLES)
 @pytest.mark.parametrize("by", ["store", "far", "zone", ["zone", "store"]], ids=str)
 def test_groups_agree_with_polars_in_memory(step, by, tmp_path, monkeypatch):
-    set_budget(monkeypatch, piece_rows=500, bulk_rows=1000)
+    set_tuning(monkeypatch, piece_rows=500, bulk_rows=1000)
     frame = stores()
     fit(lake_of(tmp_path / "lake", frame, 7), step("x", by=by)).save(tmp_path / "saved")
     scaler, shuffled = ss.load(tmp_path / "saved"), frame.sample(fraction=1, shuffle=True, seed=0)
@@ -56,7 +56,7 @@ def test_groups_agree_with_polars_in_memory(step, by, tmp_path, monkeypatch):
 @pytest.mark.parametrize("limit", [10_000, 200])
 def test_pooled_batches_give_the_quantiles_of_one_long_batch(limit, tmp_path, monkeypatch):
     """Groups come and go, have gaps and ties, and are sorted in many blocks."""
-    set_budget(monkeypatch, bulk_rows=20_000)
+    set_tuning(monkeypatch, bulk_rows=20_000)
     monkeypatch.setattr(segments, "_BLOCK", 2000)
     monkeypatch.setattr(tdigest, "_SHARED_BY_SLOTS", 40 * limit)
     frame = stores(30_000).with_columns(
@@ -64,7 +64,7 @@ def test_pooled_batches_give_the_quantiles_of_one_long_batch(limit, tmp_path, mo
     )
     step = ss.Robust("x", by="store")
     pooled = fit(lake_of(tmp_path, frame, 3), step).params.drop("^overall_.*$")
-    set_budget(monkeypatch, bulk_rows=1 << 22)
+    set_tuning(monkeypatch, bulk_rows=1 << 22)
     whole = fit(frame, step).params.drop("^overall_.*$")
     is_own = pl.col("count") > 0
     assert_frame_equal(pooled.filter(is_own), whole.filter(is_own), check_exact=True)
@@ -178,16 +178,16 @@ def test_per_element_needs_one_length(monkeypatch):
 
 
 def test_a_strip_leaves_room_for_its_key_so_that_files_are_read_whole(tmp_path, monkeypatch):
-    set_budget(monkeypatch, piece_cells=5300)
+    set_tuning(monkeypatch, piece_cells=5300)
     frame = pl.DataFrame(np.random.default_rng(0).normal(size=(2000, 10)))
     keyed = frame.with_columns(store=pl.int_range(2000) % 3)
-    lengths, summarise = [], gather.StripReader.__call__
+    lengths, summarise = [], gather.ColumnGroupReader.__call__
 
     def spy(self, batch, weights):
         lengths.append(len(batch))
         return summarise(self, batch, weights)
 
-    monkeypatch.setattr(gather.StripReader, "__call__", spy)
+    monkeypatch.setattr(gather.ColumnGroupReader, "__call__", spy)
     fit(lake_of(tmp_path, keyed, 2), ss.Standard(frame.columns, by="store"))
     assert set(lengths) == {1000}
 

@@ -7,7 +7,7 @@ import pytest
 
 import streamscale as ss
 from tests.fitted import EXPECTED, FRAME, SCALER, STEPS
-from tests.support import OnlyStream, fit, lake_of, put, sample, set_budget
+from tests.support import OnlyStream, fit, lake_of, put, sample, set_tuning
 
 
 def ipc_stream(path):
@@ -47,7 +47,7 @@ def test_every_source_gives_the_same_bits_and_the_same_lake(kind, tmp_path):
 
 
 def test_bits_depend_on_neither_threads_nor_chunks(tmp_path, monkeypatch):
-    set_budget(monkeypatch, piece_rows=300)
+    set_tuning(monkeypatch, piece_rows=300)
     frame = sample(40_000)
     lake, steps = lake_of(tmp_path, frame, 9, row_group_size=700), [*STEPS, ss.Robust("id", by="n")]
     first = fit(lake, steps, threads=1).params

@@ -21,7 +21,7 @@ from distributed import Client, LocalCluster, get_task_stream
 
 import streamscale as ss
 from streamscale.runtime import cluster
-from tests.support import COMMAND, contents, fit, lake_of, put, quietly, read, sample, set_budget
+from tests.support import COMMAND, contents, fit, lake_of, put, quietly, read, sample, set_tuning
 
 STEPS = [ss.Standard("x"), ss.Robust("heavy"), ss.Robust("id", by="n"), ss.OneHot("city")]
 
@@ -52,8 +52,8 @@ def big_lake(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def many_pieces(monkeypatch):
-    set_budget(monkeypatch, piece_rows=1500, bulk_rows=1500)
-    set_budget(monkeypatch, few_footers=10)
+    set_tuning(monkeypatch, piece_rows=1500, bulk_rows=1500)
+    set_tuning(monkeypatch, few_footers=10)
 
 
 def slow_filter(started=None, victim=None):
@@ -122,7 +122,7 @@ def test_the_client_reads_a_few_footers_but_never_a_csv_file(client, lake, tmp_p
 
 
 def test_a_long_job_goes_in_bundles_with_the_same_bits(client, big_lake, tmp_path, monkeypatch):
-    set_budget(monkeypatch, enough_tasks=0)
+    set_tuning(monkeypatch, enough_tasks=0)
     monkeypatch.setattr(cluster, "_fitting_window", lambda client: 4)
     options = {"where": "day < 35", "scheduler": client}
     with get_task_stream(client) as stream:

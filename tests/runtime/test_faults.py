@@ -14,7 +14,7 @@ from distributed import Client
 import streamscale as ss
 from streamscale.runtime import cluster
 from tests.runtime.test_cluster import pytestmark, slow_filter  # noqa: F401
-from tests.support import fit, lake_of, param, put, sample, set_budget
+from tests.support import fit, lake_of, param, put, sample, set_tuning
 
 
 @pytest.fixture
@@ -42,7 +42,7 @@ def fragile(tmp_path):
 @pytest.fixture
 def fit_despite(tmp_path, monkeypatch):
     """Fits on a client, and calls `fault` once the first piece is being read."""
-    set_budget(monkeypatch, piece_rows=100)
+    set_tuning(monkeypatch, piece_rows=100)
     lake, started = lake_of(tmp_path / "many", sample(6000), 60), tmp_path / "started"
 
     def run(client, fault):
@@ -82,7 +82,7 @@ def test_an_s3_lake_changes_between_two_jobs(fragile, bucket, s3_options, tmp_pa
 
         s3fs.S3FileSystem(**s3_options).ls(f"{url}/lake")
 
-    set_budget(monkeypatch, few_footers=0)
+    set_tuning(monkeypatch, few_footers=0)
     (url, fs), list_there.__module__ = bucket, "__main__"
     options = {"scheduler": fragile.client, "storage_options": s3_options}
     for names, values in (("a", [1, 3]), ("ab", [4, 5, 6])):

@@ -17,10 +17,10 @@ from streamscale.feed import shuffle as piles
 from streamscale.runtime import admission as rationing
 from streamscale.runtime import executor as threads
 from streamscale.runtime import memory
-from streamscale.runtime.admission import Bulk, Demand
+from streamscale.runtime.admission import MemoryEstimate, ResultSize
 from streamscale.runtime.executor import Threads
-from streamscale.runtime.tuning import BUDGET, buffers, lean_buffers
-from tests.support import contents, fit, lake_of, put, quietly, run_python, sample, set_budget
+from streamscale.runtime.tuning import TUNING, buffers, lean_buffers
+from tests.support import contents, fit, lake_of, put, quietly, run_python, sample, set_tuning
 
 MB = 10**6
 STEPS = [ss.Standard("x"), ss.Robust("heavy", by="n"), ss.Ordinal("city")]
@@ -76,7 +76,7 @@ class Hungry:
     def fold(self, budget, demand, tasks=48):
         executor = Threads(16, budget)
         executor.check_room(demand)
-        return executor.fold(executor.rationed(self, demand), ((n, 1) for n in range(tasks)))
+        return executor.map_reduce(executor.rationed(self, demand), ((n, 1) for n in range(tasks)))
 
 
 @pytest.mark.parametrize(
@@ -124,13 +124,13 @@ def test_a_containers_limit_is_found(monkeypatch, tmp_path, own, limits, expecte
 
 def test_tasks_wait_for_room_and_keep_their_order(process):
     job = Hungry(process, 100 * MB, together=2)
-    assert job.fold(500 * MB, Demand(100 * MB)) == list(range(48))
+    assert job.fold(500 * MB, MemoryEstimate(100 * MB)) == list(range(48))
     assert job.peak <= 500 * MB
 
 
 def test_fewer_tasks_run_as_the_process_fills(process):
     job = Hungry(process, 50 * MB, kept=6 * MB)
-    job.fold(500 * MB, Demand(56 * MB))
+    job.fold(500 * MB, MemoryEstimate(56 * MB))
     assert job.peak <= 500 * MB
 
 
@@ -138,34 +138,36 @@ def test_tasks_that_are_larger_than_foretold_are_found_out(process, monkeypatch)
     monkeypatch.setattr(rationing, "_TRIAL_SECONDS", 20)
     job = Hungry(process, 150 * MB)
     job.seconds = 0.2
-    job.fold(500 * MB, Demand(10 * MB), tasks=8)
+    job.fold(500 * MB, MemoryEstimate(10 * MB), tasks=8)
     assert job.peak <= 500 * MB
 
 
 def test_freed_memory_is_given_back_before_it_is_counted(process):
     process.freed = 900 * MB
-    assert Hungry(process, 100 * MB, together=2).fold(500 * MB, Demand(100 * MB), 4)
+    assert Hungry(process, 100 * MB, together=2).fold(500 * MB, MemoryEstimate(100 * MB), 4)
 
 
 @pytest.mark.parametrize(("budget", "are_lean"), [(500 * MB, False), (250 * MB, True)])
 def test_buffers_shrink_only_if_a_task_would_not_fit(process, budget, are_lean):
     job = Hungry(process, 0)
-    job.run = lambda _: [buffers() != BUDGET]
-    assert job.fold(budget, demand := Demand(300 * MB, saving=200 * MB), 2) == [are_lean] * 2
+    job.run = lambda _: [buffers() != TUNING]
+    assert (
+        job.fold(budget, demand := MemoryEstimate(300 * MB, saving=200 * MB), 2) == [are_lean] * 2
+    )
     job.run, executor = lambda was_lean: [was_lean], Threads(2, budget)
-    made_by_reading = ((buffers() != BUDGET, 0) for _ in range(2))
-    assert executor.fold(executor.rationed(job, demand), made_by_reading) == [are_lean] * 2
+    made_by_reading = ((buffers() != TUNING, 0) for _ in range(2))
+    assert executor.map_reduce(executor.rationed(job, demand), made_by_reading) == [are_lean] * 2
 
 
 def test_the_default_lets_every_thread_run_even_in_a_full_process(process):
     process.take(6000 * MB)
-    assert Hungry(process, 50 * MB, together=16).fold(None, Demand(50 * MB))
+    assert Hungry(process, 50 * MB, together=16).fold(None, MemoryEstimate(50 * MB))
 
 
 def test_the_default_follows_a_small_container(process):
     process.allowed = 600 * MB
     job = Hungry(process, 100 * MB)
-    job.fold(None, Demand(100 * MB))
+    job.fold(None, MemoryEstimate(100 * MB))
     assert job.peak <= 500 * MB
 
 
@@ -176,7 +178,7 @@ def test_the_default_refuses_no_ordinary_job(process, lake, tmp_path):
 
 def test_results_that_pile_up_stop_the_job(process):
     job = Hungry(process, 0, kept=50 * MB)
-    demand = Demand(50 * MB, lambda _: Bulk(50 * MB, blame=lambda: "It is the pile."))
+    demand = MemoryEstimate(50 * MB, lambda _: ResultSize(50 * MB, blame=lambda: "It is the pile."))
     with pytest.raises(ss.UsageError, match=r"budget of 500 MB.*It is the pile"):
         job.fold(500 * MB, demand)
     assert job.peak <= 550 * MB
@@ -184,7 +186,7 @@ def test_results_that_pile_up_stop_the_job(process):
 
 def test_no_task_starts_after_one_whose_result_is_hopeless(process):
     job = Hungry(process, 0, kept=MB)
-    demand = Demand(200 * MB, lambda _: Bulk(100 * MB, to_finish=900 * MB))
+    demand = MemoryEstimate(200 * MB, lambda _: ResultSize(100 * MB, to_finish=900 * MB))
     with pytest.raises(ss.UsageError, match="do not fit"):
         job.fold(400 * MB, demand)
     assert process.held == 101 * MB
@@ -222,9 +224,9 @@ def test_the_command_line(process, cli, lake):
 
 @pytest.mark.parametrize("exact", [False, True])
 def test_no_bit_and_no_name_depends_on_the_budget(process, monkeypatch, tmp_path, exact):
-    set_budget(monkeypatch, piece_rows=5000, bulk_rows=5000, file_cells=40_000, held_cells=20_000)
-    set_budget(monkeypatch, long_group_rows=100, open_columns=16)
-    set_budget(monkeypatch, whole_group_cells=40_000, whole_span_cells=40_000)
+    set_tuning(monkeypatch, piece_rows=5000, bulk_rows=5000, file_cells=40_000, held_cells=20_000)
+    set_tuning(monkeypatch, long_group_rows=100, open_columns=16)
+    set_tuning(monkeypatch, whole_group_cells=40_000, whole_span_cells=40_000)
     lake = lake_of(tmp_path / "lake", sample(60_000), 5, row_group_size=4000)
     found = []
     for budget in (None, "150MB", "120MB"):
@@ -241,7 +243,7 @@ def test_no_bit_and_no_name_depends_on_the_budget(process, monkeypatch, tmp_path
 
 
 def test_a_tight_budget_spills_a_shuffle_and_keeps_its_order(process, monkeypatch, tmp_path):
-    set_budget(monkeypatch, dealt_cells=20_000)
+    set_tuning(monkeypatch, dealt_cells=20_000)
     lake = lake_of(tmp_path / "lake", sample(60_000), 30)
     scaler, spills, spill = fit(lake, STEPS), [], piles.TemporaryFile
     monkeypatch.setattr(piles, "TemporaryFile", lambda **kw: spills.append(1) or spill(**kw))
@@ -271,7 +273,7 @@ def _ids(rows):
     ],
 )
 def test_statistics_that_cannot_fit_are_named_early(process, monkeypatch, tmp_path, step, message):
-    set_budget(monkeypatch, piece_rows=20_000, bulk_rows=20_000)
+    set_tuning(monkeypatch, piece_rows=20_000, bulk_rows=20_000)
     lake = lake_of(tmp_path / "lake", _ids(2_000_000), 100)
     read = []
     counting = pl.col("x").map_batches(

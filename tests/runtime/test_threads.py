@@ -28,7 +28,7 @@ def test_a_task_counts_once_its_errand_is_done_but_its_thread_goes_on():
 
     job = SimpleNamespace(name="errands", fan_in=2, run=run, merge=sum)
     tasks = [(number, number) for number in range(6)]
-    assert Threads(1).fold(job, tasks, lambda number: counted.append(number in done)) == 15
+    assert Threads(1).map_reduce(job, tasks, lambda number: counted.append(number in done)) == 15
     assert counted == [True] * 6
 
 

@@ -17,6 +17,6 @@ def test_bundled_tasks_merge_in_the_same_tree(fan_in):
     branches = Branches(job)
     for count in range(140):
         tasks, shares = [(number, 1) for number in range(count)], []
-        bundled = Threads(2).fold(branches, branches.bundle(tasks), shares.append)
+        bundled = Threads(2).map_reduce(branches, branches.bundle(tasks), shares.append)
         assert bundled == merge_in_tree(map(str, range(count)), tuple, fan_in)
         assert sum(shares) == count

@@ -7,7 +7,7 @@ They take in the names of classes and fields, so a class that is renamed must ke
 import json
 
 import streamscale as ss
-from streamscale.base.hashing import digest_of
+from streamscale.base.hashing import content_hash
 from streamscale.saved import FORMAT_VERSION
 from tests.saved.every_record import FIXTURES
 
@@ -18,9 +18,11 @@ def tokens(version):
     fit = ss.load(FIXTURES / f"version-{version}.scaler")._fit
     nodes = (*fit.graph.nodes, *fit.graph.held_out, *fit.probe.nodes)
     return {
-        "places": digest_of(fit.graph.places),
-        "nodes": [digest_of(node)[:12] + digest_of(node, is_strict=True)[:12] for node in nodes],
-        "statistics": [digest_of(s.essence, is_strict=True)[:12] for s in fit.gathered],
+        "places": content_hash(fit.graph.places),
+        "nodes": [
+            content_hash(node)[:12] + content_hash(node, is_strict=True)[:12] for node in nodes
+        ],
+        "statistics": [content_hash(s.essence, is_strict=True)[:12] for s in fit.gathered],
     }
 
 

@@ -11,7 +11,7 @@ import pytest
 
 from streamscale import stats
 from streamscale.backends.eager import Kernels
-from streamscale.fitting.scan.gather import StripReader
+from streamscale.fitting.scan.gather import ColumnGroupReader
 from streamscale.graph import Column, Graph
 from streamscale.runtime.executor import merge_in_tree
 from streamscale.saved.decoding import Decoder
@@ -57,7 +57,7 @@ class Answered:
 
 
 def keyed(statistic, read):
-    reader = StripReader({0: statistic}, Graph(), Kernels())
+    reader = ColumnGroupReader({0: statistic}, Graph(), Kernels())
     return Case(
         lambda frame: Answered(statistic, reader(frame)[0]),
         lambda found: [found.answer.keys.to_series().fill_null(-1), *read(found.answer.value)],

@@ -12,7 +12,7 @@ import pytest
 from polars.testing import assert_frame_equal
 
 import streamscale as ss
-from tests.support import OnlyStream, lake_of, param, put, set_budget
+from tests.support import OnlyStream, lake_of, param, put, set_tuning
 
 LONG = 2**60 + 1
 VALUES = [-200, -999.9, LONG, 1e-300, 1e300, "?", date(9999, 12, 31), datetime(1900, 1, 1)]
@@ -96,7 +96,7 @@ def test_drift_and_the_report_see_gaps_and_not_stand_ins(tmp_path):
 def test_numbers_in_csv_are_numbers_whatever_stands_among_them(
     word, columns, tmp_path, monkeypatch
 ):
-    set_budget(monkeypatch, csv_sample_bytes=40, csv_block_bytes=40)
+    set_tuning(monkeypatch, csv_sample_bytes=40, csv_block_bytes=40)
     path = tmp_path / "a.csv"
     path.write_text("x;label\n" + f"1,5;1\n{word};{word}\n3,5;2\n" * 9)
     fitted = ss.fit(path, [ss.Missing(*columns, values=[word]), ss.Auto()], exclude="label")

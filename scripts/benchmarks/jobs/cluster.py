@@ -13,7 +13,7 @@ import streamscale as ss
 from scripts.benchmarks.data import Data
 from scripts.benchmarks.jobs import fits, writes
 from scripts.benchmarks.jobs.base import CLEAN_UP, FIGURES, Work, job, unchecked
-from streamscale.runtime.tuning import BUDGET
+from streamscale.runtime.tuning import TUNING
 from streamscale.stats.quantiles.tdigest import TDigest
 
 _SERVE = """
@@ -96,7 +96,7 @@ def robust_dask_ml(data: Data) -> Work:
 @job
 def scheduling(data: Data) -> Work:
     """Every file is a piece and has next to no rows, which leaves the cost of handing them out."""
-    vars(BUDGET)["files_a_piece"] = 1
+    vars(TUNING)["files_a_piece"] = 1
     client, pieces = _cluster(data), len(data.files)
 
     def spent() -> Any:

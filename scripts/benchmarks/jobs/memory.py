@@ -8,7 +8,7 @@ from scripts.benchmarks.jobs import clicks
 from scripts.benchmarks.jobs.base import FIGURES, Work, job
 from scripts.benchmarks.jobs.writes import OUT, clear_output
 
-THREADS, BUDGET = 16, 700_000_000
+THREADS, TUNING = 16, 700_000_000
 
 
 def steps_for(data: Data) -> Any:
@@ -35,7 +35,7 @@ def crowded_fit(data: Data, memory: int | None = None) -> Work:
 
 @job
 def crowded_fit_in_budget(data: Data) -> Work:
-    return crowded_fit(data, BUDGET)
+    return crowded_fit(data, TUNING)
 
 
 @job
@@ -52,4 +52,4 @@ def crowded_write(data: Data, memory: int | None = None) -> Work:
 
 @job
 def crowded_write_in_budget(data: Data) -> Work:
-    return crowded_write(data, BUDGET)
+    return crowded_write(data, TUNING)

@@ -45,9 +45,9 @@ def _on_floats(operation: op.Operation) -> Callable[[Array], Array]:
             return lambda x: clamp(x, low, high)
         case op.SignedLog():
             return lambda x: np.copysign(_log1p(abs(x)), x)
-        case op.Bend():
+        case op.PowerTransform():
             return lambda x: operation.evaluate(x, _MEANINGS, _if_below)
-        case op.Undo(op.Bend() as bend):
+        case op.Undo(op.PowerTransform() as bend):
             return lambda y: _unbend(bend, y)
         case op.Interpolate():
             segments = operation.segments()
@@ -75,7 +75,7 @@ def _if_below(a: Array, b: Array, then: Array, otherwise: Array) -> Array:
     return np.where(a < b, then, otherwise)
 
 
-def _unbend(bend: op.Bend, y: Array) -> Array:
+def _unbend(bend: op.PowerTransform, y: Array) -> Array:
     below, above = bend.arms
     is_negative = (y < below.offset + above.offset) & bend.signed
     start, unit, exponent, weight, offset = (

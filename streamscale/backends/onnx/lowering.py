@@ -174,7 +174,7 @@ def _arithmetic(
             return (x - slot.pick(np.append(centers, center))) / slot.pick(np.append(scales, scale))
         case op.Stretch(width, start):
             return x * width + start
-        case op.Bend():
+        case op.PowerTransform():
             meanings = _MEANINGS | {"number": x.builder.constant}
             bent: Tensor = operation.evaluate(x, meanings, _if_below)
             return bent

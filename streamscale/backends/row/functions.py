@@ -117,7 +117,7 @@ def _function(operation: op.Operation) -> Function:
             return lambda x: low if x < low else high if x > high else x
         case op.SignedLog():
             return lambda x: math.copysign(math.log1p(abs(x)), x)
-        case op.Bend():
+        case op.PowerTransform():
             return lambda x: operation.evaluate(x, _MEANINGS, lambda a, b, c, d: c if a < b else d)
         case op.Interpolate():
             return _interpolation(*(part.tolist() for part in operation.segments()))

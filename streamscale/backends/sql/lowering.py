@@ -187,7 +187,7 @@ def _arithmetic(query: Query, x: Sql, operation: op.Operation) -> Sql:
             return _clamp(
                 query, x, *(end if end is None else literal(end) for end in (lower, upper))
             )
-        case op.Bend():
+        case op.PowerTransform():
             return _bend(query, x, operation)
         case op.SignedLog():
             size, one = call("ABS", x), literal(1.0)
@@ -219,7 +219,7 @@ def _clamp(query: Query, x: Sql, lower: Sql | None, upper: Sql | None) -> Sql:
     return cases(branches, x)
 
 
-def _bend(query: Query, x: Sql, bend: op.Bend) -> Sql:
+def _bend(query: Query, x: Sql, bend: op.PowerTransform) -> Sql:
     """The curve discards a logarithm of zero and a quotient by it, so neither needs an infinity."""
 
     def not_zero(x: Sql) -> Sql:

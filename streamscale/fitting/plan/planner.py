@@ -19,7 +19,7 @@ from streamscale.fitting.incremental.codes import KeptCodes
 from streamscale.fitting.plan import exact
 from streamscale.fitting.plan.outline import Use, chosen_uses, declared_outputs, spelled_out
 from streamscale.fitting.plan.passes import Answers, Passes, together
-from streamscale.fitting.plan.unfilled import Twins
+from streamscale.fitting.plan.unfilled import UnimputedColumns
 from streamscale.fitting.plan.wiring import Wiring, wire
 from streamscale.fitting.scan.footprint import reserve
 from streamscale.graph import Column, Graph, Node
@@ -83,7 +83,7 @@ class Planner:
         self._built: dict[str, list[Node]] = {}  # By use, once they can be run.
         self._runnable: list[Node] = []
         self._ready: set[Column] = set()
-        self._twins = Twins()
+        self._twins = UnimputedColumns()
         self._have_asked: set[str] = set()
         self._held_out: dict[tuple[Column, ...], Node] = {}  # By their outputs.
         self._fitting = together([self._fit(use) for use in uses])

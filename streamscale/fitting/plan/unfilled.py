@@ -20,7 +20,7 @@ from streamscale.fitting.plan.passes import Answers
 from streamscale.graph import Column, Node
 from streamscale.graph.signatures import group_keys
 from streamscale.stats import ByKey
-from streamscale.stats.batch import Feed
+from streamscale.stats.batch import BatchValues
 from streamscale.stats.kinds import TallyOf
 from streamscale.stats.moments import Tally
 from streamscale.stats.statistic import Statistic, bare
@@ -35,7 +35,7 @@ class _Fills(NamedTuple):
     keys: pl.DataFrame | None
 
 
-class Twins:
+class UnimputedColumns:
     def __init__(self) -> None:
         self._twins: dict[Column, Column] = {}
         self._by: dict[Column, tuple[Column, ...]] = {}  # The keys that a fill may go by.
@@ -116,7 +116,7 @@ def _filled_by_group(
     batch = {key: table.get_column(key.name) for key in statistic.by}
     slots = RowIndex(keys).find(list(map(table.get_column, keys.columns)))
     batch[statistic.columns[0]] = fills.gather(slots)
-    feed = Feed(*statistic.feed, batch, {}, row_weights=gaps.astype(np.float64))
+    feed = BatchValues(*statistic.feed, batch, {}, row_weights=gaps.astype(np.float64))
     rows = Recount(1.0, 1.0, is_whole=gaps.dtype.kind == "i")
     added, present = statistic.recounted(statistic.of(feed), rows), _without_gaps(bare(found))
     if feed.keys is None:

@@ -12,18 +12,18 @@ import polars as pl
 
 from streamscale.base.columns import frame_of
 from streamscale.errors import counted, listing
-from streamscale.fitting.scan.strips import Strip
+from streamscale.fitting.scan.strips import ColumnGroup
 from streamscale.io.footprint import reading_bytes
 from streamscale.io.source import Source
-from streamscale.runtime.admission import Allowance, Bulk, Demand
+from streamscale.runtime.admission import MemoryEstimate, MemoryLimit, ResultSize
 from streamscale.runtime.memory import allowed, bytes_in, spelled
-from streamscale.stats.batch import Feed
+from streamscale.stats.batch import BatchValues
 from streamscale.stats.kinds import ComomentsOf, DigestOf, VocabularyOf
 from streamscale.stats.quantiles.ranks import CloseLook
 from streamscale.stats.statistic import Statistic
 
 
-class _Appetite(NamedTuple):
+class _CostModel(NamedTuple):
     """`a_row` is bytes of working space. The other two are multiples of an answer's size."""
 
     subject: str
@@ -36,36 +36,38 @@ class _Appetite(NamedTuple):
 _TEXT_COPIES = 3
 _A_COUNT = 16
 _COARSER = "Group by something coarser"
-_CATEGORIES = _Appetite(
+_CATEGORIES = _CostModel(
     "the categories of {columns}", "Give the step max_categories, or use Hash", 48, 2, 3
 )
-_FREQUENT = _Appetite(
+_FREQUENT = _CostModel(
     "the counts of the commonest values of {columns}", "Lower max_categories, or use Hash", 48, 2, 3
 )
-_GROUP_DIGESTS = _Appetite(
+_GROUP_DIGESTS = _CostModel(
     "the quantiles of {columns} in each group of {keys}",
     f"{_COARSER}, or use Standard, which keeps no quantiles",
     64,
     2,
     1.5,
 )
-_GROUPS = _Appetite("the statistics of {columns} in each group of {keys}", _COARSER, 48, 4, 3)
+_GROUPS = _CostModel("the statistics of {columns} in each group of {keys}", _COARSER, 48, 4, 3)
 _FOLDS = _GROUPS._replace(remedy="Give Target fewer folds, or put Hash first")
-_EXACT = _Appetite(
+_EXACT = _CostModel(
     "the values kept for exact quantiles of {columns}", "Leave out exact=True", 48, 3, 3
 )
-_COVARIANCES = _Appetite("the covariances of {columns}", "Give PCA fewer columns", 0, 1, 5)
-_DIGESTS = _Appetite(
+_COVARIANCES = _CostModel("the covariances of {columns}", "Give PCA fewer columns", 0, 1, 5)
+_DIGESTS = _CostModel(
     "the quantiles of {columns}",
     "Fit fewer columns at a time, and leave out profile=True",
     24,
     1,
     1,
 )
-_OTHER = _Appetite("the statistics of {columns}", "Fit fewer columns at a time", 16, 1, 1)
+_OTHER = _CostModel("the statistics of {columns}", "Fit fewer columns at a time", 16, 1, 1)
 
 
-def demand_of(statistics: Sequence[Statistic], strips: Sequence[Strip], source: Source) -> Demand:
+def estimate_memory(
+    statistics: Sequence[Statistic], strips: Sequence[ColumnGroup], source: Source
+) -> MemoryEstimate:
     matrices = {s: 8 * len(s.columns) ** 2 for s in statistics if isinstance(s, ComomentsOf)}
 
     def task() -> int:
@@ -73,20 +75,22 @@ def demand_of(statistics: Sequence[Statistic], strips: Sequence[Strip], source: 
         return reading + 4 * sum(matrices.values())
 
     weigh, foreseen = partial(_weigh, statistics), _state(list(matrices.items()))
-    return Demand.of(task)._replace(weigh=weigh, foreseen=foreseen)
+    return MemoryEstimate.of(task)._replace(weigh=weigh, foreseen=foreseen)
 
 
 def reserve(memory: int | None, size: int, blame: str) -> None:
     """Refuse to build a step's tables of `size` bytes if this process has no room for them."""
-    Allowance.of(memory, allowed).check(Demand(foreseen=Bulk(size, blame=lambda: blame)))
+    MemoryLimit.of(memory, allowed).check(
+        MemoryEstimate(foreseen=ResultSize(size, blame=lambda: blame))
+    )
 
 
-def _task_bytes(strip: Strip, statistics: Sequence[Statistic], source: Source) -> int:
+def _task_bytes(strip: ColumnGroup, statistics: Sequence[Statistic], source: Source) -> int:
     own = [statistics[number] for number in strip.statistics]
     rows = min(strip.batch_rows, source.rows or strip.batch_rows)
     made = {column for statistic in own for column in statistic.reads if not column.is_raw}
     # Statistics take turns, so only the hungriest counts.
-    a_row = max((_appetite(s).a_row * _values_a_row(s, source) for s in own), default=0)
+    a_row = max((_cost_model(s).a_row * _values_a_row(s, source) for s in own), default=0)
     decoded = reading_bytes(source, strip.columns, rows, strip.piece_rows)
     pooled = min(strip.pooled * rows, source.rows or rows) * (strip.pooled > 1)
     waiting = sum(_values_a_row(s, source) for s in own if isinstance(s, DigestOf) and s.by)
@@ -94,14 +98,14 @@ def _task_bytes(strip: Strip, statistics: Sequence[Statistic], source: Source) -
     return decoded + rows * a_row + 12 * pooled * waiting
 
 
-def bulk_of(statistics: Iterable[Statistic], feed: Feed) -> Bulk:
+def bulk_of(statistics: Iterable[Statistic], feed: BatchValues) -> ResultSize:
     """What the categories or groups of one batch will take, going by how many are distinct."""
     for statistic in statistics:
         if isinstance(statistic, VocabularyOf) and not statistic.glance:
             return _state([(statistic, _distinct_bytes([feed.values]))])
         if statistic.by and statistic.keeps_groups:
             return _state([(statistic, _distinct_bytes([feed.batch[x] for x in statistic.by]))])
-    return Bulk()
+    return ResultSize()
 
 
 def _distinct_bytes(columns: Sequence[pl.Series]) -> int:
@@ -116,7 +120,7 @@ def _values_a_row(statistic: Statistic, source: Source) -> int:
     return source.cells(name) if statistic.per_element and name in source.schema else 1
 
 
-def _appetite(statistic: Statistic) -> _Appetite:
+def _cost_model(statistic: Statistic) -> _CostModel:
     match statistic:
         case VocabularyOf():
             return _CATEGORIES if statistic.refusal else _FREQUENT
@@ -131,7 +135,7 @@ def _appetite(statistic: Statistic) -> _Appetite:
     return _GROUPS if statistic.by else _OTHER
 
 
-def _weigh(statistics: Sequence[Statistic], partials: Sequence[Any]) -> Bulk:
+def _weigh(statistics: Sequence[Statistic], partials: Sequence[Any]) -> ResultSize:
     sizes, seen = Counter[int](), set[int]()
     for found in partials:
         for number, answer in found.answers.items():
@@ -139,20 +143,20 @@ def _weigh(statistics: Sequence[Statistic], partials: Sequence[Any]) -> Bulk:
     return _state([(statistics[number], size) for number, size in sizes.items()])
 
 
-def _state(sizes: Sequence[tuple[Statistic, int]]) -> Bulk:
+def _state(sizes: Sequence[tuple[Statistic, int]]) -> ResultSize:
     """Statistics are merged and finished one by one, and each leaves a result behind."""
     total = sum(size for _, size in sizes)
-    to_merge = max((_appetite(s).to_merge * size for s, size in sizes), default=0)
-    to_finish = max((_appetite(s).to_finish * size for s, size in sizes), default=0)
-    return Bulk(total, total + int(to_merge), total + int(to_finish), partial(_blame, sizes))
+    to_merge = max((_cost_model(s).to_merge * size for s, size in sizes), default=0)
+    to_finish = max((_cost_model(s).to_finish * size for s, size in sizes), default=0)
+    return ResultSize(total, total + int(to_merge), total + int(to_finish), partial(_blame, sizes))
 
 
 def _blame(sizes: Sequence[tuple[Statistic, int]]) -> str:
-    totals = Counter[_Appetite]()
+    totals = Counter[_CostModel]()
     for statistic, size in sizes:
-        totals[_appetite(statistic)] += size
+        totals[_cost_model(statistic)] += size
     [(kind, total)] = totals.most_common(1)
-    large = [s for s, _ in sorted(sizes, key=lambda pair: -pair[1]) if _appetite(s) == kind]
+    large = [s for s, _ in sorted(sizes, key=lambda pair: -pair[1]) if _cost_model(s) == kind]
     columns = _names(x for statistic in large for x in statistic.columns)
     subject = kind.subject.format(
         columns=listing(columns, most=3) if len(columns) < 50 else counted(len(columns), "column"),

@@ -17,16 +17,16 @@ from streamscale.base.arrays import Array
 from streamscale.base.columns import holds_numbers, require
 from streamscale.errors import DataError
 from streamscale.fitting.plan.passes import Answers
-from streamscale.fitting.scan.footprint import bulk_of, demand_of
-from streamscale.fitting.scan.strips import Strip, columns_for, strips_for
+from streamscale.fitting.scan.footprint import bulk_of, estimate_memory
+from streamscale.fitting.scan.strips import ColumnGroup, column_groups, columns_for
 from streamscale.graph import Column, Graph
 from streamscale.graph.conversions import conversion_of, conversions
 from streamscale.io.filter import Where
 from streamscale.io.reading import Reading
 from streamscale.io.source import Piece, Source
-from streamscale.runtime.admission import Demand, taking
+from streamscale.runtime.admission import MemoryEstimate, taking
 from streamscale.runtime.executor import merge_in_tree
-from streamscale.stats.batch import Feed, Groupings
+from streamscale.stats.batch import BatchValues, Groupings
 from streamscale.stats.distinct import is_crowded, limit_check
 from streamscale.stats.kinds import ComomentsOf, DigestOf, MomentsOf, VocabularyOf
 from streamscale.stats.sample import as_numeric
@@ -115,7 +115,7 @@ def _gather(
         for number, strip in enumerate(job.strips)
         for piece in source.pieces(strip.columns, strip.piece_rows)
     )
-    return job.finished(reading.fold(job, tasks, label, source.rows, job.demand) or Partial())
+    return job.finished(reading.map_reduce(job, tasks, label, source.rows, job.demand) or Partial())
 
 
 @dataclass(frozen=True, eq=False)
@@ -132,14 +132,14 @@ class Partial:
 class Gathering:
     statistics: tuple[Statistic, ...]
     probe: Graph
-    strips: list[Strip]
+    strips: list[ColumnGroup]
     where: Where | None
     weight: str | None
     filtered_by: tuple[str, ...]
-    demand: Demand
+    demand: MemoryEstimate
     watched: frozenset[int] = frozenset()  # The statistics that may raise `_CrowdedError`.
     _is_crowded: bool = False
-    _readers: dict[tuple[int, ...], "StripReader"] = field(default_factory=dict)
+    _readers: dict[tuple[int, ...], "ColumnGroupReader"] = field(default_factory=dict)
     name = "fit"
 
     @classmethod
@@ -162,8 +162,8 @@ class Gathering:
         counted = [s.columns[0] for s in statistics if isinstance(s, VocabularyOf)]
         names = {x.name for x in counted if x.is_raw} - set(filtered_by)
         source = source.keeping_codes(names, "counted")
-        strips = strips_for(statistics, probe, source, filtered_by, steady_rows)
-        reading.executor.check_room(demand := demand_of(statistics, strips, source))
+        strips = column_groups(statistics, probe, source, filtered_by, steady_rows)
+        reading.executor.check_room(demand := estimate_memory(statistics, strips, source))
         job = cls(tuple(statistics), probe, strips, where, reading.weight, filtered_by, demand)
         return job, source
 
@@ -177,7 +177,7 @@ class Gathering:
     def _kernels(self) -> Kernels:
         return Kernels()
 
-    def narrowed(self, strip: Strip, numbers: Sequence[int]) -> Strip:
+    def narrowed(self, strip: ColumnGroup, numbers: Sequence[int]) -> ColumnGroup:
         """For just some of its statistics, in the same batches."""
         wanted = columns_for([self.statistics[n] for n in numbers], self.probe, self.filtered_by)
         return replace(strip, statistics=tuple(numbers), columns=wanted or strip.columns[:1])
@@ -209,7 +209,7 @@ class Gathering:
         rows = sum(result.rows for result in results)
         return Partial(merged, rows, taken, Weights.merge(*weights) if weights else None)
 
-    def batches(self, piece: Piece, strip: Strip) -> Iterator[Partial]:
+    def batches(self, piece: Piece, strip: ColumnGroup) -> Iterator[Partial]:
         """The answers for each batch, or for as many together as the strip pools."""
         each = self._each_batch(piece, strip)
         if strip.pooled == 1:
@@ -220,10 +220,10 @@ class Gathering:
         found = self.merge(results)
         return replace(found, answers={n: settled(answer) for n, answer in found.answers.items()})
 
-    def _each_batch(self, piece: Piece, strip: Strip) -> Iterator[Partial]:
+    def _each_batch(self, piece: Piece, strip: ColumnGroup) -> Iterator[Partial]:
         if (reader := self._readers.get(strip.statistics)) is None:
             own = {number: self.statistics[number] for number in strip.statistics}
-            reader = StripReader(own, self.probe, self._kernels, is_pooled=strip.pooled > 1)
+            reader = ColumnGroupReader(own, self.probe, self._kernels, is_pooled=strip.pooled > 1)
             self._readers[strip.statistics] = reader
         files = [number for number, _ in piece.file_rows]
         bounds = np.cumsum([0, *(rows for _, rows in piece.file_rows)])
@@ -250,7 +250,7 @@ class Gathering:
             del answers
 
 
-class StripReader:
+class ColumnGroupReader:
     """Answers some numbered statistics for batch after batch."""
 
     def __init__(
@@ -289,7 +289,7 @@ class StripReader:
             # Sums are taken before any sort, so that no statistic changes another's bits.
             sums = MomentsOf in kinds
             sorts = DigestOf in kinds and not sums
-            feed = Feed(*first.feed, batch, groupings, sorts, sums, weights, self._is_pooled)
+            feed = BatchValues(*first.feed, batch, groupings, sorts, sums, weights, self._is_pooled)
             # Groups that an earlier feed has found are already in memory.
             new = [] if first.by in groupings else statistics.values()
             with taking(partial(bulk_of, new, feed)):

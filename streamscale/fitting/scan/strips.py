@@ -8,7 +8,7 @@ import polars as pl
 from streamscale.graph import Graph
 from streamscale.io.footprint import long_text_cells
 from streamscale.io.source import Source
-from streamscale.runtime.tuning import BUDGET
+from streamscale.runtime.tuning import TUNING
 from streamscale.stats.kinds import DigestOf, VocabularyOf
 from streamscale.stats.statistic import Statistic
 
@@ -17,7 +17,7 @@ _POOLED = 8
 
 
 @dataclass(frozen=True)
-class Strip:
+class ColumnGroup:
     """Statistics, by number, whose columns are read together.
 
     Narrow strips keep wide tables in memory bounds. `pooled` batches are digested as one.
@@ -32,19 +32,19 @@ class Strip:
     text_cells: int = 0
 
 
-def strips_for(
+def column_groups(
     statistics: Sequence[Statistic],
     probe: Graph,
     source: Source,
     filtered_by: Sequence[str],
     steady_rows: int | None = None,
-) -> list[Strip]:
+) -> list[ColumnGroup]:
     """`steady_rows` is for a cache, and gives the length of the longest of its portions.
 
     A statistic's batches should then be the same, whichever others share its strip.
     """
 
-    def strip(numbers: list[int]) -> Strip:
+    def strip(numbers: list[int]) -> ColumnGroup:
         own = [statistics[n] for n in numbers]
         columns = columns_for(own, probe, filtered_by) or tuple(source.schema)[:1]
         if steady_rows and together and own:
@@ -56,26 +56,26 @@ def strips_for(
         text_cells = long_text_cells(source, columns)
         piece_rows = _piece_rows(own, width, text_cells, is_steady=bool(steady_rows))
         if together is None or not any(map(_is_digest_by_group, own)):
-            return Strip(tuple(numbers), columns, piece_rows, piece_rows, 1, text_cells)
+            return ColumnGroup(tuple(numbers), columns, piece_rows, piece_rows, 1, text_cells)
         # Its keys are let go batch by batch, which leaves room for a piece twice as long.
         batch_rows = -(-2 * piece_rows // _POOLED)
-        return Strip(tuple(numbers), columns, 2 * piece_rows, batch_rows, _POOLED, text_cells)
+        return ColumnGroup(tuple(numbers), columns, 2 * piece_rows, batch_rows, _POOLED, text_cells)
 
-    together = source.rows_read_together(BUDGET.piece_rows)
+    together = source.rows_read_together(TUNING.piece_rows)
     if together is None or not statistics:
         return [strip(list(range(len(statistics))))]
-    together = max(together, min(steady_rows or 0, BUDGET.piece_rows))
+    together = max(together, min(steady_rows or 0, TUNING.piece_rows))
     groups: list[list[int]] = []
     # Keys are read with every strip. Without room for them, files would be cut in two.
     keys = probe.roots(key for statistic in statistics for key in statistic.by)
-    room, spare = 0, BUDGET.piece_cells - sum(map(source.cells, keys)) * together
+    room, spare = 0, TUNING.piece_cells - sum(map(source.cells, keys)) * together
     for columns, numbers in _inseparable(statistics, probe, source):
         is_coded = any(
             source.schema[name] == pl.Categorical for name in columns
         )  # Another decoder.
         is_large = is_coded or any(_is_bulky(statistics[number]) for number in numbers)
-        is_alone = is_large and together >= BUDGET.small_file_rows
-        size = BUDGET.piece_cells if is_alone else sum(map(source.cells, columns)) * together
+        is_alone = is_large and together >= TUNING.small_file_rows
+        size = TUNING.piece_cells if is_alone else sum(map(source.cells, columns)) * together
         if size > room:
             groups.append([])
             room = spare
@@ -103,7 +103,7 @@ def _inseparable(
 def _is_bulky(statistic: Statistic) -> bool:
     """Whether its answer for a batch is nearly as large as the batch, unless that is long."""
     if isinstance(statistic, VocabularyOf):
-        return statistic.capacity >= BUDGET.bulk_rows
+        return statistic.capacity >= TUNING.bulk_rows
     return _is_digest_by_group(statistic)
 
 
@@ -124,9 +124,9 @@ def _piece_rows(
     statistics: Sequence[Statistic], width: int, text_cells: int, *, is_steady: bool
 ) -> int:
     is_bulky = any(map(_is_bulky, statistics))
-    rows = BUDGET.bulk_rows if is_bulky else BUDGET.piece_rows
-    rows = max(min(rows, BUDGET.piece_cells * (1 + is_bulky) // width), _FEWEST_ROWS)
+    rows = TUNING.bulk_rows if is_bulky else TUNING.piece_rows
+    rows = max(min(rows, TUNING.piece_cells * (1 + is_bulky) // width), _FEWEST_ROWS)
     if text_cells:  # Text is copied several times as it is decoded and counted.
-        rows = max(min(rows, BUDGET.piece_cells // 2 // text_cells), 1)
+        rows = max(min(rows, TUNING.piece_cells // 2 // text_cells), 1)
     # A measured width moves a little with every file that comes or goes.
     return 1 << (rows.bit_length() - 1) if is_steady else rows

@@ -14,7 +14,7 @@ import pyarrow as pa
 from streamscale.errors import SourceError, first_line
 from streamscale.io.lake.files import REMEDY
 from streamscale.io.lake.listing import Entry
-from streamscale.runtime.tuning import BUDGET
+from streamscale.runtime.tuning import TUNING
 
 COMPRESSIONS = {"gz": "gzip", "bz2": "bz2", "xz": "xz", "zst": None, "zip": None}
 
@@ -31,7 +31,7 @@ class CsvFile:
 
     @contextmanager
     def open(self, start: int = 0) -> Iterator[IO[Any]]:
-        place, buffer = self.entry.location, BUDGET.remote_buffer_bytes
+        place, buffer = self.entry.location, TUNING.remote_buffer_bytes
         with place.reporting(SourceError, "read", REMEDY), place.open(block_size=buffer) as file:
             try:
                 if self.encoding is None:

@@ -24,7 +24,7 @@ from streamscale.io.csv.types import Details
 from streamscale.io.lake.listing import Entry
 from streamscale.io.lake.snapshot import Footer, fingerprint_of_ends
 from streamscale.io.source import check_distinct
-from streamscale.runtime.tuning import BUDGET
+from streamscale.runtime.tuning import TUNING
 
 _LINES_INSPECTED = 200
 
@@ -39,7 +39,7 @@ class Csv:
         file = CsvFile(entry, "utf-8" if is_utf8 else self.options.encoding)
         skipped = self.options.skip_rows or 0
         with file.open() as text:
-            lines = iter(lambda: text.readline(BUDGET.longest_csv_line), "")
+            lines = iter(lambda: text.readline(TUNING.longest_csv_line), "")
             head = list(islice(lines, skipped + _LINES_INSPECTED))
         if any("\0" in line for line in head[skipped:]):
             raise file.not_text()

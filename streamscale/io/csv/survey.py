@@ -18,7 +18,7 @@ from streamscale.io.csv.blocks import CsvFile, matches, utf8
 from streamscale.io.csv.cells import CellCounts, take_census
 from streamscale.io.csv.options import CsvOptions
 from streamscale.io.source import Workers
-from streamscale.runtime.tuning import BUDGET
+from streamscale.runtime.tuning import TUNING
 
 _TOTAL = r"(?i)((grand )?totals?|sum|summe|gesamt):?"
 _SAMPLED_ROWS = 1_000
@@ -73,7 +73,7 @@ class Survey:
 
     def after_sampling(self, file: CsvFile) -> "Survey":
         with file.open(file.start) as stream:
-            text = _lines(file, stream, BUDGET.csv_sample_bytes)
+            text = _lines(file, stream, TUNING.csv_sample_bytes)
             cells = file.cells(utf8(_to_row_end(file, stream, text)))
         cells = cells.head(_SAMPLED_ROWS)
         return Survey(self.options, take_census(cells, file, self.options), len(cells))
@@ -102,7 +102,7 @@ class Survey:
                 line = b""
                 if start > file.start:
                     with file.open(start) as stream:
-                        line = stream.readline(BUDGET.longest_csv_line)
+                        line = stream.readline(TUNING.longest_csv_line)
                 found.append(self._stretch(file, start + len(line), stop))
             except SourceError:  # The second reading reports it, unless the start was to blame.
                 found.append(None)
@@ -114,8 +114,8 @@ class Survey:
     def _stretch(self, file: CsvFile, start: int, stop: int | None) -> Findings:
         found, row = Findings(start, start), self._row_pattern(file)
         with file.open(start) as stream:
-            while (left := BUDGET.csv_block_bytes if stop is None else stop - found.end) > 0:
-                if not (text := _lines(file, stream, min(left, BUDGET.csv_block_bytes))):
+            while (left := TUNING.csv_block_bytes if stop is None else stop - found.end) > 0:
+                if not (text := _lines(file, stream, min(left, TUNING.csv_block_bytes))):
                     break
                 if rows := _tidy_rows(utf8(text), row):
                     found.familiar.update(dict.fromkeys(file.names, rows))
@@ -176,7 +176,7 @@ class Survey:
 
 
 def _stretches(file: CsvFile) -> list[tuple[int, int | None]]:
-    cuts = range(file.start, 0 if file.encoding else file.entry.size, BUDGET.csv_stretch_bytes)[1:]
+    cuts = range(file.start, 0 if file.encoding else file.entry.size, TUNING.csv_stretch_bytes)[1:]
     return list(zip([file.start, *cuts], [*cuts, None], strict=True))
 
 
@@ -191,15 +191,15 @@ def _tidy_rows(block: bytes, pattern: str) -> int:
 
 def _lines(file: CsvFile, stream: IO[Any], size: int) -> Any:
     """About `size` of text, up to the end of a line."""
-    text = stream.read(size) + stream.readline(BUDGET.longest_csv_line)
-    if len(text) >= size + BUDGET.longest_csv_line:
+    text = stream.read(size) + stream.readline(TUNING.longest_csv_line)
+    if len(text) >= size + TUNING.longest_csv_line:
         raise _endless(file)
     return text
 
 
 def _to_row_end(file: CsvFile, stream: IO[Any], text: Any) -> Any:
     """A quoted cell may hold line ends."""
-    room, lines = BUDGET.longest_csv_line, []
+    room, lines = TUNING.longest_csv_line, []
     is_open = file.ends_in_quotes(utf8(text))
     while is_open and (line := stream.readline(room)):
         if (room := room - len(line)) <= 0:
@@ -212,6 +212,6 @@ def _to_row_end(file: CsvFile, stream: IO[Any], text: Any) -> Any:
 
 def _endless(file: CsvFile) -> SourceError:
     return SourceError(
-        f"{file.entry.location} has a row of over {BUDGET.longest_csv_line:,} characters, or a "
+        f"{file.entry.location} has a row of over {TUNING.longest_csv_line:,} characters, or a "
         "quote that never closes. Correct the row."
     )

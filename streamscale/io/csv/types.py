@@ -15,7 +15,7 @@ from streamscale.io.csv.options import CsvOptions
 from streamscale.io.csv.survey import Extent, Findings, Survey
 from streamscale.io.lake.snapshot import Footer
 from streamscale.io.source import CleanedHints, Hints, Remarks, UnusedText, Workers
-from streamscale.runtime.tuning import BUDGET
+from streamscale.runtime.tuning import TUNING
 
 _EARLY_ROWS = 10_000
 
@@ -104,7 +104,7 @@ def _surveyed(
 ) -> tuple[list[Findings], set[str]]:
     """What each file holds, and the decimal marks that the source's numbers show."""
     surveys = [Survey(options)]
-    if sum(file.entry.size for file in files) > BUDGET.csv_sample_bytes:
+    if sum(file.entry.size for file in files) > TUNING.csv_sample_bytes:
         surveys.insert(0, surveys[0].after_sampling(files[0]))
     for survey in surveys:
         findings = list(survey(files, workers))

@@ -43,7 +43,7 @@ from streamscale.io.tables.read import (
     TableParquet,
     without_origins,
 )
-from streamscale.runtime.tuning import BUDGET
+from streamscale.runtime.tuning import TUNING
 
 _LOCAL = re.compile(r"^file:(//(localhost)?(?=/)|//)?")
 _S3 = re.compile(r"^s3[an]://")
@@ -110,7 +110,7 @@ def _positions(file: DataFile, io: FileIO) -> Iterator[tuple[str, NDArray[np.int
         metadata = pq.ParquetFile(opened).metadata
         coded = readable_as_codes(["file_path"], metadata, range(metadata.num_row_groups))
         stored = pq.ParquetFile(opened, metadata=metadata, read_dictionary=coded, pre_buffer=False)
-        for batch in stored.iter_batches(BUDGET.batch_rows, columns=["file_path", "pos"]):
+        for batch in stored.iter_batches(TUNING.batch_rows, columns=["file_path", "pos"]):
             for (path,), rows in pl.DataFrame(batch).group_by("file_path"):
                 yield path, rows["pos"].to_numpy()
 

@@ -21,7 +21,7 @@ from streamscale.io.parquet import decode
 from streamscale.io.parquet.decode import PlainScan
 from streamscale.io.parquet.read import Parquet
 from streamscale.io.source import recut
-from streamscale.runtime.tuning import BUDGET, buffers, dividing, even_size
+from streamscale.runtime.tuning import TUNING, buffers, dividing, even_size
 
 REMEDY = "Replace the file, or move it out of the source."
 
@@ -60,7 +60,7 @@ class File:
     @property
     def is_fingerprinted_whole(self) -> bool:
         """Whether it is so small that no change can escape its footer's fingerprint."""
-        return self.identity.size <= BUDGET.fingerprint_bytes
+        return self.identity.size <= TUNING.fingerprint_bytes
 
     def may_vary_in(self, key: str) -> bool:
         """Where its folder gives a partition key no value, a file may store any number of them."""
@@ -190,7 +190,7 @@ def bundled(spans: Iterable[Span], rows: int) -> Iterator[tuple[Span, ...]]:
     bundle: list[Span] = []
     held = 0
     for span in spans:
-        if bundle and (held + span.rows > rows or len(bundle) == BUDGET.files_a_piece):
+        if bundle and (held + span.rows > rows or len(bundle) == TUNING.files_a_piece):
             yield tuple(bundle)
             bundle, held = [], 0
         bundle.append(span)
@@ -251,7 +251,7 @@ def _scanned(spans: Sequence[Span], schema: pa.Schema) -> pl.DataFrame | None:
     keys = pa.schema([field for field in schema if field.name in file.keys])
     are_whole = all(span.rows == span.file.rows for span in spans)
     for span in spans:
-        if span.rows >= BUDGET.long_group_rows:
+        if span.rows >= TUNING.long_group_rows:
             decode.warm(span.file.entry.location.path, span.groups, stored)
     frame = PlainScan(paths, stored).read(spans[0].start, sum(lengths), are_all=are_whole)
     for span in spans:

@@ -17,7 +17,7 @@ from streamscale.io.lake.listing import Entry
 from streamscale.io.parquet.chunks import Repeats, widest_among
 from streamscale.io.source import TableVersion
 from streamscale.io.tables.ranges import Ranges, within_ranges
-from streamscale.runtime.tuning import BUDGET
+from streamscale.runtime.tuning import TUNING
 
 
 @dataclass(frozen=True)
@@ -73,8 +73,8 @@ def fingerprint(*parts: bytes) -> str:
 def fingerprint_of_ends(entry: Entry) -> str:
     """For formats whose footer, if any, says little about the values."""
     with entry.location.open(cache_type="none") as file:
-        head = file.read(BUDGET.fingerprint_bytes)
-        file.seek(max(entry.size - BUDGET.fingerprint_bytes, 0))
+        head = file.read(TUNING.fingerprint_bytes)
+        file.seek(max(entry.size - TUNING.fingerprint_bytes, 0))
         return fingerprint(head, file.read())
 
 

@@ -17,7 +17,7 @@ import pyarrow.parquet as pq
 
 from streamscale.base.storage import Location
 from streamscale.errors import SourceError
-from streamscale.runtime.tuning import BUDGET
+from streamscale.runtime.tuning import TUNING
 
 _HEAVY_BYTES = 1 << 22
 
@@ -58,7 +58,7 @@ def _is_heavy(chunk: pq.ColumnChunkMetaData) -> bool:
     return bool(chunk.total_uncompressed_size > max(8 * chunk.num_values, _HEAVY_BYTES))
 
 
-LONG_BYTES = 256  # Shorter values cannot swell a batch by much. This decides cuts: see `Budget`.
+LONG_BYTES = 256  # Shorter values cannot swell a batch by much. This decides cuts: see `Tuning`.
 _PAGE_OVERHEAD = 1000  # Compression adds at most about one byte for so many values.
 _MEASURING_THREADS = 4
 _MEASURED_ALONE = 8  # Columns.
@@ -115,7 +115,7 @@ def widest_among(files: Iterable[Repeats | None], column: str) -> int:
     """
     measured, most = [], 0
     for file in files:
-        if file and column in file.columns and (most := most + file.most) >= 8 * BUDGET.batch_cells:
+        if file and column in file.columns and (most := most + file.most) >= 8 * TUNING.batch_cells:
             measured.append(file)
             most = 0
     if len(measured) < 2:
@@ -131,7 +131,7 @@ def open_file(location: Location) -> Any:
 
 def shortest(rows: int) -> int:
     """The bytes of a value that, repeated in so many rows, would fill a batch."""
-    return max(LONG_BYTES, 8 * BUDGET.batch_cells // max(rows, 1))
+    return max(LONG_BYTES, 8 * TUNING.batch_cells // max(rows, 1))
 
 
 def _measure(opened: Any, names: set[str]) -> dict[str, int]:
@@ -189,15 +189,15 @@ def _widest(opened: Any, metadata: pq.FileMetaData, leaf: int, group: int) -> in
         opened,
         metadata=metadata,
         read_dictionary=[chunk.path_in_schema] if has_codes else None,
-        buffer_size=BUDGET.local_buffer_bytes,
+        buffer_size=TUNING.local_buffer_bytes,
         pre_buffer=False,
     )
-    rows = BUDGET.batch_cells // (stored + 1) + 1
+    rows = TUNING.batch_cells // (stored + 1) + 1
     if not has_codes:
-        rows = min(rows, max(8 * BUDGET.batch_cells // _room(chunk), _FEWEST_SPELLED))
+        rows = min(rows, max(8 * TUNING.batch_cells // _room(chunk), _FEWEST_SPELLED))
     words = 0
     for batch in file.reader.iter_batches(
-        min(rows, BUDGET.encoded_rows), [group], [leaf], use_threads=False
+        min(rows, TUNING.encoded_rows), [group], [leaf], use_threads=False
     ):
         if not pa.types.is_dictionary((codes := _leaf_of(batch.column(0))).type):
             widest = max(widest, codes.nbytes // len(batch))

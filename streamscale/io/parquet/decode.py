@@ -24,7 +24,7 @@ from streamscale.base.storage import Location
 from streamscale.io.lake.snapshot import Footer
 from streamscale.io.parquet.chunks import chunks_of, may_need_33_bits, readable_as_codes
 from streamscale.io.source import recut
-from streamscale.runtime.tuning import BUDGET, buffers
+from streamscale.runtime.tuning import TUNING, buffers
 
 
 def warm(
@@ -244,7 +244,7 @@ class GroupReader:
     def _for_polars(self, file: pq.ParquetFile, columns: list[str], *, is_small: bool) -> list[str]:
         """Text stays with PyArrow, since Polars lays it out in another way."""
         plain, schema = self._plain(columns), self.footer.schema
-        if is_small and self.longest >= BUDGET.long_group_rows:
+        if is_small and self.longest >= TUNING.long_group_rows:
             return [name for name in plain if pa.types.is_primitive(schema.field(name).type)]
         if not file.metadata.created_by.startswith("DuckDB"):
             return []

@@ -23,7 +23,7 @@ from streamscale.io.lake.snapshot import Footer, fingerprint
 from streamscale.io.parquet import chunks, decode
 from streamscale.io.parquet.decode import READING, GroupReader
 from streamscale.io.spark import types
-from streamscale.runtime.tuning import BUDGET
+from streamscale.runtime.tuning import TUNING
 
 _NUMBER = rb"[\x80-\xff]{0,9}[\x00-\x7f]"
 # The file's rows; a list of one group; its columns; its bytes; the same rows; its place.
@@ -85,7 +85,7 @@ NARROW_KEYS = "int32_keys"
 def read_tail(location: Location, size: int) -> bytes:
     """The footer, and some of the last values, which tell apart files with equal footers."""
     with location.open(cache_type="none") as file:
-        file.seek(max(size - 2 * BUDGET.fingerprint_bytes, 0))
+        file.seek(max(size - 2 * TUNING.fingerprint_bytes, 0))
         tail = file.read()
         if tail.endswith(b"PARE"):
             raise ValueError("it is encrypted")
@@ -93,7 +93,7 @@ def read_tail(location: Location, size: int) -> bytes:
             raise ValueError(
                 "it does not end as a Parquet file does, so it is cut off or still being written"
             )
-        wanted = min(int.from_bytes(tail[-8:-4], "little") + BUDGET.fingerprint_bytes, size)
+        wanted = min(int.from_bytes(tail[-8:-4], "little") + TUNING.fingerprint_bytes, size)
         if wanted > len(tail):
             file.seek(size - wanted)
             tail = file.read()
@@ -127,7 +127,7 @@ class Parquet:
         schema, plain = _interned(serialized, described, _int96_leaves(metadata.schema))
         if metadata.num_rows != sum(groups):  # Polars would believe the first.
             plain = frozenset()
-        is_large = entry.size > BUDGET.measured_file_bytes and any(groups)
+        is_large = entry.size > TUNING.measured_file_bytes and any(groups)
         sizes = _bytes_a_row(file, groups.index(max(groups))) if is_large else {}
         is_one_group = groups == (metadata.num_rows,)
         stored = metadata.row_group(0).total_byte_size if is_one_group else 0
@@ -149,8 +149,8 @@ class Parquet:
 
 def _is_slight(entry: Entry, rows: int, stored: int) -> bool:
     """Whether a file is too small to be measured, or to hide a batch of long values."""
-    is_small = entry.size <= BUDGET.measured_file_bytes
-    return is_small and rows > 0 and stored < min(chunks.shortest(rows), 8 * BUDGET.batch_cells)
+    is_small = entry.size <= TUNING.measured_file_bytes
+    return is_small and rows > 0 and stored < min(chunks.shortest(rows), 8 * TUNING.batch_cells)
 
 
 def _narrow_keys(stamp: bytes | None) -> tuple[str, ...]:
@@ -183,7 +183,7 @@ def _hidden_bytes(
     """A row's bytes in long values that `sizes` misses, as it is of one row group."""
     metadata, hidden = file.metadata, Counter[str]()
     stored = [metadata.row_group(n).total_byte_size * (rows > 0) for n, rows in enumerate(groups)]
-    if sum(stored) > 8 * BUDGET.batch_cells:
+    if sum(stored) > 8 * TUNING.batch_cells:
         heaviest = stored.index(max(stored))
         is_measured = bool(sizes) and heaviest == groups.index(max(groups))
         for name, size in () if is_measured else _bytes_a_row(file, heaviest).items():

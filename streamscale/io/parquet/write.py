@@ -23,7 +23,7 @@ from streamscale.io.spark.types import footer_for, without_notes
 from streamscale.io.writer.origins import origin_of
 from streamscale.io.writer.sink import Part
 from streamscale.runtime.executor import hand_over
-from streamscale.runtime.tuning import BUDGET
+from streamscale.runtime.tuning import TUNING
 
 _CODECS = ("zstd", "snappy", "gzip", "lz4", "brotli", "uncompressed")
 _WIDE_NUMBERS = pa.float64(), pa.float32(), pa.int64(), pa.int32()
@@ -55,15 +55,15 @@ def page_options(first: pa.Table, compression: Compression) -> dict[str, Any]:
     options = {
         "compression": compression.codec,
         "compression_level": compression.level,
-        "dictionary_pagesize_limit": BUDGET.dictionary_bytes,
-        "write_batch_size": BUDGET.encoded_rows,
-        "max_rows_per_page": BUDGET.page_rows,
+        "dictionary_pagesize_limit": TUNING.dictionary_bytes,
+        "write_batch_size": TUNING.encoded_rows,
+        "max_rows_per_page": TUNING.page_rows,
     }
     types = first.schema.types
     if any(dtype.num_fields for dtype in types):  # Leaves have names of their own.
         return options
     # In a short table, looking at the values would take longer than writing them.
-    is_short = len(first) < BUDGET.glimpse_rows * (4 if len(types) > BUDGET.many_columns else 1)
+    is_short = len(first) < TUNING.glimpse_rows * (4 if len(types) > TUNING.many_columns else 1)
     kinds = map(_by_type, types) if is_short else map(_by_values, first.columns)
     chosen = dict(zip(first.column_names, kinds, strict=True))
     return options | {
@@ -87,20 +87,20 @@ def _by_values(column: pa.ChunkedArray) -> _Encoding:
     dtype = column.type
     if not (_is_wide_number(dtype) or dtype in (pa.string(), pa.large_string(), pa.string_view())):
         return "dictionary"
-    glimpse = column.slice(0, BUDGET.glimpse_rows)
+    glimpse = column.slice(0, TUNING.glimpse_rows)
     if (dtype == pa.int64() or pa.types.is_timestamp(dtype)) and _rises(glimpse):
         return "delta"
     distinct = _distinct_values(glimpse)
     if dtype == pa.int32() and _are_many_codes(glimpse, distinct):
         return "delta"
-    return "dictionary" if distinct <= BUDGET.dictionary_bytes // 8 else "plain"
+    return "dictionary" if distinct <= TUNING.dictionary_bytes // 8 else "plain"
 
 
 def _are_many_codes(glimpse: pa.ChunkedArray, distinct: float) -> bool:
     """Packing their bits takes half the time of a dictionary, and about the same room."""
     import pyarrow.compute as pc
 
-    if distinct < BUDGET.glimpse_rows // 2:
+    if distinct < TUNING.glimpse_rows // 2:
         return False
     ends = pc.min_max(glimpse).as_py()
     return bool(ends["max"] - ends["min"] < 32 * distinct)

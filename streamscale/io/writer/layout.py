@@ -22,7 +22,7 @@ from streamscale.io.writer.origins import outline
 from streamscale.io.writer.parts import Assignment
 from streamscale.io.writer.projection import Projection
 from streamscale.io.writer.sink import Part
-from streamscale.runtime.tuning import BUDGET, even_size
+from streamscale.runtime.tuning import TUNING, even_size
 
 _LONGEST_STEM = 200  # In bytes. File systems allow a name of 255, ending included.
 
@@ -31,10 +31,10 @@ class Layout:
     def __init__(self, source: Source, projection: Projection) -> None:
         self.source, self.projection = source, projection
         self.cells = projection.cells(source)
-        batch_rows = min(BUDGET.batch_rows, BUDGET.batch_cells // self.cells)
-        self.batch_rows = max(batch_rows, BUDGET.fewest_rows)
-        self.held_rows = max(BUDGET.held_cells // self.cells, BUDGET.fewest_rows)
-        if len(projection.reads) > BUDGET.many_columns:
+        batch_rows = min(TUNING.batch_rows, TUNING.batch_cells // self.cells)
+        self.batch_rows = max(batch_rows, TUNING.fewest_rows)
+        self.held_rows = max(TUNING.held_cells // self.cells, TUNING.fewest_rows)
+        if len(projection.reads) > TUNING.many_columns:
             self.batch_rows = self.held_rows
         files = source.files if isinstance(source, Lake) else []
         hidden = map(source.hidden_cells, projection.reads) if isinstance(source, Lake) else ()
@@ -129,7 +129,7 @@ class Layout:
 
     def _of_file(self, file: File, name: str, form: str, lake: Lake) -> Iterator[Assignment]:
         """`form` stands for the schema and the choice of rows."""
-        most = BUDGET.file_cells // self._stored_cells or 1
+        most = TUNING.file_cells // self._stored_cells or 1
         origin = f"{outline(file)} {form}"
         if lake.table is not None:  # The same file gives other values once columns swap names.
             origin += f" {file.footer.reading}"

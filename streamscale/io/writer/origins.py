@@ -19,7 +19,7 @@ from streamscale.io.parquet.read import FOOTER_KEY, read_tail
 from streamscale.io.source import Source, recut
 from streamscale.io.writer.sink import Part
 from streamscale.runtime.executor import Executor
-from streamscale.runtime.tuning import BUDGET
+from streamscale.runtime.tuning import TUNING
 
 Stamps: TypeAlias = Mapping[str, Mapping[str, Any]]  # These go by the names of their parts.
 
@@ -140,7 +140,7 @@ def begins_with(new: Location, old: Location) -> bool:
         files = pq.ParquetFile(one), pq.ParquetFile(other)
         if files[0].metadata.num_rows < files[1].metadata.num_rows:
             return False
-        rows = min(BUDGET.batch_rows, BUDGET.batch_cells // files[1].metadata.num_columns or 1)
+        rows = min(TUNING.batch_rows, TUNING.batch_cells // files[1].metadata.num_columns or 1)
         batches = (recut(map(pa.table, file.iter_batches(rows)), rows) for file in files)
         pairs = zip(*batches, strict=False)
         return all(to_polars(now[: len(then)]).equals(to_polars(then)) for now, then in pairs)

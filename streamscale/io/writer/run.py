@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cache, partial
 
 from streamscale.backends.plan import Plan
-from streamscale.base.hashing import digest_of
+from streamscale.base.hashing import content_hash
 from streamscale.base.storage import Location, PathLike, StorageOptions
 from streamscale.io.footprint import reading_bytes
 from streamscale.io.reading import Reading
@@ -16,7 +16,7 @@ from streamscale.io.writer.layout import Layout
 from streamscale.io.writer.parts import Assignment, Receipt, Writing
 from streamscale.io.writer.projection import Projection
 from streamscale.io.writer.sink import Mode, Sink, Tokens
-from streamscale.runtime.admission import Demand
+from streamscale.runtime.admission import MemoryEstimate
 
 
 @dataclass(frozen=True)
@@ -67,10 +67,10 @@ def write_to(
     chosen = columns and sorted(declared.schema.names)
     options = inverse, where and where.identity, chosen, *sink.options
     graphs = declared.forward, declared.forward if inverse else declared.plan.served
-    token_of = cache(lambda graph: digest_of((graph.nodes, graph.places, options)))
+    token_of = cache(lambda graph: content_hash((graph.nodes, graph.places, options)))
     tokens = Tokens(*map(token_of, graphs))
 
-    demand = Demand.of(partial(_task_bytes, layout))
+    demand = MemoryEstimate.of(partial(_task_bytes, layout))
     reading.executor.check_room(demand)
     writer, done = sink.begin(layout.schema, layout.parts, tokens)
     try:
@@ -83,7 +83,7 @@ def write_to(
         if reading.executor.shares_memory:
             assignments = _spread(assignments, writing)
         tasks = ((assignment, assignment.piece.rows or 0) for assignment in assignments)
-        receipt = reading.fold(writing, tasks, "Writing", total, demand) or Receipt()
+        receipt = reading.map_reduce(writing, tasks, "Writing", total, demand) or Receipt()
     except BaseException as error:
         sink.abort(error)
         raise

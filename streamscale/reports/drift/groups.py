@@ -12,7 +12,7 @@ from streamscale.base.columns import is_blank
 from streamscale.base.keys import KeyIndex, RowIndex, Slots, factorize
 from streamscale.fitting.fitted import Fit
 from streamscale.reports.drift.columns import shared_type
-from streamscale.stats.batch import Feed
+from streamscale.stats.batch import BatchValues
 from streamscale.stats.kinds import DigestOf, ExtremaOf, MomentsOf, TallyOf
 from streamscale.stats.moments import Extrema, Moments
 from streamscale.stats.quantiles.order import OrderStatistics, WeightedOrder
@@ -60,10 +60,10 @@ class CensusOf(Statistic):
     can_be_filled = False
     keeps_groups = False
 
-    def answer(self, feed: Feed) -> Census:
+    def answer(self, feed: BatchValues) -> Census:
         return self.of(feed)
 
-    def of(self, feed: Feed) -> Census:
+    def of(self, feed: BatchValues) -> Census:
         rows = self._slots(feed)
         values = feed.values if self.categories is None else self._codes(feed.values)
         slots = feed.for_each_value(rows)
@@ -94,7 +94,7 @@ class CensusOf(Statistic):
         met = (meets(sample.values, marks.take(slots.index, mode="clip")) for marks in self.marks)
         return np.reshape([slots.total(is_met * weights) for is_met in met], (-1, slots.size))
 
-    def _slots(self, feed: Feed) -> Slots:
+    def _slots(self, feed: BatchValues) -> Slots:
         keys = [
             _comparable(feed.batch[key].alias(key.name), self.keys[key.name]) for key in self.by
         ]

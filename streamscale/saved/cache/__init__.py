@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from itertools import chain
 from typing import Any, NamedTuple
 
-from streamscale.base.hashing import digest_of
+from streamscale.base.hashing import content_hash
 from streamscale.base.storage import Location
 from streamscale.errors import counted, listing, warn
 from streamscale.fitting.scan.gather import Gathered, Gathering, Partial, gather
@@ -71,7 +71,7 @@ class Cache:
     def _run(self, reading: Reading, job: "_Reusing", tasks: list["_Task"], label: str) -> Partial:
         demand = job.gathering.demand
         shares = [task.part.rows / len(job.gathering.strips) for task in tasks]
-        found = reading.fold(
+        found = reading.map_reduce(
             job, zip(tasks, shares, strict=True), label, round(sum(shares)), demand
         )
         if found is None:
@@ -91,7 +91,7 @@ class Cache:
         index = job.folder.index()
         for number, strip in enumerate(job.gathering.strips):
             wanted = {job.keys[n] for n in strip.statistics}
-            contents = digest_of(sorted(wanted))
+            contents = content_hash(sorted(wanted))
             for part, key in zip(parts, rows, strict=True):
                 portion = portion_key(key, part, strip) if key else ""
                 helpful = [contents]

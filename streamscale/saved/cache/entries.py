@@ -12,13 +12,13 @@ from typing import IO, Any
 
 import numpy as np
 
-from streamscale.base.hashing import digest_of
-from streamscale.fitting.scan.strips import Strip
+from streamscale.base.hashing import content_hash
+from streamscale.fitting.scan.strips import ColumnGroup
 from streamscale.graph import Graph
 from streamscale.io.lake.files import FilePiece, bundled
 from streamscale.io.lake.lake import Lake
 from streamscale.io.reading import Reading
-from streamscale.runtime.tuning import BUDGET, even_size
+from streamscale.runtime.tuning import TUNING, even_size
 from streamscale.saved import files
 from streamscale.saved.decoding import Decoder
 from streamscale.saved.encoding import Encoder
@@ -36,8 +36,8 @@ def portions(lake: Lake) -> Iterator[FilePiece]:
     """
     files = (file for file in lake.files if file.rows)
     for _, together in groupby(files, lambda file: file.keys or file.number):
-        spans = (span for file in together for span in file.spans(BUDGET.bulk_rows))
-        yield from (FilePiece(some, lake.unified) for some in bundled(spans, BUDGET.piece_rows))
+        spans = (span for file in together for span in file.spans(TUNING.bulk_rows))
+        yield from (FilePiece(some, lake.unified) for some in bundled(spans, TUNING.piece_rows))
 
 
 def row_keys(reading: Reading, lake: Lake, cut: Sequence[FilePiece]) -> list[str | None]:
@@ -50,7 +50,7 @@ def row_keys(reading: Reading, lake: Lake, cut: Sequence[FilePiece]) -> list[str
         columns = [name for name in where.columns(lake.schema) if name not in lake.partition_keys]
     filtered = {name: lake.schema[name] for name in sorted(columns)}
     return [
-        digest_of(
+        content_hash(
             ([(span.file.signature, span.start, span.rows) for span in part.spans], types)
             + (() if remainder is True else (remainder, filtered)),
             is_strict=True,
@@ -61,11 +61,11 @@ def row_keys(reading: Reading, lake: Lake, cut: Sequence[FilePiece]) -> list[str
     ]
 
 
-def portion_key(rows: str, part: FilePiece, strip: Strip) -> str:
+def portion_key(rows: str, part: FilePiece, strip: ColumnGroup) -> str:
     """The last bit of a sum depends on how its rows were cut into batches."""
     cuts = [(p.rows, even_size(p.rows, strip.batch_rows)) for p in part.cut(strip.piece_rows)]
     is_pooled = strip.pooled > 1 and any(whole > batch for whole, batch in cuts)
-    return digest_of((rows, cuts, strip.pooled) if is_pooled else (rows, cuts))
+    return content_hash((rows, cuts, strip.pooled) if is_pooled else (rows, cuts))
 
 
 def statistic_keys(statistics: Sequence[Statistic], probe: Graph, lake: Lake) -> list[str]:
@@ -75,8 +75,8 @@ def statistic_keys(statistics: Sequence[Statistic], probe: Graph, lake: Lake) ->
         graph = probe.upstream(reads)
         names = [*(column.name for column in reads if column.is_raw), *graph.inputs]
         types = [lake.schema[name] for name in names]
-        inputs[reads] = digest_of((graph.nodes, types), is_strict=True)
-    return [digest_of((s.essence, inputs[s.reads]), is_strict=True) for s in statistics]
+        inputs[reads] = content_hash((graph.nodes, types), is_strict=True)
+    return [content_hash((s.essence, inputs[s.reads]), is_strict=True) for s in statistics]
 
 
 _HEADER = {"format": "streamscale cache", "version": 1}

@@ -11,7 +11,7 @@ from typing import Any
 import polars as pl
 
 from streamscale.base import options
-from streamscale.base.hashing import digest_of
+from streamscale.base.hashing import content_hash
 from streamscale.base.storage import UNFINISHED, Location, PathLike, StorageOptions
 from streamscale.errors import UsageError, WriteError
 from streamscale.io.lake.identity import time_in
@@ -62,7 +62,7 @@ class CacheFolder:
             raise
         except _DAMAGE as error:
             raise DamagedEntryError from error
-        is_as_named = digest_of(sorted(entry.answers)) == contents or not entry.rows
+        is_as_named = content_hash(sorted(entry.answers)) == contents or not entry.rows
         if entry.portion != portion or not is_as_named:
             raise DamagedEntryError
         return entry
@@ -73,7 +73,7 @@ class CacheFolder:
     def note_use(self, names: Collection[str]) -> Location:
         """An object store cannot touch a file, so each pass lists the entries that it wants."""
         listed = sorted(names)
-        return self._put(f"{digest_of(listed)}.used", json.dumps(listed).encode())
+        return self._put(f"{content_hash(listed)}.used", json.dumps(listed).encode())
 
     def prune(self, before: float) -> int:
         files = self._listing(detail=True)

@@ -12,7 +12,7 @@ from streamscale.base.columns import unnamed
 from streamscale.base.keys import PerSlot, RowIndex, Slots
 from streamscale.base.loops import sift
 from streamscale.errors import SourceError, UsageError
-from streamscale.stats.batch import Feed
+from streamscale.stats.batch import BatchValues
 from streamscale.stats.kinds import DigestOf
 from streamscale.stats.quantiles.centroids import Centroids
 from streamscale.stats.sample import PlainSample, Sample, WeightedSample, sample_of
@@ -174,10 +174,10 @@ class CloseLook(Statistic):
     accumulator = CloseUp
     can_be_filled = False
 
-    def answer(self, feed: Feed) -> CloseUp:
+    def answer(self, feed: BatchValues) -> CloseUp:
         return self.of(feed)
 
-    def of(self, feed: Feed) -> CloseUp:
+    def of(self, feed: BatchValues) -> CloseUp:
         values, slots = feed.values, self._slots(feed)
         if self.of_magnitudes:
             values = unnamed(values).cast(pl.Float64).abs().replace(0.0, None)
@@ -200,7 +200,7 @@ class CloseLook(Statistic):
         assert self.keys is not None
         return RowIndex(self.keys)
 
-    def _slots(self, feed: Feed) -> Slots | None:
+    def _slots(self, feed: BatchValues) -> Slots | None:
         name, size = self.columns[0].name, len(self.brackets.lows)
         if self.per_element and feed.elements is not None:
             return Slots(feed.elements.positions(name), size)

@@ -11,7 +11,7 @@ import pyarrow as pa
 import pytest
 
 import streamscale as ss
-from tests.support import fit, param, read, set_budget
+from tests.support import fit, param, read, set_tuning
 
 CLEAN = 'name,n,price\nann,1,1.5\n"b, c",2,\nNA,3,1200.25\n'
 EXPECTED = pl.DataFrame(
@@ -72,7 +72,7 @@ def test_compressed_files(tmp_path, ending):
 
 
 def test_types_come_from_every_cell(saved, monkeypatch):
-    set_budget(monkeypatch, csv_sample_bytes=300, csv_block_bytes=900, csv_stretch_bytes=5000)
+    set_tuning(monkeypatch, csv_sample_bytes=300, csv_block_bytes=900, csv_stretch_bytes=5000)
     rows = [f"{n},{10**19 + n},{n:08d},{n:05d},true" for n in range(1000)] + [
         "40.5,1,04e09220,00501,FALSE"
     ]
@@ -183,7 +183,7 @@ def test_bad_files_are_explained(saved, text, encoding, message):
 
 
 def test_a_long_row_is_found_at_the_start_of_any_block(saved, monkeypatch):
-    set_budget(monkeypatch, csv_sample_bytes=40, csv_block_bytes=400)
+    set_tuning(monkeypatch, csv_sample_bytes=40, csv_block_bytes=400)
     for place in (99, 100, 101, 102):
         rows = ["1,2"] * 250
         rows[place] = "1,2,3,4"
@@ -195,12 +195,12 @@ def test_a_long_row_is_found_at_the_start_of_any_block(saved, monkeypatch):
 def either_way(request, monkeypatch):
     """In blocks, even a few rows are sampled, cut and matched as a large file's are."""
     if request.param == "in blocks":
-        set_budget(monkeypatch, csv_sample_bytes=1, csv_block_bytes=4, csv_stretch_bytes=16)
+        set_tuning(monkeypatch, csv_sample_bytes=1, csv_block_bytes=4, csv_stretch_bytes=16)
 
 
 @pytest.mark.parametrize("name", VARIANTS)
 def test_blocks_change_nothing(saved, monkeypatch, name):
-    set_budget(monkeypatch, csv_sample_bytes=1, csv_block_bytes=1, csv_stretch_bytes=7)
+    set_tuning(monkeypatch, csv_sample_bytes=1, csv_block_bytes=1, csv_stretch_bytes=7)
     assert read(saved(VARIANTS[name])).equals(EXPECTED)
 
 
@@ -412,13 +412,13 @@ def test_tidy_blocks_read_as_cell_by_cell(saved, monkeypatch, seed):
     quoting = chance.choice([csv.QUOTE_MINIMAL, csv.QUOTE_ALL])
     csv.writer(text, delimiter=chance.choice(",;\t"), quoting=quoting).writerows(["abcd", *rows])
     expected = read(path := saved(text.getvalue()))
-    set_budget(monkeypatch, csv_sample_bytes=200, csv_block_bytes=100, csv_stretch_bytes=250)
+    set_tuning(monkeypatch, csv_sample_bytes=200, csv_block_bytes=100, csv_stretch_bytes=250)
     frame = read(path)
     assert len(frame) == 60 and frame.schema == expected.schema and frame.equals(expected)
 
 
 def test_text_in_the_first_rows_does_not_hide_a_column_of_numbers(saved, monkeypatch):
-    set_budget(monkeypatch, csv_sample_bytes=20, csv_block_bytes=100)
+    set_tuning(monkeypatch, csv_sample_bytes=20, csv_block_bytes=100)
     with pytest.raises(ss.DataError, match="'x' looks numeric"):
         ss.fit(saved("x,y\n" + "tbd,1\n2,1\n" * 5 + "3,2\n" * 500))
 
@@ -437,7 +437,7 @@ def test_odd_numbers_and_ragged_rows_in_a_regular_block(saved, first):
 
 
 def test_a_large_file_fits_alike_on_any_number_of_threads(saved, monkeypatch):
-    set_budget(
+    set_tuning(
         monkeypatch,
         csv_sample_bytes=99,
         csv_block_bytes=500,
@@ -471,7 +471,7 @@ def test_unused_text_stays_text(saved, tmp_path, change):
 
 @pytest.mark.parametrize(("row", "expected"), [(10_000, "1.10"), (10_001, 1.1)])
 def test_only_the_first_rows_make_an_unused_column_text(saved, monkeypatch, row, expected):
-    set_budget(monkeypatch, csv_sample_bytes=1000, csv_block_bytes=9000)
+    set_tuning(monkeypatch, csv_sample_bytes=1000, csv_block_bytes=9000)
     first = saved("x,v\n" + "1,1.5\n" * 6000, "1.csv")
     second = saved("x,v\n" + "1,1.5\n" * (row - 6001) + "2,2.0b\n", "2.csv")
     scaler = fit([first, second], ss.MaxAbs("x"))

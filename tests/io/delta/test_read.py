@@ -12,7 +12,7 @@ import pytest
 from deltalake import DeltaTable, write_deltalake
 
 import streamscale as ss
-from tests.support import PASS_THROUGH, files_in, param, put, read, set_budget
+from tests.support import PASS_THROUGH, files_in, param, put, read, set_tuning
 
 NOON = datetime(2024, 7, 1, 12, tzinfo=UTC)
 
@@ -99,7 +99,7 @@ def test_column_mapping_at_every_depth(mode, tmp_path, monkeypatch):
         field("m", {"type": "map", "valueContainsNull": True, **items}, 5),
     ]
     log(root, struct(*fields), {"a.parquet": {}}, mode=mode)
-    set_budget(monkeypatch, batch_rows=3, fewest_rows=1)
+    set_tuning(monkeypatch, batch_rows=3, fewest_rows=1)
     PASS_THROUGH.write(root, tmp_path / "out")
     row = {"z": 1.5, "s": {"a": 3, "added": None}, "l": [{"e": 6}, None], "m": [("k", {"v": 7})]}
     assert pq.read_table(tmp_path / "out").to_pylist() == [row, dict.fromkeys(row)] * 3

@@ -22,7 +22,7 @@ from tests.iceberg_tables import (
     sqlite_catalog,
     table_of,
 )
-from tests.support import PASS_THROUGH, param, put, read, set_budget
+from tests.support import PASS_THROUGH, param, put, read, set_tuning
 
 NOON = datetime(2024, 7, 1, 12, tzinfo=UTC)
 VALUES = {
@@ -192,7 +192,7 @@ def test_deletes_by_position(as_vectors, catalog, check, monkeypatch):
     some = {first: [0, 98, 99, 999], second: range(1000), third: [3]}
     delete_positions(table, some, as_vectors=as_vectors)
     delete_positions(table, {first: [0, *range(150, 400)]}, as_vectors=as_vectors)
-    set_budget(monkeypatch, batch_rows=64, fewest_rows=1, file_cells=250)
+    set_tuning(monkeypatch, batch_rows=64, fewest_rows=1, file_cells=250)
     left = check(table)["x"]
     assert len(left) == 4000 - 4 - 1000 - 1 - 250 and len(check(table, before)) == 4000
     scaler = ss.fit(table, ss.Standard("x"))

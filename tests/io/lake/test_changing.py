@@ -11,7 +11,7 @@ import pytest
 
 import streamscale as ss
 from streamscale.io.lake.lake import Lake
-from tests.support import PASS_THROUGH, fit, param, put, read, sample, set_budget
+from tests.support import PASS_THROUGH, fit, param, put, read, sample, set_tuning
 
 WRITERS = {"parquet": "write_parquet", "arrow": "write_ipc", "csv": "write_csv"}
 SUCCESSORS = {
@@ -194,7 +194,7 @@ def test_a_chmod_or_a_link_does_not_stop_a_job(plain_lake, tmp_path, monkeypatch
 
 @pytest.mark.parametrize("parts", [1, 4])
 def test_resume_redoes_a_correction_but_not_a_copy(plain_lake, tmp_path, monkeypatch, parts):
-    set_budget(monkeypatch, file_cells=20_000 // parts, held_cells=5000)
+    set_tuning(monkeypatch, file_cells=20_000 // parts, held_cells=5000)
     scaler, out = ss.fit(plain_lake, ss.Standard("x")), tmp_path / "out"
     assert scaler.write(plain_lake, out).files == 3 * parts
     copy = shutil.copytree(plain_lake, tmp_path / "copy", copy_function=shutil.copy)

@@ -14,7 +14,7 @@ import pytest
 import streamscale as ss
 from streamscale.base.arrow import to_polars
 from streamscale.io.parquet import decode as decoders
-from tests.support import PASS_THROUGH, ROOT, fit, param, public_data, put, read, sample, set_budget
+from tests.support import PASS_THROUGH, ROOT, fit, param, public_data, put, read, sample, set_tuning
 
 
 def test_only_the_needed_columns_are_decoded(tmp_path):
@@ -27,7 +27,7 @@ def test_only_the_needed_columns_are_decoded(tmp_path):
 
 
 def test_a_very_wide_file_goes_by_way_of_disk(tmp_path, monkeypatch):
-    set_budget(monkeypatch, whole_group_cells=0)
+    set_tuning(monkeypatch, whole_group_cells=0)
     frame = pl.DataFrame(np.random.default_rng(0).random((300, 230))).with_columns(
         c=pl.int_range(300).cast(pl.String).cast(pl.Categorical)
     )
@@ -37,7 +37,7 @@ def test_a_very_wide_file_goes_by_way_of_disk(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("polars_fails", [False, True])
 def test_two_decoders_keep_rows_together(tmp_path, monkeypatch, polars_fails):
-    set_budget(monkeypatch, long_group_rows=0, batch_rows=170, file_cells=12_000)
+    set_tuning(monkeypatch, long_group_rows=0, batch_rows=170, file_cells=12_000)
     if polars_fails:
         monkeypatch.setattr(decoders.PlainScan, "read", lambda *_, **__: None)
     table = sample().with_columns(v=pl.concat_list("x", "n"), odd=pl.col("id") % 2 == 1).to_arrow()
@@ -56,7 +56,7 @@ def test_columns_keep_their_values_if_polars_fails_on_one_group(tmp_path, monkey
     ids, words = random.integers(1 << 40, size=210_000), random.integers(20_000, size=210_000)
     frame = pl.DataFrame({"at": ids.astype("M8[us]"), "id": ids + 1, "word": words.astype(str)})
     scaler = ss.fit(frame, ss.Ordinal("word"))
-    set_budget(monkeypatch, batch_rows=70_000)
+    set_tuning(monkeypatch, batch_rows=70_000)
     monkeypatch.setattr(decoders.PlainScan, "read", all_but_second)
     scaler.write(put(tmp_path / "a.parquet", frame, row_group_size=70_000), tmp_path / "out")
     assert pl.read_parquet(tmp_path / "out").equals(scaler.transform(frame))
@@ -84,7 +84,7 @@ def test_a_file_replaced_during_a_write_is_not_mixed_with_its_successor(tmp_path
         put(tmp_path / "b.parquet", {"x": [2], "s": ["2"]}).replace(path)
         return read_plain(*arguments)
 
-    set_budget(monkeypatch, long_group_rows=0)
+    set_tuning(monkeypatch, long_group_rows=0)
     monkeypatch.setattr(decoders.PlainScan, "read", replace_then_read)
     with pytest.raises(ss.SourceError, match="changed while"):
         PASS_THROUGH.write(path, tmp_path / "out")
@@ -116,7 +116,7 @@ REFERENCE_FILES = sorted(
 
 @pytest.mark.parametrize("name", REFERENCE_FILES or ["*.parquet"])
 def test_reference_files_read_and_pass_through_as_pyarrow_reads_them(name, tmp_path, monkeypatch):
-    set_budget(monkeypatch, long_group_rows=0)
+    set_tuning(monkeypatch, long_group_rows=0)
     path = public_data(f"parquet-testing/{name}")
     expected = pq.read_table(path, coerce_int96_timestamp_unit="us")
     assert read(path).equals(to_polars(expected))

@@ -14,7 +14,7 @@ from streamscale.base.storage import Location
 from streamscale.io.lake import files
 from streamscale.io.parquet import chunks as repeats
 from streamscale.io.source import recut
-from tests.support import PASS_THROUGH, put, set_budget
+from tests.support import PASS_THROUGH, put, set_tuning
 
 ROWS = 4000
 SHAPES = {
@@ -39,7 +39,7 @@ def longest_group(path):
 
 @pytest.fixture(autouse=True)
 def batches_of_a_megabyte(monkeypatch):
-    set_budget(monkeypatch, batch_cells=125_000)
+    set_tuning(monkeypatch, batch_cells=125_000)
 
 
 @pytest.mark.parametrize("writer", ["pyarrow", "polars"])
@@ -121,7 +121,7 @@ LAYOUTS = {
 @pytest.mark.parametrize("job", ["fit", "write", "batches"])
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_a_long_value_between_short_ones_comes_in_short_batches(layout, job, tmp_path, monkeypatch):
-    set_budget(monkeypatch, piece_cells=62_500, dealt_cells=125_000, held_cells=125_000)
+    set_tuning(monkeypatch, piece_cells=62_500, dealt_cells=125_000, held_cells=125_000)
     LAYOUTS[layout](lake := tmp_path / "lake")
     lengths = []
 

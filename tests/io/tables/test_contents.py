@@ -18,7 +18,7 @@ from tests.io.tables.support import (
     assert_holds,
     rows,
 )
-from tests.support import files_in, put, set_budget
+from tests.support import files_in, put, set_tuning
 
 
 def test_a_lake_becomes_a_table_with_the_same_keys(table, days):
@@ -37,7 +37,7 @@ def test_a_frame_becomes_a_table(table, count):
 
 
 def test_a_large_file_becomes_several_that_resume_together(table, tmp_path, monkeypatch):
-    set_budget(monkeypatch, file_cells=2000)
+    set_tuning(monkeypatch, file_cells=2000)
     put(tmp_path / "big.parquet", rows(0, 3000), row_group_size=500)
     assert SCALER.write(tmp_path / "big.parquet", table.handle).files > 2
     assert SCALER.write(tmp_path / "big.parquet", table.handle, mode="resume").files == 0

@@ -10,7 +10,7 @@ from streamscale.io.parquet import write as parquet
 from streamscale.io.tables import write as files
 from streamscale.io.writer import origins
 from tests.io.tables.support import SCALER, rows
-from tests.support import contents, put, set_budget
+from tests.support import contents, put, set_tuning
 
 
 @pytest.fixture(params=["folder", "delta", "iceberg"])
@@ -90,7 +90,7 @@ def test_a_list_of_files_that_grew_and_was_corrected(out, tmp_path):
 
 @pytest.mark.parametrize("kind", [lambda frame: frame, lambda frame: frame.iter_slices(700)])
 def test_an_unfinished_stream_is_completed_only_by_the_same_rows(tmp_path, kind, monkeypatch):
-    set_budget(monkeypatch, held_cells=2000, fewest_rows=1)
+    set_tuning(monkeypatch, held_cells=2000, fewest_rows=1)
     january = rows(0, 3500).with_columns(pl.col("x").replace(1.0, float("nan")))
     out = tmp_path / "out"
     assert SCALER.write(kind(january), out).files > 3

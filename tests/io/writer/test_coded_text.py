@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import streamscale as ss
-from tests.support import quietly, set_budget
+from tests.support import quietly, set_tuning
 
 ROWS = 150_000  # So that the file is large enough to have its text measured.
 
@@ -49,7 +49,7 @@ def test_a_write_gives_each_word_its_code(tmp_path, words):
 def test_a_large_dictionary_that_grows_from_batch_to_batch(
     tmp_path, monkeypatch, whole_rows, is_alone
 ):
-    set_budget(monkeypatch, batch_rows=7_000, whole_code_rows=whole_rows)
+    set_tuning(monkeypatch, batch_rows=7_000, whole_code_rows=whole_rows)
     random = np.random.default_rng(2)
     letters = [None, *map(chr, range(0x100, 0x700))]
     places = (random.random(ROWS) * np.linspace(1, len(letters), ROWS)).astype(int)

@@ -14,7 +14,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import streamscale as ss
-from tests.support import contents, files_in, fit, put, read, sample, set_budget
+from tests.support import contents, files_in, fit, put, read, sample, set_tuning
 
 STEPS = [ss.Standard("x"), ss.OneHot("city")]
 SCALER = ss.fit(sample(), STEPS)
@@ -75,7 +75,7 @@ def test_a_ragged_lake_comes_out_with_one_schema_that_every_reader_opens(tmp_pat
 
 @pytest.mark.parametrize("group", [100, 5000])
 def test_a_large_file_becomes_several_in_order(tmp_path, out, monkeypatch, group):
-    set_budget(monkeypatch, file_cells=4000, held_cells=1500)
+    set_tuning(monkeypatch, file_cells=4000, held_cells=1500)
     path = put(tmp_path / "big.parquet", sample(), row_group_size=group)
     assert SCALER.write(path, out).files > 3
     assert_complete(out, path)
@@ -85,7 +85,7 @@ def test_a_large_file_becomes_several_in_order(tmp_path, out, monkeypatch, group
 
 
 def test_added_numbers_count_towards_the_size_of_a_batch(out, tmp_path, monkeypatch):
-    set_budget(monkeypatch, batch_cells=10_000)
+    set_tuning(monkeypatch, batch_cells=10_000)
     path = put(tmp_path / "a.parquet", pl.DataFrame({"x": np.arange(2000.0)}))
     ss.fit(path, ss.Piecewise("x", n_knots=21)).write(path, out)
     group = pq.read_metadata(out / "a.parquet").row_group(0)

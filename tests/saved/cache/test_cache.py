@@ -13,9 +13,9 @@ import pytest
 from polars.testing import assert_frame_equal
 
 import streamscale as ss
-from streamscale.base.hashing import digest_of
+from streamscale.base.hashing import content_hash
 from streamscale.saved.cache.folder import CacheFolder
-from tests.support import lake_of, param, put, sample, set_budget
+from tests.support import lake_of, param, put, sample, set_tuning
 
 STEPS = [ss.Standard("x"), ss.Robust("heavy"), ss.Ordinal("city")]
 
@@ -28,7 +28,7 @@ def refit(tmp_path):
         scaler = ss.fit(source, steps, cache=tmp_path / "cache", **options)
         cold = ss.fit(source, steps, cache=tmp_path / "cold", threads=1, **options)
         shutil.rmtree(tmp_path / "cold")
-        assert digest_of(scaler._fit.graph) == digest_of(cold._fit.graph)
+        assert content_hash(scaler._fit.graph) == content_hash(cold._fit.graph)
         assert_frame_equal(scaler.params, cold.params, check_exact=True)
         assert_frame_equal(scaler._fit.ledger.files, cold._fit.ledger.files)
         assert_frame_equal(scaler.params, ss.fit(source, steps, **options).params, rel_tol=0.02)
@@ -99,7 +99,7 @@ def test_other_steps_use_the_statistics_that_are_stored(
     first, then, reads, is_cut, tmp_path, refit, monkeypatch
 ):
     if is_cut:
-        set_budget(monkeypatch, piece_rows=256, piece_cells=2000)
+        set_tuning(monkeypatch, piece_rows=256, piece_cells=2000)
     lake = lake_of(tmp_path / "lake", sample(), 4, row_group_size=100)
     refit(lake, first)
     assert refit(lake, then).files_read == reads
@@ -121,7 +121,7 @@ def test_a_later_pass_is_reused_only_while_earlier_results_hold(options, tmp_pat
 
 
 def test_a_fit_that_died_goes_on_from_what_it_finished(tmp_path, refit, monkeypatch):
-    set_budget(monkeypatch, bulk_rows=500, piece_rows=500)
+    set_tuning(monkeypatch, bulk_rows=500, piece_rows=500)
     lake, write = lake_of(tmp_path / "lake", sample(), 2, row_group_size=250), CacheFolder.write
 
     def dying(folder, entry, contents):
