@@ -1,5 +1,6 @@
 """The errors and warnings that streamscale raises."""
 
+import os
 import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -42,7 +43,7 @@ class StreamscaleWarning(UserWarning):
 
 def warn(message: str) -> None:
     """Warn, pointing at the first caller outside this package."""
-    package = str(Path(__file__).parents[1])
+    package = str(Path(__file__).parent) + os.sep
     frame, level = currentframe(), 1
     while frame is not None and frame.f_code.co_filename.startswith(package):
         frame, level = frame.f_back, level + 1

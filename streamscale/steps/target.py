@@ -13,6 +13,7 @@ import polars as pl
 from streamscale import stats
 from streamscale.base import options
 from streamscale.base.columns import is_plain, key_type, label, require
+from streamscale.base.hashing import content_hash
 from streamscale.base.options import GroupBy
 from streamscale.base.selection import Columns
 from streamscale.errors import DataError, UsageError, counted
