@@ -16,7 +16,7 @@ from streamscale.io.csv import csv
 from streamscale.io.scan import scan
 from streamscale.io.tables.handles import delta, iceberg
 from streamscale.recipe import read_recipe
-from streamscale.saved.cache.folder import prune_cache
+from streamscale.saved.cache.entries import prune_cache
 from streamscale.scaler import Scaler, fit, load
 from streamscale.steps import (
     PCA,

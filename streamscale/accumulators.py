@@ -7,11 +7,11 @@ Each has `X.of(values)` and `a.merge(b, ...)`. Null, NaN and infinite numbers ar
 """
 
 from streamscale.base.names import publish
-from streamscale.stats.moments import Extrema, Moments
 
 # Pickles of version 2 name this class here.
-from streamscale.stats.quantiles.centroids import Centroids as Centroids
-from streamscale.stats.quantiles.tdigest import TDigest
+from streamscale.stats.centroids import Centroids as Centroids
+from streamscale.stats.moments import Extrema, Moments
+from streamscale.stats.tdigest import TDigest
 from streamscale.stats.vocabulary import Vocabulary
 
 __all__ = ["Extrema", "Moments", "TDigest", "Vocabulary"]

@@ -8,11 +8,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from types import ModuleType
 
-from streamscale.base.selection import Pattern
+from streamscale.base.options import Pattern
 from streamscale.graph import Column
 from streamscale.io.csv.options import CsvOptions, CsvSource
 from streamscale.io.writer.run import Written
-from streamscale.saved import records, version1
+from streamscale.saved import encoding as records
+from streamscale.saved import version1
 from streamscale.steps.protocol import BUILT_IN, Step
 
 __all__ = ["old_pickles"]

@@ -6,7 +6,7 @@ from inspect import Parameter
 from pathlib import Path
 from typing import Any
 
-from streamscale.base.selection import Pattern
+from streamscale.base.options import Pattern
 from streamscale.errors import UsageError, first_line, suggest
 from streamscale.steps import KINDS, Step
 from streamscale.steps.derive import Derive

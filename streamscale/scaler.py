@@ -12,7 +12,7 @@ from streamscale.backends.row import row_function
 from streamscale.base import options
 from streamscale.base.arrays import Array
 from streamscale.base.columns import require
-from streamscale.base.selection import Columns, flatten
+from streamscale.base.options import Columns, flatten
 from streamscale.base.storage import Location, PathLike, StorageOptions
 from streamscale.errors import UsageError, counted, shown
 from streamscale.feed.batches import Feeder, Schedule

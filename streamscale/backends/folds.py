@@ -17,9 +17,9 @@ import numpy as np
 import polars as pl
 
 from streamscale.base.arrays import Array
+from streamscale.base.category_text import murmur3
 from streamscale.base.columns import is_text, unnamed
 from streamscale.base.dates import DAY, SECOND, date_of, days_of, format_named
-from streamscale.base.murmur import murmur3
 
 _NUMBER = r"^[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?$"
 _BOOLEANS = {"false": 0.0, "False": 0.0, "FALSE": 0.0, "true": 1.0, "True": 1.0, "TRUE": 1.0}

@@ -20,8 +20,7 @@ from streamscale.backends.eager.values import (
     is_coded_text,
     is_plain_number,
 )
-from streamscale.base.arrow import polars_schema, to_polars
-from streamscale.base.extensions import extension_of
+from streamscale.base.arrow import extension_of, polars_schema, to_polars
 from streamscale.errors import UsageError, listing
 from streamscale.graph import Column, Graph, Node
 from streamscale.graph.conversions import Conversion, conversions

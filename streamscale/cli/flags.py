@@ -15,7 +15,7 @@ import pyarrow as pa
 from cyclopts import Parameter, validators
 
 from streamscale import csv, load, read_recipe
-from streamscale.base.selection import Pattern
+from streamscale.base.options import Pattern
 from streamscale.base.storage import Location
 from streamscale.cli.display import PrintFlags
 from streamscale.errors import SourceError, first_line

@@ -9,7 +9,7 @@ from typing import Self
 import polars as pl
 
 from streamscale.base.keys import PerSlot
-from streamscale.base.selection import Columns, expand, flatten
+from streamscale.base.options import Columns, expand, flatten
 from streamscale.fitting.incremental.ledger import Ledger
 from streamscale.fitting.plan.cleaning import fitted_cleaning
 from streamscale.fitting.plan.outline import Use

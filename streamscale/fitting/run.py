@@ -8,7 +8,7 @@ import polars as pl
 
 from streamscale import stats
 from streamscale.base.columns import alike_but_for_case, element_type, is_plain
-from streamscale.base.selection import Selection
+from streamscale.base.options import Selection
 from streamscale.errors import DataError, UsageError, listing, warn
 from streamscale.fitting.fitted import Fit, FittedUse, Settings, serving
 from streamscale.fitting.incremental.codes import KeptCodes
@@ -26,11 +26,11 @@ from streamscale.graph.labels import check_targets
 from streamscale.io.declared import hidden_zone
 from streamscale.io.reading import Reading
 from streamscale.io.source import CleanedHints, Hints
-from streamscale.stats.kinds import ExtremaOf, TallyOf, VocabularyOf
-from streamscale.stats.moments import Extrema, Tally
-from streamscale.stats.quantiles.ranks import changed_between_passes
+from streamscale.stats.moments import Extrema, ExtremaOf, Tally, TallyOf
+from streamscale.stats.quantiles import changed_between_passes
 from streamscale.stats.specimen import SpecimenOf
 from streamscale.stats.statistic import Statistic, largest
+from streamscale.stats.vocabulary import VocabularyOf
 from streamscale.steps import Clip, Hash, Impute, Step
 from streamscale.steps.auto import Leave
 from streamscale.steps.auto.parts import Drop

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import polars as pl
 
+from streamscale.base.arrow import as_stored, as_text
 from streamscale.base.columns import is_blank, is_sequence, is_text, with_elements
-from streamscale.base.extensions import as_stored, as_text
-from streamscale.base.zones import lost_zone
+from streamscale.base.dates import lost_zone
 from streamscale.errors import DataError
 from streamscale.graph import operations as op
 from streamscale.graph.dates import ANY_ZONE, LOCAL_ZONES, DateParts

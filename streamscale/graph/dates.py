@@ -5,8 +5,7 @@ from typing import Literal, TypeAlias
 
 import polars as pl
 
-from streamscale.base.dates import ISO_DATE, DateFormat, format_named
-from streamscale.base.zones import offset_of
+from streamscale.base.dates import ISO_DATE, DateFormat, format_named, offset_of
 from streamscale.errors import DataError, UsageError
 from streamscale.graph.rules import BrokenRuleError, check
 

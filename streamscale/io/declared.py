@@ -9,11 +9,10 @@ from typing import Any
 import polars as pl
 import pyarrow as pa
 
-from streamscale.base.arrow import empty_table, to_polars
+from streamscale.base.arrow import as_text, empty_table, to_polars
 from streamscale.base.columns import are_comparable, as_keys, element_type
-from streamscale.base.extensions import as_text
+from streamscale.base.dates import hidden_in_pandas, hidden_in_types
 from streamscale.base.keys import KeyIndex
-from streamscale.base.zones import hidden_in_pandas, hidden_in_types
 from streamscale.errors import DataError, SourceError, listing
 from streamscale.io.frames import DaskFrame, is_instance, pandas_declarations
 from streamscale.io.lake.files import REMEDY, File, by_schema

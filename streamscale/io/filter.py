@@ -13,8 +13,8 @@ from uuid import uuid4
 import polars as pl
 import polars.selectors as cs
 
+from streamscale.base.arrow import as_stored
 from streamscale.base.columns import frame_of, require, unnamed
-from streamscale.base.extensions import as_stored
 from streamscale.errors import DataError, SourceError, UsageError, first_line, shown, suggest
 
 _READING = re.compile(

@@ -12,7 +12,7 @@ import polars as pl
 import pyarrow as pa
 
 from streamscale.base.arrow import empty_table, from_pandas, map_types, polars_schema
-from streamscale.base.zones import SEVERAL, hidden_in_pandas, hidden_in_types
+from streamscale.base.dates import SEVERAL, hidden_in_pandas, hidden_in_types
 from streamscale.errors import DataError, UsageError, first_line, listing
 from streamscale.io.lake.schemas import conform, unify, without_coded_views
 from streamscale.io.source import Chunk, Hints, Piece, Source, check_distinct

@@ -29,7 +29,7 @@ from streamscale.graph import (
 from streamscale.reports.params import Treatment, treatments
 from streamscale.reports.profiles import Profile, profiles
 from streamscale.reports.text import number, printable, versions
-from streamscale.stats.kinds import DigestOf
+from streamscale.stats.tdigest import DigestOf
 
 _POINTS = 4000
 _TAIL = 0.005

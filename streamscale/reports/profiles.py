@@ -4,8 +4,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from streamscale.fitting.plan.passes import Answers
-from streamscale.stats.kinds import DigestOf, ExtremaOf, MomentsOf, TallyOf, VocabularyOf
+from streamscale.stats.moments import ExtremaOf, MomentsOf, TallyOf
 from streamscale.stats.statistic import Statistic
+from streamscale.stats.tdigest import DigestOf
+from streamscale.stats.vocabulary import VocabularyOf
 
 
 @dataclass

@@ -15,9 +15,8 @@ from streamscale.io.lake.listing import holds_data
 from streamscale.saved import files, version1
 from streamscale.saved.checks import check_consistent
 from streamscale.saved.decoding import Decoder
-from streamscale.saved.encoding import Encoder
+from streamscale.saved.encoding import RECORDS, Encoder
 from streamscale.saved.files import Lineage, replacing
-from streamscale.saved.records import RECORDS
 from streamscale.steps import Step
 from streamscale.steps.protocol import is_built_in
 from streamscale.version import __version__

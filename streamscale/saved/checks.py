@@ -12,11 +12,10 @@ from streamscale.graph.conversions import conversions
 from streamscale.graph.signatures import group_keys, result_types, takes
 from streamscale.stats import ByKey
 from streamscale.stats.comoments import Comoments
-from streamscale.stats.kinds import DigestOf, TallyOf, VocabularyOf
-from streamscale.stats.moments import Extrema, Moments, Tally
-from streamscale.stats.quantiles.tdigest import TDigest
+from streamscale.stats.moments import Extrema, Moments, Tally, TallyOf
 from streamscale.stats.statistic import Statistic, bare
-from streamscale.stats.vocabulary import Vocabulary
+from streamscale.stats.tdigest import DigestOf, TDigest
+from streamscale.stats.vocabulary import Vocabulary, VocabularyOf
 
 
 def check_consistent(fit: Fit) -> None:

@@ -14,13 +14,12 @@ from streamscale.fitting.plan.outline import Use, use_key
 from streamscale.fitting.plan.unfilled import UnimputedColumns
 from streamscale.fitting.plan.wiring import wire
 from streamscale.graph import Column, Fill, Graph, Node, Operation
-from streamscale.saved.records import SINCE_VERSION_1
+from streamscale.saved.encoding import SINCE_VERSION_1
 from streamscale.stats import ByKey
-from streamscale.stats.kinds import DigestOf, ExtremaOf, MomentsOf, TallyOf, VocabularyOf
-from streamscale.stats.moments import Extrema, Moments, Tally
-from streamscale.stats.quantiles.tdigest import TDigest
+from streamscale.stats.moments import Extrema, ExtremaOf, Moments, MomentsOf, Tally, TallyOf
 from streamscale.stats.statistic import Statistic
-from streamscale.stats.vocabulary import Vocabulary
+from streamscale.stats.tdigest import DigestOf, TDigest
+from streamscale.stats.vocabulary import Vocabulary, VocabularyOf
 from streamscale.steps import Step
 from streamscale.steps.protocol import Block
 

@@ -8,17 +8,12 @@ from collections.abc import Iterable
 
 from streamscale.base.columns import element_type, holds_numbers
 from streamscale.graph.graph import Column, Named, columns_of
-from streamscale.stats.kinds import (
-    MOST_CATEGORIES,
-    ComomentsOf,
-    DigestOf,
-    ExtremaOf,
-    MomentsOf,
-    TallyOf,
-    VocabularyOf,
-)
-from streamscale.stats.quantiles.ranks import QuantilesOf, Ranked
+from streamscale.stats.comoments import ComomentsOf
+from streamscale.stats.moments import ExtremaOf, MomentsOf, TallyOf
+from streamscale.stats.quantiles import QuantilesOf, Ranked
 from streamscale.stats.statistic import ByKey, Statistic
+from streamscale.stats.tdigest import DigestOf
+from streamscale.stats.vocabulary import MOST_CATEGORIES, VocabularyOf
 
 __all__ = [
     "ByKey",

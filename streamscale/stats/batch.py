@@ -1,17 +1,264 @@
-"""The values that some statistics read from one batch, made ready once for them all."""
+"""A batch of numbers, made ready once for every accumulator that reads it.
+
+A sample holds the finite values, their extremes, and counts of what was skipped.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any, NamedTuple, Self, TypeAlias
 
 import numpy as np
 import polars as pl
+from numpy.typing import DTypeLike
 
-from streamscale.base.arrays import Array
-from streamscale.base.columns import Elements, frame_of, is_sequence
-from streamscale.base.keys import Slots, factorize, unlocked_property
+from streamscale.base.arrays import Array, blocks_of, offsets_of
+from streamscale.base.arrow import contiguous
+from streamscale.base.columns import Elements, frame_of, holds_numbers, is_sequence, unnamed
+from streamscale.base.keys import PerSlot, Slots, factorize, unlocked_property
+from streamscale.base.loops import copy_runs, deal, survey
 from streamscale.errors import DataError
 from streamscale.graph import Column
-from streamscale.stats.sample import PlainSample, Sample, SlottedSample, WeightedSample
+from streamscale.runtime.tuning import even_size
+from streamscale.stats.centroids import Centroids
+
+
+class Deviations(NamedTuple):
+    """`offset` is how far the mean is from the `origin`."""
+
+    low: np.float64
+    high: np.float64
+    origin: np.float64
+    offset: np.float64
+    variance: np.float64
+
+    @classmethod
+    @np.errstate(all="ignore")  # Whoever reads the spread checks the values' range first.
+    def of(cls, blocks: Sequence[Array], origin: np.float64 | None = None) -> Self:
+        """The origin defaults to the median of a few values."""
+        count = sum(map(len, blocks))
+        if origin is None:
+            few = np.sort(np.concatenate([block[:: count // 64 + 1] for block in blocks]))
+            origin = np.float64(few[len(few) // 2] if len(few) else 0)
+        found = [survey(block, origin) for block in blocks if len(block)]
+        lows, highs, firsts, seconds = np.array([(np.inf, -np.inf, 0, 0), *found]).T
+        offset, square = (sums.cumsum()[-1] / max(count, 1) for sums in (firsts, seconds))
+        return cls(lows.min(), highs.max(), origin, offset, square - offset * offset)
+
+
+def sort_runs(values: Array, offsets: Array) -> None:
+    """Sort each run of finite values, in place."""
+    for runs in blocks_of(offsets):
+        own = offsets[runs.start : runs.stop + 1]
+        _sort_block(values, own[:-1], np.diff(own))
+
+
+def _sort_block(values: Array, starts: Array, sizes: Array) -> None:
+    """Runs of similar length are padded into the rows of one matrix.
+
+    NumPy sorts that five times as fast as it finds the permutation of a two-key sort.
+    """
+    size_class = np.frexp(sizes)[1]
+    for alike in np.unique(size_class[sizes > 1]):
+        own, lengths = starts[size_class == alike], sizes[size_class == alike]
+        matrix = np.full((len(lengths), lengths.max()), np.inf, values.dtype)
+        rows = np.arange(0, matrix.size, matrix.shape[1])
+        copy_runs(values, own, matrix.ravel(), rows, lengths)
+        matrix.sort(axis=1)
+        copy_runs(matrix.ravel(), rows, values, own, lengths)
+
+
+# Fits the cache. Smaller blocks lose more in handing the GIL round than they gain.
+_BLOCK = 1 << 18
+_EXACT_DIGITS = 15  # Whole numbers of so many digits fit a float64.
+
+_NUMPY_TYPES = {
+    *(pl.Int8(), pl.Int16(), pl.Int32(), pl.Int64(), pl.Float32(), pl.Float64()),
+    *(pl.UInt8(), pl.UInt16(), pl.UInt32(), pl.UInt64()),
+}
+
+
+class PlainSample:
+    """Its `blocks` are cut by position alone, and are views of the column where they can be.
+
+    With `will_sort`, floats are sorted at once, which gives their extremes for free. With
+    `will_sum`, the pass that finds the extremes also sums the deviations.
+    """
+
+    def __init__(
+        self, column: pl.Series, *, will_sort: bool = False, will_sum: bool = False
+    ) -> None:
+        self.missing, self.infinite = np.int64(column.null_count()), np.int64(0)
+        self.blocks, self._is_sorted = _blocks(as_numeric(column)), False
+        if will_sort and column.dtype.is_float():
+            self._sort(self.blocks[0].dtype)
+
+        # The extremes are needed anyway, and they show whether anything is not finite.
+        self._survey(will_sum)
+        if not (self.low > -np.inf and self.high < np.inf):  # NaN fails both; no values pass.
+            self.missing += sum(np.count_nonzero(np.isnan(block)) for block in self.blocks)
+            self.infinite += sum(np.count_nonzero(np.isinf(block)) for block in self.blocks)
+            self.blocks = [block[np.isfinite(block)] for block in self.blocks]
+            self._survey(will_sum)
+        self.count = np.int64(sum(map(len, self.blocks)))
+
+    @classmethod
+    def of(cls, values: Any) -> Self:
+        if isinstance(values, list | tuple) and any(isinstance(v, float) for v in values):
+            return cls(pl.Series(np.array(values, np.float64)))
+        return cls(values if isinstance(values, pl.Series) else pl.Series(values))
+
+    def sorted(self) -> tuple[Array, Array]:
+        """The values in order, and the offsets of their one slot. They become the one block."""
+        if not self._is_sorted:
+            self._sort(self._sort_type())
+        return self.blocks[0], np.array([0, self.count])
+
+    def _sort(self, dtype: DTypeLike) -> None:
+        values = np.concatenate(self.blocks, dtype=dtype, casting="unsafe")
+        if not _is_in_order(values):
+            values.sort()
+        self.blocks, self._is_sorted = [values], True
+
+    def _sort_type(self) -> DTypeLike:
+        """The narrowest type that holds the values and has a vectorised sort."""
+        if self.blocks[0].dtype.kind == "f":
+            return self.blocks[0].dtype
+        return np.int32 if -(2**31) <= self.low <= self.high < 2**31 else np.float64
+
+    def _survey(self, will_sum: bool) -> None:
+        self.deviations = Deviations.of(self.blocks) if will_sum else None
+        if self.deviations is not None:
+            self.low, self.high = self.deviations.low, self.deviations.high
+            return
+        ends = [(np.inf, -np.inf)]
+        for block in filter(len, self.blocks):
+            ends.append((block[0], block[-1]) if self._is_sorted else (block.min(), block.max()))
+        lows, highs = np.array(ends, np.float64).T
+        self.low, self.high = lows.min(), highs.max()  # NaN sorts last, and spreads to these.
+
+
+class SlottedSample:
+    """Its counts and extremes have one number for each slot.
+
+    With `will_sort`, the values are gathered at once, which gives their extremes cheaply.
+    """
+
+    def __init__(self, column: pl.Series, slots: Slots, *, will_sort: bool = False) -> None:
+        values = contiguous(as_numeric(column), np.float64)  # Null becomes NaN.
+        self.missing = self.infinite = np.zeros(slots.size, np.int64)
+        if not (finite := np.isfinite(values)).all():
+            self.missing = slots.count(np.isnan(values))
+            self.infinite = slots.count(np.isinf(values))
+            values, slots = values[finite], Slots(slots.index[finite], slots.size)
+        self.values, self.slots, self.count = values, slots, slots.sizes
+        self.low, self.high = _ends_of_runs(*self.gathered) if will_sort else _ends(values, slots)
+        self._is_sorted = False
+
+    @unlocked_property
+    def gathered(self) -> tuple[Array, Array]:
+        """The values in order of slot, and the offset at which each slot starts."""
+        offsets = offsets_of(self.count)
+        return deal(self.values, self.slots.index, offsets), offsets
+
+    def sorted(self) -> tuple[Array, Array]:
+        """The gathered values, with those of each slot in order."""
+        if not self._is_sorted:
+            sort_runs(*self.gathered)
+            self._is_sorted = True
+        return self.gathered
+
+
+class WeightedSample:
+    """Its counts are sums of weights, none of which is zero. Without `slots` there is just one."""
+
+    def __init__(self, column: pl.Series, slots: Slots | None, weights: Array) -> None:
+        values = contiguous(as_numeric(column), np.float64)  # Null becomes NaN.
+        self.slots, self.weights = slots, weights
+        self.missing = self.infinite = np.zeros(() if slots is None else slots.size)[()]
+        if not (finite := np.isfinite(values)).all():
+            self.missing = self.total(weights * np.isnan(values))
+            self.infinite = self.total(weights * np.isinf(values))
+            values, self.weights = values[finite], weights[finite]
+            self.slots = slots = slots and Slots(slots.index[finite], slots.size)
+        self.values, self.count = values, self.total(self.weights)
+        if slots is None:
+            self.low, self.high = values.min(initial=np.inf), values.max(initial=-np.inf)
+        else:
+            self.low, self.high = _ends(values, slots)
+
+    def total(self, terms: Array) -> PerSlot:
+        """Of one number for each value."""
+        return terms.sum() if self.slots is None else self.slots.total(terms).astype(np.float64)
+
+    def for_each_value(self, statistic: PerSlot) -> PerSlot:
+        return statistic if self.slots is None else statistic.take(self.slots.index)
+
+    def sorted(self) -> tuple[Array, Array]:
+        """The values in order of slot, then size; and the offset at which each slot starts."""
+        points = self.points
+        return points.means, points.offsets
+
+    @unlocked_property
+    def points(self) -> Centroids:
+        """Each value with its weight, in order."""
+        order, sizes = np.argsort(self.values), np.array([len(self.values)])
+        if self.slots is not None:
+            narrow = self.slots.index.astype(np.min_scalar_type(self.slots.size))  # Sorts by radix.
+            order, sizes = order.take(narrow.take(order).argsort(kind="stable")), self.slots.sizes
+        values = self.values.take(order) + 0.0  # Adding zero turns -0.0 into 0.0.
+        return Centroids.of_points(values, self.weights.take(order), offsets_of(sizes))
+
+
+Sample: TypeAlias = PlainSample | SlottedSample | WeightedSample
+
+
+def sample_of(column: pl.Series, slots: Slots | None, weights: Array | None) -> Sample:
+    if weights is not None:
+        return WeightedSample(column, slots, weights)
+    return PlainSample(column) if slots is None else SlottedSample(column, slots)
+
+
+def _ends(values: Array, slots: Slots) -> tuple[Array, Array]:
+    low, high = np.full((2, slots.size), [[np.inf], [-np.inf]])
+    np.minimum.at(low, slots.index, values)
+    np.maximum.at(high, slots.index, values)
+    return low, high
+
+
+def _ends_of_runs(values: Array, offsets: Array) -> tuple[Array, Array]:
+    filled = Slots(np.flatnonzero(np.diff(offsets)), len(offsets) - 1)
+    low, high = (end.reduceat(values, offsets[filled.index]) for end in (np.minimum, np.maximum))
+    return filled.place(low, np.inf), filled.place(high, -np.inf)
+
+
+def as_numeric(column: pl.Series) -> pl.Series:
+    if column.dtype in _NUMPY_TYPES:
+        return column
+    if not holds_numbers(column.dtype):
+        raise DataError(f"Column {column.name!r} holds {column.dtype}, not numbers.")
+    if isinstance(dtype := column.dtype, pl.Decimal) and dtype.precision <= _EXACT_DIGITS:
+        # Both operands are exact, so this rounds as the cast does, in a third of the time.
+        units = column.to_physical().cast(pl.Int64).to_numpy()
+        return pl.Series(units / 10.0**dtype.scale, nan_to_null=True)
+    return column.cast(pl.Float32 if column.dtype == pl.Float16 else pl.Float64)
+
+
+def _blocks(column: pl.Series) -> list[Array]:
+    """The values that are not null. Equal blocks seldom straddle two row groups."""
+    size = even_size(len(column), _BLOCK)
+    starts = range(0, max(len(column), 1), size)
+    blocks = [column.slice(start, size) for start in starts]
+    if column.has_nulls():
+        present = unnamed(column).is_not_null()
+        blocks = [b.filter(present.slice(s, size)) for s, b in zip(starts, blocks, strict=True)]
+    return [block.to_numpy() for block in blocks]
+
+
+def _is_in_order(values: Array) -> bool:
+    """Times and ids often are."""
+    glimpse = values[:: len(values) // 64 + 1]
+    return bool((glimpse[1:] >= glimpse[:-1]).all() and (values[1:] >= values[:-1]).all())
+
 
 Groupings = dict[tuple[Column, ...], tuple[pl.DataFrame, Slots]]
 

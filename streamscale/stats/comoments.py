@@ -4,7 +4,7 @@ Batches combine as `Moments` do, with an outer product in place of a square.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import reduce
 from typing import Self
 
@@ -12,7 +12,9 @@ import numpy as np
 import polars as pl
 
 from streamscale.base.arrays import Array
-from streamscale.stats.sample import as_numeric
+from streamscale.stats.batch import BatchValues, as_numeric
+from streamscale.stats.statistic import Statistic
+from streamscale.stats.weights import Recount
 
 _BLOCK_CELLS = 1 << 16  # Fits the cache.
 _FEWEST_ROWS = 512
@@ -109,3 +111,16 @@ def _products(block: Array) -> Array:
         row = np.einsum("r,cr->c", block[first], block[first:])
         products[first, first:] = products[first:, first] = row
     return products
+
+
+@dataclass(frozen=True)
+class ComomentsOf(Statistic):
+    accumulator = Comoments
+    can_be_filled = False  # It would need to know which values are missing together.
+
+    def of(self, feed: BatchValues) -> Comoments:
+        return Comoments.of(list(map(feed.series, self.columns)), feed.row_weights)
+
+    def recounted(self, value: Comoments, recount: Recount) -> Comoments:
+        products = value.products / recount.divisor
+        return replace(value, count=recount(value.count).item(), products=products)

@@ -10,8 +10,8 @@ from streamscale.base.arrays import Array
 from streamscale.base.columns import as_keys, frame_of
 from streamscale.errors import DataError
 from streamscale.stats.batch import BatchValues
-from streamscale.stats.kinds import VocabularyOf
 from streamscale.stats.statistic import MOST_GROUPS, ByKey, Statistic
+from streamscale.stats.vocabulary import VocabularyOf
 from streamscale.stats.weights import Recount
 
 _ONE_IN = 256

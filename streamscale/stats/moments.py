@@ -4,15 +4,26 @@ Batches combine by the pairwise form of Welford's update: Chan, Golub and LeVequ
 formulae and a pairwise algorithm for computing sample variances" (1979).
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import reduce
 from typing import Any, Self
 
 import numpy as np
+import polars as pl
 
 from streamscale.base.arrays import Array
+from streamscale.base.columns import uneven_lengths
 from streamscale.base.keys import PerSlot, Slots
-from streamscale.stats.sample import Deviations, PlainSample, Sample, SlottedSample, WeightedSample
+from streamscale.stats.batch import (
+    BatchValues,
+    Deviations,
+    PlainSample,
+    Sample,
+    SlottedSample,
+    WeightedSample,
+)
+from streamscale.stats.statistic import Statistic
+from streamscale.stats.weights import Recount
 
 
 @dataclass(frozen=True, eq=False)
@@ -191,3 +202,80 @@ def _reduce_slots(sample: SlottedSample, exponent: PerSlot) -> tuple[Array, Arra
     deviations = values - origin.take(slots.index)
     offset = slots.total(deviations) / divisor
     return origin, offset, slots.total(np.square(deviations, out=deviations)) / divisor - offset**2
+
+
+@dataclass(frozen=True)
+class TallyOf(Statistic):
+    """Unless they are read as `numbers`, infinities count as values like any other."""
+
+    numbers: bool = field(default=False, compare=False)
+
+    accumulator = Tally
+
+    @property
+    def size(self) -> int:
+        return self.numbers
+
+    def of(self, feed: BatchValues) -> Tally:
+        if self.numbers:
+            return Tally(feed.sample.count, feed.sample.missing, feed.sample.infinite)
+        values, slots = feed.values.alias("value"), feed.slots
+        values = values.fill_nan(None) if values.dtype.is_float() else values
+        if (weights := feed.weights) is not None:
+            is_gap = values.is_null().to_numpy()
+            total = np.sum if slots is None else slots.total
+            count, gaps = total(weights * ~is_gap), total(weights * is_gap)
+            return Tally(count, gaps, gaps * 0)
+        if slots is None:
+            rows, missing = len(values), np.int64(values.null_count())
+            return Tally(rows - missing, missing, np.int64(0))
+        gaps = slots.count(values.is_null().to_numpy())
+        return Tally(slots.sizes - gaps, gaps, gaps * 0)
+
+    def recounted(self, value: Tally, recount: Recount) -> Tally:
+        return Tally(recount(value.count), recount(value.missing), recount(value.infinite))
+
+    def filled(self, value: Tally, fill: pl.Series, gaps: PerSlot) -> Tally:
+        return Tally(value.count + gaps, gaps * 0, value.infinite)
+
+    def check(self, value: Tally) -> None:
+        if not self.per_element:
+            return
+        total = value.total
+        rounding = 1e-10 * total[1:] if total.dtype.kind == "f" else 0
+        if len(lengths := np.flatnonzero(abs(np.diff(total)) > rounding)):
+            raise uneven_lengths(self.columns[0].name, lengths[0] + 1, len(total))
+
+
+@dataclass(frozen=True)
+class MomentsOf(Statistic):
+    accumulator = Moments
+
+    def of(self, feed: BatchValues) -> Moments:
+        return Moments.of_sample(feed.sample)
+
+    def recounted(self, value: Moments, recount: Recount) -> Moments:
+        return replace(value, count=recount(value.count))
+
+    def filled(self, value: Moments, fill: pl.Series, gaps: PerSlot) -> Moments:
+        point, nothing = np.where(gaps, _number(fill), 0.0)[()], gaps * 0.0
+        return value.merge(Moments(gaps, point, nothing, nothing))
+
+
+@dataclass(frozen=True)
+class ExtremaOf(Statistic):
+    accumulator = Extrema
+
+    def of(self, feed: BatchValues) -> Extrema:
+        return Extrema.of_sample(feed.sample)
+
+    def recounted(self, value: Extrema, recount: Recount) -> Extrema:
+        return value
+
+    def filled(self, value: Extrema, fill: pl.Series, gaps: PerSlot) -> Extrema:
+        ends = (np.where(gaps, _number(fill), none)[()] for none in (np.inf, -np.inf))
+        return value.merge(Extrema(*ends))
+
+
+def _number(fill: pl.Series) -> float:
+    return float(fill.cast(pl.Float64).item())

@@ -6,7 +6,7 @@ from typing import Any, Self
 import numpy as np
 import polars as pl
 
-from streamscale.base.extensions import as_text
+from streamscale.base.arrow import as_text
 from streamscale.graph import Column
 from streamscale.runtime.memory import compacted
 from streamscale.stats.batch import BatchValues

@@ -12,7 +12,6 @@ from streamscale.base.keys import PerSlot, Slots, unite
 from streamscale.errors import DataError, listing
 from streamscale.graph import Column
 from streamscale.stats.batch import BatchValues
-from streamscale.stats.quantiles.tdigest import Backlog
 from streamscale.stats.weights import Recount
 
 MOST_GROUPS = 5_000_000
@@ -27,12 +26,6 @@ class ByKey(NamedTuple):
 
     keys: pl.DataFrame
     value: object
-
-
-def settled(answer: Any) -> Any:
-    """An answer that was pooled over some batches, in the form in which it is kept."""
-    is_waiting = isinstance(bare(answer), Backlog)
-    return ByKey(answer.keys, answer.value.digested()) if is_waiting else answer
 
 
 def bare(answer: Any) -> Any:

@@ -4,7 +4,8 @@ Past its capacity a vocabulary becomes a Misra-Gries summary of the heavy hitter
 others, "Mergeable summaries" (2012).
 """
 
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from functools import reduce
 from typing import Any, Literal, Self
 
@@ -12,11 +13,23 @@ import numpy as np
 import polars as pl
 
 from streamscale.base.arrays import Array
-from streamscale.base.columns import as_keys, common_key_type, is_blank, is_plain, is_text, unnamed
-from streamscale.base.keys import factorize, unrounded
+from streamscale.base.columns import (
+    as_keys,
+    common_key_type,
+    is_blank,
+    is_plain,
+    is_text,
+    unnamed,
+)
+from streamscale.base.keys import PerSlot, factorize, unrounded
 from streamscale.errors import DataError
 from streamscale.runtime.memory import compacted
+from streamscale.stats.batch import BatchValues
+from streamscale.stats.statistic import Statistic, Unions
+from streamscale.stats.weights import Recount
 
+MOST_CATEGORIES = 10_000_000  # Counted exactly; more are refused unless max_categories is given.
+_GLANCED_BYTES = 16_000_000  # Of the distinct texts of one column.
 _GLANCE = 4096
 _LONG_BYTES = 256
 _COUNT_TYPES = (pl.Int64, pl.Float64)  # Floats are sums of weights.
@@ -142,3 +155,61 @@ def _keys(values: Any) -> pl.Series:
     if is_blank(column):
         return pl.Series("value", dtype=pl.Null).clear(len(column))
     return unnamed(column) if is_text(column.dtype) else as_keys(column, column.dtype)
+
+
+@dataclass(frozen=True)
+class VocabularyOf(Statistic):
+    """Past `capacity` values, give the `refusal`, or else keep the heavy hitters.
+
+    With `glance`, a batch that looks like ids is not counted, and of long texts only the
+    commonest are kept.
+    """
+
+    capacity: int = field(default=1, compare=False)
+    refusal: str | None = field(default=None, compare=False)
+    glance: bool = field(default=False, compare=False)
+
+    accumulator = Vocabulary
+
+    @property
+    def size(self) -> int:
+        return self.capacity
+
+    def of(self, feed: BatchValues) -> Vocabulary:
+        if feed.weights is not None:
+            return self._bounded(Vocabulary.of_weighted(feed.values, feed.weights, self.capacity))
+        count = Vocabulary.glance if self.glance else Vocabulary.of
+        return self._bounded(count(feed.values, self.capacity))
+
+    def merge(self, answers: Sequence[Any], unions: Unions) -> Vocabulary:
+        return self._bounded(super().merge(answers, unions))
+
+    def _bounded(self, value: Vocabulary) -> Vocabulary:
+        return value.within(_GLANCED_BYTES) if self.glance else value
+
+    def recounted(self, value: Vocabulary, recount: Recount) -> Vocabulary:
+        counts = value.counts.with_columns(count=recount(value.counts["count"].to_numpy()))
+        missing, error = recount([value.missing, value.error]).tolist()
+        return replace(value, counts=counts, missing=missing, error=error)
+
+    def filled(self, value: Vocabulary, fill: pl.Series, gaps: PerSlot) -> Vocabulary:
+        if not gaps:
+            return value
+        counts = Vocabulary.of(fill).counts.with_columns(pl.col("count") * gaps.item())
+        return replace(value, missing=0, capacity=None).merge(Vocabulary(counts))
+
+    @property
+    def essence(self) -> Self:
+        return self if self.glance else replace(self, capacity=1, refusal=None)
+
+    def adopted(self, answer: Any) -> Vocabulary | None:
+        if not isinstance(answer, Vocabulary):
+            return None
+        if answer.error:
+            return answer if answer.capacity == self.capacity and not self.refusal else None
+        fits = len(answer.counts) <= self.capacity
+        return replace(answer, capacity=self.capacity) if fits else None
+
+    def check(self, value: Vocabulary) -> None:
+        if self.refusal and value.error:
+            raise DataError(self.refusal)

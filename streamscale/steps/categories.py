@@ -8,10 +8,10 @@ import polars as pl
 
 from streamscale import stats
 from streamscale.base import options
-from streamscale.base.selection import Columns
+from streamscale.base.options import Columns
 from streamscale.errors import UsageError, counted, listing
 from streamscale.graph import Column, HashCode, Join, Map, Node
-from streamscale.stats.kinds import TallyOf
+from streamscale.stats.moments import TallyOf
 from streamscale.steps.protocol import (
     AllColumns,
     EachColumn,

@@ -12,7 +12,7 @@ from streamscale.base.arrays import Array
 from streamscale.base.columns import unnamed
 from streamscale.base.keys import factorize, unrounded
 from streamscale.stats import ByKey
-from streamscale.stats.quantiles.tdigest import TDigest
+from streamscale.stats.tdigest import TDigest
 
 
 class FoldScores(NamedTuple):

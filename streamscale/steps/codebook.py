@@ -10,8 +10,8 @@ from typing import Any, Self
 import numpy as np
 import polars as pl
 
+from streamscale.base.arrow import text_of
 from streamscale.base.columns import are_comparable, as_keys, common_key_type
-from streamscale.base.extensions import text_of
 from streamscale.base.keys import RowIndex
 from streamscale.errors import DataError, UsageError, shown
 from streamscale.graph import Lookup

@@ -7,9 +7,15 @@ import polars as pl
 
 from streamscale.base import options
 from streamscale.base.columns import is_text
-from streamscale.base.dates import ISO_DATE, TIME_OF_DAY, format_named
-from streamscale.base.selection import Columns
-from streamscale.base.zones import SEVERAL, lost_zone, offset_of
+from streamscale.base.dates import (
+    ISO_DATE,
+    SEVERAL,
+    TIME_OF_DAY,
+    format_named,
+    lost_zone,
+    offset_of,
+)
+from streamscale.base.options import Columns
 from streamscale.errors import DataError, UsageError, listing
 from streamscale.graph import Column, DateParts, Map, Node
 from streamscale.graph.dates import ANY_ZONE, LOCAL_ZONES, PARTS, Kind, kind_of

@@ -8,7 +8,7 @@ from typing import Any
 import polars as pl
 
 from streamscale.base.columns import holds_numbers, is_plain
-from streamscale.base.zones import lost_zone
+from streamscale.base.dates import lost_zone
 from streamscale.errors import UsageError, shown
 from streamscale.graph import Column, Copy, Formula, Node, Operation, RowExpression
 from streamscale.graph.expression.formula import Term

@@ -9,14 +9,14 @@ import polars as pl
 
 from streamscale import stats
 from streamscale.base import options
+from streamscale.base.arrow import by_ends, holds_intervals
 from streamscale.base.columns import element_type, is_plain, is_sequence, is_text, with_elements
-from streamscale.base.extensions import by_ends, holds_intervals
-from streamscale.base.selection import Columns
+from streamscale.base.options import Columns
 from streamscale.errors import DataError, UsageError, listing
 from streamscale.graph import Column, Indicators, Lookup
 from streamscale.graph.graph import columns_of
-from streamscale.stats.kinds import MOST_CATEGORIES, TallyOf, VocabularyOf
-from streamscale.stats.vocabulary import Vocabulary
+from streamscale.stats.moments import TallyOf
+from streamscale.stats.vocabulary import MOST_CATEGORIES, Vocabulary, VocabularyOf
 from streamscale.steps import codebook
 from streamscale.steps.codebook import Codebook, Limits
 from streamscale.steps.protocol import Block, EachColumn, Found, Levels, Outcome, Outputs, no_values

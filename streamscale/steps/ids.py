@@ -5,7 +5,7 @@ import re
 import numpy as np
 
 from streamscale.stats.moments import Extrema
-from streamscale.stats.quantiles.tdigest import TDigest
+from streamscale.stats.tdigest import TDigest
 
 _ID_WORDS = {"id", "ids", "key", "code", "zip", "zipcode", "postcode", "uuid", "guid", "uid"}
 # Run-together names such as `userid` and `orderkey`, but not `paid`, `humid` or `turkey`.

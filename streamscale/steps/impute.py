@@ -12,8 +12,7 @@ from streamscale.base import options
 from streamscale.base.arrays import Array
 from streamscale.base.columns import are_comparable, holds_numbers, is_text, key_type
 from streamscale.base.keys import PerSlot, factorize
-from streamscale.base.options import GroupBy
-from streamscale.base.selection import Columns
+from streamscale.base.options import Columns, GroupBy
 from streamscale.errors import DataError, UsageError
 from streamscale.graph import Column, Fill, Groups
 from streamscale.stats.statistic import bare

@@ -12,7 +12,7 @@ import polars as pl
 
 from streamscale.base import options
 from streamscale.base.columns import is_plain, is_text, key_type
-from streamscale.base.selection import Columns
+from streamscale.base.options import Columns
 from streamscale.errors import UsageError, shown
 from streamscale.graph import Column, Nullify
 from streamscale.graph.nullify import is_stand_in

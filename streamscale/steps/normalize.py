@@ -7,7 +7,7 @@ import polars as pl
 
 from streamscale.base import options
 from streamscale.base.columns import is_sequence
-from streamscale.base.selection import Columns
+from streamscale.base.options import Columns
 from streamscale.graph import Column, RowNorm
 from streamscale.steps.protocol import AllColumns, Found, Outcome, holds_numeric_elements
 

@@ -11,7 +11,7 @@ from threadpoolctl import threadpool_limits
 from streamscale import stats
 from streamscale.base import options
 from streamscale.base.arrays import Array
-from streamscale.base.selection import Columns
+from streamscale.base.options import Columns
 from streamscale.errors import DataError, UsageError, counted, listing
 from streamscale.graph import Affine, Column, Node, Project
 from streamscale.stats.comoments import Comoments

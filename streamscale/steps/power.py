@@ -10,10 +10,10 @@ import polars as pl
 from streamscale import stats
 from streamscale.base import options
 from streamscale.base.arrays import Array
-from streamscale.base.selection import Columns
+from streamscale.base.options import Columns
 from streamscale.errors import DataError
 from streamscale.graph import Affine, Column, PowerTransform
-from streamscale.stats.quantiles.centroids import Centroids
+from streamscale.stats.centroids import Centroids
 from streamscale.steps.protocol import EachColumn, Found, Outcome, holds_numeric_elements
 from streamscale.steps.scale import is_constant
 

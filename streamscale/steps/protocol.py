@@ -15,7 +15,7 @@ import polars as pl
 
 from streamscale.base.columns import element_type, holds_numbers, is_plain, is_text, with_elements
 from streamscale.base.keys import PerSlot
-from streamscale.base.selection import Columns, Pattern, flatten
+from streamscale.base.options import Columns, Pattern, flatten
 from streamscale.errors import UsageError
 from streamscale.graph import Column, Node, Operation
 from streamscale.graph.graph import Role

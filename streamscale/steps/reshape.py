@@ -9,8 +9,7 @@ import polars as pl
 
 from streamscale import stats
 from streamscale.base import options
-from streamscale.base.options import GroupBy
-from streamscale.base.selection import Columns
+from streamscale.base.options import Columns, GroupBy
 from streamscale.errors import UsageError
 from streamscale.graph import (
     Affine,

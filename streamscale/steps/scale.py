@@ -12,12 +12,11 @@ from streamscale import stats
 from streamscale.base import options
 from streamscale.base.columns import element_type, is_sequence
 from streamscale.base.keys import PerSlot
-from streamscale.base.options import GroupBy
-from streamscale.base.selection import Columns
+from streamscale.base.options import Columns, GroupBy
 from streamscale.errors import DataError, UsageError
 from streamscale.graph import Affine, Clamp, Column, Keyed, Operation, Stretch
 from streamscale.stats.moments import Extrema, Moments, Tally
-from streamscale.stats.quantiles.ranks import QuantilesOf
+from streamscale.stats.quantiles import QuantilesOf
 from streamscale.stats.statistic import bare
 from streamscale.steps.protocol import EachColumn, Found, Outcome, holds_numeric_elements, no_values
 

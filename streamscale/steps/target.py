@@ -14,11 +14,10 @@ from streamscale import stats
 from streamscale.base import options
 from streamscale.base.columns import is_plain, key_type, label, require
 from streamscale.base.hashing import content_hash
-from streamscale.base.options import GroupBy
-from streamscale.base.selection import Columns
+from streamscale.base.options import Columns, GroupBy
 from streamscale.errors import DataError, UsageError, counted
 from streamscale.graph import Column, Fold, FoldMap, Map, Node
-from streamscale.stats.kinds import TallyOf
+from streamscale.stats.moments import TallyOf
 from streamscale.steps.cells import Cells, Grid
 from streamscale.steps.ids import is_named_like_id
 from streamscale.steps.protocol import Block, EachColumn, Found, OnCategories, Outcome, Outputs

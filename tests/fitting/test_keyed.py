@@ -9,7 +9,7 @@ from polars.testing import assert_frame_equal
 import streamscale as ss
 from streamscale.base import arrays as segments
 from streamscale.fitting.scan import gather
-from streamscale.stats.quantiles import tdigest
+from streamscale.stats import tdigest
 from tests.support import fit, lake_of, rank_errors, set_tuning
 
 X = pl.col("x")

@@ -20,7 +20,7 @@ from sklearn.pipeline import make_pipeline
 import streamscale as ss
 from streamscale.sklearn import Transformer
 from streamscale.stats.moments import Moments
-from streamscale.stats.quantiles.tdigest import TDigest
+from streamscale.stats.tdigest import TDigest
 from streamscale.stats.vocabulary import Vocabulary
 from tests.support import ROOT, fit, lake_of, quietly
 

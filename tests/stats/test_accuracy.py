@@ -8,7 +8,7 @@ from tdigest import TDigest as Foreign
 
 import streamscale as ss
 from streamscale.stats.moments import Extrema, Moments
-from streamscale.stats.quantiles.tdigest import TDigest
+from streamscale.stats.tdigest import TDigest
 from streamscale.stats.vocabulary import Vocabulary
 from tests.support import rank_errors
 

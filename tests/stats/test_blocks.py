@@ -7,8 +7,8 @@ import polars as pl
 import pytest
 
 import streamscale as ss
-from streamscale.stats import sample
-from streamscale.stats.quantiles import centroids as cuts
+from streamscale.stats import batch as sample
+from streamscale.stats import centroids as cuts
 from tests.support import fit, param
 
 ROWS = 9000

@@ -15,14 +15,13 @@ from streamscale.fitting.scan.gather import ColumnGroupReader
 from streamscale.graph import Column, Graph
 from streamscale.runtime.executor import merge_in_tree
 from streamscale.saved.decoding import Decoder
-from streamscale.saved.encoding import Encoder
-from streamscale.saved.records import RECORDS
+from streamscale.saved.encoding import RECORDS, Encoder
+from streamscale.stats.batch import PlainSample
 from streamscale.stats.comoments import Comoments
 from streamscale.stats.moments import Extrema, Moments, Tally
-from streamscale.stats.quantiles.order import OrderStatistics
-from streamscale.stats.quantiles.ranks import Brackets, Distances, Windows
-from streamscale.stats.quantiles.tdigest import TDigest
-from streamscale.stats.sample import PlainSample
+from streamscale.stats.order import OrderStatistics
+from streamscale.stats.quantiles import Brackets, Distances, Windows
+from streamscale.stats.tdigest import TDigest
 from streamscale.stats.vocabulary import Vocabulary
 
 Q = np.linspace(0, 1, 11)

@@ -9,7 +9,7 @@ from sklearn.preprocessing import TargetEncoder
 
 import streamscale as ss
 from streamscale.backends.folds import folds_of
-from streamscale.base.murmur import murmur3
+from streamscale.base.category_text import murmur3
 from tests.support import fit, lake_of
 
 

@@ -14,7 +14,7 @@ from scripts.benchmarks.data import Data
 from scripts.benchmarks.jobs import fits, writes
 from scripts.benchmarks.jobs.base import CLEAN_UP, FIGURES, Work, job, unchecked
 from streamscale.runtime.tuning import TUNING
-from streamscale.stats.quantiles.tdigest import TDigest
+from streamscale.stats.tdigest import TDigest
 
 _SERVE = """
 import sys

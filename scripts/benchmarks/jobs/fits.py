@@ -145,7 +145,7 @@ def _digest_sample() -> Any:
 
 @job
 def digest(data: Data) -> Work:
-    from streamscale.stats.quantiles.tdigest import TDigest
+    from streamscale.stats.tdigest import TDigest
 
     values = _digest_sample()
     return lambda: TDigest.of(values).quantile(QUARTILES).tolist()

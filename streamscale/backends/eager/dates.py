@@ -6,8 +6,7 @@ import polars as pl
 from streamscale.backends.eager.values import Numbers, Value, as_series
 from streamscale.base.arrays import Array
 from streamscale.base.columns import is_blank, is_text, unnamed
-from streamscale.base.dates import DAY, MINUTE, SECOND, parts_of, trimmed
-from streamscale.base.zones import offset_of
+from streamscale.base.dates import DAY, MINUTE, SECOND, offset_of, parts_of, trimmed
 from streamscale.graph.dates import DateParts, kind_of
 
 FARTHEST = 2**62  # In microseconds: some 146,000 years.

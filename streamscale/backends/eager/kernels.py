@@ -11,9 +11,8 @@ from streamscale import graph as op
 from streamscale.backends.eager import arithmetic, folds, tables
 from streamscale.backends.eager.dates import date_parts, read_times
 from streamscale.backends.eager.values import Numbers, Value, any_null, as_numbers, as_series
-from streamscale.base.category_text import spelled
+from streamscale.base.category_text import murmur3, spelled
 from streamscale.base.columns import is_blank, is_text, unnamed
-from streamscale.base.murmur import murmur3
 from streamscale.graph.dates import DateParts
 from streamscale.graph.expression.evaluation import RowExpression
 from streamscale.graph.expression.types import plain

@@ -19,8 +19,7 @@ from streamscale.backends.onnx.tensors import (
     position,
 )
 from streamscale.base.columns import is_sequence
-from streamscale.base.dates import SECOND, parts_of
-from streamscale.base.zones import offset_of
+from streamscale.base.dates import SECOND, offset_of, parts_of
 from streamscale.errors import needing_extra
 
 

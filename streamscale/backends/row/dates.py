@@ -10,8 +10,16 @@ import polars as pl
 
 from streamscale.backends.eager.dates import FARTHEST
 from streamscale.backends.row.values import Function, is_missing
-from streamscale.base.dates import DAY, MINUTE, SECOND, Clock, days_of, parts_of, trimmed_one
-from streamscale.base.zones import offset_of
+from streamscale.base.dates import (
+    DAY,
+    MINUTE,
+    SECOND,
+    Clock,
+    days_of,
+    offset_of,
+    parts_of,
+    trimmed_one,
+)
 from streamscale.errors import shown
 from streamscale.graph.dates import DateParts
 

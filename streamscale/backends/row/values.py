@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 import numpy as np
 import polars as pl
 
-from streamscale.base.extensions import text_of
+from streamscale.base.arrow import text_of
 from streamscale.errors import DataError
 
 Function: TypeAlias = Callable[..., Any]

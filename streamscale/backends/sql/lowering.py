@@ -27,9 +27,8 @@ from streamscale.backends.sql.syntax import (
     literal,
     search,
 )
-from streamscale.base.dates import MINUTE
+from streamscale.base.dates import MINUTE, offset_of
 from streamscale.base.keys import with_roundings
-from streamscale.base.zones import offset_of
 
 _NUMBER = "^[-+]?([0-9]+[.]?[0-9]*|[.][0-9]+)([eE][-+]?[0-9]+)?$"
 

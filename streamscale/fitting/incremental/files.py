@@ -21,7 +21,7 @@ from streamscale.io.lake.files import File
 from streamscale.io.lake.identity import modified
 from streamscale.io.lake.lake import Lake
 from streamscale.stats.moments import Moments
-from streamscale.stats.quantiles.tdigest import TDigest
+from streamscale.stats.tdigest import TDigest
 
 SCHEMA = pl.Schema(
     {

@@ -20,9 +20,8 @@ from streamscale.graph import Column
 from streamscale.io.lake.lake import Lake
 from streamscale.io.reading import Reading
 from streamscale.io.source import TableVersion
-from streamscale.stats.kinds import VocabularyOf
 from streamscale.stats.statistic import Statistic, Unions
-from streamscale.stats.vocabulary import Vocabulary
+from streamscale.stats.vocabulary import Vocabulary, VocabularyOf
 from streamscale.stats.weights import Weights
 from streamscale.steps.protocol import is_built_in, live
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import polars as pl
 
 from streamscale.base.columns import is_text
-from streamscale.base.selection import Selection, expand
+from streamscale.base.options import Selection, expand
 from streamscale.errors import StreamscaleError, warn
 from streamscale.fitting.plan.outline import Use
 from streamscale.fitting.plan.passes import Answers

@@ -8,15 +8,15 @@ import polars as pl
 
 from streamscale.base.arrays import Array, owners, totals
 from streamscale.fitting.plan.passes import Passes
-from streamscale.stats.quantiles.centroids import Centroids
-from streamscale.stats.quantiles.order import (
+from streamscale.stats.centroids import Centroids
+from streamscale.stats.order import (
     OrderStatistics,
     WeightedOrder,
     interpolate,
     neighbouring_ranks,
     windows_at,
 )
-from streamscale.stats.quantiles.ranks import (
+from streamscale.stats.quantiles import (
     Brackets,
     CloseLook,
     CloseUp,
@@ -25,7 +25,7 @@ from streamscale.stats.quantiles.ranks import (
     Windows,
     changed_between_passes,
 )
-from streamscale.stats.quantiles.tdigest import TDigest
+from streamscale.stats.tdigest import TDigest
 
 
 @dataclass(frozen=True, eq=False)

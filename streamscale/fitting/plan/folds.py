@@ -19,7 +19,7 @@ from streamscale.fitting.plan.outline import Use
 from streamscale.fitting.plan.planner import Planner
 from streamscale.graph import Column, LeakCheck, Node
 from streamscale.stats import ByKey
-from streamscale.stats.kinds import MomentsOf
+from streamscale.stats.moments import MomentsOf
 from streamscale.stats.statistic import Statistic
 from streamscale.stats.weights import Weights
 from streamscale.steps.cells import Grid

@@ -25,13 +25,14 @@ from streamscale.fitting.scan.footprint import reserve
 from streamscale.graph import Column, Graph, Node
 from streamscale.graph.rules import BrokenRuleError
 from streamscale.stats import ByKey, Question, Ranked
+from streamscale.stats.comoments import ComomentsOf
 from streamscale.stats.dates import DateFormatsOf
-from streamscale.stats.kinds import ComomentsOf, DigestOf, TallyOf, VocabularyOf
-from streamscale.stats.moments import Tally
-from streamscale.stats.quantiles.ranks import CloseLook, QuantilesOf
-from streamscale.stats.quantiles.tdigest import DEFAULT_LIMIT
+from streamscale.stats.moments import Tally, TallyOf
+from streamscale.stats.quantiles import CloseLook, QuantilesOf
 from streamscale.stats.specimen import SpecimenOf
 from streamscale.stats.statistic import Statistic, bare
+from streamscale.stats.tdigest import DEFAULT_LIMIT, DigestOf
+from streamscale.stats.vocabulary import VocabularyOf
 from streamscale.steps.cells import FoldScores
 from streamscale.steps.protocol import Choice, Found, Outcome
 

@@ -21,8 +21,7 @@ from streamscale.graph import Column, Node
 from streamscale.graph.signatures import group_keys
 from streamscale.stats import ByKey
 from streamscale.stats.batch import BatchValues
-from streamscale.stats.kinds import TallyOf
-from streamscale.stats.moments import Tally
+from streamscale.stats.moments import Tally, TallyOf
 from streamscale.stats.statistic import Statistic, bare
 from streamscale.stats.vocabulary import Vocabulary
 from streamscale.stats.weights import Recount

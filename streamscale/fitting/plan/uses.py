@@ -6,9 +6,9 @@ from functools import partial
 
 import polars as pl
 
+from streamscale.base.arrow import as_read
 from streamscale.base.columns import is_plain, require
-from streamscale.base.extensions import as_read
-from streamscale.base.selection import Pattern, Selection, expand, is_name
+from streamscale.base.options import Pattern, Selection, expand, is_name
 from streamscale.errors import DataError, UsageError, listing
 from streamscale.fitting.plan.outline import Outline, Use, declared_outputs
 from streamscale.graph import Column

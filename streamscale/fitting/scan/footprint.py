@@ -18,9 +18,11 @@ from streamscale.io.source import Source
 from streamscale.runtime.admission import MemoryEstimate, MemoryLimit, ResultSize
 from streamscale.runtime.memory import allowed, bytes_in, spelled
 from streamscale.stats.batch import BatchValues
-from streamscale.stats.kinds import ComomentsOf, DigestOf, VocabularyOf
-from streamscale.stats.quantiles.ranks import CloseLook
+from streamscale.stats.comoments import ComomentsOf
+from streamscale.stats.quantiles import CloseLook
 from streamscale.stats.statistic import Statistic
+from streamscale.stats.tdigest import DigestOf
+from streamscale.stats.vocabulary import VocabularyOf
 
 
 class _CostModel(NamedTuple):

@@ -26,11 +26,13 @@ from streamscale.io.reading import Reading
 from streamscale.io.source import Piece, Source
 from streamscale.runtime.admission import MemoryEstimate, taking
 from streamscale.runtime.executor import merge_in_tree
-from streamscale.stats.batch import BatchValues, Groupings
+from streamscale.stats.batch import BatchValues, Groupings, as_numeric
+from streamscale.stats.comoments import ComomentsOf
 from streamscale.stats.distinct import is_crowded, limit_check
-from streamscale.stats.kinds import ComomentsOf, DigestOf, MomentsOf, VocabularyOf
-from streamscale.stats.sample import as_numeric
-from streamscale.stats.statistic import ByKey, Statistic, Unions, bare, settled
+from streamscale.stats.moments import MomentsOf
+from streamscale.stats.statistic import ByKey, Statistic, Unions, bare
+from streamscale.stats.tdigest import DigestOf, settled
+from streamscale.stats.vocabulary import VocabularyOf
 from streamscale.stats.weights import Recount, Weights
 
 

@@ -9,8 +9,9 @@ from streamscale.graph import Graph
 from streamscale.io.footprint import long_text_cells
 from streamscale.io.source import Source
 from streamscale.runtime.tuning import TUNING
-from streamscale.stats.kinds import DigestOf, VocabularyOf
 from streamscale.stats.statistic import Statistic
+from streamscale.stats.tdigest import DigestOf
+from streamscale.stats.vocabulary import VocabularyOf
 
 _FEWEST_ROWS = 256
 _POOLED = 8

@@ -18,8 +18,7 @@ import polars as pl
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from streamscale.base.arrow import polars_can_hold
-from streamscale.base.extensions import extension_of
+from streamscale.base.arrow import extension_of, polars_can_hold
 from streamscale.base.storage import Location
 from streamscale.io.lake.snapshot import Footer
 from streamscale.io.parquet.chunks import chunks_of, may_need_33_bits, readable_as_codes

@@ -11,8 +11,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from streamscale.base.arrow import children, is_list, map_leaves
-from streamscale.base.extensions import SPARK_TYPE, spark_interval_type
+from streamscale.base.arrow import SPARK_TYPE, children, is_list, map_leaves, spark_interval_type
 
 SCHEMA_KEY = b"org.apache.spark.sql.parquet.row.metadata"
 VARIANT = pa.struct([pa.field(name, pa.binary(), False) for name in ("value", "metadata")])

@@ -11,7 +11,7 @@ from streamscale.backends.eager import UnknownLog
 from streamscale.backends.plan import Plan
 from streamscale.base.arrow import empty_table, filtered, to_polars
 from streamscale.base.columns import require
-from streamscale.base.selection import expand
+from streamscale.base.options import expand
 from streamscale.errors import UsageError, listing
 from streamscale.graph import Graph, Lookup
 from streamscale.io.filter import Where

@@ -17,7 +17,7 @@ from streamscale.reports.drift.groups import Grouping, grouped_by, groupings
 from streamscale.reports.drift.verdicts import GroupVerdict, judge
 from streamscale.reports.profiles import Profile, profiles
 from streamscale.stats.dates import DateFormatsOf
-from streamscale.stats.kinds import TallyOf
+from streamscale.stats.moments import TallyOf
 from streamscale.stats.statistic import largest
 from streamscale.stats.weights import Weights
 from streamscale.steps import Dates, Derive

@@ -17,9 +17,10 @@ from streamscale.base.columns import common_key_type
 from streamscale.errors import DataError
 from streamscale.reports.profiles import Profile
 from streamscale.stats.dates import DateFormats, DateFormatsOf
-from streamscale.stats.kinds import DigestOf, ExtremaOf, MomentsOf, VocabularyOf
-from streamscale.stats.quantiles.tdigest import DEFAULT_LIMIT, TDigest
+from streamscale.stats.moments import ExtremaOf, MomentsOf
 from streamscale.stats.statistic import Statistic
+from streamscale.stats.tdigest import DEFAULT_LIMIT, DigestOf, TDigest
+from streamscale.stats.vocabulary import VocabularyOf
 
 
 def of_shares(old: Array, n: Array, new: Array, m: Array) -> Array:

@@ -12,13 +12,11 @@ from streamscale.base.columns import is_blank
 from streamscale.base.keys import KeyIndex, RowIndex, Slots, factorize
 from streamscale.fitting.fitted import Fit
 from streamscale.reports.drift.columns import shared_type
-from streamscale.stats.batch import BatchValues
-from streamscale.stats.kinds import DigestOf, ExtremaOf, MomentsOf, TallyOf
-from streamscale.stats.moments import Extrema, Moments
-from streamscale.stats.quantiles.order import OrderStatistics, WeightedOrder
-from streamscale.stats.quantiles.tdigest import TDigest
-from streamscale.stats.sample import SlottedSample, WeightedSample
+from streamscale.stats.batch import BatchValues, SlottedSample, WeightedSample
+from streamscale.stats.moments import Extrema, ExtremaOf, Moments, MomentsOf, TallyOf
+from streamscale.stats.order import OrderStatistics, WeightedOrder
 from streamscale.stats.statistic import Statistic, bare
+from streamscale.stats.tdigest import DigestOf, TDigest
 from streamscale.stats.weights import Recount
 
 

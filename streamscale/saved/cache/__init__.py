@@ -17,12 +17,14 @@ from streamscale.io.reading import Reading
 from streamscale.runtime.executor import merge_in_tree
 from streamscale.saved.cache.entries import (
     CacheEntry,
+    CacheFolder,
+    DamagedEntryError,
+    entry_name,
     portion_key,
     portions,
     row_keys,
     statistic_keys,
 )
-from streamscale.saved.cache.folder import CacheFolder, DamagedEntryError, entry_name
 from streamscale.stats.statistic import Statistic
 
 _FAN_IN = 4  # Within a portion. It is fixed, since it decides the bits of what is stored.

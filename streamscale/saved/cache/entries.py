@@ -2,8 +2,11 @@
 
 import io
 import json
+import re
+import time
 import zipfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import groupby
@@ -11,19 +14,23 @@ from math import prod
 from typing import IO, Any
 
 import numpy as np
+import polars as pl
 
+from streamscale.base import options
 from streamscale.base.hashing import content_hash
+from streamscale.base.storage import UNFINISHED, Location, PathLike, StorageOptions
+from streamscale.errors import UsageError, WriteError
 from streamscale.fitting.scan.strips import ColumnGroup
 from streamscale.graph import Graph
 from streamscale.io.lake.files import FilePiece, bundled
+from streamscale.io.lake.identity import time_in
 from streamscale.io.lake.lake import Lake
 from streamscale.io.reading import Reading
 from streamscale.runtime.tuning import TUNING, even_size
 from streamscale.saved import files
 from streamscale.saved.decoding import Decoder
-from streamscale.saved.encoding import Encoder
-from streamscale.saved.records import RECORDS
-from streamscale.stats.quantiles.ranks import CloseUp, Distances, Windows
+from streamscale.saved.encoding import RECORDS, Encoder
+from streamscale.stats.quantiles import CloseUp, Distances, Windows
 from streamscale.stats.specimen import Specimen
 from streamscale.stats.statistic import Statistic
 from streamscale.stats.weights import Weights
@@ -155,3 +162,104 @@ def _manifest(members: zipfile.ZipFile) -> Any:
     if any(manifest[name] != value for name, value in _HEADER.items()):
         raise ValueError("its manifest is of another kind")
     return manifest
+
+
+_ENTRY = re.compile(r"([0-9a-f]{32})-([0-9a-f]{32})\.entry")
+_USE = re.compile(r"[0-9a-f]{32}\.used")
+_LEFT_OVER = re.compile(rf"\.[0-9a-f]{{32}}{re.escape(UNFINISHED)}")
+_DAY = 86_400
+
+# Whatever a file that is not ours may make the decoders raise.
+_DAMAGE = (Exception, pl.exceptions.PanicException)
+
+
+class DamagedEntryError(Exception):
+    pass
+
+
+def entry_name(portion: str, contents: str) -> str:
+    return f"{portion}-{contents}.entry"
+
+
+@dataclass(frozen=True)
+class CacheFolder:
+    place: Location
+
+    def index(self) -> dict[str, list[str]]:
+        """For each portion, the digests of the sets of statistics that its entries hold."""
+        index: dict[str, list[str]] = {}
+        for match in filter(None, map(_ENTRY.fullmatch, sorted(self._listing(detail=False)))):
+            index.setdefault(match[1], []).append(match[2])
+        return index
+
+    def keys_in(self, name: str) -> frozenset[str]:
+        """Nothing if the entry is damaged, or has just been pruned."""
+        with suppress(*_DAMAGE), (self.place / name).open() as file:
+            return keys_in(file)
+        return frozenset()
+
+    def read(self, portion: str, contents: str) -> CacheEntry | None:
+        file = self.place / entry_name(portion, contents)
+        try:
+            entry = unpacked(file.fs.cat_file(file.path))
+        except FileNotFoundError:
+            return None
+        except MemoryError:
+            raise
+        except _DAMAGE as error:
+            raise DamagedEntryError from error
+        is_as_named = content_hash(sorted(entry.answers)) == contents or not entry.rows
+        if entry.portion != portion or not is_as_named:
+            raise DamagedEntryError
+        return entry
+
+    def write(self, entry: CacheEntry, contents: str) -> None:
+        self._put(entry_name(entry.portion, contents), packed(entry))
+
+    def note_use(self, names: Collection[str]) -> Location:
+        """An object store cannot touch a file, so each pass lists the entries that it wants."""
+        listed = sorted(names)
+        return self._put(f"{content_hash(listed)}.used", json.dumps(listed).encode())
+
+    def prune(self, before: float) -> int:
+        files = self._listing(detail=True)
+        old = {name for name, info in files.items() if (time_in(info) or before) < before}
+        with self.place.reporting(WriteError, "prune"):
+            for name in filter(_USE.fullmatch, files.keys() - old):
+                with suppress(FileNotFoundError, ValueError, TypeError):
+                    old -= set(json.loads(self.place.fs.cat_file((self.place / name).path)))
+            ours = [n for n in old if any(p.fullmatch(n) for p in (_ENTRY, _USE, _LEFT_OVER))]
+            for name in ours:
+                with suppress(FileNotFoundError):
+                    self.place.fs.rm_file((self.place / name).path)
+        return len(list(filter(_ENTRY.fullmatch, ours)))
+
+    def _listing(self, *, detail: bool) -> dict[str, Any]:
+        place = self.place
+        with place.reporting(WriteError, "list the cache"), suppress(FileNotFoundError):
+            place.fs.invalidate_cache()
+            if place.fs.isfile(place.path):
+                raise UsageError(f"A cache is a folder, but {place} is a file.")
+            found = place.fs.ls(place.path, detail=detail)
+            return {place.at(item["name"] if detail else item).name: item for item in found}
+        return {}
+
+    def _put(self, name: str, content: bytes) -> Location:
+        """Nothing is synced: what a power cut damages fails its checksum, and is computed again."""
+        place = self.place / name
+        with self.place.reporting(WriteError, "write to the cache"), place.create(syncs=False) as f:
+            f.write(content)
+        return place
+
+
+def prune_cache(
+    folder: PathLike, days: float = 7, *, storage_options: StorageOptions = None
+) -> int:
+    """Remove the entries of a cache that no fit has used in `days`, and say how many there were."""
+    if options.number("days", days) < 0:
+        raise UsageError(f"days must be at least 0, not {days!r}.")
+    place = Location.of(folder, storage_options)
+    with place.reporting(WriteError, "prune"):
+        if not place.fs.exists(place.path):
+            raise UsageError(f"There is no cache at {place}.")
+    return CacheFolder(place).prune(time.time() - days * _DAY)

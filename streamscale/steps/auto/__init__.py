@@ -9,13 +9,12 @@ import polars as pl
 from streamscale import stats
 from streamscale.base import options
 from streamscale.base.columns import is_sequence, is_text
-from streamscale.base.selection import Columns
+from streamscale.base.options import Columns
 from streamscale.errors import UsageError
 from streamscale.graph import Column
-from streamscale.stats.kinds import TallyOf, VocabularyOf
-from streamscale.stats.moments import Extrema, Moments
-from streamscale.stats.quantiles.tdigest import TDigest
-from streamscale.stats.vocabulary import Vocabulary
+from streamscale.stats.moments import Extrema, Moments, TallyOf
+from streamscale.stats.tdigest import TDigest
+from streamscale.stats.vocabulary import Vocabulary, VocabularyOf
 from streamscale.steps.auto.facts import Facts, questions
 from streamscale.steps.auto.parts import NORMAL_IQR, Drop, Duplicate
 from streamscale.steps.auto.rules import Model, Rules

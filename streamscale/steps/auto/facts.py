@@ -11,10 +11,10 @@ import polars as pl
 from streamscale import stats
 from streamscale.base.columns import as_keys, element_type, is_plain, is_text
 from streamscale.graph import Column
-from streamscale.stats.kinds import TallyOf, VocabularyOf
-from streamscale.stats.quantiles.tdigest import TDigest
+from streamscale.stats.moments import TallyOf
 from streamscale.stats.specimen import SpecimenOf
-from streamscale.stats.vocabulary import Vocabulary
+from streamscale.stats.tdigest import TDigest
+from streamscale.stats.vocabulary import Vocabulary, VocabularyOf
 from streamscale.steps.ids import are_whole, counts_rows, is_named_like_id
 
 MOST_TRACKED = 100_000

@@ -14,7 +14,7 @@ from polars.testing import assert_frame_equal
 
 import streamscale as ss
 from streamscale.base.hashing import content_hash
-from streamscale.saved.cache.folder import CacheFolder
+from streamscale.saved.cache.entries import CacheFolder
 from tests.support import lake_of, param, put, sample, set_tuning
 
 STEPS = [ss.Standard("x"), ss.Robust("heavy"), ss.Ordinal("city")]

@@ -4,20 +4,31 @@ A few hundred values take no more room than their centroids would, and one diges
 is quicker to make, and more exact, than a merge of a digest of each.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import numpy as np
+import polars as pl
 from numpy.typing import ArrayLike
 
 from streamscale.base.arrays import Array, blocks_of, offsets_of, owners, totals, within
 from streamscale.base.keys import PerSlot, Slots
 from streamscale.base.loops import copy_runs
 from streamscale.errors import UsageError, needing_extra
-from streamscale.stats.quantiles.centroids import Centroids
-from streamscale.stats.quantiles.order import Estimate, OrderStatistics, WeightedOrder
-from streamscale.stats.sample import PlainSample, Sample, SlottedSample, WeightedSample, sort_runs
+from streamscale.stats.batch import (
+    BatchValues,
+    PlainSample,
+    Sample,
+    SlottedSample,
+    WeightedSample,
+    sort_runs,
+)
+from streamscale.stats.centroids import Centroids
+from streamscale.stats.order import Estimate, OrderStatistics, WeightedOrder
+from streamscale.stats.statistic import ByKey, Statistic, bare
+from streamscale.stats.weights import Recount
 
+MOST_GROUPS_WITH_QUANTILES = 250_000
 DEFAULT_LIMIT = 8_000
 SMALLEST_LIMIT = 200
 _UNLIMITED = 2**62
@@ -193,3 +204,38 @@ class Backlog:
             filled += sizes
         sort_runs(pooled, offsets)
         return pooled, offsets
+
+
+@dataclass(frozen=True)
+class DigestOf(Statistic):
+    """The fit raises `limit` to the column's share of centroids."""
+
+    limit: int = field(default=4, compare=False)
+
+    accumulator = TDigest
+
+    @property
+    def size(self) -> int:
+        return self.limit
+
+    @property
+    def most_groups(self) -> int:
+        return MOST_GROUPS_WITH_QUANTILES
+
+    def of(self, feed: BatchValues) -> TDigest | Backlog:
+        if feed.is_pooled and self.by and isinstance(feed.sample, SlottedSample):
+            return Backlog.of_sample(feed.sample, self.limit)
+        return TDigest.of_sample(feed.sample, self.limit)
+
+    def recounted(self, value: TDigest, recount: Recount) -> TDigest:
+        centroids = replace(value.centroids, weights=recount(value.centroids.weights))
+        return replace(value, centroids=centroids, lightest=recount.lightest)
+
+    def filled(self, value: TDigest, fill: pl.Series, gaps: PerSlot) -> TDigest:
+        return value.with_point(fill.cast(pl.Float64).item(), gaps)
+
+
+def settled(answer: Any) -> Any:
+    """An answer that was pooled over some batches, in the form in which it is kept."""
+    is_waiting = isinstance(bare(answer), Backlog)
+    return ByKey(answer.keys, answer.value.digested()) if is_waiting else answer

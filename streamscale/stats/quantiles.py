@@ -12,11 +12,10 @@ from streamscale.base.columns import unnamed
 from streamscale.base.keys import PerSlot, RowIndex, Slots
 from streamscale.base.loops import sift
 from streamscale.errors import SourceError, UsageError
-from streamscale.stats.batch import BatchValues
-from streamscale.stats.kinds import DigestOf
-from streamscale.stats.quantiles.centroids import Centroids
-from streamscale.stats.sample import PlainSample, Sample, WeightedSample, sample_of
+from streamscale.stats.batch import BatchValues, PlainSample, Sample, WeightedSample, sample_of
+from streamscale.stats.centroids import Centroids
 from streamscale.stats.statistic import Statistic
+from streamscale.stats.tdigest import DigestOf
 from streamscale.stats.weights import Recount
 
 _FEW = 8  # Up to this many windows, comparing each value with each beats sorting the batch.

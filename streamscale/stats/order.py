@@ -21,7 +21,7 @@ from streamscale.base.arrays import (
     totals,
 )
 from streamscale.base.keys import PerSlot
-from streamscale.stats.quantiles.centroids import Centroids
+from streamscale.stats.centroids import Centroids
 
 
 class Estimate(NamedTuple):
