@@ -12,8 +12,7 @@ from streamscale.base.options import Pattern
 from streamscale.graph import Column
 from streamscale.io.csv.options import CsvOptions, CsvSource
 from streamscale.io.writer.run import Written
-from streamscale.saved import encoding as records
-from streamscale.saved import version1
+from streamscale.saved import encoding, version1
 from streamscale.steps.protocol import BUILT_IN, Step
 
 __all__ = ["old_pickles"]
@@ -31,7 +30,9 @@ _NAMES = [
 ]
 _OTHERS = Column, CsvOptions, CsvSource, Pattern, Step, Written, *BUILT_IN.values()
 _STORED = ModuleType("stored classes")
-vars(_STORED).update({kind.__name__: kind for kind in _OTHERS} | records.RECORDS | version1.RECORDS)
+vars(_STORED).update(
+    {kind.__name__: kind for kind in _OTHERS} | encoding.RECORDS | version1.RECORDS
+)
 
 sys.modules.update(dict.fromkeys(_NAMES, _STORED))
 

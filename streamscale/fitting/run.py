@@ -28,7 +28,7 @@ from streamscale.io.reading import Reading
 from streamscale.io.source import CleanedHints, Hints
 from streamscale.stats.moments import Extrema, ExtremaOf, Tally, TallyOf
 from streamscale.stats.quantiles import changed_between_passes
-from streamscale.stats.specimen import SpecimenOf
+from streamscale.stats.specimen import RowSampleOf
 from streamscale.stats.statistic import Statistic, largest
 from streamscale.stats.vocabulary import VocabularyOf
 from streamscale.steps import Clip, Hash, Impute, Step
@@ -137,7 +137,7 @@ def fit(
             raise changed_between_passes(asked[0].columns[0].name)
     warn_of_numbers_as_text(planner.uses, first.answers)
     ledger = Ledger.of(source, reading.where, first.taken)
-    answers = {s: found for s, found in first.answers.items() if not isinstance(s, SpecimenOf)}
+    answers = {s: found for s, found in first.answers.items() if not isinstance(s, RowSampleOf)}
     completing = [step for step in steps if step.completes]
     if completing:  # Once its choices are made, an update may need just one pass.
         answers = planner.answers_for(planner.result()[0]) | answers

@@ -37,7 +37,7 @@ def check_consistent(fit: Fit) -> None:
     probed = _check_graph(fit.probe)
     for statistic, answer in fit.gathered.items():
         _check(all(x.is_raw or _is_among(x, probed) for x in statistic.reads), "its statistics")
-        tally = bare(fit.gathered.get(TallyOf(*statistic.feed)))
+        tally = bare(fit.gathered.get(TallyOf(*statistic.scope)))
         _check(_answers(statistic, answer, tally), "its statistics")
 
 

@@ -145,7 +145,7 @@ class Ranked(NamedTuple):
         return self.rank_errors.max(axis=-1)
 
 
-class CloseUp(NamedTuple):
+class BracketCounts(NamedTuple):
     """`count` counts all the values, inside the windows or not."""
 
     count: PerSlot
@@ -162,7 +162,7 @@ class CloseUp(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class CloseLook(Statistic):
+class BracketCountsOf(Statistic):
     """What lies below and inside some brackets. `keys` fixes the order of their slots."""
 
     brackets: Brackets
@@ -170,25 +170,26 @@ class CloseLook(Statistic):
     of_magnitudes: bool
     distances: bool
 
-    accumulator = CloseUp
+    stored_name = "CloseLook"
+    accumulator = BracketCounts
     can_be_filled = False
 
-    def answer(self, feed: BatchValues) -> CloseUp:
+    def answer(self, feed: BatchValues) -> BracketCounts:
         return self.of(feed)
 
-    def of(self, feed: BatchValues) -> CloseUp:
+    def of(self, feed: BatchValues) -> BracketCounts:
         values, slots = feed.values, self._slots(feed)
         if self.of_magnitudes:
             values = unnamed(values).cast(pl.Float64).abs().replace(0.0, None)
         sample = sample_of(values, slots, feed.weights)
         windows = Windows.of_sample(sample, self.brackets)
         distances = Distances.of_sample(sample, self.brackets) if self.distances else None
-        return CloseUp(sample.count, windows, distances)
+        return BracketCounts(sample.count, windows, distances)
 
-    def recounted(self, value: CloseUp, recount: Recount) -> CloseUp:
+    def recounted(self, value: BracketCounts, recount: Recount) -> BracketCounts:
         count, windows, distances = value
         inside = replace(windows.inside, weights=recount(windows.inside.weights))
-        return CloseUp(
+        return BracketCounts(
             recount(count),
             replace(windows, below=recount(windows.below), inside=inside),
             distances and Distances(distances.sums / recount.divisor),

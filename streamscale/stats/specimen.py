@@ -16,7 +16,7 @@ _KEPT = 1_000
 
 
 @dataclass(frozen=True, eq=False)
-class Specimen:
+class RowSample:
     """`rows` stand for `total` of them. They are the data's own, so no scaler keeps them."""
 
     rows: pl.DataFrame
@@ -44,22 +44,23 @@ def _drawn(frame: pl.DataFrame, most: int) -> pl.DataFrame:
 
 
 @dataclass(frozen=True)
-class SpecimenOf(Statistic):
+class RowSampleOf(Statistic):
     """Its rows have the column `value` and, with a `target`, that column too."""
 
     target: tuple[Column, ...] = ()
 
-    accumulator = Specimen
+    stored_name = "SpecimenOf"
+    accumulator = RowSample
     can_be_filled = False
 
     @property
     def reads(self) -> tuple[Column, ...]:
         return self.columns + self.target
 
-    def of(self, feed: BatchValues) -> Specimen:
+    def of(self, feed: BatchValues) -> RowSample:
         found = map(feed.batch.__getitem__, self.reads)
         columns = [as_text(x) if isinstance(x.dtype, pl.BaseExtension) else x for x in found]
-        return Specimen.of(pl.DataFrame(dict(zip(("value", "target"), columns, strict=False))))
+        return RowSample.of(pl.DataFrame(dict(zip(("value", "target"), columns, strict=False))))
 
-    def recounted(self, value: Specimen, recount: Any) -> Specimen:
+    def recounted(self, value: RowSample, recount: Any) -> RowSample:
         return value

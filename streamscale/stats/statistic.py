@@ -57,11 +57,11 @@ class Statistic(ABC):
         raise NotImplementedError
 
     @property
-    def essence(self) -> Self:
-        """Without the options that `adopted` can allow for."""
+    def cache_key(self) -> Self:
+        """Without the options that `from_cache` can allow for."""
         return self
 
-    def adopted(self, answer: Any) -> Any:
+    def from_cache(self, answer: Any) -> Any:
         """The stored answer to a statistic of the same essence, or None if it will not do."""
         return answer if isinstance(bare(answer), self.accumulator) else None
 
@@ -95,7 +95,7 @@ class Statistic(ABC):
         return self.columns + self.by
 
     @property
-    def feed(self) -> tuple[tuple[Column, ...], tuple[Column, ...], bool]:
+    def scope(self) -> tuple[tuple[Column, ...], tuple[Column, ...], bool]:
         """Statistics with the same feed read the same values, and share the work on a batch."""
         return self.columns, self.by, self.per_element
 

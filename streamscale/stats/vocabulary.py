@@ -199,10 +199,10 @@ class VocabularyOf(Statistic):
         return replace(value, missing=0, capacity=None).merge(Vocabulary(counts))
 
     @property
-    def essence(self) -> Self:
+    def cache_key(self) -> Self:
         return self if self.glance else replace(self, capacity=1, refusal=None)
 
-    def adopted(self, answer: Any) -> Vocabulary | None:
+    def from_cache(self, answer: Any) -> Vocabulary | None:
         if not isinstance(answer, Vocabulary):
             return None
         if answer.error:

@@ -22,7 +22,7 @@ def tokens(version):
         "nodes": [
             content_hash(node)[:12] + content_hash(node, is_strict=True)[:12] for node in nodes
         ],
-        "statistics": [content_hash(s.essence, is_strict=True)[:12] for s in fit.gathered],
+        "statistics": [content_hash(s.cache_key, is_strict=True)[:12] for s in fit.gathered],
     }
 
 

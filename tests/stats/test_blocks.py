@@ -7,8 +7,7 @@ import polars as pl
 import pytest
 
 import streamscale as ss
-from streamscale.stats import batch as sample
-from streamscale.stats import centroids as cuts
+from streamscale.stats import batch, centroids
 from tests.support import fit, param
 
 ROWS = 9000
@@ -26,7 +25,7 @@ COLUMNS = {
 @pytest.mark.parametrize("kind", COLUMNS)
 @pytest.mark.parametrize("step", [ss.Standard, ss.Robust, ss.MinMax])
 def test_blocks_give_numpys_numbers_whatever_the_chunks(kind, step, monkeypatch):
-    monkeypatch.setattr(sample, "_BLOCK", 700)
+    monkeypatch.setattr(batch, "_BLOCK", 700)
     # The first two blocks hold nothing but nulls.
     column = COLUMNS[kind](np.random.default_rng(0)).rename("x")
     column = pl.concat([column.clear(1500), column.scatter(range(100, ROWS, 37), None)])
@@ -57,13 +56,13 @@ def test_one_slot_is_cut_as_it_would_be_among_many(seed):
         values = random.normal(random.integers(-3, 4), 1, size).round(random.integers(0, 5))
         values[random.random(size) < random.choice([0, 0.5, 0.95])] = random.choice([0, 1, -9, 9])
         values.sort()
-        among_many = cuts.in_slots(values, np.array([0, size]), limit)
-        np.testing.assert_array_equal(cuts.in_one_slot(values, limit), among_many)
+        among_many = centroids.in_slots(values, np.array([0, size]), limit)
+        np.testing.assert_array_equal(centroids.in_one_slot(values, limit), among_many)
 
 
 @pytest.mark.parametrize(("digits", "scale"), [(15, 0), (15, 2), (15, 15), (18, 7)])
 def test_decimals_round_to_the_nearest_float(digits, scale):
     units = np.random.default_rng(0).integers(1 - 10**digits, 10**digits, 500).tolist()
     decimals = [Decimal(unit).scaleb(-scale) for unit in units]
-    found = sample.PlainSample(pl.Series([None, *decimals], dtype=pl.Decimal(digits, scale)))
+    found = batch.PlainSample(pl.Series([None, *decimals], dtype=pl.Decimal(digits, scale)))
     assert (found.missing, found.blocks[0].tolist()) == (1, list(map(float, decimals)))

@@ -17,9 +17,9 @@ from streamscale.stats.order import (
     windows_at,
 )
 from streamscale.stats.quantiles import (
+    BracketCounts,
+    BracketCountsOf,
     Brackets,
-    CloseLook,
-    CloseUp,
     QuantilesOf,
     Ranked,
     Windows,
@@ -122,7 +122,7 @@ def _between_ranks(
     else:
         brackets = bounds.likeliest(order, _KEPT_AROUND_A_GUESS, reach=2 * limit)
     del order
-    looked: tuple[Brackets, CloseUp] | None = None
+    looked: tuple[Brackets, BracketCounts] | None = None
 
     while True:
         values = interpolate(bounds.lows[..., 0], bounds.lows[..., 1], share)
@@ -153,7 +153,7 @@ def _within_windows(
     lows, highs = order.bracket(start, length, whole)
     limit = max(budget // max(start.size, 1), _FEWEST_KEPT)
     del order
-    looked: tuple[Brackets, CloseUp] | None = None
+    looked: tuple[Brackets, BracketCounts] | None = None
 
     def by_bracket(numbers: Array) -> Array:
         return np.broadcast_to(numbers, start.shape).reshape(-1, 1)
@@ -184,9 +184,9 @@ def _within_windows(
         looked, limit = (brackets, seen), 2 * limit
 
 
-def _look(question: QuantilesOf, brackets: Brackets, keys: pl.DataFrame | None) -> CloseLook:
-    return CloseLook(
-        *question.digest.feed,
+def _look(question: QuantilesOf, brackets: Brackets, keys: pl.DataFrame | None) -> BracketCountsOf:
+    return BracketCountsOf(
+        *question.digest.scope,
         brackets=brackets,
         keys=keys,
         of_magnitudes=question.of_magnitudes,
@@ -195,7 +195,7 @@ def _look(question: QuantilesOf, brackets: Brackets, keys: pl.DataFrame | None) 
 
 
 def _distance(
-    digest: TDigest, quantiles: Array, looked: tuple[Brackets, CloseUp] | None
+    digest: TDigest, quantiles: Array, looked: tuple[Brackets, BracketCounts] | None
 ) -> Array | None:
     """The exact mean distance from the first quantile, or None if it takes another look."""
     point, counts = quantiles[:, 0], np.atleast_1d(digest.count)

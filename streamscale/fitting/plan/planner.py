@@ -28,8 +28,8 @@ from streamscale.stats import ByKey, Question, Ranked
 from streamscale.stats.comoments import ComomentsOf
 from streamscale.stats.dates import DateFormatsOf
 from streamscale.stats.moments import Tally, TallyOf
-from streamscale.stats.quantiles import CloseLook, QuantilesOf
-from streamscale.stats.specimen import SpecimenOf
+from streamscale.stats.quantiles import BracketCountsOf, QuantilesOf
+from streamscale.stats.specimen import RowSampleOf
 from streamscale.stats.statistic import Statistic, bare
 from streamscale.stats.tdigest import DEFAULT_LIMIT, DigestOf
 from streamscale.stats.vocabulary import VocabularyOf
@@ -92,7 +92,9 @@ class Planner:
 
     def advance(self, answers: Answers | None = None) -> list[Statistic]:
         """Build all that these answers allow. Gives what the next pass must gather, if any."""
-        self._answers |= {s: v for s, v in (answers or {}).items() if not isinstance(s, CloseLook)}
+        self._answers |= {
+            s: v for s, v in (answers or {}).items() if not isinstance(s, BracketCountsOf)
+        }
         try:
             return [] if self._fitted is not None else self._fitting.send(answers)  # type: ignore[arg-type]
         except StopIteration as stop:
@@ -314,9 +316,9 @@ def _statistic(question: Question) -> Statistic:
 
 def _with_tally(statistic: Statistic) -> list[Statistic]:
     """`params` shows what was skipped, and a twin's gaps must be counted."""
-    if isinstance(statistic, TallyOf | ComomentsOf | SpecimenOf):
+    if isinstance(statistic, TallyOf | ComomentsOf | RowSampleOf):
         return [statistic]
     return [
-        TallyOf(*statistic.feed, not isinstance(statistic, DateFormatsOf | VocabularyOf)),
+        TallyOf(*statistic.scope, not isinstance(statistic, DateFormatsOf | VocabularyOf)),
         statistic,
     ]

@@ -99,7 +99,7 @@ class UnimputedColumns:
         if fills.keys is not None:
             cells = answers.get(self.gaps_of(statistic)[0])
             return cells and _filled_by_group(statistic, found, fills.values, fills.keys, cells)
-        gaps = bare(answers[TallyOf(*stand_in.feed)]).missing
+        gaps = bare(answers[TallyOf(*stand_in.scope)]).missing
         value = statistic.filled(bare(found), fills.values, gaps)
         return ByKey(found.keys, value) if isinstance(found, ByKey) else value
 
@@ -115,7 +115,7 @@ def _filled_by_group(
     batch = {key: table.get_column(key.name) for key in statistic.by}
     slots = RowIndex(keys).find(list(map(table.get_column, keys.columns)))
     batch[statistic.columns[0]] = fills.gather(slots)
-    feed = BatchValues(*statistic.feed, batch, {}, row_weights=gaps.astype(np.float64))
+    feed = BatchValues(*statistic.scope, batch, {}, row_weights=gaps.astype(np.float64))
     rows = Recount(1.0, 1.0, is_whole=gaps.dtype.kind == "i")
     added, present = statistic.recounted(statistic.of(feed), rows), _without_gaps(bare(found))
     if feed.keys is None:

@@ -19,7 +19,7 @@ from streamscale.runtime.admission import MemoryEstimate, MemoryLimit, ResultSiz
 from streamscale.runtime.memory import allowed, bytes_in, spelled
 from streamscale.stats.batch import BatchValues
 from streamscale.stats.comoments import ComomentsOf
-from streamscale.stats.quantiles import CloseLook
+from streamscale.stats.quantiles import BracketCountsOf
 from streamscale.stats.statistic import Statistic
 from streamscale.stats.tdigest import DigestOf
 from streamscale.stats.vocabulary import VocabularyOf
@@ -126,7 +126,7 @@ def _cost_model(statistic: Statistic) -> _CostModel:
     match statistic:
         case VocabularyOf():
             return _CATEGORIES if statistic.refusal else _FREQUENT
-        case CloseLook():
+        case BracketCountsOf():
             return _EXACT
         case ComomentsOf():
             return _COVARIANCES

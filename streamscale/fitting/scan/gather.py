@@ -274,7 +274,7 @@ class ColumnGroupReader:
         self._feeds: dict[Any, dict[int, Statistic]] = {}
         # A digest may sort the values that the others would sum, so it comes last.
         for number in sorted(statistics, key=lambda n: isinstance(statistics[n], DigestOf)):
-            self._feeds.setdefault(statistics[number].feed, {})[number] = statistics[number]
+            self._feeds.setdefault(statistics[number].scope, {})[number] = statistics[number]
 
     def __call__(self, frame: pl.DataFrame, weights: Array | None = None) -> dict[int, Any]:
         batch = {Column(series.name): series for series in frame.get_columns()}
@@ -291,7 +291,9 @@ class ColumnGroupReader:
             # Sums are taken before any sort, so that no statistic changes another's bits.
             sums = MomentsOf in kinds
             sorts = DigestOf in kinds and not sums
-            feed = BatchValues(*first.feed, batch, groupings, sorts, sums, weights, self._is_pooled)
+            feed = BatchValues(
+                *first.scope, batch, groupings, sorts, sums, weights, self._is_pooled
+            )
             # Groups that an earlier feed has found are already in memory.
             new = [] if first.by in groupings else statistics.values()
             with taking(partial(bulk_of, new, feed)):

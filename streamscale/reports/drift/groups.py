@@ -234,7 +234,7 @@ def groupings(fit: Fit) -> list[Grouping]:
 
 def _kept(fit: Fit, tallied: Statistic) -> list[Any]:
     kinds = (DigestOf, MomentsOf, ExtremaOf)
-    return [bare(fit.gathered.get(kind(*tallied.feed))) for kind in kinds]
+    return [bare(fit.gathered.get(kind(*tallied.scope))) for kind in kinds]
 
 
 def _of_numbers(

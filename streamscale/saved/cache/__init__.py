@@ -206,7 +206,7 @@ class _Reusing:
                 continue
             for number in self.gathering.strips[task.strip].statistics:
                 stored = entry.answers.get(self.keys[number])
-                if (answer := self.gathering.statistics[number].adopted(stored)) is not None:
+                if (answer := self.gathering.statistics[number].from_cache(stored)) is not None:
                     answers[number] = answer
             taken = Counter(dict(zip(files, entry.taken, strict=True)))
             known = Partial(answers, entry.rows, taken, entry.weights)

@@ -30,8 +30,8 @@ from streamscale.runtime.tuning import TUNING, even_size
 from streamscale.saved import files
 from streamscale.saved.decoding import Decoder
 from streamscale.saved.encoding import RECORDS, Encoder
-from streamscale.stats.quantiles import CloseUp, Distances, Windows
-from streamscale.stats.specimen import Specimen
+from streamscale.stats.quantiles import BracketCounts, Distances, Windows
+from streamscale.stats.specimen import RowSample
 from streamscale.stats.statistic import Statistic
 from streamscale.stats.weights import Weights
 
@@ -83,7 +83,7 @@ def statistic_keys(statistics: Sequence[Statistic], probe: Graph, lake: Lake) ->
         names = [*(column.name for column in reads if column.is_raw), *graph.inputs]
         types = [lake.schema[name] for name in names]
         inputs[reads] = content_hash((graph.nodes, types), is_strict=True)
-    return [content_hash((s.essence, inputs[s.reads]), is_strict=True) for s in statistics]
+    return [content_hash((s.cache_key, inputs[s.reads]), is_strict=True) for s in statistics]
 
 
 _HEADER = {"format": "streamscale cache", "version": 1}
@@ -103,10 +103,10 @@ class CacheEntry:
 
 _RECORDS = RECORDS | {
     "CacheEntry": CacheEntry,
-    "CloseUp": CloseUp,
+    "CloseUp": BracketCounts,
     "Windows": Windows,
     "Distances": Distances,
-    "Specimen": Specimen,
+    "Specimen": RowSample,
 }
 
 

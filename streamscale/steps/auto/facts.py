@@ -12,7 +12,7 @@ from streamscale import stats
 from streamscale.base.columns import as_keys, element_type, is_plain, is_text
 from streamscale.graph import Column
 from streamscale.stats.moments import TallyOf
-from streamscale.stats.specimen import SpecimenOf
+from streamscale.stats.specimen import RowSampleOf
 from streamscale.stats.tdigest import TDigest
 from streamscale.stats.vocabulary import Vocabulary, VocabularyOf
 from streamscale.steps.ids import are_whole, counts_rows, is_named_like_id
@@ -30,7 +30,7 @@ def questions(x: Column, target: Sequence[Column]) -> dict[str, stats.Question]:
         return {"tally": TallyOf((x,)), "vocabulary": counted} if are_tags else {}
     asked: dict[str, stats.Question] = {
         "tally": stats.counts(x),
-        "specimen": SpecimenOf((x,), target=tuple(target)),
+        "specimen": RowSampleOf((x,), target=tuple(target)),
     }
     if x.codes:
         return asked | {"vocabulary": counted}
