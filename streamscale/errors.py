@@ -10,7 +10,7 @@ from pathlib import Path
 
 
 class StreamscaleError(Exception):
-    """Base of every error. The message names the file, the column and the remedy."""
+    """The base of every error. Its message names the file, the column and the remedy."""
 
 
 class UsageError(StreamscaleError, ValueError):
@@ -58,18 +58,18 @@ def listing(items: Iterable[object], most: int = 8) -> str:
 
 
 def counted(number: int, noun: str) -> str:
-    """For nouns whose plural takes an s."""
-    return f"{number:,} {noun}{'s' * (number != 1)}"
+    """Return a number with its noun, whose plural must take an s."""
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def shown(value: object) -> str:
-    """A wrong argument, or just its type if it is a table or the like."""
+    """Return a wrong argument for a message: its repr or, if that is long, its type."""
     text = repr(value)
     return text if len(text) <= 200 and "\n" not in text else f"a {type(value).__name__}"
 
 
 def suggest(name: object, known: Iterable[str]) -> str:
-    """A sentence that offers the near matches of a name or, failing those, the choices."""
+    """Return a sentence that offers the near matches of a name or, failing those, the choices."""
     choices = {choice.casefold(): choice for choice in known}
     near = get_close_matches(str(name).casefold()[:200], choices)
     if near:
@@ -78,7 +78,7 @@ def suggest(name: object, known: Iterable[str]) -> str:
 
 
 def first_line(error: BaseException, most: int = 300) -> str:
-    """The gist of another library's error."""
+    """Return the first line of another library's error."""
     return str(error).strip().partition("\n")[0][:most] or type(error).__name__
 
 
@@ -88,7 +88,7 @@ class MissingExtraError(StreamscaleError, ImportError):
 
 @contextmanager
 def needing_extra(extra: str, purpose: str) -> Iterator[None]:
-    """Turn a failed import into the command that mends it."""
+    """Turn a failed import into an error that gives the install command."""
     try:
         yield
     except ImportError as error:

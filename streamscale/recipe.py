@@ -1,4 +1,4 @@
-"""Steps from a TOML file."""
+"""Recipes: steps that are written in a TOML file."""
 
 import os
 import tomllib
@@ -16,7 +16,18 @@ LARGEST_RECIPE = 16 * 2**20
 
 
 def read_recipe(path: str | os.PathLike[str]) -> list[Step]:
-    """Read `[[step]]` tables, each with a `kind`, perhaps `columns`, and the step's options."""
+    """Return the steps of a TOML file.
+
+    Args:
+        path: A file of `[[step]]` tables. Each has a `kind`, perhaps `columns`, and options.
+
+    >>> import pathlib, tempfile
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     path = pathlib.Path(folder, "steps.toml")
+    ...     _ = path.write_text("step = [{kind = 'robust', columns = ['fare']}]")
+    ...     read_recipe(path)
+    [Robust('fare')]
+    """
     try:
         with Path(path).expanduser().open("rb") as file:
             content = file.read(LARGEST_RECIPE + 1)

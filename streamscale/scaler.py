@@ -1,4 +1,4 @@
-"""The public front: `fit`, `load` and `Scaler`."""
+"""The library's entry points: `fit`, `load` and `Scaler`."""
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from functools import cached_property, partial
@@ -67,17 +67,27 @@ def fit(
     progress: bool | None = None,
     storage_options: StorageOptions = None,
 ) -> "Scaler":
-    """Learn the parameters of `steps` from the rows of `source` that pass `where`.
+    """Learn the parameters of some steps from a source, and return them as a `Scaler`.
 
-    With no steps, `Auto` picks one for each column. No step takes a column in `exclude`.
-    `weight` names a column that says how many times each row counts.
-    `exact` spends another pass on quantiles that equal NumPy's. `profile` gathers every
-    statistic, for a richer `drift` and `report`. `dtype` is the type of scaled outputs.
-    `cache` is a folder that spares a later fit the files that this one reads. Every category of
-    the scaler `keep_codes` keeps its code. `memory`, such as "2GB", caps the process's peak.
+    Args:
+        source: A path, URL or glob, a list of them, a table, a frame, an array or a stream.
+        steps: A step or a list of steps, which apply in order. The default is `Auto()`.
+        where: A SQL condition or a row-wise Polars expression that picks the rows to fit.
+        exclude: Columns that no step may take.
+        weight: The name of a column that says how many times each row counts.
+        exact: Whether to spend another pass on quantiles that equal NumPy's.
+        profile: Whether to gather every statistic, for a richer `drift` and `report`.
+        dtype: The type of scaled outputs. By default float32 stays so, and the rest is float64.
+        cache: A folder of stored statistics, which spares later fits the files that this one reads.
+        keep_codes: An earlier scaler, whose categories keep their codes.
+        scheduler: A `distributed.Client`, or a scheduler's address. By default threads do the work.
+        threads: The most threads to use. The default is one for each core.
+        memory: A cap on the peak memory of the process, or of each worker, such as "2GB".
+        progress: Whether to show a bar. By default one is shown in a terminal or a notebook.
+        storage_options: Options for fsspec, such as credentials.
 
-    >>> from streamscale import MinMax
-    >>> scaler = fit(pl.DataFrame({"x": [10, 20, 30]}), MinMax("x"))
+    >>> import polars as pl, streamscale as ss
+    >>> scaler = ss.fit(pl.DataFrame({"x": [10, 20, 30]}), ss.MinMax("x"))
     >>> scaler.transform_row({"x": 25})
     {'x': 0.75}
     """
@@ -100,13 +110,37 @@ def fit(
 
 @needs_threads
 def load(path: PathLike, *, storage_options: StorageOptions = None) -> "Scaler":
-    """Open a saved scaler. Nothing in the file is run as code."""
+    """Open a saved scaler. Nothing in the file is run as code.
+
+    Args:
+        path: The path or URL of a file that `Scaler.save` wrote.
+        storage_options: Options for fsspec, such as credentials.
+
+    >>> import polars as pl, streamscale as ss
+    >>> scaler = ss.fit(pl.DataFrame({"x": [10, 20, 30]}), ss.MinMax("x"))
+    >>> import tempfile
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     scaler.save(f"{folder}/x.scaler")
+    ...     ss.load(f"{folder}/x.scaler")
+    <Scaler: 1 columns in, 1 out, fitted on 3 rows>
+    """
     state, lineage = saved.load(Location.of(path, storage_options))
     return Scaler(state)._with_lineage(lineage)
 
 
 class Scaler:
-    """Frozen parameters, from `fit` or `load`. Immutable, picklable and safe across threads."""
+    """A set of fitted parameters. It is immutable, picklable and safe to share between threads.
+
+    Get one from `fit` or `load`, rather than by calling this class.
+
+    Args:
+        state: The result of a fit, which is not public.
+
+    >>> import polars as pl, streamscale as ss
+    >>> scaler = ss.fit(pl.DataFrame({"x": [10, 20, 30]}), ss.MinMax("x"))
+    >>> scaler.params.select("step", "center", "scale").rows()
+    [('min_max', 10.0, 20.0)]
+    """
 
     _lineage = Lineage()
     # How many files `fit` read, and how many it knew from its cache. Neither is saved.
@@ -129,7 +163,7 @@ class Scaler:
 
     @needs_threads
     def __getstate__(self) -> tuple[bytes, dict[str, Step]]:
-        """The saved file, and any of a user's steps whose options a file could not hold."""
+        """Return the saved file's bytes, and the user's steps whose options it could not hold."""
         return saved.to_bytes(self._fit), saved.unsaved_steps(self._fit)
 
     def __setstate__(self, state: tuple[bytes, dict[str, Step]]) -> None:
@@ -139,7 +173,7 @@ class Scaler:
 
     @cached_property
     def _fit(self) -> Fit:
-        """Every scaler has its own, unless it was unpickled where Polars cannot work."""
+        """Refuse a scaler that was unpickled where Polars cannot work, and so has no fit."""
         check_threads()
         raise AttributeError("_fit")
 
@@ -151,23 +185,23 @@ class Scaler:
 
     @property
     def rows(self) -> int:
-        """How many rows were fitted on."""
+        """The number of rows that were fitted."""
         return self._fit.rows
 
     @property
     def passes(self) -> int:
-        """How many times the fit read the data."""
+        """The number of times that the fit read the data."""
         return self._fit.passes
 
     @property
     def tables(self) -> tuple[TableVersion, ...]:
-        """Each version of a Delta or Iceberg table that rows were taken from."""
+        """The versions of Delta or Iceberg tables that rows were taken from."""
         return self._fit.tables
 
     @property
     @needs_threads
     def params(self) -> pl.DataFrame:
-        """One row for each step and column, and for each group or element."""
+        """The parameters as a frame, with a row for each step and column, group or element."""
         return params(self._fit)
 
     @property
@@ -182,12 +216,20 @@ class Scaler:
 
     @property
     def cardinalities(self) -> dict[str, int]:
-        """For each column of codes, the rows of an embedding table for `format="dict"`."""
+        """The number of rows that each column of codes needs in an embedding table."""
         return {name: codes.table_rows for name, codes in codes_of(self._fit.features).items()}
 
     @needs_threads
     def categories(self, column: str) -> list[Any]:
-        """The values that have a code of their own, in code order."""
+        """Return the values that have a code of their own, in the order of their codes.
+
+        Args:
+            column: The name of a column that `OneHot` or `Ordinal` encoded.
+
+        >>> import polars as pl, streamscale as ss
+        >>> ss.fit(pl.DataFrame({"tree": ["oak", "ash"]}), ss.Ordinal()).categories("tree")
+        ['ash', 'oak']
+        """
         lookups = {
             node.inputs[0].name: node.operation
             for node in self._fit.graph.nodes
@@ -213,10 +255,18 @@ class Scaler:
     def transform(
         self, data: Any, *, training: bool | None = None, storage_options: StorageOptions = None
     ) -> Any:
-        """Apply the parameters. The kind that came in goes out; a path gives a `LazyFrame`.
+        """Apply the parameters, and return the same kind of data. A path gives a `LazyFrame`.
 
-        Data that holds the target gets out-of-fold values, so no row is encoded by its own target.
-        `training=True` forces those, and `training=False` the values that are served.
+        Args:
+            data: A frame, an array, a path or a stream. Columns that no step takes pass through.
+            training: True forces out-of-fold target encodings, and False the served ones. By
+                default, data that holds the target gets out-of-fold values.
+            storage_options: Options for fsspec, such as credentials.
+
+        >>> import polars as pl, streamscale as ss
+        >>> scaler = ss.fit(pl.DataFrame({"x": [10, 20, 30]}), ss.MinMax("x"))
+        >>> scaler.transform(pl.DataFrame({"x": [15, 40]}))["x"].to_list()
+        [0.25, 1.5]
         """
         check_threads()
         hints, training = self._fit.hints, _checked_training(training)
@@ -224,7 +274,17 @@ class Scaler:
 
     @needs_threads
     def inverse_transform(self, data: Any, *, storage_options: StorageOptions = None) -> Any:
-        """Undo `transform`. An unknown or infrequent category comes back as null."""
+        """Undo `transform`. An unknown or infrequent category comes back as null.
+
+        Args:
+            data: Transformed data, of any kind that `transform` takes.
+            storage_options: Options for fsspec, such as credentials.
+
+        >>> import polars as pl, streamscale as ss
+        >>> scaler = ss.fit(pl.DataFrame({"x": [10, 20, 30]}), ss.MinMax("x"))
+        >>> scaler.inverse_transform(pl.DataFrame({"x": [0.25]}))["x"].to_list()
+        [15.0]
+        """
         plan, graph = self._plan.inverse, self._fit.graph
         whole = (order for order in self._orders if graph.inputs.keys() <= {*order})
         orders = [[column.name for column in graph.layout(order)] for order in whole]
@@ -233,11 +293,31 @@ class Scaler:
     def transform_row(
         self, record: Mapping[str, Any], *, training: bool | None = None
     ) -> dict[str, Any]:
-        """Transform one record in plain Python, to the same bits as `transform`."""
+        """Transform one record in plain Python, to the same bits as `transform`.
+
+        Args:
+            record: A mapping from names to values. Keys that no step takes pass through.
+            training: As for `transform`.
+
+        >>> import polars as pl, streamscale as ss
+        >>> scaler = ss.fit(pl.DataFrame({"x": [10, 20, 30]}), ss.MinMax("x"))
+        >>> scaler.transform_row({"id": 7, "x": 15})
+        {'id': 7, 'x': 0.25}
+        """
         return self._row(record, training if training is None else _checked_training(training))
 
     def to_matrix(self, data: Any, *, training: bool | None = None) -> Array:
-        """The `output_columns` of a frame, a record or a list of records, with NaN for missing."""
+        """Return the `output_columns` as one NumPy matrix, with NaN for a missing value.
+
+        Args:
+            data: A frame, an array, a record or a list of records.
+            training: As for `transform`.
+
+        >>> import polars as pl, streamscale as ss
+        >>> scaler = ss.fit(pl.DataFrame({"x": [10, 20, 30]}), ss.MinMax("x"))
+        >>> scaler.to_matrix([{"x": 15}, {"x": None}]).tolist()
+        [[0.25], [nan]]
+        """
         return self._matrices.dense(data, _checked_training(training))
 
     def batches(
@@ -260,11 +340,31 @@ class Scaler:
         memory: Size = None,
         storage_options: StorageOptions = None,
     ) -> Iterator[Any]:
-        """Transformed batches of `batch_size` rows, the last perhaps shorter, for a training loop.
+        """Iterate over transformed batches, for a training loop.
 
-        They come in order, or with `shuffle` in an order that `seed` and `epoch` fix.
-        `shard=(index, count)` gives one of `count` equal shares of the rows. With `label`, each
-        item is `(features, labels)`.
+        Args:
+            source: Any source that `streamscale.fit` takes.
+            batch_size: The number of rows in a batch. The last may have fewer.
+            where: A SQL condition or a row-wise Polars expression that picks the rows.
+            columns: The input columns to take. The default is all of them.
+            training: As for `transform`.
+            shuffle: Whether the rows come in a random order, rather than in their own.
+            seed: The seed of the shuffle. Without one, each call has another order.
+            epoch: The epoch's number. Each gives another order for the same seed.
+            shard: `(index, count)` gives one of `count` equal shares of the rows.
+            drop_last: Whether to drop a short last batch, so that all shards have as many.
+            buffer_rows: How many rows a shuffle holds in memory. The rest wait on disk.
+            format: "polars", "arrow", "numpy", "sparse" or "dict".
+            label: The name of a column. With one, each item is `(features, labels)`.
+            threads, memory, storage_options: As for `streamscale.fit`.
+
+        >>> import polars as pl, streamscale as ss
+        >>> scaler = ss.fit(pl.DataFrame({"x": [10, 20, 30]}), ss.MinMax("x"))
+        >>> rows = pl.DataFrame({"x": [10, 15, 30], "y": [0, 1, 1]})
+        >>> for features, labels in scaler.batches(rows, 2, format="numpy", label="y"):
+        ...     print(features.tolist(), labels.tolist())
+        [[0.0], [0.25]] [0, 1]
+        [[1.0]] [1]
         """
         schedule = Schedule.of(batch_size, shuffle, seed, epoch, shard, drop_last, buffer_rows)
         training = _checked_training(training)
@@ -296,7 +396,27 @@ class Scaler:
         progress: bool | None = None,
         storage_options: StorageOptions = None,
     ) -> Written:
-        """Write the transformed source as a Parquet lake with the same folders, or as a table."""
+        """Write the transformed source as a Parquet lake with the same folders, or as a table.
+
+        Args:
+            source: Any source that `streamscale.fit` takes.
+            dest: A folder's path or URL, or a table from `streamscale.delta` or `iceberg`.
+            where: A SQL condition or a row-wise Polars expression that picks the rows.
+            columns: The input columns to take. The default is all of them.
+            inverse: Whether to undo the transform instead.
+            training: As for `transform`.
+            mode: "error" refuses a destination that has files, "overwrite" replaces it, and
+                "resume" writes only what is missing or out of date.
+            compression: A Parquet codec, perhaps with a level, as in "zstd:9".
+            scheduler, threads, memory, progress, storage_options: As for `streamscale.fit`.
+
+        >>> import polars as pl, streamscale as ss
+        >>> scaler = ss.fit(pl.DataFrame({"x": [10, 20, 30]}), ss.MinMax("x"))
+        >>> import tempfile
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     scaler.write(pl.DataFrame({"x": [15, 40]}), f"{folder}/scaled")
+        Written(files=1, skipped=0, rows=2)
+        """
         hints = self._fit.inverse_hints if inverse else self._fit.hints
         access = Access(where, scheduler, threads, progress, storage_options, memory)
         with access.open(source, hints) as reading:
@@ -314,13 +434,31 @@ class Scaler:
 
     @needs_threads
     def select(self, *columns: Columns) -> Self:
-        """A scaler for just these input columns."""
+        """Return a scaler for just some of the input columns.
+
+        Args:
+            *columns: Names, selectors or lists of them.
+
+        >>> import polars as pl, streamscale as ss
+        >>> scaler = ss.fit(pl.DataFrame({"a": [1, 2], "b": [3, 4]}), ss.MinMax())
+        >>> scaler.select("a").output_columns
+        ['a']
+        """
         kept = self._fit.keeping(self._fit.matching(columns))
         return type(self)(kept)._with_lineage(self._lineage)
 
     @needs_threads
     def drop(self, *columns: Columns) -> Self:
-        """A scaler for all but these input columns."""
+        """Return a scaler for all but some of the input columns.
+
+        Args:
+            *columns: Names, selectors or lists of them.
+
+        >>> import polars as pl, streamscale as ss
+        >>> scaler = ss.fit(pl.DataFrame({"a": [1, 2], "b": [3, 4]}), ss.MinMax())
+        >>> scaler.drop("a").output_columns
+        ['b']
+        """
         others = set(self._fit.schema) - self._fit.matching(columns)
         return type(self)(self._fit.keeping(others))._with_lineage(self._lineage)
 
@@ -337,7 +475,19 @@ class Scaler:
         progress: bool | None = None,
         storage_options: StorageOptions = None,
     ) -> Self:
-        """A scaler that has also seen `source`. Files that it took before are not read again."""
+        """Return a scaler that has also seen a source. Files that it took before are skipped.
+
+        Args:
+            source: Any source that `streamscale.fit` takes.
+            where: A SQL condition or a row-wise Polars expression that picks the rows.
+            new_categories: "append" gives them new codes, and "ignore" keeps the same outputs.
+            scheduler, threads, memory, progress, storage_options: As for `streamscale.fit`.
+
+        >>> import polars as pl, streamscale as ss
+        >>> scaler = ss.fit(pl.DataFrame({"x": [10, 20, 30]}), ss.MinMax("x"))
+        >>> scaler.update(pl.DataFrame({"x": [50]})).transform_row({"x": 20})
+        {'x': 0.25}
+        """
         may_grow = options.one_of("new_categories", new_categories, "append", "ignore") == "append"
         earlier = extensible(self._fit)
         access = Access(where, scheduler, threads, progress, storage_options, memory)
@@ -348,7 +498,16 @@ class Scaler:
 
     @needs_threads
     def merge(self, other: "Scaler") -> Self:
-        """A scaler for the data of both. This one's category codes stay as they are."""
+        """Return a scaler for the data of both. This one's category codes stay as they are.
+
+        Args:
+            other: A scaler that was fitted with the same steps on other rows.
+
+        >>> import polars as pl, streamscale as ss
+        >>> scaler = ss.fit(pl.DataFrame({"x": [10, 20, 30]}), ss.MinMax("x"))
+        >>> scaler.merge(ss.fit(pl.DataFrame({"x": [0, 50]}), ss.MinMax("x"))).rows
+        5
+        """
         if not isinstance(other, Scaler):
             raise UsageError(f"merge takes another Scaler, not a {type(other).__name__}.")
         merged = merge(self._fit, other._fit)
@@ -367,9 +526,19 @@ class Scaler:
         progress: bool | None = None,
         storage_options: StorageOptions = None,
     ) -> pl.DataFrame:
-        """Compare new data with what was fitted, in one pass: one row a column.
+        """Compare new data with the fitted data in one pass, and return a row for each column.
 
-        With `new_only`, the files that the fit took rows from are not read.
+        Args:
+            source: Any source that `streamscale.fit` takes.
+            threshold: The size of a change, as a share, past which a column has drifted.
+            new_only: Whether to skip the files that the fit took rows from.
+            where: A SQL condition or a row-wise Polars expression that picks the rows.
+            scheduler, threads, memory, progress, storage_options: As for `streamscale.fit`.
+
+        >>> import polars as pl, streamscale as ss
+        >>> scaler = ss.fit(pl.DataFrame({"x": range(1000)}), ss.Robust("x"))
+        >>> scaler.drift(pl.DataFrame({"x": range(500, 1500)})).select("column", "drifted").rows()
+        [('x', True)]
         """
         threshold = options.number("threshold", threshold)
         access = Access(where, scheduler, threads, progress, storage_options, memory)
@@ -379,7 +548,18 @@ class Scaler:
 
     @needs_threads
     def report(self, path: PathLike, *, storage_options: StorageOptions = None) -> None:
-        """Write one self-contained HTML page about the fit."""
+        """Write one self-contained HTML page about the fit.
+
+        Args:
+            path: The page's path or URL. It never replaces a data file.
+            storage_options: Options for fsspec, such as credentials.
+
+        >>> import polars as pl, streamscale as ss
+        >>> scaler = ss.fit(pl.DataFrame({"x": [10, 20, 30]}), ss.MinMax("x"))
+        >>> import tempfile
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     scaler.report(f"{folder}/fit.html")
+        """
         from streamscale.reports.html import page
 
         with replacing(Location.of(path, storage_options), "report") as file:
@@ -387,14 +567,33 @@ class Scaler:
 
     @needs_threads
     def to_sql(self, table: str, dialect: str = "duckdb") -> str:
-        """A `SELECT` on `table` that gives the transformed columns."""
+        """Return a `SELECT` that gives the transformed columns.
+
+        Args:
+            table: The name of the table to select from. Dots part a schema from a table.
+            dialect: The database, such as "duckdb", "postgres" or "spark".
+
+        >>> import polars as pl, streamscale as ss
+        >>> scaler = ss.fit(pl.DataFrame({"x": [10, 20, 30]}), ss.MinMax("x"))
+        >>> 'FROM "sales"' in scaler.to_sql("sales")
+        True
+        """
         from streamscale.backends.sql import to_sql
 
         return to_sql(self._fit.graph, self._fit.schema, table, dialect)
 
     @needs_threads
     def to_onnx(self, *, matrix: bool = False) -> Any:
-        """An `onnx.ModelProto` with a tensor for each column, or one `matrix` of the outputs."""
+        """Return the transform as an `onnx.ModelProto`, with a tensor for each column.
+
+        Args:
+            matrix: Whether the model has one output, a matrix of the `output_columns`.
+
+        >>> import polars as pl, streamscale as ss
+        >>> scaler = ss.fit(pl.DataFrame({"x": [10, 20, 30]}), ss.MinMax("x"))
+        >>> [output.name for output in scaler.to_onnx(matrix=True).graph.output]
+        ['features']
+        """
         from streamscale.backends.onnx import to_onnx
 
         dtype = self._matrices.dtype if options.flag("matrix", matrix) else None
@@ -402,7 +601,18 @@ class Scaler:
 
     @needs_threads
     def save(self, path: PathLike, *, storage_options: StorageOptions = None) -> None:
-        """Write one file, atomically. Refuses to undo another job's update of that file."""
+        """Write the scaler to one file, atomically. It refuses to undo another job's update.
+
+        Args:
+            path: The file's path or URL. It never replaces a data file.
+            storage_options: Options for fsspec, such as credentials.
+
+        >>> import polars as pl, streamscale as ss
+        >>> scaler = ss.fit(pl.DataFrame({"x": [10, 20, 30]}), ss.MinMax("x"))
+        >>> import tempfile
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     scaler.save(f"{folder}/x.scaler")
+        """
         saved.save(self._fit, Location.of(path, storage_options), self._lineage)
 
     def __repr__(self) -> str:
@@ -417,9 +627,8 @@ class Scaler:
 
     @cached_property
     def _plan(self) -> Plan:
-        return Plan(
-            self._fit.graph, None, Targets(self._fit.targets, partial(folds.audit, self._fit))
-        )
+        targets = Targets(self._fit.targets, partial(folds.audit, self._fit))
+        return Plan(self._fit.graph, targets=targets)
 
     @cached_property
     def _row(self) -> Callable[[Mapping[str, Any], bool | None], dict[str, Any]]:
@@ -431,7 +640,7 @@ class Scaler:
 
     @cached_property
     def _orders(self) -> list[list[str]]:
-        """What the columns of an array may stand for. Its width tells which."""
+        """The lists of names that an array's columns may have. The array's width picks one."""
         unweighted = [name for name in self._fit.schema if name != self._fit.weight]
         with_targets = [name for name in self._fit.schema if name in self._fit.graph.inputs]
         return [self.input_columns, with_targets, unweighted, list(self._fit.schema)]
@@ -443,7 +652,7 @@ class Scaler:
         check_clocks(self._fit.graph, lambda column: hidden_zone(source, column))
 
     def _with_lineage(self, lineage: Lineage) -> Self:
-        """For a scaler that has only just been made."""
+        """Record the files that a new scaler descends from, before any caller sees it."""
         vars(self)["_lineage"] = lineage
         return self
 

@@ -1,4 +1,4 @@
-"""streamscale's steps as a scikit-learn transformer."""
+"""A scikit-learn transformer that fits streamscale's steps."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -35,12 +35,19 @@ _WEIGHT = "__sample_weight__"
 
 
 class Transformer(TransformerMixin, BaseEstimator):  # type: ignore[misc]
-    """Fits `steps` on the data that it is given. Columns that no step takes pass through.
+    """A scikit-learn transformer that fits steps. Columns that no step takes pass through.
 
-    A step's target is `y`, or a column of `X`, which is then left out of the result.
-    An array's columns are named `x0`, `x1`, and so on. The fitted scaler is `scaler_`.
-    With `frozen`, which `from_scaler` sets, fitting changes no parameter. With `sparse_output`,
-    the result is a CSR matrix, and indicators are never dense on the way.
+    A step's target is `y`, or a column of `X`, which is then left out of the result. An array's
+    columns are named `x0`, `x1`, and so on. The fitted scaler is `scaler_`.
+
+    Args:
+        steps, exact, dtype: As for `streamscale.fit`.
+        frozen: A scaler to use in place of a fit. `from_scaler` sets it.
+        sparse_output: Whether the result is a CSR matrix, with indicators that are never dense.
+
+    >>> import streamscale as ss
+    >>> Transformer(ss.MinMax()).fit_transform([[10], [20], [30]]).tolist()
+    [[0.0], [0.5], [1.0]]
     """
 
     sparse_output = False  # For a pickle made before there was such an option.
@@ -62,7 +69,7 @@ class Transformer(TransformerMixin, BaseEstimator):  # type: ignore[misc]
 
     @classmethod
     def from_scaler(cls, scaler: Scaler, *, sparse_output: bool = False) -> Self:
-        """Wrap a scaler fitted elsewhere. It survives `clone`, and is never refitted."""
+        """Wrap a scaler that was fitted elsewhere. It survives `clone`, and is never refitted."""
         transformer = cls(frozen=scaler, sparse_output=sparse_output)
         transformer.scaler_, transformer._names = scaler, None
         return transformer
@@ -88,7 +95,7 @@ class Transformer(TransformerMixin, BaseEstimator):  # type: ignore[misc]
         return self
 
     def fit_transform(self, X: Any, y: object = None, **given: Any) -> Any:
-        """As `fit` and `transform`, but no row is encoded by its own target."""
+        """Fit and then transform, so that no row is encoded by its own target."""
         return self.fit(X, y, **given)._transformed(X, training=True)
 
     def transform(self, X: Any) -> Any:
@@ -96,7 +103,7 @@ class Transformer(TransformerMixin, BaseEstimator):  # type: ignore[misc]
         return self._transformed(X, training=None)
 
     def _with_target(self, frame: Any, y: Any) -> Any:
-        """A step's target is a column of X, one that is derived or, failing that, `y`."""
+        """Return the frame with `y` as a column, if the steps name a target that it lacks."""
         steps = self.steps if isinstance(self.steps, list | tuple) else [self.steps]
         names = {getattr(step, "target", None) for step in steps} - {None, *frame.columns}
         names.difference_update(*(step.options for step in steps if isinstance(step, Derive)))
@@ -130,7 +137,7 @@ class Transformer(TransformerMixin, BaseEstimator):  # type: ignore[misc]
         return result if wanted == "pandas" else np.array(result.to_numpy())
 
     def inverse_transform(self, X: Any) -> Any:
-        """A frame gives a frame, and an array an array."""
+        """Undo `transform`. A frame gives a frame, and an array gives an array."""
         check_is_fitted(self)
         if _is_named(X):
             return self._features.inverse_transform(X)
@@ -186,7 +193,7 @@ class Transformer(TransformerMixin, BaseEstimator):  # type: ignore[misc]
 
 
 def _with_weights(frame: Any, sample_weight: Any) -> Any:
-    """None gives each row a weight of 1."""
+    """Return the frame with a column of weights. None gives each row a weight of 1."""
     weights = _check_sample_weight(sample_weight, np.empty(len(frame)), dtype=np.float64)
     return _beside(frame, _WEIGHT, weights)
 
@@ -198,7 +205,7 @@ def _beside(frame: Any, name: str, values: Any) -> Any:
 
 
 def _in_order(frame: Any, scaler: Scaler) -> Any:
-    """The fitted columns change places among themselves, since a matrix has only positions."""
+    """Put the fitted columns in their fitted order, since a matrix has only positions."""
     present, fitted = set(frame.columns), set(scaler._fit.schema)
     ordered = (name for name in scaler._fit.schema if name in present)
     return frame[[next(ordered) if name in fitted else name for name in frame.columns]]

@@ -25,6 +25,7 @@ from streamscale.reports.text import number, printable, versions
 _BARS = " ▁▂▃▄▅▆▇█"
 _ASCII_BARS = " ..::++##"
 _TEXT_COLUMNS = ("column", "step", "shape", "drifted", "what")
+Message = str | Callable[[], object] | None
 
 
 def tell(kind: str, message: str) -> None:
@@ -32,7 +33,7 @@ def tell(kind: str, message: str) -> None:
 
 
 def query(text: str) -> None:
-    """Prints SQL unchanged, since any other spelling of a name would be another name."""
+    """Print SQL unchanged, since any other spelling of a name would be another name."""
     from streamscale.backends.sql.syntax import CONTROL
 
     odd = [line.strip() for line in text.split("\n") if CONTROL.search(line)]
@@ -45,7 +46,7 @@ def query(text: str) -> None:
 
 
 def summary(scaler: Scaler) -> dict[str, object]:
-    """What `fitted` prints, as facts for JSON."""
+    """Return the facts that `fitted` prints, for JSON."""
     rows = [treatment.row() for treatment in treatments(scaler._fit)]
     return {
         "rows": scaler.rows,
@@ -70,7 +71,7 @@ def fitted(scaler: Scaler, *, to_stderr: bool = False) -> None:
         numbers = [number(row[name]) for name in ("center", "scale", "missing")]
         rows.append([row["column"], row["step"], *numbers, shape, row["note"] or ""])
     _table(console, ["column", "step", "center", "scale", "missing", "shape", "note"], rows)
-    passes = f"{scaler.passes} pass{'es' * (scaler.passes > 1)}"
+    passes = "1 pass" if scaler.passes == 1 else f"{scaler.passes} passes"
     weighted = "" if fit.weight is None else f", weighted by {fit.weight!r}"
     console.print(Text(f"Fitted on {counted(scaler.rows, 'row')} in {passes}{weighted}."))
     if filters := fit.ledger.describe_filters():
@@ -104,8 +105,10 @@ def differing(found: Difference) -> None:
     ]
     for age, fit in fits.items():
         filters = fit.ledger.describe_filters()
-        lines.append(f"{age}: {counted(fit.rows, 'row')}{f', by {filters}' * bool(filters)}.")
-    for line in lines + ["The two transform alike."] * found.is_empty:
+        lines.append(f"{age}: {counted(fit.rows, 'row')}{f', by {filters}' if filters else ''}.")
+    if found.is_empty:
+        lines.append("The two transform alike.")
+    for line in lines:
         console.print(Text(printable(line)))
 
 
@@ -136,7 +139,7 @@ def _console(to_stderr: bool) -> Console:
 
 
 def _table(console: Console, headings: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
-    """The last column is prose: beside its row if there is room, and else beneath it."""
+    """Print a table. Its last column is prose, which goes beneath its row if need be."""
     cells = [[printable(cell) for cell in row] for row in [headings, *rows]]
     used = [place for place in range(len(headings) - 1) if any(row[place] for row in rows)]
     widths = {place: max(cell_len(row[place]) for row in cells) for place in used}
@@ -156,9 +159,6 @@ def _table(console: Console, headings: Sequence[str], rows: Sequence[Sequence[st
         console.print(line)
 
 
-Message = str | Callable[[], object] | None
-
-
 @Parameter(name="*", group="Printing")
 @dataclass(frozen=True)
 class PrintFlags:
@@ -169,7 +169,7 @@ class PrintFlags:
 
     @contextmanager
     def reply(self) -> Iterator["Reply"]:
-        """A command that fails prints no document."""
+        """Yield a command's reply, and print its JSON at the end unless the command fails."""
         reply = Reply(is_spoken=not (self.json or self.quiet))
         yield reply
         if self.json:
@@ -178,17 +178,19 @@ class PrintFlags:
 
 
 class Reply:
+    """What a command has to say: text as it goes, or one JSON document at its end."""
+
     def __init__(self, *, is_spoken: bool) -> None:
         self._is_spoken = is_spoken
         self.document: Any = {}
 
     def add(self, text: Message, /, **facts: object) -> None:
-        """`text` is a sentence, or a function that prints. `facts` say the same in JSON."""
+        """Say something. `text` is a sentence or a function that prints, and `facts` are its JSON."""
         self.document |= facts
         self._say(text)
 
     def table(self, text: Message, rows: pl.DataFrame) -> None:
-        """For a command whose whole document is a list of rows."""
+        """Say something whose whole JSON document is a list of rows."""
         self.document = rows
         self._say(text)
 
@@ -200,6 +202,6 @@ class Reply:
 
 
 def _rows(table: pl.DataFrame) -> Any:
-    """JSON has no infinity, so one becomes null; nor bytes, which become hexadecimal."""
+    """Return a frame as JSON values. An infinity becomes null, and bytes become hexadecimal."""
     table = table.with_columns(pl.selectors.binary().as_expr().bin.encode("hex"))
     return json.loads(table.write_json())

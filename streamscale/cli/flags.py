@@ -26,10 +26,18 @@ from streamscale.steps import KINDS, Auto, Missing, Step
 from streamscale.steps.missing import StandIn, meaning_of
 
 _SPELLING = re.compile(r"(?s)(delta|iceberg):(.+?)(?:@([0-9]+))?")
+PIPE = "\0-"  # Stands for a lone dash, which the parser would take for a flag.
+_STEP_FLAGS = ("standard", "robust", "max_abs", "min_max", "one_hot", "ordinal", "auto")
+_LIST_FLAGS = {
+    f"--{name.replace('_', '-')}" for name in (*_STEP_FLAGS, "exclude", "columns", "text")
+}
+_VALUE_FLAGS = ("--null-values", "--missing-values")
+Names = Annotated[list[str] | None, Parameter(metavar="COLS", json_list=False)]
+Count = Annotated[int | None, Parameter(validator=validators.Number(gte=1), metavar="N")]
 
 
 def table_or_path(text: str, catalog: str | None) -> DeltaHandle | IcebergHandle | str:
-    """`delta:PATH[@VERSION]` or `iceberg:NAME[@SNAPSHOT]`, unless a file has that very name."""
+    """Read `delta:PATH[@VERSION]` or `iceberg:NAME[@SNAPSHOT]`, unless a file has that name."""
     if not (spelt := _SPELLING.fullmatch(text)) or os.path.lexists(text) or glob(text):
         return text
     kind, name, digits = spelt.groups()
@@ -40,31 +48,20 @@ def table_or_path(text: str, catalog: str | None) -> DeltaHandle | IcebergHandle
 
 
 def places_of(sources: Iterable[str]) -> list[Location]:
-    """Those that are known without asking a catalog."""
+    """Return the sources' locations, as far as they are known without asking a catalog."""
     named = (table_or_path(source, None) for source in sources)
     paths = (x.path if isinstance(x, DeltaHandle) else x for x in named)
     return [Location.of(path) for path in paths if not isinstance(path, IcebergHandle)]
 
 
 def pinned(source: Any) -> Any:
-    """A table as it is now, however often it is then read. Any other source stays as it is."""
+    """Pin a table to its present version. Any other source is returned as it is."""
     match source:
         case IcebergHandle(snapshot=None):
             return source.load()
         case DeltaHandle(path, None) | [str(path)] if delta(path).exists(None):
             return delta(path, delta(path).load(None).version())
     return source
-
-
-PIPE = "\0-"  # Stands for a lone dash, which the parser would take for a flag.
-_STEP_FLAGS = ("standard", "robust", "max_abs", "min_max", "one_hot", "ordinal", "auto")
-_LIST_FLAGS = {
-    f"--{name.replace('_', '-')}" for name in (*_STEP_FLAGS, "exclude", "columns", "text")
-}
-_VALUE_FLAGS = ("--null-values", "--missing-values")
-
-Names = Annotated[list[str] | None, Parameter(metavar="COLS", json_list=False)]
-Count = Annotated[int | None, Parameter(validator=validators.Number(gte=1), metavar="N")]
 
 
 class FlagError(Exception):
@@ -77,14 +74,14 @@ def with_pipes(arguments: Sequence[str]) -> list[str]:
 
 
 def missing_commas(arguments: Sequence[str]) -> Iterator[str]:
-    """Hints for `--standard age income`, which makes the second name a source."""
+    """Yield hints for flags like `--standard age income`, where the second name became a source."""
     for flag, value, word in zip(arguments, arguments[1:], arguments[2:], strict=False):
         if flag in _LIST_FLAGS and word.isidentifier() and not os.path.exists(word):
             yield f"If {word!r} is a column, use a comma: {flag} {value},{word}"
 
 
 def split(values: Sequence[str] | None) -> list[Pattern]:
-    """The names in repeated, comma-separated flags."""
+    """Return the names in repeated, comma-separated flags."""
     names = [
         Pattern(name.strip()) for value in values or () for name in value.split(",") if name.strip()
     ]
@@ -94,7 +91,7 @@ def split(values: Sequence[str] | None) -> list[Pattern]:
 
 
 def _stand_ins(values: Sequence[str]) -> list[StandIn]:
-    """Each as text, and as the number or the time that it spells."""
+    """Return each value as text, and also as the number or the time that it spells."""
     texts = [text.strip() for value in values for text in value.split(",")]
     both = (value for text in texts for value in (meaning_of(text), text))
     return [value for value in dict.fromkeys(both) if value is not None]
@@ -145,7 +142,7 @@ class StepFlags:
     """A saved scaler, whose categories keep their codes."""
 
     def arguments(self) -> dict[str, Any]:
-        """For `fit`."""
+        """Return the arguments for `fit`."""
         steps: list[Step] = [
             KINDS[kind](*split(names)) for kind in _STEP_FLAGS if (names := getattr(self, kind))
         ]
@@ -191,7 +188,7 @@ class RunFlags(PrintFlags):
 
     @contextmanager
     def arguments(self) -> Iterator[dict[str, Any]]:
-        """For anything that reads data. A local cluster lives as long as the block."""
+        """Yield the arguments for any call that reads data. A local cluster ends with the block."""
         if sum(flag is not None for flag in (self.threads, self.workers, self.scheduler)) > 1:
             raise FlagError("Give only one of --threads, --workers and --scheduler.")
         memory = None if self.memory is None else parsed(self.memory)  # Before workers start.

@@ -32,19 +32,19 @@ from streamscale.saved.files import check_replaceable
 
 
 def pipe(plan: Plan, reading: Reading, columns: Sequence[str] | None, *, inverse: bool) -> None:
-    """One batch is made at a time, so a budget has nothing to shrink but the reader's buffers."""
+    """Write the transformed rows to standard output as an Arrow IPC stream, a batch at a time."""
     source = reading.source
     projection = Projection.of(plan, source, reading.where, columns, inverse=inverse)
     rows = streamed_rows(projection.cells(source))
-    demand = MemoryEstimate.of(
+    estimate = MemoryEstimate.of(
         partial(_held_bytes, projection, source, min(rows, source.rows or rows))
     )
-    allowance = MemoryLimit.of(reading.executor.memory, allowed)
-    allowance.check(demand)
+    limit = MemoryLimit.of(reading.executor.memory, allowed)
+    limit.check(estimate)
     # Not a `with` block: after a failure, the stream must lack its end marker.
     stream = pa.ipc.new_stream(sys.stdout.buffer, projection.schema)
     log, written = UnknownLog(), 0
-    with lean_buffers(demand.must_be_lean(allowance.room)):
+    with lean_buffers(estimate.must_be_lean(limit.room)):
         for piece in source.pieces(projection.reads, rows):
             for table in map(
                 partial(projection, unknown=log), piece.tables(projection.reads, rows)
@@ -57,7 +57,7 @@ def pipe(plan: Plan, reading: Reading, columns: Sequence[str] | None, *, inverse
 
 
 def _held_bytes(projection: Projection, source: Source, rows: int) -> int:
-    """Reading counts twice: what one row group took is not yet free when the next is decoded."""
+    """Estimate a pipe's memory. One row group is still held while the next is decoded."""
     reading = reading_bytes(source, projection.reads, rows)
     return 2 * reading + projection.working_bytes(source, rows)
 
@@ -85,7 +85,7 @@ class WriteFlags:
         return "overwrite" if self.overwrite else "resume" if self.resume else "error"
 
     def checked(self, sources: tuple[str, ...], run: RunFlags) -> TableHandle | str:
-        """The destination, after the refusals that can come before a long fit."""
+        """Return the destination, or refuse it now rather than after a long fit."""
         try:
             Compression.parse(self.compression)
         except ss.UsageError as error:
@@ -112,7 +112,7 @@ def check_apart(output: str, inputs: Sequence[str]) -> None:
 
 
 def check_saving(output: str, sources: tuple[str, ...]) -> None:
-    """Refuse before a long fit, not after it."""
+    """Refuse a path for a scaler now, rather than after a long fit."""
     if output == PIPE:
         raise FlagError("A scaler is saved to a file, not to '-'.")
     check_apart(output, sources)

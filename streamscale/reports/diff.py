@@ -1,4 +1,4 @@
-"""What differs between two fits: steps, parameters, codes and output columns."""
+"""The differences between two fits: in steps, parameters, codes and output columns."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -22,7 +22,7 @@ _ROUNDING = 1e-10  # The same rows, cut into other files, give other last bits.
 
 @dataclass(frozen=True)
 class Change:
-    """One thing has an `old` and a `new`. Many have a `count`, and the first few as `examples`."""
+    """One difference. A single value has `old` and `new`; a table has `count` and `examples`."""
 
     column: str
     what: str
@@ -35,7 +35,7 @@ class Change:
 
 @dataclass(frozen=True)
 class Difference:
-    """`outputs` names those that were added, removed, moved to another place, or retyped."""
+    """All the differences. `outputs` names those that were added, removed, moved or retyped."""
 
     old: Fit
     new: Fit
@@ -98,7 +98,7 @@ def _steps(fit: Fit) -> dict[str, str]:
 
 
 def _nodes(fit: Fit) -> dict[object, op.Node]:
-    """By what they do to which columns, so that a step added elsewhere parts no pair."""
+    """Key the nodes by their operation and columns, so that they pair up when a step is added."""
     nodes: dict[object, op.Node] = {}
     seen: Counter[object] = Counter()
     for node in fit.graph.nodes:
@@ -133,7 +133,7 @@ def _of_node(old: op.Node, new: op.Node) -> Iterator[Change]:
 
 
 class _Table(NamedTuple):
-    """`noun` is what the keys are, and `verb` what happens to one whose values differ."""
+    """Parameters by key. `noun` says what the keys are, and `verb` how a message calls a change."""
 
     keys: pl.DataFrame
     values: pl.DataFrame
@@ -190,7 +190,7 @@ def _of_tables(column: str, old: _Table, new: _Table) -> Iterator[Change]:
     def counted(verb: str, rows: Array, examples: Sequence[str]) -> Iterator[Change]:
         if len(rows):
             few = list(examples[:_SPOKEN_EXAMPLES])
-            rest = f" and {len(rows) - len(few):,} more" * (len(rows) > len(few))
+            rest = f" and {len(rows) - len(few):,} more" if len(rows) > len(few) else ""
             text, what = ", ".join(few) + rest, f"{new.noun}_{verb}"
             yield Change(column, what, text, count=len(rows), examples=list(examples))
 
@@ -211,7 +211,7 @@ def _of_tables(column: str, old: _Table, new: _Table) -> Iterator[Change]:
 
 
 def _rows_in(old: pl.DataFrame, new: pl.DataFrame) -> Array:
-    """For each new key, its row among the old, or -1."""
+    """Return each new key's row among the old keys, or -1."""
     if old.columns != new.columns or not all(map(are_comparable, old.dtypes, new.dtypes)):
         return np.full(len(new), -1)
     _, (before, now) = unite([old, new])
@@ -220,7 +220,7 @@ def _rows_in(old: pl.DataFrame, new: pl.DataFrame) -> Array:
 
 @np.errstate(all="ignore")
 def _distances(old: pl.DataFrame, new: pl.DataFrame) -> Array:
-    """How far each row has moved: in its old scale if it has one, and else beside its size."""
+    """Return how far each row has moved, in its old scale or else relative to the largest value."""
     if not all(dtype.is_float() for dtype in old.dtypes + new.dtypes):
         texts = [table.to_series().cast(pl.String) for table in (old, new)]
         return texts[0].ne_missing(texts[1]).to_numpy().astype(float)

@@ -33,11 +33,14 @@ from streamscale.stats.tdigest import DigestOf
 
 _POINTS = 4000
 _TAIL = 0.005
+_BINS = 40
+_TOP_CATEGORIES = 6
+_NOTEBOOK_COLUMNS = 30
 
 
 @dataclass(frozen=True, eq=False)
 class Histogram:
-    """Equal bins from `low` to `high`. The share `beyond` lies in far tails that are not drawn."""
+    """A histogram of equal bins from `low` to `high`. The share `beyond` is too far out to draw."""
 
     low: float
     high: float
@@ -52,7 +55,7 @@ class Pictures:
 
 
 def pictures(fit: Fit, profile: Profile, bins: int) -> Pictures | None:
-    """Evenly spaced quantiles stand in for the data, and go through the real operations.
+    """Return a column's histograms, by putting evenly spaced quantiles through its operations.
 
     Filled values are left out, and groups are drawn with their overall parameters.
     """
@@ -80,7 +83,7 @@ def _overall(operation: Operation) -> Operation:
 
 
 def _lineage(fit: Fit, name: str) -> list[Node]:
-    """The nodes that change a column of the data and keep its name."""
+    """Return the nodes that change a column of the data and keep its name."""
     nodes = fit.graph.upstream(fit.graph.places.get(name, ())).nodes
     return [
         node
@@ -112,17 +115,12 @@ def _histogram(points: Array, bins: int) -> Histogram:
     return Histogram(float(low), float(high), counts / len(points), 1 - len(shown) / len(points))
 
 
-_BINS = 40
-_TOP_CATEGORIES = 6
-_NOTEBOOK_COLUMNS = 30
-
-
 def page(fit: Fit) -> str:
     return _render("page.html", fit, None)
 
 
 def fragment(fit: Fit) -> str:
-    """For a notebook: the first columns, with styles that stay inside the fragment."""
+    """Return HTML for a notebook: the first columns, with styles that stay inside the fragment."""
     return _render("scaler.html", fit, _NOTEBOOK_COLUMNS)
 
 
@@ -173,7 +171,7 @@ def _describe(fit: Fit, profile: Profile, steps: list[Treatment]) -> dict[str, A
 
 
 def _outline(histogram: Histogram) -> str:
-    """An SVG path, one unit wide for each bin and 100 high. A bin with anything in it shows."""
+    """Return an SVG path, 100 high and one wide for each bin. No bin with values is invisible."""
     heights = 100 * histogram.shares / histogram.shares.max()
     steps = "".join(f"V{100 - max(height, 2 * (height > 0)):.0f}h1" for height in heights)
     return f"M0 100{steps}V100z"

@@ -1,4 +1,4 @@
-"""What the first pass found out about each column, taken as a whole."""
+"""The first pass's ungrouped statistics, collected by column."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,7 +12,7 @@ from streamscale.stats.vocabulary import VocabularyOf
 
 @dataclass
 class Profile:
-    """The statistics of the columns of one name: as it came and, after that, as steps left it."""
+    """The statistics of one column, both as it came and as steps left it."""
 
     name: str
     answers: dict[Statistic, Any] = field(default_factory=dict)
@@ -24,12 +24,12 @@ class Profile:
     vocabulary = property(lambda self: self.answers.get(self.first(VocabularyOf)))
 
     def raw(self, kind: type[Statistic]) -> Any:
-        """Of the column as it came or, if `Missing` takes it first, as that leaves it."""
+        """Return an accumulator of the column as it came, but without any stand-ins."""
         tally = self.first(TallyOf)
         return tally and self.answers.get(kind(tally.columns))
 
     def first(self, kind: type[Statistic]) -> Any:
-        """The earliest statistic of this kind, or None."""
+        """Return the earliest statistic of this kind, or None."""
         found = (statistic for statistic in self.answers if isinstance(statistic, kind))
         return min(found, key=lambda statistic: not statistic.columns[0].is_raw, default=None)
 

@@ -1,4 +1,4 @@
-"""Numbers and names as people read them."""
+"""Formats numbers, keys and table versions for people to read."""
 
 from collections.abc import Iterable, Iterator
 
@@ -6,6 +6,8 @@ import polars as pl
 
 from streamscale.base.columns import label
 from streamscale.io.source import TableVersion
+
+_MOST_SHOWN = 4
 
 
 def number(value: float | None) -> str:
@@ -17,7 +19,7 @@ def number(value: float | None) -> str:
 
 
 def key_in(keys: pl.DataFrame, row: int) -> str:
-    """Such as `city=Oslo floor=2`."""
+    """Return one group's key as text, such as `city=Oslo floor=2`."""
     cells = ((key.name, key[row], key.dtype) for key in keys)
     return " ".join(f"{name}={'null' if v is None else label(v, kind)}" for name, v, kind in cells)
 
@@ -31,11 +33,8 @@ def printable(text: str) -> str:
     )
 
 
-_MOST_SHOWN = 4
-
-
 def versions(tables: Iterable[TableVersion]) -> Iterator[str]:
-    """A sentence for each table. A scaler that is updated every night has a great many versions."""
+    """Yield a sentence for each table. A long list of versions, as from nightly updates, is cut."""
     read: dict[tuple[str, str], list[str]] = {}
     for table in tables:
         read.setdefault((table.format, table.name), []).append(str(table.version))

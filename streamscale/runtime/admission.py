@@ -21,17 +21,17 @@ _LEAST_ROOM = 300_000_000  # A process that seems to have no room at all may hav
 _SETTLING_SECONDS = 2.0  # For Polars' allocator to return what has been freed.
 # Under a given budget the first task is watched alone, for up to so much of the processor's time.
 _TRIAL_SECONDS = 2.0
-_GLANCE_SECONDS = 0.01
-_TRIFLE = 0.02  # Results under this share of the room are not to blame for a lack of it.
+_POLL_SECONDS = 0.01
+_NEGLIGIBLE = 0.02  # Results under this share of the free memory never cause a refusal.
 
 
 class ResultSize(NamedTuple):
-    """The bytes of some results, and the further bytes that it takes to work on them."""
+    """The bytes that some results hold, and the further bytes needed to merge or finish them."""
 
-    size: int = 0
+    held: int = 0
     to_merge: int = 0
     to_finish: int = 0
-    blame: Callable[[], str] = str  # What is large, and what shrinks it.
+    blame: Callable[[], str] = str  # Gives a sentence on what is large, and what shrinks it.
 
 
 def _nothing(results: Sequence[Any]) -> ResultSize:
@@ -39,15 +39,15 @@ def _nothing(results: Sequence[Any]) -> ResultSize:
 
 
 class MemoryEstimate(NamedTuple):
-    """The bytes that a job's largest task takes, and how to weigh its results.
+    """The bytes that a job's largest task takes, and a function that measures its results.
 
-    `foreseen` is as much of the last result as is certain before any data is read.
+    `foreseen` is the part of the final result whose size is certain before any data is read.
     """
 
     task: int = 0
     weigh: Callable[[Sequence[Any]], ResultSize] = _nothing
     foreseen: ResultSize = ResultSize()
-    saving: int = 0  # What a task can do without, with lean buffers.
+    saving: int = 0  # The bytes that lean buffers would save a task.
 
     @classmethod
     def of(cls, task: Callable[[], int]) -> Self:
@@ -61,11 +61,14 @@ class MemoryEstimate(NamedTuple):
 
 @dataclass(frozen=True)
 class MemoryLimit:
-    """Tasks wait rather than take this process past `limit`, and a job fails past `ceiling`."""
+    """The memory that a process may use. Tasks wait at `limit`, and a job fails past `ceiling`.
+
+    The two are equal if the user gave a budget.
+    """
 
     limit: int
     ceiling: int
-    held: int  # Before the job.
+    held: int  # The resident memory before the job.
     is_given: bool
 
     @classmethod
@@ -82,12 +85,12 @@ class MemoryLimit:
     def room(self) -> int:
         return self.limit - self.held
 
-    def check(self, demand: MemoryEstimate) -> None:
-        """Refuse a job before it starts. The default budget lets any task try, if alone."""
-        bulk = demand.foreseen
-        if self.is_to_blame(bulk) and not self.can_have(need := bulk.size + bulk.to_finish):
-            raise self.too_large(bulk, memory.resident() + need)
-        if self.is_given and not self.can_have(task := demand.task - demand.saving):
+    def check(self, estimate: MemoryEstimate) -> None:
+        """Refuse a job that cannot fit, before it starts. With no budget, one task may try."""
+        size = estimate.foreseen
+        if self.is_large(size) and not self.can_have(need := size.held + size.to_finish):
+            raise self.too_large(size, memory.resident() + need)
+        if self.is_given and not self.can_have(task := estimate.task - estimate.saving):
             held = memory.resident()
             raise UsageError(
                 f"The memory budget of {spelled(self.limit)} is too small to start. It covers the "
@@ -96,7 +99,7 @@ class MemoryLimit:
             )
 
     def can_have(self, more: int) -> bool:
-        """For an idle process, in which only freed memory can still make room."""
+        """Return whether `more` bytes fit, after a moment for freed memory to be returned."""
         deadline = time.monotonic() + _SETTLING_SECONDS
         while memory.resident() + more > self.ceiling:
             if more > self.ceiling or time.monotonic() > deadline:
@@ -105,52 +108,53 @@ class MemoryLimit:
             time.sleep(0.05)
         return True
 
-    def is_to_blame(self, bulk: ResultSize) -> bool:
-        return bulk.size > _TRIFLE * max(self.room, _LEAST_ROOM)
+    def is_large(self, size: ResultSize) -> bool:
+        return size.held > _NEGLIGIBLE * max(self.room, _LEAST_ROOM)
 
-    def too_large(self, bulk: ResultSize, need: int) -> UsageError:
+    def too_large(self, size: ResultSize, need: int) -> UsageError:
         bound = f"the {spelled(self.ceiling)} that the machine, container or worker allows"
         bound = f"the memory budget of {spelled(self.limit)}" if self.is_given else bound
         return UsageError(
             f"The statistics do not fit in {bound}: the process would need {spelled(need)} or "
-            f"more. {bulk.blame()} Otherwise, give the job more memory."
+            f"more. {size.blame()} Otherwise, give the job more memory."
         )
 
 
 class AdmissionControl:
-    """Lets tasks in while there is room for them, and one at a time when there is none."""
+    """Admits tasks while there is room for them, and one at a time when there is none."""
 
-    def __init__(self, allowance: MemoryLimit) -> None:
-        self.allowance = allowance
+    def __init__(self, limits: MemoryLimit) -> None:
+        self.limits = limits
         self._heaviest = ResultSize()
         self._refusal: str | None = None
         self._queue, self._turn, self._change = Lock(), Lock(), Condition()
         self._running = self._promised = self._seen = 0
-        self._idle = allowance.held  # What the process held when no task last ran.
-        self._is_untried = allowance.is_given
+        self._idle = limits.held  # What the process held when no task last ran.
+        self._is_untried = limits.is_given
 
     @property
     def room(self) -> int:
-        return self.allowance.limit - self._idle
+        return self.limits.limit - self._idle
 
-    def note(self, bulk: ResultSize) -> None:
-        """The last result is no smaller than this one, so a hopeless job need not go on."""
-        if bulk.size > self._heaviest.size:
-            self._heaviest = bulk
-        need = self.allowance.held + bulk.size + bulk.to_finish
-        if self.allowance.is_to_blame(bulk) and need > self.allowance.ceiling:
-            raise self.allowance.too_large(bulk, need)
+    def note(self, size: ResultSize) -> None:
+        """Record a partial result, and refuse the job if the final one could not be finished."""
+        if size.held > self._heaviest.held:
+            self._heaviest = size
+        need = self.limits.held + size.held + size.to_finish
+        if self.limits.is_large(size) and need > self.limits.ceiling:
+            raise self.limits.too_large(size, need)
 
     @contextmanager
-    def admitting(self, foretold: int, *, is_task: bool) -> Iterator[None]:
+    def admitting(self, expected: int, *, is_task: bool) -> Iterator[None]:
+        """Wait until there is room for `expected` bytes, and hold that room during the block."""
         with self._queue, self._change:  # In turn, or small tasks could starve a large one.
             if self._is_untried and self._running:
                 self._is_untried = False
                 self._watch(_TRIAL_SECONDS)
-            while not self._may_enter(need := max(foretold, self._seen * is_task)):
+            while not self._may_enter(need := max(expected, self._seen * is_task)):
                 self._watch(float("inf"))
             self.note(self._heaviest)  # No task starts once another has found the job hopeless.
-            self.require(ResultSize() if self._running else self._heaviest, foretold)
+            self.require(ResultSize() if self._running else self._heaviest, expected)
             self._running, self._promised = self._running + 1, self._promised + need
         try:
             yield
@@ -160,32 +164,32 @@ class AdmissionControl:
                 self._change.notify()
 
     @contextmanager
-    def taking(self, bulk: ResultSize) -> Iterator[None]:
-        """Running tasks take turns at such work, unless there is room for them all at once."""
-        allowance, need = self.allowance, bulk.size + bulk.to_finish
-        if not allowance.is_to_blame(bulk):
+    def taking(self, size: ResultSize) -> Iterator[None]:
+        """Make running tasks take turns at some large work, unless there is room for all."""
+        limits, need = self.limits, size.held + size.to_finish
+        if not limits.is_large(size):
             yield
             return
-        is_tight = memory.resident() + need * self._running > allowance.limit
+        is_tight = memory.resident() + need * self._running > limits.limit
         with self._turn if is_tight else nullcontext():
-            self.require(bulk, need)
+            self.require(size, need)
             yield
 
-    def require(self, bulk: ResultSize, need: int) -> None:
+    def require(self, size: ResultSize, need: int) -> None:
         """Refuse the job unless there is room for `need` more bytes. No task starts after that."""
-        allowance = self.allowance
-        if self._refusal is None and allowance.is_to_blame(bulk) and not allowance.can_have(need):
-            self._refusal = str(allowance.too_large(bulk, memory.resident() + need))
+        limits = self.limits
+        if self._refusal is None and limits.is_large(size) and not limits.can_have(need):
+            self._refusal = str(limits.too_large(size, memory.resident() + need))
         if self._refusal is not None:
             raise UsageError(self._refusal)
 
     def _watch(self, seconds: float) -> None:
-        """Wait for a task to end, and see meanwhile how much each really takes."""
+        """Wait for a task to end, and measure meanwhile how much memory each really takes."""
         running, deadline = self._running, time.process_time() + seconds
         self._seen = self._seen * 9 // 10  # The first task also pays for what they all share.
         while self._running == running and time.process_time() < deadline:
             self._seen = max(self._seen, (memory.resident() - self._idle) // running)
-            self._change.wait(_GLANCE_SECONDS)
+            self._change.wait(_POLL_SECONDS)
 
     def _may_enter(self, need: int) -> bool:
         if self._has_room(need):
@@ -194,11 +198,11 @@ class AdmissionControl:
         return self._has_room(need) or not self._running
 
     def _has_room(self, need: int) -> bool:
-        """Running tasks may be at their start, or larger than foretold and only half way."""
+        """Return whether `need` bytes fit beside the running tasks, which may still grow."""
         now = memory.resident()
         self._idle = self._idle if self._running else now
         peak = max(self._idle + self._promised, now + self._promised // 2)
-        return peak + need <= self.allowance.limit
+        return peak + need <= self.limits.limit
 
 
 _RUNNING: ContextVar["AdmittedJob | None"] = ContextVar("running", default=None)
@@ -215,67 +219,69 @@ def check_growth(results: Sequence[Any]) -> None:
 
 @contextmanager
 def taking(foresee: Callable[[], ResultSize]) -> Iterator[None]:
-    """Around work whose size only its batch can tell. A given budget must have room for it."""
+    """Reserve room within a task for work whose size depends on its batch, if there is a budget."""
     job = _RUNNING.get()
-    with job.gate.taking(foresee()) if job and job.gate.allowance.is_given else nullcontext():
+    with job.control.taking(foresee()) if job and job.control.limits.is_given else nullcontext():
         yield
 
 
 class AdmittedJob:
-    """A job that passes a gate. Each process that it is sent to makes its own."""
+    """A job whose tasks pass an `AdmissionControl`. Each process that runs it has its own."""
 
     def __init__(
-        self, job: Any, demand: MemoryEstimate, given: int | None, allowed: Callable[[], int]
+        self, job: Any, estimate: MemoryEstimate, given: int | None, allowed: Callable[[], int]
     ) -> None:
-        self._job, self._demand, self._given, self._allowed = job, demand, given, allowed
+        self._job, self._estimate, self._given, self._allowed = job, estimate, given, allowed
         self.name: str = job.name
         self.fan_in: int = job.fan_in
-        self._gate: AdmissionControl | None = None
+        self._control: AdmissionControl | None = None
         self._making = Lock()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self._job, self._demand, self._given, self._allowed)
+        return type(self), (self._job, self._estimate, self._given, self._allowed)
 
     @property
-    def gate(self) -> AdmissionControl:
+    def control(self) -> AdmissionControl:
         with self._making:
-            self._gate = self._gate or AdmissionControl(MemoryLimit.of(self._given, self._allowed))
-            return self._gate
+            self._control = self._control or AdmissionControl(
+                MemoryLimit.of(self._given, self._allowed)
+            )
+            return self._control
 
     def threads(self, most: int) -> int:
-        """More would only take turns, while allocators kept freed memory for each of them."""
-        return max(min(most, self.gate.allowance.room // max(self._demand.task, 1)), 1)
+        """Return how many threads fit. More would wait, while allocators kept memory for each."""
+        return max(min(most, self.control.limits.room // max(self._estimate.task, 1)), 1)
 
     @property
     def must_be_lean(self) -> bool:
-        return self._demand.must_be_lean(self.gate.room)
+        return self._estimate.must_be_lean(self.control.room)
 
     def run(self, task: Any) -> Any:
-        gate, demand, are_lean = self.gate, self._demand, self.must_be_lean
-        need = demand.task - demand.saving * are_lean
-        with gate.admitting(need, is_task=True), lean_buffers(are_lean):
+        control, estimate, are_lean = self.control, self._estimate, self.must_be_lean
+        need = estimate.task - estimate.saving * are_lean
+        with control.admitting(need, is_task=True), lean_buffers(are_lean):
             token = _RUNNING.set(self)
             try:
                 result = self._job.run(task)
             finally:
                 _RUNNING.reset(token)
-            gate.note(self._weighed([result]))
+            control.note(self._weighed([result]))
         return result
 
     def check_growth(self, results: Sequence[Any]) -> None:
-        """The last of the results stands for the most rows."""
-        self.gate.note(self._weighed(results[-1:]))
-        bulk = self._weighed(results)
-        self.gate.require(bulk, bulk.to_merge)
+        """Refuse a task's results if they cannot be merged. The last one covers the most rows."""
+        self.control.note(self._weighed(results[-1:]))
+        size = self._weighed(results)
+        self.control.require(size, size.to_merge)
 
     def merge(self, results: Sequence[Any]) -> Any:
-        with self.gate.admitting(self._weighed(results).to_merge, is_task=False):
+        with self.control.admitting(self._weighed(results).to_merge, is_task=False):
             result = self._job.merge(results)
-            self.gate.note(self._weighed([result]))
+            self.control.note(self._weighed([result]))
         return result
 
     def _weighed(self, results: Sequence[Any]) -> ResultSize:
-        """Weighing takes time, which a job that is far from its limit can save."""
-        allowance = self.gate.allowance
-        is_far = not allowance.is_given and memory.resident() < allowance.held + allowance.room / 8
-        return ResultSize() if is_far else self._demand.weigh(results)
+        """Measure some results, unless the job is so far from its limit that it need not."""
+        limits = self.control.limits
+        is_far = not limits.is_given and memory.resident() < limits.held + limits.room / 8
+        return ResultSize() if is_far else self._estimate.weigh(results)

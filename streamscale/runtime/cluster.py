@@ -1,4 +1,4 @@
-"""A dask cluster. The only module that knows dask's scheduler."""
+"""The executor for a dask cluster. No other module knows dask's scheduler."""
 
 import asyncio
 import logging
@@ -38,7 +38,7 @@ _INSTALL = f"Install streamscale {__version__} on the scheduler and on every wor
 
 @contextmanager
 def connect(scheduler: Any, memory: int | None = None) -> Iterator["Cluster"]:
-    """A client is borrowed; an address or a cluster gets a client of its own."""
+    """Yield a cluster's executor. A client is borrowed, and an address gets a client of its own."""
     if isinstance(scheduler, Client):
         yield Cluster(scheduler, memory)
         return
@@ -59,7 +59,7 @@ def connect(scheduler: Any, memory: int | None = None) -> Iterator["Cluster"]:
 
 @contextmanager
 def local_cluster(workers: int) -> Iterator[Client]:
-    """Worker processes on loopback, which share this machine's cores."""
+    """Start worker processes on loopback, which share this machine's cores."""
     if workers < 1:
         raise UsageError(f"The number of workers must be at least 1, not {workers}.")
     threads = max(1, dask.system.CPU_COUNT // workers)
@@ -124,15 +124,15 @@ class Cluster(Executor):
                 "scheduler."
             )
 
-    def check_room(self, demand: MemoryEstimate) -> None:
-        if self.memory is not None or demand.foreseen.size:
-            self._ask_workers(_check_room, self.memory, demand)
+    def check_room(self, estimate: MemoryEstimate) -> None:
+        if self.memory is not None or estimate.foreseen.held:
+            self._ask_workers(_check_room, self.memory, estimate)
 
-    def rationed(self, job: Job[Result], demand: MemoryEstimate) -> Job[Result]:
-        return AdmittedJob(job, demand, self.memory, _allowed)
+    def rationed(self, job: Job[Result], estimate: MemoryEstimate) -> Job[Result]:
+        return AdmittedJob(job, estimate, self.memory, _allowed)
 
     def check_alive(self) -> None:
-        """dask itself would wait for ever. We do so only for a cluster's first worker."""
+        """Refuse a cluster that has lost all its workers, for which dask would wait for ever."""
         if self.client.nthreads():
             self._has_had_workers, self._deserted_since = True, None
         elif self._deserted_since is None:
@@ -144,7 +144,7 @@ class Cluster(Executor):
             )
 
     def _ask_workers(self, function: Callable[..., Any], *arguments: Any) -> dict[str, Any]:
-        """The answers of those that live to give one."""
+        """Run a function on every worker, and return the answers of those that are still alive."""
         with _explained(self.client):
             answers = self.client.run(function, *arguments, on_error="return")
             for answer in answers.values():
@@ -163,7 +163,7 @@ class Cluster(Executor):
         *,
         is_graph: bool = False,
     ) -> Result | None:
-        """A task costs the one scheduler milliseconds, so a long job's go in bundles."""
+        """Run a job. Each task costs the scheduler milliseconds, so very many go in bundles."""
         listed = list(tasks)
         with _explained(self.client):
             enough = max(TUNING.enough_tasks, _fitting_window(self.client))
@@ -183,7 +183,7 @@ class Cluster(Executor):
 
 
 class _Parcel:
-    """Keeps dask from searching our objects for tasks, which is slow and finds none."""
+    """A wrapper that keeps dask from searching our objects for tasks, which is slow."""
 
     def __init__(self, content: Any) -> None:
         self.content = content
@@ -230,7 +230,7 @@ class _ClusterSession:
         return merged
 
     def release(self) -> None:
-        """The scheduler drops tasks that nobody wants. `cancel` trips over released ones."""
+        """Release the futures, so that the scheduler drops their tasks. `cancel` can fail."""
         for future in list(self.futures) if self.client.status == "running" else ():
             future.release()
 
@@ -280,8 +280,8 @@ def _allowed(worker: Any = None) -> int:
     return min(own, allowed()) if own else allowed()
 
 
-def _check_room(memory: int | None, demand: MemoryEstimate, dask_worker: Any) -> None:
-    MemoryLimit.of(memory, lambda: _allowed(dask_worker)).check(demand)
+def _check_room(memory: int | None, estimate: MemoryEstimate, dask_worker: Any) -> None:
+    MemoryLimit.of(memory, lambda: _allowed(dask_worker)).check(estimate)
 
 
 def _exists(place: Location) -> bool:

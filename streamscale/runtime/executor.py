@@ -110,11 +110,11 @@ class Executor(ABC):
         """Refuse a place that exists here but not where the work is done."""
 
     @abstractmethod
-    def check_room(self, demand: MemoryEstimate) -> None:
+    def check_room(self, estimate: MemoryEstimate) -> None:
         """Refuse a job that the budget is too small for."""
 
     @abstractmethod
-    def rationed(self, job: Job[Result], demand: MemoryEstimate) -> Job[Result]:
+    def rationed(self, job: Job[Result], estimate: MemoryEstimate) -> Job[Result]:
         """The same job, whose tasks wait until the budget has room for them."""
 
     def near(self, footers: int) -> "Executor":
@@ -225,11 +225,11 @@ class Threads(Executor):
     def check_visible(self, place: Location) -> None:
         pass
 
-    def check_room(self, demand: MemoryEstimate) -> None:
-        MemoryLimit.of(self.memory, allowed).check(demand)
+    def check_room(self, estimate: MemoryEstimate) -> None:
+        MemoryLimit.of(self.memory, allowed).check(estimate)
 
-    def rationed(self, job: Job[Result], demand: MemoryEstimate) -> Job[Result]:
-        return AdmittedJob(job, demand, self.memory, allowed)
+    def rationed(self, job: Job[Result], estimate: MemoryEstimate) -> Job[Result]:
+        return AdmittedJob(job, estimate, self.memory, allowed)
 
     @contextmanager
     def _session(self, job: Job[Any], *, is_graph: bool) -> Iterator["_ThreadSession"]:

@@ -1,4 +1,4 @@
-"""A process that was forked after Polars had run.
+"""Detects a process that was forked after Polars had run, and refuses what would hang in it.
 
 A fork copies no threads, so Polars would wait for ever on those that it started in the parent.
 """
@@ -87,7 +87,7 @@ def _was_forked() -> bool:
 
 
 def _threads() -> dict[str, str]:
-    """The name of each, by its id."""
+    """Return the name of each thread of this process, by its id."""
     names = {}
     for task in (_PROCESS / "task").iterdir():
         with suppress(OSError):  # It has just ended.

@@ -1,4 +1,4 @@
-"""This process's memory: how much it may have, how much it has, and what an object takes of it."""
+"""Measures memory: what this process may have, what it has, and what an object takes."""
 
 import ctypes
 import os
@@ -25,7 +25,7 @@ _LIMITS = ("memory.max", "memory.high", "memory.limit_in_bytes")
 
 
 def parsed(memory: object) -> int:
-    """The bytes in a size.
+    """Return the bytes in a size.
 
     >>> parsed("1.5 GB"), parsed("2KiB"), parsed(4e9)
     (1500000000, 2048, 4000000000)
@@ -46,7 +46,7 @@ def parsed(memory: object) -> int:
 
 
 def spelled(size: float) -> str:
-    """For a message, in a form that `parsed` takes.
+    """Return a size as text for a message, in a form that `parsed` takes.
 
     >>> spelled(700), spelled(712_345_678), spelled(25.5e9)
     ('700 B', '712 MB', '25.5 GB')
@@ -59,7 +59,7 @@ def spelled(size: float) -> str:
 
 
 def allowed() -> int:
-    """The machine's memory, or the least limit of this process's control groups."""
+    """Return the machine's memory, or the least limit of this process's control groups."""
     limits = [psutil.virtual_memory().total]
     for file in _limit_files(_OWN_GROUPS, _GROUPS):
         with suppress(OSError, ValueError):  # No limit is written as "max".
@@ -69,7 +69,7 @@ def allowed() -> int:
 
 @cache
 def _limit_files(own_groups: Path, groups: Path) -> list[Path]:
-    """A container's own group is at the root. That of a service or a batch job lies deeper."""
+    """List the files that may hold a limit. A container's is at the root, a service's deeper."""
     folders = {groups, groups / "memory"}
     with suppress(OSError, ValueError):
         for line in own_groups.read_text().splitlines():
@@ -90,24 +90,24 @@ def resident() -> int:
 
 
 def mapped() -> int:
-    """The part of `resident` that is pages of files, which the kernel can take back."""
+    """Return the part of `resident` that is pages of files, which the kernel can take back."""
     return int(getattr(_process(os.getpid()).memory_info(), "shared", 0))
 
 
 def give_back() -> None:
-    """Allocators keep what each thread has freed. Polars' returns it unasked, within seconds."""
+    """Ask the allocators to return freed memory. Polars' does so unasked, within seconds."""
     pa.default_memory_pool().release_unused()
     if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
         libc.malloc_trim(0)
 
 
 def compacted(frame: pl.DataFrame) -> pl.DataFrame:
-    """With its text copied. Rows that Polars picks from a frame keep all of its text alive."""
+    """Return the frame with its text copied, since picked rows keep all the old text alive."""
     return frame.with_columns(pl.col(pl.String) + "")
 
 
 def bytes_in(value: object, seen: set[int]) -> int:
-    """Of the arrays and frames in a record, but for those `seen` already."""
+    """Return the bytes of a record's arrays and frames, except those whose ids are in `seen`."""
     if isinstance(value, np.ndarray | pl.Series | pl.DataFrame):
         if id(value) in seen:
             return 0
@@ -119,5 +119,5 @@ def bytes_in(value: object, seen: set[int]) -> int:
 
 
 def _frame_bytes(frame: pl.DataFrame) -> int:
-    """Polars counts a text's characters, but not the 16 bytes that point to them."""
+    """Return a frame's bytes. Polars' estimate leaves out the 16 that point to each text."""
     return int(frame.estimated_size()) + 16 * len(frame) * frame.dtypes.count(pl.String())

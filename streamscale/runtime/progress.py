@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 @contextmanager
 def tracking(label: str, rows: int | None, show: bool | None) -> Iterator[Callable[[float], None]]:
-    """Yields a function to call with each number of rows done. None shows a bar to a person."""
+    """Yield a function to call with each number of rows done. By default a terminal gets a bar."""
     if show is None:
         show = "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
     if not show:

@@ -1,18 +1,13 @@
-"""How far one column has moved, and whether chance could explain it.
-
-The bounds assume no distribution. A normal approximation would not do: among thousands of small
-or heavy-tailed groups, some always lie many standard errors out.
-"""
+"""Measures of how far one column has moved, and of how far chance could move it."""
 
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import polars as pl
 
-from streamscale.base.arrays import Array
 from streamscale.base.columns import common_key_type
 from streamscale.errors import DataError
 from streamscale.reports.profiles import Profile
@@ -21,45 +16,6 @@ from streamscale.stats.moments import ExtremaOf, MomentsOf
 from streamscale.stats.statistic import Statistic
 from streamscale.stats.tdigest import DEFAULT_LIMIT, DigestOf, TDigest
 from streamscale.stats.vocabulary import VocabularyOf
-
-
-def of_shares(old: Array, n: Array, new: Array, m: Array) -> Array:
-    """For two means of numbers from 0 to 1: Hoeffding's bound, with relative entropy."""
-    both = (n * old + m * new) / (n + m)
-    return np.asarray(n * _divergence(old, both) + m * _divergence(new, both))
-
-
-def of_sum(excess: Array, variance: Array, reach: Array) -> Array:
-    """For a sum whose terms exceed their mean by at most `reach`: Bennett's bound."""
-    ratio = reach * excess / variance
-    return np.asarray(variance / reach**2 * ((1 + ratio) * np.log1p(ratio) - ratio))
-
-
-def _divergence(share: Array, expected: Array) -> Array:
-    pairs = (share, expected), (1 - share, 1 - expected)
-    return sum(np.where((p > 0) & (q > 0), p * np.log(p / q), 0) for p, q in pairs)  # type: ignore[return-value]
-
-
-class Pooled(NamedTuple):
-    """A difference averaged over groups, and its standard error."""
-
-    change: float
-    error: float
-
-
-def pooled(changes: Array, variances: Array, reach: Array | float, n: Array, m: Array) -> Pooled:
-    """As Cochran, Mantel and Haenszel do, so that a change in the groups' sizes is no change.
-
-    `variances` are those of one value. The error allows for one more value as far as `reach`.
-    """
-    weights = n * m / (n + m)
-    counts = (weights > 0) & np.isfinite(changes) & np.isfinite(variances)
-    variances = weights * np.maximum(variances, 0) * (n + m) / np.maximum(n + m - 1, 1)
-    total = weights.sum(where=counts)
-    farthest = np.max(np.broadcast_to(reach, counts.shape), where=counts, initial=0)
-    error = np.sqrt(variances.sum(where=counts)) + farthest
-    return Pooled(float((weights * changes).sum(where=counts) / total), float(error / total))
-
 
 MEASURES = (
     "missing_change",
@@ -79,7 +35,7 @@ _OUTLYING, _ENOUGH_ROWS = 6, 100
 
 @dataclass(frozen=True)
 class Measure:
-    """`size` is on the scale of a share, to be compared with the threshold and with `chance`."""
+    """One kind of change. `size` and `chance` are on the scale of a share, as the threshold is."""
 
     name: str
     value: float
@@ -92,11 +48,12 @@ class Measure:
 
 
 def questions(old: Profile) -> list[Statistic]:
+    """Return the statistics to gather on new data, for a comparison with this profile."""
     return [statistic for pair in old.answers.items() for statistic in _lenient(*pair)]
 
 
 def is_swamped(old: Profile, new: Profile) -> bool:
-    """Whether only moments were compared, and the fitted ones are mostly those of outliers."""
+    """Return whether only moments were compared, and outliers dominate the fitted ones."""
     if old.first(DigestOf) or not (old.moments and new.digest) or new.tally.count < _ENOUGH_ROWS:
         return False
     (mean, deviation), (low, high) = _mean_and_deviation(old), new.digest.quantile([0.02, 0.98])
@@ -113,7 +70,7 @@ def shared_type(column: str, old: pl.Series, new: pl.Series) -> pl.DataType:
 
 
 def _lenient(statistic: Statistic, fitted: Any) -> list[Statistic]:
-    """A flood of new categories is a finding here, not a reason to refuse."""
+    """Return the statistic without its limits, since many new categories are a finding here."""
     columns = statistic.columns
     if isinstance(statistic, VocabularyOf):
         return [VocabularyOf(columns, capacity=2 * len(fitted.counts) + _SPARE_CAPACITY)]
@@ -193,7 +150,7 @@ def _mean_and_deviation(profile: Profile) -> tuple[np.float64, np.float64]:
 
 
 def _of_dates(old: DateFormats, new: DateFormats) -> Iterator[Measure]:
-    """One unreadable date is enough, since it would stop a transform."""
+    """Flag a column with even one unreadable date, since that would stop a transform."""
     if old.formats and old.examples and old.formats[0] not in new.formats:
         yield Measure("format", 1, math.inf, 0, "not all are dates in the fitted format")
 

@@ -1,4 +1,4 @@
-"""What the fit and the new data say of each group."""
+"""Summaries of each group, from the fit and from new data."""
 
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -19,12 +19,15 @@ from streamscale.stats.statistic import Statistic, bare
 from streamscale.stats.tdigest import DigestOf, TDigest
 from streamscale.stats.weights import Recount
 
+_DECILES = np.arange(1, 10) / 10
+_COMMON_CATEGORIES = 8
+
 
 class Census(NamedTuple):
-    """A slot for each fitted group and, last, one for all others. Counts are sums of weights.
+    """What new data holds in each fitted group. The last slot is for all other groups.
 
-    Only `read` counts rows plainly. A row's mass is its weight times the number of its values.
-    `marked` has a row for each mark.
+    Counts are sums of weights, except `read`. A row's mass is its weight times the number of its
+    values. `marked` has a row for each mark, which is a value that the group's are compared with.
     """
 
     moments: Moments
@@ -58,20 +61,20 @@ class CensusOf(Statistic):
     can_be_filled = False
     keeps_groups = False
 
-    def answer(self, feed: BatchValues) -> Census:
-        return self.of(feed)
+    def answer(self, batch: BatchValues) -> Census:
+        return self.of(batch)
 
-    def of(self, feed: BatchValues) -> Census:
-        rows = self._slots(feed)
-        values = feed.values if self.categories is None else self._codes(feed.values)
-        slots = feed.for_each_value(rows)
+    def of(self, batch: BatchValues) -> Census:
+        rows = self._slots(batch)
+        values = batch.values if self.categories is None else self._codes(batch.values)
+        slots = batch.for_each_value(rows)
         sample: SlottedSample | WeightedSample
-        if feed.weights is None or feed.row_weights is None:
+        if batch.weights is None or batch.row_weights is None:
             sample, row_weights = SlottedSample(values, slots), np.ones(len(rows.index))
         else:
-            sample = WeightedSample(values, slots, feed.weights / self.unit)
-            row_weights = feed.row_weights / self.unit
-        mass = row_weights if feed.elements is None else row_weights * feed.elements.lengths
+            sample = WeightedSample(values, slots, batch.weights / self.unit)
+            row_weights = batch.row_weights / self.unit
+        mass = row_weights if batch.elements is None else row_weights * batch.elements.lengths
         return Census(
             Moments.of_sample(sample),
             Extrema.of_sample(sample),
@@ -92,9 +95,9 @@ class CensusOf(Statistic):
         met = (meets(sample.values, marks.take(slots.index, mode="clip")) for marks in self.marks)
         return np.reshape([slots.total(is_met * weights) for is_met in met], (-1, slots.size))
 
-    def _slots(self, feed: BatchValues) -> Slots:
+    def _slots(self, batch: BatchValues) -> Slots:
         keys = [
-            _comparable(feed.batch[key].alias(key.name), self.keys[key.name]) for key in self.by
+            _comparable(batch.batch[key].alias(key.name), self.keys[key.name]) for key in self.by
         ]
         index = self._groups.find(keys)
         return Slots(np.where(index < 0, len(self.keys), index), len(self.keys) + 1)
@@ -121,14 +124,10 @@ def _comparable(values: pl.Series, fitted: pl.Series) -> pl.Series:
     return values
 
 
-_DECILES = np.arange(1, 10) / 10
-_COMMON_CATEGORIES = 8
-
-
 class Summaries(NamedTuple):
-    """An entry for each group. `rows` is how many independent rows its values are worth.
+    """Comparable figures for each group. `rows` is how many independent rows its values are worth.
 
-    `shares` has a row for each mark. What is not known is NaN, which no test takes for a change.
+    `shares` has a row for each mark. An unknown figure is NaN, which no test takes for a change.
     """
 
     rows: Array
@@ -149,7 +148,7 @@ class Summaries(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Grouping:
-    """One column by one set of keys.
+    """One column's fitted groups, by one set of keys.
 
     The first two marks of numbers are the ends of the range, and any others are deciles. The first
     mark of categories is the group's commonest, and the others are the commonest overall.
@@ -170,7 +169,7 @@ class Grouping:
 
     @np.errstate(all="ignore")
     def beside(self, census: Census) -> tuple[Summaries, Summaries]:
-        """The fitted groups and the new. Uneven weights and long lists make a value worth less."""
+        """Return the fitted and the new summaries. Uneven weights make a value worth less."""
         count, moments, ends = census.moments.count, census.moments, census.extrema
         lump = census.squared_mass / census.mass
         new = Summaries(
@@ -190,7 +189,7 @@ class Grouping:
 
 
 def grouped_by(fit: Fit) -> dict[tuple[str, tuple[str, ...]], int]:
-    """Each column and set of keys that has parameters by group, with its `min_group_size`."""
+    """Return the `min_group_size` of each column and set of keys that has parameters by group."""
     sizes = {use.key: use.step.options.get("min_group_size", 1) for use in fit.uses}
     return {
         (node.inputs[0].name, tuple(key.name for key in node.keys)): sizes[node.use]
@@ -201,7 +200,7 @@ def grouped_by(fit: Fit) -> dict[tuple[str, tuple[str, ...]], int]:
 
 @np.errstate(all="ignore")
 def groupings(fit: Fit) -> list[Grouping]:
-    """Those of which the fit kept summaries. Of several, the most telling."""
+    """Return the groupings that the fit kept summaries of, each with its most detailed summary."""
     tallies: dict[tuple[str, tuple[str, ...]], list[Statistic]] = {}
     for statistic in fit.gathered:
         if isinstance(statistic, TallyOf):
@@ -240,7 +239,7 @@ def _kept(fit: Fit, tallied: Statistic) -> list[Any]:
 def _of_numbers(
     digest: TDigest | None, moments: Any, ends: Any, unknown: Array
 ) -> tuple[Array, Array, tuple[Array, ...]]:
-    """The marks, the shares at or below them, and the mean, deviation and range."""
+    """Return the marks, the shares at or below them, and the mean, deviation and range."""
     deciles = shares = np.empty((0, len(unknown)))
     if digest is not None:
         parts, deciles = digest.centroids, digest.quantile(_DECILES).T
@@ -259,7 +258,7 @@ def _of_numbers(
 def _of_categories(
     keys: pl.DataFrame, pairs: pl.DataFrame, tally: Any
 ) -> tuple[pl.Series, Array, Array]:
-    """The categories, the marks, and the shares that equal them."""
+    """Return the categories, the marks, and the shares that equal them."""
     is_present = pairs.to_series(-1).is_not_null()
     pairs, counts = pairs.filter(is_present), tally.count[is_present.to_numpy()]
     groups = Slots(RowIndex(keys).find(pairs.get_columns()[:-1]), len(keys))

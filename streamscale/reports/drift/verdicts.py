@@ -1,4 +1,8 @@
-"""Each group against its own summary, and what the groups show together."""
+"""Compares each group with its own fitted summary, and then all the groups together.
+
+The bounds on chance assume no distribution. A normal approximation would not do: among thousands
+of small or heavy-tailed groups, some always lie many standard errors out.
+"""
 
 import math
 from collections.abc import Callable, Iterator
@@ -10,18 +14,18 @@ import numpy as np
 import polars as pl
 
 from streamscale.base.arrays import Array
-from streamscale.reports.drift import columns
 from streamscale.reports.drift.columns import CHANCE, KS_OF_A_DEVIATION, Measure
 from streamscale.reports.drift.groups import Census, Grouping, Summaries
 from streamscale.reports.text import key_in
 
-# Beyond the logarithm of the number of groups, which holds false alarms level as they multiply.
+# A group needs this much evidence, plus the logarithm of the number of groups. False alarms then do
+# not grow with that number.
 _EVIDENCE = 11
 _NAMED, _EXPLAINED = 10, 3
 
 
 class GroupVerdict(NamedTuple):
-    """`borrowing` is the share of rows that get the overall parameters."""
+    """The verdict on a column's groups. `borrowing` is the share of rows in small or new ones."""
 
     reasons: list[str]
     drifted: int
@@ -31,7 +35,7 @@ class GroupVerdict(NamedTuple):
 
 
 class _Finding(NamedTuple):
-    """An entry for each group. `size` is on the scale of a share, as for a whole column."""
+    """One kind of change, with an entry for each group. `size` is on the scale of a share."""
 
     size: Array
     evidence: Array
@@ -57,20 +61,20 @@ def judge(grouping: Grouping, census: Census, threshold: float) -> GroupVerdict:
         for name, group in zip(names[:_EXPLAINED], worst, strict=False)
     )
     most = ", most of all" if drifted > _EXPLAINED else ":"
-    reasons = [f"{drifted:,} of {compared:,} groups drifted{most} {examples}"] * bool(drifted)
+    reasons = [f"{drifted:,} of {compared:,} groups drifted{most} {examples}"] if drifted else []
 
     quiet = _Comparison(old.only(size == 0), new.only(size == 0), categories)
     if together := [m for m in quiet.of_all() if m.exceeds(threshold)]:
         phrase = max(together, key=lambda measure: measure.size).phrase
-        reasons.append(f"within the {'other ' * bool(drifted)}groups of {by}, {phrase}")
-    unseen = _unseen(old, census, by)
-    reasons += [unseen.phrase] * unseen.exceeds(threshold)
+        reasons.append(f"within the {'other ' if drifted else ''}groups of {by}, {phrase}")
+    if (unseen := _unseen(old, census, by)).exceeds(threshold):
+        reasons.append(unseen.phrase)
     borrowing = unseen.value + census.rows[:-1].sum(where=grouping.is_small) / census.rows.sum()
     return GroupVerdict(reasons, drifted, names, unseen.value, float(borrowing))
 
 
 def _unseen(old: Summaries, census: Census, by: str) -> Measure:
-    """As with categories, new groups are expected as often as the fit met groups of one row."""
+    """Measure the rows in new groups, which should be as common as fitted groups of one row."""
     share, rows = float(census.rows[-1] / census.rows.sum()), old.rows.sum()
     expected = old.rows.sum(where=old.rows < 1.5) / rows
     chance = CHANCE * np.sqrt((1 / rows + 1 / census.read.sum()) * max(expected, 1 / rows))
@@ -92,7 +96,7 @@ class _Comparison:
         gaps = 1 - old.present, 1 - new.present
         yield _Finding(
             abs(new.present - old.present),
-            columns.of_shares(old.present, old.rows, new.present, new.rows),
+            _evidence_of_shares(old.present, old.rows, new.present, new.rows),
             lambda g: f"missing or infinite went from {gaps[0][g]:.1%} to {gaps[1][g]:.1%}",
         )
         if self.categories is None:
@@ -101,10 +105,10 @@ class _Comparison:
         else:
             start, words = 0, "{:.1%} of the rows moved between categories"
         for before, now in zip(old.shares[start:], new.shares[start:], strict=True):
-            yield _worded(abs(now - before), columns.of_shares(before, n, now, m), words)
+            yield _worded(abs(now - before), _evidence_of_shares(before, n, now, m), words)
 
     def of_all(self) -> Iterator[Measure]:
-        """Groups too small to show a change alone still show one that they share."""
+        """Measure changes that the groups share, which may be too small to show in one of them."""
         old, new, n, m = self.old, self.new, self.n, self.m
         change, error = _pooled_shares(old.present, old.rows, new.present, new.rows)
         phrase = f"the share that is missing or infinite changed by {-change:+.1%}"
@@ -117,16 +121,14 @@ class _Comparison:
             return
 
         both = self._together
-        change, error = columns.pooled(both.gap, np.ones_like(n), both.reach, n, m)
+        change, error = _pooled(both.gap, np.ones_like(n), both.reach, n, m)
         size, chance = KS_OF_A_DEVIATION * abs(change), KS_OF_A_DEVIATION * CHANCE * error
         yield Measure(
             "mean", change, size, chance, f"the mean moved by {change:+.2g} pooled deviations"
         )
 
         squares = both.reach**2
-        (before, _), (now, error) = (
-            columns.pooled(y, squares - 1, squares, n, m) for y in both.squares
-        )
+        (before, _), (now, error) = (_pooled(y, squares - 1, squares, n, m) for y in both.squares)
         if abs(now - before) > CHANCE * error:
             ratio = float(np.sqrt(np.divide(now, before)))
             phrase = f"the values lie {ratio:.3g} times as far from the mean"
@@ -134,14 +136,14 @@ class _Comparison:
 
         # Of n values and one more, that one is the largest or the smallest 2 times in n + 1.
         expected = np.minimum(2 / (n + 1), 1)
-        change, error = columns.pooled(self._outside - expected, expected * (1 - expected), 1, n, m)
+        change, error = _pooled(self._outside - expected, expected * (1 - expected), 1, n, m)
         phrase = f"{change:.1%} more than expected lies outside the fitted range"
         yield Measure("outside", change, change, CHANCE * error, phrase)
 
     def _of_numbers(self) -> Iterator[_Finding]:
         old, new, n, m, both = self.old, self.new, self.n, self.m, self._together
         # Both ends of the range were chosen from the old values, which costs one of them.
-        surprise = columns.of_shares(np.zeros_like(n), np.maximum(n - 1, 0), self._outside, m)
+        surprise = _evidence_of_shares(np.zeros_like(n), np.maximum(n - 1, 0), self._outside, m)
         yield _worded(self._outside, surprise, "{:.1%} lies outside the fitted range")
 
         shift, weight = (new.mean - old.mean) / old.deviation, n * m / (n + m)
@@ -150,7 +152,7 @@ class _Comparison:
         is_constant = old.low == old.high
         yield _Finding(
             np.where(is_constant, 1, KS_OF_A_DEVIATION * abs(shift)),
-            columns.of_sum(weight * abs(both.gap), weight, reach),
+            _evidence_of_sum(weight * abs(both.gap), weight, reach),
             lambda g: (
                 "no longer the constant that was fitted"
                 if is_constant[g]
@@ -161,7 +163,7 @@ class _Comparison:
         ratio, (before, now) = new.deviation / old.deviation, both.squares / both.reach**2
         yield _Finding(
             np.where(is_constant, 0, np.minimum(abs(np.log(ratio)), np.log(m)) / 4),
-            columns.of_shares(before, n, now, m),
+            _evidence_of_shares(before, n, now, m),
             lambda g: f"the spread is {ratio[g]:.3g} times what it was",
         )
 
@@ -185,9 +187,9 @@ class _Comparison:
 
 
 class _Together(NamedTuple):
-    """In deviations of a group's old and new values together, and from the mean of those.
+    """A group's old and new values as one sample. Lengths are in its deviations, from its mean.
 
-    `squares` are the mean squared distances of the old and of the new.
+    `squares` are the mean squared distances of the old values and of the new.
     """
 
     squares: Array
@@ -204,6 +206,47 @@ def _worded(size: Array, surprise: Array, words: str) -> _Finding:
     return _Finding(size, surprise, lambda group: words.format(size[group]))
 
 
-def _pooled_shares(old: Array, n: Array, new: Array, m: Array) -> columns.Pooled:
+def _pooled_shares(old: Array, n: Array, new: Array, m: Array) -> "_Pooled":
     both = (n * old + m * new) / (n + m)
-    return columns.pooled(new - old, both * (1 - both), 1, n, m)
+    return _pooled(new - old, both * (1 - both), 1, n, m)
+
+
+def _evidence_of_shares(old: Array, n: Array, new: Array, m: Array) -> Array:
+    """Return the evidence that two means of numbers from 0 to 1 differ, by Hoeffding's bound."""
+    both = (n * old + m * new) / (n + m)
+    return np.asarray(n * _divergence(old, both) + m * _divergence(new, both))
+
+
+def _evidence_of_sum(excess: Array, variance: Array, reach: Array) -> Array:
+    """Return the evidence that a sum is too large, by Bennett's bound. No term passes `reach`."""
+    ratio = reach * excess / variance
+    return np.asarray(variance / reach**2 * ((1 + ratio) * np.log1p(ratio) - ratio))
+
+
+def _divergence(share: Array, expected: Array) -> Array:
+    pairs = (share, expected), (1 - share, 1 - expected)
+    return sum(np.where((p > 0) & (q > 0), p * np.log(p / q), 0) for p, q in pairs)  # type: ignore[return-value]
+
+
+class _Pooled(NamedTuple):
+    """A difference averaged over groups, and its standard error."""
+
+    change: float
+    error: float
+
+
+def _pooled(
+    changes: Array, variances: Array, reach: Array | float, n: Array, m: Array
+) -> "_Pooled":
+    """Average a difference over groups, as Cochran, Mantel and Haenszel do.
+
+    A change in the groups' sizes then counts for nothing. `variances` are those of one value. The
+    error allows for one more value as far out as `reach`.
+    """
+    weights = n * m / (n + m)
+    counts = (weights > 0) & np.isfinite(changes) & np.isfinite(variances)
+    variances = weights * np.maximum(variances, 0) * (n + m) / np.maximum(n + m - 1, 1)
+    total = weights.sum(where=counts)
+    farthest = np.max(np.broadcast_to(reach, counts.shape), where=counts, initial=0)
+    error = np.sqrt(variances.sum(where=counts)) + farthest
+    return _Pooled(float((weights * changes).sum(where=counts) / total), float(error / total))
