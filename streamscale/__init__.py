@@ -1,6 +1,7 @@
 """Centre, scale and encode features in data sets larger than memory."""
 
 from streamscale import migrate as migrate
+from streamscale.base.names import _new_instance as _new_instance
 from streamscale.base.names import publish
 from streamscale.errors import (
     ClusterError,

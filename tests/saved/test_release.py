@@ -118,6 +118,7 @@ def test_pickling_again_names_only_public_modules(folder):
     assert {text for text in texts if text.startswith("streamscale")} == {
         "streamscale",
         "streamscale.accumulators",
+        "streamscale.errors",
         "streamscale.sklearn",
     }
 

@@ -11,6 +11,7 @@ from streamscale.fitting.fitted import Fit
 from streamscale.fitting.incremental.update import gather_again
 from streamscale.fitting.plan.passes import Answers
 from streamscale.fitting.scan.gather import recounted
+from streamscale.graph import DateParts, Join
 from streamscale.io.reading import Reading
 from streamscale.reports.drift import columns
 from streamscale.reports.drift.groups import Grouping, grouped_by, groupings
@@ -20,7 +21,6 @@ from streamscale.stats.dates import DateFormatsOf
 from streamscale.stats.moments import TallyOf
 from streamscale.stats.statistic import largest
 from streamscale.stats.weights import Weights
-from streamscale.steps import Dates, Derive
 
 _WHATEVER_THE_GROUPS = ("outside_range", "unseen_share")  # The fitted rows never show these.
 _SCHEMA = pl.Schema(
@@ -105,8 +105,8 @@ def _row(
 
 
 def _steady(fit: Fit) -> Answers:
-    """Later dates are no drift, so of those only the gaps and the format are compared."""
-    dates = {use.inputs[0].name for use in fit.uses if isinstance(use.step, Dates)}
+    """Return the fitted answers to compare. Of dates, those are only the gaps and the format."""
+    dates = {x.inputs[0].name for x in fit.graph.nodes if isinstance(x.operation, DateParts)}
     return {
         statistic: found
         for statistic, found in fit.gathered.items()
@@ -115,8 +115,13 @@ def _steady(fit: Fit) -> Answers:
 
 
 def _compared(fit: Fit) -> list[str]:
-    """Not the parts of dates, which change as a matter of course."""
-    derived = [x.name for use in fit.uses if isinstance(use.step, Derive) for x in use.outputs]
+    """Return the names of the columns to compare: those of the data, and derived ones.
+
+    The parts of dates change as a matter of course, and a cross only repeats its columns.
+    """
+    crosses = {node.use for node in fit.graph.nodes if isinstance(node.operation, Join)}
+    adding = (use for use in fit.uses if use.step.adds and use.step.prepares)
+    derived = [x.name for use in adding if use.key not in crosses for x in use.outputs]
     return list(dict.fromkeys([*fit.taken, *derived, *(name for name, _ in grouped_by(fit))]))
 
 
