@@ -23,7 +23,7 @@ from streamscale.io.ipc import open_whole_stream
 from streamscale.io.tables.handles import DeltaHandle, IcebergHandle, delta, iceberg
 from streamscale.runtime.memory import parsed
 from streamscale.steps import KINDS, Auto, Missing, Step
-from streamscale.steps.missing import StandIn, meaning_of
+from streamscale.steps.impute import StandIn, meaning_of
 
 _SPELLING = re.compile(r"(?s)(delta|iceberg):(.+?)(?:@([0-9]+))?")
 PIPE = "\0-"  # Stands for a lone dash, which the parser would take for a flag.

@@ -10,10 +10,10 @@ import polars as pl
 
 from streamscale.base.keys import PerSlot
 from streamscale.base.options import Columns, expand, flatten
+from streamscale.errors import DataError
 from streamscale.fitting.incremental.ledger import Ledger
 from streamscale.fitting.plan.cleaning import fitted_cleaning
 from streamscale.fitting.plan.outline import Use
-from streamscale.fitting.plan.wiring import collision
 from streamscale.graph import Column, Graph, Operation
 from streamscale.graph.graph import within
 from streamscale.graph.labels import without_targets
@@ -157,3 +157,10 @@ def serving(uses: Sequence[FittedUse], statistics: Sequence[Statistic]) -> list[
         if {column.name for column in statistic.columns} <= taken
         or {column.name for column in statistic.reads} <= known
     ]
+
+
+def collision(name: str, column: str) -> DataError:
+    return DataError(
+        f"The output name {name!r}, made from column {column!r}, collides with another column or "
+        "category. Rename one of them or, for a category, use Ordinal."
+    )

@@ -13,14 +13,14 @@ from streamscale.errors import DataError, UsageError, listing, warn
 from streamscale.fitting.fitted import Fit, FittedUse, Settings, serving
 from streamscale.fitting.incremental.codes import KeptCodes
 from streamscale.fitting.incremental.ledger import Ledger
+from streamscale.fitting.plan import Answers
 from streamscale.fitting.plan.assembly import assemble, rounded, usual_types, without_idle_cleaning
 from streamscale.fitting.plan.cleaning import Cleaning, cleaned_columns, warn_of_numbers_as_text
 from streamscale.fitting.plan.folds import FoldColumns
 from streamscale.fitting.plan.outline import Use
-from streamscale.fitting.plan.passes import Answers
 from streamscale.fitting.plan.planner import Planner
 from streamscale.fitting.plan.uses import excluded_columns, type_hints, uses_of
-from streamscale.fitting.scan.gather import Gathered
+from streamscale.fitting.scan import Gathered
 from streamscale.graph import Column, Graph
 from streamscale.graph.labels import check_targets
 from streamscale.io.declared import hidden_zone
@@ -33,7 +33,7 @@ from streamscale.stats.statistic import Statistic, largest
 from streamscale.stats.vocabulary import VocabularyOf
 from streamscale.steps import Clip, Hash, Impute, Step
 from streamscale.steps.auto import Leave
-from streamscale.steps.auto.parts import Drop
+from streamscale.steps.auto.rules import Drop
 from streamscale.steps.scale import Scaling
 
 _PROFILED_VALUES = 20_000

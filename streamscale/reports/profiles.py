@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from streamscale.fitting.plan.passes import Answers
+from streamscale.fitting.plan import Answers
 from streamscale.stats.moments import ExtremaOf, MomentsOf, TallyOf
 from streamscale.stats.statistic import Statistic
 from streamscale.stats.tdigest import DigestOf

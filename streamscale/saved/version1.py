@@ -9,10 +9,9 @@ import polars as pl
 from streamscale.base.keys import PerSlot
 from streamscale.fitting.fitted import Fit, FittedUse, Settings
 from streamscale.fitting.incremental.ledger import Ledger
-from streamscale.fitting.plan.assembly import assemble, rounded
+from streamscale.fitting.plan.assembly import assemble, rounded, wire
 from streamscale.fitting.plan.outline import Use, use_key
 from streamscale.fitting.plan.unfilled import UnimputedColumns
-from streamscale.fitting.plan.wiring import wire
 from streamscale.graph import Column, Fill, Graph, Node, Operation
 from streamscale.saved.encoding import SINCE_VERSION_1
 from streamscale.stats import ByKey

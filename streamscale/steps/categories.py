@@ -1,5 +1,6 @@
 """Steps on categories that give no code to each: `Frequency`, `Hash` and `Cross`."""
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -20,6 +21,13 @@ from streamscale.steps.protocol import (
     Outcome,
     Outputs,
     no_values,
+)
+
+_ID_WORDS = {"id", "ids", "key", "code", "zip", "zipcode", "postcode", "uuid", "guid", "uid"}
+# Run-together names such as `userid` and `orderkey`, but not `paid`, `humid` or `turkey`.
+_ID_SUFFIX = re.compile(
+    r"(?<!mon)(?<!tur)(?<!hoc)(?<!whis)(?<!don)(?<!joc)key$|code$"
+    r"|(user|item|movie|product|order|customer|session|row|store|account|client|device|location|vendor)id$"
 )
 
 
@@ -106,3 +114,8 @@ class Cross(OnCategories, AllColumns):
     def build(self, xs: tuple[Column, ...], found: Found) -> Outcome:
         name = self._name_for(xs)
         return Outcome([Node(Join(), xs, name)], note=f"part of {name}")
+
+
+def is_named_like_id(column: str) -> bool:
+    words = [word.lower() for word in re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", column)]
+    return bool(_ID_WORDS.intersection(words) or (words and _ID_SUFFIX.search(words[-1])))

@@ -18,8 +18,8 @@ from streamscale.base.options import Columns, GroupBy
 from streamscale.errors import DataError, UsageError, counted
 from streamscale.graph import Column, Fold, FoldMap, Map, Node
 from streamscale.stats.moments import TallyOf
+from streamscale.steps.categories import is_named_like_id
 from streamscale.steps.cells import Cells, Grid
-from streamscale.steps.ids import is_named_like_id
 from streamscale.steps.protocol import Block, EachColumn, Found, OnCategories, Outcome, Outputs
 
 TargetType: TypeAlias = Literal["auto", "continuous", "binary", "multiclass"]

@@ -7,8 +7,8 @@ import pytest
 from polars.testing import assert_frame_equal
 
 import streamscale as ss
-from streamscale.base import arrays as segments
-from streamscale.fitting.scan import gather
+from streamscale.base import arrays
+from streamscale.fitting.scan import ColumnGroupReader
 from streamscale.stats import tdigest
 from tests.support import fit, lake_of, rank_errors, set_tuning
 
@@ -57,7 +57,7 @@ def test_groups_agree_with_polars_in_memory(step, by, tmp_path, monkeypatch):
 def test_pooled_batches_give_the_quantiles_of_one_long_batch(limit, tmp_path, monkeypatch):
     """Groups come and go, have gaps and ties, and are sorted in many blocks."""
     set_tuning(monkeypatch, bulk_rows=20_000)
-    monkeypatch.setattr(segments, "_BLOCK", 2000)
+    monkeypatch.setattr(arrays, "_BLOCK", 2000)
     monkeypatch.setattr(tdigest, "_SHARED_BY_SLOTS", 40 * limit)
     frame = stores(30_000).with_columns(
         x=pl.when(pl.col("store") % 3 == 0).then(X.round()).when(pl.col("store") != 5).then(X)
@@ -181,13 +181,13 @@ def test_a_strip_leaves_room_for_its_key_so_that_files_are_read_whole(tmp_path, 
     set_tuning(monkeypatch, piece_cells=5300)
     frame = pl.DataFrame(np.random.default_rng(0).normal(size=(2000, 10)))
     keyed = frame.with_columns(store=pl.int_range(2000) % 3)
-    lengths, summarise = [], gather.ColumnGroupReader.__call__
+    lengths, summarise = [], ColumnGroupReader.__call__
 
     def spy(self, batch, weights):
         lengths.append(len(batch))
         return summarise(self, batch, weights)
 
-    monkeypatch.setattr(gather.ColumnGroupReader, "__call__", spy)
+    monkeypatch.setattr(ColumnGroupReader, "__call__", spy)
     fit(lake_of(tmp_path, keyed, 2), ss.Standard(frame.columns, by="store"))
     assert set(lengths) == {1000}
 

@@ -11,7 +11,7 @@ import pytest
 
 from streamscale import stats
 from streamscale.backends.eager import Kernels
-from streamscale.fitting.scan.gather import ColumnGroupReader
+from streamscale.fitting.scan import ColumnGroupReader
 from streamscale.graph import Column, Graph
 from streamscale.runtime.executor import merge_in_tree
 from streamscale.saved.decoding import Decoder

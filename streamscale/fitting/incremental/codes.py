@@ -8,7 +8,7 @@ from streamscale.fitting.fitted import Fit
 from streamscale.fitting.plan.outline import Use
 from streamscale.graph import Lookup, Operation
 from streamscale.steps.auto import Leave
-from streamscale.steps.auto.parts import Drop
+from streamscale.steps.auto.rules import Drop
 from streamscale.steps.encode import Encoding
 
 

@@ -15,7 +15,7 @@ import numpy as np
 import polars as pl
 from xxhash import xxh3_64_hexdigest, xxh3_64_intdigest
 
-from streamscale.fitting.plan.passes import Answers
+from streamscale.fitting.plan import Answers
 from streamscale.io.lake import hive
 from streamscale.io.lake.files import File
 from streamscale.io.lake.identity import modified

@@ -12,10 +12,10 @@ from streamscale.errors import DataError, UsageError, listing
 from streamscale.fitting.fitted import Fit, FittedUse
 from streamscale.fitting.incremental.files import are_same_rows, in_partitions_of
 from streamscale.fitting.incremental.ledger import Ledger, Unseen, warn_of_touched
-from streamscale.fitting.plan.passes import Answers
+from streamscale.fitting.plan import Answers
 from streamscale.fitting.plan.planner import Planner
 from streamscale.fitting.run import WHY_SEVERAL, finished
-from streamscale.fitting.scan.gather import Gathered, gather, recounted
+from streamscale.fitting.scan import Gathered, gather, recounted
 from streamscale.graph import Column
 from streamscale.io.lake.lake import Lake
 from streamscale.io.reading import Reading

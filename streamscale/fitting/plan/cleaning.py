@@ -9,13 +9,13 @@ import polars as pl
 from streamscale.base.columns import is_text
 from streamscale.base.options import Selection, expand
 from streamscale.errors import StreamscaleError, warn
+from streamscale.fitting.plan import Answers
 from streamscale.fitting.plan.outline import Use
-from streamscale.fitting.plan.passes import Answers
 from streamscale.graph import Column
 from streamscale.io.source import Source
 from streamscale.stats.vocabulary import Vocabulary
 from streamscale.steps import Missing, Step
-from streamscale.steps.missing import meaning_of
+from streamscale.steps.impute import meaning_of
 
 _FEW_CODES = 12  # So few numbers do no harm as categories.
 

@@ -7,7 +7,7 @@ import numpy as np
 import polars as pl
 
 from streamscale.base.arrays import Array, owners, totals
-from streamscale.fitting.plan.passes import Passes
+from streamscale.fitting.plan import Passes
 from streamscale.stats.centroids import Centroids
 from streamscale.stats.order import (
     OrderStatistics,

@@ -16,12 +16,11 @@ from streamscale.base.columns import require
 from streamscale.errors import DataError, UsageError, shown
 from streamscale.fitting.fitted import FittedUse
 from streamscale.fitting.incremental.codes import KeptCodes
-from streamscale.fitting.plan import exact
+from streamscale.fitting.plan import Answers, Passes, exact, together
+from streamscale.fitting.plan.assembly import Wiring, wire
 from streamscale.fitting.plan.outline import Use, chosen_uses, declared_outputs, spelled_out
-from streamscale.fitting.plan.passes import Answers, Passes, together
 from streamscale.fitting.plan.unfilled import UnimputedColumns
-from streamscale.fitting.plan.wiring import Wiring, wire
-from streamscale.fitting.scan.footprint import reserve
+from streamscale.fitting.scan.sizing import reserve
 from streamscale.graph import Column, Graph, Node
 from streamscale.graph.rules import BrokenRuleError
 from streamscale.stats import ByKey, Question, Ranked

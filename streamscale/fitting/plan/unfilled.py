@@ -16,7 +16,7 @@ from streamscale import graph as op
 from streamscale import stats
 from streamscale.backends.eager import through
 from streamscale.base.keys import RowIndex
-from streamscale.fitting.plan.passes import Answers
+from streamscale.fitting.plan import Answers
 from streamscale.graph import Column, Node
 from streamscale.graph.signatures import group_keys
 from streamscale.stats import ByKey

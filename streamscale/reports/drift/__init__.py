@@ -9,8 +9,8 @@ import polars as pl
 from streamscale.errors import DataError, UsageError, listing, warn
 from streamscale.fitting.fitted import Fit
 from streamscale.fitting.incremental.update import gather_again
-from streamscale.fitting.plan.passes import Answers
-from streamscale.fitting.scan.gather import recounted
+from streamscale.fitting.plan import Answers
+from streamscale.fitting.scan import recounted
 from streamscale.graph import DateParts, Join
 from streamscale.io.reading import Reading
 from streamscale.reports.drift import columns

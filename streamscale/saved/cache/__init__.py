@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from streamscale.base.hashing import content_hash
 from streamscale.base.storage import Location
 from streamscale.errors import counted, listing, warn
-from streamscale.fitting.scan.gather import Gathered, Gathering, Partial, gather
+from streamscale.fitting.scan import Gathered, Gathering, Partial, gather
 from streamscale.graph import Graph
 from streamscale.io.lake.files import FilePiece
 from streamscale.io.lake.lake import Lake

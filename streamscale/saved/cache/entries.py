@@ -20,7 +20,7 @@ from streamscale.base import options
 from streamscale.base.hashing import content_hash
 from streamscale.base.storage import UNFINISHED, Location, PathLike, StorageOptions
 from streamscale.errors import UsageError, WriteError
-from streamscale.fitting.scan.strips import ColumnGroup
+from streamscale.fitting.scan.sizing import ColumnGroup
 from streamscale.graph import Graph
 from streamscale.io.lake.files import FilePiece, bundled
 from streamscale.io.lake.identity import time_in

@@ -15,11 +15,10 @@ from streamscale.graph import Column
 from streamscale.stats.moments import Extrema, Moments, TallyOf
 from streamscale.stats.tdigest import TDigest
 from streamscale.stats.vocabulary import Vocabulary, VocabularyOf
-from streamscale.steps.auto.facts import Facts, questions
-from streamscale.steps.auto.parts import NORMAL_IQR, Drop, Duplicate
-from streamscale.steps.auto.rules import Model, Rules
+from streamscale.steps.auto.facts import Facts, are_whole, counts_rows, questions
+from streamscale.steps.auto.rules import NORMAL_IQR, Drop, Duplicate, Model, Rules
+from streamscale.steps.categories import is_named_like_id
 from streamscale.steps.encode import OneHot
-from streamscale.steps.ids import are_whole, counts_rows, is_named_like_id
 from streamscale.steps.protocol import Block, Choice, EachColumn, Found, Outcome, Outputs, Step
 from streamscale.steps.scale import MaxAbs, Robust, Scale, Standard
 from streamscale.steps.target import TargetType, target_and_hashed, target_options

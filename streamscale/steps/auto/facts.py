@@ -11,11 +11,11 @@ import polars as pl
 from streamscale import stats
 from streamscale.base.columns import as_keys, element_type, is_plain, is_text
 from streamscale.graph import Column
-from streamscale.stats.moments import TallyOf
+from streamscale.stats.moments import Extrema, TallyOf
 from streamscale.stats.specimen import RowSampleOf
 from streamscale.stats.tdigest import TDigest
 from streamscale.stats.vocabulary import Vocabulary, VocabularyOf
-from streamscale.steps.ids import are_whole, counts_rows, is_named_like_id
+from streamscale.steps.categories import is_named_like_id
 
 MOST_TRACKED = 100_000
 
@@ -151,3 +151,17 @@ def stand_in(digest: TDigest) -> tuple[float, float] | None:
         if is_far or is_lone_negative:
             return float(end), float(repeats / digest.count)
     return None
+
+
+def are_whole(digest: TDigest) -> bool:
+    """Whether the values look like whole numbers, going by the ends of each centroid."""
+    ends = np.concatenate([digest.centroids.lows, digest.centroids.highs])
+    return bool((ends == np.round(ends)).all())
+
+
+def counts_rows(count: int, extrema: Extrema, digest: TDigest) -> bool:
+    """Whether the values look consecutive, each once, perhaps with a split held out."""
+    centroids, span = digest.centroids, extrema.max - extrema.min + 1
+    never_repeat = (centroids.weights <= centroids.highs - centroids.lows + 1).all()
+    slack = 2 if count >= 200 else 1
+    return bool(count >= 10 and never_repeat and count <= span <= slack * count)
