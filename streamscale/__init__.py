@@ -14,7 +14,7 @@ from streamscale.errors import (
     WriteError,
 )
 from streamscale.io.csv import csv
-from streamscale.io.scan import scan
+from streamscale.io.reading import scan
 from streamscale.io.tables.handles import delta, iceberg
 from streamscale.recipe import read_recipe
 from streamscale.saved.cache.entries import prune_cache

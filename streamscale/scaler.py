@@ -27,7 +27,6 @@ from streamscale.fitting.plan import folds
 from streamscale.graph import Lookup
 from streamscale.graph.codes import codes_of
 from streamscale.graph.conversions import check_clocks
-from streamscale.io.declared import hidden_zone
 from streamscale.io.reading import Access, Condition, Size
 from streamscale.io.source import Source, TableVersion
 from streamscale.io.tables.write import TableHandle
@@ -649,7 +648,7 @@ class Scaler:
         return self._plan.for_data(names, _checked_training(training))
 
     def _check_clocks(self, source: Source) -> None:
-        check_clocks(self._fit.graph, lambda column: hidden_zone(source, column))
+        check_clocks(self._fit.graph, source.hidden_zone)
 
     def _with_lineage(self, lineage: Lineage) -> Self:
         """Record the files that a new scaler descends from, before any caller sees it."""

@@ -16,7 +16,6 @@ from streamscale.base.storage import Location
 from streamscale.cli.display import Reply
 from streamscale.cli.flags import PIPE, FlagError, Names, RunFlags, places_of, split, table_or_path
 from streamscale.errors import counted
-from streamscale.io.footprint import reading_bytes
 from streamscale.io.parquet.write import Compression
 from streamscale.io.reading import Access, Reading
 from streamscale.io.source import Source
@@ -53,12 +52,12 @@ def pipe(plan: Plan, reading: Reading, columns: Sequence[str] | None, *, inverse
                 written += len(table)
     stream.close()
     Unseen(log).tell(written)
-    source.warn_of_doubts(projection.schema.names)
+    source.csv.warn_of_doubts(projection.schema.names)
 
 
 def _held_bytes(projection: Projection, source: Source, rows: int) -> int:
     """Estimate a pipe's memory. One row group is still held while the next is decoded."""
-    reading = reading_bytes(source, projection.reads, rows)
+    reading = source.reading_bytes(projection.reads, rows)
     return 2 * reading + projection.working_bytes(source, rows)
 
 

@@ -17,9 +17,7 @@ from streamscale.feed.matrix import Rows
 from streamscale.feed.shards import PieceRows, Reader, Shard, share_of_pieces, share_of_stream
 from streamscale.feed.shuffle import Job, RandomStream, Shuffle, Window
 from streamscale.feed.workers import Prefetcher
-from streamscale.io.footprint import reading_bytes, unseen_bytes
 from streamscale.io.source import Source
-from streamscale.io.stream import Stream
 from streamscale.runtime.admission import MemoryEstimate, MemoryLimit
 from streamscale.runtime.executor import Threads
 from streamscale.runtime.memory import allowed
@@ -97,7 +95,7 @@ class Feeder:
         besides = a_thread + row * batch_rows  # One more job is open than there are threads.
         allowance.check(MemoryEstimate(a_thread + besides))
         # Text may be wider than it looks. That is no reason to refuse, but one to hold less.
-        unseen = unseen_bytes(self.source, self.form.projection.reads)
+        unseen = self.source.unmeasured_bytes(self.form.projection.reads)
         swell = _CHUNKS_A_THREAD * unseen * self._chunk_rows
         room, a_thread = max(allowance.room - besides - swell, 0), a_thread + swell
         held_rows = self.schedule.buffer_rows or _default_buffer(self._held_cells)
@@ -113,7 +111,7 @@ class Feeder:
     @property
     def _thread_bytes(self) -> int:
         rows = self._chunk_rows
-        reading = reading_bytes(self.source, self.form.projection.reads, rows)
+        reading = self.source.reading_bytes(self.form.projection.reads, rows)
         return reading + _CHUNKS_A_THREAD * 8 * self._held_cells * rows + 1
 
     def _items(self, threads: int, held_rows: int) -> Iterator[Any]:
@@ -126,12 +124,12 @@ class Feeder:
 
     @cached_property
     def _held_cells(self) -> int:
-        return max(sum(map(self.source.cells, self.form.projection.reads)), self.form.cells)
+        return max(self.source.row_cells(self.form.projection.reads), self.form.cells)
 
     @cached_property
     def _cells(self) -> int:
         """Of a row. A narrow source counts whole, so that its order is one for every format."""
-        stored = sum(map(self.source.stored_cells, self.source.schema))
+        stored = self.source.stored_cells(self.source.schema)
         return max(self._held_cells, min(stored, TUNING.narrow_cells))
 
     @cached_property
@@ -160,7 +158,7 @@ class Feeder:
         return max(self._buffer_rows // pieces, TUNING.fewest_rows)
 
     def _rows(self, ahead: Prefetcher, shuffle: Shuffle) -> Iterator[Rows]:
-        is_sequence = isinstance(self.source, Stream) and self.source.rows is None
+        is_sequence = self.source.is_sequential
         if (chance := self.schedule.chance) is None:
             return ahead.run(self._in_sequence() if is_sequence else self._in_order(ahead))
         windows = self._of_sequence() if is_sequence else self._from_all_over(ahead, chance)

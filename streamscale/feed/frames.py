@@ -14,12 +14,8 @@ from streamscale.base.arrow import empty_table, from_pandas, to_polars
 from streamscale.base.storage import StorageOptions
 from streamscale.errors import DataError, UsageError, listing
 from streamscale.graph.conversions import check_clocks
-from streamscale.io.declared import hidden_zone, hidden_zone_in
-from streamscale.io.frames import from_numpy, is_instance, open_held
-from streamscale.io.lake.lake import Lake
-from streamscale.io.opening import is_files
-from streamscale.io.reading import Access
-from streamscale.io.scan import lazy_frame
+from streamscale.io.frames import from_numpy, hidden_zone_in, is_instance, open_held
+from streamscale.io.reading import Access, is_files, lazy_frame
 from streamscale.io.source import Hints, check_distinct
 
 
@@ -71,10 +67,11 @@ class Application:
     def _files(self, data: Any) -> pl.LazyFrame:
         with Access(storage_options=self.storage_options).open(data, self.hints) as reading:
             plan = self.plan.for_data(reading.source.schema, self.training)
-            reading.source.check_beyond_doubt(plan.graph.encoded)
-            check_clocks(plan.graph, partial(hidden_zone, reading.source))
-            if isinstance(source := reading.source, Lake):
-                source.warn_of_absent([x for x in plan.graph.encoded if x in source.schema])
+            reading.source.csv.check_beyond_doubt(plan.graph.encoded)
+            check_clocks(plan.graph, reading.source.hidden_zone)
+            reading.source.warn_of_absent(
+                x for x in plan.graph.encoded if x in reading.source.schema
+            )
             return plan.lazy(lazy_frame(reading.source))
 
     def _arrow(self, data: Any) -> Any:

@@ -20,10 +20,8 @@ from streamscale.graph.codes import codes_of, matrix_type
 from streamscale.graph.conversions import check_clocks
 from streamscale.graph.graph import compacted
 from streamscale.graph.labels import without_targets
-from streamscale.io.declared import hidden_zone_in
-from streamscale.io.frames import is_instance
-from streamscale.io.opening import is_files
-from streamscale.io.scan import scan
+from streamscale.io.frames import hidden_zone_in, is_instance
+from streamscale.io.reading import is_files, scan
 from streamscale.io.source import check_distinct
 from streamscale.runtime.forks import check_threads
 

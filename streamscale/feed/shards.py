@@ -15,7 +15,6 @@ from streamscale.base.arrow import taken
 from streamscale.errors import SourceError
 from streamscale.feed.shuffle import RandomStream
 from streamscale.io.filter import Where
-from streamscale.io.lake.files import FilePiece
 from streamscale.io.source import Piece, recut
 from streamscale.io.writer.projection import Projection
 from streamscale.runtime.tuning import TUNING
@@ -162,7 +161,7 @@ def share_of_stream(
 
 def _passes_whole(piece: Piece, where: Where, columns: list[str]) -> bool:
     """Whether the files' partition keys show that every row passes."""
-    if not isinstance(piece, FilePiece):
+    if not piece.spans:
         return False
     keys = [{name: span.file.keys.get(name) for name in columns} for span in piece.spans]
     if any(None in own.values() for own in keys):

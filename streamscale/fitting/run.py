@@ -23,7 +23,6 @@ from streamscale.fitting.plan.uses import excluded_columns, type_hints, uses_of
 from streamscale.fitting.scan import Gathered
 from streamscale.graph import Column, Graph
 from streamscale.graph.labels import check_targets
-from streamscale.io.declared import hidden_zone
 from streamscale.io.reading import Reading
 from streamscale.io.source import CleanedHints, Hints
 from streamscale.stats.moments import Extrema, ExtremaOf, Tally, TallyOf
@@ -109,7 +108,7 @@ def fit(
         uses, excluded_columns(steps, source, exclude), may_reread=not source.one_shot
     )
     plan = partial(Planner, is_exact=settings.exact, codes=codes, memory=own_budget(reading))
-    plan = partial(plan, hidden_zone=partial(hidden_zone, source))
+    plan = partial(plan, hidden_zone=source.hidden_zone)
     planner = plan(folds.uses)
     asked = planner.advance()
     if source.one_shot and (slow := planner.slow_columns()):
@@ -150,9 +149,9 @@ def fit(
     target = next((name for step in completing for name in step.keys), None)
     nothing = Graph(schema=tuple(source.schema), last=target)
     start = Fit(
-        settings, first.rows, passes, nothing, (), probe, {}, ledger, texts=tuple(source.texts)
+        settings, first.rows, passes, nothing, (), probe, {}, ledger, texts=source.csv.texts
     )
-    start = replace(start, weights=first.weights, decimal_comma=source.decimal_comma)
+    start = replace(start, weights=first.weights, decimal_comma=source.csv.decimal_comma)
     result = finished(replace(start, tables=source.tables), planner, answers)
     codes.check(result)
     return result

@@ -14,9 +14,9 @@ import pyarrow as pa
 from streamscale.base.arrow import empty_table, from_pandas, map_types, polars_schema
 from streamscale.base.dates import SEVERAL, hidden_in_pandas, hidden_in_types
 from streamscale.errors import DataError, UsageError, first_line, listing
-from streamscale.io.lake.schemas import conform, unify, without_coded_views
-from streamscale.io.source import Chunk, Hints, Piece, Source, check_distinct
-from streamscale.io.stream import HeldPiece, Stream, as_arrow, reading_errors
+from streamscale.io.schemas import conform, levels_in, unify, without_coded_views
+from streamscale.io.source import Chunk, HeldPiece, Hints, Piece, Source, as_arrow, check_distinct
+from streamscale.io.stream import Stream, reading_errors
 from streamscale.runtime.tuning import TUNING
 
 _MEASURED_ROWS = 1024
@@ -106,7 +106,7 @@ def _of_arrow(
         return (conform(table, wanted, "the data") for table in tables) if needs_cast else tables
 
     stream = Stream(polars_schema(schema), chunks, schema.remove_metadata, rows)
-    stream.hidden_zone = lambda name: hidden_in_types([schema.field(name).type])
+    stream.zone_of = lambda name: hidden_in_types([schema.field(name).type])
     return replace(stream, declarations=lambda name: chunks([name]))
 
 
@@ -134,7 +134,7 @@ def _of_pandas(frame: Any) -> Stream:
     objects = {name for name, dtype in zip(types, frame.dtypes, strict=True) if dtype.kind == "O"}
     mixed = {name: pl.Object() for name, dtype in types.items() if dtype is None}
     stream = Stream(pl.Schema({**polars_schema(arrow), **mixed}), chunks, lambda: arrow, len(frame))
-    stream.hidden_zone = lambda name: hidden_in_pandas(frame.iloc[:, arrow.get_field_index(name)])
+    stream.zone_of = lambda name: hidden_in_pandas(frame.iloc[:, arrow.get_field_index(name)])
     return replace(
         stream, declarations=partial(pandas_declarations, frame), bytes_a_row=bytes_a_row
     )
@@ -202,7 +202,7 @@ def _of_iterable(items: Iterable[Any], hints: Hints) -> Stream:
 
     one_shot = not is_held or any(batch.one_shot for batch in shown)
     stream = replace(_of_arrow(schema, batches), one_shot=one_shot, declarations=declarations)
-    return replace(stream, bytes_a_row=bytes_a_row, hidden_zone=hidden_zone)
+    return replace(stream, bytes_a_row=bytes_a_row, zone_of=hidden_zone)
 
 
 def _telling_batches(batches: Iterator[Stream]) -> tuple[list[Stream], dict[str, pl.DataType]]:
@@ -227,6 +227,17 @@ def _of_batch(item: object, hints: Hints) -> Stream:
             f"A source's batches must be frames or Arrow batches, not {type(item).__name__}."
         )
     return open_held(item, hints)
+
+
+def hidden_zone_in(data: Any, column: str) -> str | None:
+    """Of a pandas frame or of Arrow data, which is not read."""
+    if is_instance(data, "pandas", "DataFrame"):
+        labels = list(map(str, data.columns))
+        return hidden_in_pandas(data.iloc[:, labels.index(column)]) if column in labels else None
+    schema = None if isinstance(data, pl.LazyFrame) else getattr(data, "schema", None)
+    if isinstance(schema, pa.Schema):
+        return hidden_in_types(field.type for field in schema if field.name == column)
+    return None
 
 
 def is_instance(value: object, module: str, name: str) -> bool:
@@ -287,7 +298,7 @@ class DaskPiece:
 
     frame: Any
     rows = None
-    file_rows = ()
+    spans = ()
 
     def frames(self, columns: Sequence[str], rows: int) -> Iterator[pl.DataFrame]:
         return self._held(columns).frames(columns, rows)
@@ -325,3 +336,7 @@ class DaskFrame(Source):
         wanted = set(columns)
         narrow = self.frame[[label for label in self.frame.columns if str(label) in wanted]]
         return map(DaskPiece, narrow.to_delayed())
+
+    def declared_levels(self, column: str) -> Iterator[tuple[object, pl.Series]]:
+        for table in pandas_declarations(self.frame._meta, column):
+            yield from (("the data", levels) for levels in levels_in(table))

@@ -7,8 +7,7 @@ from typing import IO, Any
 import pyarrow as pa
 
 from streamscale.errors import SourceError
-from streamscale.io.lake.listing import Entry
-from streamscale.io.lake.snapshot import Footer, fingerprint_of_ends
+from streamscale.io.lake.files import Entry, Footer, fingerprint_of_ends
 
 _MESSAGE_START = b"\xff\xff\xff\xff"
 
@@ -25,7 +24,8 @@ class Ipc:
                 groups = tuple(batch.num_rows for batch in batches)
             else:
                 groups = (sum(batch.num_rows for batch in reader),)
-        return Footer(schema, groups, fingerprint_of_ends(entry))
+        row_bytes = entry.size // sum(groups) if any(groups) else 0
+        return Footer(schema, groups, fingerprint_of_ends(entry), row_bytes=row_bytes)
 
     def read(
         self, entry: Entry, footer: Footer, groups: range, wanted: pa.Schema, rows: int

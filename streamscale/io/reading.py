@@ -1,22 +1,32 @@
 """A source opened for work: which of its rows count, and where the work is done."""
 
+import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from itertools import count
 from typing import Any, Self, TypeAlias
 
 import polars as pl
+from polars.io.plugins import register_io_source
 
-from streamscale.base.storage import StorageOptions
-from streamscale.errors import UsageError, warn
+from streamscale.base.columns import are_comparable, frame_of, is_blank, unnamed
+from streamscale.base.storage import Location, StorageOptions
+from streamscale.errors import DataError, UsageError, warn
+from streamscale.io.csv import CsvSource
+from streamscale.io.delta.read import DeltaSnapshot
 from streamscale.io.filter import Where
-from streamscale.io.opening import is_portable, open_source
-from streamscale.io.source import Hints, Source, with_hint
+from streamscale.io.frames import DaskFrame, is_instance, open_held
+from streamscale.io.lake.lake import Lake
+from streamscale.io.lake.snapshot import FolderSnapshot, Snapshot
+from streamscale.io.source import Hints, Source, Workers, with_hint
+from streamscale.io.tables.handles import DeltaHandle, IcebergHandle
 from streamscale.runtime.admission import MemoryEstimate
 from streamscale.runtime.executor import Executor, Job, Result, Task, open_executor
 from streamscale.runtime.forks import check_threads
 from streamscale.runtime.memory import parsed
 from streamscale.runtime.progress import tracking
+from streamscale.runtime.tuning import streamed_rows
 
 Condition: TypeAlias = pl.Expr | str | None
 Size: TypeAlias = str | float | None
@@ -96,3 +106,112 @@ class Access:
                 data, where=where, hints=hints, storage_options=options, workers=pool
             )
             yield Reading(source, where, pool, self.progress, weight)
+
+
+def is_files(data: object) -> bool:
+    if isinstance(data, list | tuple):
+        return bool(data) and all(isinstance(item, str | os.PathLike) for item in data)
+    return isinstance(data, str | os.PathLike | CsvSource) or _is_table(data)
+
+
+def is_portable(data: object) -> bool:
+    """Whether other processes could read the source for themselves."""
+    return is_files(data) or is_instance(data, "dask.dataframe", "DataFrame")
+
+
+def open_source(
+    data: Any,
+    *,
+    where: Where | None,
+    hints: Hints,
+    storage_options: StorageOptions,
+    workers: Workers,
+) -> Source:
+    """`where` only prunes partitions here. Whoever reads the pieces applies it to rows."""
+    if is_instance(data, "dask.dataframe", "DataFrame"):
+        return DaskFrame(data)
+    if isinstance(data, list | tuple) and any(map(_is_table, data)):
+        raise UsageError("A table is a whole source. Pass it alone, or fit each and then merge.")
+    if not is_files(data):
+        return open_held(data, hints)
+    if _is_table(data):
+        table = _snapshot_of(data, storage_options)
+        return Lake.open(table, [table.root], where=where, hints=hints, csv=None, workers=workers)
+    paths: Any
+    paths, options = (data.path, data.options) if isinstance(data, CsvSource) else (data, None)
+    listed = paths if isinstance(paths, list | tuple) else [paths]
+    places = [Location.of(path, storage_options) for path in listed]
+    if not places:
+        raise UsageError("The list of paths is empty.")
+    snapshot: Snapshot
+    if len(places) == 1 and (folder := DeltaHandle(listed[0])).exists(storage_options):
+        snapshot = DeltaSnapshot.of(folder, storage_options)
+    else:
+        snapshot = FolderSnapshot(places, hints, options)
+    return Lake.open(snapshot, places, where=where, hints=hints, csv=options, workers=workers)
+
+
+def _is_table(data: object) -> bool:
+    is_handle = isinstance(data, DeltaHandle | IcebergHandle)
+    return is_handle or is_instance(data, "pyiceberg.table", "Table")
+
+
+def _snapshot_of(table: Any, options: StorageOptions) -> Snapshot:
+    if isinstance(table, DeltaHandle):
+        return DeltaSnapshot.of(table, options)
+    is_handle = isinstance(table, IcebergHandle)
+    loaded, snapshot = (table.load(), table.snapshot) if is_handle else (table, None)
+    from streamscale.io.iceberg.read import IcebergSnapshot
+
+    return IcebergSnapshot(loaded, snapshot)
+
+
+def scan(source: Any, *, storage_options: StorageOptions = None) -> pl.LazyFrame:
+    """The source as a lazy frame, read as a fit reads it: one type a column, across all files.
+
+    >>> scan([pl.DataFrame({"x": [1]}), pl.DataFrame({"x": [2.5]})]).collect()["x"].to_list()
+    [1.0, 2.5]
+    """
+    if isinstance(source, pl.DataFrame | pl.LazyFrame):
+        return source.lazy()
+    with Access(storage_options=storage_options).open(source, {}) as reading:
+        return lazy_frame(reading.source)
+
+
+def lazy_frame(source: Source) -> pl.LazyFrame:
+    reads = count()
+
+    def frames(
+        columns: list[str] | None, predicate: pl.Expr | None, most: int | None, _: int | None
+    ) -> Iterator[pl.DataFrame]:
+        if source.one_shot and next(reads):
+            raise UsageError("This stream can be read only once. Write it to a file first.")
+        names = source.schema.names() if columns is None else columns
+        read = names or source.schema.names()[:1]
+        rows = streamed_rows(source.row_cells(read))
+        for piece in source.pieces(read, rows):
+            for whole in piece.frames(read, rows):
+                frame = whole if most is None else whole.head(most)
+                frame = frame_of(read, (_as_declared(frame[n], source.schema[n]) for n in read))
+                yield frame if predicate is None else frame.filter(predicate)
+                if most is not None and (most := most - len(frame)) <= 0:
+                    return
+
+    return register_io_source(frames, schema=source.schema)
+
+
+def _as_declared(values: pl.Series, dtype: pl.DataType) -> pl.Series:
+    """A stream or a dask frame declares its types before all of its batches have been seen."""
+    if values.dtype == dtype:
+        return values
+    if is_blank(values) or values.is_empty():
+        return pl.Series(dtype=dtype).clear(len(values))
+    if are_comparable(values.dtype, dtype):
+        given = unnamed(values)
+        cast = given.cast(dtype, strict=False)
+        if cast.cast(given.dtype, strict=False).equals(given):
+            return cast
+    raise DataError(
+        f"Column {values.name!r} began as {dtype}, but a later batch holds {values.dtype}. Give "
+        "every batch the same types."
+    )

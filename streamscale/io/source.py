@@ -3,17 +3,26 @@
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
+from dataclasses import dataclass, field
+from typing import Any, Literal, Protocol, TypeAlias
 
 import polars as pl
 import pyarrow as pa
 
+from streamscale.base.arrow import to_polars
+from streamscale.base.columns import element_type
+from streamscale.base.dates import hidden_in_types
 from streamscale.base.storage import Location
-from streamscale.errors import DataError, listing, warn
+from streamscale.errors import DataError, counted, listing, warn
+from streamscale.io.lake.files import File, Span, by_schema
+from streamscale.io.parquet.chunks import LONG_BYTES
+from streamscale.io.schemas import common_order
+from streamscale.runtime.tuning import even_size
 
 Chunk: TypeAlias = Any  # An Arrow table or a Polars frame.
 TextUse: TypeAlias = Literal["copied", "counted", "looked up"]
+
+DECODED_CELL_BYTES = 10  # A cell's 8 bytes, and its share of the pages that it comes from.
 
 # The types that the caller expects, for sources whose types are inferred from text.
 Hints: TypeAlias = Mapping[str, pl.DataType]
@@ -45,13 +54,30 @@ class UnusedText(pl.DataType):
     """The hint for a column that a fit saw as text in a CSV file, and that no step reads."""
 
 
-class Remarks(NamedTuple):
-    """What the survey of CSV files has to say of their columns. See `Source`."""
+@dataclass(frozen=True)
+class CsvFacts:
+    """What type inference found out about the columns of CSV files. Other sources have none.
 
-    doubts: dict[str, str]
-    examples: dict[str, str]
-    texts: list[str]
+    `doubts` says, for each text column that looks numeric, why it is not. `examples` describes one
+    cell of each other text column. `texts` names the columns whose first rows hold text.
+    `decimal_comma` is None unless the files showed, or were given, one decimal mark.
+    """
+
+    doubts: Mapping[str, str] = field(default_factory=dict)
+    examples: Mapping[str, str] = field(default_factory=dict)
+    texts: tuple[str, ...] = ()
     decimal_comma: bool | None = None
+
+    def check_beyond_doubt(self, columns: Iterable[str]) -> None:
+        """Refuse the columns that look numeric but were read as text."""
+        if doubts := [self.doubts[name] for name in dict.fromkeys(columns) if name in self.doubts]:
+            raise DataError("\n".join(doubts))
+
+    def warn_of_doubts(self, written: Collection[str]) -> None:
+        """Warn of the columns that look numeric but were written as text."""
+        for name, doubt in self.doubts.items():
+            if name in written:
+                warn(f"{doubt} It was written as text.")
 
 
 @dataclass(frozen=True)
@@ -67,18 +93,28 @@ class TableVersion:
 
 
 class Piece(Protocol):
-    """Consecutive rows. How they are cut into batches depends on nothing but the arguments."""
+    """The consecutive rows that one task reads. Only the arguments decide how batches are cut."""
 
     @property
     def rows(self) -> int | None: ...
 
     @property
-    def file_rows(self) -> Sequence[tuple[int, int]]:
-        """Which of the source's files the rows come from, and how many from each."""
+    def spans(self) -> Sequence[Span]:
+        """The row groups of the source's files that the rows come from, if it has files."""
 
     def frames(self, columns: Sequence[str], rows: int) -> Iterator[pl.DataFrame]: ...
 
     def tables(self, columns: Sequence[str], rows: int) -> Iterator[pa.Table]: ...
+
+
+class FilePiece(Piece, Protocol):
+    """A piece of a source that has files. Its length is known before it is read."""
+
+    @property
+    def rows(self) -> int: ...
+
+    def cut(self, rows: int) -> Iterator["FilePiece"]:
+        """Divide it, between row groups, into pieces of about `rows` rows."""
 
 
 class Workers(Protocol):
@@ -92,17 +128,26 @@ class Workers(Protocol):
 
 
 class Source(ABC):
+    """Rows with one schema, as an ordered series of pieces.
+
+    Code outside the readers uses only this interface. So a source that wraps another, and passes
+    these members on, keeps its ledger, its cache and its partition folders. The defaults describe
+    a source with no files.
+    """
+
     schema: pl.Schema
-    rows: int | None = None
+    rows: int | None = None  # None if only a read could tell.
+    one_shot = False  # Whether it can be read only once.
+    is_graph = False  # Whether the pieces hold dask tasks, which a cluster must be given together.
+    csv = CsvFacts()
+
+    places: Sequence[Location] = ()  # The paths, folders and globs that the user gave.
+    root: Location | None = None  # Folder names below it are partition keys.
+    files: Sequence[File] = ()  # Without those that the filter rules out.
+    file_names: frozenset[str] = frozenset()  # With those that the filter rules out.
+    table: TableVersion | None = None  # Set if a table's log lists the files.
     partition_keys: tuple[str, ...] = ()
     keys_in_folders_alone: frozenset[str] = frozenset()
-    doubts: Mapping[str, str] = {}  # For a text column that may be numbers, what is in the way.
-    examples: Mapping[str, str] = {}  # For any other text column of a CSV file, one of its cells.
-    texts: Sequence[str] = ()  # The columns of CSV files that are text in their first rows.
-    decimal_comma: bool | None = None  # Whether CSV files showed, or were given, that one mark.
-    tables: tuple[TableVersion, ...] = ()  # The version that is read, if it is a table.
-    one_shot = False
-    is_graph = False  # Whether the pieces hold dask tasks, which a cluster must be given together.
 
     @property
     @abstractmethod
@@ -110,35 +155,151 @@ class Source(ABC):
 
     @abstractmethod
     def pieces(self, columns: Sequence[str], rows: int) -> Iterator[Piece]:
-        """Pieces of about `rows` rows, able to give any of `columns`."""
+        """Yield pieces of about `rows` rows, which can give any of `columns`."""
 
-    def rows_read_together(self, wanted: int) -> int | None:
-        """How many rows one read brings, if columns can be read apart at no extra cost."""
-        return None
-
-    def check_beyond_doubt(self, columns: Iterable[str]) -> None:
-        if doubts := [self.doubts[name] for name in dict.fromkeys(columns) if name in self.doubts]:
-            raise DataError("\n".join(doubts))
-
-    def warn_of_doubts(self, written: Collection[str]) -> None:
-        for name, doubt in self.doubts.items():
-            if name in written:
-                warn(f"{doubt} It was written as text.")
+    @property
+    def is_sequential(self) -> bool:
+        """Whether its pieces can be found only by reading it from the start."""
+        return False
 
     def keeping_codes(self, columns: Collection[str], use: TextUse) -> "Source":
-        """The same rows, but text in these columns may come as dictionary codes."""
+        """Return the same rows, with the text of these columns as dictionary codes if that pays."""
         return self
 
-    def cells(self, column: str) -> int:
-        """Roughly how many 8-byte cells one row of the column takes."""
-        dtype = self.schema[column]
-        if isinstance(dtype, pl.Array):
-            return dtype.size
-        return 64 if isinstance(dtype, pl.List) else 2 if dtype == pl.String else 1
+    # Files.
 
-    def stored_cells(self, column: str) -> int:
-        """As `cells`, but it reads no values, and so may be too few."""
-        return self.cells(column)
+    @property
+    def has_files(self) -> bool:
+        """Whether it is made of files. `files` may still be empty, as in an empty table."""
+        return self.root is not None
+
+    @property
+    def tables(self) -> tuple[TableVersion, ...]:
+        """The table versions that a fit of it records."""
+        return () if self.table is None else (self.table,)
+
+    def only(self, files: Sequence[File]) -> "Source":
+        """Return the source with just these of its files."""
+        raise NotImplementedError("The source has no files.")
+
+    def piece_of(self, spans: Sequence[Span]) -> FilePiece:
+        """Return the piece that reads these row groups of its files."""
+        raise NotImplementedError("The source has no files.")
+
+    def fixed_keys(self, files: Sequence[File]) -> pl.DataFrame:
+        """Return a row of partition keys for each file, without keys that vary within a file."""
+        keys = {
+            name: pl.Series([file.keys[name] for file in files]).cast(self.schema[name])
+            for name in self.partition_keys
+            if not any(file.may_vary_in(name) for file in files)
+        }
+        return pl.DataFrame(keys or {"": [None] * len(files)})
+
+    def warn_of_absent(self, columns: Iterable[str]) -> None:
+        """Warn of fitted columns that some files lack, once for each set of such files."""
+        groups = by_schema(file for file in self.files if file.rows)
+        absent: dict[tuple[int, ...], list[str]] = {}
+        for name in (name for name in columns if name not in self.partition_keys):
+            if lacking := tuple(n for n, alike in enumerate(groups) if not alike[0].stores(name)):
+                absent.setdefault(lacking, []).append(name)
+        for lacking, names in absent.items():
+            count, first = sum(len(groups[n]) for n in lacking), groups[lacking[0]][0]
+            warn(
+                f"The fitted column {listing(names)} is absent from {counted(count, 'file')}, such "
+                f"as {first.entry.location}, so it counts as missing there. If it was renamed, "
+                "give it one name in all the files."
+            )
+
+    # What a column declares beyond its Polars type. Batches come without it, so that files which
+    # differ in it can be read as one.
+
+    def declared_levels(self, column: str) -> Iterator[tuple[object, pl.Series]]:
+        """Yield each order of the column's levels that is declared, after where it was found."""
+        return iter(())
+
+    def declared_order(self, columns: Sequence[str]) -> pl.Series:
+        """Return the one order of levels that all these columns declare, or refuse."""
+        return common_order(
+            {x: self.declared_levels(x) if x in self.schema else () for x in columns}
+        )
+
+    def hidden_zone(self, column: str) -> str | None:
+        """Return the time zone that Polars' type does not show. See `base.dates`."""
+        if not isinstance(self.schema.get(column), pl.Datetime):
+            return None
+        return hidden_in_types([self.arrow_schema.field(column).type])
+
+    # Sizes. A cell is 8 bytes.
+
+    def row_cells(self, columns: Collection[str]) -> int:
+        """Estimate the cells that these columns take in a row. This sizes every batch."""
+        return self.stored_cells(columns) + self.hidden_cells(columns)
+
+    def stored_cells(self, columns: Collection[str]) -> int:
+        """Return the part of `row_cells` that types and footers show, without reading a value."""
+        return sum(cells_of(self.schema[name]) for name in columns)
+
+    def hidden_cells(self, columns: Collection[str]) -> int:
+        """Return the rest of `row_cells`, which long values take. It is 0 for ordinary data."""
+        return 0
+
+    def long_text_cells(self, columns: Collection[str]) -> int:
+        """Return the part of `row_cells` that is long text."""
+
+        def is_long(name: str) -> bool:
+            # The cells of a list are a guess, unless it was measured and found to be long.
+            cells = self.hidden_cells if self.schema[name].is_nested() else self.row_cells
+            return 8 * cells([name]) >= LONG_BYTES
+
+        return self.row_cells(list(filter(is_long, text_columns(self.schema, columns))))
+
+    def unmeasured_bytes(self, columns: Collection[str]) -> int:
+        """Return the most bytes by which a row may exceed `row_cells`, where that is known."""
+        return 0
+
+    def rows_read_together(self, wanted: int) -> int | None:
+        """Return how many rows one read brings, if columns can be read apart at no extra cost."""
+        return None
+
+    def reading_bytes(self, columns: Sequence[str], rows: int, piece_rows: int = 0) -> int:
+        """Estimate the memory of a task that reads batches of `rows`.
+
+        `piece_rows` is the length of its piece, if that may be decoded at once.
+        """
+        longest = max(rows, piece_rows)
+        return DECODED_CELL_BYTES * self.row_cells(columns) * min(longest, self.rows or longest)
+
+
+def cells_of(dtype: pl.DataType) -> int:
+    """Guess the cells of one value from its type."""
+    if isinstance(dtype, pl.Array):
+        return dtype.size
+    return 64 if isinstance(dtype, pl.List) else 2 if dtype == pl.String else 1
+
+
+def text_columns(schema: pl.Schema, columns: Iterable[str]) -> list[str]:
+    """Return those of the columns that hold text or bytes, alone or in lists."""
+    return [name for name in columns if element_type(schema[name]) in (pl.String, pl.Binary)]
+
+
+@dataclass(frozen=True, eq=False)
+class HeldPiece:
+    """Rows that are already in memory."""
+
+    chunk: Chunk
+    spans = ()
+
+    @property
+    def rows(self) -> int:
+        return len(self.chunk)
+
+    def frames(self, columns: Sequence[str], rows: int) -> Iterator[pl.DataFrame]:
+        chunk = _select(self.chunk, columns)
+        frame = chunk if isinstance(chunk, pl.DataFrame) else to_polars(chunk)
+        return recut([frame], even_size(self.rows, rows))
+
+    def tables(self, columns: Sequence[str], rows: int) -> Iterator[pa.Table]:
+        return map(as_arrow, recut([_select(self.chunk, columns)], even_size(self.rows, rows)))
 
 
 def check_distinct(names: Sequence[str], where: object) -> None:
@@ -175,3 +336,18 @@ def _drain(chunks: list[Chunk]) -> Chunk:
         joined = pa.concat_tables(chunks, promote_options="permissive")
     chunks.clear()
     return joined
+
+
+def as_arrow(chunk: Chunk) -> pa.Table:
+    if not isinstance(chunk, pl.DataFrame):
+        return chunk
+    for name, dtype in chunk.schema.items():
+        if dtype in (pl.Object, pl.Int128, pl.UInt128):
+            raise DataError(
+                f"Column {name!r} holds {dtype}, which Arrow and Parquet cannot. Cast or drop it."
+            )
+    return chunk.to_arrow(compat_level=pl.CompatLevel.oldest())
+
+
+def _select(chunk: Chunk, columns: Sequence[str]) -> Chunk:
+    return chunk[list(columns)] if isinstance(chunk, pl.DataFrame) else chunk.select(columns)

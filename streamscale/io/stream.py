@@ -1,40 +1,28 @@
 """A source that this process reads from start to end, and the pieces that it is cut into."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 import polars as pl
 import pyarrow as pa
 
-from streamscale.base.arrow import to_polars
 from streamscale.base.columns import are_comparable, is_blank, is_plain
-from streamscale.errors import DataError, SourceError, StreamscaleError, first_line
-from streamscale.io.lake.schemas import conform
-from streamscale.io.source import Chunk, Hints, Piece, Source, recut
-from streamscale.runtime.tuning import even_size
+from streamscale.errors import SourceError, StreamscaleError, first_line
+from streamscale.io.parquet.chunks import LONG_BYTES
+from streamscale.io.schemas import conform, levels_in
+from streamscale.io.source import (
+    Chunk,
+    HeldPiece,
+    Hints,
+    Piece,
+    Source,
+    as_arrow,
+    recut,
+    text_columns,
+)
 
 _GLANCE = 1 << 12
-
-
-@dataclass(frozen=True, eq=False)
-class HeldPiece:
-    """Rows that are already in memory."""
-
-    chunk: Chunk
-    file_rows = ()
-
-    @property
-    def rows(self) -> int:
-        return len(self.chunk)
-
-    def frames(self, columns: Sequence[str], rows: int) -> Iterator[pl.DataFrame]:
-        chunk = _select(self.chunk, columns)
-        frame = chunk if isinstance(chunk, pl.DataFrame) else to_polars(chunk)
-        return recut([frame], even_size(self.rows, rows))
-
-    def tables(self, columns: Sequence[str], rows: int) -> Iterator[pa.Table]:
-        return map(as_arrow, recut([_select(self.chunk, columns)], even_size(self.rows, rows)))
 
 
 @dataclass(eq=False)
@@ -52,7 +40,7 @@ class Stream(Source):
     one_shot: bool = False
     declarations: Callable[[str], Iterable[pa.Table]] = lambda _: ()
     bytes_a_row: Callable[[str], int] = lambda _: 0
-    hidden_zone: Callable[[str], str | None] = lambda _: None  # See `core.zones`.
+    zone_of: Callable[[str], str | None] = lambda _: None
 
     @property
     def arrow_schema(self) -> pa.Schema:
@@ -61,6 +49,22 @@ class Stream(Source):
     def pieces(self, columns: Sequence[str], rows: int) -> Iterator[Piece]:
         with reading_errors():
             yield from map(HeldPiece, recut(self.chunks(columns), rows))
+
+    @property
+    def is_sequential(self) -> bool:
+        return self.rows is None
+
+    def declared_levels(self, column: str) -> Iterator[tuple[object, pl.Series]]:
+        with reading_errors():
+            for table in self.declarations(column):
+                yield from (("the data", levels) for levels in levels_in(table))
+
+    def hidden_zone(self, column: str) -> str | None:
+        return self.zone_of(column) if isinstance(self.schema.get(column), pl.Datetime) else None
+
+    def hidden_cells(self, columns: Collection[str]) -> int:
+        sizes = map(self.bytes_a_row, text_columns(self.schema, columns))
+        return sum(size // 8 for size in sizes if size >= LONG_BYTES)
 
     def blank(self, columns: Iterable[str]) -> set[str]:
         """Those whose values are all missing, as far as can be told without using them up."""
@@ -91,21 +95,6 @@ class Stream(Source):
         untyped = replace(self, schema=schema, chunks=chunks, arrow=lambda: arrow)
         untyped.partition_keys = self.partition_keys
         return untyped
-
-
-def as_arrow(chunk: Chunk) -> pa.Table:
-    if not isinstance(chunk, pl.DataFrame):
-        return chunk
-    for name, dtype in chunk.schema.items():
-        if dtype in (pl.Object, pl.Int128, pl.UInt128):
-            raise DataError(
-                f"Column {name!r} holds {dtype}, which Arrow and Parquet cannot. Cast or drop it."
-            )
-    return chunk.to_arrow(compat_level=pl.CompatLevel.oldest())
-
-
-def _select(chunk: Chunk, columns: Sequence[str]) -> Chunk:
-    return chunk[list(columns)] if isinstance(chunk, pl.DataFrame) else chunk.select(columns)
 
 
 @contextmanager

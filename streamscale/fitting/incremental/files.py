@@ -17,9 +17,8 @@ from xxhash import xxh3_64_hexdigest, xxh3_64_intdigest
 
 from streamscale.fitting.plan import Answers
 from streamscale.io.lake import hive
-from streamscale.io.lake.files import File
-from streamscale.io.lake.identity import modified
-from streamscale.io.lake.lake import Lake
+from streamscale.io.lake.files import File, modified
+from streamscale.io.source import Source
 from streamscale.stats.moments import Moments
 from streamscale.stats.tdigest import TDigest
 
@@ -80,14 +79,15 @@ def _keys(folder: str) -> tuple[tuple[str, str | None], ...]:
 class Site:
     """A lake's files in a ledger's terms."""
 
-    def __init__(self, lake: Lake) -> None:
-        self.lake, self.is_table = lake, lake.table_id is not None
+    def __init__(self, lake: Source) -> None:
+        assert lake.root is not None
+        self.lake, self.root, self.is_table = lake, lake.root, lake.table is not None
         # `lake/day=1` and `lake` must agree on what their common files are called.
         keyed = list(takewhile(hive.key_of, reversed(lake.root.path.split("/"))))
-        folders = reversed(keyed) if lake.table_id is None else [lake.table_id]
+        folders = reversed(keyed) if lake.table is None else [lake.table.id]
         self.above = "".join(f"{folder}/" for folder in folders)
         self.is_whole = list(lake.places) == [lake.root]
-        self.paths = {self.above + name for name in lake.names}
+        self.paths = {self.above + name for name in lake.file_names}
         self._named = {place.path for place in lake.places}
         self._root, self._home_of = lake.root.real, cache(self._find_home)
 
@@ -97,7 +97,9 @@ class Site:
         return Record(path, *content, self.home(path), entry.location.path in self._named)
 
     def home(self, path: str) -> str:
-        return self.lake.table_id or self._home_of(path.removeprefix(self.above).rpartition("/")[0])
+        if self.lake.table is not None:
+            return self.lake.table.id
+        return self._home_of(path.removeprefix(self.above).rpartition("/")[0])
 
     def listing(self, near: Sequence[Record]) -> set[int]:
         """The addresses of all the files that now lie in the partitions of these, taken or not.
@@ -108,7 +110,7 @@ class Site:
         paths = set(self.paths)
         if not self.is_whole:
             folders = sorted({posixpath.dirname(record.path) for record in near})
-            asked = folders[-_MOST_REQUESTS:] if self.lake.root.remote else folders
+            asked = folders[-_MOST_REQUESTS:] if self.root.remote else folders
             found = {folder: self._paths_in(folder) for folder in asked}
             paths.update(*filter(None, found.values()))
             paths.update(x.path for x in near if found.get(posixpath.dirname(x.path)) is None)
@@ -116,7 +118,7 @@ class Site:
         return {address(self.home(path), path) for path in close}
 
     def _paths_in(self, folder: str) -> list[str] | None:
-        place = self.lake.root / f"{folder}/".removeprefix(self.above).strip("/")
+        place = self.root / f"{folder}/".removeprefix(self.above).strip("/")
         try:
             found = place.fs.ls(place.path, detail=False)
         except FileNotFoundError:

@@ -23,9 +23,7 @@ from streamscale.fitting.incremental.files import (
 )
 from streamscale.io.filter import Where
 from streamscale.io.lake import hive
-from streamscale.io.lake.files import File
-from streamscale.io.lake.identity import modified
-from streamscale.io.lake.lake import Lake
+from streamscale.io.lake.files import File, modified
 from streamscale.io.source import Source
 
 _EARLIER_SCHEMAS = [pl.Schema(list(SCHEMA.items())[:columns]) for columns in (4, 5)]
@@ -43,7 +41,7 @@ class Unseen(NamedTuple):
     ledger: "Ledger"
     touched: Sequence[str] = ()
     refiltered: Sequence[str] = ()
-    known: Lake | None = None
+    known: Source | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,7 +75,7 @@ class Ledger:
     @classmethod
     def of(cls, source: Source, where: Where | None, taken: Mapping[int, int]) -> Self:
         filters = () if where is None else ((where.identity, str(where.condition).strip()),)
-        if not isinstance(source, Lake):
+        if not source.has_files:
             return cls(filtered=where is not None, filters=filters)
         site, identity = Site(source), None if where is None else where.identity
         records = [
@@ -140,7 +138,7 @@ class Ledger:
                 "--where): without it, held-out rows would be taken in. To take all rows, give "
                 "the filter 'true'."
             )
-        if not isinstance(source, Lake):
+        if not source.has_files:
             return Unseen(source, self)
         match = _Match(self.records, site := Site(source))
         paths, identity = set(self.files["path"]), None if where is None else where.identity
@@ -186,10 +184,10 @@ class Ledger:
             source.only(list(match.known)) if len(match.known) == len(records) else None,
         )
 
-    def news(self, source: Source) -> Lake:
+    def news(self, source: Source) -> Source:
         """The files that gave the fit no rows. A corrected file is new; a moved one is not."""
-        if not isinstance(source, Lake) or self.files.is_empty():
-            culprit = "this scaler was fitted on" if isinstance(source, Lake) else "the source is"
+        if not source.has_files or self.files.is_empty():
+            culprit = "this scaler was fitted on" if source.has_files else "the source is"
             raise UsageError(
                 f"new_only tells files apart, but {culprit} a frame or a stream. Choose the new "
                 "rows with where= (--where)."

@@ -17,7 +17,6 @@ from streamscale.fitting.plan.planner import Planner
 from streamscale.fitting.run import WHY_SEVERAL, finished
 from streamscale.fitting.scan import Gathered, gather, recounted
 from streamscale.graph import Column
-from streamscale.io.lake.lake import Lake
 from streamscale.io.reading import Reading
 from streamscale.io.source import TableVersion
 from streamscale.stats.statistic import Statistic, Unions
@@ -80,7 +79,7 @@ def update(fit: Fit, reading: Reading, *, may_grow: bool) -> Fit:
     if found.touched or found.refiltered:
         fit = _read_again(fit, reading, found, may_grow=may_grow)
     source = found.fresh
-    if isinstance(source, Lake) and not source.rows:
+    if source.has_files and not source.rows:
         return fit
     more = gather_again(fit, replace(reading, source=source), list(fit.gathered), "Updating")
     if not more.rows:
@@ -88,7 +87,7 @@ def update(fit: Fit, reading: Reading, *, may_grow: bool) -> Fit:
     ledger = Ledger.of(source, reading.where, more.taken)
     if found.known is None:
         _check_other_rows(fit, more.answers, ledger)
-    fit = _with_tables(_with_mark(fit, source.decimal_comma), source.tables)
+    fit = _with_tables(_with_mark(fit, source.csv.decimal_comma), source.tables)
     return _extended(fit, more.answers, more.rows, more.weights, ledger, may_grow=may_grow)
 
 
@@ -140,7 +139,7 @@ def gather_again(
     """Put a fit's questions to other data."""
     read = [column for statistic in statistics for column in statistic.reads]
     probe = fit.probe.upstream(read)
-    reading.source.check_beyond_doubt([*(x.name for x in read if x.is_raw), *probe.inputs])
+    reading.source.csv.check_beyond_doubt([*(x.name for x in read if x.is_raw), *probe.inputs])
     return gather(reading, statistics, probe, label)
 
 

@@ -53,7 +53,7 @@ class Cleaning:
 
         A CSV reader has done what can be done, and knows what stood in its way.
         """
-        words, given_up = self(source.schema.names()), {*source.doubts, *source.examples}
+        words, given_up = self(source.schema.names()), {*source.csv.doubts, *source.csv.examples}
         texts = [n for n in numbers if n in words.keys() - given_up and is_text(source.schema[n])]
         return [*(Missing(name, values=words[name], parse=True) for name in texts), *self.steps]
 

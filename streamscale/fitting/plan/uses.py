@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 
 import polars as pl
 
@@ -12,7 +11,6 @@ from streamscale.base.options import Pattern, Selection, expand, is_name
 from streamscale.errors import DataError, UsageError, listing
 from streamscale.fitting.plan.outline import Outline, Use, declared_outputs
 from streamscale.graph import Column
-from streamscale.io.declared import declared_levels
 from streamscale.io.source import Hints, Source
 from streamscale.steps import Dates, Step
 from streamscale.steps.protocol import AllColumns, Block
@@ -69,7 +67,7 @@ def uses_of(
             f"No column suits {', '.join(map(repr, steps))}. The data has "
             f"{listing(f'{name}: {dtype}' for name, dtype in schema.items())}.{hint}"
         )
-    levels = partial(declared_levels, source)
+    levels = source.declared_order
     return [replace(u, step=u.step.informed(u.inputs, source.schema, levels)) for u in uses]
 
 
@@ -183,9 +181,13 @@ class _Selector:
         columns = [_find(self.outline, step, name) for name in names]
         for name, column in zip(names, columns, strict=True):
             if not step.accepts(column.dtype):
-                example = f" ({self.source.examples[name]})" if name in self.source.examples else ""
+                example = (
+                    f" ({self.source.csv.examples[name]})"
+                    if name in self.source.csv.examples
+                    else ""
+                )
                 raise DataError(
-                    self.source.doubts.get(name)
+                    self.source.csv.doubts.get(name)
                     or f"The {step.name} step needs {step.wants}, but column {name!r} holds "
                     f"{column.dtype}{example}. Cast it, choose another step, or exclude it."
                 )
@@ -248,8 +250,8 @@ class _Selector:
 
     def _matched(self, step: Step, item: Selection) -> list[str]:
         matched = expand(item, self.schema)
-        if self.source.doubts:
-            as_numbers = {**self.schema, **dict.fromkeys(self.source.doubts, pl.Float64())}
+        if self.source.csv.doubts:
+            as_numbers = {**self.schema, **dict.fromkeys(self.source.csv.doubts, pl.Float64())}
             self._check_doubts(self._free(matched + expand(item, pl.Schema(as_numbers)), set()))
         if isinstance(item, Pattern):
             matched = [name for name in matched if step.matches(self._type(name))]
@@ -280,7 +282,7 @@ class _Selector:
 
     def _check_doubts(self, names: list[str]) -> None:
         """Whether a column is text or numbers decides if, and how, a step would take it."""
-        self.source.check_beyond_doubt(name for name in names if name not in self.spelled)
+        self.source.csv.check_beyond_doubt(name for name in names if name not in self.spelled)
 
 
 def _takes_all(step: Step) -> bool:

@@ -44,9 +44,9 @@ from streamscale.stats.weights import Recount, Weights
 def check_weight_column(source: Source, name: str) -> None:
     require([name], source.schema, "the data, which should hold it as weights")
     if not holds_numbers(dtype := source.schema[name]):
-        example = f" ({source.examples[name]})" if name in source.examples else ""
+        example = f" ({source.csv.examples[name]})" if name in source.csv.examples else ""
         raise DataError(
-            source.doubts.get(name)
+            source.csv.doubts.get(name)
             or f"Weights must be numbers, but column {name!r} holds {dtype}{example}."
         )
 
@@ -232,8 +232,8 @@ class Gathering:
             own = {number: self.statistics[number] for number in strip.statistics}
             reader = ColumnGroupReader(own, self.probe, self._kernels, is_pooled=strip.pooled > 1)
             self._readers[strip.statistics] = reader
-        files = [number for number, _ in piece.file_rows]
-        bounds = np.cumsum([0, *(rows for _, rows in piece.file_rows)])
+        files = [span.file.number for span in piece.spans]
+        bounds = np.cumsum([0, *(span.rows for span in piece.spans)])
         for whole in piece.frames(strip.columns, strip.batch_rows):
             frame, ends = whole, bounds.clip(0, len(whole))
             if self.where is not None:

@@ -14,7 +14,6 @@ import polars as pl
 from streamscale.base.columns import frame_of
 from streamscale.errors import counted, listing
 from streamscale.graph import Graph
-from streamscale.io.footprint import long_text_cells, reading_bytes
 from streamscale.io.source import Source
 from streamscale.runtime.admission import MemoryEstimate, MemoryLimit, ResultSize
 from streamscale.runtime.memory import allowed, bytes_in, spelled
@@ -63,11 +62,11 @@ def column_groups(
         columns = columns_for(own, probe, filtered_by) or tuple(source.schema)[:1]
         if steady_rows and together and own:
             sets = _inseparable(own, probe, source)
-            width = max(sum(map(source.cells, names)) for names, _ in sets)
+            width = max(source.row_cells(names) for names, _ in sets)
         else:
             made = {column for s in own for column in s.reads if not column.is_raw}
-            width = max(sum(map(source.cells, columns)), len(made))
-        text_cells = long_text_cells(source, columns)
+            width = max(source.row_cells(columns), len(made))
+        text_cells = source.long_text_cells(columns)
         piece_rows = _piece_rows(own, width, text_cells, is_steady=bool(steady_rows))
         if together is None or not any(map(_is_digest_by_group, own)):
             return ColumnGroup(tuple(numbers), columns, piece_rows, piece_rows, 1, text_cells)
@@ -82,14 +81,14 @@ def column_groups(
     groups: list[list[int]] = []
     # Keys are read with every strip. Without room for them, files would be cut in two.
     keys = probe.roots(key for statistic in statistics for key in statistic.by)
-    room, spare = 0, TUNING.piece_cells - sum(map(source.cells, keys)) * together
+    room, spare = 0, TUNING.piece_cells - source.row_cells(keys) * together
     for columns, numbers in _inseparable(statistics, probe, source):
         is_coded = any(
             source.schema[name] == pl.Categorical for name in columns
         )  # Another decoder.
         is_large = is_coded or any(_is_bulky(statistics[number]) for number in numbers)
         is_alone = is_large and together >= TUNING.small_file_rows
-        size = TUNING.piece_cells if is_alone else sum(map(source.cells, columns)) * together
+        size = TUNING.piece_cells if is_alone else source.row_cells(columns) * together
         if size > room:
             groups.append([])
             room = spare
@@ -214,7 +213,7 @@ def _task_bytes(strip: ColumnGroup, statistics: Sequence[Statistic], source: Sou
     made = {column for statistic in own for column in statistic.reads if not column.is_raw}
     # Statistics take turns, so only the hungriest counts.
     a_row = max((_cost_model(s).a_row * _values_a_row(s, source) for s in own), default=0)
-    decoded = reading_bytes(source, strip.columns, rows, strip.piece_rows)
+    decoded = source.reading_bytes(strip.columns, rows, strip.piece_rows)
     pooled = min(strip.pooled * rows, source.rows or rows) * (strip.pooled > 1)
     waiting = sum(_values_a_row(s, source) for s in own if isinstance(s, DigestOf) and s.by)
     a_row += 16 * len(made) + _TEXT_COPIES * 8 * strip.text_cells
@@ -240,7 +239,7 @@ def _distinct_bytes(columns: Sequence[pl.Series]) -> int:
 
 def _values_a_row(statistic: Statistic, source: Source) -> int:
     name = statistic.columns[0].name
-    return source.cells(name) if statistic.per_element and name in source.schema else 1
+    return source.row_cells([name]) if statistic.per_element and name in source.schema else 1
 
 
 def _cost_model(statistic: Statistic) -> _CostModel:

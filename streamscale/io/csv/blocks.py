@@ -12,8 +12,7 @@ import polars as pl
 import pyarrow as pa
 
 from streamscale.errors import SourceError, first_line
-from streamscale.io.lake.files import REMEDY
-from streamscale.io.lake.listing import Entry
+from streamscale.io.lake.files import REMEDY, Entry
 from streamscale.runtime.tuning import TUNING
 
 COMPRESSIONS = {"gz": "gzip", "bz2": "bz2", "xz": "xz", "zst": None, "zip": None}

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import polars as pl
 
+from streamscale.io.csv import CsvOptions
 from streamscale.io.csv.blocks import CsvFile
-from streamscale.io.csv.options import CsvOptions
 
 # Missing only among numbers or flags: in text, NA is Namibia and None may be an answer.
 MARKERS = [

@@ -8,8 +8,8 @@ from itertools import pairwise, takewhile, zip_longest
 from typing import NamedTuple
 
 from streamscale.errors import SourceError
+from streamscale.io.csv import CsvOptions
 from streamscale.io.csv.cells import MARKERS
-from streamscale.io.csv.options import CsvOptions
 
 _SEPARATORS = "\t;|,"  # On a tie the rarer wins, since a comma also turns up inside values.
 _MOST_TITLES = 20

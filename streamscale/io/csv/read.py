@@ -15,14 +15,13 @@ import polars as pl
 import pyarrow as pa
 
 from streamscale.errors import DataError, first_line
+from streamscale.io.csv import CsvOptions
 from streamscale.io.csv.blocks import COMPRESSIONS, CsvFile, utf8
 from streamscale.io.csv.cells import parse
+from streamscale.io.csv.inference import Extent
 from streamscale.io.csv.layout import find_layout
-from streamscale.io.csv.options import CsvOptions
-from streamscale.io.csv.survey import Extent
 from streamscale.io.csv.types import Details
-from streamscale.io.lake.listing import Entry
-from streamscale.io.lake.snapshot import Footer, fingerprint_of_ends
+from streamscale.io.lake.files import Entry, Footer, fingerprint_of_ends
 from streamscale.io.source import check_distinct
 from streamscale.runtime.tuning import TUNING
 

@@ -9,12 +9,12 @@ import polars as pl
 
 from streamscale.base.columns import is_text, require
 from streamscale.errors import DataError
+from streamscale.io.csv import CsvOptions
 from streamscale.io.csv.blocks import CsvFile
 from streamscale.io.csv.cells import CellCounts
-from streamscale.io.csv.options import CsvOptions
-from streamscale.io.csv.survey import Extent, Findings, Survey
-from streamscale.io.lake.snapshot import Footer
-from streamscale.io.source import CleanedHints, Hints, Remarks, UnusedText, Workers
+from streamscale.io.csv.inference import Extent, Findings, Survey
+from streamscale.io.lake.files import Footer
+from streamscale.io.source import CleanedHints, CsvFacts, Hints, UnusedText, Workers
 from streamscale.runtime.tuning import TUNING
 
 _EARLY_ROWS = 10_000
@@ -32,22 +32,20 @@ class Details:
 
 def settle_types(
     footers: list[Footer], hints: Hints, options: CsvOptions, workers: Workers
-) -> tuple[list[Footer], Remarks]:
+) -> tuple[list[Footer], CsvFacts]:
     """The footers, with rows and schemas filled in for those of CSV files."""
     details = [footer.details for footer in footers if isinstance(footer.details, Details)]
-    remarks = Remarks({}, {}, [])
     if not details:
-        return footers, remarks
+        return footers, CsvFacts()
     files = [own.file for own in details]
     if isinstance(hints, CleanedHints):
         names = dict.fromkeys(name for file in files for name in file.names)
         options = replace(options, stand_ins=hints.stand_ins(list(names)))
     findings, marks = _surveyed(files, options, workers)
-    if options.decimal_comma is not None:
-        remarks = remarks._replace(decimal_comma=options.decimal_comma)
-    elif len(marks) == 1:
-        remarks = remarks._replace(decimal_comma="comma" in marks)
-    elif not marks and isinstance(hints, CleanedHints):
+    decimal_comma = options.decimal_comma
+    if decimal_comma is None and len(marks) == 1:
+        decimal_comma = "comma" in marks
+    elif decimal_comma is None and not marks and isinstance(hints, CleanedHints):
         marks = _remembered(hints.decimal_comma, files, findings)
     # A spreadsheet's blank columns have neither a name nor a value.
     tables = [
@@ -61,6 +59,7 @@ def settle_types(
     rows_above = dict(zip((str(file.entry.location) for file in files), starts, strict=False))
 
     types: dict[str, pl.DataType] = {}
+    doubts, examples, texts = {}, {}, []
     for name, whole in wholes.items():
         columns = [(t[name], c[name]) for t, c in zip(tables, commas, strict=True) if name in t]
         obstacle = next(filter(None, (census.obstacle(comma) for census, comma in columns)), None)
@@ -69,7 +68,8 @@ def settle_types(
             types[name] = options.schema.get(name, pl.String())
             if types[name].is_numeric() and obstacle and not whole.counts["id"]:
                 raise DataError(f"Column {name!r} is not all numbers: {obstacle}.")
-            remarks.texts.extend([name] * (types[name] == pl.String))
+            if types[name] == pl.String:
+                texts.append(name)
             continue
         types[name] = pl.String() if isinstance(hint, UnusedText) else _inferred(columns, hint)
         if types[name] != pl.String:
@@ -81,22 +81,22 @@ def settle_types(
             _inferred([(CellCounts(Counter(early.keys()), early), columns[0][1])], hint)
             == pl.String
         ):
-            remarks.texts.append(name)
+            texts.append(name)
         lacks_only_a_mark = hint.is_numeric() and whole.numbers == whole.values
         if obstacle and (whole.is_nearly_numeric() or lacks_only_a_mark):
-            remarks.doubts[name] = (
+            doubts[name] = (
                 f"Column {name!r} looks numeric, but {obstacle}. If it is text, say so with "
                 f"schema={{{name!r}: pl.String}} (--text)."
             )
         elif obstacle:
-            remarks.examples[name] = obstacle.partition(". Correct")[0]
+            examples[name] = obstacle.partition(". Correct")[0]
     settled = zip(findings, commas, strict=True)
     return [
         _typed(footer, *next(settled), types, options)
         if isinstance(footer.details, Details)
         else footer
         for footer in footers
-    ], remarks
+    ], CsvFacts(doubts, examples, tuple(texts), decimal_comma)
 
 
 def _surveyed(
@@ -168,7 +168,10 @@ def _typed(
     groups = () if details.file.encoding else tuple(block.rows for block in found.blocks)
     reading = details.file.separator, details.file.start, commas, own, options
     groups = groups or (found.rows,)
-    return replace(footer, schema=schema, groups=groups, details=details, reading=reading)
+    row_bytes = max((block.size // block.rows for block in found.blocks if block.rows), default=0)
+    return replace(
+        footer, schema=schema, groups=groups, details=details, reading=reading, row_bytes=row_bytes
+    )
 
 
 def _inferred(columns: list[tuple[CellCounts, bool | None]], hint: pl.DataType) -> pl.DataType:

@@ -14,8 +14,8 @@ from streamscale.base.arrow import children, with_children
 from streamscale.base.storage import Location, StorageOptions
 from streamscale.errors import SourceError, listing
 from streamscale.io.filter import Where
-from streamscale.io.lake.listing import Entry
-from streamscale.io.lake.snapshot import Deletes, Snapshot, keys_of, pruned
+from streamscale.io.lake.files import Entry
+from streamscale.io.lake.snapshot import Snapshot, keys_of, pruned
 from streamscale.io.source import TableVersion
 from streamscale.io.spark import types
 from streamscale.io.tables.handles import DeltaHandle
@@ -23,6 +23,7 @@ from streamscale.io.tables.ranges import Ranges
 from streamscale.io.tables.read import (
     FIELD_ID,
     STORED_NAME,
+    Deletes,
     TableEntry,
     TableParquet,
     without_origins,

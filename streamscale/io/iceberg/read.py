@@ -32,13 +32,14 @@ from streamscale.base.storage import Location, reporting, secrets_in
 from streamscale.errors import SourceError, listing, needing_extra
 from streamscale.io.filter import Where
 from streamscale.io.iceberg.manifests import Manifests
-from streamscale.io.lake.listing import Entry
-from streamscale.io.lake.snapshot import Deletes, Snapshot, keys_of, pruned
+from streamscale.io.lake.files import Entry
+from streamscale.io.lake.snapshot import Snapshot, keys_of, pruned
 from streamscale.io.parquet.chunks import readable_as_codes
 from streamscale.io.source import TableVersion
 from streamscale.io.tables.read import (
     FIELD_ID,
     MAPPED_NAMES,
+    Deletes,
     TableEntry,
     TableParquet,
     without_origins,

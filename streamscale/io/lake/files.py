@@ -1,29 +1,145 @@
-"""Reading stretches of a lake's files, in the lake's schema and with its partition keys."""
+"""Telling, without reading a file, whether it is still the one that was seen before."""
 
-from collections.abc import Iterable, Iterator, Sequence
+import os
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from datetime import datetime
 from functools import lru_cache
-from itertools import chain, groupby
+from hashlib import sha256
+from typing import Any, NamedTuple, Protocol, Self
 
-import numpy as np
 import polars as pl
 import pyarrow as pa
 
 from streamscale.base.arrow import to_polars
 from streamscale.base.columns import unnamed
+from streamscale.base.storage import Location
 from streamscale.errors import DataError, SourceError, StreamscaleError
-from streamscale.io.lake.identity import Identity
-from streamscale.io.lake.listing import Entry
-from streamscale.io.lake.schemas import conform
-from streamscale.io.lake.snapshot import FileFormat, Footer
-from streamscale.io.parquet import decode
-from streamscale.io.parquet.decode import PlainScan
-from streamscale.io.parquet.read import Parquet
-from streamscale.io.source import recut
-from streamscale.runtime.tuning import TUNING, buffers, dividing, even_size
+from streamscale.io.parquet.chunks import Repeats, widest_among
+from streamscale.io.schemas import conform
+from streamscale.runtime.tuning import TUNING
+
+# What fsspec's filesystems call them, the most telling first.
+_TAGS = ("ETag", "etag")
+_TIMES = ("mtime", "LastModified", "last_modified", "modificationTime", "updated", "created")
+_TAGGED = "etag:"
+_CHANGED = " changed:"
+
+
+class Identity(NamedTuple):
+    """`revision` is the ETag or the file's times. It is None if the filesystem gives neither.
+
+    A change to a file gives it another identity. So may a copy, a chmod or a new hard link, though
+    the bytes stay the same. Only a local file has an `inode`.
+    """
+
+    size: int
+    revision: str | None
+    inode: int | None = None
+
+    @classmethod
+    def of(cls, file: Location) -> Self:
+        """A remote file's may come from the listing that found it, which saves a request."""
+        if file.remote is None:
+            status = os.stat(file.path)
+            revision = _revision(status.st_mtime_ns, status.st_ctime_ns, status.st_ino)
+            return cls(status.st_size, revision, status.st_ino)
+        info = file.remote.info(file.path)
+        if tag := next(filter(None, map(info.get, _TAGS)), None):
+            return cls(info["size"], _TAGGED + tag.strip('"'))
+        time = time_in(info)
+        if {"ino", "created"} <= info.keys():  # fsspec's local disk calls the change time so.
+            return cls(info["size"], _revision(time, info["created"], info["ino"]), info["ino"])
+        return cls(info["size"], None if time is None else str(time))
+
+    @classmethod
+    def now(cls, file: Location) -> Self:
+        """Whatever fsspec remembers."""
+        if file.remote is not None:
+            file.remote.invalidate_cache(file.path)
+        return cls.of(file)
+
+    @property
+    def survives_copying(self) -> bool:
+        return self.revision is not None and self.revision.startswith(_TAGGED)
+
+    def differs_only_in_status(self, other: Self) -> bool:
+        """Whether only the change time differs, as it does after a chmod or a new hard link."""
+        ours, theirs = ((x.size, modified(x.revision), x.inode) for x in (self, other))
+        return ours == theirs
+
+
+def modified(revision: str | None) -> str | None:
+    """The part of a revision that is the modification time or the ETag."""
+    return revision and revision.partition(_CHANGED)[0]
+
+
+def _revision(written: float, changed: float, inode: int) -> str:
+    """A program can set a modification time, but it cannot set a change time.
+
+    Where the two are equal, the modification time can be trusted alone. That keeps the revision
+    steady on mounted buckets, which have one time and make up new inodes at each mount.
+    """
+    return str(written) if changed == written else f"{written}{_CHANGED}{changed} inode:{inode}"
+
+
+def time_in(info: Mapping[str, Any]) -> Any:
+    """When a file was last changed, from fsspec's description of it."""
+    time = next(filter(None, map(info.get, _TIMES)), None)
+    return time.timestamp() if isinstance(time, datetime) else time
+
 
 REMEDY = "Replace the file, or move it out of the source."
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A data file. `name` is its path below the root."""
+
+    location: Location
+    name: str
+    size: int
+    format: str
+
+
+@dataclass(frozen=True, eq=False)
+class Footer:
+    schema: pa.Schema
+    groups: tuple[int, ...]  # The rows of each stretch that can be read on its own.
+    fingerprint: str
+    sizes: Mapping[str, int] = field(default_factory=dict)  # Stored bytes a row, where known.
+    details: Any = None  # Whatever else the format's own reader needs.
+    hidden: Mapping[str, int] = field(default_factory=dict)  # Bytes a row that decoding adds.
+    narrow_keys: tuple[str, ...] = ()  # Keys of its folders that its writer had as Int32.
+    reading: object = ()  # All that decides its values, besides its bytes.
+    repeats: Repeats | None = None  # Where decoding may add yet more.
+    row_bytes: int = 0  # The size of a whole row, in a format that gives no size for a column.
+
+    def cells(self, column: str) -> int:
+        hidden = self.hidden.get(column, 0) + widest_among([self.repeats], column)
+        return max(self.sizes.get(column, 0) // 8, 1) + hidden // 8
+
+
+class FileFormat(Protocol):
+    def inspect(self, entry: Entry) -> Footer: ...
+
+    def read(
+        self, entry: Entry, footer: Footer, groups: range, wanted: pa.Schema, rows: int
+    ) -> Iterator[pa.Table]:
+        """Tables of at most about `rows` rows, in the wanted types or the file's own."""
+
+
+def fingerprint(*parts: bytes) -> str:
+    return sha256(b"".join(parts)).hexdigest()[:32]
+
+
+def fingerprint_of_ends(entry: Entry) -> str:
+    """For formats whose footer, if any, says little about the values."""
+    with entry.location.open(cache_type="none") as file:
+        head = file.read(TUNING.fingerprint_bytes)
+        file.seek(max(entry.size - TUNING.fingerprint_bytes, 0))
+        return fingerprint(head, file.read())
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,6 +177,9 @@ class File:
     def is_fingerprinted_whole(self) -> bool:
         """Whether it is so small that no change can escape its footer's fingerprint."""
         return self.identity.size <= TUNING.fingerprint_bytes
+
+    def stores(self, column: str) -> bool:
+        return bool(self.footer.schema.get_field_index(column) >= 0)
 
     def may_vary_in(self, key: str) -> bool:
         """Where its folder gives a partition key no value, a file may store any number of them."""
@@ -109,7 +228,7 @@ class Span:
         file, place, seen = self.file, self.file.entry.location, 0
         stored = set(file.footer.schema.names) - file.blank
         # If the file has none of the columns, any one of its own still gives the rows.
-        own = [field for field in schema if field.name in stored]
+        own = [column for column in schema if column.name in stored]
         wanted = pa.schema(own or [file.footer.schema.field(0)])
         with _unchanged(file), place.reporting(SourceError, "read", REMEDY):
             for table in file.format.read(file.entry, file.footer, self.groups, wanted, rows):
@@ -128,8 +247,8 @@ class Span:
         for name, value in self.file.keys.items():
             if value is None or (position := table.schema.get_field_index(name)) < 0:
                 continue
-            field = table.schema.field(position)
-            key = conform(pl.DataFrame({name: [value]}).to_arrow(), pa.schema([field]), place)
+            column = table.schema.field(position)
+            key = conform(pl.DataFrame({name: [value]}).to_arrow(), pa.schema([column]), place)
             if name in stored:
                 own = unnamed(to_polars(table.select([name])).to_series())
                 if (own != to_polars(key).item()).any():
@@ -137,52 +256,8 @@ class Span:
                         f"Column {name!r} in {place} disagrees with the folder's {name}={value}. "
                         "Rename the column or the folder."
                     )
-            table = table.set_column(position, field, pa.repeat(key.column(0)[0], len(table)))
+            table = table.set_column(position, column, pa.repeat(key.column(0)[0], len(table)))
         return table
-
-
-@dataclass(frozen=True, eq=False)
-class FilePiece:
-    """Part of a large file, or several small ones."""
-
-    spans: tuple[Span, ...]
-    schema: pa.Schema
-
-    @property
-    def rows(self) -> int:
-        return sum(span.rows for span in self.spans)
-
-    @property
-    def file_rows(self) -> list[tuple[int, int]]:
-        return [(span.file.number, span.rows) for span in self.spans]
-
-    def cut(self, rows: int) -> Iterator["FilePiece"]:
-        spans = (part for span in self.spans for part in span.cut(rows))
-        return (FilePiece(some, self.schema) for some in bundled(spans, rows))
-
-    def tables(self, columns: Sequence[str], rows: int) -> Iterator[pa.Table]:
-        # A batch that straddles row groups keeps two decoded ones alive, and must be copied.
-        file, groups = self.spans[0].file, self.spans[0].groups
-        group = max(file.footer.groups[groups.start : groups.stop], default=0)
-        schema, size = self._schema_of(columns), dividing(group, rows) or even_size(self.rows, rows)
-        return recut(chain.from_iterable(span.tables(schema, size) for span in self.spans), size)
-
-    def frames(self, columns: Sequence[str], rows: int) -> Iterator[pl.DataFrame]:
-        size = even_size(self.rows, rows)
-        return recut(self._decoded(self._schema_of(columns), size), size)
-
-    def _schema_of(self, columns: Sequence[str]) -> pa.Schema:
-        return pa.schema([self.schema.field(name) for name in columns])
-
-    def _decoded(self, schema: pa.Schema, rows: int) -> Iterator[pl.DataFrame]:
-        likenesses = groupby(self.spans, _likeness)
-        for spans in (some for _, alike in likenesses for some in bundled(alike, rows)):
-            if _polars_can_decode(spans, schema) and (frame := _scanned(spans, schema)) is not None:
-                yield frame
-                del frame
-                continue
-            for span in spans:
-                yield from map(to_polars, span.tables(schema, rows))
 
 
 def bundled(spans: Iterable[Span], rows: int) -> Iterator[tuple[Span, ...]]:
@@ -223,42 +298,3 @@ def _unchanged(file: File) -> Iterator[None]:
         file.check_unchanged()
         raise
     file.check_unchanged()
-
-
-def _likeness(span: Span) -> object:
-    return id(span.file.footer.schema), id(span.file.footer.details)
-
-
-def _polars_can_decode(spans: Sequence[Span], schema: pa.Schema) -> bool:
-    """Whether these like spans are local and short, and their columns need no conversion."""
-    file, own = spans[0].file, spans[0].file.footer.schema
-    if not isinstance(file.format, Parquet) or file.entry.location.remote is not None:
-        return False
-    stored = [field for field in schema if field.name not in file.keys]
-    cells = sum(span.rows for span in spans) * sum(file.footer.cells(f.name) for f in stored)
-    return (
-        0 < cells <= buffers().whole_span_cells
-        and all(f.name in file.footer.details and own.field(f.name).type == f.type for f in stored)
-        and all(own.get_field_index(name) < 0 for name in schema.names if name in file.keys)
-    )
-
-
-def _scanned(spans: Sequence[Span], schema: pa.Schema) -> pl.DataFrame | None:
-    """Consecutive spans in one scan, with their partition keys."""
-    file, lengths = spans[0].file, [span.rows for span in spans]
-    paths = list(dict.fromkeys(span.file.entry.location.path for span in spans))
-    stored = [name for name in schema.names if name not in file.keys]
-    keys = pa.schema([field for field in schema if field.name in file.keys])
-    are_whole = all(span.rows == span.file.rows for span in spans)
-    for span in spans:
-        if span.rows >= TUNING.long_group_rows:
-            decode.warm(span.file.entry.location.path, span.groups, stored)
-    frame = PlainScan(paths, stored).read(spans[0].start, sum(lengths), are_all=are_whole)
-    for span in spans:
-        span.file.check_unchanged()
-    if frame is None or not keys.names:
-        return frame
-    values = pl.DataFrame({name: [span.file.keys[name] for span in spans] for name in keys.names})
-    values = to_polars(conform(values.to_arrow(), keys, file.entry.location))
-    owners = np.repeat(np.arange(len(spans), dtype=np.uint32), lengths)
-    return frame.hstack(values[owners]).select(pl.selectors.by_name(schema.names))

@@ -3,50 +3,53 @@
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import chain, groupby
 from typing import Self
 
+import numpy as np
 import polars as pl
 import pyarrow as pa
 
-from streamscale.base.arrow import polars_schema, to_polars
+from streamscale.base.arrow import empty_table, polars_schema, to_polars
 from streamscale.base.columns import is_text, unnamed
+from streamscale.base.dates import hidden_in_types
 from streamscale.base.storage import Location
-from streamscale.errors import SourceError, counted, listing, warn
-from streamscale.io.csv import CsvOptions, settle_types
+from streamscale.errors import SourceError, warn
+from streamscale.io.csv import CsvOptions
+from streamscale.io.csv.types import settle_types
 from streamscale.io.filter import Where
-from streamscale.io.lake.files import REMEDY, File, FilePiece, bundled, by_schema
-from streamscale.io.lake.identity import Identity
-from streamscale.io.lake.listing import Entry
-from streamscale.io.lake.schemas import unify
-from streamscale.io.lake.snapshot import FileFormat, Footer, Snapshot
-from streamscale.io.parquet.chunks import widest_among
-from streamscale.io.parquet.decode import wordy_among
+from streamscale.io.lake.files import (
+    REMEDY,
+    Entry,
+    File,
+    FileFormat,
+    Footer,
+    Identity,
+    Span,
+    bundled,
+    by_schema,
+)
+from streamscale.io.lake.snapshot import Snapshot
+from streamscale.io.parquet import decode
+from streamscale.io.parquet.chunks import LONG_BYTES, widest_among
+from streamscale.io.parquet.decode import PlainScan, wordy_among
+from streamscale.io.parquet.read import Parquet
+from streamscale.io.schemas import conform, dictionaries_in, is_ordered, levels_in, unify
 from streamscale.io.source import (
+    DECODED_CELL_BYTES,
+    CsvFacts,
     Hints,
     Piece,
     Source,
     TableVersion,
     TextUse,
     Workers,
+    cells_of,
     check_distinct,
+    recut,
+    text_columns,
 )
-from streamscale.runtime.tuning import streamed_rows
-
-
-def warn_of_absent(files: Sequence[File], columns: Iterable[str]) -> None:
-    """One warning for all the fitted columns that the same files lack."""
-    groups = by_schema(file for file in files if file.rows)
-    absent: dict[tuple[int, ...], list[str]] = {}
-    for name in columns:
-        if lacking := tuple(n for n, alike in enumerate(groups) if not _stores(alike[0], name)):
-            absent.setdefault(lacking, []).append(name)
-    for lacking, names in absent.items():
-        count, first = sum(len(groups[n]) for n in lacking), groups[lacking[0]][0]
-        warn(
-            f"The fitted column {listing(names)} is absent from {counted(count, 'file')}, such as "
-            f"{first.entry.location}, so it counts as missing there. If it was renamed, give it "
-            "one name in all the files."
-        )
+from streamscale.runtime.tuning import TUNING, buffers, dividing, even_size, streamed_rows
 
 
 def warn_of_twins(files: Sequence[File], columns: Iterable[str]) -> None:
@@ -65,18 +68,15 @@ def warn_of_twins(files: Sequence[File], columns: Iterable[str]) -> None:
                 )
 
 
-def _stores(file: File, name: str) -> bool:
-    return bool(file.footer.schema.get_field_index(name) >= 0)
-
-
 def _having(files: Sequence[File], name: str, but_not: str) -> File | None:
     def has(file: File, name: str) -> bool:
-        return _stores(file, name) or file.keys.get(name) is not None
+        return file.stores(name) or file.keys.get(name) is not None
 
     return next((file for file in files if has(file, name) and not has(file, but_not)), None)
 
 
 _GUESSES = ("float", "text")
+_SHORT_VALUE_BYTES = 24  # What a number or a word can take in a row of a CSV file.
 
 
 def mark_blanks(files: list[File], hints: Hints) -> list[File]:
@@ -128,27 +128,27 @@ _CODES_PAY_UNDER: dict[TextUse, int] = {"copied": 2, "counted": 3, "looked up": 
 class Lake(Source):
     """`files` leaves out the partitions that a filter rules out; `names` lists every file."""
 
-    root: Location
-    places: Sequence[Location]
-    files: list[File]
-    names: frozenset[str]
     unified: pa.Schema
-    table: TableVersion | None  # Set if a log, rather than the folder, lists the files.
+    places: Sequence[Location] = ()
+    root: Location | None = None
+    files: Sequence[File] = ()
+    file_names: frozenset[str] = frozenset()
+    table: TableVersion | None = None
     partition_keys: tuple[str, ...] = ()
     keys_in_folders_alone: frozenset[str] = frozenset()
-    doubts: Mapping[str, str] = field(default_factory=dict)
-    examples: Mapping[str, str] = field(default_factory=dict)
-    texts: Sequence[str] = ()
-    decimal_comma: bool | None = None
+    csv: CsvFacts = field(default_factory=CsvFacts)
 
     def __post_init__(self) -> None:
         self.schema = polars_schema(self.unified)
-        self.tables = () if self.table is None else (self.table,)
         self.rows = sum(file.rows for file in self.files)
         self._sizes = _greatest(file.footer.sizes for file in self.files)
         self._hidden = _greatest(file.footer.hidden for file in self.files)
         self._repeats = [file.footer.repeats for file in self.files if file.footer.repeats]
         self._repeated: dict[str, int] = {}
+        self._row_excess = max(
+            (f.footer.row_bytes - _SHORT_VALUE_BYTES * len(f.footer.schema) for f in self.files),
+            default=0,
+        )
 
     @classmethod
     def open(
@@ -168,7 +168,7 @@ class Lake(Source):
         inspectors = workers if is_slow else workers.near(len(entries))
         inspected = inspectors.map(partial(_inspect, formats), entries)
         identities, footers = [pair[0] for pair in inspected], [pair[1] for pair in inspected]
-        footers, remarks = settle_types(footers, hints, csv or CsvOptions(), workers)
+        footers, facts = settle_types(footers, hints, csv or CsvOptions(), workers)
 
         described = enumerate(zip(entries, identities, footers, strict=True))
         files = [
@@ -191,20 +191,13 @@ class Lake(Source):
             root=root,
             places=places,
             files=files,
-            names=snapshot.names,
+            file_names=snapshot.names,
             unified=unified,
             table=snapshot.version,
             partition_keys=tuple(keys.columns),
             keys_in_folders_alone=frozenset(keys.columns) - set(stored.names),
-            doubts=remarks.doubts,
-            examples=remarks.examples,
-            texts=remarks.texts,
-            decimal_comma=remarks.decimal_comma,
+            csv=facts,
         )
-
-    @property
-    def table_id(self) -> str | None:
-        return None if self.table is None else self.table.id
 
     @property
     def arrow_schema(self) -> pa.Schema:
@@ -213,27 +206,50 @@ class Lake(Source):
     def only(self, files: Sequence[File]) -> Self:
         return replace(self, files=[replace(file, number=n) for n, file in enumerate(files)])
 
-    def fixed_keys(self, files: Sequence[File]) -> pl.DataFrame:
-        """A row of partition keys for each file. A key that may vary within a file is left out."""
-        keys = {
-            name: pl.Series([file.keys[name] for file in files]).cast(self.schema[name])
-            for name in self.partition_keys
-            if not any(file.may_vary_in(name) for file in files)
-        }
-        return pl.DataFrame(keys or {"": [None] * len(files)})
+    def piece_of(self, spans: Sequence[Span]) -> "LakePiece":
+        return LakePiece(tuple(spans), self.unified)
 
-    def warn_of_absent(self, columns: Collection[str]) -> None:
-        warn_of_absent(self.files, [name for name in columns if name not in self.partition_keys])
+    def declared_levels(self, column: str) -> Iterator[tuple[object, pl.Series]]:
+        for file in self.files:
+            with (place := file.entry.location).reporting(SourceError, "read", REMEDY):
+                yield from ((place, levels) for levels in _levels_in_file(file, column))
 
-    def cells(self, column: str) -> int:
-        return self.stored_cells(column) + self.hidden_cells(column)
+    def hidden_zone(self, column: str) -> str | None:
+        # A table's log gives its types, whatever its files say.
+        if self.table is not None or not isinstance(self.schema.get(column), pl.Datetime):
+            return super().hidden_zone(column)
+        schemas = [first.schema for first, *_ in by_schema(self.files)]
+        return hidden_in_types(x.field(column).type for x in schemas if column in x.names)
 
-    def stored_cells(self, column: str) -> int:
-        return self._sizes.get(column, 0) // 8 or super().cells(column)
+    def stored_cells(self, columns: Collection[str]) -> int:
+        return sum(self._sizes.get(x, 0) // 8 or cells_of(self.schema[x]) for x in columns)
 
-    def hidden_cells(self, column: str) -> int:
-        """Those that exist only in memory, as when a few long values are repeated."""
-        return (self._hidden.get(column, 0) + self._repeated_bytes(column)) // 8
+    def hidden_cells(self, columns: Collection[str]) -> int:
+        cells = sum((self._hidden.get(x, 0) + self._repeated_bytes(x)) // 8 for x in columns)
+        # CSV and Arrow files give only the size of whole rows, so any of their texts may be long.
+        if self._row_excess >= LONG_BYTES and text_columns(self.schema, columns):
+            cells += self._row_excess // 8
+        return cells
+
+    def unmeasured_bytes(self, columns: Collection[str]) -> int:
+        """Repeated values under `LONG_BYTES` are not measured in Parquet files."""
+        texts = sum(self.schema[name] in (pl.String, pl.Binary) for name in columns)
+        return LONG_BYTES * texts if self.rows_read_together(1) else 0
+
+    def reading_bytes(self, columns: Sequence[str], rows: int, piece_rows: int = 0) -> int:
+        if (group := self.rows_read_together(1)) is None:
+            block = min(sum(file.entry.size for file in self.files), TUNING.csv_block_bytes)
+            return super().reading_bytes(columns, rows, piece_rows) + 8 * block
+        sizes, cells = buffers(), self.row_cells(columns)
+        rows, piece_rows = (min(length, self.rows or length) for length in (rows, piece_rows))
+        whole = max(group, piece_rows)
+        if whole * cells <= (sizes.whole_span_cells if piece_rows else sizes.whole_group_cells):
+            return DECODED_CELL_BYTES * cells * max(whole, rows)
+        is_local = self.files[0].entry.location.remote is None
+        buffer = sizes.local_buffer_bytes if is_local else sizes.remote_buffer_bytes
+        a_column = min(buffer + (1 << 21), DECODED_CELL_BYTES * group * cells // len(columns))
+        held = a_column * min(len(columns), sizes.open_columns)
+        return DECODED_CELL_BYTES * cells * rows + max(held, self.whole_code_bytes(columns, group))
 
     def _repeated_bytes(self, column: str) -> int:
         if column not in self._repeated:
@@ -269,7 +285,7 @@ class Lake(Source):
 
     def pieces(self, columns: Sequence[str], rows: int) -> Iterator[Piece]:
         spans = (span for file in self.files if file.rows for span in file.spans(rows))
-        return (FilePiece(some, self.unified) for some in bundled(spans, rows))
+        return map(self.piece_of, bundled(spans, rows))
 
 
 def _narrowed(keys: pl.DataFrame, footers: Iterable[Footer]) -> pl.DataFrame:
@@ -297,3 +313,96 @@ def _inspect(
         if len(footers) == 1 or footers[-1].schema is not footers[-2].schema:
             check_distinct(footers[-1].schema.names, entry.location)
     return list(zip(identities, footers, strict=True))
+
+
+@dataclass(frozen=True, eq=False)
+class LakePiece:
+    """Part of a large file, or several small ones."""
+
+    spans: tuple[Span, ...]
+    schema: pa.Schema
+
+    @property
+    def rows(self) -> int:
+        return sum(span.rows for span in self.spans)
+
+    def cut(self, rows: int) -> Iterator["LakePiece"]:
+        spans = (part for span in self.spans for part in span.cut(rows))
+        return (LakePiece(some, self.schema) for some in bundled(spans, rows))
+
+    def tables(self, columns: Sequence[str], rows: int) -> Iterator[pa.Table]:
+        # A batch that straddles row groups keeps two decoded ones alive, and must be copied.
+        file, groups = self.spans[0].file, self.spans[0].groups
+        group = max(file.footer.groups[groups.start : groups.stop], default=0)
+        schema, size = self._schema_of(columns), dividing(group, rows) or even_size(self.rows, rows)
+        return recut(chain.from_iterable(span.tables(schema, size) for span in self.spans), size)
+
+    def frames(self, columns: Sequence[str], rows: int) -> Iterator[pl.DataFrame]:
+        size = even_size(self.rows, rows)
+        return recut(self._decoded(self._schema_of(columns), size), size)
+
+    def _schema_of(self, columns: Sequence[str]) -> pa.Schema:
+        return pa.schema([self.schema.field(name) for name in columns])
+
+    def _decoded(self, schema: pa.Schema, rows: int) -> Iterator[pl.DataFrame]:
+        likenesses = groupby(self.spans, _likeness)
+        for spans in (some for _, alike in likenesses for some in bundled(alike, rows)):
+            if _polars_can_decode(spans, schema) and (frame := _scanned(spans, schema)) is not None:
+                yield frame
+                del frame
+                continue
+            for span in spans:
+                yield from map(to_polars, span.tables(schema, rows))
+
+
+def _likeness(span: Span) -> object:
+    return id(span.file.footer.schema), id(span.file.footer.details)
+
+
+def _polars_can_decode(spans: Sequence[Span], schema: pa.Schema) -> bool:
+    """Whether these like spans are local and short, and their columns need no conversion."""
+    file, own = spans[0].file, spans[0].file.footer.schema
+    if not isinstance(file.format, Parquet) or file.entry.location.remote is not None:
+        return False
+    stored = [field for field in schema if field.name not in file.keys]
+    cells = sum(span.rows for span in spans) * sum(file.footer.cells(f.name) for f in stored)
+    return (
+        0 < cells <= buffers().whole_span_cells
+        and all(f.name in file.footer.details and own.field(f.name).type == f.type for f in stored)
+        and all(own.get_field_index(name) < 0 for name in schema.names if name in file.keys)
+    )
+
+
+def _scanned(spans: Sequence[Span], schema: pa.Schema) -> pl.DataFrame | None:
+    """Consecutive spans in one scan, with their partition keys."""
+    file, lengths = spans[0].file, [span.rows for span in spans]
+    paths = list(dict.fromkeys(span.file.entry.location.path for span in spans))
+    stored = [name for name in schema.names if name not in file.keys]
+    keys = pa.schema([field for field in schema if field.name in file.keys])
+    are_whole = all(span.rows == span.file.rows for span in spans)
+    for span in spans:
+        if span.rows >= TUNING.long_group_rows:
+            decode.warm(span.file.entry.location.path, span.groups, stored)
+    frame = PlainScan(paths, stored).read(spans[0].start, sum(lengths), are_all=are_whole)
+    for span in spans:
+        span.file.check_unchanged()
+    if frame is None or not keys.names:
+        return frame
+    values = pl.DataFrame({name: [span.file.keys[name] for span in spans] for name in keys.names})
+    values = to_polars(conform(values.to_arrow(), keys, file.entry.location))
+    owners = np.repeat(np.arange(len(spans), dtype=np.uint32), lengths)
+    return frame.hstack(values[owners]).select(pl.selectors.by_name(schema.names))
+
+
+def _levels_in_file(file: File, column: str) -> Iterator[pl.Series]:
+    """Polars puts the levels in the footer, and pandas in the dictionary of each row group."""
+    if column not in file.footer.schema.names:
+        return
+    wanted = pa.schema([file.footer.schema.field(column)])
+    if in_footer := list(levels_in(empty_table(wanted))):
+        yield from in_footer
+    elif is_ordered(wanted.field(0).type):
+        for group in (group for group, rows in enumerate(file.footer.groups) if rows):
+            tables = file.format.read(file.entry, file.footer, range(group, group + 1), wanted, 1)
+            # A group that was written without a dictionary makes one up, of the one row read.
+            yield from (levels for levels in dictionaries_in(next(tables)) if len(levels) > 1)

@@ -1,18 +1,19 @@
 """From paths, folders and globs to an ordered list of data files."""
 
+import json
 import os
 import posixpath
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import PurePosixPath
 from typing import NamedTuple
+from urllib.parse import unquote
 
 from streamscale.base.storage import Location
 from streamscale.errors import SourceError, UsageError, suggest
+from streamscale.io.lake.files import Entry
 from streamscale.io.lake.hive import key_of
-from streamscale.io.spark.log import committed, logs_of
 
 _COMPRESSED = r"(\.(gz|bz2|xz|zst|zip))?$"
 _BY_NAME = {
@@ -32,16 +33,6 @@ _TABLE_FORMATS = {
         "an Iceberg table. Pass ss.iceberg(name, catalog), or iceberg:NAME on the command line"
     ),
 }
-
-
-@dataclass(frozen=True)
-class Entry:
-    """A data file. `name` is its path below the root."""
-
-    location: Location
-    name: str
-    size: int
-    format: str
 
 
 class _Found(NamedTuple):
@@ -269,3 +260,44 @@ def _near(place: Location) -> str:
         return ""
     advice = suggest(place.name, os.listdir(place.parent.path))
     return advice if advice.startswith("Did") else ""
+
+
+_LOG = "_spark_metadata"
+_REMEDY = "Remove that folder to read every file beside it, committed by Spark or not."
+
+
+def logs_of(root: Location, names: list[str], suspects: list[Location]) -> list[Location]:
+    """Those that a listing of `root` shows, and any in the folders where it did not look."""
+    listed = {name.partition(f"{_LOG}/")[0] + _LOG for name in names if f"/{_LOG}/" in f"/{name}"}
+    others = {(folder / _LOG).path for folder in suspects}
+    paths = {(root / name).path for name in listed} | set(filter(root.fs.isdir, others))
+    return list(map(root.at, sorted(paths)))
+
+
+def committed(log: Location, paths: Iterable[str]) -> list[str]:
+    """The paths, less those in the log's lake that it does not list."""
+    names, lake = _names_in(log), f"{log.parent.path}/"
+    kept = [p for p in paths if not p.startswith(lake) or posixpath.basename(p) in names]
+    if not kept:
+        raise SourceError(f"{log} lists none of the files. {_REMEDY}")
+    return kept
+
+
+def _names_in(log: Location) -> set[str]:
+    """Spark gives each file a unique name, which still holds after the lake is moved.
+
+    There is a log file for each batch. One that ends in `.compact` stands for all before it.
+    """
+    with log.reporting(SourceError, "read", _REMEDY):
+        found = map(posixpath.basename, log.fs.ls(log.path, detail=False))
+        batches = {int(n): name for name in found if (n := name.removesuffix(".compact")).isdigit()}
+        first = max((n for n, name in batches.items() if name.endswith(".compact")), default=0)
+        names = set()
+        for number in range(first, max(batches, default=-1) + 1):
+            if number not in batches:
+                raise ValueError(f"its list of batch {number} is missing")
+            version, *lines = log.fs.cat_file((log / batches[number]).path).splitlines()
+            if version != b"v1":
+                raise ValueError(f"its list of batch {number} is not in a known format")
+            names |= {unquote(posixpath.basename(json.loads(line)["path"])) for line in lines}
+    return names

@@ -1,82 +1,25 @@
 """What is known of a lake and its files before any row is read."""
 
-import zlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from hashlib import sha256
-from typing import Any, Protocol, Self, TypeVar
+from collections.abc import Callable, Mapping, Sequence
+from typing import Protocol, TypeVar
 
-import numpy as np
 import polars as pl
 import pyarrow as pa
-from numpy.typing import NDArray
 
+from streamscale.base.arrow import polars_schema
+from streamscale.base.columns import is_text
 from streamscale.base.storage import Location
+from streamscale.errors import UsageError
+from streamscale.io.csv import CsvOptions
+from streamscale.io.csv.read import Csv
 from streamscale.io.filter import Where
-from streamscale.io.lake.listing import Entry
-from streamscale.io.parquet.chunks import Repeats, widest_among
-from streamscale.io.source import TableVersion
-from streamscale.io.tables.ranges import Ranges, within_ranges
-from streamscale.runtime.tuning import TUNING
-
-
-@dataclass(frozen=True)
-class Deletes:
-    """A bit for each row, compressed, since those of a whole table are held at once."""
-
-    packed: bytes
-
-    @classmethod
-    def of(cls, is_deleted: NDArray[np.bool_]) -> Self:
-        """The marks may stop after the last deleted row."""
-        return cls(zlib.compress(np.packbits(is_deleted).tobytes().rstrip(b"\0"), level=1))
-
-    def marks(self, start: int, rows: int) -> NDArray[np.bool_]:
-        """Whether each of a stretch of rows is deleted."""
-        first, skipped = divmod(start, 8)
-        bits = np.frombuffer(zlib.decompress(self.packed), np.uint8)[first:]
-        if not len(bits):  # NumPy would pad these with whatever lies in memory.
-            return np.zeros(rows, np.bool_)
-        return np.unpackbits(bits, count=skipped + rows)[skipped:].view(np.bool_)
-
-
-@dataclass(frozen=True, eq=False)
-class Footer:
-    schema: pa.Schema
-    groups: tuple[int, ...]  # The rows of each stretch that can be read on its own.
-    fingerprint: str
-    sizes: Mapping[str, int] = field(default_factory=dict)  # Stored bytes a row, where known.
-    details: Any = None  # Whatever else the format's own reader needs.
-    hidden: Mapping[str, int] = field(default_factory=dict)  # Bytes a row that decoding adds.
-    narrow_keys: tuple[str, ...] = ()  # Keys of its folders that its writer had as Int32.
-    reading: object = ()  # All that decides its values, besides its bytes.
-    repeats: Repeats | None = None  # Where decoding may add yet more.
-
-    def cells(self, column: str) -> int:
-        hidden = self.hidden.get(column, 0) + widest_among([self.repeats], column)
-        return max(self.sizes.get(column, 0) // 8, 1) + hidden // 8
-
-
-class FileFormat(Protocol):
-    def inspect(self, entry: Entry) -> Footer: ...
-
-    def read(
-        self, entry: Entry, footer: Footer, groups: range, wanted: pa.Schema, rows: int
-    ) -> Iterator[pa.Table]:
-        """Tables of at most about `rows` rows, in the wanted types or the file's own."""
-
-
-def fingerprint(*parts: bytes) -> str:
-    return sha256(b"".join(parts)).hexdigest()[:32]
-
-
-def fingerprint_of_ends(entry: Entry) -> str:
-    """For formats whose footer, if any, says little about the values."""
-    with entry.location.open(cache_type="none") as file:
-        head = file.read(TUNING.fingerprint_bytes)
-        file.seek(max(entry.size - TUNING.fingerprint_bytes, 0))
-        return fingerprint(head, file.read())
-
+from streamscale.io.ipc import Ipc
+from streamscale.io.lake import hive
+from streamscale.io.lake.files import Entry, FileFormat
+from streamscale.io.lake.listing import find
+from streamscale.io.parquet.read import Parquet
+from streamscale.io.source import Hints, TableVersion
+from streamscale.io.tables.ranges import Ranges, compared_with_numbers, within_ranges
 
 AnyEntry = TypeVar("AnyEntry", bound=Entry)
 
@@ -114,3 +57,39 @@ def keys_of(files: Sequence[Entry], entries: Sequence[Entry], keys: pl.DataFrame
     """`keys` has a row for each of `entries`, of which `files` are some."""
     numbers = {entry.name: number for number, entry in enumerate(entries)}
     return keys[[numbers[file.name] for file in files]] if keys.width else keys
+
+
+class FolderSnapshot(Snapshot):
+    def __init__(self, places: Sequence[Location], hints: Hints, csv: CsvOptions | None) -> None:
+        self.root, self._entries = find(places, as_csv=csv is not None)
+        self.version = self.schema = None
+        self.names = frozenset(entry.name for entry in self._entries)
+        self.formats = {"parquet": Parquet(), "ipc": Ipc(), "csv": Csv(csv or CsvOptions())}
+        self._folders = [hive.parse(entry.name) for entry in self._entries]
+        self._hints, self._keys = hints, hive.typed(self._folders, hints)
+
+    def files(self, where: Where | None) -> list[Entry]:
+        if where is not None:
+            self._read_as_compared(where)
+        return pruned(self._entries, self._keys, where)
+
+    def keys(self, files: Sequence[Entry], stored: pa.Schema) -> pl.DataFrame:
+        keys = self._keys
+        if not set(stored.names).isdisjoint(keys.columns):  # The files know better.
+            keys = hive.typed(self._folders, {**self._hints, **polars_schema(stored)})
+        return keys_of(files, self._entries, keys)
+
+    def _read_as_compared(self, where: Where) -> None:
+        """A filter such as `shard <> 3` makes `shard=0003` a number, or it would let that pass."""
+        texts = {key.name for key in self._keys if key.dtype == pl.String}
+        if not (texts and (names := texts & compared_with_numbers(where.expression()))):
+            return
+        numbers = dict.fromkeys(names, pl.Float64())
+        keys = hive.typed(self._folders, {**self._hints, **numbers})
+        for name in sorted(names):
+            if keys.schema[name].is_numeric() and is_text(self._hints.get(name, pl.Null())):
+                raise UsageError(
+                    f"The filter compares {name!r} with a number, but it was fitted as text. "
+                    f"Quote the value, as in {name} = '{self._keys[name].drop_nulls()[0]}'."
+                )
+        self._hints, self._keys = {**self._hints, **numbers}, keys

@@ -20,7 +20,7 @@ import pyarrow.parquet as pq
 
 from streamscale.base.arrow import extension_of, polars_can_hold
 from streamscale.base.storage import Location
-from streamscale.io.lake.snapshot import Footer
+from streamscale.io.lake.files import Footer
 from streamscale.io.parquet.chunks import chunks_of, may_need_33_bits, readable_as_codes
 from streamscale.io.source import recut
 from streamscale.runtime.tuning import TUNING, buffers

@@ -18,8 +18,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from streamscale.base.storage import Location
-from streamscale.io.lake.listing import Entry
-from streamscale.io.lake.snapshot import Footer, fingerprint
+from streamscale.io.lake.files import Entry, Footer, fingerprint
 from streamscale.io.parquet import chunks, decode
 from streamscale.io.parquet.decode import READING, GroupReader
 from streamscale.io.spark import types

@@ -1,17 +1,19 @@
 """Reading Parquet files as parts of a table, whose schema is final whatever they hold."""
 
 import json
+import zlib
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
+from typing import Self
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from streamscale.base.arrow import children, is_list, with_children
 from streamscale.errors import listing
-from streamscale.io.lake.listing import Entry
-from streamscale.io.lake.snapshot import Deletes, Footer, fingerprint
+from streamscale.io.lake.files import Entry, Footer, fingerprint
 from streamscale.io.parquet.read import Parquet
 
 # In the metadata of a table's field, at any depth, these say which stored field it is. A field
@@ -19,6 +21,26 @@ from streamscale.io.parquet.read import Parquet
 FIELD_ID = b"PARQUET:field_id"
 STORED_NAME = b"stored_name"  # In any case.
 MAPPED_NAMES = b"mapped_names"  # A JSON list, of which one must match exactly.
+
+
+@dataclass(frozen=True)
+class Deletes:
+    """A bit for each row, compressed, since those of a whole table are held at once."""
+
+    packed: bytes
+
+    @classmethod
+    def of(cls, is_deleted: NDArray[np.bool_]) -> Self:
+        """The marks may stop after the last deleted row."""
+        return cls(zlib.compress(np.packbits(is_deleted).tobytes().rstrip(b"\0"), level=1))
+
+    def marks(self, start: int, rows: int) -> NDArray[np.bool_]:
+        """Whether each of a stretch of rows is deleted."""
+        first, skipped = divmod(start, 8)
+        bits = np.frombuffer(zlib.decompress(self.packed), np.uint8)[first:]
+        if not len(bits):  # NumPy would pad these with whatever lies in memory.
+            return np.zeros(rows, np.bool_)
+        return np.unpackbits(bits, count=skipped + rows)[skipped:].view(np.bool_)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

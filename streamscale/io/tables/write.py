@@ -21,11 +21,10 @@ from streamscale.base.storage import Location, StorageOptions, files_in, remove
 from streamscale.errors import WriteError, listing
 from streamscale.io.lake.files import File
 from streamscale.io.lake.hive import NULL_PARTITION
-from streamscale.io.lake.lake import Lake
-from streamscale.io.lake.schemas import conform
 from streamscale.io.parquet.read import FOOTER_KEY
 from streamscale.io.parquet.write import Compression, creating, encode
 from streamscale.io.reading import Reading
+from streamscale.io.schemas import conform
 from streamscale.io.tables.handles import DeltaHandle, IcebergHandle
 from streamscale.io.tables.target import (
     NewFile,
@@ -118,7 +117,7 @@ def open_target(handle: TableHandle, mode: Mode, options: StorageOptions) -> Tab
 class TableLayout(Layout):
     """A table's log holds the keys, so every column goes to the sink and names say nothing."""
 
-    def _keys_in_folders(self, files: list[File]) -> list[str]:
+    def _keys_in_folders(self, files: Sequence[File]) -> list[str]:
         return []
 
     def _stem(self, name: str, keys: dict[str, str | None]) -> str:
@@ -186,7 +185,7 @@ class TableSink:
         self, schema: pa.Schema, wide: pa.Schema
     ) -> Iterator[tuple[str, pa.ChunkedArray]]:
         """The source's keys that come through unchanged, each with its value for every file."""
-        if not isinstance(lake := self.source, Lake):
+        if not (lake := self.source).has_files:
             return
         for key in lake.partition_keys:
             varies = any(file.may_vary_in(key) for file in lake.files)

@@ -23,7 +23,6 @@ from streamscale.base.storage import (
 )
 from streamscale.errors import StreamscaleError, WriteError, listing
 from streamscale.io.claims import LOCK, beside, claiming, has_siblings
-from streamscale.io.lake.lake import Lake
 from streamscale.io.parquet.write import Compression, ParquetFiles, WrittenFile, note_on_keys
 from streamscale.io.reading import Reading
 from streamscale.io.writer.origins import Comparison, begins_with, read_stamps, source_mark
@@ -55,9 +54,9 @@ class ParquetFolder:
     def begin(
         self, schema: pa.Schema, parts: Sequence[Part], tokens: Tokens
     ) -> tuple[PartWriter, set[str]]:
-        sources = self.source.places if isinstance(self.source, Lake) else []
+        sources = self.source.places
         check_destination(self.place, self.mode, sources)
-        if isinstance(self.source, Lake):
+        if self.source.has_files:
             check_no_file_inside(self.place, [file.entry.location for file in self.source.files])
         self.place = self.place.real
         with ExitStack() as stack, self.place.reporting(WriteError, "write to"):

@@ -1,7 +1,7 @@
 """Which rows go to which output file."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from hashlib import sha256
 from itertools import count
 from uuid import uuid4
@@ -12,12 +12,10 @@ import pyarrow as pa
 from streamscale.base.arrow import empty_table
 from streamscale.errors import DataError, WriteError, listing
 from streamscale.io.lake import hive
-from streamscale.io.lake.files import File, FilePiece
-from streamscale.io.lake.lake import Lake
+from streamscale.io.lake.files import File
 from streamscale.io.lake.listing import stem
-from streamscale.io.source import Source
+from streamscale.io.source import HeldPiece, Source
 from streamscale.io.spark.types import zoned
-from streamscale.io.stream import HeldPiece
 from streamscale.io.writer.origins import outline
 from streamscale.io.writer.parts import Assignment
 from streamscale.io.writer.projection import Projection
@@ -36,16 +34,16 @@ class Layout:
         self.held_rows = max(TUNING.held_cells // self.cells, TUNING.fewest_rows)
         if len(projection.reads) > TUNING.many_columns:
             self.batch_rows = self.held_rows
-        files = source.files if isinstance(source, Lake) else []
-        hidden = map(source.hidden_cells, projection.reads) if isinstance(source, Lake) else ()
-        self._stored_cells = self.cells - sum(hidden)
+        files = source.files
+        hidden = source.hidden_cells(projection.reads)
+        self._stored_cells = self.cells - hidden
         self._keys = [hive.parse(file.entry.name) for file in files]
-        self._is_table = isinstance(source, Lake) and source.table_id is not None
+        self._is_table = source.table is not None
         self.folder_keys = self._keys_in_folders(files)
         self.schema = self._file_schema()
         # After the sizes are settled, so that no file's name depends on it.
         self.source = source.keeping_codes(projection.looked_up, "looked up")
-        self._planned = self._of_lake(self.source) if isinstance(self.source, Lake) else []
+        self._planned = self._of_lake(self.source) if self.source.has_files else []
 
     @property
     def parts(self) -> list[Part]:
@@ -55,14 +53,14 @@ class Layout:
     def assignments(self) -> Iterator[Assignment]:
         return iter(self._planned) if self._planned else self._of_stream()
 
-    def _keys_in_folders(self, files: list[File]) -> list[str]:
+    def _keys_in_folders(self, files: Sequence[File]) -> list[str]:
         # Readers refuse folders of uneven depth, so a key that some lack moves into the files.
         first = self._keys[0] if files else {}
         shared = [key for key in first if all(key in keys for keys in self._keys)]
         # A table's log gives the keys, and its folders may say something else.
         return [key for key in shared if not self._is_table or self._reads_back(key, files)]
 
-    def _reads_back(self, key: str, files: list[File]) -> bool:
+    def _reads_back(self, key: str, files: Sequence[File]) -> bool:
         """Whether readers would take from the folders' names just what the table's log says."""
         if key not in self.source.partition_keys:
             return False
@@ -85,7 +83,7 @@ class Layout:
             )
         return pa.schema(map(zoned, fields))
 
-    def _of_lake(self, lake: Lake) -> list[Assignment]:
+    def _of_lake(self, lake: Source) -> list[Assignment]:
         names = [file.entry.name for file in lake.files]
         stems = list(map(self._stem, names, self._keys))
         repeats = Counter(stems)
@@ -103,7 +101,7 @@ class Layout:
             )
         return planned
 
-    def _choices(self, lake: Lake) -> list[str]:
+    def _choices(self, lake: Source) -> list[str]:
         """For each file, what decides its rows besides the filter's text, which the token holds."""
         where = self.projection.where
         if where is None or where.is_steady or not lake.files:
@@ -127,7 +125,7 @@ class Layout:
             folders = [given[key] for key in self.folder_keys] + plain
         return "/".join([*folders, file.lstrip("._") or "part"])
 
-    def _of_file(self, file: File, name: str, form: str, lake: Lake) -> Iterator[Assignment]:
+    def _of_file(self, file: File, name: str, form: str, lake: Source) -> Iterator[Assignment]:
         """`form` stands for the schema and the choice of rows."""
         most = TUNING.file_cells // self._stored_cells or 1
         origin = f"{outline(file)} {form}"
@@ -136,7 +134,7 @@ class Layout:
         if file.rows <= most:
             [span] = file.spans(max(file.rows, 1))
             part = Part(f"{name}.parquet", file.entry.name, origin, file=file)
-            yield Assignment(FilePiece((span,), lake.unified), (part,))
+            yield Assignment(lake.piece_of([span]), (part,))
             return
         names = (f"{name}.{number:05d}.parquet" for number in count())
         for span in file.spans(most // 2):
@@ -147,7 +145,7 @@ class Layout:
                 Part(next(names), file.entry.name, version, n, file, span.start == n == 0)
                 for n in numbers
             )
-            yield Assignment(FilePiece((span,), lake.unified), parts, size)
+            yield Assignment(lake.piece_of([span]), parts, size)
 
     def _of_stream(self) -> Iterator[Assignment]:
         reads, number = self.projection.reads, -1

@@ -12,9 +12,7 @@ from xxhash import xxh3_128
 from streamscale.base.arrow import to_polars
 from streamscale.base.storage import Location
 from streamscale.errors import SourceError
-from streamscale.io.lake.files import File
-from streamscale.io.lake.identity import Identity
-from streamscale.io.lake.lake import Lake
+from streamscale.io.lake.files import File, Identity
 from streamscale.io.parquet.read import FOOTER_KEY, read_tail
 from streamscale.io.source import Source, recut
 from streamscale.io.writer.sink import Part
@@ -120,7 +118,7 @@ def source_mark(source: Source) -> str:
 
 def _source_marks(source: Source) -> tuple[str, str]:
     """A link may be pointed at another lake, so it is followed. Earlier releases did not."""
-    places = source.places if isinstance(source, Lake) else []
+    places = source.places
     return _mark(place.real for place in places), _mark(places)
 
 

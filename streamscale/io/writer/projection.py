@@ -15,8 +15,7 @@ from streamscale.base.options import expand
 from streamscale.errors import UsageError, listing
 from streamscale.graph import Graph, Lookup
 from streamscale.io.filter import Where
-from streamscale.io.lake.lake import Lake
-from streamscale.io.lake.schemas import conform
+from streamscale.io.schemas import conform
 from streamscale.io.source import Source
 from streamscale.io.spark.types import zoned
 
@@ -58,9 +57,8 @@ class Projection:
         forward, plan = plan.unchecked, plan.inverse if inverse else plan
         needed = list(plan.graph.inputs)
         require(needed, source.schema)
-        source.check_beyond_doubt(plan.graph.encoded)
-        if isinstance(source, Lake):
-            source.warn_of_absent(plan.graph.encoded)
+        source.csv.check_beyond_doubt(plan.graph.encoded)
+        source.warn_of_absent(plan.graph.encoded)
         filtered_by = [] if where is None else where.columns(source.schema)
         dropped = {name for name, place in plan.graph.places.items() if not place}
         wanted = {*({*(chosen or names)} - dropped), *needed, *filtered_by}
@@ -99,7 +97,7 @@ class Projection:
         """The size of a row on its way in or on its way out, where indicators take a byte each."""
         added = max(len(self.schema) - len(self.reads), 0)
         indicators = min(added, self.schema.types.count(pa.uint8()))
-        return sum(map(source.cells, self.reads)) + added - indicators + indicators // 4
+        return source.row_cells(self.reads) + added - indicators + indicators // 4
 
     def working_bytes(self, source: Source, rows: int) -> int:
         """Of a batch that is being transformed."""

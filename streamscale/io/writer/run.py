@@ -7,9 +7,8 @@ from functools import cache, partial
 from streamscale.backends.plan import Plan
 from streamscale.base.hashing import content_hash
 from streamscale.base.storage import Location, PathLike, StorageOptions
-from streamscale.io.footprint import reading_bytes
 from streamscale.io.reading import Reading
-from streamscale.io.stream import HeldPiece
+from streamscale.io.source import HeldPiece
 from streamscale.io.tables.write import TableHandle, TableLayout, TableSink, open_target
 from streamscale.io.writer.folder import ParquetFolder
 from streamscale.io.writer.layout import Layout
@@ -90,7 +89,7 @@ def write_to(
     sink.commit(receipt.records)
 
     receipt.unseen.tell(receipt.rows)
-    source.warn_of_doubts(layout.schema.names)
+    source.csv.warn_of_doubts(layout.schema.names)
     return Written(len(receipt.records), len(done), receipt.rows)
 
 
@@ -102,7 +101,7 @@ def _task_bytes(layout: Layout) -> int:
     is_held = not layout.parts or any(part.number for part in layout.parts)
     held = min(layout.held_rows, source.rows or layout.held_rows) * is_held
     working = layout.projection.working_bytes(source, rows) + 16 * layout.cells * held
-    return reading_bytes(source, layout.projection.reads, rows) + working
+    return source.reading_bytes(layout.projection.reads, rows) + working
 
 
 def _spread(assignments: Iterable[Assignment], writing: Writing) -> Iterator[Assignment]:

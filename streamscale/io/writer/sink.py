@@ -10,7 +10,6 @@ import pyarrow as pa
 from streamscale.base.storage import Location, holds_files
 from streamscale.errors import UsageError, WriteError, suggest
 from streamscale.io.lake.files import File
-from streamscale.io.lake.lake import Lake
 from streamscale.io.lake.listing import format_by_name
 from streamscale.io.source import Source
 
@@ -96,7 +95,7 @@ def check_disjoint(place: Location, sources: Sequence[Location]) -> None:
 
 
 def check_outside(place: Location, source: Source) -> None:
-    if isinstance(source, Lake):
+    if source.has_files:
         check_disjoint(place, source.places)
         check_no_file_inside(place, [file.entry.location for file in source.files])
 

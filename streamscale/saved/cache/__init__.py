@@ -11,9 +11,8 @@ from streamscale.base.storage import Location
 from streamscale.errors import counted, listing, warn
 from streamscale.fitting.scan import Gathered, Gathering, Partial, gather
 from streamscale.graph import Graph
-from streamscale.io.lake.files import FilePiece
-from streamscale.io.lake.lake import Lake
 from streamscale.io.reading import Reading
+from streamscale.io.source import FilePiece
 from streamscale.runtime.executor import merge_in_tree
 from streamscale.saved.cache.entries import (
     CacheEntry,
@@ -35,7 +34,7 @@ class Cache:
     """For one fit. With no `place`, every pass reads every file."""
 
     def __init__(self, place: Location | None, reading: Reading) -> None:
-        files = reading.source.files if isinstance(reading.source, Lake) else []
+        files = reading.source.files
         self._files = sum(file.rows > 0 for file in files)
         self._folder = CacheFolder(place) if place and _can_serve(reading) else None
         self._contents: dict[str, frozenset[str]] = {}
@@ -53,11 +52,11 @@ class Cache:
     def gather(
         self, reading: Reading, statistics: Sequence[Statistic], probe: Graph, label: str
     ) -> Gathered:
-        if self._folder is None or not isinstance(whole := reading.source, Lake):
+        if self._folder is None:
             return gather(reading, statistics, probe, label)
+        whole = reading.source
         longest = max((part.rows for part in portions(whole)), default=1)
         gathering, lake = Gathering.of(reading, statistics, probe, steady_rows=longest)
-        assert isinstance(lake, Lake)
         job = _Reusing(gathering, statistic_keys(statistics, probe, whole), self._folder)
         parts = list(portions(lake))
         tasks = list(self._tasks(job, parts, row_keys(reading, whole, parts)))
@@ -116,7 +115,7 @@ class Cache:
 
 
 def _can_serve(reading: Reading) -> bool:
-    if not isinstance(reading.source, Lake):
+    if not reading.source.has_files:
         warn("The cache is not used, because the source is neither files nor a table.")
     elif reading.where is not None and reading.where.is_opaque:
         warn(
@@ -167,7 +166,7 @@ class _Reusing:
 
     def run(self, task: _Task) -> _Result:
         strip = self.gathering.strips[task.strip]
-        files = list(dict.fromkeys(number for number, _ in task.part.file_rows))
+        files = list(dict.fromkeys(span.file.number for span in task.part.spans))
         known, damaged = self._stored(task, files)
         lacking = [n for n in strip.statistics if known is None or n not in known.answers]
         if must_read := known is None or bool(lacking and known.rows):

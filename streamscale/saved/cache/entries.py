@@ -22,10 +22,9 @@ from streamscale.base.storage import UNFINISHED, Location, PathLike, StorageOpti
 from streamscale.errors import UsageError, WriteError
 from streamscale.fitting.scan.sizing import ColumnGroup
 from streamscale.graph import Graph
-from streamscale.io.lake.files import FilePiece, bundled
-from streamscale.io.lake.identity import time_in
-from streamscale.io.lake.lake import Lake
+from streamscale.io.lake.files import bundled, time_in
 from streamscale.io.reading import Reading
+from streamscale.io.source import FilePiece, Source
 from streamscale.runtime.tuning import TUNING, even_size
 from streamscale.saved import files
 from streamscale.saved.decoding import Decoder
@@ -36,7 +35,7 @@ from streamscale.stats.statistic import Statistic
 from streamscale.stats.weights import Weights
 
 
-def portions(lake: Lake) -> Iterator[FilePiece]:
+def portions(lake: Source) -> Iterator[FilePiece]:
     """What has an entry of its own: a file, part of a long one, or a partition's small files.
 
     No portion depends on what the rest of the lake holds.
@@ -44,10 +43,10 @@ def portions(lake: Lake) -> Iterator[FilePiece]:
     files = (file for file in lake.files if file.rows)
     for _, together in groupby(files, lambda file: file.keys or file.number):
         spans = (span for file in together for span in file.spans(TUNING.bulk_rows))
-        yield from (FilePiece(some, lake.unified) for some in bundled(spans, TUNING.piece_rows))
+        yield from map(lake.piece_of, bundled(spans, TUNING.piece_rows))
 
 
-def row_keys(reading: Reading, lake: Lake, cut: Sequence[FilePiece]) -> list[str | None]:
+def row_keys(reading: Reading, lake: Source, cut: Sequence[FilePiece]) -> list[str | None]:
     """For the rows of each portion that count, or None if a change to them would not show."""
     left: Sequence[object] = [True] * len(cut)
     types = {} if reading.weight is None else {reading.weight: lake.schema[reading.weight]}
@@ -75,7 +74,7 @@ def portion_key(rows: str, part: FilePiece, strip: ColumnGroup) -> str:
     return content_hash((rows, cuts, strip.pooled) if is_pooled else (rows, cuts))
 
 
-def statistic_keys(statistics: Sequence[Statistic], probe: Graph, lake: Lake) -> list[str]:
+def statistic_keys(statistics: Sequence[Statistic], probe: Graph, lake: Source) -> list[str]:
     """A later pass reads what earlier results make, so those results are part of its keys."""
     inputs = {}
     for reads in dict.fromkeys(statistic.reads for statistic in statistics):

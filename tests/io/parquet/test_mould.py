@@ -9,7 +9,7 @@ import pytest
 
 import streamscale as ss
 from streamscale.base.storage import Location
-from streamscale.io.lake.listing import Entry
+from streamscale.io.lake.files import Entry
 from streamscale.io.parquet import read as parquet
 
 WRITERS = {

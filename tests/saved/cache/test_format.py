@@ -11,7 +11,7 @@ import pytest
 
 import streamscale as ss
 from streamscale.base.storage import Location
-from streamscale.io.lake.identity import Identity
+from streamscale.io.lake.files import Identity
 from tests.support import ROOT, lake_of, param, sample
 
 FIXTURE = ROOT / "tests/fixtures/cache-1"

@@ -14,9 +14,9 @@ import numpy as np
 import polars as pl
 
 from streamscale.errors import SourceError
+from streamscale.io.csv import CsvOptions
 from streamscale.io.csv.blocks import CsvFile, matches, utf8
 from streamscale.io.csv.cells import CellCounts, take_census
-from streamscale.io.csv.options import CsvOptions
 from streamscale.io.source import Workers
 from streamscale.runtime.tuning import TUNING
 

@@ -1,11 +1,18 @@
-"""One schema for files written over years by different tools."""
+"""One schema for files written over years by different tools.
 
-from collections.abc import Iterable
+Batches cannot tell: they come without it, so that files whose levels differ can be read as one.
+"""
 
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import polars as pl
 import pyarrow as pa
 
-from streamscale.base.arrow import map_types
-from streamscale.errors import DataError, first_line
+from streamscale.base.arrow import as_text, empty_table, map_types, to_polars
+from streamscale.base.columns import are_comparable, as_keys, element_type
+from streamscale.base.keys import KeyIndex
+from streamscale.errors import DataError, first_line, listing
 from streamscale.io.spark.types import shared_notes, unshredded_type, zoned
 
 
@@ -116,3 +123,63 @@ def _wider(one: pa.DataType, other: pa.DataType) -> pa.DataType | None:
         return pa.unify_schemas(both, promote_options="permissive").field(0).type
     except pa.ArrowException:
         return None
+
+
+_REMEDY = "List them in order with categories=[...]."
+_UNKNOWN_TO_DASK = "__UNKNOWN_CATEGORIES__"
+
+
+def common_order(declared: Mapping[str, Iterable[tuple[object, pl.Series]]]) -> pl.Series:
+    """The one order of all these columns. Some files or columns may lack some of its levels."""
+    found: dict[tuple[Any, ...], tuple[str, pl.Series]] = {}
+    for column, orders in declared.items():
+        is_declared = False
+        for origin, levels in orders:
+            if len(levels) and (key := tuple(levels)) != (_UNKNOWN_TO_DASK,):
+                found.setdefault(key, (f"{column!r} in {origin}", levels))
+                is_declared = True
+        if not is_declared:
+            raise DataError(
+                f"Column {column!r} declares no order, as a Polars Enum or an ordered pandas "
+                f"Categorical does (in Parquet, only one of text). {_REMEDY}"
+            )
+    where, fullest = max(found.values(), key=lambda pair: len(pair[1]))
+    for elsewhere, levels in found.values():
+        if not _runs_through(levels, fullest):
+            raise DataError(
+                f"The declared orders disagree: {where} has {listing(fullest)}, but {elsewhere} "
+                f"has {listing(levels)}. {_REMEDY}"
+            )
+    return fullest
+
+
+def _runs_through(some: pl.Series, whole: pl.Series) -> bool:
+    if not are_comparable(some.dtype, whole.dtype):
+        return False
+    places = KeyIndex(whole).find(some)
+    return bool(places[0] >= 0 and (places[1:] > places[:-1]).all())
+
+
+def levels_in(table: pa.Table) -> Iterator[pl.Series]:
+    """Of one column."""
+    if not is_ordered((field := table.field(0)).type):
+        return
+    if (field.type.value_field if field.type.num_fields else field).metadata:
+        restored = element_type(pl.DataFrame(empty_table(table.schema)).dtypes[0])
+        if isinstance(restored, pl.Enum):
+            yield restored.categories
+            return
+    yield from dictionaries_in(table)
+
+
+def dictionaries_in(table: pa.Table) -> Iterator[pl.Series]:
+    for chunk in table.column(0).chunks:
+        if len(dictionary := (chunk.values if chunk.type.num_fields else chunk).dictionary):
+            levels = to_polars(pa.table({"value": dictionary})).to_series()
+            is_extension = isinstance(levels.dtype, pl.BaseExtension)
+            yield as_text(levels) if is_extension else as_keys(levels, levels.dtype)
+
+
+def is_ordered(dtype: pa.DataType) -> bool:
+    element = dtype.field(0).type if dtype.num_fields else dtype
+    return bool(pa.types.is_dictionary(element) and element.ordered)
