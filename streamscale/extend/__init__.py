@@ -20,13 +20,16 @@ from streamscale.graph import (
     SignedLog,
     Stretch,
 )
-from streamscale.steps.protocol import AllColumns, Block, EachColumn, Found, Outcome
+from streamscale.stats.custom import Statistic
+from streamscale.stats.statistic import Question
+from streamscale.steps.protocol import AllColumns, Block, Built, EachColumn, Found, Outcome
 
 __all__ = [
     "Affine",
     "AllColumns",
     "Block",
     "Bucket",
+    "Built",
     "Clamp",
     "Column",
     "EachColumn",
@@ -40,8 +43,10 @@ __all__ = [
     "Outcome",
     "Probit",
     "Project",
+    "Question",
     "RowNorm",
     "SignedLog",
+    "Statistic",
     "Stretch",
     "check_step",
     "stats",

@@ -12,6 +12,7 @@ from streamscale.graph.conversions import conversions
 from streamscale.graph.signatures import group_keys, result_types, takes
 from streamscale.stats import ByKey
 from streamscale.stats.comoments import Comoments
+from streamscale.stats.custom import CustomOf
 from streamscale.stats.moments import Extrema, Moments, Tally, TallyOf
 from streamscale.stats.statistic import Statistic, bare
 from streamscale.stats.tdigest import DigestOf, TDigest
@@ -124,6 +125,8 @@ def _answers(statistic: Statistic, answer: Any, tally: Any) -> bool:
     value, columns = bare(answer), statistic.columns
     if not (columns and isinstance(value, statistic.accumulator)):
         return False
+    if isinstance(statistic, CustomOf):
+        return not statistic.is_keyed and value is answer
     if isinstance(value, Comoments):
         width = len(columns)
         shapes = [value.origin.shape, value.offset.shape, value.products.shape]

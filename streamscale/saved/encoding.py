@@ -26,6 +26,7 @@ from streamscale.io.source import TableVersion
 from streamscale.stats import ByKey
 from streamscale.stats.centroids import Centroids
 from streamscale.stats.comoments import Comoments, ComomentsOf
+from streamscale.stats.custom import CustomAccumulator, CustomOf
 from streamscale.stats.dates import DateFormats, DateFormatsOf
 from streamscale.stats.moments import Extrema, ExtremaOf, Moments, MomentsOf, Tally, TallyOf
 from streamscale.stats.tdigest import DigestOf, TDigest
@@ -88,6 +89,8 @@ RECORDS: dict[str, type] = SINCE_VERSION_1 | {
     "DigestOf": DigestOf,
     "VocabularyOf": VocabularyOf,
     "ComomentsOf": ComomentsOf,
+    "CustomOf": CustomOf,
+    "CustomAccumulator": CustomAccumulator,
 }
 
 
@@ -262,7 +265,7 @@ def _fields(record: Any) -> list[tuple[str, object]]:
     """With their defaults. A field that has its default is left out of the manifest."""
     if issubclass(record, tuple):
         return [(name, MISSING) for name in record._fields]
-    return [(field.name, field.default) for field in fields(record)]
+    return [(x.name, x.default) for x in fields(record) if x.metadata.get("stored", True)]
 
 
 def parquet_of(table: pl.DataFrame) -> bytes:

@@ -11,7 +11,7 @@ from streamscale.graph.graph import Column, Named, columns_of
 from streamscale.stats.comoments import ComomentsOf
 from streamscale.stats.moments import ExtremaOf, MomentsOf, TallyOf
 from streamscale.stats.quantiles import QuantilesOf, Ranked
-from streamscale.stats.statistic import ByKey, Statistic
+from streamscale.stats.statistic import ByKey, Question
 from streamscale.stats.tdigest import DigestOf
 from streamscale.stats.vocabulary import MOST_CATEGORIES, VocabularyOf
 
@@ -27,8 +27,6 @@ __all__ = [
     "quantiles",
     "vocabulary",
 ]
-
-Question = Statistic | QuantilesOf
 
 
 def counts(x: Column | str, *, by: Named | None = None, per_element: bool = False) -> TallyOf:

@@ -114,12 +114,11 @@ def _products(block: Array) -> Array:
 
 
 @dataclass(frozen=True)
-class ComomentsOf(Statistic):
+class ComomentsOf(Statistic[Comoments]):
     accumulator = Comoments
-    can_be_filled = False  # It would need to know which values are missing together.
 
-    def of(self, feed: BatchValues) -> Comoments:
-        return Comoments.of(list(map(feed.series, self.columns)), feed.row_weights)
+    def of(self, batch: BatchValues) -> Comoments:
+        return Comoments.of(list(map(batch.series, self.columns)), batch.row_weights)
 
     def recounted(self, value: Comoments, recount: Recount) -> Comoments:
         products = value.products / recount.divisor

@@ -9,7 +9,6 @@ from streamscale.base.columns import is_text
 from streamscale.base.dates import KNOWN_FORMATS, trimmed, try_formats
 from streamscale.stats.batch import BatchValues
 from streamscale.stats.statistic import Statistic
-from streamscale.stats.weights import Recount
 
 _MOST_EXAMPLES = 3
 
@@ -53,12 +52,8 @@ class DateFormats:
 
 
 @dataclass(frozen=True)
-class DateFormatsOf(Statistic):
+class DateFormatsOf(Statistic[DateFormats]):
     accumulator = DateFormats
-    can_be_filled = False
 
-    def of(self, feed: BatchValues) -> DateFormats:
-        return DateFormats.of(feed.values)
-
-    def recounted(self, value: DateFormats, recount: Recount) -> DateFormats:
-        return value
+    def of(self, batch: BatchValues) -> DateFormats:
+        return DateFormats.of(batch.values)

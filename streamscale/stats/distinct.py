@@ -12,7 +12,6 @@ from streamscale.errors import DataError
 from streamscale.stats.batch import BatchValues
 from streamscale.stats.statistic import MOST_GROUPS, ByKey, Statistic
 from streamscale.stats.vocabulary import VocabularyOf
-from streamscale.stats.weights import Recount
 
 _ONE_IN = 256
 _MARGIN = 1.05  # At five million keys, this is seven standard errors of the estimate.
@@ -37,7 +36,7 @@ class HashSample:
 
 
 @dataclass(frozen=True)
-class DistinctOf(Statistic):
+class DistinctOf(Statistic[HashSample]):
     """Gives the `refusal` once the columns clearly have over `limit` distinct rows.
 
     Polars does not promise the same hashes in another version, so the answer is never stored.
@@ -47,15 +46,11 @@ class DistinctOf(Statistic):
     refusal: str = ""
 
     accumulator = HashSample
-    can_be_filled = False
 
-    def of(self, feed: BatchValues) -> HashSample:
-        columns = [feed.values, *map(feed.series, self.columns[1:])]
+    def of(self, batch: BatchValues) -> HashSample:
+        columns = [batch.values, *map(batch.series, self.columns[1:])]
         keys = frame_of(map(str, range(len(columns))), (as_keys(x, x.dtype) for x in columns))
         return HashSample.of(keys.select(pl.struct(pl.all()).hash()).to_series().to_numpy())
-
-    def recounted(self, value: HashSample, recount: Recount) -> HashSample:
-        return value
 
     def check(self, value: HashSample) -> None:
         if value.estimate > _MARGIN * self.limit:

@@ -205,7 +205,7 @@ def _reduce_slots(sample: SlottedSample, exponent: PerSlot) -> tuple[Array, Arra
 
 
 @dataclass(frozen=True)
-class TallyOf(Statistic):
+class TallyOf(Statistic[Tally]):
     """Unless they are read as `numbers`, infinities count as values like any other."""
 
     numbers: bool = field(default=False, compare=False)
@@ -216,12 +216,12 @@ class TallyOf(Statistic):
     def size(self) -> int:
         return self.numbers
 
-    def of(self, feed: BatchValues) -> Tally:
+    def of(self, batch: BatchValues) -> Tally:
         if self.numbers:
-            return Tally(feed.sample.count, feed.sample.missing, feed.sample.infinite)
-        values, slots = feed.values.alias("value"), feed.slots
+            return Tally(batch.sample.count, batch.sample.missing, batch.sample.infinite)
+        values, slots = batch.values.alias("value"), batch.slots
         values = values.fill_nan(None) if values.dtype.is_float() else values
-        if (weights := feed.weights) is not None:
+        if (weights := batch.weights) is not None:
             is_gap = values.is_null().to_numpy()
             total = np.sum if slots is None else slots.total
             count, gaps = total(weights * ~is_gap), total(weights * is_gap)
@@ -248,11 +248,11 @@ class TallyOf(Statistic):
 
 
 @dataclass(frozen=True)
-class MomentsOf(Statistic):
+class MomentsOf(Statistic[Moments]):
     accumulator = Moments
 
-    def of(self, feed: BatchValues) -> Moments:
-        return Moments.of_sample(feed.sample)
+    def of(self, batch: BatchValues) -> Moments:
+        return Moments.of_sample(batch.sample)
 
     def recounted(self, value: Moments, recount: Recount) -> Moments:
         return replace(value, count=recount(value.count))
@@ -263,14 +263,11 @@ class MomentsOf(Statistic):
 
 
 @dataclass(frozen=True)
-class ExtremaOf(Statistic):
+class ExtremaOf(Statistic[Extrema]):
     accumulator = Extrema
 
-    def of(self, feed: BatchValues) -> Extrema:
-        return Extrema.of_sample(feed.sample)
-
-    def recounted(self, value: Extrema, recount: Recount) -> Extrema:
-        return value
+    def of(self, batch: BatchValues) -> Extrema:
+        return Extrema.of_sample(batch.sample)
 
     def filled(self, value: Extrema, fill: pl.Series, gaps: PerSlot) -> Extrema:
         ends = (np.where(gaps, _number(fill), none)[()] for none in (np.inf, -np.inf))

@@ -14,7 +14,7 @@ from streamscale.base.loops import sift
 from streamscale.errors import SourceError, UsageError
 from streamscale.stats.batch import BatchValues, PlainSample, Sample, WeightedSample, sample_of
 from streamscale.stats.centroids import Centroids
-from streamscale.stats.statistic import Statistic
+from streamscale.stats.statistic import Question, Statistic
 from streamscale.stats.tdigest import DigestOf
 from streamscale.stats.weights import Recount
 
@@ -115,7 +115,7 @@ class Distances:
 
 
 @dataclass(frozen=True)
-class QuantilesOf:
+class QuantilesOf(Question["Ranked"]):
     """Of the values or, with `of_magnitudes`, of the sizes of those that are not zero."""
 
     digest: DigestOf
@@ -162,7 +162,7 @@ class BracketCounts(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class BracketCountsOf(Statistic):
+class BracketCountsOf(Statistic[BracketCounts]):
     """What lies below and inside some brackets. `keys` fixes the order of their slots."""
 
     brackets: Brackets
@@ -172,16 +172,15 @@ class BracketCountsOf(Statistic):
 
     stored_name = "CloseLook"
     accumulator = BracketCounts
-    can_be_filled = False
 
-    def answer(self, feed: BatchValues) -> BracketCounts:
-        return self.of(feed)
+    def answer(self, batch: BatchValues) -> BracketCounts:
+        return self.of(batch)
 
-    def of(self, feed: BatchValues) -> BracketCounts:
-        values, slots = feed.values, self._slots(feed)
+    def of(self, batch: BatchValues) -> BracketCounts:
+        values, slots = batch.values, self._slots(batch)
         if self.of_magnitudes:
             values = unnamed(values).cast(pl.Float64).abs().replace(0.0, None)
-        sample = sample_of(values, slots, feed.weights)
+        sample = sample_of(values, slots, batch.weights)
         windows = Windows.of_sample(sample, self.brackets)
         distances = Distances.of_sample(sample, self.brackets) if self.distances else None
         return BracketCounts(sample.count, windows, distances)
@@ -200,16 +199,16 @@ class BracketCountsOf(Statistic):
         assert self.keys is not None
         return RowIndex(self.keys)
 
-    def _slots(self, feed: BatchValues) -> Slots | None:
+    def _slots(self, batch: BatchValues) -> Slots | None:
         name, size = self.columns[0].name, len(self.brackets.lows)
-        if self.per_element and feed.elements is not None:
-            return Slots(feed.elements.positions(name), size)
+        if self.per_element and batch.elements is not None:
+            return Slots(batch.elements.positions(name), size)
         if not self.by:
             return None
-        index = self._index.find([feed.batch[key] for key in self.by])
+        index = self._index.find([batch.batch[key] for key in self.by])
         if np.any(index < 0):
             raise changed_between_passes(name)
-        return feed.for_each_value(Slots(index, size))
+        return batch.for_each_value(Slots(index, size))
 
 
 def changed_between_passes(column: str) -> SourceError:

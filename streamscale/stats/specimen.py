@@ -1,7 +1,7 @@
 """A few rows from all over the data, for judgements that need no precision."""
 
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 import polars as pl
@@ -44,23 +44,19 @@ def _drawn(frame: pl.DataFrame, most: int) -> pl.DataFrame:
 
 
 @dataclass(frozen=True)
-class RowSampleOf(Statistic):
+class RowSampleOf(Statistic[RowSample]):
     """Its rows have the column `value` and, with a `target`, that column too."""
 
     target: tuple[Column, ...] = ()
 
     stored_name = "SpecimenOf"
     accumulator = RowSample
-    can_be_filled = False
 
     @property
     def reads(self) -> tuple[Column, ...]:
         return self.columns + self.target
 
-    def of(self, feed: BatchValues) -> RowSample:
-        found = map(feed.batch.__getitem__, self.reads)
+    def of(self, batch: BatchValues) -> RowSample:
+        found = map(batch.batch.__getitem__, self.reads)
         columns = [as_text(x) if isinstance(x.dtype, pl.BaseExtension) else x for x in found]
         return RowSample.of(pl.DataFrame(dict(zip(("value", "target"), columns, strict=False))))
-
-    def recounted(self, value: RowSample, recount: Any) -> RowSample:
-        return value

@@ -1,10 +1,14 @@
-"""A statistic: a hashable question about columns, whose answer is a mergeable accumulator."""
+"""The base of all statistics.
+
+A statistic is a hashable question about columns. Its result is an accumulator: a record that is
+computed for each batch, and then merged with those of the other batches.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, NamedTuple, Self, TypeVar
 
 import polars as pl
 
@@ -14,55 +18,75 @@ from streamscale.graph import Column
 from streamscale.stats.batch import BatchValues
 from streamscale.stats.weights import Recount
 
+if TYPE_CHECKING:  # The standard `TypeVar` takes a default only from Python 3.13.
+    import typing_extensions
+
+    Answer = typing_extensions.TypeVar("Answer", default=Any)
+else:
+    Answer = TypeVar("Answer")
+
 MOST_GROUPS = 5_000_000
 
 # The statistics of one batch share their table of keys, so a merge unites the same few tables
-# over and over. This remembers the result by their identities.
+# over and over. This remembers each union by the identities of its tables.
 Unions = dict[tuple[int, ...], tuple[pl.DataFrame, list[Slots] | None]]
 
 
+class Question(Generic[Answer]):
+    """Anything that a step may list in `statistics`. `found[question]` has the type `Answer`."""
+
+
 class ByKey(NamedTuple):
-    """`value` has one entry for each row of `keys`."""
+    """The result of a grouped statistic.
+
+    Args:
+        keys: A frame with a row for each group.
+        value: The accumulator, in which each number is an array with an entry for each group.
+    """
 
     keys: pl.DataFrame
     value: object
 
 
-def bare(answer: Any) -> Any:
-    return answer.value if isinstance(answer, ByKey) else answer
-
-
 @dataclass(frozen=True)
-class Statistic(ABC):
-    """Fields that only say how much to keep are no part of its identity: the largest serves all."""
+class Statistic(Question[Answer], ABC):
+    """A statistic as a pass computes it.
+
+    Fields that only say how much to keep do not count in equality, since the largest statistic
+    can serve all that equal it.
+    """
 
     columns: tuple[Column, ...]
     by: tuple[Column, ...] = ()
     per_element: bool = False
 
     accumulator: ClassVar[type]
-    can_be_filled: ClassVar[bool] = True
-    keeps_groups: ClassVar[bool] = True  # Whether its answer grows with the groups of `by`.
+    keeps_groups: ClassVar[bool] = True  # Whether its accumulator grows with the groups of `by`.
 
     @abstractmethod
-    def of(self, feed: BatchValues) -> Any:
-        """The accumulator for one batch."""
+    def of(self, batch: BatchValues) -> Any:
+        """Return the accumulator of one batch."""
 
-    @abstractmethod
     def recounted(self, value: Any, recount: Recount) -> Any:
-        """With its sums of weights in another unit."""
+        """Return the accumulator with its sums of weights, if it has any, in another unit."""
+        return value
+
+    @property
+    def can_be_filled(self) -> bool:
+        """Whether `filled` is defined. If not, the statistic takes another pass after `Impute`."""
+        return type(self).filled is not Statistic.filled
 
     def filled(self, value: Any, fill: pl.Series, gaps: PerSlot) -> Any:
-        """As if the missing values, of which there were `gaps`, had been the one in `fill`."""
+        """Return the accumulator as if its `gaps` missing values had been the one in `fill`."""
         raise NotImplementedError
 
     @property
     def cache_key(self) -> Self:
-        """Without the options that `from_cache` can allow for."""
+        """This statistic without the size limits that `from_cache` can adjust."""
         return self
 
     def from_cache(self, answer: Any) -> Any:
-        """The stored answer to a statistic of the same essence, or None if it will not do."""
+        """Adapt a cached result that has the same `cache_key`. Return None if it cannot serve."""
         return answer if isinstance(bare(answer), self.accumulator) else None
 
     def check(self, value: Any) -> None:
@@ -71,6 +95,7 @@ class Statistic(ABC):
 
     @property
     def size(self) -> int:
+        """How much it keeps, compared with the statistics that equal it."""
         return 0
 
     @property
@@ -79,7 +104,7 @@ class Statistic(ABC):
 
     @property
     def too_many(self) -> str:
-        """The refusal of more than `most_groups`."""
+        """The error message for more than `most_groups` groups."""
         return (
             f"Column {self.columns[0].name!r} has more than {self.most_groups:,} groups of "
             f"{listing(key.name for key in self.by) or 'elements'}, the limit for this step. Group "
@@ -96,28 +121,31 @@ class Statistic(ABC):
 
     @property
     def scope(self) -> tuple[tuple[Column, ...], tuple[Column, ...], bool]:
-        """Statistics with the same feed read the same values, and share the work on a batch."""
+        """Its columns and grouping. Statistics with the same scope share one `BatchValues`."""
         return self.columns, self.by, self.per_element
 
     def on(self, column: Column) -> Self:
+        """Return the same statistic of another column."""
         return replace(self, columns=(column,))
 
-    def answer(self, feed: BatchValues) -> Any:
-        self._check_groups(feed.keys)
-        return self._checked(self.of(feed), feed.keys)
+    def answer(self, batch: BatchValues) -> Any:
+        """Return the checked accumulator of one batch, inside a `ByKey` if it is grouped."""
+        self._check_groups(batch.keys)
+        return self._checked(self.of(batch), batch.keys)
 
     def merge(self, answers: Sequence[Any], unions: Unions) -> Any:
+        """Merge results of `answer`, whose groups may differ."""
         if len(answers) == 1:
             return answers[0]
-        keys, parts = None, list(map(bare, answers))
+        keys, values = None, list(map(bare, answers))
         if isinstance(answers[0], ByKey):
             with self._blaming_types():
                 keys, moves = _united([answer.keys for answer in answers], unions)
-            self._check_groups(keys)  # Moving the parts takes most of the memory of a merge.
+            self._check_groups(keys)  # Moving the values takes most of the memory of a merge.
             if moves is not None:
-                parts = [part.moved(to) for part, to in zip(parts, moves, strict=True)]
+                values = [value.moved(to) for value, to in zip(values, moves, strict=True)]
         with self._blaming_types():
-            merged = parts[0].merge(*parts[1:])
+            merged = values[0].merge(*values[1:])
         return self._checked(merged, keys)
 
     @contextmanager
@@ -137,17 +165,22 @@ class Statistic(ABC):
             raise DataError(self.too_many)
 
 
-def _united(tables: list[pl.DataFrame], unions: Unions) -> tuple[pl.DataFrame, list[Slots] | None]:
-    if (identity := tuple(map(id, tables))) not in unions:
-        are_equal = all(tables[0].equals(table) for table in tables[1:])
-        unions[identity] = (tables[0], None) if are_equal else unite(tables)
-    return unions[identity]
+def bare(answer: Any) -> Any:
+    """Return a result's accumulator, without its group keys."""
+    return answer.value if isinstance(answer, ByKey) else answer
 
 
 def largest(statistics: Sequence[Statistic]) -> list[Statistic]:
-    """Each distinct statistic once, in its largest size."""
+    """Return each distinct statistic once, in its largest size."""
     kept: dict[Statistic, Statistic] = {}
     for statistic in statistics:
         if statistic.size > kept.setdefault(statistic, statistic).size:
             kept[statistic] = statistic
     return list(kept.values())
+
+
+def _united(tables: list[pl.DataFrame], unions: Unions) -> tuple[pl.DataFrame, list[Slots] | None]:
+    if (identity := tuple(map(id, tables))) not in unions:
+        are_equal = all(tables[0].equals(table) for table in tables[1:])
+        unions[identity] = (tables[0], None) if are_equal else unite(tables)
+    return unions[identity]

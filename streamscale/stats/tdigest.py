@@ -207,7 +207,7 @@ class Backlog:
 
 
 @dataclass(frozen=True)
-class DigestOf(Statistic):
+class DigestOf(Statistic[TDigest]):
     """The fit raises `limit` to the column's share of centroids."""
 
     limit: int = field(default=4, compare=False)
@@ -222,10 +222,10 @@ class DigestOf(Statistic):
     def most_groups(self) -> int:
         return MOST_GROUPS_WITH_QUANTILES
 
-    def of(self, feed: BatchValues) -> TDigest | Backlog:
-        if feed.is_pooled and self.by and isinstance(feed.sample, SlottedSample):
-            return Backlog.of_sample(feed.sample, self.limit)
-        return TDigest.of_sample(feed.sample, self.limit)
+    def of(self, batch: BatchValues) -> TDigest | Backlog:
+        if batch.is_pooled and self.by and isinstance(batch.sample, SlottedSample):
+            return Backlog.of_sample(batch.sample, self.limit)
+        return TDigest.of_sample(batch.sample, self.limit)
 
     def recounted(self, value: TDigest, recount: Recount) -> TDigest:
         centroids = replace(value.centroids, weights=recount(value.centroids.weights))

@@ -158,7 +158,7 @@ def _keys(values: Any) -> pl.Series:
 
 
 @dataclass(frozen=True)
-class VocabularyOf(Statistic):
+class VocabularyOf(Statistic[Vocabulary]):
     """Past `capacity` values, give the `refusal`, or else keep the heavy hitters.
 
     With `glance`, a batch that looks like ids is not counted, and of long texts only the
@@ -175,11 +175,11 @@ class VocabularyOf(Statistic):
     def size(self) -> int:
         return self.capacity
 
-    def of(self, feed: BatchValues) -> Vocabulary:
-        if feed.weights is not None:
-            return self._bounded(Vocabulary.of_weighted(feed.values, feed.weights, self.capacity))
+    def of(self, batch: BatchValues) -> Vocabulary:
+        if batch.weights is not None:
+            return self._bounded(Vocabulary.of_weighted(batch.values, batch.weights, self.capacity))
         count = Vocabulary.glance if self.glance else Vocabulary.of
-        return self._bounded(count(feed.values, self.capacity))
+        return self._bounded(count(batch.values, self.capacity))
 
     def merge(self, answers: Sequence[Any], unions: Unions) -> Vocabulary:
         return self._bounded(super().merge(answers, unions))

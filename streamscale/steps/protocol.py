@@ -9,7 +9,7 @@ from copy import copy
 from dataclasses import dataclass, field
 from functools import cache
 from inspect import signature
-from typing import Any, ClassVar, NoReturn, Self, TypeAlias
+from typing import Any, ClassVar, NoReturn, Self, TypeAlias, overload
 
 import polars as pl
 
@@ -19,7 +19,7 @@ from streamscale.base.options import Columns, Pattern, flatten
 from streamscale.errors import UsageError
 from streamscale.graph import Column, Node, Operation
 from streamscale.graph.graph import Role
-from streamscale.stats import Question
+from streamscale.stats.statistic import Answer, ByKey, Question, bare
 from streamscale.steps.cells import FoldScores
 
 BUILT_IN: dict[str, Any] = {}
@@ -60,7 +60,11 @@ Outputs: TypeAlias = Sequence[Column | Block | str]
 
 @dataclass(frozen=True, eq=False)
 class Found:
-    """The answers to a step's statistics, in order.
+    """The results of a step's statistics.
+
+    `found[statistic]` is the accumulator of a statistic that the step listed, and is typed. If that
+    is grouped, `found.groups(statistic)` gives its keys. Iterating gives all results in order, and
+    a grouped one as a pair of its keys and its accumulator.
 
     In an update, `previous` is what the step built before. Unless `may_grow`, it should then make
     the same columns and codes. `reserve` refuses a number of bytes for which there is no room, with
@@ -72,12 +76,31 @@ class Found:
     may_grow: bool = True
     reserve: Callable[[int, str], None] = lambda size, blame: None
     hidden_zone: Callable[[str], str | None] = lambda column: None
+    questions: Sequence[Question] = ()
 
     def __iter__(self) -> Iterator[Any]:
         return iter(self.answers)
 
-    def __getitem__(self, place: int) -> Any:
-        return self.answers[place]
+    @overload
+    def __getitem__(self, key: Question[Answer]) -> Answer: ...
+    @overload
+    def __getitem__(self, key: int | slice) -> Any: ...
+    def __getitem__(self, key: Question | int | slice) -> Any:
+        return bare(self._answer_to(key)) if isinstance(key, Question) else self.answers[key]
+
+    def groups(self, statistic: Question) -> pl.DataFrame:
+        """Return the keys of a grouped statistic, with a row for each entry of its accumulator."""
+        if not isinstance(answer := self._answer_to(statistic), ByKey):
+            raise UsageError("found.groups needs a statistic with by= or per_element=True.")
+        return answer.keys
+
+    def _answer_to(self, statistic: Question) -> Any:
+        if statistic not in self.questions:
+            raise UsageError(
+                f"The step reads a {type(statistic).__name__} that its method statistics did not "
+                "list. Give it the same columns and options in both places."
+            )
+        return self.answers[self.questions.index(statistic)]
 
 
 @dataclass(frozen=True, eq=False)
@@ -148,6 +171,8 @@ class Step:
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
+        if not is_built_in(cls):
+            _check_option_names(cls)
         enrol(cls)
 
     def __init__(self, *columns: Columns) -> None:
@@ -282,6 +307,17 @@ class Step:
 
     def __hash__(self) -> int:
         return hash(repr(self))
+
+
+def _check_option_names(cls: type[Step]) -> None:
+    """Refuse an option that would hide an attribute that the engine reads from every step."""
+    taken = {"columns", *vars(Step)} - {"fit", "transform", "fit_transform"}
+    for option, parameter in signature(cls).parameters.items():
+        if parameter.kind is parameter.KEYWORD_ONLY and option in taken:
+            raise UsageError(
+                f"{cls.__name__} cannot have an option named {option!r}, because every step has "
+                "an attribute of that name, which the option would hide. Rename the option."
+            )
 
 
 class EachColumn(Step):

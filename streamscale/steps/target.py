@@ -131,7 +131,8 @@ class Target(OnCategories, EachColumn):
 
     def statistics(self, x: Column) -> Sequence[stats.Question]:
         y, [fold] = self.context[0], self.fold.outputs
-        seen = [TallyOf((x,)), stats.vocabulary(x)]  # For `params`, the report and `drift`.
+        # These two serve `params`, the report and `drift`.
+        seen: list[stats.Question] = [TallyOf((x,)), stats.vocabulary(x)]
         if self._counts_classes:
             return [TallyOf((y,), (x, fold, y)), *seen]
         return [stats.moments(y, by=(x, fold)), stats.digest(y), *seen]

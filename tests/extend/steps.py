@@ -1,5 +1,8 @@
 """Steps as users would write them."""
 
+from typing import NamedTuple
+
+import numpy as np
 import polars as pl
 
 from streamscale.extend import (
@@ -12,6 +15,7 @@ from streamscale.extend import (
     Keyed,
     Map,
     Node,
+    Statistic,
     stats,
 )
 
@@ -108,3 +112,56 @@ class MeanOf(EachColumn):
     def build(self, x, found):
         [(keys, moments)] = found
         return [Map(keys, moments.mean)]
+
+
+class LogSums(Statistic[tuple[float, float]]):
+    def of(self, values, weights):
+        x = values.cast(float).to_numpy()
+        usable = np.isfinite(x) & (x > 0)
+        return weights[usable].sum(), (weights[usable] * np.log(x[usable])).sum()
+
+    def merge(self, one, other):
+        return one[0] + other[0], one[1] + other[1]
+
+
+class Geometric(EachColumn):
+    """Divides by the geometric mean. It is the example in docs/extending.md."""
+
+    def statistics(self, x):
+        return [LogSums(x)]
+
+    def build(self, x, found):
+        count, total = found[LogSums(x)]
+        return [Affine(0, np.exp(total / count) if count else 1)]
+
+
+class Gap(NamedTuple):
+    widest: float
+    rows: np.ndarray
+
+
+class WidestGap(Statistic[Gap]):
+    """Reads two columns, has an option and a record, takes no weights, and merges in place."""
+
+    def __init__(self, *columns, least=1.0):
+        super().__init__(*columns)
+        self.least = least
+
+    def of(self, left, right):
+        return Gap(max((left - right).abs().max() or 0, self.least), np.array([len(left)]))
+
+    def merge(self, one, other):
+        one.rows[0] += other.rows[0]
+        return Gap(max(one.widest, other.widest), one.rows)
+
+
+class OverWidestGap(AllColumns):
+    def outputs(self, xs):
+        return [*xs, "gap"]
+
+    def statistics(self, xs):
+        return [WidestGap(*xs, least=2)]
+
+    def build(self, xs, found):
+        widest = found[WidestGap(*xs, least=2)].widest
+        return [Formula.of(lambda left, right: (left - right) / widest)]

@@ -92,6 +92,6 @@ def test_a_changed_manifest_is_refused(tmp_path, old, new, message):
 
 
 def test_a_zip_bomb_is_refused_unread(tmp_path, monkeypatch):
-    monkeypatch.setattr(saved.archive, "LARGEST_MANIFEST", 1000)
+    monkeypatch.setattr(saved.files, "LARGEST_MANIFEST", 1000)
     with pytest.raises(ss.SavedFileError, match="too large"):
         ss.load(FIXTURES / "version-1.scaler")

@@ -19,6 +19,7 @@ from streamscale.fitting.scan import Gathered, gather, recounted
 from streamscale.graph import Column
 from streamscale.io.reading import Reading
 from streamscale.io.source import TableVersion
+from streamscale.stats.custom import with_definitions
 from streamscale.stats.statistic import Statistic, Unions
 from streamscale.stats.vocabulary import Vocabulary, VocabularyOf
 from streamscale.stats.weights import Weights
@@ -35,7 +36,7 @@ def extensible(fit: Fit) -> Fit:
             "Update the whole scaler, and then call select or drop."
         )
     planner = Planner(fit.uses, is_exact=fit.settings.exact, previous=fit.operations)
-    planner.advance()
+    fit = replace(fit, gathered=with_definitions(fit.gathered, planner.advance()))
     if slow := planner.slow_columns():
         raise UsageError(
             f"This scaler cannot be updated or merged, because fitting {listing(slow)} takes "

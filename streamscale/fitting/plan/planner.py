@@ -23,8 +23,9 @@ from streamscale.fitting.plan.unfilled import UnimputedColumns
 from streamscale.fitting.scan.sizing import reserve
 from streamscale.graph import Column, Graph, Node
 from streamscale.graph.rules import BrokenRuleError
-from streamscale.stats import ByKey, Question, Ranked
+from streamscale.stats import ByKey, Question, Ranked, custom
 from streamscale.stats.comoments import ComomentsOf
+from streamscale.stats.custom import CustomOf
 from streamscale.stats.dates import DateFormatsOf
 from streamscale.stats.moments import Tally, TallyOf
 from streamscale.stats.quantiles import BracketCountsOf, QuantilesOf
@@ -233,6 +234,8 @@ class Planner:
         return (yield from together([self._answer(q, found[s]) for q, s in pairs]))
 
     def _answer(self, question: Question, found: Any) -> Passes[Any]:
+        if isinstance(question, CustomOf):
+            return question.unpacked(found)
         if not isinstance(question, QuantilesOf):
             return found
         digest = bare(found).magnitudes() if question.of_magnitudes else bare(found)
@@ -252,7 +255,8 @@ class Planner:
 
     def _build(self, use: Use, answers: list[Any]) -> tuple[Outcome, Wiring]:
         previous = self.previous.get(use.key) or self._codes.built_before(use)
-        found = Found(answers, previous, self.may_grow, self._reserve, self._hidden_zone)
+        listed = use.step.statistics(use.step.argument(use.inputs))
+        found = Found(answers, previous, self.may_grow, self._reserve, self._hidden_zone, listed)
         try:
             outcome = use.step.build(use.step.argument(use.inputs), found)
         except BrokenRuleError as error:
@@ -298,6 +302,7 @@ def _questions(use: Use) -> Sequence[Question]:
             f"{type(use.step).__name__}.statistics must return a list of those in "
             f"streamscale.extend.stats, not {shown(questions)}."
         )
+    questions = [CustomOf.adapting(q) if isinstance(q, custom.Statistic) else q for q in questions]
     return [_by_made_keys(question, use) for question in questions] if use.made_keys else questions
 
 
@@ -310,14 +315,15 @@ def _by_made_keys(question: Any, use: Use) -> Any:
 
 
 def _statistic(question: Question) -> Statistic:
-    return question.statistic if isinstance(question, QuantilesOf) else question
+    if isinstance(question, QuantilesOf):
+        return question.statistic
+    assert isinstance(question, Statistic)
+    return question
 
 
 def _with_tally(statistic: Statistic) -> list[Statistic]:
     """`params` shows what was skipped, and a twin's gaps must be counted."""
-    if isinstance(statistic, TallyOf | ComomentsOf | RowSampleOf):
+    if isinstance(statistic, TallyOf | ComomentsOf | RowSampleOf) or len(statistic.columns) > 1:
         return [statistic]
-    return [
-        TallyOf(*statistic.scope, not isinstance(statistic, DateFormatsOf | VocabularyOf)),
-        statistic,
-    ]
+    reads_numbers = not isinstance(statistic, CustomOf | DateFormatsOf | VocabularyOf)
+    return [TallyOf(*statistic.scope, reads_numbers), statistic]

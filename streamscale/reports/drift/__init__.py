@@ -17,6 +17,7 @@ from streamscale.reports.drift import columns
 from streamscale.reports.drift.groups import Grouping, grouped_by, groupings
 from streamscale.reports.drift.verdicts import GroupVerdict, judge
 from streamscale.reports.profiles import Profile, profiles
+from streamscale.stats.custom import CustomOf
 from streamscale.stats.dates import DateFormatsOf
 from streamscale.stats.moments import TallyOf
 from streamscale.stats.statistic import largest
@@ -111,6 +112,7 @@ def _steady(fit: Fit) -> Answers:
         statistic: found
         for statistic, found in fit.gathered.items()
         if statistic.columns[0].name not in dates or isinstance(statistic, TallyOf | DateFormatsOf)
+        if not isinstance(statistic, CustomOf)  # Nothing says how to compare a user's statistic.
     }
 
 

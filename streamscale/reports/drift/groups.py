@@ -58,7 +58,6 @@ class CensusOf(Statistic):
     unit: float = field(compare=False)
 
     accumulator = Census
-    can_be_filled = False
     keeps_groups = False
 
     def answer(self, batch: BatchValues) -> Census:
