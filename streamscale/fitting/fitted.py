@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Self
 
 import polars as pl
@@ -12,8 +12,7 @@ from streamscale.base.keys import PerSlot
 from streamscale.base.options import Columns, expand, flatten
 from streamscale.errors import DataError
 from streamscale.fitting.incremental.ledger import Ledger
-from streamscale.fitting.plan.cleaning import fitted_cleaning
-from streamscale.fitting.plan.outline import Use
+from streamscale.fitting.plan.outline import Use, leading_cleaners
 from streamscale.graph import Column, Graph, Operation
 from streamscale.graph.graph import within
 from streamscale.graph.labels import without_targets
@@ -120,7 +119,8 @@ class Fit:
         """The types that were fitted, so that text sources are read the same way again."""
         used = {name: column.dtype for name, column in self.graph.inputs.items()}
         types = dict.fromkeys(self.texts, UnusedText()) | used
-        return CleanedHints(types, fitted_cleaning(self.uses), decimal_comma=self.decimal_comma)
+        stand_ins = partial(_among, _stand_in_texts(self.uses))
+        return CleanedHints(types, stand_ins, decimal_comma=self.decimal_comma)
 
     @cached_property
     def inverse_hints(self) -> dict[str, pl.DataType]:
@@ -164,3 +164,18 @@ def collision(name: str, column: str) -> DataError:
         f"The output name {name!r}, made from column {column!r}, collides with another column or "
         "category. Rename one of them or, for a category, use Ordinal."
     )
+
+
+def _stand_in_texts(uses: Sequence[Use]) -> dict[str, tuple[str, ...]]:
+    """Return the texts to read as null. A key or target that was fitted uncleaned stays so."""
+    made = {x.name for use in uses for x in (*use.made_keys, *use.step.context) if not x.is_raw}
+    raw_keys = {key for use in uses for key in use.step.keys} - made
+    found: dict[str, tuple[str, ...]] = {}
+    for cleaner, x in leading_cleaners(uses):
+        if x.name not in raw_keys and (texts := cleaner.texts):
+            found[x.name] = found.get(x.name, ()) + texts
+    return found
+
+
+def _among(texts: dict[str, tuple[str, ...]], names: Sequence[str]) -> dict[str, tuple[str, ...]]:
+    return {name: texts[name] for name in names if name in texts}

@@ -50,7 +50,7 @@ class Treatment:
             keys = ", ".join(groups.keys.columns)
             note = f"{note} overall; {len(groups.keys):,} groups of {keys}, each with its own"
         return {
-            "step": use.step.name,
+            "step": use.step.public_name,
             "column": self.column.name,
             "center": affine and affine.center,
             "scale": affine and affine.scale,
@@ -82,7 +82,7 @@ class Treatment:
     def _rows(self, centers: PerSlot, scales: PerSlot, schema: pl.Schema) -> pl.DataFrame:
         columns = {"center": centers, "scale": scales, "rank_error": self.use.rank_error}
         columns |= {name: self.tally and getattr(self.tally, name) for name in _COUNTS}
-        texts = {"step": self.use.step.name, "column": self.column.name, "note": None}
+        texts = {"step": self.use.step.public_name, "column": self.column.name, "note": None}
         return pl.DataFrame(columns | texts).select(schema.names()).cast(schema)
 
     def _with_keys(self, table: pl.DataFrame, keys: pl.DataFrame) -> pl.DataFrame:
@@ -117,7 +117,7 @@ def params(fit: Fit) -> pl.DataFrame:
     for treatment in treatments(fit):
         use, affine = treatment.use, treatment.affine
         if use.details is not None:
-            table = use.details.with_columns(step=pl.lit(use.step.name))
+            table = use.details.with_columns(step=pl.lit(use.step.public_name))
             table = table if treatment.is_first else table.clear()
         elif affine is not None and affine.keyed is not None:
             table = treatment.keyed_rows(affine, affine.keyed, schema)

@@ -1,5 +1,8 @@
 """What the user asks for. A step names the statistics it needs and turns them into operations."""
 
+from collections.abc import Sequence
+
+from streamscale.errors import UsageError, shown
 from streamscale.steps.auto import Auto
 from streamscale.steps.categories import Cross, Frequency, Hash
 from streamscale.steps.dates import Dates
@@ -12,8 +15,6 @@ from streamscale.steps.reshape import Bins, Clip, Log, Piecewise, Quantile
 from streamscale.steps.scale import MaxAbs, MinMax, Robust, Scale, Standard
 from streamscale.steps.target import Target
 from streamscale.steps.vectors import PCA, Normalize
-
-KINDS = {name: BUILT_IN[name] for name in sorted(BUILT_IN) if not BUILT_IN[name].is_internal}
 
 __all__ = [
     "KINDS",
@@ -42,4 +43,21 @@ __all__ = [
     "Standard",
     "Step",
     "Target",
+    "steps_from",
 ]
+
+# The public steps, by the names that recipes use.
+KINDS = {name: cls for name, cls in sorted(BUILT_IN.items()) if cls.__name__ in __all__}
+
+
+def steps_from(given: Step | Sequence[Step] | None) -> list[Step]:
+    """Return the `steps` argument of a fit as a list. The default is `Auto()`."""
+    if given is None:
+        return [Auto()]
+    listed = list(given) if isinstance(given, list | tuple) else [given]
+    steps = [step for step in listed if isinstance(step, Step)]
+    if not steps or len(steps) < len(listed):
+        raise UsageError(
+            f"steps takes a step, such as Standard('age'), or a list of them; not {shown(given)}."
+        )
+    return steps

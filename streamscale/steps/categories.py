@@ -58,7 +58,7 @@ class Hash(OnCategories, EachColumn):
     """
 
     name = "hash"
-    regroups = True
+    merges_values = True
 
     def __init__(self, *columns: Columns, n_buckets: int) -> None:
         super().__init__(*columns)
@@ -78,7 +78,7 @@ class Cross(OnCategories, AllColumns):
     """
 
     name = "cross"
-    prepares = adds = True
+    leaves_unscaled = keeps_inputs = True
 
     def __init__(self, *columns: Columns, name: str | None = None) -> None:
         super().__init__(*columns)

@@ -41,7 +41,8 @@ class Dates(EachColumn):
 
     name = "dates"
     wants = "dates, times, durations or text (or numbers, with a format such as '%Y%m%d' or '%s')"
-    prepares = True
+    selection_hint = "Dates that are held as text must be named."
+    leaves_unscaled = True
 
     def __init__(
         self,

@@ -38,8 +38,8 @@ class Derive(AllColumns):
     """
 
     name = "derive"
-    prepares = True
-    adds = True
+    leaves_unscaled = True
+    keeps_inputs = True
     wants = "one value a row"
 
     def __init__(self, /, *columns: object, **expressions: str) -> None:

@@ -21,21 +21,23 @@ from streamscale.errors import DataError, UsageError, shown
 from streamscale.graph import Column, Fill, Groups, Nullify
 from streamscale.graph.nullify import is_stand_in
 from streamscale.stats.statistic import bare
-from streamscale.steps.protocol import EachColumn, Found, Outcome, Outputs, no_values
+from streamscale.stats.vocabulary import Vocabulary
+from streamscale.steps.protocol import Cleaner, EachColumn, Found, Outcome, Outputs, no_values
 
 StandIn: TypeAlias = int | float | str | date
+Constant: TypeAlias = bool | int | float | str
+
+_FEW_CODES = 12  # So few numbers do no harm as categories.
 
 
-class Missing(EachColumn):
+class Missing(Cleaner):
     """Turn stand-ins such as -200 or `"?"` into null. A column ignores those it cannot hold.
 
     It keeps its type, unless `parse` asks for its text to be read as numbers.
     """
 
     name = "missing"
-    regroups = True
     wants = "values of a plain type"
-    prepares = cleans = True
 
     def __init__(
         self, *columns: Columns, values: StandIn | Iterable[StandIn], parse: bool = False
@@ -70,8 +72,24 @@ class Missing(EachColumn):
     def cleaned(self, x: Column) -> Column:
         return Column(x.name, self._operation(x.dtype).result_type(x.dtype), x.role)
 
-    def outputs(self, x: Column) -> Outputs:
-        return [self.cleaned(x)]
+    @property
+    def texts(self) -> tuple[str, ...]:
+        texts = (value.strip() for value in self.values if isinstance(value, str))
+        return tuple(text for text in texts if not isinstance(meaning_of(text), int | float))
+
+    def parser(self, column: str, texts: Sequence[str]) -> "Missing":
+        return Missing(column, values=texts, parse=True)
+
+    def doubt_as_categories(self, column: str, values: Vocabulary) -> str | None:
+        """Warn of numbers that are held as text, as pandas holds a column with one "?" in it."""
+        numbers = values.counts["value"].cast(pl.String).str.strip_chars().cast(float, strict=False)
+        if not values.missing or len(numbers) <= _FEW_CODES or numbers.has_nulls():
+            return None
+        return (
+            f"Column {column!r} is text, but holds only numbers and gaps. To read it as numbers, "
+            f"put {Missing(column, values=self.values, parse=True)!r} first. If they are codes, "
+            "name it in an encoder."
+        )
 
     def build(self, x: Column, found: Found) -> Outcome:
         operation = self._operation(x.dtype)
@@ -84,40 +102,6 @@ class Missing(EachColumn):
         return Outcome([operation], note=f"null for {', '.join(shown_values)}", warnings=doubts)
 
 
-def meaning_of(text: str) -> StandIn | None:
-    """The number or the time that a text spells, if any."""
-    for read in (int, float, datetime.fromisoformat):
-        with suppress(ValueError):
-            if is_stand_in(value := read(text)) and "_" not in text:
-                return value
-    return None
-
-
-def _plain(value: Any) -> StandIn | None:
-    """None for a value that is missing already."""
-    if isinstance(value, np.datetime64):
-        value = value.astype("datetime64[us]")
-    if isinstance(value, np.generic):
-        value = value.item()
-    elif isinstance(value, Decimal):
-        value = meaning_of(format(value, "f"))
-    elif isinstance(value, str):
-        value = str(value)
-    elif isinstance(value, datetime):
-        value = datetime.combine(value.date(), value.timetz())
-    if value is None or (isinstance(value, float) and math.isnan(value)):
-        return None
-    if not is_stand_in(value):
-        raise UsageError(
-            f"values takes numbers, texts, dates and times with no zone, not {shown(value)}."
-        )
-    stand_in: StandIn = value
-    return stand_in
-
-
-Constant: TypeAlias = bool | int | float | str
-
-
 class Impute(EachColumn):
     """Replace null and NaN. The `indicator` column `<column>_missing` records where.
 
@@ -126,9 +110,9 @@ class Impute(EachColumn):
     """
 
     name = "impute"
-    regroups = True
+    merges_values = True
     wants = "numbers (or text, with strategy='most_frequent' or 'constant')"
-    fills = prepares = True
+    fills_gaps = leaves_unscaled = True
 
     def __init__(
         self,
@@ -244,3 +228,34 @@ class Impute(EachColumn):
         if not np.all(np.isfinite(values), where=is_used):
             raise DataError(f"The {self.strategy} of {x.name!r} is not finite in float64.")
         return values
+
+
+def meaning_of(text: str) -> StandIn | None:
+    """The number or the time that a text spells, if any."""
+    for read in (int, float, datetime.fromisoformat):
+        with suppress(ValueError):
+            if is_stand_in(value := read(text)) and "_" not in text:
+                return value
+    return None
+
+
+def _plain(value: Any) -> StandIn | None:
+    """None for a value that is missing already."""
+    if isinstance(value, np.datetime64):
+        value = value.astype("datetime64[us]")
+    if isinstance(value, np.generic):
+        value = value.item()
+    elif isinstance(value, Decimal):
+        value = meaning_of(format(value, "f"))
+    elif isinstance(value, str):
+        value = str(value)
+    elif isinstance(value, datetime):
+        value = datetime.combine(value.date(), value.timetz())
+    if value is None or (isinstance(value, float) and math.isnan(value)):
+        return None
+    if not is_stand_in(value):
+        raise UsageError(
+            f"values takes numbers, texts, dates and times with no zone, not {shown(value)}."
+        )
+    stand_in: StandIn = value
+    return stand_in

@@ -4,7 +4,7 @@ Users' classes are kept apart, so that none can take the place of one of ours, n
 a step of the same name.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from copy import copy
 from dataclasses import dataclass, field
 from functools import cache
@@ -20,6 +20,7 @@ from streamscale.errors import UsageError
 from streamscale.graph import Column, Node, Operation
 from streamscale.graph.graph import Role
 from streamscale.stats.statistic import Answer, ByKey, Question, bare
+from streamscale.stats.vocabulary import Vocabulary
 from streamscale.steps.cells import FoldScores
 
 BUILT_IN: dict[str, Any] = {}
@@ -139,9 +140,6 @@ class Choice:
     drops: bool = False
 
 
-Built: TypeAlias = Outcome | Sequence[Operation | Node]
-
-
 def no_values(column: str, consequence: str) -> str:
     return f"Column {column!r} has no values, so {consequence}. Exclude it if that is expected."
 
@@ -156,18 +154,15 @@ class Step:
     """
 
     name: ClassVar[str]
-    wants: ClassVar[str] = "numbers"  # For the message when `accepts` says no.
-    fills: ClassVar[bool] = False  # It builds one `Fill`, so later steps need not wait for it.
-    prepares: ClassVar[bool] = False  # Its outputs are still to be scaled, so `Auto` may follow.
-    chooses: ClassVar[bool] = False  # It stands for another step, which `pick` gives.
-    completes = False  # It takes all that other steps leave unfinished, and reads the data again.
-    adds: ClassVar[bool] = False  # It leaves its inputs as they are, so later steps need not wait.
-    cleans: ClassVar[bool] = False  # It only empties cells, so later steps treat a column as new.
-    regroups: ClassVar[bool] = False  # Later steps group by its output, or take it as a target.
-    is_internal: ClassVar[bool] = False  # Only `Auto` chooses it.
-    must_stay: tuple[str, ...] = ()  # The source's partition keys, which name its folders.
-    must_go: frozenset[str] = frozenset()  # The columns that share a source with its target.
-    context: tuple[Column, ...] = ()  # What `consults` gave.
+    wants: ClassVar[str] = "numbers"
+    selection_hint: ClassVar[str] = ""
+
+    keeps_inputs: ClassVar[bool] = False
+    leaves_unscaled: ClassVar[bool] = False
+    merges_values: ClassVar[bool] = False
+    fills_gaps: ClassVar[bool] = False
+
+    context: tuple[Column, ...] = ()  # The columns that `consults` returned.
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
@@ -224,7 +219,7 @@ class Step:
         """What the step must learn from the data."""
         return []
 
-    def build(self, x: Any, found: Found, /) -> Built:
+    def build(self, x: Any, found: Found, /) -> Outcome | Sequence[Operation | Node]:
         """Operations, in order. A bare one works on the step's own columns."""
         raise UsageError(f"{type(self).__name__} needs a method build(self, x, found).")
 
@@ -236,9 +231,10 @@ class Step:
         """What it does with one of its inputs, if its outcome has no note for them all."""
         return None
 
-    def pick(self, x: Any, found: Found, /) -> tuple["Step", str | None] | Choice:
-        """If the step `chooses`: the step to fit in its place, and why."""
-        return self, None
+    @property
+    def public_name(self) -> str:
+        """The name that users see in `params` and in messages."""
+        return self.name
 
     @property
     def keys(self) -> tuple[str, ...]:
@@ -256,6 +252,12 @@ class Step:
     def defaults(cls) -> dict[str, Any]:
         parameters = signature(cls).parameters.values()
         return {p.name: p.default for p in parameters if p.kind is p.KEYWORD_ONLY}
+
+    @classmethod
+    def takes_options(cls, names: Iterable[str]) -> bool:
+        """Return whether the class has an option of each of these names."""
+        takes_any = any(p.kind is p.VAR_KEYWORD for p in signature(cls).parameters.values())
+        return takes_any or cls.defaults().keys() >= set(names)
 
     @property
     def options(self) -> dict[str, Any]:
@@ -335,6 +337,63 @@ class AllColumns(Step):
 
     def outputs(self, xs: tuple[Column, ...], /) -> Outputs:
         return [Column(x.name, with_elements(x.dtype, pl.Float64())) for x in xs]
+
+
+class Chooser(EachColumn):
+    """A step that looks at a column's statistics, and picks other steps to fit in its place.
+
+    Before a fit, the engine sets `must_stay` to the source's partition keys, which name folders.
+    It sets `must_go` to the columns that share a source with the step's target.
+    """
+
+    must_stay: tuple[str, ...] = ()
+    must_go: frozenset[str] = frozenset()
+
+    @property
+    def takes_remainder(self) -> bool:
+        """Whether it takes every column that other steps leave unscaled, even those that they made.
+
+        Its choices then take further passes. Otherwise it takes only columns of the data.
+        """
+        return False
+
+    def pick(self, x: Column, found: Found, /) -> tuple[Step, str] | Choice:
+        """Return one step and the reason for it, or a `Choice` of several."""
+        raise NotImplementedError
+
+
+def takes_remainder(step: Step) -> bool:
+    return isinstance(step, Chooser) and step.takes_remainder
+
+
+class Cleaner(EachColumn):
+    """A step that only turns stand-ins into null.
+
+    If it is the first on a column, the engine treats its output as the data itself: readers infer
+    the column's type without the stand-ins, and profiles and drift describe the cleaned values.
+    """
+
+    leaves_unscaled = merges_values = True
+
+    def cleaned(self, x: Column) -> Column:
+        """Return the column that the step makes of `x`."""
+        raise NotImplementedError
+
+    @property
+    def texts(self) -> tuple[str, ...]:
+        """The stand-ins, such as "?", that would make a reader take numbers for text."""
+        raise NotImplementedError
+
+    def parser(self, column: str, texts: Sequence[str]) -> Step:
+        """Return a step that reads a column of text as numbers, and these texts as null."""
+        raise NotImplementedError
+
+    def doubt_as_categories(self, column: str, values: Vocabulary) -> str | None:
+        """Return a warning if the cleaned text should not be taken for categories."""
+        return None
+
+    def outputs(self, x: Column, /) -> Outputs:
+        return [self.cleaned(x)]
 
 
 class OnCategories(Step):

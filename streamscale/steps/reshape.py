@@ -40,8 +40,8 @@ class Clip(EachColumn):
     """
 
     name = "clip"
-    regroups = True
-    prepares = True
+    merges_values = True
+    leaves_unscaled = True
 
     def __init__(
         self,
@@ -106,7 +106,7 @@ class Log(EachColumn):
     """`sign(x) * log1p(abs(x))`: shortens long tails, and keeps zero and the sign."""
 
     name = "log"
-    prepares = True
+    leaves_unscaled = True
 
     def __init__(self, *columns: Columns) -> None:
         super().__init__(*columns)
@@ -153,7 +153,7 @@ class Bins(EachColumn):
     """The `Int32` index of a value's bin. A value on an edge goes up."""
 
     name = "bins"
-    regroups = True
+    merges_values = True
 
     def __init__(
         self,

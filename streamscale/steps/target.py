@@ -162,7 +162,7 @@ class Target(OnCategories, EachColumn):
             [Node(table, x, name) for table, name in zip(served, names, strict=True)],
             note=f"{len(grid.categories):,} categories, by the mean of {self.target!r}",
             warnings=self._doubts(x, grid),
-            outputs=[*[x] * self.adds, *names],
+            outputs=[*[x] * self.keeps_inputs, *names],
             held_out=held_out,
             fold_scores=max(scores, key=lambda score: score.dependence),
         )

@@ -7,9 +7,7 @@ from streamscale.errors import UsageError, listing, warn
 from streamscale.fitting.fitted import Fit
 from streamscale.fitting.plan.outline import Use
 from streamscale.graph import Lookup, Operation
-from streamscale.steps.auto import Leave
-from streamscale.steps.auto.rules import Drop
-from streamscale.steps.encode import Encoding
+from streamscale.steps.protocol import Step, live
 
 
 class KeptCodes:
@@ -24,13 +22,13 @@ class KeptCodes:
     def restored(self, use: Use) -> Use:
         """`Auto` would give up on a column that happens to be constant in this window."""
         earlier = self._encoders.get(use.inputs[0].name)
-        if earlier is None or not isinstance(use.step, Leave | Drop):
+        if earlier is None or not use.is_skipped:
             return use
-        return replace(use, step=earlier[0], reason="encoded as before, to keep its codes")
+        return replace(use, step=live(earlier[0]), reason="encoded as before, to keep its codes")
 
     def built_before(self, use: Use) -> tuple[Operation, ...]:
-        found = [self._encoders[x.name][1] for x in use.inputs if x.name in self._encoders]
-        return found[0] if found and isinstance(use.step, Encoding) else ()
+        found = [self._encoders[x.name] for x in use.inputs if x.name in self._encoders]
+        return found[0][1] if found and found[0][0].name == use.step.name else ()
 
     def check(self, fit: Fit) -> None:
         encoders = _encoders(fit)
@@ -49,12 +47,12 @@ class KeptCodes:
             )
 
 
-def _encoders(fit: Fit) -> dict[str, tuple[Encoding, tuple[Operation, ...]]]:
+def _encoders(fit: Fit) -> dict[str, tuple[Step, tuple[Operation, ...]]]:
     """By column, the first encoder that takes it and what that built."""
     return {
         column.name: (use.step, fit.operations[use.key])
         for use in reversed(fit.uses)
-        if isinstance(use.step, Encoding)
+        if isinstance(next(iter(fit.operations[use.key]), None), Lookup)
         for column in use.inputs
     }
 

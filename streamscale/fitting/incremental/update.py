@@ -13,8 +13,9 @@ from streamscale.fitting.fitted import Fit, FittedUse
 from streamscale.fitting.incremental.files import are_same_rows, in_partitions_of
 from streamscale.fitting.incremental.ledger import Ledger, Unseen, warn_of_touched
 from streamscale.fitting.plan import Answers
+from streamscale.fitting.plan.assembly import Built, finished
 from streamscale.fitting.plan.planner import Planner
-from streamscale.fitting.run import WHY_SEVERAL, finished
+from streamscale.fitting.run import WHY_SEVERAL
 from streamscale.fitting.scan import Gathered, gather, recounted
 from streamscale.graph import Column
 from streamscale.io.reading import Reading
@@ -60,7 +61,7 @@ def _open(use: FittedUse, fit: Fit) -> FittedUse:
 
 def _check_same_classes(fit: Fit) -> None:
     """A class that has changed, or stands for a subclass, would silently change the output."""
-    uses, nodes = _rebuilt(fit, fit.gathered, may_grow=False).result()
+    uses, nodes, _ = _rebuilt(fit, fit.gathered, may_grow=False)
     rebuilt: dict[str, list[object]] = {use.key: [] for use in uses}
     for node in nodes:
         rebuilt[node.use].append(node.operation)
@@ -222,7 +223,7 @@ def _extended(
     return finished(grown, _rebuilt(fit, merged, may_grow=may_grow), merged)
 
 
-def _rebuilt(fit: Fit, answers: Answers, *, may_grow: bool) -> Planner:
+def _rebuilt(fit: Fit, answers: Answers, *, may_grow: bool) -> Built:
     planner = Planner(fit.uses, is_exact=False, previous=fit.operations, may_grow=may_grow)
     lacking = [statistic for statistic in planner.advance() if statistic not in answers]
     if lacking or (lacking := planner.advance(answers)):
@@ -230,4 +231,4 @@ def _rebuilt(fit: Fit, answers: Answers, *, may_grow: bool) -> Planner:
             f"The steps on {lacking[0].columns[0].name!r} need statistics that this scaler did not "
             "keep. Fit again on all the data."
         )
-    return planner
+    return planner.result()

@@ -7,15 +7,30 @@ from typing import NamedTuple
 import polars as pl
 
 from streamscale import graph as op
-from streamscale.base.columns import element_type, float_type, with_elements
-from streamscale.errors import UsageError, listing, shown
-from streamscale.fitting.fitted import FittedUse, collision
-from streamscale.fitting.plan.cleaning import cleaned_columns
-from streamscale.fitting.plan.outline import Use
+from streamscale.base.columns import (
+    alike_but_for_case,
+    element_type,
+    float_type,
+    is_plain,
+    with_elements,
+)
+from streamscale.errors import UsageError, listing, shown, warn
+from streamscale.fitting.fitted import Fit, FittedUse, collision, serving
+from streamscale.fitting.plan import Answers
+from streamscale.fitting.plan.outline import Use, cleaned_columns
 from streamscale.graph import Column, Graph, Node, Nullify, Round
+from streamscale.graph.labels import check_targets
 from streamscale.graph.signatures import group_keys, result_roles, result_types, takes
-from streamscale.steps.auto.rules import Drop
-from streamscale.steps.protocol import Block
+from streamscale.stats.moments import Extrema, ExtremaOf, Tally, TallyOf
+from streamscale.steps.protocol import Block, Cleaner
+
+
+class Built(NamedTuple):
+    """All that a planner built. The `held_out` nodes replace some of the others in training."""
+
+    uses: list[FittedUse]
+    nodes: list[Node]
+    held_out: tuple[Node, ...]
 
 
 class Wiring(NamedTuple):
@@ -23,6 +38,38 @@ class Wiring(NamedTuple):
 
     nodes: list[Node]
     outputs: tuple[Column, ...]
+
+
+def finished(start: Fit, built: Built, answers: Answers) -> Fit:
+    """Return `start` with the uses and the graph that were built, and give the fit's warnings.
+
+    Of the `answers`, the fit keeps those that an update or a drift check may need.
+    """
+    uses, nodes = _without_idle_cleaning(built.uses, built.nodes)
+    graph = assemble(uses, nodes, start.schema)
+    graph = replace(graph, last=start.graph.last, held_out=built.held_out)
+    types = usual_types(graph, start.settings.dtype)
+    floats = set(graph.roots(types))
+    cleaned = set(cleaned_columns(uses).values())
+    # No statistics are kept of a column that is left alone, even if it was cleaned first.
+    left = {use.inputs[0].name for use in uses if use.is_skipped and use.outputs}
+    active = [
+        use
+        for use in uses
+        if not (use.is_skipped or (isinstance(use.step, Cleaner) and use.inputs[0].name in left))
+    ]
+    kept = serving(active, list(answers))
+    result = replace(
+        start,
+        graph=rounded(graph, types),
+        uses=tuple(_annotated(use, floats, cleaned, answers) for use in uses),
+        probe=start.probe.upstream(column for statistic in kept for column in statistic.reads),
+        gathered={statistic: answers[statistic] for statistic in kept},
+        knows_classes=True,
+    )
+    check_targets(result.graph, result.targets)
+    _warn(result)
+    return result
 
 
 def wire(
@@ -59,6 +106,62 @@ def wire(
             del latest[inputs[0].name]
         latest |= dict(zip(names, outputs, strict=True))
     return Wiring(nodes, _outputs(use, nodes, latest, declared))
+
+
+def assemble(uses: Sequence[FittedUse], nodes: Sequence[Node], schema: Sequence[str]) -> Graph:
+    """An output that keeps an input's name keeps its place. The others go where the first input
+    that is replaced stood or, if none is, after the last.
+    """
+    places: dict[str, list[Column]] = {}
+    homes: dict[Column, str] = {}
+    for use in uses:
+        names = {column.name for column in use.inputs}
+        same = {column.name: column for column in use.outputs if column.name in names}
+        new = [column for column in use.outputs if column.name not in names]
+        anchor = next((x for x in use.inputs if x.name not in same), use.inputs[-1])
+        for column in use.inputs:
+            home = homes.get(column, column.name)
+            place = places.setdefault(home, [column])
+            becomes = [same[column.name]] if column.name in same else []
+            becomes += new if column is anchor else []
+            place[(at := place.index(column)) : at + 1] = becomes
+            homes |= dict.fromkeys(becomes, home)
+    changed = [name for name in schema if places.get(name, [Column(name)]) != [Column(name)]]
+    return Graph(tuple(nodes), {name: tuple(places[name]) for name in changed}, tuple(schema))
+
+
+def usual_types(graph: Graph, dtype: pl.DataType | None) -> dict[Column, pl.DataType]:
+    """Numbers come out as `dtype` or else as float64, unless all that went in was narrower.
+
+    Those that have only lost their stand-ins keep their type.
+    """
+    cleaned: set[Column] = set()
+    narrow = {x for x in graph.inputs.values() if float_type(x.dtype) == pl.Float32}
+    for node in graph.nodes:
+        if isinstance(node.operation, Nullify) and ((x := node.inputs[0]).is_raw or x in cleaned):
+            cleaned.update(node.outputs)
+        if narrow.issuperset(node.inputs):
+            narrow.update(column for column in node.outputs if column.role != "indicator")
+    return {
+        column: dtype or (pl.Float32() if column in narrow else pl.Float64())
+        for column in graph.outputs
+        if column.role == "value" and element_type(column.dtype).is_numeric()
+        if column not in cleaned
+    }
+
+
+def rounded(graph: Graph, types: Mapping[Column, pl.DataType]) -> Graph:
+    """Rounding comes last and once, so that no step learns from or works on rounded values."""
+    ends = {
+        x: Column(x.name, with_elements(x.dtype, dtype), made_by="rounding")
+        for x, dtype in types.items()
+    }
+    nodes = [
+        Node(Round(types[x]), x, end, step=graph.nodes[graph.makers[x]].step)
+        for x, end in ends.items()
+    ]
+    places = {name: tuple(ends.get(x, x) for x in place) for name, place in graph.places.items()}
+    return replace(graph, nodes=(*graph.nodes, *nodes), places=places)
 
 
 def _key(use: Use, name: str, dtype: pl.DataType) -> Column:
@@ -126,77 +229,60 @@ def _fault(use: Use, what: str) -> UsageError:
     return UsageError(f"{use.subject} {what}. Correct the class {type(use.step).__name__}.")
 
 
-def assemble(uses: Sequence[FittedUse], nodes: Sequence[Node], schema: Sequence[str]) -> Graph:
-    """An output that keeps an input's name keeps its place. The others go where the first input
-    that is replaced stood or, if none is, after the last.
-    """
-    places: dict[str, list[Column]] = {}
-    homes: dict[Column, str] = {}
-    for use in uses:
-        names = {column.name for column in use.inputs}
-        same = {column.name: column for column in use.outputs if column.name in names}
-        new = [column for column in use.outputs if column.name not in names]
-        anchor = next((x for x in use.inputs if x.name not in same), use.inputs[-1])
-        for column in use.inputs:
-            home = homes.get(column, column.name)
-            place = places.setdefault(home, [column])
-            becomes = [same[column.name]] if column.name in same else []
-            becomes += new if column is anchor else []
-            place[(at := place.index(column)) : at + 1] = becomes
-            homes |= dict.fromkeys(becomes, home)
-    changed = [name for name in schema if places.get(name, [Column(name)]) != [Column(name)]]
-    return Graph(tuple(nodes), {name: tuple(places[name]) for name in changed}, tuple(schema))
+def _drops(use: FittedUse) -> bool:
+    return use.is_skipped and not use.outputs
 
 
-def without_idle_cleaning(
+def _without_idle_cleaning(
     uses: Sequence[FittedUse], nodes: Sequence[Node]
 ) -> tuple[list[FittedUse], list[Node]]:
     """A column that is cleaned only to be dropped need not be in later data."""
     read = {column for node in nodes for column in node.reads}
-    dropped = {use.inputs[0] for use in uses if isinstance(use.step, Drop)} - read
+    dropped = {use.inputs[0] for use in uses if _drops(use)} - read
     idle = {name for name, cleaned in cleaned_columns(uses).items() if cleaned in dropped}
-    skipped = [use for use in uses if use.step.cleans and use.inputs[0].name in idle]
+    skipped = [use for use in uses if isinstance(use.step, Cleaner) and use.inputs[0].name in idle]
     raw = {use.inputs[0].name: use.inputs for use in reversed(skipped)}
     keys = {use.key for use in skipped}
     kept = [
-        replace(use, inputs=raw.get(use.inputs[0].name, use.inputs))
-        if isinstance(use.step, Drop)
-        else use
+        replace(use, inputs=raw.get(use.inputs[0].name, use.inputs)) if _drops(use) else use
         for use in uses
         if use.key not in keys
     ]
     return kept, [node for node in nodes if node.use not in keys]
 
 
-def usual_types(graph: Graph, dtype: pl.DataType | None) -> dict[Column, pl.DataType]:
-    """Numbers come out as `dtype` or else as float64, unless all that went in was narrower.
-
-    Those that have only lost their stand-ins keep their type.
-    """
-    cleaned: set[Column] = set()
-    narrow = {x for x in graph.inputs.values() if float_type(x.dtype) == pl.Float32}
-    for node in graph.nodes:
-        if isinstance(node.operation, Nullify) and ((x := node.inputs[0]).is_raw or x in cleaned):
-            cleaned.update(node.outputs)
-        if narrow.issuperset(node.inputs):
-            narrow.update(column for column in node.outputs if column.role != "indicator")
-    return {
-        column: dtype or (pl.Float32() if column in narrow else pl.Float64())
-        for column in graph.outputs
-        if column.role == "value" and element_type(column.dtype).is_numeric()
-        if column not in cleaned
-    }
-
-
-def rounded(graph: Graph, types: Mapping[Column, pl.DataType]) -> Graph:
-    """Rounding comes last and once, so that no step learns from or works on rounded values."""
-    ends = {
-        x: Column(x.name, with_elements(x.dtype, dtype), made_by="rounding")
-        for x, dtype in types.items()
-    }
-    nodes = [
-        Node(Round(types[x]), x, end, step=graph.nodes[graph.makers[x]].step)
-        for x, end in ends.items()
+def _annotated(
+    use: FittedUse, floats: set[str], cleaned: set[Column], answers: Answers
+) -> FittedUse:
+    first = use.inputs[0]
+    if use.is_skipped and first.is_raw and not is_plain(first.dtype):
+        unknown = (Column(first.name, pl.Null()),)  # A saved file cannot name every nested type.
+        return replace(use, inputs=unknown, outputs=unknown[: len(use.outputs)])
+    doubts = [
+        f"Column {x.name!r} holds whole numbers beyond 2**53, which float64 cannot tell apart. "
+        "Subtract an offset first or, if they are ids, exclude the column."
+        for x in use.inputs
+        if (x.is_raw or x in cleaned) and x.name in floats and element_type(x.dtype).is_integer()
+        if isinstance(ends := answers.get(ExtremaOf((x,))), Extrema) and ends.max_abs >= 2**53
     ]
-    places = {name: tuple(ends.get(x, x) for x in place) for name, place in graph.places.items()}
-    return replace(graph, nodes=(*graph.nodes, *nodes), places=places)
+    return replace(use, warnings=(*use.warnings, *doubts)) if doubts else use
+
+
+def _warn(result: Fit) -> None:
+    for message in dict.fromkeys(message for use in result.uses for message in use.warnings):
+        warn(message)
+    names = [column.name for column in result.graph.layout(result.schema)]
+    if alike := [same for same in alike_but_for_case(names) if not set(same) <= {*result.schema}]:
+        warn(
+            f"The output columns {listing(name for same in alike for name in same)} differ only by "
+            "case, which Spark and most databases cannot tell apart. Give the categories one "
+            "spelling, or use Ordinal."
+        )
+    surveyed = result.taken | cleaned_columns(result.uses)
+    tallies = {name: result.gathered.get(TallyOf((x,))) for name, x in surveyed.items()}
+    counts = {name: int(t.infinite) for name, t in tallies.items() if isinstance(t, Tally)}
+    if infinite := [name for name, count in counts.items() if count]:
+        warn(
+            f"The fit skipped {sum(counts.values()):,} infinite values in {listing(infinite)}. "
+            "Scaling passes them through; put Clip with fixed bounds first to bound them."
+        )

@@ -62,7 +62,8 @@ class FoldColumns:
 
 
 def _has_default(use: Use) -> bool:
-    return use.step.predicted is not None and not getattr(use.step, "fold_by", None)
+    """Return whether the step leaves its folds' columns open: its only key is its target."""
+    return use.step.predicted is not None and use.step.keys == (use.step.predicted,)
 
 
 def _limit(dependence: float, weights: Weights | None) -> float:

@@ -1,7 +1,7 @@
 """The columns as they will stand after some steps, going by what each says that it makes."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Self
 
@@ -9,8 +9,8 @@ import polars as pl
 
 from streamscale.base.columns import element_type, is_text, with_elements
 from streamscale.graph import Column
-from streamscale.steps import Step
-from streamscale.steps.protocol import Block, Choice, Outputs
+from streamscale.steps.protocol import Step
+from streamscale.steps.protocol import Block, Choice, Cleaner, Outputs
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,7 +36,17 @@ class Use:
     @property
     def subject(self) -> str:
         """How a message names it."""
-        return f"The {self.step.name} step on {self.inputs[0].name!r}"
+        return f"The {self.step.public_name} step on {self.inputs[0].name!r}"
+
+    @property
+    def is_skipped(self) -> bool:
+        """Whether it is a choice to make nothing of its column, and to leave or drop that.
+
+        Such a step lists no output but, at most, the very column that it was given.
+        """
+        if self.reason is None:
+            return False
+        return all(output is self.inputs[0] for output in declared_outputs(self.step, self.inputs))
 
 
 def use_key(column: str, earlier_uses: int) -> str:
@@ -118,7 +128,7 @@ class Outline:
         outputs = declared_outputs(step, inputs)
         named = {x.name: replace(x, made_by=key) for x in outputs if isinstance(x, Column)}
         read = [column.name for column in inputs]
-        self._keys |= {n: x for n, x in named.items() if step.regroups or n not in self._keys}
+        self._keys |= {n: x for n, x in named.items() if step.merges_values or n not in self._keys}
         self._sources |= {
             name: frozenset().union(*map(self.sources, step.sources(name, read)))
             for name in named.keys() - read
@@ -132,12 +142,12 @@ class Outline:
                 self.replaced[name] = step
             if name not in held or held[name].role != "value":
                 self.open.discard(name)
-            is_prepared = step.prepares and name in held and held[name].role == "value"
+            is_prepared = step.leaves_unscaled and name in held and held[name].role == "value"
             is_hashed = name in held and held[name].codes  # A bucket is still a category.
-            if not (step.adds or is_prepared or is_hashed):
+            if not (step.keeps_inputs or is_prepared or is_hashed):
                 self.unfinished.pop(name, None)
         self._made |= named
-        if step.prepares:
+        if step.leaves_unscaled:
             self.unfinished |= {name: None for name, x in named.items() if x.role == "value"}
         for output in outputs:
             if isinstance(output, Block):
@@ -153,3 +163,22 @@ def chosen_uses(chooser: Use, choice: Choice) -> list[Use]:
         bound = step.bare(chooser.step.context if step.keys else ())
         uses += outline.add(chooser.position, bound, [column for column in columns if column])
     return [replace(use, reason="" if n else choice.reason) for n, use in enumerate(uses)]
+
+
+def leading_cleaners(uses: Sequence[Use]) -> Iterator[tuple[Cleaner, Column]]:
+    """Yield each cleaner that comes before any other step on its column, with its output."""
+    made: dict[Column, Column] = {}
+    taken: set[str] = set()  # Even a step that only adds a column has seen the stand-ins.
+    for use in uses:
+        step, x = use.step, use.inputs[0]
+        if not isinstance(step, Cleaner):
+            taken.update(column.name for column in use.inputs)
+        elif x.name not in taken and (x.is_raw or x in made):
+            output = replace(step.cleaned(made.get(x, x)), made_by=use.key)
+            made[output] = output
+            yield step, output
+
+
+def cleaned_columns(uses: Sequence[Use]) -> dict[str, Column]:
+    """Return, by name, the columns as their leading cleaners leave them."""
+    return {x.name: x for _, x in leading_cleaners(uses)}

@@ -17,7 +17,7 @@ from streamscale.errors import DataError, UsageError, shown
 from streamscale.fitting.fitted import FittedUse
 from streamscale.fitting.incremental.codes import KeptCodes
 from streamscale.fitting.plan import Answers, Passes, exact, together
-from streamscale.fitting.plan.assembly import Wiring, wire
+from streamscale.fitting.plan.assembly import Built, Wiring, wire
 from streamscale.fitting.plan.outline import Use, chosen_uses, declared_outputs, spelled_out
 from streamscale.fitting.plan.unfilled import UnimputedColumns
 from streamscale.fitting.scan.sizing import reserve
@@ -34,7 +34,7 @@ from streamscale.stats.statistic import Statistic, bare
 from streamscale.stats.tdigest import DEFAULT_LIMIT, DigestOf
 from streamscale.stats.vocabulary import VocabularyOf
 from streamscale.steps.cells import FoldScores
-from streamscale.steps.protocol import Choice, Found, Outcome
+from streamscale.steps.protocol import Choice, Chooser, Found, Outcome, takes_remainder
 
 _MANY_COLUMNS = 250
 _EXACT_VALUES = 4_000_000  # Kept in a pass, over all columns.
@@ -106,9 +106,9 @@ class Planner:
         slow = []
         for use in self.uses:
             asked = _questions(use)
-            ranks = (QuantilesOf, DigestOf) if use.step.chooses else QuantilesOf
+            ranks = (QuantilesOf, DigestOf) if isinstance(use.step, Chooser) else QuantilesOf
             has_ranks = any(isinstance(question, ranks) for question in asked)
-            waits = (asked and use.key not in self._have_asked) or use.step.completes
+            waits = (asked and use.key not in self._have_asked) or takes_remainder(use.step)
             if waits or (self.is_exact and has_ranks):
                 slow += [column.name for column in use.inputs]
         return list(dict.fromkeys(slow))
@@ -133,10 +133,10 @@ class Planner:
     def held_out(self) -> tuple[Node, ...]:
         return tuple(self._held_out.values())
 
-    def result(self) -> tuple[list[FittedUse], list[Node]]:
+    def result(self) -> Built:
         assert self._fitted is not None
         uses = [replace(use, tallies=self._tallies(use)) for use in self._fitted]
-        return uses, [node for use in uses for node in self._built[use.key]]
+        return Built(uses, [node for use in uses for node in self._built[use.key]], self.held_out)
 
     def _fit(self, use: Use) -> Passes[list[FittedUse]]:
         inputs = yield from together([self._actual(column) for column in use.inputs])
@@ -145,7 +145,7 @@ class Planner:
             keys = yield from together(list(map(self._actual, use.made_keys)))
             context = yield from together(list(map(self._actual, use.step.context)))
             use = replace(use, made_keys=tuple(keys), step=use.step.bare(tuple(context)))
-        if use.step.chooses:
+        if isinstance(use.step, Chooser):
             answers = yield from self._answer_all(use, _questions(use))
             choice = use.step.pick(use.step.argument(use.inputs), Found(answers))
             if isinstance(choice, Choice):
@@ -162,9 +162,9 @@ class Planner:
         return [replace(first, warnings=(*choice.warnings, *first.warnings)), *rest]
 
     def _fit_one(self, use: Use) -> Passes[FittedUse]:
-        if use.step.fills:
+        if use.step.fills_gaps:
             self._announce_fill(use)
-        if use.step.adds:
+        if use.step.keeps_inputs:
             self._made[use.key] = {column.name: column for column in use.inputs}
         if (fold := use.step.fold) and fold.outputs not in self._held_out:
             self._held_out[fold.outputs] = fold
@@ -177,7 +177,7 @@ class Planner:
         if not asked:  # Later steps can learn from its twins, before the fill is known.
             self._run(self._twins.follow(wiring.nodes))
             early = {name: x for name, x in made.items() if x in self._twins}
-            self._made[use.key] = self._made[use.key] | early if use.step.adds else early
+            self._made[use.key] = self._made[use.key] | early if use.step.keeps_inputs else early
         yield from self._until_ready(use.inputs + use.made_keys)
         stand_ins = [
             replace(node, operation=operation, inputs=node.inputs + fold.outputs)

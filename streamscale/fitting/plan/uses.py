@@ -1,19 +1,20 @@
 """Which steps apply to which columns. Reads no data."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 
 import polars as pl
 
 from streamscale.base.arrow import as_read
-from streamscale.base.columns import is_plain, require
+from streamscale.base.columns import is_plain, is_text, require
 from streamscale.base.options import Pattern, Selection, expand, is_name
-from streamscale.errors import DataError, UsageError, listing
+from streamscale.errors import DataError, StreamscaleError, UsageError, listing
 from streamscale.fitting.plan.outline import Outline, Use, declared_outputs
 from streamscale.graph import Column
 from streamscale.io.source import Hints, Source
-from streamscale.steps import Dates, Step
-from streamscale.steps.protocol import AllColumns, Block
+from streamscale.steps.protocol import Step
+from streamscale.steps.protocol import AllColumns, Block, Chooser, Cleaner, takes_remainder
 
 
 def type_hints(steps: Sequence[Step]) -> Hints:
@@ -21,7 +22,7 @@ def type_hints(steps: Sequence[Step]) -> Hints:
     first: dict[str, Step] = {}
     for step in steps:
         for item in step.columns:
-            if isinstance(item, str) and not step.cleans:
+            if isinstance(item, str) and not isinstance(step, Cleaner):
                 first.setdefault(str(item), step)
     return {name: pl.Float64() for name, step in first.items() if not step.accepts(pl.String())}
 
@@ -47,14 +48,18 @@ def uses_of(
     # A step that chooses takes what all the others leave, even those that come after it.
     taken = [selector.take(position, step) for position, step in enumerate(steps)]
     for position, step in enumerate(steps):
-        if step.chooses and not step.completes:
+        if isinstance(step, Chooser) and not takes_remainder(step):
             taken[position] = selector.offer(position, step)
 
     outline, uses = Outline(schema), []
     rank = {name: number for number, name in enumerate(schema)}
     for position, step in enumerate(steps):
-        names = selector.remainder(position, step, outline) if step.completes else taken[position]
-        if step.chooses:
+        names = (
+            selector.remainder(position, step, outline)
+            if takes_remainder(step)
+            else taken[position]
+        )
+        if isinstance(step, Chooser):
             _check_readers(position, steps, taken, names)
         if not isinstance(step, AllColumns):
             names.sort(key=lambda name: rank.get(name, len(rank)))
@@ -62,13 +67,55 @@ def uses_of(
             position, selector.bound(step, outline), [_find(outline, step, name) for name in names]
         )
     if not uses:
-        hint = " Dates that are held as text must be named." * isinstance(steps[0], Dates)
-        raise DataError(
-            f"No column suits {', '.join(map(repr, steps))}. The data has "
-            f"{listing(f'{name}: {dtype}' for name, dtype in schema.items())}.{hint}"
-        )
+        types = listing(f"{name}: {dtype}" for name, dtype in schema.items())
+        problem = f"No column suits {', '.join(map(repr, steps))}. The data has {types}."
+        raise DataError(f"{problem} {steps[0].selection_hint}".rstrip())
     levels = source.declared_order
     return [replace(u, step=u.step.informed(u.inputs, source.schema, levels)) for u in uses]
+
+
+def stand_in_texts(
+    steps: Sequence[Step], exclude: Sequence[Selection], names: Sequence[str]
+) -> dict[str, tuple[str, ...]]:
+    """Return, by column, the `texts` of the cleaners that are sure to take it first.
+
+    A reader needs these before it knows any type, so selectors are tried on both text and numbers.
+    """
+    if not any(isinstance(step, Cleaner) for step in steps):
+        return {}
+    schemas = [pl.Schema(dict.fromkeys(names, dtype)) for dtype in (pl.String, pl.Float64)]
+    untouched = set(names).difference(*(_matches(exclude, schema) for schema in schemas))
+    found: dict[str, tuple[str, ...]] = {}
+    for step in steps:
+        matches = [_matches(step.columns or [pl.all()], schema) for schema in schemas]
+        if not isinstance(step, Cleaner):
+            untouched.difference_update(step.keys, *matches)
+        elif texts := step.texts:
+            found |= {n: found.get(n, ()) + texts for n in untouched.intersection(*matches)}
+    return found
+
+
+def with_parsers(steps: Sequence[Step], source: Source, exclude: Sequence[Selection]) -> list[Step]:
+    """Return the steps, after a parser for each column that is text only for its stand-ins.
+
+    A CSV reader has already parsed what it could, so the columns that it gave up on are left.
+    """
+    cleaner = next((step for step in steps if isinstance(step, Cleaner)), None)
+    if cleaner is None:
+        return list(steps)
+    texts = stand_in_texts(steps, exclude, source.schema.names())
+    open_to_parsing = texts.keys() - {*source.csv.doubts, *source.csv.examples}
+    names = [n for n in type_hints(steps) if n in open_to_parsing and is_text(source.schema[n])]
+    return [*(cleaner.parser(name, texts[name]) for name in names), *steps]
+
+
+def _matches(items: Iterable[Selection], schema: pl.Schema) -> set[str]:
+    found: set[str] = set()
+    for item in items:
+        # It may name a column that a step makes. If it is a mistake, `uses_of` will say so.
+        with suppress(StreamscaleError):
+            found.update(expand(item, schema))
+    return found
 
 
 def _refuse_as_feature(weight: str, steps: Sequence[Step]) -> None:
@@ -86,7 +133,7 @@ def _check_readers(
     """What the steps that add columns may read, given the one at `position`, which chooses."""
     chooser = steps[position]
     for place, (step, names) in enumerate(zip(steps, taken, strict=True)):
-        for name in names if step.adds else ():
+        for name in names if step.keeps_inputs else ():
             if place > position and name in offered:
                 raise UsageError(
                     f"{step!r} reads {name!r}, which {chooser!r} may have replaced. Put it first."
@@ -114,8 +161,8 @@ def _find(outline: Outline, step: Step, name: str) -> Column:
         return found
     if name in outline.replaced:
         raise UsageError(
-            f"{step!r} cannot take {name!r}, which the {outline.replaced[name].name} step has "
-            "replaced. Name the columns that it made, or change the order of the steps."
+            f"{step!r} cannot take {name!r}, which the {outline.replaced[name].public_name} step "
+            "has replaced. Name the columns that it made, or change the order of the steps."
         )
     require([name], outline.names)
     raise AssertionError(name)
@@ -158,8 +205,9 @@ class _Selector:
             data = {name: dtype for name, dtype in self.data.items() if name not in sources}
             first, *hashed = step.consults(pl.Schema(data | {target.name: target.dtype}))
             bound = step.bare((first if target.is_raw else target, *hashed))
-            bound.must_go = frozenset(n for n in outline.names if outline.sources(n) & sources)
-        if step.completes:
+            if isinstance(bound, Chooser):
+                bound.must_go = frozenset(n for n in outline.names if outline.sources(n) & sources)
+        if isinstance(bound, Chooser) and bound.takes_remainder:
             bound.must_stay = self.source.partition_keys
         return bound
 
@@ -173,7 +221,7 @@ class _Selector:
                 raise DataError(f"Column {name!r} holds {key.dtype}, which cannot be a group key.")
 
     def take(self, position: int, step: Step) -> list[str]:
-        if step.chooses:
+        if isinstance(step, Chooser):
             self._check_keys(step, self.outline)
             self._expect_choices(step)
             return []
@@ -192,11 +240,11 @@ class _Selector:
                     f"{column.dtype}{example}. Cast it, choose another step, or exclude it."
                 )
         self.outline.add(position, self.bound(step, self.outline), columns)
-        if step.adds:  # It only reads them, so they are still free for `Auto`.
+        if step.keeps_inputs:  # It only reads them, so they are still free for `Auto`.
             return names
         for name in names:
             self.takers.setdefault(name, []).append((position, step))
-        if not (_takes_all(step) or step.cleans):
+        if not (_takes_all(step) or isinstance(step, Cleaner)):
             self.named.update(names)
         return names
 
@@ -221,7 +269,7 @@ class _Selector:
     def _leaves_room_for_choice(self, name: str, position: int) -> bool:
         """`[Impute(), Auto()]` fills and then scales, but `[Standard(), Auto()]` scales once."""
         return name not in self.named and all(
-            step.prepares and (place < position or self.schema[name].is_numeric())
+            step.leaves_unscaled and (place < position or self.schema[name].is_numeric())
             for place, step in self.takers.get(name, ())
         )
 
@@ -240,7 +288,7 @@ class _Selector:
         for item in step.columns:
             if not is_name(item, self.schema):
                 names += self._matched(step, item)
-            elif str(item) in self.excluded and not step.adds:
+            elif str(item) in self.excluded and not step.keeps_inputs:
                 raise UsageError(
                     f"Column {item!r} is excluded, but {step!r} names it. Drop one of the two."
                 )
@@ -256,18 +304,16 @@ class _Selector:
         if isinstance(item, Pattern):
             matched = [name for name in matched if step.matches(self._type(name))]
         if not matched:
-            hint = " Columns that a step made are taken by name alone." * bool(
-                self.outline.replaced
-            )
+            hint = " Columns that a step made are taken by name alone."
             raise DataError(
                 f"{step!r} matches no column that it can take, among "
-                f"{listing(self.schema, most=12)}.{hint}"
+                f"{listing(self.schema, most=12)}.{hint if self.outline.replaced else ''}"
             )
         return self._free(matched, self._kept_from(step))
 
     def _kept_from(self, step: Step) -> set[str]:
         """A stand-in is no real value in a key or a target either."""
-        return self.fixed if step.cleans else self.keys
+        return self.fixed if isinstance(step, Cleaner) else self.keys
 
     def _type(self, name: str) -> pl.DataType:
         """A column that was replaced counts as codes, which most steps accept and none takes."""

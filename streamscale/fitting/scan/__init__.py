@@ -23,6 +23,7 @@ from streamscale.fitting.scan.sizing import (
     column_groups,
     columns_for,
     estimate_memory,
+    fold_columns,
 )
 from streamscale.graph import Column, Graph
 from streamscale.graph.conversions import conversion_of, conversions
@@ -170,7 +171,7 @@ class Gathering:
         names = {x.name for x in counted if x.is_raw} - set(filtered_by)
         source = source.keeping_codes(names, "counted")
         strips = column_groups(statistics, probe, source, filtered_by, steady_rows)
-        reading.executor.check_room(demand := estimate_memory(statistics, strips, source))
+        reading.executor.check_room(demand := estimate_memory(statistics, strips, probe, source))
         job = cls(tuple(statistics), probe, strips, where, reading.weight, filtered_by, demand)
         return job, source
 
@@ -272,6 +273,7 @@ class ColumnGroupReader:
         read = dict.fromkeys(column for s in statistics.values() for column in s.reads)
         self._made = [column for column in read if not column.is_raw]
         self._probe = probe = probe.upstream(self._made)
+        self._folds = fold_columns(probe)
         keys = [replace(key, dtype=pl.String()) for s in statistics.values() for key in s.by]
         values = [column for s in statistics.values() for column in s.columns]
         self._raw = {x: None for x in [*probe.inputs.values(), *values, *keys] if x.is_raw}
@@ -301,6 +303,6 @@ class ColumnGroupReader:
             )
             # Groups that an earlier feed has found are already in memory.
             new = [] if first.by in groupings else statistics.values()
-            with taking(partial(bulk_of, new, feed)):
+            with taking(partial(bulk_of, new, feed, self._folds)):
                 answers |= {n: statistic.answer(feed) for n, statistic in statistics.items()}
         return answers

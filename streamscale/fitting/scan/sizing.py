@@ -4,7 +4,7 @@ The factors are measured, and rounded up. They decide how many tasks run at once
 """
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -13,7 +13,7 @@ import polars as pl
 
 from streamscale.base.columns import frame_of
 from streamscale.errors import counted, listing
-from streamscale.graph import Graph
+from streamscale.graph import Column, Fold, Graph
 from streamscale.io.source import Source
 from streamscale.runtime.admission import MemoryEstimate, MemoryLimit, ResultSize
 from streamscale.runtime.memory import allowed, bytes_in, spelled
@@ -188,7 +188,7 @@ _OTHER = _CostModel("the statistics of {columns}", "Fit fewer columns at a time"
 
 
 def estimate_memory(
-    statistics: Sequence[Statistic], strips: Sequence[ColumnGroup], source: Source
+    statistics: Sequence[Statistic], strips: Sequence[ColumnGroup], probe: Graph, source: Source
 ) -> MemoryEstimate:
     matrices = {s: 8 * len(s.columns) ** 2 for s in statistics if isinstance(s, ComomentsOf)}
 
@@ -196,8 +196,14 @@ def estimate_memory(
         reading = max(_task_bytes(strip, statistics, source) for strip in strips)
         return reading + 4 * sum(matrices.values())
 
-    weigh, foreseen = partial(_weigh, statistics), _state(list(matrices.items()))
+    weigh = partial(_weigh, statistics, fold_columns(probe))
+    foreseen = _state(list(matrices.items()))
     return MemoryEstimate.of(task)._replace(weigh=weigh, foreseen=foreseen)
+
+
+def fold_columns(probe: Graph) -> set[Column]:
+    """Return the columns that hold a row's fold. Statistics by fold have a remedy of their own."""
+    return {x for node in probe.nodes if isinstance(node.operation, Fold) for x in node.outputs}
 
 
 def reserve(memory: int | None, size: int, blame: str) -> None:
@@ -220,13 +226,17 @@ def _task_bytes(strip: ColumnGroup, statistics: Sequence[Statistic], source: Sou
     return decoded + rows * a_row + 12 * pooled * waiting
 
 
-def bulk_of(statistics: Iterable[Statistic], feed: BatchValues) -> ResultSize:
+def bulk_of(
+    statistics: Iterable[Statistic], feed: BatchValues, folds: Collection[Column]
+) -> ResultSize:
     """What the categories or groups of one batch will take, going by how many are distinct."""
     for statistic in statistics:
         if isinstance(statistic, VocabularyOf) and not statistic.glance:
             return _state([(statistic, _distinct_bytes([feed.values]))])
         if statistic.by and statistic.keeps_groups:
-            return _state([(statistic, _distinct_bytes([feed.batch[x] for x in statistic.by]))])
+            return _state(
+                [(statistic, _distinct_bytes([feed.batch[x] for x in statistic.by]))], folds
+            )
     return ResultSize()
 
 
@@ -242,7 +252,7 @@ def _values_a_row(statistic: Statistic, source: Source) -> int:
     return source.row_cells([name]) if statistic.per_element and name in source.schema else 1
 
 
-def _cost_model(statistic: Statistic) -> _CostModel:
+def _cost_model(statistic: Statistic, folds: Collection[Column] = ()) -> _CostModel:
     match statistic:
         case VocabularyOf():
             return _CATEGORIES if statistic.refusal else _FREQUENT
@@ -252,33 +262,39 @@ def _cost_model(statistic: Statistic) -> _CostModel:
             return _COVARIANCES
         case DigestOf():
             return _GROUP_DIGESTS if statistic.by else _DIGESTS
-    if any(key.made_by.startswith("folds ") for key in statistic.by):
+    if any(key in folds for key in statistic.by):
         return _FOLDS
     return _GROUPS if statistic.by else _OTHER
 
 
-def _weigh(statistics: Sequence[Statistic], partials: Sequence[Any]) -> ResultSize:
+def _weigh(
+    statistics: Sequence[Statistic], folds: Collection[Column], partials: Sequence[Any]
+) -> ResultSize:
     sizes, seen = Counter[int](), set[int]()
     for found in partials:
         for number, answer in found.answers.items():
             sizes[number] += bytes_in(answer, seen)
-    return _state([(statistics[number], size) for number, size in sizes.items()])
+    return _state([(statistics[number], size) for number, size in sizes.items()], folds)
 
 
-def _state(sizes: Sequence[tuple[Statistic, int]]) -> ResultSize:
+def _state(sizes: Sequence[tuple[Statistic, int]], folds: Collection[Column] = ()) -> ResultSize:
     """Statistics are merged and finished one by one, and each leaves a result behind."""
     total = sum(size for _, size in sizes)
-    to_merge = max((_cost_model(s).to_merge * size for s, size in sizes), default=0)
-    to_finish = max((_cost_model(s).to_finish * size for s, size in sizes), default=0)
-    return ResultSize(total, total + int(to_merge), total + int(to_finish), partial(_blame, sizes))
+    to_merge = max((_cost_model(s, folds).to_merge * size for s, size in sizes), default=0)
+    to_finish = max((_cost_model(s, folds).to_finish * size for s, size in sizes), default=0)
+    return ResultSize(
+        total, total + int(to_merge), total + int(to_finish), partial(_blame, sizes, folds)
+    )
 
 
-def _blame(sizes: Sequence[tuple[Statistic, int]]) -> str:
+def _blame(sizes: Sequence[tuple[Statistic, int]], folds: Collection[Column]) -> str:
     totals = Counter[_CostModel]()
     for statistic, size in sizes:
-        totals[_cost_model(statistic)] += size
+        totals[_cost_model(statistic, folds)] += size
     [(kind, total)] = totals.most_common(1)
-    large = [s for s, _ in sorted(sizes, key=lambda pair: -pair[1]) if _cost_model(s) == kind]
+    large = [
+        s for s, _ in sorted(sizes, key=lambda pair: -pair[1]) if _cost_model(s, folds) == kind
+    ]
     columns = _names(x for statistic in large for x in statistic.columns)
     subject = kind.subject.format(
         columns=listing(columns, most=3) if len(columns) < 50 else counted(len(columns), "column"),

@@ -122,7 +122,7 @@ def _compared(fit: Fit) -> list[str]:
     The parts of dates change as a matter of course, and a cross only repeats its columns.
     """
     crosses = {node.use for node in fit.graph.nodes if isinstance(node.operation, Join)}
-    adding = (use for use in fit.uses if use.step.adds and use.step.prepares)
+    adding = (use for use in fit.uses if use.step.keeps_inputs and use.step.leaves_unscaled)
     derived = [x.name for use in adding if use.key not in crosses for x in use.outputs]
     return list(dict.fromkeys([*fit.taken, *derived, *(name for name, _ in grouped_by(fit))]))
 
@@ -135,7 +135,7 @@ def _sources(fit: Fit, name: str) -> list[str]:
 def _scaled_overall(fit: Fit) -> set[str]:
     """The columns whose first step after filling, clipping and the like has no groups."""
     keyed = {node.use for node in fit.graph.nodes if node.keys}
-    uses = [use for use in reversed(fit.uses) if not use.step.prepares]
+    uses = [use for use in reversed(fit.uses) if not use.step.leaves_unscaled]
     first = {x.name: use.key for use in uses for x in use.inputs}
     return {name for name, key in first.items() if key not in keyed}
 

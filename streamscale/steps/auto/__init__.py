@@ -16,10 +16,17 @@ from streamscale.stats.moments import Extrema, Moments, TallyOf
 from streamscale.stats.tdigest import TDigest
 from streamscale.stats.vocabulary import Vocabulary, VocabularyOf
 from streamscale.steps.auto.facts import Facts, are_whole, counts_rows, questions
-from streamscale.steps.auto.rules import NORMAL_IQR, Drop, Duplicate, Model, Rules
+from streamscale.steps.auto.rules import NORMAL_IQR, Drop, Duplicate, Leave, Model, Rules
 from streamscale.steps.categories import is_named_like_id
 from streamscale.steps.encode import OneHot
-from streamscale.steps.protocol import Block, Choice, EachColumn, Found, Outcome, Outputs, Step
+from streamscale.steps.protocol import (
+    Block,
+    Choice,
+    Chooser,
+    Found,
+    Outputs,
+    Step,
+)
 from streamscale.steps.scale import MaxAbs, Robust, Scale, Standard
 from streamscale.steps.target import TargetType, target_and_hashed, target_options
 
@@ -36,20 +43,7 @@ _DATE = r"""(?x) ^(
 )"""
 
 
-class Leave(EachColumn):
-    """`Auto`'s choice for a column that is best left alone."""
-
-    name = "leave"
-    is_internal = True
-
-    def outputs(self, x: Column) -> Outputs:
-        return [x]
-
-    def build(self, x: Column, found: Found) -> Outcome:
-        return Outcome([])
-
-
-class Auto(EachColumn):
+class Auto(Chooser):
     """Pick a step for each column that no other step names. `params.note` says why.
 
     With `model`, make every column ready for that kind of model, or drop it. `target` names what
@@ -57,7 +51,6 @@ class Auto(EachColumn):
     """
 
     name = "auto"
-    chooses = True
 
     def __init__(
         self,
@@ -78,7 +71,7 @@ class Auto(EachColumn):
                 )
 
     @property
-    def completes(self) -> bool:  # type: ignore[override]
+    def takes_remainder(self) -> bool:
         return self.model is not None
 
     @property

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Literal, TypeAlias
+from typing import Any, ClassVar, Literal, TypeAlias
 
 import numpy as np
 import polars as pl
@@ -15,33 +15,77 @@ from streamscale.stats.dates import DateFormats
 from streamscale.steps.auto.facts import MOST_TRACKED, Facts, gives_away, questions, stand_in
 from streamscale.steps.categories import Frequency
 from streamscale.steps.dates import Dates
+from streamscale.steps.derive import Derive
 from streamscale.steps.encode import OneHot, Ordinal
 from streamscale.steps.impute import Impute, Missing
-from streamscale.steps.protocol import Block, Choice, EachColumn, Found, Outcome, Outputs, Step
+from streamscale.steps.protocol import (
+    Block,
+    Choice,
+    Chooser,
+    EachColumn,
+    Found,
+    Outcome,
+    Outputs,
+    Step,
+)
 from streamscale.steps.reshape import Clip, Piecewise
-from streamscale.steps.scale import MinMax, Scale
+from streamscale.steps.scale import MinMax, Robust, Scale
 from streamscale.steps.target import Target, TargetType
 
 NORMAL_IQR = 1.349
 _LARGEST_SQUASHED = 5
 
 
-class Drop(EachColumn):
-    name = "drop"
-    is_internal = True
+class Variant(EachColumn):
+    """A variant of a public step, which only `Auto` chooses. Users see it under that step's name.
+
+    Its own `name` is the one in saved files, and must not change.
+    """
+
+    of: ClassVar[type[Step]]
+
+    @property
+    def public_name(self) -> str:
+        return self.of.name
+
+    def __repr__(self) -> str:
+        arguments = super().__repr__().partition("(")[2]
+        return f"Auto's variant of {self.of.__name__}({arguments}"
+
+
+class Leave(EachColumn):
+    """`Auto`'s choice for a column that is best left alone."""
+
+    name = "leave"
 
     def outputs(self, x: Column) -> Outputs:
-        return []
+        return [x]
 
     def build(self, x: Column, found: Found) -> Outcome:
         return Outcome([])
 
+    def __repr__(self) -> str:
+        return self.name
 
-class Duplicate(EachColumn):
+
+class Drop(Leave):
+    """`Auto`'s choice for a column that gives no feature."""
+
+    name = "drop"
+
+    def outputs(self, x: Column) -> Outputs:
+        return []
+
+
+class Duplicate(Variant):
     """Adds `<column>_value`, since a partition key must stay as it is to name its folder."""
 
     name = "copy"
-    adds = is_internal = True
+    of = Derive
+    keeps_inputs = True
+
+    def note_on(self, column: str) -> str:
+        return f"copied to {column}_value"
 
     def outputs(self, x: Column) -> Outputs:
         return [x, Column(f"{x.name}_value", x.dtype)]
@@ -50,14 +94,18 @@ class Duplicate(EachColumn):
         return Outcome([Node(Copy(), x, f"{x.name}_value")])
 
 
-class Slope(EachColumn):
+class Slope(Variant):
     """Adds `<column>_linear`, so that ramps need learn only how a curve leaves a straight line.
 
     It is half the z-score, which is the scale of an indicator, and flat outside the fitted range.
     """
 
     name = "slope"
-    adds = is_internal = True
+    of = Scale
+    keeps_inputs = True
+
+    def note_on(self, column: str) -> str:
+        return f"adds {column}_linear"
 
     def outputs(self, x: Column) -> Outputs:
         return [x, f"{x.name}_linear"]
@@ -71,11 +119,11 @@ class Slope(EachColumn):
         return Outcome([Node(Clamp(ends.min, ends.max), x, name), Node(scaling, name)])
 
 
-class Squash(EachColumn):
+class Squash(Variant):
     """A robust score whose tails are shortened by a logarithm, and then bounded."""
 
     name = "squash"
-    is_internal = True
+    of = Robust
 
     def statistics(self, x: Column) -> Sequence[stats.Question]:
         return [stats.quantiles(x, [0.25, 0.5, 0.75]), stats.moments(x)]
@@ -88,11 +136,15 @@ class Squash(EachColumn):
         return Outcome([Affine(median, scale), SignedLog(), bounds], found[0].rank_error)
 
 
-class Popularity(Frequency):
+class Popularity(Variant, Frequency):
     """Adds `<column>_frequency`: the logarithm of the category's count, from 0 to 1."""
 
     name = "popularity"
-    adds = is_internal = True
+    of = Frequency
+    keeps_inputs = True
+
+    def note_on(self, column: str) -> str:
+        return f"adds {column}_frequency, on a log scale"
 
     def outputs(self, x: Column) -> Outputs:
         return [x, f"{x.name}_frequency"]
@@ -106,11 +158,12 @@ class Popularity(Frequency):
         return Outcome([Node(table, x, f"{x.name}_frequency")])
 
 
-class TargetBeside(Target):
+class TargetBeside(Variant, Target):
     """Adds `<column>_target`, or `<column>_target_<class>`."""
 
     name = "target_mean"
-    adds = is_internal = True
+    of = Target
+    keeps_inputs = True
     _ending = "_target"
 
     def outputs(self, x: Column) -> Outputs:
@@ -282,10 +335,8 @@ class Rules:
         return Choice([Dates(self.name, parts=parts, format=layout), *made], "dates or times")
 
 
-class DatePart(EachColumn):
+class DatePart(Chooser):
     """Chooses for a part of a date, once a pass has shown whether it varies."""
-
-    chooses = True
 
     def __init__(self, *columns: str, model: Model, part: str) -> None:
         super().__init__(*columns)
