@@ -40,9 +40,9 @@ from streamscale.runtime.forks import (
     needs_threads,
 )
 from streamscale.saved import version1
-from streamscale.saved.cache import Cache
+from streamscale.saved.cache import Cache, can_serve
 from streamscale.saved.files import Lineage, replacing
-from streamscale.steps import Auto, Step
+from streamscale.steps import Step, steps_from
 
 _ROUNDINGS = {"float32": pl.Float32(), "float64": pl.Float64(), None: None}
 
@@ -90,7 +90,7 @@ def fit(
     >>> scaler.transform_row({"x": 25})
     {'x': 0.75}
     """
-    chosen = _listed(steps)
+    chosen = steps_from(steps)
     if not isinstance(weight, str | None):
         raise UsageError(f"weight takes the name of a column, not {shown(weight)}.")
     rounding = _ROUNDINGS[options.one_of("dtype", dtype, *_ROUNDINGS)]
@@ -101,9 +101,15 @@ def fit(
         raise UsageError(f"keep_codes takes a Scaler, as from load, not {shown(keep_codes)}.")
     codes = KeptCodes(None if keep_codes is None else keep_codes._fit)
     with access.open(source, run.hints_for(chosen, excluded, codes), weight) as reading:
-        passes = Cache(None if cache is None else Location.of(cache, storage_options), reading)
-        scaler = Scaler(run.fit(reading, chosen, excluded, settings, codes, passes.gather))
-    vars(scaler).update(files_read=passes.files_read, files_reused=passes.files_reused)
+        files = read = sum(file.rows > 0 for file in reading.source.files)
+        place = None if cache is None else Location.of(cache, storage_options)
+        if place is None or not can_serve(reading):
+            scaler = Scaler(run.fit(reading, chosen, excluded, settings, codes))
+        else:
+            cached = Cache(place)
+            scaler = Scaler(run.fit(reading, chosen, excluded, settings, codes, cached.gather))
+            read = cached.files_read
+    vars(scaler).update(files_read=read, files_reused=files - read)
     return scaler
 
 
@@ -654,18 +660,6 @@ class Scaler:
         """Record the files that a new scaler descends from, before any caller sees it."""
         vars(self)["_lineage"] = lineage
         return self
-
-
-def _listed(steps: Step | Sequence[Step] | None) -> list[Step]:
-    if steps is None:
-        return [Auto()]
-    listed = list(steps) if isinstance(steps, list | tuple) else [steps]
-    chosen = [step for step in listed if isinstance(step, Step)]
-    if not chosen or len(chosen) < len(listed):
-        raise UsageError(
-            f"steps takes a step, such as Standard('age'), or a list of them; not {shown(steps)}."
-        )
-    return chosen
 
 
 def _checked_training(training: bool | None) -> bool | None:

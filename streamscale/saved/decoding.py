@@ -17,7 +17,6 @@ from streamscale.base.columns import frame_of
 from streamscale.graph import Column
 from streamscale.saved.encoding import decode_type, name_of
 from streamscale.steps import Step
-from streamscale.steps.derive import Derive
 from streamscale.steps.protocol import BUILT_IN, StoredStep
 
 _NESTED = (dict, list)
@@ -152,7 +151,7 @@ def _out_of_place(encoded: Any) -> ValueError:
 def _step(name: str, options: dict[str, Any]) -> Step:
     """Version 1 did not mark users' steps. They show by a name or an option that we lack."""
     kind = BUILT_IN.get(name)
-    if kind is None or (kind is not Derive and options.keys() - kind.defaults().keys()):
+    if kind is None or not kind.takes_options(options):
         return StoredStep(name, options)
     step: Step = kind(**options)
     return step

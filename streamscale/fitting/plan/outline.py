@@ -9,8 +9,7 @@ import polars as pl
 
 from streamscale.base.columns import element_type, is_text, with_elements
 from streamscale.graph import Column
-from streamscale.steps.protocol import Step
-from streamscale.steps.protocol import Block, Choice, Cleaner, Outputs
+from streamscale.steps.protocol import Block, Choice, Cleaner, Outputs, Step
 
 
 @dataclass(frozen=True, eq=False)

@@ -13,8 +13,7 @@ from streamscale.errors import DataError, StreamscaleError, UsageError, listing
 from streamscale.fitting.plan.outline import Outline, Use, declared_outputs
 from streamscale.graph import Column
 from streamscale.io.source import Hints, Source
-from streamscale.steps.protocol import Step
-from streamscale.steps.protocol import AllColumns, Block, Chooser, Cleaner, takes_remainder
+from streamscale.steps.protocol import AllColumns, Block, Chooser, Cleaner, Step, takes_remainder
 
 
 def type_hints(steps: Sequence[Step]) -> Hints:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from streamscale.base.hashing import content_hash
 from streamscale.base.storage import Location
 from streamscale.errors import counted, listing, warn
-from streamscale.fitting.scan import Gathered, Gathering, Partial, gather
+from streamscale.fitting.scan import Gathered, Gathering, Partial
 from streamscale.graph import Graph
 from streamscale.io.reading import Reading
 from streamscale.io.source import FilePiece
@@ -31,29 +31,21 @@ _FEW = 0.5
 
 
 class Cache:
-    """For one fit. With no `place`, every pass reads every file."""
+    """The passes of one fit, which read only what the folder `place` lacks. See `can_serve`."""
 
-    def __init__(self, place: Location | None, reading: Reading) -> None:
-        files = reading.source.files
-        self._files = sum(file.rows > 0 for file in files)
-        self._folder = CacheFolder(place) if place and _can_serve(reading) else None
+    def __init__(self, place: Location) -> None:
+        self._folder = CacheFolder(place)
         self._contents: dict[str, frozenset[str]] = {}
         self._read: set[int] = set()
 
     @property
     def files_read(self) -> int:
         """By any of the passes."""
-        return len(self._read) if self._folder else self._files
-
-    @property
-    def files_reused(self) -> int:
-        return self._files - self.files_read
+        return len(self._read)
 
     def gather(
         self, reading: Reading, statistics: Sequence[Statistic], probe: Graph, label: str
     ) -> Gathered:
-        if self._folder is None:
-            return gather(reading, statistics, probe, label)
         whole = reading.source
         longest = max((part.rows for part in portions(whole)), default=1)
         gathering, lake = Gathering.of(reading, statistics, probe, steady_rows=longest)
@@ -114,7 +106,8 @@ class Cache:
         return helpful
 
 
-def _can_serve(reading: Reading) -> bool:
+def can_serve(reading: Reading) -> bool:
+    """Return whether a cache can serve these rows, and warn if it cannot."""
     if not reading.source.has_files:
         warn("The cache is not used, because the source is neither files nor a table.")
     elif reading.where is not None and reading.where.is_opaque:
