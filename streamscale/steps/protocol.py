@@ -140,6 +140,9 @@ class Choice:
     drops: bool = False
 
 
+Built: TypeAlias = Outcome | Sequence[Operation | Node]
+
+
 def no_values(column: str, consequence: str) -> str:
     return f"Column {column!r} has no values, so {consequence}. Exclude it if that is expected."
 
@@ -219,7 +222,7 @@ class Step:
         """What the step must learn from the data."""
         return []
 
-    def build(self, x: Any, found: Found, /) -> Outcome | Sequence[Operation | Node]:
+    def build(self, x: Any, found: Found, /) -> Built:
         """Operations, in order. A bare one works on the step's own columns."""
         raise UsageError(f"{type(self).__name__} needs a method build(self, x, found).")
 

@@ -13,7 +13,7 @@ from streamscale.fitting.fitted import Fit, FittedUse
 from streamscale.fitting.incremental.files import are_same_rows, in_partitions_of
 from streamscale.fitting.incremental.ledger import Ledger, Unseen, warn_of_touched
 from streamscale.fitting.plan import Answers
-from streamscale.fitting.plan.assembly import Built, finished
+from streamscale.fitting.plan.assembly import BuiltUses, finished
 from streamscale.fitting.plan.planner import Planner
 from streamscale.fitting.run import WHY_SEVERAL
 from streamscale.fitting.scan import Gathered, gather, recounted
@@ -223,7 +223,7 @@ def _extended(
     return finished(grown, _rebuilt(fit, merged, may_grow=may_grow), merged)
 
 
-def _rebuilt(fit: Fit, answers: Answers, *, may_grow: bool) -> Built:
+def _rebuilt(fit: Fit, answers: Answers, *, may_grow: bool) -> BuiltUses:
     planner = Planner(fit.uses, is_exact=False, previous=fit.operations, may_grow=may_grow)
     lacking = [statistic for statistic in planner.advance() if statistic not in answers]
     if lacking or (lacking := planner.advance(answers)):

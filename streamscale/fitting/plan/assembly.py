@@ -25,7 +25,7 @@ from streamscale.stats.moments import Extrema, ExtremaOf, Tally, TallyOf
 from streamscale.steps.protocol import Block, Cleaner
 
 
-class Built(NamedTuple):
+class BuiltUses(NamedTuple):
     """All that a planner built. The `held_out` nodes replace some of the others in training."""
 
     uses: list[FittedUse]
@@ -40,7 +40,7 @@ class Wiring(NamedTuple):
     outputs: tuple[Column, ...]
 
 
-def finished(start: Fit, built: Built, answers: Answers) -> Fit:
+def finished(start: Fit, built: BuiltUses, answers: Answers) -> Fit:
     """Return `start` with the uses and the graph that were built, and give the fit's warnings.
 
     Of the `answers`, the fit keeps those that an update or a drift check may need.

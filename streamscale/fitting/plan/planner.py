@@ -17,7 +17,7 @@ from streamscale.errors import DataError, UsageError, shown
 from streamscale.fitting.fitted import FittedUse
 from streamscale.fitting.incremental.codes import KeptCodes
 from streamscale.fitting.plan import Answers, Passes, exact, together
-from streamscale.fitting.plan.assembly import Built, Wiring, wire
+from streamscale.fitting.plan.assembly import BuiltUses, Wiring, wire
 from streamscale.fitting.plan.outline import Use, chosen_uses, declared_outputs, spelled_out
 from streamscale.fitting.plan.unfilled import UnimputedColumns
 from streamscale.fitting.scan.sizing import reserve
@@ -133,10 +133,12 @@ class Planner:
     def held_out(self) -> tuple[Node, ...]:
         return tuple(self._held_out.values())
 
-    def result(self) -> Built:
+    def result(self) -> BuiltUses:
         assert self._fitted is not None
         uses = [replace(use, tallies=self._tallies(use)) for use in self._fitted]
-        return Built(uses, [node for use in uses for node in self._built[use.key]], self.held_out)
+        return BuiltUses(
+            uses, [node for use in uses for node in self._built[use.key]], self.held_out
+        )
 
     def _fit(self, use: Use) -> Passes[list[FittedUse]]:
         inputs = yield from together([self._actual(column) for column in use.inputs])
