@@ -1,5 +1,6 @@
 """The public names and their arguments."""
 
+import ast
 import inspect
 
 import streamscale as ss
@@ -7,6 +8,13 @@ import streamscale.accumulators
 import streamscale.sklearn
 from streamscale import extend, migrate
 from tests.support import ROOT
+
+# Those that docs/extending.md describes.
+METHODS = {
+    ss.Step: ["accepts", "build", "outputs", "statistics", "suits"],
+    extend.Statistic: ["merge", "of", "recounted"],
+    extend.Found: ["groups"],
+}
 
 
 def describe_surface():
@@ -33,7 +41,23 @@ def describe_surface():
     lines += [f"extend.{name}" for name in extend.__all__]
     lines += [f"extend.stats.{name}" for name in extend.stats.__all__]
     lines += [f"migrate.{name}" for name in migrate.__all__]
-    return [*lines, call("sklearn.Transformer", streamscale.sklearn.Transformer)]
+    lines.append(call("sklearn.Transformer", streamscale.sklearn.Transformer))
+    for owner, names in METHODS.items():
+        lines += [call(f"{owner.__name__}.{name}", getattr(owner, name)) for name in names]
+    return lines + describe_torch()
+
+
+def describe_torch():
+    """Read the module's source, so that PyTorch need not be installed."""
+    lines = []
+    for node in ast.parse((ROOT / "streamscale/torch.py").read_text()).body:
+        if isinstance(node, ast.ClassDef) and not node.name.startswith("_"):
+            for method in (x for x in node.body if isinstance(x, ast.FunctionDef)):
+                for argument in ast.walk(method.args):
+                    argument.annotation = None
+                if method.name == "__init__" or not method.name.startswith("_"):
+                    lines.append(f"torch.{node.name}.{method.name}({ast.unparse(method.args)})")
+    return lines
 
 
 def test_the_public_surface_is_the_listed_one():

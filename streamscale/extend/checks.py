@@ -1,4 +1,7 @@
-"""The suite that every step must pass: one result, by whatever route."""
+"""`check_step`, the suite that every step must pass: each route must give the same result.
+
+A check returns None if it passes, or the reason that it cannot apply. It raises if it fails.
+"""
 
 import pickle
 import sqlite3
@@ -22,48 +25,9 @@ from streamscale.steps import Auto, Step
 from streamscale.steps.derive import Derive
 
 _TENSOR_TYPES = {"double": "f8", "float": "f4", "int64": "i8", "uint64": "u8"}
-
-
-def in_sqlite(scaler: Scaler, data: pl.DataFrame) -> list[Sequence[Any]]:
-    """The output columns."""
-    scaler = scaler.select(scaler.input_columns)
-    query, read = scaler.to_sql("data", "sqlite"), data[scaler.input_columns]
-    read = read.cast({pl.Decimal: pl.Float64, pl.Date: pl.String})
-    names = ", ".join('"' + name.replace('"', '""') + '"' for name in read.columns)
-    with closing(sqlite3.connect(":memory:")) as connection:
-        connection.execute(f"CREATE TABLE data ({names})")
-        connection.executemany(
-            f"INSERT INTO data VALUES ({', '.join('?' * read.width)})", read.rows()
-        )
-        cursor = connection.execute(query)
-        columns = zip(*cursor.fetchall(), strict=True)
-        found = {
-            about[0]: column for about, column in zip(cursor.description, columns, strict=True)
-        }
-    return [found[name] for name in scaler.output_columns]
-
-
-def in_onnx(scaler: Scaler, data: pl.DataFrame) -> list[Sequence[Any]]:
-    """The output columns."""
-    from onnxruntime import InferenceSession
-
-    session = InferenceSession(scaler.to_onnx().SerializeToString())
-    if any(is_sequence(data.schema[name]) for name in scaler.input_columns):
-        raise UsageError("A tensor has no place for a list that is null.")
-    feed = {given.name: _tensor(data[given.name], given.type) for given in session.get_inputs()}
-    return list(session.run(None, feed))
-
-
-def _tensor(column: pl.Series, kind: str) -> np.ndarray:
-    element = kind.removeprefix("tensor(").removesuffix(")")
-    if element == "string":
-        return column.cast(pl.String).fill_null("").to_numpy()
-    numbers = column.to_physical() if column.dtype == pl.Date else column
-    numbers = numbers.cast(pl.Float64) if element in ("double", "float") else numbers
-    return numbers.to_numpy().astype(_TENSOR_TYPES[element])
-
-
 _PROBED_ROWS = 200
+_WEIGHTED_ROWS = 2_000  # Quantiles of so few rows are exact, whether weighted or repeated.
+_WEIGHT = "check_step weight"
 _TOLERANCE = 1e-6
 
 
@@ -72,8 +36,18 @@ def check_step(
 ) -> dict[str, str]:
     """Fit a step, or a list of them, and raise `AssertionError` unless every route agrees.
 
-    The default `data` has the numbers `a`, `b` and `c` and the text `word`. With `scheduler`, dask
-    is tried too. Gives each check's name with `"passed"`, or with the reason that it cannot apply.
+    Args:
+        step: A step, or a list of steps.
+        data: The rows to try. The default has the numbers `a`, `b` and `c`, and the text `word`.
+        scheduler: A dask client or address. Without it, dask is not tried.
+
+    Returns:
+        Each check's name with `"passed"`, or with the reason that it cannot apply.
+
+    >>> import streamscale as ss
+    >>> results = check_step(ss.Standard("a"))
+    >>> results["weights"], results["dask"]
+    ('passed', 'no scheduler was given')
     """
     steps = [step] if isinstance(step, Step) else list(step)
     results = {}
@@ -110,7 +84,7 @@ class _Trial:
 
     @cached_property
     def lake(self) -> Path:
-        """The data in three files."""
+        """A folder that holds the data in three files."""
         (lake := self.folder / "lake").mkdir()
         for number, rows in enumerate(np.array_split(np.arange(len(self.data)), 3)):
             self.data[rows].write_parquet(lake / f"{number}.parquet")
@@ -122,7 +96,7 @@ class _Trial:
 
     @cached_property
     def probe(self) -> pl.DataFrame:
-        """Some of the rows, and then some with a gap in one column after another."""
+        """The rows to transform: some of the data's, then one with a gap in each column."""
         rows = self.data.head(_PROBED_ROWS)
         gaps = [
             rows[place % len(rows)].with_columns(pl.lit(None, dtype).alias(name))
@@ -179,16 +153,23 @@ def _dask(trial: _Trial) -> str | None:
 
 
 def _frames(trial: _Trial) -> None:
-    scaler, probe, expected = trial.scaler, trial.probe, trial.expected
+    _compare_frames(trial.scaler, trial.probe, trial.expected)
+
+
+def _compare_frames(scaler: Scaler, probe: pl.DataFrame, expected: pl.DataFrame) -> None:
     _compare(scaler.transform(probe.lazy()).collect(engine="streaming"), expected)
     _compare(pl.DataFrame(scaler.transform(probe.to_arrow())), expected)
     _compare(pl.concat(map(scaler.transform, [probe[:0], probe[:1], probe[1:]])), expected)
 
 
 def _rows(trial: _Trial) -> None:
-    for record, expected in zip(trial.probe.to_dicts(), trial.expected.to_dicts(), strict=True):
-        found = trial.scaler.transform_row(record)
-        _require(repr(found) == repr(expected), f"{record} gives {found}, not {expected}")
+    _compare_rows(trial.scaler, trial.probe, trial.expected)
+
+
+def _compare_rows(scaler: Scaler, probe: pl.DataFrame, expected: pl.DataFrame) -> None:
+    for record, wanted in zip(probe.to_dicts(), expected.to_dicts(), strict=True):
+        found = scaler.transform_row(record)
+        _require(repr(found) == repr(wanted), f"{record} gives {found}, not {wanted}")
 
 
 def _write(trial: _Trial, name: str = "written", **options: Any) -> None:
@@ -204,6 +185,27 @@ def _saved(trial: _Trial) -> None:
         _compare(scaler.params, trial.scaler.params)
         scaler.report(trial.folder / "report.html")
         scaler.drift(trial.lake, progress=False)
+
+
+def _cache(trial: _Trial) -> None:
+    cold, warm = (trial.fit(trial.lake, cache=trial.folder / "cache") for _ in range(2))
+    _require(warm.files_read == 0, "a second fit read the data again")
+    _compare(warm.transform(trial.probe), cold.transform(trial.probe))
+    trial.agrees(cold, exactly=False)  # A cache cuts the rows into other batches.
+
+
+def _weights(trial: _Trial) -> str | None:
+    """Check that a whole-number weight means the same as repeating its row."""
+    data = trial.data.head(_WEIGHTED_ROWS)
+    weights = np.random.default_rng(0).integers(0, 4, len(data))
+    weights[0] = 2  # So that some row counts, however few there are.
+    repeated = data[np.repeat(np.arange(len(data)), weights)]
+    try:
+        weighted = trial.fit(data.with_columns(pl.Series(_WEIGHT, weights)), weight=_WEIGHT)
+    except UsageError as error:
+        return str(error)
+    _compare(weighted.transform(repeated), trial.fit(repeated).transform(repeated), exactly=False)
+    return None
 
 
 def _growing(trial: _Trial) -> str | None:
@@ -242,13 +244,48 @@ def _inverse(trial: _Trial) -> str | None:
     return None
 
 
-def _odd_data(trial: _Trial) -> None:
-    """It may be refused, but by one of our errors."""
-    data, is_gap = trial.data, pl.int_range(pl.len()) % 5 == 0
-    constant, gappy = data[[0] * 20], data.select(pl.when(~is_gap).then(pl.all()))
-    for odd in (data[:1], constant, gappy, data.clear(20)):
-        with suppress(StreamscaleError):
-            trial.fit(odd).transform(odd)
+def _odd_data(trial: _Trial) -> str | None:
+    """Check the results of fits on degenerate data. A step may refuse it, which is reported."""
+    data, is_gap = trial.data.head(_PROBED_ROWS), pl.int_range(pl.len()) % 5 == 0
+    cases = {
+        "one row": data[:1],
+        "constant columns": data[[0] * 20],
+        "missing values": data.select(pl.when(~is_gap).then(pl.all())),
+        "empty columns": data.clear(20),
+    }
+    refusals = {}
+    for name, odd in cases.items():
+        try:
+            scaler = trial.fit(odd)
+            result = scaler.transform(odd)
+        except StreamscaleError as error:
+            refusals[name] = str(error)
+            continue
+        try:
+            _check_odd_result(trial, scaler, odd, result)
+        except (AssertionError, StreamscaleError) as error:
+            raise AssertionError(f"with {name}, {error}") from error
+    return (
+        f"it refuses {', '.join(refusals)}: {next(iter(refusals.values()))}" if refusals else None
+    )
+
+
+def _check_odd_result(
+    trial: _Trial, scaler: Scaler, odd: pl.DataFrame, result: pl.DataFrame
+) -> None:
+    _compare_frames(scaler, odd, result)
+    _compare_rows(scaler, odd.head(10), result.head(10))
+    _compare(pickle.loads(pickle.dumps(scaler)).transform(odd), result)
+    is_whole = odd.select(pl.all_horizontal(pl.all().is_not_null())).to_series()
+    # A formula may give NaN on any data, so only the columns that are usually finite count.
+    usual = _not_finite(trial.scaler.transform(trial.data))
+    spoilt = _not_finite(result.filter(is_whole)) - usual
+    _require(not spoilt, f"whole rows give null, NaN or infinity in {sorted(spoilt)}")
+
+
+def _not_finite(frame: pl.DataFrame) -> set[str]:
+    """Return the names of the float columns that hold a null, a NaN or an infinity."""
+    return {x.name for x in frame if x.dtype.is_float() and not np.isfinite(x.to_numpy()).all()}
 
 
 def _exported(run: Callable[[Scaler, pl.DataFrame], Any]) -> Callable[[_Trial], str | None]:
@@ -272,6 +309,45 @@ def _exported(run: Callable[[Scaler, pl.DataFrame], Any]) -> Callable[[_Trial], 
     return check
 
 
+def _in_sqlite(scaler: Scaler, data: pl.DataFrame) -> list[Sequence[Any]]:
+    """Return the output columns that the exported scaler makes."""
+    scaler = scaler.select(scaler.input_columns)
+    query, read = scaler.to_sql("data", "sqlite"), data[scaler.input_columns]
+    read = read.cast({pl.Decimal: pl.Float64, pl.Date: pl.String})
+    names = ", ".join('"' + name.replace('"', '""') + '"' for name in read.columns)
+    with closing(sqlite3.connect(":memory:")) as connection:
+        connection.execute(f"CREATE TABLE data ({names})")
+        connection.executemany(
+            f"INSERT INTO data VALUES ({', '.join('?' * read.width)})", read.rows()
+        )
+        cursor = connection.execute(query)
+        columns = zip(*cursor.fetchall(), strict=True)
+        found = {
+            about[0]: column for about, column in zip(cursor.description, columns, strict=True)
+        }
+    return [found[name] for name in scaler.output_columns]
+
+
+def _in_onnx(scaler: Scaler, data: pl.DataFrame) -> list[Sequence[Any]]:
+    """Return the output columns that the exported scaler makes."""
+    from onnxruntime import InferenceSession
+
+    session = InferenceSession(scaler.to_onnx().SerializeToString())
+    if any(is_sequence(data.schema[name]) for name in scaler.input_columns):
+        raise UsageError("A tensor has no place for a list that is null.")
+    feed = {given.name: _tensor(data[given.name], given.type) for given in session.get_inputs()}
+    return list(session.run(None, feed))
+
+
+def _tensor(column: pl.Series, kind: str) -> np.ndarray:
+    element = kind.removeprefix("tensor(").removesuffix(")")
+    if element == "string":
+        return column.cast(pl.String).fill_null("").to_numpy()
+    numbers = column.to_physical() if column.dtype == pl.Date else column
+    numbers = numbers.cast(pl.Float64) if element in ("double", "float") else numbers
+    return numbers.to_numpy().astype(_TENSOR_TYPES[element])
+
+
 _CHECKS: dict[str, Callable[[_Trial], str | None]] = {
     "options": _options,
     "threads": _threads,
@@ -280,9 +356,11 @@ _CHECKS: dict[str, Callable[[_Trial], str | None]] = {
     "rows": _rows,
     "write": _write,
     "saved": _saved,
+    "cache": _cache,
+    "weights": _weights,
     "update and merge": _growing,
     "inverse": _inverse,
     "odd data": _odd_data,
-    "sql": _exported(in_sqlite),
-    "onnx": _exported(in_onnx),
+    "sql": _exported(_in_sqlite),
+    "onnx": _exported(_in_onnx),
 }

@@ -11,14 +11,26 @@ from polars.testing import assert_frame_equal
 
 import streamscale as ss
 from streamscale.base.hashing import content_hash
-from streamscale.extend import Affine, EachColumn, check_step
+from streamscale.extend import Affine, EachColumn, Formula, check_step, stats
 from streamscale.extend.checks import _sample
 from streamscale.steps import KINDS
 from tests.backends.test_onnx import run_onnx
-from tests.extend.steps import EveryOperator, GroupMedian, MeanOf, Pareto, Ramps, Ratio, Share
+from tests.extend.steps import (
+    EveryOperator,
+    Geometric,
+    GroupMedian,
+    LogSums,
+    MeanOf,
+    OverWidestGap,
+    Pareto,
+    Ramps,
+    Ratio,
+    Share,
+)
 from tests.support import fit, lake_of
 
 NO_INVERSE, NO_UPDATE, NO_EXPORT = {"inverse"}, {"update and merge"}, {"sql", "onnx"}
+FUSSY = {"odd data"}  # It refuses some of that, such as a single row or an empty target.
 STEPS = [
     ([ss.Auto()], set()),
     ([ss.Bins()], NO_INVERSE),
@@ -49,31 +61,37 @@ STEPS = [
     ([ss.Impute(strategy="most_frequent", by="word"), ss.Standard()], NO_INVERSE),
     ([ss.Clip(by="word")], NO_INVERSE),
     ([ss.Clip("pair", by="word")], NO_INVERSE | NO_EXPORT),
-    ([ss.PCA()], set()),
-    ([ss.PCA("c", "a", n_components=1, whiten=True)], set()),
-    ([ss.Standard(), ss.PCA(), ss.MinMax("pc0")], NO_UPDATE),
-    ([ss.OneHot("word"), ss.Standard("word_elm")], NO_UPDATE),
-    ([ss.OneHot("word"), ss.PCA("word_ash", "a", "word_elm")], NO_UPDATE),
+    ([ss.PCA()], FUSSY),
+    ([ss.PCA("c", "a", n_components=1, whiten=True)], FUSSY),
+    ([ss.Standard(), ss.PCA(), ss.MinMax("pc0")], NO_UPDATE | FUSSY),
+    ([ss.OneHot("word"), ss.Standard("word_elm")], NO_UPDATE | FUSSY),
+    ([ss.OneHot("word"), ss.PCA("word_ash", "a", "word_elm")], NO_UPDATE | FUSSY),
     ([ss.Normalize()], NO_INVERSE),
     ([ss.Normalize("pair", "a", "c", norm="l1"), ss.Standard("a")], NO_INVERSE | NO_EXPORT),
-    ([ss.Target(target="a")], NO_INVERSE),
-    ([ss.Target("c", target="word", fold_by="b"), ss.Standard("c_elm")], NO_INVERSE | NO_UPDATE),
+    ([ss.Target(target="a")], NO_INVERSE | FUSSY),
+    (
+        [ss.Target("c", target="word", fold_by="b"), ss.Standard("c_elm")],
+        NO_INVERSE | NO_UPDATE | FUSSY,
+    ),
     ([ss.Auto(model="linear", target="a")], NO_INVERSE | NO_UPDATE | NO_EXPORT),  # For its list.
     ([ss.Auto("b", "c", "word", model="linear", target="a")], NO_INVERSE | NO_UPDATE),
     ([ss.Auto(model="tree", target="a")], NO_EXPORT),
     ([ss.Derive(k="floor(b)"), ss.Standard("a", by="k")], {"onnx"}),
     ([ss.Bins("b", n_bins=3), ss.Robust("a", by="b")], NO_INVERSE | NO_UPDATE),
     ([ss.Missing(values="elm"), ss.Impute("a", by="word"), ss.Standard("a")], NO_INVERSE),
-    ([ss.Derive(t="a * 2"), ss.Target("word", target="t")], NO_INVERSE),
+    ([ss.Derive(t="a * 2"), ss.Target("word", target="t")], NO_INVERSE | FUSSY),
     ([ss.Derive(t="a * 2"), ss.Auto("b", "word", model="tree", target="t")], set()),
-    ([Pareto(power=0.25)], set()),
-    ([ss.Impute(), Pareto()], NO_INVERSE),
+    ([Pareto(power=0.25)], FUSSY),
+    ([ss.Impute(), Pareto()], NO_INVERSE | FUSSY),
+    ([Geometric()], set()),
+    ([ss.Impute(), Geometric()], NO_INVERSE | NO_UPDATE),
+    ([OverWidestGap("a", "b")], {"weights"}),
     ([Share()], NO_INVERSE),
     ([EveryOperator("a")], NO_INVERSE),
     ([Ratio("a", "b"), ss.Standard("ratio", "a")], set()),
-    ([Ramps("b", "c")], NO_INVERSE),
-    ([GroupMedian("a", by="word"), ss.Ordinal("word")], set()),
-    ([MeanOf("word", other="b")], NO_INVERSE),
+    ([Ramps("b", "c")], NO_INVERSE | FUSSY),
+    ([GroupMedian("a", by="word"), ss.Ordinal("word")], FUSSY),
+    ([MeanOf("word", other="b")], NO_INVERSE | FUSSY),
 ]
 DATA = _sample().with_columns(pair=pl.concat_list("a", "b"), words=pl.concat_list("word"))
 DAY = (pl.col("a") * 100).cast(pl.Int32).cast(pl.Date)
@@ -166,9 +184,37 @@ class Doubling(Pareto):
         super().__init__(*columns, power=2 * power)
 
 
+class UnweightedLogSums(LogSums):
+    def of(self, values, weights):
+        return super().of(values, np.ones(len(values)))
+
+
+class IgnoringWeights(EachColumn):
+    def statistics(self, x):
+        return [UnweightedLogSums(x)]
+
+    def build(self, x, found):
+        [(count, total)] = found
+        return [Affine(total / count, 1)]
+
+
+class DividingByZero(EachColumn):
+    def statistics(self, x):
+        return [stats.moments(x)]
+
+    def build(self, x, found):
+        return [Formula.of(lambda v: v / found[0].std())]
+
+
 @pytest.mark.parametrize(
     ("step", "check"),
-    [(Restless(), "threads"), (Positional("a"), "options"), (Doubling(), "options")],
+    [
+        (Restless(), "threads"),
+        (Positional("a"), "options"),
+        (Doubling(), "options"),
+        (IgnoringWeights("a"), "weights"),
+        (DividingByZero("a"), "odd data"),
+    ],
 )
 def test_a_faulty_step_fails(step, check):
     with pytest.raises(AssertionError, match=f"fails the check '{check}'"):
