@@ -1,19 +1,21 @@
 """A graph as a lazy Polars plan. Every expression is elementwise, so the plan streams."""
 
+import operator
 from collections import Counter
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import polars as pl
 
 from streamscale import graph as op
+from streamscale.backends.arithmetic import Primitives, evaluate, tree_of
 from streamscale.backends.eager import Kernels
 from streamscale.backends.eager.kernels import Kernel
 from streamscale.backends.eager.values import as_series
 from streamscale.base.columns import col, frame_of, is_sequence, unnamed
 from streamscale.graph.conversions import conversions
-from streamscale.graph.signatures import result_types
+from streamscale.graph.signatures import group_keys, result_types
 
 
 class _Expression(NamedTuple):
@@ -76,28 +78,29 @@ class _Lowering:
 def _native(
     operation: op.Operation, value: _Expression, result: pl.DataType
 ) -> list[pl.Expr] | None:
-    """The expressions for what Polars does as well as the kernels, and to the same bits."""
-    x = value.expr.cast(result)
-    match operation:
-        case op.Round():
-            return [x]
-        case _ if is_sequence(result):
-            return None
-        case op.Affine(center, scale, None):
-            return [x - center if scale == 1 else (x - center) / _beside(x, scale)]
-        case op.Stretch(width, addend=addend):
-            return [x * width + addend]
-        case op.Clamp(lower, upper, groups=None):
-            return [x.clip(lower, upper)]
-        case op.SignedLog():
-            return [x.sign() * x.abs().log1p()]
-        case op.Fill(fill, indicator, None):
-            x = x.fill_nan(None) if result.is_float() else x
-            filled = x.fill_null(pl.lit(fill).first().cast(result))
-            return [filled, x.is_null().cast(pl.UInt8)] if indicator else [filled]
-        case op.Indicators(multi_hot=False):
-            return [value.expr.eq_missing(code).cast(result) for code, _ in operation.named()]
-    return None
+    """Return Polars' own expressions for an operation, or None if it needs a kernel."""
+    rule = _RULES.get(type(operation))
+    if rule is None or group_keys(operation) is not None:
+        return None
+    if is_sequence(result) and not isinstance(operation, op.Round):
+        return None
+    return rule(operation, value.expr, result)
+
+
+def _arithmetic(operation: op.Operation, x: pl.Expr, result: pl.DataType) -> list[pl.Expr]:
+    return [evaluate(tree_of(operation), [x.cast(result)], _PRIMITIVES)]
+
+
+def _fill(fill: op.Fill, x: pl.Expr, result: pl.DataType) -> list[pl.Expr]:
+    x = x.cast(result).fill_nan(None) if result.is_float() else x.cast(result)
+    filled = x.fill_null(pl.lit(fill.value).first().cast(result))
+    return [filled, x.is_null().cast(pl.UInt8)] if fill.indicator else [filled]
+
+
+def _indicators(indicators: op.Indicators, x: pl.Expr, result: pl.DataType) -> list[pl.Expr] | None:
+    if indicators.multi_hot:
+        return None
+    return [x.eq_missing(code).cast(result) for code, _ in indicators.named()]
 
 
 def _beside(x: pl.Expr, divisor: float) -> pl.Expr:
@@ -126,3 +129,24 @@ def _by_kernel(kernel: Kernel, inputs: list[pl.Expr], dtypes: list[pl.DataType])
     result = dtypes[0] if len(dtypes) == 1 else pl.Struct(dict(zip(names, dtypes, strict=True)))
     named = [expr.alias(f"input {number}") for number, expr in enumerate(inputs)]
     return pl.map_batches(named, run, result, is_elementwise=True)
+
+
+_PRIMITIVES: Primitives = {
+    "number": float,
+    "+": operator.add,
+    "-": operator.sub,
+    "*": operator.mul,
+    "divide": lambda x, divisor: x / _beside(x, divisor),
+    "abs": abs,
+    "log1p": pl.Expr.log1p,
+    "copysign": lambda size, x: x.sign() * size,
+}
+
+# Polars runs these as fast as the kernels do, and to the same bits. The kernels run all the rest.
+_RULES: dict[type, Callable[[Any, pl.Expr, pl.DataType], list[pl.Expr] | None]] = {
+    **dict.fromkeys([op.Affine, op.Stretch, op.SignedLog], _arithmetic),
+    op.Clamp: lambda clamp, x, result: [x.cast(result).clip(clamp.lower, clamp.upper)],
+    op.Fill: _fill,
+    op.Indicators: _indicators,
+    op.Round: lambda _, x, result: [x.cast(result)],
+}

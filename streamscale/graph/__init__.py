@@ -2,7 +2,7 @@
 
 from streamscale.graph.dates import DateParts
 from streamscale.graph.expression.evaluation import RowExpression
-from streamscale.graph.expression.formula import Formula
+from streamscale.graph.expression.formula import Formula, Term, maximum, minimum, where
 from streamscale.graph.folds import Fold, FoldMap, LeakCheck
 from streamscale.graph.graph import Column, Graph, Node
 from streamscale.graph.lookups import Indicators, Lookup, Map
@@ -67,5 +67,9 @@ __all__ = [
     "RowNorm",
     "SignedLog",
     "Stretch",
+    "Term",
     "Undo",
+    "maximum",
+    "minimum",
+    "where",
 ]

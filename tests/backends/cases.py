@@ -1,5 +1,6 @@
-"""What every target is tried on. A new step is a line in `CHAINS`."""
+"""What every backend is tried on. A new step is a line in `CHAINS`."""
 
+import struct
 from datetime import date
 from decimal import Decimal
 
@@ -130,3 +131,38 @@ def assert_close(got, expected, *, nan_is_null):
             tolerance,
             err_msg=wanted.name,
         )
+
+
+def bits(row):
+    return [
+        (
+            name,
+            ("nan" if value != value else struct.pack("d", value))
+            if isinstance(value, float)
+            else (type(value), value),
+        )
+        for name, value in row.items()
+    ]
+
+
+def run_onnx(scaler, data, *, matrix=False):
+    import onnx
+    import onnxruntime
+
+    model = scaler.to_onnx(matrix=matrix)
+    onnx.checker.check_model(model, full_check=True)
+    session = onnxruntime.InferenceSession(model.SerializeToString())
+    assert [tensor.name for tensor in session.get_inputs()] == scaler.input_columns
+    names = [tensor.name.removesuffix("_out") for tensor in session.get_outputs()]
+    assert names == (["features"] if matrix else scaler.output_columns)
+    kinds = {"tensor(double)": np.float64, "tensor(float)": np.float32, "tensor(int64)": np.int64}
+    feed = {}
+    for tensor in session.get_inputs():
+        values = data[tensor.name].alias("v")
+        values = values.to_physical() if values.dtype == pl.Date else values
+        feed[tensor.name] = (
+            np.array(values.to_list(), kinds[tensor.type])
+            if tensor.type in kinds
+            else values.fill_null("").to_numpy()
+        )
+    return session.run(None, feed)

@@ -3,9 +3,13 @@ import glob
 import os
 import shutil
 import socket
+import sqlite3
 import subprocess
 import tempfile
 import time
+from contextlib import closing
+from datetime import date
+from decimal import Decimal
 
 import numpy as np
 import polars as pl
@@ -113,3 +117,62 @@ def mysql():
                     yield connection
             finally:
                 server.kill()
+
+
+def quoted(name):
+    return '"' + name.replace('"', '""') + '"'
+
+
+@pytest.fixture(params=["duckdb", "sqlite", "postgres"])
+def database(request):
+    """Runs a scaler's query over a frame, and gives the names and the rows."""
+    import duckdb
+
+    dialect = request.param
+    types = {
+        pl.String: "TEXT",
+        pl.Float64: "DOUBLE PRECISION",
+        pl.Float32: "REAL",
+        pl.Datetime("us"): "TIMESTAMP",
+        pl.Datetime("us", "Europe/Paris"): "TIMESTAMPTZ",
+        pl.Time: "TIME",
+        pl.Duration: "INTERVAL",
+        pl.Date: "DATE",
+        pl.Boolean: "BOOLEAN",
+        pl.Decimal: "DECIMAL(9, 2)",
+    }
+
+    def run(connection, scaler, data):
+        columns = ", ".join(
+            f"{quoted(name)} {types.get(dtype) or types.get(dtype.base_type(), 'BIGINT')}"
+            for name, dtype in data.schema.items()
+        )
+        cursor, rows = connection.cursor(), data.rows()
+        if dialect == "sqlite":
+            rows = [
+                [str(value) if isinstance(value, date | Decimal) else value for value in row]
+                for row in rows
+            ]
+        cursor.execute('DROP TABLE IF EXISTS "my ""table"')
+        cursor.execute(f'CREATE TABLE "my ""table" ({columns})')
+        if dialect == "duckdb":
+            cursor.register(
+                "given", data.to_arrow().rename_columns(list(map(str, range(data.width))))
+            )
+            cursor.execute('INSERT INTO "my ""table" FROM given')
+        else:
+            marks = ", ".join(["%s" if dialect == "postgres" else "?"] * data.width)
+            cursor.executemany(f'INSERT INTO "my ""table" VALUES ({marks})', rows)
+        cursor.execute(scaler.to_sql('my "table', dialect))
+        return [field[0] for field in cursor.description], sorted(
+            cursor.fetchall(), key=lambda row: row[0]
+        )
+
+    if dialect == "postgres":
+        server = request.getfixturevalue("postgres")
+        yield dialect, lambda *arguments: run(server, *arguments)
+        return
+    with closing(
+        duckdb.connect() if dialect == "duckdb" else sqlite3.connect(":memory:")
+    ) as connection:
+        yield dialect, lambda *arguments: run(connection, *arguments)

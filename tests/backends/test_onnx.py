@@ -1,34 +1,12 @@
 """Exported ONNX, run in onnxruntime, beside the Polars plan."""
 
 import numpy as np
-import onnx
-import onnxruntime
 import polars as pl
 import pytest
 
 import streamscale as ss
-from tests.backends.cases import OTHER_TYPES, assert_close
+from tests.backends.cases import OTHER_TYPES, assert_close, run_onnx
 from tests.support import fit
-
-
-def run_onnx(scaler, data, *, matrix=False):
-    model = scaler.to_onnx(matrix=matrix)
-    onnx.checker.check_model(model, full_check=True)
-    session = onnxruntime.InferenceSession(model.SerializeToString())
-    assert [tensor.name for tensor in session.get_inputs()] == scaler.input_columns
-    names = [tensor.name.removesuffix("_out") for tensor in session.get_outputs()]
-    assert names == (["features"] if matrix else scaler.output_columns)
-    kinds = {"tensor(double)": np.float64, "tensor(float)": np.float32, "tensor(int64)": np.int64}
-    feed = {}
-    for tensor in session.get_inputs():
-        values = data[tensor.name].alias("v")
-        values = values.to_physical() if values.dtype == pl.Date else values
-        feed[tensor.name] = (
-            np.array(values.to_list(), kinds[tensor.type])
-            if tensor.type in kinds
-            else values.fill_null("").to_numpy()
-        )
-    return session.run(None, feed)
 
 
 def test_onnx_agrees(case):

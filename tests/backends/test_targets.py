@@ -1,6 +1,5 @@
 """The plan, the row and the written file agree, and what cannot be exported is refused."""
 
-import struct
 from decimal import Decimal
 
 import numpy as np
@@ -8,19 +7,8 @@ import polars as pl
 import pytest
 
 import streamscale as ss
+from tests.backends.cases import bits
 from tests.support import fit, lake_of, quietly, run_python
-
-
-def bits(row):
-    return [
-        (
-            name,
-            ("nan" if value != value else struct.pack("d", value))
-            if isinstance(value, float)
-            else (type(value), value),
-        )
-        for name, value in row.items()
-    ]
 
 
 def test_a_row_has_the_same_bits_alone_in_a_batch_in_a_file_and_in_python(case, tmp_path):

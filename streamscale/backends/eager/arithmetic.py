@@ -1,160 +1,57 @@
-"""Operations on float64 arrays. NumPy's logarithms and exponentials differ in the last bit from
-the C library's, which Polars and Python use, so they are never called on the way forward.
+"""Arithmetic on float64 arrays: NumPy's primitives, and what is not written as a tree.
+
+NumPy's logarithms, exponentials and sines can differ in the last bit from the C library's, which
+Polars and Python use. So only inverses call NumPy's.
 """
 
 import math
-import operator
 from collections.abc import Callable, Sequence
-from functools import cache, reduce
+from functools import cache, partial, reduce
 
 import numpy as np
 import polars as pl
 import pyarrow as pa
 
 from streamscale import graph as op
-from streamscale.backends import normal
+from streamscale.backends.arithmetic import INFIX, compiled, tree_of
 from streamscale.backends.eager.values import Value, as_numbers
 from streamscale.base.arrays import Array
 
 _FEW_VALUES = 512  # Up to this many, Python's `math` is done before a call to Polars has begun.
+_FEW_ROWS = 2048  # Up to here, crossing to NumPy and back costs more than the arithmetic.
 _LISTED_LOGS = 1 << 15
 _BLOCK = 1 << 15  # Cells that stay in the processor's cache.
 
 
-def elementwise(operation: op.Operation) -> Callable[[Array], Array]:
-    """The function takes an array of any numeric type."""
-    if isinstance(operation, op.Affine):
-        center, scale = operation.center, operation.scale
-
-        def affine(x: Array) -> Array:
-            centred: Array = np.subtract(x, center, dtype=np.float64)
-            centred /= scale
-            return centred
-
-        return affine
-    function = _on_floats(operation)
-    return lambda x: function(x.astype(np.float64, copy=False))
+def function_of(operation: op.Operation, inputs: int) -> Callable[..., Array]:
+    """Return the function of float64 arrays for an operation that is written as a tree."""
+    return compiled(tree_of(operation), inputs, _PRIMITIVES)
 
 
-def _on_floats(operation: op.Operation) -> Callable[[Array], Array]:
-    match operation:
-        case op.Stretch(width, addend=addend):
-            return lambda x: x * width + addend
-        case op.Clamp(lower, upper):
-            low, high = -np.inf if lower is None else lower, np.inf if upper is None else upper
-            return lambda x: clamp(x, low, high)
-        case op.SignedLog():
-            return lambda x: np.copysign(_log1p(abs(x)), x)
-        case op.PowerTransform():
-            return lambda x: operation.evaluate(x, _MEANINGS, _if_below)
-        case op.Undo(op.PowerTransform() as bend):
-            return lambda y: _unbend(bend, y)
-        case op.Interpolate():
-            segments = operation.segments()
-            return lambda x: _interpolate(x, *segments)
-        case op.Probit():
-            return _probit
-        case op.Nearest():
-            return np.rint
-        case op.Undo(op.SignedLog()):
-            return lambda y: np.copysign(np.expm1(abs(y)), y)
-        case op.Undo(op.Interpolate() as ranks):
-            levels, knots = ranks.levels, ranks.knots
-            return lambda y: np.where(np.isinf(y), y, np.interp(y, levels, knots))
-        case op.Undo(op.Probit()):
-            return _normal_level
-    raise AssertionError(operation)
+def inverse_signed_log(y: Array) -> Array:
+    return np.asarray(np.copysign(np.expm1(abs(y)), y))
 
 
-def clamp(x: Array, low: Array | float, high: Array | float) -> Array:
-    """Unlike `clip`, this keeps the sign of a zero that meets a bound of zero."""
-    return np.where(x < low, low, np.where(x > high, high, x))
+def inverse_interpolation(levels: Array, knots: Array, y: Array) -> Array:
+    return np.where(np.isinf(y), y, np.interp(y, levels, knots))
 
 
-def _if_below(a: Array, b: Array, then: Array, otherwise: Array) -> Array:
-    return np.where(a < b, then, otherwise)
-
-
-def _unbend(bend: op.PowerTransform, y: Array) -> Array:
-    below, above = bend.arms
-    is_negative = (y < below.offset + above.offset) & bend.signed
+def inverse_power(power: op.PowerTransform, y: Array) -> Array:
+    below, above = power.arms
+    is_negative = (y < below.offset + above.offset) & power.signed
     start, unit, exponent, weight, offset = (
         np.where(is_negative, *pair) for pair in zip(below, above, strict=True)
     )
     curve = (y - offset) / weight
     level = np.where(exponent == 0, curve, np.log1p(exponent * curve) / exponent)
-    size = start + unit * np.expm1(level) if bend.signed else unit * np.exp(level)
+    size = start + unit * np.expm1(level) if power.signed else unit * np.exp(level)
     return np.where(np.isinf(y), y, np.where(is_negative, -size, size))
 
 
-def _log1p(x: Array) -> Array:
-    """Of sizes, which are mostly counts. A table gives those five times as fast."""
-    if len(x) <= _FEW_VALUES:
-        return np.fromiter(map(math.log1p, x.tolist()), np.float64, len(x))
-    if np.mean(_as_counts(x[:_FEW_VALUES]) == x[:_FEW_VALUES]) < 0.5:
-        return pl.Series(x).log1p().to_numpy()
-    counts = _as_counts(x)
-    logs, others = _logs_of_counts().take(counts), np.flatnonzero(counts != x)
-    logs[others] = _log1p(x[others])
-    return logs
-
-
-def _as_counts(x: Array) -> Array:
-    counts: Array = np.fmin(x, _LISTED_LOGS - 1).astype(np.int64)
-    return counts
-
-
-@cache
-def _logs_of_counts() -> Array:
-    return pl.Series(np.arange(float(_LISTED_LOGS))).log1p().to_numpy()
-
-
-def _log(x: Array) -> Array:
-    return pl.Series(np.atleast_1d(x)).log().to_numpy()
-
-
-def _exp(x: Array) -> Array:
-    return pl.Series(np.atleast_1d(x)).exp().to_numpy()
-
-
-def _interpolate(values: Array, knots: Array, at: Array, after: Array, slopes: Array) -> Array:
-    held = values.clip(knots[0], knots[-1])
-    knot = np.searchsorted(knots, held, "right") - 1
-    beyond = held - knots[knot]
-    levels = np.where(beyond == 0, at[knot], after[knot] + beyond * slopes[knot])
-    levels[values > knots[-1]] = 1
-    return np.where(np.isfinite(values), levels, values)
-
-
-def _probit(level: Array) -> Array:
-    held = level.clip(op.Probit.MARGIN, 1 - op.Probit.MARGIN)
-    q, depth = held - 0.5, np.sqrt(-_log(np.minimum(held, 1 - held)))
-    is_central = abs(q) <= normal.CENTRAL_REACH
-    z = np.where(is_central, normal.central(q), np.copysign(normal.tail(depth), q))
-    return np.where(np.isfinite(level), z, level)
-
-
-def _normal_level(z: Array) -> Array:
+def inverse_probit(z: Array) -> Array:
     level = pl.Series(z * -math.sqrt(0.5)).erfc().to_numpy() * 0.5
     edge = op.Probit.MARGIN * 1.0001  # The ends were held at the margin, then perhaps rounded.
     return np.select([~np.isfinite(z), level < edge, level > 1 - edge], [z, 0.0, 1.0], level)
-
-
-_MEANINGS: dict[str, Callable[..., object]] = {
-    "number": np.float64,
-    "+": operator.add,
-    "-": operator.sub,
-    "*": operator.mul,
-    "/": lambda a, b: a / (b + 0.0),
-    "abs": abs,
-    "sqrt": np.sqrt,
-    "log": _log,
-    "exp": _exp,
-}
-
-
-def formula(operation: op.Formula, columns: Sequence[Array]) -> Array:
-    return np.asarray(operation.evaluate(columns, _MEANINGS))
 
 
 def project(operation: op.Project, columns: Sequence[Array]) -> Array:
@@ -210,9 +107,6 @@ def _or_one(divisor: Array) -> Array:
     return np.where(divisor > 0, divisor, 1.0)
 
 
-_FEW_ROWS = 2048  # Up to here, crossing to NumPy and back costs more than the arithmetic.
-
-
 class RoundedScaling:
     def __init__(self, affine: op.Affine, rounding: op.Round) -> None:
         self.center, self.scale, self.dtype = affine.center, affine.scale, rounding.dtype
@@ -239,3 +133,49 @@ class RoundedScaling:
             centred = np.subtract(block, self.center, out=scratch[: len(block)], dtype=np.float64)
             np.divide(centred, self.scale, out=result[start : start + _BLOCK], dtype=np.float64)
         return numbers.holding(result)
+
+
+def _log1p(x: Array) -> Array:
+    """Of sizes, which are mostly counts. A table gives those five times as fast."""
+    if len(x) <= _FEW_VALUES:
+        return np.fromiter(map(math.log1p, x.tolist()), np.float64, len(x))
+    if np.mean(_as_counts(x[:_FEW_VALUES]) == x[:_FEW_VALUES]) < 0.5:
+        return pl.Series(x).log1p().to_numpy()
+    counts = _as_counts(x)
+    logs, others = _logs_of_counts().take(counts), np.flatnonzero(counts != x)
+    logs[others] = _log1p(x[others])
+    return logs
+
+
+def _as_counts(x: Array) -> Array:
+    counts: Array = np.fmin(x, _LISTED_LOGS - 1).astype(np.int64)
+    return counts
+
+
+@cache
+def _logs_of_counts() -> Array:
+    return pl.Series(np.arange(float(_LISTED_LOGS))).log1p().to_numpy()
+
+
+def _in_polars(method: str, x: Array) -> Array:
+    result: pl.Series = getattr(pl.Series(np.atleast_1d(x)), method)()
+    return result.to_numpy()
+
+
+_PRIMITIVES: dict[str, Callable[..., object] | str] = {
+    **INFIX,
+    **{name: partial(_in_polars, name) for name in ("log", "exp", "sin", "cos")},
+    **{name: getattr(np, name) for name in ("abs", "sqrt", "floor", "clip", "copysign")},
+    "number": np.float64,
+    "table": np.array,
+    "-": partial(np.subtract, dtype=np.float64),
+    "/": lambda a, b: a / (b + 0.0),
+    "pow": lambda a, b: np.float_power(a + 0.0, b),  # Unlike `power`, it calls the C library.
+    "log1p": _log1p,
+    "lesser": np.minimum,
+    "is_nan": np.isnan,
+    "is_finite": np.isfinite,
+    "choose": np.where,
+    "search": lambda x, table: table.searchsorted(x, "right") - 1,
+    "pick": lambda index, table: table[index],
+}

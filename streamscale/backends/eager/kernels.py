@@ -1,13 +1,16 @@
 """The function that runs each node on a batch."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial, reduce
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 import polars as pl
 
 from streamscale import graph as op
+from streamscale.backends import rule_for
+from streamscale.backends.arithmetic import DEFINITIONS
 from streamscale.backends.eager import arithmetic, folds, tables
 from streamscale.backends.eager.dates import date_parts, read_times
 from streamscale.backends.eager.values import Numbers, Value, any_null, as_numbers, as_series
@@ -18,6 +21,59 @@ from streamscale.graph.expression.evaluation import RowExpression
 from streamscale.graph.expression.types import plain
 from streamscale.graph.nullify import not_a_number
 from streamscale.graph.signatures import result_types
+
+# A kernel takes a node's inputs, then its keys. It returns a list if it can have several outputs.
+Kernel: TypeAlias = Callable[..., Value | list[Value]]
+Rule: TypeAlias = Callable[[op.Node, Any], Kernel]
+
+
+class Kernels(dict[op.Node, Kernel]):
+    """The kernel for each node, made on first use and kept, since some hold large tables."""
+
+    def __missing__(self, node: op.Node) -> Kernel:
+        self[node] = kernel = rule_for(_RULES, node, "run on a frame")(node, node.operation)
+        return kernel
+
+
+def _arithmetic(node: op.Node, operation: op.Operation) -> Kernel:
+    function = arithmetic.function_of(operation, len(node.inputs))
+    return partial(_elementwise if len(node.inputs) == 1 else _across, function)
+
+
+def _affine(node: op.Node, affine: op.Affine) -> Kernel:
+    if affine.keyed:
+        return tables.KeyedScaler(node.inputs[0].name, affine, inverse=False)
+    function = arithmetic.function_of(affine, 1)
+
+    def scaled(value: Value) -> Value:
+        # The subtraction widens the values. With a widened copy, it takes five times as long.
+        numbers = as_numbers(value)
+        return numbers.holding(function(numbers.values))
+
+    return scaled
+
+
+def _clamp(node: op.Node, clamp: op.Clamp) -> Kernel:
+    # Unknown groups are logged by use, so that a scaling of the same column does not count twice.
+    return tables.GroupClamper(node.use, clamp) if clamp.groups else _arithmetic(node, clamp)
+
+
+def _filler(node: op.Node, fill: op.Fill) -> Kernel:
+    if fill.groups:
+        return tables.GroupFiller(node.use, fill, partial(_fill, fill))
+    return partial(_fill, fill, fill.value.item())
+
+
+def _one_hot(_: op.Node, indicators: op.Indicators) -> Kernel:
+    if indicators.multi_hot:
+        return tables.MultiHot(indicators)
+    codes = np.array([code for code, _ in indicators.named()], np.int32)
+    return partial(_indicators, codes[:, None])
+
+
+def _undo(node: op.Node, undo: op.Undo) -> Kernel:
+    forward = replace(node, operation=undo.operation)
+    return rule_for(_INVERSE_RULES, forward, "be inverted")(node, undo.operation)
 
 
 class Nullifier:
@@ -94,83 +150,9 @@ def _read(name: str, blank: pl.Series, clock: DateParts | None, value: Value) ->
     return from_microseconds(pl.Series(instants).set(nulls, None), blank.dtype)
 
 
-# Of the inputs, then the keys. It gives a list if the operation can have several outputs.
-Kernel: TypeAlias = Callable[..., Value | list[Value]]
-
-
-class Kernels(dict[op.Node, Kernel]):
-    """Kernels are made on first use and kept, since some hold large tables."""
-
-    def __missing__(self, node: op.Node) -> Kernel:
-        self[node] = kernel = _kernel(node)
-        return kernel
-
-
-def _kernel(node: op.Node) -> Kernel:
-    name = node.inputs[0].name
-    match operation := node.operation:
-        case op.Affine(keyed=op.Keyed()):
-            return tables.KeyedScaler(name, operation, inverse=False)
-        case op.Undo(op.Affine() as affine):
-            return tables.KeyedScaler(name, affine, inverse=True)
-        case op.Lookup():
-            return tables.CategoryCoder(name, operation)
-        case op.Undo(op.Lookup() as lookup):
-            return partial(tables.decode, lookup)
-        case op.Indicators(multi_hot=True):
-            return tables.MultiHot(operation)
-        case op.Undo(op.Indicators(multi_hot=True) as indicators):
-            return partial(tables.hot_codes, indicators)
-        case op.RowExpression():
-            return partial(expression, operation)
-        case op.DateParts():
-            return partial(date_parts, name, operation)
-        case op.Indicators():
-            codes = np.array([code for code, _ in operation.named()], np.int32)
-            return partial(_indicators, codes[:, None])
-        case op.Undo(op.Indicators() as indicators):
-            return partial(tables.hot_code, indicators)
-        case op.Map():
-            return tables.Mapper(operation)
-        case op.Nullify():
-            return Nullifier(name, operation)
-        case op.HashCode(count):
-            return partial(hash_code, count)
-        case op.Join():
-            return join
-        case op.Copy():
-            return _copy
-        case op.Fold():
-            return partial(folds.fold, operation)
-        case op.FoldMap():
-            return folds.FoldMapper(operation)
-        case op.LeakCheck():
-            return folds.LeakChecker(node.inputs[2].name, operation)
-        # These two are logged by use, so that a scaling of the same column does not count twice.
-        case op.Clamp(groups=op.Groups()):
-            return tables.GroupClamper(node.use, operation)
-        case op.Fill(groups=op.Groups()):
-            return tables.GroupFiller(node.use, operation, partial(_fill, operation))
-        case op.Fill():
-            return partial(_fill, operation, operation.value.item())
-        case op.Undo(op.Fill()):
-            return _unfill
-        case op.Bucket(edges):
-            return partial(_bucket, edges)
-        case op.Round(dtype):
-            return partial(_round, np.dtype("f4" if dtype == pl.Float32 else "f8"))
-        case op.Formula():
-            return partial(_formula, operation)
-        case op.Project():
-            return partial(_project, operation)
-        case op.RowNorm(norm):
-            return partial(_normalize, norm)
-    return partial(_elementwise, arithmetic.elementwise(operation))
-
-
 def _elementwise(function: Callable[[np.ndarray], np.ndarray], value: Value) -> Value:
-    values, nulls, elements = as_numbers(value)
-    return Numbers(function(values), nulls, elements)
+    numbers = as_numbers(value)
+    return numbers.holding(function(numbers.floats))
 
 
 def _copy(value: Value) -> Value:
@@ -221,10 +203,9 @@ def _unfill(value: Value, indicator: Value) -> Value:
     return as_series(value).alias("value").set(pl.Series(flags.missing | (flags.values != 0)), None)
 
 
-def _formula(formula: op.Formula, *values: Value) -> Value:
+def _across(function: Callable[..., np.ndarray], *values: Value) -> Value:
     columns = list(map(as_numbers, values))
-    result = arithmetic.formula(formula, [column.floats for column in columns])
-    return Numbers(result, any_null(columns), columns[0].elements)
+    return Numbers(function(*(column.floats for column in columns)), any_null(columns))
 
 
 def _project(project: op.Project, *values: Value) -> list[Value]:
@@ -241,3 +222,43 @@ def _normalize(norm: str, *values: Value) -> list[Value]:
         return [first.holding(arithmetic.normalize_lists(norm, first.floats, first.nulls, rows))]
     arrays, nulls, _ = zip(*columns, strict=True)
     return list(map(Numbers, arithmetic.normalize_rows(norm, arrays, nulls), nulls))
+
+
+_RULES: dict[type, Rule] = {
+    **dict.fromkeys(DEFINITIONS, _arithmetic),
+    op.Affine: _affine,
+    op.Bucket: lambda _, bucket: partial(_bucket, bucket.edges),
+    op.Clamp: _clamp,
+    op.Copy: lambda *_: _copy,
+    op.DateParts: lambda node, parts: partial(date_parts, node.inputs[0].name, parts),
+    op.Fill: _filler,
+    op.Fold: lambda _, fold: partial(folds.fold, fold),
+    op.FoldMap: lambda _, table: folds.FoldMapper(table),
+    op.HashCode: lambda _, hashing: partial(hash_code, hashing.count),
+    op.Indicators: _one_hot,
+    op.Join: lambda *_: join,
+    op.LeakCheck: lambda node, check: folds.LeakChecker(node.inputs[2].name, check),
+    op.Lookup: lambda node, lookup: tables.CategoryCoder(node.inputs[0].name, lookup),
+    op.Map: lambda _, table: tables.Mapper(table),
+    op.Nearest: lambda *_: partial(_elementwise, np.rint),
+    op.Nullify: lambda node, nullify: Nullifier(node.inputs[0].name, nullify),
+    op.Project: lambda _, project: partial(_project, project),
+    op.Round: lambda _, to: partial(_round, np.dtype("f4" if to.dtype == pl.Float32 else "f8")),
+    op.RowExpression: lambda _, operation: partial(expression, operation),
+    op.RowNorm: lambda _, operation: partial(_normalize, operation.norm),
+    op.Undo: _undo,
+}
+
+# These go by the operation that an `Undo` holds.
+_INVERSE_RULES: dict[type, Rule] = {
+    op.Affine: lambda node, affine: tables.KeyedScaler(node.inputs[0].name, affine, inverse=True),
+    op.Fill: lambda *_: _unfill,
+    op.Indicators: lambda _, x: partial(tables.hot_codes if x.multi_hot else tables.hot_code, x),
+    op.Interpolate: lambda _, x: partial(
+        _elementwise, partial(arithmetic.inverse_interpolation, x.levels, x.knots)
+    ),
+    op.Lookup: lambda _, lookup: partial(tables.decode, lookup),
+    op.PowerTransform: lambda _, x: partial(_elementwise, partial(arithmetic.inverse_power, x)),
+    op.Probit: lambda *_: partial(_elementwise, arithmetic.inverse_probit),
+    op.SignedLog: lambda *_: partial(_elementwise, arithmetic.inverse_signed_log),
+}

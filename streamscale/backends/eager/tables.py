@@ -12,7 +12,7 @@ import polars as pl
 import pyarrow as pa
 
 from streamscale import graph as op
-from streamscale.backends.eager.arithmetic import clamp
+from streamscale.backends.eager.arithmetic import function_of
 from streamscale.backends.eager.values import Coded, Numbers, Value, as_numbers, as_series
 from streamscale.base.arrays import Array
 from streamscale.base.columns import Elements, is_sequence, lists_of
@@ -200,12 +200,13 @@ class GroupClamper(ByGroup):
     def __init__(self, column: str, bounded: op.Clamp) -> None:
         super().__init__(column, group_keys(bounded))
         self.lowers, self.uppers = np.ascontiguousarray(bounded.bounds())
+        self.clamp = function_of(bounded, 3)
 
     def __call__(self, value: Value, *keys: Value, log: UnknownLog | None = None) -> Numbers:
         numbers, slots = as_numbers(value), self.slots(keys, log)
         slots = slots if numbers.elements is None else slots[numbers.elements.rows()]
         lowers, uppers = self.lowers.take(slots), self.uppers.take(slots)
-        return numbers.holding(clamp(numbers.floats, lowers, uppers))
+        return numbers.holding(self.clamp(numbers.floats, lowers, uppers))
 
 
 class KeyedScaler(ByGroup):

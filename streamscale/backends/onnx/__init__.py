@@ -9,7 +9,7 @@ import numpy as np
 import polars as pl
 
 from streamscale import graph as op
-from streamscale.backends.export import check_exportable, refusal
+from streamscale.backends import check_exportable, refusal
 from streamscale.backends.onnx.lowering import lower
 from streamscale.backends.onnx.tensors import DOUBLE, INT64, STRING, Builder, Tensor
 from streamscale.base.columns import element_type, unnamed

@@ -114,14 +114,6 @@ class Tensor:
             return self.place_among([""], [0]).test("Equal", 0)
         return self.cast(DOUBLE).test("IsNaN")
 
-    def clamp(self, lower: Any, upper: Any) -> "Tensor":
-        held = self if lower is None else self.test("Less", lower).choose(lower, self)
-        return held if upper is None else held.test("Greater", upper).choose(upper, held)
-
-
-with needing_extra("onnx", "Writing ONNX"):
-    from onnx import TensorProto
-
 
 def count_up_to(x: Tensor, ordered: Array) -> Tensor:
     """How many of the ordered values are at most `x`: a binary search, unrolled."""

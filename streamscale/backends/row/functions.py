@@ -3,7 +3,7 @@
 import math
 import operator
 from bisect import bisect_right
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import partial, reduce
 from itertools import count, repeat
 from typing import Any
@@ -12,7 +12,8 @@ import numpy as np
 import polars as pl
 
 from streamscale import graph as op
-from streamscale.backends import normal
+from streamscale.backends import rule_for
+from streamscale.backends.arithmetic import DEFINITIONS, INFIX, compiled, tree_of
 from streamscale.backends.eager import unknown_category
 from streamscale.backends.folds import fold_of
 from streamscale.backends.row import stateless
@@ -33,55 +34,14 @@ from streamscale.base.columns import is_sequence, uneven_lengths
 
 
 def function_of(node: op.Node, floats: Collection[op.Column]) -> Function:
-    """It gives one value if the node has one output, and else a list.
+    """Return a node's function, which gives a list unless the node has exactly one output.
 
-    The columns in `floats` are sure to hold Python's floats already.
+    The columns in `floats` are known to hold Python's floats already.
     """
-    first = node.inputs[0]
-    match operation := node.operation:
-        case op.Nullify():
-            return stateless.nullify(first, operation)
-        case op.HashCode(buckets):
-            return stateless.hash_code(first, buckets)
-        case op.Join():
-            return stateless.join(node.inputs)
-        case op.Copy():
-            return lambda value: value
-        case op.Fill():
-            return _fill(node, operation)
-        case op.Lookup() if is_sequence(first.dtype):
-            return partial(to_each, first.name, _lookup(first.name, operation))
-        case op.Lookup():
-            return _lookup(first.name, operation)
-        case op.Indicators(multi_hot=multi_hot):
-            codes = [code for code, _ in operation.named()]
-            return _multi_hot(codes) if multi_hot else _indicators(codes)
-        case op.RowExpression():
-            return expression(operation)
-        case op.DateParts():
-            return date_parts(first.name, operation)
-        case op.Map(keys, values, default):
-            return _finder(node.inputs, keys, values.tolist(), default)
-        case op.Fold():
-            return partial(_fold, operation)
-        case op.FoldMap(keys, values, default):
-            find = _finder([first], keys, range(len(keys)), None)
-            return lambda x, fold: default if (at := find(x)) is None else values.item(at, fold)
-        case op.Affine(keyed=op.Keyed()):
-            function = _keyed(node, operation)
-        case op.Clamp(lower, upper, groups=op.Groups(keys, bounds)):
-            function = _clamp_by_group(node, keys, [*_rows(bounds), (lower, upper)])
-        case op.RowNorm(norm) if is_sequence(first.dtype):
-            function = partial(_normalize, norm)
-        case op.RowNorm(norm):
-            function = _together(partial(_normalize, norm), len(node.outputs))
-        case op.Project():
-            function = _together(partial(_project, operation), len(node.outputs))
-        case op.Formula(inputs=width) if width > 1:
-            function = _together(partial(_formula, operation), 1)
-        case _:
-            function = _over(first, _function(operation))
-    return function if all(x in floats for x in node.inputs) else _on_floats(node.inputs, function)
+    function = rule_for(_RULES, node, "run on a record")(node, node.operation)
+    if isinstance(node.operation, _ON_FLOATS) and not all(x in floats for x in node.inputs):
+        return _on_floats(node.inputs, function)
+    return function
 
 
 def _on_floats(inputs: Sequence[op.Column], function: Function) -> Function:
@@ -102,84 +62,32 @@ def _over(column: op.Column, function: Function) -> Function:
     return lambda x: None if x is None else function(x)
 
 
-def _together(function: Function, outputs: int) -> Function:
-    return (lambda *row: function(row)[0]) if outputs == 1 else lambda *row: function(row)
+def _together(node: op.Node, function: Function) -> Function:
+    """Adapt a function from a list of inputs to a list of outputs."""
+    if len(node.outputs) == 1:
+        return lambda *row: function(row)[0]
+    return lambda *row: function(row)
 
 
-def _function(operation: op.Operation) -> Function:
-    match operation:
-        case op.Affine(center, scale):
-            return lambda x: (x - center) / scale
-        case op.Stretch(width, addend=addend):
-            return lambda x: x * width + addend
-        case op.Clamp(lower, upper):
-            low, high = -math.inf if lower is None else lower, math.inf if upper is None else upper
-            return lambda x: low if x < low else high if x > high else x
-        case op.SignedLog():
-            return lambda x: math.copysign(math.log1p(abs(x)), x)
-        case op.PowerTransform():
-            return lambda x: operation.evaluate(x, _MEANINGS, lambda a, b, c, d: c if a < b else d)
-        case op.Interpolate():
-            return _interpolation(*(part.tolist() for part in operation.segments()))
-        case op.Probit():
-            return _probit
-        case op.Bucket():
-            edges = operation.edges.tolist()
-            return lambda x: None if math.isnan(x) else bisect_right(edges, x)
-        case op.Formula():
-            return lambda x: _formula(operation, [x])[0]
-        case op.Round(dtype):
-            return to_float32 if dtype == pl.Float32 else float
-    raise AssertionError(operation)
+def _arithmetic(node: op.Node, operation: op.Operation) -> Function:
+    function = compiled(tree_of(operation), len(node.inputs), _PRIMITIVES)
+    if len(node.inputs) == 1:
+        return _over(node.inputs[0], function)
+    return lambda *row: None if None in row else function(*row)
 
 
-def _interpolation(
-    knots: list[float], at: list[float], after: list[float], slopes: list[float]
-) -> Function:
-    def level(x: float) -> float:
-        if not math.isfinite(x):
-            return x
-        if not knots[0] < x <= knots[-1]:
-            return float(x > knots[-1])
-        knot = bisect_right(knots, x) - 1
-        return at[knot] if x == knots[knot] else after[knot] + (x - knots[knot]) * slopes[knot]
-
-    return level
+def _bucket(node: op.Node, bucket: op.Bucket) -> Function:
+    edges = bucket.edges.tolist()
+    return lambda x: None if x is None or math.isnan(x) else bisect_right(edges, x)
 
 
-def _probit(level: float) -> float:
-    if not math.isfinite(level):
-        return level
-    held = min(max(level, op.Probit.MARGIN), 1 - op.Probit.MARGIN)
-    q = held - 0.5
-    if abs(q) <= normal.CENTRAL_REACH:
-        return float(normal.central(q))
-    return math.copysign(normal.tail(math.sqrt(-math.log(min(held, 1 - held)))), q)
+def _round(node: op.Node, rounding: op.Round) -> Function:
+    return _over(node.inputs[0], to_float32 if rounding.dtype == pl.Float32 else float)
 
 
-def _exp(x: float) -> float:
-    try:
-        return math.exp(x)
-    except OverflowError:
-        return math.inf
-
-
-# Python raises where IEEE arithmetic gives an infinity or NaN.
-_MEANINGS: dict[str, Function] = {
-    "number": float,
-    "+": operator.add,
-    "-": operator.sub,
-    "*": operator.mul,
-    "abs": abs,
-    "/": lambda a, b: a / b if b else a * math.inf,
-    "sqrt": lambda x: math.sqrt(x) if x >= 0 else math.nan,
-    "log": lambda x: math.log(x) if x > 0 else math.nan if x else -math.inf,
-    "exp": _exp,
-}
-
-
-def _formula(formula: op.Formula, row: Sequence[float | None]) -> list[float | None]:
-    return [None if None in row else formula.evaluate(row, _MEANINGS)]
+def _row_norm(node: op.Node, operation: op.RowNorm) -> Function:
+    function = partial(_normalize, operation.norm)
+    return function if is_sequence(node.inputs[0].dtype) else _together(node, function)
 
 
 @np.errstate(all="ignore")
@@ -210,6 +118,11 @@ def _fold(fold: op.Fold, *row: Any) -> int:
     return fold_of([None if is_missing(x) else x for x in row], fold.count, fold.precisions)
 
 
+def _fold_map(node: op.Node, table: op.FoldMap) -> Function:
+    find = _finder(node.inputs[:1], table.keys, range(len(table.keys)), None)
+    return lambda x, fold: table.default if (at := find(x)) is None else table.values.item(at, fold)
+
+
 def _rows(frame: pl.DataFrame) -> Iterator[tuple[Any, ...]]:
     return zip(*(column.to_list() for column in frame.get_columns()), strict=True)
 
@@ -222,9 +135,10 @@ def _finder(
     return lambda *row: table.get(tuple(map(operator.call, readers, row)), default)
 
 
-def _keyed(node: op.Node, affine: op.Affine) -> Function:
+def _affine(node: op.Node, affine: op.Affine) -> Function:
     keyed, column = affine.keyed, node.inputs[0]
-    assert keyed is not None
+    if keyed is None:
+        return _arithmetic(node, affine)
     pairs = list(zip(keyed.centers.tolist(), keyed.scales.tolist(), strict=True))
     if keyed.keys is None:
 
@@ -250,12 +164,15 @@ def _keyed(node: op.Node, affine: op.Affine) -> Function:
     return by_group
 
 
-def _clamp_by_group(node: op.Node, keys: pl.DataFrame, bounds: list[tuple[Any, ...]]) -> Function:
-    find = _finder(node.keys, keys, bounds, bounds[-1])
+def _clamp(node: op.Node, clamp: op.Clamp) -> Function:
+    if not clamp.groups:
+        return _arithmetic(node, clamp)
+    bounds, function = _rows(clamp.groups.values), compiled(tree_of(clamp), 3, _PRIMITIVES)
+    find = _finder(node.keys, clamp.groups.keys, list(bounds), (clamp.lower, clamp.upper))
 
     def clamped(value: Any, *group: Any) -> Any:
-        low, high = find(*group)
-        return _over(node.inputs[0], lambda x: low if x < low else high if x > high else x)(value)
+        lower, upper = find(*group)
+        return _over(node.inputs[0], lambda x: function(x, lower, upper))(value)
 
     return clamped
 
@@ -272,7 +189,10 @@ def _fill(node: op.Node, fill: op.Fill) -> Function:
     return (lambda x, *group: [filled(x, *group), int(is_missing(x))]) if fill.indicator else filled
 
 
-def _indicators(codes: list[int]) -> Function:
+def _indicators(_: op.Node, indicators: op.Indicators) -> Function:
+    codes = [code for code, _ in indicators.named()]
+    if indicators.multi_hot:
+        return _multi_hot(codes)
     if len(codes) == 1:
         return lambda code: int(code == codes[0])
     places = {code: place for place, code in enumerate(codes)}
@@ -294,7 +214,8 @@ def _multi_hot(codes: list[int]) -> Function:
     return (lambda listed: flags(listed)[0]) if len(codes) == 1 else flags
 
 
-def _lookup(column: str, lookup: op.Lookup) -> Function:
+def _lookup(node: op.Node, lookup: op.Lookup) -> Function:
+    column = node.inputs[0].name
     table = dict(zip(lookup.categories.to_list(), count(lookup.start)))
     table.pop(None, None)  # A null only holds a place.
     table.update(zip(lookup.rare.to_list(), repeat(lookup.rare_code)))  # type: ignore[arg-type]
@@ -312,4 +233,67 @@ def _lookup(column: str, lookup: op.Lookup) -> Function:
             raise unknown_category(column, value)
         return lookup.unknown_code
 
-    return code
+    return partial(to_each, column, code) if is_sequence(node.inputs[0].dtype) else code
+
+
+def _exp(x: float) -> float:
+    try:
+        return math.exp(x)
+    except OverflowError:
+        return math.inf
+
+
+def _pow(base: float, exponent: float) -> float:
+    try:
+        return math.pow(base + 0.0, exponent)
+    except (ValueError, OverflowError):
+        with np.errstate(all="ignore"):
+            return float(np.float_power(base + 0.0, exponent))
+
+
+# Python raises an error where IEEE arithmetic gives an infinity or NaN, so these guard against it.
+_PRIMITIVES: dict[str, Function | str] = {
+    **INFIX,
+    "number": float,
+    "table": tuple,
+    "/": lambda a, b: a / b if b else a * math.inf,
+    "pow": _pow,
+    "abs": abs,
+    "sqrt": lambda x: math.sqrt(x) if x >= 0 else math.nan,
+    "log": lambda x: math.log(x) if x > 0 else math.nan if x else -math.inf,
+    "log1p": math.log1p,
+    "exp": _exp,
+    "sin": lambda x: math.sin(x) if math.isfinite(x) else math.nan,
+    "cos": lambda x: math.cos(x) if math.isfinite(x) else math.nan,
+    "floor": lambda x: x // 1.0 if math.isfinite(x) else x,
+    "copysign": math.copysign,
+    "is_nan": math.isnan,
+    "is_finite": math.isfinite,
+    "choose": "({1} if {0} else {2})",
+    "search": lambda x, table: bisect_right(table, x) - 1,
+    "pick": "{1}[{0}]",
+}
+
+_ON_FLOATS = (*DEFINITIONS, op.Bucket, op.Project, op.Round, op.RowNorm)
+
+_RULES: dict[type, Callable[[op.Node, Any], Function]] = {
+    **dict.fromkeys(DEFINITIONS, _arithmetic),
+    op.Affine: _affine,
+    op.Bucket: _bucket,
+    op.Clamp: _clamp,
+    op.Copy: lambda *_: lambda value: value,
+    op.DateParts: lambda node, parts: date_parts(node.inputs[0].name, parts),
+    op.Fill: _fill,
+    op.Fold: lambda _, fold: partial(_fold, fold),
+    op.FoldMap: _fold_map,
+    op.HashCode: lambda node, hashing: stateless.hash_code(node.inputs[0], hashing.count),
+    op.Indicators: _indicators,
+    op.Join: lambda node, _: stateless.join(node.inputs),
+    op.Lookup: _lookup,
+    op.Map: lambda node, x: _finder(node.inputs, x.keys, x.values.tolist(), x.default),
+    op.Nullify: lambda node, nullify: stateless.nullify(node.inputs[0], nullify),
+    op.Project: lambda node, project: _together(node, partial(_project, project)),
+    op.Round: _round,
+    op.RowExpression: lambda _, operation: expression(operation),
+    op.RowNorm: _row_norm,
+}

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from sqlglot import exp
 
 from streamscale import graph as op
-from streamscale.backends.export import check_exportable, refusal
+from streamscale.backends import check_exportable, refusal
 from streamscale.backends.sql import spark
 from streamscale.backends.sql.lowering import lower
 from streamscale.backends.sql.query import NAN_TESTS, Query, raw

@@ -1,19 +1,24 @@
-"""An expression in SQL, as far as databases agree on what it means."""
+"""Expression trees as SQL: the primitives of arithmetic, and the expressions of `Derive`."""
 
+import math
 import operator
-from collections.abc import Callable, Mapping
-from functools import reduce
+from collections.abc import Callable, Sequence
+from functools import partial, reduce
 
 import polars as pl
 from sqlglot import exp
 
 from streamscale import graph as op
-from streamscale.backends.export import refusal
-from streamscale.backends.sql.query import Query
-from streamscale.backends.sql.syntax import Sql, call, cases, double, literal
+from streamscale.backends import arithmetic, refusal
+from streamscale.backends.sql import mysql
+from streamscale.backends.sql.query import NAN_TESTS, Query
+from streamscale.backends.sql.syntax import Sql, call, cases, double, is_finite, is_zero, literal
+from streamscale.graph import Term
 from streamscale.graph.expression.evaluation import evaluate
 from streamscale.graph.expression.tree import Constant, Invocation, Name, Tree
 
+_EXP_RANGE = (-745.1332191019411, 709.782712893384)  # Beyond it, PostgreSQL raises an error.
+_MOST_UNFENCED = 2  # Each shared value that is pasted in can double the size of an expression.
 _OF_FORMULAS = {"add": "+", "sub": "-", "mul": "*", "div": "/", "ln": "log"}
 _OF_FORMULAS |= {name: name for name in ("abs", "sqrt", "exp")}
 _ORDERINGS = {"lt": exp.LT, "lte": exp.LTE, "gt": exp.GT, "gte": exp.GTE}
@@ -35,18 +40,108 @@ _AS_IN_DUCKDB = {
 }
 
 
-class Translation:
-    """`arithmetic` has the operators of a formula, which raise no error in any database."""
+def tree_as_sql(query: Query, tree: Term, inputs: Sequence[Sql], *, guard: bool) -> Sql:
+    """Return a tree of arithmetic on doubles as SQL.
 
-    def __init__(
-        self,
-        query: Query,
-        node: op.Node,
-        read: list[Sql],
-        arithmetic: Mapping[str, Callable[..., Sql]],
-    ) -> None:
+    Without `guard`, no root or logarithm may be of a negative number, and a logarithm of zero must
+    be discarded. That holds for the built-in operations, whose SQL is then shorter.
+    """
+    primitives, shared = _primitives(query), []
+    if not guard:
+        primitives["sqrt"] = partial(call, "SQRT")
+        primitives["log"] = lambda x: call("LN", exp.Nullif(this=x.copy(), expression=literal(0.0)))
+
+    def share(value: Sql) -> Sql:
+        shared.append(query.shared(value))
+        return shared[-1]
+
+    result = arithmetic.evaluate(tree, inputs, primitives, share)
+    query.needs_fences |= len(shared) > _MOST_UNFENCED
+    return result
+
+
+def _primitives(query: Query) -> dict[str, Callable[..., Sql]]:
+    """Return the primitives. Guards give an infinity or NaN where a database would raise."""
+    zero, nan = literal(0.0), literal(math.nan)
+
+    def infinite(sign: Sql) -> Sql:
+        if query.dialect == "mysql":
+            return cases([(sign.neq(zero), mysql.overflow())], exp.null())
+        return sign * literal(math.inf)
+
+    def divide(a: Sql, b: Sql) -> Sql:
+        if is_zero(b):  # For MySQL, this is refused at export rather than when it runs.
+            return a * literal(math.inf)
+        a, b = map(query.shared, (a, b))
+        return cases([(b.eq(zero), infinite(a))], a / b)
+
+    def power(a: Sql, b: Sql) -> Sql:
+        a, b = map(query.shared, (a, b))
+        is_root = exp.and_(a < zero, b.neq(call("FLOOR", b)))
+        root = cases([(is_finite(a), nan)], call("POWER", call("ABS", a), b))
+        is_pole = exp.and_(a.eq(zero), b < zero)
+        return cases([(is_root, root), (is_pole, infinite(literal(1.0)))], call("POWER", a, b))
+
+    def root(x: Sql) -> Sql:
+        return cases([((x := query.shared(x)) < zero, nan)], call("SQRT", x))
+
+    def log(x: Sql) -> Sql:
+        x = query.shared(x)
+        return cases([(x < zero, nan), (x.eq(zero), infinite(literal(-1.0)))], call("LN", x))
+
+    def exponential(x: Sql) -> Sql:
+        x, (low, high) = query.shared(x), map(literal, _EXP_RANGE)
+        return cases([(x < low, zero), (x > high, infinite(x))], call("EXP", x))
+
+    def periodic(function: str, x: Sql) -> Sql:
+        x = query.shared(x)
+        return cases([(is_finite(x), call(function, x))], x * zero)
+
+    def less(a: Sql, b: Sql) -> Sql:
+        if NAN_TESTS[query.dialect] == "=" and b.find(exp.Column):  # These put NaN above all else.
+            return exp.and_(a < b, b.neq(nan), copy=False)
+        return a < b
+
+    return {
+        "number": lambda value: double(literal(value)),
+        "+": partial(_infix, operator.add),
+        "-": partial(_infix, operator.sub),
+        "*": partial(_infix, operator.mul),
+        "divide": partial(_infix, operator.truediv),
+        "/": divide,
+        "pow": power,
+        "abs": partial(call, "ABS"),
+        "sqrt": root,
+        "log": log,
+        "exp": exponential,
+        "sin": partial(periodic, "SIN"),
+        "cos": partial(periodic, "COS"),
+        "floor": partial(call, "FLOOR"),
+        "less": partial(_infix, less),
+        "equal": partial(_infix, lambda a, b: a.eq(b)),
+        "or": exp.or_,
+        "is_nan": lambda x: query.is_missing(x, pl.Float64()),
+        "choose": lambda test, then, otherwise: cases([(test, then)], otherwise),
+    }
+
+
+def _infix(function: Callable[[Sql, Sql], Sql], a: Sql, b: Sql) -> Sql:
+    """Apply an operator. A constant needs no cast while the other side is a double."""
+    if _is_constant(b):
+        return function(a, b.this)
+    return function(a.this if _is_constant(a) else a, b)
+
+
+def _is_constant(x: Sql) -> bool:
+    return isinstance(x, exp.Cast) and x.this.unnest().is_number
+
+
+class Translation:
+    """A `RowExpression` as SQL. It refuses any part that the database may read differently."""
+
+    def __init__(self, query: Query, node: op.Node, read: Sequence[Sql]) -> None:
         assert isinstance(node.operation, op.RowExpression)
-        self.query, self.node, self.arithmetic = query, node, arithmetic
+        self.query, self.node, self.arithmetic = query, node, _primitives(query)
         self.operation, self.blanks = node.operation, node.operation.blanks
         self.columns = dict(zip(self.blanks, read, strict=True))
 

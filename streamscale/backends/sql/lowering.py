@@ -1,4 +1,4 @@
-"""Each operation as SQL expressions."""
+"""The rules that turn each operation into SQL expressions."""
 
 import math
 import operator
@@ -10,20 +10,18 @@ import polars as pl
 from sqlglot import exp
 
 from streamscale import graph as op
-from streamscale.backends import normal
-from streamscale.backends.export import refusal
+from streamscale.backends import refusal, rule_for
+from streamscale.backends.arithmetic import DEFINITIONS, tree_of
 from streamscale.backends.sql import mysql, spark
-from streamscale.backends.sql.expressions import Translation
+from streamscale.backends.sql.expressions import Translation, tree_as_sql
 from streamscale.backends.sql.query import Query
 from streamscale.backends.sql.syntax import (
     Sql,
-    affine,
     call,
     cases,
     double,
     flag,
     is_finite,
-    is_zero,
     literal,
     search,
 )
@@ -31,9 +29,76 @@ from streamscale.base.dates import MINUTE, offset_of
 from streamscale.base.keys import with_roundings
 
 _NUMBER = "^[-+]?([0-9]+[.]?[0-9]*|[.][0-9]+)([eE][-+]?[0-9]+)?$"
+_DATE_DIALECTS = ("duckdb", "postgres")
+_FIELDS = {"weekday": "isodow", "dayofyear": "doy"}
+_MOST_TERMS = 50  # Parsers recurse once for each term of an expression, and some stop at 100.
 
 
-def nullify(query: Query, x: Sql, dtype: pl.DataType, operation: op.Nullify) -> Sql:
+def lower(query: Query, node: op.Node, read: list[Sql]) -> list[Sql]:
+    """Return a node's outputs, given its inputs and then its keys."""
+    rule = rule_for(_RULES, node, "be exported to SQL")
+    if isinstance(node.operation, _ON_DOUBLES):
+        for place, column in enumerate(node.inputs):
+            if column.is_raw or column.dtype != pl.Float64:
+                read[place] = double(read[place])
+    made = rule(query, node, node.operation, *read)
+    return made if isinstance(made, list) else [made]
+
+
+def _arithmetic(query: Query, _: op.Node, operation: op.Operation, *inputs: Sql) -> Sql:
+    return tree_as_sql(query, tree_of(operation), inputs, guard=isinstance(operation, op.Formula))
+
+
+def _affine(query: Query, node: op.Node, operation: op.Affine, x: Sql, *keys: Sql) -> Sql:
+    if (keyed := operation.keyed) is None or keyed.keys is None:  # Lists are refused earlier.
+        return _arithmetic(query, node, operation, x)
+    if spark.is_long(query, keyed.keys):
+        joined = partial(spark.joined, query, keyed.keys, keys)
+        return (x - joined(keyed.centers, operation.center)) / joined(keyed.scales, operation.scale)
+
+    def scaled(center: float, scale: float) -> Sql:
+        return (x - literal(center)) / literal(scale)
+
+    own = list(map(scaled, keyed.centers.tolist(), keyed.scales.tolist()))
+    overall = scaled(operation.center, operation.scale)
+    return cases(list(_branches(query, keyed.keys, keys, own)), overall)
+
+
+def _clamp(query: Query, node: op.Node, clamp: op.Clamp, x: Sql, *keys: Sql) -> Sql:
+    ends = clamp.bounds().tolist() if clamp.groups else []
+    bounds = query.all_named([_by_group(query, clamp.groups, keys, end) for end in ends])
+    return _arithmetic(query, node, clamp, x, *bounds)
+
+
+def _bucket(query: Query, _: op.Node, bucket: op.Bucket, x: Sql) -> Sql:
+    x, edges = query.named(x), bucket.edges.tolist()
+    found = search(x, edges, [literal(n) for n in range(len(edges) + 1)])
+    return cases([(query.is_missing(x, pl.Float64()), exp.cast(exp.null(), "INT"))], found)
+
+
+def _round(query: Query, _: op.Node, rounding: op.Round, x: Sql) -> Sql:
+    if rounding.dtype != pl.Float32 or query.dialect == "bigquery":
+        return x
+    single = exp.cast(x, "FLOAT", copy=False)
+    return double(single) if query.dialect == "mysql" else single  # MySQL would send six digits.
+
+
+def _fill(query: Query, node: op.Node, fill: op.Fill, x: Sql, *keys: Sql) -> Sql:
+    missing = query.is_missing(x, node.inputs[0].dtype)
+    value = _by_group(query, fill.groups, keys, fill.fills().to_list())
+    filled = cases([(missing, value)], double(x) if fill.value.dtype.is_float() else x)
+    return [filled, flag(missing)] if fill.indicator else filled
+
+
+def _map(query: Query, _: op.Node, table: op.Map, *inputs: Sql) -> Sql:
+    if spark.is_long(query, table.keys):
+        return double(spark.joined(query, table.keys, inputs, table.values, table.default))
+    entries = _branches(query, table.keys, inputs, list(map(literal, table.values.tolist())))
+    return double(cases(list(entries), literal(table.default)))
+
+
+def _nullify(query: Query, node: op.Node, operation: op.Nullify, x: Sql) -> Sql:
+    dtype = node.inputs[0].dtype
     if dtype == pl.String and operation.parse_as:
         trimmed = call("TRIM", exp.cast(x, "TEXT"))
         x = _parsed(query, _without(trimmed, query.comparable(trimmed, dtype), operation.blanks))
@@ -69,7 +134,7 @@ def _without(x: Sql, compared: Sql, stand_ins: Sequence[object]) -> Sql:
     return cases([(compared.isin(*map(literal, stand_ins)), exp.null())], x) if stand_ins else x
 
 
-def join(node: op.Node, read: Sequence[Sql]) -> Sql:
+def _join(_: Query, node: op.Node, join: op.Join, *read: Sql) -> Sql:
     parts = [
         exp.Coalesce(this=_text(node, x, column.dtype), expressions=[literal(op.Join.NULL)])
         for x, column in zip(read, node.inputs, strict=True)
@@ -93,16 +158,12 @@ def _text(node: op.Node, x: Sql, dtype: pl.DataType) -> Sql:
     raise refusal(node, "SQL", reason)
 
 
-_DIALECTS = ("duckdb", "postgres")
-_FIELDS = {"weekday": "isodow", "dayofyear": "doy"}
-
-
-def date_parts(node: op.Node, operation: op.DateParts, x: Sql, dialect: str) -> list[Sql]:
-    dtype = node.inputs[0].dtype
-    if dialect not in _DIALECTS or not dtype.is_temporal():
+def _date_parts(query: Query, node: op.Node, operation: op.DateParts, x: Sql) -> list[Sql]:
+    dtype, dialect = node.inputs[0].dtype, query.dialect
+    if dialect not in _DATE_DIALECTS or not dtype.is_temporal():
         reason = "it reads text. Cast the column to dates before the fit"
         if dtype.is_temporal():
-            reason = f"it is written only for {' and '.join(_DIALECTS)}, not for {dialect}"
+            reason = f"it is written only for {' and '.join(_DATE_DIALECTS)}, not for {dialect}"
         raise refusal(node, "SQL", reason)
     if dtype == pl.Date:  # PostgreSQL has no hour for a date.
         x = exp.cast(x, "TIMESTAMP")
@@ -120,122 +181,9 @@ def _extract(part: str, x: Sql) -> Sql:
     return double(exp.Extract(this=field, expression=x.copy()))
 
 
-_MOST_TERMS = 50  # In one expression. Parsers recurse once for each, and some stop at a hundred.
-_EXP_RANGE = (-745.1332191019411, 709.782712893384)  # Beyond it, PostgreSQL raises an error.
-
-
-def lower(query: Query, node: op.Node, read: list[Sql]) -> list[Sql]:
-    x, dtype = read[0], node.inputs[0].dtype
-    match operation := node.operation:
-        case op.DateParts():
-            return date_parts(node, operation, x, query.dialect)
-        case op.RowExpression():
-            return [Translation(query, node, read, _meanings(query)).result()]
-        case op.Nullify():
-            return [nullify(query, x, dtype, operation)]
-        case op.Join():
-            return [join(node, read)]
-        case op.Copy():
-            return [x]
-        case op.Indicators():
-            return [flag(x.eq(code)) for code, _ in operation.named()]
-        case op.Lookup():
-            return [_lookup(query, x, dtype, operation)]
-        case op.Fill(fill, indicator):
-            missing, kept = query.is_missing(x, dtype), double(x) if fill.dtype.is_float() else x
-            value = _by_group(query, operation.groups, read[1:], operation.fills().to_list())
-            filled = cases([(missing, value)], kept)
-            return [filled, flag(missing)] if indicator else [filled]
-        case op.Map(keys, values, default) if spark.is_long(query, keys):
-            return [double(spark.joined(query, keys, read, values, default))]
-        case op.Map(keys, values, default):
-            entries = _branches(query, keys, read, list(map(literal, values.tolist())))
-            return [double(cases(list(entries), literal(default)))]
-
-    numbers = [
-        value if column.dtype == pl.Float64 and not column.is_raw else double(value)
-        for column, value in zip(node.inputs, read, strict=False)
-    ]
-    match operation:
-        case op.Affine(center, scale, op.Keyed(centers, scales, pl.DataFrame() as keys)):
-            if spark.is_long(query, keys):
-                joined = partial(spark.joined, query, keys, read[1:])
-                return [(numbers[0] - joined(centers, center)) / joined(scales, scale)]
-            own = map(partial(affine, numbers[0]), centers.tolist(), scales.tolist())
-            groups = _branches(query, keys, read[1:], list(own))
-            return [cases(list(groups), affine(numbers[0], center, scale))]
-        case op.Clamp(groups=op.Groups() as table):
-            ends = [_by_group(query, table, read[1:], end) for end in operation.bounds().tolist()]
-            return [_clamp(query, numbers[0], *query.all_named(ends))]
-        case op.Formula():
-            return [operation.evaluate(numbers, _meanings(query))]
-        case op.Project():
-            return _project(query, numbers, operation)
-        case op.RowNorm(norm):
-            return _normalize(query, numbers, norm)
-    return [_arithmetic(query, numbers[0], operation)]
-
-
-def _arithmetic(query: Query, x: Sql, operation: op.Operation) -> Sql:
-    match operation:
-        case op.Affine(center, scale):
-            return affine(x, center, scale)
-        case op.Stretch(width, start):
-            return x * literal(width) + literal(start)
-        case op.Clamp(lower, upper):
-            return _clamp(
-                query, x, *(end if end is None else literal(end) for end in (lower, upper))
-            )
-        case op.PowerTransform():
-            return _bend(query, x, operation)
-        case op.SignedLog():
-            size, one = call("ABS", x), literal(1.0)
-            # SQL has no log1p, and adding 1 would round a small value away.
-            series = x * (one - size * (literal(0.5) - size * literal(1 / 3)))
-            is_tiny, below_zero = size < literal(1e-4), -call("LN", one - x)
-            return cases([(is_tiny, series), (x < 0, below_zero)], call("LN", one + x))
-        case op.Interpolate():
-            return _interpolate(query, query.named(x), operation)
-        case op.Probit():
-            return _probit(query, x)
-        case op.Bucket(edges):
-            x = query.named(x)
-            found = search(x, edges.tolist(), [literal(n) for n in range(len(edges) + 1)])
-            no_bin = exp.cast(exp.null(), "INT")
-            return cases([(query.is_missing(x, pl.Float64()), no_bin)], found)
-        case op.Round(dtype) if dtype == pl.Float32 and query.dialect != "bigquery":
-            single = exp.cast(x, "FLOAT", copy=False)
-            return double(single) if query.dialect == "mysql" else single  # It sends six digits.
-        case op.Round():
-            return x
-    raise AssertionError(operation)
-
-
-def _clamp(query: Query, x: Sql, lower: Sql | None, upper: Sql | None) -> Sql:
-    branches = [(query.is_missing(x, pl.Float64()), x)]
-    branches += [] if lower is None else [(x < lower, lower)]
-    branches += [] if upper is None else [(x > upper, upper)]
-    return cases(branches, x)
-
-
-def _bend(query: Query, x: Sql, bend: op.PowerTransform) -> Sql:
-    """The curve discards a logarithm of zero and a quotient by it, so neither needs an infinity."""
-
-    def not_zero(x: Sql) -> Sql:
-        return exp.Nullif(this=x.copy(), expression=literal(0.0))
-
-    meanings = _meanings(query)
-    meanings |= {"log": lambda x: call("LN", not_zero(x)), "/": lambda a, b: a / not_zero(b)}
-    return bend.evaluate(query.named(x), meanings, partial(_if_below, query))
-
-
-def _if_below(query: Query, a: Sql, b: Sql, then: Sql, otherwise: Sql) -> Sql:
-    query.needs_fences = True
-    return query.named(cases([(a < b, then)], otherwise))
-
-
-def _interpolate(query: Query, x: Sql, operation: op.Interpolate) -> Sql:
-    query.needs_fences = True
+def _interpolate(query: Query, _: op.Node, operation: op.Interpolate, x: Sql) -> Sql:
+    """Search once, with a line at each leaf. The shared tree would search for each table."""
+    x, query.needs_fences = query.named(x), True
     knots, at, after, slopes = (part.tolist() for part in operation.segments())
     leaves = [literal(0.0)]
     for knot, level, start, slope in zip(knots, at, after, slopes, strict=True):
@@ -248,18 +196,8 @@ def _interpolate(query: Query, x: Sql, operation: op.Interpolate) -> Sql:
     return cases([(is_finite(x), search(x, knots, leaves))], x)
 
 
-def _probit(query: Query, x: Sql) -> Sql:
-    low, high, one = literal(op.Probit.MARGIN), literal(1 - op.Probit.MARGIN), literal(1.0)
-    level = query.named(cases([(x < low, low), (x > high, high)], x))
-    q = level - literal(0.5)
-    depth = query.named(call("SQRT", -call("LN", cases([(q < 0, level)], one - level))))
-    tail = normal.tail(depth, literal)
-    is_central = call("ABS", q) <= literal(normal.CENTRAL_REACH)
-    z = cases([(is_central, normal.central(q, literal)), (q < 0, -tail)], tail)
-    return cases([(is_finite(x), z)], x)
-
-
-def _lookup(query: Query, x: Sql, dtype: pl.DataType, lookup: op.Lookup) -> Sql:
+def _lookup(query: Query, node: op.Node, lookup: op.Lookup, x: Sql) -> Sql:
+    dtype = node.inputs[0].dtype
     known, codes = lookup.essential().table()
     found = literal(lookup.unknown_code)
     if spark.is_long(query, known):
@@ -270,7 +208,9 @@ def _lookup(query: Query, x: Sql, dtype: pl.DataType, lookup: op.Lookup) -> Sql:
     return cases([(query.is_missing(x, dtype), literal(lookup.code_when_missing))], found)
 
 
-def _by_group(query: Query, groups: op.Groups | None, keys: list[Sql], values: list[Any]) -> Sql:
+def _by_group(
+    query: Query, groups: op.Groups | None, keys: Sequence[Sql], values: list[Any]
+) -> Sql:
     """The last value is for the groups that are not listed."""
     *own, overall = map(literal, values)
     return cases(list(_branches(query, groups.keys, keys, own)) if groups else [], overall)
@@ -291,46 +231,7 @@ def _branches(
         yield exp.and_(*tests, copy=False), results[origin]
 
 
-def _meanings(query: Query) -> dict[str, Callable[..., Sql]]:
-    """Databases raise errors where IEEE arithmetic gives an infinity or NaN."""
-    zero, nan = literal(0.0), literal(math.nan)
-
-    def infinite(sign: Sql) -> Sql:
-        if query.dialect == "mysql":
-            return cases([(sign.neq(zero), mysql.overflow())], exp.null())
-        return sign * literal(math.inf)
-
-    def divide(a: Sql, b: Sql) -> Sql:
-        if is_zero(b):  # For MySQL, this is refused at export rather than when it runs.
-            return a * literal(math.inf)
-        a, b = map(query.shared, (a, b))
-        return cases([(b.eq(zero), infinite(a))], a / b)
-
-    def root(x: Sql) -> Sql:
-        return cases([((x := query.shared(x)) < zero, nan)], call("SQRT", x))
-
-    def log(x: Sql) -> Sql:
-        x = query.shared(x)
-        return cases([(x < zero, nan), (x.eq(zero), infinite(literal(-1.0)))], call("LN", x))
-
-    def exponential(x: Sql) -> Sql:
-        x, (low, high) = query.shared(x), map(literal, _EXP_RANGE)
-        return cases([(x < low, zero), (x > high, infinite(x))], call("EXP", x))
-
-    return {
-        "+": operator.add,
-        "-": operator.sub,
-        "*": operator.mul,
-        "/": divide,
-        "abs": partial(call, "ABS"),
-        "sqrt": root,
-        "log": log,
-        "exp": exponential,
-        "number": lambda value: double(literal(value)),
-    }
-
-
-def _folded(query: Query, rows: list[list[Sql]], join: Callable[[list[Sql]], Sql]) -> list[Sql]:
+def _reduced(query: Query, rows: list[list[Sql]], join: Callable[[list[Sql]], Sql]) -> list[Sql]:
     """Join each row's terms from first to last, carrying the results so far between subqueries."""
     while len(rows[0]) > _MOST_TERMS:
         so_far = query.all_named([join(row[:_MOST_TERMS]) for row in rows])
@@ -347,25 +248,49 @@ def _greatest(terms: list[Sql]) -> Sql:
     return exp.Greatest(this=first, expressions=rest, ignore_nulls=True) if rest else first
 
 
-def _project(query: Query, inputs: list[Sql], project: op.Project) -> list[Sql]:
+def _project(query: Query, _: op.Node, project: op.Project, *inputs: Sql) -> list[Sql]:
     centred = query.all_named(
         list(map(operator.sub, inputs, map(literal, project.center.tolist())))
     )
     rows = [list(map(operator.mul, centred, map(literal, axis))) for axis in project.axes.tolist()]
-    return _folded(query, rows, _sum)
+    return _reduced(query, rows, _sum)
 
 
-def _normalize(query: Query, inputs: list[Sql], norm: str) -> list[Sql]:
+def _row_norm(query: Query, _: op.Node, operation: op.RowNorm, *inputs: Sql) -> list[Sql]:
     def or_one(divisor: Sql) -> Sql:
         divisor = query.named(divisor)
         return cases([(divisor > literal(0.0), divisor)], literal(1.0))
 
-    query.needs_fences = True
+    norm, query.needs_fences = operation.norm, True
     sizes = query.all_named([cases([(is_finite(x), call("ABS", x))], literal(0.0)) for x in inputs])
-    largest = query.named(or_one(*_folded(query, [sizes], _greatest)))
+    largest = query.named(or_one(*_reduced(query, [sizes], _greatest)))
     if norm == "max":
         return [x / largest for x in inputs]
     shares = [size / largest for size in sizes]
-    [total] = _folded(query, [[s * s for s in shares] if norm == "l2" else shares], _sum)
+    [total] = _reduced(query, [[s * s for s in shares] if norm == "l2" else shares], _sum)
     length = query.named(or_one(call("SQRT", total) if norm == "l2" else total))
     return [x / largest / length for x in inputs]
+
+
+_ON_DOUBLES = (*DEFINITIONS, op.Bucket, op.Project, op.Round, op.RowNorm)
+
+# A rule returns a list if its operation can have several outputs.
+_RULES: dict[type, Callable[..., Sql]] = {
+    **dict.fromkeys(DEFINITIONS, _arithmetic),
+    op.Affine: _affine,
+    op.Bucket: _bucket,
+    op.Clamp: _clamp,
+    op.Copy: lambda query, node, copy, x: x,
+    op.DateParts: _date_parts,
+    op.Fill: _fill,
+    op.Indicators: lambda query, node, hot, x: [flag(x.eq(code)) for code, _ in hot.named()],
+    op.Interpolate: _interpolate,
+    op.Join: _join,
+    op.Lookup: _lookup,
+    op.Map: _map,
+    op.Nullify: _nullify,
+    op.Project: _project,
+    op.Round: _round,
+    op.RowExpression: lambda query, node, _, *read: Translation(query, node, read).result(),
+    op.RowNorm: _row_norm,
+}

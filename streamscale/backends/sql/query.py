@@ -13,7 +13,7 @@ import polars as pl
 from sqlglot import exp
 
 from streamscale import graph as op
-from streamscale.backends.export import refusal
+from streamscale.backends import refusal
 from streamscale.backends.sql import mysql
 from streamscale.backends.sql.syntax import Sql, call, double, literal, non_finite
 from streamscale.base.columns import is_text

@@ -14,10 +14,6 @@ from sqlglot import exp
 Sql: TypeAlias = Any
 
 
-def affine(x: Sql, center: float, scale: float) -> Sql:
-    return (x - literal(center)) / literal(scale)
-
-
 def search(x: Sql, edges: Sequence[float], leaves: Sequence[Sql]) -> Sql:
     """The leaf for how many edges are at or below `x`, by a balanced tree of comparisons."""
     if not edges:
@@ -45,8 +41,8 @@ def flag(test: Sql) -> Sql:
     return cases([(test, literal(1))], literal(0))
 
 
-def call(function: str, argument: Sql) -> Sql:
-    return exp.Anonymous(this=function, expressions=[argument.copy()])
+def call(function: str, *arguments: Sql) -> Sql:
+    return exp.Anonymous(this=function, expressions=[x.copy() for x in arguments])
 
 
 def double(x: Sql) -> Sql:

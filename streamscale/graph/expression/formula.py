@@ -1,133 +1,265 @@
-"""Plain arithmetic on a row's numbers, held as a tree so that it is data and not code."""
+"""The expression tree, and the operation that holds one.
+
+Steps build a tree with Python's operators, `Derive` parses one from SQL, and the built-in
+arithmetic is lowered to one when a graph runs. A tree is data, so it can be saved and exported.
+"""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
 from functools import cached_property
 from inspect import signature
-from typing import Any, NoReturn, Self
+from typing import Any, NoReturn, Self, TypeAlias
 
 from streamscale.graph.rules import BrokenRuleError, check
 
 MOST_TERMS, MOST_DEPTH = 1_000, 64
 
-_ARGUMENTS = {"+": 2, "-": 2, "*": 2, "/": 2, "abs": 1, "sqrt": 1, "log": 1, "exp": 1}
+# These are the operators that a formula may hold, each with its number of arguments.
+OPERATORS = {
+    **dict.fromkeys(["number", "input"], 0),
+    **dict.fromkeys(["abs", "sqrt", "log", "exp", "sin", "cos", "floor"], 1),
+    **dict.fromkeys(["+", "-", "*", "/", "pow", "min", "max", "<", "<=", "=="], 2),
+    "where": 3,
+}
+
+Operand: TypeAlias = "Term | float"
 
 
 @dataclass(frozen=True, eq=False)
 class Term:
-    """An operator on other terms; or else a `"number"` or an `"input"`, which `value` gives."""
+    """A node of an expression tree: an operator on other terms, or a leaf that holds a value.
+
+    Terms support `+ - * / **`, `abs()` and the methods below. A comparison gives 1 or 0, or NaN if
+    either side is NaN. Combine comparisons with `&`, `|` and `~`.
+
+    Args:
+        operator: The name of the function, or the kind of leaf.
+        arguments: The terms that the function takes.
+        value: What a leaf holds, such as a number or the position of an input.
+        text: The SQL that the term was parsed from, for messages.
+
+    >>> (2 * Term.input(0)).sin().operator
+    'sin'
+    """
 
     operator: str
     arguments: tuple["Term", ...] = ()
-    value: float = 0.0
+    value: float | str | tuple[float, ...] | None = 0.0
+    text: str = field(default="", compare=False, repr=False)
 
-    def __post_init__(self) -> None:
-        arguments = (_ARGUMENTS | {"number": 0, "input": 0}).get(self.operator)
-        check(arguments == len(self.arguments), "known operators")
-        check(math.isfinite(self.value), "finite parameters")
-        check(self.size <= MOST_TERMS, f"at most {MOST_TERMS} terms")
-        check(self.depth <= MOST_DEPTH, f"terms nested at most {MOST_DEPTH} deep")
+    __array_ufunc__ = None  # This makes a NumPy number on the left defer to the methods below.
+    __hash__ = object.__hash__  # Terms go by identity, since `==` builds a term.
 
-    @cached_property
-    def depth(self) -> int:
-        return 1 + max((argument.depth for argument in self.arguments), default=0)
+    @classmethod
+    def input(cls, position: int) -> Self:
+        """Return the leaf for one of a formula's inputs, counted from 0."""
+        return cls("input", value=float(position))
 
-    @cached_property
-    def size(self) -> int:
-        return 1 + sum(argument.size for argument in self.arguments)
+    def walk(self) -> list["Term"]:
+        """Return each distinct term of the tree once, with arguments before their users."""
+        found: dict[Term, None] = {}
 
-    def inputs(self) -> set[float]:
-        own = {self.value} if self.operator == "input" else set()
-        return own.union(*(argument.inputs() for argument in self.arguments))
+        def visit(term: Term) -> None:
+            if term not in found:
+                for argument in term.arguments:
+                    visit(argument)
+                found[term] = None
 
-    __array_ufunc__ = None  # So that a NumPy number on the left gives way to the methods below.
+        visit(self)
+        return list(found)
 
-    def __add__(self, other: "Term | float") -> "Term":
-        return _term("+", self, other)
+    def sqrt(self) -> "Term":
+        return apply("sqrt", self)
 
-    def __radd__(self, other: float) -> "Term":
-        return _term("+", other, self)
+    def log(self) -> "Term":
+        return apply("log", self)
 
-    def __sub__(self, other: "Term | float") -> "Term":
-        return _term("-", self, other)
+    def exp(self) -> "Term":
+        return apply("exp", self)
 
-    def __rsub__(self, other: float) -> "Term":
-        return _term("-", other, self)
+    def sin(self) -> "Term":
+        return apply("sin", self)
 
-    def __mul__(self, other: "Term | float") -> "Term":
-        return _term("*", self, other)
+    def cos(self) -> "Term":
+        return apply("cos", self)
 
-    def __rmul__(self, other: float) -> "Term":
-        return _term("*", other, self)
+    def floor(self) -> "Term":
+        return apply("floor", self)
 
-    def __truediv__(self, other: "Term | float") -> "Term":
-        return _term("/", self, other)
+    def ceil(self) -> "Term":
+        return -(-self).floor()
 
-    def __rtruediv__(self, other: float) -> "Term":
-        return _term("/", other, self)
+    def __abs__(self) -> "Term":
+        return apply("abs", self)
 
     def __neg__(self) -> "Term":
         return self * -1
 
-    def __abs__(self) -> "Term":
-        return _term("abs", self)
+    def __add__(self, other: Operand) -> "Term":
+        return apply("+", self, other)
 
-    def sqrt(self) -> "Term":
-        return _term("sqrt", self)
+    def __radd__(self, other: float) -> "Term":
+        return apply("+", other, self)
 
-    def log(self) -> "Term":
-        return _term("log", self)
+    def __sub__(self, other: Operand) -> "Term":
+        return apply("-", self, other)
 
-    def exp(self) -> "Term":
-        return _term("exp", self)
+    def __rsub__(self, other: float) -> "Term":
+        return apply("-", other, self)
+
+    def __mul__(self, other: Operand) -> "Term":
+        return apply("*", self, other)
+
+    def __rmul__(self, other: float) -> "Term":
+        return apply("*", other, self)
+
+    def __truediv__(self, other: Operand) -> "Term":
+        return apply("/", self, other)
+
+    def __rtruediv__(self, other: float) -> "Term":
+        return apply("/", other, self)
+
+    def __pow__(self, other: Operand) -> "Term":
+        return apply("pow", self, other)
+
+    def __rpow__(self, other: float) -> "Term":
+        return apply("pow", other, self)
+
+    def __lt__(self, other: Operand) -> "Term":
+        return apply("<", self, other)
+
+    def __le__(self, other: Operand) -> "Term":
+        return apply("<=", self, other)
+
+    def __gt__(self, other: Operand) -> "Term":
+        return apply("<", other, self)
+
+    def __ge__(self, other: Operand) -> "Term":
+        return apply("<=", other, self)
+
+    def __eq__(self, other: Operand) -> "Term":  # type: ignore[override]
+        return apply("==", self, other)
+
+    def __ne__(self, other: Operand) -> "Term":  # type: ignore[override]
+        return ~(self == other)
+
+    def __and__(self, other: "Term") -> "Term":
+        return minimum(self, other)
+
+    def __or__(self, other: "Term") -> "Term":
+        return maximum(self, other)
+
+    def __invert__(self) -> "Term":
+        return self == 0
 
     def __bool__(self) -> NoReturn:
-        raise BrokenRuleError("a formula is plain arithmetic, and cannot branch on a value")
-
-    def __eq__(self, other: object) -> bool:
-        return bool(self)
-
-    __hash__ = object.__hash__
-
-
-def _term(operator: str, *arguments: Term | float) -> Term:
-    terms = (a if isinstance(a, Term) else Term("number", value=float(a)) for a in arguments)
-    return Term(operator, tuple(terms))
+        raise BrokenRuleError(
+            "a formula cannot branch on a value in Python. Use where, minimum, maximum, & and |"
+        )
 
 
 @dataclass(frozen=True, eq=False)
 class Formula:
-    """One number from `inputs` others, by IEEE arithmetic. One null makes the result null.
+    """An operation that computes one number from others, by IEEE arithmetic.
 
-    A divisor of -0.0 counts as 0.0, since SQL cannot tell the two apart.
+    A null input makes the result null, and a NaN that is read makes it NaN. As a divisor or as the
+    base of a power, -0.0 counts as 0.0, since SQL cannot tell the two apart. Formulas with the same
+    tree are equal, and can be hashed.
+
+    Args:
+        result: The root of the tree. `Formula.of` builds it from a function.
+        inputs: The number of columns that the formula takes.
 
     >>> Formula.of(lambda x, y: (x * x + y * y).sqrt()).inputs
     2
+    >>> Formula.of(lambda x: x.sin()) == Formula(Term.input(0).sin(), 1)
+    True
     """
 
     result: Term
     inputs: int
 
     def __post_init__(self) -> None:
-        read = self.result.inputs()
+        terms: list[Term] = []
+        level = [self.result]
+        for _ in range(MOST_DEPTH):  # Recursion could overflow before the limits were checked.
+            terms += level
+            check(len(terms) <= MOST_TERMS, f"at most {MOST_TERMS} terms")
+            level = [argument for term in level for argument in term.arguments]
+        check(not level, f"terms nested at most {MOST_DEPTH} deep")
+        for term in terms:
+            check(OPERATORS.get(term.operator) == len(term.arguments), "known operators")
+            value = term.value
+            check(isinstance(value, int | float) and math.isfinite(value), "finite parameters")
+        read: list[Any] = [term.value for term in terms if term.operator == "input"]
         check(read and all(n == int(n) and 0 <= n < self.inputs for n in read), "an input")
 
     @classmethod
     def of(cls, function: Callable[..., Any], inputs: int | None = None) -> Self:
-        """Call `function` once, on terms, and keep what it did to them."""
+        """Call a function once with terms, and return the formula for what it computes.
+
+        Args:
+            function: It takes a `Term` for each input, and returns a `Term`.
+            inputs: The number of inputs, if the function's signature does not show it.
+        """
         count = len(signature(function).parameters) if inputs is None else inputs
-        result = function(*(Term("input", value=float(number)) for number in range(count)))
+        result = function(*map(Term.input, range(count)))
         check(isinstance(result, Term), "an input")
         return cls(result, count)
 
-    def evaluate(self, inputs: Sequence[Any], meanings: Mapping[str, Callable[..., Any]]) -> Any:
-        """`meanings` has a function for each operator, and one that makes a `"number"`."""
+    @cached_property
+    def _key(self) -> Hashable:
+        def key(term: Term) -> Hashable:
+            return term.operator, repr(term.value), *map(key, term.arguments)
 
-        def value(term: Term) -> Any:
-            if term.operator == "input":
-                return inputs[int(term.value)]
-            arguments = map(value, term.arguments) if term.arguments else [term.value]
-            return meanings[term.operator](*arguments)
+        return key(self.result), self.inputs
 
-        return value(self.result)
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Formula) and self._key == other._key
+
+    def __hash__(self) -> int:
+        return hash(self._key)
+
+
+def where(condition: Term, then: Operand, otherwise: Operand) -> Term:
+    """Return the term that chooses between two values, row by row.
+
+    Args:
+        condition: A comparison, or any term. Where it is NaN, so is the result.
+        then: The result where the condition is not 0.
+        otherwise: The result where the condition is 0.
+
+    >>> log_or_zero = Formula.of(lambda x: where(x > 0, x.log(), 0))
+    """
+    return apply("where", condition, then, otherwise)
+
+
+def minimum(a: Operand, b: Operand) -> Term:
+    """Return the term for the smaller of two values, or for NaN if either is NaN.
+
+    Args:
+        a: A term or a number.
+        b: A term or a number.
+
+    >>> capped = Formula.of(lambda x: minimum(x, 100))
+    """
+    return apply("min", a, b)
+
+
+def maximum(a: Operand, b: Operand) -> Term:
+    """Return the term for the larger of two values, or for NaN if either is NaN.
+
+    Args:
+        a: A term or a number.
+        b: A term or a number.
+
+    >>> relu = Formula.of(lambda x: maximum(x, 0))
+    """
+    return apply("max", a, b)
+
+
+def apply(operator: str, *arguments: Operand) -> Term:
+    """Return the term for an operator on terms or numbers."""
+    terms = [a if isinstance(a, Term) else Term("number", value=float(a)) for a in arguments]
+    return Term(operator, tuple(terms))
