@@ -19,6 +19,10 @@ from streamscale.graph import (
     RowNorm,
     SignedLog,
     Stretch,
+    Term,
+    maximum,
+    minimum,
+    where,
 )
 from streamscale.stats.custom import Statistic
 from streamscale.stats.statistic import Question
@@ -48,8 +52,12 @@ __all__ = [
     "SignedLog",
     "Statistic",
     "Stretch",
+    "Term",
     "check_step",
+    "maximum",
+    "minimum",
     "stats",
+    "where",
 ]
 
 publish(__name__)

@@ -12,8 +12,7 @@ from streamscale import graph as op
 from streamscale.backends.onnx import to_onnx
 from streamscale.backends.row import RowTransform
 from streamscale.backends.sql import to_sql
-from streamscale.extend import AllColumns, EachColumn, Formula, check_step
-from streamscale.graph import maximum, minimum, where
+from streamscale.extend import AllColumns, EachColumn, Formula, check_step, maximum, minimum, where
 from streamscale.graph.rules import BrokenRuleError
 from tests.backends.cases import assert_close, bits, run_onnx
 

@@ -46,7 +46,8 @@ def run(mysql, request):
 @pytest.fixture
 def check(run):
     def agrees(scaler, data, **options):
-        assert_close(run(scaler, data, **options), scaler.transform(data), nan_is_null=True)
+        served = scaler.transform(data, training=False)
+        assert_close(run(scaler, data, **options), served, nan_is_null=True)
 
     return agrees
 

@@ -12,8 +12,8 @@ from tests.support import fit, lake_of, quietly, run_python
 
 
 def test_a_row_has_the_same_bits_alone_in_a_batch_in_a_file_and_in_python(case, tmp_path):
-    scaler, data, result = case
-    expected = list(map(bits, result.to_dicts()))
+    scaler, data, _ = case
+    expected = list(map(bits, scaler.transform(data).to_dicts()))
     assert [bits(scaler.transform_row(row)) for row in data.to_dicts()] == expected
     assert [
         bits(scaler.transform(data[n]).row(0, named=True)) for n in range(0, 300, 15)
