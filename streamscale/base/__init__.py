@@ -1,1 +1,1 @@
-"""What every layer shares: column types, keys, hashes and dates."""
+"""What every layer shares: column types, keys, hashes, dates, options and storage."""

@@ -1,4 +1,4 @@
-"""Summing and searching many runs of one array at once.
+"""Functions that sum and search many runs of one array at once.
 
 Run `i` is `values[offsets[i]:offsets[i + 1]]`. This is how groups avoid a Python loop.
 """
@@ -23,12 +23,12 @@ def offsets_of(sizes: Array) -> Array:
 
 
 def owners(offsets: Array) -> Array:
-    """The run that each position belongs to."""
+    """Return the run that each position belongs to."""
     return np.repeat(np.arange(len(offsets) - 1), np.diff(offsets))
 
 
 def ranges(starts: Array, sizes: Array) -> Array:
-    """`arange(start, start + size)` for each pair, end to end."""
+    """Return `arange(start, start + size)` for each pair, end to end."""
     offsets = offsets_of(sizes)
     positions: Array = np.repeat(starts - offsets[:-1], sizes)
     positions += np.arange(offsets[-1])
@@ -36,7 +36,7 @@ def ranges(starts: Array, sizes: Array) -> Array:
 
 
 def totals(values: Array, offsets: Array) -> Array:
-    """The sum of each run, 0 for an empty one."""
+    """Return the sum of each run, which is 0 for an empty one."""
     filled = offsets[1:] > offsets[:-1]
     sums = np.zeros(len(filled), np.promote_types(values.dtype, np.int64))
     sums[filled] = np.add.reduceat(values, offsets[:-1][filled], dtype=sums.dtype)
@@ -44,19 +44,19 @@ def totals(values: Array, offsets: Array) -> Array:
 
 
 def blocks_of(offsets: Array) -> list[slice]:
-    """Neighbouring runs, about as many at a time as stay in the processor's cache."""
+    """Split the runs into slices of neighbours, whose values stay in the processor's cache."""
     firsts = np.flatnonzero(np.diff(offsets[:-1] // _BLOCK)) + 1
     return list(starmap(slice, pairwise([0, *firsts.tolist(), len(offsets) - 1])))
 
 
 def within(offsets: Array, runs: slice) -> tuple[slice, Array]:
-    """The positions of some neighbouring runs, and their offsets from the first."""
+    """Return the positions of some neighbouring runs, and their offsets from the first."""
     own = offsets[runs.start : runs.stop + 1]
     return slice(own[0], own[-1]), own - own[0]
 
 
 def are_sorted(values: Array, offsets: Array) -> bool:
-    """Whether every run is in order."""
+    """Return whether every run is in order."""
     falls = np.zeros(len(values) + 1, bool)
     np.less(values[1:], values[:-1], out=falls[1:-1])
     falls[offsets] = False
@@ -64,7 +64,7 @@ def are_sorted(values: Array, offsets: Array) -> bool:
 
 
 def order_within(values: Array, slots: Array | None) -> Array:
-    """The stable order by slot, then value. Nearly linear on a few sorted stretches."""
+    """Return the stable order by slot, then value. It is nearly linear on a few sorted runs."""
     if slots is None:
         return np.argsort(values, kind="stable")
     pairs = np.empty(len(values), np.complex128)  # Complex numbers sort as pairs.
@@ -73,7 +73,7 @@ def order_within(values: Array, slots: Array | None) -> Array:
 
 
 def bisect(values: Array, offsets: Array, targets: Array, side: Side) -> Array:
-    """`searchsorted` of row `i` of `targets` in run `i`, as positions in `values`."""
+    """Return `searchsorted` of row `i` of `targets` in run `i`, as positions in `values`."""
     if len(offsets) == 2 and values.dtype == targets.dtype:
         return np.searchsorted(values, targets, side)
     low = np.broadcast_to(offsets[:-1, None], targets.shape)

@@ -1,4 +1,8 @@
-"""Conversions between Arrow, pandas, NumPy and Polars, and what Arrow's own functions lack."""
+"""Conversions between Arrow, pandas, NumPy and Polars, and what Arrow's own functions lack.
+
+Some extension types, such as periods and intervals, are stored as numbers but are none. They are
+marked on their way to Polars, and steps read them as text.
+"""
 
 import json
 import re
@@ -16,13 +20,24 @@ from streamscale.errors import DataError, first_line
 
 _SPELT_OUT = {"string_view": pa.large_string(), "binary_view": pa.large_binary()}
 
+_OPAQUE = re.compile(r"^\w*(interval|union|list_view|run_end_encoded)")
+
+INTERVAL = "pandas.interval"
+
+_LEADING_NUMBER = r"^(-?(?:inf|[\d.]+(?:e[+-]\d+)?))"
+
+_NAME, _METADATA = b"ARROW:extension:name", b"ARROW:extension:metadata"
+SPARK_TYPE = b"spark.type"  # The key under which a field's metadata has Spark's type, as JSON.
+_PERIOD = "pandas.period"
+_POINT_ZERO = r"\.0([,\])])"  # One gap makes pandas turn the ends of all intervals into floats.
+
 
 def is_list(dtype: pa.DataType) -> bool:
     return isinstance(dtype, pa.ListType | pa.LargeListType | pa.FixedSizeListType)
 
 
 def children(dtype: pa.DataType) -> list[pa.Field]:
-    """A struct's fields, a map's key and item, or a list's element."""
+    """Return a struct's fields, a map's key and item, or a list's element."""
     if pa.types.is_struct(dtype):
         return list(dtype)
     if pa.types.is_map(dtype):
@@ -41,19 +56,19 @@ def with_children(dtype: pa.DataType, fields: Sequence[pa.Field]) -> pa.DataType
 
 
 def map_leaves(field: pa.Field, change: Callable[[pa.Field], pa.Field]) -> pa.Field:
-    """The same nesting, with each innermost field passed through `change`, in order."""
+    """Return the same nesting, with each innermost field passed through `change`, in order."""
     if inner := [map_leaves(child, change) for child in children(field.type)]:
         return field.with_type(with_children(field.type, inner))
     return field if pa.types.is_struct(field.type) else change(field)
 
 
 def without_views(field: pa.Field) -> pa.Field:
-    """Polars writes text as views, which much of Arrow cannot handle."""
+    """Replace the view types in which Polars writes text, which much of Arrow cannot handle."""
     return map_leaves(field, lambda leaf: leaf.with_type(_SPELT_OUT.get(str(leaf.type), leaf.type)))
 
 
 def map_types(dtype: pa.DataType, change: Callable[[pa.DataType], pa.DataType]) -> pa.DataType:
-    """The same for types alone."""
+    """Do as `map_leaves`, for types in place of fields."""
     return map_leaves(pa.field("", dtype), lambda leaf: leaf.with_type(change(leaf.type))).type
 
 
@@ -65,45 +80,9 @@ def filtered(table: pa.Table, mask: pa.Array) -> pa.Table:
     return _picked(table, lambda some: some.filter(mask))
 
 
-def _picked(table: pa.Table, pick: Callable[[pa.Table], pa.Table]) -> pa.Table:
-    try:
-        return pick(table)
-    except pa.ArrowNotImplementedError:
-        plain = pa.schema(map(without_views, table.schema))
-        return pick(table.cast(plain)).cast(table.schema)
-
-
-_OPAQUE = re.compile(r"^\w*(interval|union|list_view|run_end_encoded)")
-
-
 def polars_can_hold(dtype: pa.DataType) -> pa.DataType:
-    """The nearest type that Polars imports without changing a value."""
+    """Return the nearest type that Polars imports without changing a value."""
     return map_types(dtype, _nearest)
-
-
-def _nearest(dtype: pa.DataType) -> pa.DataType:
-    if pa.types.is_timestamp(dtype) and re.match(r"[+-]", dtype.tz or ""):
-        return pa.timestamp(dtype.unit, "UTC")
-    if pa.types.is_decimal256(dtype):
-        is_narrow = dtype.precision <= 38
-        return pa.decimal128(dtype.precision, dtype.scale) if is_narrow else pa.large_string()
-    if isinstance(dtype, pa.BaseExtensionType):
-        return polars_can_hold(dtype.storage_type)
-    if _is_coded_extension(dtype):
-        return polars_can_hold(dtype.value_type)
-    return dtype
-
-
-def _is_coded_extension(dtype: pa.DataType) -> bool:
-    """As `pandas.cut` gives. Arrow can neither cast nor write one."""
-    return pa.types.is_dictionary(dtype) and isinstance(dtype.value_type, pa.BaseExtensionType)
-
-
-def _decoded(column: Any) -> Any:
-    if not _is_coded_extension(column.type):
-        return column
-    chunks = getattr(column, "chunks", [column])
-    return pa.chunked_array([c.dictionary.take(c.indices) for c in chunks], column.type.value_type)
 
 
 def to_polars(table: pa.Table) -> pl.DataFrame:
@@ -113,7 +92,8 @@ def to_polars(table: pa.Table) -> pl.DataFrame:
         c if c.type == dtype else _decoded(c).cast(dtype)
         for c, dtype in zip(table.columns, plain.types, strict=True)
     ]
-    is_misnamed = any(not name or "\0" in name for name in plain.names)  # On the way to Polars.
+    # Such names would not survive the way to Polars.
+    is_misnamed = any(not name or "\0" in name for name in plain.names)
     names = list(map(str, range(len(plain)))) if is_misnamed else plain.names
     frame = pl.DataFrame(pa.Table.from_arrays(columns, names))
     extensions = list(map(extension_of, table.schema))
@@ -124,26 +104,26 @@ def to_polars(table: pa.Table) -> pl.DataFrame:
 
 
 def contiguous(numbers: pl.Series, dtype: DTypeLike) -> Array:
-    """One array, with NaN for null. NumPy joins chunks several times as fast as Polars does."""
+    """Return one array, with NaN for null. NumPy joins chunks several times as fast as Polars."""
     if numbers.n_chunks() < 2:
         return numbers.to_numpy().astype(dtype, copy=False)
     return np.concatenate([chunk.to_numpy() for chunk in numbers.get_chunks()], dtype=dtype)
 
 
 def empty_table(schema: pa.Schema) -> pa.Table:
-    """Unlike `schema.empty_table()`, this does not import pandas."""
+    """Return a table with no rows. Unlike `schema.empty_table()`, this does not import pandas."""
     return pa.Table.from_arrays([pa.nulls(0, field.type) for field in schema], schema=schema)
 
 
 def polars_schema(schema: pa.Schema) -> pl.Schema:
-    """A type that Polars cannot hold becomes `Object`: its column can only pass through."""
+    """Return Polars' schema. A type that it cannot hold is `Object`, and only passes through."""
     opaque = {field.name for field in schema if _OPAQUE.search(str(field.type))}
     known = to_polars(empty_table(pa.schema([f for f in schema if f.name not in opaque]))).schema
     return pl.Schema({name: known.get(name, pl.Object()) for name in schema.names})
 
 
 def from_pandas(frame: Any, columns: Sequence[str]) -> pa.Table:
-    """Some columns of a pandas frame, whose labels need not be text."""
+    """Return some columns of a pandas frame, whose labels need not be text."""
     places = {str(label): place for place, label in enumerate(frame.columns)}
     arrays = []
     for name in columns:
@@ -158,30 +138,25 @@ def from_pandas(frame: Any, columns: Sequence[str]) -> pa.Table:
     return pa.Table.from_arrays(arrays, names=list(columns))
 
 
-INTERVAL = "pandas.interval"
-
-_LEADING_NUMBER = r"^(-?(?:inf|[\d.]+(?:e[+-]\d+)?))"
-
-
 def holds_intervals(dtype: pl.DataType | None) -> bool:
     return isinstance(dtype, pl.BaseExtension) and dtype.ext_name() == INTERVAL
 
 
 def by_ends(texts: pl.Expr) -> list[pl.Expr]:
-    """Keys that sort them. An end is a number, or a time that starts with its years or days."""
+    """Return keys that sort intervals, as text, by their ends.
+
+    An end is a number, or a time that starts with its years or days.
+    """
     ends = [texts.str.extract(pattern) for pattern in (r"^.([^,]*),", r", (.*).$")]
     numbers = [end.str.extract(_LEADING_NUMBER).cast(pl.Float64, strict=False) for end in ends]
     return [numbers[0], ends[0], numbers[1], ends[1]]
 
 
-_NAME, _METADATA = b"ARROW:extension:name", b"ARROW:extension:metadata"
-SPARK_TYPE = b"spark.type"  # The key under which a field's metadata has Spark's type, as JSON.
-_PERIOD = "pandas.period"
-_POINT_ZERO = r"\.0([,\])])"  # One gap makes pandas turn the ends of all intervals into floats.
-
-
 def extension_of(field: pa.Field) -> tuple[str, str] | None:
-    """Its name and metadata. Until its library is imported, only the field's metadata tells."""
+    """Return the name and metadata of a field's extension type, if it has one.
+
+    Until the type's library is imported, only the field's metadata tells.
+    """
     dtype = field.type.value_type if pa.types.is_dictionary(field.type) else field.type
     if isinstance(dtype, pa.BaseExtensionType):
         metadata = dtype.__arrow_ext_serialize__() if isinstance(dtype, pa.ExtensionType) else b""
@@ -201,14 +176,20 @@ def spark_interval_type(declared: str) -> pa.DataType:
 
 
 def marked(stored: pl.Series, name: str, metadata: str) -> pl.Series:
-    """Text, bytes and tensors stay as they are stored, since no step would misread those."""
+    """Give stored values their extension type, if a step could otherwise misread them.
+
+    Text, bytes and tensors stay as they are stored.
+    """
     if stored.dtype.is_numeric() or name == INTERVAL:
         return stored.alias("value").ext.to(pl.Extension(name, stored.dtype, metadata))
     return stored
 
 
 def as_read(schema: pl.Schema, numbers: Collection[str]) -> pl.Schema:
-    """Steps see such a column as text, unless one names it and can take only its `numbers`."""
+    """Return the schema that steps see, in which a marked column is text.
+
+    The exceptions are the `numbers`: columns named by a step that can take only numbers.
+    """
 
     def read(name: str, dtype: pl.DataType) -> pl.DataType:
         if not isinstance(dtype, pl.BaseExtension):
@@ -227,7 +208,7 @@ def as_stored(values: pl.Series) -> pl.Series:
 
 
 def text_of(value: object) -> str | None:
-    """What `as_text` makes of a `Period` or an `Interval`, if the value is one."""
+    """Return what `as_text` makes of a `Period` or an `Interval`, if the value is one."""
     is_known = type(value).__name__ in ("Period", "Interval")
     return re.sub(_POINT_ZERO, r"\1", str(value)) if is_known else None
 
@@ -248,3 +229,39 @@ def as_text(values: pl.Series) -> pl.Series:
     texts = pl.Series(index.astype(str), dtype=pl.String).str.replace_all(_POINT_ZERO, "$1")
     table = pl.DataFrame({"value": distinct, "text": texts})
     return stored.to_frame().join(table, "value", "left", maintain_order="left")["text"]
+
+
+def _picked(table: pa.Table, pick: Callable[[pa.Table], pa.Table]) -> pa.Table:
+    try:
+        return pick(table)
+    except pa.ArrowNotImplementedError:
+        plain = pa.schema(map(without_views, table.schema))
+        return pick(table.cast(plain)).cast(table.schema)
+
+
+def _nearest(dtype: pa.DataType) -> pa.DataType:
+    if pa.types.is_timestamp(dtype) and re.match(r"[+-]", dtype.tz or ""):
+        return pa.timestamp(dtype.unit, "UTC")
+    if pa.types.is_decimal256(dtype):
+        is_narrow = dtype.precision <= 38
+        return pa.decimal128(dtype.precision, dtype.scale) if is_narrow else pa.large_string()
+    if isinstance(dtype, pa.BaseExtensionType):
+        return polars_can_hold(dtype.storage_type)
+    if _is_coded_extension(dtype):
+        return polars_can_hold(dtype.value_type)
+    return dtype
+
+
+def _is_coded_extension(dtype: pa.DataType) -> bool:
+    """Return whether it is a dictionary of an extension type, as `pandas.cut` gives.
+
+    Arrow can neither cast nor write one.
+    """
+    return pa.types.is_dictionary(dtype) and isinstance(dtype.value_type, pa.BaseExtensionType)
+
+
+def _decoded(column: Any) -> Any:
+    if not _is_coded_extension(column.type):
+        return column
+    chunks = getattr(column, "chunks", [column])
+    return pa.chunked_array([c.dictionary.take(c.indices) for c in chunks], column.type.value_type)

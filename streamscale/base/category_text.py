@@ -1,8 +1,10 @@
-"""A category as text that depends on its value alone, and not on the type that holds it.
+"""A category as text that depends on its value alone, and the hash of that text.
 
-It is what Python's `str` gives, but 1.0 is `1`, a fraction that float32 holds has that type's
+The text is what Python's `str` gives, but 1.0 is `1`, a fraction that float32 holds has that type's
 digits, an instant is in UTC, a duration is in microseconds, and bytes are in hexadecimal. Saved
 scalers rely on every character.
+
+The hash is MurmurHash3, whose values never change. Polars does not promise that of its own hash.
 """
 
 from datetime import UTC, datetime, timedelta
@@ -18,9 +20,13 @@ from streamscale.base.columns import as_keys, label
 _WHOLE_BELOW = 2.0**127
 _PLAIN_FROM = 1e-4  # Below this Python writes an exponent, in another way than Polars.
 
+_BLOCK = 1 << 15  # The working arrays of so many texts stay in the processor's cache.
+_LONG = 256  # Beside hashing so many bytes, a call from Python costs little.
+_TAILS = np.array([0, 0xFF, 0xFFFF, 0xFFFFFF], np.uint32)
+
 
 def spelled(values: pl.Series) -> pl.Series:
-    """Missing values give null."""
+    """Return the text of each value, or null where it is missing."""
     dtype = values.dtype
     values = as_keys(values, dtype)
     if dtype.is_float():
@@ -42,22 +48,8 @@ def spelled(values: pl.Series) -> pl.Series:
     return texts
 
 
-def _of_floats(values: pl.Series) -> pl.Series:
-    is_whole = (values == values.floor()) & (values.abs() < _WHOLE_BELOW)
-    whole = values.set(~is_whole, None).cast(pl.Int128).cast(pl.String)
-    if is_whole.all():
-        return whole
-    narrow = values.cast(pl.Float32)
-    digits = narrow.cast(pl.String).zip_with(narrow == values, values.cast(pl.String))
-    texts = whole.zip_with(is_whole, digits)
-    has_exponent = ~is_whole & ~values.abs().is_between(_PLAIN_FROM, _WHOLE_BELOW, "none")
-    if len(rare := has_exponent.arg_true()):
-        texts = texts.scatter(rare, list(map(spell, values.gather(rare))))
-    return texts
-
-
 def spell(value: object) -> str:
-    """Of one value that is not missing."""
+    """Return the text of one value that is not missing."""
     match value:
         case float() if value.is_integer() and abs(value) < _WHOLE_BELOW:
             return str(int(value))
@@ -74,13 +66,8 @@ def spell(value: object) -> str:
     return str(value)
 
 
-_BLOCK = 1 << 15  # Texts whose working arrays stay in the processor's cache.
-_LONG = 256  # Bytes. Beside hashing so many, a call from Python costs little.
-_TAILS = np.array([0, 0xFF, 0xFFFF, 0xFFFFFF], np.uint32)
-
-
 def murmur3(texts: pl.Series) -> Array:
-    """The signed 32-bit hash, with seed 0, of each text's UTF-8 or of bytes. Null gives 0.
+    """Return the signed 32-bit hash, with seed 0, of each text's UTF-8 or of bytes. Null gives 0.
 
     >>> murmur3(pl.Series(["foo", ""])).tolist()
     [-156908512, 0]
@@ -93,8 +80,22 @@ def murmur3(texts: pl.Series) -> Array:
     return hashes
 
 
+def _of_floats(values: pl.Series) -> pl.Series:
+    is_whole = (values == values.floor()) & (values.abs() < _WHOLE_BELOW)
+    whole = values.set(~is_whole, None).cast(pl.Int128).cast(pl.String)
+    if is_whole.all():
+        return whole
+    narrow = values.cast(pl.Float32)
+    digits = narrow.cast(pl.String).zip_with(narrow == values, values.cast(pl.String))
+    texts = whole.zip_with(is_whole, digits)
+    has_exponent = ~is_whole & ~values.abs().is_between(_PLAIN_FROM, _WHOLE_BELOW, "none")
+    if len(rare := has_exponent.arg_true()):
+        texts = texts.scatter(rare, list(map(spell, values.gather(rare))))
+    return texts
+
+
 def _of_block(texts: pl.Series) -> Array:
-    """All texts advance together, four bytes at a time."""
+    """Hash some texts, which all advance together, four bytes at a time."""
     array = texts.rechunk().to_arrow(compat_level=pl.CompatLevel.oldest())
     _, offsets, content = array.buffers()
     ends = np.frombuffer(offsets, np.int64)[array.offset :][: len(array) + 1]

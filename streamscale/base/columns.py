@@ -15,18 +15,18 @@ Values = TypeVar("Values", pl.Series, pl.Expr)
 
 
 def col(name: str) -> pl.Expr:
-    """The column of exactly this name; `pl.col` would read `*` and `^a$` as patterns."""
+    """Return the column of exactly this name. `pl.col` would read `*` and `^a$` as patterns."""
     is_pattern = name == "*" or name.startswith("^")
     return cs.by_name(name).as_expr() if is_pattern else pl.col(name)
 
 
 def unnamed(values: Values) -> Values:
-    """Polars runs most methods of a series through `pl.col`, so its name must be harmless."""
+    """Give values a harmless name, since Polars runs most methods of a series through `pl.col`."""
     return values.alias("value")
 
 
 def frame_of(names: Iterable[str], columns: Iterable[pl.Series]) -> pl.DataFrame:
-    """From a list of series, Polars would make up a name in place of the empty one."""
+    """Return a frame of these columns. Given a list, Polars would replace an empty name."""
     return pl.DataFrame(dict(zip(names, columns, strict=True)))
 
 
@@ -49,7 +49,7 @@ def is_text(dtype: pl.DataType) -> bool:
 
 
 def is_plain(dtype: pl.DataType) -> bool:
-    """Whether values of this type can be categories or group keys."""
+    """Return whether values of this type can be categories or group keys."""
     return not (dtype.is_nested() or isinstance(dtype, pl.Object | pl.Unknown | pl.BaseExtension))
 
 
@@ -58,35 +58,35 @@ def is_sequence(dtype: pl.DataType) -> bool:
 
 
 def element_type(dtype: pl.DataType) -> pl.DataType:
-    """The type of a list's or array's elements; any other type is its own element."""
+    """Return the type of a list's or array's elements. Any other type is its own element."""
     return dtype.inner if isinstance(dtype, pl.List | pl.Array) else dtype  # type: ignore[return-value]
 
 
 def with_elements(container: pl.DataType, element: pl.DataType) -> pl.DataType:
-    """The same kind of list or array, if any, holding another type."""
+    """Return the same kind of list or array, if any, with elements of another type."""
     if isinstance(container, pl.Array):
         return pl.Array(element, container.size)
     return pl.List(element) if isinstance(container, pl.List) else element
 
 
 def is_blank(values: pl.Series) -> bool:
-    """Whether all are missing, so that their type says nothing: pandas makes it float or text."""
+    """Return whether all are missing. The type then says nothing: pandas picks float or text."""
     gaps = values.null_count() + (unnamed(values).is_nan().sum() if values.dtype.is_float() else 0)
     return gaps == len(values) > 0
 
 
 def holds_numbers(dtype: pl.DataType) -> bool:
-    """Whether arithmetic applies. A column that is null throughout has no type to object."""
+    """Return whether arithmetic applies, as it does to a column that is null throughout."""
     return dtype.is_numeric() or dtype == pl.Null
 
 
 def float_type(dtype: pl.DataType) -> pl.DataType:
-    """The type in which scaled values of this type come out."""
+    """Return the type in which scaled values of this type come out."""
     return pl.Float32() if element_type(dtype) in (pl.Float32, pl.Float16) else pl.Float64()
 
 
 def key_type(dtype: pl.DataType) -> pl.DataType:
-    """The type in which values are compared, so that a width or a dictionary makes no odds."""
+    """Return the type in which keys are compared, whatever their width or dictionary."""
     if is_text(dtype):
         return pl.String()
     if dtype.is_integer() and dtype not in (pl.UInt64, pl.Int128, pl.UInt128):
@@ -95,13 +95,13 @@ def key_type(dtype: pl.DataType) -> pl.DataType:
 
 
 def as_keys(values: Values, dtype: pl.DataType) -> Values:
-    """Values as categories or group keys: NaN is missing, and -0.0 is 0.0."""
+    """Return values as categories or group keys: NaN is missing, and -0.0 is 0.0."""
     values = unnamed(values).cast(key_type(dtype))
     return values.fill_nan(None).replace(0.0, 0.0) if dtype.is_float() else values
 
 
 def are_comparable(one: pl.DataType, other: pl.DataType) -> bool:
-    """Whether values of the two types can be the same category."""
+    """Return whether values of the two types can be the same category."""
     if pl.Null in (one, other) or (one.is_numeric() and other.is_numeric()):
         return True
     if isinstance(one, pl.Datetime) and isinstance(other, pl.Datetime):
@@ -110,7 +110,7 @@ def are_comparable(one: pl.DataType, other: pl.DataType) -> bool:
 
 
 def common_key_type(first: pl.DataType, second: pl.DataType) -> pl.DataType:
-    """The type that holds keys of both. A float32 key stays one, so its name does not change."""
+    """Return the type that holds keys of both. A float32 key stays one, to keep its name."""
     if not are_comparable(first, second):
         raise DataError(f"Values of type {first} and of type {second} cannot be combined.")
     if first == second or second == pl.Null or first.is_float():
@@ -123,7 +123,7 @@ def common_key_type(first: pl.DataType, second: pl.DataType) -> pl.DataType:
 
 
 def label(value: object, dtype: pl.DataType) -> str:
-    """A category as it appears in a column name: 1 and 1.0 are both `1`."""
+    """Return a category as it appears in a column name: 1 and 1.0 are both `1`."""
     if isinstance(value, float) and value.is_integer() and abs(value) < 1e16:
         return str(int(value))
     if isinstance(value, bytes):
@@ -148,14 +148,14 @@ class Elements:
         return np.repeat(np.arange(len(self.lengths)), self.lengths)
 
     def positions(self, name: str, width: int | None = None) -> Array:
-        """Each element's place in its row. Rows must be empty or of one `width`."""
+        """Return each element's place in its row. Rows must be empty or of one `width`."""
         widths = np.unique(np.append(self.lengths, width or 0))
         if np.count_nonzero(widths) > 1:
             raise uneven_lengths(name, *widths[-2:])
         return ranges(np.zeros_like(self.lengths), self.lengths)
 
     def rebuild(self, values: pl.Series) -> pl.Series:
-        """The same rows, holding other values."""
+        """Return the same rows with other values as their elements."""
         absent = self.column.is_null().rechunk().to_arrow() if self.column.has_nulls() else None
         lists = lists_of(values, self.lengths, absent)
         return lists.cast(with_elements(self.column.dtype, element_type(lists.dtype)))

@@ -1,4 +1,4 @@
-"""Building and loading `loops.c`. The build imports this file alone, so it needs no other."""
+"""Functions that build and load `loops.c`. The build runs this file alone, so it imports none."""
 
 import ctypes
 import os
@@ -15,7 +15,7 @@ LIBRARY = _SOURCE.with_name(f"loops-{crc32(_SOURCE.read_bytes()):08x}.so")
 
 
 def build(target: Path) -> bool:
-    """False where there is no working C compiler."""
+    """Compile the library. Return False where there is no working C compiler."""
     command = [*shlex.split(os.environ.get("CC") or "cc"), *_FLAGS, "-o", str(target), str(_SOURCE)]
     try:
         subprocess.run(command, check=True)
@@ -25,7 +25,7 @@ def build(target: Path) -> bool:
 
 
 def load(signatures: dict[str, tuple[type, list[type]]]) -> ctypes.CDLL | None:
-    """None if it was not built, or was built for another machine. Its calls release the GIL."""
+    """Return the library, whose calls release the GIL, or None if none fits this machine."""
     try:
         library = ctypes.CDLL(str(LIBRARY))
     except OSError:

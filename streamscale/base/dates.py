@@ -1,11 +1,12 @@
-"""The calendar, and dates and times that are held as text.
+"""The calendar, the parsing of dates and times from text, and time zones.
 
-Days count from 1970-01-01. Inside, years start in March, which puts the leap day last.
+Days count from 1970-01-01. In the arithmetic, years start in March, which puts the leap day last.
 
 A format becomes one regular expression, which Polars runs on a column and Python on a record.
 Polars' own parser would read `1/2/24` as the year 24, and forget the hour that an offset came with.
 
-A column's *hidden zone* is a fixed offset such as `+05:30`, or `SEVERAL`, or None if none is lost.
+Polars holds just one named time zone for a column. A column's *hidden zone* is what it loses that
+way: a fixed offset such as `+05:30`, or `SEVERAL`, or None if nothing is lost.
 """
 
 import re
@@ -26,54 +27,6 @@ MINUTE, HOUR, DAY = 60 * SECOND, 3_600 * SECOND, 86_400 * SECOND
 
 _DAYS_TO_1970 = 719_468  # From 0000-03-01.
 _DAYS_IN_400_YEARS, _DAYS_IN_4_YEARS = 146_097, 1_461
-
-
-def days_of(year: Any, month: Any, day: Any) -> Any:
-    """Month 13 is January of the next year.
-
-    >>> days_of(1970, 2, 1)
-    31
-    """
-    months = year * 12 + month - 3
-    years = months // 12
-    leap_days = years // 4 - years // 100 + years // 400
-    return years * 365 + leap_days + (_rest(months, 12) * 153 + 2) // 5 + day - (_DAYS_TO_1970 + 1)
-
-
-def date_of(days: Any) -> tuple[Any, Any, Any]:
-    """The year, month and day.
-
-    >>> date_of(31)
-    (1970, 2, 1)
-    """
-    quarter_days = (days + _DAYS_TO_1970) * 4 + 3
-    centuries = quarter_days // _DAYS_IN_400_YEARS
-    in_century = _rest(quarter_days, _DAYS_IN_400_YEARS) // 4 * 4 + 3
-    fifth_days = _rest(in_century, _DAYS_IN_4_YEARS) // 4 * 5 + 2
-    months = fifth_days // 153 + 2  # Since the January before that March.
-    year = centuries * 100 + in_century // _DAYS_IN_4_YEARS + months // 12
-    return year, _rest(months, 12) + 1, _rest(fifth_days, 153) // 5 + 1
-
-
-def parts_of(minutes: Any, parts: tuple[str, ...]) -> dict[str, Any]:
-    """Those of the `parts` that a clock and calendar show, this many minutes after 1970 began."""
-    days, found = minutes // 1_440, {}
-    if not {"year", "month", "day", "dayofyear"}.isdisjoint(parts):
-        found["year"], found["month"], found["day"] = date_of(days)
-    if "dayofyear" in parts:
-        found["dayofyear"] = days - days_of(found["year"], 1, 0)
-    if "weekday" in parts:
-        found["weekday"] = _rest(days + 3, 7) + 1
-    if "hour" in parts:
-        found["hour"] = _rest(minutes // 60, 24)
-    if "minute" in parts:
-        found["minute"] = _rest(minutes, 60)
-    return found
-
-
-def _rest(number: Any, divisor: int) -> Any:
-    return number - number // divisor * divisor
-
 
 ISO_DATE, TIME_OF_DAY = "%Y-%m-%d", "%H:%M:%S"
 KNOWN_FORMATS = (
@@ -125,6 +78,54 @@ _TIME = "{H}:{M}(?::{S}{0})?(?:{1}*{p})?(?:{1}*{z})?".format(_FIELDS[".f"], _SPA
 _DEFAULTS = {"year": 1970, "month": 1, "day": 1}
 _FIRST_FEW = 16
 
+SEVERAL = "several"
+
+_OFFSET = re.compile(r"([+-])(\d\d):?(\d\d)")
+_UTC = re.compile(r"(Etc/)?(UTC|GMT)|Z|tzutc\(\)|(UTC)?[+-]00:?00")
+
+
+def days_of(year: Any, month: Any, day: Any) -> Any:
+    """Return the days since 1970. Month 13 is January of the next year.
+
+    >>> days_of(1970, 2, 1)
+    31
+    """
+    months = year * 12 + month - 3
+    years = months // 12
+    leap_days = years // 4 - years // 100 + years // 400
+    return years * 365 + leap_days + (_rest(months, 12) * 153 + 2) // 5 + day - (_DAYS_TO_1970 + 1)
+
+
+def date_of(days: Any) -> tuple[Any, Any, Any]:
+    """Return the year, month and day.
+
+    >>> date_of(31)
+    (1970, 2, 1)
+    """
+    quarter_days = (days + _DAYS_TO_1970) * 4 + 3
+    centuries = quarter_days // _DAYS_IN_400_YEARS
+    in_century = _rest(quarter_days, _DAYS_IN_400_YEARS) // 4 * 4 + 3
+    fifth_days = _rest(in_century, _DAYS_IN_4_YEARS) // 4 * 5 + 2
+    months = fifth_days // 153 + 2  # Since the January before that March.
+    year = centuries * 100 + in_century // _DAYS_IN_4_YEARS + months // 12
+    return year, _rest(months, 12) + 1, _rest(fifth_days, 153) // 5 + 1
+
+
+def parts_of(minutes: Any, parts: tuple[str, ...]) -> dict[str, Any]:
+    """Return those `parts` that a clock and calendar show, this many minutes after 1970 began."""
+    days, found = minutes // 1_440, {}
+    if not {"year", "month", "day", "dayofyear"}.isdisjoint(parts):
+        found["year"], found["month"], found["day"] = date_of(days)
+    if "dayofyear" in parts:
+        found["dayofyear"] = days - days_of(found["year"], 1, 0)
+    if "weekday" in parts:
+        found["weekday"] = _rest(days + 3, 7) + 1
+    if "hour" in parts:
+        found["hour"] = _rest(minutes // 60, 24)
+    if "minute" in parts:
+        found["minute"] = _rest(minutes, 60)
+    return found
+
 
 class Clock(NamedTuple):
     """The time that a clock showed, and how far it was ahead of UTC, if the value said so.
@@ -138,11 +139,14 @@ class Clock(NamedTuple):
 
 
 class DateFormat:
-    """`strptime` codes. A format with no time in it also reads a time that follows the date."""
+    """A parser for one format in `strptime` codes.
+
+    A format with no time in it also reads a time that follows the date.
+    """
 
     def __init__(self, text: str) -> None:
         self.text = text
-        pattern = _TIME if text == TIME_OF_DAY else "".join(_pieces(text))
+        pattern = _TIME if text == TIME_OF_DAY else "".join(_pattern_fragments(text))
         if "<day>" in pattern and "<hour>" not in pattern and "<sign>" not in pattern:
             pattern += f"(?:(?:[T:_]|,?{_SPACE}+){_TIME})?"
         self.pattern = f"(?i)^{pattern.replace('~', '0?')}$"
@@ -169,7 +173,7 @@ class DateFormat:
         return clock if is_real else None
 
     def read(self, texts: pl.Series) -> tuple[Clock, np.ndarray]:
-        """With which of them were read. `texts` are `trimmed`."""
+        """Return the times, and which of the texts were read. `texts` must be `trimmed`."""
         groups = self._cut_alike(texts)
         if groups is None:
             groups = texts.str.extract_groups(self.pattern).struct.unnest()
@@ -180,7 +184,7 @@ class DateFormat:
         return Clock(*(np.broadcast_to(part, len(texts)) for part in clock)), is_read
 
     def _cut_alike(self, texts: pl.Series) -> pl.DataFrame | None:
-        """If texts differ only in digits, their fields lie in the same places, which is quicker."""
+        """Return the fields by position if the texts differ only in digits, or else None."""
         first = texts.first(ignore_nulls=True)
         if not (isinstance(first, str) and (match := self._regex.fullmatch(first))):
             return None
@@ -195,7 +199,7 @@ format_named = lru_cache(maxsize=256)(DateFormat)
 
 
 def trimmed(values: pl.Series) -> pl.Series:
-    """As text, where a blank is missing. A reader may have taken 20240131 for a number."""
+    """Return values as text, with null for a blank. A reader may take 20240131 for a number."""
     values = unnamed(values)
     if values.dtype.is_float():
         return values.fill_nan(None).cast(pl.String).str.strip_suffix(".0")
@@ -214,7 +218,10 @@ class Readings(NamedTuple):
 
 
 def try_formats(texts: pl.Series) -> Readings:
-    """`texts` are `trimmed`, and none is null. The first few only rule formats out."""
+    """Try every known format on `texts`, which must be `trimmed` and not null.
+
+    The first few texts are tried one by one, to rule most formats out cheaply.
+    """
     clocks, misfit, reached = {}, None, -1
     first = texts.head(_FIRST_FEW).to_list()
     for layout in map(format_named, KNOWN_FORMATS):
@@ -231,7 +238,7 @@ def try_formats(texts: pl.Series) -> Readings:
 
 
 def formats_of(texts: pl.Series) -> list[str]:
-    """The formats that read every text. With none they are not dates; with several, ambiguous.
+    """Return the formats that read every text. If there are several, the dates are ambiguous.
 
     >>> formats_of(pl.Series(["01/02/2024", None, "13/02/2024 08:30"]))
     ['%d/%m/%Y']
@@ -240,7 +247,53 @@ def formats_of(texts: pl.Series) -> list[str]:
     return list(try_formats(present).clocks) if len(present) else []
 
 
-def _pieces(text: str) -> Iterator[str]:
+def offset_of(zone: str | None) -> int | None:
+    """Return a zone's offset in microseconds, or None if it is not a fixed offset.
+
+    >>> offset_of("-00:01"), offset_of("Europe/Berlin")
+    (-60000000, None)
+    """
+    if not (match := _OFFSET.fullmatch(zone or "")):
+        return None
+    return int(f"{match[1]}1") * (int(match[2]) * HOUR + int(match[3]) * MINUTE)
+
+
+def hidden_in_types(dtypes: Iterable[pa.DataType]) -> str | None:
+    """Return the hidden zone of a column that has these types in its files or batches."""
+    plain = (dtype.value_type if pa.types.is_dictionary(dtype) else dtype for dtype in dtypes)
+    zones = _distinct(dtype.tz for dtype in plain if pa.types.is_timestamp(dtype) and dtype.tz)
+    if len(zones) > 1:
+        return SEVERAL
+    return next(filter(offset_of, zones), None)
+
+
+def hidden_in_pandas(column: Any) -> str | None:
+    """Return a pandas column's hidden zone. Arrow gives all datetimes the zone of the first."""
+    from pandas.api.types import infer_dtype
+
+    if column.dtype == object:
+        if infer_dtype(column, skipna=True) != "datetime":
+            return None
+        column = column.dropna()
+        if len(_distinct(map(str, map(attrgetter("tzinfo"), column.to_numpy())))) > 1:
+            return SEVERAL
+    return hidden_in_types([pa.array(column.iloc[:1], from_pandas=True).type])
+
+
+def lost_zone(column: str, hidden: str, reader: str) -> DataError:
+    held = "values in several time zones" if hidden == SEVERAL else f"the fixed offset {hidden}"
+    return DataError(
+        f"Column {column!r} has {held}, so {reader} would not see the times that its clocks show. "
+        "Convert it to one named zone (pandas: pd.to_datetime(column, utc=True).dt.tz_convert"
+        "('Asia/Kolkata')), or give Dates the values as text with their offsets (astype(str))."
+    )
+
+
+def _rest(number: Any, divisor: int) -> Any:
+    return number - number // divisor * divisor
+
+
+def _pattern_fragments(text: str) -> Iterator[str]:
     spelled = re.sub("%.", lambda code: _SHORTHANDS.get(code[0], code[0]), text)
     follows_field = False
     for code, literal in re.findall(r"%[-:#]?(\.?[369]?.?)|( +|.)", spelled, re.DOTALL):
@@ -274,7 +327,7 @@ def _numbers(field: str) -> pl.Expr:
 
 
 def _clock(fields: Mapping[str, Any]) -> tuple[Clock, Any]:
-    """From numbers or arrays alike, with whether there is such a day and hour."""
+    """Return the time of some fields, and whether it exists. Fields are numbers or arrays."""
 
     def field(name: str) -> Any:
         return fields.get(name, _DEFAULTS.get(name, 0))
@@ -291,54 +344,6 @@ def _clock(fields: Mapping[str, Any]) -> tuple[Clock, Any]:
     shown = days * DAY + hour * HOUR + field("minute") * MINUTE + seconds * SECOND
     offset = field("sign") * (field("offset_hour") * HOUR + field("offset_minute") * MINUTE)
     return Clock(shown + field("fraction"), offset, field("sign") != 0), is_real
-
-
-SEVERAL = "several"
-
-_OFFSET = re.compile(r"([+-])(\d\d):?(\d\d)")
-_UTC = re.compile(r"(Etc/)?(UTC|GMT)|Z|tzutc\(\)|(UTC)?[+-]00:?00")
-
-
-def offset_of(zone: str | None) -> int | None:
-    """In microseconds, if the zone is a fixed offset.
-
-    >>> offset_of("-00:01"), offset_of("Europe/Berlin")
-    (-60000000, None)
-    """
-    if not (match := _OFFSET.fullmatch(zone or "")):
-        return None
-    return int(f"{match[1]}1") * (int(match[2]) * HOUR + int(match[3]) * MINUTE)
-
-
-def hidden_in_types(dtypes: Iterable[pa.DataType]) -> str | None:
-    """Of a column that has these types in its files or batches."""
-    plain = (dtype.value_type if pa.types.is_dictionary(dtype) else dtype for dtype in dtypes)
-    zones = _distinct(dtype.tz for dtype in plain if pa.types.is_timestamp(dtype) and dtype.tz)
-    if len(zones) > 1:
-        return SEVERAL
-    return next(filter(offset_of, zones), None)
-
-
-def hidden_in_pandas(column: Any) -> str | None:
-    """Arrow gives a column of Python datetimes the zone of the first."""
-    from pandas.api.types import infer_dtype
-
-    if column.dtype == object:
-        if infer_dtype(column, skipna=True) != "datetime":
-            return None
-        column = column.dropna()
-        if len(_distinct(map(str, map(attrgetter("tzinfo"), column.to_numpy())))) > 1:
-            return SEVERAL
-    return hidden_in_types([pa.array(column.iloc[:1], from_pandas=True).type])
-
-
-def lost_zone(column: str, hidden: str, reader: str) -> DataError:
-    held = "values in several time zones" if hidden == SEVERAL else f"the fixed offset {hidden}"
-    return DataError(
-        f"Column {column!r} has {held}, so {reader} would not see the times that its clocks show. "
-        "Convert it to one named zone (pandas: pd.to_datetime(column, utc=True).dt.tz_convert"
-        "('Asia/Kolkata')), or give Dates the values as text with their offsets (astype(str))."
-    )
 
 
 def _distinct(zones: Iterable[str]) -> set[str]:

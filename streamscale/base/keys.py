@@ -1,4 +1,7 @@
-"""Categories and group keys: numbering the distinct ones, and finding them in a fixed table."""
+"""Categories and group keys: how the distinct ones are numbered, and found in a fixed table.
+
+A *slot* is the number of a group.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -13,9 +16,18 @@ from streamscale.base.arrays import Array
 from streamscale.base.arrow import contiguous
 from streamscale.base.columns import as_keys, common_key_type, frame_of, is_text, key_type, unnamed
 
+Value = TypeVar("Value")
+
+# One number or, where values belong to slots, an array with one for each slot.
+PerSlot: TypeAlias = Any
+
+_MANY_KEYS = 100_000
+
+_FEW_ROWS, _FEW_KEYS = 1024, 100_000
+
 
 def with_roundings(keys: pl.DataFrame) -> tuple[pl.DataFrame, Array]:
-    """Distinct keys and then their roundings, and for each row the key that it stands for.
+    """Return distinct keys and then their float32 roundings, with the key of each row.
 
     A rounding that two keys share stands for the nearer.
     """
@@ -30,7 +42,7 @@ def with_roundings(keys: pl.DataFrame) -> tuple[pl.DataFrame, Array]:
 
 
 def unrounded(values: pl.Series) -> pl.Series:
-    """Where one value is the rounding of another, that other in its place."""
+    """Replace each value that is the float32 rounding of another with that other."""
     if values.dtype != pl.Float64:
         return values
     known = unnamed(values).drop_nulls().unique().sort()
@@ -39,19 +51,8 @@ def unrounded(values: pl.Series) -> pl.Series:
     return unnamed(values).replace(pairs["old"], pairs["new"]).alias(values.name)
 
 
-def _rounding(values: pl.Series) -> pl.Series:
-    """Null if there is none, or if it is a whole number, which could be another id."""
-    rounded = values.cast(pl.Float32).cast(pl.Float64)
-    return pl.select(
-        pl.when((rounded != values) & (rounded != rounded.floor())).then(rounded)
-    ).to_series()
-
-
-Value = TypeVar("Value")
-
-
 class unlocked_property(Generic[Value]):  # noqa: N801
-    """`cached_property`, for objects that each thread has its own of.
+    """A `cached_property` for objects that no two threads share.
 
     In Python 3.11 all instances of a class share that one's lock, so threads would take turns.
     """
@@ -66,13 +67,9 @@ class unlocked_property(Generic[Value]):  # noqa: N801
         return value
 
 
-# A statistic: one number or, where values belong to slots, one for each slot.
-PerSlot: TypeAlias = Any
-
-
 @dataclass(frozen=True)
 class Slots:
-    """Which of `size` slots each value belongs to."""
+    """The `index` of each value's slot, among `size` slots."""
 
     index: Array
     size: int
@@ -88,17 +85,14 @@ class Slots:
         return np.bincount(self.index, values, self.size)
 
     def place(self, statistic: Array, empty: float) -> Array:
-        """Move one number a slot to the slots that `index` names; the others are `empty`."""
+        """Move each number to the slot that `index` names, and set the other slots to `empty`."""
         placed = np.full(self.size, empty, statistic.dtype)
         placed[self.index] = statistic
         return placed
 
 
-_MANY_KEYS = 100_000
-
-
 def factorize(keys: pl.DataFrame) -> tuple[pl.DataFrame, Slots]:
-    """The distinct keys, and the slot of each row."""
+    """Return the distinct keys, and the slot of each row."""
     distinct, index = _ranks(keys.to_series(0))
     found = [distinct]
     for column in keys.get_columns()[1:]:
@@ -110,7 +104,7 @@ def factorize(keys: pl.DataFrame) -> tuple[pl.DataFrame, Slots]:
 
 
 def unite(tables: Sequence[pl.DataFrame]) -> tuple[pl.DataFrame, list[Slots]]:
-    """All the keys of several tables, and where each table's slots go."""
+    """Return all the keys of several tables, and where each table's slots go."""
     types = [
         reduce(common_key_type, found) for found in zip(*(t.dtypes for t in tables), strict=True)
     ]
@@ -124,50 +118,11 @@ def unite(tables: Sequence[pl.DataFrame]) -> tuple[pl.DataFrame, list[Slots]]:
     return keys, [Slots(index, slots.size) for index in np.split(slots.index, ends[:-1])]
 
 
-def _ranks(column: pl.Series) -> tuple[pl.Series, Array]:
-    """The distinct values in order, and each value's place among them."""
-    column = as_keys(column, column.dtype)
-    if column.null_count() == len(column):
-        return pl.Series(dtype=pl.Null).clear(min(len(column), 1)), np.zeros(len(column), np.int64)
-    if column.dtype == pl.Int64 and not column.has_nulls():
-        values = contiguous(column, np.int64)
-        low, high = int(values.min()), int(values.max())
-        if high - low < 4 * len(column):  # Dense whole numbers index a table, with no hashing.
-            codes, seen = values - low if low else values, np.zeros(high - low + 1, bool)
-            seen[codes] = True
-            places = codes if seen.all() else (np.cumsum(seen) - 1).take(codes)
-            return pl.Series(np.flatnonzero(seen) + low), places
-    distinct = column.unique()
-    if len(distinct) > max(len(column) // 2, _MANY_KEYS):
-        del distinct
-        return _ranks_by_sorting(column)
-    distinct = distinct.sort()
-    present = distinct.drop_nulls()
-    if column.dtype == pl.String:
-        found = column.cast(pl.Enum(present)).to_physical()
-    else:
-        found = column.replace_strict(present, pl.int_range(len(present), eager=True))
-    return distinct, found.cast(pl.Int64).fill_null(-1).to_numpy() + distinct.null_count()
-
-
-def _ranks_by_sorting(column: pl.Series) -> tuple[pl.Series, Array]:
-    """Where few values repeat, this takes a third of the time and memory of a table of them."""
-    order = column.arg_sort()
-    ordered = column.gather(order)
-    is_new = np.append(True, ordered[1:].ne_missing(ordered[:-1]).to_numpy())
-    places = np.empty(len(column), np.int64)
-    places[order.to_numpy()] = np.cumsum(is_new) - 1
-    return ordered.filter(pl.Series(is_new)), places
-
-
-_FEW_ROWS, _FEW_KEYS = 1024, 100_000
-
-
 class KeyIndex:
-    """The position of a value among distinct `keys`, or -1. Null finds a null key.
+    """A hash table that gives a value's position among distinct `keys`, or -1.
 
-    Polars' own lookups will not do: `replace_strict` and a cast to `Enum` both rebuild their
-    tables for a batch, which takes seconds at five million keys.
+    Null finds a null key. Polars' own lookups will not do: `replace_strict` and a cast to `Enum`
+    both rebuild their tables for each batch, which takes seconds at five million keys.
     """
 
     def __init__(self, keys: pl.Series) -> None:
@@ -191,7 +146,7 @@ class KeyIndex:
         self._next[places[:-1]] = places[1:] * ~is_first[1:]
 
     def __reduce__(self) -> tuple[type["KeyIndex"], tuple[pl.Series]]:
-        """Polars does not promise the same hashes elsewhere."""
+        """Pickle only the keys, since Polars does not promise the same hashes elsewhere."""
         return KeyIndex, (self.keys,)
 
     @cached_property
@@ -223,7 +178,7 @@ class KeyIndex:
         return found
 
     def _conform(self, values: pl.Series) -> pl.Series:
-        """Values in the keys' type; null where that would change them, as 1.5 to 1."""
+        """Return values in the keys' type, with null where that would change them, as 1.5 to 1."""
         if values.dtype == self.dtype or is_text(values.dtype):
             return values
         if isinstance(self.dtype, pl.Datetime) and self.dtype.time_zone:
@@ -252,7 +207,7 @@ class KeyIndex:
 
 
 class RowIndex:
-    """The position of a row among the distinct rows of `keys`, or -1."""
+    """An index that gives a row's position among the distinct rows of `keys`, or -1."""
 
     def __init__(self, keys: pl.DataFrame) -> None:
         self._levels: list[tuple[KeyIndex, int, KeyIndex | None]] = []
@@ -278,6 +233,53 @@ class RowIndex:
         return known if self._origins is None else self._origins.take(known)
 
 
+def _rounding(values: pl.Series) -> pl.Series:
+    """Return each value's float32 rounding, or null if that is the value itself.
+
+    It is null too if it is a whole number, which could be another id.
+    """
+    rounded = values.cast(pl.Float32).cast(pl.Float64)
+    return pl.select(
+        pl.when((rounded != values) & (rounded != rounded.floor())).then(rounded)
+    ).to_series()
+
+
+def _ranks(column: pl.Series) -> tuple[pl.Series, Array]:
+    """Return the distinct values in order, and each value's place among them."""
+    column = as_keys(column, column.dtype)
+    if column.null_count() == len(column):
+        return pl.Series(dtype=pl.Null).clear(min(len(column), 1)), np.zeros(len(column), np.int64)
+    if column.dtype == pl.Int64 and not column.has_nulls():
+        values = contiguous(column, np.int64)
+        low, high = int(values.min()), int(values.max())
+        if high - low < 4 * len(column):  # Dense whole numbers index a table, with no hashing.
+            codes, seen = values - low if low else values, np.zeros(high - low + 1, bool)
+            seen[codes] = True
+            places = codes if seen.all() else (np.cumsum(seen) - 1).take(codes)
+            return pl.Series(np.flatnonzero(seen) + low), places
+    distinct = column.unique()
+    if len(distinct) > max(len(column) // 2, _MANY_KEYS):
+        del distinct
+        return _ranks_by_sorting(column)
+    distinct = distinct.sort()
+    present = distinct.drop_nulls()
+    if column.dtype == pl.String:
+        found = column.cast(pl.Enum(present)).to_physical()
+    else:
+        found = column.replace_strict(present, pl.int_range(len(present), eager=True))
+    return distinct, found.cast(pl.Int64).fill_null(-1).to_numpy() + distinct.null_count()
+
+
+def _ranks_by_sorting(column: pl.Series) -> tuple[pl.Series, Array]:
+    """Do as `_ranks`. Where few values repeat, this takes a third of the time and memory."""
+    order = column.arg_sort()
+    ordered = column.gather(order)
+    is_new = np.append(True, ordered[1:].ne_missing(ordered[:-1]).to_numpy())
+    places = np.empty(len(column), np.int64)
+    places[order.to_numpy()] = np.cumsum(is_new) - 1
+    return ordered.filter(pl.Series(is_new)), places
+
+
 def _paired(major: Array, minor: Array, width: int) -> pl.Series:
-    """One number for two positions. With -1 for either, it is no pair of real ones."""
+    """Return one number for two positions. If either is -1, it matches no pair of real ones."""
     return pl.Series(major * (width + 1) + minor + 1)

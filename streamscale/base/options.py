@@ -1,4 +1,8 @@
-"""Checks on the options of steps. Each returns the option in its plainest form."""
+"""Checks on the arguments of steps and calls.
+
+Each check of an option returns it in its plainest form. Columns are selected by names, by wildcard
+patterns or by Polars selectors.
+"""
 
 import math
 import re
@@ -16,6 +20,9 @@ from streamscale.errors import UsageError, first_line, shown, suggest
 
 Choice = TypeVar("Choice")
 GroupBy: TypeAlias = str | Sequence[str] | None
+
+Selection: TypeAlias = str | pl.Expr
+Columns: TypeAlias = Selection | Iterable[Selection]
 
 
 def one_of(option: str, value: Choice, *choices: object) -> Choice:
@@ -88,10 +95,6 @@ class Pattern(str):
     __slots__ = ()
 
 
-Selection: TypeAlias = str | pl.Expr
-Columns: TypeAlias = Selection | Iterable[Selection]
-
-
 def flatten(items: Iterable[Columns]) -> Iterator[Selection]:
     for item in items:
         is_single = isinstance(item, str | pl.Expr) or not isinstance(item, Iterable)
@@ -115,7 +118,7 @@ def is_name(item: Selection, schema: pl.Schema) -> bool:
 
 
 def expand(item: Selection, schema: pl.Schema) -> list[str]:
-    """The columns meant. A name must exist; a pattern or a selector may match nothing."""
+    """Return the columns meant. A name must exist, but a pattern or selector may match nothing."""
     if isinstance(item, str):
         if not is_name(item, schema):
             return [name for name in schema if fnmatchcase(name, item)]

@@ -1,4 +1,4 @@
-"""Paths and URLs: reaching, listing and replacing them, and naming them without their secrets."""
+"""Files on a disk or in a remote store, named by `Location`, whose messages hold no secrets."""
 
 import ctypes
 import errno
@@ -16,9 +16,18 @@ from uuid import uuid4
 
 from streamscale.errors import StreamscaleError, UsageError, first_line, needing_extra, shown
 
-# Windows, some network filesystems, and folders that we may enter but not read.
+# Syncing fails so on Windows, on some network filesystems, and in folders that we may not read.
 _CANNOT_SYNC = {errno.EINVAL, errno.ENOTSUP, errno.EBADF, errno.EACCES, errno.EPERM, errno.EROFS}
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
+
+PathLike: TypeAlias = str | os.PathLike[str]
+StorageOptions: TypeAlias = Mapping[str, Any] | None
+
+UNFINISHED = ".streamscale-tmp"
+_SECRET_NAME = re.compile("(?i)key|secret|token|pass|cred|auth|connection")
+_URL_SECRETS = re.compile(
+    r"(?<=://)[^/\s]*:[^/\s]*@|(?<=:///)[^/\s]*:[^/\s]*@|(?<=https://)[^/\s]*@|\?[^\s/=]*=\S*"
+)
 
 
 def sync(paths: Iterable[str | Path]) -> None:
@@ -36,27 +45,17 @@ def sync(paths: Iterable[str | Path]) -> None:
 
 
 def make_folder(path: str | Path) -> None:
-    """With its parents, all of them synced."""
+    """Make a folder and its parents, and sync them all."""
     absent = [folder for folder in (Path(path), *Path(path).parents) if not folder.exists()]
     os.makedirs(path, exist_ok=True)
     sync(folder.parent for folder in absent)
 
 
 def exchange(one: str, other: str) -> bool:
-    """Swap two folders atomically. False, with nothing changed, where the system cannot."""
+    """Swap two folders atomically. Return False, with nothing changed, where the system cannot."""
     rename = getattr(ctypes.CDLL(None), "renameat2", None) if sys.platform == "linux" else None
     names = _AT_FDCWD, os.fsencode(one), _AT_FDCWD, os.fsencode(other)
     return rename is not None and rename(*names, _RENAME_EXCHANGE) == 0
-
-
-PathLike: TypeAlias = str | os.PathLike[str]
-StorageOptions: TypeAlias = Mapping[str, Any] | None
-
-UNFINISHED = ".streamscale-tmp"
-_SECRET_NAME = re.compile("(?i)key|secret|token|pass|cred|auth|connection")
-_URL_SECRETS = re.compile(
-    r"(?<=://)[^/\s]*:[^/\s]*@|(?<=:///)[^/\s]*:[^/\s]*@|(?<=https://)[^/\s]*@|\?[^\s/=]*=\S*"
-)
 
 
 @dataclass(frozen=True)
@@ -97,24 +96,24 @@ class Location:
 
     @property
     def is_object_store(self) -> bool:
-        """Such a store has no folders, and no rename."""
+        """Whether it lies in a store that has no folders and no rename, as S3 has none."""
         return hasattr(self.remote, "split_path")
 
     @property
     def publishes_by_renaming(self) -> bool:
-        """Local disks and Arrow's filesystems, such as HDFS, have a rename but no transactions."""
+        """Whether it has a rename but no transactions, as local disks and Arrow's HDFS have."""
         if self.remote is None:
             return True
         from pyarrow.fs import FileSystem
 
         inner = self.remote
-        while hasattr(inner, "fs"):  # fsspec's wrappers, of Arrow or of each other.
+        while hasattr(inner, "fs"):  # fsspec wraps Arrow's filesystems, and its own.
             inner = inner.fs
         return isinstance(inner, FileSystem)
 
     @property
     def real(self) -> Self:
-        """With every link followed."""
+        """The same location with every link followed."""
         return (
             self.at(os.path.realpath(self.path).replace(os.sep, "/"))
             if self.remote is None
@@ -143,14 +142,14 @@ class Location:
         return self.path if self.remote is None else _URL_SECRETS.sub("", self.url)
 
     def holds(self, other: "Location") -> bool:
-        """Whether `other` is this place or lies below it, by any route of links."""
+        """Return whether `other` is this place or lies below it, by any route of links."""
         return other._resolved().startswith(self._resolved())
 
     def _resolved(self) -> str:
         return f"{self.real.url.rstrip('/')}/"
 
     def matches_below(self, folder: "Location") -> bool:
-        """Whether this path, read as a glob, could take in files below `folder`."""
+        """Return whether this path, read as a glob, could take in files below `folder`."""
         patterns, names = self.url.split("/"), folder.url.split("/")
         for pattern, name in zip(patterns, names, strict=False):
             if pattern == "**":
@@ -187,7 +186,7 @@ class Location:
         last_check: Callable[[], None] = lambda: None,
         syncs: bool = True,
     ) -> Iterator[IO[bytes]]:
-        """A file that appears only once it is whole and synced, and if `last_check` passes."""
+        """Open a file that appears only once it is whole and synced, and `last_check` passes."""
         final = self.real
         final.make_parent()
         if not self.publishes_by_renaming:
@@ -248,7 +247,7 @@ class Location:
 def reporting(
     subject: str, options: StorageOptions, kind: type[StreamscaleError], verb: str
 ) -> Iterator[None]:
-    """As `Location.reporting`, for something that has a name in place of a path."""
+    """Do as `Location.reporting`, for something that has a name in place of a path."""
     try:
         yield
     except (StreamscaleError, MemoryError):
@@ -256,13 +255,6 @@ def reporting(
     except Exception as error:
         message = _without_secrets(f"Cannot {verb} {subject}: {error}", secrets_in(options))
         raise kind(f"{message.rstrip('.')}.") from None
-
-
-def _without_secrets(message: str, secrets: Iterable[str]) -> str:
-    for secret in secrets:
-        message = message.replace(secret, "***")
-    message = _URL_SECRETS.sub("", message) if "://" in message else message
-    return first_line(Exception(message), 1000)
 
 
 def secrets_in(options: StorageOptions) -> Iterator[str]:
@@ -285,7 +277,7 @@ def files_in(folder: Location) -> dict[str, int]:
 
 
 def remove(folder: Location, names: Sequence[str]) -> None:
-    for name in names:  # One by one, since fsspec's `rm` reads brackets in names as patterns.
+    for name in names:  # fsspec's bulk `rm` would read brackets in names as patterns.
         with suppress(FileNotFoundError):
             folder.fs.rm_file((folder / name).path)
 
@@ -305,7 +297,7 @@ def prune(folder: Location, *, keep_top: bool) -> None:
 
 
 def sync_folder(folder: Location, files: Sequence[str] = ()) -> None:
-    """The names at every depth, and the content of `files`. Remote stores sync on their own."""
+    """Sync the names at every depth, and the content of `files`. Remote stores need no sync."""
     if folder.remote is None:
         sync((folder / name).path for name in files)
         sync(path for path, _, _ in os.walk(folder.path))
@@ -334,3 +326,10 @@ def bring(file: Location, place: Location) -> None:
 
 def holds_files(folder: Location) -> bool:
     return any(UNFINISHED not in name for name in files_in(folder))
+
+
+def _without_secrets(message: str, secrets: Iterable[str]) -> str:
+    for secret in secrets:
+        message = message.replace(secret, "***")
+    message = _URL_SECRETS.sub("", message) if "://" in message else message
+    return first_line(Exception(message), 1000)

@@ -35,24 +35,6 @@ def save(fit: Fit, place: Location, lineage: Lineage) -> None:
         file.write(content)
 
 
-def _check_loads(fit: Fit, content: bytes, place: Location) -> None:
-    """Decoding costs more than saving does, so it is spent only where a file could be lost."""
-    with place.reporting(WriteError, "save"):
-        is_replacing = place.fs.isfile(place.path)
-    try:
-        if is_replacing:
-            _read(io.BytesIO(content), place)
-        else:
-            check_consistent(fit)
-    except MemoryError:
-        raise
-    except (Exception, pl.exceptions.PanicException) as error:
-        raise WriteError(
-            f"The scaler would not load again ({first_line(error)}), so it was not saved to "
-            f"{place}. Fit again, and report this as a fault in streamscale."
-        ) from error
-
-
 def to_bytes(fit: Fit) -> bytes:
     encoder = Encoder()
     header = {"format": FORMAT, "version": FORMAT_VERSION, "written_by": __version__}
@@ -66,7 +48,7 @@ def to_bytes(fit: Fit) -> bytes:
 
 
 def unsaved_steps(fit: Fit) -> dict[str, Step]:
-    """By use, the steps that `to_bytes` does not keep whole."""
+    """Return the steps that `to_bytes` does not keep whole, by the key of their use."""
     live = {use.key: use.step for use in fit.uses if not is_built_in(type(use.step))}
     return {key: step for key, step in live.items() if Encoder().encode(step)["lost"]}
 
@@ -94,6 +76,24 @@ def load(place: Location) -> tuple[Fit, Lineage]:
                 f"{place} is damaged, or is not a saved scaler ({reason}). Restore it, or fit "
                 "again."
             ) from error
+
+
+def _check_loads(fit: Fit, content: bytes, place: Location) -> None:
+    """Refuse to save what would not load. Decoding is slow, so it runs only before a replace."""
+    with place.reporting(WriteError, "save"):
+        is_replacing = place.fs.isfile(place.path)
+    try:
+        if is_replacing:
+            _read(io.BytesIO(content), place)
+        else:
+            check_consistent(fit)
+    except MemoryError:
+        raise
+    except (Exception, pl.exceptions.PanicException) as error:
+        raise WriteError(
+            f"The scaler would not load again ({first_line(error)}), so it was not saved to "
+            f"{place}. Fit again, and report this as a fault in streamscale."
+        ) from error
 
 
 def _read(file: IO[bytes], place: object) -> Fit:

@@ -1,4 +1,4 @@
-"""Whether a decoded fit holds together, so that a damaged file fails on load and not later."""
+"""Checks that a decoded fit holds together, so that a damaged file fails on load and not later."""
 
 from typing import Any
 
@@ -62,7 +62,7 @@ def _is_among(column: op.Column, made: dict[op.Column, op.Column]) -> bool:
 
 
 def _check_graph(graph: op.Graph) -> dict[op.Column, op.Column]:
-    """Gives the columns that it makes."""
+    """Check a graph, and return the columns that it makes."""
     made: dict[op.Column, op.Column] = {}
     given = {column: column for column in graph.inputs.values()}
     for node in graph.nodes:
@@ -110,7 +110,7 @@ def _is_tally(tally: Tally, shape: tuple[int, ...]) -> bool:
 
 
 def _are_counts(counts: Any, shape: tuple[int, ...]) -> bool:
-    """Sums of weights may be fractions."""
+    """Return whether they are finite and not negative. Sums of weights may be fractions."""
     if not _has_shape(counts, shape):
         return False
     ends = (counts.min(initial=0), counts.max(initial=0)) if shape else (counts, counts)

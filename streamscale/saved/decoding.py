@@ -1,7 +1,8 @@
-"""Records from a manifest of any version.
+"""The decoder, which turns a manifest of any version into records.
 
-Only listed records can be built, each field is checked against its annotation, and no name from a
-file is ever imported. Nor is a user's class called: see `StoredStep`.
+Only listed records can be built, and each field is checked against its annotation. There, `Any`
+means a number for each slot, and `object` means any value. No name from a file is ever imported,
+and no user's class is called: see `StoredStep` and `CustomOf`.
 """
 
 import math
@@ -24,7 +25,7 @@ _SCALARS: dict[type, type] = {int: np.int64, float: np.float64}
 
 
 class Decoder:
-    """`read` gives a member of the file."""
+    """A decoder for the values of one manifest. `read` returns a member of the file."""
 
     def __init__(
         self, manifest: Mapping[str, Any], records: Mapping[str, type], read: Callable[[str], bytes]
@@ -149,7 +150,10 @@ def _out_of_place(encoded: Any) -> ValueError:
 
 
 def _step(name: str, options: dict[str, Any]) -> Step:
-    """Version 1 did not mark users' steps. They show by a name or an option that we lack."""
+    """Return one of our steps, or else a `StoredStep`.
+
+    Version 1 did not mark users' steps. They show by a name or an option that we lack.
+    """
     kind = BUILT_IN.get(name)
     if kind is None or not kind.takes_options(options):
         return StoredStep(name, options)

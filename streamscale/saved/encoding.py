@@ -1,6 +1,7 @@
-"""The records that a saved file may hold, under the names that it gives them.
+"""The records that a saved file may hold, and the encoder that turns them into JSON.
 
-These names and the records' fields are the file format: see docs/file-format.md.
+Long arrays and series are pooled in one Parquet table for each type. The records' names and fields
+are the file format: see docs/file-format.md.
 """
 
 import io
@@ -93,7 +94,6 @@ RECORDS: dict[str, type] = SINCE_VERSION_1 | {
     "CustomAccumulator": CustomAccumulator,
 }
 
-
 _SIMPLE = {
     str(dtype): dtype
     for dtype in (
@@ -103,6 +103,10 @@ _SIMPLE = {
         *(pl.Boolean(), pl.String(), pl.Binary(), pl.Date(), pl.Time(), pl.Null()),
     )
 }
+
+INLINE = 32  # Arrays and series up to this long stand in the manifest.
+INLINE_TYPES = (pl.String, pl.Int64, pl.Float64, pl.Boolean)
+_AS_THEY_ARE = frozenset({type(None), bool, int, str})
 
 
 def encode_type(dtype: Any) -> Any:
@@ -137,13 +141,8 @@ def decode_type(encoded: Any) -> pl.DataType:
     raise ValueError(f"{str(encoded)[:60]} is not a type")
 
 
-INLINE = 32  # Arrays and series up to this long stand in the manifest.
-INLINE_TYPES = (pl.String, pl.Int64, pl.Float64, pl.Boolean)
-_AS_THEY_ARE = frozenset({type(None), bool, int, str})
-
-
 class Encoder:
-    """After encoding, `finish` gives the lists that the result refers to by number."""
+    """An encoder for one manifest. At the end, `finish` returns the lists of columns and pools."""
 
     def __init__(self, records: Mapping[str, type] = RECORDS) -> None:
         self._names = {record: name for name, record in records.items()}
@@ -196,7 +195,7 @@ class Encoder:
         raise TypeError(f"a {type(value).__name__} cannot be saved")
 
     def _once(self, value: Any, encode: Callable[[Any], Any]) -> Any:
-        """For what is held in many places, as one table of keys is by all that is grouped alike."""
+        """Encode a shared value only once, such as the keys of statistics with the same groups."""
         if (seen := self._seen.get(id(value))) is None:
             seen = self._seen[id(value)] = value, encode(value)
         return seen[1]
@@ -215,7 +214,7 @@ class Encoder:
         return encoded
 
     def _step(self, step: Step) -> dict[str, Any]:
-        """An option that cannot be saved keeps a user's step from fitting again, and no more."""
+        """Encode a step. An option that cannot be saved only keeps it from fitting again."""
         options, lost = {}, list(step.lost) if isinstance(step, StoredStep) else []
         for name, option in step.options.items():
             try:
@@ -260,14 +259,6 @@ class Encoder:
         return {"pool": list(self._pools).index(dtype), "start": start, "length": len(values)}
 
 
-@cache
-def _fields(record: Any) -> list[tuple[str, object]]:
-    """With their defaults. A field that has its default is left out of the manifest."""
-    if issubclass(record, tuple):
-        return [(name, MISSING) for name in record._fields]
-    return [(x.name, x.default) for x in fields(record) if x.metadata.get("stored", True)]
-
-
 def parquet_of(table: pl.DataFrame) -> bytes:
     buffer = io.BytesIO()
     table.rechunk().write_parquet(
@@ -278,3 +269,11 @@ def parquet_of(table: pl.DataFrame) -> bytes:
 
 def name_of(content: bytes) -> str:
     return f"tables/{sha256(content).hexdigest()[:32]}.parquet"
+
+
+@cache
+def _fields(record: Any) -> list[tuple[str, object]]:
+    """Return the stored fields with their defaults. The manifest omits a field at its default."""
+    if issubclass(record, tuple):
+        return [(name, MISSING) for name in record._fields]
+    return [(x.name, x.default) for x in fields(record) if x.metadata.get("stored", True)]

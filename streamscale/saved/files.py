@@ -1,4 +1,4 @@
-"""Writing a scaler's zip, a report or a model, without undoing another job's work."""
+"""The zip of a saved file, and guards against replacing data or another job's work."""
 
 import io
 import zipfile
@@ -16,6 +16,13 @@ from streamscale.io.lake.listing import holds_data
 MANIFEST = "manifest.json"
 LARGEST_MANIFEST = 128 * 2**20
 
+Kind: TypeAlias = Literal["scaler", "report", "model"]
+
+_ENDINGS = {"scaler": ".scaler", "report": ".html", "model": ".onnx"}
+_ZIP = b"PK\3\4"
+
+Revision: TypeAlias = list[tuple[str, int, int]]
+
 
 def packed(manifest: bytes, members: Mapping[str, bytes]) -> bytes:
     buffer = io.BytesIO()
@@ -28,7 +35,7 @@ def packed(manifest: bytes, members: Mapping[str, bytes]) -> bytes:
 
 
 def member(archive: zipfile.ZipFile, name: str) -> bytes:
-    """Only the manifest is compressed, and it is bounded, so no member can be a zip bomb."""
+    """Read a member. Only the manifest is compressed, and it is bounded, so none is a zip bomb."""
     info = archive.getinfo(name)
     allowed = zipfile.ZIP_DEFLATED if info.file_size <= LARGEST_MANIFEST else None
     if info.compress_type not in (zipfile.ZIP_STORED, allowed):
@@ -37,14 +44,8 @@ def member(archive: zipfile.ZipFile, name: str) -> bytes:
         return opened.read(info.file_size)
 
 
-Kind: TypeAlias = Literal["scaler", "report", "model"]
-
-_ENDINGS = {"scaler": ".scaler", "report": ".html", "model": ".onnx"}
-_ZIP = b"PK\3\4"
-
-
 def check_replaceable(place: Location, kind: Kind) -> None:
-    """A slip of the hand, such as `-o data.parquet`, must not lose anything."""
+    """Refuse a path where saving would lose something, as with the slip `-o data.parquet`."""
     with place.reporting(WriteError, "save"):
         if place.fs.isdir(place.path):
             raise WriteError(
@@ -76,12 +77,9 @@ def replacing(
             storage.sync([place.real.parent.path])
 
 
-Revision: TypeAlias = list[tuple[str, int, int]]
-
-
 @dataclass(eq=False)
 class _Origin:
-    """A file as it was loaded, or as last saved by any scaler that came from that load."""
+    """A file as it was loaded, or as it was last saved by any scaler that came from that load."""
 
     url: str
     revision: Revision
@@ -89,6 +87,8 @@ class _Origin:
 
 @dataclass(frozen=True)
 class Lineage:
+    """The files that a scaler was loaded from, by which a save detects a concurrent update."""
+
     origins: tuple[_Origin, ...] = ()
     has_grown: bool = False  # Saving a scaler as it was loaded is how one rolls back.
 
@@ -97,13 +97,13 @@ class Lineage:
         return cls((_Origin(place.real.url, _revision(file)),))
 
     def grown(self, other: "Lineage | None" = None) -> Self:
-        """After an update, or a merge with `other`."""
+        """Return the lineage after an update, or after a merge with `other`."""
         origins = self.origins + (other.origins if other else ())
         return type(self)(tuple(dict.fromkeys(origins)), has_grown=True)
 
     @contextmanager
     def replacing(self, place: Location, content: bytes) -> Iterator[Callable[[], None]]:
-        """Refuses a file that changed since it was loaded. Gives a check for the last moment."""
+        """Refuse a file that changed since it was loaded, and yield a check for the last moment."""
         origins = [origin for origin in self.origins if origin.url == place.real.url]
         if origins and self.has_grown:
             with claiming(place) as claim:
@@ -128,6 +128,6 @@ def _check_unchanged(place: Location, known: list[Revision]) -> None:
 
 
 def _revision(file: IO[bytes]) -> Revision:
-    """The archive's own index has a checksum of every member."""
+    """Return the zip's own index, which has a checksum of every member."""
     with zipfile.ZipFile(file) as archive:
         return [(member.filename, member.CRC, member.file_size) for member in archive.infolist()]

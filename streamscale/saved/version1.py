@@ -1,4 +1,7 @@
-"""Format version 1, in which each column had a chain of steps to itself."""
+"""The records of format version 1, and their upgrade to today's.
+
+In that version, each column had a chain of steps to itself.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -22,6 +25,14 @@ from streamscale.stats.vocabulary import Vocabulary, VocabularyOf
 from streamscale.steps import Step
 from streamscale.steps.protocol import Block
 
+_FIELDS: dict[type, str] = {
+    TallyOf: "tally",
+    MomentsOf: "moments",
+    ExtremaOf: "extrema",
+    DigestOf: "digest",
+    VocabularyOf: "vocabulary",
+}
+
 
 @dataclass(frozen=True)
 class Counting:
@@ -42,7 +53,7 @@ class Summary:
 
 @dataclass(frozen=True, eq=False)
 class Request:
-    """Summarise `column`, as `operations` leave it. Fills are not among them."""
+    """A request to summarise `column` as `operations` leave it. Fills are not among them."""
 
     column: str
     dtype: pl.DataType
@@ -98,15 +109,6 @@ RECORDS = SINCE_VERSION_1 | {
 }
 
 
-_FIELDS: dict[type, str] = {
-    TallyOf: "tally",
-    MomentsOf: "moments",
-    ExtremaOf: "extrema",
-    DigestOf: "digest",
-    VocabularyOf: "vocabulary",
-}
-
-
 def upgraded(state: State) -> Fit:
     built = [pair for column in state.columns for pair in _uses(column)]
     built.sort(key=lambda pair: pair[0].position)
@@ -150,12 +152,12 @@ def _uses(column: FittedColumn) -> Iterator[tuple[FittedUse, list[Node]]]:
 
 
 def _without_fills(chain: list[Node]) -> list[Node]:
-    twins, nodes = UnimputedColumns(), []
+    unimputed, nodes = UnimputedColumns(), []
     for node in chain:
         if isinstance(node.operation, Fill):
-            twins.skip(node.inputs[0], node.outputs[0])
+            unimputed.skip(node.inputs[0], node.outputs[0])
         else:
-            nodes += twins.follow([node]) or [node]
+            nodes += unimputed.follow([node]) or [node]
     return nodes
 
 

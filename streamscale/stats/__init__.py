@@ -1,7 +1,7 @@
-"""What a step can ask about its columns. Equal questions are answered once, in a shared pass.
+"""The statistics that a step can ask for. Equal ones are computed once, in a shared pass.
 
-`by` names columns of the data to group by, and `per_element` keeps a list's positions apart. With
-either, the answer is a `ByKey`: a table of keys, and the usual answer with one entry for each.
+Each statistic lives beside its accumulator, in a module of this package. With `by` or
+`per_element`, each number of the accumulator becomes an array with an entry for each group.
 """
 
 from collections.abc import Iterable
@@ -30,24 +30,60 @@ __all__ = [
 
 
 def counts(x: Column | str, *, by: Named | None = None, per_element: bool = False) -> TallyOf:
-    """Gives `count`, `missing`, `infinite` and their `total`."""
+    """Ask for `count`, `missing`, `infinite` and their `total`.
+
+    Args:
+        x: A column of the step, or the name of a column of the data.
+        by: The columns to group by.
+        per_element: Whether each position of a list is a group.
+
+    >>> counts("price", by="shop").by[0].name
+    'shop'
+    """
     [column] = columns_of(x)
     is_numeric = holds_numbers(element_type(column.dtype))
     return TallyOf((column,), columns_of(by or ()), per_element, is_numeric)
 
 
 def moments(x: Column | str, *, by: Named | None = None, per_element: bool = False) -> MomentsOf:
-    """Gives `count`, `mean`, `std(ddof)` and `variance(ddof)` of the finite values."""
+    """Ask for `count`, `mean`, `std(ddof)` and `variance(ddof)` of the finite values.
+
+    Args:
+        x: A column of the step, or the name of a column of the data.
+        by: The columns to group by.
+        per_element: Whether each position of a list is a group.
+
+    >>> moments("price") == moments("price")
+    True
+    """
     return MomentsOf(columns_of(x), columns_of(by or ()), per_element)
 
 
 def extrema(x: Column | str, *, by: Named | None = None, per_element: bool = False) -> ExtremaOf:
-    """Gives `min`, `max` and `max_abs` of the finite values."""
+    """Ask for `min`, `max` and `max_abs` of the finite values.
+
+    Args:
+        x: A column of the step, or the name of a column of the data.
+        by: The columns to group by.
+        per_element: Whether each position of a list is a group.
+
+    >>> extrema("price") == extrema("price", by="shop")
+    False
+    """
     return ExtremaOf(columns_of(x), columns_of(by or ()), per_element)
 
 
 def digest(x: Column | str, *, by: Named | None = None, per_element: bool = False) -> DigestOf:
-    """Gives a `TDigest`, which `exact=True` does not refine."""
+    """Ask for a `TDigest` of the finite values, which `exact=True` does not refine.
+
+    Args:
+        x: A column of the step, or the name of a column of the data.
+        by: The columns to group by.
+        per_element: Whether each position of a list is a group.
+
+    >>> digest("price").accumulator.__name__
+    'TDigest'
+    """
     return DigestOf(columns_of(x), columns_of(by or ()), per_element)
 
 
@@ -58,17 +94,41 @@ def quantiles(
     by: Named | None = None,
     per_element: bool = False,
 ) -> QuantilesOf:
-    """Gives `values`, one for each level from 0 to 1, and their `rank_errors`."""
+    """Ask for the `values` at some levels, and bounds on their `rank_errors`.
+
+    Args:
+        x: A column of the step, or the name of a column of the data.
+        levels: Numbers from 0 to 1.
+        by: The columns to group by.
+        per_element: Whether each position of a list is a group.
+
+    >>> quantiles("price", [0.25, 0.75]).levels
+    (0.25, 0.75)
+    """
     return QuantilesOf(digest(x, by=by, per_element=per_element), tuple(map(float, levels)))
 
 
 def vocabulary(x: Column | str) -> VocabularyOf:
-    """Gives `counts`, a frame of each `value` and its `count`, and `missing`."""
+    """Ask for `counts`, a frame of each `value` and its `count`, and for the number `missing`.
+
+    Args:
+        x: A column of the step, or the name of a column of the data.
+
+    >>> vocabulary("shop").capacity
+    10000000
+    """
     [column] = columns_of(x)
     refusal = f"Column {column.name!r} has more than {MOST_CATEGORIES:,} distinct values to count."
     return VocabularyOf((column,), capacity=MOST_CATEGORIES, refusal=refusal)
 
 
 def comoments(xs: Named) -> ComomentsOf:
-    """Gives `count`, `mean` and `covariance(ddof)` of the rows that are finite throughout."""
+    """Ask for `count`, `mean` and `covariance(ddof)` of the rows that are finite throughout.
+
+    Args:
+        xs: Columns of the step, or names of columns of the data.
+
+    >>> len(comoments(["price", "size"]).columns)
+    2
+    """
     return ComomentsOf(columns_of(xs))

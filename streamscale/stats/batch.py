@@ -1,6 +1,7 @@
-"""A batch of numbers, made ready once for every accumulator that reads it.
+"""The values of one batch, prepared once for all the statistics that read them.
 
-A sample holds the finite values, their extremes, and counts of what was skipped.
+`BatchValues` is what a statistic is given. Its `sample` holds the finite numbers, their extremes,
+and counts of what was skipped. A sample is plain, grouped into slots, or weighted.
 """
 
 from collections.abc import Mapping, Sequence
@@ -21,9 +22,20 @@ from streamscale.graph import Column
 from streamscale.runtime.tuning import even_size
 from streamscale.stats.centroids import Centroids
 
+# A block fits the processor's cache. Smaller ones lose more to the GIL than they gain.
+_BLOCK = 1 << 18
+_EXACT_DIGITS = 15  # Whole numbers of so many digits fit a float64.
+
+_NUMPY_TYPES = {
+    *(pl.Int8(), pl.Int16(), pl.Int32(), pl.Int64(), pl.Float32(), pl.Float64()),
+    *(pl.UInt8(), pl.UInt16(), pl.UInt32(), pl.UInt64()),
+}
+
+Groupings = dict[tuple[Column, ...], tuple[pl.DataFrame, Slots]]
+
 
 class Deviations(NamedTuple):
-    """`offset` is how far the mean is from the `origin`."""
+    """The extremes and spread of some values. `offset` is the mean's distance from `origin`."""
 
     low: np.float64
     high: np.float64
@@ -34,7 +46,7 @@ class Deviations(NamedTuple):
     @classmethod
     @np.errstate(all="ignore")  # Whoever reads the spread checks the values' range first.
     def of(cls, blocks: Sequence[Array], origin: np.float64 | None = None) -> Self:
-        """The origin defaults to the median of a few values."""
+        """Measure the values from `origin`, which defaults to the median of a few of them."""
         count = sum(map(len, blocks))
         if origin is None:
             few = np.sort(np.concatenate([block[:: count // 64 + 1] for block in blocks]))
@@ -52,36 +64,14 @@ def sort_runs(values: Array, offsets: Array) -> None:
         _sort_block(values, own[:-1], np.diff(own))
 
 
-def _sort_block(values: Array, starts: Array, sizes: Array) -> None:
-    """Runs of similar length are padded into the rows of one matrix.
-
-    NumPy sorts that five times as fast as it finds the permutation of a two-key sort.
-    """
-    size_class = np.frexp(sizes)[1]
-    for alike in np.unique(size_class[sizes > 1]):
-        own, lengths = starts[size_class == alike], sizes[size_class == alike]
-        matrix = np.full((len(lengths), lengths.max()), np.inf, values.dtype)
-        rows = np.arange(0, matrix.size, matrix.shape[1])
-        copy_runs(values, own, matrix.ravel(), rows, lengths)
-        matrix.sort(axis=1)
-        copy_runs(matrix.ravel(), rows, values, own, lengths)
-
-
-# Fits the cache. Smaller blocks lose more in handing the GIL round than they gain.
-_BLOCK = 1 << 18
-_EXACT_DIGITS = 15  # Whole numbers of so many digits fit a float64.
-
-_NUMPY_TYPES = {
-    *(pl.Int8(), pl.Int16(), pl.Int32(), pl.Int64(), pl.Float32(), pl.Float64()),
-    *(pl.UInt8(), pl.UInt16(), pl.UInt32(), pl.UInt64()),
-}
-
-
 class PlainSample:
-    """Its `blocks` are cut by position alone, and are views of the column where they can be.
+    """The finite values of a column, with no groups and no weights.
+
+    Its `blocks` are arrays that fit the processor's cache. They are cut by position alone, and are
+    views of the column where they can be.
 
     With `will_sort`, floats are sorted at once, which gives their extremes for free. With
-    `will_sum`, the pass that finds the extremes also sums the deviations.
+    `will_sum`, the loop that finds the extremes also sums the deviations.
     """
 
     def __init__(
@@ -93,12 +83,12 @@ class PlainSample:
             self._sort(self.blocks[0].dtype)
 
         # The extremes are needed anyway, and they show whether anything is not finite.
-        self._survey(will_sum)
+        self._measure(will_sum)
         if not (self.low > -np.inf and self.high < np.inf):  # NaN fails both; no values pass.
             self.missing += sum(np.count_nonzero(np.isnan(block)) for block in self.blocks)
             self.infinite += sum(np.count_nonzero(np.isinf(block)) for block in self.blocks)
             self.blocks = [block[np.isfinite(block)] for block in self.blocks]
-            self._survey(will_sum)
+            self._measure(will_sum)
         self.count = np.int64(sum(map(len, self.blocks)))
 
     @classmethod
@@ -108,7 +98,7 @@ class PlainSample:
         return cls(values if isinstance(values, pl.Series) else pl.Series(values))
 
     def sorted(self) -> tuple[Array, Array]:
-        """The values in order, and the offsets of their one slot. They become the one block."""
+        """Return the sorted values and the offsets of their one slot. They replace `blocks`."""
         if not self._is_sorted:
             self._sort(self._sort_type())
         return self.blocks[0], np.array([0, self.count])
@@ -120,12 +110,12 @@ class PlainSample:
         self.blocks, self._is_sorted = [values], True
 
     def _sort_type(self) -> DTypeLike:
-        """The narrowest type that holds the values and has a vectorised sort."""
+        """Return the narrowest type that holds the values and has a vectorised sort."""
         if self.blocks[0].dtype.kind == "f":
             return self.blocks[0].dtype
         return np.int32 if -(2**31) <= self.low <= self.high < 2**31 else np.float64
 
-    def _survey(self, will_sum: bool) -> None:
+    def _measure(self, will_sum: bool) -> None:
         self.deviations = Deviations.of(self.blocks) if will_sum else None
         if self.deviations is not None:
             self.low, self.high = self.deviations.low, self.deviations.high
@@ -138,9 +128,9 @@ class PlainSample:
 
 
 class SlottedSample:
-    """Its counts and extremes have one number for each slot.
+    """The finite values of a column in groups. Counts and extremes have an entry for each slot.
 
-    With `will_sort`, the values are gathered at once, which gives their extremes cheaply.
+    With `will_sort`, the values are gathered by slot at once, which gives their extremes cheaply.
     """
 
     def __init__(self, column: pl.Series, slots: Slots, *, will_sort: bool = False) -> None:
@@ -161,7 +151,7 @@ class SlottedSample:
         return deal(self.values, self.slots.index, offsets), offsets
 
     def sorted(self) -> tuple[Array, Array]:
-        """The gathered values, with those of each slot in order."""
+        """Return the gathered values, with those of each slot in order."""
         if not self._is_sorted:
             sort_runs(*self.gathered)
             self._is_sorted = True
@@ -169,7 +159,10 @@ class SlottedSample:
 
 
 class WeightedSample:
-    """Its counts are sums of weights, none of which is zero. Without `slots` there is just one."""
+    """The finite values of a column with their weights, none of which is zero.
+
+    Its counts are sums of weights. Without `slots`, all the values are one group.
+    """
 
     def __init__(self, column: pl.Series, slots: Slots | None, weights: Array) -> None:
         values = contiguous(as_numeric(column), np.float64)  # Null becomes NaN.
@@ -187,20 +180,20 @@ class WeightedSample:
             self.low, self.high = _ends(values, slots)
 
     def total(self, terms: Array) -> PerSlot:
-        """Of one number for each value."""
+        """Return each slot's sum of `terms`, which has a number for each value."""
         return terms.sum() if self.slots is None else self.slots.total(terms).astype(np.float64)
 
     def for_each_value(self, statistic: PerSlot) -> PerSlot:
         return statistic if self.slots is None else statistic.take(self.slots.index)
 
     def sorted(self) -> tuple[Array, Array]:
-        """The values in order of slot, then size; and the offset at which each slot starts."""
+        """Return the values in order of slot and then size, and the offset of each slot."""
         points = self.points
         return points.means, points.offsets
 
     @unlocked_property
     def points(self) -> Centroids:
-        """Each value with its weight, in order."""
+        """The values in order, each as a centroid with its weight."""
         order, sizes = np.argsort(self.values), np.array([len(self.values)])
         if self.slots is not None:
             narrow = self.slots.index.astype(np.min_scalar_type(self.slots.size))  # Sorts by radix.
@@ -218,19 +211,6 @@ def sample_of(column: pl.Series, slots: Slots | None, weights: Array | None) -> 
     return PlainSample(column) if slots is None else SlottedSample(column, slots)
 
 
-def _ends(values: Array, slots: Slots) -> tuple[Array, Array]:
-    low, high = np.full((2, slots.size), [[np.inf], [-np.inf]])
-    np.minimum.at(low, slots.index, values)
-    np.maximum.at(high, slots.index, values)
-    return low, high
-
-
-def _ends_of_runs(values: Array, offsets: Array) -> tuple[Array, Array]:
-    filled = Slots(np.flatnonzero(np.diff(offsets)), len(offsets) - 1)
-    low, high = (end.reduceat(values, offsets[filled.index]) for end in (np.minimum, np.maximum))
-    return filled.place(low, np.inf), filled.place(high, -np.inf)
-
-
 def as_numeric(column: pl.Series) -> pl.Series:
     if column.dtype in _NUMPY_TYPES:
         return column
@@ -243,31 +223,12 @@ def as_numeric(column: pl.Series) -> pl.Series:
     return column.cast(pl.Float32 if column.dtype == pl.Float16 else pl.Float64)
 
 
-def _blocks(column: pl.Series) -> list[Array]:
-    """The values that are not null. Equal blocks seldom straddle two row groups."""
-    size = even_size(len(column), _BLOCK)
-    starts = range(0, max(len(column), 1), size)
-    blocks = [column.slice(start, size) for start in starts]
-    if column.has_nulls():
-        present = unnamed(column).is_not_null()
-        blocks = [b.filter(present.slice(s, size)) for s, b in zip(starts, blocks, strict=True)]
-    return [block.to_numpy() for block in blocks]
-
-
-def _is_in_order(values: Array) -> bool:
-    """Times and ids often are."""
-    glimpse = values[:: len(values) // 64 + 1]
-    return bool((glimpse[1:] >= glimpse[:-1]).all() and (values[1:] >= values[:-1]).all())
-
-
-Groupings = dict[tuple[Column, ...], tuple[pl.DataFrame, Slots]]
-
-
 @dataclass(eq=False)
 class BatchValues:
-    """`groupings` lets the feeds of one batch share the work of finding its groups.
+    """The columns of one batch, as the statistics of one scope read them.
 
-    With `is_pooled`, answers are merged with those of the next few batches and then `settled`.
+    `groupings` lets all the scopes of a batch share the work of finding its groups. With
+    `is_pooled`, results are merged with those of the next few batches and then `settled`.
     """
 
     columns: Sequence[Column]
@@ -282,7 +243,7 @@ class BatchValues:
 
     @unlocked_property
     def values(self) -> pl.Series:
-        """Those of the first column, or the elements of its lists."""
+        """The values of the first column, or the elements of its lists."""
         return self.series(self.columns[0]) if self.elements is None else self.elements.values
 
     @unlocked_property
@@ -292,7 +253,7 @@ class BatchValues:
 
     @unlocked_property
     def weights(self) -> Array | None:
-        """One for each of `values`, if the fit is weighted. None of them is zero."""
+        """A weight for each of `values`, if the fit is weighted. None of them is zero."""
         if self.row_weights is None or self.elements is None:
             return self.row_weights
         return np.repeat(self.row_weights, self.elements.lengths)
@@ -324,7 +285,7 @@ class BatchValues:
         )
 
     def for_each_value(self, slots: Slots) -> Slots:
-        """From the slot of each row."""
+        """Return the slot of each of `values`, given the slot of each row."""
         if self.elements is None:
             return slots
         return Slots(slots.index[self.elements.rows()], slots.size)
@@ -342,3 +303,48 @@ class BatchValues:
             self.groupings[self.by] = factorize(table)
         keys, slots = self.groupings[self.by]
         return keys, self.for_each_value(slots)
+
+
+def _sort_block(values: Array, starts: Array, sizes: Array) -> None:
+    """Sort runs of similar length as the padded rows of one matrix.
+
+    NumPy sorts that five times as fast as it finds the permutation of a two-key sort.
+    """
+    size_class = np.frexp(sizes)[1]
+    for alike in np.unique(size_class[sizes > 1]):
+        own, lengths = starts[size_class == alike], sizes[size_class == alike]
+        matrix = np.full((len(lengths), lengths.max()), np.inf, values.dtype)
+        rows = np.arange(0, matrix.size, matrix.shape[1])
+        copy_runs(values, own, matrix.ravel(), rows, lengths)
+        matrix.sort(axis=1)
+        copy_runs(matrix.ravel(), rows, values, own, lengths)
+
+
+def _ends(values: Array, slots: Slots) -> tuple[Array, Array]:
+    low, high = np.full((2, slots.size), [[np.inf], [-np.inf]])
+    np.minimum.at(low, slots.index, values)
+    np.maximum.at(high, slots.index, values)
+    return low, high
+
+
+def _ends_of_runs(values: Array, offsets: Array) -> tuple[Array, Array]:
+    filled = Slots(np.flatnonzero(np.diff(offsets)), len(offsets) - 1)
+    low, high = (end.reduceat(values, offsets[filled.index]) for end in (np.minimum, np.maximum))
+    return filled.place(low, np.inf), filled.place(high, -np.inf)
+
+
+def _blocks(column: pl.Series) -> list[Array]:
+    """Return the values that are not null. Blocks of equal size seldom straddle two row groups."""
+    size = even_size(len(column), _BLOCK)
+    starts = range(0, max(len(column), 1), size)
+    blocks = [column.slice(start, size) for start in starts]
+    if column.has_nulls():
+        present = unnamed(column).is_not_null()
+        blocks = [b.filter(present.slice(s, size)) for s, b in zip(starts, blocks, strict=True)]
+    return [block.to_numpy() for block in blocks]
+
+
+def _is_in_order(values: Array) -> bool:
+    """Return whether the values are sorted already, as times and ids often are."""
+    few = values[:: len(values) // 64 + 1]
+    return bool((few[1:] >= few[:-1]).all() and (values[1:] >= values[:-1]).all())

@@ -31,7 +31,7 @@ from streamscale.base.keys import PerSlot
 
 
 def in_one_slot(values: Array, limit: int) -> Array:
-    """The same cuts as `in_slots`, but on smooth data it reads only the values at the edges."""
+    """Return the same cuts as `in_slots`. On smooth data, it reads only the values at the edges."""
     if np.count_nonzero(_starts_run(values[-2 * limit :])) <= limit + 1:
         starts_run = _starts_run(values)
         if np.count_nonzero(starts_run) <= limit + 1:
@@ -46,7 +46,7 @@ def in_one_slot(values: Array, limit: int) -> Array:
 
 
 def in_slots(values: Array, offsets: Array, limit: int) -> Array:
-    """The positions at which centroids start, and the end."""
+    """Return the positions at which centroids start, and the end."""
     starts_run = _starts_run(values)
     starts_run[offsets] = True
     ranks = np.flatnonzero(starts_run)
@@ -66,7 +66,7 @@ def in_slots(values: Array, offsets: Array, limit: int) -> Array:
 def between_runs(
     ranks: Array, offsets: Array, zeros: Array, crowded: Array, limit: int, is_point: Array
 ) -> Array:
-    """The cuts for a merge, whose runs cannot be split. `ranks` is the weight before each run."""
+    """Return the cuts for a merge, which cannot split a run. `ranks` is the weight before each."""
     cut = np.append(np.repeat(~crowded, np.diff(offsets)), True)
     cut[offsets] = cut[zeros] = True
     edges = _edges_of_crowded(ranks[offsets], ranks[zeros], crowded, limit)
@@ -79,50 +79,17 @@ def between_runs(
 
 
 def zero_spans(values: Array, offsets: Array) -> Array:
-    """For each slot, where its zeros start and stop."""
+    """Return the positions at which each slot's zeros start and stop."""
     zero = np.zeros((len(offsets) - 1, 1))
     return np.hstack([bisect(values, offsets, zero, side) for side in SIDES])
 
 
-def _starts_run(values: Array) -> Array:
-    """For each position and the end, whether a run of ties starts there."""
-    starts = np.ones(len(values) + 1, bool)
-    np.not_equal(values[1:], values[:-1], out=starts[1:-1])
-    return starts
-
-
-def _edges_of_crowded(offsets: Array, zeros: Array, crowded: Array, limit: int) -> Array:
-    first, last = offsets[:-1][crowded, None], offsets[1:][crowded, None]
-    return _edges(first, last, zeros[crowded, :1], zeros[crowded, 1:], limit).ravel()
-
-
-def _edges(
-    first: PerSlot, last: PerSlot, zeros_from: PerSlot, zeros_to: PerSlot, limit: int
-) -> Array:
-    """The ranks at which a slot's cells meet, given those of its ends and of its zeros."""
-    zeros = zeros_to - zeros_from
-    edges: Array = first + ((last - first - zeros) * _k1(limit // 2 - 1)).astype(np.int64)
-    edges += zeros * (edges > zeros_from)
-    return edges
-
-
-@cache
-def _k1(cells: int) -> Array:
-    """The scale function's inner edges, rounded so that every platform's sine agrees."""
-    edges: Array = np.sin(np.arange(1, cells) * (np.pi / 2 / cells)) ** 2
-    return np.asarray(np.round(edges * 2**36) / 2**36)
-
-
-def _distinct(*stretches: PerSlot) -> Array:
-    """`np.unique`, but quick on a few sorted stretches."""
-    positions = np.concatenate(stretches)
-    positions.sort(kind="stable")
-    return np.asarray(positions[_starts_run(positions)[:-1]])
-
-
 @dataclass(frozen=True, eq=False)
 class Centroids:
-    """In order of slot, then mean. One whose low equals its high is a point: a run of ties."""
+    """The centroids of all the slots of a digest, in order of slot and then mean.
+
+    A centroid whose low equals its high is a point: a run of ties.
+    """
 
     means: Array
     weights: Array
@@ -136,7 +103,7 @@ class Centroids:
 
     @classmethod
     def of_points(cls, values: Array, weights: Array, offsets: Array) -> Self:
-        """Their means, lows and highs are one array, which halves their size."""
+        """Return points, whose means, lows and highs are one array, which halves their size."""
         return cls(values, weights, values, values, offsets)
 
     @property
@@ -144,7 +111,7 @@ class Centroids:
         return self.weights.dtype.kind == "i"
 
     def ticks(self) -> tuple[Array, Array]:
-        """The weights as whole numbers, and the power of two by which each slot's were multiplied.
+        """Return the weights as whole numbers, and the power of two that scaled each slot's.
 
         A running sum of floats would lose a light slot that follows a heavy one.
         """
@@ -190,7 +157,7 @@ class Centroids:
 
     @classmethod
     def merged(cls, parts: Sequence["Centroids"], limit: int) -> Self:
-        """Merge the centroids of each slot. Parts need not be in order of mean."""
+        """Merge the centroids of each slot. Those given need not be in order of mean."""
         blocks = blocks_of(sum((part.offsets for part in parts[1:]), parts[0].offsets))
         pooled = (cls._interleaved([part._only(slots) for part in parts]) for slots in blocks)
         return cls.end_to_end([block.compressed(limit) for block in pooled])
@@ -228,7 +195,7 @@ class Centroids:
         return cls(means, weights, lows, highs, offsets)
 
     def _cuts(self, limit: int) -> Array:
-        """Equal points always join. Other centroids do only where a slot has too many."""
+        """Return the cuts. Equal points always join, and others only where a slot has too many."""
         means, offsets, is_point = self.means, self.offsets, self.lows == self.highs
         starts_run = np.ones(len(means) + 1, bool)
         starts_run[1:-1] = ~(is_point[1:] & is_point[:-1] & (means[1:] == means[:-1]))
@@ -246,8 +213,44 @@ class Centroids:
         return runs.take(kept)
 
 
+def _starts_run(values: Array) -> Array:
+    """Return whether a run of ties starts at each position, and at the end."""
+    starts = np.ones(len(values) + 1, bool)
+    np.not_equal(values[1:], values[:-1], out=starts[1:-1])
+    return starts
+
+
+def _edges_of_crowded(offsets: Array, zeros: Array, crowded: Array, limit: int) -> Array:
+    first, last = offsets[:-1][crowded, None], offsets[1:][crowded, None]
+    return _edges(first, last, zeros[crowded, :1], zeros[crowded, 1:], limit).ravel()
+
+
+def _edges(
+    first: PerSlot, last: PerSlot, zeros_from: PerSlot, zeros_to: PerSlot, limit: int
+) -> Array:
+    """Return the ranks at which a slot's cells meet, given those of its ends and of its zeros."""
+    zeros = zeros_to - zeros_from
+    edges: Array = first + ((last - first - zeros) * _k1(limit // 2 - 1)).astype(np.int64)
+    edges += zeros * (edges > zeros_from)
+    return edges
+
+
+@cache
+def _k1(cells: int) -> Array:
+    """Return the scale function's inner edges, rounded so that every platform's sine agrees."""
+    edges: Array = np.sin(np.arange(1, cells) * (np.pi / 2 / cells)) ** 2
+    return np.asarray(np.round(edges * 2**36) / 2**36)
+
+
+def _distinct(*arrays: PerSlot) -> Array:
+    """Do as `np.unique`, but quickly on a few sorted arrays."""
+    positions = np.concatenate(arrays)
+    positions.sort(kind="stable")
+    return np.asarray(positions[_starts_run(positions)[:-1]])
+
+
 def _at(values: Array, positions: Array) -> Array:
-    """Adding zero turns -0.0 into 0.0."""
+    """Return these values as float64. Adding zero turns -0.0 into 0.0."""
     return np.asarray(np.add(values.take(positions), 0.0, dtype=np.float64))
 
 

@@ -16,15 +16,15 @@ from streamscale.stats.batch import BatchValues, as_numeric
 from streamscale.stats.statistic import Statistic
 from streamscale.stats.weights import Recount
 
-_BLOCK_CELLS = 1 << 16  # Fits the cache.
+_BLOCK_CELLS = 1 << 16  # A block of so many numbers fits the processor's cache.
 _FEWEST_ROWS = 512
 
 
 @dataclass(frozen=True, eq=False)
 class Comoments:
-    """The mean is `origin + offset`. `products` sums those of each pair's deviations from it.
+    """The means of several columns, and the sums of `products` of their deviations.
 
-    Rows that hold a null, a NaN or an infinity are skipped whole.
+    The mean is `origin + offset`. Rows that hold a null, a NaN or an infinity are skipped whole.
 
     >>> both = Comoments.of([[1, 2], [5, 3]]).merge(Comoments.of([[3], [1]]))
     >>> both.mean.tolist(), both.covariance(ddof=1).round(12).tolist()
@@ -43,11 +43,11 @@ class Comoments:
         series = (c if isinstance(c, pl.Series) else pl.Series(c) for c in columns)
         arrays = [as_numeric(column).to_numpy() for column in series]  # Null becomes NaN.
         size = max(_BLOCK_CELLS // len(arrays), _FEWEST_ROWS)
-        spans = [slice(start, start + size) for start in range(0, max(len(arrays[0]), 1), size)]
-        blocks = (np.array([array[span] for array in arrays], np.float64) for span in spans)
+        slices = [slice(start, start + size) for start in range(0, max(len(arrays[0]), 1), size)]
+        blocks = (np.array([array[rows] for array in arrays], np.float64) for rows in slices)
         if weights is None:
             return reduce(cls._merge_one, map(cls._of_block, blocks))
-        return reduce(cls._merge_one, map(cls._of_weighted, blocks, (weights[s] for s in spans)))
+        return reduce(cls._merge_one, map(cls._of_weighted, blocks, (weights[s] for s in slices)))
 
     @classmethod
     @np.errstate(all="ignore")
@@ -78,11 +78,11 @@ class Comoments:
 
     @property
     def mean(self) -> Array:
-        """NaN when there are no rows."""
+        """The mean of each column, or NaN when there are no rows."""
         return np.where(self.count > 0, self.origin + self.offset, np.nan)
 
     def covariance(self, ddof: int = 0) -> Array:
-        """NaN unless there are more than `ddof` rows."""
+        """Return the covariance matrix, which is NaN unless there are more than `ddof` rows."""
         return self.products / (self.count - ddof if self.count > ddof else np.nan)
 
     def merge(self, *others: Self) -> Self:
@@ -107,7 +107,7 @@ class Comoments:
 def _products(block: Array) -> Array:
     products = np.empty((len(block), len(block)))
     for first in range(len(block)):
-        # No `dot`: BLAS sums in an order that depends on its thread count.
+        # This avoids `dot`, since BLAS sums in an order that depends on its thread count.
         row = np.einsum("r,cr->c", block[first], block[first:])
         products[first, first:] = products[first:, first] = row
     return products
@@ -115,6 +115,11 @@ def _products(block: Array) -> Array:
 
 @dataclass(frozen=True)
 class ComomentsOf(Statistic[Comoments]):
+    """The statistic for `Comoments`.
+
+    It cannot be filled, since that would need to know which values are missing together.
+    """
+
     accumulator = Comoments
 
     def of(self, batch: BatchValues) -> Comoments:

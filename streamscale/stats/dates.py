@@ -1,4 +1,4 @@
-"""Which formats read every text of a column as a date."""
+"""The statistic that finds which formats read every text of a column as a date."""
 
 from dataclasses import dataclass
 from typing import Self
@@ -15,9 +15,10 @@ _MOST_EXAMPLES = 3
 
 @dataclass(frozen=True)
 class DateFormats:
-    """`offsets` has `"none"`, `"zero"` and `"other"`, as far as they were seen.
+    """The `formats` that read every text, and the kinds of UTC offset that were seen.
 
-    There are `examples` if there was any text. If no format is left, they show why.
+    `offsets` may hold `"none"`, `"zero"` and `"other"`. There are `examples` if there was any text.
+    If no format is left, they show why.
     """
 
     formats: tuple[str, ...]

@@ -1,4 +1,4 @@
-"""An estimate of how many distinct keys there are, by which a hopeless fit is refused early."""
+"""An estimate of the number of distinct keys, by which a hopeless fit is refused early."""
 
 from dataclasses import dataclass
 from typing import Any, Self
@@ -19,7 +19,7 @@ _MARGIN = 1.05  # At five million keys, this is seven standard errors of the est
 
 @dataclass(frozen=True, eq=False)
 class HashSample:
-    """The distinct hashes that fall in a fixed small part of their range."""
+    """The distinct hashes that fall in a fixed small share of their range."""
 
     hashes: Array
 
@@ -37,9 +37,9 @@ class HashSample:
 
 @dataclass(frozen=True)
 class DistinctOf(Statistic[HashSample]):
-    """Gives the `refusal` once the columns clearly have over `limit` distinct rows.
+    """A statistic that raises `refusal` once the columns clearly have over `limit` distinct rows.
 
-    Polars does not promise the same hashes in another version, so the answer is never stored.
+    Polars does not promise the same hashes in another version, so the result is never stored.
     """
 
     limit: int = MOST_GROUPS
@@ -58,7 +58,7 @@ class DistinctOf(Statistic[HashSample]):
 
 
 def limit_check(statistic: Statistic) -> DistinctOf | None:
-    """The cheap check of a statistic's limit, if that limit is so high that reaching it is slow."""
+    """Return a cheap check of a statistic's limit, if reaching that limit would be slow."""
     if statistic.by and statistic.keeps_groups:
         check = DistinctOf(statistic.by, limit=statistic.most_groups, refusal=statistic.too_many)
     elif isinstance(statistic, VocabularyOf) and statistic.refusal:
@@ -69,6 +69,6 @@ def limit_check(statistic: Statistic) -> DistinctOf | None:
 
 
 def is_crowded(answer: Any, rows: int) -> bool:
-    """Whether a long batch had a group or a category for nearly every one of its rows."""
+    """Return whether a long batch had a group or a category for nearly every one of its rows."""
     keys = len(answer.keys if isinstance(answer, ByKey) else answer.counts)
     return keys > max(0.9 * rows, MOST_GROUPS / 50)

@@ -1,7 +1,8 @@
-"""Counts, extremes, means and deviations, which are stable at any offset and magnitude.
+"""Counts, extremes, means and deviations, with the statistics that ask for them.
 
-Batches combine by the pairwise form of Welford's update: Chan, Golub and LeVeque, "Updating
-formulae and a pairwise algorithm for computing sample variances" (1979).
+Moments are stable at any offset and magnitude. Batches combine by the pairwise form of Welford's
+update: Chan, Golub and LeVeque, "Updating formulae and a pairwise algorithm for computing sample
+variances" (1979).
 """
 
 from dataclasses import dataclass, field, replace
@@ -25,10 +26,12 @@ from streamscale.stats.batch import (
 from streamscale.stats.statistic import Statistic
 from streamscale.stats.weights import Recount
 
+_SAFE = 2.0**400  # Beyond this, or its reciprocal, sums of squares may overflow or underflow.
+
 
 @dataclass(frozen=True, eq=False)
 class Tally:
-    """`missing` counts null and NaN."""
+    """Counts of the usable values, of the `missing` ones (null and NaN), and of the `infinite`."""
 
     count: PerSlot
     missing: PerSlot
@@ -53,7 +56,11 @@ class Tally:
 
 @dataclass(frozen=True, eq=False)
 class Extrema:
-    """With no values, `min` is infinity and `max` minus infinity.
+    """The least and the greatest finite value.
+
+    Args:
+        min: The least value, or infinity if there is none.
+        max: The greatest value, or minus infinity if there is none.
 
     >>> Extrema.of([-3, 2]).merge(Extrema.of([1])).max_abs.item()
     3.0
@@ -64,6 +71,7 @@ class Extrema:
 
     @classmethod
     def of(cls, values: Any) -> Self:
+        """Return the extremes of a list, an array or a series."""
         return cls.of_sample(PlainSample.of(values))
 
     @classmethod
@@ -84,14 +92,15 @@ class Extrema:
         return type(self)(to.place(self.min, np.inf), to.place(self.max, -np.inf))
 
 
-_SAFE = 2.0**400  # Beyond this, or its reciprocal, sums of squares may overflow or underflow.
-
-
 @dataclass(frozen=True, eq=False)
 class Moments:
-    """The mean is held as `origin + offset`, so that its rounding error stays out of merges.
+    """The count, mean and deviation of the finite values.
 
-    `deviation` is the population standard deviation. Unlike its square it cannot overflow.
+    Args:
+        count: The number of values, or the sum of their weights.
+        origin: A number near the mean.
+        offset: The mean less `origin`. Keeping the two apart keeps rounding errors out of merges.
+        deviation: The population standard deviation. Unlike its square, it cannot overflow.
 
     >>> both = Moments.of([1e9 + 1, 1e9 + 2]).merge(Moments.of([1e9 + 3]))
     >>> both.mean.item(), round(both.variance(ddof=1).item(), 12)
@@ -105,6 +114,7 @@ class Moments:
 
     @classmethod
     def of(cls, values: Any) -> Self:
+        """Return the moments of a list, an array or a series."""
         return cls.of_sample(PlainSample.of(values))
 
     @classmethod
@@ -122,11 +132,11 @@ class Moments:
 
     @property
     def mean(self) -> PerSlot:
-        """NaN when there are no values."""
+        """The mean, or NaN when there are no values."""
         return np.where(self.count > 0, self.origin + self.offset, np.nan)[()]
 
     def std(self, ddof: int = 0) -> PerSlot:
-        """NaN unless there are more than `ddof` values."""
+        """Return the standard deviation, or NaN unless there are more than `ddof` values."""
         freedom = np.where(self.count > ddof, self.count - ddof, np.nan)
         return self.deviation * np.sqrt(self.count / freedom)
 
@@ -155,58 +165,9 @@ class Moments:
         return type(self)(count, origin, ours * our_mean + theirs * their_mean, deviation)
 
 
-def _exponent_if_extreme(size: PerSlot) -> PerSlot:
-    """The power of two to take out, exactly, before squaring; None if there is no need."""
-    is_extreme = (size > _SAFE) | ((size < 1 / _SAFE) & (size > 0))
-    if not np.count_nonzero(is_extreme):
-        return None
-    return np.frexp(np.clip(size, 0, 1e308))[1] * is_extreme
-
-
-def _scaled(values: PerSlot, exponent: PerSlot, sign: int) -> PerSlot:
-    return values if exponent is None else np.ldexp(values, sign * exponent)
-
-
-def _reduce(sample: PlainSample, exponent: PerSlot) -> tuple[PerSlot, PerSlot, PerSlot]:
-    """Origin, offset and variance, by the corrected two-pass formula.
-
-    The formula is accurate when the origin is within a deviation of the mean. The median of a
-    few values nearly always is, which saves the first pass; when it is not, we go round again.
-    """
-    if exponent is None:
-        blocks, found = sample.blocks, sample.deviations or Deviations.of(sample.blocks)
-    else:
-        blocks = [np.ldexp(block, -exponent) for block in sample.blocks]
-        found = Deviations.of(blocks)
-    if found.offset * found.offset > found.variance:
-        found = Deviations.of(blocks, found.origin + found.offset)
-    return found.origin, found.offset, found.variance
-
-
-def _reduce_weighted(sample: WeightedSample, exponent: PerSlot) -> tuple[PerSlot, PerSlot, PerSlot]:
-    """Shares stand in for the weights, whose own size could overflow a sum."""
-    each, values = sample.for_each_value, sample.values
-    values = values if exponent is None else np.ldexp(values, -each(exponent))
-    shares = sample.weights / each(sample.count)
-    origin = sample.total(shares * values)
-    deviations = values - each(origin)
-    shares *= deviations
-    offset = sample.total(shares)
-    return origin, offset, sample.total(np.multiply(shares, deviations, out=shares)) - offset**2
-
-
-def _reduce_slots(sample: SlottedSample, exponent: PerSlot) -> tuple[Array, Array, Array]:
-    slots, divisor = sample.slots, np.maximum(sample.count, 1)
-    values = sample.values if exponent is None else np.ldexp(sample.values, -exponent[slots.index])
-    origin = slots.total(values) / divisor
-    deviations = values - origin.take(slots.index)
-    offset = slots.total(deviations) / divisor
-    return origin, offset, slots.total(np.square(deviations, out=deviations)) / divisor - offset**2
-
-
 @dataclass(frozen=True)
 class TallyOf(Statistic[Tally]):
-    """Unless they are read as `numbers`, infinities count as values like any other."""
+    """The statistic for a `Tally`. Unless it reads `numbers`, infinities are ordinary values."""
 
     numbers: bool = field(default=False, compare=False)
 
@@ -214,7 +175,7 @@ class TallyOf(Statistic[Tally]):
 
     @property
     def size(self) -> int:
-        return self.numbers
+        return int(self.numbers)
 
     def of(self, batch: BatchValues) -> Tally:
         if self.numbers:
@@ -272,6 +233,55 @@ class ExtremaOf(Statistic[Extrema]):
     def filled(self, value: Extrema, fill: pl.Series, gaps: PerSlot) -> Extrema:
         ends = (np.where(gaps, _number(fill), none)[()] for none in (np.inf, -np.inf))
         return value.merge(Extrema(*ends))
+
+
+def _exponent_if_extreme(size: PerSlot) -> PerSlot:
+    """Return the power of two to divide out before squaring, or None if there is no need."""
+    is_extreme = (size > _SAFE) | ((size < 1 / _SAFE) & (size > 0))
+    if not np.count_nonzero(is_extreme):
+        return None
+    return np.where(is_extreme, np.frexp(np.clip(size, 0, 1e308))[1], 0)[()]
+
+
+def _scaled(values: PerSlot, exponent: PerSlot, sign: int) -> PerSlot:
+    return values if exponent is None else np.ldexp(values, sign * exponent)
+
+
+def _reduce(sample: PlainSample, exponent: PerSlot) -> tuple[PerSlot, PerSlot, PerSlot]:
+    """Return the origin, offset and variance, by the corrected two-pass formula.
+
+    The formula is accurate when the origin is within a deviation of the mean. The median of a few
+    values nearly always is, which saves the first pass. When it is not, the sums are taken again.
+    """
+    if exponent is None:
+        blocks, found = sample.blocks, sample.deviations or Deviations.of(sample.blocks)
+    else:
+        blocks = [np.ldexp(block, -exponent) for block in sample.blocks]
+        found = Deviations.of(blocks)
+    if found.offset * found.offset > found.variance:
+        found = Deviations.of(blocks, found.origin + found.offset)
+    return found.origin, found.offset, found.variance
+
+
+def _reduce_weighted(sample: WeightedSample, exponent: PerSlot) -> tuple[PerSlot, PerSlot, PerSlot]:
+    """Do as `_reduce`, with shares of the total weight, since weights could overflow a sum."""
+    each, values = sample.for_each_value, sample.values
+    values = values if exponent is None else np.ldexp(values, -each(exponent))
+    shares = sample.weights / each(sample.count)
+    origin = sample.total(shares * values)
+    deviations = values - each(origin)
+    shares *= deviations
+    offset = sample.total(shares)
+    return origin, offset, sample.total(np.multiply(shares, deviations, out=shares)) - offset**2
+
+
+def _reduce_slots(sample: SlottedSample, exponent: PerSlot) -> tuple[Array, Array, Array]:
+    slots, divisor = sample.slots, np.maximum(sample.count, 1)
+    values = sample.values if exponent is None else np.ldexp(sample.values, -exponent[slots.index])
+    origin = slots.total(values) / divisor
+    deviations = values - origin.take(slots.index)
+    offset = slots.total(deviations) / divisor
+    return origin, offset, slots.total(np.square(deviations, out=deviations)) / divisor - offset**2
 
 
 def _number(fill: pl.Series) -> float:

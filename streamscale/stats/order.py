@@ -1,9 +1,9 @@
-"""Reading ranks and values off a digest's centroids. Every array here has one row a slot.
+"""Ranks and values, read off a digest's centroids. Every array here has a row for each slot.
 
-The sorted values lie end to end, each as long as its weight. A window as long as the lightest row
-slides from one end to the other as the level goes from 0 to 1, and the quantile is the mean of what
-it covers, which is at most two values. With whole weights and a window of 1, that is NumPy's linear
-quantile of the repeated rows.
+With weights, the sorted values lie end to end, each as long as its weight. A window as long as the
+lightest row slides from one end to the other as the level goes from 0 to 1, and the quantile is the
+mean of what it covers, which is at most two values. With whole weights and a window of 1, that is
+NumPy's linear quantile of the repeated rows.
 """
 
 from dataclasses import replace
@@ -23,6 +23,9 @@ from streamscale.base.arrays import (
 from streamscale.base.keys import PerSlot
 from streamscale.stats.centroids import Centroids
 
+# This share of a slot's weight is far more than the rounding error in any sum of weights.
+_SLACK = 2.0**-34
+
 
 class Estimate(NamedTuple):
     """Quantiles and, for each, a bound on its error in rank: 0 where it equals NumPy's."""
@@ -32,7 +35,7 @@ class Estimate(NamedTuple):
 
 
 def neighbouring_ranks(counts: Array, q: Array) -> tuple[Array, Array, Array]:
-    """The two ranks that a linear quantile lies between, and how far from the first."""
+    """Return the two ranks that a linear quantile lies between, and how far from the first."""
     position = np.maximum(counts - 1, 0) * q
     below = np.floor(position).astype(np.int64)
     return below, np.ceil(position).astype(np.int64), position - below
@@ -40,7 +43,7 @@ def neighbouring_ranks(counts: Array, q: Array) -> tuple[Array, Array, Array]:
 
 @np.errstate(over="ignore", invalid="ignore")
 def interpolate(start: Array, stop: Array, share: Array) -> Array:
-    """NumPy's own formula for quantiles, so that the last bit agrees."""
+    """Interpolate by NumPy's own formula for quantiles, so that the last bit agrees."""
     gap = stop - start
     return np.asarray(np.where(share < 0.5, start + gap * share, stop - gap * (1 - share)))
 
@@ -58,7 +61,7 @@ class _Envelope:
         self.first = self.ranks[self.offsets[:-1], None]
 
     def value_at(self, rank: Array, holder: Array | None = None) -> Array:
-        """`holder` is the centroid that has the rank, when they are in order of mean."""
+        """Return the value of a rank. `holder` is its centroid, when they are in order of mean."""
         if holder is None or self._is_reordered:
             holder = np.searchsorted(self.ranks, self.first + rank, "right") - 1
         return _take(self.ends, holder)
@@ -69,7 +72,10 @@ class _Envelope:
 
 
 class OrderStatistics:
-    """Estimates interpolate between centroids; the two envelopes bound the truth."""
+    """The ranks of a digest whose weights are whole numbers.
+
+    Estimates interpolate between centroids, and two envelopes bound the truth.
+    """
 
     def __init__(self, centroids: Centroids) -> None:
         self.centroids = centroids
@@ -81,7 +87,7 @@ class OrderStatistics:
         self.ceiling = _Envelope(centroids.highs, centroids, self.ranks)
 
     def bracket(self, rank: Array, holder: Array | None = None) -> tuple[Array, Array]:
-        """Two values between which the value of this rank is certain to lie."""
+        """Return two values between which the value of this rank must lie."""
         low, high = self.floor.value_at(rank, holder), self.ceiling.value_at(rank, holder)
         # The minimum and the maximum are known exactly.
         return np.where(rank == self.counts - 1, high, low), np.where(rank == 0, low, high)
@@ -96,7 +102,7 @@ class OrderStatistics:
         )
 
     def rank_errors(self, values: Array, q: Array) -> Array:
-        """How far from `q` the share of the data below each value may be."""
+        """Return how far from `q` the share of the data below each value may be."""
         counts = np.maximum(self.counts, 1)
         too_high = self.floor.count(values, "left") / counts - q
         too_low = q - self.ceiling.count(values, "right") / counts
@@ -114,7 +120,7 @@ class OrderStatistics:
 
     @np.errstate(invalid="ignore", divide="ignore", over="ignore")
     def value_at(self, rank: Array) -> tuple[Array, Array]:
-        """The estimated value of a rank, and whether it is certain."""
+        """Return the estimated value of a rank, and whether it is certain."""
         holder = np.searchsorted(self.ranks, self.first + rank, "right") - 1
         middle = rank + 0.5
         before, after = (self.ranks.take(holder + i, mode="clip") - self.first for i in (0, 1))
@@ -127,7 +133,7 @@ class OrderStatistics:
         return np.where(low == high, low, value.clip(low, high)), low == high
 
     def _knots(self, right: Array) -> tuple[tuple[Array, Array], tuple[Array, Array]]:
-        """The known (rank, value) pairs on either side of the boundary before a centroid.
+        """Return the known (rank, value) pairs on either side of the boundary before a centroid.
 
         A point's value holds up to the boundary. Any other centroid's mean stands at its middle.
         """
@@ -135,32 +141,23 @@ class OrderStatistics:
         boundary = self.ranks.take(right, mode="clip") - self.first
         at_start, at_stop = right <= self.start, right >= self.stop
         back = np.where(at_start | self._is_point(left), 0, _take(centroids.weights, left) / 2)
-        ahead = np.where(at_stop | self._is_point(right), 0, _take(centroids.weights, right) / 2)
+        forward = np.where(at_stop | self._is_point(right), 0, _take(centroids.weights, right) / 2)
         value0 = np.where(at_start, _take(centroids.lows, right), _take(centroids.means, left))
         value1 = np.where(at_stop, _take(centroids.highs, left), _take(centroids.means, right))
-        return (boundary - back, value0), (boundary + ahead, value1)
+        return (boundary - back, value0), (boundary + forward, value1)
 
     def _is_point(self, index: Array) -> Array:
         return np.asarray(_take(self.centroids.lows, index) == _take(self.centroids.highs, index))
 
 
-def _take(values: Array, index: Array) -> Array:
-    """Positions out of range belong to empty slots or unused branches; any value will do."""
-    return values.take(index, mode="clip") if len(values) else np.zeros(index.shape)
-
-
-# As a share of a slot's weight, far more than the rounding error in any sum of weights.
-_SLACK = 2.0**-34
-
-
 def windows_at(whole: Array, q: Array, lightest: float) -> tuple[Array, Array]:
-    """The weight that lies before each level's window, and the window's length."""
+    """Return the weight that lies before each level's window, and the window's length."""
     length = np.clip(lightest, _SLACK * whole, whole)
     return q * (whole - length), length
 
 
 class WeightedOrder:
-    """Weights become whole numbers of ticks, so that `OrderStatistics` can rank them."""
+    """The ranks of a digest with fractional weights, which it turns into whole ticks."""
 
     def __init__(self, centroids: Centroids) -> None:
         ticks, exponents = centroids.ticks()
@@ -177,7 +174,7 @@ class WeightedOrder:
         )
 
     def mean_within(self, start: Array, length: Array, q: Array) -> tuple[Array, Array]:
-        """The estimated mean of the values in each window, and whether it is certain."""
+        """Return the estimated mean of the values in each window, and whether it is certain."""
         order, first, last = self.order, self._rank(start), self._rank(start + length, -1)
         first, last = (
             np.select([q == 0, q == 1], [0, order.counts - 1], rank) for rank in (first, last)
@@ -189,7 +186,7 @@ class WeightedOrder:
         return interpolate(lower, upper, share.clip(0, 1)), is_known
 
     def bracket(self, start: Array, length: Array, whole: Array) -> tuple[Array, Array]:
-        """Two values that hold each window, however sums up to `whole` have been rounded."""
+        """Return two values that hold each window, however sums up to `whole` were rounded."""
         first, last = (
             self._rank(start - _SLACK * whole),
             self._rank(start + length + _SLACK * whole),
@@ -199,3 +196,8 @@ class WeightedOrder:
     def _rank(self, weight: Array, shift: int = 0) -> Array:
         ticks = np.round(np.ldexp(weight.clip(0, self.totals), self._exponents)).astype(np.int64)
         return np.asarray((ticks + shift).clip(0, np.maximum(self.order.counts - 1, 0)))
+
+
+def _take(values: Array, index: Array) -> Array:
+    """Take values. Any will do for a position out of range, since its result is not used."""
+    return values.take(index, mode="clip") if len(values) else np.zeros(index.shape)

@@ -1,4 +1,8 @@
-"""Quantiles, which are read off a digest and perhaps settled by a further pass."""
+"""The question for quantiles, and the statistic that makes them exact.
+
+Quantiles are read off a digest. Under `exact=True`, the digest gives a bracket that holds each one.
+A further pass counts the values below each bracket, and keeps those inside.
+"""
 
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -23,7 +27,7 @@ _FEW = 8  # Up to this many windows, comparing each value with each beats sortin
 
 @dataclass(frozen=True, eq=False)
 class Brackets:
-    """Closed ranges, one row a slot. `limit` is the most distinct values to keep from each."""
+    """Closed ranges, with a row for each slot. Each keeps at most `limit` distinct values."""
 
     lows: Array
     highs: Array
@@ -34,14 +38,14 @@ class Brackets:
         return np.asarray(self.lows < np.inf)
 
     def only(self, wanted: Array) -> Self:
-        """The others become ranges that no value lies in."""
+        """Return the brackets with all but the `wanted` ones made empty."""
         lows, highs = np.where(wanted, self.lows, np.inf), np.where(wanted, self.highs, -np.inf)
         return type(self)(lows, highs, self.limit)
 
 
 @dataclass(frozen=True, eq=False)
 class Windows:
-    """For each bracket, how many values lie below it, and a digest of those inside."""
+    """The number of values below each bracket, and a digest of those inside it."""
 
     below: Array
     inside: Centroids
@@ -56,14 +60,14 @@ class Windows:
             below, values, sizes = _by_comparing(sample.blocks, lows[0], highs[0])
         else:
             ordered, offsets = sample.sorted()
-            starts, sizes = _stretches(ordered, offsets, brackets)
+            starts, sizes = _positions_inside(ordered, offsets, brackets)
             below, values = starts - offsets[:-1, None], ordered[ranges(starts.ravel(), sizes)]
         inside = Centroids.of_sorted(values, offsets_of(sizes), brackets.limit)
         return cls(below.reshape(lows.shape), inside, brackets.limit)
 
     @classmethod
     def _of_points(cls, points: Centroids, brackets: Brackets) -> Self:
-        starts, sizes = _stretches(points.means, points.offsets, brackets)
+        starts, sizes = _positions_inside(points.means, points.offsets, brackets)
         held = ranges(starts.ravel(), sizes)
         inside = Centroids.of_points(points.means[held], points.weights[held], offsets_of(sizes))
         # Each slot is cut at its brackets, and summed apart from the others.
@@ -79,26 +83,9 @@ class Windows:
         return type(self)(sum((other.below for other in others), self.below), inside, self.limit)
 
 
-def _stretches(ordered: Array, offsets: Array, brackets: Brackets) -> tuple[Array, Array]:
-    """Where each bracket's values start, and how many there are."""
-    starts = bisect(ordered, offsets, brackets.lows, "left")
-    return starts, np.maximum(bisect(ordered, offsets, brackets.highs, "right") - starts, 0).ravel()
-
-
-def _by_comparing(blocks: list[Array], lows: Array, highs: Array) -> tuple[Array, Array, Array]:
-    below, found = np.zeros(len(lows), np.int64), [[np.empty(0)] for _ in lows]
-    for block in blocks:
-        for window, (low, high) in enumerate(zip(lows, highs, strict=True)):
-            lower, within = sift(block, low, high)
-            below[window] += lower
-            found[window].append(within)
-    inside = [np.sort(np.concatenate(parts)) for parts in found]
-    return below, np.concatenate(inside), np.array([len(part) for part in inside])
-
-
 @dataclass(frozen=True, eq=False)
 class Distances:
-    """For each slot, the sum of each value's distance from the slot's first bracket."""
+    """Each slot's sum of the distances of its values from its first bracket."""
 
     sums: Array
 
@@ -116,12 +103,12 @@ class Distances:
 
 @dataclass(frozen=True)
 class QuantilesOf(Question["Ranked"]):
-    """Of the values or, with `of_magnitudes`, of the sizes of those that are not zero."""
+    """The question for quantiles of the values or, with `of_magnitudes`, of non-zero `abs(x)`."""
 
     digest: DigestOf
     levels: tuple[float, ...]
     of_magnitudes: bool = False
-    distance: bool = False  # Also the mean distance from the first quantile.
+    distance: bool = False  # Whether to find the mean distance from the first quantile too.
 
     def __post_init__(self) -> None:
         if not (self.levels and all(0 <= level <= 1 for level in self.levels)):
@@ -129,12 +116,18 @@ class QuantilesOf(Question["Ranked"]):
 
     @property
     def statistic(self) -> DigestOf:
-        """With room for a value at each level, a digest is exact on fewer rows than levels."""
+        """The digest to compute. With room for each level, it is exact on as few rows."""
         return replace(self.digest, limit=max(self.digest.limit, len(self.levels)))
 
 
 class Ranked(NamedTuple):
-    """The last axis is the level. Each value comes with a bound on its error in rank."""
+    """The result of `stats.quantiles`. The last axis of each array is the level.
+
+    Args:
+        values: The quantiles.
+        rank_errors: A bound on each one's error in rank.
+        distance: The mean distance of the values from the first quantile, if that was asked.
+    """
 
     values: PerSlot
     rank_errors: PerSlot
@@ -146,7 +139,7 @@ class Ranked(NamedTuple):
 
 
 class BracketCounts(NamedTuple):
-    """`count` counts all the values, inside the windows or not."""
+    """The accumulator of an exact pass. `count` counts all values, in a bracket or not."""
 
     count: PerSlot
     windows: Windows
@@ -163,7 +156,7 @@ class BracketCounts(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class BracketCountsOf(Statistic[BracketCounts]):
-    """What lies below and inside some brackets. `keys` fixes the order of their slots."""
+    """The statistic for the values below and inside some brackets. `keys` orders the slots."""
 
     brackets: Brackets
     keys: pl.DataFrame | None = field(compare=False)
@@ -215,3 +208,20 @@ def changed_between_passes(column: str) -> SourceError:
     return SourceError(
         f"Column {column!r} changed between two passes. Fit on data that holds still."
     )
+
+
+def _positions_inside(ordered: Array, offsets: Array, brackets: Brackets) -> tuple[Array, Array]:
+    """Return where each bracket's values start, and how many there are."""
+    starts = bisect(ordered, offsets, brackets.lows, "left")
+    return starts, np.maximum(bisect(ordered, offsets, brackets.highs, "right") - starts, 0).ravel()
+
+
+def _by_comparing(blocks: list[Array], lows: Array, highs: Array) -> tuple[Array, Array, Array]:
+    below, found = np.zeros(len(lows), np.int64), [[np.empty(0)] for _ in lows]
+    for block in blocks:
+        for window, (low, high) in enumerate(zip(lows, highs, strict=True)):
+            lower, within = sift(block, low, high)
+            below[window] += lower
+            found[window].append(within)
+    inside = [np.sort(np.concatenate(parts)) for parts in found]
+    return below, np.concatenate(inside), np.array([len(part) for part in inside])

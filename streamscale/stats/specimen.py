@@ -1,4 +1,4 @@
-"""A few rows from all over the data, for judgements that need no precision."""
+"""A sample of rows from all over the data, for judgements that need no precision."""
 
 from dataclasses import dataclass
 from typing import Self
@@ -17,7 +17,7 @@ _KEPT = 1_000
 
 @dataclass(frozen=True, eq=False)
 class RowSample:
-    """`rows` stand for `total` of them. They are the data's own, so no scaler keeps them."""
+    """Some `rows`, drawn from `total` of them. No scaler keeps them, as they are raw data."""
 
     rows: pl.DataFrame
     total: int
@@ -35,17 +35,9 @@ class RowSample:
         return type(self)(compacted(pl.concat(drawn, how="vertical_relaxed", rechunk=True)), total)
 
 
-def _drawn(frame: pl.DataFrame, most: int) -> pl.DataFrame:
-    """A stride could fall in step with the data. The legacy generator's stream never changes."""
-    if len(frame) <= most:
-        return frame
-    offsets = np.random.RandomState(0).random_sample(most)
-    return frame[np.unique(((np.arange(most) + offsets) * len(frame) / most).astype(np.int64))]
-
-
 @dataclass(frozen=True)
 class RowSampleOf(Statistic[RowSample]):
-    """Its rows have the column `value` and, with a `target`, that column too."""
+    """The statistic for a `RowSample`, with the column `value` and perhaps a `target`."""
 
     target: tuple[Column, ...] = ()
 
@@ -60,3 +52,14 @@ class RowSampleOf(Statistic[RowSample]):
         found = map(batch.batch.__getitem__, self.reads)
         columns = [as_text(x) if isinstance(x.dtype, pl.BaseExtension) else x for x in found]
         return RowSample.of(pl.DataFrame(dict(zip(("value", "target"), columns, strict=False))))
+
+
+def _drawn(frame: pl.DataFrame, most: int) -> pl.DataFrame:
+    """Return up to `most` rows, one at random from each of as many equal intervals.
+
+    A fixed stride could fall in step with the data. NumPy's legacy generator never changes.
+    """
+    if len(frame) <= most:
+        return frame
+    offsets = np.random.RandomState(0).random_sample(most)
+    return frame[np.unique(((np.arange(most) + offsets) * len(frame) / most).astype(np.int64))]

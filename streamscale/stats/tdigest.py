@@ -1,7 +1,7 @@
-"""Quantiles in bounded memory, with a guaranteed bound on their error.
+"""The t-digest: quantiles in bounded memory, with a guaranteed bound on their error.
 
-A few hundred values take no more room than their centroids would, and one digest of several batches
-is quicker to make, and more exact, than a merge of a digest of each.
+`centroids` builds and merges its centroids, `order` reads ranks off them, and `quantiles` has the
+further pass that makes its estimates exact.
 """
 
 from dataclasses import dataclass, field, replace
@@ -37,9 +37,13 @@ _SHARED_BY_SLOTS = 2_000_000  # Many slots divide this many centroids among them
 
 @dataclass(frozen=True, eq=False)
 class TDigest:
-    """A tie-aware t-digest: exact up to `limit` distinct values, and inside long runs of ties.
+    """A t-digest that is exact up to `limit` distinct values, and inside long runs of ties.
 
-    Where weights are fractions, `lightest` is that of the lightest row, up to 1.
+    Args:
+        centroids: Its centroids. Use `TDigest.of(values)` to make them.
+        limit: The most centroids to keep for each group.
+        slotted: Whether it has several groups, so that each result has an entry for each.
+        lightest: The weight of the lightest row, up to 1.
 
     >>> digest = TDigest.of([0] * 80 + [100, 200] * 10)
     >>> digest.quantile([0.25, 0.75, 1]).tolist(), digest.cdf(0).item()
@@ -53,6 +57,7 @@ class TDigest:
 
     @classmethod
     def of(cls, values: Any) -> Self:
+        """Return the digest of a list, an array or a series."""
         return cls.of_sample(PlainSample.of(values))
 
     @classmethod
@@ -73,20 +78,20 @@ class TDigest:
         return replace(self, centroids=Centroids.merged(parts, limit), limit=limit)
 
     def moved(self, to: Slots) -> Self:
-        """The slots must keep their order."""
+        """Return the digest with its slots renumbered by `to`, which must keep their order."""
         offsets = offsets_of(to.place(np.diff(self.centroids.offsets), 0))
         centroids = replace(self.centroids, offsets=offsets)
         return replace(self, centroids=centroids, limit=limit_for(to.size, self.limit))
 
     def with_point(self, value: float, weight: PerSlot) -> Self:
-        """As if `value` had also been seen `weight` times. Nothing is compressed."""
+        """Return the digest as if it had also seen `value`, `weight` times, uncompressed."""
         weight = np.atleast_1d(weight)
         points = np.full(np.count_nonzero(weight), value + 0.0)
         extra = Centroids.of_points(points, weight[weight > 0], offsets_of(weight > 0))
         return replace(self, centroids=Centroids.merged([self.centroids, extra], _UNLIMITED))
 
     def magnitudes(self) -> Self:
-        """The digest of the sizes of the non-zero values. No centroid holds both signs."""
+        """Return the digest of the absolute non-zero values. No centroid holds both signs."""
         whole, kept = self.centroids, self.centroids.means != 0
         ends = abs(whole.lows[kept]), abs(whole.highs[kept])
         folded = Centroids(
@@ -99,11 +104,11 @@ class TDigest:
         return replace(self, centroids=Centroids.merged([folded], _UNLIMITED))
 
     def quantile(self, q: ArrayLike) -> PerSlot:
-        """NumPy's linear quantile, or an estimate of it. NaN when there are no values."""
+        """Return NumPy's linear quantile, or an estimate of it. With no values it is NaN."""
         return self.estimate(q).values
 
     def estimate(self, q: ArrayLike) -> Estimate:
-        """Quantiles, each with a bound on its distance in rank from `q`."""
+        """Return quantiles, each with a bound on its distance in rank from `q`."""
         q = np.asarray(q, np.float64)
         if not ((q >= 0) & (q <= 1)).all():
             raise UsageError(f"A quantile must lie between 0 and 1, not {q.tolist()}.")
@@ -114,7 +119,7 @@ class TDigest:
         return Estimate(self._shaped(values, q.shape), self._shaped(errors, q.shape))
 
     def cdf(self, x: ArrayLike) -> PerSlot:
-        """The share of the values that are at most `x`."""
+        """Return the share of the values that are at most `x`."""
         x = np.asarray(x, np.float64)
         centroids = self.centroids
         order = (
@@ -123,7 +128,7 @@ class TDigest:
         return self._shaped(order.shares_up_to(x.ravel()), x.shape)
 
     def mean_distance(self, point: PerSlot) -> PerSlot:
-        """The mean of `abs(x - point)`. Only centroids that span the point add any error."""
+        """Return the mean of `abs(x - point)`. Only centroids that span the point add error."""
         centroids = self.centroids
         slot = owners(centroids.offsets)
         shares = centroids.weights / np.atleast_1d(self.count)[slot]
@@ -148,7 +153,7 @@ class TDigest:
         return cls(Centroids.merged([adopted], DEFAULT_LIMIT))
 
     def to_tdigest(self) -> Any:
-        """The same centroids as a digest of the `tdigest` package."""
+        """Return the same centroids as a digest of the `tdigest` package."""
         with needing_extra("tdigest", "Converting a digest"):
             from tdigest.tdigest import Centroid
             from tdigest.tdigest import TDigest as Foreign
@@ -172,7 +177,13 @@ def limit_for(slots: int, most: int) -> int:
 
 @dataclass(frozen=True, eq=False)
 class Backlog:
-    """Each batch has its values in order of slot, and the offset at which each slot starts."""
+    """The grouped values of a few batches, which wait to become one digest.
+
+    A few hundred values take no more room than their centroids would. One digest of several batches
+    is quicker to make, and more exact, than a merge of a digest of each.
+
+    Each batch has its values in order of slot, and the offset at which each slot starts.
+    """
 
     batches: tuple[tuple[Array, Array], ...]
     limit: int
@@ -185,7 +196,7 @@ class Backlog:
         return replace(self, batches=sum((other.batches for other in others), self.batches))
 
     def moved(self, to: Slots) -> Self:
-        """The slots must keep their order."""
+        """Return the backlog with its slots renumbered by `to`, which must keep their order."""
         moved = ((values, offsets_of(to.place(np.diff(at), 0))) for values, at in self.batches)
         return replace(self, batches=tuple(moved))
 
@@ -208,7 +219,7 @@ class Backlog:
 
 @dataclass(frozen=True)
 class DigestOf(Statistic[TDigest]):
-    """The fit raises `limit` to the column's share of centroids."""
+    """The statistic for a `TDigest`. The fit raises `limit` to the column's share of centroids."""
 
     limit: int = field(default=4, compare=False)
 
@@ -236,6 +247,6 @@ class DigestOf(Statistic[TDigest]):
 
 
 def settled(answer: Any) -> Any:
-    """An answer that was pooled over some batches, in the form in which it is kept."""
+    """Return a result that was pooled over some batches, with any `Backlog` made a digest."""
     is_waiting = isinstance(bare(answer), Backlog)
     return ByKey(answer.keys, answer.value.digested()) if is_waiting else answer

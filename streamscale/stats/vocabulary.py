@@ -28,8 +28,8 @@ from streamscale.stats.batch import BatchValues
 from streamscale.stats.statistic import Statistic, Unions
 from streamscale.stats.weights import Recount
 
-MOST_CATEGORIES = 10_000_000  # Counted exactly; more are refused unless max_categories is given.
-_GLANCED_BYTES = 16_000_000  # Of the distinct texts of one column.
+MOST_CATEGORIES = 10_000_000  # More are refused, unless max_categories is given.
+_GLANCED_BYTES = 16_000_000  # A glance keeps so much distinct text for one column.
 _GLANCE = 4096
 _LONG_BYTES = 256
 _COUNT_TYPES = (pl.Int64, pl.Float64)  # Floats are sums of weights.
@@ -37,9 +37,13 @@ _COUNT_TYPES = (pl.Int64, pl.Float64)  # Floats are sums of weights.
 
 @dataclass(frozen=True, eq=False)
 class Vocabulary:
-    """`counts` has the columns `value` and `count`, in no particular order.
+    """The distinct values of a column, and how often each occurs.
 
-    A true count exceeds the one held, or 0 for a value not held, by at most `error`.
+    Args:
+        counts: A frame with the columns `value` and `count`, in no particular order.
+        missing: The number of null and NaN values.
+        capacity: The most values to keep, or None for all.
+        error: The most by which a true count can exceed the one held, which is 0 if none is held.
 
     >>> sorted(Vocabulary.of(["b", "a", None]).merge(Vocabulary.of(["b"])).counts.rows())
     [('a', 1), ('b', 2)]
@@ -56,6 +60,7 @@ class Vocabulary:
 
     @classmethod
     def of(cls, values: Any, capacity: int | None = None) -> Self:
+        """Count the values of a list, an array or a series, and keep up to `capacity` of them."""
         keys = _keys(values)
         counts = _count(keys.drop_nulls() if keys.has_nulls() else keys)
         return cls(counts, keys.null_count(), capacity)._trimmed()
@@ -68,7 +73,7 @@ class Vocabulary:
 
     @classmethod
     def glance(cls, values: Any, capacity: int) -> Self:
-        """Like `of`, but a large batch that looks like ids is not counted: it is all `error`."""
+        """Do as `of`, but count nothing of a large batch that looks like ids: it is all `error`."""
         keys = _keys(values)
         present = len(keys) - keys.null_count()
         if present > capacity and keys.dtype == pl.String:
@@ -94,19 +99,19 @@ class Vocabulary:
         return type(self)(counts, missing, capacity, error)._trimmed()
 
     def unrounded(self) -> Self:
-        """A value that has been through float32 counts as the one that it was, if that is here."""
+        """Return the vocabulary with each value's float32 rounding counted as that value."""
         if self.counts["value"].dtype != pl.Float64:
             return self
         counts = self.counts.with_columns(unrounded(self.counts["value"]))
         return replace(self, counts=counts.group_by("value").sum())
 
     def most_frequent(self, how_many: int) -> pl.DataFrame:
-        """The commonest first; among equals, the smallest value."""
+        """Return the commonest values first and, among equals, the smallest first."""
         top = self.counts.top_k(how_many, by=["count", "value"], reverse=[False, True])
         return top.sort(["count", "value"], descending=[True, False])
 
     def within(self, size: int) -> Self:
-        """With only as many of the commonest values as have `size` bytes of text between them."""
+        """Return the vocabulary cut to the commonest values that fit in `size` bytes of text."""
         values = self.counts["value"]
         if (
             values.dtype != pl.String
@@ -127,42 +132,13 @@ class Vocabulary:
         return replace(self, counts=compacted(survivors), error=self.error + cutoff)
 
 
-def _count(keys: pl.Series) -> pl.DataFrame:
-    if isinstance(keys.dtype, pl.Categorical | pl.Enum):  # Codes are counted with no hashing.
-        codes = keys.to_physical()
-        counts = np.bincount(codes.to_numpy())
-        used = pl.Series(np.flatnonzero(counts)).cast(codes.dtype).cat.to(keys.dtype)
-        return pl.DataFrame({"value": used.cast(pl.String), "count": counts[counts > 0]})
-    groups = keys.to_frame().lazy().group_by("value")
-    return groups.agg(count=pl.len().cast(pl.Int64)).collect(engine=_engine(keys))
-
-
-def _engine(values: pl.Series) -> Literal["streaming", "in-memory"]:
-    """The streaming one is faster, but makes several copies of each distinct text."""
-    return "in-memory" if values.estimated_size() > _LONG_BYTES * len(values) else "streaming"
-
-
-def _sum(keys: pl.Series, weights: Array) -> pl.DataFrame:
-    """In the order of the rows. Polars would add floats in whatever order its threads ran."""
-    distinct, slots = factorize(keys.to_frame("value"))
-    return distinct.with_columns(count=pl.Series(slots.total(weights), dtype=pl.Float64))
-
-
-def _keys(values: Any) -> pl.Series:
-    column = values if isinstance(values, pl.Series) else pl.Series(values, strict=False)
-    if not is_plain(column.dtype):
-        raise DataError(f"Values of type {column.dtype} cannot be categories.")
-    if is_blank(column):
-        return pl.Series("value", dtype=pl.Null).clear(len(column))
-    return unnamed(column) if is_text(column.dtype) else as_keys(column, column.dtype)
-
-
 @dataclass(frozen=True)
 class VocabularyOf(Statistic[Vocabulary]):
-    """Past `capacity` values, give the `refusal`, or else keep the heavy hitters.
+    """The statistic for a `Vocabulary`.
 
-    With `glance`, a batch that looks like ids is not counted, and of long texts only the
-    commonest are kept.
+    Past `capacity` values it raises `refusal`, if there is one, or else keeps the heavy hitters.
+    With `glance`, a batch that looks like ids is not counted, and of long texts only the commonest
+    are kept.
     """
 
     capacity: int = field(default=1, compare=False)
@@ -213,3 +189,33 @@ class VocabularyOf(Statistic[Vocabulary]):
     def check(self, value: Vocabulary) -> None:
         if self.refusal and value.error:
             raise DataError(self.refusal)
+
+
+def _count(keys: pl.Series) -> pl.DataFrame:
+    if isinstance(keys.dtype, pl.Categorical | pl.Enum):  # Codes are counted with no hashing.
+        codes = keys.to_physical()
+        counts = np.bincount(codes.to_numpy())
+        used = pl.Series(np.flatnonzero(counts)).cast(codes.dtype).cat.to(keys.dtype)
+        return pl.DataFrame({"value": used.cast(pl.String), "count": counts[counts > 0]})
+    groups = keys.to_frame().lazy().group_by("value")
+    return groups.agg(count=pl.len().cast(pl.Int64)).collect(engine=_engine(keys))
+
+
+def _engine(values: pl.Series) -> Literal["streaming", "in-memory"]:
+    """Choose Polars' engine. Streaming is faster, but copies each distinct text several times."""
+    return "in-memory" if values.estimated_size() > _LONG_BYTES * len(values) else "streaming"
+
+
+def _sum(keys: pl.Series, weights: Array) -> pl.DataFrame:
+    """Sum each key's weights in the order of the rows. Polars' order depends on its threads."""
+    distinct, slots = factorize(keys.to_frame("value"))
+    return distinct.with_columns(count=pl.Series(slots.total(weights), dtype=pl.Float64))
+
+
+def _keys(values: Any) -> pl.Series:
+    column = values if isinstance(values, pl.Series) else pl.Series(values, strict=False)
+    if not is_plain(column.dtype):
+        raise DataError(f"Values of type {column.dtype} cannot be categories.")
+    if is_blank(column):
+        return pl.Series("value", dtype=pl.Null).clear(len(column))
+    return unnamed(column) if is_text(column.dtype) else as_keys(column, column.dtype)

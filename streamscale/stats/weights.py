@@ -1,4 +1,4 @@
-"""The weights of all the rows, and what they make of an accumulator's counts.
+"""A summary of the rows' weights, and the unit in which accumulators count them.
 
 While a pass lasts, the counts of a weighted fit are plain sums of weights, as floats. Afterwards
 they are restated in rows, which is what `ddof`, `min_group_size` and `min_frequency` speak of.
@@ -19,7 +19,10 @@ _ROUNDING = 1e-11
 
 
 class Recount(NamedTuple):
-    """Divides counts by `divisor`. `lightest` is what the lightest row then counts, up to 1."""
+    """A change of unit, which divides counts by `divisor`.
+
+    `lightest` is what the lightest row then counts, up to 1.
+    """
 
     divisor: float
     lightest: float
@@ -36,7 +39,7 @@ class Recount(NamedTuple):
 
 @dataclass(frozen=True)
 class Weights:
-    """Of the `rows` whose weight in `column` is not zero."""
+    """A summary of the weights in `column`, over the `rows` whose weight is not zero."""
 
     column: str
     rows: int
@@ -87,10 +90,10 @@ class Weights:
         return self.are_whole and self.total < _MOST_WHOLE
 
     def recount(self, held_in: float = 1.0) -> Recount:
-        """From counts whose unit is a weight of `held_in`, to rows."""
+        """Return the change from counts whose unit is a weight of `held_in`, to rows."""
         lightest = min(self.least / self.unit, 1.0)
         return Recount(self.unit / held_in, lightest, self.count_whole_rows)
 
     def recount_evenly(self) -> Recount:
-        """From rows, to counts that add up to the number of rows that were really read."""
+        """Return the change from rows to counts that add up to the rows that were really read."""
         return Recount(self.mean / self.unit, self.least / self.mean, is_whole=False)

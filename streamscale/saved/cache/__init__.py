@@ -1,4 +1,8 @@
-"""A cache keeps accumulators between fits, so that a fit reads only what is new."""
+"""The cache, which keeps accumulators between fits so that a fit reads only what is new.
+
+A lake is cut into *cached pieces* that do not depend on each other. An entry holds the results of
+some statistics for one such piece. A pass merges stored results, and reads only what they lack.
+"""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -18,16 +22,16 @@ from streamscale.saved.cache.entries import (
     CacheEntry,
     CacheFolder,
     DamagedEntryError,
+    cached_pieces,
     entry_name,
-    portion_key,
-    portions,
+    piece_key,
     row_keys,
     statistic_keys,
 )
 from streamscale.stats.statistic import Statistic
 
-_FAN_IN = 4  # Within a portion. It is fixed, since it decides the bits of what is stored.
-_FEW = 0.5
+_FAN_IN = 4  # A piece's batches merge so many at a time. This decides the bits that are stored.
+_FEW = 0.5  # If fewer than this share of the tasks are new, they are read first.
 
 
 class Cache:
@@ -40,32 +44,31 @@ class Cache:
 
     @property
     def files_read(self) -> int:
-        """By any of the passes."""
+        """The number of files that any of the passes read."""
         return len(self._read)
 
     def gather(
         self, reading: Reading, statistics: Sequence[Statistic], probe: Graph, label: str
     ) -> Gathered:
         whole = reading.source
-        longest = max((part.rows for part in portions(whole)), default=1)
+        longest = max((piece.rows for piece in cached_pieces(whole)), default=1)
         gathering, lake = Gathering.of(reading, statistics, probe, steady_rows=longest)
         job = _Reusing(gathering, statistic_keys(statistics, probe, whole), self._folder)
-        parts = list(portions(lake))
-        tasks = list(self._tasks(job, parts, row_keys(reading, whole, parts)))
+        pieces = list(cached_pieces(lake))
+        tasks = list(self._tasks(job, pieces, row_keys(reading, whole, pieces)))
         used = self._folder.note_use({name for task in tasks for name in task.entries})
         reading.executor.check_visible(used)
         # Results are taken in order, so a read among many quick loads would run on its own.
-        new = [task for task in tasks if task.portion and not task.helpful]
+        new = [task for task in tasks if task.rows_key and not task.helpful]
         if 0 < len(new) < len(tasks) * _FEW:
             self._run(reading, replace(job, only_stores=True), new, f"{label} new files")
             tasks = [task._replace(helpful=task.helpful or [task.contents]) for task in tasks]
         return gathering.finished(self._run(reading, job, tasks, label))
 
     def _run(self, reading: Reading, job: "_Reusing", tasks: list["_Task"], label: str) -> Partial:
-        demand = job.gathering.demand
-        shares = [task.part.rows / len(job.gathering.strips) for task in tasks]
+        shares = [task.piece.rows / len(job.gathering.strips) for task in tasks]
         found = reading.map_reduce(
-            job, zip(tasks, shares, strict=True), label, round(sum(shares)), demand
+            job, zip(tasks, shares, strict=True), label, round(sum(shares)), job.gathering.demand
         )
         if found is None:
             return Partial()
@@ -79,27 +82,27 @@ class Cache:
         return found.partial
 
     def _tasks(
-        self, job: "_Reusing", parts: list[FilePiece], rows: list[str | None]
+        self, job: "_Reusing", pieces: list[FilePiece], rows: list[str | None]
     ) -> Iterator["_Task"]:
         index = job.folder.index()
-        for number, strip in enumerate(job.gathering.strips):
-            wanted = {job.keys[n] for n in strip.statistics}
+        for number, group in enumerate(job.gathering.strips):
+            wanted = {job.keys[n] for n in group.statistics}
             contents = content_hash(sorted(wanted))
-            for part, key in zip(parts, rows, strict=True):
-                portion = portion_key(key, part, strip) if key else ""
+            for piece, key in zip(pieces, rows, strict=True):
+                rows_key = piece_key(key, piece, group) if key else ""
                 helpful = [contents]
-                if contents not in (stored := index.get(portion, [])):
-                    helpful = self._cover(job.folder, wanted, portion, stored)
-                yield _Task(part, number, portion, contents, helpful)
+                if contents not in (stored := index.get(rows_key, [])):
+                    helpful = self._cover(job.folder, wanted, rows_key, stored)
+                yield _Task(piece, number, rows_key, contents, helpful)
 
     def _cover(
-        self, folder: CacheFolder, wanted: set[str], portion: str, stored: list[str]
+        self, folder: CacheFolder, wanted: set[str], rows_key: str, stored: list[str]
     ) -> list[str]:
-        """Those entries of other fits that hold some of what is wanted."""
+        """Return those entries of other fits that hold some of the `wanted` statistics."""
         helpful: list[str] = []
         for contents in stored:
             if not self._contents.get(contents):
-                self._contents[contents] = folder.keys_in(entry_name(portion, contents))
+                self._contents[contents] = folder.keys_in(entry_name(rows_key, contents))
             if wanted & self._contents[contents] or not (wanted or helpful):
                 helpful.append(contents)
                 wanted = wanted - self._contents[contents]
@@ -121,17 +124,20 @@ def can_serve(reading: Reading) -> bool:
 
 
 class _Task(NamedTuple):
-    """`contents` names the strip's statistics, and `helpful` those of the entries to open."""
+    """One cached piece and one column group.
 
-    part: FilePiece
-    strip: int
-    portion: str  # Empty if it cannot be stored.
+    `contents` is the hash of the group's statistics. `helpful` has those of the entries to open.
+    """
+
+    piece: FilePiece
+    group: int
+    rows_key: str  # This is empty if the result cannot be stored.
     contents: str
     helpful: list[str]
 
     @property
     def entries(self) -> list[str]:
-        return [entry_name(self.portion, one) for one in (self.contents, *self.helpful)]
+        return [entry_name(self.rows_key, one) for one in (self.contents, *self.helpful)]
 
 
 @dataclass(frozen=True, eq=False)
@@ -147,6 +153,8 @@ class _Result:
 
 @dataclass(frozen=True, eq=False)
 class _Reusing:
+    """A job that wraps `Gathering`: it loads what the cache holds, and stores what it reads."""
+
     gathering: Gathering
     keys: list[str]
     folder: CacheFolder
@@ -158,24 +166,24 @@ class _Reusing:
         return self.gathering.fan_in
 
     def run(self, task: _Task) -> _Result:
-        strip = self.gathering.strips[task.strip]
-        files = list(dict.fromkeys(span.file.number for span in task.part.spans))
+        group = self.gathering.strips[task.group]
+        files = list(dict.fromkeys(span.file.number for span in task.piece.spans))
         known, damaged = self._stored(task, files)
-        lacking = [n for n in strip.statistics if known is None or n not in known.answers]
+        lacking = [n for n in group.statistics if known is None or n not in known.answers]
         if must_read := known is None or bool(lacking and known.rows):
-            narrow = self.gathering.narrowed(strip, lacking)
-            pieces = task.part.cut(strip.piece_rows)
+            narrow = self.gathering.narrowed(group, lacking)
+            pieces = task.piece.cut(group.piece_rows)
             batches = chain.from_iterable(self.gathering.batches(p, narrow) for p in pieces)
             fresh = merge_in_tree(batches, self.gathering.merge, _FAN_IN) or Partial()
             known = replace(fresh, answers=fresh.answers | (known.answers if known else {}))
-            if task.portion:
+            if task.rows_key:
                 answers = {self.keys[n]: known.answers[n] for n in sorted(known.answers)}
                 taken = tuple(known.taken[file] for file in files)
-                entry = CacheEntry(task.portion, known.rows, taken, known.weights, answers)
+                entry = CacheEntry(task.rows_key, known.rows, taken, known.weights, answers)
                 self.folder.write(entry, task.contents)
         assert known is not None
-        partial = known if task.strip == 0 else Partial(known.answers)
-        read = frozenset(files * must_read)
+        partial = known if task.group == 0 else Partial(known.answers)
+        read = frozenset(files if must_read else ())
         return _Result(Partial() if self.only_stores else partial, read, damaged)
 
     def merge(self, results: Sequence[_Result]) -> _Result:
@@ -190,13 +198,13 @@ class _Reusing:
         answers: dict[int, Any] = {}
         for contents in task.helpful:
             try:
-                entry = self.folder.read(task.portion, contents)
+                entry = self.folder.read(task.rows_key, contents)
             except DamagedEntryError:
-                damaged.append(entry_name(task.portion, contents))
+                damaged.append(entry_name(task.rows_key, contents))
                 continue
             if entry is None:
                 continue
-            for number in self.gathering.strips[task.strip].statistics:
+            for number in self.gathering.strips[task.group].statistics:
                 stored = entry.answers.get(self.keys[number])
                 if (answer := self.gathering.statistics[number].from_cache(stored)) is not None:
                     answers[number] = answer

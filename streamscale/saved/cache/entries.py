@@ -1,4 +1,8 @@
-"""One file of a cache, and the keys that name all that its answers depend on."""
+"""A cache's entries: their keys, their bytes, and the folder that holds them.
+
+The keys take in all that a result depends on. Each file appears whole or not at all, so fits can
+share a folder without a lock.
+"""
 
 import io
 import json
@@ -34,11 +38,22 @@ from streamscale.stats.specimen import RowSample
 from streamscale.stats.statistic import Statistic
 from streamscale.stats.weights import Weights
 
+_HEADER = {"format": "streamscale cache", "version": 1}
+_NUMBERS = "numbers"
 
-def portions(lake: Source) -> Iterator[FilePiece]:
-    """What has an entry of its own: a file, part of a long one, or a partition's small files.
+_ENTRY = re.compile(r"([0-9a-f]{32})-([0-9a-f]{32})\.entry")
+_USE = re.compile(r"[0-9a-f]{32}\.used")
+_LEFT_OVER = re.compile(rf"\.[0-9a-f]{{32}}{re.escape(UNFINISHED)}")
+_DAY = 86_400
 
-    No portion depends on what the rest of the lake holds.
+# A file that is not ours may make the decoders raise anything.
+_DAMAGE = (Exception, pl.exceptions.PanicException)
+
+
+def cached_pieces(lake: Source) -> Iterator[FilePiece]:
+    """Yield what gets an entry: a file, some rows of a long one, or a partition's small files.
+
+    No piece depends on what the rest of the lake holds.
     """
     files = (file for file in lake.files if file.rows)
     for _, together in groupby(files, lambda file: file.keys or file.number):
@@ -47,35 +62,35 @@ def portions(lake: Source) -> Iterator[FilePiece]:
 
 
 def row_keys(reading: Reading, lake: Source, cut: Sequence[FilePiece]) -> list[str | None]:
-    """For the rows of each portion that count, or None if a change to them would not show."""
+    """Return a key for the selected rows of each piece, or None if a change would not show."""
     left: Sequence[object] = [True] * len(cut)
     types = {} if reading.weight is None else {reading.weight: lake.schema[reading.weight]}
     columns: list[str] = []
     if (where := reading.where) is not None:
-        left = where.remainders(lake.fixed_keys([part.spans[0].file for part in cut]))
+        left = where.remainders(lake.fixed_keys([piece.spans[0].file for piece in cut]))
         columns = [name for name in where.columns(lake.schema) if name not in lake.partition_keys]
     filtered = {name: lake.schema[name] for name in sorted(columns)}
     return [
         content_hash(
-            ([(span.file.signature, span.start, span.rows) for span in part.spans], types)
+            ([(span.file.signature, span.start, span.rows) for span in piece.spans], types)
             + (() if remainder is True else (remainder, filtered)),
             is_strict=True,
         )
-        if all(span.file.identity.revision for span in part.spans)
+        if all(span.file.identity.revision for span in piece.spans)
         else None
-        for part, remainder in zip(cut, left, strict=True)
+        for piece, remainder in zip(cut, left, strict=True)
     ]
 
 
-def portion_key(rows: str, part: FilePiece, strip: ColumnGroup) -> str:
-    """The last bit of a sum depends on how its rows were cut into batches."""
-    cuts = [(p.rows, even_size(p.rows, strip.batch_rows)) for p in part.cut(strip.piece_rows)]
-    is_pooled = strip.pooled > 1 and any(whole > batch for whole, batch in cuts)
-    return content_hash((rows, cuts, strip.pooled) if is_pooled else (rows, cuts))
+def piece_key(rows: str, piece: FilePiece, group: ColumnGroup) -> str:
+    """Return a piece's key, with its cuts into batches, which decide the last bit of a sum."""
+    cuts = [(p.rows, even_size(p.rows, group.batch_rows)) for p in piece.cut(group.piece_rows)]
+    is_pooled = group.pooled > 1 and any(whole > batch for whole, batch in cuts)
+    return content_hash((rows, cuts, group.pooled) if is_pooled else (rows, cuts))
 
 
 def statistic_keys(statistics: Sequence[Statistic], probe: Graph, lake: Source) -> list[str]:
-    """A later pass reads what earlier results make, so those results are part of its keys."""
+    """Return a key for each statistic, which takes in the operations that make its columns."""
     inputs = {}
     for reads in dict.fromkeys(statistic.reads for statistic in statistics):
         graph = probe.upstream(reads)
@@ -85,13 +100,12 @@ def statistic_keys(statistics: Sequence[Statistic], probe: Graph, lake: Source) 
     return [content_hash((s.cache_key, inputs[s.reads]), is_strict=True) for s in statistics]
 
 
-_HEADER = {"format": "streamscale cache", "version": 1}
-_NUMBERS = "numbers"
-
-
 @dataclass(frozen=True, eq=False)
 class CacheEntry:
-    """`taken` has the rows that passed the filter in each file. Answers go by their keys."""
+    """The results for one cached piece, by the keys of their statistics.
+
+    `portion` is the piece's key. `taken` counts the rows that passed the filter in each file.
+    """
 
     portion: str
     rows: int
@@ -110,8 +124,9 @@ _RECORDS = RECORDS | {
 
 
 class _RawEncoder(Encoder):
-    """Arrays go end to end as they lie in memory. A fit reads hundreds of entries, so they must
-    cost next to nothing to decode.
+    """An encoder that lays arrays end to end, as they lie in memory.
+
+    A fit reads hundreds of entries, so they must cost next to nothing to decode.
     """
 
     def __init__(self) -> None:
@@ -156,28 +171,12 @@ def keys_in(file: IO[bytes]) -> frozenset[str]:
         return frozenset(_manifest(members)["keys"])
 
 
-def _manifest(members: zipfile.ZipFile) -> Any:
-    manifest = json.loads(files.member(members, files.MANIFEST))
-    if any(manifest[name] != value for name, value in _HEADER.items()):
-        raise ValueError("its manifest is of another kind")
-    return manifest
-
-
-_ENTRY = re.compile(r"([0-9a-f]{32})-([0-9a-f]{32})\.entry")
-_USE = re.compile(r"[0-9a-f]{32}\.used")
-_LEFT_OVER = re.compile(rf"\.[0-9a-f]{{32}}{re.escape(UNFINISHED)}")
-_DAY = 86_400
-
-# Whatever a file that is not ours may make the decoders raise.
-_DAMAGE = (Exception, pl.exceptions.PanicException)
-
-
 class DamagedEntryError(Exception):
     pass
 
 
-def entry_name(portion: str, contents: str) -> str:
-    return f"{portion}-{contents}.entry"
+def entry_name(key: str, contents: str) -> str:
+    return f"{key}-{contents}.entry"
 
 
 @dataclass(frozen=True)
@@ -185,20 +184,20 @@ class CacheFolder:
     place: Location
 
     def index(self) -> dict[str, list[str]]:
-        """For each portion, the digests of the sets of statistics that its entries hold."""
+        """Return, for each piece's key, the hashes of the sets of statistics that it has stored."""
         index: dict[str, list[str]] = {}
         for match in filter(None, map(_ENTRY.fullmatch, sorted(self._listing(detail=False)))):
             index.setdefault(match[1], []).append(match[2])
         return index
 
     def keys_in(self, name: str) -> frozenset[str]:
-        """Nothing if the entry is damaged, or has just been pruned."""
+        """Return an entry's keys, or none if it is damaged or has just been pruned."""
         with suppress(*_DAMAGE), (self.place / name).open() as file:
             return keys_in(file)
         return frozenset()
 
-    def read(self, portion: str, contents: str) -> CacheEntry | None:
-        file = self.place / entry_name(portion, contents)
+    def read(self, key: str, contents: str) -> CacheEntry | None:
+        file = self.place / entry_name(key, contents)
         try:
             entry = unpacked(file.fs.cat_file(file.path))
         except FileNotFoundError:
@@ -208,7 +207,7 @@ class CacheFolder:
         except _DAMAGE as error:
             raise DamagedEntryError from error
         is_as_named = content_hash(sorted(entry.answers)) == contents or not entry.rows
-        if entry.portion != portion or not is_as_named:
+        if entry.portion != key or not is_as_named:
             raise DamagedEntryError
         return entry
 
@@ -216,7 +215,7 @@ class CacheFolder:
         self._put(entry_name(entry.portion, contents), packed(entry))
 
     def note_use(self, names: Collection[str]) -> Location:
-        """An object store cannot touch a file, so each pass lists the entries that it wants."""
+        """Write a list of the entries that a pass wants. An object store cannot touch a file."""
         listed = sorted(names)
         return self._put(f"{content_hash(listed)}.used", json.dumps(listed).encode())
 
@@ -244,7 +243,7 @@ class CacheFolder:
         return {}
 
     def _put(self, name: str, content: bytes) -> Location:
-        """Nothing is synced: what a power cut damages fails its checksum, and is computed again."""
+        """Write a file with no sync. What a power cut damages fails its checksum, and is redone."""
         place = self.place / name
         with self.place.reporting(WriteError, "write to the cache"), place.create(syncs=False) as f:
             f.write(content)
@@ -254,7 +253,18 @@ class CacheFolder:
 def prune_cache(
     folder: PathLike, days: float = 7, *, storage_options: StorageOptions = None
 ) -> int:
-    """Remove the entries of a cache that no fit has used in `days`, and say how many there were."""
+    """Remove the entries of a cache that no recent fit has used, and return their number.
+
+    Args:
+        folder: The cache, as a path or a URL.
+        days: How long an unused entry is kept.
+        storage_options: Options for fsspec, if the cache is remote.
+
+    >>> import tempfile
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     prune_cache(folder, days=30)
+    0
+    """
     if options.number("days", days) < 0:
         raise UsageError(f"days must be at least 0, not {days!r}.")
     place = Location.of(folder, storage_options)
@@ -262,3 +272,10 @@ def prune_cache(
         if not place.fs.exists(place.path):
             raise UsageError(f"There is no cache at {place}.")
     return CacheFolder(place).prune(time.time() - days * _DAY)
+
+
+def _manifest(members: zipfile.ZipFile) -> Any:
+    manifest = json.loads(files.member(members, files.MANIFEST))
+    if any(manifest[name] != value for name, value in _HEADER.items()):
+        raise ValueError("its manifest is of another kind")
+    return manifest
