@@ -1,4 +1,7 @@
-"""What the user asks for. A step names the statistics it needs and turns them into operations."""
+"""The steps. Each names the statistics that it needs, and turns their results into operations.
+
+`protocol` is the contract with the engine. The other modules each hold one family of steps.
+"""
 
 from collections.abc import Sequence
 

@@ -32,7 +32,18 @@ _ID_SUFFIX = re.compile(
 
 
 class Frequency(OnCategories, EachColumn):
-    """The category's share of the training rows, or 0 if they lacked it. Missing is a category."""
+    """Replace each category by its share of the training rows, or by 0 if they lacked it.
+
+    Missing is a category of its own.
+
+    Args:
+        columns: Names or selectors. The default is every column of text.
+
+    >>> import polars as pl, streamscale as ss
+    >>> data = pl.DataFrame({"city": ["Oslo", "Oslo", "Oslo", "Rome"]})
+    >>> ss.fit(data, ss.Frequency("city")).transform_row({"city": "Oslo"})
+    {'city': 0.75}
+    """
 
     name = "frequency"
 
@@ -52,9 +63,18 @@ class Frequency(OnCategories, EachColumn):
 
 
 class Hash(OnCategories, EachColumn):
-    """An `Int32` bucket: the column that scikit-learn's `FeatureHasher` gives the value's text.
+    """Replace each value by an `Int32` bucket, as scikit-learn's `FeatureHasher` does its text.
 
     Missing stays missing, and 1 and 1.0 share a bucket.
+
+    Args:
+        columns: Names or selectors. The default is every column of text.
+        n_buckets: The number of buckets.
+
+    >>> import polars as pl, streamscale as ss
+    >>> data = pl.DataFrame({"city": ["Oslo"]})
+    >>> ss.fit(data, ss.Hash("city", n_buckets=100)).transform_row({"city": "Rome"})
+    {'city': 90}
     """
 
     name = "hash"
@@ -72,9 +92,16 @@ class Hash(OnCategories, EachColumn):
 
 
 class Cross(OnCategories, AllColumns):
-    """Add a text column, `<a>_x_<b>` or `name`, with a value for each combination of the columns.
+    """Add a text column with a value for each combination of the columns, which stay.
 
-    A later encoder takes it by that name. The columns themselves stay.
+    Args:
+        columns: Two or more names, or selectors. The default is every column of text.
+        name: The name by which a later encoder takes the new column. The default is `<a>_x_<b>`.
+
+    >>> import polars as pl, streamscale as ss
+    >>> data = pl.DataFrame({"a": ["red"], "b": ["S"]})
+    >>> ss.fit(data, ss.Cross("a", "b")).transform_row({"a": "red", "b": "L"})
+    {'a': 'red', 'b': 'L', 'a_x_b': 'red|L'}
     """
 
     name = "cross"
@@ -88,7 +115,7 @@ class Cross(OnCategories, AllColumns):
 
     @property
     def options(self) -> dict[str, str | None]:
-        """The attribute `name` is the step's own."""
+        """The option `name` is held in `output`, since the attribute `name` is the step's."""
         return {"name": self.output}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -117,5 +144,6 @@ class Cross(OnCategories, AllColumns):
 
 
 def is_named_like_id(column: str) -> bool:
+    """Return whether a column's name suggests an id or a code, and no quantity."""
     words = [word.lower() for word in re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", column)]
     return bool(_ID_WORDS.intersection(words) or (words and _ID_SUFFIX.search(words[-1])))

@@ -1,4 +1,4 @@
-"""What is known of a target within each category and fold."""
+"""A target's statistics in each cell, which is one category in one fold."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -16,7 +16,7 @@ from streamscale.stats.tdigest import TDigest
 
 
 class FoldScores(NamedTuple):
-    """How far the folds are from a random split of each category's rows.
+    """The scores say how far the folds are from a random split of each category's rows.
 
     `confinement` runs from 0, for a random split, to 1 if each category lies in one fold.
     `dependence` says how many times more the target differs between a category's folds than chance
@@ -29,7 +29,7 @@ class FoldScores(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Cells:
-    """The arrays have a row for each category and a column for each fold.
+    """The target's moments, in arrays with a row for each category and a column for each fold.
 
     `squares` sums the squared distances from a cell's mean. Targets are in multiples of `unit`, so
     that their squares neither overflow nor vanish.
@@ -63,16 +63,17 @@ class Cells:
         sizes, _, squares = self.pooled()
         if not (several := sizes >= 2).any():
             return FoldScores()
-        weights, chance = self.weights[several], 1 / self.weights.shape[1]
+        weights, by_chance = self.weights[several], 1 / self.weights.shape[1]
         sizes, squares, within = sizes[several], squares[several], self.squares[several].sum(axis=1)
         together = (weights * ((weights - 1) / (sizes - 1)[:, None])).sum() / sizes.sum()
+        confinement = (together - by_chance) / (1 - by_chance)
 
         # This is an analysis of variance, in which each category has a variance of its own.
         varies = squares > 0
         seen = ((1 - within / squares) * (sizes - 1))[varies].sum()
         expected = (np.count_nonzero(weights[varies], axis=1) - 1).sum()
         is_sure = seen - expected > 6 * np.sqrt(2 * expected) + 20
-        return FoldScores((together - chance) / (1 - chance), seen / expected if is_sure else 1.0)
+        return FoldScores(confinement, seen / expected if is_sure else 1.0)
 
 
 def _pooled(weights: Array, means: Array, squares: Array) -> tuple[Any, Any, Any]:
@@ -84,7 +85,7 @@ def _pooled(weights: Array, means: Array, squares: Array) -> tuple[Any, Any, Any
 
 @dataclass(frozen=True, eq=False)
 class Grid:
-    """A statistic whose keys are a category, a fold and perhaps a class, laid out as `Cells`."""
+    """A grid lays out as `Cells` a result whose keys are a category, a fold and perhaps a class."""
 
     found: ByKey
     categories: pl.DataFrame
@@ -107,7 +108,7 @@ class Grid:
         return unnamed(self.found.keys.to_series(2)).drop_nulls().unique().sort()
 
     def of_numbers(self, digest: TDigest | None = None) -> Cells:
-        """If the target's `digest` shows just two values, they count as 0 and 1."""
+        """Return the cells of a numeric target. If `digest` has two values, they are 0 and 1."""
         moments: Any = self.found.value
         means, deviations = np.nan_to_num(moments.mean), moments.deviation
         if digest is not None and len(values := np.unique(digest.centroids.means)) == 2:
@@ -120,7 +121,7 @@ class Grid:
         return Cells(self.weights, pooled, self._summed(squares), unit)
 
     def of_classes(self, classes: pl.Series) -> Cells:
-        """A row counts as 1 if its target is among `classes`, and otherwise as 0."""
+        """Return the cells of a target that is 1 if it is among `classes`, and else 0."""
         is_member = unnamed(self.found.keys.to_series(2)).is_in(classes.implode())
         return self._shares(is_member.arg_true().to_numpy())
 

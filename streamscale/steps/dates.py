@@ -1,4 +1,4 @@
-"""Turning dates and times into numbers."""
+"""`Dates` turns dates, times and durations into numbers."""
 
 from collections.abc import Sequence
 
@@ -35,8 +35,19 @@ _WAVES = {"sin": np.sin, "cos": np.cos}
 class Dates(EachColumn):
     """Replace a date, time or duration with `<column>_<part>`, in the column's own zone.
 
-    With `cyclic`, each part that repeats gives `_sin` and `_cos`. Text is read by `format`, in
-    `strptime` codes, or else by the one known format that reads every value.
+    Args:
+        columns: Names or selectors. The default is every column of dates, times or durations; text
+            must be named.
+        parts: Parts such as "year", "weekday" or "epoch". The default for a date is its year,
+            month, day, weekday and hour.
+        cyclic: Whether each part that repeats gives `_sin` and `_cos` in place of its number.
+        format: How to read text, in `strptime` codes. The default is the one known format that
+            reads every value.
+
+    >>> import polars as pl, streamscale as ss
+    >>> data = pl.DataFrame({"t": ["2024-01-31"]})
+    >>> ss.fit(data, ss.Dates("t", parts=["year", "month"])).transform_row({"t": "2025-06-01"})
+    {'t_year': 2025.0, 't_month': 6.0}
     """
 
     name = "dates"
@@ -81,7 +92,7 @@ class Dates(EachColumn):
             layout, zone = _only_format(x.name, found[0]), _zone_of(found[0])
         elif not x.dtype.is_temporal():
             zone = ANY_ZONE
-            warnings = [no_values(x.name, "text must be in the ISO format")] * (layout is None)
+            warnings = [] if layout else [no_values(x.name, "text must be in the ISO format")]
         elif zone is not None:
             zone = self._true_zone(x, found) or zone
         kind, parts = _kind(x.dtype, layout), self._parts(x)
@@ -96,12 +107,15 @@ class Dates(EachColumn):
         nodes = [Node(DateParts(parts, kind, layout, zone), x, names)]
         for part, name in zip(parts, names, strict=True):
             nodes += _waves(name, _PERIODS[part]) if self._cycles(part) else []
-        said = [", ".join(parts), *[f"read as {layout}"] * (not x.dtype.is_temporal())]
-        said += [f"in {zone}"] * (zone not in (None, ANY_ZONE, LOCAL_ZONES))
-        return Outcome(nodes, note="; ".join(said), warnings=warnings)
+        note = ", ".join(parts)
+        if not x.dtype.is_temporal():
+            note += f"; read as {layout}"
+        if zone not in (None, ANY_ZONE, LOCAL_ZONES):
+            note += f"; in {zone}"
+        return Outcome(nodes, note=note, warnings=warnings)
 
     def _true_zone(self, x: Column, found: Found) -> str | None:
-        """A fixed offset, which the column's type has lost. An update keeps that of the fit."""
+        """Return the fixed offset that the type has lost. An update keeps the fit's."""
         if (hidden := found.hidden_zone(x.name)) == SEVERAL:
             if self._parts(x) != ("epoch",):
                 raise lost_zone(x.name, hidden, "Dates")
@@ -128,6 +142,7 @@ def _kind(dtype: pl.DataType, layout: str | None) -> Kind:
 
 
 def _only_format(column: str, found: DateFormats) -> str:
+    """Return the one format that reads the whole column, or refuse."""
     examples = listing(found.examples)
     if not found.formats:
         raise DataError(
@@ -151,7 +166,7 @@ def _zone_of(found: DateFormats) -> str | None:
 
 
 def _waves(name: str, period: int) -> list[Node]:
-    """As tables, which every backend reads to the same bits."""
+    """Return a part's sine and cosine as tables, which every backend reads to the same bits."""
     values = np.arange(period + 1.0)
     angles = 2 * np.pi * (values % period) / period
     return [

@@ -1,4 +1,4 @@
-"""Categories to codes, and codes to indicator columns."""
+"""`Ordinal` turns categories into codes, and `OneHot` into indicator columns."""
 
 from collections.abc import Iterable, Sequence
 from copy import copy
@@ -24,12 +24,12 @@ from streamscale.steps.protocol import Block, EachColumn, Found, Levels, Outcome
 Unknown: TypeAlias = Literal["ignore", "infrequent", "error"]
 Taken: TypeAlias = Column | tuple[Column, ...]  # Several, if they share a vocabulary.
 
-MOST_TRACKED = 500_000  # With max_categories, counted exactly; more become heavy hitters.
+MOST_TRACKED = 500_000  # With max_categories, the counts of more values are approximate.
 MOST_INDICATORS = 1_000
 
 
 class Encoding(EachColumn):
-    """What `OneHot` and `Ordinal` have in common: from the counts of values to their lookup."""
+    """The base of `OneHot` and `Ordinal`, which makes a lookup from the counts of values."""
 
     wants = "values of a plain type, or lists of them"
     _takes_intervals = False
@@ -54,20 +54,21 @@ class Encoding(EachColumn):
         return is_plain(element_type(dtype))
 
     def matches(self, dtype: pl.DataType) -> bool:
-        return is_plain(dtype)  # A list may well be an embedding.
+        return is_plain(dtype)  # A pattern skips lists, which may be embeddings.
 
     def suits(self, dtype: pl.DataType) -> bool:
         return is_text(dtype)
 
     def informed(self, columns: Sequence[Column], data: pl.Schema, levels: Levels) -> Self:
-        twin = copy(self)
-        twin._takes_intervals = all(holds_intervals(data.get(x.name)) for x in columns)
-        return twin
+        copied = copy(self)
+        copied._takes_intervals = all(holds_intervals(data.get(x.name)) for x in columns)
+        return copied
 
     def statistics(self, xs: Taken) -> Sequence[stats.Question]:
         return [asked for x in columns_of(xs) for asked in (TallyOf((x,)), self._counted(x))]
 
     def _counted(self, x: Column) -> VocabularyOf:
+        """Return the vocabulary statistic, with a capacity that suits the options."""
         most = self.max_categories
         if self.categories and self.min_frequency is None:  # The counts then decide little.
             most = len(self.categories)
@@ -80,6 +81,7 @@ class Encoding(EachColumn):
         return VocabularyOf((x,), capacity=MOST_CATEGORIES, refusal=refusal)
 
     def _codebook(self, column: str, vocabulary: Vocabulary, found: Found) -> Codebook:
+        """Return the categories in code order. An update keeps the earlier codes."""
         dtype, least = vocabulary.counts["value"].dtype, self.min_frequency or 0
         total = sum(tally.total for tally in found.answers[::2])
         limits = Limits(least * total if least < 1 else least, self.max_categories)
@@ -100,7 +102,7 @@ class Encoding(EachColumn):
         return book.grown(vocabulary, limits, self._ordered)
 
     def _ordered(self, counts: pl.DataFrame) -> pl.DataFrame:
-        """They come sorted by value."""
+        """Put the counts, which come sorted by value, in code order."""
         if self._takes_intervals and counts["value"].dtype == pl.String:
             return counts.sort(by_ends(pl.col("value")), nulls_last=True, maintain_order=True)
         return counts
@@ -109,7 +111,7 @@ class Encoding(EachColumn):
         self, book: Codebook, vocabulary: Vocabulary, start: int, unknown_code: int | None
     ) -> Lookup:
         rare_code = None if book.rare_at is None else start + book.rare_at
-        # Heavy hitters have forgotten the rare values, which can then not be told from new ones.
+        # Approximate counts have forgotten the rare values, so those look like new ones.
         forgets = vocabulary.error > 0 and not self.categories
         pooled = rare_code is not None and (self.unknown == "infrequent" or forgets)
         return Lookup(
@@ -124,6 +126,7 @@ class Encoding(EachColumn):
     def _outcome(
         self, column: str, book: Codebook, vocabulary: Vocabulary, *operations: Lookup | Indicators
     ) -> Outcome:
+        """Return the operations with their note, and warn of values that are not listed."""
         kept, error, seen = book.categories.count(), vocabulary.error, vocabulary.counts["value"]
         note = f"{kept:,} categor{'y' if kept == 1 else 'ies'}"
         if error and not self.categories:
@@ -147,27 +150,28 @@ class Encoding(EachColumn):
         return Outcome(operations, note=note, warnings=(warning,))
 
     def _is_surprised(self, unlisted: int, seen: int) -> bool:
-        """A list may be meant to pick out some of the values, but hardly none."""
+        """Return whether to warn. A list may pick out some values, but hardly none."""
         return unlisted == seen
 
 
-def _pooled(xs: Taken, found: Found) -> Vocabulary:
-    parts = (replace(one, capacity=None) for one in found.answers[1::2])
-    # Were float32 first, the other columns' values would be rounded to it.
-    first, *others = sorted(parts, key=lambda one: one.counts["value"].dtype == pl.Float32)
-    try:
-        pooled: Vocabulary = first.merge(*others) if others else first
-    except DataError as error:
-        names = listing(x.name for x in columns_of(xs))
-        raise DataError(f"Columns {names} cannot share codes. {error} Cast them first.") from error
-    return pooled.unrounded()
-
-
 class OneHot(Encoding):
-    """A `UInt8` column `<column>_<value>` for each category, in the column's place.
+    """Replace a column with a `UInt8` indicator `<column>_<value>` for each category.
 
-    Rare values share `<column>_infrequent`; missing ones, if the fit saw any, get `<column>_null`.
-    `categories` lists the values that get a column, in order. A list has a 1 for each element.
+    Infrequent values share `<column>_infrequent`. Missing ones, if the fit saw any, get
+    `<column>_null`. A list gives a 1 for each of its elements.
+
+    Args:
+        columns: Names or selectors. The default is every column of text.
+        min_frequency: A value is infrequent below this many rows or, if under 1, this share.
+        max_categories: The most categories to keep, counting one for all the infrequent values.
+        unknown: For a value that the fit never saw: "ignore", "infrequent" or "error".
+        categories: The values to encode, in order. By default they are learnt.
+        drop: "first" leaves out the first indicator, and "if_binary" does so if there are two.
+
+    >>> import polars as pl, streamscale as ss
+    >>> data = pl.DataFrame({"size": ["L", "S"]})
+    >>> ss.fit(data, ss.OneHot("size")).transform_row({"size": "S"})
+    {'size_L': 0, 'size_S': 1}
     """
 
     name = "one_hot"
@@ -200,7 +204,7 @@ class OneHot(Encoding):
         return super()._counted(x)
 
     def _listing_buckets(self, x: Column) -> Self | None:
-        """New values can fall into any bucket of a hash, so each gets a column, seen or not."""
+        """Return a step that lists all a hash's buckets, as new values may reach any."""
         if not x.codes or self.max_categories or self.min_frequency or self.categories:
             return None
         if x.codes > MOST_CATEGORIES:
@@ -208,9 +212,9 @@ class OneHot(Encoding):
                 f"One-hot encoding {x.name!r} would make more than {MOST_CATEGORIES:,} columns. "
                 "Lower n_buckets."
             )
-        twin = copy(self)
-        twin.categories = tuple(range(x.codes))
-        return twin
+        copied = copy(self)
+        copied.categories = tuple(range(x.codes))
+        return copied
 
     def build(self, x: Column, found: Found) -> Outcome:
         if listing_step := self._listing_buckets(x):
@@ -218,7 +222,7 @@ class OneHot(Encoding):
         book = self._codebook(x.name, vocabulary := _pooled(x, found), found)
         if vocabulary.missing and found.may_grow:
             book = book.with_missing_place()
-        width = len(book.categories) - (self.drop == "first")
+        width = len(book.categories) - (1 if self.drop == "first" else 0)
         if width > MOST_INDICATORS and not (self.max_categories or self.categories):
             raise DataError(_too_wide(x.name))
         lookup = replace(
@@ -235,19 +239,28 @@ class OneHot(Encoding):
         return self._outcome(x.name, book, vocabulary, lookup, indicators)
 
 
-def _too_wide(column: str) -> str:
-    return (
-        f"One-hot encoding {column!r} would make more than {MOST_INDICATORS:,} columns. Give "
-        "max_categories or min_frequency, use Ordinal, or exclude the column."
-    )
-
-
 class Ordinal(Encoding):
-    """An `Int32` code for each category, from `start`. Missing stays missing unless given a code.
+    """Replace each category by an `Int32` code. A list gives a list of codes.
 
-    Codes follow `categories` or else `order`: by value, the commonest first, or as an ordered
-    categorical declares. With `shared`, all the columns have one vocabulary. A list gives a list.
     `start=2, unknown_value=0, missing_value=1` suits an embedding table.
+
+    Args:
+        columns: Names or selectors. The default is every column of text.
+        min_frequency: A value is infrequent below this many rows or, if under 1, this share.
+        max_categories: The most categories to keep, counting one for all the infrequent values.
+        unknown: For a value that the fit never saw: "ignore", "infrequent" or "error".
+        categories: The values to encode, in order. By default they are learnt.
+        start: The first code.
+        unknown_value: The code of an ignored unknown value, or None for null.
+        missing_value: The code of a missing value, or None for null.
+        order: "sorted" by value, "frequency" for the commonest first, or as "declared" by an
+            ordered categorical.
+        shared: Whether all the columns have one vocabulary.
+
+    >>> import polars as pl, streamscale as ss
+    >>> data = pl.DataFrame({"size": ["L", "M", "S"]})
+    >>> ss.fit(data, ss.Ordinal("size")).transform_row({"size": "S"})
+    {'size': 2}
     """
 
     name = "ordinal"
@@ -283,10 +296,10 @@ class Ordinal(Encoding):
         return columns if self.shared else columns[0]
 
     def informed(self, columns: Sequence[Column], data: pl.Schema, levels: Levels) -> Self:
-        twin = super().informed(columns, data, levels)
+        copied = super().informed(columns, data, levels)
         if self.order == "declared" and self.categories is None:
-            twin.categories = codebook.checked(levels([x.name for x in columns]))
-        return twin
+            copied.categories = codebook.checked(levels([x.name for x in columns]))
+        return copied
 
     def outputs(self, xs: Taken) -> Outputs:
         return [Column(x.name, with_elements(x.dtype, pl.Int32()), "code") for x in columns_of(xs)]
@@ -316,6 +329,26 @@ class Ordinal(Encoding):
         return self._outcome(
             column, book, vocabulary, replace(lookup, missing_code=self.missing_value)
         )
+
+
+def _pooled(xs: Taken, found: Found) -> Vocabulary:
+    """Return the vocabulary of all the columns together."""
+    parts = (replace(one, capacity=None) for one in found.answers[1::2])
+    # Were float32 first, the other columns' values would be rounded to it.
+    first, *others = sorted(parts, key=lambda one: one.counts["value"].dtype == pl.Float32)
+    try:
+        pooled: Vocabulary = first.merge(*others) if others else first
+    except DataError as error:
+        names = listing(x.name for x in columns_of(xs))
+        raise DataError(f"Columns {names} cannot share codes. {error} Cast them first.") from error
+    return pooled.unrounded()
+
+
+def _too_wide(column: str) -> str:
+    return (
+        f"One-hot encoding {column!r} would make more than {MOST_INDICATORS:,} columns. Give "
+        "max_categories or min_frequency, use Ordinal, or exclude the column."
+    )
 
 
 def _code(option: str, value: int | None) -> int | None:

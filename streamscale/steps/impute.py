@@ -1,4 +1,4 @@
-"""Stand-ins for missing values, turned into null."""
+"""Steps for missing values: `Missing` turns stand-ins into null, and `Impute` fills nulls."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -33,7 +33,15 @@ _FEW_CODES = 12  # So few numbers do no harm as categories.
 class Missing(Cleaner):
     """Turn stand-ins such as -200 or `"?"` into null. A column ignores those it cannot hold.
 
-    It keeps its type, unless `parse` asks for its text to be read as numbers.
+    Args:
+        columns: Names or selectors. The default is every column that could hold one of the values.
+        values: A stand-in or a list of them: numbers, texts, dates or times.
+        parse: Whether to read the remaining text as numbers. Otherwise a column keeps its type.
+
+    >>> import polars as pl, streamscale as ss
+    >>> data = pl.DataFrame({"x": [1, -200]})
+    >>> ss.fit(data, ss.Missing("x", values=-200)).transform_row({"x": -200})
+    {'x': None}
     """
 
     name = "missing"
@@ -55,7 +63,7 @@ class Missing(Cleaner):
         return is_plain(dtype)
 
     def suits(self, dtype: pl.DataType) -> bool:
-        """Numbers always do, since later data may be wider, or come as text."""
+        """Take any numeric column too, since later data may be wider, or come as text."""
         if dtype.is_numeric() or dtype == pl.Null or (self.parse and is_text(dtype)):
             return True
         # Flags in a CSV file may have had text among them.
@@ -63,7 +71,7 @@ class Missing(Cleaner):
         return is_plain(dtype) and len(Nullify(tuple(self.values)).held_by(kind)) > 0
 
     def _operation(self, dtype: pl.DataType) -> Nullify:
-        """Numbers with "?" among them may well come as text, as pandas would read them."""
+        """Return the operation. Numbers with "?" among them may later come as text."""
         plain = Nullify(tuple(self.values))
         if (plain.texts and dtype.is_numeric()) or (self.parse and is_text(dtype)):
             return Nullify(plain.values, key_type(dtype) if dtype.is_integer() else pl.Float64())
@@ -103,10 +111,21 @@ class Missing(Cleaner):
 
 
 class Impute(EachColumn):
-    """Replace null and NaN. The `indicator` column `<column>_missing` records where.
+    """Replace null and NaN with a learnt value or a constant.
 
-    As in scikit-learn, `"constant"` with no `value` gives 0, or `"missing_value"` in text.
-    With `by`, the value is learnt from the row's group, unless that is small or was never seen.
+    Args:
+        columns: Names or selectors. The default is every column of numbers or text that suits the
+            strategy.
+        strategy: "mean", "median", "most_frequent" or "constant". The last two also take text.
+        value: The constant. As in scikit-learn, the default is 0, or "missing_value" for text.
+        indicator: Whether to add `<column>_missing`, which is 1 where a value was filled.
+        by: Columns to group by. Each group gets its own parameters.
+        min_group_size: A group with fewer values, or an unseen one, gets the overall parameters.
+
+    >>> import polars as pl, streamscale as ss
+    >>> data = pl.DataFrame({"x": [1, 2, 9, None]})
+    >>> ss.fit(data, ss.Impute("x", indicator=True)).transform_row({"x": None})
+    {'x': 2.0, 'x_missing': 1}
     """
 
     name = "impute"
@@ -149,7 +168,8 @@ class Impute(EachColumn):
 
     def outputs(self, x: Column) -> Outputs:
         flag = Column(f"{x.name}_missing", pl.UInt8(), "indicator")
-        return [Column(x.name, self._filled_type(x.dtype), x.role), *[flag] * self.indicator]
+        filled = Column(x.name, self._filled_type(x.dtype), x.role)
+        return [filled, flag] if self.indicator else [filled]
 
     def _filled_type(self, dtype: pl.DataType) -> pl.DataType:
         if dtype == pl.Null:
@@ -161,7 +181,7 @@ class Impute(EachColumn):
         return key_type(dtype) if dtype.is_integer() and not has_fractions else pl.Float64()
 
     def statistics(self, x: Column) -> Sequence[stats.Question]:
-        """The overall questions and then, if there are groups, two for those."""
+        """Return the overall statistics and then, if there are groups, two by group."""
         if self.strategy == "constant":
             return []
         if self.strategy == "most_frequent":
@@ -181,7 +201,7 @@ class Impute(EachColumn):
         return stats.moments(x, by=by) if is_mean else stats.quantiles(x, [0.5], by=by)
 
     def _is_grouped(self, x: Column) -> bool:
-        """The gaps of a key make a group of their own, in which there is nothing to learn."""
+        """Return whether to fill by group. A key's own gaps are a group with no values."""
         return bool(self.by) and x.name not in self.keys
 
     def build(self, x: Column, found: Found) -> Outcome:
@@ -206,10 +226,11 @@ class Impute(EachColumn):
             (Fill(value, f"{x.name}_missing" if self.indicator else None, groups),),
             rank_error,
             f"{self.strategy}: {value.item()!r}",
-            (no_values(x.name, f"it is filled with {default!r}"),) * is_empty,
+            [no_values(x.name, f"it is filled with {default!r}")] if is_empty else [],
         )
 
     def _learn(self, x: Column, found: Found) -> object:
+        """Return the overall value to fill with, or None if the column is empty."""
         if self.strategy == "most_frequent":
             return next(iter(found[0].most_frequent(1)["value"]), None)
         return float(self._finite(x, found[1], is_used=True)) if found[0].count else None
@@ -231,7 +252,7 @@ class Impute(EachColumn):
 
 
 def meaning_of(text: str) -> StandIn | None:
-    """The number or the time that a text spells, if any."""
+    """Return the number or the time that a text spells, if any."""
     for read in (int, float, datetime.fromisoformat):
         with suppress(ValueError):
             if is_stand_in(value := read(text)) and "_" not in text:
@@ -240,7 +261,7 @@ def meaning_of(text: str) -> StandIn | None:
 
 
 def _plain(value: Any) -> StandIn | None:
-    """None for a value that is missing already."""
+    """Return a stand-in as a plain Python value, or None if it is missing already."""
     if isinstance(value, np.datetime64):
         value = value.astype("datetime64[us]")
     if isinstance(value, np.generic):

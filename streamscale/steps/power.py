@@ -1,4 +1,4 @@
-"""Choosing the power that makes a column most like a normal one, from its digest alone."""
+"""`Power` chooses the exponent that makes a column most normal, from its t-digest alone."""
 
 import math
 from collections.abc import Sequence
@@ -20,13 +20,25 @@ from streamscale.steps.scale import is_constant
 # SciPy, and so scikit-learn, keeps the logarithm of a power within this, also for values that are
 # some times as large as any that were seen.
 _LARGEST_LOG, _HEADROOM = 372.9, 20
-_LARGEST_OUTPUT = 1e30  # Unless it is standardised. It may yet be rounded to float32.
-_LEAST_SPREAD = 1e-9  # Of such outputs, relative to their size.
+_LARGEST_OUTPUT = 1e30  # For outputs that are not standardised, which may be rounded to float32.
+_LEAST_SPREAD = 1e-9  # The least spread of such outputs, relative to their size.
 _FLAT = -27  # The logarithm of a slope at which float64 can hardly tell neighbours apart.
 
 
 class Power(EachColumn):
-    """The Yeo-Johnson or Box-Cox transform, with the exponent of greatest likelihood."""
+    """Apply the Yeo-Johnson or Box-Cox transform, with the exponent of greatest likelihood.
+
+    Args:
+        columns: Names or selectors. The default is every numeric column.
+        method: "yeo-johnson", or "box-cox", which needs positive values.
+        standardize: Whether to give the result mean 0 and variance 1.
+
+    >>> import polars as pl, streamscale as ss
+    >>> data = pl.DataFrame({"x": [1, 10, 100]})
+    >>> scaler = ss.fit(data, ss.Power("x", method="box-cox"))
+    >>> round(scaler.transform_row({"x": 100})["x"], 2)
+    1.22
+    """
 
     name = "power"
 
@@ -77,19 +89,19 @@ class Power(EachColumn):
         return Outcome(
             [PowerTransform(exponent, pivot, signed), *scaling],
             note=f"{self.method}, exponent {exponent:.6g}",
-            warnings=[flattened] * curves.flattens(exponent),
+            warnings=[flattened] if curves.flattens(exponent) else [],
         )
 
 
 def _points(centroids: Centroids) -> tuple[Array, Array]:
-    """Values and weights that stand for the data.
+    """Return weighted values that approximate the data.
 
     A centroid's two ends are taken out of it, since in a long tail they hold most of its variance.
     """
     lows, highs, weights = centroids.lows, centroids.highs, centroids.weights
     widths = highs / 2 - lows / 2
     place = (centroids.means / 2 - lows / 2) / np.where(widths, widths, 1)
-    end = np.minimum(1 / weights, np.minimum(place, 1 - place))  # The share of each.
+    end = np.minimum(1 / weights, np.minimum(place, 1 - place))  # The share of each end.
     rest = 1 - 2 * end
     middles = (centroids.means - end * lows - end * highs) / np.where(rest, rest, 1)
     values = np.concatenate([lows, middles.clip(lows, highs), highs])
@@ -98,7 +110,7 @@ def _points(centroids: Centroids) -> tuple[Array, Array]:
 
 
 def _bounds(low: float, high: float, signed: bool) -> tuple[float, float]:
-    """The exponents under which no power overflows."""
+    """Return the range of exponents under which no power overflows."""
     if signed:
         extent = math.log1p(_HEADROOM * max(-low, high))
     else:
@@ -108,7 +120,7 @@ def _bounds(low: float, high: float, signed: bool) -> tuple[float, float]:
 
 
 class _Curves:
-    """What `PowerTransform` makes of some weighted values, for any exponent."""
+    """These give what `PowerTransform` makes of some weighted values, for any exponent."""
 
     @np.errstate(all="ignore")
     def __init__(self, values: Array, weights: Array, pivot: float, signed: bool) -> None:
@@ -121,20 +133,20 @@ class _Curves:
         return np.where(self.signs < 0, 2 - exponent, exponent)
 
     @np.errstate(all="ignore")
-    def bent(self, exponent: float) -> Array:
+    def transformed(self, exponent: float) -> Array:
         own = self.exponents(exponent)
         return self.signs * np.where(own == 0, self.levels, np.expm1(own * self.levels) / own)
 
     @np.errstate(all="ignore")
     def mean_and_deviation(self, exponent: float) -> tuple[float, float]:
-        bent = self.bent(exponent)
-        unit = abs(bent).max() or 1.0  # Their squares could overflow.
-        mean = (self.shares * (bent / unit)).sum()
-        return mean * unit, np.sqrt((self.shares * (bent / unit - mean) ** 2).sum()) * unit
+        transformed = self.transformed(exponent)
+        unit = abs(transformed).max() or 1.0  # Their squares could overflow.
+        mean = (self.shares * (transformed / unit)).sum()
+        return mean * unit, np.sqrt((self.shares * (transformed / unit - mean) ** 2).sum()) * unit
 
     @np.errstate(all="ignore")
     def likeliest(self, low: float, high: float) -> float:
-        """The log-likelihood is concave, so bisection finds where its slope changes sign."""
+        """Return the exponent of greatest likelihood. That is concave, so bisect."""
         levels = self.signs * self.levels
         mean_level, nudge = (self.shares * levels).sum(), 1e-4 / np.ptp(levels)
         while high - low > 1e-7 * nudge and low < (middle := (low + high) / 2) < high:
@@ -144,15 +156,16 @@ class _Curves:
         return (low + high) / 2
 
     def representable(self, exponent: float) -> float:
-        """The exponent, moved towards 1 for as long as the values would overflow or merge."""
-        largest = max(_LARGEST_OUTPUT, abs(self.bent(1)).max())
+        """Return the exponent, moved towards 1 until no values overflow or merge."""
+        largest = max(_LARGEST_OUTPUT, abs(self.transformed(1)).max())
         while abs(exponent - 1) > 1e-3:
-            bent = self.bent(exponent)
-            size = abs(bent).max()
-            if size < largest and np.ptp(bent) > _LEAST_SPREAD * size:
+            transformed = self.transformed(exponent)
+            size = abs(transformed).max()
+            if size < largest and np.ptp(transformed) > _LEAST_SPREAD * size:
                 return exponent
             exponent = 1 + 0.9 * (exponent - 1)
         return 1.0
 
     def flattens(self, exponent: float) -> bool:
+        """Return whether the most extreme values would come out alike."""
         return bool((self.exponents(exponent) * self.levels).min() < _FLAT)

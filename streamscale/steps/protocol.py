@@ -1,7 +1,6 @@
 """The contract between a step and the engine that fits it.
 
-Users' classes are kept apart, so that none can take the place of one of ours, now or when we add
-a step of the same name.
+The engine knows only the classes of this module, and never tests for a particular step.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -23,21 +22,25 @@ from streamscale.stats.statistic import Answer, ByKey, Question, bare
 from streamscale.stats.vocabulary import Vocabulary
 from streamscale.steps.cells import FoldScores
 
+# Steps' classes, by name. Users' are kept apart, so that none can take the place of one of ours,
+# now or when we add a step of the same name.
 BUILT_IN: dict[str, Any] = {}
 CUSTOM: dict[str, Any] = {}
+Levels: TypeAlias = Callable[[Sequence[str]], pl.Series]
 
 
 def is_built_in(cls: type) -> bool:
+    """Return whether the class is one of streamscale's own."""
     return cls.__module__.partition(".")[0] == "streamscale"
 
 
 def kind_of(cls: Any) -> str:
-    """A class that only inherits its name must not be mistaken for its parent."""
+    """Return the name under which a user's class is saved. It differs from its parent's."""
     return str(cls.name if "name" in vars(cls) else f"{cls.name}:{cls.__name__}")
 
 
-def enrol(cls: Any) -> None:
-    """The latest class of a name wins, as when a notebook's cell is run again."""
+def _register(cls: Any) -> None:
+    """Register a step's class. The latest of a name wins, as when a notebook's cell runs again."""
     if is_built_in(cls):
         if "name" in vars(cls):
             BUILT_IN[cls.name] = cls
@@ -49,7 +52,16 @@ def enrol(cls: Any) -> None:
 
 @dataclass(frozen=True)
 class Block:
-    """Outputs whose number and names depend on the data. Each name starts with `prefix`."""
+    """A block stands for outputs whose number and names depend on the data.
+
+    Args:
+        prefix: The start of each output's name.
+        dtype: The type of each output.
+        role: "value", "code" or "indicator". Later steps take only values by default.
+
+    >>> Block("city_").prefix
+    'city_'
+    """
 
     prefix: str
     dtype: pl.DataType = field(default_factory=pl.Float64)
@@ -61,15 +73,24 @@ Outputs: TypeAlias = Sequence[Column | Block | str]
 
 @dataclass(frozen=True, eq=False)
 class Found:
-    """The results of a step's statistics.
+    """The results of a step's statistics, which the engine passes to `build`.
 
     `found[statistic]` is the accumulator of a statistic that the step listed, and is typed. If that
     is grouped, `found.groups(statistic)` gives its keys. Iterating gives all results in order, and
     a grouped one as a pair of its keys and its accumulator.
 
-    In an update, `previous` is what the step built before. Unless `may_grow`, it should then make
-    the same columns and codes. `reserve` refuses a number of bytes for which there is no room, with
-    a message that says what needs them. `hidden_zone` gives that of a column: see `core.zones`.
+    Args:
+        answers: The results, in the order of `questions`.
+        previous: In an update, the operations that the step built before.
+        may_grow: If false, the step should make the same columns and codes as before.
+        reserve: Takes a number of bytes and what needs them, and raises if there is no room.
+        hidden_zone: Returns a column's time zone, if its Polars type does not show it.
+        questions: The statistics that the step listed.
+
+    >>> from streamscale.accumulators import Moments
+    >>> [moments] = Found([Moments.of([1, 3])])
+    >>> float(moments.mean)
+    2.0
     """
 
     answers: Sequence[Any] = ()
@@ -106,11 +127,21 @@ class Found:
 
 @dataclass(frozen=True, eq=False)
 class Outcome:
-    """Operations, with what `params` and the report should say of them.
+    """An outcome holds a step's operations, with what `params` and the report say of them.
 
-    `details` replaces the step's rows in `params`. It has a `column`, and any others. `outputs`
-    settles those that the step could not declare beforehand. In training, `held_out` stands in for
-    the first operations, and also reads the step's fold. `fold_scores` say how good the folds are.
+    Args:
+        operations: Operations or nodes, in order.
+        rank_error: A bound on the error in rank of the quantiles that were used.
+        note: The text for `params.note`.
+        warnings: Messages that the fit gives as warnings.
+        details: Rows that replace the step's own in `params`. They need a column named `column`.
+        outputs: The outputs, if the step could not declare them beforehand.
+        held_out: Operations that replace the first ones in training. They also read the fold.
+        fold_scores: How far the step's folds are from a random split.
+
+    >>> from streamscale.extend import Affine
+    >>> Outcome([Affine(10, 2)], note="centred on 10").note
+    'centred on 10'
     """
 
     operations: Sequence[Operation | Node]
@@ -124,14 +155,15 @@ class Outcome:
 
     @classmethod
     def on_no_values(cls, operation: Operation, column: str, consequence: str) -> Self:
+        """Return one operation, with a warning that the column is empty."""
         return cls((operation,), warnings=(no_values(column, consequence),))
 
 
 @dataclass(frozen=True, eq=False)
 class Choice:
-    """The steps to fit in place of one that chooses. By default they take its columns.
+    """A choice lists the steps to fit in place of a `Chooser`. By default they take its column.
 
-    If it `drops` the column, the steps make no feature of it.
+    `drops` says that they make no feature of the column.
     """
 
     steps: Sequence[Any]
@@ -143,17 +175,30 @@ class Choice:
 Built: TypeAlias = Outcome | Sequence[Operation | Node]
 
 
-def no_values(column: str, consequence: str) -> str:
-    return f"Column {column!r} has no values, so {consequence}. Exclude it if that is expected."
-
-
-Levels: TypeAlias = Callable[[Sequence[str]], pl.Series]
-
-
 class Step:
-    """A request to transform some columns. It holds options and never data.
+    """A step is a request to transform some columns. It holds options, and never data.
 
-    Its options are its keyword-only arguments, each kept in the attribute of the same name.
+    Its options are its keyword-only arguments, each kept in the attribute of the same name. To
+    write one, subclass `EachColumn` or `AllColumns` of `streamscale.extend`.
+
+    Args:
+        columns: Names, Polars selectors or lists of them. The default is all that suit the step.
+
+    Attributes:
+        name: The step's name in `params`, recipes and saved files.
+        wants: What `accepts` takes, for the error about a column of another type.
+        selection_hint: A sentence for the error that no column suits the step.
+        keeps_inputs: It only adds columns. So later steps, and `Auto`, still take its inputs, and
+            need not wait for it.
+        leaves_unscaled: Its outputs still need scaling or encoding, so `Auto` takes them.
+        merges_values: It can make different values equal. So a later `by` or `target` means its
+            output, and not the column in the data.
+        fills_gaps: It builds one `Fill`, so later steps can learn in the same pass.
+
+    >>> import streamscale as ss
+    >>> step = ss.Standard("age", ddof=1)
+    >>> isinstance(step, ss.Step), step.columns, step.options["ddof"]
+    (True, ('age',), 1)
     """
 
     name: ClassVar[str]
@@ -171,25 +216,25 @@ class Step:
         super().__init_subclass__()
         if not is_built_in(cls):
             _check_option_names(cls)
-        enrol(cls)
+        _register(cls)
 
     def __init__(self, *columns: Columns) -> None:
         self.columns = tuple(flatten(columns))
 
     def accepts(self, dtype: pl.DataType) -> bool:
-        """Whether a column of this type may be named."""
+        """Return whether a column of this type may be named."""
         return holds_numbers(dtype)
 
     def matches(self, dtype: pl.DataType) -> bool:
-        """Whether a column of this type is taken when its name fits a pattern."""
+        """Return whether a column of this type is taken when its name fits a pattern."""
         return self.accepts(dtype)
 
     def suits(self, dtype: pl.DataType) -> bool:
-        """Whether a column of this type is taken when none is named."""
+        """Return whether a column of this type is taken when none is named."""
         return dtype.is_numeric()
 
     def consults(self, data: pl.Schema) -> tuple[Column, ...]:
-        """Columns of the data that it learns from, but does not transform."""
+        """Return the columns of the data that the step learns from, but does not transform."""
         return ()
 
     @property
@@ -199,39 +244,39 @@ class Step:
 
     @property
     def fold(self) -> Node | None:
-        """What makes each row's fold, if the step holds some rows out in training."""
+        """The node that makes each row's fold, if the step holds rows out in training."""
         return None
 
     def select(self, columns: Sequence[Column]) -> list[tuple[Column, ...]]:
-        """The columns of each use of the step."""
+        """Divide the selected columns into those of each use of the step."""
         return [(column,) for column in columns]
 
     def informed(self, columns: Sequence[Column], data: pl.Schema, levels: Levels) -> Self:
-        """The step for one use. `levels` gives the order that the data declares for columns."""
+        """Return the step for one use. `levels` gives the order that the data declares."""
         return self
 
     def argument(self, columns: tuple[Column, ...]) -> Any:
-        """One use's columns, as the methods below take them."""
+        """Return one use's columns in the form that the methods below take."""
         return columns[0]
 
     def outputs(self, x: Any, /) -> Outputs:
-        """What stands in place of the inputs afterwards. An input that is listed may be kept."""
+        """Return the columns that replace the inputs. An input is kept only if it is listed."""
         return [Column(x.name, with_elements(x.dtype, pl.Float64()))]
 
     def statistics(self, x: Any, /) -> Sequence[Question]:
-        """What the step must learn from the data."""
+        """Return the statistics that the step needs."""
         return []
 
     def build(self, x: Any, found: Found, /) -> Built:
-        """Operations, in order. A bare one works on the step's own columns."""
+        """Return the operations, in order. One without a `Node` works on the step's columns."""
         raise UsageError(f"{type(self).__name__} needs a method build(self, x, found).")
 
     def sources(self, output: str, inputs: Sequence[str]) -> Sequence[str]:
-        """Those of one use's `inputs` that this output is made from."""
+        """Return those of one use's `inputs` that this output is made from."""
         return inputs
 
     def note_on(self, column: str) -> str | None:
-        """What it does with one of its inputs, if its outcome has no note for them all."""
+        """Return the note in `params` for one input, if the outcome has none for them all."""
         return None
 
     @property
@@ -241,7 +286,7 @@ class Step:
 
     @property
     def keys(self) -> tuple[str, ...]:
-        """The columns that it learns by. Only `Missing` takes them without being told."""
+        """The columns that it learns by or from. Only a `Cleaner` takes those by default."""
         return self.by_names
 
     @property
@@ -253,6 +298,7 @@ class Step:
     @classmethod
     @cache
     def defaults(cls) -> dict[str, Any]:
+        """Return the default of each option."""
         parameters = signature(cls).parameters.values()
         return {p.name: p.default for p in parameters if p.kind is p.KEYWORD_ONLY}
 
@@ -271,15 +317,15 @@ class Step:
         return {option: getattr(self, option) for option in self.defaults()}
 
     def bare(self, context: tuple[Column, ...] = ()) -> Self:
-        """The same options, for no column in particular."""
-        twin = copy(self)
-        twin.columns = ()
+        """Return a copy with the same options and no columns."""
+        copied = copy(self)
+        copied.columns = ()
         if context:
-            twin.context = context
-        return twin
+            copied.context = context
+        return copied
 
     def fit(self, *_: object, **__: object) -> NoReturn:
-        """Only to answer the habit of scikit-learn's users."""
+        """Refuse, and explain how to fit. Users of scikit-learn will try this."""
         raise UsageError(
             f"A step is not fitted in place. Call streamscale.fit(data, {self!r}), which returns "
             "a Scaler. In a scikit-learn pipeline, use streamscale.sklearn."
@@ -292,7 +338,7 @@ class Step:
         return vars(self) | {"columns": columns}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """Options that are newer than the pickle take their defaults."""
+        """Restore a pickled step. Options that are newer than it take their defaults."""
         columns = (Pattern(*item) if isinstance(item, list) else item for item in state["columns"])
         newer = self.defaults() if is_built_in(type(self)) else {}
         vars(self).update(newer | state | {"columns": tuple(columns)})
@@ -326,11 +372,37 @@ def _check_option_names(cls: type[Step]) -> None:
 
 
 class EachColumn(Step):
-    """A step that is fitted to each of its columns apart. Its methods take one `Column`."""
+    """The base of a step that is fitted to each column apart. Its methods take one `Column`.
+
+    Args:
+        columns: Names, Polars selectors or lists of them. The default is all that suit the step.
+
+    >>> import streamscale as ss
+    >>> from streamscale.extend import Affine
+    >>> class Halve(EachColumn):
+    ...     name = "halve"
+    ...     def build(self, x, found):
+    ...         return [Affine(0, 2)]
+    >>> ss.fit(pl.DataFrame({"x": [1]}), Halve("x")).transform_row({"x": 5})
+    {'x': 2.5}
+    """
 
 
 class AllColumns(Step):
-    """A step that is fitted to its columns together. Its methods take a tuple of them."""
+    """The base of a step that is fitted to its columns together. Its methods take a tuple.
+
+    Args:
+        columns: Names, Polars selectors or lists of them. The default is all that suit the step.
+
+    >>> import streamscale as ss
+    >>> from streamscale.extend import RowNorm
+    >>> class Shares(AllColumns):
+    ...     name = "shares"
+    ...     def build(self, xs, found):
+    ...         return [RowNorm("l1")]
+    >>> ss.fit(pl.DataFrame({"a": [1], "b": [1]}), Shares()).transform_row({"a": 1, "b": 3})
+    {'a': 0.25, 'b': 0.75}
+    """
 
     def select(self, columns: Sequence[Column]) -> list[tuple[Column, ...]]:
         return [tuple(columns)] if columns else []
@@ -363,10 +435,6 @@ class Chooser(EachColumn):
     def pick(self, x: Column, found: Found, /) -> tuple[Step, str] | Choice:
         """Return one step and the reason for it, or a `Choice` of several."""
         raise NotImplementedError
-
-
-def takes_remainder(step: Step) -> bool:
-    return isinstance(step, Chooser) and step.takes_remainder
 
 
 class Cleaner(EachColumn):
@@ -411,12 +479,11 @@ class OnCategories(Step):
         return is_text(dtype)
 
 
-def holds_numeric_elements(dtype: pl.DataType) -> bool:
-    return holds_numbers(element_type(dtype))
-
-
 class StoredStep(Step):
-    """`lost` names the options whose values a file cannot hold."""
+    """A user's step as a saved file records it. Loading never calls the user's class.
+
+    `lost` names the options whose values the file could not hold.
+    """
 
     def __init__(self, kind: str, given: dict[str, Any], lost: tuple[str, ...] = ()) -> None:
         super().__init__()
@@ -432,6 +499,7 @@ class StoredStep(Step):
 
 
 def live(step: Step) -> Step:
+    """Return a stored step as an instance of its class, which an update needs."""
     if not isinstance(step, StoredStep):
         return step
     problem = f"This scaler can transform, but not take in more data, as its step {step.kind!r}"
@@ -446,3 +514,16 @@ def live(step: Step) -> Step:
     except TypeError as error:
         raise UsageError(f"{problem} no longer takes its saved options: {error}.") from error
     return made
+
+
+def no_values(column: str, consequence: str) -> str:
+    """Return the warning for a column that has no values."""
+    return f"Column {column!r} has no values, so {consequence}. Exclude it if that is expected."
+
+
+def takes_remainder(step: Step) -> bool:
+    return isinstance(step, Chooser) and step.takes_remainder
+
+
+def holds_numeric_elements(dtype: pl.DataType) -> bool:
+    return holds_numbers(element_type(dtype))

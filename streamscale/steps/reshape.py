@@ -32,11 +32,26 @@ from streamscale.steps.protocol import (
     no_values,
 )
 
+MOST_QUANTILES = 100_000
+MOST_KNOTS = 1_000
+_USUAL_KNOTS = range(2, 13)
+
 
 class Clip(EachColumn):
     """Hold values within fixed bounds, if either is given, or else within two quantiles.
 
-    With `by`, those are the quantiles of the row's group, unless it is small or was never seen.
+    Args:
+        columns: Names or selectors. The default is every numeric column.
+        quantile_range: The two percentiles that are the bounds.
+        lower: A fixed lower bound.
+        upper: A fixed upper bound.
+        by: Columns to group by. Each group gets its own parameters.
+        min_group_size: A group with fewer values, or an unseen one, gets the overall parameters.
+
+    >>> import polars as pl, streamscale as ss
+    >>> data = pl.DataFrame({"x": range(101)})
+    >>> ss.fit(data, ss.Clip("x", quantile_range=(10, 90))).transform_row({"x": 500})
+    {'x': 90.0}
     """
 
     name = "clip"
@@ -99,17 +114,20 @@ class Clip(EachColumn):
         return Outcome((Clamp(lower, upper, groups=groups),), rank_error, " ".join(bounds), doubts)
 
 
-MOST_QUANTILES = 100_000
-
-
 class Log(EachColumn):
-    """`sign(x) * log1p(abs(x))`: shortens long tails, and keeps zero and the sign."""
+    """Compute `sign(x) * log1p(abs(x))`, which shortens long tails and keeps zero and the sign.
+
+    Args:
+        columns: Names or selectors. The default is every numeric column.
+
+    >>> import polars as pl, streamscale as ss
+    >>> scaler = ss.fit(pl.DataFrame({"x": [0, 999]}), ss.Log("x"))
+    >>> round(scaler.transform_row({"x": -99})["x"], 3)
+    -4.605
+    """
 
     name = "log"
     leaves_unscaled = True
-
-    def __init__(self, *columns: Columns) -> None:
-        super().__init__(*columns)
 
     def accepts(self, dtype: pl.DataType) -> bool:
         return holds_numeric_elements(dtype)
@@ -119,7 +137,18 @@ class Log(EachColumn):
 
 
 class Quantile(EachColumn):
-    """Replace each value by its rank: uniform on 0 to 1, or standard normal."""
+    """Replace each value by its rank in the training data.
+
+    Args:
+        columns: Names or selectors. The default is every numeric column.
+        output: "uniform" gives ranks from 0 to 1, and "normal" gives standard normal scores.
+        n_quantiles: How many quantiles to interpolate between.
+
+    >>> import polars as pl, streamscale as ss
+    >>> data = pl.DataFrame({"x": [1, 2, 10, 100, 1000]})
+    >>> ss.fit(data, ss.Quantile("x")).transform_row({"x": 100})
+    {'x': 0.75}
+    """
 
     name = "quantile"
 
@@ -150,7 +179,18 @@ class Quantile(EachColumn):
 
 
 class Bins(EachColumn):
-    """The `Int32` index of a value's bin. A value on an edge goes up."""
+    """Replace each value by the `Int32` index of its bin. A value on an edge goes up.
+
+    Args:
+        columns: Names or selectors. The default is every numeric column.
+        n_bins: The number of bins.
+        strategy: "quantile" gives bins of equal counts, and "uniform" bins of equal widths.
+
+    >>> import polars as pl, streamscale as ss
+    >>> data = pl.DataFrame({"x": range(100)})
+    >>> ss.fit(data, ss.Bins("x", n_bins=4)).transform_row({"x": 60})
+    {'x': 2}
+    """
 
     name = "bins"
     merges_values = True
@@ -188,26 +228,28 @@ class Bins(EachColumn):
             f"Column {x.name!r} has so many equal values that only {bins} of its "
             f"{self.n_bins} bins remain. Lower n_bins, or use OneHot or Ordinal."
         )
-        shown = ", ".join(f"{edge:.6g}" for edge in edges[1:-1][:9]) + ", ..." * (bins > 10)
-        note = f"{bins} bins, split at {shown}" if bins > 1 else "1 bin"
+        note = (
+            f"{bins} bins, split at {_first_few(edges[1:-1].tolist(), 9)}" if bins > 1 else "1 bin"
+        )
         warnings = (fewer,) if bins < self.n_bins else ()
         return Outcome((Bucket(edges[1:-1]),), rank_error, note, warnings)
-
-
-def _levels(count: int) -> tuple[float, ...]:
-    # By way of percentages, as scikit-learn goes, so that knots agree to the last bit.
-    return tuple((np.linspace(0, 1, count) * 100 / 100).tolist())
-
-
-MOST_KNOTS = 1_000
-_USUAL_KNOTS = range(2, 13)
 
 
 class Piecewise(EachColumn):
     """Replace a column with `<column>_0`, `<column>_1`, ..., each from 0 to 1 between two knots.
 
-    The knots are evenly spaced quantiles, less any that repeat. By default there are about a third
-    of the cube root of the number of values, from 2 to 12.
+    The knots are evenly spaced quantiles, less any that repeat.
+
+    Args:
+        columns: Names or selectors. The default is every numeric column.
+        n_knots: The number of knots. The default is about a third of the cube root of the number of
+            values, from 2 to 12.
+        quantile_range: The percentiles of the first knot and the last.
+
+    >>> import polars as pl, streamscale as ss
+    >>> step = ss.Piecewise("x", n_knots=3, quantile_range=(0, 100))
+    >>> ss.fit(pl.DataFrame({"x": range(101)}), step).transform_row({"x": 75})
+    {'x_0': 1.0, 'x_1': 0.5}
     """
 
     name = "piecewise"
@@ -224,7 +266,7 @@ class Piecewise(EachColumn):
 
     @property
     def _sizes(self) -> Sequence[int]:
-        """The numbers of knots to ask for, since the rows have yet to be counted."""
+        """The numbers of knots to get quantiles for, before the rows have been counted."""
         return _USUAL_KNOTS if self.n_knots is None else [self.n_knots]
 
     def outputs(self, x: Column) -> Outputs:
@@ -240,15 +282,16 @@ class Piecewise(EachColumn):
             return Outcome(_ramps(x, [0, 0]), warnings=[no_values(x.name, "it gives one column")])
         knots = self._knots(found, round(np.cbrt(tally.count) / 3))
         if not found.may_grow:
-            spans = [span for span in found.previous if isinstance(span, Clamp)]
-            earlier = [spans[0].lower or 0.0, *(span.upper or 0.0 for span in spans)]
+            ramps = [built for built in found.previous if isinstance(built, Clamp)]
+            earlier = [ramps[0].lower or 0.0, *(ramp.upper or 0.0 for ramp in ramps)]
             choices = (knots, self._knots(found, len(earlier)), earlier)
             knots = next(choice for choice in choices if len(choice) == len(earlier))
-        shown = ", ".join(f"{knot:.6g}" for knot in knots[:12]) + ", ..." * (len(knots) > 12)
+        note = f"knots at {_first_few(knots, 12)}"
         doubts = options.doubts_of_percentages(self.quantile_range)
-        return Outcome(_ramps(x, knots), quantiles.rank_error, f"knots at {shown}", doubts)
+        return Outcome(_ramps(x, knots), quantiles.rank_error, note, doubts)
 
     def _knots(self, found: Found, wanted: int) -> list[float]:
+        """Return about `wanted` knots, or the minimum and maximum if all coincide."""
         _, extrema, quantiles = found
         size = min(max(wanted, self._sizes[0]), self._sizes[-1])
         start = sum(smaller for smaller in self._sizes if smaller < size)
@@ -257,8 +300,20 @@ class Piecewise(EachColumn):
 
 
 def _ramps(x: Column, knots: Sequence[float]) -> list[Node]:
+    """Return the nodes that make a column for each pair of neighbouring knots."""
     nodes = []
     for number, (low, high) in enumerate(pairwise(knots)):
         name = f"{x.name}_{number}"
         nodes += [Node(Clamp(low, high), x, name), Node(Affine(low, high - low or 1), name, name)]
     return nodes
+
+
+def _levels(count: int) -> tuple[float, ...]:
+    """Return evenly spaced levels from 0 to 1."""
+    # They go by way of percentages, as in scikit-learn, so that knots agree to the last bit.
+    return tuple((np.linspace(0, 1, count) * 100 / 100).tolist())
+
+
+def _first_few(numbers: Sequence[float], most: int) -> str:
+    shown = ", ".join(f"{number:.6g}" for number in numbers[:most])
+    return f"{shown}, ..." if len(numbers) > most else shown

@@ -24,16 +24,18 @@ Center: TypeAlias = Literal["mean", "median", "min"] | None
 Spread: TypeAlias = Literal["std", "iqr", "l1", "range", "max_abs", "nonzero_median"] | None
 
 _FEW_ULPS = 4 * np.finfo(np.float64).eps
+_LARGE = 100  # Scaled values beyond this give a warning.
 
 
 @np.errstate(all="ignore")
 def is_constant(extrema: Extrema) -> PerSlot:
+    """Return whether the values differ by no more than rounding."""
     return ~(extrema.max - extrema.min > _FEW_ULPS * extrema.max_abs)
 
 
 @dataclass(frozen=True, eq=False)
 class Measures:
-    """The answers to a method's questions: plain numbers, or arrays with one for each key."""
+    """The results of a method's statistics: plain numbers, or arrays with one for each key."""
 
     tally: Tally
     extrema: Extrema
@@ -50,7 +52,7 @@ class Measures:
 
 @dataclass(frozen=True)
 class Method:
-    """Which statistics give the centre and the scale."""
+    """A method says which statistics give the centre and the scale."""
 
     center: Center
     scale: Spread
@@ -60,12 +62,13 @@ class Method:
 
     @property
     def quantiles(self) -> tuple[float, ...]:
-        """The median, if it is needed, comes first."""
-        median = self.center == "median" or self.scale == "l1"
-        return (0.5,) * median + tuple(q / 100 for q in self.quantile_range) * (self.scale == "iqr")
+        """The levels of the quantiles that it needs. The median, if any, comes first."""
+        median = [0.5] if self.center == "median" or self.scale == "l1" else []
+        ends = [q / 100 for q in self.quantile_range] if self.scale == "iqr" else []
+        return (*median, *ends)
 
     def questions(self, x: Column, **keys: Any) -> dict[str, stats.Question]:
-        """By the names of the fields of `Measures`."""
+        """Return the statistics that it needs, by the names of the fields of `Measures`."""
         digest = stats.digest(x, **keys)
         questions: dict[str, stats.Question] = {
             "tally": stats.counts(x, **keys),
@@ -83,7 +86,7 @@ class Method:
 
     @np.errstate(all="ignore")
     def parameters(self, found: Measures) -> tuple[PerSlot, PerSlot, PerSlot]:
-        """The centre, the scale, and whether the values vary although their spread is zero."""
+        """Return the centre, the scale, and whether the values vary but have no spread."""
         low, high, size = found.extrema.min, found.extrema.max, found.extrema.max_abs
         quantiles, count = found.quantiles and found.quantiles.values, found.tally.count
         constant = is_constant(found.extrema)
@@ -119,10 +122,9 @@ class Method:
         )
 
 
-_LARGE = 100
-
-
 class Scaling(EachColumn):
+    """The base of `Scale` and its presets, which differ only in their `method`."""
+
     def __init__(
         self, columns: tuple[Columns, ...], by: GroupBy, min_group_size: int, per_element: bool
     ) -> None:
@@ -139,6 +141,7 @@ class Scaling(EachColumn):
 
     @property
     def afterwards(self) -> tuple[Operation, ...]:
+        """The operations that follow the scaling."""
         return ()
 
     def accepts(self, dtype: pl.DataType) -> bool:
@@ -148,7 +151,7 @@ class Scaling(EachColumn):
         return is_sequence(dtype) == self.per_element and element_type(dtype).is_numeric()
 
     def statistics(self, x: Column) -> Sequence[stats.Question]:
-        """The overall questions and then, if there are keys, the same for each."""
+        """Return the overall statistics and then, if there are keys, those by key."""
         if self.per_element and not is_sequence(x.dtype):
             raise DataError(
                 f"per_element=True is for lists and arrays, but {x.name!r} holds {x.dtype}."
@@ -210,10 +213,22 @@ class Scaling(EachColumn):
 
 
 class Scale(Scaling):
-    """`(x - center) / scale`, with any centre and any scale.
+    """Compute `(x - center) / scale`, with any centre and any scale.
 
-    `l1` is the mean absolute deviation about the median. `nonzero_median` is the median size of
-    the non-zero values, for sparse columns with outliers.
+    Args:
+        columns: Names or selectors. The default is every numeric column.
+        center: "mean", "median", "min", or None for 0.
+        scale: "std", "iqr", "range", "max_abs", "l1" (the mean absolute deviation about the
+            median), "nonzero_median" (the median size of the non-zero values, for sparse columns
+            with outliers), or None for 1.
+        by: Columns to group by. Each group gets its own parameters.
+        min_group_size: A group with fewer values, or an unseen one, gets the overall parameters.
+        per_element: Whether each position in a list or an array gets its own parameters.
+
+    >>> import polars as pl, streamscale as ss
+    >>> data = pl.DataFrame({"x": [0, 2, 8]})
+    >>> ss.fit(data, ss.Scale("x", center="median", scale="range")).transform_row({"x": 6})
+    {'x': 0.5}
     """
 
     name = "scale"
@@ -239,7 +254,21 @@ class Scale(Scaling):
 
 
 class Standard(Scaling):
-    """The z-score: subtract the mean and divide by the standard deviation."""
+    """Compute the z-score: subtract the mean, and divide by the standard deviation.
+
+    Args:
+        columns: Names or selectors. The default is every numeric column.
+        center: Whether to subtract the mean.
+        ddof: The variance is divided by the number of values less this.
+        by: Columns to group by. Each group gets its own parameters.
+        min_group_size: A group with fewer values, or an unseen one, gets the overall parameters.
+        per_element: Whether each position in a list or an array gets its own parameters.
+
+    >>> import polars as pl, streamscale as ss
+    >>> data = pl.DataFrame({"x": [1, 3]})
+    >>> ss.fit(data, ss.Standard("x")).transform_row({"x": 5})
+    {'x': 3.0}
+    """
 
     name = "standard"
 
@@ -262,7 +291,22 @@ class Standard(Scaling):
 
 
 class Robust(Scaling):
-    """Subtract the median and divide by the interquartile range, which outliers hardly move."""
+    """Subtract the median and divide by the interquartile range, which outliers hardly move.
+
+    Args:
+        columns: Names or selectors. The default is every numeric column.
+        center: Whether to subtract the median.
+        quantile_range: The two percentiles whose distance is the scale.
+        unit_variance: Whether to adjust the scale so that normal data gets variance 1.
+        by: Columns to group by. Each group gets its own parameters.
+        min_group_size: A group with fewer values, or an unseen one, gets the overall parameters.
+        per_element: Whether each position in a list or an array gets its own parameters.
+
+    >>> import polars as pl, streamscale as ss
+    >>> data = pl.DataFrame({"x": [1, 2, 3, 4, 99]})
+    >>> ss.fit(data, ss.Robust("x")).transform_row({"x": 4})
+    {'x': 0.5}
+    """
 
     name = "robust"
 
@@ -292,7 +336,19 @@ class Robust(Scaling):
 
 
 class MaxAbs(Scaling):
-    """Divide by the largest absolute value. Zero stays zero."""
+    """Divide by the largest absolute value. Zero stays zero.
+
+    Args:
+        columns: Names or selectors. The default is every numeric column.
+        by: Columns to group by. Each group gets its own parameters.
+        min_group_size: A group with fewer values, or an unseen one, gets the overall parameters.
+        per_element: Whether each position in a list or an array gets its own parameters.
+
+    >>> import polars as pl, streamscale as ss
+    >>> data = pl.DataFrame({"x": [-8, 0, 4]})
+    >>> ss.fit(data, ss.MaxAbs("x")).transform_row({"x": 2})
+    {'x': 0.25}
+    """
 
     name = "max_abs"
 
@@ -311,7 +367,21 @@ class MaxAbs(Scaling):
 
 
 class MinMax(Scaling):
-    """Map the training range onto `feature_range`. `clip` holds later values within it too."""
+    """Map the range of the training data onto a given range.
+
+    Args:
+        columns: Names or selectors. The default is every numeric column.
+        feature_range: What the minimum and the maximum become.
+        clip: Whether to hold later values within `feature_range` too.
+        by: Columns to group by. Each group gets its own parameters.
+        min_group_size: A group with fewer values, or an unseen one, gets the overall parameters.
+        per_element: Whether each position in a list or an array gets its own parameters.
+
+    >>> import polars as pl, streamscale as ss
+    >>> data = pl.DataFrame({"x": [10, 30]})
+    >>> ss.fit(data, ss.MinMax("x", feature_range=(-1, 1))).transform_row({"x": 25})
+    {'x': 0.5}
+    """
 
     name = "min_max"
 

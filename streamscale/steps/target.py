@@ -1,4 +1,4 @@
-"""Target encoding, with values for training that have not seen their own row's target.
+"""`Target` encodes by the target's mean, with training values that leave out their own row.
 
 The smoothing is that of Micci-Barreca, "A preprocessing scheme for high-cardinality categorical
 attributes" (2001), as scikit-learn applies it.
@@ -26,42 +26,30 @@ TargetType: TypeAlias = Literal["auto", "continuous", "binary", "multiclass"]
 
 MOST_FOLDS, MOST_CLASSES = 100, 1_000
 _WORKING_ARRAYS = 12  # Each has a number for every cell, while one class is encoded.
-_FREQUENT = 20  # Chance puts so many rows in one of two folds twice in a million.
+_FREQUENT = 20  # So many rows fall into one of two folds by chance twice in a million times.
 _NOTABLE_SHARE = 0.01
-
-
-def target_options(target: object, target_type: TargetType) -> tuple[str, TargetType]:
-    if not isinstance(target, str):
-        raise UsageError(f"target takes the name of a column, not {target!r}.")
-    kinds = ("auto", "continuous", "binary", "multiclass")
-    return str(target), options.one_of("target_type", target_type, *kinds)
-
-
-def target_and_hashed(
-    data: pl.Schema, target: str, fold_by: Sequence[str] | None
-) -> tuple[Column, ...]:
-    """Return the target, and then the columns that folds hash, in the order of their names.
-
-    Those may come in any type. Each is given the float type that its numbers are hashed as. That is
-    float32, so that a cast changes no fold, except for ids, which float32 could not tell apart.
-    """
-    require([target], data)
-    usable = (name for name, dtype in data.items() if is_plain(dtype) and name != target)
-    # A pandas index is a column in a file, but not in the frame that it was saved from.
-    hashed = fold_by or [name for name in usable if not name.startswith("__index_level_")]
-    dtype = key_type(data[target]) if is_plain(data[target]) else pl.String()
-    return Column(target, dtype), *(
-        Column(name, pl.Float64() if fold_by or is_named_like_id(name) else pl.Float32())
-        for name in sorted(hashed)
-    )
 
 
 class Target(OnCategories, EachColumn):
     """Replace each category by the mean target of its rows, shrunk towards that of all rows.
 
-    In data that holds the target, each row's value comes from the other `folds`. A row's fold is
-    a hash of `fold_by` or, by default, of the columns that the model is given.
-    `standardize` subtracts the target's mean and divides by its deviation.
+    In data that holds the target, each row's value comes from the folds that the row is not in.
+
+    Args:
+        columns: Names or selectors. The default is every column of text.
+        target: The column that a model will predict.
+        target_type: "continuous", "binary" or "multiclass". "auto" goes by the target's values.
+        smooth: The weight of the overall mean, in rows. "auto" estimates it from the variances.
+        folds: The number of folds.
+        fold_by: The columns whose hash is a row's fold. The default is those that the model is
+            given.
+        standardize: Whether to subtract the target's mean and divide by its deviation.
+
+    >>> import polars as pl, streamscale as ss
+    >>> data = pl.DataFrame({"city": ["Oslo", "Oslo", "Rome"], "y": [10, 20, 60]})
+    >>> scaler = ss.fit(data, ss.Target("city", target="y", smooth=1))
+    >>> round(scaler.transform_row({"city": "Oslo"})["city"], 6)
+    20.0
     """
 
     name = "target"
@@ -116,7 +104,7 @@ class Target(OnCategories, EachColumn):
 
     @property
     def _counts_classes(self) -> bool:
-        """Numbers that are not said to be classes are summed, even if there are just two."""
+        """Whether the target is taken as classes. Numbers are only if so declared."""
         target = self.context[0]
         if self.target_type == "continuous" and not target.dtype.is_numeric():
             raise DataError(f"The target {target.name!r} holds {target.dtype}, not numbers.")
@@ -162,7 +150,7 @@ class Target(OnCategories, EachColumn):
             [Node(table, x, name) for table, name in zip(served, names, strict=True)],
             note=f"{len(grid.categories):,} categories, by the mean of {self.target!r}",
             warnings=self._doubts(x, grid),
-            outputs=[*[x] * self.keeps_inputs, *names],
+            outputs=[x, *names] if self.keeps_inputs else names,
             held_out=held_out,
             fold_scores=max(scores, key=lambda score: score.dependence),
         )
@@ -191,6 +179,7 @@ class Target(OnCategories, EachColumn):
         return served, FoldMap(served.keys, (others - center) / scale, unseen)
 
     def _doubts(self, x: Column, grid: Grid) -> list[str]:
+        """Warn if many rows have a frequent category that lies in a single fold."""
         sizes = grid.weights.sum(axis=1)
         is_alone = (sizes >= _FREQUENT) & (np.count_nonzero(grid.weights, axis=1) == 1)
         if (share := sizes[is_alone].sum() / sizes.sum()) < _NOTABLE_SHARE:
@@ -200,3 +189,29 @@ class Target(OnCategories, EachColumn):
             "fold, so in training they get only the overall mean. Give fold_by a column that "
             "tells rows apart, such as an id."
         ]
+
+
+def target_options(target: object, target_type: TargetType) -> tuple[str, TargetType]:
+    if not isinstance(target, str):
+        raise UsageError(f"target takes the name of a column, not {target!r}.")
+    kinds = ("auto", "continuous", "binary", "multiclass")
+    return str(target), options.one_of("target_type", target_type, *kinds)
+
+
+def target_and_hashed(
+    data: pl.Schema, target: str, fold_by: Sequence[str] | None
+) -> tuple[Column, ...]:
+    """Return the target, and then the columns that folds hash, in the order of their names.
+
+    Those may come in any type. Each is given the float type that its numbers are hashed as. That is
+    float32, so that a cast changes no fold, except for ids, which float32 could not tell apart.
+    """
+    require([target], data)
+    usable = (name for name, dtype in data.items() if is_plain(dtype) and name != target)
+    # A pandas index is a column in a file, but not in the frame that it was saved from.
+    hashed = fold_by or [name for name in usable if not name.startswith("__index_level_")]
+    dtype = key_type(data[target]) if is_plain(data[target]) else pl.String()
+    return Column(target, dtype), *(
+        Column(name, pl.Float64() if fold_by or is_named_like_id(name) else pl.Float32())
+        for name in sorted(hashed)
+    )

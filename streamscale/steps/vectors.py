@@ -1,4 +1,4 @@
-"""Scaling rows rather than columns."""
+"""Steps that take a row's values together as one vector: `Normalize` and `PCA`."""
 
 import math
 from collections.abc import Sequence
@@ -26,11 +26,24 @@ from streamscale.steps.protocol import (
     holds_numeric_elements,
 )
 
+MOST_COLUMNS = 4_096
+
+_EPSILON = np.finfo(np.float64).eps
+
 
 class Normalize(AllColumns):
     """Give each row norm 1, over the columns together. A list column is a vector of its own.
 
     Missing and infinite values are left out of the norm, and pass through. Zeros stay zeros.
+
+    Args:
+        columns: Names or selectors. The default is every numeric column.
+        norm: "l1", "l2" or "max".
+
+    >>> import polars as pl, streamscale as ss
+    >>> data = pl.DataFrame({"a": [1], "b": [2]})
+    >>> ss.fit(data, ss.Normalize("a", "b")).transform_row({"a": 3, "b": 4})
+    {'a': 0.6, 'b': 0.8}
     """
 
     name = "normalize"
@@ -52,19 +65,25 @@ class Normalize(AllColumns):
             f"Normalize works across a row, so on {xs[0].name!r} alone it keeps just the sign. To "
             "scale a column, use MinMax, MaxAbs or Standard."
         )
-        return Outcome([RowNorm(self.norm)], note=f"{self.norm} norm", warnings=[doubt] * is_lone)
-
-
-MOST_COLUMNS = 4_096
-
-_EPSILON = np.finfo(np.float64).eps
+        warnings = [doubt] if is_lone else []
+        return Outcome([RowNorm(self.norm)], note=f"{self.norm} norm", warnings=warnings)
 
 
 class PCA(AllColumns):
     """Replace the columns with their principal components `pc0`, `pc1`, and so on.
 
-    `n_components` is how many to keep or, below 1, the share of the variance to exceed. `whiten`
-    gives each of them variance 1. The columns are centred but not scaled, as in scikit-learn.
+    The columns are centred but not scaled, as in scikit-learn.
+
+    Args:
+        columns: Names or selectors. The default is every numeric column.
+        n_components: How many to keep or, below 1, the share of the variance to exceed. The default
+            is all.
+        whiten: Whether to give each component variance 1.
+
+    >>> import polars as pl, streamscale as ss
+    >>> data = pl.DataFrame({"a": [-3, 0, 3], "b": [-4, 0, 4]})
+    >>> ss.fit(data, ss.PCA(n_components=1)).transform(data)["pc0"].round(6).to_list()
+    [-5.0, 0.0, 5.0]
     """
 
     name = "pca"
@@ -134,6 +153,7 @@ class PCA(AllColumns):
         return Outcome(nodes, note=note, warnings=doubts, details=pl.DataFrame(details))
 
     def _kept(self, shares: Array, found: Found) -> int:
+        """Return how many components to keep."""
         if not found.may_grow and isinstance(earlier := found.previous[0], Project):
             return len(earlier.axes)
         if isinstance(self.n_components, float):
@@ -148,14 +168,16 @@ def _names(count: int) -> list[str]:
 
 @dataclass(frozen=True, eq=False)
 class _Axes:
-    """One row of `directions` for each component, with the widest first."""
+    """The principal axes: a row of `directions` for each component, with the widest first."""
 
     directions: Array
     deviations: Array
 
     @classmethod
     def of(cls, spread: Comoments) -> "_Axes":
-        """The eigenvectors of the covariance would lose the small components of columns in unlike
+        """Return the axes of these covariances.
+
+        The eigenvectors of the covariance would lose the small components of columns in unlike
         units. So the correlations are factored, and the factor is scaled back and decomposed.
         """
         covariance = spread.covariance(ddof=1)

@@ -1,4 +1,7 @@
-"""Picking a step for each column from its statistics. No rule depends on the column's unit."""
+"""`Auto` picks a step for each column from its statistics. No rule depends on a column's unit.
+
+The rules for plain `Auto()` are here. Those for a kind of model are in `rules`.
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -46,8 +49,17 @@ _DATE = r"""(?x) ^(
 class Auto(Chooser):
     """Pick a step for each column that no other step names. `params.note` says why.
 
-    With `model`, make every column ready for that kind of model, or drop it. `target` names what
-    the model will predict.
+    Args:
+        columns: Names or selectors. The default is every column that other steps leave.
+        model: "linear", "tree" or "embedding", to make every column ready for that kind of model,
+            or else drop it.
+        target: The column that the model will predict.
+        target_type: "continuous", "binary" or "multiclass". "auto" goes by the target's values.
+
+    >>> import polars as pl, streamscale as ss
+    >>> data = pl.DataFrame({"x": [0.5, 1.5, 4.0], "size": ["S", "L", "S"], "user_id": [7, 8, 9]})
+    >>> ss.fit(data, ss.Auto()).params["step"].to_list()
+    ['standard', 'one_hot', 'leave']
     """
 
     name = "auto"
@@ -92,7 +104,7 @@ class Auto(Chooser):
         return True
 
     def outputs(self, x: Column) -> Outputs:
-        if self.model:  # As a code, so that a later step takes it only by name.
+        if self.model:  # It is declared a code, so that a later step takes it only by name.
             return [Column(x.name, role="code"), Block(f"{x.name}_")]
         if _evident_reason(x.name, x.dtype):
             return [x]
@@ -101,7 +113,7 @@ class Auto(Chooser):
         return [Column(x.name)]
 
     def statistics(self, x: Column) -> Sequence[stats.Question]:
-        """All that any of its choices will ask for, so that the choice costs no pass."""
+        """Return all that any of its choices will need, so that choosing costs no pass."""
         if self.model:
             return list(questions(x, self.context[:1]).values())
         if _evident_reason(x.name, x.dtype):
@@ -137,7 +149,7 @@ class Auto(Chooser):
 
 
 def _evident_reason(column: str, dtype: pl.DataType) -> str | None:
-    """Why to leave a column alone, if that is clear without reading it."""
+    """Return why to leave a column alone, if that is clear without reading it."""
     if dtype.is_temporal():
         return "dates or times"
     if dtype == pl.Boolean:

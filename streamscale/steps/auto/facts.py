@@ -1,4 +1,4 @@
-"""What one pass tells of a column, and what kind of column that makes it."""
+"""The facts that one pass finds about a column, and the tests that `Auto` makes on them."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -19,18 +19,20 @@ from streamscale.steps.categories import is_named_like_id
 
 MOST_TRACKED = 100_000
 
-_REPEATED = 5
+_REPEATED = 5  # A value that occurs this often can be learnt from.
+_FEWEST_PAIRS = 30
+_UNEXPLAINED = 0.02
 
 
 def questions(x: Column, target: Sequence[Column]) -> dict[str, stats.Question]:
-    """By the names of the fields of `Facts`."""
+    """Return the statistics that the rules need, by the names of the fields of `Facts`."""
     counted = VocabularyOf((x,), capacity=MOST_TRACKED, glance=True)
     if not is_plain(x.dtype):
         are_tags = isinstance(x.dtype, pl.List) and is_text(element_type(x.dtype))
         return {"tally": TallyOf((x,)), "vocabulary": counted} if are_tags else {}
     asked: dict[str, stats.Question] = {
         "tally": stats.counts(x),
-        "specimen": RowSampleOf((x,), target=tuple(target)),
+        "sample": RowSampleOf((x,), target=tuple(target)),
     }
     if x.codes:
         return asked | {"vocabulary": counted}
@@ -42,15 +44,12 @@ def questions(x: Column, target: Sequence[Column]) -> dict[str, stats.Question]:
     return asked | {"vocabulary": counted} if is_counted else asked
 
 
-def _outcomes(y: Column) -> stats.Question:
-    """A digest counts two values exactly, and costs less than a vocabulary if there are many."""
-    return stats.digest(y) if y.dtype.is_numeric() else VocabularyOf((y,), capacity=MOST_TRACKED)
-
-
 @dataclass(frozen=True, eq=False)
 class Facts:
+    """The accumulators of one column. Those that its type does not call for are None."""
+
     tally: Any = None
-    specimen: Any = None
+    sample: Any = None
     extrema: Any = None
     digest: Any = None
     moments: Any = None
@@ -63,7 +62,7 @@ class Facts:
 
     @cached_property
     def levels(self) -> float:
-        """At most how many distinct values there are."""
+        """An upper bound on the number of distinct values."""
         if self.vocabulary is not None and not self.vocabulary.error:
             return len(self.vocabulary.counts)
         if self.digest is None or not self.is_whole:
@@ -78,7 +77,7 @@ class Facts:
 
     @property
     def is_mostly_distinct(self) -> bool:
-        """So that next to no value is seen often enough to learn from."""
+        """Whether next to no value is seen often enough to learn from."""
         counts = self.vocabulary.counts["count"]
         is_long = self.levels > max(20, self.tally.count / 2) or self.vocabulary.error
         return bool(is_long and counts.filter(counts >= _REPEATED).sum() < self.tally.count / 10)
@@ -89,11 +88,12 @@ class Facts:
         return bool(self.tally.missing) and "null" in self.vocabulary.counts["value"]
 
     def frequent(self, least: int) -> int:
+        """Return how many values occur at least this often."""
         return int((self.vocabulary.counts["count"] >= least).sum())
 
     @property
     def information(self) -> float:
-        """The rows, or fewer if the target is one of two values and seldom the rarer."""
+        """The effective number of rows, which is lower for a lopsided binary target."""
         counts: Any = []
         if isinstance(self.outcomes, Vocabulary):
             counts = self.outcomes.counts["count"]
@@ -103,12 +103,8 @@ class Facts:
         return float(2 * rarer * self.tally.total)
 
 
-_FEWEST_PAIRS = 30
-_UNEXPLAINED = 0.02
-
-
 def gives_away(rows: pl.DataFrame) -> bool:
-    """Whether rows that are neighbours by `value` nearly always agree in `target`.
+    """Return whether rows that are neighbours by `value` nearly always agree in `target`.
 
     The measure is Chatterjee's, in "A new coefficient of correlation" (2021). Values without an
     order are neighbours only if they are equal.
@@ -135,7 +131,7 @@ def gives_away(rows: pl.DataFrame) -> bool:
 
 @np.errstate(all="ignore")
 def stand_in(digest: TDigest) -> tuple[float, float] | None:
-    """A repeated value far outside the rest, and its share. Zero is too often meant."""
+    """Return a repeated value far from the rest, and its share. Zero is too often meant."""
     centroids = digest.centroids
     for end in (centroids.lows.min(), centroids.highs.max()):
         is_end = (centroids.lows == end) & (centroids.highs == end)
@@ -154,14 +150,22 @@ def stand_in(digest: TDigest) -> tuple[float, float] | None:
 
 
 def are_whole(digest: TDigest) -> bool:
-    """Whether the values look like whole numbers, going by the ends of each centroid."""
+    """Return whether the values look like whole numbers, going by each centroid's ends."""
     ends = np.concatenate([digest.centroids.lows, digest.centroids.highs])
     return bool((ends == np.round(ends)).all())
 
 
 def counts_rows(count: int, extrema: Extrema, digest: TDigest) -> bool:
-    """Whether the values look consecutive, each once, perhaps with a split held out."""
+    """Return whether the values look like row numbers, perhaps with a split held out."""
     centroids, span = digest.centroids, extrema.max - extrema.min + 1
     never_repeat = (centroids.weights <= centroids.highs - centroids.lows + 1).all()
     slack = 2 if count >= 200 else 1
     return bool(count >= 10 and never_repeat and count <= span <= slack * count)
+
+
+def _outcomes(y: Column) -> stats.Question:
+    """Return a statistic that counts the target's values exactly if there are two.
+
+    For numbers that is a t-digest, which costs less than a vocabulary if there are many.
+    """
+    return stats.digest(y) if y.dtype.is_numeric() else VocabularyOf((y,), capacity=MOST_TRACKED)

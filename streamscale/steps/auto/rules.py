@@ -1,4 +1,4 @@
-"""Steps that only `Auto` chooses. Saved files know them by these names."""
+"""The rules by which `Auto` makes a column ready for a kind of model, and its own steps."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -32,147 +32,9 @@ from streamscale.steps.reshape import Clip, Piecewise
 from streamscale.steps.scale import MinMax, Robust, Scale
 from streamscale.steps.target import Target, TargetType
 
-NORMAL_IQR = 1.349
-_LARGEST_SQUASHED = 5
-
-
-class Variant(EachColumn):
-    """A variant of a public step, which only `Auto` chooses. Users see it under that step's name.
-
-    Its own `name` is the one in saved files, and must not change.
-    """
-
-    of: ClassVar[type[Step]]
-
-    @property
-    def public_name(self) -> str:
-        return self.of.name
-
-    def __repr__(self) -> str:
-        arguments = super().__repr__().partition("(")[2]
-        return f"Auto's variant of {self.of.__name__}({arguments}"
-
-
-class Leave(EachColumn):
-    """`Auto`'s choice for a column that is best left alone."""
-
-    name = "leave"
-
-    def outputs(self, x: Column) -> Outputs:
-        return [x]
-
-    def build(self, x: Column, found: Found) -> Outcome:
-        return Outcome([])
-
-    def __repr__(self) -> str:
-        return self.name
-
-
-class Drop(Leave):
-    """`Auto`'s choice for a column that gives no feature."""
-
-    name = "drop"
-
-    def outputs(self, x: Column) -> Outputs:
-        return []
-
-
-class Duplicate(Variant):
-    """Adds `<column>_value`, since a partition key must stay as it is to name its folder."""
-
-    name = "copy"
-    of = Derive
-    keeps_inputs = True
-
-    def note_on(self, column: str) -> str:
-        return f"copied to {column}_value"
-
-    def outputs(self, x: Column) -> Outputs:
-        return [x, Column(f"{x.name}_value", x.dtype)]
-
-    def build(self, x: Column, found: Found) -> Outcome:
-        return Outcome([Node(Copy(), x, f"{x.name}_value")])
-
-
-class Slope(Variant):
-    """Adds `<column>_linear`, so that ramps need learn only how a curve leaves a straight line.
-
-    It is half the z-score, which is the scale of an indicator, and flat outside the fitted range.
-    """
-
-    name = "slope"
-    of = Scale
-    keeps_inputs = True
-
-    def note_on(self, column: str) -> str:
-        return f"adds {column}_linear"
-
-    def outputs(self, x: Column) -> Outputs:
-        return [x, f"{x.name}_linear"]
-
-    def statistics(self, x: Column) -> Sequence[stats.Question]:
-        return [stats.extrema(x), stats.moments(x)]
-
-    def build(self, x: Column, found: Found) -> Outcome:
-        (ends, moments), name = found, f"{x.name}_linear"
-        scaling = Affine(moments.mean, 2 * moments.std() or 1)
-        return Outcome([Node(Clamp(ends.min, ends.max), x, name), Node(scaling, name)])
-
-
-class Squash(Variant):
-    """A robust score whose tails are shortened by a logarithm, and then bounded."""
-
-    name = "squash"
-    of = Robust
-
-    def statistics(self, x: Column) -> Sequence[stats.Question]:
-        return [stats.quantiles(x, [0.25, 0.5, 0.75]), stats.moments(x)]
-
-    def build(self, x: Column, found: Found) -> Outcome:
-        (low, median, high), deviation = found[0].values, found[1].std()
-        # Half of it, since the logarithm would leave a normal curve with a deviation of 0.6.
-        scale = ((high - low) / NORMAL_IQR or deviation or 1) / 2
-        bounds = Clamp(-_LARGEST_SQUASHED, _LARGEST_SQUASHED)
-        return Outcome([Affine(median, scale), SignedLog(), bounds], found[0].rank_error)
-
-
-class Popularity(Variant, Frequency):
-    """Adds `<column>_frequency`: the logarithm of the category's count, from 0 to 1."""
-
-    name = "popularity"
-    of = Frequency
-    keeps_inputs = True
-
-    def note_on(self, column: str) -> str:
-        return f"adds {column}_frequency, on a log scale"
-
-    def outputs(self, x: Column) -> Outputs:
-        return [x, f"{x.name}_frequency"]
-
-    def build(self, x: Column, found: Found) -> Outcome:
-        [shares] = super().build(x, found).operations
-        assert isinstance(shares, Map)
-        sizes = np.log1p(shares.values * found[0].total)
-        # A new value is like one that the fit saw once, in the row that holds it.
-        table = Map(shares.keys, sizes / sizes.max(), min(np.log1p(1) / sizes.max(), 1))
-        return Outcome([Node(table, x, f"{x.name}_frequency")])
-
-
-class TargetBeside(Variant, Target):
-    """Adds `<column>_target`, or `<column>_target_<class>`."""
-
-    name = "target_mean"
-    of = Target
-    keeps_inputs = True
-    _ending = "_target"
-
-    def outputs(self, x: Column) -> Outputs:
-        return [x, Block(f"{x.name}{self._ending}")]
-
-
 Model: TypeAlias = Literal["linear", "tree", "embedding"]
 
-_SHORT = 40  # Categories.
+_SHORT = 40  # A list of up to this many categories is encoded whole.
 _COMMONEST, _COMMON = 100, 10  # How many of a long list get a column, and from how many rows.
 _EMBEDDED = 5  # The rows that earn a category a code of its own.
 _FEW_LEVELS, _ROWS_A_LEVEL = 12, 10  # Between these, whole numbers may be codes.
@@ -180,11 +42,13 @@ _FEW_LEVELS, _ROWS_A_LEVEL = 12, 10  # Between these, whole numbers may be codes
 _TREE_BINS, _TREE_CATEGORIES = 255, 4
 _MOST_KNOTS = 16
 _CYCLES = ("month", "weekday", "hour")
+NORMAL_IQR = 1.349
+_LARGEST_SQUASHED = 5
 
 
 @dataclass(frozen=True)
 class Rules:
-    """The steps that a rule gives take the column `name`."""
+    """The rules choose steps from a column's facts. Those steps take the column `name`."""
 
     model: Model
     name: str
@@ -193,6 +57,7 @@ class Rules:
     target_type: TargetType = "auto"
 
     def choice(self, x: Column) -> Choice:
+        """Return the steps for the column, with warnings of leaks and stand-ins."""
         choice, facts = self._choice(x), self.facts
         if choice.drops:
             return choice
@@ -201,7 +66,7 @@ class Rules:
             steps = [Missing(self.name, values="null"), *choice.steps]
             choice = replace(choice, steps=steps, reason=f"{choice.reason}; 'null' is a gap")
         warnings = list(choice.warnings)
-        if self.target and facts.specimen and gives_away(facts.specimen.rows):
+        if self.target and facts.sample and gives_away(facts.sample.rows):
             warnings.append(
                 f"Column {x.name!r} all but gives the target {self.target!r} away. If it is not "
                 "known at the time of a prediction, exclude it."
@@ -249,10 +114,10 @@ class Rules:
         few = _TREE_BINS if self.model == "tree" else _FEW_LEVELS
         may_be_codes = few < facts.levels < min(facts.tally.count / _ROWS_A_LEVEL, MOST_TRACKED)
         by_target = self._by_target(TargetBeside) if may_be_codes and facts.is_whole else []
-        also = "; they repeat as codes do, so also by the target" * bool(by_target)
+        also = "; they repeat as codes do, so also by the target" if by_target else ""
         if self.model == "tree":
-            ends = [Clip(name, lower=facts.extrema.min, upper=facts.extrema.max)]
-            steps = [*by_target, *ends * bool(facts.tally.infinite), Scale(name)]
+            ends = Clip(name, lower=facts.extrema.min, upper=facts.extrema.max)
+            steps = [*by_target, *([ends] if facts.tally.infinite else []), Scale(name)]
             return Choice(steps, f"numbers, as they are{also}")
         filled = [*by_target, Impute(name, indicator=bool(facts.tally.missing))]
         if facts.levels <= 2:
@@ -287,6 +152,7 @@ class Rules:
         return Choice([Popularity(name), *self._by_target(TargetBeside), *last], reason)
 
     def short(self, reason: str) -> Choice:
+        """Return the steps for categories with few values."""
         if self.model == "linear":
             return Choice([OneHot(self.name, drop="if_binary")], reason)
         if self.model == "embedding":
@@ -299,16 +165,16 @@ class Rules:
         return Ordinal(self.name, start=2, unknown_value=0, missing_value=1, **limits)
 
     def _by_target(self, step: type[Target]) -> list[Step]:
+        """Return the target encoder in a list, or nothing if the model has no use for it."""
         if self.target is None or self.model == "embedding":
             return []
         options: dict[str, Any] = {"target": self.target, "target_type": self.target_type}
         return [step(self.name, standardize=self.model == "linear", **options)]
 
     def _dated_text(self, x: Column) -> Choice | None:
+        """Return the steps for text that holds dates, or None if it holds none."""
         vocabulary = self.facts.vocabulary
-        texts = (
-            self.facts.specimen.rows["value"] if vocabulary.error else vocabulary.counts["value"]
-        )
+        texts = self.facts.sample.rows["value"] if vocabulary.error else vocabulary.counts["value"]
         formats = formats_of(texts.drop_nulls()) if texts.count() else []
         if len(formats) == 1 and "other" in DateFormats.of(texts).offsets:
             # With no format, the step learns of the offsets, and refuses data that has lost them.
@@ -325,18 +191,20 @@ class Rules:
     def _dates(
         self, dtype: pl.DataType, layout: str | None, *, has_offsets: bool = False
     ) -> Choice:
-        parts: Sequence[str] = ("epoch", *_CYCLES, *("day", "dayofyear") * (self.model == "tree"))
+        parts = ["epoch", *_CYCLES]
         if dtype == pl.Duration:
             parts = ["epoch"]
         elif dtype == pl.Time or (layout and not format_named(layout).has_date):
             parts = ["hour", "minute"]
+        elif self.model == "tree":
+            parts += ["day", "dayofyear"]
         made = (DatePart(f"{self.name}_{part}", model=self.model, part=part) for part in parts)
         layout = None if has_offsets else layout
         return Choice([Dates(self.name, parts=parts, format=layout), *made], "dates or times")
 
 
 class DatePart(Chooser):
-    """Chooses for a part of a date, once a pass has shown whether it varies."""
+    """A date part chooses its own steps, once a pass has shown whether it varies."""
 
     def __init__(self, *columns: str, model: Model, part: str) -> None:
         super().__init__(*columns)
@@ -355,3 +223,137 @@ class DatePart(Chooser):
             return rules.dropped("constant")
         is_category = self.part in _CYCLES and self.model != "tree"
         return rules.short("a part that comes round") if is_category else rules.numbers()
+
+
+class Variant(EachColumn):
+    """A variant of a public step, which only `Auto` chooses. Users see it under that step's name.
+
+    Its own `name` is the one in saved files, and must not change.
+    """
+
+    of: ClassVar[type[Step]]
+
+    @property
+    def public_name(self) -> str:
+        return self.of.name
+
+    def __repr__(self) -> str:
+        arguments = super().__repr__().partition("(")[2]
+        return f"Auto's variant of {self.of.__name__}({arguments}"
+
+
+class Leave(EachColumn):
+    """`Auto`'s choice for a column that is best left alone."""
+
+    name = "leave"
+
+    def outputs(self, x: Column) -> Outputs:
+        return [x]
+
+    def build(self, x: Column, found: Found) -> Outcome:
+        return Outcome([])
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+class Drop(Leave):
+    """`Auto`'s choice for a column that gives no feature."""
+
+    name = "drop"
+
+    def outputs(self, x: Column) -> Outputs:
+        return []
+
+
+class Duplicate(Variant):
+    """Add `<column>_value`, since a partition key must stay as it is to name its folder."""
+
+    name = "copy"
+    of = Derive
+    keeps_inputs = True
+
+    def note_on(self, column: str) -> str:
+        return f"copied to {column}_value"
+
+    def outputs(self, x: Column) -> Outputs:
+        return [x, Column(f"{x.name}_value", x.dtype)]
+
+    def build(self, x: Column, found: Found) -> Outcome:
+        return Outcome([Node(Copy(), x, f"{x.name}_value")])
+
+
+class Slope(Variant):
+    """Add `<column>_linear`, so that ramps need learn only how a curve leaves a straight line.
+
+    It is half the z-score, which is the scale of an indicator, and flat outside the fitted range.
+    """
+
+    name = "slope"
+    of = Scale
+    keeps_inputs = True
+
+    def note_on(self, column: str) -> str:
+        return f"adds {column}_linear"
+
+    def outputs(self, x: Column) -> Outputs:
+        return [x, f"{x.name}_linear"]
+
+    def statistics(self, x: Column) -> Sequence[stats.Question]:
+        return [stats.extrema(x), stats.moments(x)]
+
+    def build(self, x: Column, found: Found) -> Outcome:
+        (ends, moments), name = found, f"{x.name}_linear"
+        scaling = Affine(moments.mean, 2 * moments.std() or 1)
+        return Outcome([Node(Clamp(ends.min, ends.max), x, name), Node(scaling, name)])
+
+
+class Squash(Variant):
+    """Compute a robust score whose tails are shortened by a logarithm, and then bounded."""
+
+    name = "squash"
+    of = Robust
+
+    def statistics(self, x: Column) -> Sequence[stats.Question]:
+        return [stats.quantiles(x, [0.25, 0.5, 0.75]), stats.moments(x)]
+
+    def build(self, x: Column, found: Found) -> Outcome:
+        (low, median, high), deviation = found[0].values, found[1].std()
+        # It is halved, since the logarithm would leave a normal curve with a deviation of 0.6.
+        scale = ((high - low) / NORMAL_IQR or deviation or 1) / 2
+        bounds = Clamp(-_LARGEST_SQUASHED, _LARGEST_SQUASHED)
+        return Outcome([Affine(median, scale), SignedLog(), bounds], found[0].rank_error)
+
+
+class Popularity(Variant, Frequency):
+    """Add `<column>_frequency`: the logarithm of the category's count, from 0 to 1."""
+
+    name = "popularity"
+    of = Frequency
+    keeps_inputs = True
+
+    def note_on(self, column: str) -> str:
+        return f"adds {column}_frequency, on a log scale"
+
+    def outputs(self, x: Column) -> Outputs:
+        return [x, f"{x.name}_frequency"]
+
+    def build(self, x: Column, found: Found) -> Outcome:
+        [shares] = super().build(x, found).operations
+        assert isinstance(shares, Map)
+        sizes = np.log1p(shares.values * found[0].total)
+        # A new value is like one that the fit saw once, in the row that holds it.
+        table = Map(shares.keys, sizes / sizes.max(), min(np.log1p(1) / sizes.max(), 1))
+        return Outcome([Node(table, x, f"{x.name}_frequency")])
+
+
+class TargetBeside(Variant, Target):
+    """Add `<column>_target`, or `<column>_target_<class>`, and keep the column."""
+
+    name = "target_mean"
+    of = Target
+    keeps_inputs = True
+    _ending = "_target"
+
+    def outputs(self, x: Column) -> Outputs:
+        return [x, Block(f"{x.name}{self._ending}")]
