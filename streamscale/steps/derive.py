@@ -1,7 +1,6 @@
-"""New columns, given in SQL."""
+"""The step that adds columns from SQL expressions."""
 
-import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -10,31 +9,30 @@ import polars as pl
 from streamscale.base.columns import holds_numbers, is_plain
 from streamscale.base.dates import lost_zone
 from streamscale.errors import UsageError, shown
-from streamscale.graph import Column, Copy, Formula, Node, Operation, RowExpression
-from streamscale.graph.expression.formula import Term
-from streamscale.graph.expression.tree import Constant, Invocation, Name, Tree, names_in, parse
+from streamscale.graph import Column, Copy, Formula, Node, Operation, RowExpression, Term
+from streamscale.graph.expression.tree import names_in, parse
 from streamscale.graph.rules import BrokenRuleError
 from streamscale.graph.signatures import result_roles, result_types
 from streamscale.steps.protocol import AllColumns, Found, Outcome, Outputs
 
 _CLOCK_READERS = ("extract", "datediff", "cast", "trycast", "dpipe", "concat")
-_PLAIN_ARITHMETIC: dict[str, Callable[..., Term]] = {
-    "add": operator.add,
-    "sub": operator.sub,
-    "mul": operator.mul,
-    "div": operator.truediv,
-    "neg": operator.neg,
-    "abs": abs,
-    "sqrt": Term.sqrt,
-    "ln": Term.log,
-    "exp": Term.exp,
-}
+# Saved scalers hold a `Formula` for exactly these, and an update must build the same operation.
+_PLAIN_ARITHMETIC = ("+", "-", "*", "/", "abs", "sqrt", "log", "exp")
 
 
 class Derive(AllColumns):
-    """Add a column for each keyword, by a row-wise SQL expression: `per_mile="fare / distance"`.
+    """Add a column for each keyword, computed from a SQL expression on one row.
 
-    An expression may name an earlier keyword. The columns that it reads stay as they are.
+    The columns that it reads stay as they are. See docs/derived-columns.md for the functions.
+
+    Args:
+        **expressions: The name of each new column, with its expression. An expression may name an
+            earlier keyword.
+
+    >>> import streamscale as ss
+    >>> trips = pl.DataFrame({"fare": [6.0, 20.0], "miles": [1, 10]})
+    >>> ss.fit(trips, ss.Derive(per_mile="fare / miles")).transform(trips)["per_mile"].to_list()
+    [6.0, 2.0]
     """
 
     name = "derive"
@@ -110,7 +108,7 @@ class Derive(AllColumns):
         return f"{type(self).__name__}({given if are_words else f'**{self.expressions!r}'})"
 
 
-def _checked(name: str, text: object) -> Tree:
+def _checked(name: str, text: object) -> Term:
     if not isinstance(text, str):
         raise UsageError(f"Derive takes SQL as text, but {name!r} is {shown(text)}.")
     try:
@@ -125,34 +123,39 @@ def _checked(name: str, text: object) -> Tree:
     return tree
 
 
-def _reads_clock(tree: Tree, column: str) -> bool:
-    """Whether the result may depend on the column's zone, and not just on its instants."""
-    if not (isinstance(tree, Invocation) and column in names_in(tree)):
-        return False
-    if tree.function in _CLOCK_READERS and tree.arguments[0] != Constant("epoch"):
-        return True
-    return any(_reads_clock(part, column) for part in tree.arguments)
+def _reads_clock(tree: Term, column: str) -> bool:
+    """Return whether the result may depend on the column's zone, and not just on its instants."""
+    calls = (term for term in tree.walk() if term.operator in _CLOCK_READERS)
+    return any(column in names_in(call) and not _is_epoch(call.arguments[0]) for call in calls)
+
+
+def _is_epoch(term: Term) -> bool:
+    return (term.operator, term.value) == ("constant", "epoch")
 
 
 def _operation(text: str, inputs: Sequence[Column]) -> Operation:
-    """A formula, where one will do, is faster and runs in every target."""
+    """Return an expression's operation. A formula is preferred: it is faster, and exports."""
     tree, names = parse(text), [x.name for x in inputs]
-    if isinstance(tree, Name):
+    if tree.operator == "column":
         return Copy()
     if all(holds_numbers(x.dtype) for x in inputs):
         with suppress(BrokenRuleError):
-            return Formula(_term(tree, names), len(inputs))
+            return Formula(_as_formula(tree, names), len(inputs))
     return RowExpression(text, tuple(x.dtype for x in inputs))
 
 
-def _term(tree: Tree, names: list[str]) -> Term:
+def _as_formula(tree: Term, names: list[str]) -> Term:
+    """Return a parsed tree with inputs for its columns, if it is plain arithmetic."""
+    parts = tuple(_as_formula(part, names) for part in tree.arguments)
     match tree:
-        case Name(text):
-            return Term("input", value=float(names.index(text)))
-        case Constant(int() | float() as value):
-            return Term("number", value=float(value))
-        case Invocation("pow", (base, Constant(2))):
-            return _term(base, names) * _term(base, names)
-        case Invocation(function, parts) if function in _PLAIN_ARITHMETIC:
-            return _PLAIN_ARITHMETIC[function](*(_term(part, names) for part in parts))
+        case Term("column", value=str(name)):
+            return Term.input(names.index(name))
+        case Term("constant", value=int() | float() as number):
+            return Term("number", value=float(number))
+        case Term("neg", [_]):
+            return -parts[0]
+        case Term("pow", [_, Term("constant", value=2)]):
+            return parts[0] * parts[0]
+        case Term(operator) if operator in _PLAIN_ARITHMETIC:
+            return Term(operator, parts)
     raise BrokenRuleError("a formula is plain arithmetic")

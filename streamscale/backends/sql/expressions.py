@@ -15,14 +15,12 @@ from streamscale.backends.sql.query import NAN_TESTS, Query
 from streamscale.backends.sql.syntax import Sql, call, cases, double, is_finite, is_zero, literal
 from streamscale.graph import Term
 from streamscale.graph.expression.evaluation import evaluate
-from streamscale.graph.expression.tree import Constant, Invocation, Name, Tree
 
 _EXP_RANGE = (-745.1332191019411, 709.782712893384)  # Beyond it, PostgreSQL raises an error.
 _MOST_UNFENCED = 2  # Each shared value that is pasted in can double the size of an expression.
-_OF_FORMULAS = {"add": "+", "sub": "-", "mul": "*", "div": "/", "ln": "log"}
-_OF_FORMULAS |= {name: name for name in ("abs", "sqrt", "exp")}
-_ORDERINGS = {"lt": exp.LT, "lte": exp.LTE, "gt": exp.GT, "gte": exp.GTE}
-_PAIRS = {"eq": exp.EQ, "neq": exp.NEQ, "and": exp.And, "or": exp.Or, "nullif": exp.Nullif}
+_OF_FORMULAS = ("+", "-", "*", "/", "abs", "sqrt", "log", "exp")
+_ORDERINGS = {"<": exp.LT, "<=": exp.LTE, ">": exp.GT, ">=": exp.GTE}
+_PAIRS = {"==": exp.EQ, "!=": exp.NEQ, "and": exp.And, "or": exp.Or, "nullif": exp.Nullif}
 _PAIRS |= {"is": exp.Is, "nullsafeeq": exp.NullSafeEQ, "nullsafeneq": exp.NullSafeNEQ, **_ORDERINGS}
 # Where databases differ from each other, DuckDB is the one that expressions follow.
 _AS_IN_DUCKDB = {
@@ -149,21 +147,18 @@ class Translation:
         tree = self.operation.tree
         return self._number(tree) if self.operation.result == pl.Float64 else self._value(tree)
 
-    def _type(self, tree: Tree) -> pl.DataType:
+    def _type(self, tree: Term) -> pl.DataType:
         return evaluate(tree, self.blanks).dtype
 
-    def _number(self, tree: Tree) -> Sql:
+    def _number(self, tree: Term) -> Sql:
         value = self._value(tree)
         return double(exp.cast(value, "INT") if self._type(tree) == pl.Boolean else value)
 
-    def _value(self, tree: Tree) -> Sql:
-        match tree:
-            case Constant(value):
-                return literal(value)
-            case Name(text):
-                found = self.columns[text].copy()
-            case Invocation():
-                found = self._call(tree)
+    def _value(self, tree: Term) -> Sql:
+        if tree.operator == "constant":
+            return literal(tree.value)
+        is_column = tree.operator == "column"
+        found = self.columns[str(tree.value)].copy() if is_column else self._call(tree)
         if self._type(tree) != pl.Float64:
             return exp.paren(found, copy=False)
         found = self.query.shared(double(found))
@@ -171,12 +166,12 @@ class Translation:
             return found
         return cases([(self.query.is_missing(found, pl.Float64()), exp.null())], found)
 
-    def _call(self, tree: Invocation) -> Sql:
-        function, parts = tree.function, tree.arguments
+    def _call(self, tree: Term) -> Sql:
+        function, parts = tree.operator, tree.arguments
         types = set(map(self._type, parts)) - {pl.Null()}
         is_numeric = all(dtype.is_numeric() or dtype == pl.Boolean for dtype in types)
         if is_numeric and function in _OF_FORMULAS:
-            return self.arithmetic[_OF_FORMULAS[function]](*map(self._number, parts))
+            return self.arithmetic[function](*map(self._number, parts))
         if is_numeric and function in ("floor", "ceil", "neg"):
             x = self._number(parts[0])
             return -x if function == "neg" else call(function.upper(), x)
@@ -199,10 +194,10 @@ class Translation:
             return exp.Anonymous(this=name, expressions=values)
         raise self._refusal(tree)
 
-    def _logic(self, tree: Invocation, *, is_ordered: bool) -> Sql | None:
+    def _logic(self, tree: Term, *, is_ordered: bool) -> Sql | None:
         """The order of text depends on a database's collation."""
-        match tree.function:
-            case "between" | "greatest" | "least" | "lt" | "lte" | "gt" | "gte" if not is_ordered:
+        match tree.operator:
+            case "between" | "greatest" | "least" | "<" | "<=" | ">" | ">=" if not is_ordered:
                 return None
             case "not":
                 return exp.not_(self._value(tree.arguments[0]), copy=False)
@@ -213,19 +208,19 @@ class Translation:
                 return _PAIRS[function](this=first, expression=second)
             case _:
                 return None
-        if tree.function in ("greatest", "least"):
-            test = operator.gt if tree.function == "greatest" else operator.lt
+        if tree.operator in ("greatest", "least"):
+            test = operator.gt if tree.operator == "greatest" else operator.lt
 
             def better(a: Sql, b: Sql) -> Sql:  # Some databases let one null spoil the rest.
                 a, b = map(self.query.shared, (a, b))
                 return cases([(a.is_(exp.null()), b), (test(b, a), b)], a)
 
             return reduce(better, rest, first)
-        if tree.function == "between":
+        if tree.operator == "between":
             return exp.Between(this=first, low=rest[0], high=rest[1])
-        return (exp.In if tree.function == "in" else exp.Coalesce)(this=first, expressions=rest)
+        return (exp.In if tree.operator == "in" else exp.Coalesce)(this=first, expressions=rest)
 
-    def _alike(self, tree: Invocation, parts: tuple[Tree, ...]) -> list[Sql]:
+    def _alike(self, tree: Term, parts: tuple[Term, ...]) -> list[Sql]:
         types = set(map(self._type, parts)) - {pl.Null()}
         if types == {pl.String()}:  # The first one's collation decides for the rest.
             first, *rest = map(self._value, parts)
@@ -236,8 +231,8 @@ class Translation:
             return list(map(self._number, parts))
         raise self._refusal(tree)
 
-    def _refusal(self, tree: Invocation) -> Exception:
-        reason = f"{self.query.dialect} may not give {tree.sql[:60]!r} the same meaning"
+    def _refusal(self, tree: Term) -> Exception:
+        reason = f"{self.query.dialect} may not give {tree.text[:60]!r} the same meaning"
         return refusal(self.node, "SQL", f"{reason}. Compute it before the fit")
 
 

@@ -11,50 +11,53 @@ from streamscale.base.columns import is_plain
 from streamscale.base.dates import ISO_DATE, TIME_OF_DAY
 from streamscale.errors import DataError, UsageError, first_line
 from streamscale.graph.dates import DateParts, kind_of
+from streamscale.graph.expression.formula import Term
 from streamscale.graph.expression.functions import FIXED, FUNCTIONS
-from streamscale.graph.expression.tree import Constant, Invocation, Name, Tree, names_in, parse
+from streamscale.graph.expression.tree import names_in, parse
 from streamscale.graph.expression.types import MisfitError, alike, plain, typed
 from streamscale.graph.rules import BrokenRuleError, check
 
 _CONSTANT_TYPES = {bool: pl.Boolean, int: pl.Int64, float: pl.Float64, str: pl.String}
 
 
-def evaluate(tree: Tree, columns: Mapping[str, pl.Series]) -> pl.Series:
-    """There is at least one column. Each is `plain`, with any time in microseconds."""
-    match tree:
-        case Name(text):
-            return columns[text]
-        case Constant(value):
-            rows, dtype = len(next(iter(columns.values()))), _CONSTANT_TYPES.get(type(value))
-            return pl.Series([value], dtype=dtype).new_from_index(0, rows)
-    if tree.function == "case":
+def evaluate(tree: Term, columns: Mapping[str, pl.Series]) -> pl.Series:
+    """Return a parsed tree's value for each row of one or more columns.
+
+    Each column has been through `plain`, and any time in it is in microseconds.
+    """
+    if tree.operator == "column":
+        return columns[str(tree.value)]
+    if tree.operator == "constant":
+        rows, dtype = len(next(iter(columns.values()))), _CONSTANT_TYPES.get(type(tree.value))
+        return pl.Series([tree.value], dtype=dtype).new_from_index(0, rows)
+    if tree.operator == "case":
         return _case(tree, columns)
-    fixed = FIXED.get(tree.function, {})
+    fixed = FIXED.get(tree.operator, {})
     arguments = [
         _constant(tree, part, fixed[place]) if place in fixed else evaluate(part, columns)
         for place, part in enumerate(tree.arguments)
     ]
     with _blaming(tree):
-        return FUNCTIONS[tree.function](*arguments).alias("value")
+        return FUNCTIONS[tree.operator](*arguments).alias("value")
 
 
-def _constant(call: Invocation, part: Tree, kind: type) -> object:
-    if not (isinstance(part, Constant) and type(part.value) is kind):
+def _constant(call: Term, part: Term, kind: type) -> object:
+    if not (part.operator == "constant" and type(part.value) is kind):
         wanted = "a whole number" if kind is int else "text in single quotes"
-        raise MisfitError(f"{call.sql[:60]!r} needs {wanted} as an argument, written out")
+        raise MisfitError(f"{call.text[:60]!r} needs {wanted} as an argument, written out")
     return part.value
 
 
-def _case(call: Invocation, columns: Mapping[str, pl.Series]) -> pl.Series:
+def _case(call: Term, columns: Mapping[str, pl.Series]) -> pl.Series:
     """A branch sees nulls in the rows that it does not serve, so it cannot fail on those."""
 
-    def within(rows: pl.Series, tree: Tree) -> pl.Series:
-        is_leaf = not isinstance(tree, Invocation)
+    def within(rows: pl.Series, tree: Term) -> pl.Series:
+        is_leaf = tree.operator in ("column", "constant")
         return evaluate(
             tree, columns if is_leaf else {n: x.set(~rows, None) for n, x in columns.items()}
         )
 
-    left, served, results = evaluate(Constant(value=True), columns), [], []
+    left, served, results = evaluate(Term("constant", value=True), columns), [], []
     for test, result in zip(call.arguments[:-1:2], call.arguments[1::2], strict=True):
         passed = within(left, test)
         with _blaming(call):
@@ -70,16 +73,16 @@ def _case(call: Invocation, columns: Mapping[str, pl.Series]) -> pl.Series:
 
 
 @contextmanager
-def _blaming(call: Invocation) -> Iterator[None]:
+def _blaming(call: Term) -> Iterator[None]:
     try:
         yield
     except MisfitError as error:
-        raise MisfitError(f"{call.sql[:60]!r} {error}") from error
+        raise MisfitError(f"{call.text[:60]!r} {error}") from error
     except TypeError as error:
-        raise MisfitError(f"{call.sql[:60]!r} has too many arguments, or too few") from error
+        raise MisfitError(f"{call.text[:60]!r} has too many arguments, or too few") from error
     except (pl.exceptions.PolarsError, ValueError, OverflowError) as error:
         reason = f"cannot take these arguments ({first_line(error)})"
-        raise MisfitError(f"{call.sql[:60]!r} {reason}") from error
+        raise MisfitError(f"{call.text[:60]!r} {reason}") from error
 
 
 @dataclass(frozen=True)
@@ -100,7 +103,7 @@ class RowExpression:
         check(all(map(is_plain, self.dtypes)), "columns of plain types")
 
     @property
-    def tree(self) -> Tree:
+    def tree(self) -> Term:
         return parse(self.text)
 
     @property

@@ -1,45 +1,26 @@
-"""From SQL text to a tree that holds nothing but columns, constants and known functions."""
+"""The parser for `Derive`. Its trees hold only columns, constants and known functions."""
 
 import math
 import re
-from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any, TypeAlias
+from typing import Any
 
 from streamscale.errors import UsageError, first_line
+from streamscale.graph.expression.formula import Term
 from streamscale.graph.expression.functions import DATE_FIELDS, FUNCTIONS
 from streamscale.graph.expression.types import CAST_TYPES
 
 LONGEST_TEXT, MOST_DEPTH = 20_000, 60
 
-
-@dataclass(frozen=True)
-class Name:
-    text: str
-
-
-@dataclass(frozen=True)
-class Constant:
-    value: bool | int | float | str | None
-
-
-@dataclass(frozen=True)
-class Invocation:
-    """`case` takes tests and results in turn, and then the default. `sql` is for messages."""
-
-    function: str
-    arguments: tuple["Tree", ...]
-    sql: str = ""
-
-
-Tree: TypeAlias = Name | Constant | Invocation
-
-# The parser's names for the arguments that we read, in order.
+# These operators have other names in sqlglot than in a tree.
+_OPERATORS = {"add": "+", "sub": "-", "mul": "*", "div": "/", "ln": "log", "log": "log_base"}
+_OPERATORS |= {"eq": "==", "neq": "!=", "lt": "<", "lte": "<=", "gt": ">", "gte": ">="}
+# These are sqlglot's names for the arguments that we read, in order.
 _ARGUMENTS = (
     *("this", "expression", "expressions", "true", "false", "decimals", "start", "length"),
     *("replacement", "delimiter", "part_index", "low", "high", "group"),
 )
-# What it notes about its own dialect. Any other note changes the meaning, and is refused.
+# sqlglot adds these notes about the dialect. Any other note changes the meaning, so it is refused.
 _NOTES = {"safe", "coalesce", "ignore_nulls", "zero_based", "null_if_pos_overflow", "big_int"}
 _NOTES |= {"date_part_boundary", "is_nvl", "is_null", "negate", "to", "unit", "ifs", "default"}
 _FIELD_CALLS = {"dayofweek": "dow", "dayofweekiso": "isodow", "dayofyear": "doy"}
@@ -47,7 +28,11 @@ _FIELD_CALLS |= {"dayofmonth": "day", "weekofyear": "week", "timetounix": "epoch
 
 
 @lru_cache(maxsize=1024)
-def parse(text: str) -> Tree:
+def parse(text: str) -> Term:
+    """Return the tree for a SQL expression. Its leaves are of the kinds `column` and `constant`.
+
+    The operator `case` takes tests and results in turn, and then the default.
+    """
     import sqlglot  # It takes long to import, and most programs never need it.
 
     if len(text) > LONGEST_TEXT:
@@ -67,47 +52,51 @@ def parse(text: str) -> Tree:
         ) from error
 
 
-def names_in(tree: Tree) -> list[str]:
-    if isinstance(tree, Invocation):
-        return list(dict.fromkeys(name for part in tree.arguments for name in names_in(part)))
-    return [tree.text] if isinstance(tree, Name) else []
+def names_in(tree: Term) -> list[str]:
+    """Return the columns that a tree reads, in the order of their first mention."""
+    return list(dict.fromkeys(str(x.value) for x in tree.walk() if x.operator == "column"))
+
+
+def _constant(value: float | str | None) -> Term:
+    return Term("constant", value=value)
 
 
 def _too_deep() -> UsageError:
     return UsageError(f"it is nested more than {MOST_DEPTH} deep. Split it over several keywords")
 
 
-def _tree(node: Any, depth: int) -> Tree:
+def _tree(node: Any, depth: int) -> Term:
     if depth > MOST_DEPTH:
         raise _too_deep()
     match node.key:
         case "paren":
             return _tree(node.this, depth)
         case "column" if node.this.key == "identifier" and not node.table:
-            return Name(node.name)
+            return Term("column", value=node.name)
         case "literal":
-            return Constant(node.name if node.is_string else _number(node.name))
+            return _constant(node.name if node.is_string else _number(node.name))
         case "neg" if node.this.key == "literal" and not node.this.is_string:
-            return Constant(-_number(node.this.name))
+            return _constant(-_number(node.this.name))
         case "null" | "boolean":
-            return Constant(node.this)
+            return _constant(node.this)
         case "pi":
-            return Constant(math.pi)
+            return _constant(math.pi)
     sql, given = node.sql("duckdb"), {name for name, value in node.args.items() if value}
     function, options, parts = _spelled_out(node)
+    function = _OPERATORS.get(function, function)
     is_known = function in FUNCTIONS or function == "case"
     if not is_known or given.difference(_ARGUMENTS, _NOTES):
         raise UsageError(
             f"{sql[:60]!r} is not among the row-wise functions that Derive knows. It takes no "
             "aggregate, window, subquery or file, and nothing that differs from run to run"
         )
-    arguments = (*map(Constant, options), *(_tree(part, depth + 1) for part in parts))
-    call = Invocation(function, arguments, sql)
-    return Invocation("not", (call,), sql) if "negate" in given else call
+    arguments = (*map(_constant, options), *(_tree(part, depth + 1) for part in parts))
+    call = Term(function, arguments, text=sql)
+    return Term("not", (call,), text=sql) if "negate" in given else call
 
 
 def _spelled_out(node: Any) -> tuple[str, list[str], list[Any]]:
-    """The function, the words that say how it works, and its arguments."""
+    """Return a call's function, its options (such as a unit or a type) and its arguments."""
     from sqlglot import exp
 
     parts = []
