@@ -26,7 +26,7 @@ from streamscale.fitting.incremental.update import extensible, merge, update
 from streamscale.fitting.plan import folds
 from streamscale.graph import Lookup
 from streamscale.graph.codes import codes_of
-from streamscale.graph.conversions import check_clocks
+from streamscale.graph.signatures import check_clocks
 from streamscale.io.reading import Access, Condition, Size
 from streamscale.io.source import Source, TableVersion
 from streamscale.io.tables.write import TableHandle

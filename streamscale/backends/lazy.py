@@ -14,8 +14,7 @@ from streamscale.backends.eager import Kernels
 from streamscale.backends.eager.kernels import Kernel
 from streamscale.backends.eager.values import as_series
 from streamscale.base.columns import col, frame_of, is_sequence, unnamed
-from streamscale.graph.conversions import conversions
-from streamscale.graph.signatures import group_keys, result_types
+from streamscale.graph.signatures import conversions, group_keys, result_types
 
 
 class _Expression(NamedTuple):

@@ -23,9 +23,9 @@ from streamscale.backends.eager.values import (
 from streamscale.base.arrow import extension_of, polars_schema, to_polars
 from streamscale.errors import UsageError, listing
 from streamscale.graph import Column, Graph, Node
-from streamscale.graph.conversions import Conversion, conversions
 from streamscale.graph.inverse import inverse
 from streamscale.graph.labels import without_targets
+from streamscale.graph.signatures import Conversion, conversions
 
 _THREADED_ROWS = 1 << 16  # From here on, Polars' threads repay the planning of a query.
 

@@ -13,7 +13,7 @@ from streamscale.backends.plan import Plan
 from streamscale.base.arrow import empty_table, from_pandas, to_polars
 from streamscale.base.storage import StorageOptions
 from streamscale.errors import DataError, UsageError, listing
-from streamscale.graph.conversions import check_clocks
+from streamscale.graph.signatures import check_clocks
 from streamscale.io.frames import from_numpy, hidden_zone_in, is_instance, open_held
 from streamscale.io.reading import Access, is_files, lazy_frame
 from streamscale.io.source import Hints, check_distinct

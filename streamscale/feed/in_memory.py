@@ -17,9 +17,9 @@ from streamscale.feed.frames import named_columns
 from streamscale.feed.matrix import Matrix, Rows
 from streamscale.graph import Column
 from streamscale.graph.codes import codes_of, matrix_type
-from streamscale.graph.conversions import check_clocks
 from streamscale.graph.graph import compacted
 from streamscale.graph.labels import without_targets
+from streamscale.graph.signatures import check_clocks
 from streamscale.io.frames import hidden_zone_in, is_instance
 from streamscale.io.reading import is_files, scan
 from streamscale.io.source import check_distinct

@@ -1,11 +1,10 @@
 """Frozen, row-wise arithmetic as plain data, and the graph that wires it to columns."""
 
 from streamscale.graph.dates import DateParts
-from streamscale.graph.expression.evaluation import RowExpression
+from streamscale.graph.expression import RowExpression
 from streamscale.graph.expression.formula import Formula, Term, maximum, minimum, where
-from streamscale.graph.folds import Fold, FoldMap, LeakCheck
 from streamscale.graph.graph import Column, Graph, Node
-from streamscale.graph.lookups import Indicators, Lookup, Map
+from streamscale.graph.lookups import Fold, FoldMap, Indicators, LeakCheck, Lookup, Map
 from streamscale.graph.nullify import Nullify
 from streamscale.graph.operations import (
     Affine,
@@ -22,6 +21,7 @@ from streamscale.graph.operations import (
     Keyed,
     Nearest,
     Operation,
+    PowerTransform,
     Probit,
     Project,
     Round,
@@ -30,7 +30,6 @@ from streamscale.graph.operations import (
     Stretch,
     Undo,
 )
-from streamscale.graph.power import PowerTransform
 
 __all__ = [
     "Affine",

@@ -10,8 +10,7 @@ import polars as pl
 from streamscale.base.columns import require
 from streamscale.errors import DataError, UsageError, listing
 from streamscale.graph import operations as op
-from streamscale.graph.folds import Fold, LeakCheck
-from streamscale.graph.lookups import Indicators
+from streamscale.graph.lookups import Fold, Indicators, LeakCheck
 from streamscale.graph.operations import Copy
 
 Role: TypeAlias = Literal["value", "code", "indicator"]

@@ -8,7 +8,7 @@ from streamscale.base.columns import float_type
 from streamscale.errors import UsageError, listing
 from streamscale.graph import operations as op
 from streamscale.graph.dates import DateParts
-from streamscale.graph.expression.evaluation import RowExpression
+from streamscale.graph.expression import RowExpression
 from streamscale.graph.expression.formula import Formula
 from streamscale.graph.graph import Column, Graph, Node
 from streamscale.graph.lookups import Indicators, Lookup, Map

@@ -1,25 +1,75 @@
-"""The frozen, row-wise operations. They are plain data, to which the backends give meaning.
+"""The power transforms of Box and Cox (1964) and of Yeo and Johnson (2000).
 
 `Operation` lists them all. Those that need more than a few lines have modules of their own.
 Arithmetic is float64. Unless an operation says otherwise, null, NaN and infinities pass through.
 """
 
+import math
 from dataclasses import dataclass
+from functools import cached_property
 from math import isfinite
-from typing import Literal, Self, TypeAlias
+from typing import Literal, NamedTuple, Self, TypeAlias
 
 import numpy as np
 import polars as pl
 
 from streamscale.base.arrays import Array
 from streamscale.graph.dates import DateParts
-from streamscale.graph.expression.evaluation import RowExpression
+from streamscale.graph.expression import RowExpression
 from streamscale.graph.expression.formula import Formula
-from streamscale.graph.folds import Fold, FoldMap, LeakCheck
-from streamscale.graph.lookups import Indicators, Lookup, Map
+from streamscale.graph.lookups import Fold, FoldMap, Indicators, LeakCheck, Lookup, Map
 from streamscale.graph.nullify import Nullify
-from streamscale.graph.power import PowerTransform
 from streamscale.graph.rules import check, floats, hold, rises
+
+_LARGEST_LOG = 700  # Of a number that float64 can hold, with a little to spare.
+
+
+class Arm(NamedTuple):
+    """The curve on one side of zero: `expm1(exponent * level) / exponent * weight + offset`.
+
+    The level is `log1p((abs(x) - start) / unit)`.
+    """
+
+    start: float
+    unit: float
+    exponent: float
+    weight: float
+    offset: float
+
+
+@dataclass(frozen=True)
+class PowerTransform:
+    """Yeo-Johnson if `signed`. Otherwise Box-Cox, which gives NaN unless a value is positive.
+
+    The curve is moved and scaled to suit `pivot`, at which it is 0. The usual curve
+    has the pivot 0 if signed, and else 1. A pivot among the values keeps their powers small, and
+    their differences precise, however far from zero they lie.
+    """
+
+    stored_name = "Bend"
+
+    exponent: float
+    pivot: float = 0.0
+    signed: bool = True
+
+    def __post_init__(self) -> None:
+        check(math.isfinite(self.exponent) and math.isfinite(self.pivot), "finite parameters")
+        check(self.signed or self.pivot > 0, "a positive pivot")
+        own = self.exponent if self.pivot >= 0 else 2 - self.exponent
+        check(abs(own * math.log(abs(self.pivot) + self.signed)) < _LARGEST_LOG, "finite powers")
+
+    @cached_property
+    def arms(self) -> tuple[Arm, Arm]:
+        """For values below zero, and for the rest."""
+        start, sign = abs(self.pivot), -1.0 if self.pivot < 0 else 1.0
+        own = self.exponent if sign > 0 else 2 - self.exponent
+        near = Arm(start, start + self.signed, own, sign, 0.0)
+        if not self.signed:
+            return near, near
+        level = -math.log1p(start)  # That of zero, where the two arms meet.
+        meeting = math.expm1(own * level) / own if own else level
+        far = Arm(0.0, 1.0, 2 - own, -sign * math.exp(own * level), sign * meeting)
+        return (far, near) if sign > 0 else (near, far)
 
 
 @dataclass(frozen=True, eq=False)

@@ -8,8 +8,7 @@ import polars as pl
 from streamscale import graph as op
 from streamscale.base.columns import element_type, holds_numbers, is_plain, is_sequence
 from streamscale.fitting.fitted import Fit, FittedUse
-from streamscale.graph.conversions import conversions
-from streamscale.graph.signatures import group_keys, result_types, takes
+from streamscale.graph.signatures import conversions, group_keys, result_types, takes
 from streamscale.stats import ByKey
 from streamscale.stats.comoments import Comoments
 from streamscale.stats.custom import CustomOf

@@ -10,7 +10,7 @@ from streamscale.base.columns import holds_numbers, is_plain
 from streamscale.base.dates import lost_zone
 from streamscale.errors import UsageError, shown
 from streamscale.graph import Column, Copy, Formula, Node, Operation, RowExpression, Term
-from streamscale.graph.expression.tree import names_in, parse
+from streamscale.graph.expression.parsing import names_in, parse
 from streamscale.graph.rules import BrokenRuleError
 from streamscale.graph.signatures import result_roles, result_types
 from streamscale.steps.protocol import AllColumns, Found, Outcome, Outputs

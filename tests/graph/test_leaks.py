@@ -17,7 +17,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.tree import DecisionTreeClassifier
 
 import streamscale as ss
-from streamscale.backends.folds import fold_of, folds_of
+from streamscale.backends.eager.folds import fold_of, folds_of
 from streamscale.sklearn import Transformer
 from tests.support import fit
 

@@ -8,7 +8,7 @@ from polars.testing import assert_frame_equal
 from sklearn.preprocessing import TargetEncoder
 
 import streamscale as ss
-from streamscale.backends.folds import folds_of
+from streamscale.backends.eager.folds import folds_of
 from streamscale.base.category_text import murmur3
 from tests.support import fit, lake_of
 

@@ -3,8 +3,99 @@
 These kernels define every operation's bits. The lazy plan calls them too, for all but the simplest.
 """
 
-from streamscale.backends.eager.kernels import Kernels
-from streamscale.backends.eager.program import Program, through
-from streamscale.backends.eager.tables import UnknownLog, unknown_category
+from collections import Counter
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import polars as pl
+
+from streamscale import graph as op
+from streamscale.backends.eager.arithmetic import RoundedScaling
+from streamscale.backends.eager.kernels import Kernel, Kernels
+from streamscale.backends.eager.tables import ByGroup, CategoryCoder, UnknownLog, unknown_category
+from streamscale.backends.eager.values import Value, as_series
+from streamscale.base.columns import is_sequence
+from streamscale.graph.signatures import result_types
 
 __all__ = ["Kernels", "Program", "UnknownLog", "through", "unknown_category"]
+
+
+class Program:
+    """Makes the `wanted` columns from the `given` ones."""
+
+    def __init__(
+        self,
+        nodes: Sequence[op.Node],
+        given: Sequence[op.Column],
+        wanted: Sequence[op.Column],
+        kernels: Kernels | None = None,
+    ) -> None:
+        calls = _calls(nodes, wanted, Kernels() if kernels is None else kernels)
+        columns = [*given, *(column for call in calls for column in call.outputs)]
+        slots = {column: slot for slot, column in enumerate(columns)}
+        last_reader = {column: call for call in calls for column in call.reads}
+        for column in wanted:
+            last_reader.pop(column, None)
+        self._wanted = [slots[column] for column in wanted]
+        self._calls = [
+            (
+                call.kernel,
+                [slots[column] for column in call.reads],
+                [slots[column] for column in call.reads if last_reader.get(column) is call],
+            )
+            for call in calls
+        ]
+
+    @np.errstate(all="ignore")
+    def __call__(self, given: Sequence[Value], unknown: UnknownLog | None = None) -> list[Value]:
+        """As it runs, it adds to `unknown` how many unknown categories or groups it met."""
+        values: list[Value] = list(given)
+        take = values.__getitem__
+        for kernel, read, spent in self._calls:
+            if unknown is not None and isinstance(kernel, CategoryCoder | ByGroup):
+                made: Value | list[Value] = kernel(*map(take, read), log=unknown)
+            else:
+                made = kernel(*map(take, read))
+            if isinstance(made, list):
+                values += made
+            else:
+                values.append(made)
+            for slot in spent:
+                values[slot] = None  # type: ignore[call-overload]
+        return list(map(take, self._wanted))
+
+
+class _Call(NamedTuple):
+    kernel: Kernel
+    reads: tuple[op.Column, ...]
+    outputs: tuple[op.Column, ...]
+
+
+def _calls(nodes: Sequence[op.Node], wanted: Sequence[op.Column], kernels: Kernels) -> list[_Call]:
+    """A call for each node, but a plain scaling that is only rounded takes its rounding along."""
+    readers = Counter([*wanted, *(column for node in nodes for column in node.reads)])
+    roundings = {n.inputs[0]: n for n in nodes if isinstance(n.operation, op.Round)}
+    calls, absorbed = [], set()
+    for node in nodes:
+        match node.operation, node.outputs and roundings.get(node.outputs[0]):
+            case op.Affine(keyed=None) as affine, op.Node(
+                op.Round() as rounding, [scaled]
+            ) as end if readers[scaled] == 1 and not is_sequence(scaled.dtype):
+                calls.append(_Call(RoundedScaling(affine, rounding), node.reads, end.outputs))
+                absorbed.add(end)
+            case _ if node not in absorbed:
+                calls.append(_Call(kernels[node], node.reads, node.outputs))
+    return calls
+
+
+def through(operations: Sequence[op.Operation], values: pl.Series) -> pl.Series:
+    """A few values, put through operations of one input. The first output of each goes on."""
+    first = column = op.Column("", values.dtype)
+    nodes: list[op.Node] = []
+    for operation in operations:
+        dtypes = enumerate(result_types(operation, [column.dtype]))
+        outputs = [op.Column(str(n), dtype, made_by=str(len(nodes))) for n, dtype in dtypes]
+        nodes.append(op.Node(operation, column, outputs))
+        column = outputs[0]
+    return as_series(Program(nodes, [first], [column])([values])[0])

@@ -1,18 +1,164 @@
-"""The kernels that give a row the value of the other folds, and check that they did."""
+"""The hash that puts each row in a fold, for a frame and for one record.
 
+It goes by what a value means, so a row keeps its fold when another reader gives its columns other
+types: numbers of any width, and numbers, booleans and dates that are held as text. Saved scalers
+depend on it, so it must never change.
+"""
+
+import re
+from collections.abc import Iterable, Sequence
+from datetime import UTC, date, datetime, time, timedelta
 from functools import cached_property
+from itertools import zip_longest
+from numbers import Number
+from typing import Any
 
+import mmh3
 import numpy as np
 import polars as pl
 
 from streamscale import graph as op
 from streamscale.backends.eager.tables import shared_index
 from streamscale.backends.eager.values import Numbers, Value, as_numbers, as_series
-from streamscale.backends.folds import folds_of
 from streamscale.base.arrays import Array
-from streamscale.base.columns import are_comparable, as_keys
+from streamscale.base.category_text import murmur3
+from streamscale.base.columns import are_comparable, as_keys, is_text, unnamed
+from streamscale.base.dates import DAY, SECOND, date_of, days_of, format_named
 from streamscale.base.keys import KeyIndex, RowIndex
 from streamscale.errors import DataError, listing
+
+_NUMBER = r"^[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?$"
+_BOOLEANS = {"false": 0.0, "False": 0.0, "FALSE": 0.0, "true": 1.0, "True": 1.0, "TRUE": 1.0}
+_MAY_BE_DATE = r"^([0-9]{1,4}[-/. ][0-9A-Za-z]+[-/. ]|[A-Za-z]{3,9} [0-9]{1,2},? )[0-9]"
+_DATE_FORMATS = (
+    *(f"%Y{mark}%m{mark}%d" for mark in "-/."),
+    *(
+        mark.join([*order, year])
+        for mark in "/-."
+        for year in ("%Y", "%y")
+        for order in (("%d", "%m"), ("%m", "%d"))
+    ),
+    *("%d %b %Y", "%d-%b-%Y", "%d-%b-%y", "%d/%b/%Y", "%b %d, %Y", "%b %d %Y"),
+)
+_MICROSECOND = timedelta(microseconds=1)
+
+
+def folds_of(
+    columns: Sequence[pl.Series], count: int, precisions: Sequence[pl.DataType] = ()
+) -> Array:
+    """Return each row's fold. A column's numbers are first rounded to its type in `precisions`.
+
+    Scalers in the first two formats have no `precisions`, and hash each value as its type has it.
+    """
+    pairs = zip_longest(columns, precisions)
+    return _mixed((_column_bits(unnamed(x), precision) for x, precision in pairs), count)
+
+
+def fold_of(values: Sequence[object], count: int, precisions: Sequence[pl.DataType] = ()) -> int:
+    """Return the fold that `folds_of` gives one row, with no call to Polars. None is missing."""
+    bits = np.array([_value_bits(*pair) for pair in zip_longest(values, precisions)], np.uint64)
+    return int(_mixed(bits[:, None], count)[0])
+
+
+def _mixed(columns: Iterable[Any], count: int) -> Array:
+    state: Any = 0
+    for bits in columns:
+        # This is one step of SplitMix64: Steele, Lea and Flood (2014).
+        state = bits + state + np.uint64(0x9E3779B97F4A7C15)
+        for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+            state ^= state >> shift
+            state *= np.uint64(factor)
+        state ^= state >> 31
+    folds: Array = (((state >> 32) * np.uint64(count)) >> 32).astype(np.int32)
+    return folds
+
+
+def _column_bits(values: pl.Series, precision: pl.DataType | None) -> Array:
+    """A missing value of any type gives 0."""
+    dtype = values.dtype
+    if is_text(dtype) and precision is not None:
+        return _text_bits(values.cast(pl.String), precision)
+    if is_text(dtype) or dtype == pl.Binary:
+        return murmur3(values).view(np.uint32).astype(np.uint64)
+    if dtype in (pl.Date, pl.Datetime):
+        instants = values.dt.epoch("us")
+        bits = _instant_bits(instants.fill_null(0).to_numpy(), precision)
+        return bits * instants.is_not_null().to_numpy() if instants.has_nulls() else bits
+    if dtype.is_temporal():
+        values, precision = values.cast(pl.Duration("us")).to_physical(), None
+    return _number_bits(values.cast(pl.Float64).to_numpy(), precision)
+
+
+def _text_bits(texts: pl.Series, precision: pl.DataType) -> Array:
+    bits = murmur3(texts).view(np.uint32).astype(np.uint64)
+    if len(rows := texts.str.contains(_NUMBER).arg_true()):
+        bits[rows] = _number_bits(texts[rows].cast(pl.Float64).to_numpy(), precision)
+    if len(rows := texts.is_in(list(_BOOLEANS)).arg_true()):
+        bits[rows] = _number_bits(texts[rows].replace_strict(_BOOLEANS).to_numpy(), precision)
+    rows = texts.str.contains(_MAY_BE_DATE).arg_true()
+    for layout in map(format_named, _DATE_FORMATS):
+        if rows.is_empty():
+            break
+        if len(matched := rows.filter(texts[rows].str.contains(layout.pattern))):
+            clock, is_read = layout.read(texts[matched])
+            read = matched.to_numpy()[is_read]
+            bits[read] = _instant_bits((clock.shown - clock.offset)[is_read], precision)
+            rows = pl.Series(np.setdiff1d(rows, read, assume_unique=True))
+    return bits
+
+
+def _value_bits(value: Any, precision: pl.DataType | None) -> Any:
+    match value:
+        case None:
+            return 0
+        case str() if precision is not None and (meant := _meaning(value)) is not None:
+            return _value_bits(meant, precision)
+        case str() | bytes():
+            return mmh3.hash(value, signed=False)
+        case datetime():
+            start = datetime(1970, 1, 1, tzinfo=None if value.utcoffset() is None else UTC)
+            return _instant_bits((value - start) // _MICROSECOND, precision)
+        case date():
+            return _instant_bits(days_of(value.year, value.month, value.day) * DAY, precision)
+        case np.datetime64():
+            return _instant_bits(value.astype("M8[us]").astype(np.int64), precision)
+        case time():
+            value = datetime.combine(date.min, value, None) - datetime.min
+            return _value_bits(value, precision)
+        case timedelta() | np.timedelta64():
+            return _number_bits(value // _MICROSECOND, None)
+        case Number() | np.bool_():
+            return _number_bits(float(value), precision)  # type: ignore[arg-type]
+    return _value_bits(str(value), precision)
+
+
+def _meaning(text: str) -> float | np.datetime64 | None:
+    """Return the number or the instant that a text spells, if it spells one."""
+    if re.fullmatch(_NUMBER, text):
+        return float(text)
+    if re.match(_MAY_BE_DATE, text) and text == text.rstrip():
+        for layout in map(format_named, _DATE_FORMATS):
+            if clock := layout.read_one(text):
+                return np.datetime64(clock.shown - clock.offset, "us")
+    return _BOOLEANS.get(text)
+
+
+def _instant_bits(microseconds: Any, precision: pl.DataType | None) -> Array:
+    """Text may not tell the day from the month, so the two count alike. Fractions are left out."""
+    if precision is None:
+        return _number_bits(microseconds, None)
+    year, month, day = date_of(microseconds // DAY)
+    days = (year * 32 + np.minimum(month, day)) * 32 + np.maximum(month, day)
+    return _number_bits(days * (DAY // SECOND) + microseconds % DAY // SECOND, None)
+
+
+@np.errstate(over="ignore", invalid="ignore")
+def _number_bits(numbers: Any, precision: pl.DataType | None) -> Array:
+    numbers = np.asarray(numbers, np.float64)
+    if precision == pl.Float32:
+        numbers = numbers.astype(np.float32).astype(np.float64)
+    return np.where(np.isnan(numbers), np.uint64(0), ~(numbers + 0.0).view(np.uint64))
+
 
 _FEWEST_ROWS = 100
 _STANDARD_ERRORS = 5.5  # Chance goes so far in under one batch of 50 million.

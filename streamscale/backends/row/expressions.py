@@ -16,12 +16,11 @@ from typing import Any
 import polars as pl
 
 from streamscale.backends.eager.kernels import from_microseconds
-from streamscale.backends.row.dates import clock_of
-from streamscale.backends.row.values import Function, key_reader
+from streamscale.backends.row.values import Function, clock_of, key_reader
 from streamscale.base.columns import is_text
 from streamscale.errors import StreamscaleError
 from streamscale.graph.dates import DateParts
-from streamscale.graph.expression.evaluation import RowExpression
+from streamscale.graph.expression import RowExpression
 from streamscale.runtime.forks import has_lost_threads
 
 

@@ -1,13 +1,16 @@
-"""Each node as a plain Python function of its inputs and keys, where None is null."""
+"""Stand-ins, hashes and crosses, for one record."""
 
 import math
 import operator
+import re
 from bisect import bisect_right
 from collections.abc import Callable, Collection, Iterator, Sequence
+from datetime import datetime
 from functools import partial, reduce
 from itertools import count, repeat
 from typing import Any
 
+import mmh3
 import numpy as np
 import polars as pl
 
@@ -15,13 +18,12 @@ from streamscale import graph as op
 from streamscale.backends import rule_for
 from streamscale.backends.arithmetic import DEFINITIONS, INFIX, compiled, tree_of
 from streamscale.backends.eager import unknown_category
-from streamscale.backends.folds import fold_of
-from streamscale.backends.row import stateless
-from streamscale.backends.row.dates import date_parts
+from streamscale.backends.eager.folds import fold_of
 from streamscale.backends.row.expressions import expression
 from streamscale.backends.row.values import (
     Function,
     by_value,
+    date_parts,
     is_missing,
     key_reader,
     to_each,
@@ -30,7 +32,68 @@ from streamscale.backends.row.values import (
     to_floats,
     with_roundings,
 )
-from streamscale.base.columns import is_sequence, uneven_lengths
+from streamscale.base.category_text import spell
+from streamscale.base.columns import float_type, is_sequence, uneven_lengths
+from streamscale.graph.nullify import not_a_number
+
+
+def nullify(column: op.Column, operation: op.Nullify) -> Function:
+    dtype, parse_as = operation.result_type(column.dtype), operation.parse_as
+    # A record's numbers have no width, and need not be of the kind that was fitted.
+    floats = _held(operation, pl.Float64()) | _held(operation, float_type(dtype))
+    others = {*operation.values, *(() if dtype.is_float() else _held(operation, dtype))}
+    read, blanks = key_reader(column.name, dtype), set(operation.blanks)
+
+    def cleaned(value: Any) -> Any:
+        if parse_as and isinstance(value, str):
+            text = value.strip()
+            value = None if text in blanks else _parsed(column.name, text, parse_as)
+        if (key := read(value)) is None:
+            return value if isinstance(value, float) and dtype.is_float() else None
+        on_the_clock = key.replace(tzinfo=None) if isinstance(key, datetime) else key
+        if dtype != pl.Boolean and on_the_clock in (floats if isinstance(key, float) else others):
+            return None
+        return value if dtype.is_float() else key
+
+    return cleaned
+
+
+def _held(operation: op.Nullify, dtype: pl.DataType) -> set[Any]:
+    return set(by_value(dict.fromkeys(x.item() for x in operation.each_in(dtype)), dtype))
+
+
+def _parsed(column: str, text: str, dtype: pl.DataType) -> float:
+    try:
+        if text.isascii() and "_" not in text:  # Python would read more than a frame does.
+            return int(re.sub(r"\.0*$", "", text)) if dtype.is_integer() else float(text)
+    except ValueError:
+        pass
+    raise not_a_number(column, text, dtype)
+
+
+def _reader(column: op.Column) -> Function:
+    """One for whole numbers leaves any number as it is."""
+    return key_reader(column.name, pl.Int64() if column.dtype.is_numeric() else column.dtype)
+
+
+def hash_code(column: op.Column, count: int) -> Function:
+    read = _reader(column)
+
+    def code(value: Any) -> int | None:
+        if (key := read(value)) is None:
+            return None
+        return abs(mmh3.hash(key if isinstance(key, bytes) else spell(key).encode())) % count
+
+    return code
+
+
+def join(columns: Sequence[op.Column]) -> Function:
+    readers, escapes = list(map(_reader, columns)), str.maketrans(dict(op.Join.ESCAPES))
+
+    def part(read: Function, value: Any) -> str:
+        return op.Join.NULL if (key := read(value)) is None else spell(key).translate(escapes)
+
+    return lambda *row: op.Join.BETWEEN.join(map(part, readers, row))
 
 
 def function_of(node: op.Node, floats: Collection[op.Column]) -> Function:
@@ -286,12 +349,12 @@ _RULES: dict[type, Callable[[op.Node, Any], Function]] = {
     op.Fill: _fill,
     op.Fold: lambda _, fold: partial(_fold, fold),
     op.FoldMap: _fold_map,
-    op.HashCode: lambda node, hashing: stateless.hash_code(node.inputs[0], hashing.count),
+    op.HashCode: lambda node, hashing: hash_code(node.inputs[0], hashing.count),
     op.Indicators: _indicators,
-    op.Join: lambda node, _: stateless.join(node.inputs),
+    op.Join: lambda node, _: join(node.inputs),
     op.Lookup: _lookup,
     op.Map: lambda node, x: _finder(node.inputs, x.keys, x.values.tolist(), x.default),
-    op.Nullify: lambda node, nullify: stateless.nullify(node.inputs[0], nullify),
+    op.Nullify: lambda node, nullify: nullify(node.inputs[0], nullify),
     op.Project: lambda node, project: _together(node, partial(_project, project)),
     op.Round: _round,
     op.RowExpression: lambda _, operation: expression(operation),

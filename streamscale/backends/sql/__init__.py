@@ -7,7 +7,7 @@ from sqlglot import exp
 
 from streamscale import graph as op
 from streamscale.backends import check_exportable, refusal
-from streamscale.backends.sql import spark
+from streamscale.backends.sql import dialects
 from streamscale.backends.sql.lowering import lower
 from streamscale.backends.sql.query import NAN_TESTS, Query, raw
 from streamscale.backends.sql.syntax import escape
@@ -45,8 +45,8 @@ def to_sql(graph: op.Graph, columns: Sequence[str], table: str, dialect: str) ->
         for c in layout
     ]
     select = query.select(selected, table)
-    if dialect in spark.DIALECTS:
-        select = spark.keeping_text(select)
+    if dialect in dialects.SPARK:
+        select = dialects.escaped_for_spark(select)
     escape(select, dialect)
     return str(select.sql(dialect, copy=False, pretty=True))
 

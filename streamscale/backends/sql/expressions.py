@@ -10,11 +10,11 @@ from sqlglot import exp
 
 from streamscale import graph as op
 from streamscale.backends import arithmetic, refusal
-from streamscale.backends.sql import mysql
+from streamscale.backends.sql import dialects
 from streamscale.backends.sql.query import NAN_TESTS, Query
 from streamscale.backends.sql.syntax import Sql, call, cases, double, is_finite, is_zero, literal
 from streamscale.graph import Term
-from streamscale.graph.expression.evaluation import evaluate
+from streamscale.graph.expression import evaluate
 
 _EXP_RANGE = (-745.1332191019411, 709.782712893384)  # Beyond it, PostgreSQL raises an error.
 _MOST_UNFENCED = 2  # Each shared value that is pasted in can double the size of an expression.
@@ -64,7 +64,7 @@ def _primitives(query: Query) -> dict[str, Callable[..., Sql]]:
 
     def infinite(sign: Sql) -> Sql:
         if query.dialect == "mysql":
-            return cases([(sign.neq(zero), mysql.overflow())], exp.null())
+            return cases([(sign.neq(zero), dialects.overflow())], exp.null())
         return sign * literal(math.inf)
 
     def divide(a: Sql, b: Sql) -> Sql:

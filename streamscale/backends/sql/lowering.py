@@ -12,7 +12,7 @@ from sqlglot import exp
 from streamscale import graph as op
 from streamscale.backends import refusal, rule_for
 from streamscale.backends.arithmetic import DEFINITIONS, tree_of
-from streamscale.backends.sql import mysql, spark
+from streamscale.backends.sql import dialects
 from streamscale.backends.sql.expressions import Translation, tree_as_sql
 from streamscale.backends.sql.query import Query
 from streamscale.backends.sql.syntax import (
@@ -52,8 +52,8 @@ def _arithmetic(query: Query, _: op.Node, operation: op.Operation, *inputs: Sql)
 def _affine(query: Query, node: op.Node, operation: op.Affine, x: Sql, *keys: Sql) -> Sql:
     if (keyed := operation.keyed) is None or keyed.keys is None:  # Lists are refused earlier.
         return _arithmetic(query, node, operation, x)
-    if spark.is_long(query, keyed.keys):
-        joined = partial(spark.joined, query, keyed.keys, keys)
+    if dialects.needs_join(query, keyed.keys):
+        joined = partial(dialects.joined, query, keyed.keys, keys)
         return (x - joined(keyed.centers, operation.center)) / joined(keyed.scales, operation.scale)
 
     def scaled(center: float, scale: float) -> Sql:
@@ -91,8 +91,8 @@ def _fill(query: Query, node: op.Node, fill: op.Fill, x: Sql, *keys: Sql) -> Sql
 
 
 def _map(query: Query, _: op.Node, table: op.Map, *inputs: Sql) -> Sql:
-    if spark.is_long(query, table.keys):
-        return double(spark.joined(query, table.keys, inputs, table.values, table.default))
+    if dialects.needs_join(query, table.keys):
+        return double(dialects.joined(query, table.keys, inputs, table.values, table.default))
     entries = _branches(query, table.keys, inputs, list(map(literal, table.values.tolist())))
     return double(cases(list(entries), literal(table.default)))
 
@@ -118,7 +118,7 @@ def _parsed(query: Query, text: Sql) -> Sql:
     text = query.named(text)
     if query.dialect == "mysql":
         is_number = exp.Anonymous(this="REGEXP_LIKE", expressions=[text.copy(), literal(_NUMBER)])
-        above = below = mysql.overflow()
+        above = below = dialects.overflow()
     else:  # SQLite converts text for a comparison only if all of it is a number.
         is_number, above, below = double(text).eq(text), literal(math.inf), literal(-math.inf)
     word = call("LOWER", text)
@@ -200,8 +200,8 @@ def _lookup(query: Query, node: op.Node, lookup: op.Lookup, x: Sql) -> Sql:
     dtype = node.inputs[0].dtype
     known, codes = lookup.essential().table()
     found = literal(lookup.unknown_code)
-    if spark.is_long(query, known):
-        found = spark.joined(query, known.to_frame(), [x], codes.to_numpy(), lookup.unknown_code)
+    if dialects.needs_join(query, known):
+        found = dialects.joined(query, known.to_frame(), [x], codes.to_numpy(), lookup.unknown_code)
     elif len(known):
         pairs = list(zip(map(literal, known), map(literal, codes), strict=True))
         found = cases(pairs, found, subject=query.comparable(x, known.dtype))

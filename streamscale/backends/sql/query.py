@@ -14,7 +14,7 @@ from sqlglot import exp
 
 from streamscale import graph as op
 from streamscale.backends import refusal
-from streamscale.backends.sql import mysql
+from streamscale.backends.sql import dialects
 from streamscale.backends.sql.syntax import Sql, call, double, literal, non_finite
 from streamscale.base.columns import is_text
 from streamscale.errors import UsageError
@@ -105,7 +105,7 @@ class Query:
                 constant.replace(exp.null())
             elif self.dialect == "sqlite":  # It reads a number that is too large as infinite.
                 constant.replace(exp.Literal.number("9e999" if number > 0 else "-9e999"))
-        if self.dialect == "mysql" and not mysql.remove_infinities(value):
+        if self.dialect == "mysql" and not dialects.remove_infinities(value):
             raise refusal(
                 node, "SQL", "it needs an infinity, which MySQL lacks. Use a finite value"
             )
@@ -117,12 +117,12 @@ class Query:
     def comparable(self, x: Sql, dtype: pl.DataType) -> Sql:
         """A value in the form in which it equals just what it would equal in Polars."""
         if self.dialect == "mysql" and is_text(dtype):
-            return mysql.exact(x)
+            return dialects.binary_collated(x)
         return double(x) if dtype.is_float() else x
 
     def shared(self, value: Sql) -> Sql:
         """Names a value, unless it may stop the query and so must stay inside any `CASE`."""
-        return value if mysql.may_overflow(value) else self.named(value)
+        return value if dialects.may_overflow(value) else self.named(value)
 
     def named(self, value: Sql) -> Sql:
         return self.all_named([value])[0]

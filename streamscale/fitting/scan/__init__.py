@@ -26,7 +26,7 @@ from streamscale.fitting.scan.sizing import (
     fold_columns,
 )
 from streamscale.graph import Column, Graph
-from streamscale.graph.conversions import conversion_of, conversions
+from streamscale.graph.signatures import conversion_of, conversions
 from streamscale.io.filter import Where
 from streamscale.io.reading import Reading
 from streamscale.io.source import Piece, Source

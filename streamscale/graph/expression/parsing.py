@@ -7,8 +7,7 @@ from typing import Any
 
 from streamscale.errors import UsageError, first_line
 from streamscale.graph.expression.formula import Term
-from streamscale.graph.expression.functions import DATE_FIELDS, FUNCTIONS
-from streamscale.graph.expression.types import CAST_TYPES
+from streamscale.graph.expression.functions import CAST_TYPES, DATE_FIELDS, FUNCTIONS
 
 LONGEST_TEXT, MOST_DEPTH = 20_000, 60
 
