@@ -19,6 +19,7 @@ from streamscale.feed.batches import Feeder, Schedule
 from streamscale.feed.formats import Format, FormatName
 from streamscale.feed.frames import Application
 from streamscale.feed.in_memory import Matrices
+from streamscale.feed.shards import in_fixed_order
 from streamscale.fitting import run
 from streamscale.fitting.fitted import Fit, Settings
 from streamscale.fitting.incremental.codes import KeptCodes
@@ -374,15 +375,15 @@ class Scaler:
         schedule = Schedule.of(batch_size, shuffle, seed, epoch, shard, drop_last, buffer_rows)
         training = _checked_training(training)
         access = Access(where, threads=threads, storage_options=storage_options, memory=memory)
+        if schedule.shard:
+            source = in_fixed_order(source, is_shuffled=shuffle)
         with access.open(source, self._fit.hints) as reading:
             self._check_clocks(reading.source)
-            is_shared = schedule.shard is not None and schedule.shard.among > 1
-            kept = (reading.sharded() if is_shared else reading).where
+            kept = (reading.sharded() if schedule.shard else reading).where
             given = format, self._plan, reading.source, kept, _names(columns)
             form = Format.of(*given, label=label, training=training, dtype=self._fit.settings.dtype)
-        return needing_threads(
-            iter(Feeder(reading.source, form, schedule, threads, reading.executor.memory))
-        )
+        feeder = Feeder(reading.source, form, schedule)
+        return needing_threads(feeder.items(threads, reading.executor.memory))
 
     def write(
         self,

@@ -27,10 +27,29 @@ _DATASETS: WeakValueDictionary[int, "Dataset"] = WeakValueDictionary()
 
 
 class Dataset(IterableDataset):  # type: ignore[misc]
-    """The items of `scaler.batches`, as tensors. Give it to a `DataLoader` with `batch_size=None`.
+    """A PyTorch data set that yields the items of `scaler.batches` as tensors.
 
-    Each of the loader's workers, on each distributed rank, takes a share of the rows. `shard`
-    stands in for the rank and the number of ranks. Other arguments go to `batches`.
+    Give it to a `DataLoader` with `batch_size=None`, since its items are batches already. Each of
+    the loader's workers, on each distributed rank, takes its own share of the rows.
+
+    Args:
+        scaler: A fitted scaler.
+        source: Any source that `batches` takes. With workers, a path is best.
+        batch_size: The number of rows in a batch. The last may have fewer.
+        format: "numpy" gives a matrix, "dict" a tensor for each column, and "sparse" a COO matrix.
+        seed: The seed of the shuffle. It must be the same on every rank.
+        shard: `(index, count)`, to use in place of the rank and the number of ranks.
+        **arguments: Other arguments of `batches`, such as `shuffle`, `label` and `drop_last`. The
+            epoch comes from `set_epoch`.
+
+    >>> import polars as pl, streamscale as ss
+    >>> from torch.utils.data import DataLoader
+    >>> rows = pl.DataFrame({"x": [10, 15, 30], "y": [0, 1, 1]})
+    >>> dataset = Dataset(ss.fit(rows, ss.MinMax("x")), rows, 2, label="y")
+    >>> for features, labels in DataLoader(dataset, batch_size=None):
+    ...     print(features.tolist(), labels.tolist())
+    [[0.0], [0.25]] [0, 1]
+    [[1.0]] [1]
     """
 
     _epoch_owner: int | None = None  # The process that may write to `_epoch`.
@@ -51,7 +70,7 @@ class Dataset(IterableDataset):  # type: ignore[misc]
         options.one_of("format", format, "numpy", "dict", "sparse")
         if "epoch" in arguments:
             raise UsageError("A Dataset takes its epoch from set_epoch.")
-        signature(scaler.batches).bind_partial(**arguments)  # A slip would else show in a worker.
+        signature(scaler.batches).bind_partial(**arguments)  # Or a typo would show in a worker.
         self._batches = partial(
             scaler.batches, source, batch_size, format=format, seed=seed, **arguments
         )
@@ -62,7 +81,11 @@ class Dataset(IterableDataset):  # type: ignore[misc]
         _DATASETS[id(self)] = self
 
     def set_epoch(self, epoch: int) -> None:
-        """Call it before each epoch, on every rank, for another order of the rows."""
+        """Set the number of the next epoch. Call it on every rank, for another order of the rows.
+
+        Args:
+            epoch: A whole number, from 0.
+        """
         self._own_epoch()
         self._epoch.fill_(options.whole("epoch", epoch, 0))
 
@@ -85,7 +108,7 @@ class Dataset(IterableDataset):  # type: ignore[misc]
             )
 
     def __getstate__(self) -> dict[str, Any]:
-        """A worker that is spawned belongs to no process group, so it is told its rank."""
+        """Add the rank to the state, since a spawned worker belongs to no process group."""
         self._own_epoch()
         return vars(self) | {"_sender_rank": _rank(), "_epoch_owner": None}
 
@@ -98,7 +121,7 @@ class Dataset(IterableDataset):  # type: ignore[misc]
         return self._shard or _rank() or (is_spawned_worker and self._sender_rank) or (0, 1)
 
     def _own_epoch(self) -> None:
-        """Puts the epoch in memory that is shared with this copy's workers, and no other copy.
+        """Put the epoch in memory that is shared with this copy's workers, and no other copy.
 
         Persistent workers keep their first copy of the data set, so they must share it. Ranks must
         not, or one that ran ahead would change another's epoch.

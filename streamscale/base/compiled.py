@@ -24,7 +24,7 @@ def build(target: Path) -> bool:
     return target.exists()
 
 
-def load(signatures: dict[str, tuple[type, list[type]]]) -> ctypes.CDLL | None:
+def load(signatures: dict[str, tuple[type | None, list[type]]]) -> ctypes.CDLL | None:
     """Return the library, whose calls release the GIL, or None if none fits this machine."""
     try:
         library = ctypes.CDLL(str(LIBRARY))

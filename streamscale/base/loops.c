@@ -1,6 +1,6 @@
-/* The innermost loops. loops.py describes each one, and has its twin in NumPy.
+/* The innermost loops. loops.py describes each one, and has a NumPy version of it.
  *
- * The twins must give the same bits, so compile without fused multiply-adds or fast maths.
+ * Both versions must give the same bits, so compile without fused multiply-adds or fast maths.
  */
 
 #include <math.h>
@@ -8,7 +8,7 @@
 #include <stdint.h>
 #include <string.h>
 
-/* A second copy in wider registers, which the loader picks if the processor has them. */
+/* This compiles a second copy for AVX2, which the loader picks if the processor has it. */
 #if defined(__x86_64__) && defined(__GLIBC__)
 #define WIDE __attribute__((target_clones("avx2", "default")))
 #else
@@ -29,7 +29,7 @@ static inline double lanes_total(const double *x) {
     return ((x[0] + x[1]) + (x[2] + x[3])) + ((x[4] + x[5]) + (x[6] + x[7]));
 }
 
-WIDE static Spread survey_leaf(const double *values, int64_t count, double origin) {
+WIDE static Spread sum_leaf(const double *values, int64_t count, double origin) {
     double low[LANES], high[LANES], first[LANES] = {0}, second[LANES] = {0};
     for (int lane = 0; lane < LANES; lane++) low[lane] = INFINITY, high[lane] = -INFINITY;
     int64_t at = 0;
@@ -58,10 +58,10 @@ WIDE static Spread survey_leaf(const double *values, int64_t count, double origi
     return found;
 }
 
-/* In the order of `_KINDS` in loops.py. */
+/* These are in the order of `_KINDS` in loops.py. */
 typedef enum { FLOAT64, FLOAT32, INT64, INT32 } Kind;
 
-/* A stretch of up to LEAF values, as doubles. Those of another kind are copied into `room`. */
+/* Return up to LEAF values as doubles. Those of another kind are copied into `room`. */
 WIDE static const double *widened(const void *values, Kind kind, int64_t start, int64_t count,
                                   double *room) {
 #define WIDEN(type) \
@@ -75,12 +75,13 @@ WIDE static const double *widened(const void *values, Kind kind, int64_t start, 
     }
 }
 
-Spread survey(const void *values, int64_t count, Kind kind, int64_t start, double origin) {
+Spread sum_and_extremes(const void *values, int64_t count, Kind kind, int64_t start,
+                        double origin) {
     double room[LEAF];
-    if (count <= LEAF) return survey_leaf(widened(values, kind, start, count, room), count, origin);
+    if (count <= LEAF) return sum_leaf(widened(values, kind, start, count, room), count, origin);
     int64_t half = count / 2 / LANES * LANES;
-    Spread a = survey(values, half, kind, start, origin);
-    Spread b = survey(values, count - half, kind, start + half, origin);
+    Spread a = sum_and_extremes(values, half, kind, start, origin);
+    Spread b = sum_and_extremes(values, count - half, kind, start + half, origin);
     return (Spread){lesser(a.low, b.low), greater(a.high, b.high), a.first + b.first,
                     a.second + b.second};
 }
@@ -89,14 +90,14 @@ typedef struct {
     int64_t below, inside;
 } Sifted;
 
-/* Few values lie inside, so a stretch is first only counted, which needs no branch. */
+/* Few values lie inside, so each STEP values are first only counted, which needs no branch. */
 WIDE Sifted sift(const void *all, int64_t count, Kind kind, double low, double high,
                  double *inside) {
-    enum { STRETCH = LEAF / 2 };
+    enum { STEP = LEAF / 2 };
     Sifted found = {0, 0};
-    double room[STRETCH];
-    for (int64_t start = 0; start < count; start += STRETCH) {
-        int64_t size = start + STRETCH < count ? STRETCH : count - start, below = 0, up_to = 0;
+    double room[STEP];
+    for (int64_t start = 0; start < count; start += STEP) {
+        int64_t size = start + STEP < count ? STEP : count - start, below = 0, up_to = 0;
         const double *values = widened(all, kind, start, size, room);
         for (int64_t at = 0; at < size; at++) {
             below += values[at] < low;
@@ -112,7 +113,7 @@ WIDE Sifted sift(const void *all, int64_t count, Kind kind, double low, double h
     return found;
 }
 
-/* The next three give false rather than reach outside an array. */
+/* The next three return false rather than reach outside an array. */
 
 bool deal(const double *values, int64_t count, const int64_t *slots, int64_t *filled,
           int64_t slot_count, double *dealt) {
@@ -125,20 +126,20 @@ bool deal(const double *values, int64_t count, const int64_t *slots, int64_t *fi
     return true;
 }
 
-bool copy_runs(const double *source, int64_t source_count, const int64_t *from, double *target,
-               int64_t target_count, const int64_t *to, const int64_t *sizes, int64_t runs) {
+bool copy_runs(const double *source, int64_t source_count, const int64_t *from, double *into,
+               int64_t into_count, const int64_t *to, const int64_t *sizes, int64_t runs) {
     for (int64_t run = 0; run < runs; run++) {
         int64_t size = sizes[run];
         if (size < 0 || from[run] < 0 || from[run] > source_count - size) return false;
-        if (to[run] < 0 || to[run] > target_count - size) return false;
-        memcpy(target + to[run], source + from[run], size * sizeof *source);
+        if (to[run] < 0 || to[run] > into_count - size) return false;
+        memcpy(into + to[run], source + from[run], size * sizeof *source);
     }
     return true;
 }
 
 /* Rows are `width` bytes long. A row far from the last is slow to load, so it is asked for early. */
 bool take_rows(const char *source, int64_t source_rows, int64_t width, const int64_t *places,
-               int64_t count, char *target) {
+               int64_t count, char *taken) {
     enum { AHEAD = 24, LINE = 64, MOST_LINES = 4 };
     for (int64_t at = 0; at < count; at++)
         if (places[at] < 0 || places[at] >= source_rows) return false;
@@ -149,7 +150,27 @@ bool take_rows(const char *source, int64_t source_rows, int64_t width, const int
             for (int64_t byte = 0; byte < early; byte += LINE) __builtin_prefetch(row + byte);
             __builtin_prefetch(row + early - 1);
         }
-        memcpy(target + at * width, source + places[at] * width, width);
+        memcpy(taken + at * width, source + places[at] * width, width);
     }
     return true;
+}
+
+/* A value has `size` bytes, which is 4 or 8, and the rows of `dealt` are `width` bytes apart. */
+void deal_rows(const char *const *columns, int64_t column_count, int64_t size,
+               const uint8_t *piles, int64_t count, char *dealt, int64_t width) {
+    int64_t next[UINT8_MAX + 2] = {0}; /* It becomes the next free row of each pile. */
+    for (int64_t at = 0; at < count; at++) next[piles[at] + 1]++;
+    for (int pile = 0; pile < UINT8_MAX; pile++) next[pile + 1] += next[pile];
+    for (int64_t at = 0; at < count; at++) {
+        int64_t place = next[piles[at]]++;
+        char *row = dealt + place * width;
+        if (place + 1 < count) { /* There are too many piles for the processor to foresee this. */
+            __builtin_prefetch(row + width, 1);
+            __builtin_prefetch(row + width + column_count * size - 1, 1);
+        }
+        if (size == 8)
+            for (int64_t n = 0; n < column_count; n++) memcpy(row + 8 * n, columns[n] + 8 * at, 8);
+        else
+            for (int64_t n = 0; n < column_count; n++) memcpy(row + 4 * n, columns[n] + 4 * at, 4);
+    }
 }

@@ -1,10 +1,19 @@
-"""From a source to the items of `batches`: shard, read, shuffle and cut."""
+"""Transformed rows for the caller. This module makes `batches`; `frames` serves the other calls.
+
+A row takes these steps on its way to a batch:
+
+1. `shards` picks this shard's rows of the source's pieces, and reads and filters them.
+2. The `Projection` of a `formats.Format` transforms them, and the format packs them as `Rows`.
+3. `shuffle` mixes them, if it was asked to.
+4. `Feeder` cuts them into whole batches, and the format unpacks those.
+
+Steps 1 to 3 are *jobs*: lazy iterators, which the threads of a `workers.Prefetcher` advance.
+"""
 
 import secrets
 from collections.abc import Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
-from functools import cached_property
 from itertools import chain, islice
 from typing import Any, Self
 
@@ -15,7 +24,7 @@ from streamscale.errors import UsageError, shown
 from streamscale.feed.formats import Format
 from streamscale.feed.matrix import Rows
 from streamscale.feed.shards import PieceRows, Reader, Shard, share_of_pieces, share_of_stream
-from streamscale.feed.shuffle import Job, RandomStream, Shuffle, Window
+from streamscale.feed.shuffle import RandomStream, Shuffle, Window
 from streamscale.feed.workers import Prefetcher
 from streamscale.io.source import Source
 from streamscale.runtime.admission import MemoryEstimate, MemoryLimit
@@ -23,16 +32,16 @@ from streamscale.runtime.executor import Threads
 from streamscale.runtime.memory import allowed
 from streamscale.runtime.tuning import TUNING
 
-_SHARES, _WINDOWS, _ROWS = range(3)  # What each branch of the chance decides.
-_CHUNKS_A_THREAD = 4  # Those that it works on, and those that wait for the consumer.
+_SHARES, _WINDOWS, _ROWS = range(3)  # Each decision has its own child of the random stream.
+_TABLES_A_THREAD = 4  # Those that it works on, and those that wait for the consumer.
 
 
 @dataclass(frozen=True)
 class Schedule:
-    """Which rows come, in what order, and how many at a time. Without `chance`, in their own."""
+    """Which rows come, in what order, and how many at a time. `random` is None with no shuffle."""
 
     batch_size: int
-    chance: RandomStream | None
+    random: RandomStream | None
     shard: Shard | None
     drop_last: bool
     buffer_rows: int | None
@@ -48,7 +57,7 @@ class Schedule:
         drop_last: bool,
         buffer_rows: int | None,
     ) -> Self:
-        """Checks the options as the user gave them."""
+        """Check the options as the user gave them."""
         shuffle, drop_last = flag("shuffle", shuffle), flag("drop_last", drop_last)
         if shuffle and shard is not None and seed is None:
             raise UsageError(
@@ -56,171 +65,138 @@ class Schedule:
                 "not agree on who takes which rows."
             )
         seed = secrets.randbits(64) if seed is None else whole("seed", seed, 0, 2**64 - 1)
-        chance = RandomStream(seed) / whole("epoch", epoch, 0)
+        random = RandomStream(seed).child(whole("epoch", epoch, 0))
+        index, count = (0, 1) if shard is None else index_and_count(shard)
         return cls(
             whole("batch_size", batch_size, 1),
-            chance if shuffle else None,
-            _shard(shard, drop_last),
+            random if shuffle else None,
+            Shard(index, count, drop_last) if count > 1 else None,
             drop_last,
             None if buffer_rows is None else whole("buffer_rows", buffer_rows, 1, 2**40),
         )
 
 
 def index_and_count(given: object) -> tuple[int, int]:
-    """Checks the option `shard`."""
+    """Check the option `shard`."""
     if not (isinstance(given, tuple | list) and len(given) == 2):
         raise UsageError(f"shard takes (index, count), such as (0, 4), not {shown(given)}.")
     count = whole("The count of shards", given[1], 1)
     return whole("The shard's index", given[0], 0, count - 1), count
 
 
-def _shard(given: object, is_even: bool) -> Shard | None:
-    index, count = (0, 1) if given is None else index_and_count(given)
-    return Shard(index, count, is_even) if count > 1 else None
-
-
-@dataclass(frozen=True)
 class Feeder:
-    source: Source
-    form: Format
-    schedule: Schedule
-    threads: int | None
-    memory: int | None = None
+    """One epoch of a source's batches."""
 
-    def __iter__(self) -> Iterator[Any]:
-        """A budget lessens the threads, and what a shuffle holds. No row changes its place."""
-        allowance, a_thread = MemoryLimit.of(self.memory, allowed), self._thread_bytes
-        row = 16 * self._held_cells  # Twice its size, since freed rows are not all reused.
-        batch_rows = min(self.schedule.batch_size, self.source.rows or self._reader.rows)
-        besides = a_thread + row * batch_rows  # One more job is open than there are threads.
-        allowance.check(MemoryEstimate(a_thread + besides))
-        # Text may be wider than it looks. That is no reason to refuse, but one to hold less.
-        unseen = self.source.unmeasured_bytes(self.form.projection.reads)
-        swell = _CHUNKS_A_THREAD * unseen * self._chunk_rows
-        room, a_thread = max(allowance.room - besides - swell, 0), a_thread + swell
-        held_rows = self.schedule.buffer_rows or _default_buffer(self._held_cells)
-        buffer = 0 if self.schedule.chance is None else min(row * held_rows, room // 2)
-        wanted = self.threads or min(Threads().threads, TUNING.feeding_threads)
-        threads = max(min(wanted, (room - buffer) // a_thread), 1)
-        return self._items(threads, min(held_rows, max(room - threads * a_thread, 0) // row))
-
-    @property
-    def _chunk_rows(self) -> int:
-        return min(self._reader.rows, self.source.rows or self._reader.rows)
-
-    @property
-    def _thread_bytes(self) -> int:
-        rows = self._chunk_rows
-        reading = self.source.reading_bytes(self.form.projection.reads, rows)
-        return reading + _CHUNKS_A_THREAD * 8 * self._held_cells * rows + 1
-
-    def _items(self, threads: int, held_rows: int) -> Iterator[Any]:
-        size, ahead = self.schedule.batch_size, Prefetcher(threads)
-        shuffle = Shuffle(ahead, 8 * self._held_cells * held_rows, self._reader.rows // 2)
-        with closing(shuffle), closing(ahead):
-            for rows in _in_whole_batches(self._rows(ahead, shuffle), size):
-                if len(rows) >= size or not self.schedule.drop_last:
-                    yield from self.form.items(rows, size)
-
-    @cached_property
-    def _held_cells(self) -> int:
-        return max(self.source.row_cells(self.form.projection.reads), self.form.cells)
-
-    @cached_property
-    def _cells(self) -> int:
-        """Of a row. A narrow source counts whole, so that its order is one for every format."""
-        stored = self.source.stored_cells(self.source.schema)
-        return max(self._held_cells, min(stored, TUNING.narrow_cells))
-
-    @cached_property
-    def _buffer_rows(self) -> int:
-        return self.schedule.buffer_rows or _default_buffer(self._cells)
-
-    @cached_property
-    def _reader(self) -> Reader:
+    def __init__(self, source: Source, form: Format, schedule: Schedule) -> None:
+        self._source, self._form, self._schedule = source, form, schedule
+        self._reads, self._shard = form.projection.reads, schedule.shard
+        self._held_cells = max(source.row_cells(self._reads), form.cells)
+        # This width decides the order. A narrow row counts whole, so all formats get one order.
+        stored = min(source.stored_cells(source.schema), TUNING.narrow_cells)
+        self._cells = max(self._held_cells, stored)
         rows = min(TUNING.dealt_cells // self._cells, TUNING.dealt_rows)
-        return Reader(self.form.projection, max(rows, TUNING.fewest_rows))
+        self._reader = Reader(form.projection, max(rows, TUNING.fewest_rows))
+        self._shared_random = schedule.random and schedule.random.child(_SHARES)
 
-    @cached_property
-    def _piece_rows(self) -> int:
-        shard, rows = self.schedule.shard, self.source.rows
-        if shard is None or rows is None or self.schedule.chance is not None:
-            return self._reader.rows
-        short = rows // (shard.among * TUNING.pieces_a_shard)
-        return min(self._reader.rows, max(short, TUNING.fewest_rows))
+    def items(self, threads: int | None, memory: int | None) -> Iterator[Any]:
+        """Return the batches. A budget that is too small is refused here, before the first."""
+        wanted = threads or min(Threads().threads, TUNING.feeding_threads)
+        return self._items(*self._threads_and_buffer(wanted, MemoryLimit.of(memory, allowed)))
 
-    @cached_property
-    def _stream_rows(self) -> int:
-        """Its pieces are neighbours, so more of them would mix no better. They fill a buffer."""
-        if self.schedule.chance is None or not self.source.one_shot:
-            return self._reader.rows
-        pieces = -(-self._buffer_rows // self._reader.rows)
-        return max(self._buffer_rows // pieces, TUNING.fewest_rows)
+    def _threads_and_buffer(self, threads: int, limit: MemoryLimit) -> tuple[int, int]:
+        """Return the threads, and the rows of a shuffle's buffer, that fit. No row moves for it."""
+        source = self._source
+        rows = min(self._reader.rows, source.rows or self._reader.rows)
+        row_bytes = 16 * self._held_cells  # Twice its size, since freed rows are not all reused.
+        thread_bytes = source.reading_bytes(self._reads, rows) + 1
+        thread_bytes += _TABLES_A_THREAD * 8 * self._held_cells * rows
+        batch_bytes = row_bytes * min(self._schedule.batch_size, source.rows or self._reader.rows)
+        # One more job is open than there are threads.
+        limit.check(MemoryEstimate(2 * thread_bytes + batch_bytes))
+        # Text may be wider than it looks. That is no reason to refuse, but one to hold less.
+        thread_bytes += _TABLES_A_THREAD * source.unmeasured_bytes(self._reads) * rows
+        room = max(limit.room - thread_bytes - batch_bytes, 0)
 
-    def _rows(self, ahead: Prefetcher, shuffle: Shuffle) -> Iterator[Rows]:
-        is_sequence = self.source.is_sequential
-        if (chance := self.schedule.chance) is None:
-            return ahead.run(self._in_sequence() if is_sequence else self._in_order(ahead))
-        windows = self._of_sequence() if is_sequence else self._from_all_over(ahead, chance)
-        return shuffle(windows, self._own(chance / _ROWS))
+        buffer_rows = self._schedule.buffer_rows or _default_buffer(self._held_cells)
+        reserved = min(row_bytes * buffer_rows, room // 2) if self._schedule.random else 0
+        threads = max(min(threads, (room - reserved) // thread_bytes), 1)
+        return threads, min(buffer_rows, max(room - threads * thread_bytes, 0) // row_bytes)
 
-    def _in_order(self, ahead: Prefetcher) -> Iterator[Job]:
-        return map(self._job, self._excerpts(ahead))
+    def _items(self, threads: int, buffer_rows: int) -> Iterator[Any]:
+        size, prefetcher = self._schedule.batch_size, Prefetcher(threads)
+        shuffle = Shuffle(prefetcher, 8 * self._held_cells * buffer_rows, self._reader.rows // 2)
+        with closing(shuffle), closing(prefetcher):
+            for rows in _in_whole_batches(self._rows(prefetcher, shuffle), size):
+                if len(rows) >= size or not self._schedule.drop_last:
+                    yield from self._form.items(rows, size)
 
-    def _from_all_over(self, ahead: Prefetcher, chance: RandomStream) -> Iterator[Window]:
-        excerpts = list(self._excerpts(ahead))
-        sizes = [excerpt.rows for excerpt in excerpts]
+    def _rows(self, prefetcher: Prefetcher, shuffle: Shuffle) -> Iterator[Rows]:
+        is_sequential = self._source.is_sequential
+        if (random := self._schedule.random) is None:
+            if is_sequential:
+                jobs = self._jobs_of_stream(self._reader.rows)
+            else:
+                jobs = map(self._job, self._own_pieces(prefetcher))
+            return prefetcher.run(map(self._form.pack, job) for job in jobs)
+        index = self._shard.number if self._shard else 0
+        if is_sequential:
+            windows = self._windows_of_stream()
+        else:
+            windows = self._windows_of_pieces(prefetcher, random.child(_WINDOWS, index))
+        return shuffle(windows, self._form.pack, random.child(_ROWS, index))
+
+    def _job(self, piece: PieceRows) -> Iterator[pa.Table]:
+        return map(self._form.projection.transformed, self._reader.tables(piece))
+
+    def _own_pieces(self, prefetcher: Prefetcher) -> Iterable[PieceRows]:
+        rows, shard = self._reader.rows, self._shard
+        if shard is None:
+            return map(PieceRows, self._source.pieces(self._reads, rows))
+        if self._source.rows is not None and self._schedule.random is None:
+            short = self._source.rows // (shard.among * TUNING.pieces_a_shard)
+            rows = min(rows, max(short, TUNING.fewest_rows))
+        pieces = list(self._source.pieces(self._reads, rows))
+        counts = list(prefetcher.run(map(self._reader.count, pieces)))
+        return share_of_pieces(pieces, counts, shard, self._shared_random)
+
+    def _windows_of_pieces(self, prefetcher: Prefetcher, random: RandomStream) -> Iterator[Window]:
+        """Yield windows that each take their pieces from all over the source."""
+        pieces = list(self._own_pieces(prefetcher))
+        sizes = [piece.rows for piece in pieces]
         guess = _default_buffer(self._cells)  # For a dask partition, whose length is not known.
         count = count_of_windows([guess if size is None else size for size in sizes], self._cells)
-        for places in self._own(chance / _WINDOWS).hands(len(sizes), count):
-            jobs = [self._job(excerpts[place]) for place in places]
+        for places in random.stratified(len(sizes), count):
+            jobs = [self._job(pieces[place]) for place in places]
             yield Window(jobs, sum(sizes[place] or 0 for place in places) or None)
 
-    def _excerpts(self, ahead: Prefetcher) -> Iterable[PieceRows]:
-        pieces = self.source.pieces(self.form.projection.reads, self._piece_rows)
-        if (shard := self.schedule.shard) is None:
-            return map(PieceRows, pieces)
-        listed = list(pieces)
-        counts = list(ahead.run(map(self._reader.count, listed)))
-        return share_of_pieces(listed, counts, shard, self._shared_chance)
+    def _jobs_of_stream(self, rows: int) -> Iterator[Iterator[pa.Table]]:
+        """Return a job for each `rows` of a stream, which is read on the consumer's own thread.
 
-    def _in_sequence(self) -> Iterator[Job]:
-        """A stream is read on the consumer's thread, to which it may be bound."""
-        rows = self._stream_rows
-        excerpts = map(PieceRows, self.source.pieces(self.form.projection.reads, rows))
-        if (shard := self.schedule.shard) is None:
-            return map(self._job, excerpts)
-        tables = chain.from_iterable(map(self._reader.tables, excerpts))
-        own = share_of_stream(tables, rows, shard, self._shared_chance)
-        return (map(self._packed, [table]) for table in own)
+        A stream may be bound to that thread, as a database cursor is.
+        """
+        pieces = map(PieceRows, self._source.pieces(self._reads, rows))
+        if self._shard is None:
+            return map(self._job, pieces)
+        tables = chain.from_iterable(map(self._reader.tables, pieces))
+        own = share_of_stream(tables, rows, self._shard, self._shared_random)
+        return (map(self._form.projection.transformed, [table]) for table in own)
 
-    def _of_sequence(self) -> Iterator[Window]:
-        """One window for it all. A stream that may never end is mixed a buffer at a time."""
-        jobs = self._in_sequence()
-        if not self.source.one_shot:
-            yield Window(jobs, None)
+    def _windows_of_stream(self) -> Iterator[Window]:
+        """Yield one window or, for a stream that may never end, one for each buffer of rows."""
+        if not self._source.one_shot:
+            yield Window(self._jobs_of_stream(self._reader.rows), None)
             return
-        among = 1 if self.schedule.shard is None else self.schedule.shard.among
-        more = max(self._buffer_rows * among // self._stream_rows - 1, 0)
+        buffer_rows = self._schedule.buffer_rows or _default_buffer(self._cells)
+        # The pieces are neighbours, so shorter ones would mix no better. They just fill a buffer.
+        rows = max(buffer_rows // -(-buffer_rows // self._reader.rows), TUNING.fewest_rows)
+        shards = self._shard.among if self._shard else 1
+        jobs, more = self._jobs_of_stream(rows), max(buffer_rows * shards // rows - 1, 0)
         for first in jobs:
-            yield Window(chain([first], islice(jobs, more)), self._buffer_rows)
-
-    def _job(self, excerpt: PieceRows) -> Job:
-        return map(self._packed, self._reader.tables(excerpt))
-
-    def _packed(self, table: pa.Table) -> Rows:
-        return self.form.pack(self.form.projection.transformed(table))
-
-    @property
-    def _shared_chance(self) -> RandomStream | None:
-        return None if self.schedule.chance is None else self.schedule.chance / _SHARES
-
-    def _own(self, chance: RandomStream) -> RandomStream:
-        return chance / (0 if self.schedule.shard is None else self.schedule.shard.number)
+            yield Window(chain([first], islice(jobs, more)), buffer_rows)
 
 
 def count_of_windows(sizes: list[int], cells: int) -> int:
-    """One, unless each window would be vast and still have room for many of the longest piece.
+    """Return 1, unless each window would be vast and still hold many of the longest piece.
 
     The values are not consulted, since pieces can differ in ways that no statistic or sample shows.
     """
@@ -233,22 +209,22 @@ def _default_buffer(cells: int) -> int:
     return max(TUNING.shuffled_cells // cells, TUNING.fewest_rows)
 
 
-def _in_whole_batches(chunks: Iterable[Rows], size: int) -> Iterator[Rows]:
-    """Runs of whole batches, and then what is left. Only a batch that spans chunks is copied."""
+def _in_whole_batches(packed: Iterable[Rows], size: int) -> Iterator[Rows]:
+    """Yield multiples of `size` rows, and then the rest. Only a batch across a seam is copied."""
     begun: list[Rows] = []
     held = 0
-    for chunk in filter(len, chunks):
-        start = min(-held % size, len(chunk))
-        stop = len(chunk) - (len(chunk) - start) % size
+    for rows in filter(len, packed):
+        start = min(-held % size, len(rows))
+        stop = len(rows) - (len(rows) - start) % size
         if start:
-            begun.append(chunk[:start])
+            begun.append(rows[:start])
             held += start
         if held == size:
             yield Rows.joined(begun)
             begun, held = [], 0
         if start < stop:
-            yield chunk[start:stop]
-        if stop < len(chunk):
-            begun, held = [chunk[stop:]], len(chunk) - stop
+            yield rows[start:stop]
+        if stop < len(rows):
+            begun, held = [rows[stop:]], len(rows) - stop
     if begun:
         yield Rows.joined(begun)

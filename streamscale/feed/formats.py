@@ -1,11 +1,7 @@
-"""From a source's rows to the items of `batches`, in two stages.
+"""The formats of `batches`, each of which turns transformed tables into items in two stages.
 
-    form = Format.of("numpy", plan, source, where, columns, label=None, training=False, dtype=None)
-    rows = form.pack(form.projection(table))  # `table` has the columns `form.projection.reads`.
-    yield from form.items(Rows.joined([rows, ...]), 1024)
-
-`pack` gives `Rows`, which are cheap to hold and to shuffle: a block of indicators is still one
-column of codes. `items` spreads them out, a few batches at a time. Both are safe across threads.
+`pack` makes `Rows`, which are cheap to hold and to shuffle: a block of indicators is still one
+column of codes. `items` unpacks them, a few batches at a time. Both are safe across threads.
 """
 
 from abc import ABC, abstractmethod
@@ -34,46 +30,11 @@ from streamscale.io.source import Source
 from streamscale.io.writer.projection import Projection, chosen_columns
 from streamscale.runtime.tuning import TUNING
 
-
-def as_array(column: pl.Series, codes: Codes | None = None) -> Array:
-    """With `codes`, the rows of their embedding table. Lists give an array for each row."""
-    if not is_sequence(column.dtype):
-        return _flat(column, codes)
-    if isinstance(dtype := column.dtype, pl.Array):
-        gaps = pl.Series([[None] * dtype.size], dtype=dtype)
-        whole = column.zip_with(column.is_not_null(), gaps) if column.has_nulls() else column
-        values = as_array(Elements(whole).values.alias(column.name), codes)
-        return values.reshape(len(column), dtype.size, *values.shape[1:])
-    elements = Elements(column)
-    values = as_array(elements.values.alias(column.name), codes)
-    return np.fromiter(np.split(values, elements.lengths.cumsum()[:-1]), object, len(column))
-
-
-def is_whole(dtype: pl.DataType) -> bool:
-    """Whether NumPy's like of this type has no room for a missing value."""
-    return dtype.is_integer() or dtype == pl.Boolean
-
-
-def _flat(column: pl.Series, codes: Codes | None) -> Array:
-    if column.has_nulls() and is_whole(column.dtype) and not (codes and codes.has_nulls):
-        raise DataError(
-            f"Column {column.name!r} has missing values, which an array of {column.dtype} cannot "
-            "hold. Leave those rows out with where, or fill them with Impute."
-        )
-    if codes is not None:
-        values, nulls, _ = as_numbers(column)
-        rows = np.where(values < 0, values.astype(np.int64) + codes.table_rows, values)
-        return rows if nulls is None else np.where(nulls, codes.null_row, rows)
-    return (column.cast(pl.Float64) if column.dtype.is_decimal() else column).to_numpy(
-        writable=True
-    )
-
-
 FormatName: TypeAlias = Literal["polars", "arrow", "numpy", "sparse", "dict"]
 
 
 class Format(ABC):
-    """`projection` filters and transforms the source's tables. `names` are the features."""
+    """One kind of item. `projection` transforms the source's tables; `names` are the features."""
 
     def __init__(
         self,
@@ -121,7 +82,7 @@ class Format(ABC):
         training: bool | None,
         dtype: pl.DataType | None,
     ) -> "Format":
-        """`plan` is the one for serving, and `dtype` the type that the fit was asked for."""
+        """Return the format `name`. `plan` is the one for serving, and `dtype` is the fit's."""
         kind = _KINDS[options.one_of("format", name, *_KINDS)]
         if not isinstance(label, str | None):
             raise UsageError(f"label takes the name of a column, not {shown(label)}.")
@@ -132,20 +93,21 @@ class Format(ABC):
         """The size of a packed row, in cells of 8 bytes, if it has no text or lists."""
         return len(self.projection.schema)
 
-    def pack(self, table: pa.Table) -> Rows:
-        """`table` is from `projection`."""
-        return Rows(np.empty((len(table), 0)), table)
+    def pack(self, table: pa.Table, piles: Array | None = None) -> Rows:
+        """Pack a table from `projection`. With `piles`, its rows are sorted by them on the way."""
+        rows = Rows(np.empty((len(table), 0)), table)
+        return rows if piles is None else rows.by_pile(piles)
 
     def items(self, rows: Rows, size: int) -> Iterator[Any]:
-        """Batches of `size`, the last perhaps shorter."""
+        """Yield batches of `size` rows, the last perhaps shorter."""
         step = size * max(self._rows_at_once // size, 1)
         for start in range(0, len(rows), step):
             some = rows[start : start + step]
             features = self._features(some)
             labels = None if self.label is None else self._labels(some.table.select([self.label]))
             for first in range(0, len(some), size):
-                batch = self._cut(features, span := slice(first, first + size))
-                yield batch if labels is None else (batch, labels[span])
+                batch = self._cut(features, own := slice(first, first + size))
+                yield batch if labels is None else (batch, labels[own])
 
     @property
     def _rows_at_once(self) -> int:
@@ -153,24 +115,26 @@ class Format(ABC):
 
     @abstractmethod
     def _passing(self, names: list[str], chosen: set[str] | None) -> Collection[str]:
-        """Those of the source's columns that come out if no step takes them."""
+        """Return those of the source's columns that come out if no step takes them."""
 
     @abstractmethod
-    def _prepare(self, features: Graph, dtype: pl.DataType | None) -> None: ...
+    def _prepare(self, features: Graph, dtype: pl.DataType | None) -> None:
+        """Set up what `_features` needs, given the graph that makes the features."""
 
     @abstractmethod
-    def _features(self, rows: Rows) -> Any: ...
+    def _features(self, rows: Rows) -> Any:
+        """Unpack the features of several batches, which `_cut` then divides."""
 
     def _labels(self, column: pa.Table) -> Any:
-        return as_array(to_polars(column).to_series())
+        return _as_array(to_polars(column).to_series())
 
-    def _cut(self, features: Any, span: slice) -> Any:
-        return features[span]
+    def _cut(self, features: Any, rows: slice) -> Any:
+        return features[rows]
 
 
 class _Dense(Format):
-    def pack(self, table: pa.Table) -> Rows:
-        return self._matrix.pack(table, [] if self.label is None else [self.label])
+    def pack(self, table: pa.Table, piles: Array | None = None) -> Rows:
+        return self._matrix.pack(table, [] if self.label is None else [self.label], piles)
 
     @property
     def _rows_at_once(self) -> int:
@@ -236,19 +200,19 @@ class _Arrays(_Polars):
         self._floats = {
             x.name: with_elements(x.dtype, pl.Float64())
             for x in features.outputs
-            if x.role == "value" and is_whole(element_type(x.dtype))
+            if x.role == "value" and _is_whole(element_type(x.dtype))
         }
 
     def _features(self, rows: Rows) -> Any:
         return {
-            x.name: as_array(x.cast(self._floats.get(x.name, x.dtype)), self._codes.get(x.name))
+            x.name: _as_array(x.cast(self._floats.get(x.name, x.dtype)), self._codes.get(x.name))
             for x in super()._features(rows)
         }
 
     _labels = Format._labels
 
-    def _cut(self, features: Any, span: slice) -> Any:
-        return {name: values[span] for name, values in features.items()}
+    def _cut(self, features: Any, rows: slice) -> Any:
+        return {name: values[rows] for name, values in features.items()}
 
 
 _KINDS: dict[str, type[Format]] = {
@@ -258,3 +222,37 @@ _KINDS: dict[str, type[Format]] = {
     "sparse": _Sparse,
     "dict": _Arrays,
 }
+
+
+def _as_array(column: pl.Series, codes: Codes | None = None) -> Array:
+    """Return a column as an array. Codes become rows of an embedding table, and lists arrays."""
+    if not is_sequence(column.dtype):
+        return _flat(column, codes)
+    if isinstance(dtype := column.dtype, pl.Array):
+        gaps = pl.Series([[None] * dtype.size], dtype=dtype)
+        whole = column.zip_with(column.is_not_null(), gaps) if column.has_nulls() else column
+        values = _as_array(Elements(whole).values.alias(column.name), codes)
+        return values.reshape(len(column), dtype.size, *values.shape[1:])
+    elements = Elements(column)
+    values = _as_array(elements.values.alias(column.name), codes)
+    return np.fromiter(np.split(values, elements.lengths.cumsum()[:-1]), object, len(column))
+
+
+def _is_whole(dtype: pl.DataType) -> bool:
+    """Return whether NumPy's version of this type has no room for a missing value."""
+    return dtype.is_integer() or dtype == pl.Boolean
+
+
+def _flat(column: pl.Series, codes: Codes | None) -> Array:
+    if column.has_nulls() and _is_whole(column.dtype) and not (codes and codes.has_nulls):
+        raise DataError(
+            f"Column {column.name!r} has missing values, which an array of {column.dtype} cannot "
+            "hold. Leave those rows out with where, or fill them with Impute."
+        )
+    if codes is not None:
+        values, nulls, _ = as_numbers(column)
+        rows = np.where(values < 0, values.astype(np.int64) + codes.table_rows, values)
+        return rows if nulls is None else np.where(nulls, codes.null_row, rows)
+    return (column.cast(pl.Float64) if column.dtype.is_decimal() else column).to_numpy(
+        writable=True
+    )

@@ -21,7 +21,10 @@ from streamscale.io.source import Hints, check_distinct
 
 @dataclass(frozen=True)
 class Application:
-    """`orders` are the lists of names that an array's columns may stand for, told by width."""
+    """`transform`: a plan that applies to any kind of data, and returns the same kind.
+
+    `orders` are the lists of names that an array's columns may stand for. Its width picks one.
+    """
 
     plan: Plan
     orders: Sequence[Sequence[str]]
@@ -100,13 +103,13 @@ class Application:
         return result
 
     def _series(self, series: Any) -> Any:
-        """A lone column needs no name if the scaler has only one."""
+        """Transform a series, whose name does not matter if the scaler takes only one column."""
         name = self.orders[0][0] if len(self.orders[0]) == 1 else series.name
         result = self(series.to_frame(name))
         return result[result.columns[0]] if result.shape[1] == 1 else result
 
     def _pandas(self, frame: Any, types: Any = None) -> Any:
-        """`types` fixes those of the computed columns, which otherwise depend on having nulls."""
+        """Transform a frame. Without `types`, a computed column's type depends on its nulls."""
         import pandas as pd
 
         labels = {str(label): label for label in frame.columns}
@@ -134,7 +137,7 @@ class Application:
 
 
 def named_columns(array: Any, orders: Sequence[Sequence[str]]) -> pl.DataFrame:
-    """A vector is one row, unless the scaler takes only one column."""
+    """Return an array as a frame. A vector is one row, unless the scaler takes only one column."""
     if array.dtype.names:
         return from_numpy(array)
     matrix = array[:, None] if array.ndim == 1 and len(orders[0]) == 1 else np.atleast_2d(array)
@@ -148,7 +151,7 @@ def named_columns(array: Any, orders: Sequence[Sequence[str]]) -> pl.DataFrame:
 
 
 def _to_pandas(frame: pl.DataFrame, types: Any) -> Any:
-    """A gap would make pandas turn whole numbers into floats, which cannot tell long ids apart."""
+    """Convert a frame. Long ids with gaps stay integers, since floats could not tell them apart."""
     result = frame.to_pandas(types_mapper=types)
     for column in frame:
         is_at_risk = column.dtype in (pl.Int64, pl.UInt64) and column.has_nulls()
@@ -159,7 +162,7 @@ def _to_pandas(frame: pl.DataFrame, types: Any) -> Any:
 
 @cache
 def _nullable() -> dict[pa.DataType, Any]:
-    """Not for UInt8, the type of indicators, which have no gaps."""
+    """Return pandas' nullable types. UInt8 is left out, since indicators have no gaps."""
     import pandas as pd
 
     names = ["Int8", "Int16", "Int32", "Int64", "UInt16", "UInt32", "UInt64"]

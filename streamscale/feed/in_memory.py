@@ -27,7 +27,10 @@ from streamscale.runtime.forks import check_threads
 
 
 class Matrices:
-    """`dtype` is the type that the fit was asked for, and `orders` are as in `Application`."""
+    """`to_matrix`: the features of a frame, a record or a list of records, as one matrix.
+
+    `dtype` is the type that the fit was asked for, and `orders` are as in `Application`.
+    """
 
     def __init__(
         self, plan: Plan, dtype: pl.DataType | None, orders: Sequence[Sequence[str]]
@@ -41,7 +44,7 @@ class Matrices:
         return self._outputs.dtype
 
     def dense(self, data: Any, training: bool | None) -> Array:
-        """Of the outputs alone."""
+        """Return the matrix of the steps' outputs alone."""
         layout = self._outputs
         if is_instance(data, "pandas", "Series") and all(x in data.index for x in layout.reads):
             data = dict(data)  # It is a row of a frame.
@@ -58,7 +61,7 @@ class Matrices:
         return layout.matrix.dense(layout.of_frame(frame, training))
 
     def sparse(self, data: Any, training: bool | None) -> Any:
-        """Of all but the targets that `transform` gives for a frame, in the same order."""
+        """Return the matrix of all that `transform` gives for a frame, except the targets."""
         check_threads()
         check_clocks(self._plan.graph, partial(hidden_zone_in, data))
         frame = _as_polars(data, list(map(str, data.columns)))
@@ -79,7 +82,7 @@ class Matrices:
 
 
 class _MatrixPlan:
-    """`columns` are the plan's outputs, perhaps among raw columns that pass through.
+    """A plan that packs `columns`: its outputs, perhaps among raw columns that pass through.
 
     The data must have the columns `reads`. Those of `may_read` give it out-of-fold values.
     """
@@ -99,7 +102,7 @@ class _MatrixPlan:
         return self.matrix.pack(plan.frame(frame).to_arrow())
 
     def of_records(self, records: Sequence[Mapping[str, Any]], training: bool | None) -> Array:
-        """As in `transform_row`, a field may be an integer in one and a float in the next."""
+        """Return the matrix of records. A field may be an integer in one and a float in another."""
         names = [*self.reads, *self.may_read]
         made = [
             self._row({name: x[name] for name in names if name in x}, training) for x in records
@@ -112,7 +115,7 @@ class _MatrixPlan:
 
 
 def _as_polars(data: Any, names: list[str], optional: Sequence[str] = ()) -> pl.DataFrame:
-    """Just these columns, so that the others can be of any type and have any name."""
+    """Convert just these columns, so that the others can be of any type and have any name."""
 
     def chosen(available: Collection[str]) -> list[str]:
         require(names, available)

@@ -12,16 +12,16 @@ import pyarrow as pa
 from streamscale.backends.eager.values import Numbers, as_numbers, from_arrow, is_plain_number
 from streamscale.base.arrays import Array, offsets_of
 from streamscale.base.arrow import taken, to_polars
-from streamscale.base.loops import take_rows
+from streamscale.base.loops import deal_rows, stack_columns, take_rows
 from streamscale.errors import needing_extra
 from streamscale.graph import Indicators, Node
-from streamscale.runtime.tuning import TUNING
 
 
 @dataclass(frozen=True)
 class Rows:
-    """The `numbers` of a matrix lie row by row, so that a shuffle moves each row in one copy.
+    """Packed rows, which are cheap to hold and to shuffle.
 
+    `numbers` has a matrix's plain columns, row by row, so that a shuffle moves a row in one copy.
     `table` has the rest: the codes of indicators, the label, and any column of a frame.
     """
 
@@ -29,26 +29,33 @@ class Rows:
     table: pa.Table
 
     @staticmethod
-    def joined(parts: Sequence["Rows"]) -> "Rows":
-        """One or more, end to end, in memory that `take` can index directly."""
-        table = pa.concat_tables([part.table for part in parts]).combine_chunks()
-        return Rows(np.concatenate([part.numbers for part in parts]), table)
+    def joined(batches: Sequence["Rows"]) -> "Rows":
+        """Join one or more end to end, in memory that `take` can index directly."""
+        table = pa.concat_tables([rows.table for rows in batches]).combine_chunks()
+        return Rows(np.concatenate([rows.numbers for rows in batches]), table)
 
     def __len__(self) -> int:
         return len(self.numbers)
 
-    def __getitem__(self, span: slice) -> "Rows":
-        """A view."""
-        return Rows(self.numbers[span], self.table[span])
+    def __getitem__(self, rows: slice) -> "Rows":
+        """Return a view of these rows."""
+        return Rows(self.numbers[rows], self.table[rows])
 
     def take(self, places: Array) -> "Rows":
-        """A copy."""
+        """Return a copy of these rows."""
         table = taken(self.table, places) if self.table.num_columns else self.table
         return Rows(take_rows(self.numbers, places), table)
 
+    def by_pile(self, piles: Array) -> "Rows":
+        """Return a copy that is sorted stably by `piles`, which has a byte for each row."""
+        return self.take(piles.argsort(kind="stable"))
+
 
 class Matrix:
-    """The columns `names`, of which those that `blocks` make arrive as codes."""
+    """The layout of a matrix with the columns `names`.
+
+    Each of `blocks` is a node that makes a block of indicators, which arrives as a column of codes.
+    """
 
     def __init__(self, names: Sequence[str], blocks: Sequence[Node], dtype: pl.DataType) -> None:
         self.width, self.dtype = len(names), np.dtype("f4" if dtype == pl.Float32 else "f8")
@@ -58,19 +65,16 @@ class Matrix:
         self.plain = [name for name in names if name not in indicators]
         self._places = np.array([places[name] for name in self.plain], np.int32)
         starts = np.flatnonzero(np.diff(self._places, prepend=-2) > 1).tolist()
-        self._runs = list(pairwise([*starts, len(self.plain)]))  # Of neighbours in the matrix.
+        self._runs = list(pairwise([*starts, len(self.plain)]))  # Plain columns that adjoin.
 
     @np.errstate(over="ignore")
-    def pack(self, table: pa.Table, also: Sequence[str] = ()) -> Rows:
-        """The columns named in `also` stay beside the codes."""
+    def pack(self, table: pa.Table, also: Sequence[str] = (), piles: Array | None = None) -> Rows:
+        """Pack a table, keeping the columns `also` beside the codes. `piles` is as in `by_pile`."""
         columns = [_floats(_numbers_in(table, name)) for name in self.plain]
-        numbers = np.empty((len(table), len(columns)), self.dtype)
-        step = max(TUNING.tile_cells // max(len(columns), 1), 1024)
-        for start in range(0, len(table), step):
-            tile = numbers[start : start + step]
-            for place, column in enumerate(columns):
-                tile[:, place] = column[start : start + step]
-        return Rows(numbers, table.select([*self._blocks, *also]))
+        rest = table.select([*self._blocks, *also])
+        if piles is None:
+            return Rows(stack_columns(columns, len(table), self.dtype), rest)
+        return Rows(deal_rows(columns, piles, self.dtype), _table_by_pile(rest, piles))
 
     def dense(self, rows: Rows) -> Array:
         if not self._blocks:
@@ -85,7 +89,7 @@ class Matrix:
         return matrix
 
     def of_records(self, records: Sequence[Mapping[str, Any]]) -> Array:
-        """The dense matrix of transformed records. It needs no Polars, so it works after a fork."""
+        """Return the matrix of transformed records. It uses no Polars, so works after a fork."""
         matrix = np.zeros((len(records), self.width), self.dtype)
         numbers = np.array([[row[name] for name in self.plain] for row in records], self.dtype)
         matrix[:, self._places] = numbers.reshape(len(records), len(self.plain))
@@ -97,7 +101,7 @@ class Matrix:
         return matrix
 
     def sparse(self, rows: Rows) -> Any:
-        """NaN is stored, and zero is not."""
+        """Return a CSR matrix, which stores NaN but not zero."""
         csr, shape = csr_matrix(), (len(rows), self.width)
         starts = np.arange(len(rows) + 1) * len(self.plain)
         parts = [csr((rows.numbers.flatten(), np.tile(self._places, len(rows)), starts), shape)]
@@ -109,7 +113,7 @@ class Matrix:
         return _sum(parts)
 
     def _ones(self, rows: Rows, block: str) -> tuple[Array, Array]:
-        """The row and the column of each 1, in order."""
+        """Return the row and the column of each 1 in a block, in order."""
         (codes, nulls, elements), places = _numbers_in(rows.table, block), self._blocks[block]
         is_one, columns = _columns_of(codes, places)
         (found,) = (is_one if nulls is None else is_one & ~nulls).nonzero()
@@ -119,21 +123,25 @@ class Matrix:
         return cells // self.width, cells % self.width
 
 
+def _table_by_pile(table: pa.Table, piles: Array) -> pa.Table:
+    return taken(table, piles.argsort(kind="stable")) if table.num_columns else table
+
+
 def _columns_of(codes: Array, places: Array) -> tuple[Array, Array]:
-    """Whether each code has a column, and which. A user's step may give any number as a code."""
+    """Return whether each code has a column, and which. A user's step may give any number."""
     held = np.where((codes >= 0) & (codes < len(places)), codes, 0).astype(np.intp)
     columns = places.take(held)
     return (held == codes) & (columns >= 0), columns
 
 
 def _sum(parts: Sequence[Any]) -> Any:
-    """By halves, since each addition copies both sides."""
+    """Add sparse matrices by halves, since each addition copies both sides."""
     half = len(parts) // 2
     return _sum(parts[:half]) + _sum(parts[half:]) if half else parts[0]
 
 
 def _places_by_code(block: Node, places: dict[str, int]) -> Array:
-    """A code that has no column is at -1."""
+    """Return the matrix column of each code, or -1 for a code that has none."""
     assert isinstance(block.operation, Indicators)
     by_code = np.full(len(block.operation.names), -1, np.int32)
     by_code[[code for code, _ in block.operation.named()]] = [places[x.name] for x in block.outputs]
@@ -154,6 +162,6 @@ def _numbers_in(table: pa.Table, name: str) -> Numbers:
 
 
 def _floats(numbers: Numbers) -> Array:
-    """With NaN for null."""
+    """Return the values, with NaN for null."""
     values, nulls, _ = numbers
     return values if nulls is None else np.where(nulls, np.nan, values)

@@ -24,7 +24,10 @@ _STEP = 2  # Items to a task. With two, a job of one item is seen to end in the 
 
 
 class Prefetcher:
-    """Tasks are short, and only the consumer submits them, so none waits for it or outlives it."""
+    """Threads that advance jobs, which are lazy iterators, a little ahead of their consumer.
+
+    Tasks are short, and only the consumer submits them, so none waits for it or outlives it.
+    """
 
     def __init__(self, threads: int) -> None:
         self._own: set[int] = set()
@@ -38,7 +41,7 @@ class Prefetcher:
         self._pool.shutdown(wait=get_ident() not in self._own, cancel_futures=True)
 
     def run(self, jobs: Iterable[Iterator[Item]], *, in_order: bool = True) -> Iterator[Item]:
-        """The items of each job, one job after another, or else with the jobs taking turns."""
+        """Yield each job's items, one job after another, or else with the jobs taking turns."""
         waiting = _with_failure_last(jobs)
         running: deque[tuple[Iterator[Item], Future[Any]]] = deque()
         try:
@@ -61,7 +64,7 @@ class Prefetcher:
 
 
 def _step(job: Iterator[Item]) -> tuple[deque[Item], Exception | None]:
-    """What came before an error is still handed on."""
+    """Return a job's next items, and the error that came after them, if any."""
     items: deque[Item] = deque()
     try:
         items.extend(islice(job, _STEP))
@@ -71,7 +74,7 @@ def _step(job: Iterator[Item]) -> tuple[deque[Item], Exception | None]:
 
 
 def _with_failure_last(jobs: Iterable[Iterator[Item]]) -> Iterator[Iterator[Item]]:
-    """An error in making the jobs waits for its turn, behind the jobs that were made."""
+    """Yield the jobs. An error in making them becomes a last job, so that it waits its turn."""
     try:
         yield from jobs
     except Exception as error:
@@ -129,7 +132,7 @@ class Relay:
 
 
 def serve(descriptor: int) -> None:
-    """Send each item and then None, or else the error. Stops quietly if nobody listens."""
+    """Send each item and then None, or else the error. Stop quietly if nobody listens."""
     with suppress(BrokenPipeError, KeyboardInterrupt), Connection(descriptor) as parent:
         function, arguments = parent.recv()
         try:

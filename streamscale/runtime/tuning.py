@@ -59,7 +59,6 @@ class Tuning:
     open_columns: int = 200  # Each holds a page and a dictionary: up to 2 MB.
     pandas_rows: int = 1 << 17  # Converted at once, so that a frame is never copied whole.
     # Feeding.
-    tile_cells: int = 1 << 15  # Columns become rows a tile at a time, within the cache.
     spread_cells: int = 1 << 19  # Made into a matrix at once, and then cut into batches.
     # Executors.
     feeding_threads: int = 4  # By default. More would only hold more rows ahead of one consumer.

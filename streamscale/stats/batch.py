@@ -16,7 +16,7 @@ from streamscale.base.arrays import Array, blocks_of, offsets_of
 from streamscale.base.arrow import contiguous
 from streamscale.base.columns import Elements, frame_of, holds_numbers, is_sequence, unnamed
 from streamscale.base.keys import PerSlot, Slots, factorize, unlocked_property
-from streamscale.base.loops import copy_runs, deal, survey
+from streamscale.base.loops import copy_runs, deal, sum_and_extremes
 from streamscale.errors import DataError
 from streamscale.graph import Column
 from streamscale.runtime.tuning import even_size
@@ -51,7 +51,7 @@ class Deviations(NamedTuple):
         if origin is None:
             few = np.sort(np.concatenate([block[:: count // 64 + 1] for block in blocks]))
             origin = np.float64(few[len(few) // 2] if len(few) else 0)
-        found = [survey(block, origin) for block in blocks if len(block)]
+        found = [sum_and_extremes(block, origin) for block in blocks if len(block)]
         lows, highs, firsts, seconds = np.array([(np.inf, -np.inf, 0, 0), *found]).T
         offset, square = (sums.cumsum()[-1] / max(count, 1) for sums in (firsts, seconds))
         return cls(lows.min(), highs.max(), origin, offset, square - offset * offset)

@@ -1,4 +1,4 @@
-"""The compiled loops and their twins in NumPy give the same bits."""
+"""The compiled loops and their NumPy versions give the same bits."""
 
 import math
 import shutil
@@ -33,12 +33,12 @@ def both(monkeypatch):
 
 
 @pytest.mark.parametrize("dtype", [np.float64, np.float32, np.int64, np.int32, np.uint64, np.int8])
-def test_survey(both, dtype):
+def test_sum_and_extremes(both, dtype):
     random = np.random.default_rng(0)
     largest = 1e9 if np.dtype(dtype).kind == "f" else np.iinfo(dtype).max * 0.9
     blocks = [random.uniform(0, largest, size).astype(dtype) for size in SIZES]
     blocks.append(blocks[-1][::3])
-    in_c, in_numpy = both(lambda: [loops.survey(block, 1 / 3) for block in blocks])
+    in_c, in_numpy = both(lambda: [loops.sum_and_extremes(block, 1 / 3) for block in blocks])
     assert in_c == in_numpy
     for block, found in zip(blocks, in_c, strict=True):
         assert (found.low, found.high) == (float(block.min()), float(block.max()))
@@ -47,9 +47,9 @@ def test_survey(both, dtype):
 
 @pytest.mark.parametrize("odd", [[np.nan], [np.inf], [-np.inf], [np.inf, -np.inf], [1e308, -1e308]])
 @pytest.mark.parametrize("place", [0, 77, 299])
-def test_survey_of_values_that_are_not_finite(both, odd, place):
+def test_sum_and_extremes_of_values_that_are_not_finite(both, odd, place):
     values = np.insert(np.arange(299.0), place, odd)
-    in_c, in_numpy = both(lambda: loops.survey(values, 5.0))
+    in_c, in_numpy = both(lambda: loops.sum_and_extremes(values, 5.0))
     np.testing.assert_array_equal(in_c, in_numpy)
     np.testing.assert_array_equal(in_c[:2], [values.min(), values.max()])
 
@@ -120,3 +120,16 @@ def test_take_rows(both, dtype, width):
             np.testing.assert_array_equal(taken, some[places], strict=True)
     with pytest.raises(IndexError):
         loops.take_rows(np.ones((50, 2)), np.array([50]))
+
+
+@pytest.mark.parametrize("dtype", [np.dtype("f8"), np.dtype("f4")])
+@pytest.mark.parametrize(("rows", "width"), [(0, 3), (50, 0), (1, 1), (5000, 10), (700, 37)])
+def test_deal_rows(both, dtype, rows, width):
+    random = np.random.default_rng(0)
+    kinds = ["f8", "f4", "i8", "u1", "?"]
+    columns = [(99 * random.random(2 * rows)).astype(kinds[n % 5])[::2] for n in range(width)]
+    piles = random.integers(256, size=rows, dtype=np.uint8)
+    order = sorted(range(rows), key=piles.__getitem__)
+    expected = np.array([x[order].astype(dtype) for x in columns], dtype).reshape(width, rows).T
+    for dealt in both(lambda: loops.deal_rows(columns, piles, dtype)):
+        np.testing.assert_array_equal(dealt, expected, strict=True)

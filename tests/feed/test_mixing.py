@@ -127,7 +127,7 @@ def test_a_shard_has_a_fair_part_of_each_class_and_reads_few_pieces(counts):
     ends, taken = np.cumsum(counts), np.zeros(len(counts), int)
     for index in range(8):
         share = share_of_pieces(range(len(counts)), counts, Shard(index, 8, False), RandomStream(0))
-        places, rows = np.array([(excerpt.piece, excerpt.rows) for excerpt in share]).T
+        places, rows = np.array([(own.piece, own.rows) for own in share]).T
         taken[places] += rows
         classes = (ends[places] - 1) * CLASSES // ends[-1]
         whole = np.bincount((ends - 1) * CLASSES // ends[-1], counts)

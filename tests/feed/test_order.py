@@ -113,8 +113,8 @@ def test_the_order_depends_on_seed_and_epoch_alone(tmp_path):
 def test_the_order_is_the_same_on_every_machine():
     rows = pl.DataFrame({"id": range(1000)})
     order = ids(rows, shuffle=True, seed=0, shard=(1, 2), buffer_rows=200)
-    assert order[:6] == [736, 633, 629, 254, 584, 367]
-    assert RandomStream(0).order(100_000)[:3].tolist() == [2115, 32594, 70352]
+    assert order[:6] == [915, 960, 143, 805, 916, 339]
+    assert RandomStream(0).permutation(100_000)[:3].tolist() == [2115, 32594, 70352]
 
 
 def test_a_shard_has_other_rows_each_epoch_from_all_over_the_lake(tmp_path):
