@@ -1,4 +1,4 @@
-"""A graph as a lazy Polars plan. Every expression is elementwise, so the plan streams."""
+"""The backend for lazy Polars frames. Every expression is elementwise, so the query streams."""
 
 import operator
 from collections import Counter
@@ -18,7 +18,7 @@ from streamscale.graph.signatures import conversions, group_keys, result_types
 
 
 class _Expression(NamedTuple):
-    """`depth` counts the `with_columns` that must come before it."""
+    """A column's expression. `depth` counts the `with_columns` that must come before it."""
 
     expr: pl.Expr
     dtype: pl.DataType
@@ -26,6 +26,7 @@ class _Expression(NamedTuple):
 
 
 def apply(graph: op.Graph, kernels: Kernels, data: pl.LazyFrame | pl.DataFrame) -> pl.LazyFrame:
+    """Return the query that transforms the data."""
     frame, is_held = data.lazy(), isinstance(data, pl.DataFrame)
     schema = frame.collect_schema()
     layout = graph.layout(schema.names())
@@ -103,7 +104,7 @@ def _indicators(indicators: op.Indicators, x: pl.Expr, result: pl.DataType) -> l
 
 
 def _beside(x: pl.Expr, divisor: float) -> pl.Expr:
-    """A column that holds `divisor` wherever the float64 `x` has a value.
+    """Return a column that holds `divisor` wherever the float64 `x` has a value.
 
     Polars divides a batch by a literal through its reciprocal, but a single row truly, and the
     last bit differs. It always divides truly by a column, and this is the cheapest to make.
@@ -113,7 +114,7 @@ def _beside(x: pl.Expr, divisor: float) -> pl.Expr:
 
 
 def _by_kernel(kernel: Kernel, inputs: list[pl.Expr], dtypes: list[pl.DataType]) -> pl.Expr:
-    """Several outputs come as the fields of one struct.
+    """Return an expression that calls a kernel. Several outputs come as one struct.
 
     Lookups come this way too, since Polars' own would rebuild their tables for each batch.
     """

@@ -1,4 +1,4 @@
-"""A graph made ready to run on Polars frames and Arrow tables."""
+"""A graph that is ready to run on Polars frames and Arrow tables."""
 
 from collections.abc import Callable, Collection
 from dataclasses import replace
@@ -27,29 +27,29 @@ from streamscale.graph.inverse import inverse
 from streamscale.graph.labels import without_targets
 from streamscale.graph.signatures import Conversion, conversions
 
-_THREADED_ROWS = 1 << 16  # From here on, Polars' threads repay the planning of a query.
+_THREADED_ROWS = 1 << 16  # With this many rows, Polars' threads repay planning a query.
 
 
 class _Variant(NamedTuple):
-    """What a graph with targets needs to know of the data and the call."""
+    """The facts about the data and the call that decide how a graph with targets runs."""
 
-    absent: frozenset[str]  # The targets that the data lacks.
+    absent: frozenset[str]  # The data lacks these targets.
     is_out_of_fold: bool
     is_checked: bool
 
 
 class _Binding(NamedTuple):
-    """A graph, checked against one schema. Positions past its columns are the graph's outputs."""
+    """A graph's positions in one schema. Those past its last column are the graph's outputs."""
 
     schema: object
     reads: list[int]
     conversions: dict[int, Conversion]
     layout: list[int]
-    bare: Collection[int] = ()  # The columns of a table that need nothing but their numbers.
+    bare: Collection[int] = ()  # These columns of a table are read straight from their buffers.
 
 
 class FoldAudit(NamedTuple):
-    """A `LeakCheck` node, what makes its target, and whether the folds say much of that."""
+    """A `LeakCheck` node, the graph of its target, and whether the folds reveal the target."""
 
     check: Node
     target: Graph
@@ -57,7 +57,7 @@ class FoldAudit(NamedTuple):
 
 
 class Targets(NamedTuple):
-    """The columns of the data that make a target. `audit` is given those that a graph makes."""
+    """The columns of the data that make a target. `audit` takes the columns that a graph makes."""
 
     names: frozenset[str] = frozenset()
     audit: Callable[[Collection[Column]], FoldAudit | None] = lambda _: None
@@ -67,9 +67,10 @@ _NO_TARGETS = Targets()
 
 
 class Plan:
-    """Columns that only pass through are never converted, so they keep their types.
+    """A graph with its kernels, which transforms frames and tables.
 
-    `unchecked` is `graph` without any `LeakCheck`, and `served` is that without any fold.
+    Columns that only pass through are never converted, so they keep their types. `unchecked` is
+    `graph` without any `LeakCheck`, and `served` is that without any fold.
     """
 
     def __init__(
@@ -85,7 +86,7 @@ class Plan:
         return Plan, (self.graph,)
 
     def only(self, names: Collection[str]) -> "Plan":
-        """A plan for some of the data's columns, which shares its tables with this one."""
+        """Return a plan for some of the data's columns, which shares this one's kernels."""
         return self.with_graph(self.graph.only(names))
 
     def with_graph(self, graph: Graph) -> "Plan":
@@ -114,7 +115,7 @@ class Plan:
         return self._variants[variant]
 
     def check_folds(self, passing: Collection[str] = ()) -> None:
-        """Refuse folds that tell the target by way of a column that the model is not given.
+        """Refuse folds that reveal the target through a column that the model is not given.
 
         The model is given the outputs, and the columns that are `passing` through.
         """
@@ -135,7 +136,7 @@ class Plan:
         return chosen[0].to_frame().hstack(chosen[1:]) if chosen else frame.drop(frame.columns)
 
     def table(self, table: pa.Table, unknown: UnknownLog | None = None) -> pa.Table:
-        """As it runs, it adds to `unknown` how many unknown categories each column had."""
+        """Transform a table, and add each column's count of unknown categories to `unknown`."""
         binding, schema, columns = self._latest, table.schema, table.columns
         if not (isinstance(binding.schema, pa.Schema) and schema.equals(binding.schema, True)):
             read = pa.schema([field for field in schema if field.name in self.graph.inputs])
@@ -192,7 +193,7 @@ class Plan:
 
 
 class _DataPlan(Plan):
-    """A plan for data with certain columns. It is cut and undone by way of the one for serving."""
+    """A plan for data with certain columns. `only` and `inverse` start from the serving plan."""
 
     def __init__(self, serving: Plan, variant: _Variant) -> None:
         self._serving, self._variant = serving, variant

@@ -1,4 +1,4 @@
-"""Frozen, row-wise arithmetic as plain data, and the graph that wires it to columns."""
+"""The fitted operations as plain data, and the graph that connects them to columns."""
 
 from streamscale.graph.dates import DateParts
 from streamscale.graph.expression import RowExpression

@@ -1,4 +1,4 @@
-"""The codes that a graph's outputs can hold, and the matrix that they can share."""
+"""The range of codes in each output of a graph, and the type of a matrix of its outputs."""
 
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -13,10 +13,14 @@ from streamscale.graph.lookups import Lookup
 from streamscale.graph.nullify import Nullify
 from streamscale.graph.operations import HashCode, Join
 
+_EXACT_IN_FLOAT32 = 2**24
+
 
 class Codes(NamedTuple):
-    """A table has a row for each code from 0 to `highest`, then one for null if it can occur,
-    then those of the negative codes, which count from the end as Python's indices do.
+    """The range of a column's codes, and the size of a table that they index.
+
+    The table has a row for each code from 0 to `highest`, then one for null if it can occur, and
+    then rows for the negative codes, which count from the end as Python's indices do.
     """
 
     lowest: int
@@ -37,7 +41,7 @@ class Codes(NamedTuple):
 
 
 def codes_of(graph: Graph) -> dict[str, Codes]:
-    """For each output that holds codes, or lists of them."""
+    """Return the range of each output that holds codes, or lists of them."""
     known: dict[Column, Codes] = {}
     tables: dict[Column, object] = {}  # The columns that one use looks up share a table.
     filled: set[Column] = set()
@@ -55,6 +59,36 @@ def codes_of(graph: Graph) -> dict[str, Codes]:
     for column in coded:
         shared[tables[column]] = known[column].union(shared.get(tables[column], known[column]))
     return {column.name: shared[tables[column]] for column in coded}
+
+
+def matrix_type(
+    columns: Sequence[Column], codes: Mapping[str, Codes], asked: pl.DataType | None
+) -> pl.DataType:
+    """Return the type `asked` for at the fit, or else float64 unless all are float32."""
+    if not columns:
+        raise UsageError(
+            "A matrix holds the columns that the steps produce, and here there are none. Fit a "
+            "step on each feature."
+        )
+    if lists := [x.name for x in columns if is_sequence(x.dtype)]:
+        raise UsageError(
+            f"A matrix cannot hold the lists in {listing(lists)}. Leave them out, encode them "
+            "with OneHot, or take batches with format='dict'."
+        )
+    others = [x for x in columns if not (holds_numbers(x.dtype) or x.dtype == pl.Boolean)]
+    if others:
+        raise UsageError(
+            f"A matrix holds only numbers, but {others[0].name!r} comes out as {others[0].dtype}. "
+            "Add a step that encodes it, or leave it out."
+        )
+    large = [name for name, x in codes.items() if max(x.highest, -x.lowest) > _EXACT_IN_FLOAT32]
+    if large and asked == pl.Float32:
+        raise UsageError(
+            f"The codes of {listing(large)} go beyond {_EXACT_IN_FLOAT32:,}, so float32 would "
+            "merge some. Fit with dtype='float64', or take batches with format='dict'."
+        )
+    values = {x.dtype for x in columns if x.role == "value"}
+    return asked or (pl.Float32() if values == {pl.Float32()} and not large else pl.Float64())
 
 
 def _made_by(operation: op.Operation, given: Codes | None, has_gaps: bool) -> Codes | None:
@@ -82,36 +116,3 @@ def _looked_up(lookup: Lookup, has_gaps: bool) -> Codes:
         codes.append(lookup.code_when_missing)
     numbers = [code for code in codes if code is not None]
     return Codes(min(numbers), max(numbers), None in codes)
-
-
-_EXACT_IN_FLOAT32 = 2**24
-
-
-def matrix_type(
-    columns: Sequence[Column], codes: Mapping[str, Codes], asked: pl.DataType | None
-) -> pl.DataType:
-    """The type `asked` for at the fit, or else float64 unless every value is float32."""
-    if not columns:
-        raise UsageError(
-            "A matrix holds the columns that the steps produce, and here there are none. Fit a "
-            "step on each feature."
-        )
-    if lists := [x.name for x in columns if is_sequence(x.dtype)]:
-        raise UsageError(
-            f"A matrix cannot hold the lists in {listing(lists)}. Leave them out, encode them "
-            "with OneHot, or take batches with format='dict'."
-        )
-    others = [x for x in columns if not (holds_numbers(x.dtype) or x.dtype == pl.Boolean)]
-    if others:
-        raise UsageError(
-            f"A matrix holds only numbers, but {others[0].name!r} comes out as {others[0].dtype}. "
-            "Add a step that encodes it, or leave it out."
-        )
-    large = [name for name, x in codes.items() if max(x.highest, -x.lowest) > _EXACT_IN_FLOAT32]
-    if large and asked == pl.Float32:
-        raise UsageError(
-            f"The codes of {listing(large)} go beyond {_EXACT_IN_FLOAT32:,}, so float32 would "
-            "merge some. Fit with dtype='float64', or take batches with format='dict'."
-        )
-    values = {x.dtype for x in columns if x.role == "value"}
-    return asked or (pl.Float32() if values == {pl.Float32()} and not large else pl.Float64())

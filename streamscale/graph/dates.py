@@ -1,4 +1,4 @@
-"""Taking dates, times and durations apart."""
+"""The operation that extracts the parts of dates, times and durations."""
 
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
@@ -27,12 +27,12 @@ def kind_of(dtype: pl.DataType) -> Kind | None:
 
 @dataclass(frozen=True)
 class DateParts:
-    """A number for each of `parts`. Text is read by `format`, and time is cut to microseconds.
+    """An output for each of `parts`. Text is read by `format`, and time is cut to microseconds.
 
-    Values are moved to the `zone`, so they need one of their own; with None they must have none.
-    It is a name, or a fixed offset such as `+05:30`.
-    With `ANY_ZONE` each stays on its own clock. So it does with `LOCAL_ZONES`, which stands for
-    text with offsets, but a timestamp in UTC is then refused: its reader has dropped the offset.
+    `zone` is a zone's name or a fixed offset such as `+05:30`. Values are converted to it, so they
+    need a zone of their own. If it is None, they must have none. With `ANY_ZONE`, each value stays
+    in its local time. The same holds for `LOCAL_ZONES`, which marks a fit on text with offsets, but
+    a timestamp in UTC is then refused, since its reader has dropped the offset.
     """
 
     parts: tuple[str, ...]

@@ -1,4 +1,4 @@
-"""Columns, the nodes that put an operation between them, and the graph of those nodes."""
+"""Columns, the nodes that apply an operation to them, and the graph of those nodes."""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -20,10 +20,18 @@ _FLOAT = pl.Float64()
 
 @dataclass(frozen=True)
 class Column:
-    """A column at one point of a graph. `made_by` tells it from others of the same name.
+    """A column at one point of a graph.
 
-    It is empty for a column of the data. Codes and indicators are not rounded to floats, and later
-    steps take them only by name. During a fit, `codes` says how many buckets a hash has.
+    Args:
+        name: The column's name.
+        dtype: Its Polars type.
+        role: Codes and indicators are not rounded to floats, and later steps take them only by
+            name. All else is a value.
+        made_by: What tells it from others of the same name. It is empty for a column of the data.
+        codes: The number of buckets of a hash. It is known only during a fit.
+
+    >>> Column("fare").is_raw
+    True
     """
 
     name: str
@@ -47,10 +55,20 @@ def columns_of(named: Named) -> tuple[Column, ...]:
 
 @dataclass(frozen=True, eq=False, init=False)
 class Node:
-    """An operation with its columns. `keys` pick a keyed operation's parameters for each row.
+    """An operation with the columns that it reads and makes.
 
-    A step gives only the first three, and may leave out the outputs if they keep the inputs'
-    names. `step` is then set for messages, and `use` to say which use of it made the node.
+    A step gives at most the first three arguments, and the fit adds the rest.
+
+    Args:
+        operation: What the node computes.
+        inputs: The columns that it reads, or their names.
+        outputs: The columns that it makes. By default they keep the inputs' names.
+        keys: The columns that pick a grouped operation's parameters for each row.
+        step: The step's name, for messages.
+        use: The key of the use that made the node.
+
+    >>> Node(op.SignedLog(), "fare", "log_fare").outputs[0].name
+    'log_fare'
     """
 
     operation: op.Operation
@@ -84,11 +102,11 @@ class Node:
 
     @property
     def subject(self) -> str:
-        """How a message names it."""
+        """The words that name the node in a message."""
         return f"The {self.step} step on {self.inputs[0].name!r}"
 
     def making(self, wanted: set[Column]) -> "Node":
-        """The same node, but without the outputs that are not wanted, where that saves work."""
+        """Return the node without its unwanted outputs, where that saves work."""
         outputs = [column for column in self.outputs if column in wanted]
         if len(outputs) < len(self.outputs):
             match self.operation:
@@ -104,14 +122,15 @@ class Node:
 
 @dataclass(frozen=True, eq=False)
 class Graph:
-    """Each column is made once, by a node that comes before all those that read it.
+    """A list of nodes in which each column is made once, before any node reads it.
 
-    `places` gives the columns that come out in place of a column of the data. Any other passes
-    through. `schema` names the columns of the fitted data. If the graph `reorders`, as an inverse
-    does that must find places for columns, those named there come out in that order. The column
-    named `last` comes out last. A place that is empty drops its column, which need not be given.
+    `places` maps a column of the data to the columns that come out in its place. Any other passes
+    through. An empty place drops its column, which the data then need not have. `schema` names the
+    columns of the fitted data. If `reorders` is set, the outputs that `schema` names come out in
+    its order, as an inverse may need. The column named `last` comes out last.
 
-    In training, each node of `held_out` stands in for the one with the same outputs.
+    `held_out` has the out-of-fold versions of some nodes, and the folds that they read. In
+    training, each replaces the node with the same outputs.
     """
 
     nodes: tuple[Node, ...] = ()
@@ -123,7 +142,7 @@ class Graph:
 
     @cached_property
     def inputs(self) -> dict[str, Column]:
-        """The columns of the data that it reads. One that is only a key has its table's type."""
+        """The columns of the data that the graph reads. A mere key has its table's type."""
         keys = {key.name: key for node in self.nodes for key in node.keys if key.is_raw}
         read = [x for node in self.nodes for x in node.inputs if x.is_raw]
         # A fold takes any type, which must not hide the one that another node needs.
@@ -132,13 +151,13 @@ class Graph:
 
     @cached_property
     def encoded(self) -> list[str]:
-        """The `inputs`, but for those that only folds and their check read."""
+        """The names of the inputs, without those that only folds and leak checks read."""
         nodes = (node for node in self.nodes if not isinstance(node.operation, Fold | LeakCheck))
         return list(Graph(tuple(nodes)).inputs)
 
     @cached_property
     def outputs(self) -> list[Column]:
-        """The columns that it makes, in order."""
+        """The columns that the graph makes, in order."""
         return [column for place in self.places.values() for column in place if not column.is_raw]
 
     @cached_property
@@ -146,7 +165,7 @@ class Graph:
         return {column: number for number, node in enumerate(self.nodes) for column in node.outputs}
 
     def layout(self, names: Sequence[str]) -> list[Column]:
-        """The columns that come out of data with these. A raw one passes through."""
+        """Return the columns that come out of data with these names. Raw ones pass through."""
         require(self.inputs, dict.fromkeys(names))
         layout = [column for name in names for column in self.places.get(name, [Column(name)])]
         made = {column.name for column in self.outputs}
@@ -161,7 +180,7 @@ class Graph:
         return [next(ranked) if column.name in rank else column for column in layout]
 
     def upstream(self, columns: Iterable[Column]) -> "Graph":
-        """Just the work that it takes to make these columns."""
+        """Return the graph of just the nodes that these columns need."""
         wanted, numbers = set(columns), set()
         waiting = list(wanted)
         while waiting:
@@ -173,34 +192,34 @@ class Graph:
         return Graph(tuple(self.nodes[number].making(wanted) for number in sorted(numbers)))
 
     def roots(self, columns: Iterable[Column]) -> list[str]:
-        """The columns of the data whose values go into these. Group keys do not count."""
+        """Return the columns of the data that these are made from, without group keys."""
         given = list(columns)
         read = [x for node in self.upstream(given).nodes for x in node.inputs]
         return list(dict.fromkeys(column.name for column in given + read if column.is_raw))
 
     def only(self, names: Collection[str]) -> Self:
-        """The graph for some of the data's columns."""
+        """Return the graph for some of the data's columns."""
         places = {name: place for name, place in self.places.items() if name in names}
         own = within(self.nodes, names)
         for_keys = self.upstream(key for node in own for key in node.keys).makers.keys()
         kept = {*own, *(node for node in self.nodes if not for_keys.isdisjoint(node.outputs))}
         nodes = tuple(node for node in self.nodes if node in kept)
-        held_out = _stand_ins(self.held_out, nodes)
+        held_out = _training_nodes(self.held_out, nodes)
         return replace(self, nodes=nodes, places=places, reorders=False, held_out=held_out)
 
     def pruned(self) -> Self:
         """Return the graph without the nodes that no output needs."""
         needed = {column for node in self.upstream(self.outputs).nodes for column in node.outputs}
         nodes = tuple(node for node in self.nodes if not needed.isdisjoint(node.outputs))
-        return replace(self, nodes=nodes, held_out=_stand_ins(self.held_out, nodes))
+        return replace(self, nodes=nodes, held_out=_training_nodes(self.held_out, nodes))
 
     @cached_property
     def hashed(self) -> set[str]:
-        """The columns of the data that its folds are a hash of."""
+        """The columns of the data that are hashed to give a row's fold."""
         return {x.name for n in self.held_out if isinstance(n.operation, Fold) for x in n.inputs}
 
     def checked(self, check: Node, before: Sequence[Node]) -> Self:
-        """Return the graph with a node that hands on one of its columns, and those `before` it."""
+        """Return the graph with a leak check on one column, and the nodes `before` it."""
         at = self.makers[column := check.outputs[0]]
         given = replace(column, made_by=f"{column.made_by} unchecked")
         nodes = (
@@ -212,13 +231,14 @@ class Graph:
         return replace(self, nodes=nodes + self.nodes[at + 1 :])
 
     def for_training(self) -> Self:
-        stand_ins = {node.outputs: node for node in self.held_out}
-        nodes = [stand_ins.pop(node.outputs, node) for node in self.nodes]
-        return replace(self, nodes=(*stand_ins.values(), *nodes), held_out=())
+        """Return the graph with its out-of-fold nodes in use."""
+        replacements = {node.outputs: node for node in self.held_out}
+        nodes = [replacements.pop(node.outputs, node) for node in self.nodes]
+        return replace(self, nodes=(*replacements.values(), *nodes), held_out=())
 
 
-def _stand_ins(held_out: Sequence[Node], nodes: Sequence[Node]) -> tuple[Node, ...]:
-    """Those for these nodes, with the folds that they read."""
+def _training_nodes(held_out: Sequence[Node], nodes: Sequence[Node]) -> tuple[Node, ...]:
+    """Return the training versions of these nodes, and the fold nodes that they need."""
     made = {node.outputs for node in nodes}
     read = {column for node in held_out if node.outputs in made for column in node.inputs}
     return tuple(
@@ -228,7 +248,7 @@ def _stand_ins(held_out: Sequence[Node], nodes: Sequence[Node]) -> tuple[Node, .
     )
 
 
-class Wired(Protocol):
+class _HasColumns(Protocol):
     @property
     def inputs(self) -> tuple[Column, ...]: ...
     @property
@@ -237,11 +257,14 @@ class Wired(Protocol):
     def subject(self) -> str: ...
 
 
-Link = TypeVar("Link", bound=Wired)
+Link = TypeVar("Link", bound=_HasColumns)
 
 
 def within(links: Iterable[Link], names: Collection[str]) -> list[Link]:
-    """Those that descend from the named columns of the data. None may also descend from others."""
+    """Return the nodes or uses that descend from the named columns of the data.
+
+    It is an error if one of them also descends from another column.
+    """
     origins: dict[Column, str] = {}
     kept = []
     for link in links:
@@ -263,7 +286,7 @@ def name_clash(names: Sequence[str]) -> DataError:
 
 
 def compacted(graph: Graph, spared: str | None = None) -> tuple[Graph, list[Node]]:
-    """The graph, and the nodes that turn its codes into the indicators that it left out.
+    """Return the graph with codes in place of indicators, and the nodes that expand the codes.
 
     The codes of a block take the name and the place of its first indicator. An indicator that a
     later step reads is still made for that step, and the one named `spared` still comes out.

@@ -1,4 +1,4 @@
-"""A graph run backwards, which is a graph too."""
+"""The inverse of a graph, which is a graph too."""
 
 from dataclasses import replace
 
@@ -21,23 +21,24 @@ _EXACT = op.Fill | Lookup | Indicators | op.Round | op.Copy | Nullify
 
 
 def inverse(graph: Graph) -> Graph:
-    undoing = _Undoing(graph)
+    """Return the graph that restores the data from the outputs, or raise `UsageError`."""
+    builder = _InverseBuilder(graph)
     # Group keys are needed as they first were, so they are undone before all else.
     of_keys = _downstream(graph, {key for node in graph.nodes for key in node.keys})
     backwards = graph.nodes[::-1]
     for node in sorted(backwards, key=lambda node: node not in of_keys):
-        undoing.undo(node, gives_key=node in of_keys)
+        builder.undo(node, gives_key=node in of_keys)
 
     places: dict[str, tuple[Column, ...]] = {column.name: () for column in graph.outputs}
-    read = Graph(tuple(undoing.nodes)).inputs
+    read = Graph(tuple(builder.nodes)).inputs
     is_in_order = True
     for name, place in graph.places.items():
         if name in graph.inputs and Column(name) not in place:
             own = [column.name for column in place if column.name in read]
             is_in_order = is_in_order and bool(own)
             anchor = own[0] if own else next(output for output in places if output in read)
-            places[anchor] += (undoing.restored(graph.inputs[name]),)
-    return Graph(tuple(undoing.nodes), places, graph.schema, reorders=not is_in_order)
+            places[anchor] += (builder.restored(graph.inputs[name]),)
+    return Graph(tuple(builder.nodes), places, graph.schema, reorders=not is_in_order)
 
 
 def _downstream(graph: Graph, columns: set[Column]) -> set[Node]:
@@ -49,8 +50,8 @@ def _downstream(graph: Graph, columns: set[Column]) -> set[Node]:
     return nodes
 
 
-class _Undoing:
-    """`known` gives, for a column of the forward graph, the one that holds its values here."""
+class _InverseBuilder:
+    """The inverse's nodes so far. `known` maps a forward column to its inverse column."""
 
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
@@ -62,11 +63,11 @@ class _Undoing:
         self.computed: set[Column] = set()
 
     def undo(self, node: Node, *, gives_key: bool) -> None:
-        if all(column in self.known for column in node.inputs):  # It added to what it kept.
+        if all(column in self.known for column in node.inputs):  # The node's inputs are kept.
             return
         if fault := _fault(node, gives_key=gives_key) or self._lacking(node):
             roots = listing(self.graph.roots(node.inputs))
-            hint = ", or fit it with indicator=True" * isinstance(node.operation, op.Fill)
+            hint = ", or fit it with indicator=True" if isinstance(node.operation, op.Fill) else ""
             raise UsageError(
                 f"{node.subject} {fault}, so it has no inverse. Leave the column out with "
                 f"scaler.drop({roots}){hint}."
@@ -76,8 +77,8 @@ class _Undoing:
             isinstance(node.operation, op.Fill | Nullify) and given[0] in self.computed
         )
         for column, found in zip(node.inputs, self._inputs(node, given), strict=True):
-            is_blurred = is_computed and column.role == "indicator"
-            [self.known[column]] = self._add(op.Nearest(), [found]) if is_blurred else [found]
+            is_inexact = is_computed and column.role == "indicator"
+            [self.known[column]] = self._add(op.Nearest(), [found]) if is_inexact else [found]
             if is_computed:
                 self.computed.add(self.known[column])
 
@@ -112,7 +113,7 @@ class _Undoing:
     def _add(
         self, operation: op.Operation, inputs: list[Column], undone: Node | None = None
     ) -> list[Column]:
-        """The outputs are named as the inputs of `undone` or, without it, as its own."""
+        """Add a node. Its outputs are named after the inputs of `undone`, or its own."""
         named = undone.inputs if undone else tuple(inputs)
         keys = undone.keys if undone and group_keys(operation) is not None else ()
         dtypes = result_types(operation, [column.dtype for column in inputs])
@@ -125,6 +126,7 @@ class _Undoing:
 
 
 def _fault(node: Node, *, gives_key: bool) -> str | None:
+    """Return why a node has no inverse, as the predicate of a sentence, or None."""
     match node.operation:
         case op.Fill(indicator=None):
             return "forgets which values were missing"

@@ -1,4 +1,4 @@
-"""The rule that keeps a label out of the features: the two share no column of the data."""
+"""The functions that keep a label and its features from sharing any column of the data."""
 
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import replace
@@ -25,15 +25,6 @@ def made_only_from(graph: Graph, columns: Iterable[Column]) -> set[Column]:
         if found.issuperset(node.inputs):
             found.update(node.outputs)
     return found
-
-
-def _reached_from(graph: Graph, names: Iterable[str]) -> set[Column]:
-    """Return these columns of the data, and all that read them, even as group keys."""
-    reached = set(map(Column, names))
-    for node in graph.nodes:
-        if not reached.isdisjoint(node.reads):
-            reached.update(node.outputs)
-    return reached
 
 
 def without_targets(
@@ -93,17 +84,6 @@ def check_targets(graph: Graph, targets: Collection[str]) -> None:
         means.update(x for x in node.outputs if x.role == "value")
 
 
-def _check_apart(graph: Graph, subject: str, sources: list[str], forms: set[Column]) -> None:
-    """Refuse outputs that read `sources` and are not among `forms`."""
-    reached = _reached_from(graph, sources)
-    if leaks := [x.name for x in graph.outputs if x in reached and x not in forms]:
-        origin = "" if repr(sources[0]) in subject else f", which is made from {listing(sources)},"
-        raise UsageError(
-            f"The {subject}{origin} would leak into {listing(leaks)}, and so be given away to the "
-            f"model. Fit steps whose features neither read {listing(sources)} nor group by it."
-        )
-
-
 def narrowed(
     graph: Graph, chosen: Collection[str] | None, label: str | None, targets: Collection[str]
 ) -> Graph:
@@ -115,3 +95,23 @@ def narrowed(
         graph = keeping(graph, lambda home, column: home in chosen or column.name == label)
     graph = without_targets(graph, targets, spared=label)
     return graph if label is None else with_label_apart(graph, label)
+
+
+def _reached_from(graph: Graph, names: Iterable[str]) -> set[Column]:
+    """Return these columns of the data, and all that read them, even as group keys."""
+    reached = set(map(Column, names))
+    for node in graph.nodes:
+        if not reached.isdisjoint(node.reads):
+            reached.update(node.outputs)
+    return reached
+
+
+def _check_apart(graph: Graph, subject: str, sources: list[str], forms: set[Column]) -> None:
+    """Refuse outputs that read `sources` and are not among `forms`."""
+    reached = _reached_from(graph, sources)
+    if leaks := [x.name for x in graph.outputs if x in reached and x not in forms]:
+        origin = "" if repr(sources[0]) in subject else f", which is made from {listing(sources)},"
+        raise UsageError(
+            f"The {subject}{origin} would leak into {listing(leaks)}, and so be given away to the "
+            f"model. Fit steps whose features neither read {listing(sources)} nor group by it."
+        )

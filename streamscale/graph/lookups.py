@@ -1,4 +1,8 @@
-"""Operations that turn categories into codes, indicators or numbers, by way of a table."""
+"""The operations that turn categories into codes, indicators or numbers by way of a table.
+
+`Fold`, `FoldMap` and `LeakCheck` keep a row's own target out of its features. Only the graphs for
+training have them.
+"""
 
 from dataclasses import dataclass, replace
 from math import isfinite
@@ -14,7 +18,7 @@ from streamscale.graph.rules import check, floats, hold
 
 @dataclass(frozen=True, eq=False)
 class Lookup:
-    """A category's code: `start` plus its position in `categories`.
+    """A category's code, which is `start` plus its position in `categories`.
 
     A null in `categories` holds the place of `rare_code` or `missing_code`. The `rare` values
     share `rare_code`. A code of None gives null. If `strict`, an unknown value is an error, and
@@ -48,24 +52,24 @@ class Lookup:
         return self.unknown_code if self.missing_is_unknown else self.missing_code
 
     def holds_places(self) -> bool:
-        """Whether every null in `categories` is accounted for."""
+        """Return whether each null in `categories` is at the rare or the missing code."""
         places = self.categories.is_null().arg_true().cast(pl.Int64) + self.start
         return len(places) <= 2 and set(places) <= {self.rare_code, self.missing_code}
 
     def essential(self) -> "Lookup":
-        """Without the rare values, if they get the same code as unknown ones anyway."""
+        """Return the lookup without its rare values, if they get the unknown code anyway."""
         is_redundant = self.rare_code == self.unknown_code
         return replace(self, rare=self.rare.clear()) if is_redundant else self
 
     def listed(self) -> tuple[pl.Series, pl.Series]:
-        """Every known value, and its code."""
+        """Return every known value, and their codes."""
         places = self.categories.is_not_null().arg_true().cast(pl.Int32)
         codes = (places + self.start).cast(pl.Int32)
         shared = pl.repeat(self.rare_code, len(self.rare), dtype=pl.Int32, eager=True)
         return pl.concat([self.categories.drop_nulls(), self.rare]), codes.append(shared)
 
     def table(self) -> tuple[pl.Series, pl.Series]:
-        """What is listed and, for floats, their roundings to float32 too."""
+        """Return the known values and their codes, with each float's rounding to float32."""
         known, codes = self.listed()
         if known.dtype != pl.Float64:
             return known, codes
@@ -73,7 +77,7 @@ class Lookup:
         return keys.to_series(), codes.gather(origins)
 
     def labels(self) -> list[str]:
-        """What each position is called in a column name."""
+        """Return the text for each position, for use in a column's name."""
         reserved = {self.rare_code: "infrequent", self.missing_code: "null"}
         return [
             reserved[code] if value is None else label(value, self.categories.dtype)
@@ -83,7 +87,7 @@ class Lookup:
 
 @dataclass(frozen=True)
 class Indicators:
-    """One 0-or-1 column for each code that has a name. If `multi_hot`, a row lists its codes."""
+    """A column of 0 or 1 for each code that has a name. With `multi_hot`, a row lists codes."""
 
     names: tuple[str | None, ...]
     multi_hot: bool = False
@@ -94,9 +98,14 @@ class Indicators:
 
 @dataclass(frozen=True, eq=False)
 class Map:
-    """The number that goes with a row of `keys`, which has a column for each input.
+    """A table from keys to numbers. A missing input matches a null key.
 
-    A missing input finds a null key. Any other row gives `default`.
+    Args:
+        keys: A series of distinct keys, or a frame with a column for each input.
+        values: A finite number for each key.
+        default: The result for any other key. None gives null.
+
+    >>> sizes = Map(pl.Series(["S", "M", "L"]), [1, 2, 3], default=0)
     """
 
     keys: pl.DataFrame
@@ -109,14 +118,15 @@ class Map:
         check(table.width and all(map(is_plain, table.dtypes)), "keys of plain types")
         keys, slots = factorize(table)
         check(np.shape(self.values) == (len(table),) == (len(keys),), "one value for each key")
-        keys = table if keys.equals(table) and keys.schema == table.schema else keys  # To share it.
+        # Operations that hold the very same frame share one index.
+        keys = table if keys.equals(table) and keys.schema == table.schema else keys
         hold(self, keys=keys, values=slots.place(floats(self.values), 0), default=default)
         check(np.isfinite(self.values).all() and isfinite(default or 0), "finite parameters")
 
 
 @dataclass(frozen=True)
 class Fold:
-    """A row's fold: one of `count` codes, by a hash of the inputs.
+    """A row's fold, which is one of `count` codes that a hash of the inputs gives.
 
     `precisions` gives the float type to which each input's numbers are rounded first.
     """
@@ -130,7 +140,7 @@ class Fold:
 
 @dataclass(frozen=True, eq=False)
 class FoldMap:
-    """The number for a category and a fold, which are its two inputs.
+    """A table from a category and a fold, which are its two inputs, to a number.
 
     `values` has a row for each row of `keys`, and a column for each fold. A category that is not
     among the keys gives `default`.
@@ -149,9 +159,9 @@ class FoldMap:
 
 @dataclass(frozen=True, eq=False)
 class LeakCheck:
-    """Hands on its first input, unless the batch's rows are encoded by their own targets.
+    """A check that a batch's rows are not encoded by their own targets. It returns input 0.
 
-    That happens to fitted rows whose folds cannot be found again, because a hashed column has
+    Such a leak happens to fitted rows whose folds cannot be found again, because a hashed column has
     changed or is absent. Its other inputs are the category, the target and, if known, the fold.
 
     The arrays describe the fitted targets, in multiples of `unit`. They have a row for each row of

@@ -17,9 +17,9 @@ from streamscale.graph.rules import check
 
 @dataclass(frozen=True)
 class Nullify:
-    """Null for those of `values` that the input's type can hold. The type stays.
+    """A replacement of the stand-ins in `values` by null. The column keeps its type.
 
-    But with `parse_as`, text is trimmed and read as numbers of that type.
+    With `parse_as`, text is instead trimmed and read as numbers of that type.
     """
 
     values: tuple[object, ...]
@@ -42,14 +42,14 @@ class Nullify:
         return self.parse_as if self.parse_as and is_text(dtype) else dtype
 
     def held_by(self, dtype: pl.DataType) -> pl.Series:
-        """The stand-ins in a column of this type. Times are those on the clock, with no zone."""
+        """Return the stand-ins that a column of this type can hold. Times have no zone."""
         if is_text(dtype):
             return pl.Series("value", self.texts, pl.String)
         held = pl.concat([pl.Series("value", dtype=_on_the_clock(dtype)), *self.each_in(dtype)])
         return with_roundings(held.to_frame())[0].to_series() if dtype == pl.Float64 else held
 
     def each_in(self, dtype: pl.DataType) -> Iterator[pl.Series]:
-        """Each number or date that this type can hold, as a series of one value."""
+        """Yield each number or date that this type can hold, as a series of one value."""
         dtype = _on_the_clock(dtype)
         for value in self.values:
             if (exact := _of_kind(value, dtype)) is None:
@@ -66,7 +66,7 @@ def _on_the_clock(dtype: pl.DataType) -> pl.DataType:
 
 
 def _of_kind(value: Any, dtype: pl.DataType) -> object:
-    """The value as a column of this type would give it, or None if it is of another kind."""
+    """Return the value as a column of this type would hold it, or None if it cannot."""
     if isinstance(value, date):
         moment = value if isinstance(value, datetime) else datetime.combine(value, time())
         if dtype == pl.Date and moment.time() == time():

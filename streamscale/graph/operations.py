@@ -1,7 +1,7 @@
-"""The power transforms of Box and Cox (1964) and of Yeo and Johnson (2000).
+"""The row-wise operations that steps build. They are plain data, which the backends run.
 
-`Operation` lists them all. Those that need more than a few lines have modules of their own.
-Arithmetic is float64. Unless an operation says otherwise, null, NaN and infinities pass through.
+`Operation` lists them all, including those of other modules. Arithmetic is in float64. Unless an
+operation says otherwise, null, NaN and infinities pass through.
 """
 
 import math
@@ -21,60 +21,15 @@ from streamscale.graph.lookups import Fold, FoldMap, Indicators, LeakCheck, Look
 from streamscale.graph.nullify import Nullify
 from streamscale.graph.rules import check, floats, hold, rises
 
-_LARGEST_LOG = 700  # Of a number that float64 can hold, with a little to spare.
-
-
-class Arm(NamedTuple):
-    """The curve on one side of zero: `expm1(exponent * level) / exponent * weight + offset`.
-
-    The level is `log1p((abs(x) - start) / unit)`.
-    """
-
-    start: float
-    unit: float
-    exponent: float
-    weight: float
-    offset: float
-
-
-@dataclass(frozen=True)
-class PowerTransform:
-    """Yeo-Johnson if `signed`. Otherwise Box-Cox, which gives NaN unless a value is positive.
-
-    The curve is moved and scaled to suit `pivot`, at which it is 0. The usual curve
-    has the pivot 0 if signed, and else 1. A pivot among the values keeps their powers small, and
-    their differences precise, however far from zero they lie.
-    """
-
-    stored_name = "Bend"
-
-    exponent: float
-    pivot: float = 0.0
-    signed: bool = True
-
-    def __post_init__(self) -> None:
-        check(math.isfinite(self.exponent) and math.isfinite(self.pivot), "finite parameters")
-        check(self.signed or self.pivot > 0, "a positive pivot")
-        own = self.exponent if self.pivot >= 0 else 2 - self.exponent
-        check(abs(own * math.log(abs(self.pivot) + self.signed)) < _LARGEST_LOG, "finite powers")
-
-    @cached_property
-    def arms(self) -> tuple[Arm, Arm]:
-        """For values below zero, and for the rest."""
-        start, sign = abs(self.pivot), -1.0 if self.pivot < 0 else 1.0
-        own = self.exponent if sign > 0 else 2 - self.exponent
-        near = Arm(start, start + self.signed, own, sign, 0.0)
-        if not self.signed:
-            return near, near
-        level = -math.log1p(start)  # That of zero, where the two arms meet.
-        meeting = math.expm1(own * level) / own if own else level
-        far = Arm(0.0, 1.0, 2 - own, -sign * math.exp(own * level), sign * meeting)
-        return (far, near) if sign > 0 else (near, far)
+_LARGEST_LOG = 700  # The exponential of this fits in a float64, with a little to spare.
 
 
 @dataclass(frozen=True, eq=False)
 class Groups:
-    """A row of `values` for each row of `keys`. Other keys get the operation's own values."""
+    """Parameters by group, with a row of `values` for each row of `keys`.
+
+    A key that is not listed gets the operation's own parameters.
+    """
 
     keys: pl.DataFrame
     values: pl.DataFrame
@@ -87,14 +42,14 @@ class Groups:
     def of(
         cls, keys: pl.DataFrame, is_small: Array, own: pl.DataFrame, overall: pl.DataFrame
     ) -> Self:
-        """Small groups get the one row of `overall`."""
+        """Return the groups with their `own` rows, or the one `overall` row if they are small."""
         rows = np.where(is_small, len(own), np.arange(len(own)))
         return cls(keys, pl.concat([own, overall])[rows])
 
 
 @dataclass(frozen=True)
 class HashCode:
-    """`abs(murmurhash3_32(text)) % count`. Bytes are hashed as they are. NaN becomes null."""
+    """The code `abs(murmurhash3_32(text)) % count`. Bytes are not decoded, and NaN gives null."""
 
     count: int
 
@@ -104,7 +59,7 @@ class HashCode:
 
 @dataclass(frozen=True)
 class Join:
-    """The inputs' texts with `BETWEEN` between them, after `ESCAPES`. A missing one is `NULL`."""
+    """The inputs as one text, escaped by `ESCAPES` and joined by `BETWEEN`. A gap is `NULL`."""
 
     BETWEEN, NULL = "|", r"\N"
     ESCAPES = (("\\", r"\\"), ("|", r"\|"))
@@ -112,7 +67,15 @@ class Join:
 
 @dataclass(frozen=True, eq=False)
 class Keyed:
-    """A centre and a scale for each row of `keys`, or for each position if there are none."""
+    """A centre and a scale for each group, or for each position in a list.
+
+    Args:
+        centers: The centre of each.
+        scales: The scale of each. None may be zero.
+        keys: A row for each group. Without it, the parameters go by position.
+
+    >>> by_city = Keyed([10, 20], [1, 2], pl.DataFrame({"city": ["Oslo", "Rome"]}))
+    """
 
     centers: Array
     scales: Array
@@ -128,7 +91,16 @@ class Keyed:
 
 @dataclass(frozen=True, eq=False)
 class Affine:
-    """`(x - center) / scale`. With `keyed`, these two serve the keys that it lacks."""
+    """The scaling `(x - center) / scale`.
+
+    Args:
+        center: The number to subtract.
+        scale: The divisor, which may not be zero.
+        keyed: Parameters by group. The other two then serve the groups that it lacks.
+
+    >>> Affine(10, 2).scale
+    2.0
+    """
 
     center: float
     scale: float
@@ -141,7 +113,14 @@ class Affine:
 
 @dataclass(frozen=True)
 class Stretch:
-    """`x * width + start`: the unit interval onto another."""
+    """The map `x * width + start`, from the unit interval onto another.
+
+    Args:
+        width: The factor, which may not be zero.
+        start: The number to add.
+
+    >>> onto_minus_one_to_one = Stretch(2, -1)
+    """
 
     width: float
     start: float
@@ -152,13 +131,22 @@ class Stretch:
 
     @property
     def addend(self) -> float:
-        """Polars skips an addition of zero. Only adding -0.0 leaves every value as it is, too."""
+        """The start, but -0.0 for zero, so that backends agree with Polars, which skips it."""
         return self.start or -0.0
 
 
 @dataclass(frozen=True)
 class Clamp:
-    """Bounds every value, infinities too. A `guard` only bounds what the fit never saw."""
+    """A bound on every value, including infinities.
+
+    Args:
+        lower: The least result, or None.
+        upper: The greatest result, or None.
+        guard: Whether it only bounds values that the fit never saw, and so has an inverse.
+        groups: A lower and an upper bound for each group.
+
+    >>> not_negative = Clamp(0, None)
+    """
 
     lower: float | None
     upper: float | None
@@ -176,14 +164,23 @@ class Clamp:
             check(np.isfinite(ends).all() and (lowers <= uppers).all(), "finite bounds, in order")
 
     def bounds(self) -> Array:
-        """The lower bounds, and the upper: those of each group and, last, the overall one."""
+        """Return the lower and the upper bounds of each group, with the overall ones last."""
         assert self.groups
         return np.vstack([self.groups.values.to_numpy(), floats([self.lower, self.upper])]).T
 
 
 @dataclass(frozen=True, eq=False)
 class Fill:
-    """Replaces null and NaN by the one element of `value`, after noting them in `indicator`."""
+    """A value to put in place of null and NaN.
+
+    Args:
+        value: The value, or a series that holds only it.
+        indicator: The name of a further output, which is 1 where a value was missing.
+        groups: A value for each group.
+
+    >>> Fill(0.0, indicator="fare_missing").fills().to_list()
+    [0.0]
+    """
 
     value: pl.Series
     indicator: str | None = None
@@ -196,19 +193,78 @@ class Fill:
         check(not self.groups or self.groups.values.dtypes == [self.value.dtype], "one type")
 
     def fills(self) -> pl.Series:
-        """That of each group and, last, the overall one."""
+        """Return the value of each group, with the overall one last."""
         own = [self.groups.values.to_series()] if self.groups else []
         return pl.concat([*own, self.value], rechunk=True)
 
 
 @dataclass(frozen=True)
 class SignedLog:
-    """`sign(x) * log1p(abs(x))`."""
+    """The logarithm `sign(x) * log1p(abs(x))`, which takes any number.
+
+    >>> log = SignedLog()
+    """
+
+
+class Arm(NamedTuple):
+    """A power transform on one side of zero.
+
+    It is `expm1(exponent * level) / exponent * weight + offset`, where the level is `log1p((abs(x)
+    - start) / unit)`.
+    """
+
+    start: float
+    unit: float
+    exponent: float
+    weight: float
+    offset: float
+
+
+@dataclass(frozen=True)
+class PowerTransform:
+    """The transform of Yeo and Johnson (2000) if `signed`, or else of Box and Cox (1964).
+
+    Box-Cox gives NaN unless a value is positive. The curve is moved and scaled so that it is 0 at
+    `pivot`. The usual curve has the pivot 0 if signed, and otherwise 1. A pivot among the values
+    keeps their powers small and their differences precise, however far from zero they lie.
+    """
+
+    stored_name = "Bend"
+
+    exponent: float
+    pivot: float = 0.0
+    signed: bool = True
+
+    def __post_init__(self) -> None:
+        check(math.isfinite(self.exponent) and math.isfinite(self.pivot), "finite parameters")
+        check(self.signed or self.pivot > 0, "a positive pivot")
+        own = self.exponent if self.pivot >= 0 else 2 - self.exponent
+        check(abs(own * math.log(abs(self.pivot) + self.signed)) < _LARGEST_LOG, "finite powers")
+
+    @cached_property
+    def arms(self) -> tuple[Arm, Arm]:
+        """The arm for values below zero, and the arm for the rest."""
+        start, sign = abs(self.pivot), -1.0 if self.pivot < 0 else 1.0
+        own = self.exponent if sign > 0 else 2 - self.exponent
+        near = Arm(start, start + self.signed, own, sign, 0.0)
+        if not self.signed:
+            return near, near
+        level = -math.log1p(start)  # This is the level at zero, where the two arms meet.
+        meeting = math.expm1(own * level) / own if own else level
+        far = Arm(0.0, 1.0, 2 - own, -sign * math.exp(own * level), sign * meeting)
+        return (far, near) if sign > 0 else (near, far)
 
 
 @dataclass(frozen=True, eq=False)
 class Interpolate:
-    """Maps `knots` onto evenly spaced levels from 0 to 1, and is linear between them."""
+    """A piecewise linear map from knots to evenly spaced levels between 0 and 1.
+
+    Args:
+        knots: Finite numbers in order. They may repeat.
+
+    >>> Interpolate([1, 10, 100]).levels.tolist()
+    [0.0, 0.5, 1.0]
+    """
 
     knots: Array
 
@@ -221,7 +277,7 @@ class Interpolate:
         return np.linspace(0, 1, len(self.knots))
 
     def segments(self) -> tuple[Array, Array, Array, Array]:
-        """The distinct knots and, for each: its level, the level just past it, the slope after.
+        """Return the distinct knots, the level at and just past each, and the next slope.
 
         As in scikit-learn, a repeated knot takes the middle of its levels, but the first knot
         takes 0 and the last 1. With `i` the last knot at or below `x`, held within the knots,
@@ -238,14 +294,23 @@ class Interpolate:
 
 @dataclass(frozen=True)
 class Probit:
-    """The normal quantile function, of a level held within `MARGIN` of 0 and 1."""
+    """The normal quantile function. The level is first kept `MARGIN` away from 0 and 1.
 
-    MARGIN = 1e-7 - 2**-52  # scikit-learn's.
+    >>> to_normal_scores = [Interpolate([1, 10, 100]), Probit()]
+    """
+
+    MARGIN = 1e-7 - 2**-52  # This is scikit-learn's margin.
 
 
 @dataclass(frozen=True, eq=False)
 class Bucket:
-    """How many of the inner `edges` are at or below the value. NaN becomes null."""
+    """The index of a value's bin, which is the number of edges at or below it. NaN gives null.
+
+    Args:
+        edges: The inner edges, in order.
+
+    >>> three_bins = Bucket([18, 65])
+    """
 
     edges: Array
 
@@ -256,9 +321,15 @@ class Bucket:
 
 @dataclass(frozen=True, eq=False)
 class Project:
-    """`axes @ (inputs - center)`: an output for each row of `axes`. One null makes all null.
+    """The projection `axes @ (inputs - center)`. One null input makes every output null.
 
-    Every backend adds the terms from first to last, so that they round alike.
+    The terms are added from first to last, so that a row rounds alike in every backend.
+
+    Args:
+        center: A number for each input.
+        axes: A matrix with a row for each output, and a column for each input.
+
+    >>> sum_and_difference = Project([0, 0], [[1, 1], [1, -1]])
     """
 
     center: Array
@@ -273,9 +344,14 @@ class Project:
 
 @dataclass(frozen=True)
 class RowNorm:
-    """Divides the inputs, or the elements of one list, by the norm of the finite ones.
+    """A division of the inputs, or of one list's elements, by the norm of the finite ones.
 
     They are first divided by the largest of them, so that no sum overflows. Zeros stay zeros.
+
+    Args:
+        norm: `"l1"`, `"l2"` or `"max"`.
+
+    >>> shares = RowNorm("l1")
     """
 
     norm: Literal["l1", "l2", "max"] = "l2"
@@ -286,12 +362,12 @@ class RowNorm:
 
 @dataclass(frozen=True)
 class Copy:
-    """A column of any type, as it is, under another name."""
+    """A copy of a column of any type, under another name."""
 
 
 @dataclass(frozen=True)
 class Round:
-    """To the type of an output. Only the end of a graph has these."""
+    """A cast to the float type of an output. It comes only at the end of a graph."""
 
     dtype: pl.DataType
 
@@ -301,12 +377,12 @@ class Round:
 
 @dataclass(frozen=True)
 class Nearest:
-    """The nearest whole number. Only an inverse graph has these."""
+    """A rounding to the nearest whole number. Only an inverse graph has it."""
 
 
 @dataclass(frozen=True, eq=False)
 class Undo:
-    """The inverse of an operation, where no other operation is. Only an inverse graph has these."""
+    """The inverse of an operation that no other operation inverts. Only an inverse graph has it."""
 
     operation: (
         Affine | Fill | SignedLog | PowerTransform | Interpolate | Probit | Lookup | Indicators

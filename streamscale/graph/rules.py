@@ -1,4 +1,4 @@
-"""Operations come from users' steps and from saved files, so each holds itself to its rules."""
+"""Helpers for operations to validate their fields, which come from users' steps and saved files."""
 
 from typing import Any
 
@@ -8,7 +8,7 @@ from streamscale.base.arrays import Array
 
 
 class BrokenRuleError(ValueError):
-    """Its text names what was needed."""
+    """An operation was given invalid fields. The message says what it needs."""
 
 
 def check(condition: object, rule: str) -> None:
@@ -27,5 +27,6 @@ def floats(values: Any) -> Array:
 
 
 def rises(values: Array) -> bool:
+    """Return whether the values are a flat array of finite numbers that never decrease."""
     is_flat = values.ndim == 1
     return is_flat and bool(np.isfinite(values).all() and (values[1:] >= values[:-1]).all())

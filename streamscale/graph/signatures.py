@@ -1,4 +1,7 @@
-"""What each operation takes and gives. Checked once, so that no backend need ask."""
+"""The types that each operation takes and gives, and the checks of new data against them.
+
+Types are checked once, here, so that no backend has to check them.
+"""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
@@ -31,8 +34,15 @@ from streamscale.graph.operations import HashCode, Join
 _FLOAT, _CODE, _FLAG = pl.Float64(), pl.Int32(), pl.UInt8()
 
 
+class Conversion(NamedTuple):
+    """A function that makes a column of the data readable, and the type that it gives."""
+
+    function: Callable[[pl.Series], pl.Series]
+    dtype: pl.DataType
+
+
 def group_keys(operation: op.Operation) -> pl.DataFrame | None:
-    """The table of keys, if the operation's parameters depend on the row's group."""
+    """Return the table of keys, if the operation's parameters depend on the row's group."""
     match operation:
         case op.Undo(op.Affine() as affine):
             return group_keys(affine)
@@ -44,47 +54,17 @@ def group_keys(operation: op.Operation) -> pl.DataFrame | None:
 
 
 def takes(operation: op.Operation, dtypes: Sequence[pl.DataType]) -> bool:
-    """Whether the operation can work on inputs of these types."""
+    """Return whether the operation can work on inputs of these types."""
     if not _has_shape(operation, dtypes):
         return False
     pairs = zip(dtypes, key_types(operation, dtypes), strict=True)
     return all(fits(dtype, key) for dtype, key in pairs)
 
 
-def _has_shape(operation: op.Operation, dtypes: Sequence[pl.DataType]) -> bool:
-    count, has_lists = len(dtypes), any(map(is_sequence, dtypes))
-    match operation:
-        case op.RowNorm():
-            return count == 1 or (count > 1 and not has_lists)
-        case Nullify() | HashCode():
-            return count == 1 and is_plain(dtypes[0])
-        case Join():
-            return count > 0 and all(map(is_plain, dtypes))
-        case Fold(precisions=precisions):
-            return count > 0 and len(precisions) in (0, count) and not has_lists
-        case FoldMap():
-            return count == 2 and not has_lists
-        case RowExpression(dtypes=fitted):
-            return tuple(dtypes) == fitted
-        case Formula():
-            return count == operation.inputs and (count == 1 or not has_lists)
-        case Map(keys):
-            return count == keys.width and not has_lists
-        case op.Project(center):
-            return count == len(center) and not has_lists
-        case Indicators(multi_hot=multi_hot):
-            return count == 1 and has_lists == multi_hot
-        case op.Fill() | op.Bucket() | DateParts():
-            return count == 1 and not has_lists
-        case op.Affine(keyed=op.Keyed(keys=None)):
-            return count == 1 and has_lists
-    return count == 1
-
-
 def key_types(
     operation: op.Operation, dtypes: Sequence[pl.DataType]
 ) -> Iterator[pl.DataType | None]:
-    """For each input, the type that it is compared with; None if it is read as a number."""
+    """Yield the type that each input is compared with, or None if it is read as a number."""
     match operation:
         case Lookup(table) | op.Fill(table):
             yield table.dtype
@@ -107,12 +87,13 @@ def key_types(
 
 
 def fits(dtype: pl.DataType, key: pl.DataType | None) -> bool:
+    """Return whether a column can be compared with keys of a type or, for None, holds numbers."""
     element = element_type(dtype)
     return holds_numbers(element) if key is None else are_comparable(element, key)
 
 
 def result_types(operation: op.Operation, dtypes: Sequence[pl.DataType]) -> list[pl.DataType]:
-    """The type of each output, given those of the inputs."""
+    """Return the type of each output, given those of the inputs."""
     first = dtypes[0]
     match operation:
         case op.Fill(value, indicator):
@@ -162,19 +143,12 @@ def result_roles(operation: op.Operation, first: Role, count: int) -> list[Role]
     return ["value"] * count
 
 
-class Conversion(NamedTuple):
-    """What makes a column of the data fit to read, and the type that it then has."""
-
-    function: Callable[[pl.Series], pl.Series]
-    dtype: pl.DataType
-
-
 def conversions(
     graph: Graph, types: Mapping[str, pl.DataType], *, may_be_blank: bool = False
 ) -> dict[str, Conversion]:
-    """Refuses data whose columns are of another kind than in the fit.
+    """Return the conversions that new data needs, or refuse a column of the wrong kind.
 
-    If they `may_be_blank`, that waits until a value shows that the type is meant.
+    With `may_be_blank`, the refusal waits until the column is seen to hold a value.
     """
     found = {}
     for name, column in graph.inputs.items():
@@ -196,19 +170,6 @@ def conversions(
     return found
 
 
-def _is_only_taken_apart(graph: Graph, column: Column) -> bool:
-    """The parts of a date come from any form of it, as pandas gives a partition key as text."""
-    if not (column.dtype.is_temporal() or is_text(column.dtype)) or column in graph.outputs:
-        return False
-    return all(isinstance(n.operation, DateParts) for n in graph.nodes if column in n.reads)
-
-
-def _parses(operation: op.Operation, dtype: pl.DataType) -> bool:
-    """Numbers and their text are then as good as each other."""
-    reads_text = isinstance(operation, Nullify) and operation.parse_as is not None
-    return reads_text and (is_text(dtype) or dtype.is_numeric())
-
-
 def conversion_of(dtype: pl.DataType, fitted: pl.DataType) -> Conversion | None:
     if isinstance(dtype, pl.BaseExtension):
         if is_text(fitted):
@@ -217,6 +178,65 @@ def conversion_of(dtype: pl.DataType, fitted: pl.DataType) -> Conversion | None:
     if dtype == pl.Null and is_sequence(fitted):  # Lists must keep their shape.
         return Conversion(partial(pl.Series.cast, dtype=fitted), fitted)
     return None
+
+
+def check_clocks(graph: Graph, hidden_zone: Callable[[str], str | None]) -> None:
+    """Refuse a column whose zone was lost in reading, if a step needs its local time.
+
+    Only a step that was fitted on text reads each value in its own local time.
+    """
+    for node in graph.nodes:
+        match node.operation:
+            case DateParts(parts, zone=zone) if zone in (ANY_ZONE, LOCAL_ZONES):
+                name = node.inputs[0].name
+                if parts != ("epoch",) and name in graph.inputs and (hidden := hidden_zone(name)):
+                    raise lost_zone(name, hidden, "Dates, which was fitted on text,")
+
+
+def _has_shape(operation: op.Operation, dtypes: Sequence[pl.DataType]) -> bool:
+    count, has_lists = len(dtypes), any(map(is_sequence, dtypes))
+    match operation:
+        case op.RowNorm():
+            return count == 1 or (count > 1 and not has_lists)
+        case Nullify() | HashCode():
+            return count == 1 and is_plain(dtypes[0])
+        case Join():
+            return count > 0 and all(map(is_plain, dtypes))
+        case Fold(precisions=precisions):
+            return count > 0 and len(precisions) in (0, count) and not has_lists
+        case FoldMap():
+            return count == 2 and not has_lists
+        case RowExpression(dtypes=fitted):
+            return tuple(dtypes) == fitted
+        case Formula():
+            return count == operation.inputs and (count == 1 or not has_lists)
+        case Map(keys):
+            return count == keys.width and not has_lists
+        case op.Project(center):
+            return count == len(center) and not has_lists
+        case Indicators(multi_hot=multi_hot):
+            return count == 1 and has_lists == multi_hot
+        case op.Fill() | op.Bucket() | DateParts():
+            return count == 1 and not has_lists
+        case op.Affine(keyed=op.Keyed(keys=None)):
+            return count == 1 and has_lists
+    return count == 1
+
+
+def _is_only_taken_apart(graph: Graph, column: Column) -> bool:
+    """Return whether only `DateParts` reads a column.
+
+    It takes a date in any form, which matters since pandas gives a partition key as text.
+    """
+    if not (column.dtype.is_temporal() or is_text(column.dtype)) or column in graph.outputs:
+        return False
+    return all(isinstance(n.operation, DateParts) for n in graph.nodes if column in n.reads)
+
+
+def _parses(operation: op.Operation, dtype: pl.DataType) -> bool:
+    """Return whether the operation parses numbers, and so takes both them and their text."""
+    reads_text = isinstance(operation, Nullify) and operation.parse_as is not None
+    return reads_text and (is_text(dtype) or dtype.is_numeric())
 
 
 def _blank(dtype: pl.DataType, fault: str, values: pl.Series) -> pl.Series:
@@ -232,13 +252,3 @@ def _type_fault(column: Column, dtype: pl.DataType, key: pl.DataType | None) -> 
         return f"Column {column.name!r} holds {dtype}, not codes. Is it transformed?"
     fitted = with_elements(column.dtype, key) if key else column.dtype
     return f"Column {column.name!r} holds {dtype}, but held {fitted} in the fit. Cast it first."
-
-
-def check_clocks(graph: Graph, hidden_zone: Callable[[str], str | None]) -> None:
-    """Only a step that was fitted on text reads each value on its own clock."""
-    for node in graph.nodes:
-        match node.operation:
-            case DateParts(parts, zone=zone) if zone in (ANY_ZONE, LOCAL_ZONES):
-                name = node.inputs[0].name
-                if parts != ("epoch",) and name in graph.inputs and (hidden := hidden_zone(name)):
-                    raise lost_zone(name, hidden, "Dates, which was fitted on text,")

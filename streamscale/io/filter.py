@@ -1,4 +1,8 @@
-"""The row filter: a Polars expression or a SQL condition."""
+"""The row filter, which is a Polars expression or a condition in Polars' SQL.
+
+Ledgers and written files store a filter's identity, so the same text must always keep the same
+rows. That is why it is not read as `Derive` reads SQL: see docs/derived-columns.md.
+"""
 
 import operator
 import re
@@ -26,24 +30,8 @@ _READING = re.compile(
     )"""
 )
 _KEYWORDS: dict[type, str] = {pl.Date: "DATE", pl.Time: "TIME", pl.Datetime: "TIMESTAMP"}
-
-
-def pinned(condition: str) -> str:
-    """The condition with a literal in place of each reading of the clock.
-
-    Polars reads the clock whenever it parses the text, which happens for every batch.
-    """
-
-    @cache
-    def literal(reading: str) -> str:
-        value = pl.select(pl.sql_expr(reading)).to_series()
-        return f"{_KEYWORDS[type(value.dtype)]} '{value.item()}'"
-
-    return _READING.sub(lambda x: literal(x[0].lower()) if x["clock"] else x[0], condition)
-
-
-Remainder: TypeAlias = bool | str  # Whether all rows pass or none, or a name for what decides.
-
+# This says that all of a partition's rows pass or that none do, or names the test that decides.
+Remainder: TypeAlias = bool | str
 # These are how a serialised expression names plugins, callbacks and random draws.
 _OPAQUE = re.compile(r'"(AnonymousFunction|FfiPlugin|callback|Random|Sample)":|"method":"Random"')
 _RANDOM_SQL = re.compile(r"(?i)\brandom\s*\(")
@@ -53,9 +41,11 @@ _SAMPLING = "To take a sample, filter on a hash of an id, as in pl.col('id').has
 
 @dataclass(frozen=True, eq=False)
 class Where:
-    """`pinned` is a SQL condition as it stood when the job began, so all of a job sees one moment.
+    """A row filter.
 
-    `repeated_by` names what needs the filter to keep the same rows each time, if anything does.
+    `pinned` is a SQL condition with the time at which the job began, so that all its tasks see one
+    moment. `repeated_by` names what needs the filter to keep the same rows each time, if anything
+    does.
     """
 
     condition: pl.Expr | str
@@ -73,14 +63,14 @@ class Where:
 
     @cached_property
     def identity(self) -> str:
-        """Equal for filters written alike. One that cannot be pickled equals no other."""
+        """A hash of the filter as written. One that cannot be pickled equals no other."""
         try:
             return sha256(self.serialized()).hexdigest()[:32]
         except UsageError:
             return uuid4().hex
 
     def serialized(self) -> bytes:
-        """`str()` would not do: it cuts long lists short."""
+        """Return the filter as bytes. `str()` would cut long lists short."""
         if isinstance(self.condition, str):
             return self.condition.strip().encode()
         try:
@@ -124,7 +114,7 @@ class Where:
         return empty.columns
 
     def repeated(self, by: str) -> Self:
-        """The same filter, which raises once it shows that it does not keep the same rows."""
+        """Return the same filter, which raises if it is seen to keep other rows on a retry."""
         return replace(self, repeated_by=by) if self.is_opaque else self
 
     def mask(self, frame: pl.DataFrame) -> pl.Series:
@@ -153,11 +143,11 @@ class Where:
         return mask.new_from_index(0, len(frame)) if len(mask) == 1 else mask
 
     def may_match(self, keys: pl.DataFrame) -> pl.Series:
-        """For each row of partition keys, false if no row with those keys can pass."""
+        """Return False for each row of partition keys with which no row can pass."""
         return pl.Series([left is not False for left in self.remainders(keys)], dtype=pl.Boolean)
 
     def remainders(self, keys: pl.DataFrame) -> list[Remainder]:
-        """For each row of partition keys, what is left of the filter once they are put in."""
+        """Return what is left of the filter once each row of partition keys is put in."""
         expression = self.expression()
         if _reads_only(expression, keys) and _is_row_wise(expression, keys):
             with suppress(UsageError):  # Reported once the whole schema is known.
@@ -195,6 +185,20 @@ class Where:
             ) from error
 
 
+def pinned(condition: str) -> str:
+    """Return the condition with a literal in place of each reading of the clock.
+
+    Polars reads the clock whenever it parses the text, which happens for every batch.
+    """
+
+    @cache
+    def literal(reading: str) -> str:
+        value = pl.select(pl.sql_expr(reading)).to_series()
+        return f"{_KEYWORDS[type(value.dtype)]} '{value.item()}'"
+
+    return _READING.sub(lambda x: literal(x[0].lower()) if x["clock"] else x[0], condition)
+
+
 def _remainders(expression: pl.Expr, keys: pl.DataFrame) -> list[Remainder]:
     if _reads_only(expression, keys) and _is_row_wise(expression, keys):
         # SQL writes dates as text, which compares as dates do. Times have too many spellings.
@@ -224,7 +228,10 @@ def _reads_only(expression: pl.Expr, frame: pl.DataFrame) -> bool:
 
 
 def _is_row_wise(expression: pl.Expr, frame: pl.DataFrame) -> bool:
-    """Outside a query, SQL's dates are still text, and will compare only with text."""
+    """Return whether each row's result depends on that row alone.
+
+    Outside a query, SQL's dates are still text, so the check is tried with dates as text too.
+    """
     as_text = frame.clear().cast({cs.date() | cs.datetime() | cs.time(): pl.String})
     for schema in (frame.schema, as_text.schema, None):
         with suppress(pl.exceptions.PolarsError):

@@ -1,6 +1,7 @@
-"""Operations on a batch in memory, in NumPy, with no query to plan.
+"""The NumPy backend, which runs a graph on a batch in memory with no query to plan.
 
-These kernels define every operation's bits. The lazy plan calls them too, for all but the simplest.
+Its kernels define the bits of every operation. The lazy backend calls them too, for all but the
+simplest operations.
 """
 
 from collections import Counter
@@ -22,7 +23,7 @@ __all__ = ["Kernels", "Program", "UnknownLog", "through", "unknown_category"]
 
 
 class Program:
-    """Makes the `wanted` columns from the `given` ones."""
+    """A list of kernels that makes the `wanted` columns from the `given` ones."""
 
     def __init__(
         self,
@@ -49,7 +50,7 @@ class Program:
 
     @np.errstate(all="ignore")
     def __call__(self, given: Sequence[Value], unknown: UnknownLog | None = None) -> list[Value]:
-        """As it runs, it adds to `unknown` how many unknown categories or groups it met."""
+        """Run the kernels, and add the counts of unknown categories and groups to `unknown`."""
         values: list[Value] = list(given)
         take = values.__getitem__
         for kernel, read, spent in self._calls:
@@ -66,6 +67,18 @@ class Program:
         return list(map(take, self._wanted))
 
 
+def through(operations: Sequence[op.Operation], values: pl.Series) -> pl.Series:
+    """Put a few values through operations of one input, each taking the last one's first output."""
+    first = column = op.Column("", values.dtype)
+    nodes: list[op.Node] = []
+    for operation in operations:
+        dtypes = enumerate(result_types(operation, [column.dtype]))
+        outputs = [op.Column(str(n), dtype, made_by=str(len(nodes))) for n, dtype in dtypes]
+        nodes.append(op.Node(operation, column, outputs))
+        column = outputs[0]
+    return as_series(Program(nodes, [first], [column])([values])[0])
+
+
 class _Call(NamedTuple):
     kernel: Kernel
     reads: tuple[op.Column, ...]
@@ -73,7 +86,7 @@ class _Call(NamedTuple):
 
 
 def _calls(nodes: Sequence[op.Node], wanted: Sequence[op.Column], kernels: Kernels) -> list[_Call]:
-    """A call for each node, but a plain scaling that is only rounded takes its rounding along."""
+    """Return a call for each node, but fuse a plain scaling with the rounding that follows it."""
     readers = Counter([*wanted, *(column for node in nodes for column in node.reads)])
     roundings = {n.inputs[0]: n for n in nodes if isinstance(n.operation, op.Round)}
     calls, absorbed = [], set()
@@ -87,15 +100,3 @@ def _calls(nodes: Sequence[op.Node], wanted: Sequence[op.Column], kernels: Kerne
             case _ if node not in absorbed:
                 calls.append(_Call(kernels[node], node.reads, node.outputs))
     return calls
-
-
-def through(operations: Sequence[op.Operation], values: pl.Series) -> pl.Series:
-    """A few values, put through operations of one input. The first output of each goes on."""
-    first = column = op.Column("", values.dtype)
-    nodes: list[op.Node] = []
-    for operation in operations:
-        dtypes = enumerate(result_types(operation, [column.dtype]))
-        outputs = [op.Column(str(n), dtype, made_by=str(len(nodes))) for n, dtype in dtypes]
-        nodes.append(op.Node(operation, column, outputs))
-        column = outputs[0]
-    return as_series(Program(nodes, [first], [column])([values])[0])

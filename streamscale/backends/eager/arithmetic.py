@@ -18,9 +18,39 @@ from streamscale.backends.eager.values import Value, as_numbers
 from streamscale.base.arrays import Array
 
 _FEW_VALUES = 512  # Up to this many, Python's `math` is done before a call to Polars has begun.
-_FEW_ROWS = 2048  # Up to here, crossing to NumPy and back costs more than the arithmetic.
+_FEW_ROWS = 2048  # Up to here, converting to NumPy costs more than the arithmetic.
 _LISTED_LOGS = 1 << 15
-_BLOCK = 1 << 15  # Cells that stay in the processor's cache.
+_CACHED_VALUES = 1 << 15  # This many values stay in the processor's cache.
+
+
+class RoundedScaling:
+    def __init__(self, affine: op.Affine, rounding: op.Round) -> None:
+        self.center, self.scale, self.dtype = affine.center, affine.scale, rounding.dtype
+        self._result = np.dtype("f4" if rounding.dtype == pl.Float32 else "f8")
+        self._constants: tuple[pl.Series, pl.Series] | None = None
+
+    def __call__(self, value: Value) -> Value:
+        if isinstance(value, pl.Series) and (rows := len(value)) <= _FEW_ROWS:
+            # By a single number, Polars would multiply with the reciprocal, which rounds otherwise.
+            if (constants := self._constants) is None or len(constants[0]) != rows:
+                center, scale = (pl.Series(np.full(rows, x)) for x in (self.center, self.scale))
+                constants = self._constants = center, scale
+            scaled = (value.cast(pl.Float64) - constants[0]) / constants[1]
+            return scaled if self._result.itemsize == 8 else scaled.cast(self.dtype)
+
+        numbers = as_numbers(value)
+        values, scratch = numbers.values, np.empty(min(len(numbers.values), _CACHED_VALUES))
+        # Arrow's pool keeps its pages, where NumPy's would be faulted in for every batch.
+        result = np.frombuffer(
+            pa.allocate_buffer(len(values) * self._result.itemsize), self._result
+        )
+        for start in range(0, len(values), _CACHED_VALUES):
+            cached = values[start : start + _CACHED_VALUES]
+            centred = np.subtract(cached, self.center, out=scratch[: len(cached)], dtype=np.float64)
+            np.divide(
+                centred, self.scale, out=result[start : start + _CACHED_VALUES], dtype=np.float64
+            )
+        return numbers.holding(result)
 
 
 def function_of(operation: op.Operation, inputs: int) -> Callable[..., Array]:
@@ -55,19 +85,19 @@ def inverse_probit(z: Array) -> Array:
 
 
 def project(operation: op.Project, columns: Sequence[Array]) -> Array:
-    """No `matmul`: BLAS gives a row other bits alone than in a batch."""
+    """Return the projected rows. `matmul` would give a row other bits alone than in a batch."""
     weights, rows = operation.axes.T[:, :, None], len(columns[0])
     result = np.empty((len(operation.axes), rows))
-    size = max(_BLOCK // len(result), 256)
+    size = max(_CACHED_VALUES // len(result), 256)
     for start in range(0, rows, size):
-        block = slice(start, start + size)
-        centred = np.array([column[block] for column in columns], np.float64)
+        cached = slice(start, start + size)
+        centred = np.array([column[cached] for column in columns], np.float64)
         centred -= operation.center[:, None]
         total = weights[0] * centred[0]
         term = np.empty_like(total)
         for weight, values in zip(weights[1:], centred[1:], strict=True):
             total += np.multiply(weight, values, out=term)
-        result[:, block] = total
+        result[:, cached] = total
     return result
 
 
@@ -83,7 +113,7 @@ def normalize_rows(norm: str, columns: Sequence[Array], nulls: Sequence[Array | 
 
 
 def normalize_lists(norm: str, values: Array, nulls: Array | None, rows: Array) -> Array:
-    """`rows` gives each element's row."""
+    """Return the elements over the norms of their lists. `rows` gives each one's row."""
     sizes, largest = _sizes(values, nulls), np.zeros(rows[-1] + 1 if len(rows) else 0)
     np.maximum.at(largest, rows, sizes)
     largest = _or_one(largest).take(rows)
@@ -107,36 +137,8 @@ def _or_one(divisor: Array) -> Array:
     return np.where(divisor > 0, divisor, 1.0)
 
 
-class RoundedScaling:
-    def __init__(self, affine: op.Affine, rounding: op.Round) -> None:
-        self.center, self.scale, self.dtype = affine.center, affine.scale, rounding.dtype
-        self._result = np.dtype("f4" if rounding.dtype == pl.Float32 else "f8")
-        self._constants: tuple[pl.Series, pl.Series] | None = None
-
-    def __call__(self, value: Value) -> Value:
-        if isinstance(value, pl.Series) and (rows := len(value)) <= _FEW_ROWS:
-            # By a single number, Polars would multiply with the reciprocal, which rounds otherwise.
-            if (constants := self._constants) is None or len(constants[0]) != rows:
-                center, scale = (pl.Series(np.full(rows, x)) for x in (self.center, self.scale))
-                constants = self._constants = center, scale
-            scaled = (value.cast(pl.Float64) - constants[0]) / constants[1]
-            return scaled if self._result.itemsize == 8 else scaled.cast(self.dtype)
-
-        numbers = as_numbers(value)
-        values, scratch = numbers.values, np.empty(min(len(numbers.values), _BLOCK))
-        # Arrow's pool keeps its pages, where NumPy's would be faulted in for every batch.
-        result = np.frombuffer(
-            pa.allocate_buffer(len(values) * self._result.itemsize), self._result
-        )
-        for start in range(0, len(values), _BLOCK):
-            block = values[start : start + _BLOCK]
-            centred = np.subtract(block, self.center, out=scratch[: len(block)], dtype=np.float64)
-            np.divide(centred, self.scale, out=result[start : start + _BLOCK], dtype=np.float64)
-        return numbers.holding(result)
-
-
 def _log1p(x: Array) -> Array:
-    """Of sizes, which are mostly counts. A table gives those five times as fast."""
+    """Return `log1p` of values that are not negative. Counts, which are common, use a table."""
     if len(x) <= _FEW_VALUES:
         return np.fromiter(map(math.log1p, x.tolist()), np.float64, len(x))
     if np.mean(_as_counts(x[:_FEW_VALUES]) == x[:_FEW_VALUES]) < 0.5:

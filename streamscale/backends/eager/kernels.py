@@ -1,4 +1,4 @@
-"""The parts of a column of dates."""
+"""The rule that makes a kernel for each operation, and the kernels that need no index."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -23,65 +23,9 @@ from streamscale.graph.expression.functions import plain
 from streamscale.graph.nullify import not_a_number
 from streamscale.graph.signatures import result_types
 
-FARTHEST = 2**62  # In microseconds: some 146,000 years.
+FARTHEST = 2**62  # This many microseconds are about 146,000 years.
 
 _NANOSECONDS = {"ns": 1, "us": 1_000, "ms": 1_000_000}
-
-
-def date_parts(column: str, operation: DateParts, value: Value) -> list[Value]:
-    values = unnamed(as_series(value))
-    if values.is_empty() or is_blank(values):
-        return [Numbers(np.zeros(len(values)), np.ones(len(values), bool)) for _ in operation.parts]
-    shown, instants, is_null = read_times(column, operation, values)
-    found = parts_of(shown // MINUTE, operation.parts) | {"epoch": instants / SECOND}
-    nulls = is_null.to_numpy() if is_null.any() else None
-    return [Numbers(found[part].astype(np.float64), nulls) for part in operation.parts]
-
-
-def read_times(
-    column: str, operation: DateParts, values: pl.Series
-) -> tuple[Array, Array, pl.Series]:
-    """In microseconds, what the clock shows and the instant that is meant; and which are null."""
-    if kind_of(values.dtype) == operation.kind:
-        shown, instants = _of_temporal(column, operation, values)
-    elif operation.kind != "duration" and (is_text(values.dtype) or values.dtype.is_numeric()):
-        shown, instants = _of_text(column, operation, values := trimmed(values))
-    else:
-        raise operation.unsuited(column, values.dtype)
-    return shown, instants, values.is_null()
-
-
-def shown_in(zone: str | None, instants: Array) -> Array:
-    """What clocks in the zone show at these instants."""
-    if zone in (None, "UTC"):
-        return instants
-    if (offset := offset_of(zone)) is not None:
-        return instants + offset
-    zoned = pl.Series(instants).cast(pl.Datetime("us", zone))
-    return zoned.dt.replace_time_zone(None).to_physical().to_numpy()
-
-
-def _of_temporal(column: str, operation: DateParts, values: pl.Series) -> tuple[Array, Array]:
-    zone = getattr(values.dtype, "time_zone", None)
-    operation.check_zone(column, has_zone=zone is not None, is_in_utc=zone == "UTC")
-    ticks = values.to_physical().fill_null(0).to_numpy().astype(np.int64, copy=False)
-    unit = getattr(values.dtype, "time_unit", "ns")
-    tick = DAY if values.dtype == pl.Date else _NANOSECONDS[unit] // 1_000
-    if tick and max(-int(ticks.min()), int(ticks.max())) * tick > FARTHEST:
-        raise operation.unsuited(column, "a value that is over 100,000 years away")
-    instants = ticks * tick if tick else ticks // 1_000
-    return shown_in(operation.target_zone or zone, instants), instants
-
-
-def _of_text(column: str, operation: DateParts, texts: pl.Series) -> tuple[Array, Array]:
-    (shown, offset, has_offset), is_read = operation.layout.read(texts)
-    if (unread := ~is_read & texts.is_not_null().to_numpy()).any():
-        raise operation.unreadable(column, texts[int(unread.argmax())])
-    for has_zone in (True, False):
-        if (is_read & (has_offset == has_zone)).any():
-            operation.check_zone(column, has_zone=has_zone)
-    instants = shown - offset
-    return shown_in(zone, instants) if (zone := operation.target_zone) else shown, instants
 
 
 # A kernel takes a node's inputs, then its keys. It returns a list if it can have several outputs.
@@ -139,7 +83,7 @@ def _undo(node: op.Node, undo: op.Undo) -> Kernel:
 
 
 class Nullifier:
-    """A `Nullify`. Later data may be of a wider type than the fit saw, and hold more stand-ins."""
+    """The kernel of `Nullify`. Later data may have a wider type, and so hold more stand-ins."""
 
     def __init__(self, column: str, operation: op.Nullify) -> None:
         self.column, self.operation = column, operation
@@ -212,13 +156,69 @@ def _read(name: str, blank: pl.Series, clock: DateParts | None, value: Value) ->
     return from_microseconds(pl.Series(instants).set(nulls, None), blank.dtype)
 
 
+def date_parts(column: str, operation: DateParts, value: Value) -> list[Value]:
+    values = unnamed(as_series(value))
+    if values.is_empty() or is_blank(values):
+        return [Numbers(np.zeros(len(values)), np.ones(len(values), bool)) for _ in operation.parts]
+    shown, instants, is_null = read_times(column, operation, values)
+    found = parts_of(shown // MINUTE, operation.parts) | {"epoch": instants / SECOND}
+    nulls = is_null.to_numpy() if is_null.any() else None
+    return [Numbers(found[part].astype(np.float64), nulls) for part in operation.parts]
+
+
+def read_times(
+    column: str, operation: DateParts, values: pl.Series
+) -> tuple[Array, Array, pl.Series]:
+    """Return the local times and the instants, in microseconds, and which rows are null."""
+    if kind_of(values.dtype) == operation.kind:
+        shown, instants = _of_temporal(column, operation, values)
+    elif operation.kind != "duration" and (is_text(values.dtype) or values.dtype.is_numeric()):
+        shown, instants = _of_text(column, operation, values := trimmed(values))
+    else:
+        raise operation.unsuited(column, values.dtype)
+    return shown, instants, values.is_null()
+
+
+def shown_in(zone: str | None, instants: Array) -> Array:
+    """Return the local time in a zone at each instant."""
+    if zone in (None, "UTC"):
+        return instants
+    if (offset := offset_of(zone)) is not None:
+        return instants + offset
+    zoned = pl.Series(instants).cast(pl.Datetime("us", zone))
+    return zoned.dt.replace_time_zone(None).to_physical().to_numpy()
+
+
+def _of_temporal(column: str, operation: DateParts, values: pl.Series) -> tuple[Array, Array]:
+    zone = getattr(values.dtype, "time_zone", None)
+    operation.check_zone(column, has_zone=zone is not None, is_in_utc=zone == "UTC")
+    ticks = values.to_physical().fill_null(0).to_numpy().astype(np.int64, copy=False)
+    unit = getattr(values.dtype, "time_unit", "ns")
+    tick = DAY if values.dtype == pl.Date else _NANOSECONDS[unit] // 1_000
+    if tick and max(-int(ticks.min()), int(ticks.max())) * tick > FARTHEST:
+        raise operation.unsuited(column, "a value that is over 100,000 years away")
+    instants = ticks * tick if tick else ticks // 1_000
+    return shown_in(operation.target_zone or zone, instants), instants
+
+
+def _of_text(column: str, operation: DateParts, texts: pl.Series) -> tuple[Array, Array]:
+    (shown, offset, has_offset), is_read = operation.layout.read(texts)
+    if (unread := ~is_read & texts.is_not_null().to_numpy()).any():
+        raise operation.unreadable(column, texts[int(unread.argmax())])
+    for has_zone in (True, False):
+        if (is_read & (has_offset == has_zone)).any():
+            operation.check_zone(column, has_zone=has_zone)
+    instants = shown - offset
+    return shown_in(zone, instants) if (zone := operation.target_zone) else shown, instants
+
+
 def _elementwise(function: Callable[[np.ndarray], np.ndarray], value: Value) -> Value:
     numbers = as_numbers(value)
     return numbers.holding(function(numbers.floats))
 
 
 def _copy(value: Value) -> Value:
-    """Text may come as dictionary codes."""
+    """Return the values, with categorical text as plain text."""
     return value.cast(pl.String) if isinstance(value, pl.Series) and is_text(value.dtype) else value
 
 
@@ -242,7 +242,7 @@ def _bucket(edges: np.ndarray, value: Value) -> Value:
 
 
 def _fill(fill: op.Fill, item: object, value: Value) -> list[Value]:
-    """`item` is the one value to fill with, or a series with one for each row."""
+    """Fill with `item`, which is one value or a series with a value for each row."""
     filled: Value
     if fill.value.dtype == pl.Float64:
         numbers = as_numbers(value)

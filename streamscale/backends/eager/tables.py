@@ -1,4 +1,4 @@
-"""Operations that look something up for each row. Each builds its index on first use."""
+"""The kernels that look something up for each row. Each builds its index on first use."""
 
 import threading
 from collections import Counter
@@ -20,6 +20,10 @@ from streamscale.base.keys import KeyIndex, RowIndex
 from streamscale.errors import DataError
 from streamscale.graph.signatures import group_keys
 
+# The classes of one target have a table each, with the same keys, so they share an index. It keeps
+# its frame alive, so the frame's id is not used again.
+_INDEXES: WeakValueDictionary[int, "_SharedIndex"] = WeakValueDictionary()
+
 
 class Unknown(NamedTuple):
     """A column that met categories or, with `keys`, groups that the fit never saw."""
@@ -32,9 +36,9 @@ UnknownLog = Counter[Unknown]
 
 
 class _LatestWords(threading.local):
-    """Where a thread found the words of the last dictionary that it met, and then a null.
+    """A thread's cache of the last dictionary's places in an index, with null's place last.
 
-    The batches of a row group share one, though it grows if the file spells out later values.
+    The batches of a row group share a dictionary, which grows if later values are not encoded.
     """
 
     words: pa.Array | None = None
@@ -52,7 +56,7 @@ class _LatestWords(threading.local):
 
 
 class CategoryCoder:
-    """A `Lookup`. Missing values are found after the known ones, and unknown values at -1."""
+    """The kernel of `Lookup`. Its table ends with the missing and the unknown code."""
 
     def __init__(self, column: str, lookup: op.Lookup) -> None:
         self.column, self.lookup, self._latest = column, lookup, _LatestWords()
@@ -91,6 +95,7 @@ class CategoryCoder:
 
 
 def decode(lookup: op.Lookup, value: Value) -> pl.Series:
+    """Return the category of each code, or null if it has none."""
     codes = as_numbers(value)
     places = np.rint(codes.floats) - lookup.start
     unknown = codes.missing | (places < 0) | (places >= len(lookup.categories))
@@ -100,7 +105,7 @@ def decode(lookup: op.Lookup, value: Value) -> pl.Series:
 
 
 def hot_code(indicators: op.Indicators, *values: Value) -> Numbers:
-    """The code whose column is largest; if none is above zero, the dropped code, or else null."""
+    """Return the code whose column is largest or, if none is positive, the dropped code or null."""
     rows = len(as_numbers(values[0]).values)
     dropped = indicators.names.index(None) if None in indicators.names else None
     codes, largest = np.full(rows, dropped or 0, np.int32), np.zeros(rows)
@@ -111,7 +116,7 @@ def hot_code(indicators: op.Indicators, *values: Value) -> Numbers:
 
 
 class MultiHot:
-    """`Indicators` of lists. A code that has no column is at -1, in a row that is cut off."""
+    """The kernel of `Indicators` on lists. Codes with no column go to a last row, which is cut."""
 
     def __init__(self, indicators: op.Indicators) -> None:
         codes = [code for code, _ in indicators.named()]
@@ -128,15 +133,10 @@ class MultiHot:
 
 
 def hot_codes(indicators: op.Indicators, *values: Value) -> pl.Series:
-    """For each row, the codes whose columns are nearer to 1 than to 0."""
+    """Return a list for each row, of the codes whose columns are nearer to 1 than to 0."""
     is_hot = np.stack([(x.values > 0.5) & ~x.missing for x in map(as_numbers, values)], axis=1)
     codes = np.array([code for code, _ in indicators.named()], np.int32)
     return lists_of(pl.Series(codes[is_hot.nonzero()[1]]), is_hot.sum(axis=1))
-
-
-# The classes of one target have a table each, with the same keys. Each index keeps its frame alive,
-# so an entry's id is never that of another.
-_INDEXES: WeakValueDictionary[int, "_SharedIndex"] = WeakValueDictionary()
 
 
 class _SharedIndex(RowIndex):
@@ -151,7 +151,7 @@ def shared_index(keys: pl.DataFrame) -> RowIndex:
 
 
 class Mapper:
-    """A `Map`. A row that it lacks is at -1, which is where the default goes."""
+    """The kernel of `Map`. An unknown key is found at -1, where the default is kept."""
 
     def __init__(self, operation: op.Map) -> None:
         self.operation = operation
@@ -179,7 +179,7 @@ class ByGroup:
         return RowIndex(self.keys)
 
     def slots(self, keys: Sequence[Value], log: UnknownLog | None) -> Array:
-        """An unknown key is at -1, which is where the overall parameters go."""
+        """Return each row's group. An unknown key gives -1, where the overall parameters are."""
         assert self.keys is not None
         slots = self._index.find(list(map(as_series, keys)))
         if log is not None:
@@ -197,10 +197,10 @@ class GroupFiller(ByGroup):
 
 
 class GroupClamper(ByGroup):
-    def __init__(self, column: str, bounded: op.Clamp) -> None:
-        super().__init__(column, group_keys(bounded))
-        self.lowers, self.uppers = np.ascontiguousarray(bounded.bounds())
-        self.clamp = function_of(bounded, 3)
+    def __init__(self, column: str, clamp: op.Clamp) -> None:
+        super().__init__(column, group_keys(clamp))
+        self.lowers, self.uppers = np.ascontiguousarray(clamp.bounds())
+        self.clamp = function_of(clamp, 3)
 
     def __call__(self, value: Value, *keys: Value, log: UnknownLog | None = None) -> Numbers:
         numbers, slots = as_numbers(value), self.slots(keys, log)
@@ -210,7 +210,7 @@ class GroupClamper(ByGroup):
 
 
 class KeyedScaler(ByGroup):
-    """An `Affine` whose centre and scale depend on the row's group or the element's position."""
+    """The kernel of an `Affine` with parameters by group, or by position in a list."""
 
     def __init__(self, column: str, affine: op.Affine, *, inverse: bool) -> None:
         assert affine.keyed is not None

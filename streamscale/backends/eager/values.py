@@ -1,4 +1,4 @@
-"""A column on its way through the kernels: a Polars series, its numbers bare, or coded text."""
+"""The forms of a column between kernels: a Polars series, a NumPy array, or coded text."""
 
 from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias
@@ -29,7 +29,10 @@ _MANY_WORDS = 1 << 18
 
 
 class Numbers(NamedTuple):
-    """Where `nulls` is true, `values` holds anything. With `elements`, they are those of lists."""
+    """A column as a NumPy array. Where `nulls` is true, `values` may hold anything.
+
+    With `elements`, the values are the elements of a column of lists.
+    """
 
     values: Array
     nulls: Array | None = None
@@ -49,9 +52,9 @@ class Numbers(NamedTuple):
 
 
 class Coded(NamedTuple):
-    """Text as a file's dictionary holds it, so that each word is looked up once, not each row.
+    """Dictionary-encoded text, which lets a kernel look up each word once and not each row.
 
-    A null is at place -1.
+    The place of a null is -1.
     """
 
     words: pa.Array
@@ -78,7 +81,7 @@ def is_plain_number(dtype: pa.DataType) -> bool:
 
 
 def is_coded_text(column: pa.ChunkedArray) -> bool:
-    """Unless it has many words, and more of them than rows."""
+    """Return whether a column is dictionary-encoded text with few enough words to gain."""
     return (
         pa.types.is_dictionary(column.type)
         and column.type.value_type in (pa.string(), pa.large_string())
@@ -102,7 +105,7 @@ def as_numbers(value: Value) -> Numbers:
 
 
 def from_arrow(chunks: Sequence[pa.Array]) -> Numbers:
-    """One chunk is not copied. There must be at least one, though it may be empty."""
+    """Return the numbers in one or more Arrow chunks. A single chunk is not copied."""
     if len(chunks) == 1 and len(only := chunks[0]) and not only.null_count:  # The usual case.
         start, dtype = only.offset, _FROM_ARROW[only.type]
         return Numbers(np.frombuffer(only.buffers()[1], dtype, start + len(only))[start:])
@@ -145,7 +148,10 @@ def as_series(value: Value) -> pl.Series:
 
 
 def all_as_series(values: Sequence[Value], rows: int) -> list[pl.Series]:
-    """Making a series costs more than scaling a few rows, so short ones are cut from one long."""
+    """Return each value as a series.
+
+    Making a series costs more than scaling a few rows, so short ones are sliced from one long one.
+    """
     if rows > _FEW_ROWS:
         return list(map(as_series, values))
     alike: dict[object, list[Numbers]] = {}

@@ -1,4 +1,4 @@
-"""A graph as an ONNX model.
+"""The export of a graph as an ONNX model.
 
 Tensors have no null. A missing number, code or date is NaN, and missing text is the empty string.
 """
@@ -30,7 +30,7 @@ _OPSETS = {"": 17, "ai.onnx.ml": 3}
 def to_onnx(
     graph: op.Graph, inputs: Sequence[str], matrix: pl.DataType | None = None
 ) -> ModelProto:
-    """With `matrix`, the outputs are the columns of one tensor of that type."""
+    """Return the model. With `matrix`, the outputs are the columns of one tensor of that type."""
     names = [column.name for column in graph.outputs]
     builder = Builder([*inputs, *(names if matrix is None else [_MATRIX])])
     graph, blocks = (graph, []) if matrix is None else compacted(graph)
@@ -75,7 +75,7 @@ def to_onnx(
 def _side_by_side(
     made: dict[str, Tensor], blocks: list[op.Node], names: list[str], kind: int
 ) -> Tensor:
-    """One comparison makes a whole block of indicators from its codes."""
+    """Return the outputs as a matrix. One comparison makes all of a code's indicators."""
     by_name = {block.inputs[0].name: block for block in blocks}
     parts, order = [], []
     for name, value in made.items():
@@ -96,14 +96,14 @@ def _side_by_side(
 
 
 def _gives_whole_codes(node: op.Node, whole: set[op.Column]) -> bool:
-    """Codes that are never null need no room for NaN."""
+    """Return whether a node gives codes that are never null, and so can be integers."""
     if isinstance(lookup := node.operation, op.Lookup):
         return None not in (lookup.missing_code, lookup.unknown_code)
     return isinstance(node.operation, op.Fill) and node.inputs[0] in whole
 
 
 def _widths(graph: op.Graph) -> Iterator[tuple[str, int]]:
-    """The list and array columns whose rows all have one length."""
+    """Yield the name and the length of each list or array column whose rows have one length."""
     for node in graph.nodes:
         match node.inputs[0].dtype, node.operation:
             case pl.Array(size=size), _:
@@ -113,7 +113,7 @@ def _widths(graph: op.Graph) -> Iterator[tuple[str, int]]:
 
 
 def _tables(graph: op.Graph) -> dict[str, list[pl.Series]]:
-    """By column, the values that it or a copy of it is compared with."""
+    """Return, for each column, the values that it or a copy of it is compared with."""
     tables: dict[str, list[pl.Series]] = {}
     originals: dict[str, str] = {}
 
@@ -143,7 +143,7 @@ def _key_columns(node: op.Node) -> Iterator[tuple[op.Column, pl.Series]]:
 
 
 def _input_type(dtype: pl.DataType, tables: list[pl.Series]) -> int:
-    """Doubles leave room for NaN, but cannot tell long ids apart."""
+    """Return an input's type. Doubles can hold NaN, but cannot tell long ids apart."""
     if dtype == pl.String or any(keys.dtype == pl.String for keys in tables):
         return STRING
     whole = [keys.cast(pl.Float64) for keys in tables if keys.dtype.is_integer()]

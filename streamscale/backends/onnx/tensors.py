@@ -1,4 +1,4 @@
-"""Building an ONNX graph by doing arithmetic on its tensors."""
+"""A builder for ONNX graphs, and searches in tables that are written with it."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -20,6 +20,8 @@ DOUBLE, INT64, STRING = TensorProto.DOUBLE, TensorProto.INT64, TensorProto.STRIN
 
 
 class Builder:
+    """The nodes, constants, inputs and outputs of a graph so far."""
+
     def __init__(self, names: Sequence[str]) -> None:
         self.nodes: list[Any] = []
         self.constants: list[Any] = []
@@ -64,6 +66,8 @@ def _declared(name: str, kind: int, width: int | None) -> Any:
 
 @dataclass(frozen=True)
 class Tensor:
+    """A value in a graph. Each operation on it adds a node to its builder."""
+
     builder: Builder
     name: str
     kind: int
@@ -97,12 +101,12 @@ class Tensor:
         return self if kind == self.kind else self.builder.node("Cast", self, kind=kind, to=kind)
 
     def pick(self, table: Array) -> "Tensor":
-        """The table's entries at these positions; -1 is the last."""
+        """Return the table's entries at these positions, where -1 is the last."""
         held = self.builder.constant(table)
         return held.apply("Gather", self)
 
     def place_among(self, texts: list[str], places: list[int]) -> "Tensor":
-        """The place that goes with each text, or -1."""
+        """Return the place that goes with each text, or -1."""
         table = {"keys_strings": texts, "values_int64s": places, "default_int64": -1}
         return self.builder.node("LabelEncoder", self, kind=INT64, domain="ai.onnx.ml", **table)
 
@@ -116,7 +120,7 @@ class Tensor:
 
 
 def count_up_to(x: Tensor, ordered: Array) -> Tensor:
-    """How many of the ordered values are at most `x`: a binary search, unrolled."""
+    """Return how many of the ordered values are at most `x`, by an unrolled binary search."""
     count = x.is_missing().cast(INT64) * 0
     if not len(ordered):
         return count
@@ -129,7 +133,7 @@ def count_up_to(x: Tensor, ordered: Array) -> Tensor:
 
 
 def position(x: Tensor, keys: pl.Series) -> Tensor:
-    """Each value's place among distinct keys, or -1. A missing value finds a null key."""
+    """Return each value's place among distinct keys, or -1. A missing value finds a null key."""
     known, places = keys.drop_nulls(), keys.is_not_null().arg_true().cast(pl.Int64).to_numpy()
     if known.is_empty():
         found = x.is_missing().cast(INT64) * 0 - 1
@@ -158,7 +162,7 @@ def code_of(x: Tensor, lookup: op.Lookup) -> Tensor:
 
 
 def group_of(keys: pl.DataFrame, inputs: Sequence[Tensor]) -> Tensor:
-    """Each row's group, or -1: the places of its keys, paired up and numbered again."""
+    """Return each row's group, or -1. The keys' places are paired and renumbered in turn."""
     keys, origins = with_roundings(keys)
     slot, known = None, np.zeros(len(keys), np.int64)
     for x, column in zip(inputs, map(unnamed, keys), strict=True):

@@ -1,4 +1,4 @@
-"""A graph in plain Python, for one record at a time.
+"""The backend for one record at a time, in plain Python.
 
 A server may fork after it has loaded a scaler, and Polars then has no threads. So this package may
 read a series, but runs no Polars query: nearly every method of a series that computes is one.
@@ -36,7 +36,11 @@ def row_function(plan: Plan) -> Callable[[Record, bool | None], dict[str, Any]]:
 
 
 class RowTransform:
-    """Plain scaling, which is most of any record, is one short loop. Other nodes fill a list."""
+    """A graph as a function of a record.
+
+    Plain scaling, which is most of any record, runs in one short loop. The other nodes append their
+    outputs to a list of values.
+    """
 
     def __init__(self, graph: op.Graph) -> None:
         self._needed = sorted(graph.inputs)
@@ -109,7 +113,10 @@ def _as_dict(record: Record) -> dict[str, Any]:
 
 
 def _computed_floats(graph: op.Graph) -> set[op.Column]:
-    """`Copy` and `Nullify` hand on the record's own value, which may be a NumPy float32."""
+    """Return the columns that are sure to hold Python's floats.
+
+    `Copy` and `Nullify` pass on the record's own value, which may be a NumPy float32.
+    """
     nodes = (node for node in graph.nodes if not isinstance(node.operation, op.Copy | op.Nullify))
     return {x for node in nodes for x in node.outputs if element_type(x.dtype) == pl.Float64}
 
@@ -122,7 +129,7 @@ def _on_slots(node: op.Node, floats: set[op.Column], slots: list[int]) -> Functi
 
 
 def _plain_scaling(graph: op.Graph, name: str) -> tuple[float, float, bool] | None:
-    """The centre, the scale and whether the result is float32, if that is all there is to it."""
+    """Return the centre, the scale and whether to give float32, if a column needs no more."""
     place = graph.places[name]
     if [column.name for column in place] != [name] or is_sequence(place[0].dtype):
         return None

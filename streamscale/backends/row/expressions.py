@@ -1,15 +1,18 @@
-"""An expression on one record, as a batch of one row."""
+"""The evaluation of a SQL expression on one record, as a batch of one row.
+
+Only Polars gives the same bits as a frame gets. It cannot run after a fork, so a fresh process then
+evaluates the expression.
+"""
 
 import atexit
 import os
 import pickle
 import subprocess
-import sys
 from collections.abc import Callable
 from contextlib import suppress
 from decimal import Decimal
 from functools import cache, partial
-from multiprocessing.connection import Connection, Pipe
+from multiprocessing.connection import Connection
 from threading import Lock
 from typing import Any
 
@@ -21,11 +24,25 @@ from streamscale.base.columns import is_text
 from streamscale.errors import StreamscaleError
 from streamscale.graph.dates import DateParts
 from streamscale.graph.expression import RowExpression
-from streamscale.runtime.forks import has_lost_threads
+from streamscale.runtime.forks import has_lost_threads, start_fresh
+
+
+def expression(operation: RowExpression) -> Function:
+    """Return the function that evaluates an expression on a record's values."""
+    dtypes = tuple(pl.String() if is_text(dtype) else dtype for dtype in operation.dtypes)
+    here = cache(partial(_evaluator, operation))
+
+    def value(*row: Any) -> Any:
+        if not has_lost_threads():
+            return here()(*row)
+
+        return SIDECAR.call(_value_in_sidecar, operation.text, dtypes, row)
+
+    return value
 
 
 class _Sidecar:
-    """It starts at the first call, and ends when this process does and so closes their pipe."""
+    """The fresh process. It starts at the first call, and ends when its pipe is closed."""
 
     def __init__(self) -> None:
         self._lock = Lock()
@@ -35,7 +52,8 @@ class _Sidecar:
         request = pickle.dumps((function, arguments))
         with self._lock:
             if self._running is None or self._running[0].poll() is not None:
-                self._running = _start()
+                # Ctrl-C is for the server, which may finish its requests.
+                self._running = start_fresh(serve, detached=True)
             pipe = self._running[1]
             try:
                 pipe.send_bytes(request)
@@ -61,27 +79,11 @@ class _Sidecar:
             running[1].close()
 
     def disown(self) -> None:
-        """After another fork, the process still belongs to the parent."""
+        """Forget the process after another fork, since it still belongs to the parent."""
         if self._running:
             self._running[0].returncode = 0
             self._running[1].close()
         self._lock, self._running = Lock(), None
-
-
-def _start() -> tuple[subprocess.Popen[bytes], Connection]:
-    """`multiprocessing` would not do: it lets no daemon, such as a pool's worker, have children."""
-    ours, theirs = Pipe()
-    for end in (ours, theirs):
-        os.set_blocking(end.fileno(), True)  # gevent makes sockets that do not block.
-    with theirs:
-        process = subprocess.Popen(
-            [sys.executable, "-P", "-c", f"import {__name__} as m; m.serve({theirs.fileno()})"],
-            stdin=subprocess.DEVNULL,
-            pass_fds=[theirs.fileno()],
-            env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
-            start_new_session=True,  # Ctrl-C is for the server, which may finish its requests.
-        )
-    return process, ours
 
 
 def serve(descriptor: int) -> None:
@@ -99,20 +101,6 @@ def serve(descriptor: int) -> None:
 SIDECAR = _Sidecar()
 os.register_at_fork(after_in_child=SIDECAR.disown)
 atexit.register(SIDECAR.stop)
-
-
-def expression(operation: RowExpression) -> Function:
-    """Only Polars gives the same bits as a frame gets, so after a fork another process runs it."""
-    dtypes = tuple(pl.String() if is_text(dtype) else dtype for dtype in operation.dtypes)
-    here = cache(partial(_evaluator, operation))
-
-    def value(*row: Any) -> Any:
-        if not has_lost_threads():
-            return here()(*row)
-
-        return SIDECAR.call(_value_in_sidecar, operation.text, dtypes, row)
-
-    return value
 
 
 def _value_in_sidecar(text: str, dtypes: tuple[pl.DataType, ...], row: tuple[Any, ...]) -> Any:

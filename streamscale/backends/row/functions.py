@@ -1,4 +1,7 @@
-"""Stand-ins, hashes and crosses, for one record."""
+"""The rule that turns each operation into a Python function of its inputs and keys.
+
+In these functions, None is null.
+"""
 
 import math
 import operator
@@ -37,65 +40,6 @@ from streamscale.base.columns import float_type, is_sequence, uneven_lengths
 from streamscale.graph.nullify import not_a_number
 
 
-def nullify(column: op.Column, operation: op.Nullify) -> Function:
-    dtype, parse_as = operation.result_type(column.dtype), operation.parse_as
-    # A record's numbers have no width, and need not be of the kind that was fitted.
-    floats = _held(operation, pl.Float64()) | _held(operation, float_type(dtype))
-    others = {*operation.values, *(() if dtype.is_float() else _held(operation, dtype))}
-    read, blanks = key_reader(column.name, dtype), set(operation.blanks)
-
-    def cleaned(value: Any) -> Any:
-        if parse_as and isinstance(value, str):
-            text = value.strip()
-            value = None if text in blanks else _parsed(column.name, text, parse_as)
-        if (key := read(value)) is None:
-            return value if isinstance(value, float) and dtype.is_float() else None
-        on_the_clock = key.replace(tzinfo=None) if isinstance(key, datetime) else key
-        if dtype != pl.Boolean and on_the_clock in (floats if isinstance(key, float) else others):
-            return None
-        return value if dtype.is_float() else key
-
-    return cleaned
-
-
-def _held(operation: op.Nullify, dtype: pl.DataType) -> set[Any]:
-    return set(by_value(dict.fromkeys(x.item() for x in operation.each_in(dtype)), dtype))
-
-
-def _parsed(column: str, text: str, dtype: pl.DataType) -> float:
-    try:
-        if text.isascii() and "_" not in text:  # Python would read more than a frame does.
-            return int(re.sub(r"\.0*$", "", text)) if dtype.is_integer() else float(text)
-    except ValueError:
-        pass
-    raise not_a_number(column, text, dtype)
-
-
-def _reader(column: op.Column) -> Function:
-    """One for whole numbers leaves any number as it is."""
-    return key_reader(column.name, pl.Int64() if column.dtype.is_numeric() else column.dtype)
-
-
-def hash_code(column: op.Column, count: int) -> Function:
-    read = _reader(column)
-
-    def code(value: Any) -> int | None:
-        if (key := read(value)) is None:
-            return None
-        return abs(mmh3.hash(key if isinstance(key, bytes) else spell(key).encode())) % count
-
-    return code
-
-
-def join(columns: Sequence[op.Column]) -> Function:
-    readers, escapes = list(map(_reader, columns)), str.maketrans(dict(op.Join.ESCAPES))
-
-    def part(read: Function, value: Any) -> str:
-        return op.Join.NULL if (key := read(value)) is None else spell(key).translate(escapes)
-
-    return lambda *row: op.Join.BETWEEN.join(map(part, readers, row))
-
-
 def function_of(node: op.Node, floats: Collection[op.Column]) -> Function:
     """Return a node's function, which gives a list unless the node has exactly one output.
 
@@ -117,7 +61,7 @@ def _on_floats(inputs: Sequence[op.Column], function: Function) -> Function:
 
 
 def _over(column: op.Column, function: Function) -> Function:
-    """Apply to a value, or to each element; None stays None."""
+    """Return a function of a column's value, or of each of its elements. None stays None."""
     if is_sequence(column.dtype):
         return lambda row: (
             None if row is None else [None if x is None else function(x) for x in row]
@@ -169,7 +113,7 @@ def _normalize(norm: str, row: Sequence[float | None] | None) -> list[float | No
     largest, length = max(sizes, default=0.0) or 1.0, 1.0
     if norm != "max":
         sizes = [size / largest for size in sizes]
-        # Not `sum`, which corrects its rounding in newer Pythons.
+        # `sum` would give other bits, since newer Pythons correct its rounding.
         total = reduce(
             operator.add, map(operator.mul, sizes, sizes) if norm == "l2" else sizes, 0.0
         )
@@ -299,6 +243,66 @@ def _lookup(node: op.Node, lookup: op.Lookup) -> Function:
     return partial(to_each, column, code) if is_sequence(node.inputs[0].dtype) else code
 
 
+def _nullify(node: op.Node, operation: op.Nullify) -> Function:
+    column = node.inputs[0]
+    dtype, parse_as = operation.result_type(column.dtype), operation.parse_as
+    # A record's numbers have no width, and need not be of the kind that was fitted.
+    floats = _held(operation, pl.Float64()) | _held(operation, float_type(dtype))
+    others = {*operation.values, *(() if dtype.is_float() else _held(operation, dtype))}
+    read, blanks = key_reader(column.name, dtype), set(operation.blanks)
+
+    def cleaned(value: Any) -> Any:
+        if parse_as and isinstance(value, str):
+            text = value.strip()
+            value = None if text in blanks else _parsed(column.name, text, parse_as)
+        if (key := read(value)) is None:
+            return value if isinstance(value, float) and dtype.is_float() else None
+        on_the_clock = key.replace(tzinfo=None) if isinstance(key, datetime) else key
+        if dtype != pl.Boolean and on_the_clock in (floats if isinstance(key, float) else others):
+            return None
+        return value if dtype.is_float() else key
+
+    return cleaned
+
+
+def _held(operation: op.Nullify, dtype: pl.DataType) -> set[Any]:
+    return set(by_value(dict.fromkeys(x.item() for x in operation.each_in(dtype)), dtype))
+
+
+def _parsed(column: str, text: str, dtype: pl.DataType) -> float:
+    try:
+        if text.isascii() and "_" not in text:  # Python would read more than a frame does.
+            return int(re.sub(r"\.0*$", "", text)) if dtype.is_integer() else float(text)
+    except ValueError:
+        pass
+    raise not_a_number(column, text, dtype)
+
+
+def _reader(column: op.Column) -> Function:
+    """Return a column's reader. Numbers use that of integers, which leaves any number as it is."""
+    return key_reader(column.name, pl.Int64() if column.dtype.is_numeric() else column.dtype)
+
+
+def _hash_code(node: op.Node, hashing: op.HashCode) -> Function:
+    read, count = _reader(node.inputs[0]), hashing.count
+
+    def code(value: Any) -> int | None:
+        if (key := read(value)) is None:
+            return None
+        return abs(mmh3.hash(key if isinstance(key, bytes) else spell(key).encode())) % count
+
+    return code
+
+
+def _join(node: op.Node, _: op.Join) -> Function:
+    readers, escapes = list(map(_reader, node.inputs)), str.maketrans(dict(op.Join.ESCAPES))
+
+    def part(read: Function, value: Any) -> str:
+        return op.Join.NULL if (key := read(value)) is None else spell(key).translate(escapes)
+
+    return lambda *row: op.Join.BETWEEN.join(map(part, readers, row))
+
+
 def _exp(x: float) -> float:
     try:
         return math.exp(x)
@@ -349,12 +353,12 @@ _RULES: dict[type, Callable[[op.Node, Any], Function]] = {
     op.Fill: _fill,
     op.Fold: lambda _, fold: partial(_fold, fold),
     op.FoldMap: _fold_map,
-    op.HashCode: lambda node, hashing: hash_code(node.inputs[0], hashing.count),
+    op.HashCode: _hash_code,
     op.Indicators: _indicators,
-    op.Join: lambda node, _: join(node.inputs),
+    op.Join: _join,
     op.Lookup: _lookup,
     op.Map: lambda node, x: _finder(node.inputs, x.keys, x.values.tolist(), x.default),
-    op.Nullify: lambda node, nullify: nullify(node.inputs[0], nullify),
+    op.Nullify: _nullify,
     op.Project: lambda node, project: _together(node, partial(_project, project)),
     op.Round: _round,
     op.RowExpression: lambda _, operation: expression(operation),

@@ -1,4 +1,4 @@
-"""A record's values, read as the numbers and keys that a frame would hold."""
+"""Readers that turn a record's values into the numbers, keys and times that a frame would hold."""
 
 import re
 from collections.abc import Callable, Iterable, Sequence
@@ -28,6 +28,8 @@ from streamscale.errors import DataError, shown
 from streamscale.graph.dates import DateParts
 
 Function: TypeAlias = Callable[..., Any]
+_MICROSECOND = timedelta(microseconds=1)
+_SHOWN = re.compile(r"^([+-]?\d+)-(\d+)-(\d+) (\d+):(\d+)")
 
 
 def is_missing(value: Any) -> bool:
@@ -42,7 +44,7 @@ def to_float32(value: float) -> float:
 
 
 def with_roundings(table: dict[tuple[Any, ...], Any], dtypes: Sequence[pl.DataType]) -> None:
-    """Adds the keys' roundings to float32, by the same rules as `core.float32.with_roundings`."""
+    """Add the keys' roundings to float32, as `base.keys.with_roundings` does for a frame."""
     for place in (place for place, dtype in enumerate(dtypes) if dtype == pl.Float64):
         keys = list(table)
         exact = np.array([key[place] for key in keys], float)
@@ -56,7 +58,7 @@ def with_roundings(table: dict[tuple[Any, ...], Any], dtypes: Sequence[pl.DataTy
 
 
 def by_value(table: dict[Any, Any], dtype: pl.DataType) -> dict[Any, Any]:
-    """A table whose keys are single values of this type, with their roundings."""
+    """Return a table whose keys are single values of this type, with their roundings added."""
     if dtype != pl.Float64:
         return table
     with_roundings(by_row := {(key,): entry for key, entry in table.items()}, [dtype])
@@ -79,7 +81,7 @@ def to_floats(column: str, row: Any) -> list[float | None] | None:
 
 
 def to_each(column: str, function: Function, row: Any, wanted: str = "values") -> list[Any] | None:
-    """pandas has NaN for a missing list."""
+    """Apply a function to each element of a list. A missing list may be NaN, as in pandas."""
     if isinstance(row, Iterable) and not isinstance(row, str | bytes | dict):
         return list(map(function, row))
     if is_missing(row):
@@ -88,7 +90,7 @@ def to_each(column: str, function: Function, row: Any, wanted: str = "values") -
 
 
 def key_reader(column: str, dtype: pl.DataType) -> Function:
-    """A value as the key that Polars would compare, or None if it is missing."""
+    """Return a function from a value to the key that Polars would compare, or to None."""
     kind = float if dtype.is_float() else dtype.to_python()
     is_numeric, is_float32 = dtype.is_numeric(), dtype == pl.Float32
 
@@ -115,10 +117,6 @@ def key_reader(column: str, dtype: pl.DataType) -> Function:
     return read
 
 
-_MICROSECOND = timedelta(microseconds=1)
-_SHOWN = re.compile(r"^([+-]?\d+)-(\d+)-(\d+) (\d+):(\d+)")
-
-
 def date_parts(column: str, operation: DateParts) -> Function:
     parts, zone = operation.parts, operation.target_zone
 
@@ -135,16 +133,8 @@ def date_parts(column: str, operation: DateParts) -> Function:
     return all_parts if len(parts) > 1 else lambda value: all_parts(value)[0]
 
 
-def _minutes_in(zone: str, instant: int) -> int:
-    """What clocks in the zone show. Python's table of zones may be of another age than Polars'."""
-    if (offset := 0 if zone == "UTC" else offset_of(zone)) is not None:
-        return (instant + offset) // MINUTE
-    text = pl.Series([instant]).cast(pl.Datetime("us", zone)).cast(pl.String).item()
-    year, month, day, hour, minute = map(int, _SHOWN.findall(text)[0])
-    return int(days_of(year, month, day)) * 1_440 + hour * 60 + minute
-
-
 def clock_of(column: str, operation: DateParts, value: Any) -> Clock | None:
+    """Read a date, time or duration from Python, pandas, NumPy or text. A gap gives None."""
     if not isinstance(value, np.ndarray) and is_missing(value):
         return None
     match operation.kind, value:
@@ -168,6 +158,15 @@ def clock_of(column: str, operation: DateParts, value: Any) -> Clock | None:
                 raise operation.unreadable(column, text)
             return clock
     raise operation.unsuited(column, shown(value))
+
+
+def _minutes_in(zone: str, instant: int) -> int:
+    """Return the local time in minutes, by Polars' table of zones, since Python's may differ."""
+    if (offset := 0 if zone == "UTC" else offset_of(zone)) is not None:
+        return (instant + offset) // MINUTE
+    text = pl.Series([instant]).cast(pl.Datetime("us", zone)).cast(pl.String).item()
+    year, month, day, hour, minute = map(int, _SHOWN.findall(text)[0])
+    return int(days_of(year, month, day)) * 1_440 + hour * 60 + minute
 
 
 def _time_of_day(value: datetime | time) -> int:

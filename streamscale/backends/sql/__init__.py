@@ -1,4 +1,4 @@
-"""A graph as one SQL query, built as a tree so that names and values stay text."""
+"""The export of a graph as one SQL query. It is built as a tree, so names and values stay text."""
 
 import math
 from collections.abc import Sequence
@@ -16,8 +16,8 @@ from streamscale.errors import UsageError, listing, suggest
 
 MOST_ENTRIES = 10_000
 
-_LONGEST_NAME = {"postgres": 63, "redshift": 127}  # In bytes. Longer ones are silently cut.
-_TELL_CASE = ("postgres", "snowflake")  # In quoted names.
+_LONGEST_NAME = {"postgres": 63, "redshift": 127}  # These cut a name of more bytes silently.
+_TELL_CASE = ("postgres", "snowflake")  # These tell upper from lower case in quoted names.
 _MOST_COLUMNS = {"postgres": 1664, "redshift": 1600, "sqlite": 2000}
 
 

@@ -1,4 +1,8 @@
-"""What MySQL needs said in its own way: it has no infinity, and it compares text loosely."""
+"""What MySQL and Spark need written differently.
+
+MySQL has no infinity, and compares text loosely. Spark substitutes variables in text, and is slow
+to compile a long `CASE`.
+"""
 
 import re
 import sys
@@ -16,17 +20,22 @@ if TYPE_CHECKING:
     from streamscale.backends.sql.query import Query
 
 _ADVICE = "MySQL cannot hold this infinite result. Guard a divisor or a logarithm with NULLIF"
+SPARK = ("databricks", "spark")
+_MOST_BRANCHES = 100  # Spark compiles a CASE to Java, in a time that grows much faster than it.
+# A variable, `${x}`, is replaced before the query is parsed, even between quotes.
+_UNSAFE = re.compile(rf"\$\{{|{CONTROL.pattern}")
+_ESCAPED = re.compile(rf"[$'\\\t\n]|{CONTROL.pattern}")
 
 
 def binary_collated(text: Sql) -> Sql:
-    """MySQL's default collation ignores case and accents, and older ones ignore final spaces."""
+    """Make text compare exactly. MySQL's collations ignore case, accents or end spaces."""
     charset = exp.DataType(this=exp.DataType.Type.CHARACTER_SET, kind=exp.var("utf8mb4"))
     converted = exp.Cast(this=text.copy(), to=charset)
     return exp.Collate(this=converted, expression=exp.var("utf8mb4_0900_bin"))
 
 
 def overflow() -> Sql:
-    """Stops the query, with an error that quotes this expression and so gives the advice.
+    """Return what stops a MySQL query, with an error that quotes it and so gives the advice.
 
     A null in place of an infinity would be imputed by a later step, and would not be clipped.
     """
@@ -38,7 +47,7 @@ def may_overflow(value: Sql) -> bool:
 
 
 def remove_infinities(value: Sql) -> bool:
-    """Rewrites each test against an infinity for finite data. False if any other is left."""
+    """Rewrite each test against an infinity for finite data. Return False if one stays."""
     for constant, number in non_finite(value):
         test, side = constant.parent, constant.arg_key
         largest = literal(sys.float_info.max if number > 0 else -sys.float_info.max)
@@ -58,14 +67,6 @@ def remove_infinities(value: Sql) -> bool:
     return True
 
 
-SPARK = ("databricks", "spark")
-
-_MOST_BRANCHES = 100  # Spark compiles a CASE to Java, in a time that grows much faster than it.
-# A variable, `${x}`, is replaced before the query is parsed, even between quotes.
-_UNSAFE = re.compile(rf"\$\{{|{CONTROL.pattern}")
-_ESCAPED = re.compile(rf"[$'\\\t\n]|{CONTROL.pattern}")
-
-
 def needs_join(query: "Query", table: pl.Series | pl.DataFrame) -> bool:
     return query.dialect in SPARK and len(table) > _MOST_BRANCHES
 
@@ -73,7 +74,7 @@ def needs_join(query: "Query", table: pl.Series | pl.DataFrame) -> bool:
 def joined(
     query: "Query", keys: pl.DataFrame, read: Sequence[Sql], values: Array, default: float | None
 ) -> Sql:
-    """The value for the row of `keys` that was read, by a subquery that Spark runs as a join."""
+    """Return the value for the row of `keys` that was read, by a subquery that Spark joins."""
     keys, origins = with_roundings(keys)
     names = [f"k{number}" for number in range(keys.width)]
     tests = []
@@ -88,7 +89,7 @@ def joined(
 
 
 def escaped_for_spark(select: Sql) -> Sql:
-    """A quoted name has no escapes, so one that needs them becomes text: a field of a struct."""
+    """Escape text and names. A name that needs it becomes text, as a struct's field."""
     names = select.named_selects
     for column in list(select.find_all(exp.Column)):
         if _UNSAFE.search(column.name):

@@ -195,7 +195,7 @@ class Translation:
         raise self._refusal(tree)
 
     def _logic(self, tree: Term, *, is_ordered: bool) -> Sql | None:
-        """The order of text depends on a database's collation."""
+        """Translate a test. The order of text is refused, since it depends on a collation."""
         match tree.operator:
             case "between" | "greatest" | "least" | "<" | "<=" | ">" | ">=" if not is_ordered:
                 return None

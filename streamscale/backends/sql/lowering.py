@@ -112,7 +112,7 @@ def _nullify(query: Query, node: op.Node, operation: op.Nullify, x: Sql) -> Sql:
 
 
 def _parsed(query: Query, text: Sql) -> Sql:
-    """MySQL and SQLite would read `nan`, `inf` and every other word as zero."""
+    """Read text as a number. MySQL and SQLite would read `nan` and any other word as zero."""
     if query.has_nan:
         return double(text)
     text = query.named(text)
@@ -211,7 +211,7 @@ def _lookup(query: Query, node: op.Node, lookup: op.Lookup, x: Sql) -> Sql:
 def _by_group(
     query: Query, groups: op.Groups | None, keys: Sequence[Sql], values: list[Any]
 ) -> Sql:
-    """The last value is for the groups that are not listed."""
+    """Return the value of the row's group. The last value is for groups that are not listed."""
     *own, overall = map(literal, values)
     return cases(list(_branches(query, groups.keys, keys, own)) if groups else [], overall)
 
@@ -219,7 +219,7 @@ def _by_group(
 def _branches(
     query: Query, keys: pl.DataFrame, values: Sequence[Sql], results: Sequence[Sql]
 ) -> Iterator[tuple[Sql, Sql]]:
-    """The test for each row of keys, with its result."""
+    """Yield the test for each row of keys, with its result."""
     keys, origins = with_roundings(keys)
     for row, origin in zip(keys.rows(), origins, strict=True):
         tests = [

@@ -19,7 +19,7 @@ from streamscale.backends.sql.syntax import Sql, call, double, literal, non_fini
 from streamscale.base.columns import is_text
 from streamscale.errors import UsageError
 
-# How each dialect tells NaN: by equality with it, by a function, or not at all as it has none.
+# A dialect tests for NaN by equality with it or by a function, unless it has no NaN.
 NAN_TESTS = {
     **dict.fromkeys(["duckdb", "postgres", "databricks", "redshift", "snowflake", "spark"], "="),
     "bigquery": "IS_NAN",
@@ -30,19 +30,19 @@ NAN_TESTS = {
 
 
 def raw(name: str) -> Sql:
-    # Qualified, since SQLite reads an unknown quoted name as a string.
+    # The name is qualified, since SQLite reads an unknown quoted name as a string.
     return exp.column(name, "t", quoted=True)
 
 
 class Query:
-    """`layers[n]` holds the values that the n-th subquery computes."""
+    """A query being built. `layers[n]` holds the values that the n-th subquery computes."""
 
     def __init__(self, columns: Sequence[str], dialect: str) -> None:
         self.dialect = dialect
         self.layers: list[list[Sql]] = []
         self._depth = self._count = 0
         self._made: dict[op.Column, tuple[Sql, int]] = {}
-        self.needs_fences = False  # Whether some value is too large to compute twice.
+        self.needs_fences = False  # It is set if some value is too large to compute twice.
         self._prefix = "_v"
         while any(name.lower().startswith(self._prefix) for name in columns):
             self._prefix += "_"
@@ -78,7 +78,7 @@ class Query:
         return self._made[column][0]
 
     def add(self, node: op.Node, lower: Callable[["Query", op.Node, list[Sql]], list[Sql]]) -> None:
-        """`lower` gives the node's outputs from what it reads."""
+        """Add a node, whose outputs `lower` makes from the values that it reads."""
         read = []
         for column in node.reads:
             value, self._depth = self._made.get(column) or (raw(column.name), 0)
@@ -95,7 +95,7 @@ class Query:
         self._made |= {x: (value, self._depth) for x, value in zip(node.outputs, made, strict=True)}
 
     def _adapt(self, node: op.Node, value: Sql) -> None:
-        """Rewrites a new value for what the dialect lacks, or refuses its node."""
+        """Rewrite a new value for what the dialect lacks, or refuse its node."""
         if any("\0" in text.name for text in value.find_all(exp.Literal)):
             raise refusal(node, "SQL", "a value holds the NUL character. Remove it from the data")
         if self.has_nan:
@@ -115,13 +115,13 @@ class Query:
         return NAN_TESTS[self.dialect] is not None
 
     def comparable(self, x: Sql, dtype: pl.DataType) -> Sql:
-        """A value in the form in which it equals just what it would equal in Polars."""
+        """Return a value in a form that equals just what it would equal in Polars."""
         if self.dialect == "mysql" and is_text(dtype):
             return dialects.binary_collated(x)
         return double(x) if dtype.is_float() else x
 
     def shared(self, value: Sql) -> Sql:
-        """Names a value, unless it may stop the query and so must stay inside any `CASE`."""
+        """Name a value, unless it may stop the query and so must stay inside any `CASE`."""
         return value if dialects.may_overflow(value) else self.named(value)
 
     def named(self, value: Sql) -> Sql:

@@ -1,4 +1,4 @@
-"""Small pieces of a SQL tree."""
+"""Functions that build small SQL expressions, and escape their text."""
 
 import math
 import re
@@ -12,10 +12,12 @@ from typing import Any, TypeAlias
 from sqlglot import exp
 
 Sql: TypeAlias = Any
+# These characters steer a terminal or reorder a line. A tab and a line feed do neither.
+CONTROL = re.compile("([\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069])")
 
 
 def search(x: Sql, edges: Sequence[float], leaves: Sequence[Sql]) -> Sql:
-    """The leaf for how many edges are at or below `x`, by a balanced tree of comparisons."""
+    """Return the leaf for the number of edges at or below `x`, by a balanced tree of tests."""
     if not edges:
         return leaves[0]
     half = len(edges) // 2
@@ -50,7 +52,7 @@ def double(x: Sql) -> Sql:
 
 
 def is_zero(x: Sql) -> bool:
-    """Whether it is the constant zero, as a formula or an expression writes it."""
+    """Return whether a value is the constant zero, as a formula or an expression writes it."""
     return isinstance(x, exp.Cast) and x.this.is_number and float(x.this.to_py()) == 0
 
 
@@ -75,7 +77,7 @@ def literal(value: object) -> Sql:
 
 
 def non_finite(value: Sql) -> list[tuple[Sql, float]]:
-    """Each infinity and NaN that `literal` has put in a tree, with its number."""
+    """Return each infinity and NaN that `literal` has put in a tree, with its number."""
     words = (cast for cast in value.find_all(exp.Cast) if cast.this.is_string)
     return [
         (cast, float(cast.name))
@@ -84,12 +86,8 @@ def non_finite(value: Sql) -> list[tuple[Sql, float]]:
     ]
 
 
-# Those that steer a terminal or reorder a line. A tab and a line feed do neither.
-CONTROL = re.compile("([\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069])")
-
-
 def escape(select: Sql, dialect: str) -> None:
-    """Text has escapes in every dialect, but a name has them only in some."""
+    """Escape control characters in text, and also in names if the dialect has a way to."""
     for text in list(select.find_all(exp.Literal)):
         # In MySQL, what a backslash means depends on the server's mode.
         if CONTROL.search(text.name) or (dialect == "mysql" and "\\" in text.name):
@@ -115,5 +113,5 @@ def _text(text: str, dialect: str) -> Sql:
 
 
 def _numbered(name: str, form: str) -> str:
-    """Quotes and backslashes are escaped too, since they would end the name or start an escape."""
+    """Escape control characters in a name, and also what would end it or start an escape."""
     return re.sub(f'{CONTROL.pattern}|["`\\\\\n]', lambda found: form.format(ord(found[0])), name)

@@ -1,7 +1,7 @@
-"""Row-wise SQL expressions. The text is only ever parsed: what runs is a closed table of functions.
+"""The operation for a row-wise SQL expression, and its evaluation on columns.
 
-Polars' own SQL would cut `7 / 2` to 3, could read files, and rounds a row alone otherwise than in
-a batch.
+The text is only ever parsed, and what runs is a closed table of functions. Polars' own SQL would
+not do, since it can read files, and rounds a single row differently from a batch.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -28,6 +28,54 @@ from streamscale.graph.expression.parsing import names_in, parse
 from streamscale.graph.rules import BrokenRuleError, check
 
 _CONSTANT_TYPES = {bool: pl.Boolean, int: pl.Int64, float: pl.Float64, str: pl.String}
+
+
+@dataclass(frozen=True)
+class RowExpression:
+    """A SQL expression. Its inputs are the columns that `text` names, of the `dtypes`.
+
+    NaN counts as null, both in what it reads and in what it computes. Numbers come out as float64.
+    """
+
+    text: str
+    dtypes: tuple[pl.DataType, ...]
+
+    def __post_init__(self) -> None:
+        try:
+            check(len(self.names) == len(self.dtypes) > 0, "a type for each column")
+        except UsageError as error:
+            raise BrokenRuleError(f"an operation needs a valid expression, but {error}") from error
+        check(all(map(is_plain, self.dtypes)), "columns of plain types")
+
+    @property
+    def tree(self) -> Term:
+        return parse(self.text)
+
+    @property
+    def names(self) -> list[str]:
+        return names_in(self.tree)
+
+    @cached_property
+    def blanks(self) -> dict[str, pl.Series]:
+        """The inputs with no rows, from which the type of any subexpression follows."""
+        empty = (plain(pl.Series(dtype=_in_microseconds(dtype))) for dtype in self.dtypes)
+        return dict(zip(self.names, empty, strict=True))
+
+    @cached_property
+    def result(self) -> pl.DataType:
+        dtype = self.evaluate(list(self.blanks.values())).dtype
+        return pl.Float64() if dtype.is_numeric() or dtype == pl.Null else dtype
+
+    @cached_property
+    def clocks(self) -> list[DateParts | None]:
+        """A reader for each input that is a time, since it may later come in any form."""
+        return list(map(_clock, self.dtypes))
+
+    def evaluate(self, columns: Sequence[pl.Series]) -> pl.Series:
+        try:
+            return evaluate(self.tree, dict(zip(self.blanks, columns, strict=True)))
+        except MisfitError as error:
+            raise DataError(f"Derive cannot compute {self.text[:200]!r}: {error}.") from error
 
 
 def evaluate(tree: Term, columns: Mapping[str, pl.Series]) -> pl.Series:
@@ -59,7 +107,7 @@ def _constant(call: Term, part: Term, kind: type) -> object:
 
 
 def _case(call: Term, columns: Mapping[str, pl.Series]) -> pl.Series:
-    """A branch sees nulls in the rows that it does not serve, so it cannot fail on those."""
+    """Evaluate a `CASE`. A branch sees null in other branches' rows, so it cannot fail on them."""
 
     def within(rows: pl.Series, tree: Term) -> pl.Series:
         is_leaf = tree.operator in ("column", "constant")
@@ -84,6 +132,7 @@ def _case(call: Term, columns: Mapping[str, pl.Series]) -> pl.Series:
 
 @contextmanager
 def _blaming(call: Term) -> Iterator[None]:
+    """Turn an error in a function into one that quotes the call."""
     try:
         yield
     except MisfitError as error:
@@ -93,54 +142,6 @@ def _blaming(call: Term) -> Iterator[None]:
     except (pl.exceptions.PolarsError, ValueError, OverflowError) as error:
         reason = f"cannot take these arguments ({first_line(error)})"
         raise MisfitError(f"{call.text[:60]!r} {reason}") from error
-
-
-@dataclass(frozen=True)
-class RowExpression:
-    """Its inputs are the columns that `text` names, in that order, which had the `dtypes`.
-
-    NaN counts as null, in what it reads and what it computes. Numbers come out as float64.
-    """
-
-    text: str
-    dtypes: tuple[pl.DataType, ...]
-
-    def __post_init__(self) -> None:
-        try:
-            check(len(self.names) == len(self.dtypes) > 0, "a type for each column")
-        except UsageError as error:
-            raise BrokenRuleError(f"an operation needs a valid expression, but {error}") from error
-        check(all(map(is_plain, self.dtypes)), "columns of plain types")
-
-    @property
-    def tree(self) -> Term:
-        return parse(self.text)
-
-    @property
-    def names(self) -> list[str]:
-        return names_in(self.tree)
-
-    @cached_property
-    def blanks(self) -> dict[str, pl.Series]:
-        """Inputs with no rows, from which the type of any part follows."""
-        empty = (plain(pl.Series(dtype=_in_microseconds(dtype))) for dtype in self.dtypes)
-        return dict(zip(self.names, empty, strict=True))
-
-    @cached_property
-    def result(self) -> pl.DataType:
-        dtype = self.evaluate(list(self.blanks.values())).dtype
-        return pl.Float64() if dtype.is_numeric() or dtype == pl.Null else dtype
-
-    @cached_property
-    def clocks(self) -> list[DateParts | None]:
-        """For each input that is a time, what reads it in whatever form it now comes."""
-        return list(map(_clock, self.dtypes))
-
-    def evaluate(self, columns: Sequence[pl.Series]) -> pl.Series:
-        try:
-            return evaluate(self.tree, dict(zip(self.blanks, columns, strict=True)))
-        except MisfitError as error:
-            raise DataError(f"Derive cannot compute {self.text[:200]!r}: {error}.") from error
 
 
 def _in_microseconds(dtype: pl.DataType) -> pl.DataType:

@@ -1,6 +1,6 @@
-"""How the values in an expression are read, brought to one type and cast.
+"""The functions of `Derive`'s expressions, and the conversions between types that they use.
 
-Each takes series of one length. Those in `FIXED` take some constants as Python values.
+Each function takes series of one length. Those in `FIXED` take some constants as Python values.
 """
 
 import operator
@@ -15,6 +15,29 @@ import polars as pl
 from streamscale.base.arrays import Array
 from streamscale.base.columns import is_text
 from streamscale.base.dates import ISO_DATE, SECOND, format_named, trimmed
+
+Function = Callable[..., pl.Series]
+# These arguments must be constants. Each is listed by its position, with its type.
+FIXED: dict[str, dict[int, type]] = {
+    **{name: {0: str} for name in ("cast", "trycast", "extract", "datediff")},
+    **{name: {1: str} for name in ("like", "ilike", "regexplike", "trim")},
+    **{name: {1: int} for name in ("left", "right", "round")},
+    "substring": {1: int, 2: int},
+    "replace": {1: str, 2: str},
+    "splitpart": {1: str, 2: int},
+    "regexpextract": {1: str, 2: int},
+}
+DATE_FIELDS: dict[str, Function] = {
+    **{
+        name: lambda x, name=name: getattr(x.dt, name)()
+        for name in ("year", "quarter", "month", "week", "day", "hour", "minute", "second")
+    },
+    "dow": lambda x: x.dt.weekday() % 7,
+    "isodow": lambda x: x.dt.weekday(),
+    "doy": lambda x: x.dt.ordinal_day(),
+    "epoch": lambda x: pl.Series(numbers(_microseconds(x)) / SECOND, nan_to_null=True),
+}
+_SECONDS = {"second": 1, "minute": 60, "hour": 3_600, "day": 86_400}
 
 CAST_TYPES: dict[str, pl.DataType] = {
     **dict.fromkeys(["DOUBLE", "FLOAT"], pl.Float64()),
@@ -33,7 +56,7 @@ class MisfitError(Exception):
 
 
 def plain(values: pl.Series) -> pl.Series:
-    """In one of the few types that functions know. NaN is null."""
+    """Return the values in one of the few types that the functions take, with null for NaN."""
     dtype = values.dtype
     if dtype.is_float() or dtype.is_decimal():
         return values.cast(pl.Float64).fill_nan(None)
@@ -52,7 +75,7 @@ def numbers(values: pl.Series) -> Array:
 
 
 def rounded(values: Array) -> Array:
-    """Halves go away from zero."""
+    """Round to whole numbers, with halves going away from zero."""
     whole = np.trunc(values)
     return whole + np.copysign(abs(values - whole) >= 0.5, values)
 
@@ -64,16 +87,17 @@ def typed(dtype: type[pl.DataType], values: pl.Series) -> pl.Series:
 
 
 def as_text(values: pl.Series) -> pl.Series:
-    """1 and 1.0 are both `1`, since a gap makes floats of a column of whole numbers."""
+    """Return the values as text. 1.0 gives `1`, since a gap can turn integers into floats."""
     if values.dtype.is_float():
         return values.replace(0.0, 0.0).cast(pl.String).str.strip_suffix(".0")
     if isinstance(values.dtype, pl.Datetime):
-        return values.dt.to_string("%Y-%m-%d %H:%M:%S%.f" + "%:z" * bool(values.dtype.time_zone))
+        offset = "%:z" if values.dtype.time_zone else ""
+        return values.dt.to_string(f"%Y-%m-%d %H:%M:%S%.f{offset}")
     return values.cast(pl.String)
 
 
 def alike(*columns: pl.Series) -> list[pl.Series]:
-    """In one type. Text beside a date is read as one."""
+    """Return the columns in one type. Text beside a date is read as a date."""
     known = [column for column in columns if column.dtype != pl.Null] or list(columns)
     types = {column.dtype for column in known}
     if len(types) == 1:
@@ -139,36 +163,12 @@ def _moments(values: pl.Series, zone: str | None) -> pl.Series:
     return values.cast(pl.Datetime("us", zone))
 
 
-Function = Callable[..., pl.Series]
-
-# Where a function's arguments must be constants, and of what type.
-FIXED: dict[str, dict[int, type]] = {
-    **{name: {0: str} for name in ("cast", "trycast", "extract", "datediff")},
-    **{name: {1: str} for name in ("like", "ilike", "regexplike", "trim")},
-    **{name: {1: int} for name in ("left", "right", "round")},
-    "substring": {1: int, 2: int},
-    "replace": {1: str, 2: str},
-    "splitpart": {1: str, 2: int},
-    "regexpextract": {1: str, 2: int},
-}
-DATE_FIELDS: dict[str, Function] = {
-    **{
-        name: lambda x, name=name: getattr(x.dt, name)()
-        for name in ("year", "quarter", "month", "week", "day", "hour", "minute", "second")
-    },
-    "dow": lambda x: x.dt.weekday() % 7,
-    "isodow": lambda x: x.dt.weekday(),
-    "doy": lambda x: x.dt.ordinal_day(),
-    "epoch": lambda x: pl.Series(numbers(_microseconds(x)) / SECOND, nan_to_null=True),
-}
-_SECONDS = {"second": 1, "minute": 60, "hour": 3_600, "day": 86_400}
-
 _text, _truth = partial(typed, pl.String), partial(typed, pl.Boolean)
 
 
 @np.errstate(all="ignore")
 def _arithmetic(function: Callable[..., Any], *columns: pl.Series) -> pl.Series:
-    # NumPy takes shortcuts for a lone value, which round otherwise. So none is ever alone.
+    # NumPy's shortcuts for a single value round differently, so each array gets an extra value.
     arrays = [np.append(numbers(column), 1.0) for column in columns]
     is_missing = np.isnan(arrays).any(axis=0)
     return pl.Series(np.where(is_missing, np.nan, function(*arrays))[:-1], nan_to_null=True)
@@ -195,7 +195,7 @@ def _round(x: pl.Series, digits: int = 0) -> pl.Series:
 
 
 def _remainder(a: pl.Series, b: pl.Series) -> pl.Series:
-    """With the sign of `a`. It is exact for whole numbers, which may be long ids."""
+    """Return the remainder, with the sign of `a`. It is exact for integers such as ids."""
     if not (a.dtype.is_integer() and b.dtype.is_integer()):
         return _arithmetic(np.fmod, a, b)
     a, b = a.cast(pl.Int128), b.cast(pl.Int128)
@@ -237,7 +237,7 @@ def _extract(field: str, x: pl.Series) -> pl.Series:
 
 
 def _boundaries(unit: str, end: pl.Series, start: pl.Series) -> pl.Series:
-    """How many times a new `unit` begins between the two."""
+    """Return how many times a new `unit` begins between two times."""
 
     def count(x: pl.Series) -> pl.Series:
         year = _extract("year", x).cast(pl.Int64)
