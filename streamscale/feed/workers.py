@@ -1,15 +1,12 @@
 """The threads that read ahead of a training loop, and the process that reads for a forked one."""
 
-import os
 import pickle
-import subprocess
-import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from itertools import islice
-from multiprocessing.connection import Connection, Pipe
+from multiprocessing.connection import Connection
 from threading import get_ident
 from typing import Any, TypeVar
 
@@ -17,6 +14,7 @@ from polars.exceptions import PolarsError
 
 from streamscale.errors import SourceError, UsageError, first_line
 from streamscale.runtime.executor import result_of
+from streamscale.runtime.forks import start_fresh
 
 Item = TypeVar("Item")
 
@@ -87,10 +85,7 @@ def _raising(error: Exception) -> Iterator[Any]:
 
 
 class Relay:
-    """Calls a function in a fresh process, and hands its items on. Make it before the fork.
-
-    `multiprocessing` would not do: it lets no daemon, such as a loader's worker, have children.
-    """
+    """Calls a function in a fresh process, and hands its items on. Make it before the fork."""
 
     def __init__(self, function: Callable[..., Iterator[Any]]) -> None:
         import cloudpickle
@@ -107,14 +102,7 @@ class Relay:
                 f"The source cannot be sent to another process ({self._function}). Give paths, or "
                 "a catalog's name, or use no workers."
             )
-        ours, theirs = Pipe()
-        command = f"from {__name__} import serve; serve({theirs.fileno()})"
-        with theirs:
-            process = subprocess.Popen(
-                [sys.executable, "-P", "-c", command],
-                pass_fds=[theirs.fileno()],
-                env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
-            )
+        process, ours = start_fresh(serve)
         with ours, process:
             try:
                 ours.send((self._function, arguments))

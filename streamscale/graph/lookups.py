@@ -159,7 +159,7 @@ class FoldMap:
 
 @dataclass(frozen=True, eq=False)
 class LeakCheck:
-    """A check that a batch's rows are not encoded by their own targets. It returns input 0.
+    """A check that no row is encoded by its own target. It passes on its first input.
 
     Such a leak happens to fitted rows whose folds cannot be found again, because a hashed column has
     changed or is absent. Its other inputs are the category, the target and, if known, the fold.

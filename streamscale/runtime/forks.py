@@ -4,10 +4,13 @@ A fork copies no threads, so Polars would wait for ever on those that it started
 """
 
 import os
+import subprocess
+import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import cache, wraps
+from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
 from typing import ParamSpec, TypeVar
 
@@ -76,6 +79,29 @@ def needing_threads(items: Iterator[Result]) -> Iterator[Result]:
         yield item
         del item
         check_threads()
+
+
+def start_fresh(
+    serve: Callable[[int], None], *, detached: bool = False
+) -> tuple[subprocess.Popen[bytes], Connection]:
+    """Start a Python process that calls `serve` with its end of a pipe, and return it with ours.
+
+    A `detached` process gets no input or Ctrl-C from the terminal. `multiprocessing` would not do,
+    since it lets no daemon, such as a pool's or a loader's worker, have children.
+    """
+    ours, theirs = Pipe()
+    for end in (ours, theirs):
+        os.set_blocking(end.fileno(), True)  # gevent makes sockets that do not block.
+    command = f"import {serve.__module__} as m; m.{serve.__name__}({theirs.fileno()})"
+    with theirs:
+        process = subprocess.Popen(
+            [sys.executable, "-P", "-c", command],
+            stdin=subprocess.DEVNULL if detached else None,
+            pass_fds=[theirs.fileno()],
+            env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
+            start_new_session=detached,
+        )
+    return process, ours
 
 
 def _was_forked() -> bool:
