@@ -1,4 +1,4 @@
-"""Everything that a fit leaves behind. A scaler is a front for one `Fit`."""
+"""A `Fit` holds all that a fit has learnt. A `Scaler` is the public front for one."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -24,10 +24,11 @@ from streamscale.stats.weights import Weights
 
 @dataclass(frozen=True, eq=False)
 class FittedUse(Use):
-    """`tallies` count the values that reach each input, where a pass has seen them.
+    """A use after fitting, with its outputs and what `params` says of it.
 
-    They and `rank_error` have one slot for each key of a keyed operation. `consulted` names the
-    other columns whose values the step learnt from.
+    `tallies` count the values that reach each input, where a pass has seen them. They and
+    `rank_error` have one slot for each key of a keyed operation. `consulted` names the other
+    columns whose values the step learnt from.
     """
 
     outputs: tuple[Column, ...]
@@ -41,6 +42,8 @@ class FittedUse(Use):
 
 @dataclass(frozen=True)
 class Settings:
+    """The options of `fit` that an update or a merge must keep."""
+
     exact: bool = False
     profile: bool = False
     dtype: pl.DataType | None = None
@@ -48,12 +51,16 @@ class Settings:
 
 @dataclass(frozen=True, eq=False)
 class Fit:
-    """`graph` is all that a transform needs.
+    """The result of a fit. A transform needs only `graph`.
 
-    `gathered` is what the first pass found, and `probe` makes the columns that it read. Unless
-    `knows_classes`, a step may have been a subclass of the one recorded. `texts` are the columns
-    that were text in the first rows of a CSV source, and `decimal_comma` tells its mark, if known.
-    `tables` are the versions of tables that gave it rows, in the order in which they did.
+    Attributes:
+        gathered: The accumulators that an update adds to. Most are from the first pass.
+        probe: The graph that makes the columns which those statistics read.
+        ledger: The files that gave rows.
+        knows_classes: False for a file of version 1, whose steps may have been users' subclasses.
+        texts: The columns that were text in the first rows of a CSV source.
+        decimal_comma: The decimal mark of a CSV source, if it is known.
+        tables: The versions of tables that gave rows, in the order in which they did.
     """
 
     settings: Settings
@@ -108,7 +115,7 @@ class Fit:
 
     @cached_property
     def operations(self) -> dict[str, tuple[Operation, ...]]:
-        """By the key of the use that built them."""
+        """The operations of each use, by its key."""
         built: dict[str, list[Operation]] = {use.key: [] for use in self.uses}
         for node in self.graph.nodes:
             built.setdefault(node.use, []).append(node.operation)
@@ -124,17 +131,18 @@ class Fit:
 
     @cached_property
     def inverse_hints(self) -> dict[str, pl.DataType]:
-        """The same for transformed data, where only inputs such as group keys are as they were."""
+        """The hints for transformed data, in which only inputs such as keys are unchanged."""
         inputs, places = self.graph.inputs, self.graph.places
         return {name: x.dtype for name, x in inputs.items() if x in places.get(name, [x])}
 
     def matching(self, columns: Sequence[Columns]) -> set[str]:
+        """Return the names of the data's columns that these names or selectors mean."""
         types = {name: column.dtype for name, column in self.taken.items()}
         schema = pl.Schema({name: types.get(name, pl.Null()) for name in self.schema})
         return {name for item in flatten(columns) for name in expand(item, schema)}
 
     def keeping(self, names: set[str]) -> Self:
-        """Just these columns, and in the schema the keys that they are grouped by."""
+        """Return the fit of just these columns. Its schema keeps their group keys too."""
         uses, graph = within(self.uses, names), self.graph.only(names)
         gathered = {s: self.gathered[s] for s in serving(uses, list(self.gathered))}
         schema = tuple(name for name in self.schema if name in names or name in graph.inputs)
@@ -148,7 +156,7 @@ class Fit:
 
 
 def serving(uses: Sequence[FittedUse], statistics: Sequence[Statistic]) -> list[Statistic]:
-    """The statistics that are about these uses' columns."""
+    """Return those of the statistics that are about these uses' columns."""
     taken = {column.name for use in uses for column in use.inputs}
     known = taken | {name for use in uses for name in use.consulted}
     return [
@@ -160,6 +168,7 @@ def serving(uses: Sequence[FittedUse], statistics: Sequence[Statistic]) -> list[
 
 
 def collision(name: str, column: str) -> DataError:
+    """Return the error for an output whose name is taken."""
     return DataError(
         f"The output name {name!r}, made from column {column!r}, collides with another column or "
         "category. Rename one of them or, for a category, use Ordinal."

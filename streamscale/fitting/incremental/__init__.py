@@ -1,1 +1,1 @@
-"""Adding data to a fit, and keeping its codes in the next."""
+"""Incremental fitting adds data to a fit, or carries its codes over to a new one."""

@@ -1,4 +1,4 @@
-"""Keeping an earlier scaler's codes in a new fit, so that an embedding table outlives it."""
+"""A new fit can keep an earlier scaler's codes, so that an embedding table outlives that scaler."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -11,7 +11,7 @@ from streamscale.steps.protocol import Step, live
 
 
 class KeptCodes:
-    """Columns are matched by name, so the steps around an encoder may change."""
+    """The earlier scaler's encoders. They go by column, so the other steps may change."""
 
     def __init__(self, earlier: Fit | None = None) -> None:
         self._encoders = _encoders(earlier) if earlier else {}
@@ -20,17 +20,22 @@ class KeptCodes:
         self.hints = {name: taken[name].dtype for name in taken if name in self._encoders}
 
     def restored(self, use: Use) -> Use:
-        """`Auto` would give up on a column that happens to be constant in this window."""
+        """Return the use with the earlier encoder, if `Auto` chose to skip its column.
+
+        `Auto` would otherwise give up on a column that happens to be constant in the new data.
+        """
         earlier = self._encoders.get(use.inputs[0].name)
         if earlier is None or not use.is_skipped:
             return use
         return replace(use, step=live(earlier[0]), reason="encoded as before, to keep its codes")
 
     def built_before(self, use: Use) -> tuple[Operation, ...]:
+        """Return the earlier encoder's operations, if this use has the same step."""
         found = [self._encoders[x.name] for x in use.inputs if x.name in self._encoders]
         return found[0][1] if found and found[0][0].name == use.step.name else ()
 
     def check(self, fit: Fit) -> None:
+        """Refuse a fit that changed an earlier code, and warn of columns that lost theirs."""
         encoders = _encoders(fit)
         for name in self._encoders.keys() & encoders.keys():
             (old_step, old), (new_step, new) = self._encoders[name], encoders[name]
@@ -48,7 +53,7 @@ class KeptCodes:
 
 
 def _encoders(fit: Fit) -> dict[str, tuple[Step, tuple[Operation, ...]]]:
-    """By column, the first encoder that takes it and what that built."""
+    """Return, by column, the first step that gives it codes, and that step's operations."""
     return {
         column.name: (use.step, fit.operations[use.key])
         for use in reversed(fit.uses)

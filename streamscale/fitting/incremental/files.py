@@ -1,4 +1,4 @@
-"""What a ledger records of each file, and how it names the file's place.
+"""The ledger's record of one file, and the tests that tell compacted files from expired ones.
 
 A folder keeps no log, and the rows of the old files can no longer be read. New files are therefore
 taken to hold the old rows, unless their names or ages show otherwise and their lengths agree.
@@ -36,14 +36,21 @@ SCHEMA = pl.Schema(
 )
 NOWHERE = ""  # The home of a file that was found to have been deleted, and not compacted.
 _MOST_REQUESTS = 64
+# A random id has at least eight hex digits, with a letter among them.
+_FIELD = re.compile(
+    r"(?i)([0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}|(?=\d*[a-f])[0-9a-f]{8,}|\d+)"
+)
+_MUCH_LONGER = 1.5
+_FEWEST_VALUES = 30  # Fewer round numbers may have the same mean and deviation by chance.
 
 
 class Record(NamedTuple):
-    """`filter` is None for a file taken whole, and otherwise identifies the filter that took part.
+    """A record identifies one file that gave rows to a fit.
 
-    `rows` counts all the file's rows. `home` is its table's id, or a hash of its folder without the
-    partition folders. `named` says that the user named the file itself. Earlier releases recorded
-    none of those three, and version 1 recorded no `revision` either.
+    `filter` is None for a file taken whole, and otherwise identifies the filter that chose its
+    rows. `rows` counts all the file's rows. `home` is its table's id, or a hash of its folder
+    without the partition folders. `named` says that the user named the file itself. Earlier
+    releases recorded none of those three, and version 1 recorded no `revision` either.
     """
 
     path: str
@@ -57,7 +64,7 @@ class Record(NamedTuple):
 
     @property
     def content(self) -> object:
-        """Equal bytes in different partitions are different rows."""
+        """A key for the file's rows. Equal bytes in different partitions are different rows."""
         return _keys(self.path.rpartition("/")[0]), self.size, self.fingerprint
 
     @property
@@ -66,18 +73,13 @@ class Record(NamedTuple):
 
 
 def address(home: str | None, path: str) -> int:
-    """It is the same by whichever route a file is reached, and it does not reveal the path."""
+    """Return a hash of a file's place, which is the same by any route and hides the path."""
     folder, _, name = path.rpartition("/")
     return xxh3_64_intdigest(repr((home, _keys(folder), name)).encode()) >> 1
 
 
-@lru_cache(maxsize=1024)
-def _keys(folder: str) -> tuple[tuple[str, str | None], ...]:
-    return tuple(sorted(hive.parse(f"{folder}/").items()))
-
-
 class Site:
-    """A lake's files in a ledger's terms."""
+    """A site gives the files of a source the paths and homes that a ledger knows them by."""
 
     def __init__(self, lake: Source) -> None:
         assert lake.root is not None
@@ -102,7 +104,7 @@ class Site:
         return self._home_of(path.removeprefix(self.above).rpartition("/")[0])
 
     def listing(self, near: Sequence[Record]) -> set[int]:
-        """The addresses of all the files that now lie in the partitions of these, taken or not.
+        """Return the addresses of all files now in the partitions of `near`, taken or not.
 
         A glob or a list of files leaves out some of their neighbours, so the folders of `near` are
         listed. If one cannot be, its files are presumed to be there still.
@@ -133,7 +135,10 @@ class Site:
 
 
 def in_partitions_of(paths: Iterable[str], others: Iterable[str]) -> set[str]:
-    """A lake's keys can change, so partitions are apart only if a key of both tells them apart."""
+    """Return those of `paths` that may share a partition with one of `others`.
+
+    A lake's keys can change, so two partitions are apart only if a key of both tells them apart.
+    """
     places = {_keys(path.rpartition("/")[0]) for path in others}
     specs = {frozenset(dict(place)) for place in places}
 
@@ -152,7 +157,7 @@ def in_partitions_of(paths: Iterable[str], others: Iterable[str]) -> set[str]:
 def by_partition(
     ours: Sequence[Record], theirs: Sequence[Record]
 ) -> list[tuple[list[Record], list[Record]]]:
-    """The records of both sides, for each partition that the two sides may share."""
+    """Return the records of both sides, for each partition that the two may share."""
     sides = []
     for own, other in ((ours, theirs), (theirs, ours)):
         close = in_partitions_of((x.path for x in own), (x.path for x in other))
@@ -166,20 +171,8 @@ def by_partition(
     return list(groups.values())
 
 
-def _narrowed(keys: Mapping[str, object], spec: frozenset[str]) -> object:
-    return frozenset((key, keys[key]) for key in spec & keys.keys())
-
-
-# A random id has at least eight hex digits, with a letter among them.
-_FIELD = re.compile(
-    r"(?i)([0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}|(?=\d*[a-f])[0-9a-f]{8,}|\d+)"
-)
-_MUCH_LONGER = 1.5
-_FEWEST_VALUES = 30  # Fewer round numbers may have the same mean and deviation by chance.
-
-
 def is_retention(gone: Sequence[Record], new: Sequence[Record], stayed: Sequence[Record]) -> bool:
-    """Whether the files that are `gone` simply expired, so that the `new` ones hold other rows."""
+    """Return whether the files that are `gone` expired, so the `new` ones hold other rows."""
     if is_joined(gone, new, stayed):
         return False
     if all(record.named for record in new) or _continues_series(gone, new, stayed):
@@ -188,12 +181,12 @@ def is_retention(gone: Sequence[Record], new: Sequence[Record], stayed: Sequence
 
 
 def is_repacked(old: Sequence[Record], new: Sequence[Record], rows: int | None = None) -> bool:
-    """Whether fewer files hold exactly as many rows. Pass `rows` if the old records lack them."""
+    """Return whether fewer files hold as many rows. Pass `rows` if old records lack them."""
     return 0 < len(new) < len(old) and _rows(new) == (_rows(old) or rows)
 
 
 def are_same_rows(one: Answers, other: Answers) -> bool:
-    """Whether all the columns' summaries agree, and some are of floats too varied for chance."""
+    """Return whether all summaries agree, and some are of floats too varied for chance."""
     is_telling = False
     for statistic in one.keys() & other.keys():
         if statistic.by or statistic.per_element:
@@ -209,8 +202,32 @@ def are_same_rows(one: Answers, other: Answers) -> bool:
     return is_telling
 
 
+def is_joined(gone: Sequence[Record], new: Sequence[Record], stayed: Sequence[Record]) -> bool:
+    """Return whether a new file is as long as several old ones together."""
+    if len(gone) < 2:
+        return False
+    if (total := _rows(gone)) is None:
+        return max(x.size for x in new) > _MUCH_LONGER * max(x.size for x in (*gone, *stayed))
+    ends = {end: place for place, end in enumerate(accumulate([0, *(x.rows or 0 for x in gone)]))}
+    lengths = {record.rows or 0 for record in new}
+    if any(ends.get(end + n, 0) >= place + 2 for n in lengths for end, place in ends.items()):
+        return True
+    usual = max(record.rows or 0 for record in (*gone, *stayed))
+    is_outsize = max(lengths) > _MUCH_LONGER * usual and (_rows(new) or 0) >= total
+    return is_outsize or is_repacked(gone, new)
+
+
+@lru_cache(maxsize=1024)
+def _keys(folder: str) -> tuple[tuple[str, str | None], ...]:
+    return tuple(sorted(hive.parse(f"{folder}/").items()))
+
+
+def _narrowed(keys: Mapping[str, object], spec: frozenset[str]) -> object:
+    return frozenset((key, keys[key]) for key in spec & keys.keys())
+
+
 def _summary(answer: object) -> tuple[float, float, float] | None:
-    """The count, the mean and a spread, none of which depends on the order of the rows."""
+    """Return the count, the mean and a spread, none of which depends on the order of the rows."""
     if isinstance(answer, Moments):
         return float(answer.count), float(answer.origin + answer.offset), float(answer.deviation)
     if isinstance(answer, TDigest) and (count := float(answer.centroids.weights.sum())):
@@ -225,25 +242,10 @@ def _rows(records: Sequence[Record]) -> int | None:
     return sum(counts) if len(counts) == len(records) else None
 
 
-def is_joined(gone: Sequence[Record], new: Sequence[Record], stayed: Sequence[Record]) -> bool:
-    """Whether a new file is as long as several old ones together."""
-    if len(gone) < 2:
-        return False
-    if (total := _rows(gone)) is None:
-        return max(x.size for x in new) > _MUCH_LONGER * max(x.size for x in (*gone, *stayed))
-    ends = {end: place for place, end in enumerate(accumulate([0, *(x.rows or 0 for x in gone)]))}
-    lengths = {record.rows or 0 for record in new}
-    if any(ends.get(end + n, 0) >= place + 2 for n in lengths for end, place in ends.items()):
-        return True
-    usual = max(record.rows or 0 for record in (*gone, *stayed))
-    is_outsize = max(lengths) > _MUCH_LONGER * usual and (_rows(new) or 0) >= total
-    return is_outsize or is_repacked(gone, new)
-
-
 def _continues_series(
     gone: Sequence[Record], new: Sequence[Record], stayed: Sequence[Record]
 ) -> bool:
-    """Whether the new names are the old ones with a later date or a higher number."""
+    """Return whether the new names are the old with a later date or a higher number."""
     last: dict[object, list[int]] = {}
     for pattern, numbers in map(_parsed, (*gone, *stayed)):
         last[pattern] = max(numbers, last.get(pattern, []))
@@ -251,7 +253,7 @@ def _continues_series(
 
 
 def _parsed(record: Record) -> tuple[object, list[int]]:
-    """The fixed parts of a path, and the numbers in it that are not random ids."""
+    """Return the fixed parts of a path, and the numbers in it that are not random ids."""
     parts = _FIELD.split(record.path)
     return tuple(parts[::2]), [int(field) for field in parts[1::2] if field.isdecimal()]
 

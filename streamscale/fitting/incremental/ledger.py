@@ -1,4 +1,4 @@
-"""Which files a scaler has taken rows from, so that none counts twice."""
+"""The ledger lists the files that a scaler has taken rows from, so that none counts twice."""
 
 import posixpath
 from collections import defaultdict
@@ -31,10 +31,14 @@ _MOST_LISTINGS = 8
 
 
 class Unseen(NamedTuple):
-    """What an update finds in its source. `ledger` describes the known files as they now are.
+    """The files that an update finds in its source, sorted by whether the fit has seen them.
 
-    Of those, the `touched` ones may have other bytes, and the filter may now keep other rows of the
-    `refiltered` ones. `known` has the known files if the source holds every one of them.
+    Attributes:
+        fresh: The source with just the new files.
+        ledger: The ledger, with the known files as they now are.
+        touched: The known files that may have other bytes.
+        refiltered: The known files of which the filter may now keep other rows.
+        known: The source with just the known files, if it holds every one of them.
     """
 
     fresh: Source
@@ -46,10 +50,11 @@ class Unseen(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Ledger:
-    """`files` has a `Record` in each row, and `filters` pairs each filter's identity and text.
+    """A ledger has a `Record` in each row of `files`, and the filters that chose their rows.
 
-    Version 1 kept only `filtered`. Each of the `listings` has the addresses of files that existed
-    at the same time, so none of those can be a compaction of the others.
+    `filters` pairs each filter's identity and text; version 1 kept only `filtered`. Each of the
+    `listings` has the addresses of files that existed at the same time, so none of those can be a
+    compaction of the others.
     """
 
     files: pl.DataFrame = field(default_factory=lambda: _table([]))
@@ -68,12 +73,13 @@ class Ledger:
             raise ValueError("a listing does not hold integers")
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """An old pickle holds the old table."""
+        """Restore a pickled ledger, whose table may lack the newer columns."""
         vars(self).update(state)
         self.__post_init__()
 
     @classmethod
     def of(cls, source: Source, where: Where | None, taken: Mapping[int, int]) -> Self:
+        """Return the ledger of one pass. `taken` counts its rows by the number of their file."""
         filters = () if where is None else ((where.identity, str(where.condition).strip()),)
         if not source.has_files:
             return cls(filtered=where is not None, filters=filters)
@@ -110,12 +116,18 @@ class Ledger:
         return f"the filter {last}{others}"
 
     def may_have_used(self, where: Where | None) -> bool:
-        """Version 1 knew a filter only by the files of which it took a part."""
+        """Return whether the fit may have had this filter.
+
+        Version 1 knew a filter only by the files of which it took some rows.
+        """
         known = {*dict(self.filters), *self.files["filter"].drop_nulls()}
         return not self.filtered if where is None else not known or where.identity in known
 
     def check_apart_from(self, other: Self, tables: Mapping[str, int]) -> None:
-        """`tables` says, by each table's id, how many of its versions the two fits read."""
+        """Refuse two ledgers that may hold the same rows.
+
+        `tables` says, by each table's id, how many of its versions the two fits read.
+        """
         ours, theirs = self.records, other.records
         contents = {record.content for record in ours}
         if shared := [record.path for record in theirs if record.content in contents]:
@@ -131,7 +143,10 @@ class Ledger:
                     _check_apart(one, another, listings, is_table=home in tables)
 
     def unseen(self, source: Source, where: Where | None, rows: int) -> Unseen:
-        """Refuses a source that may give fitted rows again. `rows` is how many were fitted."""
+        """Sort a source's files for an update, and refuse any that may repeat fitted rows.
+
+        `rows` is how many rows were fitted.
+        """
         if self.filtered and where is None:
             raise UsageError(
                 "This scaler was fitted with a filter, so an update needs one too (where=, "
@@ -185,7 +200,7 @@ class Ledger:
         )
 
     def news(self, source: Source) -> Source:
-        """The files that gave the fit no rows. A corrected file is new; a moved one is not."""
+        """Return the files that gave the fit no rows, and any that were corrected since."""
         if not source.has_files or self.files.is_empty():
             culprit = "this scaler was fitted on" if source.has_files else "the source is"
             raise UsageError(
@@ -204,7 +219,7 @@ class Ledger:
 
 
 class _Match:
-    """Sorts a lake's files into the `known`, with their records, and the `fresh`."""
+    """A match sorts a source's files into the `known`, with their records, and the `fresh`."""
 
     def __init__(self, records: list[Record], site: Site) -> None:
         self.records, self.site = records, site
@@ -228,7 +243,7 @@ class _Match:
                 self.fresh[file] = now
 
     def touched(self) -> list[File]:
-        """Known files that may have changed where their fingerprints do not reach.
+        """Return the known files that may have changed where their fingerprints do not reach.
 
         A table never changes a file, and version 1 recorded no revisions.
         """
@@ -240,7 +255,7 @@ class _Match:
         ]
 
     def departures(self, rows: int | None = None) -> tuple[list[Record], list[Record]]:
-        """Of the files whose partitions have fresh ones: the compacted, and the expired."""
+        """Return the compacted and the expired files, in partitions that have fresh ones."""
         absent = [x for x in self.records if x in self._absent and x.home != NOWHERE]
         fresh = list(self.fresh.values())
         if self.site.is_table:
@@ -265,7 +280,7 @@ class _Match:
         return compacted, expired
 
     def _deleted(self, absent: list[Record]) -> set[Record]:
-        """Those that lay in this lake and no longer exist, unlike those that lie elsewhere."""
+        """Return those that lay in this lake and no longer exist. Others may lie elsewhere."""
         if not absent:
             return set()
         site, fresh = self.site, list(self.fresh.values())
@@ -288,7 +303,7 @@ class _Match:
 def _check_apart(
     ours: list[Record], theirs: list[Record], listings: list[set[int]], *, is_table: bool
 ) -> None:
-    """Rows outlive the contents of their file, and even the file. These share a partition."""
+    """Refuse records of one partition that may hold the same rows, changed or compacted."""
     one, other = ({record.address: record for record in side} for side in (ours, theirs))
     if shared := sorted(one[key].path for key in one.keys() & other.keys()):
         raise DataError(
@@ -311,14 +326,14 @@ def _check_apart(
 def _departed(
     old: Mapping[int, Record], new: Mapping[int, Record], listings: list[set[int]]
 ) -> tuple[list[Record], list[Record], list[Record]]:
-    """The old files that had gone when the new were listed, the new, and the old that stayed."""
+    """Return the old files that had gone when the new were listed, the new, and the other old."""
     later = next((listed for listed in listings if new.keys() <= listed), set())
     gone = [record for key, record in old.items() if key not in later]
     return gone, list(new.values()), [record for key, record in old.items() if key in later]
 
 
 def _by_home(records: Iterable[Record], tables: Mapping[str, int]) -> dict[str, list[Record]]:
-    """A table's id begins its files' paths, so even an earlier release's records show it."""
+    """Group the records by home. A table's id begins its paths, so even old records show it."""
     homes = defaultdict(list)
     for record in records:
         top = record.path.partition("/")[0]
@@ -340,7 +355,7 @@ def _listed(site: Site, records: list[Record]) -> tuple[pl.Series, ...]:
 
 
 def _latest(listings: tuple[pl.Series, ...]) -> tuple[pl.Series, ...]:
-    """The last few, without any that a later one contains."""
+    """Return the last few listings, without any that a later one contains."""
     kept = [
         addresses
         for place, addresses in enumerate(listings, 1)

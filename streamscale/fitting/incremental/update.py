@@ -1,4 +1,4 @@
-"""Update and merge: add to what the first pass found, and build every step again."""
+"""An update or a merge adds to a fit's accumulators, and then builds every step again."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -28,7 +28,7 @@ from streamscale.steps.protocol import is_built_in, live
 
 
 def extensible(fit: Fit) -> Fit:
-    """The fit with its steps' classes found again, unless more data cannot be added to it."""
+    """Return the fit with its steps' classes found again, or refuse if it cannot take data."""
     fit = replace(fit, uses=tuple(_open(use, fit) for use in fit.uses))
     learnt_by = {x for use in fit.uses for x in (*use.made_keys, *use.step.context) if not x.is_raw}
     if lost := sorted(x.name for x in learnt_by - {x for use in fit.uses for x in use.outputs}):
@@ -48,34 +48,8 @@ def extensible(fit: Fit) -> Fit:
     return fit
 
 
-def _open(use: FittedUse, fit: Fit) -> FittedUse:
-    """Categories of which none was seen may yet come in any type."""
-
-    def typed(x: Column) -> Column:
-        found = fit.gathered.get(VocabularyOf((x,)))
-        is_unseen = isinstance(found, Vocabulary) and found.counts["value"].dtype == pl.Null
-        return replace(x, dtype=with_elements(x.dtype, pl.Null())) if is_unseen and x.is_raw else x
-
-    return replace(use, step=live(use.step), inputs=tuple(map(typed, use.inputs)))
-
-
-def _check_same_classes(fit: Fit) -> None:
-    """A class that has changed, or stands for a subclass, would silently change the output."""
-    uses, nodes, _ = _rebuilt(fit, fit.gathered, may_grow=False)
-    rebuilt: dict[str, list[object]] = {use.key: [] for use in uses}
-    for node in nodes:
-        rebuilt[node.use].append(node.operation)
-    for use in fit.uses:
-        is_sure = fit.knows_classes and is_built_in(type(use.step))
-        if not (is_sure or are_close(rebuilt[use.key], fit.operations[use.key])):
-            raise UsageError(
-                f"{use.subject} was fitted by other code than today's {type(use.step).__name__}, "
-                "perhaps a subclass, so more data would change its meaning. Fit again."
-            )
-
-
 def update(fit: Fit, reading: Reading, *, may_grow: bool) -> Fit:
-    """`fit` comes from `extensible`."""
+    """Return the fit with the source's new rows added. `fit` must come from `extensible`."""
     found = fit.ledger.unseen(reading.source, reading.where, fit.rows)
     fit = replace(fit, ledger=found.ledger)
     if found.touched or found.refiltered:
@@ -93,52 +67,10 @@ def update(fit: Fit, reading: Reading, *, may_grow: bool) -> Fit:
     return _extended(fit, more.answers, more.rows, more.weights, ledger, may_grow=may_grow)
 
 
-def _read_again(fit: Fit, reading: Reading, found: Unseen, *, may_grow: bool) -> Fit:
-    """Only its rows can tell a copied file from a corrected one, or what a filter keeps today.
-
-    No file's share can be taken out of the statistics, so all the fitted rows are read again.
-    """
-    if found.known is not None:
-        again = gather_again(
-            fit, replace(reading, source=found.known), list(fit.gathered), "Checking"
-        )
-        if again.rows == fit.rows:
-            fit = replace(fit, weights=again.weights)
-            return finished(fit, _rebuilt(fit, again.answers, may_grow=may_grow), again.answers)
-    if found.refiltered and reading.where is not None:
-        raise DataError(
-            f"The scaler took some rows of {listing(found.refiltered, most=3)} under the filter "
-            f"{reading.where.condition}, which may keep other rows now, since it reads the clock, "
-            "calls Python or draws at random. Fit again, or leave those files out."
-        )
-    warn_of_touched(found.touched)
-    return fit
-
-
-def _check_other_rows(fit: Fit, more: Answers, ledger: Ledger) -> None:
-    """A lake that was rewritten into another folder shares no file with the fitted one."""
-    paths = fit.ledger.files["path"], ledger.files["path"]
-    if are_same_rows(fit.gathered, more) and (close := in_partitions_of(*paths)):
-        raise DataError(
-            f"The new files have exactly the statistics of {listing(sorted(close), most=3)}, so "
-            "they hold the same rows, rewritten, which would count twice. Fit again."
-        )
-
-
-def _with_tables(fit: Fit, more: tuple[TableVersion, ...]) -> Fit:
-    return replace(fit, tables=tuple(dict.fromkeys(fit.tables + more)))
-
-
-def _with_mark(fit: Fit, decimal_comma: bool | None) -> Fit:
-    """After two different decimal marks, neither can be counted on."""
-    known = {fit.decimal_comma, decimal_comma} - {None}
-    return replace(fit, decimal_comma=known.pop() if len(known) == 1 else None)
-
-
 def gather_again(
     fit: Fit, reading: Reading, statistics: Sequence[Statistic], label: str
 ) -> Gathered:
-    """Put a fit's questions to other data."""
+    """Gather statistics of a fit's columns from other data."""
     read = [column for statistic in statistics for column in statistic.reads]
     probe = fit.probe.upstream(read)
     reading.source.csv.check_beyond_doubt([*(x.name for x in read if x.is_raw), *probe.inputs])
@@ -146,6 +78,7 @@ def gather_again(
 
 
 def merge(left: Fit, right: Fit) -> Fit:
+    """Return the fit of both fits' rows. The codes of `left` stay as they are."""
     left, right = extensible(left), extensible(right)
     versions = Counter(
         table.id for table in {replace(t, name="") for t in left.tables + right.tables}
@@ -176,6 +109,75 @@ def merge(left: Fit, right: Fit) -> Fit:
     return _extended(left, right.gathered, right.rows, right.weights, right.ledger, may_grow=True)
 
 
+def _open(use: FittedUse, fit: Fit) -> FittedUse:
+    """Return the use with its live step. A column with no categories yet may come in any type."""
+
+    def typed(x: Column) -> Column:
+        found = fit.gathered.get(VocabularyOf((x,)))
+        is_unseen = isinstance(found, Vocabulary) and found.counts["value"].dtype == pl.Null
+        return replace(x, dtype=with_elements(x.dtype, pl.Null())) if is_unseen and x.is_raw else x
+
+    return replace(use, step=live(use.step), inputs=tuple(map(typed, use.inputs)))
+
+
+def _check_same_classes(fit: Fit) -> None:
+    """Refuse a step whose class now builds something else from the same statistics."""
+    uses, nodes, _ = _rebuilt(fit, fit.gathered, may_grow=False)
+    rebuilt: dict[str, list[object]] = {use.key: [] for use in uses}
+    for node in nodes:
+        rebuilt[node.use].append(node.operation)
+    for use in fit.uses:
+        is_sure = fit.knows_classes and is_built_in(type(use.step))
+        if not (is_sure or are_close(rebuilt[use.key], fit.operations[use.key])):
+            raise UsageError(
+                f"{use.subject} was fitted by other code than today's {type(use.step).__name__}, "
+                "perhaps a subclass, so more data would change its meaning. Fit again."
+            )
+
+
+def _read_again(fit: Fit, reading: Reading, found: Unseen, *, may_grow: bool) -> Fit:
+    """Return the fit after reading its files again, since some may give other rows now.
+
+    Only its rows can tell a copied file from a corrected one, or show what a filter keeps today. No
+    file's share can be taken out of the statistics, so all the fitted rows are read again.
+    """
+    if found.known is not None:
+        again = gather_again(
+            fit, replace(reading, source=found.known), list(fit.gathered), "Checking"
+        )
+        if again.rows == fit.rows:
+            fit = replace(fit, weights=again.weights)
+            return finished(fit, _rebuilt(fit, again.answers, may_grow=may_grow), again.answers)
+    if found.refiltered and reading.where is not None:
+        raise DataError(
+            f"The scaler took some rows of {listing(found.refiltered, most=3)} under the filter "
+            f"{reading.where.condition}, which may keep other rows now, since it reads the clock, "
+            "calls Python or draws at random. Fit again, or leave those files out."
+        )
+    warn_of_touched(found.touched)
+    return fit
+
+
+def _check_other_rows(fit: Fit, more: Answers, ledger: Ledger) -> None:
+    """Refuse the fitted rows in other files, as after a rewrite into another folder."""
+    paths = fit.ledger.files["path"], ledger.files["path"]
+    if are_same_rows(fit.gathered, more) and (close := in_partitions_of(*paths)):
+        raise DataError(
+            f"The new files have exactly the statistics of {listing(sorted(close), most=3)}, so "
+            "they hold the same rows, rewritten, which would count twice. Fit again."
+        )
+
+
+def _with_tables(fit: Fit, more: tuple[TableVersion, ...]) -> Fit:
+    return replace(fit, tables=tuple(dict.fromkeys(fit.tables + more)))
+
+
+def _with_mark(fit: Fit, decimal_comma: bool | None) -> Fit:
+    """Return the fit with its decimal mark, which is unknown after two different ones."""
+    known = {fit.decimal_comma, decimal_comma} - {None}
+    return replace(fit, decimal_comma=known.pop() if len(known) == 1 else None)
+
+
 def _by_column(fit: Fit) -> dict[str, list[FittedUse]]:
     uses: dict[str, list[FittedUse]] = {}
     for use in fit.uses:
@@ -185,7 +187,7 @@ def _by_column(fit: Fit) -> dict[str, list[FittedUse]]:
 
 
 def _are_alike(ours: list[FittedUse], theirs: list[FittedUse], left: Fit, right: Fit) -> bool:
-    """`Auto` may have chosen otherwise on the right, so long as it gathered the same."""
+    """Return whether a column's uses match. `Auto` may differ, if it gathered the same."""
     asked = [
         [(u.step if u.reason is None else None, u.inputs) for u in uses] for uses in (ours, theirs)
     ]
@@ -211,7 +213,7 @@ def _described(uses: list[FittedUse] | None) -> str:
 def _extended(
     fit: Fit, more: Answers, rows: int, weights: Weights | None, ledger: Ledger, *, may_grow: bool
 ) -> Fit:
-    """What only one side gathered is lost."""
+    """Return the fit with `more` merged in. A statistic that only one side has is lost."""
     if fit.weights is not None and weights is not None:
         both = fit.weights.merge(weights)
         more = recounted(more, both.recount(held_in=weights.unit))

@@ -1,7 +1,8 @@
-"""From steps to the statistics that they need, and from the answers to a graph.
+"""Planning leads from steps to the statistics that they need, and from the results to a graph.
 
-One yields the statistics that it wants from the next pass, and is sent all that the pass found.
-Running many in step is what lets a single scan serve every column and step.
+A computation that needs passes over the data is written as a generator. It yields the statistics
+that it wants from the next pass, and is sent all that the pass found. Running many in step is what
+lets one pass serve every column and step.
 """
 
 from collections.abc import Generator, Mapping, Sequence

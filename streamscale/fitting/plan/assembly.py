@@ -1,4 +1,8 @@
-"""From what a step builds, which names its columns loosely or not at all, to a graph's nodes."""
+"""Assembly turns what the steps built into a graph, and the graph into a finished `Fit`.
+
+`wire` gives one use's operations their columns. `finished` puts the outputs of all uses in order,
+and rounds them.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -34,7 +38,7 @@ class BuiltUses(NamedTuple):
 
 
 class Wiring(NamedTuple):
-    """`outputs` stand in place of the use's inputs, and include any that it keeps."""
+    """One use's nodes. `outputs` replace the use's inputs, and include any that it keeps."""
 
     nodes: list[Node]
     outputs: tuple[Column, ...]
@@ -75,6 +79,11 @@ def finished(start: Fit, built: BuiltUses, answers: Answers) -> Fit:
 def wire(
     use: Use, built: Sequence[op.Operation | Node], declared: Sequence[Column | Block]
 ) -> Wiring:
+    """Return nodes for what a step built, which names its columns loosely or not at all.
+
+    Refuse operations that do not suit their inputs, or that make other outputs than were
+    `declared`.
+    """
     loose = [loose for item in built for loose in _named(use, item, declared)]
     last_writer = {x.name: number for number, node in enumerate(loose) for x in node.outputs}
     latest = {column.name: column for column in use.inputs}
@@ -89,15 +98,11 @@ def wire(
         if len(set(names)) < len(names):
             raise collision(max(names, key=names.count), inputs[0].name)
         codes = node.operation.count if isinstance(node.operation, op.HashCode) else None
+        # A column that a later node overwrites is told from the final one by this node's number.
+        makers = [f"{use.key}.{number}" if last_writer[n] > number else use.key for n in names]
         outputs = [
-            Column(
-                name,
-                dtype,
-                role,
-                use.key + f".{number}" * (last_writer[name] > number),
-                codes=codes,
-            )
-            for name, dtype, role in zip(names, dtypes, roles, strict=True)
+            Column(name, dtype, role, made_by, codes=codes)
+            for name, dtype, role, made_by in zip(names, dtypes, roles, makers, strict=True)
         ]
         table = group_keys(node.operation)
         keys = [] if table is None else [_key(use, *key) for key in table.schema.items()]
@@ -109,8 +114,10 @@ def wire(
 
 
 def assemble(uses: Sequence[FittedUse], nodes: Sequence[Node], schema: Sequence[str]) -> Graph:
-    """An output that keeps an input's name keeps its place. The others go where the first input
-    that is replaced stood or, if none is, after the last.
+    """Return the graph of the nodes, with a place for each output.
+
+    An output that keeps an input's name keeps its place. The others go where the first replaced
+    input stood or, if none is replaced, after the last.
     """
     places: dict[str, list[Column]] = {}
     homes: dict[Column, str] = {}
@@ -131,9 +138,9 @@ def assemble(uses: Sequence[FittedUse], nodes: Sequence[Node], schema: Sequence[
 
 
 def usual_types(graph: Graph, dtype: pl.DataType | None) -> dict[Column, pl.DataType]:
-    """Numbers come out as `dtype` or else as float64, unless all that went in was narrower.
+    """Return each numeric output's type: `dtype`, or float64 unless all inputs were narrower.
 
-    Those that have only lost their stand-ins keep their type.
+    Columns that have only lost their stand-ins keep their type, and are left out.
     """
     cleaned: set[Column] = set()
     narrow = {x for x in graph.inputs.values() if float_type(x.dtype) == pl.Float32}
@@ -151,7 +158,7 @@ def usual_types(graph: Graph, dtype: pl.DataType | None) -> dict[Column, pl.Data
 
 
 def rounded(graph: Graph, types: Mapping[Column, pl.DataType]) -> Graph:
-    """Rounding comes last and once, so that no step learns from or works on rounded values."""
+    """Return the graph with its outputs rounded last, so that no step sees rounded values."""
     ends = {
         x: Column(x.name, with_elements(x.dtype, dtype), made_by="rounding")
         for x, dtype in types.items()
@@ -165,13 +172,13 @@ def rounded(graph: Graph, types: Mapping[Column, pl.DataType]) -> Graph:
 
 
 def _key(use: Use, name: str, dtype: pl.DataType) -> Column:
-    """A key of the data takes the type of its table, with which later data is compared."""
+    """Return a group key's column. One of the data takes the type of the fitted keys."""
     key = use.key_named(name)
     return Column(name, dtype) if key.is_raw else key
 
 
 def _named(use: Use, item: object, declared: Sequence[Column | Block]) -> list[Node]:
-    """With the names of its outputs. A bare operation on one column goes to each of them."""
+    """Return nodes with named outputs. A bare operation on one column goes to each of the use's."""
     if not isinstance(item, Node):
         if not isinstance(item, op.Operation):
             raise _fault(use, f"gives {shown(item)}, which is neither an operation nor a Node")
@@ -236,7 +243,7 @@ def _drops(use: FittedUse) -> bool:
 def _without_idle_cleaning(
     uses: Sequence[FittedUse], nodes: Sequence[Node]
 ) -> tuple[list[FittedUse], list[Node]]:
-    """A column that is cleaned only to be dropped need not be in later data."""
+    """Remove the cleaning of columns that are then dropped, as data may lack them."""
     read = {column for node in nodes for column in node.reads}
     dropped = {use.inputs[0] for use in uses if _drops(use)} - read
     idle = {name for name, cleaned in cleaned_columns(uses).items() if cleaned in dropped}
@@ -254,6 +261,7 @@ def _without_idle_cleaning(
 def _annotated(
     use: FittedUse, floats: set[str], cleaned: set[Column], answers: Answers
 ) -> FittedUse:
+    """Return the use as it is saved, with a warning of integers that float64 would merge."""
     first = use.inputs[0]
     if use.is_skipped and first.is_raw and not is_plain(first.dtype):
         unknown = (Column(first.name, pl.Null()),)  # A saved file cannot name every nested type.
@@ -278,8 +286,8 @@ def _warn(result: Fit) -> None:
             "case, which Spark and most databases cannot tell apart. Give the categories one "
             "spelling, or use Ordinal."
         )
-    surveyed = result.taken | cleaned_columns(result.uses)
-    tallies = {name: result.gathered.get(TallyOf((x,))) for name, x in surveyed.items()}
+    profiled = result.taken | cleaned_columns(result.uses)
+    tallies = {name: result.gathered.get(TallyOf((x,))) for name, x in profiled.items()}
     counts = {name: int(t.infinite) for name, t in tallies.items() if isinstance(t, Tally)}
     if infinite := [name for name, count in counts.items() if count]:
         warn(

@@ -1,4 +1,4 @@
-"""Exact quantiles: the digest brackets each rank, and further passes look inside."""
+"""Exact quantiles take further passes, which look inside the bounds that the t-digest gives."""
 
 from dataclasses import dataclass, replace
 from typing import Self
@@ -27,10 +27,13 @@ from streamscale.stats.quantiles import (
 )
 from streamscale.stats.tdigest import TDigest
 
+_FEWEST_KEPT = 200
+_KEPT_AROUND_A_GUESS = 40_000  # Enough to hold the answer up to some 300 million rows.
+
 
 @dataclass(frozen=True, eq=False)
 class Bounds:
-    """Certain bounds. The axes are slot, quantile, and the two ranks that it lies between."""
+    """Sure bounds on values. The axes are slot, quantile, and the quantile's two ranks."""
 
     ranks: Array
     lows: Array
@@ -50,12 +53,14 @@ class Bounds:
         return bool((self.lows > self.highs).any())
 
     def whole(self, limit: int) -> Brackets:
+        """Return brackets that cover all of the bounds."""
         return Brackets(self.lows[..., 0], self.highs[..., 1], limit)
 
     def likeliest(self, order: OrderStatistics, limit: int, reach: int) -> Brackets:
-        """Just the `limit` values around each estimate, which errs far less than its bounds allow.
+        """Return brackets of `limit` values around each estimate, which is usually close.
 
-        A miss leaves one side to search, so sides of over `reach` values are not gambled on.
+        A miss leaves one side to search, so a quantile with over `reach` values on a side gets its
+        whole bounds instead.
         """
 
         def around(ranks: int) -> tuple[Array, Array]:
@@ -74,7 +79,7 @@ class Bounds:
 
     @np.errstate(over="ignore", under="ignore")
     def narrowed(self, brackets: Brackets, found: Windows) -> Self:
-        """Each rank turned out to lie before its bracket, inside it or beyond it."""
+        """Return the bounds, given that each rank lay before, inside or beyond its bracket."""
         inside = OrderStatistics(found.inside)
         within = (self.ranks - found.below[..., None]).reshape(-1, 2)
         is_before, is_beyond, lows, highs = (
@@ -93,16 +98,15 @@ class Bounds:
         )
 
 
-_FEWEST_KEPT = 200
-_KEPT_AROUND_A_GUESS = 40_000  # Enough to hold the answer up to some 300 million rows.
-
-
 def settle(
-    question: QuantilesOf, digest: TDigest, keys: pl.DataFrame | None, budget: int
+    question: QuantilesOf, digest: TDigest, keys: pl.DataFrame | None, most_values: int
 ) -> Passes[Ranked]:
-    """Keep about `budget` values in a pass. If a bracket holds more, narrow it and go again."""
+    """Return the exact quantiles, after as many passes as they take.
+
+    A pass keeps about `most_values` values. A bracket that holds more is narrowed for the next.
+    """
     narrow = _between_ranks if digest.centroids.are_whole else _within_windows
-    values, distance = yield from narrow(question, digest, keys, budget)
+    values, distance = yield from narrow(question, digest, keys, most_values)
     values = np.where(np.reshape(digest.count, (-1, 1)) > 0, values, np.nan)
     if not digest.slotted:
         values, distance = values[0], None if distance is None else distance[0]
@@ -110,14 +114,15 @@ def settle(
 
 
 def _between_ranks(
-    question: QuantilesOf, digest: TDigest, keys: pl.DataFrame | None, budget: int
+    question: QuantilesOf, digest: TDigest, keys: pl.DataFrame | None, most_values: int
 ) -> Passes[tuple[Array, Array | None]]:
+    """Find the quantiles when weights are whole, so that each lies between two ranks."""
     order = OrderStatistics(digest.centroids)
     counts = order.counts
     below, above, share = neighbouring_ranks(counts, np.array(question.levels))
     bounds = Bounds.of(order, below, above)
-    limit = max(budget // max(share.size, 1), _FEWEST_KEPT)
-    if limit < _KEPT_AROUND_A_GUESS:  # Of so many guesses, one would miss.
+    limit = max(most_values // max(share.size, 1), _FEWEST_KEPT)
+    if limit < _KEPT_AROUND_A_GUESS:  # With so many quantiles, one guess would miss.
         brackets = bounds.whole(limit)
     else:
         brackets = bounds.likeliest(order, _KEPT_AROUND_A_GUESS, reach=2 * limit)
@@ -143,15 +148,15 @@ def _between_ranks(
 
 
 def _within_windows(
-    question: QuantilesOf, digest: TDigest, keys: pl.DataFrame | None, budget: int
+    question: QuantilesOf, digest: TDigest, keys: pl.DataFrame | None, most_values: int
 ) -> Passes[tuple[Array, Array | None]]:
-    """For weights that are fractions, whose sums differ a little from pass to pass."""
+    """Find the quantiles when weights are fractions, whose sums vary a little by pass."""
     order, levels = WeightedOrder(digest.centroids), np.array(question.levels)
     whole = order.totals
     start, length = windows_at(whole, levels, digest.lightest)
     values, is_known = order.mean_within(start, length, levels)
     lows, highs = order.bracket(start, length, whole)
-    limit = max(budget // max(start.size, 1), _FEWEST_KEPT)
+    limit = max(most_values // max(start.size, 1), _FEWEST_KEPT)
     del order
     looked: tuple[Brackets, BracketCounts] | None = None
 
@@ -197,12 +202,12 @@ def _look(question: QuantilesOf, brackets: Brackets, keys: pl.DataFrame | None) 
 def _distance(
     digest: TDigest, quantiles: Array, looked: tuple[Brackets, BracketCounts] | None
 ) -> Array | None:
-    """The exact mean distance from the first quantile, or None if it takes another look."""
+    """Return the exact mean distance from the first quantile, or None if it needs a pass."""
     point, counts = quantiles[:, 0], np.atleast_1d(digest.count)
     counts = counts + (counts == 0)
     if looked is None:
-        is_spanned = _spans(digest.centroids, point[owners(digest.centroids.offsets)]).any()
-        return None if is_spanned else np.atleast_1d(digest.mean_distance(point))
+        is_straddled = _straddle(digest.centroids, point[owners(digest.centroids.offsets)]).any()
+        return None if is_straddled else np.atleast_1d(digest.mean_distance(point))
 
     # The pass summed distances from the bracket's low end. Moving to the point lengthens those
     # below the bracket and shortens those above by the same amount; those inside are at hand.
@@ -210,7 +215,7 @@ def _distance(
     assert seen.distances is not None
     inside, width = seen.windows.inside, quantiles.shape[1]
     slot, window = np.divmod(owners(inside.offsets), width)
-    if (_spans(inside, point[slot]) & (window == 0)).any():
+    if (_straddle(inside, point[slot]) & (window == 0)).any():
         return None
     low, below = brackets.lows[:, 0], seen.windows.below[:, 0]
     above = counts - below - totals(inside.weights, inside.offsets)[::width]
@@ -223,5 +228,5 @@ def _distance(
     return np.asarray(total / counts)
 
 
-def _spans(centroids: Centroids, points: Array) -> Array:
+def _straddle(centroids: Centroids, points: Array) -> Array:
     return np.asarray((centroids.lows < points) & (points < centroids.highs))

@@ -1,4 +1,4 @@
-"""Which columns a row's fold is a hash of, and what a scaler checks of its folds afterwards.
+"""This module picks the columns whose hash is a row's fold, and builds the check of those folds.
 
 A model can read a row's fold from its encoded value. If few rows differ in the hashed columns, the
 fold then tells the model something of each of them. So folds hash the columns that the model sees
@@ -25,12 +25,12 @@ from streamscale.stats.weights import Weights
 from streamscale.steps.cells import Grid
 
 _CONFINED = 0.2  # A category's rows then have about five different hashes.
-_DEPENDENT, _VERY_DEPENDENT = 1.15, 2.5
+_DEPENDENT, _VERY_DEPENDENT = 1.15, 2.5  # See `FoldScores.dependence`.
 _AUDITED_CELLS = 1_000_000
 
 
 class FoldColumns:
-    """Settles the hashed columns of the steps that have no `fold_by`, as the passes go by."""
+    """This settles, pass by pass, the hashed columns of the steps that name none."""
 
     def __init__(self, uses: Sequence[Use], excluded: Collection[str], *, may_reread: bool) -> None:
         self._uses, self._excluded = uses, set(excluded)
@@ -61,27 +61,17 @@ class FoldColumns:
         return replace(use, step=use.step.bare((target, *(kept or hashed))))
 
 
-def _has_default(use: Use) -> bool:
-    """Return whether the step leaves its folds' columns open: its only key is its target."""
-    return use.step.predicted is not None and use.step.keys == (use.step.predicted,)
-
-
-def _limit(dependence: float, weights: Weights | None) -> float:
-    """A heavy row counts as many that agree, which looks like dependence."""
-    return dependence * (1 if weights is None else 10 * weights.mean / weights.unit)
-
-
 def audit(fit: Fit, encoded: Collection[Column]) -> FoldAudit | None:
     """Return the checks for the `encoded` column with the most cells, which shows a leak best."""
-    stand_ins = {node.inputs: node for node in fit.graph.held_out if node.outputs[0] in encoded}
+    encoders = {node.inputs: node for node in fit.graph.held_out if node.outputs[0] in encoded}
     kept: Mapping[Statistic, Any] = fit.gathered
     by_fold = [
-        s for s in kept if s.by[:2] in stand_ins and (isinstance(s, MomentsOf) or len(s.by) > 2)
+        s for s in kept if s.by[:2] in encoders and (isinstance(s, MomentsOf) or len(s.by) > 2)
     ]
     if not by_fold:
         return None
     statistic = max(by_fold, key=lambda s: len(kept[s].keys))
-    stand_in, (category, fold) = stand_ins[statistic.by[:2]], statistic.by[:2]
+    encoder, (category, fold) = encoders[statistic.by[:2]], statistic.by[:2]
     folding: Any = next(node for node in fit.graph.held_out if node.outputs == (fold,))
     grid = Grid.of(_first_categories(kept[statistic]), folding.operation.count)
     classes = None if isinstance(statistic, MomentsOf) else grid.classes.gather_every(2)
@@ -96,14 +86,24 @@ def audit(fit: Fit, encoded: Collection[Column]) -> FoldAudit | None:
         grid.categories, counts / lightest, means, squares / lightest, cells.unit, classes, hashed
     )
     target = replace(y, dtype=pl.Null()) if (y := statistic.columns[0]).is_raw else y
-    node = Node(check, (*stand_in.outputs, category, target, fold), stand_in.outputs)
-    use = next(use for use in fit.uses if use.key == stand_in.use)
+    node = Node(check, (*encoder.outputs, category, target, fold), encoder.outputs)
+    use = next(use for use in fit.uses if use.key == encoder.use)
     are_telling = cells.scores().dependence > _limit(_VERY_DEPENDENT, fit.weights)
     return FoldAudit(node, fit.probe.upstream([target]), are_telling and _has_default(use))
 
 
+def _has_default(use: Use) -> bool:
+    """Return whether the step leaves its folds' columns open: its only key is its target."""
+    return use.step.predicted is not None and use.step.keys == (use.step.predicted,)
+
+
+def _limit(dependence: float, weights: Weights | None) -> float:
+    """Return the limit on dependence. A heavy row counts as many that agree, so it is raised."""
+    return dependence * (1 if weights is None else 10 * weights.mean / weights.unit)
+
+
 def _first_categories(found: ByKey) -> ByKey:
-    """Keys are sorted by category, so a head of them holds whole ones, but for the last."""
+    """Return the first whole categories, up to `_AUDITED_CELLS` keys. Keys are sorted."""
     if len(found.keys) <= _AUDITED_CELLS:
         return found
     categories = found.keys.to_series(0).head(_AUDITED_CELLS)

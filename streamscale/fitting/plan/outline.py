@@ -1,4 +1,4 @@
-"""The columns as they will stand after some steps, going by what each says that it makes."""
+"""An outline tracks the columns from step to step, going by the outputs that each declares."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -14,11 +14,14 @@ from streamscale.steps.protocol import Block, Choice, Cleaner, Outputs, Step
 
 @dataclass(frozen=True, eq=False)
 class Use:
-    """One step on the columns that it takes together. `reason` is set if `Auto` chose the step.
+    """A use is one step on the columns that it takes together.
 
-    `position` is the step's place among all of them. `key` marks the columns that the use makes.
-    It depends only on earlier uses of the same column, so fits of the same steps agree on it.
-    `made_keys` are those of its group keys that earlier steps made or changed.
+    Attributes:
+        position: The step's place among all the steps.
+        key: The `made_by` of the columns that it makes. It depends only on earlier uses of the same
+            column, so fits of the same steps agree on it.
+        reason: Why a chooser picked the step. It is None for a step that the user gave.
+        made_keys: Those of its group keys that earlier steps made or changed.
     """
 
     position: int
@@ -34,7 +37,7 @@ class Use:
 
     @property
     def subject(self) -> str:
-        """How a message names it."""
+        """The words by which a message names it."""
         return f"The {self.step.public_name} step on {self.inputs[0].name!r}"
 
     @property
@@ -48,29 +51,15 @@ class Use:
         return all(output is self.inputs[0] for output in declared_outputs(self.step, self.inputs))
 
 
-def use_key(column: str, earlier_uses: int) -> str:
-    return f"{column}/{earlier_uses + 1}"
-
-
-def declared_outputs(step: Step, inputs: tuple[Column, ...]) -> list[Column | Block]:
-    return spelled_out(step.outputs(step.argument(inputs)))
-
-
-def spelled_out(outputs: Outputs) -> list[Column | Block]:
-    return [Column(output) if isinstance(output, str) else output for output in outputs]
-
-
-def _spelled(dtype: pl.DataType) -> pl.DataType:
-    """Steps see text, however it is coded."""
-    return with_elements(dtype, pl.String()) if is_text(element_type(dtype)) else dtype
-
-
 class Outline:
-    """`open` names the data's columns that have been neither encoded nor replaced."""
+    """The columns as they stand after the steps that have been added so far.
+
+    `open` names the data's columns that have been neither encoded nor replaced.
+    """
 
     def __init__(self, schema: pl.Schema, prefix: str = "") -> None:
         self._prefix = prefix
-        self._data = {name: Column(name, _spelled(dtype)) for name, dtype in schema.items()}
+        self._data = {name: Column(name, _decoded(dtype)) for name, dtype in schema.items()}
         self._made: dict[str, Column] = {}
         self._blocks: list[tuple[Block, str]] = []
         self._counts: Counter[str] = Counter()
@@ -78,11 +67,11 @@ class Outline:
         self._sources: dict[str, frozenset[str]] = {}
         self.open = set(schema)
         self.replaced: dict[str, Step] = {}
-        self.unfinished = dict.fromkeys(schema)  # Still to be scaled or encoded, made ones too.
+        self.unfinished = dict.fromkeys(schema)  # The columns still to be scaled or encoded.
 
     @classmethod
     def within(cls, use: Use) -> Self:
-        """For the steps that stand in for this one."""
+        """Return an outline of one use's columns, for the steps that are chosen for it."""
         outline = cls(pl.Schema(), f"{use.key}/")
         outline._made = {column.name: column for column in use.inputs}
         return outline
@@ -92,7 +81,10 @@ class Outline:
         return [*self._data, *self._made]
 
     def find(self, name: str) -> Column | None:
-        """A name that a block may turn out to hold is found too, and checked after the fit."""
+        """Return the column of this name, if there is or may be one.
+
+        A name that a block may turn out to hold is found too, and is checked after the fit.
+        """
         if found := self._data.get(name) or self._made.get(name):
             return found
         fitting = [pair for pair in self._blocks if name.startswith(pair[0].prefix)]
@@ -104,7 +96,7 @@ class Outline:
     def key(self, name: str) -> Column | None:
         """Return the column that a group key or a target of this name stands for.
 
-        Scaling or encoding a column changes no group, so only the steps that `regroup` count.
+        Scaling or encoding a column changes no group, so only steps with `merges_values` count.
         """
         return self._keys.get(name) or self.find(name)
 
@@ -117,6 +109,7 @@ class Outline:
             self._blocks.append((block, key))
 
     def add(self, position: int, step: Step, columns: Sequence[Column]) -> list[Use]:
+        """Apply a step to the outline, and return its uses."""
         keys = tuple(key for key in map(self.key, step.by_names) if key and not key.is_raw)
         uses = [self._add(position, step, inputs) for inputs in step.select(columns)]
         return [replace(use, made_keys=keys) for use in uses] if keys else uses
@@ -154,8 +147,21 @@ class Outline:
         return Use(position, step, key, inputs, None)
 
 
+def use_key(column: str, earlier_uses: int) -> str:
+    return f"{column}/{earlier_uses + 1}"
+
+
+def declared_outputs(step: Step, inputs: tuple[Column, ...]) -> list[Column | Block]:
+    return spelled_out(step.outputs(step.argument(inputs)))
+
+
+def spelled_out(outputs: Outputs) -> list[Column | Block]:
+    """Return the outputs with each bare name as a `Column`."""
+    return [Column(output) if isinstance(output, str) else output for output in outputs]
+
+
 def chosen_uses(chooser: Use, choice: Choice) -> list[Use]:
-    """All have a reason, which marks them as chosen, but only the first has words for it."""
+    """Return the uses of a choice's steps. The first has its reason, and the rest have ""."""
     outline, uses = Outline.within(chooser), []
     for step in choice.steps:
         columns = map(outline.find, step.columns or [column.name for column in chooser.inputs])
@@ -181,3 +187,8 @@ def leading_cleaners(uses: Sequence[Use]) -> Iterator[tuple[Cleaner, Column]]:
 def cleaned_columns(uses: Sequence[Use]) -> dict[str, Column]:
     """Return, by name, the columns as their leading cleaners leave them."""
     return {x.name: x for _, x in leading_cleaners(uses)}
+
+
+def _decoded(dtype: pl.DataType) -> pl.DataType:
+    """Return the type with any categorical as plain text, which is how steps see it."""
+    return with_elements(dtype, pl.String()) if is_text(element_type(dtype)) else dtype

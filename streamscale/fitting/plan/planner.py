@@ -1,11 +1,12 @@
-"""Building each use as soon as its statistics are known, and saying which to gather next.
+"""The planner builds each use as soon as its statistics are known, and says which to gather next.
 
-Every use is a generator that waits, by yielding no statistics, until earlier ones have made its
-inputs. They run in order, so each pass serves all the uses that can be served.
+Every use runs as a generator, `Planner._fit`. It waits, by yielding no statistics, until earlier
+uses have made its inputs. Then it yields its own, and builds its nodes from the results. The uses
+run in order, so each pass serves all that can be served.
 """
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from functools import partial
 from typing import Any, Self
 
@@ -37,12 +38,12 @@ from streamscale.steps.cells import FoldScores
 from streamscale.steps.protocol import Choice, Chooser, Found, Outcome, takes_remainder
 
 _MANY_COLUMNS = 250
-_EXACT_VALUES = 4_000_000  # Kept in a pass, over all columns.
+_EXACT_VALUES = 4_000_000  # The values that a pass for exact quantiles keeps, over all columns.
 
 
 @dataclass(frozen=True)
 class Accuracy:
-    """Each column's share of centroids: in its digest, and in a pass for exact quantiles."""
+    """The centroids of each column's t-digest, and the values kept for its exact quantiles."""
 
     digest: int
     exact: int
@@ -54,9 +55,17 @@ class Accuracy:
 
 
 class Planner:
-    """`previous` holds the operations that each use built before, if this is an update.
+    """A planner fits some uses. Call `advance` with each pass's results until it wants no more.
 
-    `known` are answers from earlier passes. `memory` is the budget of this process, if it has one.
+    Args:
+        uses: The uses to fit, in order.
+        is_exact: Whether to spend further passes on exact quantiles.
+        previous: In an update, the operations that each use built before.
+        may_grow: Whether an update may add categories and columns.
+        codes: An earlier scaler's codes, which are to be kept.
+        known: The results of earlier passes.
+        memory: The budget of this process, if it has one.
+        hidden_zone: Returns a column's time zone, if its type does not show it.
     """
 
     def __init__(
@@ -80,18 +89,18 @@ class Planner:
         self.previous, self.may_grow = previous or {}, may_grow
         self.accuracy = Accuracy.among(len({x.name for use in uses for x in use.inputs}))
         self._answers: dict[Statistic, Any] = dict(known or {})
-        self._made: dict[str, dict[str, Column]] = {}  # By use, as soon as they are known.
-        self._built: dict[str, list[Node]] = {}  # By use, once they can be run.
-        self._runnable: list[Node] = []
-        self._ready: set[Column] = set()
-        self._twins = UnimputedColumns()
-        self._have_asked: set[str] = set()
-        self._held_out: dict[tuple[Column, ...], Node] = {}  # By their outputs.
+        self._made: dict[str, dict[str, Column]] = {}  # Each use's outputs, once they are known.
+        self._built: dict[str, list[Node]] = {}  # Each use's nodes, once they can be run.
+        self._runnable: list[Node] = []  # The nodes that the next pass can run.
+        self._ready: set[Column] = set()  # The outputs of those.
+        self._unimputed = UnimputedColumns()
+        self._have_asked: set[str] = set()  # The uses that have requested their statistics.
+        self._held_out: dict[tuple[Column, ...], Node] = {}  # Nodes for training, by outputs.
         self._fitting = together([self._fit(use) for use in uses])
         self._fitted: list[FittedUse] | None = None
 
     def advance(self, answers: Answers | None = None) -> list[Statistic]:
-        """Build all that these answers allow. Gives what the next pass must gather, if any."""
+        """Build all that these results allow, and return what the next pass must gather."""
         self._answers |= {
             s: v for s, v in (answers or {}).items() if not isinstance(s, BracketCountsOf)
         }
@@ -102,7 +111,7 @@ class Planner:
             return []
 
     def slow_columns(self) -> list[str]:
-        """After the first `advance`: those whose steps one pass will not satisfy."""
+        """Return the columns that need more than one pass. Call `advance` once first."""
         slow = []
         for use in self.uses:
             asked = _questions(use)
@@ -114,11 +123,11 @@ class Planner:
         return list(dict.fromkeys(slow))
 
     def probe(self, statistics: Iterable[Statistic]) -> Graph:
-        """The graph that makes the columns which these read."""
+        """Return the graph that makes the columns which these statistics read."""
         return Graph(tuple(self._runnable)).upstream(x for s in statistics for x in s.reads)
 
     def answers_for(self, uses: Sequence[Use]) -> dict[Statistic, Any]:
-        """What any pass found that a fit of these uses would want from its first."""
+        """Return the known results that a fit of these uses would want from one pass."""
         wanted = Planner(uses, is_exact=False).advance()
         return {s: self._answers[s] for s in wanted if s in self._answers}
 
@@ -141,6 +150,7 @@ class Planner:
         )
 
     def _fit(self, use: Use) -> Passes[list[FittedUse]]:
+        """Wait for a use's inputs, and then fit it or the steps that it chooses."""
         inputs = yield from together([self._actual(column) for column in use.inputs])
         use = replace(use, inputs=tuple(inputs))
         if use.made_keys or not all(column.is_raw for column in use.step.context):
@@ -164,6 +174,7 @@ class Planner:
         return [replace(first, warnings=(*choice.warnings, *first.warnings)), *rest]
 
     def _fit_one(self, use: Use) -> Passes[FittedUse]:
+        """Get the statistics of a use that chooses nothing, and build its nodes."""
         if use.step.fills_gaps:
             self._announce_fill(use)
         if use.step.keeps_inputs:
@@ -176,32 +187,38 @@ class Planner:
         self.fold_scores += [outcome.fold_scores] if outcome.fold_scores else []
 
         made = {column.name: column for column in wiring.outputs}
-        if not asked:  # Later steps can learn from its twins, before the fill is known.
-            self._run(self._twins.follow(wiring.nodes))
-            early = {name: x for name, x in made.items() if x in self._twins}
+        if not asked:
+            # Run the step on the unimputed column too, so later statistics need no second pass.
+            self._run(self._unimputed.follow(wiring.nodes))
+            early = {name: x for name, x in made.items() if x in self._unimputed}
             self._made[use.key] = self._made[use.key] | early if use.step.keeps_inputs else early
         yield from self._until_ready(use.inputs + use.made_keys)
-        stand_ins = [
+        training = [
             replace(node, operation=operation, inputs=node.inputs + fold.outputs)
             for node, operation in zip(wiring.nodes, outcome.held_out, strict=False)
             if fold
         ]
-        self._held_out |= {node.outputs: node for node in stand_ins}
-        self._run(stand_ins + wiring.nodes[len(stand_ins) :])  # Later steps learn from those.
-        self._twins.carry(wiring.nodes)
+        self._held_out |= {node.outputs: node for node in training}
+        # Later steps learn from the values that training will see.
+        self._run(training + wiring.nodes[len(training) :])
+        self._unimputed.carry(wiring.nodes)
         self._made[use.key], self._built[use.key] = made, wiring.nodes
 
         read = {column.name for question in asked for column in _statistic(question).columns}
         read |= {column.name for column in fold.outputs} if fold else set()
         return FittedUse(
-            *(use.position, use.step, use.key, use.inputs, use.reason, wiring.outputs, ()),
-            *(outcome.rank_error, outcome.note, tuple(outcome.warnings), outcome.details),
+            **{field.name: getattr(use, field.name) for field in fields(Use)},
+            outputs=wiring.outputs,
+            tallies=(),
+            rank_error=outcome.rank_error,
+            note=outcome.note,
+            warnings=tuple(outcome.warnings),
+            details=outcome.details,
             consulted=tuple(sorted(read - {column.name for column in use.inputs})),
-            made_keys=use.made_keys,
         )
 
     def _actual(self, expected: Column) -> Passes[Column]:
-        """Until a use is built, its outputs are only what it said they would be."""
+        """Wait until a declared output is known, and return it with its true type."""
         if expected.is_raw:
             return expected
         while expected.name not in (made := self._made.get(expected.made_by, {})):
@@ -211,31 +228,37 @@ class Planner:
         return made[expected.name]
 
     def _announce_fill(self, use: Use) -> None:
+        """Let later steps take a filled column before the value to fill with is known."""
         declared = declared_outputs(use.step, use.inputs)[0]
         assert isinstance(declared, Column)
         filled = replace(declared, made_by=use.key)
-        self._twins.skip(use.inputs[0], filled, tuple(map(use.key_named, use.step.by_names)))
+        self._unimputed.skip(use.inputs[0], filled, tuple(map(use.key_named, use.step.by_names)))
         self._made[use.key] = {filled.name: filled}
 
     def _answer_all(self, use: Use, questions: Sequence[Question]) -> Passes[list[Any]]:
+        """Request the statistics behind these questions, and return their answers."""
         if not questions:
             return []
         statistics = list(map(_statistic, questions))
-        stand_ins = list(map(self._twins.stand_in, statistics))
-        yield from self._until_ready([column for s in stand_ins for column in s.reads])
+        proxies = list(map(self._unimputed.proxy, statistics))
+        yield from self._until_ready([column for s in proxies for column in s.reads])
         self._have_asked.add(use.key)
-        wanted = [self._sized(s) for statistic in stand_ins for s in _with_tally(statistic)]
-        wanted += [tally for statistic in statistics for tally in self._twins.gaps_of(statistic)]
+        wanted = [self._sized(s) for statistic in proxies for s in _with_tally(statistic)]
+        wanted += [
+            tally for statistic in statistics for tally in self._unimputed.gaps_of(statistic)
+        ]
         if lacking := [statistic for statistic in wanted if statistic not in self._answers]:
             yield lacking
         yield from self._until_ready([column for s in statistics for column in s.reads])
         found = {
-            s: self._twins.answer(self._sized(s), self._answers) for s in dict.fromkeys(statistics)
+            s: self._unimputed.answer(self._sized(s), self._answers)
+            for s in dict.fromkeys(statistics)
         }
         pairs = zip(questions, statistics, strict=True)
         return (yield from together([self._answer(q, found[s]) for q, s in pairs]))
 
     def _answer(self, question: Question, found: Any) -> Passes[Any]:
+        """Turn an accumulator into what the step asked for, such as a digest into quantiles."""
         if isinstance(question, CustomOf):
             return question.unpacked(found)
         if not isinstance(question, QuantilesOf):
@@ -278,6 +301,7 @@ class Planner:
         return outcome, wire(use, outcome.operations, declared)
 
     def _run(self, nodes: list[Node]) -> None:
+        """Let later passes run these nodes."""
         self._runnable += nodes
         self._ready.update(column for node in nodes for column in node.outputs)
 
@@ -292,7 +316,7 @@ class Planner:
             if node.keys or (isinstance(node.operation, op.Affine) and node.operation.keyed)
         }
         tallies = (TallyOf((x,), *keyed.get(x.name, ())) for x in use.inputs)
-        return tuple(bare(self._twins.answer(tally, self._answers)) for tally in tallies)
+        return tuple(bare(self._unimputed.answer(tally, self._answers)) for tally in tallies)
 
 
 def _questions(use: Use) -> Sequence[Question]:
@@ -309,7 +333,7 @@ def _questions(use: Use) -> Sequence[Question]:
 
 
 def _by_made_keys(question: Any, use: Use) -> Any:
-    """A step names its keys, and only the use knows which columns the names stand for."""
+    """Return the question with each key's name resolved to the column that a step made."""
     if isinstance(question, QuantilesOf):
         return replace(question, digest=_by_made_keys(question.digest, use))
     made = {Column(key.name): key for key in use.made_keys}
@@ -324,7 +348,7 @@ def _statistic(question: Question) -> Statistic:
 
 
 def _with_tally(statistic: Statistic) -> list[Statistic]:
-    """`params` shows what was skipped, and a twin's gaps must be counted."""
+    """Add the column's tally, which `params` shows and which counts the gaps to be filled."""
     if isinstance(statistic, TallyOf | ComomentsOf | RowSampleOf) or len(statistic.columns) > 1:
         return [statistic]
     reads_numbers = not isinstance(statistic, CustomOf | DateFormatsOf | VocabularyOf)

@@ -1,8 +1,8 @@
-"""Why filling gaps costs no pass.
+"""Statistics of a filled column are gathered before the fill is known, so `Impute` costs no pass.
 
-A fill changes no value that is present. So a statistic of a filled column is gathered on its
-twin, the same column with the gaps left in, and the one value that fills them is added afterwards.
-If each group has its own value, the gaps are counted by group, and added as weighted rows.
+A fill changes no value that is present. So a statistic is gathered on the unimputed column, which
+has the gaps left in, and the one value that fills them is added afterwards. If each group has its
+own value, the gaps are counted by group, and added as weighted rows.
 """
 
 from collections.abc import Sequence
@@ -28,45 +28,47 @@ from streamscale.stats.weights import Recount
 
 
 class _Fills(NamedTuple):
-    """What a gap becomes: a value for each row of `keys`, if any, and then the overall one."""
+    """The values that a gap becomes: one for each row of `keys`, if any, then the overall one."""
 
     values: pl.Series
     keys: pl.DataFrame | None
 
 
 class UnimputedColumns:
+    """This maps each filled column, and what is made of it, to its unimputed version."""
+
     def __init__(self) -> None:
-        self._twins: dict[Column, Column] = {}
+        self._unimputed: dict[Column, Column] = {}
         self._by: dict[Column, tuple[Column, ...]] = {}  # The keys that a fill may go by.
         self._fills: dict[Column, _Fills] = {}
 
     def __contains__(self, column: Column) -> bool:
-        return column in self._twins
+        return column in self._unimputed
 
     def of(self, column: Column) -> Column:
-        return self._twins.get(column, column)
+        return self._unimputed.get(column, column)
 
     def skip(self, given: Column, filled: Column, by: tuple[Column, ...] = ()) -> None:
-        """A fill goes between these two."""
-        self._twins[filled] = self.of(given)
+        """Record that `filled` is `given` with its gaps filled, by the groups of `by`."""
+        self._unimputed[filled] = self.of(given)
         self._by[filled] = self._by.get(given, by)
 
     def follow(self, nodes: Sequence[Node]) -> list[Node]:
-        """The nodes that do to the twin what these do to its column, as far as they keep gaps."""
+        """Return copies of the nodes that keep gaps, to run on unimputed columns."""
         copies = []
         for node in nodes:
             keeps_gaps = isinstance(node.operation, op.Elementwise) and not node.keys
-            if keeps_gaps and node.inputs[0] in self._twins:
+            if keeps_gaps and node.inputs[0] in self._unimputed:
                 [made] = node.outputs
-                self._twins[made] = replace(made, made_by=f"{made.made_by} unfilled")
+                self._unimputed[made] = replace(made, made_by=f"{made.made_by} unfilled")
                 self._by[made] = self._by[node.inputs[0]]
-                copies.append(Node(node.operation, self.of(node.inputs[0]), self._twins[made]))
+                copies.append(Node(node.operation, self.of(node.inputs[0]), self._unimputed[made]))
         return copies
 
     def carry(self, nodes: Sequence[Node]) -> None:
         """Work out what a gap becomes, now that these nodes and all before them are built."""
         for node in nodes:
-            if node.outputs and node.outputs[0] in self._twins:
+            if node.outputs and node.outputs[0] in self._unimputed:
                 earlier = self._fills.get(node.inputs[0])
                 made, operation = node.outputs[0], node.operation
                 if earlier is not None:
@@ -76,51 +78,54 @@ class UnimputedColumns:
                 elif isinstance(operation, op.Fill):
                     self._fills[made] = _Fills(operation.fills(), group_keys(operation))
 
-    def stand_in(self, statistic: Statistic) -> Statistic:
-        """What to gather for this statistic."""
-        is_filled = statistic.can_be_filled and statistic.columns[0] in self._twins
-        return statistic.on(self._twins[statistic.columns[0]]) if is_filled else statistic
+    def proxy(self, statistic: Statistic) -> Statistic:
+        """Return the statistic to gather in place of this one."""
+        is_filled = statistic.can_be_filled and statistic.columns[0] in self._unimputed
+        return statistic.on(self._unimputed[statistic.columns[0]]) if is_filled else statistic
 
     def gaps_of(self, statistic: Statistic) -> list[TallyOf]:
-        """What else to gather, if the value that fills a gap depends on its group."""
+        """Return the tally of gaps by group, if their value depends on the group."""
         by = self._by.get(statistic.columns[0])
         if not (by and statistic.can_be_filled):
             return []
-        twin = self.of(statistic.columns[0])
-        return [stats.counts(twin, by=list(dict.fromkeys(statistic.by + by)))]
+        unimputed = self.of(statistic.columns[0])
+        return [stats.counts(unimputed, by=list(dict.fromkeys(statistic.by + by)))]
 
     def answer(self, statistic: Statistic, answers: Answers) -> Any:
-        """None if it has not been gathered."""
-        stand_in = self.stand_in(statistic)
-        found = answers.get(stand_in)
-        if found is None or stand_in is statistic or statistic.columns[0] not in self._fills:
+        """Return the statistic's result, gaps filled, or None if it was not gathered."""
+        proxy = self.proxy(statistic)
+        found = answers.get(proxy)
+        if found is None or proxy is statistic or statistic.columns[0] not in self._fills:
             return found
         fills = self._fills[statistic.columns[0]]
         if fills.keys is not None:
-            cells = answers.get(self.gaps_of(statistic)[0])
-            return cells and _filled_by_group(statistic, found, fills.values, fills.keys, cells)
-        gaps = bare(answers[TallyOf(*stand_in.scope)]).missing
+            tallies = answers.get(self.gaps_of(statistic)[0])
+            return tallies and _filled_by_group(statistic, found, fills.values, fills.keys, tallies)
+        gaps = bare(answers[TallyOf(*proxy.scope)]).missing
         value = statistic.filled(bare(found), fills.values, gaps)
         return ByKey(found.keys, value) if isinstance(found, ByKey) else value
 
 
 def _filled_by_group(
-    statistic: Statistic, found: Any, fills: pl.Series, keys: pl.DataFrame, cells: ByKey
+    statistic: Statistic, found: Any, fills: pl.Series, keys: pl.DataFrame, tallies: ByKey
 ) -> Any:
-    """`cells` tallies the twin by the keys of both the statistic and the fill."""
-    gaps = bare(cells).missing
+    """Return `found` with the filled gaps added to it.
+
+    `tallies` counts the unimputed column by the keys of both the statistic and the fill.
+    """
+    gaps = bare(tallies).missing
     if not gaps.any():
         return found
-    table, gaps = cells.keys.filter(gaps > 0), gaps[gaps > 0]
+    table, gaps = tallies.keys.filter(gaps > 0), gaps[gaps > 0]
     batch = {key: table.get_column(key.name) for key in statistic.by}
     slots = RowIndex(keys).find(list(map(table.get_column, keys.columns)))
     batch[statistic.columns[0]] = fills.gather(slots)
-    feed = BatchValues(*statistic.scope, batch, {}, row_weights=gaps.astype(np.float64))
+    values = BatchValues(*statistic.scope, batch, {}, row_weights=gaps.astype(np.float64))
     rows = Recount(1.0, 1.0, is_whole=gaps.dtype.kind == "i")
-    added, present = statistic.recounted(statistic.of(feed), rows), _without_gaps(bare(found))
-    if feed.keys is None:
+    added, present = statistic.recounted(statistic.of(values), rows), _without_gaps(bare(found))
+    if values.keys is None:
         return statistic.merge([present, added], {})
-    return statistic.merge([ByKey(found.keys, present), ByKey(feed.keys, added)], {})
+    return statistic.merge([ByKey(found.keys, present), ByKey(values.keys, added)], {})
 
 
 def _without_gaps(value: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Which steps apply to which columns. Reads no data."""
+"""This module decides which steps apply to which columns. It reads no rows."""
 
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
@@ -17,7 +17,7 @@ from streamscale.steps.protocol import AllColumns, Block, Chooser, Cleaner, Step
 
 
 def type_hints(steps: Sequence[Step]) -> Hints:
-    """The columns that must be numbers, for sources that could also read them as text."""
+    """Return the columns that must be numbers, for sources that could read them as text."""
     first: dict[str, Step] = {}
     for step in steps:
         for item in step.columns:
@@ -36,7 +36,7 @@ def excluded_columns(
 def uses_of(
     steps: Sequence[Step], source: Source, exclude: Sequence[Selection], weight: str | None = None
 ) -> list[Use]:
-    """In the order of the steps and, within one, of the source's columns."""
+    """Return the uses, in the order of the steps and, within one, of the source's columns."""
     schema = as_read(source.schema, type_hints(steps))
     excluded = excluded_columns(steps, source, exclude)
     if weight is not None:
@@ -129,7 +129,10 @@ def _refuse_as_feature(weight: str, steps: Sequence[Step]) -> None:
 def _check_readers(
     position: int, steps: Sequence[Step], taken: Sequence[list[str]], offered: list[str]
 ) -> None:
-    """What the steps that add columns may read, given the one at `position`, which chooses."""
+    """Refuse a step that adds columns from what the chooser at `position` replaces.
+
+    Also refuse one that would make a feature of the chooser's target.
+    """
     chooser = steps[position]
     for place, (step, names) in enumerate(zip(steps, taken, strict=True)):
         for name in names if step.keeps_inputs else ():
@@ -168,7 +171,7 @@ def _find(outline: Outline, step: Step, name: str) -> Column:
 
 
 class _Selector:
-    """Resolves each step's columns in turn. Only a name finds a column that a step has made."""
+    """A selector resolves each step's columns in turn. Only a name finds a made column."""
 
     def __init__(
         self,
@@ -186,7 +189,7 @@ class _Selector:
         self.keys = self.fixed.union(*(step.keys for step in steps))
         self.named: set[str] = set()
         self.takers: dict[str, list[tuple[int, Step]]] = {}
-        self.spelled = {
+        self.literal = {
             str(item) for step in steps for item in step.columns if isinstance(item, str)
         }
 
@@ -220,6 +223,7 @@ class _Selector:
                 raise DataError(f"Column {name!r} holds {key.dtype}, which cannot be a group key.")
 
     def take(self, position: int, step: Step) -> list[str]:
+        """Return the columns that a step takes. A chooser gets its own later."""
         if isinstance(step, Chooser):
             self._check_keys(step, self.outline)
             self._expect_choices(step)
@@ -248,6 +252,7 @@ class _Selector:
         return names
 
     def offer(self, position: int, step: Step) -> list[str]:
+        """Return the columns of the data that all the other steps leave to a chooser."""
         names = self._resolve(step)
         _require_in_data(names, self.schema, self.steps)
         names = [name for name in names if self._leaves_room_for_choice(name, position)]
@@ -256,7 +261,7 @@ class _Selector:
         return names
 
     def remainder(self, position: int, step: Step, outline: Outline) -> list[str]:
-        """All that earlier steps leave unfinished and no later one changes, keys included."""
+        """Return all that earlier steps leave unfinished and no later one changes."""
         later = {n for n, takers in self.takers.items() if any(at > position for at, _ in takers)}
         kept = {*self.excluded, *step.keys, *later}
         names = [n for n in outline.unfinished if not (n in kept or n.startswith("__index_level_"))]
@@ -266,13 +271,17 @@ class _Selector:
         return names
 
     def _leaves_room_for_choice(self, name: str, position: int) -> bool:
-        """`[Impute(), Auto()]` fills and then scales, but `[Standard(), Auto()]` scales once."""
+        """Return whether the column's other steps leave it to be scaled.
+
+        `[Impute(), Auto()]` fills and then scales, but `[Standard(), Auto()]` scales once.
+        """
         return name not in self.named and all(
             step.leaves_unscaled and (place < position or self.schema[name].is_numeric())
             for place, step in self.takers.get(name, ())
         )
 
     def _expect_choices(self, step: Step) -> None:
+        """Let later steps name the columns that a chooser may turn out to make."""
         for name in self.outline.open:
             for output in declared_outputs(step, (_find(self.outline, step, name),)):
                 if isinstance(output, Block):
@@ -311,11 +320,11 @@ class _Selector:
         return self._free(matched, self._kept_from(step))
 
     def _kept_from(self, step: Step) -> set[str]:
-        """A stand-in is no real value in a key or a target either."""
+        """Return the columns that the step takes only by name. A cleaner takes keys."""
         return self.fixed if isinstance(step, Cleaner) else self.keys
 
     def _type(self, name: str) -> pl.DataType:
-        """A column that was replaced counts as codes, which most steps accept and none takes."""
+        """Return a column's type. A replaced one counts as codes, which no step refuses."""
         return (self.outline.find(name) or Column(name, pl.Int32())).dtype
 
     def _free(self, names: list[str], keys: set[str]) -> list[str]:
@@ -326,8 +335,8 @@ class _Selector:
         ]
 
     def _check_doubts(self, names: list[str]) -> None:
-        """Whether a column is text or numbers decides if, and how, a step would take it."""
-        self.source.csv.check_beyond_doubt(name for name in names if name not in self.spelled)
+        """Refuse CSV columns that may be text or numbers, as that decides the step."""
+        self.source.csv.check_beyond_doubt(name for name in names if name not in self.literal)
 
 
 def _takes_all(step: Step) -> bool:

@@ -1,4 +1,9 @@
-"""One pass over a source."""
+"""A scan is one pass over a source, which gathers any number of statistics.
+
+`gather` makes a `Gathering`, which is a job for the executor. Each task reads one group of columns
+from one piece. `ColumnGroupReader` turns each batch into accumulators, and those are merged in a
+fixed tree, so the result does not depend on the order in which tasks finish.
+"""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -19,11 +24,11 @@ from streamscale.errors import DataError
 from streamscale.fitting.plan import Answers
 from streamscale.fitting.scan.sizing import (
     ColumnGroup,
-    bulk_of,
-    column_groups,
+    batch_result_size,
     columns_for,
     estimate_memory,
     fold_columns,
+    group_columns,
 )
 from streamscale.graph import Column, Graph
 from streamscale.graph.signatures import conversion_of, conversions
@@ -42,41 +47,11 @@ from streamscale.stats.vocabulary import VocabularyOf
 from streamscale.stats.weights import Recount, Weights
 
 
-def check_weight_column(source: Source, name: str) -> None:
-    require([name], source.schema, "the data, which should hold it as weights")
-    if not holds_numbers(dtype := source.schema[name]):
-        example = f" ({source.csv.examples[name]})" if name in source.csv.examples else ""
-        raise DataError(
-            source.csv.doubts.get(name)
-            or f"Weights must be numbers, but column {name!r} holds {dtype}{example}."
-        )
-
-
-def weighed(frame: pl.DataFrame, name: str) -> tuple[pl.DataFrame, Array]:
-    """The rows that count, and their weights."""
-    weights = as_numeric(frame[name]).cast(pl.Float64).to_numpy()  # Null becomes NaN.
-    least = weights.min(initial=np.inf)
-    if not (least >= 0 and weights.max(initial=0) < np.inf):
-        fault = "a missing" if np.isnan(least) else "a negative" if least < 0 else "an infinite"
-        raise DataError(
-            f"Column {name!r} holds {fault} weight. Each must be a finite number from 0 up: "
-            "correct them, or leave those rows out with where= (--where)."
-        )
-    return (frame, weights) if least else (frame.filter(weights > 0), weights[weights > 0])
-
-
-def recounted(answers: Answers, recount: Recount) -> dict[Statistic, Any]:
-    def one(statistic: Statistic, answer: Any) -> Any:
-        value = statistic.recounted(bare(answer), recount)
-        return ByKey(answer.keys, value) if isinstance(answer, ByKey) else value
-
-    return {statistic: one(statistic, answer) for statistic, answer in answers.items()}
-
-
 class Gathered(NamedTuple):
-    """The answers, if there were any rows; the rows taken in all, and from each file.
+    """The result of a pass. `answers` is empty if there were no rows.
 
-    A row of weight zero is taken from its file, but is not among `rows`.
+    `taken` counts the rows taken from each file. Those of weight zero count there, but not in
+    `rows`.
     """
 
     answers: dict[Statistic, Any]
@@ -86,7 +61,7 @@ class Gathered(NamedTuple):
 
 
 def gather(reading: Reading, statistics: Sequence[Statistic], probe: Graph, label: str) -> Gathered:
-    """`probe` makes those columns that the statistics read and the source lacks."""
+    """Make one pass. `probe` makes the columns that the statistics read and the source lacks."""
     checks = {s: check for s in statistics if (check := _limit_check(s, reading.source))}
     with suppress(_CrowdedError):
         return _gather(reading, statistics, probe, label, frozenset(checks))
@@ -96,39 +71,9 @@ def gather(reading: Reading, statistics: Sequence[Statistic], probe: Graph, labe
     return _gather(reading, statistics, probe, label)
 
 
-def _limit_check(statistic: Statistic, source: Source) -> Statistic | None:
-    check = None if source.one_shot else limit_check(statistic)
-    return check if check and (source.rows is None or source.rows > check.limit) else None
-
-
-class _CrowdedError(DataError):
-    """A batch suggests that a statistic will pass its limit of groups or categories."""
-
-    def __str__(self) -> str:
-        """A dask worker logs it."""
-        return "Nearly every row has a key of its own, so the fit will count the keys first."
-
-
-def _gather(
-    reading: Reading,
-    statistics: Sequence[Statistic],
-    probe: Graph,
-    label: str,
-    watched: frozenset[Statistic] = frozenset(),
-) -> Gathered:
-    job, source = Gathering.of(reading, statistics, probe)
-    job.watched = frozenset(n for n, statistic in enumerate(statistics) if statistic in watched)
-    tasks = (
-        ((piece, number), (piece.rows or 0) / len(job.strips))
-        for number, strip in enumerate(job.strips)
-        for piece in source.pieces(strip.columns, strip.piece_rows)
-    )
-    return job.finished(reading.map_reduce(job, tasks, label, source.rows, job.demand) or Partial())
-
-
 @dataclass(frozen=True, eq=False)
 class Partial:
-    """For some of the rows and strips. Statistics go by number, which is less to send."""
+    """The results for some rows and columns. Statistics go by number, which is less to send."""
 
     answers: dict[int, Any] = field(default_factory=dict)
     rows: int = 0
@@ -138,13 +83,15 @@ class Partial:
 
 @dataclass(eq=False)
 class Gathering:
+    """The job of one pass. The executor calls `run` for each task, and `merge` on the results."""
+
     statistics: tuple[Statistic, ...]
     probe: Graph
-    strips: list[ColumnGroup]
+    column_groups: list[ColumnGroup]
     where: Where | None
     weight: str | None
     filtered_by: tuple[str, ...]
-    demand: MemoryEstimate
+    estimate: MemoryEstimate
     watched: frozenset[int] = frozenset()  # The statistics that may raise `_CrowdedError`.
     _is_crowded: bool = False
     _readers: dict[tuple[int, ...], "ColumnGroupReader"] = field(default_factory=dict)
@@ -158,45 +105,49 @@ class Gathering:
         probe: Graph,
         steady_rows: int | None = None,
     ) -> tuple[Self, Source]:
-        """With the source as the job should read it."""
+        """Return the job, and the source as the job should read it."""
         source, where = reading.source, reading.where
         raw = [x.name for statistic in statistics for x in statistic.reads if x.is_raw]
         require([*raw, *probe.inputs], source.schema)
         conversions(probe, source.schema)
         filtered_by = () if where is None else tuple(where.columns(source.schema))
         if reading.weight is not None:
-            check_weight_column(source, reading.weight)
+            _check_weight_column(source, reading.weight)
             filtered_by += (reading.weight,)
         counted = [s.columns[0] for s in statistics if isinstance(s, VocabularyOf)]
         names = {x.name for x in counted if x.is_raw} - set(filtered_by)
         source = source.keeping_codes(names, "counted")
-        strips = column_groups(statistics, probe, source, filtered_by, steady_rows)
-        reading.executor.check_room(demand := estimate_memory(statistics, strips, probe, source))
-        job = cls(tuple(statistics), probe, strips, where, reading.weight, filtered_by, demand)
+        column_groups = group_columns(statistics, probe, source, filtered_by, steady_rows)
+        reading.executor.check_room(
+            estimate := estimate_memory(statistics, column_groups, probe, source)
+        )
+        job = cls(
+            tuple(statistics), probe, column_groups, where, reading.weight, filtered_by, estimate
+        )
         return job, source
 
     @cached_property
     def fan_in(self) -> int:
-        """Groups, matrices and long texts are large, so fewer of them wait to be merged."""
+        """How many results are merged at once. It is lower if they are large."""
         is_large = any(s.by or isinstance(s, ComomentsOf) for s in self.statistics)
-        return 2 if is_large or any(strip.text_cells for strip in self.strips) else 8
+        return 2 if is_large or any(group.text_cells for group in self.column_groups) else 8
 
     @cached_property
     def _kernels(self) -> Kernels:
         return Kernels()
 
-    def narrowed(self, strip: ColumnGroup, numbers: Sequence[int]) -> ColumnGroup:
-        """For just some of its statistics, in the same batches."""
+    def narrowed(self, group: ColumnGroup, numbers: Sequence[int]) -> ColumnGroup:
+        """Return the column group for just some of its statistics, in the same batches."""
         wanted = columns_for([self.statistics[n] for n in numbers], self.probe, self.filtered_by)
-        return replace(strip, statistics=tuple(numbers), columns=wanted or strip.columns[:1])
+        return replace(group, statistics=tuple(numbers), columns=wanted or group.columns[:1])
 
     def run(self, task: tuple[Piece, int]) -> Partial:
         if self._is_crowded:
             raise _CrowdedError
         piece, number = task
-        batches = self.batches(piece, self.strips[number])
+        batches = self.batches(piece, self.column_groups[number])
         found = merge_in_tree(batches, self.merge, self.fan_in) or Partial()
-        return Partial(found.answers) if number else found  # Each row is counted once.
+        return Partial(found.answers) if number else found  # Only the first group counts rows.
 
     def finished(self, found: Partial) -> Gathered:
         answers = {self.statistics[n]: found.answers[n] for n in sorted(found.answers)}
@@ -217,25 +168,25 @@ class Gathering:
         rows = sum(result.rows for result in results)
         return Partial(merged, rows, taken, Weights.merge(*weights) if weights else None)
 
-    def batches(self, piece: Piece, strip: ColumnGroup) -> Iterator[Partial]:
-        """The answers for each batch, or for as many together as the strip pools."""
-        each = self._each_batch(piece, strip)
-        if strip.pooled == 1:
+    def batches(self, piece: Piece, group: ColumnGroup) -> Iterator[Partial]:
+        """Yield the results for each batch, or for as many together as the group pools."""
+        each = self._each_batch(piece, group)
+        if group.pooled == 1:
             return each
-        return map(self._pooled, iter(lambda: list(islice(each, strip.pooled)), []))
+        return map(self._pooled, iter(lambda: list(islice(each, group.pooled)), []))
 
     def _pooled(self, results: Sequence[Partial]) -> Partial:
         found = self.merge(results)
         return replace(found, answers={n: settled(answer) for n, answer in found.answers.items()})
 
-    def _each_batch(self, piece: Piece, strip: ColumnGroup) -> Iterator[Partial]:
-        if (reader := self._readers.get(strip.statistics)) is None:
-            own = {number: self.statistics[number] for number in strip.statistics}
-            reader = ColumnGroupReader(own, self.probe, self._kernels, is_pooled=strip.pooled > 1)
-            self._readers[strip.statistics] = reader
+    def _each_batch(self, piece: Piece, group: ColumnGroup) -> Iterator[Partial]:
+        if (reader := self._readers.get(group.statistics)) is None:
+            own = {number: self.statistics[number] for number in group.statistics}
+            reader = ColumnGroupReader(own, self.probe, self._kernels, is_pooled=group.pooled > 1)
+            self._readers[group.statistics] = reader
         files = [span.file.number for span in piece.spans]
         bounds = np.cumsum([0, *(span.rows for span in piece.spans)])
-        for whole in piece.frames(strip.columns, strip.batch_rows):
+        for whole in piece.frames(group.columns, group.batch_rows):
             frame, ends = whole, bounds.clip(0, len(whole))
             if self.where is not None:
                 mask = self.where.mask(whole)
@@ -247,7 +198,7 @@ class Gathering:
             del whole
             weights = summary = None
             if self.weight is not None:
-                frame, weights = weighed(frame, self.weight)
+                frame, weights = _weighed(frame, self.weight)
                 summary = Weights.of(self.weight, weights) if len(frame) else None
             answers, rows = reader(frame, weights) if len(frame) else {}, len(frame)
             del frame
@@ -259,7 +210,7 @@ class Gathering:
 
 
 class ColumnGroupReader:
-    """Answers some numbered statistics for batch after batch."""
+    """A reader computes the statistics of one column group for batch after batch."""
 
     def __init__(
         self,
@@ -275,13 +226,13 @@ class ColumnGroupReader:
         self._probe = probe = probe.upstream(self._made)
         self._folds = fold_columns(probe)
         keys = [replace(key, dtype=pl.String()) for s in statistics.values() for key in s.by]
-        values = [column for s in statistics.values() for column in s.columns]
-        self._raw = {x: None for x in [*probe.inputs.values(), *values, *keys] if x.is_raw}
+        measured = [column for s in statistics.values() for column in s.columns]
+        self._raw = {x: None for x in [*probe.inputs.values(), *measured, *keys] if x.is_raw}
         self._program = Program(probe.nodes, list(probe.inputs.values()), self._made, kernels)
-        self._feeds: dict[Any, dict[int, Statistic]] = {}
+        self._by_scope: dict[Any, dict[int, Statistic]] = {}
         # A digest may sort the values that the others would sum, so it comes last.
         for number in sorted(statistics, key=lambda n: isinstance(statistics[n], DigestOf)):
-            self._feeds.setdefault(statistics[number].scope, {})[number] = statistics[number]
+            self._by_scope.setdefault(statistics[number].scope, {})[number] = statistics[number]
 
     def __call__(self, frame: pl.DataFrame, weights: Array | None = None) -> dict[int, Any]:
         batch = {Column(series.name): series for series in frame.get_columns()}
@@ -293,16 +244,81 @@ class ColumnGroupReader:
             batch |= zip(self._made, map(as_series, made), strict=True)
         answers: dict[int, Any] = {}
         groupings: Groupings = {}
-        for statistics in self._feeds.values():
+        for statistics in self._by_scope.values():
             kinds, first = set(map(type, statistics.values())), next(iter(statistics.values()))
             # Sums are taken before any sort, so that no statistic changes another's bits.
             sums = MomentsOf in kinds
             sorts = DigestOf in kinds and not sums
-            feed = BatchValues(
+            values = BatchValues(
                 *first.scope, batch, groupings, sorts, sums, weights, self._is_pooled
             )
-            # Groups that an earlier feed has found are already in memory.
+            # Groups that were found for an earlier scope are already in memory.
             new = [] if first.by in groupings else statistics.values()
-            with taking(partial(bulk_of, new, feed, self._folds)):
-                answers |= {n: statistic.answer(feed) for n, statistic in statistics.items()}
+            with taking(partial(batch_result_size, new, values, self._folds)):
+                answers |= {n: statistic.answer(values) for n, statistic in statistics.items()}
         return answers
+
+
+def recounted(answers: Answers, recount: Recount) -> dict[Statistic, Any]:
+    """Return the results with their counts in another unit of weight."""
+
+    def one(statistic: Statistic, answer: Any) -> Any:
+        value = statistic.recounted(bare(answer), recount)
+        return ByKey(answer.keys, value) if isinstance(answer, ByKey) else value
+
+    return {statistic: one(statistic, answer) for statistic, answer in answers.items()}
+
+
+def _gather(
+    reading: Reading,
+    statistics: Sequence[Statistic],
+    probe: Graph,
+    label: str,
+    watched: frozenset[Statistic] = frozenset(),
+) -> Gathered:
+    job, source = Gathering.of(reading, statistics, probe)
+    job.watched = frozenset(n for n, statistic in enumerate(statistics) if statistic in watched)
+    tasks = (
+        ((piece, number), (piece.rows or 0) / len(job.column_groups))
+        for number, group in enumerate(job.column_groups)
+        for piece in source.pieces(group.columns, group.piece_rows)
+    )
+    return job.finished(
+        reading.map_reduce(job, tasks, label, source.rows, job.estimate) or Partial()
+    )
+
+
+def _limit_check(statistic: Statistic, source: Source) -> Statistic | None:
+    check = None if source.one_shot else limit_check(statistic)
+    return check if check and (source.rows is None or source.rows > check.limit) else None
+
+
+class _CrowdedError(DataError):
+    """A batch suggests that a statistic will pass its limit of groups or categories."""
+
+    def __str__(self) -> str:
+        """Return the message, which only a dask worker's log shows."""
+        return "Nearly every row has a key of its own, so the fit will count the keys first."
+
+
+def _check_weight_column(source: Source, name: str) -> None:
+    require([name], source.schema, "the data, which should hold it as weights")
+    if not holds_numbers(dtype := source.schema[name]):
+        example = f" ({source.csv.examples[name]})" if name in source.csv.examples else ""
+        raise DataError(
+            source.csv.doubts.get(name)
+            or f"Weights must be numbers, but column {name!r} holds {dtype}{example}."
+        )
+
+
+def _weighed(frame: pl.DataFrame, name: str) -> tuple[pl.DataFrame, Array]:
+    """Return the rows whose weight is not zero, and their weights."""
+    weights = as_numeric(frame[name]).cast(pl.Float64).to_numpy()  # Null becomes NaN.
+    least = weights.min(initial=np.inf)
+    if not (least >= 0 and weights.max(initial=0) < np.inf):
+        fault = "a missing" if np.isnan(least) else "a negative" if least < 0 else "an infinite"
+        raise DataError(
+            f"Column {name!r} holds {fault} weight. Each must be a finite number from 0 up: "
+            "correct them, or leave those rows out with where= (--where)."
+        )
+    return (frame, weights) if least else (frame.filter(weights > 0), weights[weights > 0])

@@ -1,6 +1,7 @@
-"""Which columns are read together, and in pieces and batches of what length.
+"""Sizing decides how a pass is cut into tasks, and estimates the memory that they take.
 
-The factors are measured, and rounded up. They decide how many tasks run at once, and no result.
+The memory factors are measured, and rounded up. They decide how many tasks run at once, and what to
+tell a user whose statistics do not fit. They change no result.
 """
 
 from collections import Counter
@@ -29,134 +30,22 @@ _FEWEST_ROWS = 256
 _POOLED = 8
 
 
-@dataclass(frozen=True)
-class ColumnGroup:
-    """Statistics, by number, whose columns are read together.
-
-    Narrow strips keep wide tables in memory bounds. `pooled` batches are digested as one.
-    `text_cells` are those that long texts take in a row.
-    """
-
-    statistics: tuple[int, ...]
-    columns: tuple[str, ...]
-    piece_rows: int
-    batch_rows: int
-    pooled: int = 1
-    text_cells: int = 0
-
-
-def column_groups(
-    statistics: Sequence[Statistic],
-    probe: Graph,
-    source: Source,
-    filtered_by: Sequence[str],
-    steady_rows: int | None = None,
-) -> list[ColumnGroup]:
-    """`steady_rows` is for a cache, and gives the length of the longest of its portions.
-
-    A statistic's batches should then be the same, whichever others share its strip.
-    """
-
-    def strip(numbers: list[int]) -> ColumnGroup:
-        own = [statistics[n] for n in numbers]
-        columns = columns_for(own, probe, filtered_by) or tuple(source.schema)[:1]
-        if steady_rows and together and own:
-            sets = _inseparable(own, probe, source)
-            width = max(source.row_cells(names) for names, _ in sets)
-        else:
-            made = {column for s in own for column in s.reads if not column.is_raw}
-            width = max(source.row_cells(columns), len(made))
-        text_cells = source.long_text_cells(columns)
-        piece_rows = _piece_rows(own, width, text_cells, is_steady=bool(steady_rows))
-        if together is None or not any(map(_is_digest_by_group, own)):
-            return ColumnGroup(tuple(numbers), columns, piece_rows, piece_rows, 1, text_cells)
-        # Its keys are let go batch by batch, which leaves room for a piece twice as long.
-        batch_rows = -(-2 * piece_rows // _POOLED)
-        return ColumnGroup(tuple(numbers), columns, 2 * piece_rows, batch_rows, _POOLED, text_cells)
-
-    together = source.rows_read_together(TUNING.piece_rows)
-    if together is None or not statistics:
-        return [strip(list(range(len(statistics))))]
-    together = max(together, min(steady_rows or 0, TUNING.piece_rows))
-    groups: list[list[int]] = []
-    # Keys are read with every strip. Without room for them, files would be cut in two.
-    keys = probe.roots(key for statistic in statistics for key in statistic.by)
-    room, spare = 0, TUNING.piece_cells - source.row_cells(keys) * together
-    for columns, numbers in _inseparable(statistics, probe, source):
-        is_coded = any(
-            source.schema[name] == pl.Categorical for name in columns
-        )  # Another decoder.
-        is_large = is_coded or any(_is_bulky(statistics[number]) for number in numbers)
-        is_alone = is_large and together >= TUNING.small_file_rows
-        size = TUNING.piece_cells if is_alone else source.row_cells(columns) * together
-        if size > room:
-            groups.append([])
-            room = spare
-        groups[-1] += numbers
-        room -= size
-    return list(map(strip, groups))
-
-
-def _inseparable(
-    statistics: Sequence[Statistic], probe: Graph, source: Source
-) -> list[tuple[set[str], list[int]]]:
-    """Sets of the source's columns, in its order, each with all the statistics of their values."""
-    roots = {xs: probe.roots(xs) for xs in dict.fromkeys(s.columns for s in statistics)}
-    sets: dict[str, set[str]] = {}
-    for names in roots.values():
-        joined = set(names).union(*(sets.get(name, ()) for name in names))
-        sets |= dict.fromkeys(joined, joined)
-    found: dict[int, tuple[set[str], list[int]]]
-    found = {id(sets[name]): (sets[name], []) for name in source.schema if name in sets}
-    for number, statistic in enumerate(statistics):
-        found[id(sets[roots[statistic.columns][0]])][1].append(number)
-    return list(found.values())
-
-
-def _is_bulky(statistic: Statistic) -> bool:
-    """Whether its answer for a batch is nearly as large as the batch, unless that is long."""
-    if isinstance(statistic, VocabularyOf):
-        return statistic.capacity >= TUNING.bulk_rows
-    return _is_digest_by_group(statistic)
-
-
-def _is_digest_by_group(statistic: Statistic) -> bool:
-    return isinstance(statistic, DigestOf) and bool(statistic.by)
-
-
-def columns_for(
-    statistics: Sequence[Statistic], probe: Graph, filtered_by: Sequence[str]
-) -> tuple[str, ...]:
-    read = dict.fromkeys(column for statistic in statistics for column in statistic.reads)
-    raw, made = [x.name for x in read if x.is_raw], [x for x in read if not x.is_raw]
-    names = [*raw, *probe.upstream(made).inputs, *filtered_by]
-    return tuple(dict.fromkeys(names))
-
-
-def _piece_rows(
-    statistics: Sequence[Statistic], width: int, text_cells: int, *, is_steady: bool
-) -> int:
-    is_bulky = any(map(_is_bulky, statistics))
-    rows = TUNING.bulk_rows if is_bulky else TUNING.piece_rows
-    rows = max(min(rows, TUNING.piece_cells * (1 + is_bulky) // width), _FEWEST_ROWS)
-    if text_cells:  # Text is copied several times as it is decoded and counted.
-        rows = max(min(rows, TUNING.piece_cells // 2 // text_cells), 1)
-    # A measured width moves a little with every file that comes or goes.
-    return 1 << (rows.bit_length() - 1) if is_steady else rows
-
-
 class _CostModel(NamedTuple):
-    """`a_row` is bytes of working space. The other two are multiples of an answer's size."""
+    """The memory that one kind of statistic takes, and the words for an error about it.
+
+    `row_bytes` is working space for each row. `to_merge` and `to_finish` are multiples of the
+    result's size.
+    """
 
     subject: str
     remedy: str
-    a_row: int
+    row_bytes: int
     to_merge: float
     to_finish: float
 
 
 _TEXT_COPIES = 3
-_A_COUNT = 16
+_COUNT_BYTES = 16
 _COARSER = "Group by something coarser"
 _CATEGORIES = _CostModel(
     "the categories of {columns}", "Give the step max_categories, or use Hash", 48, 2, 3
@@ -187,17 +76,99 @@ _DIGESTS = _CostModel(
 _OTHER = _CostModel("the statistics of {columns}", "Fit fewer columns at a time", 16, 1, 1)
 
 
+@dataclass(frozen=True)
+class ColumnGroup:
+    """A column group holds the statistics, by number, whose columns are read together.
+
+    Narrow groups bound the memory for wide tables. `pooled` batches go into a t-digest as one.
+    `text_cells` is the size of a row's long texts, in cells of 8 bytes.
+    """
+
+    statistics: tuple[int, ...]
+    columns: tuple[str, ...]
+    piece_rows: int
+    batch_rows: int
+    pooled: int = 1
+    text_cells: int = 0
+
+
+def group_columns(
+    statistics: Sequence[Statistic],
+    probe: Graph,
+    source: Source,
+    filtered_by: Sequence[str],
+    steady_rows: int | None = None,
+) -> list[ColumnGroup]:
+    """Divide the statistics into column groups, and size the pieces and batches of each.
+
+    A cache gives `steady_rows`, the length of the longest piece that it stores. A statistic's
+    batches are then the same, whichever others share its group.
+    """
+
+    def sized(numbers: list[int]) -> ColumnGroup:
+        own = [statistics[n] for n in numbers]
+        columns = columns_for(own, probe, filtered_by) or tuple(source.schema)[:1]
+        if steady_rows and together and own:
+            sets = _inseparable(own, probe, source)
+            width = max(source.row_cells(names) for names, _ in sets)
+        else:
+            made = {column for s in own for column in s.reads if not column.is_raw}
+            width = max(source.row_cells(columns), len(made))
+        text_cells = source.long_text_cells(columns)
+        piece_rows = _piece_rows(own, width, text_cells, is_steady=bool(steady_rows))
+        if together is None or not any(map(_is_digest_by_group, own)):
+            return ColumnGroup(tuple(numbers), columns, piece_rows, piece_rows, 1, text_cells)
+        # Group keys are freed after each batch, so a task can hold twice the rows.
+        batch_rows = -(-2 * piece_rows // _POOLED)
+        return ColumnGroup(tuple(numbers), columns, 2 * piece_rows, batch_rows, _POOLED, text_cells)
+
+    together = source.rows_read_together(TUNING.piece_rows)
+    if together is None or not statistics:
+        return [sized(list(range(len(statistics))))]
+    together = max(together, min(steady_rows or 0, TUNING.piece_rows))
+    groups: list[list[int]] = []
+    # Every column group reads the keys too. Without room for them, files would be cut in two.
+    keys = probe.roots(key for statistic in statistics for key in statistic.by)
+    room, spare = 0, TUNING.piece_cells - source.row_cells(keys) * together
+    for columns, numbers in _inseparable(statistics, probe, source):
+        # Categorical columns go through another decoder.
+        is_coded = any(source.schema[name] == pl.Categorical for name in columns)
+        is_large = is_coded or any(_has_large_result(statistics[number]) for number in numbers)
+        is_alone = is_large and together >= TUNING.small_file_rows
+        size = TUNING.piece_cells if is_alone else source.row_cells(columns) * together
+        if size > room:
+            groups.append([])
+            room = spare
+        groups[-1] += numbers
+        room -= size
+    return list(map(sized, groups))
+
+
+def columns_for(
+    statistics: Sequence[Statistic], probe: Graph, filtered_by: Sequence[str]
+) -> tuple[str, ...]:
+    """Return the source's columns that these statistics and the filter read."""
+    read = dict.fromkeys(column for statistic in statistics for column in statistic.reads)
+    raw, made = [x.name for x in read if x.is_raw], [x for x in read if not x.is_raw]
+    names = [*raw, *probe.upstream(made).inputs, *filtered_by]
+    return tuple(dict.fromkeys(names))
+
+
 def estimate_memory(
-    statistics: Sequence[Statistic], strips: Sequence[ColumnGroup], probe: Graph, source: Source
+    statistics: Sequence[Statistic],
+    column_groups: Sequence[ColumnGroup],
+    probe: Graph,
+    source: Source,
 ) -> MemoryEstimate:
+    """Return the memory of a task, and a way to weigh the results as they grow."""
     matrices = {s: 8 * len(s.columns) ** 2 for s in statistics if isinstance(s, ComomentsOf)}
 
     def task() -> int:
-        reading = max(_task_bytes(strip, statistics, source) for strip in strips)
+        reading = max(_task_bytes(group, statistics, source) for group in column_groups)
         return reading + 4 * sum(matrices.values())
 
     weigh = partial(_weigh, statistics, fold_columns(probe))
-    foreseen = _state(list(matrices.items()))
+    foreseen = _result_size(list(matrices.items()))
     return MemoryEstimate.of(task)._replace(weigh=weigh, foreseen=foreseen)
 
 
@@ -213,41 +184,80 @@ def reserve(memory: int | None, size: int, blame: str) -> None:
     )
 
 
-def _task_bytes(strip: ColumnGroup, statistics: Sequence[Statistic], source: Source) -> int:
-    own = [statistics[number] for number in strip.statistics]
-    rows = min(strip.batch_rows, source.rows or strip.batch_rows)
-    made = {column for statistic in own for column in statistic.reads if not column.is_raw}
-    # Statistics take turns, so only the hungriest counts.
-    a_row = max((_cost_model(s).a_row * _values_a_row(s, source) for s in own), default=0)
-    decoded = source.reading_bytes(strip.columns, rows, strip.piece_rows)
-    pooled = min(strip.pooled * rows, source.rows or rows) * (strip.pooled > 1)
-    waiting = sum(_values_a_row(s, source) for s in own if isinstance(s, DigestOf) and s.by)
-    a_row += 16 * len(made) + _TEXT_COPIES * 8 * strip.text_cells
-    return decoded + rows * a_row + 12 * pooled * waiting
-
-
-def bulk_of(
-    statistics: Iterable[Statistic], feed: BatchValues, folds: Collection[Column]
+def batch_result_size(
+    statistics: Iterable[Statistic], values: BatchValues, folds: Collection[Column]
 ) -> ResultSize:
-    """What the categories or groups of one batch will take, going by how many are distinct."""
+    """Estimate the size of one batch's categories or groups, by how many are distinct."""
     for statistic in statistics:
         if isinstance(statistic, VocabularyOf) and not statistic.glance:
-            return _state([(statistic, _distinct_bytes([feed.values]))])
+            return _result_size([(statistic, _distinct_bytes([values.values]))])
         if statistic.by and statistic.keeps_groups:
-            return _state(
-                [(statistic, _distinct_bytes([feed.batch[x] for x in statistic.by]))], folds
-            )
+            keys = [values.batch[x] for x in statistic.by]
+            return _result_size([(statistic, _distinct_bytes(keys))], folds)
     return ResultSize()
+
+
+def _inseparable(
+    statistics: Sequence[Statistic], probe: Graph, source: Source
+) -> list[tuple[set[str], list[int]]]:
+    """Return the sets of columns that must be read together, each with its statistics."""
+    roots = {xs: probe.roots(xs) for xs in dict.fromkeys(s.columns for s in statistics)}
+    sets: dict[str, set[str]] = {}
+    for names in roots.values():
+        joined = set(names).union(*(sets.get(name, ()) for name in names))
+        sets |= dict.fromkeys(joined, joined)
+    found: dict[int, tuple[set[str], list[int]]]
+    found = {id(sets[name]): (sets[name], []) for name in source.schema if name in sets}
+    for number, statistic in enumerate(statistics):
+        found[id(sets[roots[statistic.columns][0]])][1].append(number)
+    return list(found.values())
+
+
+def _has_large_result(statistic: Statistic) -> bool:
+    """Return whether a batch's result may be nearly as large as a short batch itself."""
+    if isinstance(statistic, VocabularyOf):
+        return statistic.capacity >= TUNING.bulk_rows
+    return _is_digest_by_group(statistic)
+
+
+def _is_digest_by_group(statistic: Statistic) -> bool:
+    return isinstance(statistic, DigestOf) and bool(statistic.by)
+
+
+def _piece_rows(
+    statistics: Sequence[Statistic], width: int, text_cells: int, *, is_steady: bool
+) -> int:
+    has_large_result = any(map(_has_large_result, statistics))
+    rows = TUNING.bulk_rows if has_large_result else TUNING.piece_rows
+    cells = 2 * TUNING.piece_cells if has_large_result else TUNING.piece_cells
+    rows = max(min(rows, cells // width), _FEWEST_ROWS)
+    if text_cells:  # Text is copied several times as it is decoded and counted.
+        rows = max(min(rows, TUNING.piece_cells // 2 // text_cells), 1)
+    # A power of two is steady, though a measured width moves with every file that comes or goes.
+    return 1 << (rows.bit_length() - 1) if is_steady else rows
+
+
+def _task_bytes(group: ColumnGroup, statistics: Sequence[Statistic], source: Source) -> int:
+    own = [statistics[number] for number in group.statistics]
+    rows = min(group.batch_rows, source.rows or group.batch_rows)
+    made = {column for statistic in own for column in statistic.reads if not column.is_raw}
+    # Statistics are computed one at a time, so only the one that needs most counts.
+    row_bytes = max((_cost_model(s).row_bytes * _values_per_row(s, source) for s in own), default=0)
+    decoded = source.reading_bytes(group.columns, rows, group.piece_rows)
+    pooled = min(group.pooled * rows, source.rows or rows) if group.pooled > 1 else 0
+    waiting = sum(_values_per_row(s, source) for s in own if isinstance(s, DigestOf) and s.by)
+    row_bytes += 16 * len(made) + _TEXT_COPIES * 8 * group.text_cells
+    return decoded + rows * row_bytes + 12 * pooled * waiting
 
 
 def _distinct_bytes(columns: Sequence[pl.Series]) -> int:
     keys = frame_of(map(str, range(len(columns))), columns)
     hashes = (pl.struct(pl.all()) if len(columns) > 1 else pl.first()).hash()
     distinct = int(keys.select(hashes.approx_n_unique()).item())
-    return distinct * (_A_COUNT + bytes_in(keys, set()) // max(len(keys), 1))
+    return distinct * (_COUNT_BYTES + bytes_in(keys, set()) // max(len(keys), 1))
 
 
-def _values_a_row(statistic: Statistic, source: Source) -> int:
+def _values_per_row(statistic: Statistic, source: Source) -> int:
     name = statistic.columns[0].name
     return source.row_cells([name]) if statistic.per_element and name in source.schema else 1
 
@@ -274,11 +284,13 @@ def _weigh(
     for found in partials:
         for number, answer in found.answers.items():
             sizes[number] += bytes_in(answer, seen)
-    return _state([(statistics[number], size) for number, size in sizes.items()], folds)
+    return _result_size([(statistics[number], size) for number, size in sizes.items()], folds)
 
 
-def _state(sizes: Sequence[tuple[Statistic, int]], folds: Collection[Column] = ()) -> ResultSize:
-    """Statistics are merged and finished one by one, and each leaves a result behind."""
+def _result_size(
+    sizes: Sequence[tuple[Statistic, int]], folds: Collection[Column] = ()
+) -> ResultSize:
+    """Return the memory of these results, which are merged and finished one at a time."""
     total = sum(size for _, size in sizes)
     to_merge = max((_cost_model(s, folds).to_merge * size for s, size in sizes), default=0)
     to_finish = max((_cost_model(s, folds).to_finish * size for s, size in sizes), default=0)
@@ -288,6 +300,7 @@ def _state(sizes: Sequence[tuple[Statistic, int]], folds: Collection[Column] = (
 
 
 def _blame(sizes: Sequence[tuple[Statistic, int]], folds: Collection[Column]) -> str:
+    """Return the sentences that name the largest kind of result, and the remedy."""
     totals = Counter[_CostModel]()
     for statistic, size in sizes:
         totals[_cost_model(statistic, folds)] += size

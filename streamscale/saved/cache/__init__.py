@@ -66,9 +66,9 @@ class Cache:
         return gathering.finished(self._run(reading, job, tasks, label))
 
     def _run(self, reading: Reading, job: "_Reusing", tasks: list["_Task"], label: str) -> Partial:
-        shares = [task.piece.rows / len(job.gathering.strips) for task in tasks]
+        shares = [task.piece.rows / len(job.gathering.column_groups) for task in tasks]
         found = reading.map_reduce(
-            job, zip(tasks, shares, strict=True), label, round(sum(shares)), job.gathering.demand
+            job, zip(tasks, shares, strict=True), label, round(sum(shares)), job.gathering.estimate
         )
         if found is None:
             return Partial()
@@ -85,7 +85,7 @@ class Cache:
         self, job: "_Reusing", pieces: list[FilePiece], rows: list[str | None]
     ) -> Iterator["_Task"]:
         index = job.folder.index()
-        for number, group in enumerate(job.gathering.strips):
+        for number, group in enumerate(job.gathering.column_groups):
             wanted = {job.keys[n] for n in group.statistics}
             contents = content_hash(sorted(wanted))
             for piece, key in zip(pieces, rows, strict=True):
@@ -166,7 +166,7 @@ class _Reusing:
         return self.gathering.fan_in
 
     def run(self, task: _Task) -> _Result:
-        group = self.gathering.strips[task.group]
+        group = self.gathering.column_groups[task.group]
         files = list(dict.fromkeys(span.file.number for span in task.piece.spans))
         known, damaged = self._stored(task, files)
         lacking = [n for n in group.statistics if known is None or n not in known.answers]
@@ -204,7 +204,7 @@ class _Reusing:
                 continue
             if entry is None:
                 continue
-            for number in self.gathering.strips[task.group].statistics:
+            for number in self.gathering.column_groups[task.group].statistics:
                 stored = entry.answers.get(self.keys[number])
                 if (answer := self.gathering.statistics[number].from_cache(stored)) is not None:
                     answers[number] = answer
