@@ -7,11 +7,13 @@ import runpy
 import subprocess
 import sys
 from pathlib import Path
+from unittest.mock import patch
 
 import polars as pl
 import pytest
 
 import streamscale as ss
+from streamscale.steps.protocol import CUSTOM
 from tests.support import ROOT, held_out_score
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -31,7 +33,8 @@ def test_examples_and_links(page, flights_lake, tmp_path, monkeypatch):
         if language == "bash":
             subprocess.run(["bash", "-euo", "pipefail", "-c", code], check=True)
     session = doctest.DocTestParser().get_doctest(text, {}, page.name, str(page), 0)
-    assert not doctest.DocTestRunner(optionflags=doctest.ELLIPSIS).run(session).failed
+    with patch.dict(CUSTOM):  # A page's steps must not replace other tests' of the same name.
+        assert not doctest.DocTestRunner(optionflags=doctest.ELLIPSIS).run(session).failed
     for target in re.findall(r"\]\(([^)#]+)", text):
         assert (page.parent / target).exists(), target
 

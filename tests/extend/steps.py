@@ -165,3 +165,14 @@ class OverWidestGap(AllColumns):
     def build(self, xs, found):
         widest = found[WidestGap(*xs, least=2)].widest
         return [Formula.of(lambda left, right: (left - right) / widest)]
+
+
+class Sine(EachColumn):
+    """It is the example of a formula in docs/extending.md."""
+
+    def __init__(self, *columns, period=2 * np.pi):
+        super().__init__(*columns)
+        self.period = period
+
+    def build(self, x, found):
+        return [Formula.of(lambda value: (value * 2 * np.pi / self.period).sin())]

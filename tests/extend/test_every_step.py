@@ -26,6 +26,7 @@ from tests.extend.steps import (
     Ramps,
     Ratio,
     Share,
+    Sine,
 )
 from tests.support import fit, lake_of
 
@@ -83,6 +84,7 @@ STEPS = [
     ([ss.Derive(t="a * 2"), ss.Auto("b", "word", model="tree", target="t")], set()),
     ([Pareto(power=0.25)], FUSSY),
     ([ss.Impute(), Pareto()], NO_INVERSE | FUSSY),
+    ([Sine(period=24)], NO_INVERSE),
     ([Geometric()], set()),
     ([ss.Impute(), Geometric()], NO_INVERSE | NO_UPDATE),
     ([OverWidestGap("a", "b")], {"weights"}),
