@@ -20,8 +20,7 @@ import pytest
 import streamscale as ss
 from streamscale.io.lake import hive
 from streamscale.steps import KINDS
-from tests.saved.every_record import FIXTURES, data
-from tests.saved.test_saved import rewrite
+from tests.saved.every_record import FIXTURES, data, rewrite
 from tests.support import put, read, sample
 
 pytestmark = pytest.mark.filterwarnings("ignore::streamscale.StreamscaleWarning")

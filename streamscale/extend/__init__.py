@@ -1,4 +1,4 @@
-"""Everything that it takes to write a step. See docs/extending.md."""
+"""Everything that it takes to write a step, a formula or a statistic. See docs/extending.md."""
 
 from streamscale import stats
 from streamscale.base.names import publish

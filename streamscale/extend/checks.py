@@ -335,8 +335,8 @@ def _in_onnx(scaler: Scaler, data: pl.DataFrame) -> list[Sequence[Any]]:
     session = InferenceSession(scaler.to_onnx().SerializeToString())
     if any(is_sequence(data.schema[name]) for name in scaler.input_columns):
         raise UsageError("A tensor has no place for a list that is null.")
-    feed = {given.name: _tensor(data[given.name], given.type) for given in session.get_inputs()}
-    return list(session.run(None, feed))
+    inputs = {given.name: _tensor(data[given.name], given.type) for given in session.get_inputs()}
+    return list(session.run(None, inputs))
 
 
 def _tensor(column: pl.Series, kind: str) -> np.ndarray:

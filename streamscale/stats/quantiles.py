@@ -128,6 +128,9 @@ class Ranked(NamedTuple):
         values: The quantiles.
         rank_errors: A bound on each one's error in rank.
         distance: The mean distance of the values from the first quantile, if that was asked.
+
+    >>> Ranked(np.array([2.0, 7.0]), np.array([0.0, 0.01])).rank_error.item()
+    0.01
     """
 
     values: PerSlot

@@ -42,6 +42,10 @@ class ByKey(NamedTuple):
     Args:
         keys: A frame with a row for each group.
         value: The accumulator, in which each number is an array with an entry for each group.
+
+    >>> keys, counts = ByKey(pl.DataFrame({"shop": ["a", "b"]}), [3, 5])
+    >>> len(keys) == len(counts)
+    True
     """
 
     keys: pl.DataFrame

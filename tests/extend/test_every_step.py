@@ -14,7 +14,7 @@ from streamscale.base.hashing import content_hash
 from streamscale.extend import Affine, EachColumn, Formula, check_step, stats
 from streamscale.extend.checks import _sample
 from streamscale.steps import KINDS
-from tests.backends.test_onnx import run_onnx
+from tests.backends.cases import run_onnx
 from tests.extend.steps import (
     EveryOperator,
     Geometric,

@@ -10,10 +10,10 @@ import pytest
 import streamscale as ss
 from streamscale.extend import Affine, EachColumn, Formula, Node, SignedLog, stats
 from streamscale.graph import Stretch
-from streamscale.steps import protocol as registry
+from streamscale.steps.protocol import BUILT_IN
 from tests.extend.steps import EveryOperator, GroupMedian, MeanOf, Pareto, Ratio, Share
+from tests.saved.every_record import rewrite
 from tests.saved.release import FIXTURES
-from tests.saved.test_saved import rewrite
 from tests.support import put, run_python, sample
 
 FRAME, MORE = sample(300), sample(200, seed=1)
@@ -113,7 +113,7 @@ def test_a_subclass_keeps_its_meaning_when_saved_and_updated(kind, tmp_path):
     both = pl.concat([FRAME, MORE])["x"].to_numpy()
     grown = ss.load(tmp_path / "saved").update(MORE)
     np.testing.assert_allclose(grown.transform(X), 10 * (X - both.mean()) / both.std(), 1e-9)
-    assert registry.BUILT_IN["standard"] is ss.Standard
+    assert BUILT_IN["standard"] is ss.Standard
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ To keep a fixture of a new format version: python -m tests.saved.every_record
 """
 
 import json
+import zipfile
 from datetime import date
 from decimal import Decimal
 from pathlib import Path
@@ -77,6 +78,16 @@ def data(start=0, rows=90, version=FORMAT_VERSION):
 def fitted(folder, version=FORMAT_VERSION):
     steps = STEPS + ([ss.Auto()] if version == 1 else SINCE_VERSION_2)
     return fit(lake_of(folder, data(version=version), 2), steps, where="id >= 10")
+
+
+def rewrite(source, target, change):
+    """Copy a saved file, with `change` applied to the text of its manifest."""
+    with zipfile.ZipFile(source) as old, zipfile.ZipFile(target, "w") as new:
+        for name in old.namelist():
+            new.writestr(
+                name, change(old.read(name).decode()) if name == "manifest.json" else old.read(name)
+            )
+    return target
 
 
 if __name__ == "__main__":

@@ -7,17 +7,8 @@ import pytest
 
 import streamscale as ss
 from streamscale import saved
-from tests.saved.every_record import FIXTURES, data, fitted
+from tests.saved.every_record import FIXTURES, data, fitted, rewrite
 from tests.support import quietly, sample
-
-
-def rewrite(source, target, change):
-    with zipfile.ZipFile(source) as old, zipfile.ZipFile(target, "w") as new:
-        for name in old.namelist():
-            new.writestr(
-                name, change(old.read(name).decode()) if name == "manifest.json" else old.read(name)
-            )
-    return target
 
 
 @pytest.mark.parametrize("version", range(1, saved.FORMAT_VERSION + 1))
