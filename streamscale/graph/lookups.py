@@ -161,8 +161,8 @@ class FoldMap:
 class LeakCheck:
     """A check that no row is encoded by its own target. It passes on its first input.
 
-    Such a leak happens to fitted rows whose folds cannot be found again, because a hashed column has
-    changed or is absent. Its other inputs are the category, the target and, if known, the fold.
+    Such a leak happens to fitted rows whose folds cannot be found again, because a hashed column
+    has changed or is absent. The other inputs are the category, the target and, if known, the fold.
 
     The arrays describe the fitted targets, in multiples of `unit`. They have a row for each row of
     `keys`. Column `f` leaves fold `f` out, and the last column leaves nothing out. A target of

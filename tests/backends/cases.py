@@ -8,6 +8,7 @@ import numpy as np
 import polars as pl
 
 import streamscale as ss
+from streamscale.extend import AllColumns, Formula, Node, maximum, minimum, where
 from tests.extend.steps import EveryOperator, Share
 
 NAMES = [
@@ -81,6 +82,38 @@ CHAINS = [
     ("single", lambda c, _: [Share(c)]),
     ("text", lambda c, _: [Share(c), ss.Standard(c)]),
 ]
+
+
+FORMULAS = {
+    "sin": (lambda a, b: a.sin() + b.cos(), lambda a, b: np.sin(a) + np.cos(b)),
+    "floor": (lambda a, b: a.floor() - b.ceil(), lambda a, b: np.floor(a) - np.ceil(b)),
+    "pow": (lambda a, b: a**b, lambda a, b: (a + 0.0) ** b),
+    "powers": (lambda a, b: a**3 + 2**b, lambda a, b: a**3 + 2**b),
+    "min": (minimum, np.minimum),
+    "max": (lambda a, b: maximum(a, 0.5) * b, lambda a, b: np.maximum(a, 0.5) * b),
+    "order": (
+        lambda a, b: (a < b) + 2 * (a <= b) + 4 * (a > b) + 8 * (a >= b),
+        lambda a, b: (a < b) + 2 * (a <= b) + 4 * (a > b) + 8 * (a >= b),
+    ),
+    "equal": (lambda a, b: (a == b) - (a != 1), lambda a, b: 1.0 * (a == b) - (a != 1)),
+    "logic": (
+        lambda a, b: ((a > 0) & (b > 0)) | ~(a < 2),
+        lambda a, b: ((a > 0) & (b > 0)) | ~(a < 2),
+    ),
+    "where": (lambda a, b: where(a > 0, a.log(), b), lambda a, b: np.where(a > 0, np.log(a), b)),
+    "unknown": (
+        lambda a, b: where(a.sqrt() > 1, 5, b),
+        lambda a, b: np.where(a < 0, np.nan, np.where(a > 1, 5, b)),
+    ),
+}
+
+
+class Formulas(AllColumns):
+    def outputs(self, xs):
+        return [*xs, *FORMULAS]
+
+    def build(self, xs, found):
+        return [Node(Formula.of(ours), xs, name) for name, (ours, _) in FORMULAS.items()]
 
 
 def column(kind, random, rows, is_new):

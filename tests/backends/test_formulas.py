@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import pickle
 
 import numpy as np
 import polars as pl
@@ -12,42 +13,12 @@ from streamscale import graph as op
 from streamscale.backends.onnx import to_onnx
 from streamscale.backends.row import RowTransform
 from streamscale.backends.sql import to_sql
-from streamscale.extend import AllColumns, EachColumn, Formula, check_step, maximum, minimum, where
+from streamscale.extend import EachColumn, Formula, check_step
 from streamscale.graph.rules import BrokenRuleError
-from tests.backends.cases import assert_close, bits, run_onnx
+from tests.backends.cases import FORMULAS, Formulas, assert_close, bits, run_onnx
 
 VALUES = [-2.5, -1.0, -0.0, 0.0, 0.3, 1.0, 2.0, 7.75, math.inf, -math.inf, math.nan, None]
 PAIRS = pl.DataFrame(list(itertools.product(VALUES, VALUES)), ["a", "b"], orient="row")
-FORMULAS = {
-    "sin": (lambda a, b: a.sin() + b.cos(), lambda a, b: np.sin(a) + np.cos(b)),
-    "floor": (lambda a, b: a.floor() - b.ceil(), lambda a, b: np.floor(a) - np.ceil(b)),
-    "pow": (lambda a, b: a**b, lambda a, b: (a + 0.0) ** b),
-    "powers": (lambda a, b: a**3 + 2**b, lambda a, b: a**3 + 2**b),
-    "min": (minimum, np.minimum),
-    "max": (lambda a, b: maximum(a, 0.5) * b, lambda a, b: np.maximum(a, 0.5) * b),
-    "order": (
-        lambda a, b: (a < b) + 2 * (a <= b) + 4 * (a > b) + 8 * (a >= b),
-        lambda a, b: (a < b) + 2 * (a <= b) + 4 * (a > b) + 8 * (a >= b),
-    ),
-    "equal": (lambda a, b: (a == b) - (a != 1), lambda a, b: 1.0 * (a == b) - (a != 1)),
-    "logic": (
-        lambda a, b: ((a > 0) & (b > 0)) | ~(a < 2),
-        lambda a, b: ((a > 0) & (b > 0)) | ~(a < 2),
-    ),
-    "where": (lambda a, b: where(a > 0, a.log(), b), lambda a, b: np.where(a > 0, np.log(a), b)),
-    "unknown": (
-        lambda a, b: where(a.sqrt() > 1, 5, b),
-        lambda a, b: np.where(a < 0, np.nan, np.where(a > 1, 5, b)),
-    ),
-}
-
-
-class Formulas(AllColumns):
-    def outputs(self, xs):
-        return [*xs, *FORMULAS]
-
-    def build(self, xs, found):
-        return [op.Node(Formula.of(ours), xs, name) for name, (ours, _) in FORMULAS.items()]
 
 
 class Sine(EachColumn):
@@ -88,6 +59,12 @@ def test_sql_agrees(fitted, database):
     (scaler, data), (dialect, run) = fitted, database
     found = zip(*run(scaler, data)[1], strict=True)
     assert_close(found, scaler.transform(data), nan_is_null=dialect == "sqlite")
+
+
+def test_a_lazy_query_can_be_pickled(fitted):
+    scaler, data = fitted
+    query = pickle.loads(pickle.dumps(scaler.transform(data.lazy())))
+    assert query.collect().equals(scaler.transform(data))
 
 
 def test_onnx_agrees(fitted):

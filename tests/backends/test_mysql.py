@@ -9,7 +9,7 @@ import pytest
 from sklearn.preprocessing import PowerTransformer
 
 import streamscale as ss
-from tests.backends.cases import CONTROLS, OTHER_TYPES, assert_close
+from tests.backends.cases import CONTROLS, OTHER_TYPES, Formulas, assert_close
 from tests.support import fit
 
 TYPES = {pl.Float64: "DOUBLE", pl.Float32: "FLOAT", pl.Date: "DATE", pl.Decimal: "DECIMAL(9, 2)"}
@@ -156,3 +156,8 @@ def test_text_that_spells_nan_or_infinity_is_not_zero(run, check):
     check(scaler, data[:-1])
     with pytest.raises(pymysql.Error, match="cannot hold this infinite result"):
         run(scaler, data)
+
+
+def test_every_operator_of_a_formula_agrees(check):
+    data = pl.DataFrame({"a": [-2.5, -1.0, 0.0, 2.0, None, 3.0], "b": [0.3, 2.0, 1.0, -1, 1, None]})
+    check(fit(data, Formulas("a", "b")), data)

@@ -1,13 +1,16 @@
 """Exported SQL, run on real databases, beside the Polars plan."""
 
+from datetime import datetime, timedelta
+
+import numpy as np
 import polars as pl
 import pytest
 import sqlglot
 
 import streamscale as ss
 from streamscale.backends import sql
+from streamscale.graph.dates import PARTS
 from tests.backends.cases import CONTROLS, OTHER_TYPES, assert_close
-from tests.steps import test_dates
 
 
 def test_sql_agrees(case, database):
@@ -71,7 +74,10 @@ def test_limits_of_sql():
 
 def test_parts_of_dates(database):
     dialect, run = database
-    t = pl.Series([*test_dates.MOMENTS[-40:], None]).dt.offset_by("250ms")
+    seconds = np.random.default_rng(0).integers(-2 * 10**9, 2 * 10**9, 37).tolist()
+    moments = [datetime(1970, 1, 1) + timedelta(seconds=n) for n in seconds]
+    moments += [datetime(2000, 2, 29), datetime(1900, 3, 1, 12), datetime(2024, 12, 31, 23, 59, 59)]
+    t = pl.Series([*moments, None]).dt.offset_by("250ms")
     zoned = t.dt.replace_time_zone("UTC").dt.convert_time_zone("Europe/Paris")
     columns = {
         "t": t,
@@ -81,9 +87,7 @@ def test_parts_of_dates(database):
         "gap": t - t.reverse(),
     }
     data = pl.DataFrame(columns).with_row_index("row")
-    scaler = ss.fit(
-        data, [ss.Dates("t", "zoned", "d", parts=test_dates.PARTS), ss.Dates(cyclic=True)]
-    )
+    scaler = ss.fit(data, [ss.Dates("t", "zoned", "d", parts=PARTS["date"]), ss.Dates(cyclic=True)])
     if dialect == "sqlite":
         with pytest.raises(ss.UsageError, match=r"dates step on 't'.*not for sqlite"):
             scaler.to_sql("t", dialect)

@@ -45,6 +45,7 @@ def _cases():
     kinds = ("real", "whole", "single", "tiny", "text")
     mixed = pl.DataFrame({kind: column(kind, random, 300, is_new=False) for kind in kinds})
     mixed = mixed.with_columns(k=random.choice(["a", "b"], 300), j=random.integers(0, 3, 300))
+    mixed = mixed.with_columns(pl.col("text").alias("class"), amount="whole")  # The targets.
     yield from ((mixed, chain(kind, ["k", "j"])) for kind, chain in CHAINS)
     odd = pl.select(n=pl.int_range(300_000)).with_columns(
         word=pl.format("w{}", "n"),
