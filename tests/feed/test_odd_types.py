@@ -12,7 +12,7 @@ import pytest
 
 import streamscale as ss
 from streamscale.sklearn import Transformer
-from tests.backends.test_onnx import run_onnx
+from tests.backends.cases import run_onnx
 from tests.support import fit, put, run_python
 
 FRACTIONS = pl.DataFrame({"c": [0.1, 0.2, 0.7, 1 / 3] * 2, "x": [1.0, 2, 3, 4, 3, 6, 9, 12]})
