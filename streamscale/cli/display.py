@@ -185,7 +185,7 @@ class Reply:
         self.document: Any = {}
 
     def add(self, text: Message, /, **facts: object) -> None:
-        """Say something. `text` is a sentence or a function that prints, and `facts` are its JSON."""
+        """Say `text`, a sentence or a function that prints. `facts` say the same in JSON."""
         self.document |= facts
         self._say(text)
 
