@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from itertools import chain, islice
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -15,11 +16,21 @@ from streamscale.base.arrow import empty_table, from_pandas, map_types, polars_s
 from streamscale.base.dates import SEVERAL, hidden_in_pandas, hidden_in_types
 from streamscale.errors import DataError, UsageError, first_line, listing
 from streamscale.io.schemas import conform, levels_in, unify, without_coded_views
-from streamscale.io.source import Chunk, HeldPiece, Hints, Piece, Source, as_arrow, check_distinct
-from streamscale.io.stream import Stream, reading_errors
+from streamscale.io.source import (
+    Chunk,
+    HeldPiece,
+    Hints,
+    Piece,
+    Source,
+    as_arrow,
+    check_distinct,
+    text_columns,
+)
+from streamscale.io.stream import Stream, bytes_a_row, reading_errors
 from streamscale.runtime.tuning import TUNING
 
 _MEASURED_ROWS = 1024
+_TEXT_COPIES = 4  # A job copies text about so often as it converts and counts it.
 
 
 def open_held(data: Any, hints: Hints) -> Stream:
@@ -38,7 +49,7 @@ def _open(data: Any, hints: Hints) -> Stream:
         return _of_pandas(data)
     if isinstance(data, pa.Table | pa.RecordBatch):
         stream = _of_arrow(data.schema, lambda _: [data], rows=len(data))
-        return replace(stream, bytes_a_row=partial(_bytes_a_row, data))
+        return replace(stream, sample=lambda _: [data])
     if is_instance(data, "pyarrow.dataset", "Dataset"):
         return _of_dataset(data)
     if hasattr(data, "__arrow_c_stream__"):
@@ -57,17 +68,40 @@ def _open(data: Any, hints: Hints) -> Stream:
 def _of_polars(frame: pl.DataFrame | pl.LazyFrame) -> Stream:
     with reading_errors():
         schema = frame.collect_schema()
-
-    def chunks(columns: Sequence[str]) -> Iterable[Chunk]:
-        chosen = frame.select(pl.selectors.by_name(columns))
-        return [chosen] if isinstance(chosen, pl.DataFrame) else chosen.collect_batches()
-
-    rows = len(frame) if isinstance(frame, pl.DataFrame) else None
     empty = pl.DataFrame(schema=schema)
-    stream = Stream(schema, chunks, lambda: as_arrow(empty).schema, rows)
+    stream = Stream(schema, lambda _: (), lambda: as_arrow(empty).schema)
+    stream.declarations = lambda name: [as_arrow(empty[[name]])]
     if isinstance(frame, pl.DataFrame):
-        stream.bytes_a_row = lambda name: int(frame[name].estimated_size()) // max(len(frame), 1)
-    return replace(stream, declarations=lambda name: [as_arrow(empty[[name]])])
+        stream.chunks = lambda columns: [frame.select(pl.selectors.by_name(columns))]
+        return replace(stream, rows=len(frame), sample=lambda _: [frame])
+    query = _Query(frame)
+    return replace(stream, chunks=query.batches, sample=query.first_batch)
+
+
+class _Query:
+    """Runs a lazy frame. The run that was begun to measure a batch serves the next read.
+
+    So a measurement never repeats a sort or a join, nor uses up a frame that can run only once.
+    """
+
+    def __init__(self, frame: pl.LazyFrame) -> None:
+        self._frame = frame
+        self._first: list[pl.DataFrame] = []
+        self._rest: Iterator[pl.DataFrame] = iter(())
+
+    def first_batch(self, columns: Sequence[str]) -> list[pl.DataFrame]:
+        rest = self.batches(columns)
+        self._first, self._rest = list(islice(filter(len, rest), 1)), rest
+        return self._first
+
+    def batches(self, columns: Sequence[str]) -> Iterator[pl.DataFrame]:
+        first, rest = self._first, self._rest
+        self._first, self._rest = [], iter(())
+        if not (first and set(columns) <= set(first[0].columns)):
+            first, rest = [], self._frame.select(pl.selectors.by_name(columns)).collect_batches()
+        if first:
+            yield first.pop()[list(columns)]
+        yield from map(itemgetter(list(columns)), rest)
 
 
 def _of_reader(reader: pa.RecordBatchReader) -> Stream:
@@ -79,17 +113,12 @@ def _of_reader(reader: pa.RecordBatchReader) -> Stream:
             yield first.pop()
         yield from reader
 
-    def bytes_a_row(name: str) -> int:
-        with reading_errors():
-            first.extend(islice(filter(len, reader), 1 - len(first)))
-        return _bytes_a_row(first[0], name) if first else 0
+    def sample(columns: Sequence[str]) -> list[pa.RecordBatch]:
+        first.extend(islice(filter(len, reader), 1 - len(first)))
+        return first
 
-    stream = replace(_of_arrow(reader.schema, batches), one_shot=True, bytes_a_row=bytes_a_row)
+    stream = replace(_of_arrow(reader.schema, batches), one_shot=True, sample=sample)
     return replace(stream, declarations=lambda name: [empty.select([name])])
-
-
-def _bytes_a_row(table: pa.Table | pa.RecordBatch, name: str) -> int:
-    return int(table[name].nbytes) // max(len(table), 1)
 
 
 def _of_arrow(
@@ -117,27 +146,25 @@ def _of_pandas(frame: Any) -> Stream:
     )
 
     @cache
-    def bytes_a_row(name: str) -> int:
-        if (dtype := types[name]) is None or pa.types.is_primitive(dtype):
-            return 0
+    def sampled(name: str) -> pa.Table:
         some = frame.iloc[:: len(frame) // _MEASURED_ROWS + 1, [arrow.get_field_index(name)]]
-        return _bytes_a_row(from_pandas(some, [name]), name)
+        return from_pandas(some, [name])
 
     def chunks(columns: Sequence[str]) -> Iterator[Chunk]:
         wanted = pa.schema(map(arrow.field, columns))
-        copied = sum(bytes_a_row(name) for name in columns if name in objects)
+        copied = sum(bytes_a_row(sampled(name), name) for name in columns if name in objects)
         rows = min(TUNING.pandas_rows, 8 * TUNING.streamed_cells // (copied + 1) + 1)
         for start in range(0, len(frame), rows):
             table = from_pandas(frame.iloc[start : start + rows], columns)
             yield conform(table, wanted, "the frame")
 
-    objects = {name for name, dtype in zip(types, frame.dtypes, strict=True) if dtype.kind == "O"}
     mixed = {name: pl.Object() for name, dtype in types.items() if dtype is None}
+    kinds = dict(zip(types, frame.dtypes, strict=True))
+    objects = {name for name in types if kinds[name].kind == "O" and name not in mixed}
     stream = Stream(pl.Schema({**polars_schema(arrow), **mixed}), chunks, lambda: arrow, len(frame))
     stream.zone_of = lambda name: hidden_in_pandas(frame.iloc[:, arrow.get_field_index(name)])
-    return replace(
-        stream, declarations=partial(pandas_declarations, frame), bytes_a_row=bytes_a_row
-    )
+    stream.sample = lambda columns: map(sampled, text_columns(stream.schema, columns))
+    return replace(stream, declarations=partial(pandas_declarations, frame))
 
 
 def pandas_declarations(frame: Any, name: str) -> list[pa.Table]:
@@ -152,12 +179,10 @@ def _of_dataset(dataset: Any) -> Stream:
         fields = {name: ds.field(name) for name in columns}
         yield from dataset.to_batches(columns=fields, batch_readahead=2, fragment_readahead=1)
 
-    def bytes_a_row(name: str) -> int:
-        with reading_errors():
-            first = next(filter(len, batches([name])), None)
-        return 0 if first is None else _bytes_a_row(first, name)
-
-    stream = replace(_of_arrow(dataset.schema, batches), bytes_a_row=bytes_a_row)
+    stream = _of_arrow(dataset.schema, batches)
+    stream.sample = lambda names: islice(
+        filter(len, batches(text_columns(stream.schema, names))), 1
+    )
     partitioning = getattr(dataset, "partitioning", None)
     if partitioning is not None and partitioning.schema != dataset.schema:
         stream.partition_keys = tuple(partitioning.schema.names)
@@ -191,8 +216,11 @@ def _of_iterable(items: Iterable[Any], hints: Hints) -> Stream:
     def declarations(name: str) -> Iterator[pa.Table]:
         return chain.from_iterable(one.declarations(name) for one in shown if name in one.schema)
 
-    def bytes_a_row(name: str) -> int:
-        return max(one.bytes_a_row(name) for one in shown if name in one.schema)
+    def sample(columns: Sequence[str]) -> Iterator[Chunk]:
+        # A batch of unknown length keeps what is sampled in memory, so only the first is asked.
+        for one in [shown[0], *(later for later in shown[1:] if later.rows is not None)]:
+            if own := [name for name in columns if name in one.schema]:
+                yield from one.sample(own)
 
     def hidden_zone(name: str) -> str | None:
         having = [one for one in shown if isinstance(one.schema.get(name), pl.Datetime)]
@@ -202,7 +230,7 @@ def _of_iterable(items: Iterable[Any], hints: Hints) -> Stream:
 
     one_shot = not is_held or any(batch.one_shot for batch in shown)
     stream = replace(_of_arrow(schema, batches), one_shot=one_shot, declarations=declarations)
-    return replace(stream, bytes_a_row=bytes_a_row, zone_of=hidden_zone)
+    return replace(stream, sample=sample, zone_of=hidden_zone)
 
 
 def _telling_batches(batches: Iterator[Stream]) -> tuple[list[Stream], dict[str, pl.DataType]]:
@@ -301,18 +329,29 @@ class DaskPiece:
     spans = ()
 
     def frames(self, columns: Sequence[str], rows: int) -> Iterator[pl.DataFrame]:
-        return self._held(columns).frames(columns, rows)
+        held, rows = self._computed(columns, rows)
+        return held.frames(columns, rows)
 
     def tables(self, columns: Sequence[str], rows: int) -> Iterator[pa.Table]:
-        return self._held(columns).tables(columns, rows)
+        held, rows = self._computed(columns, rows)
+        return held.tables(columns, rows)
 
-    def _held(self, columns: Sequence[str]) -> HeldPiece:
+    def _computed(self, columns: Sequence[str], rows: int) -> tuple[HeldPiece, int]:
+        """Return the partition, and a batch length that allows for any long text in it.
+
+        It is measured only now, since to compute a partition in advance could repeat a shuffle.
+        """
         from dask.delayed import Delayed
 
         frame = self.frame
         if isinstance(frame, Delayed):
             frame = frame.compute(scheduler="synchronous")
-        return HeldPiece(from_pandas(frame, columns))
+        table = from_pandas(frame, columns)
+        measured = open_held(table, {})
+        if hidden := measured.hidden_cells(columns):
+            stored = measured.stored_cells(columns)
+            rows = max(rows * stored // (stored + _TEXT_COPIES * hidden), 1)
+        return HeldPiece(table), rows
 
 
 class DaskFrame(Source):

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import polars as pl
 import pyarrow as pa
@@ -39,8 +39,9 @@ class Stream(Source):
     rows: int | None = None
     one_shot: bool = False
     declarations: Callable[[str], Iterable[pa.Table]] = lambda _: ()
-    bytes_a_row: Callable[[str], int] = lambda _: 0
+    sample: Callable[[Sequence[str]], Iterable[Chunk]] = lambda _: ()
     zone_of: Callable[[str], str | None] = lambda _: None
+    _text_bytes: dict[str, int] = field(default_factory=dict, init=False)
 
     @property
     def arrow_schema(self) -> pa.Schema:
@@ -63,8 +64,16 @@ class Stream(Source):
         return self.zone_of(column) if isinstance(self.schema.get(column), pl.Datetime) else None
 
     def hidden_cells(self, columns: Collection[str]) -> int:
-        sizes = map(self.bytes_a_row, text_columns(self.schema, columns))
-        return sum(size // 8 for size in sizes if size >= LONG_BYTES)
+        texts = text_columns(self.schema, columns)
+        if unmeasured := set(texts) - self._text_bytes.keys():
+            found = dict.fromkeys(unmeasured, 0)
+            with reading_errors():
+                for chunk in self.sample(list(columns)):
+                    names = chunk.columns if isinstance(chunk, pl.DataFrame) else chunk.column_names
+                    for name in unmeasured.intersection(names):
+                        found[name] = max(found[name], bytes_a_row(chunk, name))
+            self._text_bytes |= found
+        return sum(size // 8 for name in texts if (size := self._text_bytes[name]) >= LONG_BYTES)
 
     def blank(self, columns: Iterable[str]) -> set[str]:
         """Those whose values are all missing, as far as can be told without using them up."""
@@ -95,6 +104,13 @@ class Stream(Source):
         untyped = replace(self, schema=schema, chunks=chunks, arrow=lambda: arrow)
         untyped.partition_keys = self.partition_keys
         return untyped
+
+
+def bytes_a_row(chunk: Chunk, column: str) -> int:
+    """Return the mean size of a column's values in memory."""
+    values = chunk[column]
+    size = values.estimated_size() if isinstance(values, pl.Series) else values.nbytes
+    return int(size) // max(len(chunk), 1)
 
 
 @contextmanager

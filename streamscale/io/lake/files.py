@@ -105,18 +105,36 @@ class Entry:
 
 @dataclass(frozen=True, eq=False)
 class Footer:
+    """What is known of a file of any format before its rows are read.
+
+    Attributes:
+        schema: Its columns. Files with equal schemas mostly share this object.
+        groups: The rows of each row group, or of whatever else the format can read on its own.
+        fingerprint: A hash that tells it from other files.
+        sizes: The bytes a row that text and nested columns store, where that is known.
+        hidden: The bytes a row of long values that `sizes` misses.
+        repeats: The columns in which decoding may add yet more.
+        row_bytes: The size of a whole row, in a format that gives no size for a column.
+        plain: The columns that Polars can read from the file just as PyArrow does.
+        narrow_keys: The partition keys that its writer had as Int32.
+        reading: All that decides its values, besides its bytes.
+        details: Whatever else the format's reader needs.
+    """
+
     schema: pa.Schema
-    groups: tuple[int, ...]  # The rows of each stretch that can be read on its own.
+    groups: tuple[int, ...]
     fingerprint: str
-    sizes: Mapping[str, int] = field(default_factory=dict)  # Stored bytes a row, where known.
-    details: Any = None  # Whatever else the format's own reader needs.
-    hidden: Mapping[str, int] = field(default_factory=dict)  # Bytes a row that decoding adds.
-    narrow_keys: tuple[str, ...] = ()  # Keys of its folders that its writer had as Int32.
-    reading: object = ()  # All that decides its values, besides its bytes.
-    repeats: Repeats | None = None  # Where decoding may add yet more.
-    row_bytes: int = 0  # The size of a whole row, in a format that gives no size for a column.
+    sizes: Mapping[str, int] = field(default_factory=dict)
+    hidden: Mapping[str, int] = field(default_factory=dict)
+    repeats: Repeats | None = None
+    row_bytes: int = 0
+    plain: frozenset[str] = frozenset()
+    narrow_keys: tuple[str, ...] = ()
+    reading: object = ()
+    details: Any = None
 
     def cells(self, column: str) -> int:
+        """Estimate the cells that the column takes in a row of this file."""
         hidden = self.hidden.get(column, 0) + widest_among([self.repeats], column)
         return max(self.sizes.get(column, 0) // 8, 1) + hidden // 8
 

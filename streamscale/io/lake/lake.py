@@ -6,7 +6,6 @@ from functools import partial
 from itertools import chain, groupby
 from typing import Self
 
-import numpy as np
 import polars as pl
 import pyarrow as pa
 
@@ -30,13 +29,10 @@ from streamscale.io.lake.files import (
     by_schema,
 )
 from streamscale.io.lake.snapshot import Snapshot
-from streamscale.io.parquet import decode
 from streamscale.io.parquet.chunks import LONG_BYTES, widest_among
-from streamscale.io.parquet.decode import PlainScan, wordy_among
-from streamscale.io.parquet.read import Parquet
-from streamscale.io.schemas import conform, dictionaries_in, is_ordered, levels_in, unify
+from streamscale.io.parquet.decode import choose_decoding, scan_spans
+from streamscale.io.schemas import dictionaries_in, is_ordered, levels_in, unify
 from streamscale.io.source import (
-    DECODED_CELL_BYTES,
     CsvFacts,
     Hints,
     Piece,
@@ -49,7 +45,7 @@ from streamscale.io.source import (
     recut,
     text_columns,
 )
-from streamscale.runtime.tuning import TUNING, buffers, dividing, even_size, streamed_rows
+from streamscale.runtime.tuning import TUNING, dividing, even_size, streamed_rows
 
 
 def warn_of_twins(files: Sequence[File], columns: Iterable[str]) -> None:
@@ -240,16 +236,17 @@ class Lake(Source):
         if (group := self.rows_read_together(1)) is None:
             block = min(sum(file.entry.size for file in self.files), TUNING.csv_block_bytes)
             return super().reading_bytes(columns, rows, piece_rows) + 8 * block
-        sizes, cells = buffers(), self.row_cells(columns)
         rows, piece_rows = (min(length, self.rows or length) for length in (rows, piece_rows))
-        whole = max(group, piece_rows)
-        if whole * cells <= (sizes.whole_span_cells if piece_rows else sizes.whole_group_cells):
-            return DECODED_CELL_BYTES * cells * max(whole, rows)
-        is_local = self.files[0].entry.location.remote is None
-        buffer = sizes.local_buffer_bytes if is_local else sizes.remote_buffer_bytes
-        a_column = min(buffer + (1 << 21), DECODED_CELL_BYTES * group * cells // len(columns))
-        held = a_column * min(len(columns), sizes.open_columns)
-        return DECODED_CELL_BYTES * cells * rows + max(held, self.whole_code_bytes(columns, group))
+        coded = [name for name in columns if self.unified.field(name).type == _CODES]
+        return choose_decoding(
+            cells=self.row_cells(columns),
+            columns=len(columns),
+            coded={name: self._sizes.get(name, 0) for name in coded},
+            group_rows=group,
+            batch_rows=rows,
+            is_local=self.files[0].entry.location.remote is None,
+            scan_rows=piece_rows,
+        ).memory
 
     def _repeated_bytes(self, column: str) -> int:
         if column not in self._repeated:
@@ -270,12 +267,6 @@ class Lake(Source):
             for field in self.unified
         ]
         return self if fields == list(self.unified) else replace(self, unified=pa.schema(fields))
-
-    def whole_code_bytes(self, columns: Sequence[str], group_rows: int) -> int:
-        """Of the codes and dictionaries that are held for the length of a row group."""
-        coded = [name for name in columns if self.unified.field(name).type == _CODES]
-        wordy = wordy_among(coded, self._sizes, group_rows, len(columns))
-        return group_rows * sum(4 + self._sizes[name] for name in wordy)
 
     def rows_read_together(self, wanted: int) -> int | None:
         if not self.files or any(file.entry.format != "parquet" for file in self.files):
@@ -345,53 +336,16 @@ class LakePiece:
         return pa.schema([self.schema.field(name) for name in columns])
 
     def _decoded(self, schema: pa.Schema, rows: int) -> Iterator[pl.DataFrame]:
-        likenesses = groupby(self.spans, _likeness)
+        likenesses = groupby(
+            self.spans, lambda x: (id(x.file.footer.schema), id(x.file.footer.plain))
+        )
         for spans in (some for _, alike in likenesses for some in bundled(alike, rows)):
-            if _polars_can_decode(spans, schema) and (frame := _scanned(spans, schema)) is not None:
+            if (frame := scan_spans(spans, schema)) is not None:
                 yield frame
                 del frame
                 continue
             for span in spans:
                 yield from map(to_polars, span.tables(schema, rows))
-
-
-def _likeness(span: Span) -> object:
-    return id(span.file.footer.schema), id(span.file.footer.details)
-
-
-def _polars_can_decode(spans: Sequence[Span], schema: pa.Schema) -> bool:
-    """Whether these like spans are local and short, and their columns need no conversion."""
-    file, own = spans[0].file, spans[0].file.footer.schema
-    if not isinstance(file.format, Parquet) or file.entry.location.remote is not None:
-        return False
-    stored = [field for field in schema if field.name not in file.keys]
-    cells = sum(span.rows for span in spans) * sum(file.footer.cells(f.name) for f in stored)
-    return (
-        0 < cells <= buffers().whole_span_cells
-        and all(f.name in file.footer.details and own.field(f.name).type == f.type for f in stored)
-        and all(own.get_field_index(name) < 0 for name in schema.names if name in file.keys)
-    )
-
-
-def _scanned(spans: Sequence[Span], schema: pa.Schema) -> pl.DataFrame | None:
-    """Consecutive spans in one scan, with their partition keys."""
-    file, lengths = spans[0].file, [span.rows for span in spans]
-    paths = list(dict.fromkeys(span.file.entry.location.path for span in spans))
-    stored = [name for name in schema.names if name not in file.keys]
-    keys = pa.schema([field for field in schema if field.name in file.keys])
-    are_whole = all(span.rows == span.file.rows for span in spans)
-    for span in spans:
-        if span.rows >= TUNING.long_group_rows:
-            decode.warm(span.file.entry.location.path, span.groups, stored)
-    frame = PlainScan(paths, stored).read(spans[0].start, sum(lengths), are_all=are_whole)
-    for span in spans:
-        span.file.check_unchanged()
-    if frame is None or not keys.names:
-        return frame
-    values = pl.DataFrame({name: [span.file.keys[name] for span in spans] for name in keys.names})
-    values = to_polars(conform(values.to_arrow(), keys, file.entry.location))
-    owners = np.repeat(np.arange(len(spans), dtype=np.uint32), lengths)
-    return frame.hstack(values[owners]).select(pl.selectors.by_name(schema.names))
 
 
 def _levels_in_file(file: File, column: str) -> Iterator[pl.Series]:

@@ -36,8 +36,17 @@ def can_give_codes(chunk: pq.ColumnChunkMetaData) -> bool:
     return {"DELTA_BYTE_ARRAY", "DELTA_LENGTH_BYTE_ARRAY"}.isdisjoint(chunk.encodings)
 
 
-def may_need_33_bits(chunk: pq.ColumnChunkMetaData) -> bool:
-    """DuckDB lets the differences between 32-bit integers outgrow them, which PyArrow refuses."""
+def refused_by_pyarrow(
+    metadata: pq.FileMetaData, groups: range, columns: Collection[str]
+) -> list[str]:
+    """Return the 32-bit integers whose differences DuckDB may have stored in 33 bits."""
+    if not metadata.created_by.startswith("DuckDB"):
+        return []
+    chunks = chunks_of(metadata, groups, columns)
+    return sorted({chunk.path_in_schema for chunk in chunks if _may_need_33_bits(chunk)})
+
+
+def _may_need_33_bits(chunk: pq.ColumnChunkMetaData) -> bool:
     if chunk.physical_type != "INT32" or "DELTA_BINARY_PACKED" not in chunk.encodings:
         return False
     ends = chunk.statistics

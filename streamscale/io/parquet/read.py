@@ -20,7 +20,7 @@ import pyarrow.parquet as pq
 from streamscale.base.storage import Location
 from streamscale.io.lake.files import Entry, Footer, fingerprint
 from streamscale.io.parquet import chunks, decode
-from streamscale.io.parquet.decode import READING, GroupReader
+from streamscale.io.parquet.decode import READING, read_groups
 from streamscale.io.spark import types
 from streamscale.runtime.tuning import TUNING
 
@@ -79,6 +79,7 @@ def _decoded(digits: bytes) -> int:
 
 FOOTER_KEY = b"streamscale"  # Under it, a file that we wrote records its origin.
 NARROW_KEYS = "int32_keys"
+_PAGE_HEADER_BYTES = 1 << 12  # With its statistics, a header can make a few short values look long.
 
 
 def read_tail(location: Location, size: int) -> bytes:
@@ -134,7 +135,9 @@ class Parquet:
         hidden = _hidden_bytes(file, groups, sizes)
         repeated = chunks.Repeats.of(entry.location, file, is_slight=is_slight)
         mark = fingerprint(tail)
-        footer = Footer(schema, groups, mark, sizes, plain, hidden, narrow, repeats=repeated)
+        footer = Footer(
+            schema, groups, mark, sizes, hidden, repeated, plain=plain, narrow_keys=narrow
+        )
         if is_slight:
             _LATEST.mould = Mould.of(footer, tail, stored)
         return footer
@@ -143,13 +146,15 @@ class Parquet:
         self, entry: Entry, footer: Footer, groups: range, wanted: pa.Schema, rows: int
     ) -> Iterator[pa.Table]:
         with chunks.open_file(entry.location) as opened:
-            yield from GroupReader(opened, entry.location, footer, groups).tables(wanted, rows)
+            yield from read_groups(opened, entry.location, footer, groups, wanted, rows)
 
 
 def _is_slight(entry: Entry, rows: int, stored: int) -> bool:
     """Whether a file is too small to be measured, or to hide a batch of long values."""
-    is_small = entry.size <= TUNING.measured_file_bytes
-    return is_small and rows > 0 and stored < min(chunks.shortest(rows), 8 * TUNING.batch_cells)
+    is_small, most = entry.size <= TUNING.measured_file_bytes, 8 * TUNING.batch_cells
+    if stored >= chunks.LONG_BYTES * rows:  # Its rows are wide enough to hold long text.
+        most //= TUNING.files_a_piece
+    return is_small and rows > 0 and stored < min(chunks.shortest(rows), most)
 
 
 def _narrow_keys(stamp: bytes | None) -> tuple[str, ...]:
@@ -179,22 +184,37 @@ def _interned(
 def _hidden_bytes(
     file: pq.ParquetFile, groups: tuple[int, ...], sizes: dict[str, int]
 ) -> dict[str, int]:
-    """A row's bytes in long values that `sizes` misses, as it is of one row group."""
-    metadata, hidden = file.metadata, Counter[str]()
-    stored = [metadata.row_group(n).total_byte_size * (rows > 0) for n, rows in enumerate(groups)]
-    if sum(stored) > 8 * TUNING.batch_cells:
-        heaviest = stored.index(max(stored))
-        is_measured = bool(sizes) and heaviest == groups.index(max(groups))
-        for name, size in () if is_measured else _bytes_a_row(file, heaviest).items():
-            hidden[name] = size * (size >= max(chunks.LONG_BYTES, 4 * sizes.get(name, 0)))
-    return dict(+hidden)
+    """Return the bytes a row of the long values that `sizes` misses.
+
+    `sizes` describes only the longest row group, and is empty for a small file.
+    """
+    metadata = file.metadata
+    stored = [metadata.row_group(n).total_byte_size if rows else 0 for n, rows in enumerate(groups)]
+    batch_bytes = 8 * TUNING.batch_cells
+    is_heavy = sum(stored) > batch_bytes
+    # Small files can swell a batch only together, and a piece holds a limited number of them.
+    if not is_heavy and (sizes or sum(stored) <= batch_bytes // TUNING.files_a_piece):
+        return {}
+    heaviest = stored.index(max(stored))
+    if sizes and heaviest == groups.index(max(groups)):
+        return {}
+    if not is_heavy and stored[heaviest] < chunks.LONG_BYTES * groups[heaviest]:
+        return {}
+    return {
+        name: size
+        for name, size in _bytes_a_row(file, heaviest, texts_only=not is_heavy).items()
+        if size >= max(chunks.LONG_BYTES, 4 * sizes.get(name, 0))
+        if size * groups[heaviest] > _PAGE_HEADER_BYTES
+    }
 
 
-def _bytes_a_row(file: pq.ParquetFile, group: int) -> dict[str, int]:
+def _bytes_a_row(file: pq.ParquetFile, group: int, *, texts_only: bool = False) -> dict[str, int]:
     """For text and nested columns, whose size their type does not tell."""
     stored, sizes = file.metadata.row_group(group), Counter[str]()
     for leaf, path in enumerate(file.reader.column_paths):
         chunk = stored.column(leaf)
+        if texts_only and chunk.physical_type != "BYTE_ARRAY":
+            continue
         if len(path) > 1:
             size = max(8 * chunk.num_values, chunk.total_uncompressed_size)
             sizes[path[0]] += size // stored.num_rows

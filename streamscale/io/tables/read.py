@@ -95,7 +95,7 @@ class TableParquet(Parquet):
     def inspect(self, entry: Entry) -> Footer:
         assert isinstance(entry, TableEntry)
         stored = super().inspect(entry)
-        likeness = stored.schema.serialize().to_pybytes(), stored.details, tuple(entry.fills)
+        likeness = stored.schema.serialize().to_pybytes(), stored.plain, tuple(entry.fills)
         if likeness not in self._views:  # Files that share a schema share these objects too.
             self._views[likeness] = self._view(stored, entry.fills)
         schema, plain, origins = self._views[likeness]
@@ -114,8 +114,8 @@ class TableParquet(Parquet):
             groups,
             mark,
             sizes,
-            plain,
             hidden,
+            plain=plain,
             reading=entry.reading,
             repeats=stored.repeats and stored.repeats.renamed(origins),
             stored=stored,
@@ -157,7 +157,7 @@ class TableParquet(Parquet):
         plain = frozenset(
             name
             for name, origin in origins.items()
-            if name in stored.details
+            if name in stored.plain
             and (name, schema.field(name).type) == (origin.name, origin.type)
         )
         return schema, plain, origins

@@ -13,8 +13,13 @@ import pytest
 
 import streamscale as ss
 from streamscale.base.arrow import to_polars
-from streamscale.io.parquet import decode as decoders
+from streamscale.io.parquet import decode
 from tests.support import PASS_THROUGH, ROOT, fit, param, public_data, put, read, sample, set_tuning
+
+
+def leave_to_polars(monkeypatch, *columns):
+    """Treat these columns as ones that PyArrow refuses, although it could decode them."""
+    monkeypatch.setattr(decode, "refused_by_pyarrow", lambda *_: list(columns))
 
 
 def test_only_the_needed_columns_are_decoded(tmp_path):
@@ -37,9 +42,10 @@ def test_a_very_wide_file_goes_by_way_of_disk(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("polars_fails", [False, True])
 def test_two_decoders_keep_rows_together(tmp_path, monkeypatch, polars_fails):
-    set_tuning(monkeypatch, long_group_rows=0, batch_rows=170, file_cells=12_000)
+    set_tuning(monkeypatch, batch_rows=170, file_cells=12_000)
     if polars_fails:
-        monkeypatch.setattr(decoders.PlainScan, "read", lambda *_, **__: None)
+        monkeypatch.setattr(decode, "_scan", lambda *_: None)
+    leave_to_polars(monkeypatch, "id", "odd", "x")
     table = sample().with_columns(v=pl.concat_list("x", "n"), odd=pl.col("id") % 2 == 1).to_arrow()
     with pq.ParquetWriter(tmp_path / "a.parquet", table.schema) as writer:
         for start, stop in pairwise([0, 1, 1, 700, 1033, 2000]):
@@ -49,15 +55,18 @@ def test_two_decoders_keep_rows_together(tmp_path, monkeypatch, polars_fails):
 
 
 def test_columns_keep_their_values_if_polars_fails_on_one_group(tmp_path, monkeypatch):
-    def all_but_second(scan, start, rows):
-        return None if start == 70_000 else read(scan, start, rows)
+    def all_but_second(paths, columns, start, rows):
+        return None if start == 70_000 else scan(paths, columns, start, rows)
 
-    read, random = decoders.PlainScan.read, np.random.default_rng(0)
+    scan, random = decode._scan, np.random.default_rng(0)
     ids, words = random.integers(1 << 40, size=210_000), random.integers(20_000, size=210_000)
-    frame = pl.DataFrame({"at": ids.astype("M8[us]"), "id": ids + 1, "word": words.astype(str)})
+    frame = pl.DataFrame(
+        {"at": ids.astype("M8[us]"), "id": ids + 1, "b": ids + 2, "word": words.astype(str)}
+    )
     scaler = ss.fit(frame, ss.Ordinal("word"))
     set_tuning(monkeypatch, batch_rows=70_000)
-    monkeypatch.setattr(decoders.PlainScan, "read", all_but_second)
+    leave_to_polars(monkeypatch, "b", "id")
+    monkeypatch.setattr(decode, "_scan", all_but_second)
     scaler.write(put(tmp_path / "a.parquet", frame, row_group_size=70_000), tmp_path / "out")
     assert pl.read_parquet(tmp_path / "out").equals(scaler.transform(frame))
 
@@ -78,14 +87,14 @@ def test_views_of_text_in_a_struct_pass_through(tmp_path):
 
 
 def test_a_file_replaced_during_a_write_is_not_mixed_with_its_successor(tmp_path, monkeypatch):
-    path, read_plain = put(tmp_path / "a.parquet", {"x": [1], "s": ["1"]}), decoders.PlainScan.read
+    path, read_plain = put(tmp_path / "a.parquet", {"x": [1], "s": ["1"]}), decode._scan
 
     def replace_then_read(*arguments):
         put(tmp_path / "b.parquet", {"x": [2], "s": ["2"]}).replace(path)
         return read_plain(*arguments)
 
-    set_tuning(monkeypatch, long_group_rows=0)
-    monkeypatch.setattr(decoders.PlainScan, "read", replace_then_read)
+    leave_to_polars(monkeypatch, "x")
+    monkeypatch.setattr(decode, "_scan", replace_then_read)
     with pytest.raises(ss.SourceError, match="changed while"):
         PASS_THROUGH.write(path, tmp_path / "out")
     assert not (tmp_path / "out").exists()
@@ -115,8 +124,7 @@ REFERENCE_FILES = sorted(
 
 
 @pytest.mark.parametrize("name", REFERENCE_FILES or ["*.parquet"])
-def test_reference_files_read_and_pass_through_as_pyarrow_reads_them(name, tmp_path, monkeypatch):
-    set_tuning(monkeypatch, long_group_rows=0)
+def test_reference_files_read_and_pass_through_as_pyarrow_reads_them(name, tmp_path):
     path = public_data(f"parquet-testing/{name}")
     expected = pq.read_table(path, coerce_int96_timestamp_unit="us")
     assert read(path).equals(to_polars(expected))

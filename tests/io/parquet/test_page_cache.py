@@ -5,7 +5,7 @@ import os
 import pyarrow.parquet as pq
 import pytest
 
-from streamscale.io.parquet import decode as page_cache
+from streamscale.io.parquet import decode
 from tests.support import put, sample
 
 
@@ -23,7 +23,7 @@ def fetched(monkeypatch):
 def test_the_wanted_columns_are_fetched_and_little_else(tmp_path, fetched):
     frame = sample(30_000)
     whole = (file := put(tmp_path / "a.parquet", frame, row_group_size=10_000)).read_bytes()
-    page_cache.warm(str(file), range(1, 3), ["x", "n"])
+    decode.prefetch(str(file), range(1, 3), ["x", "n"])
     footer = pq.read_metadata(file).serialized_size + 8
     kept = bytearray(len(whole) - footer) + whole[-footer:]
     for start, size in fetched:
@@ -36,12 +36,12 @@ def test_the_wanted_columns_are_fetched_and_little_else(tmp_path, fetched):
 
 def test_a_file_in_the_cache_is_left_alone(tmp_path, fetched, monkeypatch):
     monkeypatch.setattr(os, "preadv", lambda *_: 1)
-    page_cache.warm(str(put(tmp_path / "a.parquet", sample())), range(1), ["x"])
+    decode.prefetch(str(put(tmp_path / "a.parquet", sample())), range(1), ["x"])
     assert fetched == []
 
 
 def test_errors_are_left_to_the_reader(tmp_path, fetched):
     (damaged := tmp_path / "damaged.parquet").write_bytes(b"PAR1" * 9)
     for file in damaged, tmp_path / "gone.parquet", put(tmp_path / "short.parquet", sample()):
-        page_cache.warm(str(file), range(5, 6), ["x"])
+        decode.prefetch(str(file), range(5, 6), ["x"])
     assert fetched == []

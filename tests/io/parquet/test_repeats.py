@@ -11,8 +11,7 @@ import pytest
 
 import streamscale as ss
 from streamscale.base.storage import Location
-from streamscale.io.lake import files
-from streamscale.io.parquet import chunks as repeats
+from streamscale.io.parquet import chunks
 from streamscale.io.source import recut
 from tests.support import PASS_THROUGH, put, set_tuning
 
@@ -72,9 +71,9 @@ def test_long_text_in_a_later_row_group_alone(tmp_path):
 
 def test_distinct_long_values_are_not_read_through_to_measure_them(tmp_path, monkeypatch):
     path = put(tmp_path / "a.parquet", {"word": [f"{number:05000}" for number in range(ROWS)]})
-    sizes, lengths = [], repeats._lengths
+    sizes, lengths = [], chunks._lengths
     monkeypatch.setattr(
-        repeats, "_lengths", lambda words: sizes.append(len(words)) or lengths(words)
+        chunks, "_lengths", lambda words: sizes.append(len(words)) or lengths(words)
     )
     PASS_THROUGH.write(path, tmp_path / "out")
     assert 0 < max(sizes) < ROWS / 2
@@ -125,12 +124,12 @@ def test_a_long_value_between_short_ones_comes_in_short_batches(layout, job, tmp
     LAYOUTS[layout](lake := tmp_path / "lake")
     lengths = []
 
-    def watched(chunks, rows):
-        for chunk in recut(chunks, rows):
+    def watched(tables, rows):
+        for chunk in recut(tables, rows):
             lengths.append(len(chunk))
             yield chunk
 
-    monkeypatch.setattr(files, "recut", watched)
+    monkeypatch.setattr("streamscale.io.lake.lake.recut", watched)
     if job == "fit":
         ss.fit(lake, ss.Ordinal("word"))
     elif job == "write":
@@ -143,7 +142,7 @@ def test_a_long_value_between_short_ones_comes_in_short_batches(layout, job, tmp
 
 def test_text_that_no_job_reads_is_not_measured(tmp_path, monkeypatch):
     path = put(tmp_path / "a.parquet", between_short_ones().with_columns(x=np.arange(ROWS)))
-    monkeypatch.setattr(repeats, "_measure", None)
+    monkeypatch.setattr(chunks, "_measure", None)
     scaler = ss.fit(path, ss.Standard("x"))
     assert sum(map(len, scaler.batches(path, 100, shuffle=True, format="numpy"))) == ROWS
 
@@ -174,5 +173,5 @@ def test_shuffled_batches_of_such_a_value_keep_to_the_budget(tmp_path):
 def test_each_of_many_such_columns_is_measured(tmp_path):
     frame = pl.DataFrame({f"c{n}": ["a", "z", *["m" * 1000 * n] * 998] for n in range(1, 13)})
     path = put(tmp_path / "a.parquet", frame)
-    found = repeats.Repeats.of(Location(str(path)), pq.ParquetFile(path), is_slight=False)
+    found = chunks.Repeats.of(Location(str(path)), pq.ParquetFile(path), is_slight=False)
     assert [found.bytes_a_row(name) for name in frame.columns] == [998 * n for n in range(1, 13)]
