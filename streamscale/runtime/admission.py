@@ -92,10 +92,11 @@ class MemoryLimit:
             raise self.too_large(size, memory.resident() + need)
         if self.is_given and not self.can_have(task := estimate.task - estimate.saving):
             held = memory.resident()
+            enough = 1.005 * (held + task)  # It must still suffice when rounded to three digits.
             raise UsageError(
                 f"The memory budget of {spelled(self.limit)} is too small to start. It covers the "
                 f"whole process, which already holds {spelled(held)}, and one task takes about "
-                f"{spelled(task)} more. Give memory at least {spelled(held + task)}."
+                f"{spelled(task)} more. Give memory at least {spelled(enough)}."
             )
 
     def can_have(self, more: int) -> bool:
