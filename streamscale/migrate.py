@@ -11,7 +11,7 @@ from types import ModuleType
 from streamscale.base.options import Pattern
 from streamscale.graph import Column
 from streamscale.io.csv import CsvOptions, CsvSource
-from streamscale.io.writer.run import Written
+from streamscale.io.writer import Written
 from streamscale.saved import encoding, version1
 from streamscale.steps.protocol import BUILT_IN, Step
 

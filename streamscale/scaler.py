@@ -15,10 +15,9 @@ from streamscale.base.columns import require
 from streamscale.base.options import Columns, flatten
 from streamscale.base.storage import Location, PathLike, StorageOptions
 from streamscale.errors import UsageError, counted, shown
-from streamscale.feed.batches import Feeder, Schedule
+from streamscale.feed import Feeder, Schedule
 from streamscale.feed.formats import Format, FormatName
-from streamscale.feed.frames import Application
-from streamscale.feed.in_memory import Matrices
+from streamscale.feed.frames import Application, Matrices
 from streamscale.feed.shards import in_fixed_order
 from streamscale.fitting import run
 from streamscale.fitting.fitted import Fit, Settings
@@ -30,8 +29,8 @@ from streamscale.graph.codes import codes_of
 from streamscale.graph.signatures import check_clocks
 from streamscale.io.reading import Access, Condition, Size
 from streamscale.io.source import Source, TableVersion
-from streamscale.io.tables.write import TableHandle
-from streamscale.io.writer.run import Written, write
+from streamscale.io.writer import Written, write
+from streamscale.io.writer.table import TableHandle
 from streamscale.reports import drift
 from streamscale.reports.params import params
 from streamscale.runtime.forks import (

@@ -11,7 +11,7 @@ import numpy as np
 
 from streamscale.base import options
 from streamscale.errors import SourceError, UsageError, needing_extra
-from streamscale.feed.batches import index_and_count
+from streamscale.feed import index_and_count
 from streamscale.feed.workers import Relay
 from streamscale.scaler import Scaler
 

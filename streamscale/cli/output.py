@@ -17,13 +17,12 @@ from streamscale.cli.display import Reply
 from streamscale.cli.flags import PIPE, FlagError, Names, RunFlags, places_of, split, table_or_path
 from streamscale.errors import counted
 from streamscale.io.parquet.write import Compression
+from streamscale.io.projection import Projection, Unseen
 from streamscale.io.reading import Access, Reading
 from streamscale.io.source import Source
 from streamscale.io.tables.handles import DeltaHandle
-from streamscale.io.tables.write import TableHandle, open_target
-from streamscale.io.writer.parts import Unseen
-from streamscale.io.writer.projection import Projection
 from streamscale.io.writer.sink import Mode, check_destination, check_disjoint
+from streamscale.io.writer.table import TableHandle, open_destination
 from streamscale.runtime.admission import MemoryEstimate, MemoryLimit
 from streamscale.runtime.memory import allowed
 from streamscale.runtime.tuning import lean_buffers, streamed_rows
@@ -94,7 +93,7 @@ class WriteFlags:
         if isinstance(dest, DeltaHandle):
             check_disjoint(dest.location(None), places)
         if not isinstance(dest, str):
-            open_target(dest, self.mode, None)
+            open_destination(dest, self.mode, None)
         elif dest != PIPE:
             check_destination(Location.of(dest), self.mode, places)
         elif run.json:

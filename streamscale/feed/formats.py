@@ -26,8 +26,8 @@ from streamscale.graph.codes import Codes, codes_of, matrix_type
 from streamscale.graph.graph import compacted
 from streamscale.graph.labels import keeping, narrowed
 from streamscale.io.filter import Where
+from streamscale.io.projection import Projection, chosen_columns
 from streamscale.io.source import Source
-from streamscale.io.writer.projection import Projection, chosen_columns
 from streamscale.runtime.tuning import TUNING
 
 FormatName: TypeAlias = Literal["polars", "arrow", "numpy", "sparse", "dict"]

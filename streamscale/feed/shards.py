@@ -17,8 +17,8 @@ from streamscale.base.columns import element_type
 from streamscale.errors import SourceError, UsageError
 from streamscale.feed.shuffle import RandomStream
 from streamscale.io.filter import Where
+from streamscale.io.projection import Projection
 from streamscale.io.source import Piece, recut
-from streamscale.io.writer.projection import Projection
 from streamscale.runtime.tuning import TUNING
 
 # The values of `maintain_order` that fix a join's order. With "left", the matches of a row may not.

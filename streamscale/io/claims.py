@@ -1,4 +1,4 @@
-"""One job at a time for a folder or a file, by a claim that ends when its job does."""
+"""Claims, which let one job at a time write a folder or a file: a local lock, or a remote lease."""
 
 import os
 import threading
@@ -21,12 +21,12 @@ _LONGEST_NAME = 200  # In bytes. With our additions, it must still be a legal na
 
 class Claim(Protocol):
     def confirm(self) -> None:
-        """Raises if the claim has passed to another job. Call it before each lasting change."""
+        """Raise if the claim has passed to another job. Call it before each lasting change."""
 
 
 @contextmanager
 def claiming(place: Location) -> Iterator[Claim]:
-    """Refuses a place that a live job has claimed."""
+    """Hold the claim on a place, or refuse if a live job has it."""
     place = place.real
     with ExitStack() as stack:
         with place.reporting(WriteError, "write to"):
@@ -45,7 +45,7 @@ def claiming(place: Location) -> Iterator[Claim]:
 
 
 def has_siblings(place: Location) -> bool:
-    """Whether working files can go next to this place, where its readers do not look."""
+    """Return whether working files can go next to this place, where its readers do not look."""
     if place.remote is not None:
         return "/" in place.path.strip("/")
     is_cut_off = os.path.ismount(place.path) or not os.access(place.parent.path, os.W_OK)
@@ -79,7 +79,7 @@ class _Lock:
         from filelock import FileLock, Timeout
 
         self.place, self.path = place, file.path
-        # Open to all, so that one user can take over the file that another's killed job left.
+        # It is open to all, so that one user can take over from another's killed job.
         self.lock = FileLock(self.path, _DYING_SECONDS, mode=0o666, thread_local=False)
         try:
             self.lock.acquire()
@@ -94,7 +94,7 @@ class _Lock:
         raise displaced(self.place)
 
     def release(self) -> None:
-        # Removed while it is held: filelock starts again if the file that it locked has no name.
+        # It is removed while held, since filelock starts again if its locked file has no name.
         with suppress(OSError, WriteError):
             self.confirm()
             os.unlink(self.path)
@@ -142,11 +142,11 @@ class _Lease:
 
     def _keep(self) -> None:
         while not self.ended.wait(RENEWAL_SECONDS):
-            with suppress(WriteError):  # A passing fault, or one that the job's own check meets.
+            with suppress(WriteError):  # The job's own check will meet any lasting fault.
                 self.confirm()
 
     def _read(self) -> tuple[bytes, str | None]:
-        """The content and, on S3, its ETag."""
+        """Return the content and, on S3, its ETag."""
         self.file.fs.invalidate_cache(self.file.path)
         try:
             # The ETag comes first, so that it is never newer than the content that is judged.
@@ -156,7 +156,7 @@ class _Lease:
             return b"", None
 
     def _put(self, tag: str | None) -> bool:
-        """Whether we hold the lease, after replacing the version `tag` or creating the file."""
+        """Replace the version `tag`, or create the file, and return whether we hold the lease."""
         content, started = self.holder + uuid4().hex.encode(), time.monotonic()
         try:
             if self.is_conditional:

@@ -6,8 +6,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import AbstractContextManager, contextmanager
-from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import chain
 from typing import Any, Generic, Protocol, TypeAlias, TypeVar
 
@@ -18,28 +17,6 @@ from streamscale.errors import UsageError
 from streamscale.runtime.admission import AdmittedJob, MemoryEstimate, MemoryLimit, check_growth
 from streamscale.runtime.memory import allowed
 from streamscale.runtime.tuning import TUNING, lean_buffers
-
-Errand: TypeAlias = Callable[[], None]
-
-_TAKER: ContextVar[Callable[[Errand], object] | None] = ContextVar("taker", default=None)
-
-
-def hand_over(errand: Errand) -> None:
-    """The task counts as finished only once the errand is. With no taker, it is run here."""
-    if (taker := _TAKER.get()) is None:
-        errand()
-    else:
-        taker(errand)
-
-
-@contextmanager
-def errands_taken_by(taker: Callable[[Errand], object]) -> Iterator[None]:
-    token = _TAKER.set(taker)
-    try:
-        yield
-    finally:
-        _TAKER.reset(token)
-
 
 Result = TypeVar("Result")
 Task: TypeAlias = tuple[Any, float]  # What a job is to run, and its share of the progress.
@@ -236,11 +213,10 @@ class Threads(Executor):
         threads = job.threads(self.threads) if isinstance(job, AdmittedJob) else self.threads
         pool = ThreadPoolExecutor(threads, thread_name_prefix=f"streamscale-{job.name}")
         window = threads + 1 + threads // 2
-        runners = ThreadPoolExecutor(window, thread_name_prefix="streamscale-errand")
         # To make the tasks, the caller may have to decode what can only be read from its start.
-        with runners, lean_buffers(isinstance(job, AdmittedJob) and job.must_be_lean):
+        with lean_buffers(isinstance(job, AdmittedJob) and job.must_be_lean):
             try:
-                yield _ThreadSession(job, pool, runners, window)
+                yield _ThreadSession(job, pool, window)
             finally:
                 pool.shutdown(cancel_futures=True)
 
@@ -263,12 +239,10 @@ class _FooterReader(Threads):
 class _ThreadSession:
     job: Job[Any]
     pool: ThreadPoolExecutor
-    runners: ThreadPoolExecutor
     window: int
-    _errands: dict[Future[Any], list[Future[None]]] = field(default_factory=dict)
 
     def run(self, tasks: Iterable[Task]) -> Iterator[tuple[Future[Any], float]]:
-        return ((self._submit(task), share) for task, share in tasks)
+        return ((self.pool.submit(self.job.run, task), share) for task, share in tasks)
 
     def merge(self, futures: Sequence[Future[Any]]) -> Future[Any]:
         # The pool starts tasks in order, so those waited for here have started: no deadlock.
@@ -276,18 +250,6 @@ class _ThreadSession:
 
     def wait(self, future: Future[Any]) -> None:
         result_of(future)
-        for errand in self._errands.pop(future, ()):
-            result_of(errand)
-
-    def _submit(self, task: Any) -> Future[Any]:
-        errands: list[Future[None]] = []
-
-        def run() -> Any:
-            with errands_taken_by(lambda errand: errands.append(self.runners.submit(errand))):
-                return self.job.run(task)
-
-        self._errands[future := self.pool.submit(run)] = errands
-        return future
 
 
 def result_of(future: Future[Result]) -> Result:

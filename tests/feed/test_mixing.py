@@ -6,7 +6,7 @@ import pytest
 from sklearn.linear_model import SGDClassifier
 
 import streamscale as ss
-from streamscale.feed.batches import count_of_windows
+from streamscale.feed import count_of_windows
 from streamscale.feed.shards import Shard, share_of_pieces
 from streamscale.feed.shuffle import RandomStream
 from tests.support import PASS_THROUGH, put

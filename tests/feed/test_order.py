@@ -13,7 +13,7 @@ from sklearn.linear_model import SGDClassifier
 import streamscale as ss
 from streamscale.feed.shuffle import RandomStream
 from streamscale.io.parquet.read import Parquet
-from streamscale.io.writer.projection import Projection
+from streamscale.io.projection import Projection
 from tests.fitted import EXPECTED, FRAME, SCALER
 from tests.iceberg_tables import sqlite_catalog, table_of
 from tests.io.test_kinds import SOURCES

@@ -11,7 +11,7 @@ import polars as pl
 import pytest
 
 import streamscale as ss
-from streamscale.feed import shuffle as piles
+from streamscale.feed import shuffle
 from tests.fitted import FRAME, SCALER
 from tests.support import PASS_THROUGH, lake_of, put, set_tuning
 
@@ -32,7 +32,7 @@ def spills(monkeypatch):
         opened.append(tempfile.TemporaryFile(**options))  # noqa: SIM115
         return opened[-1]
 
-    monkeypatch.setattr(piles, "TemporaryFile", opening)
+    monkeypatch.setattr(shuffle, "TemporaryFile", opening)
     return opened
 
 
@@ -139,7 +139,7 @@ def test_a_shuffle_with_nowhere_to_spill_says_what_to_do(lake, tmp_path, monkeyp
 @pytest.mark.skipif(not os.path.exists("/dev/full"), reason="No device acts as a full disk.")
 @pytest.mark.parametrize("form", ["polars", "numpy"])
 def test_a_full_disk_is_a_write_error(form, lake, monkeypatch):
-    monkeypatch.setattr(piles, "TemporaryFile", lambda **_: open("/dev/full", "r+b"))  # noqa: SIM115
+    monkeypatch.setattr(shuffle, "TemporaryFile", lambda **_: open("/dev/full", "r+b"))  # noqa: SIM115
     with pytest.raises(ss.WriteError, match=r"No space left.*TMPDIR"):
         list(SCALER.batches(lake, 10, shuffle=True, buffer_rows=100, format=form))
 

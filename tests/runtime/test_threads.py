@@ -1,4 +1,4 @@
-"""What threads do beside running tasks: errands, and reading footers."""
+"""What threads do beside running tasks: syncing files, and reading footers."""
 
 import errno
 import os
@@ -10,26 +10,26 @@ import pytest
 
 import streamscale as ss
 from streamscale.runtime import executor as threads
-from streamscale.runtime.executor import Threads, hand_over
+from streamscale.runtime.executor import Threads
 from tests.support import files_in
 
 
-def test_a_task_counts_once_its_errand_is_done_but_its_thread_goes_on():
-    started, done, counted = [threading.Event() for _ in range(6)], set(), []
+def test_a_thread_goes_on_while_its_files_are_synced_but_the_commit_waits(
+    lake, tmp_path, monkeypatch
+):
+    together, sync = threading.Barrier(4, timeout=30), os.fsync
 
-    def run(number):
-        def errand():
-            assert started[min(number + 1, 5)].wait(30)
-            done.add(number)
+    def sync_with_the_other_parts(descriptor):
+        status = os.fstat(descriptor)
+        if stat.S_ISREG(status.st_mode) and status.st_size > 2000:
+            together.wait()
+            assert "_SUCCESS" not in files_in(out)
+        sync(descriptor)
 
-        started[number].set()
-        hand_over(errand)
-        return number
-
-    job = SimpleNamespace(name="errands", fan_in=2, run=run, merge=sum)
-    tasks = [(number, number) for number in range(6)]
-    assert Threads(1).map_reduce(job, tasks, lambda number: counted.append(number in done)) == 15
-    assert counted == [True] * 6
+    scaler, out = ss.fit(lake, ss.Standard("x")), tmp_path / "out"
+    monkeypatch.setattr(os, "fsync", sync_with_the_other_parts)
+    assert scaler.write(lake, out, threads=1).files == 4
+    assert len(files_in(out)) == 5
 
 
 def test_a_file_that_cannot_be_synced_fails_the_write(lake, tmp_path, monkeypatch):

@@ -1,9 +1,4 @@
-"""Committing files to a Delta table.
-
-deltalake changes partition keys or features only when it writes the rows itself. It therefore
-drafts an overwrite with no rows on a copy of the log, and we add our files to the draft and put it
-in the real log. deltalake still checks the protocol, and writes the metadata and the removals.
-"""
+"""Committing files to a Delta table, through deltalake."""
 
 import json
 import math
@@ -22,112 +17,36 @@ from uuid import uuid4
 
 import polars as pl
 import pyarrow as pa
-from deltalake import DeltaTable, PostCommitHookProperties, Schema, write_deltalake
-from deltalake.transaction import AddAction
 
 from streamscale.base import storage
 from streamscale.base.storage import UNFINISHED, Location, StorageOptions, files_in, prune, remove
 from streamscale.errors import DataError, UsageError, WriteError, listing, needing_extra
-from streamscale.io.tables.handles import DeltaHandle, deltalake_options
-from streamscale.io.tables.target import (
+from streamscale.io.tables.destination import (
     ColumnStatistics,
     LiveFile,
     NewFile,
-    TableTarget,
+    TableDestination,
     TypeSystem,
     conflict,
+    job_of,
 )
-from streamscale.io.tables.write import job_of
-
-_VERSIONED = re.compile(r"([0-9]{20})\.(json|checkpoint\..+)")
-
-
-def paths_in(table: DeltaTable) -> dict[str, str]:
-    """The path of each live file, with the log's spelling of it."""
-    spelt = pa.table(table.get_add_actions())["path"].to_pylist()
-    return {unquote(path): path for path in spelt}
-
-
-def encoded(path: str) -> str:
-    """As deltalake spells one of our paths in the log."""
-    return quote(path, safe="/=")
-
-
-def overwrite(
-    root: Location, table: DeltaTable, schema: Schema, keys: list[str], adds: Sequence[AddAction]
-) -> None:
-    """Commits the version after `table`'s, or raises `FileExistsError` if that exists."""
-    version, spellings = table.version(), paths_in(table)
-    log, name = root / "_delta_log", f"{version + 1:020}.json"
-    with TemporaryDirectory(prefix="streamscale-") as folder:
-        copy = Path(folder) / log.name
-        _copy_log(log, version, copy)
-        write_deltalake(
-            folder,
-            pa.schema(schema.to_arrow()).empty_table(),
-            mode="overwrite",
-            schema_mode="overwrite",
-            partition_by=keys,
-            post_commithook_properties=PostCommitHookProperties(False, False),
-        )
-        actions = list(map(json.loads, (copy / name).read_bytes().splitlines()))
-    for action in actions:
-        action.get("commitInfo", {}).pop("operationMetrics", None)  # They count no added rows.
-        if removal := action.get("remove"):
-            removal["path"] = spellings[unquote(removal["path"])]
-    lines = map(json.dumps, [*actions, *map(_added, adds)])
-    _put_if_absent(log / name, "\n".join(lines).encode())
-
-
-def _copy_log(log: Location, version: int, copy: Path) -> None:
-    """Copies what a reader of that version needs: the last checkpoint and the commits since."""
-    first = 0
-    with suppress(FileNotFoundError, ValueError, KeyError):  # The pointer is only a hint.
-        first = json.loads(log.fs.cat_file((log / "_last_checkpoint").path))["version"]
-    (copy / "_sidecars").mkdir(parents=True)
-    for name in files_in(log):
-        found = _VERSIONED.fullmatch(name)
-        if name.startswith("_sidecars/") or (found and first <= int(found[1]) <= version):
-            log.fs.get_file((log / name).path, str(copy / name))
-
-
-def _added(file: AddAction) -> dict[str, Any]:
-    return {
-        "add": {
-            "path": encoded(file.path),
-            "partitionValues": file.partition_values,
-            "size": file.size,
-            "modificationTime": file.modification_time,
-            "dataChange": file.data_change,
-            "stats": file.stats,
-        }
-    }
-
-
-def _put_if_absent(place: Location, content: bytes) -> None:
-    """Delta's writers settle a race by this alone: only one of them can create a version's file."""
-    if place.remote is not None:
-        place.fs.pipe_file(place.path, content, mode="create")
-        return
-    hidden = place.parent / f".{uuid4().hex}{UNFINISHED}"
-    try:
-        Path(hidden.path).write_bytes(content)
-        storage.sync([hidden.path])
-        os.link(hidden.path, place.path)  # A rename would replace another writer's commit.
-    finally:
-        remove(place.parent, [hidden.name])
-    storage.sync([place.parent.path])
-
+from streamscale.io.tables.handles import DeltaHandle, deltalake_options
 
 with needing_extra("delta", "Writing a Delta table"):
-    from deltalake import CommitProperties, DeltaTable, Schema
+    from deltalake import (
+        CommitProperties,
+        DeltaTable,
+        PostCommitHookProperties,
+        Schema,
+        write_deltalake,
+    )
     from deltalake.exceptions import DeltaError
     from deltalake.transaction import AddAction, RemoveAction, create_table_with_add_actions
 
-
+_VERSIONED = re.compile(r"([0-9]{20})\.(json|checkpoint\..+)")
 # Until the first commit, this keeps readers from taking the folder for a plain lake.
 _PLACEHOLDER = f"_delta_log/{UNFINISHED}"
-# Rules that a writer must apply to its rows or its files, by how a table's metadata shows them.
+# These patterns in a table's metadata show rules that a writer must apply to its rows or files.
 _RULES = {
     r'"delta\.constraints\.|"delta\.invariants"': "constraints",
     r'"delta\.generationExpression"|"delta\.identity\.': "generated columns",
@@ -137,7 +56,7 @@ _RULES = {
 _EPOCH = datetime(1970, 1, 1)
 
 
-class DeltaTarget(TableTarget):
+class DeltaDestination(TableDestination):
     types = TypeSystem(
         "Delta", {pa.int8(): pa.int8(), pa.int16(): pa.int16(), pa.uint8(): pa.int16()}
     )
@@ -171,14 +90,14 @@ class DeltaTarget(TableTarget):
             return any(batch.num_rows for batch in self._log.deletion_vectors())
 
     def can_partition_by(self, values: pa.ChunkedArray) -> bool:
-        """The log has one spelling for empty text and for null."""
+        """Rule out empty text, which the log would spell like null."""
         return "" not in values.to_pylist()
 
     def prepare(self, schema: pa.Schema, keys: Sequence[str]) -> pa.Schema:
         spellings = {name.lower(): name for name in schema.names}
-        if twins := [name for name in schema.names if spellings[name.lower()] != name]:
+        if lost := [name for name in schema.names if spellings[name.lower()] != name]:
             raise DataError(
-                f"Delta cannot tell the column {twins[0]!r} from {spellings[twins[0].lower()]!r}, "
+                f"Delta cannot tell the column {lost[0]!r} from {spellings[lost[0].lower()]!r}, "
                 "since it ignores case. Rename one, or leave it out with columns (--columns)."
             )
         with self.root.reporting(WriteError, "write to"):
@@ -229,7 +148,7 @@ class DeltaTarget(TableTarget):
                     return
                 is_whole = len(removed) == len(self.files)
                 if is_whole and not self._transaction_can_overwrite(self._log):
-                    overwrite(self.root, self._log, self._schema, self._keys, adds)
+                    _overwrite(self.root, self._log, self._schema, self._keys, adds)
                     return
                 gone = [RemoveAction(p, True, now, self.files[p].size) for p in removed]
                 self._log.create_write_transaction(
@@ -245,24 +164,25 @@ class DeltaTarget(TableTarget):
                 raise
 
     def _was_overtaken(self, added: Sequence[NewFile]) -> bool:
-        """Rather than failing after its own commit, as at a checkpoint."""
+        """Return whether another writer won. Our own commit may have landed and then failed."""
         if (log := self._load()) is None or _state(log) == _state(self._log):
             return False
         jobs = {job_of(file.path) for file in added}
         return jobs.isdisjoint(map(job_of, log.file_uris()))
 
     def _transaction_can_overwrite(self, log: DeltaTable) -> bool:
-        """A transaction would ignore new keys, and add zoneless times without their feature.
+        """Return whether deltalake's own transaction would make a sound overwrite.
 
-        It also spells each removed path in its own way. Readers compare spellings, so they would
-        keep a file that another writer spelt otherwise, such as an unescaped `city=Zürich`.
+        It would ignore new keys, and add zoneless times without their feature. It also spells each
+        removed path in its own way. Readers compare spellings, so they would keep a file that
+        another writer spelt otherwise, such as an unescaped `city=Zürich`.
         """
         has_zoneless_times = '"timestamp_ntz"' in self._schema.to_json()
-        paths = paths_in(log)
+        paths = _paths_in(log)
         return (
             log.metadata().partition_columns == self._keys
             and (not has_zoneless_times or "timestampNtz" in _features(log))
-            and all(encoded(path) == spelt for path, spelt in paths.items())
+            and all(_encoded(path) == spelt for path, spelt in paths.items())
         )
 
     def _create(self, adds: list[AddAction], properties: CommitProperties) -> None:
@@ -285,7 +205,7 @@ class DeltaTarget(TableTarget):
         return DeltaTable(self.root.url, storage_options=self._options)
 
     def _check_free(self) -> None:
-        """Only what a killed first write left may be there, since a vacuum would take the rest."""
+        """Refuse any file but those of a killed first write, since a vacuum would delete it."""
         if self.root.fs.isfile(self.root.path):
             raise WriteError(f"The destination {self.root} exists and is a file. Choose a folder.")
         others = [
@@ -309,6 +229,88 @@ class DeltaTarget(TableTarget):
                 f"The Delta table {self.root} has {' and '.join(rules)}, which streamscale cannot "
                 "uphold. Write to another table."
             )
+
+
+def _paths_in(table: DeltaTable) -> dict[str, str]:
+    """Return the path of each live file, with the log's spelling of it."""
+    spelt = pa.table(table.get_add_actions())["path"].to_pylist()
+    return {unquote(path): path for path in spelt}
+
+
+def _encoded(path: str) -> str:
+    """Spell one of our paths as deltalake does in the log."""
+    return quote(path, safe="/=")
+
+
+def _overwrite(
+    root: Location, table: DeltaTable, schema: Schema, keys: list[str], adds: Sequence[AddAction]
+) -> None:
+    """Commit the version after `table`'s, or raise `FileExistsError` if that exists.
+
+    deltalake changes partition keys or features only when it writes the rows itself. It therefore
+    drafts an overwrite with no rows on a copy of the log, and we add our files to the draft and put
+    it in the real log. deltalake still checks the protocol, and writes the metadata and removals.
+    """
+    version, spellings = table.version(), _paths_in(table)
+    log, name = root / "_delta_log", f"{version + 1:020}.json"
+    with TemporaryDirectory(prefix="streamscale-") as folder:
+        copy = Path(folder) / log.name
+        _copy_log(log, version, copy)
+        write_deltalake(
+            folder,
+            pa.schema(schema.to_arrow()).empty_table(),
+            mode="overwrite",
+            schema_mode="overwrite",
+            partition_by=keys,
+            post_commithook_properties=PostCommitHookProperties(False, False),
+        )
+        actions = list(map(json.loads, (copy / name).read_bytes().splitlines()))
+    for action in actions:
+        action.get("commitInfo", {}).pop("operationMetrics", None)  # They count no added rows.
+        if removal := action.get("remove"):
+            removal["path"] = spellings[unquote(removal["path"])]
+    lines = map(json.dumps, [*actions, *map(_added, adds)])
+    _put_if_absent(log / name, "\n".join(lines).encode())
+
+
+def _copy_log(log: Location, version: int, copy: Path) -> None:
+    """Copy what a reader of that version needs: the last checkpoint and the commits since."""
+    first = 0
+    with suppress(FileNotFoundError, ValueError, KeyError):  # The pointer is only a hint.
+        first = json.loads(log.fs.cat_file((log / "_last_checkpoint").path))["version"]
+    (copy / "_sidecars").mkdir(parents=True)
+    for name in files_in(log):
+        found = _VERSIONED.fullmatch(name)
+        if name.startswith("_sidecars/") or (found and first <= int(found[1]) <= version):
+            log.fs.get_file((log / name).path, str(copy / name))
+
+
+def _added(file: AddAction) -> dict[str, Any]:
+    return {
+        "add": {
+            "path": _encoded(file.path),
+            "partitionValues": file.partition_values,
+            "size": file.size,
+            "modificationTime": file.modification_time,
+            "dataChange": file.data_change,
+            "stats": file.stats,
+        }
+    }
+
+
+def _put_if_absent(place: Location, content: bytes) -> None:
+    """Create a file unless it exists. Delta's writers settle a race for a version by this alone."""
+    if place.remote is not None:
+        place.fs.pipe_file(place.path, content, mode="create")
+        return
+    hidden = place.parent / f".{uuid4().hex}{UNFINISHED}"
+    try:
+        Path(hidden.path).write_bytes(content)
+        storage.sync([hidden.path])
+        os.link(hidden.path, place.path)  # A rename would replace another writer's commit.
+    finally:
+        remove(place.parent, [hidden.name])
+    storage.sync([place.parent.path])
 
 
 def _features(log: DeltaTable) -> list[str]:
@@ -351,7 +353,7 @@ def _statistics_text(file: NewFile, schema: pa.Schema) -> str:
 
 
 def _bounds(column: ColumnStatistics, dtype: pa.DataType) -> tuple[Any, Any] | None:
-    """None where JSON cannot say them, or where readers would skip NaNs, which they rank last."""
+    """Return the bounds, unless JSON cannot hold them or they would make readers skip NaNs."""
     if column.bounds is None or column.nans or pa.types.is_decimal(dtype):
         return None
     low, high = column.bounds

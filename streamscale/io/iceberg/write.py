@@ -8,9 +8,15 @@ import pyarrow as pa
 
 from streamscale.base.arrow import children, with_children
 from streamscale.errors import UsageError, WriteError, needing_extra
+from streamscale.io.tables.destination import (
+    LiveFile,
+    NewFile,
+    TableDestination,
+    TypeSystem,
+    conflict,
+)
 from streamscale.io.tables.handles import IcebergHandle
 from streamscale.io.tables.read import FIELD_ID
-from streamscale.io.tables.target import LiveFile, NewFile, TableTarget, TypeSystem, conflict
 
 with needing_extra("iceberg", "Writing an Iceberg table"):
     from pyiceberg import exceptions
@@ -31,7 +37,7 @@ with needing_extra("iceberg", "Writing an Iceberg table"):
 _TIMES = (pa.time32("s"), pa.time32("ms"), pa.time64("us"), pa.time64("ns"))
 
 
-class IcebergTarget(TableTarget):
+class IcebergDestination(TableDestination):
     types = TypeSystem("Iceberg", dict.fromkeys(_TIMES, pa.time64("us")))
 
     def __init__(self, handle: IcebergHandle) -> None:
@@ -88,7 +94,7 @@ class IcebergTarget(TableTarget):
         with self._handle.reporting(WriteError, "commit to"):
             transaction = self._draft
             if self._table is not None:
-                # In our copy alone. A second try would go on top of a commit that we have not seen.
+                # This changes only our copy. A retry would go on top of a commit we have not seen.
                 self._table.metadata.properties[TableProperties.COMMIT_NUM_RETRIES] = "0"
                 if not self.is_alike:  # Old files can be removed only under their own schema.
                     transaction, removed = self._reshaped(_emptied(self._table.transaction())), ()
@@ -129,7 +135,7 @@ class IcebergTarget(TableTarget):
         return has_columns and _keys_of(metadata) == self._keys
 
     def _reshaped(self, transaction: Transaction) -> Transaction:
-        """A column that keeps its name and type keeps its id too."""
+        """Give the table the new columns and keys. One of the same name and type keeps its id."""
         before = transaction.table_metadata
         if self._describes(before):
             return transaction
@@ -222,12 +228,12 @@ def _numbered(field: pa.Field, ids: Iterator[int]) -> pa.Field:
 
 
 def _shape(described: Schema | IcebergType) -> Any:
-    """Names and types, which compare equal whatever their ids and comments."""
+    """Return names and types alone, which compare equal whatever their ids and comments."""
     return schema_to_pyarrow(described, include_field_ids=False)
 
 
 def _keys_of(metadata: TableMetadata) -> list[str | None]:
-    """None stands for a partition that is not a column's own value."""
+    """Return the partition keys, with None for one that is not a column's own value."""
     schema = metadata.schema()
     return [
         schema.find_column_name(field.source_id) if field.transform == IdentityTransform() else None

@@ -1,11 +1,16 @@
 """The output folder: what may be replaced, what is already done, and when it is complete."""
 
+import json
 import os
+from base64 import b64encode
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack, suppress
-from typing import Any, TypeAlias
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import NamedTuple
 from uuid import uuid4
 
+import polars as pl
 import pyarrow as pa
 
 from streamscale.base import storage
@@ -22,10 +27,20 @@ from streamscale.base.storage import (
     sync_folder,
 )
 from streamscale.errors import StreamscaleError, WriteError, listing
-from streamscale.io.claims import LOCK, beside, claiming, has_siblings
-from streamscale.io.parquet.write import Compression, ParquetFiles, WrittenFile, note_on_keys
+from streamscale.io.claims import LOCK, beside, claiming, displaced, has_siblings
+from streamscale.io.parquet.read import FOOTER_KEY, NARROW_KEYS
+from streamscale.io.parquet.write import Compression, Defer, creating, encode
 from streamscale.io.reading import Reading
-from streamscale.io.writer.origins import Comparison, begins_with, read_stamps, source_mark
+from streamscale.io.source import Source
+from streamscale.io.spark.types import footer_for, without_notes
+from streamscale.io.writer.resume import (
+    Stamps,
+    begins_with,
+    finished_parts,
+    origin_of,
+    read_stamps,
+    source_mark,
+)
 from streamscale.io.writer.sink import (
     Mode,
     Part,
@@ -33,17 +48,18 @@ from streamscale.io.writer.sink import (
     Tokens,
     check_destination,
     check_free,
-    check_no_file_inside,
+    check_outside,
 )
 
-Stamps: TypeAlias = dict[str, dict[str, Any]]
-
 SUCCESS = "_SUCCESS"
-_OTHERWISE = "write to another folder, or replace this one with mode='overwrite' (--overwrite)."
 
 
 class ParquetFolder:
-    """The sink that is a folder of Parquet files. `_SUCCESS` is the last thing to appear."""
+    """The sink that is a folder of Parquet files. `_SUCCESS` is the last thing to appear.
+
+    The job holds a claim on the folder from start to end. A new output, or a resumed one, is
+    written in place. One that replaces another is *staged* in a hidden folder, and then swapped in.
+    """
 
     def __init__(
         self, place: Location, mode: Mode, compression: str | None, reading: Reading
@@ -54,23 +70,22 @@ class ParquetFolder:
     def begin(
         self, schema: pa.Schema, parts: Sequence[Part], tokens: Tokens
     ) -> tuple[PartWriter, set[str]]:
-        sources = self.source.places
-        check_destination(self.place, self.mode, sources)
-        if self.source.has_files:
-            check_no_file_inside(self.place, [file.entry.location for file in self.source.files])
+        check_destination(self.place, self.mode, self.source.places)
+        check_outside(self.place, self.source)
         self.place = self.place.real
         with ExitStack() as stack, self.place.reporting(WriteError, "write to"):
             self.claim = stack.enter_context(claiming(self.place))
-            self._survey(tokens)
+            self._list_existing(parts, tokens)
             if self._evict_earlier_jobs():  # Their workers may have added files until now.
-                self._survey(tokens)
+                self._list_existing(parts, tokens)
             # A stream starts again, and only its rows can show that it is the same stream.
             self.is_restart = self.mode == "resume" and not parts
             self.is_staged = (self.mode == "overwrite" or self.is_restart) and bool(self.found)
             job = uuid4().hex
             folder = self._staging() / job if self.is_staged else self.place
             permit = folder / f".{job}{UNFINISHED}"
-            stamp = self.stamp | note_on_keys(self.source, schema)
+            stamp = {"format": 2, "job": tokens.current, "source": source_mark(self.source)}
+            stamp |= _note_on_keys(self.source, schema)
             self.files = ParquetFiles(folder, permit, schema, stamp, self.options)
             self.is_new = not folder.fs.exists(folder.path)
             self.holding = stack.pop_all()
@@ -81,13 +96,16 @@ class ParquetFolder:
                 permit.make_parent()
                 permit.fs.touch(permit.path)
             self.executor.check_visible(folder)
-            self.done = self._finished(parts)
+            is_unchanged = 0 < len(self.done) == len(parts) == len(self.found)
+            if not is_unchanged and not self.is_staged:
+                with self.place.reporting(WriteError, "write to"):
+                    self._remove(self.found.keys() - self.done)
         except BaseException as error:
             self.abort(error)
             raise
         return self.files, self.done
 
-    def commit(self, records: Sequence[WrittenFile]) -> None:
+    def commit(self, records: Sequence["WrittenFile"]) -> None:
         place, folder = self.place, self.files.folder
         with self.holding, place.reporting(WriteError, "write to"):
             try:
@@ -124,47 +142,16 @@ class ParquetFolder:
                     "mode='resume' (--resume) goes on from there."
                 )
 
-    def _survey(self, tokens: Tokens) -> None:
-        """Find what is there, and refuse what may not be replaced. Changes nothing."""
+    def _list_existing(self, parts: Sequence[Part], tokens: Tokens) -> None:
+        """Find what is there and what is done, and refuse what may not be replaced."""
         place = self.place
         check_free(place, self.mode)
-        self.stamp: dict[str, object] = {
-            "format": 2,
-            "job": tokens.current,
-            "source": source_mark(self.source),
-        }
-        self.found = {} if self.mode == "error" else self._stamps(self.place)
-        # Version 1 marked no format, and named a job in a way that cannot be reproduced.
-        jobs = {stamp.get("job") for stamp in self.found.values() if "format" in stamp}
-        self.outdated = {n for n, stamp in self.found.items() if stamp.get("job") != tokens.current}
-        if self.mode == "resume" and not jobs <= {*tokens}:
-            raise WriteError(
-                f"{place} was written by another scaler or with other options, so it cannot be "
-                "resumed. Replace it with mode='overwrite' (--overwrite)."
-            )
-
-    def _finished(self, parts: Sequence[Part]) -> set[str]:
-        """The parts that need no writing. On resuming, removes all that is out of date."""
-        done = self._up_to_date(parts) if self.mode == "resume" else set()
-        is_unchanged = bool(done) and len(done) == len(parts) == len(self.found)
-        if not is_unchanged and not self.is_staged:
-            with self.place.reporting(WriteError, "write to"):
-                self._remove(self.found.keys() - done)
-        return done
-
-    def _up_to_date(self, parts: Sequence[Part]) -> set[str]:
-        """Refuses a resume that would delete rows which this source cannot give again."""
-        comparison = Comparison(self.source, parts, self.found, self.executor)
-        foreign = comparison.foreign()
-        if not parts and SUCCESS in files_in(self.place):  # A finished stream has nothing to add.
-            foreign = list(self.found)
-        if foreign:
-            raise WriteError(
-                f"{self.place} holds {listing(foreign, most=3)}, made from files that are not in "
-                "this source, and resuming would delete those rows. Resume with a source that "
-                f"holds both the old files and the new, {_OTHERWISE}"
-            )
-        return comparison.up_to_date() - self.outdated
+        self.found = {} if self.mode == "error" else self._stamps(place)
+        self.done: set[str] = set()
+        if self.mode == "resume":
+            is_complete = not parts and SUCCESS in files_in(place)  # It matters only for a stream.
+            given = self.found, self.source, parts, tokens, self.executor
+            self.done = finished_parts(place, *given, is_complete=is_complete)
 
     def _stamps(self, folder: Location) -> Stamps:
         with folder.reporting(WriteError, "list"):
@@ -174,10 +161,9 @@ class ParquetFolder:
                 f"{folder} is a Delta table. To write a new version of it, pass ss.delta(path), or "
                 "delta:PATH on the command line."
             )
-        files = [(folder / name, size) for name, size in sizes.items()]
-        found = self.executor.near(len(files)).map(read_stamps, files)
-        stamps = dict(zip(sizes, found, strict=True))
-        if foreign := [name for name, stamp in stamps.items() if stamp is None]:
+        files = {name: (folder / name, size) for name, size in sizes.items()}
+        stamps = read_stamps(files, self.executor)
+        if foreign := [name for name in sizes if name not in stamps]:
             raise WriteError(
                 f"{folder} holds files that streamscale did not write, or that are damaged: "
                 f"{listing(foreign, most=3)}. Nothing was changed. Choose another folder, or "
@@ -186,7 +172,7 @@ class ParquetFolder:
         return stamps
 
     def _staging(self) -> Location:
-        """Beside the output, where its readers do not look; inside it if it has no siblings."""
+        """Return the staging folder. It is beside the output if it can be, and else inside it."""
         place = self.place
         return beside(place, UNFINISHED) if has_siblings(place) else place / f".new{UNFINISHED}"
 
@@ -207,7 +193,7 @@ class ParquetFolder:
             _tidy(self.place)
         return had_litter
 
-    def _check_whole(self, records: Sequence[WrittenFile]) -> None:
+    def _check_whole(self, records: Sequence["WrittenFile"]) -> None:
         self.claim.confirm()
         self.files.check_permit()
         expected = self.done | {record.name for record in records}
@@ -234,7 +220,8 @@ class ParquetFolder:
                 raise WriteError(
                     f"{self.place / name} holds rows that this source did not give in the same "
                     "order, so nothing was changed. Resume with the source that was being "
-                    f"written, {_OTHERWISE}"
+                    "written, write to another folder, or replace this one with mode='overwrite' "
+                    "(--overwrite)."
                 )
 
     def _mark_complete(self, folder: Location) -> None:
@@ -244,7 +231,7 @@ class ParquetFolder:
             storage.sync([folder.path])
 
     def _remove(self, names: Iterable[str]) -> None:
-        """Files of the output, which stops being complete before any of them goes."""
+        """Remove files of the output, after `_SUCCESS`, so that it never looks complete."""
         for name in (SUCCESS, *names):
             self.claim.confirm()
             remove(self.place, [name])
@@ -264,6 +251,67 @@ class ParquetFolder:
             bring(staged / name, place / name)
         sync_folder(place)
         self._mark_complete(place)
+
+
+class WrittenFile(NamedTuple):
+    name: str
+    rows: int
+
+
+@dataclass(frozen=True, eq=False)
+class ParquetFiles:
+    """A folder's writer. Workers can outlive their job, so it stops once `permit` is removed."""
+
+    folder: Location
+    permit: Location
+    schema: pa.Schema
+    stamp: dict[str, object]
+    compression: Compression
+
+    def write(
+        self, part: Part, tables: Iterable[pa.Table], defer: Defer | None = None
+    ) -> WrittenFile:
+        self.check_permit()
+        with creating(self.folder / part.name, defer, self.check_permit) as file:
+            coded, notes = map(self._with_one_dictionary, tables), partial(self._footer, part)
+            footer = encode(file, coded, self.schema, self.compression, notes)
+        return WrittenFile(part.name, footer.num_rows)
+
+    def check_permit(self) -> None:
+        with self.folder.reporting(WriteError, "write to"):
+            try:
+                self.permit.fs.cat_file(self.permit.path)  # `exists` may answer from a cache.
+            except FileNotFoundError:
+                raise displaced(self.folder) from None
+
+    def _with_one_dictionary(self, table: pa.Table) -> pa.Table:
+        """Unify each column's dictionaries. At a second one, PyArrow would write plain text."""
+        if table.schema.equals(self.schema):
+            return table
+        for place, (column, declared) in enumerate(zip(table.columns, self.schema, strict=True)):
+            is_coded = column.type != declared.type
+            if is_coded and column.num_chunks > 1:
+                table = table.set_column(place, table.field(place), column.unify_dictionaries())
+        return table
+
+    def _footer(self, part: Part) -> dict[bytes, str | bytes]:
+        # Readers reject side files, so what resuming needs goes in each file's own footer.
+        return {FOOTER_KEY: json.dumps(self.stamp | origin_of(part)), **self._schema_notes}
+
+    @cached_property
+    def _schema_notes(self) -> dict[bytes, str | bytes]:
+        return {
+            # Text that passed through as dictionary codes is declared as the text that it was.
+            b"ARROW:schema": b64encode(without_notes(self.schema).serialize().to_pybytes()),
+            **footer_for(self.schema),
+        }
+
+
+def _note_on_keys(source: Source, written: pa.Schema) -> dict[str, object]:
+    """Return the stamp's note of the 32-bit keys, since a folder's name does not tell a width."""
+    in_folders = [key for key in source.partition_keys if key not in written.names]
+    narrow = [key for key in in_folders if source.schema[key] == pl.Int32]
+    return {NARROW_KEYS: narrow} if narrow else {}
 
 
 def _tidy(folder: Location) -> bool:

@@ -1,9 +1,11 @@
 """Which rows go to which output file."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, replace
 from hashlib import sha256
 from itertools import count
+from typing import Self
 from uuid import uuid4
 
 import polars as pl
@@ -14,18 +16,31 @@ from streamscale.errors import DataError, WriteError, listing
 from streamscale.io.lake import hive
 from streamscale.io.lake.files import File
 from streamscale.io.lake.listing import stem
-from streamscale.io.source import HeldPiece, Source
+from streamscale.io.projection import Projection
+from streamscale.io.source import HeldPiece, Piece, Source
 from streamscale.io.spark.types import zoned
-from streamscale.io.writer.origins import outline
-from streamscale.io.writer.parts import Assignment
-from streamscale.io.writer.projection import Projection
+from streamscale.io.writer.resume import outline
 from streamscale.io.writer.sink import Part
 from streamscale.runtime.tuning import TUNING, even_size
 
 _LONGEST_STEM = 200  # In bytes. File systems allow a name of 255, ending included.
 
 
+@dataclass(frozen=True, eq=False)
+class Assignment:
+    """One task: a piece that becomes one part or, with `part_rows`, parts of that length."""
+
+    piece: Piece
+    parts: tuple[Part, ...]
+    part_rows: int | None = None
+
+    def without(self, done: Collection[str]) -> Self:
+        return replace(self, parts=tuple(part for part in self.parts if part.name not in done))
+
+
 class Layout:
+    """The names, schema and rows of a folder's parts. They mirror the source's files, if any."""
+
     def __init__(self, source: Source, projection: Projection) -> None:
         self.source, self.projection = source, projection
         self.cells = projection.cells(source)
@@ -34,24 +49,32 @@ class Layout:
         self.held_rows = max(TUNING.held_cells // self.cells, TUNING.fewest_rows)
         if len(projection.reads) > TUNING.many_columns:
             self.batch_rows = self.held_rows
-        files = source.files
-        hidden = source.hidden_cells(projection.reads)
-        self._stored_cells = self.cells - hidden
-        self._keys = [hive.parse(file.entry.name) for file in files]
+        self._stored_cells = self.cells - source.hidden_cells(projection.reads)
+        self._keys = [hive.parse(file.entry.name) for file in source.files]
         self._is_table = source.table is not None
-        self.folder_keys = self._keys_in_folders(files)
+        self.folder_keys = self._keys_in_folders(source.files)
         self.schema = self._file_schema()
-        # After the sizes are settled, so that no file's name depends on it.
+        # This comes after the sizes are settled, so that no file's name depends on it.
         self.source = source.keeping_codes(projection.looked_up, "looked up")
         self._planned = self._of_lake(self.source) if self.source.has_files else []
 
     @property
     def parts(self) -> list[Part]:
-        """Those that are known before any reading: all of a lake's, and none of a stream's."""
+        """The parts that are known before any reading: all of a lake's, and none of a stream's."""
         return [part for assignment in self._planned for part in assignment.parts]
 
     def assignments(self) -> Iterator[Assignment]:
         return iter(self._planned) if self._planned else self._of_stream()
+
+    def task_bytes(self) -> int:
+        """Estimate a task's memory: what it reads, and a batch as it is transformed and encoded."""
+        source = self.source
+        rows = min(self.batch_rows, source.rows or self.batch_rows)
+        total = source.reading_bytes(self.projection.reads, rows)
+        # A stream's parts wait in memory, and so do those of a row group that is cut into several.
+        if not self.parts or any(part.number for part in self.parts):
+            total += 16 * self.cells * min(self.held_rows, source.rows or self.held_rows)
+        return total + self.projection.working_bytes(source, rows)
 
     def _keys_in_folders(self, files: Sequence[File]) -> list[str]:
         # Readers refuse folders of uneven depth, so a key that some lack moves into the files.
@@ -61,14 +84,14 @@ class Layout:
         return [key for key in shared if not self._is_table or self._reads_back(key, files)]
 
     def _reads_back(self, key: str, files: Sequence[File]) -> bool:
-        """Whether readers would take from the folders' names just what the table's log says."""
+        """Return whether readers would take from the folders' names what the table's log says."""
         if key not in self.source.partition_keys:
             return False
         logged = pl.Series([file.keys[key] for file in files], dtype=self.source.schema[key])
         return hive.spells([keys[key] for keys in self._keys], logged)
 
     def _file_schema(self) -> pa.Schema:
-        """Partition keys live in folder names alone, which is where all readers look first."""
+        """Return the schema without partition keys, which all readers take from folder names."""
         made = {column.name for column in self.projection.forward.outputs}
         if clashes := [key for key in self.folder_keys if key in made]:
             raise DataError(
@@ -102,7 +125,7 @@ class Layout:
         return planned
 
     def _choices(self, lake: Source) -> list[str]:
-        """For each file, what decides its rows besides the filter's text, which the token holds."""
+        """Return what decides each file's rows, besides the filter's text in the token."""
         where = self.projection.where
         if where is None or where.is_steady or not lake.files:
             return [""] * len(lake.files)
@@ -111,9 +134,10 @@ class Layout:
         return [f" {left}" if isinstance(left, bool) else f" {left}{job}" for left in remainders]
 
     def _stem(self, name: str, keys: dict[str, str | None]) -> str:
-        """The input's own folders, but `key=value` becomes `key-value` if it is no folder key.
+        """Return an input's output path, with no ending.
 
-        A table's other folders become part of the file's name, since Spark would not look in them.
+        It keeps the input's folders, but `key=value` becomes `key-value` if it is no folder key. A
+        table's other folders go into the file's name, since Spark would not look in them.
         """
         *folders, file = stem(name).split("/")
         if list(keys) != self.folder_keys or self._is_table:
@@ -126,7 +150,7 @@ class Layout:
         return "/".join([*folders, file.lstrip("._") or "part"])
 
     def _of_file(self, file: File, name: str, form: str, lake: Source) -> Iterator[Assignment]:
-        """`form` stands for the schema and the choice of rows."""
+        """Yield a file's assignments. `form` identifies the schema and the choice of rows."""
         most = TUNING.file_cells // self._stored_cells or 1
         origin = f"{outline(file)} {form}"
         if lake.table is not None:  # The same file gives other values once columns swap names.
@@ -155,6 +179,16 @@ class Layout:
         if number < 0:  # An empty lake still has a schema.
             nothing = HeldPiece(empty_table(self.source.arrow_schema))
             yield Assignment(nothing, (Part("part-000000.parquet"),))
+
+
+class TableLayout(Layout):
+    """The layout of a table. Its log holds the keys, so names need not, and parts keep them all."""
+
+    def _keys_in_folders(self, files: Sequence[File]) -> list[str]:
+        return []
+
+    def _stem(self, name: str, keys: dict[str, str | None]) -> str:
+        return sha256(name.encode(errors="surrogateescape")).hexdigest()[:16]
 
 
 def _joined(folders: list[str], file: str) -> str:

@@ -1,4 +1,7 @@
-"""What every sink is: somewhere that takes parts one by one, and then commits them together."""
+"""The interface of a sink, which takes parts one by one and commits them together.
+
+The checks of a destination that all sinks share are here too.
+"""
 
 import os
 from collections.abc import Iterable, Sequence
@@ -11,11 +14,16 @@ from streamscale.base.storage import Location, holds_files
 from streamscale.errors import UsageError, WriteError, suggest
 from streamscale.io.lake.files import File
 from streamscale.io.lake.listing import format_by_name
+from streamscale.io.parquet.write import Defer
 from streamscale.io.source import Source
+
+Mode: TypeAlias = Literal["error", "overwrite", "resume"]
+
+_MODES = ("error", "overwrite", "resume")
 
 
 class Tokens(NamedTuple):
-    """Names for a job. A resume refuses the parts of any other job.
+    """The hashes that identify a job. A resume refuses the parts of any other job.
 
     `outdated` names the same job with served values of a target in place of out-of-fold ones. Its
     parts hold a leak, and are written again.
@@ -27,9 +35,9 @@ class Tokens(NamedTuple):
 
 @dataclass(frozen=True)
 class Part:
-    """An output file. `version` changes when its content would; `number` is within a piece.
+    """An output file. `version` changes when its content would. `number` counts within a piece.
 
-    `file` is the input, and `is_first` says whether this part begins it.
+    `file` is the input, `input` is its name, and `is_first` says whether this part begins it.
     """
 
     name: str
@@ -43,34 +51,34 @@ class Part:
 class PartWriter(Protocol):
     """The side of a sink that is sent to threads or workers."""
 
-    def write(self, part: Part, tables: Iterable[pa.Table]) -> Any:
-        """Gives what `commit` needs to know of the part. Writing one twice must do no harm."""
+    def write(self, part: Part, tables: Iterable[pa.Table], defer: Defer | None = None) -> Any:
+        """Write a part, and return what `commit` needs to know of it.
+
+        Writing one twice must do no harm. `defer` can finish the file on another thread.
+        """
 
 
 class Sink(Protocol):
+    """A destination. After `begin` comes either `commit` or `abort`."""
+
     @property
     def options(self) -> Sequence[object]:
-        """Those that change what is written, and so belong in the token."""
+        """The options that change what is written, and so belong in the token."""
 
     def begin(
         self, schema: pa.Schema, parts: Sequence[Part], tokens: Tokens
     ) -> tuple[PartWriter, set[str]]:
-        """A writer, and the names of the parts already finished. Tidies up itself if it fails."""
+        """Return a writer and the names of the finished parts. On failure, tidy up first."""
 
     def commit(self, records: Sequence[Any]) -> None:
-        """`records` are what the writer gave, in the order of the parts."""
+        """Publish the output. `records` are what the writer returned, in the parts' order."""
 
     def abort(self, error: BaseException) -> None:
         """Tidy up after a failure, and perhaps add a note on how to go on."""
 
 
-Mode: TypeAlias = Literal["error", "overwrite", "resume"]
-
-_MODES = ("error", "overwrite", "resume")
-
-
 def check_destination(place: Location, mode: Mode, sources: Sequence[Location]) -> None:
-    """The refusals that need no look at the data, so that they can come before a long fit."""
+    """Make the checks of a folder that need no data, so that they can come before a long fit."""
     check_mode(mode)
     if format_by_name(place.name) in ("csv", "ipc"):
         raise UsageError(
@@ -95,9 +103,14 @@ def check_disjoint(place: Location, sources: Sequence[Location]) -> None:
 
 
 def check_outside(place: Location, source: Source) -> None:
-    if source.has_files:
-        check_disjoint(place, source.places)
-        check_no_file_inside(place, [file.entry.location for file in source.files])
+    """Refuse a destination that overlaps the source, even by way of a link or a glob."""
+    check_disjoint(place, source.places)
+    files = [file.entry.location for file in source.files]
+    paths = (file.path if file.remote else os.path.realpath(file.path) for file in files)
+    if any(place.holds(files[0].at(folder)) for folder in set(map(os.path.dirname, paths))):
+        raise WriteError(
+            f"The destination {place} holds files of the source. Choose another folder."
+        )
 
 
 def check_free(place: Location, mode: Mode) -> None:
@@ -109,12 +122,3 @@ def check_free(place: Location, mode: Mode) -> None:
                 f"The destination {place} already exists. Choose another, replace it with "
                 "mode='overwrite' (--overwrite), or finish it with mode='resume' (--resume)."
             )
-
-
-def check_no_file_inside(place: Location, files: Sequence[Location]) -> None:
-    """Links and globs can lead into the destination by other routes than the source's name."""
-    paths = (file.path if file.remote else os.path.realpath(file.path) for file in files)
-    if any(place.holds(files[0].at(folder)) for folder in set(map(os.path.dirname, paths))):
-        raise WriteError(
-            f"The destination {place} holds files of the source. Choose another folder."
-        )

@@ -9,7 +9,7 @@ from deltalake import TableFeatures, write_deltalake
 from distributed import Client, LocalCluster
 
 import streamscale as ss
-from streamscale.io.tables.write import TableFiles, TableSink
+from streamscale.io.writer.table import TableFiles, TableSink
 from tests.io.tables.support import (
     MOMENT,
     OTHER,
@@ -119,10 +119,10 @@ def test_a_failure_leaves_the_old_table_and_no_files(table, days, monkeypatch):
     SCALER.write(lake, table.handle)
     write = TableFiles.write
 
-    def failing(self, part, tables):
+    def failing(self, part, *more):
         if part.input.startswith("day=3"):
             raise KeyboardInterrupt
-        return write(self, part, tables)
+        return write(self, part, *more)
 
     monkeypatch.setattr(TableFiles, "write", failing)
     with pytest.raises(KeyboardInterrupt):

@@ -6,9 +6,7 @@ import polars as pl
 import pytest
 
 import streamscale as ss
-from streamscale.io.parquet import write as parquet
-from streamscale.io.tables import write as files
-from streamscale.io.writer import origins
+from streamscale.io.writer import folder, resume, table
 from tests.io.tables.support import SCALER, rows
 from tests.support import contents, put, set_tuning
 
@@ -23,19 +21,19 @@ def ids(out):
     return sorted(ss.scan(out).collect()["id"])
 
 
-def month(folder, start, names):
+def month(path, start, names):
     for number, name in enumerate(names):
-        put(folder / f"{name}.parquet", rows(start + 3 * number))
-    return folder
+        put(path / f"{name}.parquet", rows(start + 3 * number))
+    return path
 
 
 def as_the_last_release(patch):
     """It did not record where each input lay."""
 
     def origin_of(part):
-        return {key: value for key, value in origins.origin_of(part).items() if key != "place"}
+        return {key: value for key, value in resume.origin_of(part).items() if key != "place"}
 
-    for module in (parquet, files):
+    for module in (folder, table):
         patch.setattr(module, "origin_of", origin_of)
 
 
@@ -66,8 +64,8 @@ def test_a_link_that_is_pointed_at_another_month(out, tmp_path):
 
 def test_one_shared_file_does_not_make_two_months_one_lake(out, tmp_path):
     january, february = (month(tmp_path / str(start), start, "ab") for start in (0, 100))
-    for folder in (january, february):
-        put(folder / "constant.parquet", rows(50, 1))
+    for path in (january, february):
+        put(path / "constant.parquet", rows(50, 1))
     SCALER.write(january, out)
     with pytest.raises(ss.WriteError, match="delete"):
         SCALER.write(february, out, mode="resume")

@@ -5,8 +5,8 @@ import pyarrow as pa
 import pytest
 
 import streamscale as ss
+from streamscale.io import writer
 from streamscale.io.reading import Access
-from streamscale.io.writer import run as sinks
 from tests.support import put, sample
 
 SCALER = ss.fit(sample(), [ss.Standard("x"), ss.OneHot("city", unknown="error")])
@@ -19,7 +19,7 @@ class InMemory:
     def begin(self, schema, parts, tokens):
         return self, {parts[0].name}
 
-    def write(self, part, tables):
+    def write(self, part, tables, defer):
         return pa.concat_tables(tables)
 
     def commit(self, records):
@@ -31,11 +31,11 @@ class InMemory:
 
 def write_to(sink, lake):
     with Access().open(lake, {}) as reading:
-        return sinks.write_to(sink, SCALER._plan, reading, columns=None, inverse=False)
+        return writer.write_to(sink, SCALER._plan, reading, columns=None, inverse=False)
 
 
 def test_a_sink_commits_the_records_of_its_unfinished_parts_in_order(lake):
-    assert write_to(sink := InMemory(), lake) == sinks.Written(files=3, skipped=1, rows=1500)
+    assert write_to(sink := InMemory(), lake) == writer.Written(files=3, skipped=1, rows=1500)
     assert sink.committed.equals(SCALER.transform(sample()[500:])) and sink.error is None
 
 

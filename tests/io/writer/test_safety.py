@@ -13,12 +13,12 @@ from fsspec.implementations.arrow import ArrowFSWrapper
 from pyarrow.fs import LocalFileSystem
 
 import streamscale as ss
-from streamscale.base import storage as disk
+from streamscale.base import storage
 from streamscale.base.storage import Location
 from streamscale.io import claims
 from streamscale.io.reading import Access
 from streamscale.io.writer.folder import ParquetFolder
-from streamscale.io.writer.sink import Part
+from streamscale.io.writer.sink import Part, Tokens
 from tests.support import contents, put, read, sample
 
 ROWS = sample(40)
@@ -52,7 +52,7 @@ def store(request, tmp_path):
 def begin(url, options, mode):
     with Access().open(ROWS, {}) as reading:
         sink = ParquetFolder(Location.of(url, options), mode, "zstd", reading)
-        return sink, sink.begin(TABLE.schema, [], "job", list)[0]
+        return sink, sink.begin(TABLE.schema, [], Tokens("job", "job"))[0]
 
 
 def fall_silent(sink, monkeypatch):
@@ -193,7 +193,7 @@ def test_an_overwrite_swaps_as_well_as_the_system_can(lake, tmp_path, monkeypatc
     if way == "exchange":
         monkeypatch.setattr(os, "rename", lambda *_: pytest.fail("There was no lake for a moment."))
     elif way == "two renames":
-        monkeypatch.setattr(disk, "exchange", lambda *_: False)
+        monkeypatch.setattr(storage, "exchange", lambda *_: False)
     else:
         monkeypatch.setattr(os.path, "ismount", lambda _: True)
     THEIRS.write(ROWS, out, mode="overwrite")

@@ -1,7 +1,7 @@
-"""Which rows and columns of a source go out, and what becomes of them."""
+"""Filtering and transforming a source's batches, which `write`, `batches` and pipes all share."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Self
 
 import polars as pl
@@ -12,7 +12,7 @@ from streamscale.backends.plan import Plan
 from streamscale.base.arrow import empty_table, filtered, to_polars
 from streamscale.base.columns import require
 from streamscale.base.options import expand
-from streamscale.errors import UsageError, listing
+from streamscale.errors import UsageError, counted, listing, warn
 from streamscale.graph import Graph, Lookup
 from streamscale.io.filter import Where
 from streamscale.io.schemas import conform
@@ -20,11 +20,12 @@ from streamscale.io.source import Source
 from streamscale.io.spark.types import zoned
 
 _WORKING_CELLS = 12  # For each row, in a kernel that looks up a category or a group.
+_NOTABLE_SHARE = 0.01  # Fewer unseen categories than this get no warning.
 
 
 @dataclass(frozen=True, eq=False)
 class Projection:
-    """`reads` are the source's columns that it takes; `schema` is what comes out.
+    """A function that filters and transforms a table of the columns `reads`, to give `schema`.
 
     `forward` is the graph that `plan` runs, or that it undoes.
     """
@@ -46,7 +47,7 @@ class Projection:
         *,
         inverse: bool,
     ) -> Self:
-        """`columns` are named as they were before the transform."""
+        """Bind a plan to a source. `columns` are named as they were before the transform."""
         names = source.schema.names()
         chosen = (
             None if columns is None else chosen_columns(columns, plan.graph, names, inverse=inverse)
@@ -67,7 +68,7 @@ class Projection:
         made = plan.table(empty_table(pa.schema(map(source.arrow_schema.field, reads)))).schema
         if chosen is not None:
             outputs = chosen if inverse else chosen | {column.name for column in forward.outputs}
-            made = pa.schema([field for field in made if field.name in outputs])
+            made = pa.schema([x for x in made if x.name in outputs])
         return cls(plan, forward, where, filtered_by, reads, made)
 
     @property
@@ -85,7 +86,7 @@ class Projection:
         return replaced - set(self.filtered_by)
 
     def narrowed(self, outputs: Sequence[str], source: Source) -> Self:
-        """Just these outputs, with untouched columns in whatever type `source` gives them."""
+        """Keep just these outputs, with untouched columns in whatever type `source` gives them."""
         untouched, stored = self.untouched, source.arrow_schema
         fields = [zoned((stored if n in untouched else self.schema).field(n)) for n in outputs]
         # A partition key that files hold too is still read, to check it against their folders.
@@ -94,20 +95,20 @@ class Projection:
         return replace(self, reads=reads, schema=pa.schema(fields))
 
     def cells(self, source: Source) -> int:
-        """The size of a row on its way in or on its way out, where indicators take a byte each."""
+        """Return the size of a row on its way in or out, where indicators take a byte each."""
         added = max(len(self.schema) - len(self.reads), 0)
         indicators = min(added, self.schema.types.count(pa.uint8()))
         return source.row_cells(self.reads) + added - indicators + indicators // 4
 
     def working_bytes(self, source: Source, rows: int) -> int:
-        """Of a batch that is being transformed."""
+        """Estimate the memory that it takes to transform a batch."""
         return 8 * rows * (2 * self.cells(source) + _WORKING_CELLS)
 
     def __call__(self, table: pa.Table, unknown: UnknownLog | None = None) -> pa.Table:
         return self.transformed(self.kept(table), unknown)
 
     def kept(self, table: pa.Table) -> pa.Table:
-        """The rows that pass the filter."""
+        """Return the rows that pass the filter."""
         if self.where is None:
             return table
         mask = self.where.mask(to_polars(table.select(self.filtered_by)))
@@ -120,6 +121,7 @@ class Projection:
 def chosen_columns(
     columns: Sequence[str], graph: Graph, names: list[str], *, inverse: bool = False
 ) -> set[str]:
+    """Return the names that the option `columns` picks. A step's output is refused."""
     schema = pl.Schema(dict.fromkeys([*names, *graph.places] if inverse else names, pl.Null()))
     wanted = {item for item in columns if isinstance(item, str)}
     for column in graph.outputs:
@@ -132,3 +134,38 @@ def chosen_columns(
     if not chosen:
         raise UsageError("columns matches no column. Leave it out to keep them all.")
     return chosen
+
+
+@dataclass(frozen=True)
+class Unseen:
+    """Counts of the categories and groups that the fit never saw, for a warning.
+
+    `strangers` gives, for some group keys, the first file in which most groups were new.
+    """
+
+    counts: UnknownLog = field(default_factory=UnknownLog)
+    strangers: dict[tuple[str, ...], str] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, counts: UnknownLog, rows: int, file: str | None) -> Self:
+        mostly = [keys for (_, keys), count in counts.items() if keys and count > rows / 2]
+        return cls(counts, dict.fromkeys(mostly, file) if file else {})
+
+    def __add__(self, later: Self) -> Self:
+        return type(self)(self.counts + later.counts, later.strangers | self.strangers)
+
+    def tell(self, rows: int) -> None:
+        overall = self.of(self.counts, rows, "the data").strangers
+        for keys, place in (overall | self.strangers).items():
+            warn(
+                f"Most rows of {place} have values of {listing(keys)} that the fit never saw, so "
+                "they got the overall parameters. Check their spelling and type, or update the "
+                "scaler."
+            )
+        for (column, keys), count in self.counts.items():
+            if not keys and count >= _NOTABLE_SHARE * rows > 0:
+                warn(
+                    f"{count / rows:.1%} of the values in {column!r} ({counted(count, 'row')}) are "
+                    "categories that the fit never saw. Check their spelling and type, or update "
+                    "the scaler."
+                )

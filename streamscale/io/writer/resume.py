@@ -1,4 +1,7 @@
-"""What an output file records of its input, and whether that input is still the same."""
+"""Resuming a write: what each part records of its origin, and which parts are still up to date.
+
+A part's *stamp* is a JSON note in its Parquet footer. It names the job, the source and the input.
+"""
 
 import json
 from collections.abc import Iterable, Mapping, Sequence
@@ -11,26 +14,64 @@ from xxhash import xxh3_128
 
 from streamscale.base.arrow import to_polars
 from streamscale.base.storage import Location
-from streamscale.errors import SourceError
+from streamscale.errors import SourceError, WriteError, listing
 from streamscale.io.lake.files import File, Identity
 from streamscale.io.parquet.read import FOOTER_KEY, read_tail
 from streamscale.io.source import Source, recut
-from streamscale.io.writer.sink import Part
+from streamscale.io.writer.sink import Part, Tokens
 from streamscale.runtime.executor import Executor
 from streamscale.runtime.tuning import TUNING
 
 Stamps: TypeAlias = Mapping[str, Mapping[str, Any]]  # These go by the names of their parts.
 
+REPLACE = "Replace it with mode='overwrite' (--overwrite)."
+
+
+def finished_parts(
+    destination: object,
+    found: Stamps,
+    source: Source,
+    parts: Sequence[Part],
+    tokens: Tokens,
+    executor: Executor,
+    *,
+    is_complete: bool,
+) -> set[str]:
+    """Return the names of the `parts` that a destination, which holds `found`, has up to date.
+
+    A resume is refused if it would mix two scales, or delete rows that the source cannot give
+    again. `is_complete` says whether the last write was committed.
+    """
+    # Version 1's stamps have neither key. Their tokens cannot be reproduced, so they are redone.
+    jobs = {stamp.get("job") for stamp in found.values() if "format" in stamp or "part" in stamp}
+    if not jobs <= {*tokens}:
+        raise WriteError(
+            f"Cannot resume {destination}: it was written by another scaler or with other options, "
+            f"and its rows would be on two scales. {REPLACE}"
+        )
+    comparison = _Comparison(source, parts, found, executor)
+    # A source without files can only start again, so it has nothing to add to a complete output.
+    if foreign := list(found) if is_complete and not parts else comparison.foreign():
+        inputs = list(dict.fromkeys(found[name].get("input") or name for name in foreign))
+        raise WriteError(
+            f"Cannot resume {destination}: it holds rows from another source "
+            f"({listing(inputs, most=3)}). They are not in this source, so resuming would delete "
+            f"them. To add rows, resume with a source that holds both the old files and the new. "
+            f"{REPLACE}"
+        )
+    return {name for name in comparison.up_to_date() if found[name].get("job") == tokens.current}
+
 
 def outline(file: File) -> str:
-    """The start of each of its parts' versions."""
+    """Return a file's size and fingerprint, with which each of its parts' versions begins."""
     return f"{file.entry.size} {file.footer.fingerprint}"
 
 
 def origin_of(part: Part) -> dict[str, str | None]:
-    """A copy has another revision, so a file's first part also keeps a hash of it.
+    """Return what a part's stamp says of its input.
 
-    An ETag needs none, which spares a download of the columns that are not written.
+    A copy of a file has another revision, so its first part also keeps a hash of it. An ETag needs
+    none, which spares a download of the columns that are not written.
     """
     origin = {"input": part.input, "version": part.version}
     if (file := part.file) is None:
@@ -43,7 +84,7 @@ def origin_of(part: Part) -> dict[str, str | None]:
     return origin
 
 
-class Comparison:
+class _Comparison:
     """The parts that a destination holds, beside the files that the source has now."""
 
     def __init__(
@@ -51,12 +92,14 @@ class Comparison:
     ) -> None:
         self._parts, self._found, self._marks = parts, found, _source_marks(source)
         self._files = {part.input: part.file for part in parts}
+        # These parts have an input of the same size and fingerprint as before.
         alike = {
             name: file
             for name, stamp in found.items()
             if (file := self._files.get(stamp.get("input")))
             if str(stamp.get("version")).startswith(f"{outline(file)} ")
         }
+        # Of those, these inputs have another revision, so only a hash can clear them.
         touched = {
             name: (file, revision)
             for name, file in alike.items()
@@ -70,13 +113,13 @@ class Comparison:
         self._alike = alike.keys() - {n for n, key in touched.items() if is_same.get(key) is False}
 
     def up_to_date(self) -> set[str]:
-        """The parts that were written from their inputs as those are now."""
+        """Return the parts that were written from their inputs as those are now."""
         versions = {name: stamp.get("version") for name, stamp in self._found.items()}
         done = {part.name for part in self._parts if versions.get(part.name) == part.version}
         return done - self._doubtful
 
     def foreign(self) -> list[str]:
-        """The parts that came from another source, and whose rows this one would not give again.
+        """Return the parts from another source, whose rows this one would not give again.
 
         A file that has changed where it lay was corrected. A different file of the same name in
         another place counts as a correction only if that place holds a copy of the lake, which
@@ -101,25 +144,25 @@ def _hashes(files: list[File]) -> list[str | None]:
 
 
 def _hash(file: File) -> str | None:
-    """None if the file's status has changed, since these may not be the bytes that were read."""
+    """Hash a file. Return None if its status has changed, since other bytes may have been read."""
     place = file.entry.location
     with place.reporting(SourceError, "read"):
         with place.open() as opened:
-            digest = file_digest(opened, xxh3_128)  # type: ignore[call-overload]
+            hashed = file_digest(opened, xxh3_128)  # type: ignore[call-overload]
         if Identity.now(place).revision == file.identity.revision:
-            return str(digest.hexdigest())
+            return str(hashed.hexdigest())
     file.check_unchanged()
     return None
 
 
 def source_mark(source: Source) -> str:
+    """Return the hash of where a source lies. Links are followed, since they may be repointed."""
     return _source_marks(source)[0]
 
 
 def _source_marks(source: Source) -> tuple[str, str]:
-    """A link may be pointed at another lake, so it is followed. Earlier releases did not."""
-    places = source.places
-    return _mark(place.real for place in places), _mark(places)
+    """Hash the source's paths with links followed, and as given, which earlier releases stored."""
+    return _mark(place.real for place in source.places), _mark(source.places)
 
 
 def _place_mark(file: File) -> str:
@@ -133,7 +176,7 @@ def _mark(places: Iterable[Location]) -> str:
 
 
 def begins_with(new: Location, old: Location) -> bool:
-    """Whether one Parquet file starts with all the rows of another."""
+    """Return whether one Parquet file starts with all the rows of another."""
     with new.open() as one, old.open() as other:
         files = pq.ParquetFile(one), pq.ParquetFile(other)
         if files[0].metadata.num_rows < files[1].metadata.num_rows:
@@ -144,7 +187,13 @@ def begins_with(new: Location, old: Location) -> bool:
         return all(to_polars(now[: len(then)]).equals(to_polars(then)) for now, then in pairs)
 
 
-def read_stamps(files: list[tuple[Location, int]]) -> list[dict[str, Any] | None]:
+def read_stamps(files: Mapping[str, tuple[Location, int]], executor: Executor) -> Stamps:
+    """Read the stamps of files, given their places and sizes. Those without one are left out."""
+    stamps = executor.near(len(files)).map(_stamps_or_none, list(files.values()))
+    return {name: stamp for name, stamp in zip(files, stamps, strict=True) if stamp}
+
+
+def _stamps_or_none(files: list[tuple[Location, int]]) -> list[dict[str, Any] | None]:
     stamps: list[dict[str, Any] | None] = []
     for place, size in files:
         try:

@@ -1,5 +1,6 @@
-"""What a table's format has to do for a write, and the types that it can hold."""
+"""What Delta and Iceberg each supply for a write, and the types and statistics that they store."""
 
+import re
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
@@ -13,6 +14,10 @@ from streamscale.base.arrow import children, is_list
 from streamscale.base.storage import Location
 from streamscale.errors import DataError, WriteError, first_line
 
+_NAME = re.compile(r"(?:^|/)part-\d{6,}-([0-9a-f]{16})-[^/]+\.parquet$")
+_MOST_COLUMNS = 100  # Every reader parses the statistics of every file, so they are kept short.
+_LONGEST_TEXT = 32
+_LAST_CHARACTER = "\U0010ffff"
 _MOST_DIGITS = 38
 _IN_EVERY_FORMAT = {
     **{same: same for same in (pa.bool_(), pa.int32(), pa.int64(), pa.float32(), pa.float64())},
@@ -29,7 +34,7 @@ _IN_EVERY_FORMAT = {
 
 @dataclass(frozen=True)
 class TypeSystem:
-    """`own` gives the types that this format stores otherwise than the rest do."""
+    """The types that a format can store. `own` maps those that it stores unlike the others."""
 
     name: str
     own: Mapping[pa.DataType, pa.DataType]
@@ -61,7 +66,7 @@ class TypeSystem:
 
 
 def stored(table: pa.Table, schema: pa.Schema) -> pa.Table:
-    """The columns of a widened schema. Text stays as it comes, since Parquet has just one kind."""
+    """Cast a table to a widened schema. Text stays as it comes, since Parquet has just one kind."""
     columns = [_cast(table[field.name], field) for field in schema]
     fields = [field.with_type(column.type) for field, column in zip(schema, columns, strict=True)]
     return pa.Table.from_arrays(columns, schema=pa.schema(fields))
@@ -87,13 +92,8 @@ def _cast(column: pa.ChunkedArray, field: pa.Field) -> pa.ChunkedArray:
         ) from error
 
 
-_MOST_COLUMNS = 100  # Every reader parses the statistics of every file, so they are kept short.
-_LONGEST_TEXT = 32
-_LAST_CHARACTER = "\U0010ffff"
-
-
 class ColumnStatistics(NamedTuple):
-    """`bounds` hold every value but nulls and NaNs. Dates and times are in their integers."""
+    """A column of one file. `bounds` leave out nulls and NaNs, and give times as integers."""
 
     nulls: int
     nans: int
@@ -101,7 +101,7 @@ class ColumnStatistics(NamedTuple):
 
 
 def count_nans(table: pa.Table) -> Counter[str]:
-    """Parquet's own statistics pass over them."""
+    """Count the NaNs of each column, which Parquet's own statistics pass over."""
     import pyarrow.compute as pc  # Slow to import, and most commands never need it.
 
     floats = [field.name for field in _described(table.schema) if pa.types.is_floating(field.type)]
@@ -149,7 +149,7 @@ def _bounds(chunks: list[pq.Statistics], dtype: pa.DataType) -> tuple[Any, Any] 
 
 
 class NewFile(NamedTuple):
-    """`path` is within the data folder, and `origin` is the number of the source's file."""
+    """A written part. `path` is within the data folder; `origin` numbers the source's file."""
 
     path: str
     origin: int
@@ -159,12 +159,14 @@ class NewFile(NamedTuple):
 
 
 class LiveFile(NamedTuple):
+    """A data file that the table's current version lists."""
+
     place: Location
     size: int
     rows: int | None
 
 
-class TableTarget(Protocol):
+class TableDestination(Protocol):
     """A table as it was when the write began, or the place for a new one."""
 
     types: TypeSystem
@@ -175,28 +177,33 @@ class TableTarget(Protocol):
     is_alike: bool  # Whether it has the prepared columns and keys already.
 
     def has_deleted_rows(self) -> bool:
-        """Whether some of `files` hold rows that no longer count."""
+        """Return whether some of `files` hold rows that no longer count."""
 
     def can_partition_by(self, values: pa.ChunkedArray) -> bool: ...
 
     def prepare(self, schema: pa.Schema, keys: Sequence[str]) -> pa.Schema:
-        """Take the next version's columns and partition keys, and give the schema of its files."""
+        """Take the next version's columns and partition keys, and return its files' schema."""
 
     def reserve(self, removed: Collection[str]) -> None:
-        """Called before the first file is written, with those that the commit will remove."""
+        """Get ready for the first file, given those that the commit will remove."""
 
     def release(self) -> None:
-        """Called after a write that failed, once its files are gone."""
+        """Undo `reserve` after a write that failed, once its files are gone."""
 
     def has_moved_on(self) -> bool:
-        """Whether another writer has committed since."""
+        """Return whether another writer has committed since."""
 
     def commit(self, added: Sequence[NewFile], keys: pa.Table, removed: Collection[str]) -> None:
-        """`keys` has a row for each added file. Unless `is_alike`, all old files are removed."""
+        """Commit. `keys` has a row for each added file. Unless `is_alike`, all old files go."""
 
 
-def conflict(table: TableTarget) -> WriteError:
+def conflict(table: TableDestination) -> WriteError:
     return WriteError(
         f"Another writer changed {table} during the job. Its commit stands, and nothing of this "
         "job was committed. Run the job again."
     )
+
+
+def job_of(path: str) -> str | None:
+    """Return the id of the write that made a data file, if it was one of ours."""
+    return found[1] if (found := _NAME.search(path)) else None
