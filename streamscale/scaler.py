@@ -99,7 +99,7 @@ def fit(
     access = Access(where, scheduler, threads, progress, storage_options, memory)
     if not isinstance(keep_codes, Scaler | None):
         raise UsageError(f"keep_codes takes a Scaler, as from load, not {shown(keep_codes)}.")
-    codes = KeptCodes(None if keep_codes is None else keep_codes._fit)
+    codes = None if keep_codes is None else KeptCodes(keep_codes._fit)
     with access.open(source, run.hints_for(chosen, excluded, codes), weight) as reading:
         files = read = sum(file.rows > 0 for file in reading.source.files)
         place = None if cache is None else Location.of(cache, storage_options)

@@ -52,7 +52,7 @@ def fit(
     steps: Sequence[Step],
     exclude: Sequence[Selection],
     settings: Settings,
-    codes: KeptCodes,
+    codes: KeptCodes | None,
     gather: Gather = scan.gather,
 ) -> Fit:
     """Fit the steps to the rows of `reading`. `gather` makes one pass, and a cache has its own."""
@@ -61,8 +61,10 @@ def fit(
     # 1. Decide which columns each step takes. This reads no rows.
     steps = with_parsers(steps, source, exclude)
     uses = uses_of(steps, source, exclude, reading.weight)
-    excluded = excluded_columns(steps, source, exclude)
-    folds = FoldColumns(uses, excluded, may_reread=not source.one_shot)
+    folds = None
+    if any(step.predicted is not None for step in steps):  # Only target encoders have folds.
+        excluded = excluded_columns(steps, source, exclude)
+        folds = FoldColumns(uses, excluded, may_reread=not source.one_shot)
 
     # 2. Ask the steps which statistics they need, and gather those in one pass.
     new_planner = partial(
@@ -73,7 +75,7 @@ def fit(
         memory=reading.executor.memory if reading.executor.shares_memory else None,
         hidden_zone=source.hidden_zone,
     )
-    planner = new_planner(folds.uses)
+    planner = new_planner(folds.uses if folds else uses)
     wanted = _first_statistics(planner, source, profile=settings.profile)
     probe = planner.probe(wanted)
     first = gathered = gather(reading, wanted, probe, "Fitting")
@@ -84,7 +86,7 @@ def fit(
     passes = 1
     while True:
         wanted = planner.advance(gathered.answers)
-        while folds.reconsider(planner, first.weights):
+        while folds and folds.reconsider(planner, first.weights):
             planner = new_planner(folds.uses, known=planner.answers)
             wanted = planner.advance()
         if not (wanted := largest(wanted)):
@@ -113,13 +115,16 @@ def fit(
         tables=source.tables,
     )
     result = finished(start, planner.result(), answers)
-    codes.check(result)
+    if codes is not None:
+        codes.check(result)
     return result
 
 
-def hints_for(steps: Sequence[Step], exclude: Sequence[Selection], codes: KeptCodes) -> Hints:
+def hints_for(
+    steps: Sequence[Step], exclude: Sequence[Selection], codes: KeptCodes | None
+) -> Hints:
     """Return what a reader of text should know of the columns before it infers their types."""
-    types = {**codes.hints, **type_hints(steps)}
+    types = {**(codes.hints if codes else {}), **type_hints(steps)}
     return CleanedHints(types, partial(stand_in_texts, steps, exclude))
 
 

@@ -333,6 +333,11 @@ class Step:
 
     transform = fit_transform = fit
 
+    def __copy__(self) -> Self:
+        copied = object.__new__(type(self))
+        vars(copied).update(vars(self))
+        return copied
+
     def __getstate__(self) -> dict[str, Any]:
         columns = [[str(item)] if isinstance(item, Pattern) else item for item in self.columns]
         return vars(self) | {"columns": columns}

@@ -13,11 +13,10 @@ from streamscale.steps.protocol import Step, live
 class KeptCodes:
     """The earlier scaler's encoders. They go by column, so the other steps may change."""
 
-    def __init__(self, earlier: Fit | None = None) -> None:
-        self._encoders = _encoders(earlier) if earlier else {}
+    def __init__(self, earlier: Fit) -> None:
+        self._encoders = _encoders(earlier)
         # A folder or a CSV cell such as `10001` must be read as the kind that has the codes.
-        taken = earlier.taken if earlier else {}
-        self.hints = {name: taken[name].dtype for name in taken if name in self._encoders}
+        self.hints = {name: x.dtype for name, x in earlier.taken.items() if name in self._encoders}
 
     def restored(self, use: Use) -> Use:
         """Return the use with the earlier encoder, if `Auto` chose to skip its column.

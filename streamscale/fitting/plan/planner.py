@@ -84,7 +84,7 @@ class Planner:
         self._reserve = partial(reserve, memory)
         self.dropped: set[str] = set()  # The columns of which a choice makes no feature.
         self.fold_scores: list[FoldScores] = []
-        self._codes = codes or KeptCodes()
+        self._codes = codes
         self.uses, self.is_exact = uses, is_exact
         self.previous, self.may_grow = previous or {}, may_grow
         self.accuracy = Accuracy.among(len({x.name for use in uses for x in use.inputs}))
@@ -163,7 +163,7 @@ class Planner:
             if isinstance(choice, Choice):
                 return (yield from self._fit_chosen(use, choice))
             use = replace(use, step=choice[0], reason=choice[1])
-        return [(yield from self._fit_one(self._codes.restored(use)))]
+        return [(yield from self._fit_one(self._codes.restored(use) if self._codes else use))]
 
     def _fit_chosen(self, chooser: Use, choice: Choice) -> Passes[list[FittedUse]]:
         self.dropped.update(column.name for column in chooser.inputs if choice.drops)
@@ -279,7 +279,7 @@ class Planner:
         return statistic
 
     def _build(self, use: Use, answers: list[Any]) -> tuple[Outcome, Wiring]:
-        previous = self.previous.get(use.key) or self._codes.built_before(use)
+        previous = self._codes.built_before(use) if self._codes else self.previous.get(use.key, ())
         listed = use.step.statistics(use.step.argument(use.inputs))
         found = Found(answers, previous, self.may_grow, self._reserve, self._hidden_zone, listed)
         try:

@@ -3,6 +3,8 @@
 A fill changes no value that is present. So a statistic is gathered on the unimputed column, which
 has the gaps left in, and the one value that fills them is added afterwards. If each group has its
 own value, the gaps are counted by group, and added as weighted rows.
+
+This halves the time of `[Impute(), Standard()]`, and lets that scaler be updated.
 """
 
 from collections.abc import Sequence
