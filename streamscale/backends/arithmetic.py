@@ -230,7 +230,7 @@ def _unless_nan(result: Term, *terms: Term) -> Term:
     tests = [apply("is_nan", term) for term in terms if term.operator != "number"]
     if not tests:
         return result
-    return _choose(reduce(partial(apply, "or"), tests), reduce(Term.__add__, terms), result)
+    return _choose(reduce(partial(apply, "or"), tests), reduce(partial(apply, "+"), terms), result)
 
 
 DEFINITIONS: dict[type, Callable[[Any, Term], Term]] = {

@@ -24,14 +24,25 @@ OPERATORS = {
 }
 
 Operand: TypeAlias = "Term | float"
+_Method: TypeAlias = Callable[["Term", Operand], "Term"]
+
+
+def _unary(operator: str) -> Callable[["Term"], "Term"]:
+    return lambda term: apply(operator, term)
+
+
+def _binary(operator: str) -> tuple[_Method, _Method]:
+    """Return the methods for a term on the left of an operator, and for one on its right."""
+    return lambda a, b: apply(operator, a, b), lambda a, b: apply(operator, b, a)
 
 
 @dataclass(frozen=True, eq=False)
 class Term:
     """A node of an expression tree: an operator on other terms, or a leaf that holds a value.
 
-    Terms support `+ - * / **`, `abs()` and the methods below. A comparison gives 1 or 0, or NaN if
-    either side is NaN. Combine comparisons with `&`, `|` and `~`.
+    Terms support `+ - * / **`, `abs()` and the methods `sqrt`, `log`, `exp`, `sin`, `cos`, `floor`
+    and `ceil`. A comparison gives 1 or 0, or NaN if either side is NaN. Combine comparisons with
+    `&`, `|` and `~`.
 
     Args:
         operator: The name of the function, or the kind of leaf.
@@ -51,6 +62,18 @@ class Term:
     __array_ufunc__ = None  # This makes a NumPy number on the left defer to the methods below.
     __hash__ = object.__hash__  # Terms go by identity, since `==` builds a term.
 
+    sqrt, log, exp = _unary("sqrt"), _unary("log"), _unary("exp")
+    sin, cos, floor, __abs__ = _unary("sin"), _unary("cos"), _unary("floor"), _unary("abs")
+    __add__, __radd__ = _binary("+")
+    __sub__, __rsub__ = _binary("-")
+    __mul__, __rmul__ = _binary("*")
+    __truediv__, __rtruediv__ = _binary("/")
+    __pow__, __rpow__ = _binary("pow")
+    __lt__, __gt__ = _binary("<")
+    __le__, __ge__ = _binary("<=")
+    __and__, __rand__ = _binary("min")
+    __or__, __ror__ = _binary("max")
+
     @classmethod
     def input(cls, position: int) -> Self:
         """Return the leaf for one of a formula's inputs, counted from 0."""
@@ -69,86 +92,17 @@ class Term:
         visit(self)
         return list(found)
 
-    def sqrt(self) -> "Term":
-        return apply("sqrt", self)
-
-    def log(self) -> "Term":
-        return apply("log", self)
-
-    def exp(self) -> "Term":
-        return apply("exp", self)
-
-    def sin(self) -> "Term":
-        return apply("sin", self)
-
-    def cos(self) -> "Term":
-        return apply("cos", self)
-
-    def floor(self) -> "Term":
-        return apply("floor", self)
-
     def ceil(self) -> "Term":
         return -(-self).floor()
 
-    def __abs__(self) -> "Term":
-        return apply("abs", self)
-
     def __neg__(self) -> "Term":
         return self * -1
-
-    def __add__(self, other: Operand) -> "Term":
-        return apply("+", self, other)
-
-    def __radd__(self, other: float) -> "Term":
-        return apply("+", other, self)
-
-    def __sub__(self, other: Operand) -> "Term":
-        return apply("-", self, other)
-
-    def __rsub__(self, other: float) -> "Term":
-        return apply("-", other, self)
-
-    def __mul__(self, other: Operand) -> "Term":
-        return apply("*", self, other)
-
-    def __rmul__(self, other: float) -> "Term":
-        return apply("*", other, self)
-
-    def __truediv__(self, other: Operand) -> "Term":
-        return apply("/", self, other)
-
-    def __rtruediv__(self, other: float) -> "Term":
-        return apply("/", other, self)
-
-    def __pow__(self, other: Operand) -> "Term":
-        return apply("pow", self, other)
-
-    def __rpow__(self, other: float) -> "Term":
-        return apply("pow", other, self)
-
-    def __lt__(self, other: Operand) -> "Term":
-        return apply("<", self, other)
-
-    def __le__(self, other: Operand) -> "Term":
-        return apply("<=", self, other)
-
-    def __gt__(self, other: Operand) -> "Term":
-        return apply("<", other, self)
-
-    def __ge__(self, other: Operand) -> "Term":
-        return apply("<=", other, self)
 
     def __eq__(self, other: Operand) -> "Term":  # type: ignore[override]
         return apply("==", self, other)
 
     def __ne__(self, other: Operand) -> "Term":  # type: ignore[override]
         return ~(self == other)
-
-    def __and__(self, other: "Term") -> "Term":
-        return minimum(self, other)
-
-    def __or__(self, other: "Term") -> "Term":
-        return maximum(self, other)
 
     def __invert__(self) -> "Term":
         return self == 0
