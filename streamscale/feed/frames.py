@@ -97,7 +97,7 @@ class Application:
 
     def _reader(self, stream: Any) -> pa.RecordBatchReader:
         schema = self._arrow(empty_table(stream.arrow_schema)).schema
-        tables = stream.chunks(stream.schema.names())
+        tables = stream.read(stream.schema.names())
         return pa.RecordBatchReader.from_batches(
             schema, (batch for table in tables for batch in self._arrow(table).to_batches())
         )

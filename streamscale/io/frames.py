@@ -1,4 +1,4 @@
-"""Frames, lazy frames, arrays, readers and iterables, each as a stream."""
+"""Sources that are not files: frames, lazy frames, arrays, Arrow readers, iterables and dask."""
 
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -17,7 +17,7 @@ from streamscale.base.dates import SEVERAL, hidden_in_pandas, hidden_in_types
 from streamscale.errors import DataError, UsageError, first_line, listing
 from streamscale.io.schemas import conform, levels_in, unify, without_coded_views
 from streamscale.io.source import (
-    Chunk,
+    Batch,
     HeldPiece,
     Hints,
     Piece,
@@ -34,8 +34,100 @@ _TEXT_COPIES = 4  # A job copies text about so often as it converts and counts i
 
 
 def open_held(data: Any, hints: Hints) -> Stream:
-    """Any source that is not made of files."""
+    """Open any data that is neither files nor a dask frame."""
     return _open(data, hints).expecting(hints)
+
+
+def is_instance(value: object, module: str, name: str) -> bool:
+    """Return `isinstance(value, module.name)`, without importing a module that is not loaded."""
+    return module in sys.modules and isinstance(value, getattr(sys.modules[module], name))
+
+
+def hidden_zone_in(data: Any, column: str) -> str | None:
+    """Return `Source.hidden_zone` for a pandas frame or Arrow data, without reading it."""
+    if is_instance(data, "pandas", "DataFrame"):
+        labels = list(map(str, data.columns))
+        return hidden_in_pandas(data.iloc[:, labels.index(column)]) if column in labels else None
+    schema = None if isinstance(data, pl.LazyFrame) else getattr(data, "schema", None)
+    if isinstance(schema, pa.Schema):
+        return hidden_in_types(field.type for field in schema if field.name == column)
+    return None
+
+
+def from_numpy(array: Any, names: Sequence[str] | None = None) -> pl.DataFrame:
+    """Return the columns of a matrix, named `x0`, `x1`, ... unless names are given."""
+    if array.dtype.names:
+        return pl.DataFrame(array)
+    if array.ndim not in (1, 2):
+        raise DataError(f"An array must have one or two dimensions, not {array.ndim}.")
+    columns = array.T if array.ndim == 2 else [array]
+    names = names or [f"x{place}" for place in range(len(columns))]
+    return pl.DataFrame(
+        [_from_vector(name, column) for name, column in zip(names, columns, strict=True)]
+    )
+
+
+class DaskFrame(Source):
+    """A dask DataFrame as a source, with one piece for each of its partitions."""
+
+    is_graph = True
+
+    def __init__(self, frame: Any) -> None:
+        self.frame = frame
+        # Only real values could tell what an object column holds; text is dask's own guess.
+        types = _pandas_types(frame._meta)
+        self._arrow = pa.schema(
+            (name, pa.large_string() if dtype in (None, pa.null()) else dtype)
+            for name, dtype in types.items()
+        )
+        self.schema = polars_schema(self._arrow)
+
+    @property
+    def arrow_schema(self) -> pa.Schema:
+        return self._arrow
+
+    def pieces(self, columns: Sequence[str], rows: int) -> Iterator[Piece]:
+        wanted = set(columns)
+        narrow = self.frame[[label for label in self.frame.columns if str(label) in wanted]]
+        return map(DaskPiece, narrow.to_delayed())
+
+    def declared_levels(self, column: str) -> Iterator[tuple[object, pl.Series]]:
+        for table in _pandas_declarations(self.frame._meta, column):
+            yield from (("the data", levels) for levels in levels_in(table))
+
+
+@dataclass(frozen=True, eq=False)
+class DaskPiece:
+    """A dask partition. `frame` is delayed, unless a cluster has put the result in its place."""
+
+    frame: Any
+    rows = None
+    spans = ()
+
+    def frames(self, columns: Sequence[str], rows: int) -> Iterator[pl.DataFrame]:
+        held, rows = self._computed(columns, rows)
+        return held.frames(columns, rows)
+
+    def tables(self, columns: Sequence[str], rows: int) -> Iterator[pa.Table]:
+        held, rows = self._computed(columns, rows)
+        return held.tables(columns, rows)
+
+    def _computed(self, columns: Sequence[str], rows: int) -> tuple[HeldPiece, int]:
+        """Return the partition, and a batch length that allows for any long text in it.
+
+        It is measured only now, since to compute a partition in advance could repeat a shuffle.
+        """
+        from dask.delayed import Delayed
+
+        frame = self.frame
+        if isinstance(frame, Delayed):
+            frame = frame.compute(scheduler="synchronous")
+        table = from_pandas(frame, columns)
+        measured = open_held(table, {})
+        if hidden := measured.hidden_cells(columns):
+            stored = measured.stored_cells(columns)
+            rows = max(rows * stored // (stored + _TEXT_COPIES * hidden), 1)
+        return HeldPiece(table), rows
 
 
 def _open(data: Any, hints: Hints) -> Stream:
@@ -72,10 +164,10 @@ def _of_polars(frame: pl.DataFrame | pl.LazyFrame) -> Stream:
     stream = Stream(schema, lambda _: (), lambda: as_arrow(empty).schema)
     stream.declarations = lambda name: [as_arrow(empty[[name]])]
     if isinstance(frame, pl.DataFrame):
-        stream.chunks = lambda columns: [frame.select(pl.selectors.by_name(columns))]
+        stream.read = lambda columns: [frame.select(pl.selectors.by_name(columns))]
         return replace(stream, rows=len(frame), sample=lambda _: [frame])
     query = _Query(frame)
-    return replace(stream, chunks=query.batches, sample=query.first_batch)
+    return replace(stream, read=query.batches, sample=query.first_batch)
 
 
 class _Query:
@@ -106,7 +198,7 @@ class _Query:
 
 def _of_reader(reader: pa.RecordBatchReader) -> Stream:
     empty = empty_table(reader.schema)
-    first: list[pa.RecordBatch] = []  # It waits here if it was measured before it was wanted.
+    first: list[pa.RecordBatch] = []  # The first batch waits here once it has been measured.
 
     def batches(columns: Sequence[str]) -> Iterator[pa.RecordBatch]:
         if first:
@@ -129,18 +221,18 @@ def _of_arrow(
     schema = pa.schema(f.with_type(map_types(f.type, without_coded_views)) for f in given)
     needs_cast = schema != given
 
-    def chunks(columns: Sequence[str]) -> Iterator[Chunk]:
+    def read(columns: Sequence[str]) -> Iterator[Batch]:
         tables = (pa.table(batch).select(columns) for batch in batches(columns))
         wanted = pa.schema(map(schema.field, columns))
         return (conform(table, wanted, "the data") for table in tables) if needs_cast else tables
 
-    stream = Stream(polars_schema(schema), chunks, schema.remove_metadata, rows)
+    stream = Stream(polars_schema(schema), read, schema.remove_metadata, rows)
     stream.zone_of = lambda name: hidden_in_types([schema.field(name).type])
-    return replace(stream, declarations=lambda name: chunks([name]))
+    return replace(stream, declarations=lambda name: read([name]))
 
 
 def _of_pandas(frame: Any) -> Stream:
-    types = pandas_types(frame)
+    types = _pandas_types(frame)
     arrow = pa.schema(
         [(name, pa.null() if dtype is None else dtype) for name, dtype in types.items()]
     )
@@ -150,7 +242,7 @@ def _of_pandas(frame: Any) -> Stream:
         some = frame.iloc[:: len(frame) // _MEASURED_ROWS + 1, [arrow.get_field_index(name)]]
         return from_pandas(some, [name])
 
-    def chunks(columns: Sequence[str]) -> Iterator[Chunk]:
+    def read(columns: Sequence[str]) -> Iterator[Batch]:
         wanted = pa.schema(map(arrow.field, columns))
         copied = sum(bytes_a_row(sampled(name), name) for name in columns if name in objects)
         rows = min(TUNING.pandas_rows, 8 * TUNING.streamed_cells // (copied + 1) + 1)
@@ -161,13 +253,13 @@ def _of_pandas(frame: Any) -> Stream:
     mixed = {name: pl.Object() for name, dtype in types.items() if dtype is None}
     kinds = dict(zip(types, frame.dtypes, strict=True))
     objects = {name for name in types if kinds[name].kind == "O" and name not in mixed}
-    stream = Stream(pl.Schema({**polars_schema(arrow), **mixed}), chunks, lambda: arrow, len(frame))
+    stream = Stream(pl.Schema({**polars_schema(arrow), **mixed}), read, lambda: arrow, len(frame))
     stream.zone_of = lambda name: hidden_in_pandas(frame.iloc[:, arrow.get_field_index(name)])
     stream.sample = lambda columns: map(sampled, text_columns(stream.schema, columns))
-    return replace(stream, declarations=partial(pandas_declarations, frame))
+    return replace(stream, declarations=partial(_pandas_declarations, frame))
 
 
-def pandas_declarations(frame: Any, name: str) -> list[pa.Table]:
+def _pandas_declarations(frame: Any, name: str) -> list[pa.Table]:
     column = frame.iloc[:0, list(map(str, frame.columns)).index(name)]
     return [pa.table({name: pa.array(column)})] if column.dtype == "category" else []
 
@@ -190,10 +282,10 @@ def _of_dataset(dataset: Any) -> Stream:
 
 
 def _of_iterable(items: Iterable[Any], hints: Hints) -> Stream:
-    """An iterator's first batches give the columns. A list shows all of its batches at once."""
+    """Open a series of batches. The schema comes from all of a list's, or an iterator's first."""
     is_held, rest = isinstance(items, Sequence), (_of_batch(item, hints) for item in items)
     with reading_errors():
-        shown, types = _telling_batches(rest)
+        shown, types = _first_batches(rest)
         shown = [batch.expecting(types) for batch in chain(shown, rest if is_held else ())]
     if not shown:
         raise DataError("The source has no rows: it gave no batches.")
@@ -208,15 +300,15 @@ def _of_iterable(items: Iterable[Any], hints: Hints) -> Stream:
                     f"Column {listing(late)} first appears in {origin}. Give every batch the same "
                     "columns."
                 )
-            read = [name for name in columns if name in batch.schema] or names[:1]
-            for table in map(as_arrow, batch.chunks(read)):
+            own = [name for name in columns if name in batch.schema] or names[:1]
+            for table in map(as_arrow, batch.read(own)):
                 wanted = unify([("an earlier batch", wanted), (origin, table.schema)])
                 yield conform(table, wanted, origin)
 
     def declarations(name: str) -> Iterator[pa.Table]:
         return chain.from_iterable(one.declarations(name) for one in shown if name in one.schema)
 
-    def sample(columns: Sequence[str]) -> Iterator[Chunk]:
+    def sample(columns: Sequence[str]) -> Iterator[Batch]:
         # A batch of unknown length keeps what is sampled in memory, so only the first is asked.
         for one in [shown[0], *(later for later in shown[1:] if later.rows is not None)]:
             if own := [name for name in columns if name in one.schema]:
@@ -233,8 +325,8 @@ def _of_iterable(items: Iterable[Any], hints: Hints) -> Stream:
     return replace(stream, sample=sample, zone_of=hidden_zone)
 
 
-def _telling_batches(batches: Iterator[Stream]) -> tuple[list[Stream], dict[str, pl.DataType]]:
-    """Enough to hold a value of each column, within a bound, and the types of those values."""
+def _first_batches(batches: Iterator[Stream]) -> tuple[list[Stream], dict[str, pl.DataType]]:
+    """Take batches until each column has a value, within a bound. Also return their types."""
     shown: list[Stream] = []
     types: dict[str, pl.DataType] = {}
     rows = 0
@@ -257,35 +349,6 @@ def _of_batch(item: object, hints: Hints) -> Stream:
     return open_held(item, hints)
 
 
-def hidden_zone_in(data: Any, column: str) -> str | None:
-    """Of a pandas frame or of Arrow data, which is not read."""
-    if is_instance(data, "pandas", "DataFrame"):
-        labels = list(map(str, data.columns))
-        return hidden_in_pandas(data.iloc[:, labels.index(column)]) if column in labels else None
-    schema = None if isinstance(data, pl.LazyFrame) else getattr(data, "schema", None)
-    if isinstance(schema, pa.Schema):
-        return hidden_in_types(field.type for field in schema if field.name == column)
-    return None
-
-
-def is_instance(value: object, module: str, name: str) -> bool:
-    """`isinstance`, without importing a module that the caller has not."""
-    return module in sys.modules and isinstance(value, getattr(sys.modules[module], name))
-
-
-def from_numpy(array: Any, names: Sequence[str] | None = None) -> pl.DataFrame:
-    """The columns of a matrix, named `x0`, `x1`, ... unless names are given."""
-    if array.dtype.names:
-        return pl.DataFrame(array)
-    if array.ndim not in (1, 2):
-        raise DataError(f"An array must have one or two dimensions, not {array.ndim}.")
-    columns = array.T if array.ndim == 2 else [array]
-    names = names or [f"x{place}" for place in range(len(columns))]
-    return pl.DataFrame(
-        [_from_vector(name, column) for name, column in zip(names, columns, strict=True)]
-    )
-
-
 def _from_vector(name: str, vector: Any) -> pl.Series:
     if vector.dtype != object and not np.ma.isMaskedArray(vector):
         return pl.Series(name, np.ascontiguousarray(vector))
@@ -297,8 +360,8 @@ def _from_vector(name: str, vector: Any) -> pl.Series:
         ) from error
 
 
-def pandas_types(frame: Any) -> dict[str, pa.DataType | None]:
-    """None for a column of mixed objects, which is no trouble unless it is used."""
+def _pandas_types(frame: Any) -> dict[str, pa.DataType | None]:
+    """Return each column's Arrow type, or None for mixed objects, which fail only if used."""
     names = [str(label) for label in frame.columns]
     check_distinct(names, "the frame")
     types: dict[str, pa.DataType | None] = {}
@@ -318,64 +381,3 @@ def _is_text(column: Any) -> bool:
     from pandas.api.types import infer_dtype
 
     return bool(infer_dtype(column, skipna=True) == "string")
-
-
-@dataclass(frozen=True, eq=False)
-class DaskPiece:
-    """`frame` is delayed until it is read, unless a cluster has put the result in its place."""
-
-    frame: Any
-    rows = None
-    spans = ()
-
-    def frames(self, columns: Sequence[str], rows: int) -> Iterator[pl.DataFrame]:
-        held, rows = self._computed(columns, rows)
-        return held.frames(columns, rows)
-
-    def tables(self, columns: Sequence[str], rows: int) -> Iterator[pa.Table]:
-        held, rows = self._computed(columns, rows)
-        return held.tables(columns, rows)
-
-    def _computed(self, columns: Sequence[str], rows: int) -> tuple[HeldPiece, int]:
-        """Return the partition, and a batch length that allows for any long text in it.
-
-        It is measured only now, since to compute a partition in advance could repeat a shuffle.
-        """
-        from dask.delayed import Delayed
-
-        frame = self.frame
-        if isinstance(frame, Delayed):
-            frame = frame.compute(scheduler="synchronous")
-        table = from_pandas(frame, columns)
-        measured = open_held(table, {})
-        if hidden := measured.hidden_cells(columns):
-            stored = measured.stored_cells(columns)
-            rows = max(rows * stored // (stored + _TEXT_COPIES * hidden), 1)
-        return HeldPiece(table), rows
-
-
-class DaskFrame(Source):
-    is_graph = True
-
-    def __init__(self, frame: Any) -> None:
-        self.frame = frame
-        # Only real values could tell what an object column holds; text is dask's own guess.
-        types = pandas_types(frame._meta)
-        self._arrow = pa.schema(
-            (name, pa.large_string() if dtype in (None, pa.null()) else dtype)
-            for name, dtype in types.items()
-        )
-        self.schema = polars_schema(self._arrow)
-
-    @property
-    def arrow_schema(self) -> pa.Schema:
-        return self._arrow
-
-    def pieces(self, columns: Sequence[str], rows: int) -> Iterator[Piece]:
-        wanted = set(columns)
-        narrow = self.frame[[label for label in self.frame.columns if str(label) in wanted]]
-        return map(DaskPiece, narrow.to_delayed())
-
-    def declared_levels(self, column: str) -> Iterator[tuple[object, pl.Series]]:
-        for table in pandas_declarations(self.frame._meta, column):
-            yield from (("the data", levels) for levels in levels_in(table))

@@ -1,4 +1,4 @@
-"""Arrow IPC, in its file and its stream form."""
+"""The Arrow IPC format, in its file form and its stream form."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,7 +13,7 @@ _MESSAGE_START = b"\xff\xff\xff\xff"
 
 
 class Ipc:
-    """A file's batches can be read apart; a stream is one stretch."""
+    """The reader of Arrow files. Each batch of the file form is a row group; a stream has one."""
 
     def inspect(self, entry: Entry) -> Footer:
         with _opened(entry) as reader:
@@ -38,23 +38,10 @@ class Ipc:
                 yield pa.Table.from_batches([batch])
 
 
-@contextmanager
-def _opened(entry: Entry, fields: list[int] | None = None) -> Iterator[Any]:
-    location = entry.location
-    with pa.OSFile(location.path) if location.remote is None else location.open() as file:
-        is_file = file.read(6) == b"ARROW1"
-        file.seek(0)
-        options = pa.ipc.IpcReadOptions(included_fields=fields, use_threads=False)
-        if is_file:
-            yield pa.ipc.open_file(file, options=options)
-        else:
-            yield open_whole_stream(file, str(location), options)
-
-
 def open_whole_stream(
     file: IO[bytes], name: str, options: pa.ipc.IpcReadOptions | None = None
 ) -> pa.RecordBatchReader:
-    """Opens a stream whose reader fails rather than give only some of the rows.
+    """Open a stream whose reader fails rather than give only some of the rows.
 
     PyArrow's own reader takes the end of the bytes for the end of the stream, so it cannot tell
     that a writer died between two batches. It also ignores a second stream after the first.
@@ -97,3 +84,16 @@ class _Watched:
 
     def close(self) -> None:
         """The file belongs to the caller, who closes it."""
+
+
+@contextmanager
+def _opened(entry: Entry, fields: list[int] | None = None) -> Iterator[Any]:
+    location = entry.location
+    with pa.OSFile(location.path) if location.remote is None else location.open() as file:
+        is_file = file.read(6) == b"ARROW1"
+        file.seek(0)
+        options = pa.ipc.IpcReadOptions(included_fields=fields, use_threads=False)
+        if is_file:
+            yield pa.ipc.open_file(file, options=options)
+        else:
+            yield open_whole_stream(file, str(location), options)

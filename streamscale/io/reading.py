@@ -1,4 +1,4 @@
-"""A source opened for work: which of its rows count, and where the work is done."""
+"""Opening whatever the user passes as a source, together with a filter and an executor."""
 
 import os
 from collections.abc import Iterable, Iterator
@@ -34,6 +34,8 @@ Size: TypeAlias = str | float | None
 
 @dataclass(frozen=True)
 class Reading:
+    """An open source, with the filter and weights that apply and the executor that reads it."""
+
     source: Source
     where: Where | None
     executor: Executor
@@ -42,17 +44,17 @@ class Reading:
 
     @property
     def wanted_rows(self) -> str:
-        """For a message that there are none."""
+        """The words for the selected rows, in the error that there are none."""
         passing = "" if self.where is None else f" that pass the filter {self.where.condition}"
         weighing = "" if self.weight is None else f" with any weight in {self.weight!r}"
         return f"rows{passing}{weighing}"
 
     def repeated(self) -> Self:
-        """For a later pass, which must meet the rows that the first one met."""
+        """Return the reading for a later pass, which must meet the same rows as the first."""
         return replace(self, where=self.where and self.where.repeated("a fit of several passes"))
 
     def sharded(self) -> Self:
-        """For one of several shards, which each apply the filter in a process of their own."""
+        """Return the reading for one of several shards, which each apply the filter themselves."""
         if self.where is not None and self.where.reads_clock:
             raise UsageError(
                 f"The filter {self.where.condition} reads the clock, which each shard would do at "
@@ -67,10 +69,10 @@ class Reading:
         tasks: Iterable[Task],
         label: str,
         rows: int | None,
-        demand: MemoryEstimate,
+        estimate: MemoryEstimate,
     ) -> Result | None:
         """Run a job on pieces of the source, beside a bar that counts up to `rows`."""
-        job = self.executor.rationed(job, demand)
+        job = self.executor.rationed(job, estimate)
         with tracking(label, rows, self.progress) as advance:
             return self.executor.map_reduce(job, tasks, advance, is_graph=self.source.is_graph)
 
@@ -88,6 +90,7 @@ class Access:
 
     @contextmanager
     def open(self, data: Any, hints: Hints, weight: str | None = None) -> Iterator[Reading]:
+        """Start the executor and open the source. The executor stops when the block ends."""
         check_threads()
         hints = hints if weight is None else with_hint(hints, weight, pl.Float64())
         where, scheduler = None if self.where is None else Where(self.where), self.scheduler
@@ -98,7 +101,7 @@ class Access:
             )
             scheduler = None
         if scheduler is not None and where is not None:
-            where.serialized()  # Refused now, rather than from deep inside dask.
+            where.serialized()  # If it cannot be sent, refuse it now and not from inside dask.
         options = self.storage_options
         memory = None if self.memory is None else parsed(self.memory)
         with open_executor(scheduler, self.threads, memory) as pool:
@@ -109,13 +112,14 @@ class Access:
 
 
 def is_files(data: object) -> bool:
+    """Return whether the data is a path, a list of paths, `csv(...)` or a table."""
     if isinstance(data, list | tuple):
         return bool(data) and all(isinstance(item, str | os.PathLike) for item in data)
     return isinstance(data, str | os.PathLike | CsvSource) or _is_table(data)
 
 
 def is_portable(data: object) -> bool:
-    """Whether other processes could read the source for themselves."""
+    """Return whether other processes could read the data for themselves."""
     return is_files(data) or is_instance(data, "dask.dataframe", "DataFrame")
 
 
@@ -127,7 +131,7 @@ def open_source(
     storage_options: StorageOptions,
     workers: Workers,
 ) -> Source:
-    """`where` only prunes partitions here. Whoever reads the pieces applies it to rows."""
+    """Open the data. Here `where` only rules out files; whoever reads a piece filters its rows."""
     if is_instance(data, "dask.dataframe", "DataFrame"):
         return DaskFrame(data)
     if isinstance(data, list | tuple) and any(map(_is_table, data)):
@@ -151,25 +155,19 @@ def open_source(
     return Lake.open(snapshot, places, where=where, hints=hints, csv=options, workers=workers)
 
 
-def _is_table(data: object) -> bool:
-    is_handle = isinstance(data, DeltaHandle | IcebergHandle)
-    return is_handle or is_instance(data, "pyiceberg.table", "Table")
-
-
-def _snapshot_of(table: Any, options: StorageOptions) -> Snapshot:
-    if isinstance(table, DeltaHandle):
-        return DeltaSnapshot.of(table, options)
-    is_handle = isinstance(table, IcebergHandle)
-    loaded, snapshot = (table.load(), table.snapshot) if is_handle else (table, None)
-    from streamscale.io.iceberg.read import IcebergSnapshot
-
-    return IcebergSnapshot(loaded, snapshot)
-
-
 def scan(source: Any, *, storage_options: StorageOptions = None) -> pl.LazyFrame:
-    """The source as a lazy frame, read as a fit reads it: one type a column, across all files.
+    """Return any source as a Polars `LazyFrame`, read just as a fit reads it.
 
-    >>> scan([pl.DataFrame({"x": [1]}), pl.DataFrame({"x": [2.5]})]).collect()["x"].to_list()
+    Each column has one type across all files, and partition folders become columns. The files are
+    listed now, and their rows are read when the frame is collected.
+
+    Args:
+        source: Anything that `fit` takes. A stream can be collected only once.
+        storage_options: Options for fsspec, such as credentials.
+
+    >>> import polars as pl, streamscale as ss
+    >>> batches = [pl.DataFrame({"x": [1]}), pl.DataFrame({"x": [2.5]})]
+    >>> ss.scan(batches).collect()["x"].to_list()
     [1.0, 2.5]
     """
     if isinstance(source, pl.DataFrame | pl.LazyFrame):
@@ -179,6 +177,7 @@ def scan(source: Any, *, storage_options: StorageOptions = None) -> pl.LazyFrame
 
 
 def lazy_frame(source: Source) -> pl.LazyFrame:
+    """Return a lazy frame that reads the source's pieces when it is collected."""
     reads = count()
 
     def frames(
@@ -201,7 +200,7 @@ def lazy_frame(source: Source) -> pl.LazyFrame:
 
 
 def _as_declared(values: pl.Series, dtype: pl.DataType) -> pl.Series:
-    """A stream or a dask frame declares its types before all of its batches have been seen."""
+    """Cast to the schema's type, which a stream or a dask frame gave before all rows were seen."""
     if values.dtype == dtype:
         return values
     if is_blank(values) or values.is_empty():
@@ -215,3 +214,18 @@ def _as_declared(values: pl.Series, dtype: pl.DataType) -> pl.Series:
         f"Column {values.name!r} began as {dtype}, but a later batch holds {values.dtype}. Give "
         "every batch the same types."
     )
+
+
+def _is_table(data: object) -> bool:
+    is_handle = isinstance(data, DeltaHandle | IcebergHandle)
+    return is_handle or is_instance(data, "pyiceberg.table", "Table")
+
+
+def _snapshot_of(table: Any, options: StorageOptions) -> Snapshot:
+    if isinstance(table, DeltaHandle):
+        return DeltaSnapshot.of(table, options)
+    is_handle = isinstance(table, IcebergHandle)
+    loaded, snapshot = (table.load(), table.snapshot) if is_handle else (table, None)
+    from streamscale.io.iceberg.read import IcebergSnapshot
+
+    return IcebergSnapshot(loaded, snapshot)

@@ -1,7 +1,4 @@
-"""One schema for files written over years by different tools.
-
-Batches cannot tell: they come without it, so that files whose levels differ can be read as one.
-"""
+"""Reconciling the types and the orders of levels in files that different tools wrote."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
@@ -15,9 +12,12 @@ from streamscale.base.keys import KeyIndex
 from streamscale.errors import DataError, first_line, listing
 from streamscale.io.spark.types import shared_notes, unshredded_type, zoned
 
+_REMEDY = "List them in order with categories=[...]."
+_UNKNOWN_TO_DASK = "__UNKNOWN_CATEGORIES__"
+
 
 def unify(schemas: Iterable[tuple[object, pa.Schema]]) -> pa.Schema:
-    """Every column, in order of first appearance, in a type that holds all its values.
+    """Return every column, in order of first appearance, in a type that holds all its values.
 
     Each schema comes with the name of its file, for the message if two conflict.
     """
@@ -31,7 +31,7 @@ def unify(schemas: Iterable[tuple[object, pa.Schema]]) -> pa.Schema:
                 fields[field.name] = field.with_type(dtype).with_nullable(True)
                 origins[field.name] = origin
             elif known.type != (dtype := map_types(field.type, _roomy)):
-                if (wider := _wider(known.type, dtype)) is None:  # INT96 goes with a zone or none.
+                if (wider := _wider(known.type, dtype)) is None:  # An INT96 time may take a zone.
                     wider = _wider(zoned(known).type, zoned(field).type)
                 if wider is None:
                     raise DataError(
@@ -51,7 +51,7 @@ def unify(schemas: Iterable[tuple[object, pa.Schema]]) -> pa.Schema:
 
 
 def conform(table: pa.Table, schema: pa.Schema, origin: object) -> pa.Table:
-    """The table's columns in the order and types of `schema`; absent ones are null."""
+    """Return the table's columns in the order and types of `schema`. Absent ones are null."""
     if table.schema.equals(schema, check_metadata=True):
         return table
     present = dict(zip(table.column_names, table.columns, strict=True))
@@ -76,6 +76,67 @@ def conform(table: pa.Table, schema: pa.Schema, origin: object) -> pa.Table:
     return pa.Table.from_arrays(columns, schema=schema)
 
 
+def without_coded_views(dtype: pa.DataType) -> pa.DataType:
+    """Replace a dictionary of views, which Polars makes but Arrow cannot decode or write."""
+    if not pa.types.is_dictionary(dtype):
+        return dtype
+    return pa.dictionary(dtype.index_type, _decoded(dtype), dtype.ordered)
+
+
+def common_order(declared: Mapping[str, Iterable[tuple[object, pl.Series]]]) -> pl.Series:
+    """Return the one order of levels that fits all the declared ones, or refuse.
+
+    `declared` has each column's orders, each after where it was found. Some may lack some levels.
+    """
+    found: dict[tuple[Any, ...], tuple[str, pl.Series]] = {}
+    for column, orders in declared.items():
+        is_declared = False
+        for origin, levels in orders:
+            if len(levels) and (key := tuple(levels)) != (_UNKNOWN_TO_DASK,):
+                found.setdefault(key, (f"{column!r} in {origin}", levels))
+                is_declared = True
+        if not is_declared:
+            raise DataError(
+                f"Column {column!r} declares no order, as a Polars Enum or an ordered pandas "
+                f"Categorical does (in Parquet, only one of text). {_REMEDY}"
+            )
+    where, fullest = max(found.values(), key=lambda pair: len(pair[1]))
+    for elsewhere, levels in found.values():
+        if not _is_in_order(levels, fullest):
+            raise DataError(
+                f"The declared orders disagree: {where} has {listing(fullest)}, but {elsewhere} "
+                f"has {listing(levels)}. {_REMEDY}"
+            )
+    return fullest
+
+
+def levels_in(table: pa.Table) -> Iterator[pl.Series]:
+    """Yield the orders of levels that a table of one column declares."""
+    if not is_ordered((field := table.field(0)).type):
+        return
+    if (field.type.value_field if field.type.num_fields else field).metadata:
+        restored = element_type(pl.DataFrame(empty_table(table.schema)).dtypes[0])
+        if isinstance(restored, pl.Enum):
+            yield restored.categories
+            return
+    yield from dictionaries_in(table)
+
+
+def dictionaries_in(table: pa.Table) -> Iterator[pl.Series]:
+    """Yield the values of each dictionary in a table of one column."""
+    for chunk in table.column(0).chunks:
+        if len(dictionary := (chunk.values if chunk.type.num_fields else chunk).dictionary):
+            levels = to_polars(pa.table({"value": dictionary})).to_series()
+            is_extension = isinstance(levels.dtype, pl.BaseExtension)
+            yield as_text(levels) if is_extension else as_keys(levels, levels.dtype)
+
+
+def is_ordered(dtype: pa.DataType) -> bool:
+    """Return whether the type, or its elements' type, is an ordered dictionary."""
+    element = dtype.field(0).type if dtype.num_fields else dtype
+    return bool(pa.types.is_dictionary(element) and element.ordered)
+
+
 def _unshredded_for(dtype: pa.DataType, column: pa.ChunkedArray) -> pa.ChunkedArray:
     if (plain := unshredded_type(column.type)) == column.type or unshredded_type(dtype) != dtype:
         return column
@@ -85,17 +146,10 @@ def _unshredded_for(dtype: pa.DataType, column: pa.ChunkedArray) -> pa.ChunkedAr
 
 
 def _roomy(dtype: pa.DataType) -> pa.DataType:
-    """Narrow dictionary indices would overflow once the dictionaries of several files meet."""
+    """Widen dictionary indices, which could overflow once several files' dictionaries meet."""
     if pa.types.is_dictionary(dtype) and dtype.index_type.bit_width < 32:
         dtype = pa.dictionary(pa.int32(), dtype.value_type, dtype.ordered)
     return without_coded_views(dtype)
-
-
-def without_coded_views(dtype: pa.DataType) -> pa.DataType:
-    """Polars stores categories as a dictionary of views, which Arrow cannot decode or write."""
-    if not pa.types.is_dictionary(dtype):
-        return dtype
-    return pa.dictionary(dtype.index_type, _decoded(dtype), dtype.ordered)
 
 
 def _decoded(dtype: pa.DataType) -> pa.DataType:
@@ -106,7 +160,7 @@ def _decoded(dtype: pa.DataType) -> pa.DataType:
 
 
 def _wider(one: pa.DataType, other: pa.DataType) -> pa.DataType | None:
-    """Arrow's own promotion, but for pairs that it would narrow to float32 or refuse."""
+    """Return a type that holds both, or None. Arrow alone would give float32 or refuse for some."""
     if pa.types.is_null(other):
         return one
     pair = [map_types(unshredded_type(dtype), _decoded) for dtype in (one, other)]
@@ -125,61 +179,9 @@ def _wider(one: pa.DataType, other: pa.DataType) -> pa.DataType | None:
         return None
 
 
-_REMEDY = "List them in order with categories=[...]."
-_UNKNOWN_TO_DASK = "__UNKNOWN_CATEGORIES__"
-
-
-def common_order(declared: Mapping[str, Iterable[tuple[object, pl.Series]]]) -> pl.Series:
-    """The one order of all these columns. Some files or columns may lack some of its levels."""
-    found: dict[tuple[Any, ...], tuple[str, pl.Series]] = {}
-    for column, orders in declared.items():
-        is_declared = False
-        for origin, levels in orders:
-            if len(levels) and (key := tuple(levels)) != (_UNKNOWN_TO_DASK,):
-                found.setdefault(key, (f"{column!r} in {origin}", levels))
-                is_declared = True
-        if not is_declared:
-            raise DataError(
-                f"Column {column!r} declares no order, as a Polars Enum or an ordered pandas "
-                f"Categorical does (in Parquet, only one of text). {_REMEDY}"
-            )
-    where, fullest = max(found.values(), key=lambda pair: len(pair[1]))
-    for elsewhere, levels in found.values():
-        if not _runs_through(levels, fullest):
-            raise DataError(
-                f"The declared orders disagree: {where} has {listing(fullest)}, but {elsewhere} "
-                f"has {listing(levels)}. {_REMEDY}"
-            )
-    return fullest
-
-
-def _runs_through(some: pl.Series, whole: pl.Series) -> bool:
+def _is_in_order(some: pl.Series, whole: pl.Series) -> bool:
+    """Return whether `some` are all in `whole`, and in the same order."""
     if not are_comparable(some.dtype, whole.dtype):
         return False
     places = KeyIndex(whole).find(some)
     return bool(places[0] >= 0 and (places[1:] > places[:-1]).all())
-
-
-def levels_in(table: pa.Table) -> Iterator[pl.Series]:
-    """Of one column."""
-    if not is_ordered((field := table.field(0)).type):
-        return
-    if (field.type.value_field if field.type.num_fields else field).metadata:
-        restored = element_type(pl.DataFrame(empty_table(table.schema)).dtypes[0])
-        if isinstance(restored, pl.Enum):
-            yield restored.categories
-            return
-    yield from dictionaries_in(table)
-
-
-def dictionaries_in(table: pa.Table) -> Iterator[pl.Series]:
-    for chunk in table.column(0).chunks:
-        if len(dictionary := (chunk.values if chunk.type.num_fields else chunk).dictionary):
-            levels = to_polars(pa.table({"value": dictionary})).to_series()
-            is_extension = isinstance(levels.dtype, pl.BaseExtension)
-            yield as_text(levels) if is_extension else as_keys(levels, levels.dtype)
-
-
-def is_ordered(dtype: pa.DataType) -> bool:
-    element = dtype.field(0).type if dtype.num_fields else dtype
-    return bool(pa.types.is_dictionary(element) and element.ordered)

@@ -1,4 +1,4 @@
-"""What every source is: one schema, and an ordered series of pieces that yield batches."""
+"""The interface of every source: one schema, and an ordered series of pieces that yield batches."""
 
 from abc import ABC, abstractmethod
 from collections import Counter
@@ -19,8 +19,10 @@ from streamscale.io.parquet.chunks import LONG_BYTES
 from streamscale.io.schemas import common_order
 from streamscale.runtime.tuning import even_size
 
-Chunk: TypeAlias = Any  # An Arrow table or a Polars frame.
-TextUse: TypeAlias = Literal["copied", "counted", "looked up"]
+Batch: TypeAlias = Any  # Rows in memory, as an Arrow table or a Polars frame.
+TextUse: TypeAlias = Literal[
+    "copied", "counted", "looked up"
+]  # What a job does with a text column.
 
 DECODED_CELL_BYTES = 10  # A cell's 8 bytes, and its share of the pages that it comes from.
 
@@ -29,9 +31,10 @@ Hints: TypeAlias = Mapping[str, pl.DataType]
 
 
 class CleanedHints(dict[str, pl.DataType]):
-    """Hints that also give, for a file's column names, the texts that mean missing in each.
+    """Hints that also tell a CSV reader which texts mean missing.
 
-    `decimal_comma` is for a source whose own numbers do not show their mark.
+    `stand_ins` takes a file's column names and returns those texts for each. `decimal_comma` is
+    used if the source's own numbers do not show their decimal mark.
     """
 
     def __init__(
@@ -46,6 +49,7 @@ class CleanedHints(dict[str, pl.DataType]):
 
 
 def with_hint(hints: Hints, column: str, dtype: pl.DataType) -> Hints:
+    """Return the hints with one more column's type."""
     types = {**hints, column: dtype}
     return CleanedHints(types, hints.stand_ins) if isinstance(hints, CleanedHints) else types
 
@@ -82,7 +86,9 @@ class CsvFacts:
 
 @dataclass(frozen=True)
 class TableVersion:
-    """`id` is the same in all of a table's versions. An Iceberg table's `version` is the id of a
+    """One version of a Delta or Iceberg table.
+
+    `id` is the same in all of a table's versions. An Iceberg table's `version` is the id of a
     snapshot, or None if it has none yet.
     """
 
@@ -118,7 +124,7 @@ class FilePiece(Piece, Protocol):
 
 
 class Workers(Protocol):
-    """Wherever the work is being done."""
+    """The part of an executor that is needed to open a source."""
 
     def near(self, footers: int) -> "Workers": ...
 
@@ -284,70 +290,72 @@ def text_columns(schema: pl.Schema, columns: Iterable[str]) -> list[str]:
 
 @dataclass(frozen=True, eq=False)
 class HeldPiece:
-    """Rows that are already in memory."""
+    """A piece whose rows are already in memory."""
 
-    chunk: Chunk
+    batch: Batch
     spans = ()
 
     @property
     def rows(self) -> int:
-        return len(self.chunk)
+        return len(self.batch)
 
     def frames(self, columns: Sequence[str], rows: int) -> Iterator[pl.DataFrame]:
-        chunk = _select(self.chunk, columns)
-        frame = chunk if isinstance(chunk, pl.DataFrame) else to_polars(chunk)
+        batch = _select(self.batch, columns)
+        frame = batch if isinstance(batch, pl.DataFrame) else to_polars(batch)
         return recut([frame], even_size(self.rows, rows))
 
     def tables(self, columns: Sequence[str], rows: int) -> Iterator[pa.Table]:
-        return map(as_arrow, recut([_select(self.chunk, columns)], even_size(self.rows, rows)))
+        return map(as_arrow, recut([_select(self.batch, columns)], even_size(self.rows, rows)))
 
 
 def check_distinct(names: Sequence[str], where: object) -> None:
+    """Refuse column names that occur twice."""
     if twice := [name for name, count in Counter(names).items() if count > 1]:
         raise DataError(f"More than one column of {where} is named {listing(twice)}. Rename them.")
 
 
-def recut(chunks: Iterable[Chunk], rows: int) -> Iterator[Chunk]:
-    """The same rows in chunks of `rows`, the last perhaps shorter. Nothing is copied."""
-    held: list[Chunk] = []
+def recut(batches: Iterable[Batch], rows: int) -> Iterator[Batch]:
+    """Yield the same rows in batches of `rows`, the last perhaps shorter. Nothing is copied."""
+    held: list[Batch] = []
     room = rows
-    for chunk in chunks:
+    for batch in batches:
         start = 0
-        while len(chunk) - start >= room:
-            held.append(chunk.slice(start, room))
+        while len(batch) - start >= room:
+            held.append(batch.slice(start, room))
             start, room = start + room, rows
             yield _drain(held)
-        if start < len(chunk):
-            held.append(chunk.slice(start))
-            room -= len(chunk) - start
-        del chunk
+        if start < len(batch):
+            held.append(batch.slice(start))
+            room -= len(batch) - start
+        del batch
     if held:
         yield _drain(held)
 
 
-def _drain(chunks: list[Chunk]) -> Chunk:
-    """Join chunks and forget them, so that a waiting generator does not keep them alive."""
-    if len(chunks) == 1:
-        return chunks.pop()
-    joined: Chunk
-    if isinstance(chunks[0], pl.DataFrame):
-        joined = pl.concat(chunks, rechunk=False)
+def _drain(batches: list[Batch]) -> Batch:
+    """Join batches and forget them, so that a waiting generator does not keep them alive."""
+    if len(batches) == 1:
+        return batches.pop()
+    joined: Batch
+    if isinstance(batches[0], pl.DataFrame):
+        joined = pl.concat(batches, rechunk=False)
     else:
-        joined = pa.concat_tables(chunks, promote_options="permissive")
-    chunks.clear()
+        joined = pa.concat_tables(batches, promote_options="permissive")
+    batches.clear()
     return joined
 
 
-def as_arrow(chunk: Chunk) -> pa.Table:
-    if not isinstance(chunk, pl.DataFrame):
-        return chunk
-    for name, dtype in chunk.schema.items():
+def as_arrow(batch: Batch) -> pa.Table:
+    """Return a batch as an Arrow table, or refuse a type that Arrow lacks."""
+    if not isinstance(batch, pl.DataFrame):
+        return batch
+    for name, dtype in batch.schema.items():
         if dtype in (pl.Object, pl.Int128, pl.UInt128):
             raise DataError(
                 f"Column {name!r} holds {dtype}, which Arrow and Parquet cannot. Cast or drop it."
             )
-    return chunk.to_arrow(compat_level=pl.CompatLevel.oldest())
+    return batch.to_arrow(compat_level=pl.CompatLevel.oldest())
 
 
-def _select(chunk: Chunk, columns: Sequence[str]) -> Chunk:
-    return chunk[list(columns)] if isinstance(chunk, pl.DataFrame) else chunk.select(columns)
+def _select(batch: Batch, columns: Sequence[str]) -> Batch:
+    return batch[list(columns)] if isinstance(batch, pl.DataFrame) else batch.select(columns)

@@ -1,4 +1,4 @@
-"""A source that this process reads from start to end, and the pieces that it is cut into."""
+"""A source that has no files, and that this process reads from start to end."""
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -12,7 +12,7 @@ from streamscale.errors import SourceError, StreamscaleError, first_line
 from streamscale.io.parquet.chunks import LONG_BYTES
 from streamscale.io.schemas import conform, levels_in
 from streamscale.io.source import (
-    Chunk,
+    Batch,
     HeldPiece,
     Hints,
     Piece,
@@ -22,24 +22,29 @@ from streamscale.io.source import (
     text_columns,
 )
 
-_GLANCE = 1 << 12
+_GLANCE = 1 << 12  # The rows that are read at once in the search for a value.
 
 
 @dataclass(eq=False)
 class Stream(Source):
-    """`chunks` starts a read of some columns. Its chunks may be of any size.
+    """A source that is defined by a few functions. `frames.py` makes one for each kind of data.
 
-    `declarations` gives tables of one column, whose types or dictionaries may declare its levels.
-    `bytes_a_row` estimates the size of a column's values, or is 0 where they cannot be looked at.
+    Attributes:
+        read: Starts a read of some columns. Its batches may have any length.
+        arrow: Returns the Arrow schema, which not every Polars frame has.
+        declarations: Gives tables of one column, whose types or dictionaries may order its levels.
+        sample: Gives some rows in which to measure text, without using them up. It is told all the
+            columns that the next read will want.
+        zone_of: Gives the answer of `hidden_zone` for a column of times.
     """
 
     schema: pl.Schema
-    chunks: Callable[[Sequence[str]], Iterable[Chunk]]
+    read: Callable[[Sequence[str]], Iterable[Batch]]
     arrow: Callable[[], pa.Schema]
     rows: int | None = None
     one_shot: bool = False
     declarations: Callable[[str], Iterable[pa.Table]] = lambda _: ()
-    sample: Callable[[Sequence[str]], Iterable[Chunk]] = lambda _: ()
+    sample: Callable[[Sequence[str]], Iterable[Batch]] = lambda _: ()
     zone_of: Callable[[str], str | None] = lambda _: None
     _text_bytes: dict[str, int] = field(default_factory=dict, init=False)
 
@@ -49,7 +54,7 @@ class Stream(Source):
 
     def pieces(self, columns: Sequence[str], rows: int) -> Iterator[Piece]:
         with reading_errors():
-            yield from map(HeldPiece, recut(self.chunks(columns), rows))
+            yield from map(HeldPiece, recut(self.read(columns), rows))
 
     @property
     def is_sequential(self) -> bool:
@@ -68,15 +73,15 @@ class Stream(Source):
         if unmeasured := set(texts) - self._text_bytes.keys():
             found = dict.fromkeys(unmeasured, 0)
             with reading_errors():
-                for chunk in self.sample(list(columns)):
-                    names = chunk.columns if isinstance(chunk, pl.DataFrame) else chunk.column_names
+                for batch in self.sample(list(columns)):
+                    names = batch.columns if isinstance(batch, pl.DataFrame) else batch.column_names
                     for name in unmeasured.intersection(names):
-                        found[name] = max(found[name], bytes_a_row(chunk, name))
+                        found[name] = max(found[name], bytes_a_row(batch, name))
             self._text_bytes |= found
         return sum(size // 8 for name in texts if (size := self._text_bytes[name]) >= LONG_BYTES)
 
     def blank(self, columns: Iterable[str]) -> set[str]:
-        """Those whose values are all missing, as far as can be told without using them up."""
+        """Return the columns that hold no value. A stream that can be read only once has none."""
         names = [name for name in columns if is_plain(self.schema[name])]
         if self.one_shot or self.rows == 0 or not names:
             return set()
@@ -88,33 +93,34 @@ class Stream(Source):
         return blank
 
     def expecting(self, types: Hints) -> "Stream":
-        """A column of another kind than expected loses its type, if it holds no value."""
+        """Return the stream with no type for each blank column that is not of the expected kind."""
         odd = (n for n in types if not are_comparable(self.schema.get(n, types[n]), types[n]))
         if not (blank := self.blank(odd)):
             return self
         stored = self.arrow_schema
         arrow = pa.schema(pa.field(f.name, pa.null()) if f.name in blank else f for f in stored)
 
-        def chunks(columns: Sequence[str]) -> Iterator[Chunk]:
+        def read(columns: Sequence[str]) -> Iterator[Batch]:
             kept = [name for name in columns if name not in blank]
-            for table in map(as_arrow, self.chunks(columns)):
+            for table in map(as_arrow, self.read(columns)):
                 yield conform(table.select(kept), pa.schema(map(arrow.field, columns)), "the data")
 
         schema = pl.Schema({**self.schema, **dict.fromkeys(blank, pl.Null())})
-        untyped = replace(self, schema=schema, chunks=chunks, arrow=lambda: arrow)
+        untyped = replace(self, schema=schema, read=read, arrow=lambda: arrow)
         untyped.partition_keys = self.partition_keys
         return untyped
 
 
-def bytes_a_row(chunk: Chunk, column: str) -> int:
+def bytes_a_row(batch: Batch, column: str) -> int:
     """Return the mean size of a column's values in memory."""
-    values = chunk[column]
+    values = batch[column]
     size = values.estimated_size() if isinstance(values, pl.Series) else values.nbytes
-    return int(size) // max(len(chunk), 1)
+    return int(size) // max(len(batch), 1)
 
 
 @contextmanager
 def reading_errors() -> Iterator[None]:
+    """Turn the errors of Polars, Arrow and the system into a `SourceError`."""
     try:
         yield
     except StreamscaleError:

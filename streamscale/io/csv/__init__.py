@@ -1,4 +1,4 @@
-"""CSV and TSV files, as people save them."""
+"""CSV and TSV files, as people save them. This module has the options that a user can give."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -12,7 +12,7 @@ from streamscale.errors import UsageError, first_line
 
 @dataclass(frozen=True)
 class CsvOptions:
-    """None means: work it out from the file."""
+    """The options of `csv`. One that is None is worked out from the file."""
 
     separator: str | None = None
     decimal_comma: bool | None = None
@@ -21,7 +21,7 @@ class CsvOptions:
     null_values: tuple[str, ...] = ()
     schema: Mapping[str, pl.DataType] = field(default_factory=dict)
     encoding: str = "utf-8-sig"
-    stand_ins: Mapping[str, tuple[str, ...]] | None = None  # More null values, by column.
+    stand_ins: Mapping[str, tuple[str, ...]] | None = None  # It adds null values by column.
 
     def nulls_in(self, column: str) -> tuple[str, ...]:
         return self.null_values + (self.stand_ins or {}).get(column, ())
@@ -29,6 +29,8 @@ class CsvOptions:
 
 @dataclass(frozen=True)
 class CsvSource:
+    """The result of `csv`: some paths, and how to read them."""
+
     path: PathLike | Sequence[PathLike]
     options: CsvOptions
 
@@ -44,10 +46,26 @@ def csv(
     schema: Mapping[str, Any] | None = None,
     encoding: str | None = None,
 ) -> CsvSource:
-    """A CSV source with its options spelled out.
+    """Describe CSV files whose options cannot be guessed. A plain path needs no such call.
 
-    `skip_rows` counts the lines above the header. `null_values` are missing in every column.
-    `schema` gives the Polars types of some or all columns. `encoding` defaults to UTF-8.
+    The result is a source for `fit`, `write` and the others. Nothing is read until it is used.
+
+    Args:
+        path: A file, a folder, a glob or a list of them.
+        separator: The character between cells. By default it is found from the first lines.
+        decimal_comma: Whether `1,5` is one and a half. By default the numbers decide.
+        skip_rows: The number of lines above the header. By default titles are found and skipped.
+        has_header: Whether a line names the columns. If not, they are `column_1`, `column_2`, ...
+        null_values: Texts that mean missing in every column.
+        schema: The Polars types of some or all columns. The others are inferred from all rows.
+        encoding: The text encoding, such as `"cp1252"`. The default is UTF-8.
+
+    >>> import pathlib, tempfile, streamscale as ss
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     path = pathlib.Path(folder, "prices.csv")
+    ...     _ = path.write_text("item;price\\ntea;1,250\\njam;-200\\n")
+    ...     ss.scan(ss.csv(path, decimal_comma=True, null_values="-200")).collect().rows()
+    [('tea', 1.25), ('jam', None)]
     """
     if separator is not None and (
         len(separator) != 1 or not separator.isascii() or separator in '"\r\n'

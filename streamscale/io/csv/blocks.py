@@ -1,4 +1,4 @@
-"""A CSV file as blocks of whole rows, and a block as cells."""
+"""Opening a CSV file, and splitting a block of its rows into cells."""
 
 import io
 from collections.abc import Iterator, Sequence
@@ -20,13 +20,13 @@ COMPRESSIONS = {"gz": "gzip", "bz2": "bz2", "xz": "xz", "zst": None, "zip": None
 
 @dataclass(frozen=True)
 class CsvFile:
-    """With no `encoding`, it is plain UTF-8, and can be entered at any byte."""
+    """A CSV file. With no `encoding` it is plain UTF-8, and can be entered at any byte."""
 
     entry: Entry
     encoding: str | None
     separator: str = ","
     names: tuple[str, ...] = ()
-    start: int = 0  # Of the first row of data.
+    start: int = 0  # The offset of the first row of data.
 
     @contextmanager
     def open(self, start: int = 0) -> Iterator[IO[Any]]:
@@ -55,18 +55,18 @@ class CsvFile:
         return b'"' in block and not matches(block, f"({cell}[{end}])*{cell}")
 
     def typed(self, block: bytes, types: dict[str, pl.DataType]) -> list[pl.Series]:
-        """Some columns of a regular block. Polars does not count the cells of the others."""
+        """Parse some columns of a regular block. Polars does not count the cells of the others."""
         schema = {str(n): types.get(name, pl.String()) for n, name in enumerate(self.names)}
         places = list(map(self.names.index, types))
         frame = self._polars(block, schema, places)
         return [frame[str(place)] for place in places]
 
     def cells(self, block: bytes) -> pl.DataFrame:
-        """Trimmed text without blank rows, in columns that are named by their places."""
+        """Return a block's trimmed text without blank rows, in columns named by their places."""
         return self.split(block)[0]
 
     def split(self, block: bytes) -> tuple[pl.DataFrame, bool]:
-        """The cells, and whether they are just as Polars reads them, so that `typed` will do."""
+        """Return `cells`, and whether the block is regular, so that `typed` reads the same."""
         # The spare column takes a trailing separator, and shows a row that has too many cells.
         schema = {str(n): pl.String() for n in range(len(self.names) + 1)}
         end = rf"\x{ord(self.separator):02x}"
@@ -88,9 +88,9 @@ class CsvFile:
     ) -> pl.DataFrame:
         # A header sets the width, and keeps Polars from taking the text for a compressed file.
         needs_header = columns is None or not (block[:1].isdigit() or block[:1] in b'"-')
-        header = ('"' + f'"{self.separator}"'.join(schema) + '"\n').encode() * needs_header
+        names = self.separator.join(f'"{name}"' for name in schema)
         return pl.read_csv(
-            header + block,
+            f"{names}\n".encode() + block if needs_header else block,
             has_header=needs_header,
             separator=self.separator,
             schema=schema,
@@ -101,7 +101,7 @@ class CsvFile:
         )
 
     def _pandas(self, block: bytes, schema: dict[str, Any]) -> pl.DataFrame:
-        """Slower, but it takes a space before a quote, a stray quote, and any line ending."""
+        """Split with pandas, which is slower but takes stray quotes, spaces and any line ending."""
         import pandas as pd
 
         try:
@@ -134,11 +134,11 @@ def utf8(text: str | bytes) -> bytes:
 
 
 def matches(block: bytes, pattern: str) -> bool:
-    """One run of Polars' automaton, which is quicker than splitting the block into cells."""
+    """Return whether the whole block matches. That is quicker than splitting it into cells."""
     buffers = [None, pa.py_buffer(np.array([0, len(block)], np.int64)), pa.py_buffer(block)]
     text = pa.Array.from_buffers(pa.large_string(), 1, buffers)
     if not block.isascii():
-        block.decode()  # Raises unless it is UTF-8.
+        block.decode()  # This raises unless it is UTF-8.
     return bool(pl.Series(text).str.contains(f"^(?:{pattern})$").item())
 
 

@@ -1,4 +1,4 @@
-"""How cells are spelt: counting the kinds in a column, and parsing them once it has a type."""
+"""The cells of CSV files: counting their kinds in a column, and parsing them once it has a type."""
 
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
@@ -10,7 +10,7 @@ import polars as pl
 from streamscale.io.csv import CsvOptions
 from streamscale.io.csv.blocks import CsvFile
 
-# Missing only among numbers or flags: in text, NA is Namibia and None may be an answer.
+# These mean missing only among numbers or flags. In text, NA is Namibia and None may be an answer.
 MARKERS = [
     *("na", "n/a", "n.a.", "#n/a", "<na>", "nan", "null", "(null)", "none", "nil", "\\n"),
     *("-", "--", "\u2013", "\u2014", "?", "."),
@@ -23,7 +23,7 @@ _AMOUNT = "[+-]?[0-9][0-9.,]*"
 
 # The first pattern that matches gives a cell its kind.
 _KINDS = {
-    "id": r"^([0-9]+[eE][0-9]{4,}|0[0-9]+[eE][0-9]+|[+-]?[0-9]{19,})$",  # Unless it fits 64 bits.
+    "id": r"^([0-9]+[eE][0-9]{4,}|0[0-9]+[eE][0-9]+|[+-]?[0-9]{19,})$",  # If it is over 64 bits.
     "padded": r"^(0[0-9]+|\+[0-9]{10,15})$",  # The latter is a telephone number.
     "whole": rf"^[+-]?([0-9]+|[1-9][0-9]{{0,2}}({_GAP}[0-9]{{3}})+)$",
     "either_point": r"^[+-]?[1-9][0-9]{0,2}\.[0-9]{3}$",
@@ -36,17 +36,7 @@ _KINDS = {
     "flag": r"^(?i:true|false)$",
     "adorned": rf"^([+-]?[$€£¥]\s?{_AMOUNT}|{_AMOUNT}\s?[%$€£]|\([$€£]?{_AMOUNT}\))$",
 }
-_NUMERIC = (
-    "padded",
-    "whole",
-    "either_point",
-    "either_comma",
-    "code",
-    "power",
-    "neutral",
-    "point",
-    "comma",
-)
+_NUMERIC = tuple(kind for kind in _KINDS if kind not in ("id", "flag", "adorned"))
 
 # Once a column has shown a kind, cells of this form can change nothing about its type.
 _WHOLE = r"(-?(0|[1-9][0-9]{0,17}|[1-8][0-9]{18})|\+(0|[1-9][0-9]{0,8}))"
@@ -61,6 +51,8 @@ _FORMS = {
 
 
 class Example(NamedTuple):
+    """A cell and where it was found, for a message."""
+
     cell: str
     row: int
     file: str
@@ -71,12 +63,13 @@ class Example(NamedTuple):
 
 @dataclass
 class CellCounts:
-    """How many of a column's cells are of each kind, and where one of each was found."""
+    """The number of a column's cells of each kind, with an example of each."""
 
     counts: Counter[str] = field(default_factory=Counter)
     examples: dict[str, Example] = field(default_factory=dict)
 
     def below(self, rows: int) -> "CellCounts":
+        """Return the same counts for cells that lie so many rows further down."""
         moved = {kind: seen._replace(row=seen.row + rows) for kind, seen in self.examples.items()}
         return CellCounts(self.counts, moved)
 
@@ -85,9 +78,9 @@ class CellCounts:
         return CellCounts(Counter(counts), self.examples)
 
     def forms(self, character: str, escape: str) -> list[str]:
-        """Patterns for more cells like these, which `character` and `escape` can spell."""
+        """Return patterns for more cells like these, spelt with `character` and `escape`."""
         comma, rest = f"[,&&{character}]", f"({character}{escape})*"
-        edge = rf"([\S&&{character}]{escape})"  # So that no cell needs trimming.
+        edge = rf"([\S&&{character}]{escape})"  # A cell that matches needs no trimming.
         wordy = rf"([[^0-9eE.,+\-\s'\u2019\u2212]&&{character}]|[0-9]-)"
         text = f"([eE]|({edge}{rest})?{wordy})({rest}{edge})?"
         forms = _FORMS | {
@@ -113,12 +106,12 @@ class CellCounts:
         return self.counts.total() - self.counts["marker"]
 
     def decimal_mark(self) -> str | None:
-        """The kind `point` or `comma`, if this column of numbers settles it."""
+        """Return "point" or "comma", if this is a column of numbers that shows just one."""
         marks = [mark for mark in ("point", "comma") if self.counts[mark]]
         return marks[0] if len(marks) == 1 and self.numbers == self.values else None
 
     def obstacle(self, comma: bool | None) -> str | None:
-        """A cell that cannot be read as a number, given the decimal mark, and the remedy."""
+        """Describe a cell that is no number under this decimal mark, and the remedy."""
         say = "Set decimal_comma (--decimal-comma or --no-decimal-comma)"
         for kind in ("text", "flag", "adorned", "id"):
             if self.counts[kind]:
@@ -143,15 +136,15 @@ class CellCounts:
         return nearly > 1 and has_few_others and not self.counts["id"]
 
     def fractions(self, comma: bool | None) -> int:
-        """How many cells can only be floats."""
+        """Return how many cells can only be floats."""
         kinds = ("point", "comma", "neutral", "either_comma" if comma else "either_point")
         exponents = 0 if self.counts["code"] else self.counts["power"]
         return sum(self.counts[kind] for kind in kinds) + exponents
 
 
-def take_census(cells: pl.DataFrame, file: CsvFile, options: CsvOptions) -> dict[str, CellCounts]:
-    """Of all the columns at once. Each pattern sees only the cells that are left."""
-    censuses: dict[str, CellCounts] = defaultdict(CellCounts)
+def count_kinds(cells: pl.DataFrame, file: CsvFile, options: CsvOptions) -> dict[str, CellCounts]:
+    """Count the cells of all columns at once. Each pattern sees only those that are left."""
+    columns: dict[str, CellCounts] = defaultdict(CellCounts)
     given, cell = pl.col("value"), pl.col("plain")
     left = cells.with_row_index("row", 1).unpivot(index="row").cast({"value": pl.String})
     alike: dict[tuple[str, ...], list[str]] = defaultdict(list)
@@ -168,17 +161,17 @@ def take_census(cells: pl.DataFrame, file: CsvFile, options: CsvOptions) -> dict
         if len(left) and (matching := left.select(test).to_series()).any():
             found = left.filter(matching).group_by("variable")
             for place, count, first, row in found.agg(pl.len(), pl.first("value", "row")).rows():
-                census = censuses[file.names[int(place)]]
-                census.counts[kind] = count
-                census.examples[kind] = Example(first[:60], row, str(file.entry.location))
+                column = columns[file.names[int(place)]]
+                column.counts[kind] = count
+                column.examples[kind] = Example(first[:60], row, str(file.entry.location))
             left = left.filter(~matching)
-    return censuses
+    return columns
 
 
 def parse(
     cells: pl.Series, dtype: pl.DataType, comma: bool | None, nulls: tuple[str, ...]
 ) -> pl.Series:
-    """`cells` are trimmed text, or numbers that are parsed already."""
+    """Convert a column to its type. `cells` are trimmed text, or numbers that are parsed."""
     if dtype == pl.Null:
         return pl.Series(dtype=pl.Null).extend_constant(None, len(cells))
     if cells.dtype == pl.String:
@@ -187,7 +180,7 @@ def parse(
     if dtype.is_numeric() and nulls:  # -200 stands for -200.0 too.
         spelled = pl.Series(nulls).str.replace(",", "." if comma else ",", literal=True)
         numbers = spelled.str.replace(r"\.0*$", "").cast(dtype, strict=False)
-        if dtype.is_integer():  # And -2e2 for -200.
+        if dtype.is_integer():  # And -2e2 stands for -200.
             floats = spelled.cast(pl.Float64, strict=False)
             wholes = floats.set(floats % 1 != 0, None).cast(dtype, strict=False)
             numbers = numbers.fill_null(wholes)

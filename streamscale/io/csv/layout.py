@@ -20,7 +20,7 @@ _NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?")
 
 @dataclass(frozen=True)
 class CsvLayout:
-    """`skipped` counts the lines before the first row of data. A nameless column has ''."""
+    """A file's separator, the number of lines before its data, and its names ("" for none)."""
 
     separator: str
     skipped: int
@@ -42,11 +42,11 @@ class _Row(NamedTuple):
 
 
 def find_layout(lines: list[str], options: CsvOptions, file: object) -> CsvLayout:
-    """`lines` start after any that `skip_rows` covers."""
+    """Work out a file's layout from its first lines, after any that `skip_rows` covers."""
     skipped, separator = options.skip_rows or 0, options.separator
-    if lines and (declared := re.fullmatch(r'"?sep=(.)"?\s*', lines[0])):  # Excel's own hint.
+    if lines and (declared := re.fullmatch(r'"?sep=(.)"?\s*', lines[0])):  # Excel reads this hint.
         lines, skipped, separator = lines[1:], skipped + 1, separator or declared[1]
-    if lines and re.fullmatch(r'"[^"]*"( "[^"]*")+\s*', lines[0]):  # As R writes by default.
+    if lines and re.fullmatch(r'"[^"]*"( "[^"]*")+\s*', lines[0]):  # R writes this by default.
         separator = separator or " "
     text = "".join(lines)
     candidates = separator or [mark for mark in _SEPARATORS if mark in text] or "\t"
@@ -55,7 +55,7 @@ def find_layout(lines: list[str], options: CsvOptions, file: object) -> CsvLayou
     if not splits[separator]:
         raise SourceError(f"{file} is empty.")
     rows = splits[separator]
-    if not _agreement(rows) and options.separator is None:  # One column, whatever it holds.
+    if not _agreement(rows) and options.separator is None:  # It has one column.
         separator, rows = "\t", _split(lines, "\t")
 
     width = _usual_width(rows)
@@ -73,7 +73,7 @@ def find_layout(lines: list[str], options: CsvOptions, file: object) -> CsvLayou
         or _is_like_the_rest(header, rows[first + 1 :])
         or _is_text_like_the_rest(header, rows[first + 1 :])
     ):
-        if above and (separator, width) == (",", 2) and options.decimal_comma:  # One column.
+        if above and (separator, width) == (",", 2) and options.decimal_comma:  # It has one column.
             return CsvLayout(";", skipped + above.ends_on, (above.cells[0],))
         raise SourceError(
             f"Line {skipped + header.starts_after + 1} of {file} should be the header but "
@@ -85,7 +85,10 @@ def find_layout(lines: list[str], options: CsvOptions, file: object) -> CsvLayou
 
 
 def _looks_like_data(header: _Row, above: _Row | None, width: int) -> bool:
-    """Whole numbers make fair names, as years do, unless the row above could be the header."""
+    """Return whether the header's numbers make it data.
+
+    Whole numbers make fair names, as years do, unless the row above could be the header.
+    """
     has_fractions = not all(map(str.isdigit, header.numbers))
     if len(header.numbers) == len(header.filled):
         return has_fractions or above is not None
@@ -95,7 +98,7 @@ def _looks_like_data(header: _Row, above: _Row | None, width: int) -> bool:
 
 
 def _is_like_the_rest(header: _Row, body: list[_Row]) -> bool:
-    """Whether it has numbers just where the rows below do, and those are no series of labels."""
+    """Return whether the header has numbers just where the rows do, and they are no labels."""
     numbers, below = header.numbers, [row.cells for row in body[:_MOST_TITLES]]
     is_bare = numbers == header.filled
     if not (numbers and below) or (is_bare and not header.cells[0]):
@@ -120,7 +123,7 @@ def _is_like_the_rest(header: _Row, body: list[_Row]) -> bool:
 
 
 def _is_text_like_the_rest(header: _Row, body: list[_Row]) -> bool:
-    """With no numbers to go by: whether half its cells recur below, or have the digits' pattern."""
+    """Return whether, with no numbers, half the header's cells look like those below."""
     if header.numbers or "" in header.cells or any(row.numbers for row in body):
         return False
     # Files that were joined end to end repeat their header.
@@ -135,7 +138,10 @@ def _is_text_like_the_rest(header: _Row, body: list[_Row]) -> bool:
 
 
 def _heads_row_labels(header: _Row, body: list[_Row], lines: list[str], separator: str) -> bool:
-    """R gives the labels no cell in the header. A title or an unquoted comma may look the same."""
+    """Return whether the header lacks a cell for row labels, as R's does.
+
+    A title or an unquoted comma may look the same.
+    """
     body = body[:-1] if len(body) > _MOST_TITLES else body  # The last may be cut short.
     if {len(row.cells) for row in body} != {len(header.filled) + 1} or "" in header.cells:
         return False
@@ -151,14 +157,14 @@ def _heads_row_labels(header: _Row, body: list[_Row], lines: list[str], separato
 
 
 def _split(lines: list[str], separator: str) -> list[_Row]:
-    """The rows that are not blank."""
+    """Return the rows that are not blank."""
     reader = csv.reader(lines, delimiter=separator, skipinitialspace=separator != " ")
     rows, before = [], 0
     try:
         for cells in reader:
             rows.append(_Row(list(map(str.strip, cells)), before, reader.line_num))
             before = reader.line_num
-    except csv.Error:  # A quote that never closes under this separator.
+    except csv.Error:  # A quote never closes under this separator.
         pass
     return [row for row in rows if any(row.cells)]
 
@@ -169,13 +175,13 @@ def _usual_width(rows: list[_Row]) -> int:
 
 
 def _agreement(rows: list[_Row]) -> int:
-    """How many rows this separator splits the same way, if it splits them at all."""
+    """Return how many rows this separator splits the same way, if it splits them at all."""
     width = _usual_width(rows) if rows else 1
     return sum(len(row.cells) == width for row in rows) if width > 1 else 0
 
 
 def _count_titles(rows: list[_Row], width: int) -> int:
-    """A title fills few of the columns. Spreadsheets pad it with separators."""
+    """Count the titles above the header. A title fills few columns, though it may be padded."""
     for place, row in enumerate(rows[:-1]):
         wordy = takewhile(lambda later: not later.numbers, rows[place + 1 : place + _MOST_TITLES])
         is_outdone = any(len(later.filled) > len(row.filled) for later in wordy)

@@ -1,8 +1,7 @@
-"""Delta tables: the Parquet files that the log lists, less their deleted rows."""
+"""Reading a Delta table: the Parquet files that its log lists, without their deleted rows."""
 
 import json
 import re
-from collections.abc import Sequence
 from itertools import chain
 from typing import Any, Self
 from urllib.parse import unquote
@@ -13,9 +12,7 @@ import pyarrow as pa
 from streamscale.base.arrow import children, with_children
 from streamscale.base.storage import Location, StorageOptions
 from streamscale.errors import SourceError, listing
-from streamscale.io.filter import Where
-from streamscale.io.lake.files import Entry
-from streamscale.io.lake.snapshot import Snapshot, keys_of, pruned
+from streamscale.io.lake.snapshot import Snapshot
 from streamscale.io.source import TableVersion
 from streamscale.io.spark import types
 from streamscale.io.tables.handles import DeltaHandle
@@ -42,7 +39,7 @@ _KNOWN_FEATURES = {
 }
 _CUT_TEXT_BYTES = 32  # A bound of this length may be only the start of the greatest text.
 _PHYSICAL_NAME = b"delta.columnMapping.physicalName"
-# By the table's mode of column mapping: the field's property that says where it is stored.
+# For each mode of column mapping, Delta's and our property that says where a field is stored.
 _MAPPINGS = {
     "name": (_PHYSICAL_NAME, STORED_NAME),
     "id": (b"delta.columnMapping.id", FIELD_ID),
@@ -68,15 +65,15 @@ class DeltaSnapshot(Snapshot):
         logged = pa.schema(log.schema().to_arrow())
         mapped = pa.schema([_mapped(field, mode) for field in logged])
         keys = metadata.partition_columns
-        self.root, self.names = root, frozenset(paths)
+        self.root, self._ranges = root, self._logged_ranges
         self.version = TableVersion("Delta", str(root), str(metadata.id), log.version())
         self.schema = types.noting_types(without_origins(mapped), _spark_schema(log))
         reader = TableParquet(mapped, self.schema, keys)
         self.formats = {"parquet": reader}
         self._keys = pl.DataFrame({key: actions[f"partition.{key}"] for key in keys})
         partitions = self._keys.rows() if keys else [()] * len(paths)
-        deletes = _deletes(root, log, self.names) if "deletionVectors" in features else {}
-        self._entries: list[Entry] = [
+        deletes = _deletes(root, log, set(paths)) if "deletionVectors" in features else {}
+        self._entries = [
             TableEntry(
                 root / path,
                 path,
@@ -101,14 +98,8 @@ class DeltaSnapshot(Snapshot):
         with root.reporting(SourceError, "read"):
             return cls(root, table.load(options))
 
-    def files(self, where: Where | None) -> list[Entry]:
-        return pruned(self._entries, self._keys, where, self._ranges)
-
-    def keys(self, files: Sequence[Entry], stored: pa.Schema) -> pl.DataFrame:
-        return keys_of(files, self._entries, self._keys)
-
-    def _ranges(self, name: str) -> Ranges | None:
-        """The log's bounds are JSON, and are used only as far as no writer's rounding matters."""
+    def _logged_ranges(self, name: str) -> Ranges | None:
+        """Return the log's bounds, which are JSON, as far as no writer's rounding matters."""
         physical = self._physical_names.get(name)
         if physical is None or "." in physical:  # A dot may also lead into a struct.
             return None
@@ -130,13 +121,13 @@ class DeltaSnapshot(Snapshot):
 
 
 def _physical_name(field: pa.Field, mode: str) -> str:
-    """The log keeps statistics under this name, whether files are mapped by name or by id."""
+    """Return the name of a field's statistics, whether files are mapped by name or by id."""
     physical = (field.metadata or {}).get(_PHYSICAL_NAME) if mode in _MAPPINGS else None
     return str(physical.decode() if physical else field.name)
 
 
 def _mapped(field: pa.Field, mode: str) -> pa.Field:
-    """The field, with where it is stored said as `TableParquet` wants it."""
+    """Return the field with the metadata that tells `TableParquet` where it is stored."""
     if inner := [_mapped(child, mode) for child in children(field.type)]:
         field = field.with_type(with_children(field.type, inner))
     theirs, ours = _MAPPINGS.get(mode, (None, None))
@@ -145,7 +136,7 @@ def _mapped(field: pa.Field, mode: str) -> pa.Field:
 
 
 def _spark_schema(log: Any) -> str:
-    """The log's schema is Spark's, with properties that mean nothing outside the table."""
+    """Return the log's schema, which is Spark's, without the table's own properties."""
 
     def outside(entries: dict[str, Any]) -> dict[str, Any]:
         own = ("delta.", "parquet.field.")
@@ -154,8 +145,8 @@ def _spark_schema(log: Any) -> str:
     return json.dumps(json.loads(log.schema().to_json(), object_hook=outside))
 
 
-def _deletes(root: Location, log: Any, known: frozenset[str]) -> dict[str, Deletes]:
-    """By the path of each file that has any."""
+def _deletes(root: Location, log: Any, known: set[str]) -> dict[str, Deletes]:
+    """Return the deleted rows of each file that has any, by its path."""
     deletes, batches = {}, map(pl.DataFrame, log.deletion_vectors())
     pairs = (zip(batch["filepath"], batch["selection_vector"], strict=True) for batch in batches)
     for url, live in chain.from_iterable(pairs):

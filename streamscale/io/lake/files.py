@@ -1,4 +1,4 @@
-"""Telling, without reading a file, whether it is still the one that was seen before."""
+"""One data file of any format: how it is known again, and how its row groups are read."""
 
 import os
 from collections.abc import Iterable, Iterator, Mapping
@@ -20,18 +20,30 @@ from streamscale.io.parquet.chunks import Repeats, widest_among
 from streamscale.io.schemas import conform
 from streamscale.runtime.tuning import TUNING
 
-# What fsspec's filesystems call them, the most telling first.
+# These are fsspec's names for a file's ETag and its time, with the most reliable first.
 _TAGS = ("ETag", "etag")
 _TIMES = ("mtime", "LastModified", "last_modified", "modificationTime", "updated", "created")
 _TAGGED = "etag:"
 _CHANGED = " changed:"
+REMEDY = "Replace the file, or move it out of the source."
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A data file as a listing gives it. `name` is its path below the lake's root."""
+
+    location: Location
+    name: str
+    size: int
+    format: str
 
 
 class Identity(NamedTuple):
-    """`revision` is the ETag or the file's times. It is None if the filesystem gives neither.
+    """What shows, without reading a file, whether it is still the one that was seen before.
 
-    A change to a file gives it another identity. So may a copy, a chmod or a new hard link, though
-    the bytes stay the same. Only a local file has an `inode`.
+    `revision` is the ETag or the file's times, or None if the filesystem gives neither. Only a
+    local file has an `inode`. A change to a file gives it another identity. So may a copy, a chmod
+    or a new hard link, though the bytes stay the same.
     """
 
     size: int
@@ -40,7 +52,7 @@ class Identity(NamedTuple):
 
     @classmethod
     def of(cls, file: Location) -> Self:
-        """A remote file's may come from the listing that found it, which saves a request."""
+        """Return a file's identity. To save a request, it may come from fsspec's last listing."""
         if file.remote is None:
             status = os.stat(file.path)
             revision = _revision(status.st_mtime_ns, status.st_ctime_ns, status.st_ino)
@@ -49,13 +61,13 @@ class Identity(NamedTuple):
         if tag := next(filter(None, map(info.get, _TAGS)), None):
             return cls(info["size"], _TAGGED + tag.strip('"'))
         time = time_in(info)
-        if {"ino", "created"} <= info.keys():  # fsspec's local disk calls the change time so.
+        if {"ino", "created"} <= info.keys():  # On a local disk, `created` is the change time.
             return cls(info["size"], _revision(time, info["created"], info["ino"]), info["ino"])
         return cls(info["size"], None if time is None else str(time))
 
     @classmethod
     def now(cls, file: Location) -> Self:
-        """Whatever fsspec remembers."""
+        """Return a file's identity at this moment, ignoring fsspec's cache."""
         if file.remote is not None:
             file.remote.invalidate_cache(file.path)
         return cls.of(file)
@@ -65,42 +77,20 @@ class Identity(NamedTuple):
         return self.revision is not None and self.revision.startswith(_TAGGED)
 
     def differs_only_in_status(self, other: Self) -> bool:
-        """Whether only the change time differs, as it does after a chmod or a new hard link."""
+        """Return whether only the change time differs, as after a chmod or a new hard link."""
         ours, theirs = ((x.size, modified(x.revision), x.inode) for x in (self, other))
         return ours == theirs
 
 
 def modified(revision: str | None) -> str | None:
-    """The part of a revision that is the modification time or the ETag."""
+    """Return the part of a revision that is the modification time or the ETag."""
     return revision and revision.partition(_CHANGED)[0]
 
 
-def _revision(written: float, changed: float, inode: int) -> str:
-    """A program can set a modification time, but it cannot set a change time.
-
-    Where the two are equal, the modification time can be trusted alone. That keeps the revision
-    steady on mounted buckets, which have one time and make up new inodes at each mount.
-    """
-    return str(written) if changed == written else f"{written}{_CHANGED}{changed} inode:{inode}"
-
-
 def time_in(info: Mapping[str, Any]) -> Any:
-    """When a file was last changed, from fsspec's description of it."""
+    """Return when a file was last changed, from fsspec's description of it."""
     time = next(filter(None, map(info.get, _TIMES)), None)
     return time.timestamp() if isinstance(time, datetime) else time
-
-
-REMEDY = "Replace the file, or move it out of the source."
-
-
-@dataclass(frozen=True)
-class Entry:
-    """A data file. `name` is its path below the root."""
-
-    location: Location
-    name: str
-    size: int
-    format: str
 
 
 @dataclass(frozen=True, eq=False)
@@ -140,12 +130,14 @@ class Footer:
 
 
 class FileFormat(Protocol):
+    """The reader of one format, such as Parquet or CSV."""
+
     def inspect(self, entry: Entry) -> Footer: ...
 
     def read(
         self, entry: Entry, footer: Footer, groups: range, wanted: pa.Schema, rows: int
     ) -> Iterator[pa.Table]:
-        """Tables of at most about `rows` rows, in the wanted types or the file's own."""
+        """Yield tables of at most about `rows` rows, in the wanted types or the file's own."""
 
 
 def fingerprint(*parts: bytes) -> str:
@@ -153,7 +145,7 @@ def fingerprint(*parts: bytes) -> str:
 
 
 def fingerprint_of_ends(entry: Entry) -> str:
-    """For formats whose footer, if any, says little about the values."""
+    """Hash a file's two ends, for formats that have no footer to describe the values."""
     with entry.location.open(cache_type="none") as file:
         head = file.read(TUNING.fingerprint_bytes)
         file.seek(max(entry.size - TUNING.fingerprint_bytes, 0))
@@ -162,10 +154,10 @@ def fingerprint_of_ends(entry: Entry) -> str:
 
 @dataclass(frozen=True, eq=False)
 class File:
-    """`number` is the file's place in the lake, and `keys` its partition values.
+    """A file of an open lake. `number` is its place there, and `keys` has its partition values.
 
-    `identity` was taken just before the footer was read. The columns in `blank` hold no value
-    here, and are read as if they had no type either.
+    `identity` was taken just before the footer was read. The columns in `blank` hold no value here,
+    and are read as if they had no type either.
     """
 
     number: int
@@ -187,7 +179,7 @@ class File:
 
     @property
     def signature(self) -> object:
-        """Files with equal signatures give equal rows."""
+        """A value that two files share only if they give equal rows."""
         footer, identity = self.footer, (self.identity.size, self.identity.revision)
         return self.entry.location.url, identity, footer.fingerprint, footer.reading, self.keys
 
@@ -200,10 +192,11 @@ class File:
         return bool(self.footer.schema.get_field_index(column) >= 0)
 
     def may_vary_in(self, key: str) -> bool:
-        """Where its folder gives a partition key no value, a file may store any number of them."""
+        """Return whether the file stores a partition key for which its folder gives no value."""
         return self.keys[key] is None and key in self.footer.schema.names
 
     def check_unchanged(self) -> None:
+        """Refuse to go on if the file has changed since its footer was read."""
         place = self.entry.location
         with place.reporting(SourceError, "read"):
             now = Identity.now(place)
@@ -218,19 +211,22 @@ class File:
             )
 
     def spans(self, rows: int) -> Iterator["Span"]:
+        """Divide the file into spans of at most `rows` rows, unless a row group has more."""
         whole = Span(self, range(len(self.footer.groups)), 0, self.rows)
         return iter([whole]) if whole.rows <= rows else whole.cut(rows)
 
 
 @dataclass(frozen=True, eq=False)
 class Span:
+    """Consecutive row groups of one file. `start` is the number of their first row."""
+
     file: File
     groups: range
     start: int
     rows: int
 
     def cut(self, rows: int) -> Iterator["Span"]:
-        """Runs of whole row groups, each of at most `rows` rows unless one group has more."""
+        """Divide it into spans of at most `rows` rows, unless a row group has more."""
         first, start, held = self.groups.start, self.start, 0
         for group in self.groups:
             size = self.file.footer.groups[group]
@@ -241,6 +237,7 @@ class Span:
         yield Span(self.file, range(first, self.groups.stop), start, held)
 
     def tables(self, schema: pa.Schema, rows: int) -> Iterator[pa.Table]:
+        """Read its rows in the lake's types, with the file's partition keys as columns."""
         if not self.rows:
             return
         file, place, seen = self.file, self.file.entry.location, 0
@@ -253,7 +250,7 @@ class Span:
                 seen += len(table)
                 values = table if own else table.select([])
                 yield self._with_keys(conform(values, schema, place), stored)
-                del table, values  # Or their row group stays alive while the next is decoded.
+                del table, values  # They would keep their row group alive during the next.
         if seen != self.rows:
             raise SourceError(
                 f"{place} gave {seen:,} rows in place of {self.rows:,}: it is damaged, or changed "
@@ -279,7 +276,7 @@ class Span:
 
 
 def bundled(spans: Iterable[Span], rows: int) -> Iterator[tuple[Span, ...]]:
-    """Neighbours together, up to `rows` rows."""
+    """Group neighbouring spans, up to `rows` rows at a time."""
     bundle: list[Span] = []
     held = 0
     for span in spans:
@@ -293,7 +290,7 @@ def bundled(spans: Iterable[Span], rows: int) -> Iterator[tuple[Span, ...]]:
 
 
 def by_schema(files: Iterable[File]) -> list[list[File]]:
-    """Those that share the object of their schema, as most do, so that one can stand for all."""
+    """Group the files that share one schema object, as most do, so that one can stand for all."""
     groups: dict[int, list[File]] = {}
     for file in files:
         groups.setdefault(id(file.footer.schema), []).append(file)
@@ -302,13 +299,13 @@ def by_schema(files: Iterable[File]) -> list[list[File]]:
 
 @lru_cache(maxsize=64)
 def _fingerprint(file: File, identity: Identity) -> str:
-    """`identity` is part of the cache's key, so a file is inspected once for each change."""
+    """Inspect a file again. `identity` is in the cache's key, so that happens once a change."""
     return file.format.inspect(file.entry).fingerprint
 
 
 @contextmanager
 def _unchanged(file: File) -> Iterator[None]:
-    """Around a read, whose rows and errors mean nothing if the footer was another file's."""
+    """Check a file before and after a read, whose rows and errors mean nothing if it changed."""
     file.check_unchanged()
     try:
         yield
@@ -316,3 +313,12 @@ def _unchanged(file: File) -> Iterator[None]:
         file.check_unchanged()
         raise
     file.check_unchanged()
+
+
+def _revision(written: float, changed: float, inode: int) -> str:
+    """Describe a local file's times. A program can set the first, but not the change time.
+
+    Where the two are equal, the modification time can be trusted alone. That keeps the revision
+    steady on mounted buckets, which have one time and make up new inodes at each mount.
+    """
+    return str(written) if changed == written else f"{written}{_CHANGED}{changed} inode:{inode}"

@@ -1,4 +1,4 @@
-"""Partition keys, read from `key=value` folder names. The only place that parses them."""
+"""Reading partition keys from `key=value` folder names. Nothing else parses them."""
 
 import re
 from collections.abc import Callable, Sequence
@@ -13,7 +13,7 @@ from streamscale.io.source import Hints
 
 NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
 
-# What Spark, Polars, PyArrow or DuckDB may take for a number, a time or a boolean.
+# Spark, Polars, PyArrow or DuckDB may take these for a number, a time or a boolean.
 _NOT_A_WORD = re.compile(
     r"(?i)\s*([+-]?([\d.]+(e[+-]?\d+)?[dfl]?|0[xb][\da-f]+|nan|inf(inity)?)|true|false"
     r"|\d+[-/]\d+[-/]\d+([ T].*)?|\d+:\d+.*)\s*"
@@ -35,12 +35,13 @@ _CALENDAR_NAME = re.compile(
 
 
 def key_of(folder: str) -> str | None:
+    """Return the key in a folder's name, or None if it has none."""
     key, equals, _ = folder.partition("=")
     return unquote(key) if key and equals else None
 
 
 def parse(relative_path: str) -> dict[str, str | None]:
-    """The keys in the folders of a path, which must be relative to the lake's root."""
+    """Return the keys in the folders of a path, which must be relative to the lake's root."""
     keys: dict[str, str | None] = {}
     for folder in relative_path.split("/")[:-1]:
         if (key := key_of(folder)) is None:
@@ -63,7 +64,7 @@ def parse(relative_path: str) -> dict[str, str | None]:
 
 
 def typed(keys: Sequence[dict[str, str | None]], hints: Hints) -> pl.DataFrame:
-    """One row for each file, and one column for each key."""
+    """Return a row of keys for each file, in the types that their values and the hints allow."""
     names = dict.fromkeys(name for found in keys for name in found)
     texts = {
         name: pl.Series([found.get(name) for found in keys], dtype=pl.String) for name in names
@@ -72,7 +73,7 @@ def typed(keys: Sequence[dict[str, str | None]], hints: Hints) -> pl.DataFrame:
 
 
 def spells(texts: Sequence[str | None], values: pl.Series) -> bool:
-    """Whether readers, which guess a key's type from its folders, get these values from them."""
+    """Return whether other readers, which guess a key's type, get these values from these texts."""
     if values.dtype not in (pl.String, pl.Int32, pl.Int64, pl.Date):
         return False
     if list(texts) != values.cast(pl.String).to_list() or not (known := set(texts) - {None}):
@@ -82,7 +83,7 @@ def spells(texts: Sequence[str | None], values: pl.Series) -> bool:
 
 
 def _typed(name: str, text: pl.Series, hint: pl.DataType | None) -> pl.Series:
-    """The first type that reads every value and keeps different folders apart."""
+    """Convert to the first type that reads every value and keeps different folders apart."""
     if text.null_count() == len(text):
         return pl.Series([None] * len(text))
     if hint is not None and is_text(hint):
@@ -109,7 +110,7 @@ def _typed(name: str, text: pl.Series, hint: pl.DataType | None) -> pl.Series:
 
 
 def _floats(text: pl.Series) -> pl.Series:
-    """Gives null for a value that has more digits than a float keeps."""
+    """Parse floats, giving null for a value that has more digits than a float keeps."""
     exact = {
         x: float(x) for x in text.drop_nulls().unique() if Decimal(repr(float(x))) == Decimal(x)
     }

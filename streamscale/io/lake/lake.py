@@ -1,4 +1,4 @@
-"""A source made of files."""
+"""The source that is made of files, whether a folder or a table's log lists them."""
 
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -15,7 +15,7 @@ from streamscale.base.dates import hidden_in_types
 from streamscale.base.storage import Location
 from streamscale.errors import SourceError, warn
 from streamscale.io.csv import CsvOptions
-from streamscale.io.csv.types import settle_types
+from streamscale.io.csv.inference import infer_types
 from streamscale.io.filter import Where
 from streamscale.io.lake.files import (
     REMEDY,
@@ -47,82 +47,19 @@ from streamscale.io.source import (
 )
 from streamscale.runtime.tuning import TUNING, dividing, even_size, streamed_rows
 
-
-def warn_of_twins(files: Sequence[File], columns: Iterable[str]) -> None:
-    """Of names that differ only in case or outer spaces, and that take each other's place."""
-    spellings: dict[str, list[str]] = {}
-    for name in columns:
-        spellings.setdefault(name.strip().casefold(), []).append(name)
-    for first, *others in spellings.values():
-        for other in others:
-            one, two = _having(files, first, but_not=other), _having(files, other, but_not=first)
-            if one and two:
-                warn(
-                    f"{one.entry.location} has a column {first!r} where {two.entry.location} has "
-                    f"{other!r}. They are read as two columns, each missing where the other is "
-                    "not. If they are one, give it one name."
-                )
-
-
-def _having(files: Sequence[File], name: str, but_not: str) -> File | None:
-    def has(file: File, name: str) -> bool:
-        return file.stores(name) or file.keys.get(name) is not None
-
-    return next((file for file in files if has(file, name) and not has(file, but_not)), None)
-
-
-_GUESSES = ("float", "text")
+_GUESSED_KINDS = ("float", "text")  # Writers give one of these types to a column with no values.
 _SHORT_VALUE_BYTES = 24  # What a number or a word can take in a row of a CSV file.
-
-
-def mark_blanks(files: list[File], hints: Hints) -> list[File]:
-    """The files, each told which of its columns have a type that should be ignored.
-
-    Values are read only where types disagree, and only until one is found.
-    """
-    holders: dict[str, dict[str, list[list[File]]]] = {}
-    # The types of CSV files already come from the values of all of them.
-    for alike in by_schema(file for file in files if file.entry.format != "csv"):
-        for name, dtype in polars_schema(alike[0].footer.schema).items():
-            if dtype != pl.Null:
-                holders.setdefault(name, {}).setdefault(_kind(dtype), []).append(alike)
-
-    marked = list(files)
-    for name, kinds in holders.items():
-        expected = {_kind(hints[name])} if name in hints else set()
-        if len(kinds.keys() | expected) == 1:
-            continue
-        for guess in _GUESSES:
-            typed = [file for alike in kinds.get(guess, ()) for file in alike]
-            if all(_is_blank(file, name) for file in typed):
-                for number in (file.number for file in typed):
-                    marked[number] = replace(marked[number], blank=marked[number].blank | {name})
-    return marked
-
-
-def _kind(dtype: pl.DataType) -> str:
-    return "float" if dtype.is_float() else "text" if is_text(dtype) else "other"
-
-
-def _is_blank(file: File, name: str) -> bool:
-    [span] = file.spans(max(file.rows, 1))
-    schema = pa.schema([file.footer.schema.field(name)])
-    for table in span.tables(schema, streamed_rows(file.footer.cells(name))):
-        values = unnamed(to_polars(table).to_series()).drop_nulls()
-        if len(values.drop_nans() if values.dtype.is_float() else values):
-            return False
-    return True
 
 
 _TEXT = (pa.string(), pa.large_string(), pa.string_view())
 _CODES = pa.dictionary(pa.int32(), pa.string())
-# Stored bytes a row. The more that is done with each value, the larger a dictionary still pays.
+# Codes pay under so many stored bytes a row. The more work a value takes, the higher the limit.
 _CODES_PAY_UNDER: dict[TextUse, int] = {"copied": 2, "counted": 3, "looked up": 6}
 
 
 @dataclass(eq=False)
 class Lake(Source):
-    """`files` leaves out the partitions that a filter rules out; `names` lists every file."""
+    """Files that are read as one table. `unified` is their common schema, with partition keys."""
 
     unified: pa.Schema
     places: Sequence[Location] = ()
@@ -157,21 +94,22 @@ class Lake(Source):
         csv: CsvOptions | None,
         workers: Workers,
     ) -> Self:
+        """Inspect the snapshot's files that the filter does not rule out, and unify their types."""
         root, formats, entries = snapshot.root, snapshot.formats, snapshot.files(where)
         workers.check_visible(entries[0].location if entries else root)
-        # To inspect an Arrow file is to read it through: too much work to keep off a cluster.
+        # An Arrow file must be read through to be inspected, which is worth sending to a cluster.
         is_slow = any(entry.format == "ipc" for entry in entries)
         inspectors = workers if is_slow else workers.near(len(entries))
         inspected = inspectors.map(partial(_inspect, formats), entries)
         identities, footers = [pair[0] for pair in inspected], [pair[1] for pair in inspected]
-        footers, facts = settle_types(footers, hints, csv or CsvOptions(), workers)
+        footers, facts = infer_types(footers, hints, csv or CsvOptions(), workers)
 
         described = enumerate(zip(entries, identities, footers, strict=True))
         files = [
             File(n, entry, identity, footer, formats[entry.format], {})
             for n, (entry, identity, footer) in described
         ]
-        files = mark_blanks(files, hints)
+        files = _mark_blanks(files, hints)
 
         schemas = [] if snapshot.schema is None else [(root, snapshot.schema)]
         schemas += [(first.entry.location, first.schema) for first, *_ in by_schema(files)]
@@ -182,7 +120,7 @@ class Lake(Source):
 
         if keys.width:
             files = [replace(f, keys=own) for f, own in zip(files, keys.to_dicts(), strict=True)]
-        warn_of_twins(files, unified.names)
+        _warn_of_similar_names(files, unified.names)
         return cls(
             root=root,
             places=places,
@@ -198,6 +136,10 @@ class Lake(Source):
     @property
     def arrow_schema(self) -> pa.Schema:
         return self.unified
+
+    def pieces(self, columns: Sequence[str], rows: int) -> Iterator[Piece]:
+        spans = (span for file in self.files if file.rows for span in file.spans(rows))
+        return map(self.piece_of, bundled(spans, rows))
 
     def only(self, files: Sequence[File]) -> Self:
         return replace(self, files=[replace(file, number=n) for n, file in enumerate(files)])
@@ -248,15 +190,10 @@ class Lake(Source):
             scan_rows=piece_rows,
         ).memory
 
-    def _repeated_bytes(self, column: str) -> int:
-        if column not in self._repeated:
-            self._repeated[column] = widest_among(self._repeats, column)
-        return self._repeated[column]
-
     def keeping_codes(self, columns: Collection[str], use: TextUse) -> Self:
-        """Leave as dictionary codes those of the columns that are stored as small ones.
+        """Leave as dictionary codes those of the columns that have small dictionaries.
 
-        Spelling out text that is only to be encoded again is a sixth of the cost of a write.
+        This saves 19% of the processor time of a write, and 45% of that of counting categories.
         """
         small = {name for name in columns if self._sizes.get(name, 8) < _CODES_PAY_UNDER[use]}
         if use != "copied":  # The types of copied columns help to decide the names of files.
@@ -274,12 +211,117 @@ class Lake(Source):
         largest_group = max(max(file.footer.groups, default=0) for file in self.files)
         return max(min(wanted, (self.rows or 0) // len(self.files)), largest_group, 1)
 
-    def pieces(self, columns: Sequence[str], rows: int) -> Iterator[Piece]:
-        spans = (span for file in self.files if file.rows for span in file.spans(rows))
-        return map(self.piece_of, bundled(spans, rows))
+    def _repeated_bytes(self, column: str) -> int:
+        if column not in self._repeated:
+            self._repeated[column] = widest_among(self._repeats, column)
+        return self._repeated[column]
+
+
+@dataclass(frozen=True, eq=False)
+class LakePiece:
+    """A piece of a lake: some row groups of a large file, or several small files."""
+
+    spans: tuple[Span, ...]
+    schema: pa.Schema
+
+    @property
+    def rows(self) -> int:
+        return sum(span.rows for span in self.spans)
+
+    def cut(self, rows: int) -> Iterator["LakePiece"]:
+        spans = (short for span in self.spans for short in span.cut(rows))
+        return (LakePiece(some, self.schema) for some in bundled(spans, rows))
+
+    def tables(self, columns: Sequence[str], rows: int) -> Iterator[pa.Table]:
+        # A batch that spans two row groups keeps both alive, and must be copied.
+        file, groups = self.spans[0].file, self.spans[0].groups
+        group = max(file.footer.groups[groups.start : groups.stop], default=0)
+        schema, size = self._schema_of(columns), dividing(group, rows) or even_size(self.rows, rows)
+        return recut(chain.from_iterable(span.tables(schema, size) for span in self.spans), size)
+
+    def frames(self, columns: Sequence[str], rows: int) -> Iterator[pl.DataFrame]:
+        size = even_size(self.rows, rows)
+        return recut(self._decoded(self._schema_of(columns), size), size)
+
+    def _schema_of(self, columns: Sequence[str]) -> pa.Schema:
+        return pa.schema([self.schema.field(name) for name in columns])
+
+    def _decoded(self, schema: pa.Schema, rows: int) -> Iterator[pl.DataFrame]:
+        """Decode like files together with Polars where it can, and otherwise one by one."""
+        runs = groupby(self.spans, lambda x: (id(x.file.footer.schema), id(x.file.footer.plain)))
+        for spans in (some for _, alike in runs for some in bundled(alike, rows)):
+            if (frame := scan_spans(spans, schema)) is not None:
+                yield frame
+                del frame
+                continue
+            for span in spans:
+                yield from map(to_polars, span.tables(schema, rows))
+
+
+def _warn_of_similar_names(files: Sequence[File], columns: Iterable[str]) -> None:
+    """Warn of names that differ only in case or outer spaces, and that replace each other."""
+    spellings: dict[str, list[str]] = {}
+    for name in columns:
+        spellings.setdefault(name.strip().casefold(), []).append(name)
+    for first, *others in spellings.values():
+        for other in others:
+            one, two = _having(files, first, but_not=other), _having(files, other, but_not=first)
+            if one and two:
+                warn(
+                    f"{one.entry.location} has a column {first!r} where {two.entry.location} has "
+                    f"{other!r}. They are read as two columns, each missing where the other is "
+                    "not. If they are one, give it one name."
+                )
+
+
+def _having(files: Sequence[File], name: str, but_not: str) -> File | None:
+    def has(file: File, name: str) -> bool:
+        return file.stores(name) or file.keys.get(name) is not None
+
+    return next((file for file in files if has(file, name) and not has(file, but_not)), None)
+
+
+def _mark_blanks(files: list[File], hints: Hints) -> list[File]:
+    """Return the files, each told which of its columns are blank and so have no real type.
+
+    Values are read only where types disagree, and only until one is found.
+    """
+    holders: dict[str, dict[str, list[list[File]]]] = {}
+    # The types of CSV files already come from the values of all of them.
+    for alike in by_schema(file for file in files if file.entry.format != "csv"):
+        for name, dtype in polars_schema(alike[0].footer.schema).items():
+            if dtype != pl.Null:
+                holders.setdefault(name, {}).setdefault(_kind(dtype), []).append(alike)
+
+    marked = list(files)
+    for name, kinds in holders.items():
+        expected = {_kind(hints[name])} if name in hints else set()
+        if len(kinds.keys() | expected) == 1:
+            continue
+        for guess in _GUESSED_KINDS:
+            typed = [file for alike in kinds.get(guess, ()) for file in alike]
+            if all(_is_blank(file, name) for file in typed):
+                for number in (file.number for file in typed):
+                    marked[number] = replace(marked[number], blank=marked[number].blank | {name})
+    return marked
+
+
+def _kind(dtype: pl.DataType) -> str:
+    return "float" if dtype.is_float() else "text" if is_text(dtype) else "other"
+
+
+def _is_blank(file: File, name: str) -> bool:
+    [span] = file.spans(max(file.rows, 1))
+    schema = pa.schema([file.footer.schema.field(name)])
+    for table in span.tables(schema, streamed_rows(file.footer.cells(name))):
+        values = unnamed(to_polars(table).to_series()).drop_nulls()
+        if len(values.drop_nans() if values.dtype.is_float() else values):
+            return False
+    return True
 
 
 def _narrowed(keys: pl.DataFrame, footers: Iterable[Footer]) -> pl.DataFrame:
+    """Give Int32 to the partition keys that a file's writer had in that type."""
     names = {name for footer in footers for name in footer.narrow_keys}
     wide = [key for key in keys if key.name in names and key.dtype == pl.Int64]
     fitting = [key for key in wide if key.is_between(-(2**31), 2**31 - 1).all()]
@@ -306,50 +348,8 @@ def _inspect(
     return list(zip(identities, footers, strict=True))
 
 
-@dataclass(frozen=True, eq=False)
-class LakePiece:
-    """Part of a large file, or several small ones."""
-
-    spans: tuple[Span, ...]
-    schema: pa.Schema
-
-    @property
-    def rows(self) -> int:
-        return sum(span.rows for span in self.spans)
-
-    def cut(self, rows: int) -> Iterator["LakePiece"]:
-        spans = (part for span in self.spans for part in span.cut(rows))
-        return (LakePiece(some, self.schema) for some in bundled(spans, rows))
-
-    def tables(self, columns: Sequence[str], rows: int) -> Iterator[pa.Table]:
-        # A batch that straddles row groups keeps two decoded ones alive, and must be copied.
-        file, groups = self.spans[0].file, self.spans[0].groups
-        group = max(file.footer.groups[groups.start : groups.stop], default=0)
-        schema, size = self._schema_of(columns), dividing(group, rows) or even_size(self.rows, rows)
-        return recut(chain.from_iterable(span.tables(schema, size) for span in self.spans), size)
-
-    def frames(self, columns: Sequence[str], rows: int) -> Iterator[pl.DataFrame]:
-        size = even_size(self.rows, rows)
-        return recut(self._decoded(self._schema_of(columns), size), size)
-
-    def _schema_of(self, columns: Sequence[str]) -> pa.Schema:
-        return pa.schema([self.schema.field(name) for name in columns])
-
-    def _decoded(self, schema: pa.Schema, rows: int) -> Iterator[pl.DataFrame]:
-        likenesses = groupby(
-            self.spans, lambda x: (id(x.file.footer.schema), id(x.file.footer.plain))
-        )
-        for spans in (some for _, alike in likenesses for some in bundled(alike, rows)):
-            if (frame := scan_spans(spans, schema)) is not None:
-                yield frame
-                del frame
-                continue
-            for span in spans:
-                yield from map(to_polars, span.tables(schema, rows))
-
-
 def _levels_in_file(file: File, column: str) -> Iterator[pl.Series]:
-    """Polars puts the levels in the footer, and pandas in the dictionary of each row group."""
+    """Yield a file's levels. Polars puts them in the footer, and pandas in each row group."""
     if column not in file.footer.schema.names:
         return
     wanted = pa.schema([file.footer.schema.field(column)])

@@ -1,4 +1,4 @@
-"""From paths, folders and globs to an ordered list of data files."""
+"""Turning paths, folders and globs into an ordered list of data files."""
 
 import json
 import os
@@ -33,6 +33,27 @@ _TABLE_FORMATS = {
         "an Iceberg table. Pass ss.iceberg(name, catalog), or iceberg:NAME on the command line"
     ),
 }
+_SPARK_LOG = "_spark_metadata"
+_SPARK_REMEDY = "Remove that folder to read every file beside it, committed by Spark or not."
+
+
+def find(places: Sequence[Location], *, as_csv: bool = False) -> tuple[Location, list[Entry]]:
+    """Return the root, below which folder names are partition keys, and the files in order."""
+    if len({repr(place.fs.protocol) for place in places}) > 1:
+        raise UsageError("The paths of one source must be on one filesystem. Fit each, then merge.")
+    roots: list[str] = []
+    found: dict[str, tuple[Location, int, str]] = {}
+    for place in places:
+        with place.reporting(SourceError, "list"):
+            root, files = _expand(place, as_csv)
+        roots.append(root.path)
+        for location, size, kind in files:  # A file that is named twice is read once.
+            found.setdefault(location.path, (location, size, kind))
+    root = places[0].at(posixpath.commonpath(roots) if len(set(roots)) > 1 else roots[0])
+    start = len(root.path.rstrip("/")) + 1 if root.path else 0
+    return root, [
+        Entry(place, path[start:], size, kind) for path, (place, size, kind) in found.items()
+    ]
 
 
 class _Found(NamedTuple):
@@ -51,37 +72,20 @@ def format_by_name(name: str) -> str | None:
 
 
 def holds_data(file: Location) -> bool:
+    """Return whether a file's name or first bytes show a format that can be read."""
     return bool(format_by_name(file.name) or _format_by_content(file))
 
 
 def stem(name: str) -> str:
-    """A data file's path without the ending that gives its format."""
+    """Return a data file's path without the ending that gives its format."""
     for pattern in (*_BY_NAME.values(), re.compile(rf"(?i)\.txt{_COMPRESSED}")):
         if match := pattern.search(name):
             return name[: match.start()]
     return name
 
 
-def find(places: Sequence[Location], *, as_csv: bool = False) -> tuple[Location, list[Entry]]:
-    """The root, below which folder names are partition keys, and the files in order."""
-    if len({repr(place.fs.protocol) for place in places}) > 1:
-        raise UsageError("The paths of one source must be on one filesystem. Fit each, then merge.")
-    roots: list[str] = []
-    found: dict[str, tuple[Location, int, str]] = {}
-    for place in places:
-        with place.reporting(SourceError, "list"):
-            root, files = _expand(place, as_csv)
-        roots.append(root.path)
-        for location, size, kind in files:  # A file that is named twice is read once.
-            found.setdefault(location.path, (location, size, kind))
-    root = places[0].at(posixpath.commonpath(roots) if len(set(roots)) > 1 else roots[0])
-    start = len(root.path.rstrip("/")) + 1 if root.path else 0
-    return root, [
-        Entry(place, path[start:], size, kind) for path, (place, size, kind) in found.items()
-    ]
-
-
 def _expand(place: Location, as_csv: bool) -> tuple[Location, list[tuple[Location, int, str]]]:
+    """Return the root of one path or glob, and the place, size and format of each of its files."""
     fs = place.fs
     if fs.isfile(place.path):
         named = "csv" if as_csv else _format_of_named(place)
@@ -98,8 +102,8 @@ def _expand(place: Location, as_csv: bool) -> tuple[Location, list[tuple[Locatio
     names = list(relative.values())
     suspects = _may_hold_logs(root, names, is_glob=is_glob)
     _refuse_tables(root, names, suspects)
-    for log in logs_of(root, names, suspects):
-        relative = {path: relative[path] for path in committed(log, relative)}
+    for log in _spark_logs(root, names, suspects):
+        relative = {path: relative[path] for path in _committed(log, relative)}
     visible = (place.at(path) for path, name in relative.items() if not _is_hidden(name))
     kinds = ((file, _format_of_found(file, as_csv, is_glob=is_glob)) for file in visible)
     files = [(file, sizes[file.path], kind) for file, kind in kinds if kind]
@@ -140,7 +144,7 @@ def _walk(folder: Location) -> Iterator[tuple[str, int]]:
 
 
 def _walk_local(root: Location, pattern: Location) -> dict[str, int]:
-    """The size of each file that is, or lies below, a match of the pattern.
+    """Return the size of each file that is, or lies below, a match of the pattern.
 
     Unlike fsspec's, this walk follows links to folders and does not skip unreadable ones. A file
     that links make visible twice is taken once, by the path with the fewest links, because that
@@ -185,9 +189,9 @@ def _walk_local(root: Location, pattern: Location) -> dict[str, int]:
 
 
 def _check_readable(folder: Location, pattern: Location) -> None:
-    """fsspec passes over any folder that it cannot list, so we first list those that matter.
+    """Refuse a folder that cannot be listed, which fsspec would silently pass over.
 
-    Only an object store's search to any depth is safe: it is one flat list, or an error.
+    Only an object store's search to any depth needs no check: it is one flat list, or an error.
     """
     listed = []
     with folder.reporting(SourceError, "list"), suppress(FileNotFoundError):
@@ -200,7 +204,7 @@ def _check_readable(folder: Location, pattern: Location) -> None:
 
 
 def _is_hidden(name: str) -> bool:
-    """Hadoop's rule, by which `_temporary/` and `.x.crc` are not data but `_key=1/` is."""
+    """Apply Hadoop's rule, by which `_temporary/` and `.x.crc` are not data but `_key=1/` is."""
     *folders, file = name.split("/")
     hidden_folder = any(f.startswith(".") or (f.startswith("_") and not key_of(f)) for f in folders)
     return hidden_folder or file.startswith((".", "_", "~$"))
@@ -228,7 +232,7 @@ def _format_of_named(file: Location) -> str:
 
 
 def _may_hold_logs(root: Location, names: list[str], *, is_glob: bool) -> list[Location]:
-    """A log may lie where the listing did not look: above the root, or beside a glob's matches."""
+    """Return folders that were not listed but may hold a log: above the root, or by a match."""
     table = root
     while key_of(table.name):
         table = table.parent
@@ -241,7 +245,7 @@ def _may_hold_logs(root: Location, names: list[str], *, is_glob: bool) -> list[L
 
 
 def _refuse_tables(root: Location, names: list[str], suspects: list[Location]) -> None:
-    """Read as plain Parquet, a table format's folder would bring deleted rows back."""
+    """Refuse a table's folder. Read as plain Parquet, it would bring deleted rows back."""
     for folder in suspects:
         logs = [log for log in ("_delta_log", ".hoodie") if folder.fs.isdir((folder / log).path)]
         names = names + [f"{log}/" for log in logs]
@@ -256,39 +260,40 @@ def _refuse_tables(root: Location, names: list[str], suspects: list[Location]) -
 
 
 def _near(place: Location) -> str:
+    """Suggest a local name that is close to a missing one."""
     if place.remote is not None or not os.path.isdir(place.parent.path):
         return ""
     advice = suggest(place.name, os.listdir(place.parent.path))
     return advice if advice.startswith("Did") else ""
 
 
-_LOG = "_spark_metadata"
-_REMEDY = "Remove that folder to read every file beside it, committed by Spark or not."
-
-
-def logs_of(root: Location, names: list[str], suspects: list[Location]) -> list[Location]:
-    """Those that a listing of `root` shows, and any in the folders where it did not look."""
-    listed = {name.partition(f"{_LOG}/")[0] + _LOG for name in names if f"/{_LOG}/" in f"/{name}"}
-    others = {(folder / _LOG).path for folder in suspects}
+def _spark_logs(root: Location, names: list[str], suspects: list[Location]) -> list[Location]:
+    """Return the logs in which Spark streaming jobs list the files that they have committed."""
+    listed = {
+        name.partition(f"{_SPARK_LOG}/")[0] + _SPARK_LOG
+        for name in names
+        if f"/{_SPARK_LOG}/" in f"/{name}"
+    }
+    others = {(folder / _SPARK_LOG).path for folder in suspects}
     paths = {(root / name).path for name in listed} | set(filter(root.fs.isdir, others))
     return list(map(root.at, sorted(paths)))
 
 
-def committed(log: Location, paths: Iterable[str]) -> list[str]:
-    """The paths, less those in the log's lake that it does not list."""
-    names, lake = _names_in(log), f"{log.parent.path}/"
+def _committed(log: Location, paths: Iterable[str]) -> list[str]:
+    """Return the paths, without those in the log's lake that it does not list."""
+    names, lake = _names_in_log(log), f"{log.parent.path}/"
     kept = [p for p in paths if not p.startswith(lake) or posixpath.basename(p) in names]
     if not kept:
-        raise SourceError(f"{log} lists none of the files. {_REMEDY}")
+        raise SourceError(f"{log} lists none of the files. {_SPARK_REMEDY}")
     return kept
 
 
-def _names_in(log: Location) -> set[str]:
-    """Spark gives each file a unique name, which still holds after the lake is moved.
+def _names_in_log(log: Location) -> set[str]:
+    """Return the file names in a log. Spark makes each unique, so they outlast a move.
 
     There is a log file for each batch. One that ends in `.compact` stands for all before it.
     """
-    with log.reporting(SourceError, "read", _REMEDY):
+    with log.reporting(SourceError, "read", _SPARK_REMEDY):
         found = map(posixpath.basename, log.fs.ls(log.path, detail=False))
         batches = {int(n): name for name in found if (n := name.removesuffix(".compact")).isdigit()}
         first = max((n for n, name in batches.items() if name.endswith(".compact")), default=0)

@@ -1,7 +1,6 @@
-"""What is known of a lake and its files before any row is read."""
+"""Which files a lake has, and which of them a filter rules out before any is opened."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Protocol, TypeVar
 
 import polars as pl
 import pyarrow as pa
@@ -21,49 +20,47 @@ from streamscale.io.parquet.read import Parquet
 from streamscale.io.source import Hints, TableVersion
 from streamscale.io.tables.ranges import Ranges, compared_with_numbers, within_ranges
 
-AnyEntry = TypeVar("AnyEntry", bound=Entry)
 
+class Snapshot:
+    """The files of a lake at one moment, with their partition keys. A subclass lists them."""
 
-class Snapshot(Protocol):
     root: Location
-    version: TableVersion | None  # A folder has none.
-    names: frozenset[str]  # Of all its files.
-    schema: pa.Schema | None  # A table's is final: see `TableParquet`. A folder has none.
+    version: TableVersion | None = None  # A folder has none.
+    schema: pa.Schema | None = None  # A table's is final: see `TableParquet`. A folder has none.
     formats: Mapping[str, FileFormat]  # The reader for each `Entry.format`.
+    _entries: Sequence[Entry]
+    _keys: pl.DataFrame  # A row of partition values for each entry.
+    _ranges: Callable[[str], Ranges | None] | None = None  # The bounds of a column, if logged.
+
+    @property
+    def names(self) -> frozenset[str]:
+        return frozenset(entry.name for entry in self._entries)
 
     def files(self, where: Where | None) -> list[Entry]:
-        """In a fixed order, and at least those that may hold a row that passes."""
+        """Return, in a fixed order, at least the files that may hold a row that passes."""
+        entries, keys = self._entries, self._keys
+        if where is None or not entries:
+            return list(entries)
+        possible = (
+            where.may_match(keys) if keys.width else pl.repeat(True, len(entries), eager=True)
+        )
+        if self._ranges is not None:
+            possible &= within_ranges(where, self._ranges)
+        # With no match, one file still gives the schema; the filter then drops its rows.
+        return [entries[number] for number in possible.arg_true().to_list() or [0]]
 
     def keys(self, files: Sequence[Entry], stored: pa.Schema) -> pl.DataFrame:
-        """A row of partition values for each file, given the columns that the files hold."""
-
-
-def pruned(
-    entries: list[AnyEntry],
-    keys: pl.DataFrame,
-    where: Where | None,
-    ranges: Callable[[str], Ranges | None] | None = None,
-) -> list[AnyEntry]:
-    if where is None or not entries:
-        return entries
-    possible = where.may_match(keys) if keys.width else pl.repeat(True, len(entries), eager=True)
-    if ranges is not None:
-        possible &= within_ranges(where, ranges)
-    # With no match, one file still gives the schema; the filter then drops its rows.
-    return [entries[number] for number in possible.arg_true().to_list() or [0]]
-
-
-def keys_of(files: Sequence[Entry], entries: Sequence[Entry], keys: pl.DataFrame) -> pl.DataFrame:
-    """`keys` has a row for each of `entries`, of which `files` are some."""
-    numbers = {entry.name: number for number, entry in enumerate(entries)}
-    return keys[[numbers[file.name] for file in files]] if keys.width else keys
+        """Return a row of partition values for each file, given the columns that the files hold."""
+        numbers = {entry.name: number for number, entry in enumerate(self._entries)}
+        keys = self._keys
+        return keys[[numbers[file.name] for file in files]] if keys.width else keys
 
 
 class FolderSnapshot(Snapshot):
+    """The files that plain paths lead to, with partition keys from their folders' names."""
+
     def __init__(self, places: Sequence[Location], hints: Hints, csv: CsvOptions | None) -> None:
         self.root, self._entries = find(places, as_csv=csv is not None)
-        self.version = self.schema = None
-        self.names = frozenset(entry.name for entry in self._entries)
         self.formats = {"parquet": Parquet(), "ipc": Ipc(), "csv": Csv(csv or CsvOptions())}
         self._folders = [hive.parse(entry.name) for entry in self._entries]
         self._hints, self._keys = hints, hive.typed(self._folders, hints)
@@ -71,16 +68,19 @@ class FolderSnapshot(Snapshot):
     def files(self, where: Where | None) -> list[Entry]:
         if where is not None:
             self._read_as_compared(where)
-        return pruned(self._entries, self._keys, where)
+        return super().files(where)
 
     def keys(self, files: Sequence[Entry], stored: pa.Schema) -> pl.DataFrame:
-        keys = self._keys
-        if not set(stored.names).isdisjoint(keys.columns):  # The files know better.
-            keys = hive.typed(self._folders, {**self._hints, **polars_schema(stored)})
-        return keys_of(files, self._entries, keys)
+        # A key that the files also store takes its type from them.
+        if not set(stored.names).isdisjoint(self._keys.columns):
+            self._keys = hive.typed(self._folders, {**self._hints, **polars_schema(stored)})
+        return super().keys(files, stored)
 
     def _read_as_compared(self, where: Where) -> None:
-        """A filter such as `shard <> 3` makes `shard=0003` a number, or it would let that pass."""
+        """Read as numbers the keys that the filter compares with one.
+
+        Otherwise `shard <> 3` would let the folder `shard=0003` pass.
+        """
         texts = {key.name for key in self._keys if key.dtype == pl.String}
         if not (texts and (names := texts & compared_with_numbers(where.expression()))):
             return

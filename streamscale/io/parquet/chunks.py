@@ -1,7 +1,7 @@
-"""Parquet's column chunks, and how much room their repeated values take once decoded.
+"""What the column chunks of a Parquet file allow, and how large their values are once decoded.
 
-A footer shows only that a column has room for such a value. Finding out takes a read of the
-column, so that waits until a job needs the column's size.
+A dictionary can hide a long value that is often repeated. A footer shows only that a column has
+room for one. Finding out takes a read of the column, so that waits until a job needs its size.
 """
 
 from collections import Counter
@@ -19,21 +19,21 @@ from streamscale.base.storage import Location
 from streamscale.errors import SourceError
 from streamscale.runtime.tuning import TUNING
 
+LONG_BYTES = 256  # Shorter values cannot swell a batch by much. This decides cuts: see `Tuning`.
 _HEAVY_BYTES = 1 << 22
+_PAGE_OVERHEAD = 1000  # Compression adds at most about one byte for so many values.
+_MEASURING_THREADS = 4
+_MEASURED_ALONE = 8  # After so many columns of a file, the rest are measured together.
+_FEWEST_DECODED = 256  # So many values are decoded at once if they cannot come as codes.
 
 
 def chunks_of(
     metadata: pq.FileMetaData, groups: range, columns: Collection[str]
 ) -> Iterator[pq.ColumnChunkMetaData]:
-    """Of columns that are not nested."""
+    """Yield the chunks of some columns that are not nested."""
     schema, wanted = metadata.schema, set(columns)
     leaves = [leaf for leaf in range(len(schema)) if schema.column(leaf).path in wanted]
     return (metadata.row_group(group).column(leaf) for group in groups for leaf in leaves)
-
-
-def can_give_codes(chunk: pq.ColumnChunkMetaData) -> bool:
-    """PyArrow cannot if text is stored as differences, as Parquet's version 2 allows."""
-    return {"DELTA_BYTE_ARRAY", "DELTA_LENGTH_BYTE_ARRAY"}.isdisjoint(chunk.encodings)
 
 
 def refused_by_pyarrow(
@@ -46,39 +46,19 @@ def refused_by_pyarrow(
     return sorted({chunk.path_in_schema for chunk in chunks if _may_need_33_bits(chunk)})
 
 
-def _may_need_33_bits(chunk: pq.ColumnChunkMetaData) -> bool:
-    if chunk.physical_type != "INT32" or "DELTA_BINARY_PACKED" not in chunk.encodings:
-        return False
-    ends = chunk.statistics
-    if not (ends and ends.has_min_max):
-        return True
-    # Unsigned numbers are stored as signed ones, so their ends may come in the wrong order.
-    return not 0 <= ends.max_raw - ends.min_raw < 2**31
-
-
 def readable_as_codes(columns: list[str], metadata: pq.FileMetaData, groups: range) -> list[str]:
+    """Return those of the columns that PyArrow can cheaply give as dictionary codes."""
     chunks = chunks_of(metadata, groups, columns)
-    spelled = {x.path_in_schema for x in chunks if _is_heavy(x) or not can_give_codes(x)}
-    return [name for name in columns if name not in spelled]
-
-
-def _is_heavy(chunk: pq.ColumnChunkMetaData) -> bool:
-    """To give codes, PyArrow holds every distinct value of a chunk."""
-    return bool(chunk.total_uncompressed_size > max(8 * chunk.num_values, _HEAVY_BYTES))
-
-
-LONG_BYTES = 256  # Shorter values cannot swell a batch by much. This decides cuts: see `Tuning`.
-_PAGE_OVERHEAD = 1000  # Compression adds at most about one byte for so many values.
-_MEASURING_THREADS = 4
-_MEASURED_ALONE = 8  # Columns.
-_FEWEST_SPELLED = 256  # Values that are decoded at once, where they cannot come as codes.
+    as_text = {x.path_in_schema for x in chunks if _is_heavy(x) or not _can_give_codes(x)}
+    return [name for name in columns if name not in as_text]
 
 
 @dataclass(frozen=True)
 class Repeats:
-    """`columns` may hold such values, and maps the names that readers use to those in the file.
+    """The columns of one file that may repeat a long value.
 
-    `most` is the most bytes that decoding can add to the whole file.
+    `columns` maps the names that readers use to those in the file. `most` is the most bytes that
+    decoding can add to the whole file.
     """
 
     location: Location
@@ -87,27 +67,28 @@ class Repeats:
     _measured: dict[str, int] = field(default_factory=dict, compare=False)
 
     @classmethod
-    def of(cls, location: Location, file: pq.ParquetFile, *, is_slight: bool) -> Self | None:
-        """A slight file is judged by its schema and size alone, since it may not be parsed."""
+    def of(cls, location: Location, file: pq.ParquetFile, *, is_tiny: bool) -> Self | None:
+        """Find such columns. A tiny file is judged by its schema and size, as a template would."""
         metadata, paths = file.metadata, file.reader.column_paths
         leaves = _text_leaves(metadata)
-        if is_slight:
+        if is_tiny:
             rooms = dict.fromkeys(leaves, metadata.row_group(0).total_byte_size)
         else:
             rooms = {leaf: room for room, leaf, _ in sorted(_suspects(metadata, leaves))}
         columns = {paths[leaf][0]: paths[leaf][0] for leaf in rooms}
         return cls(location, columns, metadata.num_rows * max(rooms.values())) if rooms else None
 
-    def of_twin(self, location: Location, rows: int, stored: int) -> Self:
-        """Of another slight file with the same schema."""
+    def of_like_file(self, location: Location, rows: int, stored: int) -> Self:
+        """Return the same for another tiny file with this schema."""
         return type(self)(location, self.columns, rows * stored)
 
     def renamed(self, origins: Mapping[str, pa.Field]) -> Self:
+        """Return the same under a table's names for the columns."""
         columns = {name: x.name for name, x in origins.items() if x.name in self.columns}
         return replace(self, columns=columns)
 
     def bytes_a_row(self, column: str) -> int:
-        """What decoding adds to the widest stretch of the column."""
+        """Return what decoding adds to a row, in the column's widest batch."""
         if (name := self.columns[column]) not in self._measured:
             # Each look parses the footer, so a job that asks for many gets the rest at once.
             is_alone = len(self._measured) < _MEASURED_ALONE
@@ -118,7 +99,7 @@ class Repeats:
 
 
 def widest_among(files: Iterable[Repeats | None], column: str) -> int:
-    """The most that decoding adds to a row of the column, in any of a lake's files.
+    """Return the most that decoding adds to a row of the column, in any of a lake's files.
 
     Small files can swell a batch only together, so one is measured for each batch they could fill.
     """
@@ -134,12 +115,12 @@ def widest_among(files: Iterable[Repeats | None], column: str) -> int:
 
 
 def open_file(location: Location) -> Any:
-    """fsspec's read-ahead would fetch columns that are not needed."""
+    """Open a file without fsspec's read-ahead, which would fetch columns that are not needed."""
     return pa.OSFile(location.path) if location.remote is None else location.open(cache_type="none")
 
 
 def shortest(rows: int) -> int:
-    """The bytes of a value that, repeated in so many rows, would fill a batch."""
+    """Return the bytes of a value that, repeated in so many rows, would fill a batch."""
     return max(LONG_BYTES, 8 * TUNING.batch_cells // max(rows, 1))
 
 
@@ -161,7 +142,7 @@ def _text_leaves(metadata: pq.FileMetaData) -> list[int]:
 
 
 def _suspects(metadata: pq.FileMetaData, leaves: list[int]) -> Iterator[tuple[int, int, int]]:
-    """The room, the leaf and the row group of each chunk that may hold a long repeated value."""
+    """Yield the room, leaf and row group of each chunk that may hold a long repeated value."""
     for number in range(metadata.num_row_groups) if leaves else ():
         group = metadata.row_group(number)
         for leaf in leaves if group.num_rows else ():
@@ -170,7 +151,7 @@ def _suspects(metadata: pq.FileMetaData, leaves: list[int]) -> Iterator[tuple[in
 
 
 def _room(chunk: pq.ColumnChunkMetaData) -> int:
-    """About the most bytes that a repeated value can have.
+    """Estimate the most bytes that a repeated value can have.
 
     The least and the greatest value are no guide, since a long one may lie between them.
     """
@@ -187,13 +168,13 @@ def _room(chunk: pq.ColumnChunkMetaData) -> int:
 
 
 def _widest(opened: Any, metadata: pq.FileMetaData, leaf: int, group: int) -> int:
-    """A row's bytes in the widest stretch of a chunk, or 0 if they are ordinary.
+    """Return the bytes a row in a chunk's widest batch, or 0 if they are ordinary.
 
     Only codes are read, and if the dictionary has no long value, only the first few.
     """
     chunk, widest = metadata.row_group(group).column(leaf), 0
     stored = chunk.total_uncompressed_size // metadata.row_group(group).num_rows
-    has_codes = can_give_codes(chunk)
+    has_codes = _can_give_codes(chunk)
     file = pq.ParquetFile(
         opened,
         metadata=metadata,
@@ -203,7 +184,7 @@ def _widest(opened: Any, metadata: pq.FileMetaData, leaf: int, group: int) -> in
     )
     rows = TUNING.batch_cells // (stored + 1) + 1
     if not has_codes:
-        rows = min(rows, max(8 * TUNING.batch_cells // _room(chunk), _FEWEST_SPELLED))
+        rows = min(rows, max(8 * TUNING.batch_cells // _room(chunk), _FEWEST_DECODED))
     words = 0
     for batch in file.reader.iter_batches(
         min(rows, TUNING.encoded_rows), [group], [leaf], use_threads=False
@@ -212,7 +193,7 @@ def _widest(opened: Any, metadata: pq.FileMetaData, leaf: int, group: int) -> in
             widest = max(widest, codes.nbytes // len(batch))
             continue
         lengths = _lengths(codes.dictionary)
-        # A dictionary grows once the file spells its values out, and those hide nothing.
+        # A dictionary grows only if the file stores values in full, and those hide nothing.
         if len(lengths) > 0 and (lengths.max() < LONG_BYTES or 0 < words < len(lengths)):
             break
         words = len(lengths)
@@ -227,6 +208,26 @@ def _leaf_of(array: Any) -> Any:
 
 
 def _lengths(values: pa.Array) -> np.ndarray:
-    import pyarrow.compute as pc  # Slow to import, and most commands never need it.
+    import pyarrow.compute as pc  # It is slow to import, and most commands never need it.
 
     return np.asarray(pc.binary_length(values))
+
+
+def _can_give_codes(chunk: pq.ColumnChunkMetaData) -> bool:
+    """Return False for text that is stored as differences, which PyArrow gives only in full."""
+    return {"DELTA_BYTE_ARRAY", "DELTA_LENGTH_BYTE_ARRAY"}.isdisjoint(chunk.encodings)
+
+
+def _may_need_33_bits(chunk: pq.ColumnChunkMetaData) -> bool:
+    if chunk.physical_type != "INT32" or "DELTA_BINARY_PACKED" not in chunk.encodings:
+        return False
+    ends = chunk.statistics
+    if not (ends and ends.has_min_max):
+        return True
+    # Unsigned numbers are stored as signed ones, so their ends may come in the wrong order.
+    return not 0 <= ends.max_raw - ends.min_raw < 2**31
+
+
+def _is_heavy(chunk: pq.ColumnChunkMetaData) -> bool:
+    """Return whether a chunk is too large for codes. PyArrow would hold every distinct value."""
+    return bool(chunk.total_uncompressed_size > max(8 * chunk.num_values, _HEAVY_BYTES))

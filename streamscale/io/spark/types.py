@@ -1,4 +1,4 @@
-"""What Spark's files say beyond their Arrow types, carried as notes in the fields' metadata.
+"""Spark's types that Arrow lacks, which are carried as notes in the fields' metadata.
 
 A note stays with a column that passes through, and a column that a step makes has none.
 """
@@ -51,7 +51,7 @@ def noting_instants(schema: pa.Schema, leaves: Collection[int]) -> pa.Schema:
 
 
 def zoned(field: pa.Field) -> pa.Field:
-    """The field with its instants in UTC."""
+    """Return the field with its INT96 instants in UTC."""
 
     def zone(leaf: pa.Field) -> pa.Field:
         if _INSTANT in (leaf.metadata or {}) and pa.types.is_timestamp(leaf.type):
@@ -78,7 +78,7 @@ def noting_types(schema: pa.Schema, described: str | bytes) -> pa.Schema:
 
 
 def shared_notes(one: pa.Field, other: pa.Field) -> dict[bytes, bytes] | None:
-    """What Spark says of both fields, although their Arrow types differ."""
+    """Return the notes on which two fields agree, although their Arrow types differ."""
     ours, theirs = one.metadata or {}, other.metadata or {}
     return {
         k: ours[k] for k in (_TYPE, _METADATA) if k in ours and ours[k] == theirs.get(k)
@@ -92,6 +92,7 @@ def is_variant(dtype: pa.DataType) -> bool:
 
 
 def unshredded_type(dtype: pa.DataType) -> pa.DataType:
+    """Return the type with each shredded variant in it as a plain one."""
     if is_variant(dtype):
         return VARIANT if "typed_value" in dtype.names else dtype
     if pa.types.is_struct(dtype):
@@ -104,7 +105,7 @@ def without_notes(schema: pa.Schema) -> pa.Schema:
 
 
 def footer_for(schema: pa.Schema) -> dict[bytes, str]:
-    """Spark's schema for a file, if it would miss something without one and can read the file."""
+    """Return Spark's schema for a file's footer, if Spark needs one and can read the file."""
     if not any(_TYPE in (field.metadata or {}) for field in schema):
         return {}
     try:
@@ -114,7 +115,7 @@ def footer_for(schema: pa.Schema) -> dict[bytes, str]:
 
 
 def _with_nulls(entries: dict[str, Any]) -> dict[str, Any]:
-    """Spark reads everything as nullable, so files that differ only in that say the same."""
+    """Make a type nullable. Spark reads everything so, and files may differ only in that."""
     flags = entries.keys() & {"nullable", "containsNull", "valueContainsNull"}
     return entries | dict.fromkeys(flags, True) if "type" in entries else entries
 
@@ -141,7 +142,7 @@ def _spark_field(field: pa.Field) -> dict[str, Any]:
 
 
 def _spark_type(dtype: pa.DataType) -> Any:
-    """The type that Spark gives to a Parquet column written from `dtype`."""
+    """Return the type that Spark gives to a Parquet column written from `dtype`."""
     if isinstance(dtype, pa.BaseExtensionType):
         return _spark_type(dtype.storage_type)
     if pa.types.is_dictionary(dtype):
@@ -160,7 +161,10 @@ def _spark_type(dtype: pa.DataType) -> Any:
 
 
 def _describes(declared: Any, dtype: pa.DataType) -> bool:
-    """A type may have been widened since, or changed by a tool that copied the old footer."""
+    """Return whether Spark's declared type is still true of a column.
+
+    It may have been widened since, or changed by a tool that copied the old footer.
+    """
     dtype = getattr(dtype, "storage_type", dtype)
     inner = {field.name: field.type for field in children(dtype)}
     match declared:

@@ -16,7 +16,7 @@ from streamscale.io.spark.types import VARIANT, is_variant, unshredded_type
 
 _BYTES = pa.large_binary()
 _NULL, _TRUE, _FALSE, _BINARY, _TEXT = (bytes([code << 2]) for code in (0, 1, 2, 15, 16))
-_OBJECT, _ARRAY = b"\x7e", b"\x1f"  # With counts, ids and offsets of four bytes.
+_OBJECT, _ARRAY = b"\x7e", b"\x1f"  # Their counts, ids and offsets take four bytes.
 _CODES = {
     pa.int8(): 3,
     pa.int16(): 4,
@@ -35,7 +35,7 @@ _CODES = {
 
 
 def unshredded(array: pa.Array) -> pa.Array:
-    """The variants in it, at any depth of structs, as plain values and metadata."""
+    """Return the array with its variants, at any depth of structs, as values and metadata."""
     if (dtype := unshredded_type(array.type)) == array.type:
         return array
     if not is_variant(array.type):
@@ -58,13 +58,13 @@ class _Buffer:
         self.starts, self.ends, self._data = bounds[:-1], bounds[1:], np.frombuffer(data, np.uint8)
 
     def numbers(self, at: Array, widths: Array | int = 1) -> Array:
-        """Unsigned and little-endian, of up to four bytes."""
+        """Read unsigned little-endian integers of up to four bytes."""
         places = np.arange(4)
         found = self._data.take(at[:, None] + places, mode="clip").astype(np.int64)
         return np.asarray(((found << 8 * places) * (places < np.c_[widths])).sum(axis=1))
 
     def slices(self, starts: Array, ends: Array) -> pa.Array:
-        """They must be in order, and not overlap."""
+        """Return ranges of the bytes, which must be in order and must not overlap."""
         bounds = np.append(0, np.column_stack([starts, ends]))
         buffers = [None, pa.py_buffer(bounds), pa.py_buffer(self._data)]
         with_gaps = pa.Array.from_buffers(_BYTES, len(bounds) - 1, buffers)
@@ -73,7 +73,7 @@ class _Buffer:
 
 
 def _keys(metadata: pa.Array) -> pl.DataFrame:
-    """The `id` and `name` of each key in each `set` of them."""
+    """Return the `id` and `name` of each key in each `set` of them."""
     buffer = _Buffer(metadata)
     width = (buffer.numbers(buffer.starts) >> 6) + 1
     counts = buffer.numbers(buffer.starts + 1, width)
@@ -85,7 +85,7 @@ def _keys(metadata: pa.Array) -> pl.DataFrame:
 
 
 def _encoded(group: pa.Array, sets: Array, keys: pl.DataFrame) -> pa.Array:
-    """Null where the group holds nothing. `sets` says which set of keys each row uses."""
+    """Encode a shredded group, with null where it is empty. `sets` gives each row's set of keys."""
     parts = _parts(group)
     rest = parts.get("value", pa.nulls(len(group))).cast(_BYTES)
     if (typed := parts.get("typed_value")) is None or typed.null_count == len(typed):
@@ -125,7 +125,7 @@ def _arrays(typed: pa.Array, sets: Array, keys: pl.DataFrame) -> pa.Array:
 
 
 def _objects(typed: pa.Array, rest: pa.Array, sets: Array, keys: pl.DataFrame) -> pa.Array:
-    """Fields are listed by name, but their values may lie in any order."""
+    """Encode objects. Fields are listed by name, but their values may lie in any order."""
     others, data = _fields(pc.if_else(typed.is_valid(), rest, None).fill_null(b"\x02\0\0"))
     named = {name: _encoded(group, sets, keys) for name, group in _parts(typed).items()}
     *offsets, total = accumulate(map(_sizes, [data, *named.values()]))
@@ -151,7 +151,7 @@ def _objects(typed: pa.Array, rest: pa.Array, sets: Array, keys: pl.DataFrame) -
 
 
 def _fields(objects: pa.Array) -> tuple[pl.DataFrame, pa.Array]:
-    """The `row`, `id` and `offset` of each field of encoded objects, and each row's values."""
+    """Return the `row`, `id` and `offset` of each field of some objects, and each row's values."""
     buffer = _Buffer(objects)
     header = buffer.numbers(buffer.starts)
     count_width = 1 + 3 * (header >> 6 & 1)
@@ -168,7 +168,7 @@ def _fields(objects: pa.Array) -> tuple[pl.DataFrame, pa.Array]:
 
 
 def _spread(counts: Array, buffer: _Buffer) -> tuple[Array, Array]:
-    """For each item, its row and its place in that row."""
+    """Return the row of each item, and its place in that row."""
     if (counts > buffer.ends - buffer.starts).any():
         raise pa.ArrowInvalid("a variant is cut off")
     rows = np.arange(len(counts)).repeat(counts)

@@ -1,4 +1,4 @@
-"""Names for Delta and Iceberg tables, to be read or written. Making one touches nothing."""
+"""The handles that name a Delta or Iceberg table to read or write. Making one touches nothing."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -27,6 +27,8 @@ _S3_OPTIONS = {
 
 @dataclass(frozen=True)
 class DeltaHandle:
+    """The result of `delta`."""
+
     path: PathLike
     version: int | None = None
 
@@ -50,6 +52,8 @@ class DeltaHandle:
 
 @dataclass(frozen=True)
 class IcebergHandle:
+    """The result of `iceberg`."""
+
     name: str
     catalog: "Catalog | str | None" = field(default=None, repr=False)
     snapshot: int | None = None
@@ -64,7 +68,7 @@ class IcebergHandle:
             return load_catalog(self.catalog)
 
     def load(self) -> "Table":
-        """As the catalog has it now, with all its snapshots."""
+        """Return the table as the catalog has it now, with all its snapshots."""
         catalog = self.load_catalog()
         with self.reporting(SourceError, "open"):
             return catalog.load_table(self.name)
@@ -78,17 +82,41 @@ class IcebergHandle:
 
 
 def delta(path: PathLike, version: int | None = None) -> DeltaHandle:
-    """A Delta table, as a source or a destination. By default its newest version is read."""
+    """Name a Delta table, as a source or as the destination of `write`.
+
+    This needs the extra `delta`. A plain path to a table also reads its newest version.
+
+    Args:
+        path: The table's folder, as a path or a URL.
+        version: The version to read. The default is the newest.
+
+    >>> import tempfile, polars as pl, streamscale as ss
+    >>> frame = pl.DataFrame({"x": [10, 20, 30]})
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     _ = ss.fit(frame, ss.MinMax("x")).write(frame, ss.delta(folder))
+    ...     ss.scan(ss.delta(folder, version=0)).collect()["x"].to_list()
+    [0.0, 0.5, 1.0]
+    """
     return DeltaHandle(path, _whole("version", version))
 
 
 def iceberg(
     name: str | tuple[str, ...], catalog: Any = None, snapshot: int | None = None
 ) -> IcebergHandle:
-    """An Iceberg table such as `"sales.orders"`, as a source or a destination.
+    """Name an Iceberg table, as a source or as the destination of `write`.
 
-    `catalog` is a PyIceberg catalog, or its name in PyIceberg's configuration; without one,
-    PyIceberg's default is used. `snapshot` is an id, and by default the current one is read.
+    This needs the extra `iceberg`. The catalog is not reached until the table is used.
+
+    Args:
+        name: The table's name, such as `"sales.orders"` or `("sales", "orders")`.
+        catalog: A PyIceberg catalog, or its name in PyIceberg's configuration. The default is
+            PyIceberg's own default.
+        snapshot: The id of the snapshot to read. The default is the current one.
+
+    >>> import streamscale as ss
+    >>> orders = ss.iceberg(("sales", "orders"), catalog="warehouse")  # Pass it to `fit`.
+    >>> orders.name
+    'sales.orders'
     """
     parts = name if isinstance(name, tuple) else (name,)
     if not (parts and all(isinstance(part, str) and part for part in parts)):
@@ -99,7 +127,7 @@ def iceberg(
 
 
 def deltalake_options(root: Location, options: StorageOptions) -> dict[str, str] | None:
-    """The log is reached by deltalake and the files by fsspec, which name their options apart."""
+    """Translate fsspec's options for deltalake, which reads the log and has other names."""
     if root.remote is None:
         return None
     given = {**(options or {}), **(options or {}).get("client_kwargs", {})}

@@ -41,12 +41,12 @@ class Ranges(NamedTuple):
 
 
 def within_ranges(where: Where, ranges: Callable[[str], Ranges | None]) -> pl.Series:
-    """For each file, false if no row can pass. A lone true stands for all the files."""
-    return _Judge(cache(ranges), isinstance(where.condition, str)).may_pass(where.expression())
+    """Return False for each file in which no row can pass. A lone True stands for all files."""
+    return _Pruner(cache(ranges), isinstance(where.condition, str)).may_pass(where.expression())
 
 
 def compared_with_numbers(condition: pl.Expr) -> set[str]:
-    """The columns that a filter sets directly beside a number or a list of numbers."""
+    """Return the columns that a filter compares directly with a number or a list of them."""
     inputs = condition.meta.pop()
     found = {name for part in inputs for name in compared_with_numbers(part)}
     match _node(condition):
@@ -63,14 +63,16 @@ def _as_in_python(sign: str, literal: pl.Expr) -> pl.Expr:
 
 
 def _as_in_sql(sign: str, literal: pl.Expr) -> pl.Expr:
-    """SQL has comparisons of its own for a number such as 1.1, which takes the column's type."""
+    """Compare as Polars' SQL does, where a number such as 1.1 takes the column's type."""
     node = _node(pl.sql_expr(f"bound {sign} 0.5"))
     node["Function"]["input"][1] = _node(literal)
     return pl.Expr.deserialize(io.StringIO(json.dumps(node)), format="json")
 
 
 @dataclass(frozen=True)
-class _Judge:
+class _Pruner:
+    """Walks a filter's expression, and finds the files in which it may be true."""
+
     ranges: Callable[[str], Ranges | None]
     is_sql: bool
 
@@ -103,7 +105,7 @@ class _Judge:
         return _any_file()
 
     def _among(self, name: str, listed: pl.Expr) -> pl.Series:
-        """A test of membership may round floats and times otherwise than a comparison does."""
+        """Judge `is_in`, but only on exact types: it may round floats and times unlike `==`."""
         ranges, values = self.ranges(name), _constant(listed)
         if ranges is None or values is None or not isinstance(values.dtype, pl.List):
             return _any_file()
@@ -129,7 +131,7 @@ class _Judge:
             condition: pl.Expr | str = compare(sign, literal)
             if is_spelt_time:
                 condition = f"""bound {sign} '{value.replace("'", "''")}'"""
-            with suppress(UsageError):  # Reported once the whole schema is known.
+            with suppress(UsageError):  # It is reported once the whole schema is known.
                 return Where(condition).mask(bounds.to_frame("bound")) | bounds.is_null()
             return _any_file()
 
@@ -145,13 +147,13 @@ def _any_file() -> pl.Series:
 
 
 def _node(expression: pl.Expr) -> Any:
-    with suppress(pl.exceptions.PolarsError):  # As for a Python function that cannot be pickled.
+    with suppress(pl.exceptions.PolarsError):  # A Python function may not pickle.
         return json.loads(expression.meta.serialize(format="json"))
     return None
 
 
 def _constant(expression: pl.Expr) -> pl.Series | None:
-    """Its one value, if it is a literal, perhaps negated or cast, or a call of `pl.date`."""
+    """Return the value of a literal, perhaps negated or cast, or of a call of `pl.date`."""
     if _is_constant(expression):
         with suppress(pl.exceptions.PolarsError):
             values = pl.select(expression).to_series()

@@ -1,4 +1,4 @@
-"""Reading Parquet files as parts of a table, whose schema is final whatever they hold."""
+"""Reading the Parquet files of a table, whose schema is final whatever they hold."""
 
 import json
 import zlib
@@ -19,23 +19,23 @@ from streamscale.io.parquet.read import Parquet
 # In the metadata of a table's field, at any depth, these say which stored field it is. A field
 # with neither goes by its own name, and one with both goes by name in a file that has no ids.
 FIELD_ID = b"PARQUET:field_id"
-STORED_NAME = b"stored_name"  # In any case.
+STORED_NAME = b"stored_name"  # It matches in upper or lower case.
 MAPPED_NAMES = b"mapped_names"  # A JSON list, of which one must match exactly.
 
 
 @dataclass(frozen=True)
 class Deletes:
-    """A bit for each row, compressed, since those of a whole table are held at once."""
+    """The deleted rows of a file, as compressed bits, since a whole table's are held at once."""
 
     packed: bytes
 
     @classmethod
     def of(cls, is_deleted: NDArray[np.bool_]) -> Self:
-        """The marks may stop after the last deleted row."""
+        """Pack a mark for each row. The marks may stop after the last deleted row."""
         return cls(zlib.compress(np.packbits(is_deleted).tobytes().rstrip(b"\0"), level=1))
 
     def marks(self, start: int, rows: int) -> NDArray[np.bool_]:
-        """Whether each of a stretch of rows is deleted."""
+        """Return whether each of `rows` rows from `start` is deleted."""
         first, skipped = divmod(start, 8)
         bits = np.frombuffer(zlib.decompress(self.packed), np.uint8)[first:]
         if not len(bits):  # NumPy would pad these with whatever lies in memory.
@@ -45,8 +45,10 @@ class Deletes:
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class TableEntry(Entry):
-    """`layout` is its reader's. `fills` has, by id, the value of a field that the file may lack,
-    and `partition` any partition values that are not among those.
+    """A data file as a table's log lists it.
+
+    `layout` is that of its reader. `fills` has, by id, the value of a field that the file may lack,
+    and `partition` has any partition values that are not among those.
     """
 
     layout: str
@@ -56,31 +58,13 @@ class TableEntry(Entry):
 
     @property
     def reading(self) -> str:
-        """Stands for all that decides its rows, besides its bytes."""
+        """A hash of all that decides its rows, besides its bytes."""
         facts = repr((self.layout, self.fills, self.partition)).encode()
         return fingerprint(facts, self.deletes.packed if self.deletes else b"")
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
-class _TableFooter(Footer):
-    stored: Footer
-    origins: dict[str, pa.Field]  # The stored field, for each column that the file has.
-
-
-def without_origins(schema: pa.Schema) -> pa.Schema:
-    """A table's schema as its readers see it. Anything may be null, as in an older file."""
-
-    def plain(field: pa.Field) -> pa.Field:
-        inner = list(map(plain, children(field.type)))
-        if pa.types.is_map(field.type):
-            inner[0] = inner[0].with_nullable(False)
-        return pa.field(field.name, with_children(field.type, inner) if inner else field.type)
-
-    return pa.schema(map(plain, schema))
-
-
 class TableParquet(Parquet):
-    """Gives the table's columns alone, by its names and in its types, less the deleted rows.
+    """A reader that gives a table's columns, by its names and types, without deleted rows.
 
     `schema` says where each field is stored, and `shown` is the same as readers see it. The values
     of `keys` are in the table's log, so any that a file holds are ignored.
@@ -150,6 +134,7 @@ class TableParquet(Parquet):
     def _view(
         self, stored: Footer, fills: Collection[int]
     ) -> tuple[pa.Schema, frozenset[str], dict[str, pa.Field]]:
+        """Return a file's schema, plain columns and stored fields, by the table's names."""
         origins = _origins(list(self._fields.values()), list(stored.schema))
         given = [n for n, field in self._fields.items() if n in origins or _id(field) in fills]
         # A file with none of the table's columns still has rows, so it gives nulls for one.
@@ -163,12 +148,30 @@ class TableParquet(Parquet):
         return schema, plain, origins
 
 
+def without_origins(schema: pa.Schema) -> pa.Schema:
+    """Return a table's schema as its readers see it. Any value may be null, as in an old file."""
+
+    def plain(field: pa.Field) -> pa.Field:
+        inner = list(map(plain, children(field.type)))
+        if pa.types.is_map(field.type):
+            inner[0] = inner[0].with_nullable(False)
+        return pa.field(field.name, with_children(field.type, inner) if inner else field.type)
+
+    return pa.schema(map(plain, schema))
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class _TableFooter(Footer):
+    stored: Footer
+    origins: dict[str, pa.Field]  # The stored field, for each column that the file has.
+
+
 def _id(field: pa.Field) -> int | None:
     return int(field.metadata[FIELD_ID]) if FIELD_ID in (field.metadata or {}) else None
 
 
 def _origins(fields: list[pa.Field], stored: list[pa.Field]) -> dict[str, pa.Field]:
-    """The stored field for each of a table's or a struct's fields that has one."""
+    """Return the stored field for each of a table's or a struct's fields that has one."""
     by_id = {f.metadata[FIELD_ID]: f for f in stored if FIELD_ID in (f.metadata or {})}
     by_name = {f.name.lower(): f for f in stored} | {f.name: f for f in stored}
     found = {}
@@ -204,7 +207,7 @@ def _absent(field: pa.Field, fills: Mapping[int, object], rows: int) -> pa.Array
 
 
 def _aligned(array: pa.Array, dtype: pa.DataType, fills: Mapping[int, object]) -> pa.Array:
-    """The array with the nested fields of `dtype`. Widening its values is left to `conform`."""
+    """Give an array the nested fields of `dtype`. Widening its values is left to `conform`."""
     if isinstance(array, pa.ExtensionArray):
         array = array.storage
     if pa.types.is_timestamp(array.type) and pa.types.is_timestamp(dtype):

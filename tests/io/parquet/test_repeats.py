@@ -173,5 +173,5 @@ def test_shuffled_batches_of_such_a_value_keep_to_the_budget(tmp_path):
 def test_each_of_many_such_columns_is_measured(tmp_path):
     frame = pl.DataFrame({f"c{n}": ["a", "z", *["m" * 1000 * n] * 998] for n in range(1, 13)})
     path = put(tmp_path / "a.parquet", frame)
-    found = chunks.Repeats.of(Location(str(path)), pq.ParquetFile(path), is_slight=False)
+    found = chunks.Repeats.of(Location(str(path)), pq.ParquetFile(path), is_tiny=False)
     assert [found.bytes_a_row(name) for name in frame.columns] == [998 * n for n in range(1, 13)]

@@ -25,7 +25,7 @@ def inspected(path):
 
 
 def parsed(path):
-    read._LATEST.mould = None
+    read._LATEST.template = None
     return inspected(path)
 
 
@@ -61,7 +61,7 @@ def test_a_file_that_differs_is_not_taken_for_its_neighbour(table, options, tmp_
     pq.write_table(table_of(100), first, store_schema=options.get("store_schema", True))
     pq.write_table(table, second, **options)
     expected = parsed(second)
-    assert parsed(first) and read._LATEST.mould
+    assert parsed(first) and read._LATEST.template
     assert inspected(second) == expected
 
 
@@ -70,7 +70,7 @@ def test_damage_between_like_ends_is_found_when_the_file_is_read(tmp_path):
         pq.write_table(table_of(100), tmp_path / f"{name}.parquet")
     parsed(path := tmp_path / "b.parquet")
     content = bytearray(path.read_bytes())
-    start = content.index(before := read._LATEST.mould.before) + len(before) + 8
+    start = content.index(before := read._LATEST.template.before) + len(before) + 8
     content[start : start + 40] = b"\xff" * 40
     path.write_bytes(content)
     with pytest.raises(ss.SourceError, match=r"Cannot read .*b\.parquet"):
