@@ -14,9 +14,8 @@ import streamscale as ss
 from streamscale.feed.shuffle import RandomStream
 from streamscale.io.parquet.read import Parquet
 from streamscale.io.projection import Projection
-from tests.fitted import EXPECTED, FRAME, SCALER
+from tests.fitted import EXPECTED, FRAME, SCALER, SOURCES
 from tests.iceberg_tables import sqlite_catalog, table_of
-from tests.io.test_kinds import SOURCES
 from tests.support import PASS_THROUGH, lake_of, put, sample, set_tuning
 
 

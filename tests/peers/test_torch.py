@@ -1,4 +1,5 @@
 import copy
+import doctest
 import inspect
 import json
 import os
@@ -179,3 +180,8 @@ def test_the_arguments_are_the_listed_ones():
     """The rest of the public surface is listed in a test that needs no PyTorch."""
     names = "scaler source batch_size format seed shard arguments"
     assert list(inspect.signature(Dataset).parameters) == names.split()
+
+
+def test_the_example_in_the_docstring_runs():
+    results = doctest.testmod(inspect.getmodule(Dataset))
+    assert results.attempted and not results.failed

@@ -133,7 +133,7 @@ def test_a_failure_leaves_the_old_table_and_no_files(table, days, monkeypatch):
 
 KILLED = """
 import os, sys, streamscale as ss
-from streamscale.sinks.tables.sink import TableSink
+from streamscale.io.writer.table import TableSink
 TableSink.commit = lambda *_: os._exit(0)
 ss.fit(sys.argv[1], ss.MinMax("x")).write(sys.argv[1], {}, mode="overwrite")
 sys.exit(1)
