@@ -11,7 +11,8 @@ import pyarrow as pa
 from streamscale.base import options
 from streamscale.errors import needing_extra
 from streamscale.graph import Column
-from streamscale.io.frames import from_numpy, is_instance
+from streamscale.io.frames import from_numpy
+from streamscale.io.source import is_instance
 from streamscale.scaler import Scaler, fit
 from streamscale.stats.weights import Weights
 from streamscale.steps import Derive, Step

@@ -22,9 +22,9 @@ from streamscale.graph.codes import codes_of, matrix_type
 from streamscale.graph.graph import compacted
 from streamscale.graph.labels import without_targets
 from streamscale.graph.signatures import check_clocks
-from streamscale.io.frames import from_numpy, hidden_zone_in, is_instance, open_held
+from streamscale.io.frames import from_numpy, hidden_zone_in, open_held
 from streamscale.io.reading import Access, is_files, lazy_frame, scan
-from streamscale.io.source import Hints, check_distinct
+from streamscale.io.source import Hints, check_distinct, is_instance
 from streamscale.runtime.forks import check_threads
 
 

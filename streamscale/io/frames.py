@@ -1,6 +1,5 @@
 """Sources that are not files: frames, lazy frames, arrays, Arrow readers, iterables and dask."""
 
-import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
@@ -24,6 +23,7 @@ from streamscale.io.source import (
     Source,
     as_arrow,
     check_distinct,
+    is_instance,
     text_columns,
 )
 from streamscale.io.stream import Stream, bytes_a_row, reading_errors
@@ -36,11 +36,6 @@ _TEXT_COPIES = 4  # A job copies text about so often as it converts and counts i
 def open_held(data: Any, hints: Hints) -> Stream:
     """Open any data that is neither files nor a dask frame."""
     return _open(data, hints).expecting(hints)
-
-
-def is_instance(value: object, module: str, name: str) -> bool:
-    """Return `isinstance(value, module.name)`, without importing a module that is not loaded."""
-    return module in sys.modules and isinstance(value, getattr(sys.modules[module], name))
 
 
 def hidden_zone_in(data: Any, column: str) -> str | None:

@@ -16,10 +16,10 @@ from streamscale.errors import DataError, UsageError, warn
 from streamscale.io.csv import CsvSource
 from streamscale.io.delta.read import DeltaSnapshot
 from streamscale.io.filter import Where
-from streamscale.io.frames import DaskFrame, is_instance, open_held
+from streamscale.io.frames import DaskFrame, open_held
 from streamscale.io.lake.lake import Lake
 from streamscale.io.lake.snapshot import FolderSnapshot, Snapshot
-from streamscale.io.source import Hints, Source, Workers, with_hint
+from streamscale.io.source import Hints, Source, Workers, is_instance, with_hint
 from streamscale.io.tables.handles import DeltaHandle, IcebergHandle
 from streamscale.runtime.admission import MemoryEstimate
 from streamscale.runtime.executor import Executor, Job, Result, Task, open_executor

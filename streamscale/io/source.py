@@ -1,5 +1,6 @@
 """The interface of every source: one schema, and an ordered series of pieces that yield batches."""
 
+import sys
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
@@ -306,6 +307,11 @@ class HeldPiece:
 
     def tables(self, columns: Sequence[str], rows: int) -> Iterator[pa.Table]:
         return map(as_arrow, recut([_select(self.batch, columns)], even_size(self.rows, rows)))
+
+
+def is_instance(value: object, module: str, name: str) -> bool:
+    """Return `isinstance(value, module.name)`, without importing a module that is not loaded."""
+    return module in sys.modules and isinstance(value, getattr(sys.modules[module], name))
 
 
 def check_distinct(names: Sequence[str], where: object) -> None:

@@ -59,8 +59,6 @@ def infer_types(
 ) -> tuple[list[Footer], CsvFacts]:
     """Return the footers, with the rows and schemas of CSV files filled in, and what was found."""
     details = [footer.details for footer in footers if isinstance(footer.details, CsvDetails)]
-    if not details:
-        return footers, CsvFacts()
     files = [own.file for own in details]
     if isinstance(hints, CleanedHints):
         names = dict.fromkeys(name for file in files for name in file.names)
@@ -98,13 +96,7 @@ def infer_types(
         types[name] = pl.String() if isinstance(hint, UnusedText) else _inferred(columns, hint)
         if types[name] != pl.String:
             continue
-        early = {
-            k: e for k, e in whole.examples.items() if rows_above[e.file] + e.row <= _EARLY_ROWS
-        }
-        if (
-            _inferred([(CellCounts(Counter(early.keys()), early), columns[0][1])], hint)
-            == pl.String
-        ):
+        if _inferred([(_early(whole, rows_above), columns[0][1])], hint) == pl.String:
             texts.append(name)
         lacks_only_a_mark = hint.is_numeric() and whole.numbers == whole.values
         if obstacle and (whole.is_nearly_numeric() or lacks_only_a_mark):
@@ -295,6 +287,12 @@ def _remembered(comma: bool | None, files: list[CsvFile], findings: list[_Findin
         for column in found.columns.values()
     )
     return set() if is_in_doubt else {"point"}
+
+
+def _early(column: CellCounts, rows_above: dict[str, int]) -> CellCounts:
+    """Return one cell of each kind that the column shows in the source's first rows."""
+    early = {k: e for k, e in column.examples.items() if rows_above[e.file] + e.row <= _EARLY_ROWS}
+    return CellCounts(Counter(early.keys()), early)
 
 
 def _summed(tables: Iterable[dict[str, CellCounts]]) -> dict[str, CellCounts]:

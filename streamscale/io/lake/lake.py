@@ -102,7 +102,9 @@ class Lake(Source):
         inspectors = workers if is_slow else workers.near(len(entries))
         inspected = inspectors.map(partial(_inspect, formats), entries)
         identities, footers = [pair[0] for pair in inspected], [pair[1] for pair in inspected]
-        footers, facts = infer_types(footers, hints, csv or CsvOptions(), workers)
+        facts = CsvFacts()
+        if any(entry.format == "csv" for entry in entries):
+            footers, facts = infer_types(footers, hints, csv or CsvOptions(), workers)
 
         described = enumerate(zip(entries, identities, footers, strict=True))
         files = [
