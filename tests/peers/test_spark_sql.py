@@ -8,7 +8,7 @@ import polars as pl
 import pytest
 
 import streamscale as ss
-from tests.backends.cases import CONTROLS, assert_close
+from tests.backends.cases import CONTROLS, Formulas, assert_close
 from tests.backends.conftest import case  # noqa: F401
 from tests.support import fit, put
 
@@ -18,7 +18,8 @@ def check(spark, tmp_path):
     def agrees(scaler, data, dialect="spark"):
         path = put(tmp_path / "data.parquet", data)
         spark.read.parquet(str(path)).createOrReplaceTempView("data")
-        result, expected = spark.sql(scaler.to_sql("data", dialect)), scaler.transform(data)
+        result = spark.sql(scaler.to_sql("data", dialect))
+        expected = scaler.transform(data, training=False)
         assert result.columns == expected.columns
         rows = sorted(result.collect(), key=lambda row: row[0])
         assert_close(zip(*rows, strict=True), expected, nan_is_null=False)
@@ -55,6 +56,12 @@ def test_five_thousand_categories_and_groups(dialect, check):
     )
     steps = [ss.Standard("x", by=["c", "k"]), ss.Ordinal("c", missing_value=-2)]
     check(fit(data[:10_000], steps), data, dialect)
+
+
+def test_every_operator_of_a_formula_agrees(check):
+    values = pl.DataFrame({"a": [-2.5, 0.0, 0.3, 2.0, np.inf, -np.inf, np.nan, None]})
+    data = values.join(values.select(b="a"), how="cross").with_row_index()
+    check(fit(data, [ss.Derive(low="floor(a * 1e30)"), Formulas("a", "b")]), data)
 
 
 def test_long_tables_of_other_types(check):

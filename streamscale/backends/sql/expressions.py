@@ -75,7 +75,7 @@ def _primitives(query: Query) -> dict[str, Callable[..., Sql]]:
 
     def power(a: Sql, b: Sql) -> Sql:
         a, b = map(query.shared, (a, b))
-        is_root = exp.and_(a < zero, b.neq(call("FLOOR", b)))
+        is_root = exp.and_(a < zero, b.neq(_whole(query, "FLOOR", b)))
         root = cases([(is_finite(a), nan)], call("POWER", call("ABS", a), b))
         is_pole = exp.and_(a.eq(zero), b < zero)
         return cases([(is_root, root), (is_pole, infinite(literal(1.0)))], call("POWER", a, b))
@@ -114,13 +114,19 @@ def _primitives(query: Query) -> dict[str, Callable[..., Sql]]:
         "exp": exponential,
         "sin": partial(periodic, "SIN"),
         "cos": partial(periodic, "COS"),
-        "floor": partial(call, "FLOOR"),
+        "floor": partial(_whole, query, "FLOOR"),
         "less": partial(_infix, less),
         "equal": partial(_infix, lambda a, b: a.eq(b)),
         "or": exp.or_,
         "is_nan": lambda x: query.is_missing(x, pl.Float64()),
         "choose": lambda test, then, otherwise: cases([(test, then)], otherwise),
     }
+
+
+def _whole(query: Query, function: str, x: Sql) -> Sql:
+    """Apply `FLOOR` or `CEIL`. Spark's give a BIGINT, so they get no value that is whole anyway."""
+    x = query.shared(x)
+    return cases([(call("ABS", x) < literal(2.0**52), double(call(function, x)))], x)
 
 
 def _infix(function: Callable[[Sql, Sql], Sql], a: Sql, b: Sql) -> Sql:
@@ -174,7 +180,7 @@ class Translation:
             return self.arithmetic[function](*map(self._number, parts))
         if is_numeric and function in ("floor", "ceil", "neg"):
             x = self._number(parts[0])
-            return -x if function == "neg" else call(function.upper(), x)
+            return -x if function == "neg" else _whole(self.query, function.upper(), x)
         if function == "case":
             *results, default = self._alike(tree, (*parts[1::2], parts[-1]))
             return cases(list(zip(map(self._value, parts[:-1:2]), results, strict=True)), default)
