@@ -1,4 +1,4 @@
-"""The fitted parameters as a table."""
+"""`params` lays out the fitted parameters as a table, under the names of public steps."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -28,7 +28,7 @@ _ADDED = ("element", "overall_center", "overall_scale")
 
 
 class Treatment:
-    """What one use did to one of its inputs."""
+    """A treatment is what one use did to one of its inputs."""
 
     def __init__(
         self, use: FittedUse, place: int, affine: Affine | None, groups: Groups | None
@@ -38,7 +38,7 @@ class Treatment:
         self.column, self.tally = use.inputs[place], use.tallies[place]
 
     def row(self) -> dict[str, Any]:
-        """One row, however many keys it has."""
+        """Return a single row that sums up the treatment, however many keys it has."""
         use, affine = self.use, self.affine
         note = use.note or use.step.note_on(self.column.name)
         if affine is not None and (keyed := affine.keyed) is not None:
@@ -60,6 +60,7 @@ class Treatment:
         }
 
     def keyed_rows(self, affine: Affine, keyed: Keyed, schema: pl.Schema) -> pl.DataFrame:
+        """Return a row of scaling parameters for each group or element."""
         table = self._rows(keyed.centers, keyed.scales, schema)
         if keyed.keys is None:
             return table.with_columns(element=pl.int_range(pl.len()))
@@ -69,6 +70,7 @@ class Treatment:
         )
 
     def group_rows(self, groups: Groups, schema: pl.Schema) -> pl.DataFrame:
+        """Return a row for each group, with its fill value or its bounds."""
         table = self._with_keys(self._rows(None, None, schema).hstack(groups.values), groups.keys)
         values = (
             pl.col(name).round_sig_figs(6) if dtype.is_float() else name
@@ -94,6 +96,7 @@ class Treatment:
 
 
 def treatments(fit: Fit) -> Iterator[Treatment]:
+    """Yield the treatment of each input of each use, in the order of the steps."""
     affines = {
         (node.use, node.inputs[0].name): node.operation
         for node in reversed(fit.graph.nodes)
@@ -110,6 +113,7 @@ def treatments(fit: Fit) -> Iterator[Treatment]:
 
 
 def params(fit: Fit) -> pl.DataFrame:
+    """Return the table that `Scaler.params` gives."""
     are_whole = fit.weights is None or fit.weights.count_whole_rows
     schema = _SCHEMA if are_whole else pl.Schema(_SCHEMA | dict.fromkeys(_COUNTS, pl.Float64))
     tables: list[pl.DataFrame] = []

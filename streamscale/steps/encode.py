@@ -22,7 +22,7 @@ from streamscale.steps.codebook import Codebook, Limits
 from streamscale.steps.protocol import Block, EachColumn, Found, Levels, Outcome, Outputs, no_values
 
 Unknown: TypeAlias = Literal["ignore", "infrequent", "error"]
-Taken: TypeAlias = Column | tuple[Column, ...]  # Several, if they share a vocabulary.
+Taken: TypeAlias = Column | tuple[Column, ...]  # A use takes several if they share a vocabulary.
 
 MOST_TRACKED = 500_000  # With max_categories, the counts of more values are approximate.
 MOST_INDICATORS = 1_000

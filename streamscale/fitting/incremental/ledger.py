@@ -312,7 +312,8 @@ def _check_apart(
         )
     if any(one.keys() | other.keys() <= listed for listed in listings):
         return
-    orders = [_departed(one, other, listings), _departed(other, one, listings)]  # Either is older.
+    # Either side may be the older one.
+    orders = [_departed(one, other, listings), _departed(other, one, listings)]
     is_rewritten = is_table or any(is_joined(*order) for order in orders)
     if not is_rewritten and any(is_retention(*order) for order in orders):
         return

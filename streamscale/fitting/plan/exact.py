@@ -28,7 +28,7 @@ from streamscale.stats.quantiles import (
 from streamscale.stats.tdigest import TDigest
 
 _FEWEST_KEPT = 200
-_KEPT_AROUND_A_GUESS = 40_000  # Enough to hold the answer up to some 300 million rows.
+_KEPT_AROUND_A_GUESS = 40_000  # This holds the answer for up to some 300 million rows.
 
 
 @dataclass(frozen=True, eq=False)
@@ -125,7 +125,7 @@ def _between_ranks(
     if limit < _KEPT_AROUND_A_GUESS:  # With so many quantiles, one guess would miss.
         brackets = bounds.whole(limit)
     else:
-        # At 100 million rows and a column's share among 20, this saves a pass and 21% of the time.
+        # With 100 million rows and the room of one column in 20, this saves 21% of the time.
         brackets = bounds.likeliest(order, _KEPT_AROUND_A_GUESS, reach=2 * limit)
     del order
     looked: tuple[Brackets, BracketCounts] | None = None

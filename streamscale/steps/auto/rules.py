@@ -62,7 +62,7 @@ class Rules:
         if choice.drops:
             return choice
         if isinstance(choice.steps[-1], OneHot) and is_text(x.dtype) and facts.spells_null:
-            # Both would be named `<column>_null`.
+            # The gaps and the text "null" would both be named `<column>_null`.
             steps = [Missing(self.name, values="null"), *choice.steps]
             choice = replace(choice, steps=steps, reason=f"{choice.reason}; 'null' is a gap")
         warnings = list(choice.warnings)
@@ -93,7 +93,7 @@ class Rules:
         if is_text(x.dtype) and (dated := self._dated_text(x)):
             return dated
         if x.codes and self.model == "linear" and facts.levels <= _SHORT < x.codes:
-            seen = OneHot(self.name, max_categories=_SHORT + 1)  # Else every bucket gets a column.
+            seen = OneHot(self.name, max_categories=_SHORT + 1)  # This skips unseen buckets.
             return Choice([seen], "buckets, of which few are in use")
         if facts.levels == 1:
             is_constant = not facts.tally.missing
