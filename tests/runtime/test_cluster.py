@@ -264,7 +264,7 @@ def test_a_worker_killed_in_a_write(client, big_lake, tmp_path):
 def test_the_workers_flag_starts_sizes_and_cleans_up(big_lake, tmp_path):
     code = """
 import multiprocessing, os
-from streamscale.executors.cluster import local_cluster
+from streamscale.runtime.cluster import local_cluster
 if __name__ == "__main__":
     import dask.system, polars
     before = dict(os.environ)

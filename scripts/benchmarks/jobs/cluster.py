@@ -18,7 +18,7 @@ from streamscale.stats.tdigest import TDigest
 
 _SERVE = """
 import sys
-from streamscale.executors.cluster import local_cluster
+from streamscale.runtime.cluster import local_cluster
 
 with local_cluster(2) as client:
     print(client.scheduler.address, flush=True)
