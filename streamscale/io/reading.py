@@ -72,7 +72,7 @@ class Reading:
         estimate: MemoryEstimate,
     ) -> Result | None:
         """Run a job on pieces of the source, beside a bar that counts up to `rows`."""
-        job = self.executor.rationed(job, estimate)
+        job = self.executor.admitted(job, estimate)
         with tracking(label, rows, self.progress) as advance:
             return self.executor.map_reduce(job, tasks, advance, is_graph=self.source.is_graph)
 

@@ -128,7 +128,7 @@ class Cluster(Executor):
         if self.memory is not None or estimate.foreseen.held:
             self._ask_workers(_check_room, self.memory, estimate)
 
-    def rationed(self, job: Job[Result], estimate: MemoryEstimate) -> Job[Result]:
+    def admitted(self, job: Job[Result], estimate: MemoryEstimate) -> Job[Result]:
         return AdmittedJob(job, estimate, self.memory, _allowed)
 
     def check_alive(self) -> None:

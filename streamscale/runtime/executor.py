@@ -23,7 +23,7 @@ Task: TypeAlias = tuple[Any, float]  # What a job is to run, and its share of th
 
 
 class Job(Protocol[Result]):
-    """What all of its tasks share. A cluster sends it to each worker once."""
+    """The work that an executor runs, task by task. A cluster sends it to each worker once."""
 
     @property
     def name(self) -> str: ...
@@ -41,7 +41,7 @@ class Session(Protocol):
 
     @property
     def window(self) -> int:
-        """How many futures may be unfinished, or finished and waiting their turn."""
+        """The number of futures that may be unfinished, or finished and waiting their turn."""
 
     def run(self, tasks: Iterable[Task]) -> Iterator[tuple[Any, float]]: ...
 
@@ -91,11 +91,11 @@ class Executor(ABC):
         """Refuse a job that the budget is too small for."""
 
     @abstractmethod
-    def rationed(self, job: Job[Result], estimate: MemoryEstimate) -> Job[Result]:
-        """The same job, whose tasks wait until the budget has room for them."""
+    def admitted(self, job: Job[Result], estimate: MemoryEstimate) -> Job[Result]:
+        """Return the same job, with tasks that wait until the budget has room for them."""
 
     def near(self, footers: int) -> "Executor":
-        """Where so many Parquet footers are soonest read."""
+        """Return the executor that reads this many Parquet footers soonest."""
         return self
 
     def map_reduce(
@@ -134,18 +134,17 @@ class Executor(ABC):
             return result
 
     def map(self, function: Callable[[list[Any]], list[Any]], items: list[Any]) -> list[Any]:
-        """Apply a list-to-list function to stretches of the items, and join the results."""
+        """Apply a list-to-list function to slices of the items, and join the results."""
         size = max(1, min(TUNING.items_a_task, len(items) // 16))
-        stretches = ((items[start : start + size], 0) for start in range(0, len(items), size))
-        parsing = MemoryEstimate(
-            8 * TUNING.csv_block_bytes
-        )  # A survey of text takes more than a footer.
-        return self.map_reduce(self.rationed(_Mapping(function), parsing), stretches) or []
+        slices = ((items[start : start + size], 0) for start in range(0, len(items), size))
+        # Inferring a CSV file's types takes more memory than any other such function.
+        parsing = MemoryEstimate(8 * TUNING.csv_block_bytes)
+        return self.map_reduce(self.admitted(_Mapping(function), parsing), slices) or []
 
 
 @dataclass(frozen=True)
 class Branches(Generic[Result]):
-    """A job whose every task is one lowest branch of another's tree, so it merges alike."""
+    """A job whose every task runs and merges several of another's, in the same order of merges."""
 
     job: Job[Result]
 
@@ -205,7 +204,7 @@ class Threads(Executor):
     def check_room(self, estimate: MemoryEstimate) -> None:
         MemoryLimit.of(self.memory, allowed).check(estimate)
 
-    def rationed(self, job: Job[Result], estimate: MemoryEstimate) -> Job[Result]:
+    def admitted(self, job: Job[Result], estimate: MemoryEstimate) -> Job[Result]:
         return AdmittedJob(job, estimate, self.memory, allowed)
 
     @contextmanager

@@ -23,7 +23,7 @@ class Tuning:
     longest_csv_line: int = 1 << 24  # The search for a header must not hold a file with no lines.
     csv_sample_bytes: int = 1 << 18  # The start of a source, which shows what a tidy row is.
     csv_block_bytes: int = 1 << 22  # Text that is parsed at once.
-    csv_stretch_bytes: int = 1 << 24  # What one task surveys.
+    csv_task_bytes: int = 1 << 24  # The text whose types one task infers.
     # Writing.
     batch_cells: int = 4_000_000  # What a thread transforms at once, and so a row group.
     batch_rows: int = 1 << 18  # The longest row group, however narrow the table.
@@ -31,7 +31,7 @@ class Tuning:
     held_cells: int = 8_000_000  # A part that waits in memory for a thread.
     many_columns: int = 1_000  # With more, a batch is as long as such a part: each column costs.
     file_cells: int = 80_000_000  # An input file up to this size stays one file.
-    glimpse_rows: int = 2048  # Encodings are chosen on these, since looking takes time too.
+    sampled_rows: int = 2048  # Encodings are chosen on these, since looking takes time too.
     dictionary_bytes: int = 1 << 17  # A column that outgrows this is written plain.
     page_rows: int = 1 << 17  # The longest page, which readers decode whole.
     encoded_rows: int = 1 << 13  # Encoded between two checks of a page's size.

@@ -76,7 +76,7 @@ class Hungry:
     def fold(self, budget, demand, tasks=48):
         executor = Threads(16, budget)
         executor.check_room(demand)
-        return executor.map_reduce(executor.rationed(self, demand), ((n, 1) for n in range(tasks)))
+        return executor.map_reduce(executor.admitted(self, demand), ((n, 1) for n in range(tasks)))
 
 
 @pytest.mark.parametrize(
@@ -156,7 +156,7 @@ def test_buffers_shrink_only_if_a_task_would_not_fit(process, budget, are_lean):
     )
     job.run, executor = lambda was_lean: [was_lean], Threads(2, budget)
     made_by_reading = ((buffers() != TUNING, 0) for _ in range(2))
-    assert executor.map_reduce(executor.rationed(job, demand), made_by_reading) == [are_lean] * 2
+    assert executor.map_reduce(executor.admitted(job, demand), made_by_reading) == [are_lean] * 2
 
 
 def test_the_default_lets_every_thread_run_even_in_a_full_process(process):

@@ -358,7 +358,7 @@ def _inferred(columns: list[tuple[CellCounts, bool | None]], hint: pl.DataType) 
 
 
 def _byte_ranges(file: CsvFile) -> list[tuple[int, int | None]]:
-    cuts = range(file.start, 0 if file.encoding else file.entry.size, TUNING.csv_stretch_bytes)[1:]
+    cuts = range(file.start, 0 if file.encoding else file.entry.size, TUNING.csv_task_bytes)[1:]
     return list(zip([file.start, *cuts], [*cuts, None], strict=True))
 
 

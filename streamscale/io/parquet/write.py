@@ -97,7 +97,7 @@ def _page_options(first: pa.Table, compression: Compression) -> dict[str, Any]:
     if any(dtype.num_fields for dtype in types):  # Leaves have names of their own.
         return options
     # In a short table, looking at the values would take longer than writing them.
-    is_short = len(first) < TUNING.glimpse_rows * (4 if len(types) > TUNING.many_columns else 1)
+    is_short = len(first) < TUNING.sampled_rows * (4 if len(types) > TUNING.many_columns else 1)
     kinds = map(_by_type, types) if is_short else map(_by_values, first.columns)
     chosen = dict(zip(first.column_names, kinds, strict=True))
     return options | {
@@ -121,7 +121,7 @@ def _by_values(column: pa.ChunkedArray) -> _Encoding:
     dtype = column.type
     if not (_is_wide_number(dtype) or dtype in (pa.string(), pa.large_string(), pa.string_view())):
         return "dictionary"
-    glimpse = column.slice(0, TUNING.glimpse_rows)
+    glimpse = column.slice(0, TUNING.sampled_rows)
     if (dtype == pa.int64() or pa.types.is_timestamp(dtype)) and _rises(glimpse):
         return "delta"
     distinct = _distinct_values(glimpse)
@@ -134,7 +134,7 @@ def _are_many_codes(glimpse: pa.ChunkedArray, distinct: float) -> bool:
     """Return whether these are many small integers, which pack in half a dictionary's time."""
     import pyarrow.compute as pc
 
-    if distinct < TUNING.glimpse_rows // 2:
+    if distinct < TUNING.sampled_rows // 2:
         return False
     ends = pc.min_max(glimpse).as_py()
     return bool(ends["max"] - ends["min"] < 32 * distinct)

@@ -72,7 +72,7 @@ def test_compressed_files(tmp_path, ending):
 
 
 def test_types_come_from_every_cell(saved, monkeypatch):
-    set_tuning(monkeypatch, csv_sample_bytes=300, csv_block_bytes=900, csv_stretch_bytes=5000)
+    set_tuning(monkeypatch, csv_sample_bytes=300, csv_block_bytes=900, csv_task_bytes=5000)
     rows = [f"{n},{10**19 + n},{n:08d},{n:05d},true" for n in range(1000)] + [
         "40.5,1,04e09220,00501,FALSE"
     ]
@@ -195,12 +195,12 @@ def test_a_long_row_is_found_at_the_start_of_any_block(saved, monkeypatch):
 def either_way(request, monkeypatch):
     """In blocks, even a few rows are sampled, cut and matched as a large file's are."""
     if request.param == "in blocks":
-        set_tuning(monkeypatch, csv_sample_bytes=1, csv_block_bytes=4, csv_stretch_bytes=16)
+        set_tuning(monkeypatch, csv_sample_bytes=1, csv_block_bytes=4, csv_task_bytes=16)
 
 
 @pytest.mark.parametrize("name", VARIANTS)
 def test_blocks_change_nothing(saved, monkeypatch, name):
-    set_tuning(monkeypatch, csv_sample_bytes=1, csv_block_bytes=1, csv_stretch_bytes=7)
+    set_tuning(monkeypatch, csv_sample_bytes=1, csv_block_bytes=1, csv_task_bytes=7)
     assert read(saved(VARIANTS[name])).equals(EXPECTED)
 
 
@@ -412,7 +412,7 @@ def test_tidy_blocks_read_as_cell_by_cell(saved, monkeypatch, seed):
     quoting = chance.choice([csv.QUOTE_MINIMAL, csv.QUOTE_ALL])
     csv.writer(text, delimiter=chance.choice(",;\t"), quoting=quoting).writerows(["abcd", *rows])
     expected = read(path := saved(text.getvalue()))
-    set_tuning(monkeypatch, csv_sample_bytes=200, csv_block_bytes=100, csv_stretch_bytes=250)
+    set_tuning(monkeypatch, csv_sample_bytes=200, csv_block_bytes=100, csv_task_bytes=250)
     frame = read(path)
     assert len(frame) == 60 and frame.schema == expected.schema and frame.equals(expected)
 
@@ -441,7 +441,7 @@ def test_a_large_file_fits_alike_on_any_number_of_threads(saved, monkeypatch):
         monkeypatch,
         csv_sample_bytes=99,
         csv_block_bytes=500,
-        csv_stretch_bytes=2000,
+        csv_task_bytes=2000,
         piece_rows=300,
     )
     lines = [f'{n / 7},"a\n{n % 3}"\n' if n % 400 > 350 else f"{n / 7},b\n" for n in range(1000)]
