@@ -178,7 +178,11 @@ class Scaler:
 
     @cached_property
     def _fit(self) -> Fit:
-        """Refuse a scaler that was unpickled where Polars cannot work, and so has no fit."""
+        """The fitted state, which `__init__` and `__setstate__` store under this name.
+
+        This body runs only if neither did. It refuses a scaler that was unpickled where Polars
+        cannot work, and so has no fit.
+        """
         check_threads()
         raise AttributeError("_fit")
 
@@ -378,9 +382,10 @@ class Scaler:
             source = in_fixed_order(source, is_shuffled=shuffle)
         with access.open(source, self._fit.hints) as reading:
             self._check_clocks(reading.source)
-            kept = (reading.sharded() if schedule.shard else reading).where
-            given = format, self._plan, reading.source, kept, _names(columns)
+            row_filter = (reading.sharded() if schedule.shard else reading).where
+            given = format, self._plan, reading.source, row_filter, _names(columns)
             form = Format.of(*given, label=label, training=training, dtype=self._fit.settings.dtype)
+        # The source outlives the executor that opened it. The feeder reads on threads of its own.
         feeder = Feeder(reading.source, form, schedule)
         return needing_threads(feeder.items(threads, reading.executor.memory))
 

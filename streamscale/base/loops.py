@@ -41,7 +41,10 @@ _C = compiled.load(
 
 
 class Spread(NamedTuple):
-    """The extremes, and the sums of the distances from an origin and of their squares."""
+    """The extremes of some values, and two sums of their signed distances from an origin.
+
+    `first` is the sum of the distances, and `second` is the sum of their squares.
+    """
 
     low: float
     high: float

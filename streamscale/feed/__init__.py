@@ -5,9 +5,10 @@ A row takes these steps on its way to a batch:
 1. `shards` picks this shard's rows of the source's pieces, and reads and filters them.
 2. The `Projection` of a `formats.Format` transforms them, and the format packs them as `Rows`.
 3. `shuffle` mixes them, if it was asked to.
-4. `Feeder` cuts them into whole batches, and the format unpacks those.
+4. `Feeder` regroups them into multiples of the batch size, which `Format.items` unpacks and cuts.
 
-Steps 1 to 3 are *jobs*: lazy iterators, which the threads of a `workers.Prefetcher` advance.
+Steps 1 to 3 are *jobs*: lazy iterators, which the threads of a `workers.Prefetcher` advance. They
+are unrelated to the `Job` of `runtime.executor`. Step 4 runs on the caller's thread.
 """
 
 import secrets
@@ -91,7 +92,8 @@ class Feeder:
         self._source, self._form, self._schedule = source, form, schedule
         self._reads, self._shard = form.projection.reads, schedule.shard
         self._held_cells = max(source.row_cells(self._reads), form.cells)
-        # This width decides the order. A narrow row counts whole, so all formats get one order.
+        # `_cells` sets how many rows are read at once, and so the order of a shuffle. A narrow row
+        # counts with all its columns, read or not, so that all formats get one order.
         stored = min(source.stored_cells(source.schema), TUNING.narrow_cells)
         self._cells = max(self._held_cells, stored)
         rows = min(TUNING.dealt_cells // self._cells, TUNING.dealt_rows)
@@ -104,14 +106,17 @@ class Feeder:
         return self._items(*self._threads_and_buffer(wanted, MemoryLimit.of(memory, allowed)))
 
     def _threads_and_buffer(self, threads: int, limit: MemoryLimit) -> tuple[int, int]:
-        """Return the threads, and the rows of a shuffle's buffer, that fit. No row moves for it."""
+        """Return how many threads, and how many rows of a shuffle's buffer, fit the limit.
+
+        Neither number changes the order of the rows.
+        """
         source = self._source
         rows = min(self._reader.rows, source.rows or self._reader.rows)
         row_bytes = 16 * self._held_cells  # Twice its size, since freed rows are not all reused.
         thread_bytes = source.reading_bytes(self._reads, rows) + 1
         thread_bytes += _TABLES_A_THREAD * 8 * self._held_cells * rows
         batch_bytes = row_bytes * min(self._schedule.batch_size, source.rows or self._reader.rows)
-        # One more job is open than there are threads.
+        # One more job is open than there are threads, so even one thread needs room for two.
         limit.check(MemoryEstimate(2 * thread_bytes + batch_bytes))
         # Text may be wider than it looks. That is no reason to refuse, but one to hold less.
         thread_bytes += _TABLES_A_THREAD * source.unmeasured_bytes(self._reads) * rows
@@ -131,6 +136,7 @@ class Feeder:
                     yield from self._form.items(rows, size)
 
     def _rows(self, prefetcher: Prefetcher, shuffle: Shuffle) -> Iterator[Rows]:
+        """Return the epoch's packed rows in their final order, in runs of any length."""
         is_sequential = self._source.is_sequential
         if (random := self._schedule.random) is None:
             if is_sequential:
@@ -146,6 +152,7 @@ class Feeder:
         return shuffle(windows, self._form.pack, random.child(_ROWS, index))
 
     def _job(self, piece: PieceRows) -> Iterator[pa.Table]:
+        """Return a job that reads, filters and transforms a piece as it is advanced."""
         return map(self._form.projection.transformed, self._reader.tables(piece))
 
     def _own_pieces(self, prefetcher: Prefetcher) -> Iterable[PieceRows]:
@@ -196,7 +203,10 @@ class Feeder:
 
 
 def count_of_windows(sizes: list[int], cells: int) -> int:
-    """Return 1, unless each window would be vast and still hold many of the longest piece.
+    """Return the number of windows in which pieces of these lengths are shuffled.
+
+    It is 1 unless the pieces exceed `TUNING.window_cells`. Even then, each window must have as many
+    rows as `TUNING.mixed_pieces` of the longest piece.
 
     The values are not consulted, since pieces can differ in ways that no statistic or sample shows.
     """
@@ -210,7 +220,10 @@ def _default_buffer(cells: int) -> int:
 
 
 def _in_whole_batches(packed: Iterable[Rows], size: int) -> Iterator[Rows]:
-    """Yield multiples of `size` rows, and then the rest. Only a batch across a seam is copied."""
+    """Yield multiples of `size` rows, and then the rest.
+
+    A batch that takes rows from several items of `packed` is copied. The other batches are views.
+    """
     begun: list[Rows] = []
     held = 0
     for rows in filter(len, packed):

@@ -133,6 +133,8 @@ class Format(ABC):
 
 
 class _Dense(Format):
+    """The format "numpy". Each batch is a view of a matrix that may hold several batches."""
+
     def pack(self, table: pa.Table, piles: Array | None = None) -> Rows:
         return self._matrix.pack(table, [] if self.label is None else [self.label], piles)
 
@@ -190,6 +192,8 @@ class _Polars(_Arrow):
 
 
 class _Arrays(_Polars):
+    """The format "dict", which has a NumPy array for each column."""
+
     def _passing(self, names: list[str], chosen: set[str] | None) -> Collection[str]:
         return chosen or ()
 

@@ -30,7 +30,7 @@ class Rows:
 
     @staticmethod
     def joined(batches: Sequence["Rows"]) -> "Rows":
-        """Join one or more end to end, in memory that `take` can index directly."""
+        """Join one or more `Rows` end to end, in memory that `take` can index directly."""
         table = pa.concat_tables([rows.table for rows in batches]).combine_chunks()
         return Rows(np.concatenate([rows.numbers for rows in batches]), table)
 
@@ -77,6 +77,7 @@ class Matrix:
         return Rows(deal_rows(columns, piles, self.dtype), _table_by_pile(rest, piles))
 
     def dense(self, rows: Rows) -> Array:
+        """Return the matrix. With no indicators to expand, it is `rows.numbers` itself."""
         if not self._blocks:
             return rows.numbers
         matrix = np.zeros((len(rows), self.width), self.dtype)

@@ -1,4 +1,7 @@
-"""Which of a source's rows belong to one shard."""
+"""This module picks the rows of a source that belong to one shard, and reads them.
+
+`Reader` reads for every call of `batches`, with or without a shard.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -74,7 +77,7 @@ class PieceRows:
 
 @dataclass(frozen=True)
 class Reader:
-    """Reads what a projection needs, `rows` at a time, and applies its filter."""
+    """A reader reads what a projection needs, `rows` at a time, and applies its filter."""
 
     projection: Projection
     rows: int

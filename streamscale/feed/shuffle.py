@@ -3,6 +3,8 @@
 Each row of a *window* is dealt onto a random *pile*, and then each pile is shuffled. That mixes the
 whole window, and any thread can take any step. A window is the whole source, unless that is very
 large or has no end. Then one window's piles are used up while those of the next are dealt.
+
+A *batch* in this module is a table that a job yields. The caller's batches are cut later.
 """
 
 import os
@@ -29,7 +31,7 @@ from streamscale.runtime.tuning import TUNING
 _SHARED_LENGTHS = range(1 << 15, 1 << 18)
 _ALIGNMENT = 1 << 18  # Linux caches writes that start at such offsets in half the time.
 
-# It takes a batch and the pile of each row, and returns the rows sorted by pile.
+# A `_Pack` takes a batch and the pile of each row, and returns the rows sorted by pile.
 _Pack: TypeAlias = Callable[[Any, Array], Rows]
 _Mixing: TypeAlias = tuple[Iterator[Rows], int]  # A job that shuffles a pile, and its length.
 
@@ -56,8 +58,10 @@ class RandomStream:
     def permutation(self, length: int) -> Array:
         """Return the numbers below `length`, in a random order.
 
-        Sorting random keys takes six times as long as shifting, so a seed's long permutations start
-        from a few shared ones, and each adds its own random number to every place.
+        A permutation is made by sorting random keys, which takes six times as long as shifting one
+        that exists. For `_SHARED_LENGTHS`, each stream therefore takes a cached permutation of its
+        seed, of a length that is rounded up. It adds its own random number to every entry, modulo
+        that length, and drops the entries that are too large.
         """
         if length not in _SHARED_LENGTHS:
             return self._sorted_permutation(length)
@@ -102,7 +106,10 @@ class Window(NamedTuple):
 
 @dataclass(frozen=True)
 class Shuffle:
-    """Mixes windows in piles of about `pile_rows`. `held_bytes` only decides what waits on disk."""
+    """A shuffle mixes each window in piles of about `pile_rows` rows.
+
+    `held_bytes` decides only which rows wait on disk, and never their order.
+    """
 
     prefetcher: Prefetcher
     held_bytes: int
@@ -123,7 +130,11 @@ class Shuffle:
     def _mixings(
         self, windows: Iterable[Window], pack: _Pack, random: RandomStream, room: int
     ) -> Iterator[_Mixing]:
-        """Deal each window, and meanwhile yield as many rows of the one before."""
+        """Deal each window onto piles, and yield a job that shuffles each pile.
+
+        While a window is dealt, the piles of the one before are yielded at the same pace. `owed`
+        counts the rows that have been dealt, less those that have been yielded meanwhile.
+        """
         earlier: Iterator[_Mixing] = iter(())
         for number, window in enumerate(windows):
             wanted = -(-window.rows // self.pile_rows) if window.rows else TUNING.piles
@@ -269,7 +280,7 @@ class _Piles:
 
 
 class _Codec:
-    """Turns slices of tables of one schema into Arrow's IPC format, and back."""
+    """A codec turns slices of tables of one schema into Arrow's IPC format, and back."""
 
     def __init__(self, schema: pa.Schema) -> None:
         self._schema = schema

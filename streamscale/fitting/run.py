@@ -98,9 +98,10 @@ def fit(
     _warn_of_false_categories(planner.uses, first.answers)
 
     # 4. Assemble the graph, and keep what an update will need.
+    # `finished` fills in the nodes, the uses and the answers, which `unfinished` leaves empty.
     answers, probe = _kept_answers(planner, steps, first.answers, probe)
     target = next((step.predicted for step in steps if takes_remainder(step) and step.keys), None)
-    start = Fit(
+    unfinished = Fit(
         settings=settings,
         rows=first.rows,
         passes=passes,
@@ -114,7 +115,7 @@ def fit(
         decimal_comma=source.csv.decimal_comma,
         tables=source.tables,
     )
-    result = finished(start, planner.result(), answers)
+    result = finished(unfinished, planner.result(), answers)
     if codes is not None:
         codes.check(result)
     return result

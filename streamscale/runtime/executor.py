@@ -95,7 +95,10 @@ class Executor(ABC):
         """Return the same job, with tasks that wait until the budget has room for them."""
 
     def near(self, footers: int) -> "Executor":
-        """Return the executor that reads this many Parquet footers soonest."""
+        """Return the executor that reads this many Parquet footers soonest.
+
+        For a few footers, a cluster returns one that runs in this process.
+        """
         return self
 
     def map_reduce(
@@ -106,7 +109,10 @@ class Executor(ABC):
         *,
         is_graph: bool = False,
     ) -> Result | None:
-        """Run each task and merge the results."""
+        """Run each task, and merge the results in the order of the tasks. No tasks give None.
+
+        `advance` is called with each finished task's share of the progress.
+        """
         with self._session(job, is_graph=is_graph) as session:
             merges: deque[Any] = deque()
 

@@ -1,7 +1,8 @@
 """The values of one batch, prepared once for all the statistics that read them.
 
 `BatchValues` is what a statistic is given. Its `sample` holds the finite numbers, their extremes,
-and counts of what was skipped. A sample is plain, grouped into slots, or weighted.
+and counts of what was skipped. A sample is plain, grouped into slots, or weighted. It holds every
+finite value of the batch: nothing is drawn at random.
 """
 
 from collections.abc import Mapping, Sequence
@@ -218,6 +219,9 @@ def as_numeric(column: pl.Series) -> pl.Series:
 @dataclass(eq=False)
 class BatchValues:
     """The columns of one batch, as the statistics of one scope read them.
+
+    A *scope* is the first three fields: the columns, the keys that group them, and whether each
+    element of a list counts apart.
 
     `groupings` lets all the scopes of a batch share the work of finding its groups. With
     `is_pooled`, results are merged with those of the next few batches and then `settled`.

@@ -121,11 +121,11 @@ class Moments:
     def of_sample(cls, sample: Sample) -> Self:
         exponent = _exponent_if_extreme(np.maximum(-sample.low, sample.high))
         if isinstance(sample, PlainSample):
-            origin, offset, variance = _reduce(sample, exponent)
+            origin, offset, variance = _plain_moments(sample, exponent)
         elif isinstance(sample, WeightedSample):
-            origin, offset, variance = _reduce_weighted(sample, exponent)
+            origin, offset, variance = _weighted_moments(sample, exponent)
         else:
-            origin, offset, variance = _reduce_slots(sample, exponent)
+            origin, offset, variance = _slotted_moments(sample, exponent)
         deviation = np.sqrt(np.maximum(variance, 0.0) * (sample.low < sample.high))
         parts = origin, offset, deviation
         return cls(sample.count, *(_scaled(part, exponent, 1) for part in parts))
@@ -152,6 +152,7 @@ class Moments:
 
     @np.errstate(over="ignore", invalid="ignore", under="ignore")
     def _merge_one(self, other: Self) -> Self:
+        """Apply Chan's update, measuring both means from the origin of the larger side."""
         count = self.count + other.count
         divisor = count + (count == 0)
         ours, theirs = self.count / divisor, other.count / divisor
@@ -210,6 +211,8 @@ class TallyOf(Statistic[Tally]):
 
 @dataclass(frozen=True)
 class MomentsOf(Statistic[Moments]):
+    """The statistic for `Moments`. For a plain column, `batch.Deviations.of` takes the sums."""
+
     accumulator = Moments
 
     def of(self, batch: BatchValues) -> Moments:
@@ -247,11 +250,12 @@ def _scaled(values: PerSlot, exponent: PerSlot, sign: int) -> PerSlot:
     return values if exponent is None else np.ldexp(values, sign * exponent)
 
 
-def _reduce(sample: PlainSample, exponent: PerSlot) -> tuple[PerSlot, PerSlot, PerSlot]:
+def _plain_moments(sample: PlainSample, exponent: PerSlot) -> tuple[PerSlot, PerSlot, PerSlot]:
     """Return the origin, offset and variance, by the corrected two-pass formula.
 
     The formula is accurate when the origin is within a deviation of the mean. The median of a few
     values nearly always is, which saves the first pass. When it is not, the sums are taken again.
+    In a fit, the sample has usually taken the sums already, while it looked for the extremes.
     """
     if exponent is None:
         blocks, found = sample.blocks, sample.deviations or Deviations.of(sample.blocks)
@@ -263,8 +267,13 @@ def _reduce(sample: PlainSample, exponent: PerSlot) -> tuple[PerSlot, PerSlot, P
     return found.origin, found.offset, found.variance
 
 
-def _reduce_weighted(sample: WeightedSample, exponent: PerSlot) -> tuple[PerSlot, PerSlot, PerSlot]:
-    """Do as `_reduce`, with shares of the total weight, since weights could overflow a sum."""
+def _weighted_moments(
+    sample: WeightedSample, exponent: PerSlot
+) -> tuple[PerSlot, PerSlot, PerSlot]:
+    """Return the origin, offset and variance of weighted values, in two passes.
+
+    It sums shares of the total weight, since the weights themselves could overflow a sum.
+    """
     each, values = sample.for_each_value, sample.values
     values = values if exponent is None else np.ldexp(values, -each(exponent))
     shares = sample.weights / each(sample.count)
@@ -275,7 +284,7 @@ def _reduce_weighted(sample: WeightedSample, exponent: PerSlot) -> tuple[PerSlot
     return origin, offset, sample.total(np.multiply(shares, deviations, out=shares)) - offset**2
 
 
-def _reduce_slots(sample: SlottedSample, exponent: PerSlot) -> tuple[Array, Array, Array]:
+def _slotted_moments(sample: SlottedSample, exponent: PerSlot) -> tuple[Array, Array, Array]:
     slots, divisor = sample.slots, np.maximum(sample.count, 1)
     values = sample.values if exponent is None else np.ldexp(sample.values, -exponent[slots.index])
     origin = slots.total(values) / divisor

@@ -3,6 +3,9 @@
 `gather` makes a `Gathering`, which is a job for the executor. Each task reads one group of columns
 from one piece. `ColumnGroupReader` turns each batch into accumulators, and those are merged in a
 fixed tree, so the result does not depend on the order in which tasks finish.
+
+The arithmetic is in `stats`: `Statistic.answer` calls the `of` method of each statistic, such as
+`stats.moments.MomentsOf`. The public `streamscale.scan` is unrelated, and is in `io.reading`.
 """
 
 from collections import Counter
@@ -65,6 +68,7 @@ def gather(reading: Reading, statistics: Sequence[Statistic], probe: Graph, labe
     checks = {s: check for s in statistics if (check := _limit_check(s, reading.source))}
     with suppress(_CrowdedError):
         return _gather(reading, statistics, probe, label, frozenset(checks))
+    # A batch had so many distinct keys that the pass stopped. Count the keys before trying again.
     # The keys alone show whether there are too many: for 8 million, in 0.6 s in place of 7.7 s.
     distinct = {check.columns: check for check in checks.values()}
     _gather(reading, list(distinct.values()), probe, "Counting keys")
@@ -73,7 +77,10 @@ def gather(reading: Reading, statistics: Sequence[Statistic], probe: Graph, labe
 
 @dataclass(frozen=True, eq=False)
 class Partial:
-    """The results for some rows and columns. Statistics go by number, which is less to send."""
+    """The results for some rows and columns, with the same fields as `Gathered`.
+
+    The keys of `answers` are positions in `Gathering.statistics`, since a number is less to send.
+    """
 
     answers: dict[int, Any] = field(default_factory=dict)
     rows: int = 0
@@ -169,7 +176,7 @@ class Gathering:
         return Partial(merged, rows, taken, Weights.merge(*weights) if weights else None)
 
     def batches(self, piece: Piece, group: ColumnGroup) -> Iterator[Partial]:
-        """Yield the results for each batch, or for as many together as the group pools."""
+        """Yield a result for each batch, or one for every `group.pooled` batches."""
         each = self._each_batch(piece, group)
         if group.pooled == 1:
             return each
@@ -180,11 +187,14 @@ class Gathering:
         return replace(found, answers={n: settled(answer) for n, answer in found.answers.items()})
 
     def _each_batch(self, piece: Piece, group: ColumnGroup) -> Iterator[Partial]:
+        """Read, filter and weigh each batch of a piece, and yield its accumulators."""
         if (reader := self._readers.get(group.statistics)) is None:
             own = {number: self.statistics[number] for number in group.statistics}
             reader = ColumnGroupReader(own, self.probe, self._kernels, is_pooled=group.pooled > 1)
             self._readers[group.statistics] = reader
         files = [span.file.number for span in piece.spans]
+        # A batch may cross files. `bounds` says where each span starts and ends, counted from the
+        # batch's first row, and `ends` says the same among the batch's rows that pass the filter.
         bounds = np.cumsum([0, *(span.rows for span in piece.spans)])
         for whole in piece.frames(group.columns, group.batch_rows):
             frame, ends = whole, bounds.clip(0, len(whole))
@@ -210,7 +220,10 @@ class Gathering:
 
 
 class ColumnGroupReader:
-    """A reader computes the statistics of one column group for batch after batch."""
+    """A reader computes the statistics of one column group for batch after batch.
+
+    It opens no file. `Gathering` calls it with each frame that a piece yields.
+    """
 
     def __init__(
         self,

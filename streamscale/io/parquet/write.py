@@ -17,7 +17,7 @@ _CODECS = ("zstd", "snappy", "gzip", "lz4", "brotli", "uncompressed")
 _WIDE_NUMBERS = pa.float64(), pa.float32(), pa.int64(), pa.int32()
 _Encoding: TypeAlias = Literal["dictionary", "delta", "plain"]
 
-# It takes a function that finishes a file, and runs it on another thread.
+# A `Defer` takes a function that finishes a file, and runs that function on another thread.
 Defer: TypeAlias = Callable[[Callable[[], None]], None]
 
 
@@ -45,7 +45,11 @@ class Compression(NamedTuple):
 def creating(
     place: Location, defer: Defer | None, last_check: Callable[[], None] = lambda: None
 ) -> Iterator[IO[bytes]]:
-    """Open a file that appears only when whole. A local one is synced and named through `defer`."""
+    """Open a file that appears only when whole, by way of `Location.create`.
+
+    With `defer`, another thread syncs, checks and renames a local file. That file may therefore
+    still lack its name when the block ends.
+    """
     with ExitStack() as stack:
         stack.enter_context(place.reporting(WriteError, "write"))
         yield stack.enter_context(place.create(_open_natively, last_check=last_check))
@@ -94,7 +98,8 @@ def _page_options(first: pa.Table, compression: Compression) -> dict[str, Any]:
         "max_rows_per_page": TUNING.page_rows,
     }
     types = first.schema.types
-    if any(dtype.num_fields for dtype in types):  # Leaves have names of their own.
+    # The options below go by name, and the leaves of a nested column have names of their own.
+    if any(dtype.num_fields for dtype in types):
         return options
     # In a short table, looking at the values would take longer than writing them.
     is_short = len(first) < TUNING.sampled_rows * (4 if len(types) > TUNING.many_columns else 1)

@@ -108,7 +108,7 @@ def write_to(
             writing = Writing(projection, writer, layout.batch_rows)
             if reading.executor.shares_memory:
                 writing = replace(writing, defer=defer)
-                assignments = _spread(assignments, writing)
+                assignments = _one_part_each(assignments, writing)
             tasks = ((assignment, assignment.piece.rows or 0) for assignment in assignments)
             receipt = reading.map_reduce(writing, tasks, "Writing", total, estimate) or Receipt()
     except BaseException as error:
@@ -184,7 +184,10 @@ class Writing:
 def _tokens(
     projection: Projection, columns: Sequence[str] | None, sink: Sink, *, inverse: bool
 ) -> Tokens:
-    """Hash all that decides the output's values. Written files store these, so they must stay."""
+    """Hash all that decides the output's values.
+
+    Written files store these hashes and a resume compares them, so their recipe must not change.
+    """
     where, forward = projection.where, projection.forward
     chosen = columns and sorted(projection.schema.names)
     options = inverse, where and where.identity, chosen, *sink.options
@@ -192,8 +195,12 @@ def _tokens(
     return Tokens(token_of(forward), token_of(forward if inverse else projection.plan.served))
 
 
-def _spread(assignments: Iterable[Assignment], writing: Writing) -> Iterator[Assignment]:
-    """Decode here what can only be read from its start, so that all threads share the encoding."""
+def _one_part_each(assignments: Iterable[Assignment], writing: Writing) -> Iterator[Assignment]:
+    """Turn each assignment of several parts into one assignment for each part.
+
+    Such a piece can be read only from its start, so the calling thread decodes it. All the threads
+    then share the work of transforming and encoding its parts.
+    """
     for assignment in assignments:
         if assignment.part_rows is None:
             yield assignment

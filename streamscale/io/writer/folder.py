@@ -59,6 +59,10 @@ class ParquetFolder:
 
     The job holds a claim on the folder from start to end. A new output, or a resumed one, is
     written in place. One that replaces another is *staged* in a hidden folder, and then swapped in.
+
+    A *job* here is one whole call of `write`. Its *claim* is a lock that keeps other jobs out. Its
+    *permit* is a hidden file, without which its workers give no file a final name. A *stamp* is the
+    note in each part's footer that says which transform and which input made the part.
     """
 
     def __init__(
@@ -70,6 +74,7 @@ class ParquetFolder:
     def begin(
         self, schema: pa.Schema, parts: Sequence[Part], tokens: Tokens
     ) -> tuple[PartWriter, set[str]]:
+        """Claim the folder, and return a writer and the names of the parts that are done."""
         check_destination(self.place, self.mode, self.source.places)
         check_outside(self.place, self.source)
         self.place = self.place.real
@@ -106,6 +111,7 @@ class ParquetFolder:
         return self.files, self.done
 
     def commit(self, records: Sequence["WrittenFile"]) -> None:
+        """Check the parts, write `_SUCCESS`, swap in a staged output, and release the claim."""
         place, folder = self.place, self.files.folder
         with self.holding, place.reporting(WriteError, "write to"):
             try:
@@ -113,7 +119,7 @@ class ParquetFolder:
             except BaseException as error:
                 self.abort(error)
                 raise
-            _tidy(folder)
+            _remove_working_files(folder)
             prune(folder, keep_top=True)
             sync_folder(folder, list(self.done))  # Earlier releases did not sync their parts.
             self._mark_complete(folder)
@@ -134,7 +140,7 @@ class ParquetFolder:
             if self.is_staged:
                 prune(self._staging(), keep_top=False)
                 return
-            _tidy(folder)
+            _remove_working_files(folder)
             prune(folder, keep_top=not self.is_new)
             if isinstance(error, StreamscaleError) and holds_files(folder):
                 error.add_note(
@@ -155,7 +161,9 @@ class ParquetFolder:
 
     def _stamps(self, folder: Location) -> Stamps:
         with folder.reporting(WriteError, "list"):
-            sizes = {name: size for name, size in files_in(folder).items() if not _is_litter(name)}
+            sizes = {
+                name: size for name, size in files_in(folder).items() if not _is_bookkeeping(name)
+            }
         if any(name.startswith("_delta_log/") for name in sizes):
             raise WriteError(
                 f"{folder} is a Delta table. To write a new version of it, pass ss.delta(path), or "
@@ -188,12 +196,13 @@ class ParquetFolder:
         self.claim.confirm()
         with suppress(PermissionError):  # Only an overwrite needs rights outside the output.
             remove_tree(self._staging())
-        had_litter = _tidy(self.place)
-        if had_litter:
-            _tidy(self.place)
-        return had_litter
+        had_working_files = _remove_working_files(self.place)
+        if had_working_files:
+            _remove_working_files(self.place)
+        return had_working_files
 
     def _check_whole(self, records: Sequence["WrittenFile"]) -> None:
+        """Refuse to commit if the job lost the folder, or the files are not those expected."""
         self.claim.confirm()
         self.files.check_permit()
         expected = self.done | {record.name for record in records}
@@ -260,7 +269,10 @@ class WrittenFile(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class ParquetFiles:
-    """A folder's writer. Workers can outlive their job, so it stops once `permit` is removed."""
+    """The `PartWriter` of a folder, which writes each part as one Parquet file.
+
+    Workers can outlive their job, so the writer stops once the file `permit` is removed.
+    """
 
     folder: Location
     permit: Location
@@ -314,12 +326,13 @@ def _note_on_keys(source: Source, written: pa.Schema) -> dict[str, object]:
     return {NARROW_KEYS: narrow} if narrow else {}
 
 
-def _tidy(folder: Location) -> bool:
+def _remove_working_files(folder: Location) -> bool:
     """Remove the working files, except the claim, and say whether there were any."""
-    if litter := [name for name in files_in(folder) if UNFINISHED in name and name != LOCK]:
-        remove(folder, litter)
-    return bool(litter)
+    if working := [name for name in files_in(folder) if UNFINISHED in name and name != LOCK]:
+        remove(folder, working)
+    return bool(working)
 
 
-def _is_litter(name: str) -> bool:
+def _is_bookkeeping(name: str) -> bool:
+    """Return whether a file holds no output, and so needs no stamp."""
     return name == SUCCESS or UNFINISHED in name or name.rpartition("/")[2] == ".DS_Store"

@@ -25,8 +25,9 @@ _MODES = ("error", "overwrite", "resume")
 class Tokens(NamedTuple):
     """The hashes that identify a job. A resume refuses the parts of any other job.
 
-    `outdated` names the same job with served values of a target in place of out-of-fold ones. Its
-    parts hold a leak, and are written again.
+    `current` identifies this job. `outdated` identifies the same job with the served encodings of a
+    target in place of the out-of-fold ones. Parts with that hash leak the target, so a resume
+    writes them again.
     """
 
     current: str
@@ -37,7 +38,7 @@ class Tokens(NamedTuple):
 class Part:
     """An output file. `version` changes when its content would. `number` counts within a piece.
 
-    `file` is the input, `input` is its name, and `is_first` says whether this part begins it.
+    `file` is the input file, `input` is its name, and `is_first` says whether this part begins it.
     """
 
     name: str
