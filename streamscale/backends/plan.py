@@ -22,7 +22,7 @@ from streamscale.backends.eager.values import (
 )
 from streamscale.base.arrow import extension_of, polars_schema, to_polars
 from streamscale.errors import UsageError, listing
-from streamscale.graph import Column, Graph, Node
+from streamscale.graph import Column, Graph, LeakCheck, Node
 from streamscale.graph.inverse import inverse
 from streamscale.graph.labels import without_targets
 from streamscale.graph.signatures import Conversion, conversions
@@ -115,6 +115,10 @@ class Plan:
             self._variants[variant] = _DataPlan(self, variant)
         return self._variants[variant]
 
+    def for_job(self) -> "Plan":
+        """Return the plan for one pass over a source, whose batches are checked together."""
+        return self
+
     def check_folds(self, passing: Collection[str] = ()) -> None:
         """Refuse folds that reveal the target through a column that the model is not given.
 
@@ -122,11 +126,11 @@ class Plan:
         """
 
     def lazy(self, frame: pl.LazyFrame) -> pl.LazyFrame:
-        return lazy.apply(self.graph, self._kernels, frame)
+        return lazy.apply(self.for_job().graph, self._kernels, frame)
 
     def frame(self, frame: pl.DataFrame) -> pl.DataFrame:
         if (rows := frame.height) >= _THREADED_ROWS:
-            return lazy.apply(self.graph, self._kernels, frame).collect()
+            return lazy.apply(self.for_job().graph, self._kernels, frame).collect()
         binding, schema = self._latest, (frame.columns, frame.dtypes)
         if binding.schema != schema:
             binding = self._bind(schema, schema[0], frame.schema)
@@ -210,6 +214,17 @@ class _DataPlan(Plan):
 
     def only(self, names: Collection[str]) -> Plan:
         return _DataPlan(self._serving.only(names), self._variant)
+
+    def for_job(self) -> Plan:
+        nodes = tuple(
+            replace(node, operation=replace(node.operation, is_cumulative=True))
+            if isinstance(node.operation, LeakCheck)
+            else node
+            for node in self.graph.nodes
+        )
+        plan = Plan(replace(self.graph, nodes=nodes), self._kernels)
+        plan.unchecked, plan.served = self.unchecked, self.served
+        return plan
 
     @cached_property
     def inverse(self) -> Plan:

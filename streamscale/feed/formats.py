@@ -63,8 +63,9 @@ class Format(ABC):
         self.names, self.label = [name for name in layout if name != label], label
 
         compact, self._blocks = compacted(graph, spared=label)
+        if training is None and label is not None and compact.hashed <= {*names}:
+            training = True  # The label may be the target under another name.
         plan = plan.with_graph(compact).for_data(names, training)
-        plan.check_folds(passing)
         self._prepare(keeping(graph, lambda _, column: column.name != label), dtype)
         made = Projection.of(plan, source, where, reads, inverse=False)
         kept = set(layout)

@@ -176,3 +176,4 @@ class LeakCheck:
     unit: float
     classes: pl.Series | None
     hashed: tuple[str, ...]
+    is_cumulative: bool = False  # Whether it judges all the batches of a job together.

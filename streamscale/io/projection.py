@@ -55,7 +55,9 @@ class Projection:
         if chosen is not None:
             # Going back, a group key may itself have to be decoded before it can be used.
             plan = plan.only({*chosen, *plan.only(chosen).graph.inputs} if inverse else chosen)
-        forward, plan = plan.unchecked, plan.inverse if inverse else plan
+        if not inverse:
+            plan.check_folds(names if chosen is None else chosen)
+        forward, plan = plan.unchecked, plan.inverse if inverse else plan.for_job()
         needed = list(plan.graph.inputs)
         require(needed, source.schema)
         source.csv.check_beyond_doubt(plan.graph.encoded)

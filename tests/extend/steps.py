@@ -170,6 +170,8 @@ class OverWidestGap(AllColumns):
 class Sine(EachColumn):
     """It is the example of a formula in docs/extending.md."""
 
+    name = "tested_sine"  # That page's own class may be defined in the same process.
+
     def __init__(self, *columns, period=2 * np.pi):
         super().__init__(*columns)
         self.period = period

@@ -19,7 +19,7 @@ from sklearn.tree import DecisionTreeClassifier
 import streamscale as ss
 from streamscale.backends.eager.folds import fold_of, folds_of
 from streamscale.sklearn import Transformer
-from tests.support import fit
+from tests.support import fit, lake_of
 
 ROWS = 8000
 TREE = ss.Auto(model="tree", target="y")
@@ -140,7 +140,7 @@ def test_folds_are_the_same_in_other_types(scaler, days, change):
 ALIKE = [
     [1, 1.0, True, "1", "01", "+1.", "1e0", "TRUE", Decimal("1.00"), np.float32(1)],
     [0.1, "0.1", ".1", np.float32(0.1), Decimal("0.1")],
-    [None, float("nan"), ""],
+    [None, float("nan"), "", "NA", "nan"],
     [date(2024, 3, 2), datetime(2024, 3, 2), "2024-03-02", "2/3/2024", "03/02/24", "2 Mar 2024"],
     [
         datetime(2024, 3, 20, 23, 30, 5, tzinfo=UTC),
@@ -150,7 +150,6 @@ ALIKE = [
     [time(0, 1), timedelta(minutes=1)],
     ["31/02/2024"],
     ["1.2.3.4"],
-    ["nan"],
     ["word", b"word"],
 ]
 
@@ -207,6 +206,36 @@ def test_honest_rows_are_never_refused(signal, shops):
             scaler.transform(rows.select("shop", "y"))
 
 
+def test_changed_rows_in_many_small_files_are_refused(tmp_path):
+    lake = lake_of(tmp_path / "lake", SALES.with_columns(pl.col("x") * 100).drop("day"), 100)
+    scaler = ss.fit(SALES.drop("day"), TREE)
+    with pytest.raises(ss.DataError, match="have changed"):
+        scaler.write(lake, tmp_path / "out")
+    with pytest.raises(ss.DataError, match="have changed"):
+        scaler.transform(lake).collect()
+    assert not (tmp_path / "out/_SUCCESS").exists()
+
+
+@pytest.mark.parametrize("shops", [200, 2000])
+def test_a_target_that_is_fixed_for_each_category_is_not_refused(shops):
+    prices = np.random.default_rng(0).lognormal(size=shops).round(2)
+    price = pl.lit(pl.Series(prices)).gather(pl.col("shop").str.slice(1).cast(int))
+    old, new = (sales(seed=seed, shops=shops).with_columns(y=price) for seed in (0, 1))
+    assert len(ss.fit(old, ss.Target("shop", target="y")).transform(new)) == ROWS
+
+
+@pytest.mark.parametrize("changed", [0.03, 0.2])
+def test_a_later_snapshot_of_the_same_customers_is_not_refused(changed):
+    flips = pl.Series(np.random.default_rng(5).random(ROWS) < changed).cast(int)
+    later = SALES.with_columns(x=sales(seed=1)["x"], y=pl.col("y") ^ flips)
+    assert len(ss.fit(SALES, TREE).transform(later)) == ROWS
+
+
+def test_a_label_under_another_name_gets_out_of_fold_values(scaler):
+    features, labels = next(scaler.batches(SALES.rename({"y": "won"}), ROWS, label="won"))
+    assert auc(features["shop"], labels) < 0.53
+
+
 def test_folds_need_no_column_that_is_dropped_or_excluded():
     scaler = ss.fit(SALES, TREE, exclude="sold")
     found = scaler.transform(SALES.drop("row", "sold"))
@@ -246,6 +275,7 @@ FREE_TEXT = pl.format("complaint {}", pl.int_range(ROWS))
         ([TREE], FREE_TEXT, "reason"),
         ([TREE], FREE_TEXT, None),
         ([ss.Target("a", "b", target="y")], pl.lit("late"), "reason"),
+        ([ss.Target("a", "b", target="y")], pl.lit("late"), None),
         ([ss.Target("a", target="y"), ss.Target("b", target="reason")], pl.lit("late"), None),
     ],
 )
@@ -255,9 +285,11 @@ def test_a_column_that_the_model_lacks_does_not_leak_through_the_folds(steps, re
     assert tree_score(scaler.to_matrix(rows), rows["y"]) < 0.55
 
 
-def test_folds_that_tell_the_target_are_refused_for_a_matrix():
-    rows = complaints(pl.lit("late"))
-    scaler = fit(rows, ss.Target("a", "b", target="y"))
+def test_folds_that_tell_the_target_are_refused_without_their_columns(tmp_path):
+    rows = complaints(pl.lit("late")).drop("b")
+    scaler = fit(rows, ss.Target("a", target="y"))
+    with pytest.raises(ss.UsageError, match="folds come from 'reason' too"):
+        scaler.write(rows, tmp_path / "out", columns=["a", "y"])
     with pytest.raises(ss.UsageError, match="folds come from 'reason' too"):
         scaler.to_matrix(rows)
     with pytest.raises(ss.UsageError, match="folds come from 'reason' too"):

@@ -1,4 +1,4 @@
-"""The hash that puts each row in a fold, and the kernels that use and check the folds.
+"""The hash that puts each row in a fold, and the kernels that use the folds.
 
 The hash goes by what a value means, so a row keeps its fold when another reader gives its columns
 other types: numbers of any width, and numbers, booleans and dates that are held as text. Saved
@@ -22,17 +22,17 @@ from streamscale.backends.eager.tables import shared_index
 from streamscale.backends.eager.values import Numbers, Value, as_numbers, as_series
 from streamscale.base.arrays import Array
 from streamscale.base.category_text import murmur3
-from streamscale.base.columns import are_comparable, as_keys, is_text, unnamed
+from streamscale.base.columns import is_text, unnamed
 from streamscale.base.dates import DAY, SECOND, date_of, days_of, format_named
-from streamscale.base.keys import KeyIndex, RowIndex
-from streamscale.errors import DataError, listing
-
-_FEWEST_ROWS = 100
-_STANDARD_ERRORS = 5.5  # Chance goes so far in under one batch of 50 million.
-_SHARE_OF_A_FULL_LEAK = 0.5
+from streamscale.base.keys import RowIndex
 
 _NUMBER = r"^[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?$"
-_BOOLEANS = {"false": 0.0, "False": 0.0, "FALSE": 0.0, "true": 1.0, "True": 1.0, "TRUE": 1.0}
+_WORDS = {
+    **dict.fromkeys(("false", "False", "FALSE"), 0.0),
+    **dict.fromkeys(("true", "True", "TRUE"), 1.0),
+    # pandas reads these as missing, even among other text.
+    **dict.fromkeys(("NA", "N/A", "n/a", "#N/A", "NaN", "nan", "null", "NULL", "None"), np.nan),
+}
 _MAY_BE_DATE = r"^([0-9]{1,4}[-/. ][0-9A-Za-z]+[-/. ]|[A-Za-z]{3,9} [0-9]{1,2},? )[0-9]"
 _DATE_FORMATS = (
     *(f"%Y{mark}%m{mark}%d" for mark in "-/."),
@@ -84,78 +84,6 @@ class FoldMapper:
         return Numbers(np.where(slots < 0, self.operation.default, found))
 
 
-class LeakChecker:
-    """The kernel of `LeakCheck`.
-
-    A row's squared distance from a mean of other rows is, on average, at least the variance of the
-    row's category plus the variance of that mean. Drift only adds to it. If the mean took in the
-    row itself, the distance is less by twice the variance over the category's count. The check
-    adds up that shortfall over the batch's categories.
-    """
-
-    def __init__(self, target: str, operation: op.LeakCheck) -> None:
-        self.target, self.operation = target, operation
-
-    @cached_property
-    def _index(self) -> RowIndex:
-        return RowIndex(self.operation.keys)
-
-    def __call__(self, value: Value, category: Value, target: Value, *fold: Value) -> Value:
-        targets = as_series(target)
-        if len(targets) < _FEWEST_ROWS:
-            return value
-        slots, y = self._index.find([as_series(category)]), self._numbers(targets)
-        rows = np.flatnonzero((slots >= 0) & np.isfinite(y))
-        folds = as_numbers(*fold).values[rows] if fold else -1
-        if len(rows) < _FEWEST_ROWS or not self._leaks(slots[rows], folds, y[rows]):
-            return value
-        hashed = listing(self.operation.hashed)
-        cause = (
-            f"Their folds come from {hashed}, so some of those columns have changed since the fit. "
-            "Pass them as they were, or fit again"
-            if fold
-            else f"Their folds come from {hashed}, and the data lacks some of those. Keep them"
-        )
-        raise DataError(
-            f"These look like the fitted rows, and would be encoded by their own {self.target!r}. "
-            f"{cause}. A fit with fold_by needs only that column. If the rows are not for "
-            "training or scoring a model, pass training=False (--no-training)."
-        )
-
-    def _numbers(self, targets: pl.Series) -> Array:
-        """Return NaN for a target that is missing, or of a kind that the fit did not see."""
-        classes = self.operation.classes
-        if not are_comparable(targets.dtype, pl.Float64() if classes is None else classes.dtype):
-            return np.full(len(targets), np.nan)
-        if classes is None:
-            return np.asarray(targets.cast(pl.Float64).to_numpy() / self.operation.unit)
-        is_missing = as_keys(targets, targets.dtype).is_null().to_numpy()
-        return np.where(is_missing, np.nan, KeyIndex(classes).find(targets) >= 0)
-
-    def _leaks(self, slots: Array, folds: Array | int, y: Array) -> bool:
-        fitted = self.operation
-        present, index, m = np.unique(slots, return_inverse=True, return_counts=True)
-        n, fitted_mean = fitted.counts[present, -1], fitted.means[present, -1]
-        mean = np.bincount(index, y) / m
-        squares = np.bincount(index, (y - mean[index]) ** 2)
-
-        others = fitted.counts[slots, folds]
-        doubts = fitted.squares[slots, folds] / (others * (others - 1))
-        gaps = np.where(others >= 2, (y - fitted.means[slots, folds]) ** 2 - doubts, np.nan)
-        excess = np.bincount(index, gaps) - m * squares / (m - 1)
-        # The variance of both samples together keeps wild categories from drowning the others.
-        between = (mean - fitted_mean) ** 2 * m * n / (m + n)
-        excess = excess * (m + n - 1) / (squares + fitted.squares[present, -1] + between)
-
-        is_usable = np.isfinite(excess) & (m >= 2)
-        excess, shares = excess[is_usable], (m / n)[is_usable]
-        error = np.sqrt(max((excess**2).sum(), (2 * (1 + shares) ** 2).sum()))
-        full_leak = 2 * np.minimum(shares, 1).sum()
-        return bool(
-            -excess.sum() > max(_STANDARD_ERRORS * error, _SHARE_OF_A_FULL_LEAK * full_leak)
-        )
-
-
 def _mixed(columns: Iterable[Any], count: int) -> Array:
     state: Any = 0
     for bits in columns:
@@ -189,8 +117,8 @@ def _text_bits(texts: pl.Series, precision: pl.DataType) -> Array:
     bits = murmur3(texts).view(np.uint32).astype(np.uint64)
     if len(rows := texts.str.contains(_NUMBER).arg_true()):
         bits[rows] = _number_bits(texts[rows].cast(pl.Float64).to_numpy(), precision)
-    if len(rows := texts.is_in(list(_BOOLEANS)).arg_true()):
-        bits[rows] = _number_bits(texts[rows].replace_strict(_BOOLEANS).to_numpy(), precision)
+    if len(rows := texts.is_in(list(_WORDS)).arg_true()):
+        bits[rows] = _number_bits(texts[rows].replace_strict(_WORDS).to_numpy(), precision)
     rows = texts.str.contains(_MAY_BE_DATE).arg_true()
     for layout in map(format_named, _DATE_FORMATS):
         if rows.is_empty():
@@ -236,7 +164,7 @@ def _meaning(text: str) -> float | np.datetime64 | None:
         for layout in map(format_named, _DATE_FORMATS):
             if clock := layout.read_one(text):
                 return np.datetime64(clock.shown - clock.offset, "us")
-    return _BOOLEANS.get(text)
+    return _WORDS.get(text)
 
 
 def _instant_bits(microseconds: Any, precision: pl.DataType | None) -> Array:

@@ -12,6 +12,7 @@ from streamscale import graph as op
 from streamscale.backends import rule_for
 from streamscale.backends.arithmetic import DEFINITIONS
 from streamscale.backends.eager import arithmetic, folds, tables
+from streamscale.backends.eager.leaks import LeakChecker
 from streamscale.backends.eager.values import Numbers, Value, any_null, as_numbers, as_series
 from streamscale.base.arrays import Array
 from streamscale.base.category_text import murmur3, spelled
@@ -37,7 +38,9 @@ class Kernels(dict[op.Node, Kernel]):
     """The kernel for each node, made on first use and kept, since some hold large tables."""
 
     def __missing__(self, node: op.Node) -> Kernel:
-        self[node] = kernel = rule_for(_RULES, node, "run on a frame")(node, node.operation)
+        kernel: Kernel = rule_for(_RULES, node, "run on a frame")(node, node.operation)
+        if not isinstance(node.operation, op.LeakCheck):  # Its totals belong to one job.
+            self[node] = kernel
         return kernel
 
 
@@ -299,7 +302,7 @@ _RULES: dict[type, Rule] = {
     op.HashCode: lambda _, hashing: partial(hash_code, hashing.count),
     op.Indicators: _one_hot,
     op.Join: lambda *_: join,
-    op.LeakCheck: lambda node, check: folds.LeakChecker(node.inputs[2].name, check),
+    op.LeakCheck: lambda node, check: LeakChecker(node.inputs[2].name, check),
     op.Lookup: lambda node, lookup: tables.CategoryCoder(node.inputs[0].name, lookup),
     op.Map: lambda _, table: tables.Mapper(table),
     op.Nearest: lambda *_: partial(_elementwise, np.rint),

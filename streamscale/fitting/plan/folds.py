@@ -3,12 +3,13 @@
 A model can read a row's fold from its encoded value. If few rows differ in the hashed columns, the
 fold then tells the model something of each of them. So folds hash the columns that the model sees
 anyway. Excluded and dropped columns join in only if the others cannot split a category's rows, and
-only if the folds that result say nothing of the target.
+only if the folds that result say nothing of the target. Columns that only pass through are left out
+if the folds say much of the target with them, and the others can split the rows.
 """
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import fields, replace
-from typing import Any
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 import polars as pl
@@ -24,6 +25,9 @@ from streamscale.stats.statistic import Statistic
 from streamscale.stats.weights import Weights
 from streamscale.steps.cells import Grid
 
+# Folds hash all the columns, those that the model is given, or just those that steps take.
+_Choice: TypeAlias = Literal["all", "given", "taken"]
+
 _CONFINED = 0.2  # A category's rows then have about five different hashes.
 _DEPENDENT, _VERY_DEPENDENT = 1.15, 2.5  # See `FoldScores.dependence`.
 _AUDITED_CELLS = 1_000_000
@@ -35,8 +39,10 @@ class FoldColumns:
     def __init__(self, uses: Sequence[Use], excluded: Collection[str], *, may_reread: bool) -> None:
         self._uses, self._excluded = uses, set(excluded)
         self._hashed = {x.name for use in uses if _has_default(use) for x in use.step.context[1:]}
+        self._taken = {column.name for use in uses for column in use.inputs}
         self._left_out = self._excluded & self._hashed
-        self._may_take_all, self._takes_all = may_reread, False
+        self._choice: _Choice = "given"
+        self._may_try = may_reread  # Only one other choice is ever tried.
 
     @property
     def uses(self) -> list[Use]:
@@ -46,13 +52,18 @@ class FoldColumns:
         """Return whether the planner's findings have changed `uses`."""
         if not planner.held_out:
             return False
+        is_confined = any(score.confinement > _CONFINED for score in planner.fold_scores)
+        dependence = max((score.dependence for score in planner.fold_scores), default=1)
         hidden = (self._excluded | planner.dropped) & self._hashed
-        scores = planner.fold_scores
-        if self._takes_all:
-            self._takes_all = all(x.dependence < _limit(_DEPENDENT, weights) for x in scores)
-        elif self._may_take_all and any(x.confinement > _CONFINED for x in scores):
-            self._may_take_all, self._takes_all = False, True
-        before, self._left_out = self._left_out, set() if self._takes_all else hidden
+        is_dependent = dependence > _limit(_DEPENDENT, weights)
+        if (self._choice == "all" and is_dependent) or (self._choice == "taken" and is_confined):
+            self._choice = "given"
+        elif self._may_try and is_confined and hidden:
+            self._choice, self._may_try = "all", False
+        elif self._may_try and dependence > _limit(_VERY_DEPENDENT, weights):
+            self._choice, self._may_try = "taken", False
+        left_out = {"all": set(), "given": hidden, "taken": hidden | (self._hashed - self._taken)}
+        before, self._left_out = self._left_out, left_out[self._choice]
         return before != self._left_out
 
     def _narrowed(self, use: Use) -> Use:
