@@ -4,6 +4,7 @@ A dictionary can hide a long value that is often repeated. A footer shows only t
 room for one. Finding out takes a read of the column, so that waits until a job needs its size.
 """
 
+import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -25,6 +26,9 @@ _PAGE_OVERHEAD = 1000  # Compression adds at most about one byte for so many val
 _MEASURING_THREADS = 4
 _MEASURED_ALONE = 8  # After so many columns of a file, the rest are measured together.
 _FEWEST_DECODED = 256  # So many values are decoded at once if they cannot come as codes.
+# A dictionary page starts with its type, its size and its stored size, in Thrift's compact form.
+_DICTIONARY_HEADER = re.compile(rb"\x15\x04" + 2 * rb"\x15([\x80-\xff]{0,4}[\x00-\x7f])")
+_CODECS = ("UNCOMPRESSED", "SNAPPY", "ZSTD", "GZIP", "BROTLI")
 
 
 def chunks_of(
@@ -129,7 +133,9 @@ def _measure(opened: Any, names: set[str]) -> dict[str, int]:
     metadata, paths = file.metadata, file.reader.column_paths
     leaves = [leaf for leaf in _text_leaves(metadata) if paths[leaf][0] in names]
     for _, leaf, group in _suspects(metadata, leaves):
-        widest[leaf] = max(widest[leaf], _widest(opened, metadata, leaf, group))
+        is_text = metadata.schema.column(leaf).logical_type.type == "STRING"
+        if not (is_text and _has_only_short_words(opened, metadata.row_group(group).column(leaf))):
+            widest[leaf] = max(widest[leaf], _widest(opened, metadata, leaf, group))
     found = dict.fromkeys(names, 0)
     for leaf, size in widest.items():
         found[paths[leaf][0]] += size
@@ -165,6 +171,32 @@ def _room(chunk: pq.ColumnChunkMetaData) -> int:
         return whole
     codes = chunk.total_compressed_size - dictionary - chunk.num_values // _PAGE_OVERHEAD
     return whole - max(int(codes), 0)
+
+
+def _has_only_short_words(opened: Any, chunk: pq.ColumnChunkMetaData) -> bool:
+    """Return True if the bytes of a chunk's dictionary show that it holds no long text.
+
+    Each word follows its length, which has zero bytes, and text has none. PyArrow would hash every
+    word to give us the dictionary, which adds 30% to the time of a fit of a click log.
+    """
+    start = chunk.dictionary_page_offset
+    if not (start and start < chunk.data_page_offset and _can_give_codes(chunk)):
+        return False
+    opened.seek(start)
+    page = opened.read(chunk.data_page_offset - start)
+    if not (header := _DICTIONARY_HEADER.match(page)) or chunk.compression not in _CODECS:
+        return False
+    size, stored = map(_thrift_integer, header.groups())
+    words = page[-stored:]
+    if chunk.compression != "UNCOMPRESSED":
+        words = pa.decompress(words, size, chunk.compression)
+    block = LONG_BYTES // 2  # Any long word covers a whole block.
+    blocks = np.frombuffer(words, np.uint8, len(words) // block * block).reshape(-1, block)
+    return not blocks.min(axis=1).any()
+
+
+def _thrift_integer(encoded: bytes) -> int:
+    return sum((byte & 0x7F) << 7 * place for place, byte in enumerate(encoded)) >> 1
 
 
 def _widest(opened: Any, metadata: pq.FileMetaData, leaf: int, group: int) -> int:

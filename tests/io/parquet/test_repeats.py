@@ -12,6 +12,7 @@ import pytest
 import streamscale as ss
 from streamscale.base.storage import Location
 from streamscale.io.parquet import chunks
+from streamscale.io.parquet.chunks import LONG_BYTES, Repeats
 from streamscale.io.source import recut
 from tests.support import PASS_THROUGH, put, set_tuning
 
@@ -175,3 +176,15 @@ def test_each_of_many_such_columns_is_measured(tmp_path):
     path = put(tmp_path / "a.parquet", frame)
     found = chunks.Repeats.of(Location(str(path)), pq.ParquetFile(path), is_tiny=False)
     assert [found.bytes_a_row(name) for name in frame.columns] == [998 * n for n in range(1, 13)]
+
+
+@pytest.mark.parametrize("compression", ["none", "snappy", "zstd", "gzip", "lz4"])
+@pytest.mark.parametrize("length", [20, 256, 5000])
+def test_a_long_word_is_found_among_many_short_ones(compression, length, tmp_path):
+    words = [f"w{n}" for n in range(3000)]
+    texts = pl.Series([*words[:1500], "m" * length, *words[1500:]]).gather(
+        np.concatenate([np.arange(3001), np.full(200_000, 1500)])
+    )
+    path = put(tmp_path / "a.parquet", pl.DataFrame({"t": texts}), compression=compression)
+    repeats = Repeats.of(Location.of(path), pq.ParquetFile(path), is_tiny=False)
+    assert repeats.bytes_a_row("t") == (length if length >= LONG_BYTES else 0)
