@@ -13,6 +13,7 @@ import pyarrow as pa
 from streamscale.base.arrow import to_polars
 from streamscale.base.columns import element_type
 from streamscale.base.dates import hidden_in_types
+from streamscale.base.shapes import Dimensions, Tile
 from streamscale.base.storage import Location
 from streamscale.errors import DataError, counted, listing, warn
 from streamscale.io.lake.files import File, Span, by_schema
@@ -164,6 +165,13 @@ class Source(ABC):
     def pieces(self, columns: Sequence[str], rows: int) -> Iterator[Piece]:
         """Yield pieces of about `rows` rows, which can give any of `columns`."""
 
+    def tiles(self, columns: Sequence[str], rows: int) -> Iterator[tuple[Piece, Tile | None]]:
+        """Yield pieces as `pieces` does, for a job that can take a part of each cell at a time.
+
+        The array columns of a piece with a tile hold just that box. Its other columns are whole.
+        """
+        return ((piece, None) for piece in self.pieces(columns, rows))
+
     @property
     def is_sequential(self) -> bool:
         """Whether its pieces can be found only by reading it from the start."""
@@ -229,6 +237,10 @@ class Source(ABC):
         return common_order(
             {x: self.declared_levels(x) if x in self.schema else () for x in columns}
         )
+
+    def dimensions(self, column: str) -> Dimensions | None:
+        """Return the names and coordinates of an array column's axes, if it has any."""
+        return None
 
     def hidden_zone(self, column: str) -> str | None:
         """Return the time zone that Polars' type does not show. See `base.dates`."""
