@@ -1,6 +1,7 @@
 """What a column's name and type mean, and how a list column is taken apart."""
 
 from collections.abc import Collection, Iterable
+from math import prod
 from typing import TypeVar
 
 import numpy as np
@@ -9,6 +10,7 @@ import polars.selectors as cs
 import pyarrow as pa
 
 from streamscale.base.arrays import Array, offsets_of, ranges
+from streamscale.base.shapes import flattened, nested, shape_of
 from streamscale.errors import DataError, suggest
 
 Values = TypeVar("Values", pl.Series, pl.Expr)
@@ -59,13 +61,17 @@ def is_sequence(dtype: pl.DataType) -> bool:
 
 def element_type(dtype: pl.DataType) -> pl.DataType:
     """Return the type of a list's or array's elements. Any other type is its own element."""
-    return dtype.inner if isinstance(dtype, pl.List | pl.Array) else dtype  # type: ignore[return-value]
+    if isinstance(dtype, pl.List):
+        return dtype.inner  # type: ignore[return-value]
+    while isinstance(dtype, pl.Array):
+        dtype = dtype.inner  # type: ignore[assignment]
+    return dtype
 
 
 def with_elements(container: pl.DataType, element: pl.DataType) -> pl.DataType:
     """Return the same kind of list or array, if any, with elements of another type."""
     if isinstance(container, pl.Array):
-        return pl.Array(element, container.size)
+        return pl.Array(element, container.shape)
     return pl.List(element) if isinstance(container, pl.List) else element
 
 
@@ -136,13 +142,26 @@ def label(value: object, dtype: pl.DataType) -> str:
 
 
 class Elements:
-    """The elements of a column of lists or arrays, end to end. A null row has none."""
+    """The elements of a column of lists or arrays, end to end. A null row has none.
 
-    def __init__(self, column: pl.Series) -> None:
+    Those of arrays are in row-major order, so they reshape to `(-1, *shape)`. A null array within
+    a cell has null elements. With `of_null_rows`, so has a null cell.
+    """
+
+    def __init__(self, column: pl.Series, *, of_null_rows: bool = False) -> None:
         self.column = column = unnamed(column)
-        lengths = column.arr.len() if isinstance(column.dtype, pl.Array) else column.list.len()
-        self.lengths: Array = lengths.fill_null(0).cast(pl.Int64).to_numpy()
-        self.values = column.explode(empty_as_null=False, keep_nulls=False)
+        self.shape = shape_of(column.dtype)
+        self.lengths: Array
+        if self.shape:
+            self.lengths = np.full(len(column), prod(self.shape))
+            if column.has_nulls() and not of_null_rows:
+                self.lengths[column.is_null().to_numpy()] = 0
+                column = column.drop_nulls()
+            self._cells = len(column)
+            self.values, self._absent = flattened(column)
+        else:
+            self.lengths = column.list.len().fill_null(0).cast(pl.Int64).to_numpy()
+            self.values = column.explode(empty_as_null=False, keep_nulls=False)
 
     def rows(self) -> Array:
         return np.repeat(np.arange(len(self.lengths)), self.lengths)
@@ -156,9 +175,15 @@ class Elements:
 
     def rebuild(self, values: pl.Series) -> pl.Series:
         """Return the same rows with other values as their elements."""
+        if self.shape:
+            shape = (self._cells, *self.shape)
+            cells = pl.Series(nested(values.rechunk().to_arrow(), shape, self._absent))
+            if len(cells) == len(self.column):
+                return cells
+            is_held = self.column.is_not_null()
+            return cells.gather((is_held.cum_sum().cast(pl.Int64) - 1).set(~is_held, None))
         absent = self.column.is_null().rechunk().to_arrow() if self.column.has_nulls() else None
-        lists = lists_of(values, self.lengths, absent)
-        return lists.cast(with_elements(self.column.dtype, element_type(lists.dtype)))
+        return lists_of(values, self.lengths, absent)
 
 
 def lists_of(values: pl.Series, lengths: Array, absent: pa.Array | None = None) -> pl.Series:

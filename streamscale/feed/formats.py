@@ -234,10 +234,8 @@ def _as_array(column: pl.Series, codes: Codes | None = None) -> Array:
     if not is_sequence(column.dtype):
         return _flat(column, codes)
     if isinstance(dtype := column.dtype, pl.Array):
-        gaps = pl.Series([[None] * dtype.size], dtype=dtype)
-        whole = column.zip_with(column.is_not_null(), gaps) if column.has_nulls() else column
-        values = _as_array(Elements(whole).values.alias(column.name), codes)
-        return values.reshape(len(column), dtype.size, *values.shape[1:])
+        values = _as_array(Elements(column, of_null_rows=True).values.alias(column.name), codes)
+        return values.reshape(len(column), *dtype.shape, *values.shape[1:])
     elements = Elements(column)
     values = _as_array(elements.values.alias(column.name), codes)
     return np.fromiter(np.split(values, elements.lengths.cumsum()[:-1]), object, len(column))
