@@ -132,6 +132,7 @@ def _answers(statistic: Statistic, answer: Any, tally: Any) -> bool:
         return value.count >= 0 and shapes == [(width,), (width,), (width, width)]
     shape = (len(answer.keys),) if isinstance(answer, ByKey) else ()
     names = ["element"] if statistic.per_element else [key.name for key in statistic.by]
+    names += ["element"] if statistic.axis else []
     dtype = columns[0].dtype
     is_keyed_alike = names == (answer.keys.columns if isinstance(answer, ByKey) else [])
     if not (is_keyed_alike and isinstance(tally, Tally) and _is_tally(tally, shape)):

@@ -1,7 +1,10 @@
 """The statistics that a step can ask for. Equal ones are computed once, in a shared pass.
 
-Each statistic lives beside its accumulator, in a module of this package. With `by` or
+Each statistic lives beside its accumulator, in a module of this package. With `by`, `axis` or
 `per_element`, each number of the accumulator becomes an array with an entry for each group.
+
+With `axis`, the keys are the columns of `by` and then `element`, which is the row-major number of
+a position among the kept axes.
 """
 
 from collections.abc import Iterable
@@ -11,7 +14,7 @@ from streamscale.graph.graph import Column, Named, columns_of
 from streamscale.stats.comoments import ComomentsOf
 from streamscale.stats.moments import ExtremaOf, MomentsOf, TallyOf
 from streamscale.stats.quantiles import QuantilesOf, Ranked
-from streamscale.stats.statistic import ByKey, Question
+from streamscale.stats.statistic import Axes, ByKey, Question
 from streamscale.stats.tdigest import DigestOf
 from streamscale.stats.vocabulary import MOST_CATEGORIES, VocabularyOf
 
@@ -29,62 +32,74 @@ __all__ = [
 ]
 
 
-def counts(x: Column | str, *, by: Named | None = None, per_element: bool = False) -> TallyOf:
+def counts(
+    x: Column | str, *, by: Named | None = None, per_element: bool = False, axis: Axes = ()
+) -> TallyOf:
     """Ask for `count`, `missing`, `infinite` and their `total`.
 
     Args:
         x: A column of the step, or the name of a column of the data.
         by: The columns to group by.
         per_element: Whether each position of a list is a group.
+        axis: The axes of an array, in order and from 1, whose positions are groups.
 
     >>> counts("price", by="shop").by[0].name
     'shop'
     """
     [column] = columns_of(x)
     is_numeric = holds_numbers(element_type(column.dtype))
-    return TallyOf((column,), columns_of(by or ()), per_element, is_numeric)
+    return TallyOf((column,), columns_of(by or ()), per_element, axis, is_numeric)
 
 
-def moments(x: Column | str, *, by: Named | None = None, per_element: bool = False) -> MomentsOf:
+def moments(
+    x: Column | str, *, by: Named | None = None, per_element: bool = False, axis: Axes = ()
+) -> MomentsOf:
     """Ask for `count`, `mean`, `std(ddof)` and `variance(ddof)` of the finite values.
 
     Args:
         x: A column of the step, or the name of a column of the data.
         by: The columns to group by.
         per_element: Whether each position of a list is a group.
+        axis: The axes of an array, in order and from 1, whose positions are groups.
 
     >>> moments("price") == moments("price")
     True
     """
-    return MomentsOf(columns_of(x), columns_of(by or ()), per_element)
+    return MomentsOf(columns_of(x), columns_of(by or ()), per_element, axis)
 
 
-def extrema(x: Column | str, *, by: Named | None = None, per_element: bool = False) -> ExtremaOf:
+def extrema(
+    x: Column | str, *, by: Named | None = None, per_element: bool = False, axis: Axes = ()
+) -> ExtremaOf:
     """Ask for `min`, `max` and `max_abs` of the finite values.
 
     Args:
         x: A column of the step, or the name of a column of the data.
         by: The columns to group by.
         per_element: Whether each position of a list is a group.
+        axis: The axes of an array, in order and from 1, whose positions are groups.
 
     >>> extrema("price") == extrema("price", by="shop")
     False
     """
-    return ExtremaOf(columns_of(x), columns_of(by or ()), per_element)
+    return ExtremaOf(columns_of(x), columns_of(by or ()), per_element, axis)
 
 
-def digest(x: Column | str, *, by: Named | None = None, per_element: bool = False) -> DigestOf:
+def digest(
+    x: Column | str, *, by: Named | None = None, per_element: bool = False, axis: Axes = ()
+) -> DigestOf:
     """Ask for a `TDigest` of the finite values, which `exact=True` does not refine.
 
     Args:
         x: A column of the step, or the name of a column of the data.
         by: The columns to group by.
         per_element: Whether each position of a list is a group.
+        axis: The axes of an array, in order and from 1, whose positions are groups.
 
     >>> digest("price").accumulator.__name__
     'TDigest'
     """
-    return DigestOf(columns_of(x), columns_of(by or ()), per_element)
+    return DigestOf(columns_of(x), columns_of(by or ()), per_element, axis)
 
 
 def quantiles(
@@ -93,6 +108,7 @@ def quantiles(
     *,
     by: Named | None = None,
     per_element: bool = False,
+    axis: Axes = (),
 ) -> QuantilesOf:
     """Ask for the `values` at some levels, and bounds on their `rank_errors`.
 
@@ -101,11 +117,14 @@ def quantiles(
         levels: Numbers from 0 to 1.
         by: The columns to group by.
         per_element: Whether each position of a list is a group.
+        axis: The axes of an array, in order and from 1, whose positions are groups.
 
     >>> quantiles("price", [0.25, 0.75]).levels
     (0.25, 0.75)
     """
-    return QuantilesOf(digest(x, by=by, per_element=per_element), tuple(map(float, levels)))
+    return QuantilesOf(
+        digest(x, by=by, per_element=per_element, axis=axis), tuple(map(float, levels))
+    )
 
 
 def vocabulary(x: Column | str) -> VocabularyOf:

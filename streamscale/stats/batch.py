@@ -18,10 +18,12 @@ from streamscale.base.arrow import contiguous
 from streamscale.base.columns import Elements, frame_of, holds_numbers, is_sequence, unnamed
 from streamscale.base.keys import PerSlot, Slots, factorize, unlocked_property
 from streamscale.base.loops import copy_runs, deal, sum_and_extremes
+from streamscale.base.shapes import Tile, shape_of
 from streamscale.errors import DataError
 from streamscale.graph import Column
 from streamscale.runtime.tuning import even_size
 from streamscale.stats.centroids import Centroids
+from streamscale.stats.positions import ELEMENT, Positions
 
 # A block fits the processor's cache. Smaller ones lose more to the GIL than they gain.
 _BLOCK = 1 << 18
@@ -220,8 +222,9 @@ def as_numeric(column: pl.Series) -> pl.Series:
 class BatchValues:
     """The columns of one batch, as the statistics of one scope read them.
 
-    A *scope* is the first three fields: the columns, the keys that group them, and whether each
-    element of a list counts apart.
+    A *scope* is the first four fields: the columns, the keys that group them, whether each
+    element of a list counts apart, and the axes of an array whose positions do. With a `tile`, the
+    arrays of the batch hold just that part of each cell.
 
     `groupings` lets all the scopes of a batch share the work of finding its groups. With
     `is_pooled`, results are merged with those of the next few batches and then `settled`.
@@ -230,12 +233,14 @@ class BatchValues:
     columns: Sequence[Column]
     by: tuple[Column, ...]
     per_element: bool
+    axis: tuple[int, ...]
     batch: Mapping[Column, pl.Series]
     groupings: Groupings
     will_sort: bool = False
     will_sum: bool = False
     row_weights: Array | None = None
     is_pooled: bool = False
+    tile: Tile | None = None
 
     @unlocked_property
     def values(self) -> pl.Series:
@@ -254,13 +259,35 @@ class BatchValues:
             return self.row_weights
         return np.repeat(self.row_weights, self.elements.lengths)
 
-    @property
-    def keys(self) -> pl.DataFrame | None:
-        return self._grouping[0]
+    @unlocked_property
+    def positions(self) -> Positions:
+        column = self.columns[0]
+        whole, found = shape_of(column.dtype), self.series(column).dtype
+        tile = self.tile or Tile((0,) * len(whole), whole)
+        if shape_of(found) != tile.shape:
+            raise DataError(
+                f"Column {column.name!r} holds {found}, but held {column.dtype} before."
+            )
+        return Positions(whole, self.axis, tile)
 
-    @property
+    @unlocked_property
+    def keys(self) -> pl.DataFrame | None:
+        if self.per_element and self.elements is not None:
+            return pl.DataFrame({ELEMENT: np.arange(self.elements.lengths.max(initial=0))})
+        groups = self._groups[0] if self.by else None
+        return self.positions.keys(groups) if self.axis else groups
+
+    @unlocked_property
     def slots(self) -> Slots | None:
-        return self._grouping[1]
+        if self.per_element and self.elements is not None:
+            width = int(self.elements.lengths.max(initial=0))
+            return Slots(self.elements.positions(self.columns[0].name), width)
+        if not self.axis:
+            return self.for_each_value(self._groups[1]) if self.by else None
+        cells = self.series(self.columns[0])
+        groups = self._groups[1] if self.by else Slots(np.zeros(len(cells), np.int64), 1)
+        present = unnamed(cells).is_not_null().to_numpy()
+        return self.positions.slots(Slots(groups.index[present], groups.size))
 
     @unlocked_property
     def sample(self) -> Sample:
@@ -286,19 +313,12 @@ class BatchValues:
             return slots
         return Slots(slots.index[self.elements.rows()], slots.size)
 
-    @unlocked_property
-    def _grouping(self) -> tuple[pl.DataFrame | None, Slots | None]:
-        if self.per_element and self.elements is not None:
-            width = int(self.elements.lengths.max(initial=0))
-            positions = self.elements.positions(self.columns[0].name)
-            return pl.DataFrame({"element": np.arange(width)}), Slots(positions, width)
-        if not self.by:
-            return None, None
+    @property
+    def _groups(self) -> tuple[pl.DataFrame, Slots]:
         if self.by not in self.groupings:
             table = frame_of((key.name for key in self.by), (self.batch[key] for key in self.by))
             self.groupings[self.by] = factorize(table)
-        keys, slots = self.groupings[self.by]
-        return keys, self.for_each_value(slots)
+        return self.groupings[self.by]
 
 
 def _sort_block(values: Array, starts: Array, sizes: Array) -> None:

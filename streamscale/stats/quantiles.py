@@ -200,6 +200,12 @@ class BracketCountsOf(Statistic[BracketCounts]):
         name, size = self.columns[0].name, len(self.brackets.lows)
         if self.per_element and batch.elements is not None:
             return Slots(batch.elements.positions(name), size)
+        if self.axis:
+            assert batch.keys is not None and batch.slots is not None
+            index = self._index.find(batch.keys.get_columns())
+            if np.any(index < 0):
+                raise changed_between_passes(name)
+            return Slots(index.take(batch.slots.index), size)
         if not self.by:
             return None
         index = self._index.find([batch.batch[key] for key in self.by])

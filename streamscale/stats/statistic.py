@@ -4,6 +4,7 @@ A statistic is a hashable question about columns. Its result is an accumulator: 
 computed for each batch, and then merged with those of the other batches.
 """
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -13,9 +14,11 @@ from typing import TYPE_CHECKING, Any, ClassVar, Generic, NamedTuple, Self, Type
 import polars as pl
 
 from streamscale.base.keys import PerSlot, Slots, unite
-from streamscale.errors import DataError, listing
+from streamscale.base.shapes import shape_of
+from streamscale.errors import DataError, UsageError, listing
 from streamscale.graph import Column
 from streamscale.stats.batch import BatchValues
+from streamscale.stats.positions import ELEMENT
 from streamscale.stats.weights import Recount
 
 if TYPE_CHECKING:  # The standard `TypeVar` takes a default only from Python 3.13.
@@ -26,6 +29,8 @@ else:
     Answer = TypeVar("Answer")
 
 MOST_GROUPS = 5_000_000
+
+Axes = tuple[int, ...]
 
 # The statistics of one batch share their table of keys, so a merge unites the same few tables
 # over and over. This remembers each union by the identities of its tables.
@@ -63,9 +68,25 @@ class Statistic(Question[Answer], ABC):
     columns: tuple[Column, ...]
     by: tuple[Column, ...] = ()
     per_element: bool = False
+    axis: Axes = ()
 
     accumulator: ClassVar[type]
     keeps_groups: ClassVar[bool] = True  # Whether its accumulator grows with the groups of `by`.
+
+    def __post_init__(self) -> None:
+        if not self.axis:
+            return
+        x, known = self.columns[0], range(1, len(shape_of(self.columns[0].dtype)) + 1)
+        if self.per_element or self.axis != tuple(a for a in known if a in self.axis):
+            raise UsageError(
+                f"A statistic of {x.name!r}, which holds {x.dtype}, cannot keep the axes "
+                f"{self.axis}. Give a sorted tuple of a fixed-size array's axes, counted from 1, "
+                "and no per_element."
+            )
+        if any(key.name == ELEMENT for key in self.by):
+            raise UsageError(f"With axis=, no column of by= may be named {ELEMENT!r}. Rename it.")
+        if math.prod(shape_of(x.dtype)[a - 1] for a in self.axis) > self.most_groups:
+            raise DataError(self.too_many)
 
     @abstractmethod
     def of(self, batch: BatchValues) -> Any:
@@ -109,6 +130,12 @@ class Statistic(Question[Answer], ABC):
     @property
     def too_many(self) -> str:
         """The error message for more than `most_groups` groups."""
+        if self.axis:
+            return (
+                f"Column {self.columns[0].name!r} has more than {self.most_groups:,} positions "
+                f"along the axes {self.axis}{' in all its groups' if self.by else ''}, the limit "
+                "for this step. Keep fewer axes."
+            )
         return (
             f"Column {self.columns[0].name!r} has more than {self.most_groups:,} groups of "
             f"{listing(key.name for key in self.by) or 'elements'}, the limit for this step. Group "
@@ -117,16 +144,16 @@ class Statistic(Question[Answer], ABC):
 
     @property
     def is_keyed(self) -> bool:
-        return bool(self.by) or self.per_element
+        return bool(self.by or self.axis) or self.per_element
 
     @property
     def reads(self) -> tuple[Column, ...]:
         return self.columns + self.by
 
     @property
-    def scope(self) -> tuple[tuple[Column, ...], tuple[Column, ...], bool]:
+    def scope(self) -> tuple[tuple[Column, ...], tuple[Column, ...], bool, Axes]:
         """Its columns and grouping. Statistics with the same scope share one `BatchValues`."""
-        return self.columns, self.by, self.per_element
+        return self.columns, self.by, self.per_element, self.axis
 
     def on(self, column: Column) -> Self:
         """Return the same statistic of another column."""

@@ -101,6 +101,7 @@ CASES = {
     ),
     **keyed_cases("by group", Column("x"), by="group"),
     **keyed_cases("by element", Column("pair", pl.List(pl.Float64)), per_element=True),
+    **keyed_cases("by position", Column("cell", pl.Array(pl.Float64, 2)), axis=(1,)),
     "comoments": Case(
         lambda f: Comoments.of([f["x"], f["skewed"]]),
         lambda c: [c.count, c.mean, c.covariance()],
@@ -141,6 +142,7 @@ def data(seed, rows=400):
         pl.when(pl.int_range(rows) % 17 > 0).then("x").alias("x"),
         pl.col("group").replace(3, None),
         pair=pl.concat_list("x", pl.col("skewed").cast(pl.Float64)),
+        cell=pl.concat_arr("x", pl.col("skewed").cast(pl.Float64)),
     )
 
 

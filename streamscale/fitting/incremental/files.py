@@ -189,7 +189,7 @@ def are_same_rows(one: Answers, other: Answers) -> bool:
     """Return whether all summaries agree, and some are of floats too varied for chance."""
     is_telling = False
     for statistic in one.keys() & other.keys():
-        if statistic.by or statistic.per_element:
+        if statistic.is_keyed:
             continue
         ours, theirs = _summary(one[statistic]), _summary(other[statistic])
         if ours is None or theirs is None:

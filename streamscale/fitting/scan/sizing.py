@@ -259,7 +259,11 @@ def _distinct_bytes(columns: Sequence[pl.Series]) -> int:
 
 def _values_per_row(statistic: Statistic, source: Source) -> int:
     name = statistic.columns[0].name
-    return source.row_cells([name]) if statistic.per_element and name in source.schema else 1
+    return (
+        source.row_cells([name])
+        if (statistic.per_element or statistic.axis) and name in source.schema
+        else 1
+    )
 
 
 def _cost_model(statistic: Statistic, folds: Collection[Column] = ()) -> _CostModel:
