@@ -174,3 +174,28 @@ void deal_rows(const char *const *columns, int64_t column_count, int64_t size,
             for (int64_t n = 0; n < column_count; n++) memcpy(row + 4 * n, columns[n] + 4 * at, 4);
     }
 }
+
+/* Each side is in panels of LANES columns. A tile of totals stays in registers as terms are added. */
+WIDE void products(const double *left, int64_t lefts, const double *right, int64_t rights,
+                   int64_t terms, double *totals) {
+    enum { ROWS = LANES / 2 };
+    typedef double Half __attribute__((vector_size(ROWS * sizeof(double)), aligned(8), may_alias));
+    const Half nothing = {-0.0, -0.0, -0.0, -0.0}; /* Unlike 0.0, it keeps the sign of a zero. */
+    int64_t width = rights * LANES;
+    for (int64_t row = 0; row < lefts * LANES; row += ROWS)
+        for (int64_t panel = left == right ? row / LANES : 0; panel < rights; panel++) {
+            const double *a = left + row / LANES * terms * LANES + row % LANES;
+            const Half *b = (const Half *)(right + panel * terms * LANES);
+            Half tile[ROWS][2];
+            for (int n = 0; n < ROWS; n++) tile[n][0] = tile[n][1] = nothing;
+            for (int64_t term = 0; term < terms; term++, a += LANES, b += 2)
+                for (int n = 0; n < ROWS; n++) tile[n][0] += a[n] * b[0], tile[n][1] += a[n] * b[1];
+            for (int n = 0; n < ROWS; n++)
+                for (int lane = 0; lane < LANES; lane++) {
+                    int64_t column = panel * LANES + lane;
+                    double total = tile[n][lane / ROWS][lane % ROWS];
+                    totals[(row + n) * width + column] = total;
+                    if (left == right) totals[column * width + row + n] = total;
+                }
+        }
+}

@@ -16,6 +16,7 @@ from streamscale.base.arrays import Array, ranges
 _CHUNK_BITS = 17
 _TILE_CELLS = 1 << 15  # Columns become rows a tile at a time, within the processor's cache.
 _COLUMNS_A_PASS = 16  # More would be too many for the processor to read ahead in.
+_LANES = 8  # As in loops.c.
 _KINDS = list(map(np.dtype, ("f8", "f4", "i8", "i4")))  # Those that C reads as they are.
 
 
@@ -36,6 +37,7 @@ _C = compiled.load(
         "copy_runs": (c_bool, [*_SIZED, c_void_p, *_SIZED, c_void_p, *_SIZED]),
         "take_rows": (c_bool, [*_SIZED, c_int64, *_SIZED, c_void_p]),
         "deal_rows": (None, [*_SIZED, c_int64, *_SIZED, *_SIZED]),
+        "products": (None, [*_SIZED, *_SIZED, c_int64, c_void_p]),
     }
 )
 
@@ -150,6 +152,35 @@ def deal_rows(columns: Sequence[Array], piles: Array, dtype: np.dtype) -> Array:
         into = dealt[:, first:].ctypes.data, len(columns) * dealt.itemsize
         _C.deal_rows(*_sized(addresses), dealt.itemsize, *_sized(piles), *into)
     return dealt
+
+
+def products(left: Array, right: Array) -> Array:
+    """Return `left.T @ right`, with the terms of each sum added from first to last.
+
+    BLAS would add them in an order that depends on its threads and on the shapes. On 768 columns,
+    C takes a third of the time of `einsum`.
+    """
+    if _C is None:
+        totals = np.full((left.shape[1], right.shape[1]), -0.0)
+        term = np.empty_like(totals)
+        for first, second in zip(left[:, :, None], right, strict=True):
+            totals += np.multiply(first, second, out=term)
+        return totals
+    lefts = _panels(left)
+    rights = lefts if right is left else _panels(right)  # C then does half of the work.
+    totals = np.empty((len(lefts) * _LANES, len(rights) * _LANES))
+    sides = lefts.ctypes.data, len(lefts), rights.ctypes.data, len(rights)
+    _C.products(*sides, len(left), totals.ctypes.data)
+    return totals[: left.shape[1], : right.shape[1]]
+
+
+def _panels(matrix: Array) -> Array:
+    """Return a matrix's columns in groups of `_LANES`, each stored row by row. Zeros pad them."""
+    whole, rest = divmod(matrix.shape[1], _LANES)
+    panels = np.zeros((whole + bool(rest), len(matrix), _LANES))
+    panels[:whole] = matrix[:, : whole * _LANES].reshape(len(matrix), whole, _LANES).swapaxes(0, 1)
+    panels[whole:, :, :rest] = matrix[:, whole * _LANES :]
+    return panels
 
 
 def _floats(values: Array) -> Array:

@@ -133,3 +133,13 @@ def test_deal_rows(both, dtype, rows, width):
     expected = np.array([x[order].astype(dtype) for x in columns], dtype).reshape(width, rows).T
     for dealt in both(lambda: loops.deal_rows(columns, piles, dtype)):
         np.testing.assert_array_equal(dealt, expected, strict=True)
+
+
+@pytest.mark.parametrize(("terms", "width"), [(0, 3), (1, 1), (7, 8), (50, 13), (3, 70)])
+def test_products(both, terms, width):
+    random = np.random.default_rng(0)
+    left, right = random.normal(size=(terms, width)), random.normal(size=(9, terms)).T
+    for other in (left, right):
+        in_c, in_numpy = both(lambda other=other: loops.products(left, other))
+        assert in_c.tobytes() == in_numpy.tobytes()
+        assert np.allclose(in_c, left.T @ other)
