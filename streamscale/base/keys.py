@@ -86,7 +86,7 @@ class Slots:
 
     def place(self, statistic: Array, empty: float) -> Array:
         """Move each number to the slot that `index` names, and set the other slots to `empty`."""
-        placed = np.full(self.size, empty, statistic.dtype)
+        placed = np.full((self.size, *statistic.shape[1:]), empty, statistic.dtype)
         placed[self.index] = statistic
         return placed
 

@@ -86,6 +86,33 @@ Spread sum_and_extremes(const void *values, int64_t count, Kind kind, int64_t st
                     a.second + b.second};
 }
 
+void sum_rows(const void *values, int64_t rows, int64_t width, Kind kind, const double *origins,
+              Spread *found) {
+    for (int64_t row = 0; row < rows; row++)
+        found[row] = sum_and_extremes(values, width, kind, row * width, origins[row]);
+}
+
+/* Each slot has `tables` tables, 1 or 4. With four, a run of ties need not wait on one counter. */
+void count_levels(const void *all, int64_t size, int64_t outer, int64_t slots, int64_t inner,
+                  int64_t tables, int64_t *counts) {
+#define COUNT(type) { \
+    const int64_t levels = 1 << 8 * sizeof(type), step = tables > 1 ? levels : 0; \
+    const type *values = all; \
+    if (inner == 1) \
+        for (; outer--; values += slots) \
+            for (int64_t slot = 0; slot < slots; slot++) \
+                counts[slot * tables * levels + values[slot]]++; \
+    else \
+        for (int64_t run = 0; run < outer * slots; run++, values += inner) { \
+            int64_t at = 0, *own = counts + run % slots * tables * levels; \
+            for (; at + 4 <= inner; at += 4) \
+                for (int lane = 0; lane < 4; lane++) own[lane * step + values[at + lane]]++; \
+            for (; at < inner; at++) own[values[at]]++; \
+        } \
+    }
+    if (size == 1) COUNT(uint8_t) else COUNT(uint16_t)
+}
+
 typedef struct {
     int64_t below, inside;
 } Sifted;

@@ -32,6 +32,8 @@ _SIZED: list[type] = [c_void_p, c_int64]
 _C = compiled.load(
     {
         "sum_and_extremes": (_Summed, [*_SIZED, c_int, c_int64, c_double]),
+        "sum_rows": (None, [*_SIZED, c_int64, c_int, c_void_p, c_void_p]),
+        "count_levels": (None, [*_SIZED, *[c_int64] * 4, c_void_p]),
         "sift": (_Sifted, [*_SIZED, c_int, c_double, c_double, c_void_p]),
         "deal": (c_bool, [*_SIZED, c_void_p, *_SIZED, c_void_p]),
         "copy_runs": (c_bool, [*_SIZED, c_void_p, *_SIZED, c_void_p, *_SIZED]),
@@ -66,6 +68,38 @@ def sum_and_extremes(values: Array, origin: float) -> Spread:
         apart = np.subtract(values, origin, dtype=np.float64)
         sums = apart.sum(), np.square(apart, out=apart).sum()
     return Spread(*map(float, (values.min(), values.max(), *sums)))
+
+
+def sum_rows(matrix: Array, origins: Array) -> Array:
+    """Return the four fields of each row's `Spread`, as four arrays.
+
+    A row with a NaN has NaN for its sums, and its extremes then mean nothing.
+    """
+    if _C is None:
+        with np.errstate(all="ignore"):
+            apart = np.subtract(matrix, origins[:, None], dtype=np.float64, order="C")
+            sums = apart.sum(axis=1), np.square(apart, out=apart).sum(axis=1)
+        return np.array([matrix.min(axis=1), matrix.max(axis=1), *sums])
+    (numbers, kind), found = _of_known_kind(matrix), np.empty((len(matrix), 4))
+    origins = _floats(origins).reshape(len(matrix))
+    _C.sum_rows(numbers.ctypes.data, *numbers.shape, kind, origins.ctypes.data, found.ctypes.data)
+    return found.T
+
+
+def count_levels(values: Array) -> Array:
+    """Count integers of one or two bytes, which have the shape (outer, slots, inner).
+
+    The result has a row for each slot, and a column for each value, read as unsigned.
+    """
+    size, (outer, slots, inner) = values.itemsize, values.shape
+    values, levels = np.ascontiguousarray(values).view({1: "u1", 2: "u2"}[size]), 1 << 8 * size
+    if _C is None:
+        codes = values + levels * np.arange(slots)[:, None]
+        return np.bincount(codes.ravel(), minlength=slots * levels).reshape(slots, levels)
+    tables = 4 if size == 1 and inner >= levels else 1
+    counts = np.zeros((slots, tables, levels), np.int64)
+    _C.count_levels(values.ctypes.data, size, outer, slots, inner, tables, counts.ctypes.data)
+    return np.asarray(counts.sum(axis=1))
 
 
 def sift(values: Array, low: float, high: float) -> tuple[int, Array]:

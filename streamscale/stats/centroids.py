@@ -29,6 +29,8 @@ from streamscale.base.arrays import (
 )
 from streamscale.base.keys import PerSlot
 
+_LONG_RUN = 1 << 16
+
 
 def in_one_slot(values: Array, limit: int) -> Array:
     """Return the same cuts as `in_slots`. On smooth data, it reads only the values at the edges."""
@@ -146,6 +148,9 @@ class Centroids:
     def of_sorted(cls, values: Array, offsets: Array, limit: int) -> Self:
         if len(offsets) == 2:  # On a million smooth values, this saves 89%.
             bounds = in_one_slot(values, limit)
+        elif np.diff(offsets).min(initial=len(values)) >= _LONG_RUN:  # As a few channels are.
+            runs = np.split(values, offsets[1:-1])
+            return cls.end_to_end([cls.of_sorted(x, np.array([0, len(x)]), limit) for x in runs])
         else:
             bounds = in_slots(values, offsets, limit)
         starts, stops, offsets = bounds[:-1], bounds[1:], bounds.searchsorted(offsets)

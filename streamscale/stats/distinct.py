@@ -59,7 +59,7 @@ class DistinctOf(Statistic[HashSample]):
 
 def limit_check(statistic: Statistic) -> DistinctOf | None:
     """Return a cheap check of a statistic's limit, if reaching that limit would be slow."""
-    if statistic.by and statistic.keeps_groups:
+    if statistic.by and statistic.keeps_groups and not statistic.axis:
         check = DistinctOf(statistic.by, limit=statistic.most_groups, refusal=statistic.too_many)
     elif isinstance(statistic, VocabularyOf) and statistic.refusal:
         check = DistinctOf(statistic.columns, limit=statistic.capacity, refusal=statistic.refusal)

@@ -15,9 +15,11 @@ import polars as pl
 from streamscale.base.arrays import Array
 from streamscale.base.columns import uneven_lengths
 from streamscale.base.keys import PerSlot, Slots
+from streamscale.base.loops import sum_rows
 from streamscale.stats.batch import (
     BatchValues,
     Deviations,
+    MatrixSample,
     PlainSample,
     Sample,
     SlottedSample,
@@ -124,6 +126,8 @@ class Moments:
             origin, offset, variance = _plain_moments(sample, exponent)
         elif isinstance(sample, WeightedSample):
             origin, offset, variance = _weighted_moments(sample, exponent)
+        elif isinstance(sample, MatrixSample):
+            origin, offset, variance = _matrix_moments(sample, exponent)
         else:
             origin, offset, variance = _slotted_moments(sample, exponent)
         deviation = np.sqrt(np.maximum(variance, 0.0) * (sample.low < sample.high))
@@ -173,6 +177,7 @@ class TallyOf(Statistic[Tally]):
     numbers: bool = field(default=False, compare=False)
 
     accumulator = Tally
+    is_elementwise = True
 
     @property
     def size(self) -> int:
@@ -214,6 +219,7 @@ class MomentsOf(Statistic[Moments]):
     """The statistic for `Moments`. For a plain column, `batch.Deviations.of` takes the sums."""
 
     accumulator = Moments
+    is_elementwise = True
 
     def of(self, batch: BatchValues) -> Moments:
         return Moments.of_sample(batch.sample)
@@ -229,6 +235,7 @@ class MomentsOf(Statistic[Moments]):
 @dataclass(frozen=True)
 class ExtremaOf(Statistic[Extrema]):
     accumulator = Extrema
+    is_elementwise = True
 
     def of(self, batch: BatchValues) -> Extrema:
         return Extrema.of_sample(batch.sample)
@@ -291,6 +298,16 @@ def _slotted_moments(sample: SlottedSample, exponent: PerSlot) -> tuple[Array, A
     deviations = values - origin.take(slots.index)
     offset = slots.total(deviations) / divisor
     return origin, offset, slots.total(np.square(deviations, out=deviations)) / divisor - offset**2
+
+
+def _matrix_moments(sample: MatrixSample, exponent: PerSlot) -> tuple[Array, Array, Array]:
+    """Return the origin, offset and variance. The sample's own sums were the first pass."""
+    if exponent is not None:
+        sample = MatrixSample(np.ldexp(sample.matrix, -exponent[:, None])[None])
+    divisor = np.maximum(sample.count, 1)
+    origin = (sample.origins + sample.sums / divisor).astype(sample.matrix.dtype)
+    offset, square = sum_rows(sample.filled(origin), origin)[2:] / divisor
+    return origin.astype(np.float64), offset, square - offset**2
 
 
 def _number(fill: pl.Series) -> float:

@@ -46,3 +46,12 @@ class Positions:
         own = np.broadcast_to(np.arange(self.size).reshape(kept), self.tile.shape)
         index = np.add.outer(groups.index * self.size, own).ravel()
         return Slots(index, groups.size * self.size)
+
+    def arranged(self, values: Array) -> Array:
+        """Return the values of whole rows in the shape (outer, positions, inner).
+
+        They are not copied if the kept axes are neighbours.
+        """
+        cells, first = values.reshape(-1, *self.tile.shape), self.axis[0]
+        cells = np.moveaxis(cells, self.axis, range(first, first + len(self.axis)))
+        return cells.reshape(math.prod(cells.shape[:first]), self.size, -1)

@@ -75,7 +75,7 @@ class Windows:
         order = starts.argsort(axis=1)
         cuts = np.hstack([points.offsets[:-1, None], np.take_along_axis(starts, order, axis=1)])
         between = totals(points.weights, np.append(cuts, points.offsets[-1])).reshape(cuts.shape)
-        below = np.empty(starts.shape)
+        below = np.empty(starts.shape, between.dtype)
         np.put_along_axis(below, order, between[:, :-1].cumsum(axis=1), axis=1)
         return cls(below, inside.compressed(brackets.limit), brackets.limit)
 
@@ -157,6 +157,17 @@ class BracketCounts(NamedTuple):
             self.distances and self.distances.merge(*distances),
         )
 
+    def moved(self, to: Slots) -> Self:
+        """Return the counts with their slots renumbered by `to`, which must keep their order."""
+        below, inside = self.windows.below, self.windows.inside
+        sizes = to.place(np.diff(inside.offsets).reshape(below.shape), 0)
+        inside = replace(inside, offsets=offsets_of(sizes.ravel()))
+        return type(self)(
+            to.place(self.count, 0),
+            replace(self.windows, below=to.place(below, 0), inside=inside),
+            self.distances and Distances(to.place(self.distances.sums, 0)),
+        )
+
 
 @dataclass(frozen=True, kw_only=True)
 class BracketCountsOf(Statistic[BracketCounts]):
@@ -169,18 +180,25 @@ class BracketCountsOf(Statistic[BracketCounts]):
 
     stored_name = "CloseLook"
     accumulator = BracketCounts
+    is_elementwise = True
 
     def answer(self, batch: BatchValues) -> BracketCounts:
         return self.of(batch)
 
     def of(self, batch: BatchValues) -> BracketCounts:
-        values, slots = batch.values, self._slots(batch)
+        values = batch.values
         if self.of_magnitudes:
             values = unnamed(values).cast(pl.Float64).abs().replace(0.0, None)
-        sample = sample_of(values, slots, batch.weights)
-        windows = Windows.of_sample(sample, self.brackets)
-        distances = Distances.of_sample(sample, self.brackets) if self.distances else None
-        return BracketCounts(sample.count, windows, distances)
+        if not self.axis:
+            return self._counts(sample_of(values, self._slots(batch), batch.weights), self.brackets)
+        assert batch.keys is not None
+        own, whole = self._found(batch.keys.get_columns()), self.brackets
+        brackets = replace(whole, lows=whole.lows[own.index], highs=whole.highs[own.index])
+        return self._counts(batch.sample_of(values), brackets).moved(own)
+
+    def _counts(self, sample: Sample, brackets: Brackets) -> BracketCounts:
+        distances = Distances.of_sample(sample, brackets) if self.distances else None
+        return BracketCounts(sample.count, Windows.of_sample(sample, brackets), distances)
 
     def recounted(self, value: BracketCounts, recount: Recount) -> BracketCounts:
         count, windows, distances = value
@@ -200,18 +218,14 @@ class BracketCountsOf(Statistic[BracketCounts]):
         name, size = self.columns[0].name, len(self.brackets.lows)
         if self.per_element and batch.elements is not None:
             return Slots(batch.elements.positions(name), size)
-        if self.axis:
-            assert batch.keys is not None and batch.slots is not None
-            index = self._index.find(batch.keys.get_columns())
-            if np.any(index < 0):
-                raise changed_between_passes(name)
-            return Slots(index.take(batch.slots.index), size)
         if not self.by:
             return None
-        index = self._index.find([batch.batch[key] for key in self.by])
-        if np.any(index < 0):
-            raise changed_between_passes(name)
-        return batch.for_each_value(Slots(index, size))
+        return batch.for_each_value(self._found([batch.batch[key] for key in self.by]))
+
+    def _found(self, keys: list[pl.Series]) -> Slots:
+        if np.any((index := self._index.find(keys)) < 0):
+            raise changed_between_passes(self.columns[0].name)
+        return Slots(index, len(self.brackets.lows))
 
 
 def changed_between_passes(column: str) -> SourceError:

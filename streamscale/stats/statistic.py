@@ -72,6 +72,7 @@ class Statistic(Question[Answer], ABC):
 
     accumulator: ClassVar[type]
     keeps_groups: ClassVar[bool] = True  # Whether its accumulator grows with the groups of `by`.
+    is_elementwise: ClassVar[bool] = False  # Whether it ignores which values share a row.
 
     def __post_init__(self) -> None:
         if not self.axis:
@@ -85,7 +86,7 @@ class Statistic(Question[Answer], ABC):
             )
         if any(key.name == ELEMENT for key in self.by):
             raise UsageError(f"With axis=, no column of by= may be named {ELEMENT!r}. Rename it.")
-        if math.prod(shape_of(x.dtype)[a - 1] for a in self.axis) > self.most_groups:
+        if self.positions > self.most_groups:
             raise DataError(self.too_many)
 
     @abstractmethod
@@ -145,6 +146,16 @@ class Statistic(Question[Answer], ABC):
     @property
     def is_keyed(self) -> bool:
         return bool(self.by or self.axis) or self.per_element
+
+    @property
+    def splits_cells(self) -> bool:
+        """Whether it can take an array a tile at a time, and a weight for each element."""
+        return self.is_elementwise and not self.per_element
+
+    @property
+    def positions(self) -> int:
+        """The number of positions along `axis`, which is 1 with none."""
+        return math.prod(shape_of(self.columns[0].dtype)[a - 1] for a in self.axis)
 
     @property
     def reads(self) -> tuple[Column, ...]:

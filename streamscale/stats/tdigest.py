@@ -224,6 +224,7 @@ class DigestOf(Statistic[TDigest]):
     limit: int = field(default=4, compare=False)
 
     accumulator = TDigest
+    is_elementwise = True
 
     @property
     def size(self) -> int:

@@ -146,6 +146,7 @@ class VocabularyOf(Statistic[Vocabulary]):
     glance: bool = field(default=False, compare=False)
 
     accumulator = Vocabulary
+    is_elementwise = True
 
     @property
     def size(self) -> int:

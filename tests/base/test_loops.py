@@ -143,3 +143,25 @@ def test_products(both, terms, width):
         in_c, in_numpy = both(lambda other=other: loops.products(left, other))
         assert in_c.tobytes() == in_numpy.tobytes()
         assert np.allclose(in_c, left.T @ other)
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+def test_sum_rows(both, dtype):
+    random = np.random.default_rng(5)
+    for width in (1, 7, 129, 20_003):
+        matrix = random.normal(50, 9, (3, width)).astype(dtype)
+        in_c, in_numpy = both(lambda matrix=matrix: loops.sum_rows(matrix, matrix[:, 0]))
+        assert in_c.T.tolist() == [list(loops.sum_and_extremes(row, row[0])) for row in matrix]
+        np.testing.assert_array_equal(in_c, in_numpy)
+
+
+@pytest.mark.parametrize("dtype", ["u1", "i1", "u2", "i2"])
+@pytest.mark.parametrize("inner", [1, 3, 257, 1002])
+def test_count_levels(both, dtype, inner):
+    values = np.random.default_rng(6).integers(0, 1 << 16, (9, 3, inner)).astype(dtype)
+    in_c, in_numpy = both(lambda: loops.count_levels(values))
+    np.testing.assert_array_equal(in_c, in_numpy)
+    for slot, counts in enumerate(in_c):
+        levels, expected = np.unique(values[:, slot], return_counts=True)
+        assert counts[levels].tolist() == expected.tolist()
+        assert counts.sum() == 9 * inner
