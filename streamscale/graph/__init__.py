@@ -8,6 +8,7 @@ from streamscale.graph.lookups import Fold, FoldMap, Indicators, LeakCheck, Look
 from streamscale.graph.nullify import Nullify
 from streamscale.graph.operations import (
     Affine,
+    AsArray,
     Bucket,
     Clamp,
     Copy,
@@ -29,10 +30,12 @@ from streamscale.graph.operations import (
     SignedLog,
     Stretch,
     Undo,
+    Unproject,
 )
 
 __all__ = [
     "Affine",
+    "AsArray",
     "Bucket",
     "Clamp",
     "Column",
@@ -68,6 +71,7 @@ __all__ = [
     "Stretch",
     "Term",
     "Undo",
+    "Unproject",
     "maximum",
     "minimum",
     "where",

@@ -3,8 +3,9 @@
 from dataclasses import replace
 
 import numpy as np
+import polars as pl
 
-from streamscale.base.columns import float_type
+from streamscale.base.columns import float_type, is_sequence, with_elements
 from streamscale.errors import UsageError, listing
 from streamscale.graph import operations as op
 from streamscale.graph.dates import DateParts
@@ -94,7 +95,7 @@ class _InverseBuilder:
 
     def _inputs(self, node: Node, given: list[Column]) -> list[Column]:
         match operation := node.operation:
-            case op.Round() | op.Copy():
+            case op.Round() | op.Copy() | op.AsArray():
                 return given
             case Nullify():  # What was missing stays missing.
                 return self._add(Nullify(()), given, node)
@@ -104,6 +105,9 @@ class _InverseBuilder:
                 return self._add(op.Stretch(scale, center), given, node)
             case op.Stretch(width, start):
                 return self._add(op.Affine(start, width), given, node)
+            case op.Project(center, axes) if is_sequence(dtype := node.inputs[0].dtype):
+                cell = with_elements(dtype, pl.Float64())
+                return self._add(op.Unproject(center, np.linalg.pinv(axes), cell), given, node)
             case op.Project(center, axes):
                 back = op.Project(np.zeros(len(axes)), np.linalg.pinv(axes))
                 pairs = zip(self._add(back, given, node), center, strict=True)

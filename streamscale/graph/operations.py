@@ -323,7 +323,8 @@ class Bucket:
 class Project:
     """The projection `axes @ (inputs - center)`. One null input makes every output null.
 
-    The terms are added from first to last, so that a row rounds alike in every backend.
+    The terms are added from first to last, so that a row rounds alike in every backend. The
+    elements of one array or list may stand for the inputs.
 
     Args:
         center: A number for each input.
@@ -340,6 +341,25 @@ class Project:
         check(self.axes.ndim == 2 and self.axes.size, "a matrix of axes")
         check(self.center.shape == self.axes.shape[1:], "a centre for each column of the axes")
         check(np.isfinite(self.center).all() and np.isfinite(self.axes).all(), "finite parameters")
+
+
+@dataclass(frozen=True, eq=False)
+class Unproject:
+    """The cell `axes @ inputs + center`, of type `dtype`. Only an inverse graph has it."""
+
+    center: Array
+    axes: Array
+    dtype: pl.DataType
+
+
+@dataclass(frozen=True)
+class AsArray:
+    """A list or an array as an array of floats of this shape. A null cell gets NaN throughout."""
+
+    shape: tuple[int, ...]
+
+    def __post_init__(self) -> None:
+        check(self.shape and min(self.shape) > 0, "a shape with elements")
 
 
 @dataclass(frozen=True)
@@ -394,5 +414,7 @@ Elementwise: TypeAlias = (
 )
 ForTraining: TypeAlias = Fold | FoldMap | LeakCheck
 Operation: TypeAlias = (
-    Elementwise | Fill | Lookup | Indicators | Map | Project | RowNorm | Formula | Copy
-) | (Nullify | HashCode | Join | DateParts | RowExpression | Round | Nearest | Undo | ForTraining)
+    (Elementwise | Fill | Lookup | Indicators | Map | Project | RowNorm | Formula | Copy | AsArray)
+    | (Nullify | HashCode | Join | DateParts | RowExpression | Round | Nearest | Undo | ForTraining)
+    | Unproject
+)

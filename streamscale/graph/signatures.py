@@ -114,6 +114,10 @@ def result_types(operation: op.Operation, dtypes: Sequence[pl.DataType]) -> list
             return [operation.result]
         case op.Project(axes=axes):
             return [_FLOAT] * len(axes)
+        case op.Unproject():
+            return [operation.dtype]
+        case op.AsArray(shape):
+            return [pl.Array(_FLOAT, shape)]
         case op.RowNorm():
             return [with_elements(dtype, _FLOAT) for dtype in dtypes]
         case op.Round(dtype):
@@ -213,7 +217,9 @@ def _has_shape(operation: op.Operation, dtypes: Sequence[pl.DataType]) -> bool:
         case Map(keys):
             return count == keys.width and not has_lists
         case op.Project(center):
-            return count == len(center) and not has_lists
+            return count == (1 if has_lists else len(center))
+        case op.AsArray():
+            return count == 1 and has_lists
         case Indicators(multi_hot=multi_hot):
             return count == 1 and has_lists == multi_hot
         case op.Fill() | op.Bucket() | DateParts():

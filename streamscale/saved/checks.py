@@ -127,7 +127,7 @@ def _answers(statistic: Statistic, answer: Any, tally: Any) -> bool:
     if isinstance(statistic, CustomOf):
         return not statistic.is_keyed and value is answer
     if isinstance(value, Comoments):
-        width = len(columns)
+        width = len(value.origin) if is_sequence(columns[0].dtype) else len(columns)
         shapes = [value.origin.shape, value.offset.shape, value.products.shape]
         return value.count >= 0 and shapes == [(width,), (width,), (width, width)]
     shape = (len(answer.keys),) if isinstance(answer, ByKey) else ()

@@ -29,6 +29,7 @@ from streamscale.stats.centroids import Centroids
 from streamscale.stats.comoments import Comoments, ComomentsOf
 from streamscale.stats.custom import CustomAccumulator, CustomOf
 from streamscale.stats.dates import DateFormats, DateFormatsOf
+from streamscale.stats.lengths import LengthsOf
 from streamscale.stats.moments import Extrema, ExtremaOf, Moments, MomentsOf, Tally, TallyOf
 from streamscale.stats.tdigest import DigestOf, TDigest
 from streamscale.stats.vocabulary import Vocabulary, VocabularyOf
@@ -72,6 +73,7 @@ RECORDS: dict[str, type] = SINCE_VERSION_1 | {
     "HashCode": op.HashCode,
     "Join": op.Join,
     "Copy": op.Copy,
+    "AsArray": op.AsArray,
     "Fold": op.Fold,
     "FoldMap": op.FoldMap,
     "DateParts": op.DateParts,
@@ -87,6 +89,7 @@ RECORDS: dict[str, type] = SINCE_VERSION_1 | {
     "TallyOf": TallyOf,
     "MomentsOf": MomentsOf,
     "ExtremaOf": ExtremaOf,
+    "LengthsOf": LengthsOf,
     "DigestOf": DigestOf,
     "VocabularyOf": VocabularyOf,
     "ComomentsOf": ComomentsOf,

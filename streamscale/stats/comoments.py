@@ -3,21 +3,27 @@
 Batches combine as `Moments` do, with an outer product in place of a square.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import polars as pl
 
+from streamscale.base import loops
 from streamscale.base.arrays import Array
+from streamscale.base.columns import is_sequence
+from streamscale.base.vectors import as_matrix, length_of
+from streamscale.errors import DataError
 from streamscale.stats.batch import BatchValues, as_numeric
 from streamscale.stats.statistic import Statistic
 from streamscale.stats.weights import Recount
 
 _BLOCK_CELLS = 1 << 16  # A block of so many numbers fits the processor's cache.
 _FEWEST_ROWS = 512
+_WIDE = 64  # From so many columns on, a step of NumPy for each row costs little where C is absent.
+MOST_COLUMNS = 4_096
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,9 +48,14 @@ class Comoments:
     ) -> Self:
         series = (c if isinstance(c, pl.Series) else pl.Series(c) for c in columns)
         arrays = [as_numeric(column).to_numpy() for column in series]  # Null becomes NaN.
-        size = max(_BLOCK_CELLS // len(arrays), _FEWEST_ROWS)
-        slices = [slice(start, start + size) for start in range(0, max(len(arrays[0]), 1), size)]
-        blocks = (np.array([array[rows] for array in arrays], np.float64) for rows in slices)
+        return cls._of_runs(lambda rows: [x[rows] for x in arrays], len(arrays[0]), weights)
+
+    @classmethod
+    def _of_runs(cls, run: Callable[[slice], Any], length: int, weights: Array | None) -> Self:
+        """Summarise `length` rows. `run` returns the values of some of them, column by column."""
+        size = max(_BLOCK_CELLS // max(len(run(slice(0))), 1), _FEWEST_ROWS)
+        slices = [slice(start, start + size) for start in range(0, max(length, 1), size)]
+        blocks = (np.array(run(rows), np.float64, order="C") for rows in slices)
         if weights is None:
             return reduce(cls._merge_one, map(cls._of_block, blocks))
         return reduce(cls._merge_one, map(cls._of_weighted, blocks, (weights[s] for s in slices)))
@@ -92,6 +103,8 @@ class Comoments:
     def _merge_one(self, other: Self) -> Self:
         if not (self.count and other.count):
             return self if self.count else other
+        if len(self.origin) != len(other.origin):
+            raise DataError(f"It has vectors of {len(self.origin)} and of {len(other.origin)}.")
         count = self.count + other.count
         gap = (other.origin - self.origin) + (other.offset - self.offset)
         products = np.outer(gap, gap)
@@ -105,6 +118,8 @@ class Comoments:
 
 
 def _products(block: Array) -> Array:
+    if len(block) >= _WIDE:
+        return loops.products(rows := block.T, rows)
     products = np.empty((len(block), len(block)))
     for first in range(len(block)):
         # This avoids `dot`, since BLAS sums in an order that depends on its thread count.
@@ -115,7 +130,7 @@ def _products(block: Array) -> Array:
 
 @dataclass(frozen=True)
 class ComomentsOf(Statistic[Comoments]):
-    """The statistic for `Comoments`.
+    """The statistic for `Comoments`, of several columns or of the elements of one.
 
     It cannot be filled, since that would need to know which values are missing together.
     """
@@ -123,7 +138,15 @@ class ComomentsOf(Statistic[Comoments]):
     accumulator = Comoments
 
     def of(self, batch: BatchValues) -> Comoments:
-        return Comoments.of(list(map(batch.series, self.columns)), batch.row_weights)
+        if not is_sequence((x := self.columns[0]).dtype):
+            return Comoments.of(list(map(batch.series, self.columns)), batch.row_weights)
+        if (length := length_of(cells := batch.series(x))) > MOST_COLUMNS:
+            raise DataError(
+                f"Covariances take up to {MOST_COLUMNS:,} numbers a row, but {x.name!r} has "
+                f"{length:,}."
+            )
+        matrix = as_matrix(x.name, cells, length) if length else np.full((len(cells), 1), np.nan)
+        return Comoments._of_runs(lambda rows: matrix[rows].T, len(matrix), batch.row_weights)
 
     def recounted(self, value: Comoments, recount: Recount) -> Comoments:
         products = value.products / recount.divisor

@@ -12,11 +12,12 @@ from threadpoolctl import threadpool_limits
 from streamscale import stats
 from streamscale.base import options
 from streamscale.base.arrays import Array
-from streamscale.base.columns import is_sequence
+from streamscale.base.columns import holds_numbers, is_sequence
 from streamscale.base.options import Columns
+from streamscale.base.shapes import shape_of
 from streamscale.errors import DataError, UsageError, counted, listing
 from streamscale.graph import Affine, Column, Node, Project, RowNorm
-from streamscale.stats.comoments import Comoments
+from streamscale.stats.comoments import MOST_COLUMNS, Comoments
 from streamscale.steps.protocol import (
     AllColumns,
     Block,
@@ -25,8 +26,6 @@ from streamscale.steps.protocol import (
     Outputs,
     holds_numeric_elements,
 )
-
-MOST_COLUMNS = 4_096
 
 _EPSILON = np.finfo(np.float64).eps
 
@@ -72,7 +71,8 @@ class Normalize(AllColumns):
 class PCA(AllColumns):
     """Replace the columns with their principal components `pc0`, `pc1`, and so on.
 
-    The columns are centred but not scaled, as in scikit-learn.
+    The columns are centred but not scaled, as in scikit-learn. In their place it takes the elements
+    of one column of arrays, or of lists of one length.
 
     Args:
         columns: Names or selectors. The default is every numeric column.
@@ -95,17 +95,31 @@ class PCA(AllColumns):
         self.n_components = options.share_or_whole("n_components", n_components, MOST_COLUMNS)
         self.whiten = options.flag("whiten", whiten)
 
+    def accepts(self, dtype: pl.DataType) -> bool:
+        return holds_numeric_elements(dtype)
+
+    def matches(self, dtype: pl.DataType) -> bool:
+        return holds_numbers(dtype)
+
     def outputs(self, xs: tuple[Column, ...]) -> Outputs:
-        if len(xs) > MOST_COLUMNS:
-            raise UsageError(f"PCA takes up to {MOST_COLUMNS:,} columns, not {len(xs):,}.")
-        if not isinstance(self.n_components, int):
-            return [Block("pc")]
-        if self.n_components > len(xs):
+        if len(xs) > 1 and (cells := [x.name for x in xs if is_sequence(x.dtype)]):
             raise UsageError(
-                f"n_components={self.n_components} is more than the {counted(len(xs), 'column')} "
+                f"PCA takes either columns of numbers, or one column of vectors such as "
+                f"{cells[0]!r}. Name the columns that it should take."
+            )
+        if not isinstance(xs[0].dtype, pl.List):  # The data will show the length of lists.
+            self._check_width(xs, len(xs) * math.prod(shape_of(xs[0].dtype)))
+        return _names(self.n_components) if isinstance(self.n_components, int) else [Block("pc")]
+
+    def _check_width(self, xs: tuple[Column, ...], width: int) -> None:
+        kind = "element" if is_sequence(xs[0].dtype) else "column"
+        if width > MOST_COLUMNS:
+            raise UsageError(f"PCA takes up to {MOST_COLUMNS:,} {kind}s, not {width:,}.")
+        if (self.n_components or 0) > width:
+            raise UsageError(
+                f"n_components={self.n_components} is more than the {counted(width, kind)} "
                 f"that PCA takes: {listing(x.name for x in xs)}."
             )
-        return _names(self.n_components)
 
     def statistics(self, xs: tuple[Column, ...]) -> Sequence[stats.Question]:
         return [stats.comoments(xs), *map(stats.counts, xs)]
@@ -126,6 +140,7 @@ class PCA(AllColumns):
                 f"The values of {listing(x.name for x in xs)} are too far apart for float64, so "
                 "PCA has no finite parameters. Scale them first."
             )
+        self._check_width(xs, len(spread.origin))
         found_axes = _Axes.of(spread)
         kept = self._kept(found_axes.shares[: math.ceil(spread.count)], found)
         names, deviations = _names(kept), found_axes.deviations[:kept]

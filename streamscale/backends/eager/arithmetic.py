@@ -16,6 +16,7 @@ from streamscale import graph as op
 from streamscale.backends.arithmetic import INFIX, compiled, tree_of
 from streamscale.backends.eager.values import Value, as_numbers
 from streamscale.base.arrays import Array
+from streamscale.base.loops import products
 
 _FEW_VALUES = 512  # Up to here, `math` beats a call to Polars: 7 times over, for 32 rows.
 _FEW_ROWS = 2048  # Up to here, a conversion to NumPy makes a float64 frame take 30% longer.
@@ -88,20 +89,15 @@ def inverse_probit(z: Array) -> Array:
     return np.select([~np.isfinite(z), level < edge, level > 1 - edge], [z, 0.0, 1.0], level)
 
 
-def project(operation: op.Project, columns: Sequence[Array]) -> Array:
+def project(operation: op.Project, columns: Sequence[Array] | Array) -> Array:
     """Return the projected rows. `matmul` would give a row other bits alone than in a batch."""
-    weights, rows = operation.axes.T[:, :, None], len(columns[0])
-    result = np.empty((len(operation.axes), rows))
-    size = max(_CACHED_VALUES // len(result), 256)
-    for start in range(0, rows, size):
-        cached = slice(start, start + size)
-        centred = np.array([column[cached] for column in columns], np.float64)
-        centred -= operation.center[:, None]
-        total = weights[0] * centred[0]
-        term = np.empty_like(total)
-        for weight, values in zip(weights[1:], centred[1:], strict=True):
-            total += np.multiply(weight, values, out=term)
-        result[:, cached] = total
+    result = np.empty((len(operation.axes), len(columns[0])))
+    size = max(_CACHED_VALUES // max(operation.axes.shape), 256)
+    for start in range(0, result.shape[1], size):
+        run = slice(start, start + size)
+        block = columns[:, run] if isinstance(columns, np.ndarray) else [x[run] for x in columns]
+        centred = np.array(block, np.float64) - operation.center[:, None]
+        result[:, run] = products(operation.axes.T, centred)
     return result
 
 

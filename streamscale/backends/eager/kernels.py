@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial, reduce
+from math import prod
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -16,8 +17,11 @@ from streamscale.backends.eager.leaks import LeakChecker
 from streamscale.backends.eager.values import Numbers, Value, any_null, as_numbers, as_series
 from streamscale.base.arrays import Array
 from streamscale.base.category_text import murmur3, spelled
-from streamscale.base.columns import is_blank, is_text, unnamed
+from streamscale.base.columns import is_blank, is_sequence, is_text, unnamed
 from streamscale.base.dates import DAY, MINUTE, SECOND, offset_of, parts_of, trimmed
+from streamscale.base.loops import products
+from streamscale.base.shapes import from_numpy, nested, shape_of
+from streamscale.base.vectors import as_matrix
 from streamscale.graph.dates import DateParts, kind_of
 from streamscale.graph.expression import RowExpression
 from streamscale.graph.expression.functions import plain
@@ -279,6 +283,37 @@ def _project(project: op.Project, *values: Value) -> list[Value]:
     return [Numbers(row, nulls) for row in result]
 
 
+def _project_cells(name: str, project: op.Project, value: Value) -> list[Value]:
+    cells = as_series(value)
+    result = arithmetic.project(project, as_matrix(name, cells, len(project.center)).T)
+    _, gaps, elements = as_numbers(cells)
+    assert elements is not None
+    nulls = elements.lengths == 0
+    if gaps is not None:
+        nulls[~nulls] = gaps.reshape(-1, len(project.center)).any(axis=1)
+    return [Numbers(row, nulls if nulls.any() else None) for row in result]
+
+
+def _projector(node: op.Node, project: op.Project) -> Kernel:
+    if is_sequence(node.inputs[0].dtype):
+        return partial(_project_cells, node.inputs[0].name, project)
+    return partial(_project, project)
+
+
+def _unproject(back: op.Unproject, *values: Value) -> Value:
+    columns = list(map(as_numbers, values))
+    matrix = products(np.array([x.floats for x in columns]), back.axes.T) + back.center
+    shape, nulls = shape_of(back.dtype) or back.center.shape, any_null(columns)
+    absent = [nulls, *[None] * len(shape)]
+    cells = nested(from_numpy(matrix.ravel()), (len(matrix), *shape), absent)
+    return pl.Series(cells).cast(back.dtype)
+
+
+def _as_array(name: str, shape: tuple[int, ...], value: Value) -> Value:
+    matrix = as_matrix(name, as_series(value), prod(shape)).astype(np.float64, copy=False)
+    return pl.Series(from_numpy(matrix.reshape(-1, *shape)))
+
+
 def _normalize(norm: str, *values: Value) -> list[Value]:
     columns: Sequence[Numbers] = list(map(as_numbers, values))
     first = columns[0]
@@ -292,6 +327,7 @@ def _normalize(norm: str, *values: Value) -> list[Value]:
 _RULES: dict[type, Rule] = {
     **dict.fromkeys(DEFINITIONS, _arithmetic),
     op.Affine: _affine,
+    op.AsArray: lambda node, x: partial(_as_array, node.inputs[0].name, x.shape),
     op.Bucket: lambda _, bucket: partial(_bucket, bucket.edges),
     op.Clamp: _clamp,
     op.Copy: lambda *_: _copy,
@@ -307,11 +343,12 @@ _RULES: dict[type, Rule] = {
     op.Map: lambda _, table: tables.Mapper(table),
     op.Nearest: lambda *_: partial(_elementwise, np.rint),
     op.Nullify: lambda node, nullify: Nullifier(node.inputs[0].name, nullify),
-    op.Project: lambda _, project: partial(_project, project),
+    op.Project: _projector,
     op.Round: lambda _, to: partial(_round, np.dtype("f4" if to.dtype == pl.Float32 else "f8")),
     op.RowExpression: lambda _, operation: partial(expression, operation),
     op.RowNorm: lambda _, operation: partial(_normalize, operation.norm),
     op.Undo: _undo,
+    op.Unproject: lambda _, back: partial(_unproject, back),
 }
 
 # These go by the operation that an `Undo` holds.

@@ -12,7 +12,7 @@ from streamscale import graph as op
 from streamscale.backends import check_exportable, refusal
 from streamscale.backends.onnx.lowering import lower
 from streamscale.backends.onnx.tensors import DOUBLE, INT64, STRING, Builder, Tensor
-from streamscale.base.columns import element_type, unnamed
+from streamscale.base.columns import element_type, is_sequence, unnamed
 from streamscale.errors import needing_extra
 from streamscale.graph.graph import compacted
 from streamscale.graph.signatures import group_keys
@@ -48,7 +48,7 @@ def to_onnx(
         values |= zip(node.outputs, lower(node, [values[x] for x in node.reads]), strict=True)
         if _gives_whole_codes(node, whole):
             whole.add(node.outputs[0])
-        if width := widths.get(node.inputs[0].name):
+        if is_sequence(node.outputs[0].dtype) and (width := widths.get(node.inputs[0].name)):
             widths[node.outputs[0].name] = width
     if matrix is None:
         for column in graph.outputs:

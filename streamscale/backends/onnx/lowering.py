@@ -118,8 +118,10 @@ def _map(_: op.Node, table: op.Map, *inputs: Tensor) -> list[Tensor]:
     return [group_of(table.keys, inputs).pick(np.append(table.values, np.float64(table.default)))]
 
 
-def _project(_: op.Node, project: op.Project, *inputs: Tensor) -> list[Tensor]:
-    centred = _matrix(inputs) - project.center
+def _project(node: op.Node, project: op.Project, *inputs: Tensor) -> list[Tensor]:
+    is_cell = is_sequence(node.inputs[0].dtype)
+    matrix = inputs[0].cast(DOUBLE).apply("Flatten") if is_cell else _matrix(inputs)
+    centred = matrix - project.center
     return _columns(centred.apply("MatMul", project.axes.T), len(project.axes))
 
 
@@ -185,6 +187,7 @@ _PRIMITIVES: Primitives = {
 _RULES: dict[type, Callable[..., list[Tensor]]] = {
     **dict.fromkeys(DEFINITIONS, _arithmetic),
     op.Affine: _affine,
+    op.AsArray: lambda _, operation, x: [x.cast(DOUBLE)],
     op.Bucket: _bucket,
     op.Clamp: _clamp,
     op.Copy: lambda _, copy, x: [x],

@@ -33,6 +33,7 @@ from streamscale.backends.row.values import (
     to_float,
     to_float32,
     to_floats,
+    to_vector,
     with_roundings,
 )
 from streamscale.base.category_text import spell
@@ -104,6 +105,18 @@ def _project(project: op.Project, row: Sequence[float | None]) -> list[float | N
     # Unlike `sum`, a running total adds from first to last.
     totals = (project.axes * (np.array(row) - project.center)).cumsum(axis=1)
     return list(totals[:, -1].tolist())
+
+
+def _projector(node: op.Node, project: op.Project) -> Function:
+    if not is_sequence((column := node.inputs[0]).dtype):
+        return _on_floats(node.inputs, _together(node, partial(_project, project)))
+    function = _together(node, partial(_project, project))
+    return lambda cell: function(*to_vector(column.name, cell, len(project.center)))
+
+
+def _as_array(node: op.Node, operation: op.AsArray) -> Function:
+    name, size = node.inputs[0].name, math.prod(shape := operation.shape)
+    return lambda cell: np.array(to_vector(name, cell, size), float).reshape(shape).tolist()
 
 
 def _normalize(norm: str, row: Sequence[float | None] | None) -> list[float | None] | None:
@@ -341,11 +354,12 @@ _PRIMITIVES: dict[str, Function | str] = {
     "pick": "{1}[{0}]",
 }
 
-_ON_FLOATS = (*DEFINITIONS, op.Bucket, op.Project, op.Round, op.RowNorm)
+_ON_FLOATS = (*DEFINITIONS, op.Bucket, op.Round, op.RowNorm)
 
 _RULES: dict[type, Callable[[op.Node, Any], Function]] = {
     **dict.fromkeys(DEFINITIONS, _arithmetic),
     op.Affine: _affine,
+    op.AsArray: _as_array,
     op.Bucket: _bucket,
     op.Clamp: _clamp,
     op.Copy: lambda *_: lambda value: value,
@@ -359,7 +373,7 @@ _RULES: dict[type, Callable[[op.Node, Any], Function]] = {
     op.Lookup: _lookup,
     op.Map: lambda node, x: _finder(node.inputs, x.keys, x.values.tolist(), x.default),
     op.Nullify: _nullify,
-    op.Project: lambda node, project: _together(node, partial(_project, project)),
+    op.Project: _projector,
     op.Round: _round,
     op.RowExpression: lambda _, operation: expression(operation),
     op.RowNorm: _row_norm,

@@ -24,6 +24,7 @@ from streamscale.base.dates import (
     parts_of,
     trimmed_one,
 )
+from streamscale.base.vectors import wrong_length
 from streamscale.errors import DataError, shown
 from streamscale.graph.dates import DateParts
 
@@ -78,6 +79,15 @@ def to_float(column: str, value: Any) -> float | None:
 
 def to_floats(column: str, row: Any) -> list[float | None] | None:
     return to_each(column, partial(to_float, column), row, "numbers")
+
+
+def to_vector(column: str, cell: Any, length: int) -> list[float | None]:
+    """Return the elements of a cell of any shape, end to end. An absent one has only gaps."""
+    is_cell = isinstance(cell, Iterable) and not isinstance(cell, str | bytes | dict)
+    found = to_floats(column, np.array(cell, object).ravel() if is_cell else cell)
+    if found and len(found) != length:
+        raise wrong_length(column, len(found), length)
+    return found or [None] * length
 
 
 def to_each(column: str, function: Function, row: Any, wanted: str = "values") -> list[Any] | None:
