@@ -14,7 +14,7 @@ from streamscale.errors import (
     WriteError,
 )
 from streamscale.io.csv import csv
-from streamscale.io.reading import scan
+from streamscale.io.reading import arrays, scan
 from streamscale.io.tables.handles import delta, iceberg
 from streamscale.recipe import read_recipe
 from streamscale.saved.cache.entries import prune_cache
@@ -84,6 +84,7 @@ __all__ = [
     "UsageError",
     "WriteError",
     "__version__",
+    "arrays",
     "csv",
     "delta",
     "fit",

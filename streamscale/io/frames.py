@@ -13,6 +13,7 @@ import pyarrow as pa
 
 from streamscale.base.arrow import empty_table, from_pandas, map_types, polars_schema
 from streamscale.base.dates import SEVERAL, hidden_in_pandas, hidden_in_types
+from streamscale.base.shapes import shape_of
 from streamscale.errors import DataError, UsageError, first_line, listing
 from streamscale.io.schemas import conform, levels_in, unify, without_coded_views
 from streamscale.io.source import (
@@ -29,6 +30,12 @@ from streamscale.io.source import (
 from streamscale.io.stream import Stream, bytes_a_row, reading_errors
 from streamscale.runtime.tuning import TUNING
 
+_ARRAYS = [
+    ("dask.array", "Array"),
+    *(("xarray", name) for name in ("DataArray", "Dataset")),
+    *(("zarr", name) for name in ("Array", "Group")),
+    *(("h5py", name) for name in ("Dataset", "Group")),
+]
 _MEASURED_ROWS = 1024
 _TEXT_COPIES = 4  # A job copies text about so often as it converts and counts it.
 
@@ -36,6 +43,14 @@ _TEXT_COPIES = 4  # A job copies text about so often as it converts and counts i
 def open_held(data: Any, hints: Hints) -> Stream:
     """Open any data that is neither files nor a dask frame."""
     return _open(data, hints).expecting(hints)
+
+
+def is_array(data: object) -> bool:
+    """Return whether `io.arrays` reads the data. A matrix in memory becomes a frame instead."""
+    if isinstance(data, np.ndarray):
+        is_mapped = any(isinstance(x, np.memmap) for x in (data, data.base))
+        return data.ndim > 2 or is_mapped or not data.dtype.isnative or data.dtype == np.float16
+    return any(is_instance(data, *kind) for kind in _ARRAYS)
 
 
 def hidden_zone_in(data: Any, column: str) -> str | None:
@@ -128,6 +143,8 @@ class DaskPiece:
 def _open(data: Any, hints: Hints) -> Stream:
     if isinstance(data, pl.Series) or is_instance(data, "pandas", "Series"):
         data = data.to_frame()
+    if is_array(data):
+        return _of_arrays(data)
     if isinstance(data, np.ndarray):
         data = from_numpy(data)
     if isinstance(data, pl.DataFrame | pl.LazyFrame):
@@ -150,6 +167,20 @@ def _open(data: Any, hints: Hints) -> Stream:
         f"{type(data).__name__} is not a source. Pass a path, a frame, an Arrow stream or an "
         "iterable of batches."
     )
+
+
+def _of_arrays(data: Any) -> Stream:
+    from streamscale.io.arrays.held import HeldArrays
+    from streamscale.io.arrays.layout import Choice
+
+    source = HeldArrays(data, Choice())
+
+    def read(columns: Sequence[str]) -> Iterator[Batch]:
+        rows = max(TUNING.piece_cells // source.row_cells(columns), 1)
+        return (x for piece in source.pieces(columns, rows) for x in piece.tables(columns, rows))
+
+    stream = Stream(source.schema, read, lambda: source.arrow_schema, source.rows)
+    return replace(stream, coordinates=source.coordinates, dimensions_of=source.dimensions)
 
 
 def _of_polars(frame: pl.DataFrame | pl.LazyFrame) -> Stream:
@@ -284,6 +315,8 @@ def _of_iterable(items: Iterable[Any], hints: Hints) -> Stream:
         shown = [batch.expecting(types) for batch in chain(shown, rest if is_held else ())]
     if not shown:
         raise DataError("The source has no rows: it gave no batches.")
+    for number, batch in enumerate(shown, 1):
+        _check_alike(shown[0], batch, batch.schema, f"batch {number}")
     schema = unify((f"batch {number}", one.arrow_schema) for number, one in enumerate(shown, 1))
 
     def batches(columns: Sequence[str]) -> Iterator[pa.Table]:
@@ -296,6 +329,7 @@ def _of_iterable(items: Iterable[Any], hints: Hints) -> Stream:
                     "columns."
                 )
             own = [name for name in columns if name in batch.schema] or names[:1]
+            _check_alike(shown[0], batch, own, origin)
             for table in map(as_arrow, batch.read(own)):
                 wanted = unify([("an earlier batch", wanted), (origin, table.schema)])
                 yield conform(table, wanted, origin)
@@ -317,7 +351,30 @@ def _of_iterable(items: Iterable[Any], hints: Hints) -> Stream:
 
     one_shot = not is_held or any(batch.one_shot for batch in shown)
     stream = replace(_of_arrow(schema, batches), one_shot=one_shot, declarations=declarations)
+    stream = replace(stream, coordinates=shown[0].coordinates, dimensions_of=shown[0].dimensions)
     return replace(stream, sample=sample, zone_of=hidden_zone)
+
+
+def _check_alike(first: Stream, batch: Stream, columns: Iterable[str], origin: str) -> None:
+    """Refuse a batch of arrays whose positions mean something else than the first batch's."""
+    for name in columns:
+        one, other = (shape_of(x.schema.get(name, pl.Null())) for x in (first, batch))
+        if not (one and other):
+            continue
+        if one != other:
+            raise DataError(
+                f"The cells of {name!r} have the shape {one} in batch 1 but {other} in {origin}. "
+                "Give every batch the same shape after its rows."
+            )
+        ours, theirs = (
+            found and (found.names, [x if x is None else x.to_list() for x in found.coordinates])
+            for found in (first.dimensions(name), batch.dimensions(name))
+        )
+        if ours and theirs and ours != theirs:
+            raise DataError(
+                f"The dimensions or coordinates of {name!r} differ between batch 1 and {origin}. "
+                "Make them alike."
+            )
 
 
 def _first_batches(batches: Iterator[Stream]) -> tuple[list[Stream], dict[str, pl.DataType]]:
@@ -337,7 +394,7 @@ def _first_batches(batches: Iterator[Stream]) -> tuple[list[Stream], dict[str, p
 
 def _of_batch(item: object, hints: Hints) -> Stream:
     is_frame = hasattr(item, "__arrow_c_stream__") or isinstance(item, pl.LazyFrame)
-    if not (is_frame or getattr(item, "ndim", 0) == 2):
+    if not (is_frame or getattr(item, "ndim", 0) >= 2 or is_array(item)):
         raise UsageError(
             f"A source's batches must be frames or Arrow batches, not {type(item).__name__}."
         )

@@ -16,8 +16,9 @@ from streamscale.errors import DataError, UsageError, warn
 from streamscale.io.csv import CsvSource
 from streamscale.io.delta.read import DeltaSnapshot
 from streamscale.io.filter import Where
-from streamscale.io.frames import DaskFrame, open_held
+from streamscale.io.frames import DaskFrame, is_array, open_held
 from streamscale.io.lake.lake import Lake
+from streamscale.io.lake.listing import ARRAY_FORMATS
 from streamscale.io.lake.snapshot import FolderSnapshot, Snapshot
 from streamscale.io.source import Hints, Source, Workers, is_instance, with_hint
 from streamscale.io.tables.handles import DeltaHandle, IcebergHandle
@@ -97,7 +98,7 @@ class Access:
         if scheduler is not None and not is_portable(data):
             warn(
                 "Only this process can read the source, so the work runs here. To use the "
-                "cluster, pass paths or a dask DataFrame."
+                "cluster, pass paths or a dask DataFrame or array."
             )
             scheduler = None
         if scheduler is not None and where is not None:
@@ -106,13 +107,45 @@ class Access:
         memory = None if self.memory is None else parsed(self.memory)
         with open_executor(scheduler, self.threads, memory) as pool:
             source = open_source(
-                data, where=where, hints=hints, storage_options=options, workers=pool
+                data, where=where, hints=hints, storage_options=options, workers=pool, weight=weight
             )
             yield Reading(source, where, pool, self.progress, weight)
 
 
+@dataclass(frozen=True, eq=False)
+class ArraySource:
+    """Arrays, with the axis of their rows. `arrays` makes one."""
+
+    source: Any
+    rows: str | int | None = None
+    group: str | None = None
+
+
+def arrays(source: Any, *, rows: str | int | None = None, group: str | None = None) -> ArraySource:
+    """Return a source of arrays whose rows lie along another axis than the first.
+
+    That axis becomes axis 0, and the others keep their order.
+
+    Args:
+        source: An array, an xarray object, or the paths of `.npy`, Zarr, NetCDF or HDF5 files.
+        rows: A dimension's name, or the number of an axis of the largest array.
+        group: The one group to read, in a Zarr store or an HDF5 or NetCDF file.
+
+    >>> import numpy as np, streamscale as ss
+    >>> ss.scan(ss.arrays(np.zeros((3, 100, 8)), rows=1)).collect().schema
+    Schema([('x', Array(Float64, shape=(3, 8)))])
+    """
+    if isinstance(rows, bool) or not isinstance(rows, str | int | None):
+        raise UsageError(f"rows must be a dimension's name or an axis' number, not {rows!r}.")
+    if not isinstance(group, str | None):
+        raise UsageError(f"group must be the name of a group, not {group!r}.")
+    return ArraySource(source, rows, group)
+
+
 def is_files(data: object) -> bool:
     """Return whether the data is a path, a list of paths, `csv(...)` or a table."""
+    if isinstance(data, ArraySource):
+        return is_files(data.source)
     if isinstance(data, list | tuple):
         return bool(data) and all(isinstance(item, str | os.PathLike) for item in data)
     return isinstance(data, str | os.PathLike | CsvSource) or _is_table(data)
@@ -120,7 +153,9 @@ def is_files(data: object) -> bool:
 
 def is_portable(data: object) -> bool:
     """Return whether other processes could read the data for themselves."""
-    return is_files(data) or is_instance(data, "dask.dataframe", "DataFrame")
+    data = data.source if isinstance(data, ArraySource) else data
+    is_lazy = is_array(data) and getattr(data, "__dask_graph__", lambda: None)() is not None
+    return is_files(data) or is_lazy or is_instance(data, "dask.dataframe", "DataFrame")
 
 
 def open_source(
@@ -130,10 +165,18 @@ def open_source(
     hints: Hints,
     storage_options: StorageOptions,
     workers: Workers,
+    weight: str | None = None,
 ) -> Source:
     """Open the data. Here `where` only rules out files; whoever reads a piece filters its rows."""
     if is_instance(data, "dask.dataframe", "DataFrame"):
         return DaskFrame(data)
+    is_chosen = isinstance(data, ArraySource)
+    data, rows, group = (data.source, data.rows, data.group) if is_chosen else (data, None, None)
+    if is_array(data) or (is_chosen and not is_files(data)):
+        from streamscale.io.arrays.held import HeldArrays
+        from streamscale.io.arrays.layout import Choice
+
+        return HeldArrays(data, Choice(rows, group, weight))
     if isinstance(data, list | tuple) and any(map(_is_table, data)):
         raise UsageError("A table is a whole source. Pass it alone, or fit each and then merge.")
     if not is_files(data):
@@ -152,6 +195,16 @@ def open_source(
         snapshot = DeltaSnapshot.of(folder, storage_options)
     else:
         snapshot = FolderSnapshot(places, hints, options)
+        if snapshot.holds_arrays:
+            from streamscale.io.arrays.lake import ArrayLake, Arrays
+            from streamscale.io.arrays.layout import Choice
+
+            snapshot.formats = dict.fromkeys(ARRAY_FORMATS, Arrays(Choice(rows, group, weight)))
+            return ArrayLake.open(
+                snapshot, places, where=where, hints=hints, csv=None, workers=workers
+            )
+    if is_chosen:
+        raise UsageError(f"ss.arrays takes arrays, but {places[0]} holds a table.")
     return Lake.open(snapshot, places, where=where, hints=hints, csv=options, workers=workers)
 
 

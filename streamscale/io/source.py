@@ -148,6 +148,7 @@ class Source(ABC):
     one_shot = False  # Whether it can be read only once.
     is_graph = False  # Whether the pieces hold dask tasks, which a cluster must be given together.
     csv = CsvFacts()
+    coordinates: frozenset[str] = frozenset()  # Columns that label the rows of arrays.
 
     places: Sequence[Location] = ()  # The paths, folders and globs that the user gave.
     root: Location | None = None  # Folder names below it are partition keys.

@@ -8,6 +8,7 @@ import polars as pl
 import pyarrow as pa
 
 from streamscale.base.columns import are_comparable, is_blank, is_plain
+from streamscale.base.shapes import Dimensions
 from streamscale.errors import SourceError, StreamscaleError, first_line
 from streamscale.io.parquet.chunks import LONG_BYTES
 from streamscale.io.schemas import conform, levels_in
@@ -46,6 +47,8 @@ class Stream(Source):
     declarations: Callable[[str], Iterable[pa.Table]] = lambda _: ()
     sample: Callable[[Sequence[str]], Iterable[Batch]] = lambda _: ()
     zone_of: Callable[[str], str | None] = lambda _: None
+    dimensions_of: Callable[[str], Dimensions | None] = lambda _: None
+    coordinates: frozenset[str] = frozenset()
     _text_bytes: dict[str, int] = field(default_factory=dict, init=False)
 
     @property
@@ -67,6 +70,9 @@ class Stream(Source):
 
     def hidden_zone(self, column: str) -> str | None:
         return self.zone_of(column) if isinstance(self.schema.get(column), pl.Datetime) else None
+
+    def dimensions(self, column: str) -> Dimensions | None:
+        return self.dimensions_of(column)
 
     def hidden_cells(self, columns: Collection[str]) -> int:
         texts = text_columns(self.schema, columns)

@@ -185,7 +185,7 @@ class _Selector:
         self.source, self.steps, self.excluded = source, steps, excluded
         self.schema, self.outline = schema, Outline(schema)
         indexes = (name for name in schema if name.startswith("__index_level_"))
-        self.fixed = {*source.partition_keys, *indexes}
+        self.fixed = {*source.partition_keys, *source.coordinates, *indexes}
         self.keys = self.fixed.union(*(step.keys for step in steps))
         self.named: set[str] = set()
         self.takers: dict[str, list[tuple[int, Step]]] = {}

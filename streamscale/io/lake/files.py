@@ -57,7 +57,11 @@ class Identity(NamedTuple):
             status = os.stat(file.path)
             revision = _revision(status.st_mtime_ns, status.st_ctime_ns, status.st_ino)
             return cls(status.st_size, revision, status.st_ino)
-        info = file.remote.info(file.path)
+        return cls.described(file.remote.info(file.path))
+
+    @classmethod
+    def described(cls, info: Mapping[str, Any]) -> Self:
+        """Return the identity in fsspec's description of a file."""
         if tag := next(filter(None, map(info.get, _TAGS)), None):
             return cls(info["size"], _TAGGED + tag.strip('"'))
         time = time_in(info)
@@ -246,7 +250,7 @@ class Span:
         own = [column for column in schema if column.name in stored]
         wanted = pa.schema(own or [file.footer.schema.field(0)])
         with _unchanged(file), place.reporting(SourceError, "read", REMEDY):
-            for table in file.format.read(file.entry, file.footer, self.groups, wanted, rows):
+            for table in self.stored_tables(wanted, rows):
                 seen += len(table)
                 values = table if own else table.select([])
                 yield self._with_keys(conform(values, schema, place), stored)
@@ -256,6 +260,9 @@ class Span:
                 f"{place} gave {seen:,} rows in place of {self.rows:,}: it is damaged, or changed "
                 "while it was read."
             )
+
+    def stored_tables(self, wanted: pa.Schema, rows: int) -> Iterator[pa.Table]:
+        return self.file.format.read(self.file.entry, self.file.footer, self.groups, wanted, rows)
 
     def _with_keys(self, table: pa.Table, stored: set[str]) -> pa.Table:
         place = self.file.entry.location

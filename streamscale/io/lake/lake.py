@@ -111,7 +111,7 @@ class Lake(Source):
             File(n, entry, identity, footer, formats[entry.format], {})
             for n, (entry, identity, footer) in described
         ]
-        files = _mark_blanks(files, hints)
+        files = _mark_blanks(cls.checked(files), hints)
 
         schemas = [] if snapshot.schema is None else [(root, snapshot.schema)]
         schemas += [(first.entry.location, first.schema) for first, *_ in by_schema(files)]
@@ -134,6 +134,11 @@ class Lake(Source):
             keys_in_folders_alone=frozenset(keys.columns) - set(stored.names),
             csv=facts,
         )
+
+    @classmethod
+    def checked(cls, files: list[File]) -> list[File]:
+        """Return the inspected files. A kind of lake may refuse some, or put its own in place."""
+        return files
 
     @property
     def arrow_schema(self) -> pa.Schema:
@@ -238,14 +243,14 @@ class LakePiece:
         # A batch that spans two row groups keeps both alive, and must be copied.
         file, groups = self.spans[0].file, self.spans[0].groups
         group = max(file.footer.groups[groups.start : groups.stop], default=0)
-        schema, size = self._schema_of(columns), dividing(group, rows) or even_size(self.rows, rows)
+        schema, size = self.schema_of(columns), dividing(group, rows) or even_size(self.rows, rows)
         return recut(chain.from_iterable(span.tables(schema, size) for span in self.spans), size)
 
     def frames(self, columns: Sequence[str], rows: int) -> Iterator[pl.DataFrame]:
         size = even_size(self.rows, rows)
-        return recut(self._decoded(self._schema_of(columns), size), size)
+        return recut(self._decoded(self.schema_of(columns), size), size)
 
-    def _schema_of(self, columns: Sequence[str]) -> pa.Schema:
+    def schema_of(self, columns: Sequence[str]) -> pa.Schema:
         return pa.schema([self.schema.field(name) for name in columns])
 
     def _decoded(self, schema: pa.Schema, rows: int) -> Iterator[pl.DataFrame]:

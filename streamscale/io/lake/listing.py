@@ -6,13 +6,14 @@ import posixpath
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
+from itertools import accumulate
 from pathlib import PurePosixPath
 from typing import NamedTuple
 from urllib.parse import unquote
 
 from streamscale.base.storage import Location
 from streamscale.errors import SourceError, UsageError, suggest
-from streamscale.io.lake.files import Entry
+from streamscale.io.lake.files import Entry, Identity
 from streamscale.io.lake.hive import key_of
 
 _COMPRESSED = r"(\.(gz|bz2|xz|zst|zip))?$"
@@ -22,6 +23,12 @@ _BY_NAME = {
     "csv": re.compile(rf"(?i)\.(csv|tsv|tab|psv){_COMPRESSED}"),
 }
 _BY_MAGIC = {b"PAR1": "parquet", b"PARE": "parquet", b"ARRO": "ipc", b"\xff\xff\xff\xff": "ipc"}
+ARRAY_FORMATS = ("npy", "zarr", "hdf5", "netcdf3")
+ZARR_METADATA = ("zarr.json", ".zarray", ".zgroup")
+_ARRAY_NAME = re.compile(r"(?i)\.(npy|npz|zarr|h5|hdf5?|he5|nc[34]?|cdf|netcdf)$")
+_ARRAY_MAGIC = {b"\x93NUM": "npy", b"\x89HDF": "hdf5"} | {
+    b"CDF" + bytes([version]): "netcdf3" for version in (1, 2, 5)
+}
 _TEXT = re.compile(rf"(?i)(\.(txt|dat|data)|^[^.]*){_COMPRESSED}")
 _MOST_SUSPECTS = 100
 _UNFINISHED = re.compile(r"(?i)\.(tmp|temp|bak|crc|part|inprogress|_copying_)$|~$")
@@ -49,6 +56,8 @@ def find(places: Sequence[Location], *, as_csv: bool = False) -> tuple[Location,
         roots.append(root.path)
         for location, size, kind in files:  # A file that is named twice is read once.
             found.setdefault(location.path, (location, size, kind))
+    if len({kind in ARRAY_FORMATS for _, _, kind in found.values()}) > 1:
+        raise UsageError("The paths of one source must all hold tables, or all hold arrays.")
     root = places[0].at(posixpath.commonpath(roots) if len(set(roots)) > 1 else roots[0])
     start = len(root.path.rstrip("/")) + 1 if root.path else 0
     return root, [
@@ -73,12 +82,22 @@ def format_by_name(name: str) -> str | None:
 
 def holds_data(file: Location) -> bool:
     """Return whether a file's name or first bytes show a format that can be read."""
-    return bool(format_by_name(file.name) or _format_by_content(file))
+    return bool(format_by_name(file.name) or {**_BY_MAGIC, **_ARRAY_MAGIC}.get(file.head(4)))
+
+
+def identities_in(folder: Location) -> dict[str, Identity]:
+    """Return the identity of each file below a folder, by its name there and in order."""
+    if folder.remote is None:
+        found = {path: Identity.of(folder.at(path)) for path in _walk_local(folder, folder)}
+    else:
+        listed = folder.fs.find(folder.path, detail=True)
+        found = {path: Identity.described(info) for path, info in listed.items()}
+    return {path[len(folder.path) + 1 :]: found[path] for path in sorted(found)}
 
 
 def stem(name: str) -> str:
     """Return a data file's path without the ending that gives its format."""
-    for pattern in (*_BY_NAME.values(), re.compile(rf"(?i)\.txt{_COMPRESSED}")):
+    for pattern in (*_BY_NAME.values(), _ARRAY_NAME, re.compile(rf"(?i)\.txt{_COMPRESSED}")):
         if match := pattern.search(name):
             return name[: match.start()]
     return name
@@ -100,21 +119,55 @@ def _expand(place: Location, as_csv: bool) -> tuple[Location, list[tuple[Locatio
     sizes = dict(_glob(root, place) if is_glob else _walk(place))
     relative = {path: path[len(root.path.rstrip("/")) + 1 :] for path in sorted(sizes)}
     names = list(relative.values())
+    stores = _zarr_stores(sizes)
+    if place.path in stores:
+        return place.parent, [(place, sum(sizes.values()), "zarr")]
+    if stores:  # A chunk's first bytes may be anything.
+        inside = tuple(f"{store}/" for store in stores)
+        relative = {path: name for path, name in relative.items() if not path.startswith(inside)}
     suspects = _may_hold_logs(root, names, is_glob=is_glob)
     _refuse_tables(root, names, suspects)
     for log in _spark_logs(root, names, suspects):
         relative = {path: relative[path] for path in _committed(log, relative)}
-    visible = (place.at(path) for path, name in relative.items() if not _is_hidden(name))
+    visible = [place.at(path) for path, name in relative.items() if not _is_hidden(name)]
     kinds = ((file, _format_of_found(file, as_csv, is_glob=is_glob)) for file in visible)
     files = [(file, sizes[file.path], kind) for file, kind in kinds if kind]
+    if not (files or as_csv):  # Beside tables, arrays are not data.
+        named = (file for file in visible if _ARRAY_NAME.search(file.name))
+        files = [(file, sizes[file.path], _array_format(file)) for file in named]
+        shown = (x for x in stores if not _is_hidden(f"{x[len(root.path) + 1 :]}/"))
+        files += [(place.at(store), stores[store], "zarr") for store in shown]
+        root = root.parent if root.path in stores else root
     if not files:
-        raise SourceError(f"There are no Parquet, Arrow or CSV files in {place}.")
+        raise SourceError(f"There are no Parquet, Arrow or CSV files in {place}, and no arrays.")
     if len({kind == "csv" for _, _, kind in files}) > 1:
         raise SourceError(
             f"{place} holds CSV files beside Parquet or Arrow files, which may be the same rows. "
             f"Pick some with a glob, such as '{root}/**/*.parquet'."
         )
     return root, files
+
+
+def _zarr_stores(sizes: dict[str, int]) -> dict[str, int]:
+    """Return the size of each outermost folder that holds Zarr's metadata."""
+    ends = tuple(f"/{name}" for name in ZARR_METADATA)
+    marked = {posixpath.dirname(path) for path in sizes if path.endswith(ends)}
+    stores: dict[str, int] = {}
+    for path in sorted(sizes) if marked else ():
+        above = accumulate(path.split("/"), "{}/{}".format)
+        if store := next(filter(marked.__contains__, above), None):
+            stores[store] = stores.get(store, 0) + sizes[path]
+    return stores
+
+
+def _array_format(file: Location) -> str:
+    if file.name.lower().endswith(".npz"):
+        raise SourceError(
+            f"{file} is a zip archive of arrays, which is not read. Unzip it, and pass a .npy file."
+        )
+    # An HDF5 file may start with a block of the user's own.
+    by_name = "npy" if file.name.lower().endswith(".npy") else "hdf5"
+    return _ARRAY_MAGIC.get(file.head(4), by_name)
 
 
 def _glob(root: Location, pattern: Location) -> Iterator[tuple[str, int]]:
@@ -223,6 +276,8 @@ def _format_of_found(file: Location, as_csv: bool, *, is_glob: bool) -> str | No
 
 def _format_of_named(file: Location) -> str:
     kind = _format_by_content(file) or format_by_name(file.name)
+    if kind is None and (_ARRAY_NAME.search(file.name) or file.head(4) in _ARRAY_MAGIC):
+        return _array_format(file)
     if kind is None and not _TEXT.search(file.name):
         raise SourceError(
             f"{file} is not a Parquet, Arrow or CSV file. If it is CSV, pass it through ss.csv, "

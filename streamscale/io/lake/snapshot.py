@@ -15,7 +15,7 @@ from streamscale.io.filter import Where
 from streamscale.io.ipc import Ipc
 from streamscale.io.lake import hive
 from streamscale.io.lake.files import Entry, FileFormat
-from streamscale.io.lake.listing import find
+from streamscale.io.lake.listing import ARRAY_FORMATS, find
 from streamscale.io.parquet.read import Parquet
 from streamscale.io.source import Hints, TableVersion
 from streamscale.io.tables.ranges import Ranges, compared_with_numbers, within_ranges
@@ -64,6 +64,7 @@ class FolderSnapshot(Snapshot):
         self.formats = {"parquet": Parquet(), "ipc": Ipc(), "csv": Csv(csv or CsvOptions())}
         self._folders = [hive.parse(entry.name) for entry in self._entries]
         self._hints, self._keys = hints, hive.typed(self._folders, hints)
+        self.holds_arrays = self._entries[0].format in ARRAY_FORMATS
 
     def files(self, where: Where | None) -> list[Entry]:
         if where is not None:
