@@ -58,6 +58,16 @@ def beside(place: Location, ending: str) -> Location:
     return place.parent / f".{short}{ending}"
 
 
+def staging_for(place: Location) -> Location:
+    """Return the staging folder. It is beside the output if it can be, and else inside it."""
+    return beside(place, UNFINISHED) if has_siblings(place) else place / f".new{UNFINISHED}"
+
+
+def set_aside_for(place: Location) -> Location:
+    """Return where an old output waits while a new one takes its name."""
+    return beside(place, f".old{UNFINISHED}")
+
+
 def displaced(place: Location) -> WriteError:
     return WriteError(
         f"Another job has taken over {place}, or removed this one's working files, so this one "

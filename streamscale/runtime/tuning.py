@@ -27,6 +27,7 @@ class Tuning:
     # Writing.
     batch_cells: int = 4_000_000  # What a thread transforms at once, and so a row group.
     batch_rows: int = 1 << 18  # The longest row group, however narrow the table.
+    box_values: int = 1 << 21  # Of an array, scaled at once. It is a chunk, if the source has none.
     fewest_rows: int = 64  # Of a batch or a held part, however wide the table.
     held_cells: int = 8_000_000  # A part that waits in memory for a thread.
     many_columns: int = 1_000  # With more, a batch is as long as such a part: each column costs.

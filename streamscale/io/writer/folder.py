@@ -27,7 +27,7 @@ from streamscale.base.storage import (
     sync_folder,
 )
 from streamscale.errors import StreamscaleError, WriteError, listing
-from streamscale.io.claims import LOCK, beside, claiming, displaced, has_siblings
+from streamscale.io.claims import LOCK, claiming, displaced, set_aside_for, staging_for
 from streamscale.io.parquet.read import FOOTER_KEY, NARROW_KEYS
 from streamscale.io.parquet.write import Compression, Defer, creating, encode
 from streamscale.io.reading import Reading
@@ -87,7 +87,7 @@ class ParquetFolder:
             self.is_restart = self.mode == "resume" and not parts
             self.is_staged = (self.mode == "overwrite" or self.is_restart) and bool(self.found)
             job = uuid4().hex
-            folder = self._staging() / job if self.is_staged else self.place
+            folder = staging_for(self.place) / job if self.is_staged else self.place
             permit = folder / f".{job}{UNFINISHED}"
             stamp = {"format": 2, "job": tokens.current, "source": source_mark(self.source)}
             stamp |= _note_on_keys(self.source, schema)
@@ -126,9 +126,9 @@ class ParquetFolder:
             if self.is_staged:
                 self._replace_by(folder, [record.name for record in records])
                 remove_tree(folder)
-                prune(self._staging(), keep_top=False)
+                prune(staging_for(self.place), keep_top=False)
             if place.remote is None:
-                remove_tree(self._set_aside())  # From this overwrite, or from one that was killed.
+                remove_tree(set_aside_for(place))  # From this overwrite, or from a killed one.
 
     def abort(self, error: BaseException) -> None:
         folder = self.files.folder
@@ -138,7 +138,7 @@ class ParquetFolder:
                 remove_tree(folder)
             self.claim.confirm()  # The rest may be another job's by now.
             if self.is_staged:
-                prune(self._staging(), keep_top=False)
+                prune(staging_for(self.place), keep_top=False)
                 return
             _remove_working_files(folder)
             prune(folder, keep_top=not self.is_new)
@@ -179,14 +179,6 @@ class ParquetFolder:
             )
         return stamps
 
-    def _staging(self) -> Location:
-        """Return the staging folder. It is beside the output if it can be, and else inside it."""
-        place = self.place
-        return beside(place, UNFINISHED) if has_siblings(place) else place / f".new{UNFINISHED}"
-
-    def _set_aside(self) -> Location:
-        return beside(self.place, f".old{UNFINISHED}")
-
     def _evict_earlier_jobs(self) -> bool:
         """Stop the workers of jobs that died, and say whether there may have been any.
 
@@ -195,7 +187,7 @@ class ParquetFolder:
         """
         self.claim.confirm()
         with suppress(PermissionError):  # Only an overwrite needs rights outside the output.
-            remove_tree(self._staging())
+            remove_tree(staging_for(self.place))
         had_working_files = _remove_working_files(self.place)
         if had_working_files:
             _remove_working_files(self.place)
@@ -251,7 +243,7 @@ class ParquetFolder:
     def _replace_by(self, staged: Location, names: Sequence[str]) -> None:
         place = self.place
         if place.remote is None and not (place.holds(staged) or place.holds(place.at(os.getcwd()))):
-            swap_in(staged, place, self._set_aside())
+            swap_in(staged, place, set_aside_for(place))
             return
         # Without a rename of folders, the old parts go first: rows may be absent, never doubled.
         self._remove(self.found)

@@ -78,6 +78,12 @@ class Sink(Protocol):
         """Tidy up after a failure, and perhaps add a note on how to go on."""
 
 
+def names_arrays(dest: object) -> bool:
+    """Return whether a destination is a path that ends in `.npy` or `.zarr`."""
+    is_path = isinstance(dest, str | os.PathLike)
+    return is_path and os.fsdecode(dest).rstrip("/").lower().endswith((".npy", ".zarr"))  # type: ignore[arg-type]
+
+
 def check_destination(place: Location, mode: Mode, sources: Sequence[Location]) -> None:
     """Make the checks of a folder that need no data, so that they can come before a long fit."""
     check_mode(mode)
