@@ -1,18 +1,25 @@
 """A scikit-learn transformer that fits streamscale's steps."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from math import prod
+from types import MappingProxyType
 from typing import Any, Literal, Self
 
 import numpy as np
 import polars as pl
 import pyarrow as pa
 
-from streamscale.base import options
+from streamscale.base import options, shapes
+from streamscale.base.arrow import from_pandas, to_polars
+from streamscale.base.columns import element_type, unnamed
+from streamscale.base.shapes import shape_of
+from streamscale.base.vectors import as_matrix
 from streamscale.errors import needing_extra
 from streamscale.graph import Column
+from streamscale.graph.codes import is_for_matrix
 from streamscale.io.frames import from_numpy
-from streamscale.io.source import is_instance
+from streamscale.io.source import check_distinct, is_instance
 from streamscale.scaler import Scaler, fit
 from streamscale.stats.weights import Weights
 from streamscale.steps import Derive, Step
@@ -39,7 +46,8 @@ class Transformer(TransformerMixin, BaseEstimator):  # type: ignore[misc]
     """A scikit-learn transformer that fits steps. Columns that no step takes pass through.
 
     A step's target is `y`, or a column of `X`, which is then left out of the result. An array's
-    columns are named `x0`, `x1`, and so on. The fitted scaler is `scaler_`.
+    columns are named `x0`, `x1`, and so on. A column `v` of arrays, or of lists of one length, is
+    spread into `v_0`, `v_1`, and so on. The fitted scaler is `scaler_`.
 
     Args:
         steps, exact, dtype: As for `streamscale.fit`.
@@ -52,6 +60,7 @@ class Transformer(TransformerMixin, BaseEstimator):  # type: ignore[misc]
     """
 
     sparse_output = False  # For a pickle made before there was such an option.
+    _vectors: Mapping[str, pl.DataType] = MappingProxyType({})  # The outputs that are spread.
 
     def __init__(
         self,
@@ -73,6 +82,7 @@ class Transformer(TransformerMixin, BaseEstimator):  # type: ignore[misc]
         """Wrap a scaler that was fitted elsewhere. It survives `clone`, and is never refitted."""
         transformer = cls(frozen=scaler, sparse_output=sparse_output)
         transformer.scaler_, transformer._names = scaler, None
+        transformer._vectors = _vectors_of(scaler, pl.DataFrame())
         return transformer
 
     def fit(self, X: Any, y: object = None, sample_weight: Any = None) -> Self:
@@ -83,6 +93,7 @@ class Transformer(TransformerMixin, BaseEstimator):  # type: ignore[misc]
             data, self.steps, weight=weight, exact=self.exact, dtype=self.dtype, progress=False
         )
         self._names: list[str] | None = [str(name) for name in frame.columns]
+        self._vectors = _vectors_of(self.scaler_, frame)
         return self
 
     def partial_fit(self, X: Any, y: object = None, sample_weight: Any = None) -> Self:
@@ -127,6 +138,8 @@ class Transformer(TransformerMixin, BaseEstimator):  # type: ignore[misc]
         else:
             result = self._features.transform(frame, training=training)
             result = result[[name for name in result.columns if name not in targets]]
+        is_own = self._names is not None
+        result = _spread(result, self._vectors if is_own else _vectors_of(self.scaler_, frame))
         own_setting = getattr(self, "_sklearn_output_config", {}).get("transform")
         wanted = own_setting or get_config()["transform_output"]
         # Converting here, rather than through an array, keeps each column's own type.
@@ -141,14 +154,15 @@ class Transformer(TransformerMixin, BaseEstimator):  # type: ignore[misc]
         """Undo `transform`. A frame gives a frame, and an array gives an array."""
         check_is_fitted(self)
         if _is_named(X):
-            return self._features.inverse_transform(X)
+            return self._features.inverse_transform(_gathered(X, self._vectors))
         array = _as_array(X.toarray() if issparse(X) else X)
         names = list(self.get_feature_names_out())
         if array.shape[1] != len(names):
             raise ValueError(
                 f"X has {array.shape[1]} features, but the transformer gives {len(names)}."
             )
-        return np.array(self._features.inverse_transform(from_numpy(array, names)).to_numpy())
+        data = self._features.inverse_transform(_gathered(from_numpy(array, names), self._vectors))
+        return np.array(_spread(data, _vectors_in(data, data.columns)).to_numpy())
 
     def get_feature_names_out(self, input_features: Any = None) -> Any:
         check_is_fitted(self)
@@ -158,10 +172,11 @@ class Transformer(TransformerMixin, BaseEstimator):  # type: ignore[misc]
         given = _check_feature_names_in(self, input_features) if is_renamed else own
         # An array's columns may be given other names, which then prefix their outputs.
         names = [
-            new + x.name.removeprefix(old) if f"{x.name}_".startswith(f"{old}_") else x.name
+            new + name.removeprefix(old) if f"{name}_".startswith(f"{old}_") else name
             for old, new in zip(own, given, strict=True)
             if old not in state.targets
             for x in state.graph.places.get(old, [Column(old)])
+            for name in _names_of(x.name, self._vectors)
         ]
         return np.array(names, object)
 
@@ -191,6 +206,71 @@ class Transformer(TransformerMixin, BaseEstimator):  # type: ignore[misc]
                 (order for order in self.frozen._orders if len(order) == data.shape[1]), None
             )
         return from_numpy(np.asarray(data), names)
+
+
+def _vectors_of(scaler: Scaler, frame: Any) -> dict[str, pl.DataType]:
+    """Return the array type of each output that holds vectors. `frame` shows that of lists."""
+    graph = scaler._fit.graph
+    lists = [x.name for x in graph.outputs if isinstance(x.dtype, pl.List) and x.role == "value"]
+    found = _vectors_in(frame, [x for x in frame.columns if x in lists or x not in graph.places])
+    return found | {x.name: x.dtype for x in graph.outputs if _is_vector(x.dtype)}
+
+
+def _vectors_in(frame: Any, names: Sequence[str]) -> dict[str, pl.DataType]:
+    if not isinstance(frame, pl.DataFrame):  # In pandas, a list is an object.
+        cells = {x: frame[x].dropna()[:1].tolist() for x in names if frame[x].dtype.kind == "O"}
+        names = [x for x, cell in cells.items() if cell and isinstance(cell[0], list | np.ndarray)]
+        frame = to_polars(from_pandas(frame, names))
+    types = {name: frame.schema[name] for name in names}
+    for name in (name for name in names if isinstance(types[name], pl.List)):
+        if len(lengths := set(unnamed(frame[name]).list.len().unique()) - {0, None}) == 1:
+            types[name] = pl.Array(element_type(types[name]), *lengths)
+    return {name: dtype for name, dtype in types.items() if _is_vector(dtype)}
+
+
+def _is_vector(dtype: pl.DataType) -> bool:
+    return isinstance(dtype, pl.Array) and is_for_matrix(dtype)
+
+
+def _names_of(name: str, vectors: Mapping[str, pl.DataType]) -> list[str]:
+    if name not in vectors:
+        return [name]
+    return [f"{name}_{place}" for place in range(prod(shape_of(vectors[name])))]
+
+
+def _spread(frame: Any, vectors: Mapping[str, pl.DataType]) -> Any:
+    """Return the frame with a column for each element of its vectors. It is then one of Polars."""
+    if vectors.keys().isdisjoint(frame.columns):
+        return frame
+    columns: list[pl.Series] = []
+    for x in _in_polars(frame):
+        if x.name in vectors:
+            names = _names_of(x.name, vectors)
+            columns += from_numpy(as_matrix(x.name, x, len(names)), names).get_columns()
+        else:
+            columns.append(x)
+    check_distinct([column.name for column in columns], "the result")
+    return pl.DataFrame(columns)
+
+
+def _gathered(frame: Any, vectors: Mapping[str, pl.DataType]) -> Any:
+    """Return the frame with each vector in one column again, as the inverse of `_spread`."""
+    for name in (name for name in vectors if f"{name}_0" in frame.columns):
+        first, *others = names = _names_of(name, vectors)
+        cells = frame[names].to_numpy().reshape(len(frame), *shape_of(vectors[name]))
+        column = pl.Series(shapes.from_numpy(cells))
+        if isinstance(frame, pl.DataFrame):
+            frame = frame.drop(others).with_columns(column.alias(first)).rename({first: name})
+        else:
+            frame = frame.drop(columns=others).assign(**{first: column.to_list()})
+            frame = frame.rename(columns={first: name})
+    return frame
+
+
+def _in_polars(frame: Any) -> pl.DataFrame:
+    if isinstance(frame, pl.DataFrame):
+        return frame
+    return to_polars(from_pandas(frame, list(frame.columns)))
 
 
 def _with_weights(frame: Any, sample_weight: Any) -> Any:

@@ -16,11 +16,13 @@ from collections.abc import Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
 from itertools import chain, islice
+from math import prod
 from typing import Any, Self
 
 import pyarrow as pa
 
 from streamscale.base.options import flag, whole
+from streamscale.base.shapes import shape_of
 from streamscale.errors import UsageError, shown
 from streamscale.feed.formats import Format
 from streamscale.feed.matrix import Rows
@@ -97,7 +99,10 @@ class Feeder:
         stored = min(source.stored_cells(source.schema), TUNING.narrow_cells)
         self._cells = max(self._held_cells, stored)
         rows = min(TUNING.dealt_cells // self._cells, TUNING.dealt_rows)
-        self._reader = Reader(form.projection, max(rows, TUNING.fewest_rows))
+        # Many columns need some rows to repay the cost of each. A large array needs no others.
+        elements = sum(prod(shape_of(source.schema[name])) - 1 for name in self._reads)
+        self._fewest_rows = min(TUNING.fewest_rows, TUNING.dealt_cells // max(elements, 1)) or 1
+        self._reader = Reader(form.projection, max(rows, self._fewest_rows))
         self._shared_random = schedule.random and schedule.random.child(_SHARES)
 
     def items(self, threads: int | None, memory: int | None) -> Iterator[Any]:
@@ -122,14 +127,18 @@ class Feeder:
         thread_bytes += _TABLES_A_THREAD * source.unmeasured_bytes(self._reads) * rows
         room = max(limit.room - thread_bytes - batch_bytes, 0)
 
-        buffer_rows = self._schedule.buffer_rows or _default_buffer(self._held_cells)
+        buffer_rows = self._schedule.buffer_rows or self._default_buffer(self._held_cells)
         reserved = min(row_bytes * buffer_rows, room // 2) if self._schedule.random else 0
         threads = max(min(threads, (room - reserved) // thread_bytes), 1)
         return threads, min(buffer_rows, max(room - threads * thread_bytes, 0) // row_bytes)
 
+    def _default_buffer(self, cells: int) -> int:
+        return max(TUNING.shuffled_cells // cells, self._fewest_rows)
+
     def _items(self, threads: int, buffer_rows: int) -> Iterator[Any]:
         size, prefetcher = self._schedule.batch_size, Prefetcher(threads)
-        shuffle = Shuffle(prefetcher, 8 * self._held_cells * buffer_rows, self._reader.rows // 2)
+        pile_rows = max(self._reader.rows // 2, 1)
+        shuffle = Shuffle(prefetcher, 8 * self._held_cells * buffer_rows, pile_rows)
         with closing(shuffle), closing(prefetcher):
             for rows in _in_whole_batches(self._rows(prefetcher, shuffle), size):
                 if len(rows) >= size or not self._schedule.drop_last:
@@ -161,7 +170,7 @@ class Feeder:
             return map(PieceRows, self._source.pieces(self._reads, rows))
         if self._source.rows is not None and self._schedule.random is None:
             short = self._source.rows // (shard.among * TUNING.pieces_a_shard)
-            rows = min(rows, max(short, TUNING.fewest_rows))
+            rows = min(rows, max(short, self._fewest_rows))
         pieces = list(self._source.pieces(self._reads, rows))
         counts = list(prefetcher.run(map(self._reader.count, pieces)))
         return share_of_pieces(pieces, counts, shard, self._shared_random)
@@ -170,7 +179,7 @@ class Feeder:
         """Yield windows that each take their pieces from all over the source."""
         pieces = list(self._own_pieces(prefetcher))
         sizes = [piece.rows for piece in pieces]
-        guess = _default_buffer(self._cells)  # For a dask partition, whose length is not known.
+        guess = self._default_buffer(self._cells)  # For a dask partition of unknown length.
         count = count_of_windows([guess if size is None else size for size in sizes], self._cells)
         for places in random.stratified(len(sizes), count):
             jobs = [self._job(pieces[place]) for place in places]
@@ -193,9 +202,9 @@ class Feeder:
         if not self._source.one_shot:
             yield Window(self._jobs_of_stream(self._reader.rows), None)
             return
-        buffer_rows = self._schedule.buffer_rows or _default_buffer(self._cells)
+        buffer_rows = self._schedule.buffer_rows or self._default_buffer(self._cells)
         # The pieces are neighbours, so shorter ones would mix no better. They just fill a buffer.
-        rows = max(buffer_rows // -(-buffer_rows // self._reader.rows), TUNING.fewest_rows)
+        rows = max(buffer_rows // -(-buffer_rows // self._reader.rows), self._fewest_rows)
         shards = self._shard.among if self._shard else 1
         jobs, more = self._jobs_of_stream(rows), max(buffer_rows * shards // rows - 1, 0)
         for first in jobs:
@@ -213,10 +222,6 @@ def count_of_windows(sizes: list[int], cells: int) -> int:
     by_size = -(-sum(sizes) * cells // TUNING.window_cells)
     by_pieces = sum(sizes) // (TUNING.mixed_pieces * max([1, *sizes]))
     return max(min(by_size, by_pieces), 1)
-
-
-def _default_buffer(cells: int) -> int:
-    return max(TUNING.shuffled_cells // cells, TUNING.fewest_rows)
 
 
 def _in_whole_batches(packed: Iterable[Rows], size: int) -> Iterator[Rows]:

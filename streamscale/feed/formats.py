@@ -7,6 +7,8 @@ column of codes. `items` unpacks them, a few batches at a time. Both are safe ac
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
+from math import prod
+from threading import Lock
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
@@ -17,10 +19,12 @@ from streamscale.backends.eager.values import as_numbers
 from streamscale.backends.plan import Plan
 from streamscale.base import options
 from streamscale.base.arrays import Array
-from streamscale.base.arrow import to_polars
+from streamscale.base.arrow import polars_schema, to_polars
 from streamscale.base.columns import Elements, element_type, is_sequence, require, with_elements
+from streamscale.base.shapes import shape_of
+from streamscale.base.vectors import length_of
 from streamscale.errors import DataError, UsageError, shown
-from streamscale.feed.matrix import Matrix, Rows, csr_matrix
+from streamscale.feed.matrix import Matrix, Rows, csr_matrix, series_in
 from streamscale.graph import Graph
 from streamscale.graph.codes import Codes, codes_of, matrix_type
 from streamscale.graph.graph import compacted
@@ -70,6 +74,9 @@ class Format(ABC):
         made = Projection.of(plan, source, where, reads, inverse=False)
         kept = set(layout)
         self.projection = replace(made, schema=pa.schema(x for x in made.schema if x.name in kept))
+        types = polars_schema(self.projection.schema).values()
+        # The elements of arrays, beyond the first of each.
+        self.elements = sum(prod(shape_of(dtype)) - 1 for dtype in types)
 
     @staticmethod
     def of(
@@ -92,7 +99,7 @@ class Format(ABC):
     @property
     def cells(self) -> int:
         """The size of a packed row, in cells of 8 bytes, if it has no text or lists."""
-        return len(self.projection.schema)
+        return len(self.projection.schema) + self.elements
 
     def pack(self, table: pa.Table, piles: Array | None = None) -> Rows:
         """Pack a table from `projection`. With `piles`, its rows are sorted by them on the way."""
@@ -112,7 +119,7 @@ class Format(ABC):
 
     @property
     def _rows_at_once(self) -> int:
-        return TUNING.streamed_cells // max(len(self.names), 1)
+        return TUNING.streamed_cells // max(len(self.names) + self.elements, 1)
 
     @abstractmethod
     def _passing(self, names: list[str], chosen: set[str] | None) -> Collection[str]:
@@ -134,14 +141,21 @@ class Format(ABC):
 
 
 class _Dense(Format):
-    """The format "numpy". Each batch is a view of a matrix that may hold several batches."""
+    """The format "numpy". Each batch is a view of a matrix that may hold several batches.
+
+    If the features are one array column, a batch keeps the shape of its cells.
+    """
 
     def pack(self, table: pa.Table, piles: Array | None = None) -> Rows:
+        if not len(table):
+            return super().pack(table)
+        with self._lock:  # The first rows to arrive set the length of lists, for all threads.
+            self._matrix = self._matrix.settled(lambda name: length_of(series_in(table, name)))
         return self._matrix.pack(table, [] if self.label is None else [self.label], piles)
 
     @property
     def _rows_at_once(self) -> int:
-        return TUNING.spread_cells // len(self.names)
+        return TUNING.spread_cells // self._matrix.width
 
     def _passing(self, names: list[str], chosen: set[str] | None) -> Collection[str]:
         return ()
@@ -149,10 +163,10 @@ class _Dense(Format):
     def _prepare(self, features: Graph, dtype: pl.DataType | None) -> None:
         self.names = [column.name for column in features.outputs]
         dtype = matrix_type(features.outputs, codes_of(features), dtype)
-        self._matrix = Matrix(self.names, self._blocks, dtype)
+        self._matrix, self._lock = Matrix(features.outputs, self._blocks, dtype), Lock()
 
     def _features(self, rows: Rows) -> Any:
-        return self._matrix.dense(rows)
+        return self._matrix.dense(rows).reshape(len(rows), *self._matrix.shape)
 
 
 class _Sparse(_Dense):

@@ -15,6 +15,7 @@ from streamscale.base.arrays import Array
 from streamscale.base.arrow import empty_table, from_pandas, to_polars
 from streamscale.base.columns import frame_of, require
 from streamscale.base.storage import StorageOptions
+from streamscale.base.vectors import length_of
 from streamscale.errors import DataError, UsageError, listing
 from streamscale.feed.matrix import Matrix, Rows
 from streamscale.graph import Column
@@ -215,7 +216,7 @@ class Matrices:
             data = named_columns(data, self._orders)
         check_clocks(self._plan.graph, partial(hidden_zone_in, data))
         frame = _as_polars(data, layout.reads, layout.may_read)
-        return layout.matrix.dense(layout.of_frame(frame, training))
+        return Matrix.dense(*layout.of_frame(frame, training))
 
     def sparse(self, data: Any, training: bool | None) -> Any:
         """Return the matrix of all that `transform` gives for a frame, except the targets."""
@@ -223,7 +224,7 @@ class Matrices:
         check_clocks(self._plan.graph, partial(hidden_zone_in, data))
         frame = _as_polars(data, list(map(str, data.columns)))
         layout = self._layout_for(tuple(frame.schema.items()))
-        return layout.matrix.sparse(layout.of_frame(frame, training))
+        return Matrix.sparse(*layout.of_frame(frame, training))
 
     @cached_property
     def _outputs(self) -> "_MatrixPlan":
@@ -251,12 +252,14 @@ class _MatrixPlan:
         self._passing = [column.name for column in columns if column.is_raw]
         self.reads = list(compact.inputs)
         self.may_read = sorted((plan.targets.names | compact.hashed) - {*self.reads})
-        self.matrix = Matrix([column.name for column in columns], blocks, self.dtype)
+        self._matrix = Matrix(columns, blocks, self.dtype)
 
-    def of_frame(self, frame: pl.DataFrame, training: bool | None) -> Rows:
+    def of_frame(self, frame: pl.DataFrame, training: bool | None) -> tuple[Matrix, Rows]:
         plan = self._plan.for_data(frame.columns, training) if self.may_read else self._plan
         plan.check_folds(self._passing)
-        return self.matrix.pack(plan.frame(frame).to_arrow())
+        made = plan.frame(frame)
+        matrix = self._matrix.settled(lambda name: length_of(made[name]))
+        return matrix, matrix.pack(made.to_arrow())
 
     def of_records(self, records: Sequence[Mapping[str, Any]], training: bool | None) -> Array:
         """Return the matrix of records. A field may be an integer in one and a float in another."""
@@ -264,7 +267,8 @@ class _MatrixPlan:
         made = [
             self._row({name: x[name] for name in names if name in x}, training) for x in records
         ]
-        return self.matrix.of_records(made)
+        matrix = self._matrix.settled(lambda name: next((len(x[name]) for x in made if x[name]), 0))
+        return matrix.of_records(made)
 
     @cached_property
     def _row(self) -> Callable[[Mapping[str, Any], bool | None], dict[str, Any]]:

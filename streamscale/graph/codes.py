@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import polars as pl
 
-from streamscale.base.columns import element_type, holds_numbers, is_sequence
+from streamscale.base.columns import element_type, holds_numbers
 from streamscale.errors import UsageError, listing
 from streamscale.graph import operations as op
 from streamscale.graph.graph import Column, Graph
@@ -70,13 +70,12 @@ def matrix_type(
             "A matrix holds the columns that the steps produce, and here there are none. Fit a "
             "step on each feature."
         )
-    if lists := [x.name for x in columns if is_sequence(x.dtype)]:
+    if lists := [x.name for x in columns if isinstance(x.dtype, pl.List) and x.role != "value"]:
         raise UsageError(
             f"A matrix cannot hold the lists in {listing(lists)}. Leave them out, encode them "
             "with OneHot, or take batches with format='dict'."
         )
-    others = [x for x in columns if not (holds_numbers(x.dtype) or x.dtype == pl.Boolean)]
-    if others:
+    if others := [x for x in columns if not is_for_matrix(x.dtype)]:
         raise UsageError(
             f"A matrix holds only numbers, but {others[0].name!r} comes out as {others[0].dtype}. "
             "Add a step that encodes it, or leave it out."
@@ -87,8 +86,13 @@ def matrix_type(
             f"The codes of {listing(large)} go beyond {_EXACT_IN_FLOAT32:,}, so float32 would "
             "merge some. Fit with dtype='float64', or take batches with format='dict'."
         )
-    values = {x.dtype for x in columns if x.role == "value"}
+    values = {element_type(x.dtype) for x in columns if x.role == "value"}
     return asked or (pl.Float32() if values == {pl.Float32()} and not large else pl.Float64())
+
+
+def is_for_matrix(dtype: pl.DataType) -> bool:
+    """Return whether the type holds numbers or flags, alone or as the elements of a cell."""
+    return holds_numbers(element := element_type(dtype)) or element == pl.Boolean
 
 
 def _made_by(operation: op.Operation, given: Codes | None, has_gaps: bool) -> Codes | None:

@@ -1,0 +1,89 @@
+"""Arrays, and lists of one length, in matrices and batches."""
+
+import numpy as np
+import polars as pl
+import pytest
+from sklearn.preprocessing import StandardScaler
+
+import streamscale as ss
+from streamscale.base.shapes import from_numpy
+from streamscale.sklearn import Transformer
+
+RANDOM = np.random.default_rng(0)
+V = RANDOM.normal(5, 2, (40, 3))
+V[7] = V[2, 1] = np.nan
+A = np.arange(40.0)
+EXPECTED = np.column_stack([A / 39, StandardScaler().fit_transform(V), A % 2 == 0, A % 2 == 1])
+STEPS = [ss.MinMax("a"), ss.Standard("v", per_element=True), ss.OneHot("word")]
+KINDS = [pl.Array(pl.Float64, 3), pl.List(pl.Float64)]
+
+
+def table(dtype):
+    cells = [[None if np.isnan(x) else x for x in row] for row in V]
+    cells[7] = None
+    return pl.DataFrame({"a": A, "v": pl.Series(cells, dtype=dtype), "word": ["p", "q"] * 20})
+
+
+def check(found, expected=EXPECTED):
+    np.testing.assert_allclose(found, expected, atol=1e-12)
+
+
+@pytest.mark.parametrize("given", KINDS)
+@pytest.mark.parametrize("fitted", KINDS)
+def test_a_vector_is_spread_beside_other_columns(fitted, given, tmp_path):
+    scaler, data = ss.fit(table(fitted), STEPS), table(given)
+    data.write_parquet(path := tmp_path / "data.parquet")
+    for form in (data, data.to_pandas(), data.to_dicts()):
+        check(scaler.to_matrix(form))
+    check(np.vstack(list(scaler.batches(path, 16, format="numpy"))))
+    check(np.vstack([x.toarray() for x in scaler.batches(data, 16, format="sparse")]))
+    mixed = np.vstack(list(scaler.batches(path, 16, format="numpy", shuffle=True, where="a > 2")))
+    check(mixed[mixed[:, 0].argsort()], EXPECTED[3:])
+
+
+def test_lists_of_no_one_length_are_refused():
+    data = pl.DataFrame({"v": [[1.0, 2.0], [3.0], None]})
+    scaler = ss.fit(data, ss.Standard("v"))
+    for use in (scaler.to_matrix, lambda x: list(scaler.batches(x, 1, format="numpy"))):
+        with pytest.raises(ss.DataError, match="vectors of 2 numbers, but has one of 1"):
+            use(data)
+        with pytest.raises(ss.DataError, match="no list in 'v'"):
+            use(data[2:])
+
+
+@pytest.mark.parametrize("to_pandas", [False, True])
+@pytest.mark.parametrize("dtype", KINDS)
+def test_the_transformer_spreads_and_names_a_vector(dtype, to_pandas):
+    data = table(dtype).to_pandas() if to_pandas else table(dtype)
+    names = ["a", "v_0", "v_1", "v_2", "word_p", "word_q"]
+    transformer = Transformer(STEPS)
+    check(transformer.fit_transform(data))
+    assert transformer.get_feature_names_out().tolist() == names
+    check(Transformer(STEPS, sparse_output=True).fit_transform(data).toarray())
+    check(Transformer.from_scaler(transformer.scaler_).transform(data))
+    check(transformer.inverse_transform(EXPECTED)[:, 1:4].astype(float), V)
+    for kind in ("pandas", "polars"):
+        result = transformer.set_output(transform=kind).transform(data)
+        assert list(result.columns) == names
+        check(result.to_numpy())
+        check(np.array(transformer.inverse_transform(result)["v"].to_list(), float), V)
+    passing = Transformer(ss.MinMax("a")).fit_transform(data[["a", "v"]])
+    check(passing, np.column_stack([A / 39, V]))
+
+
+@pytest.mark.parametrize("shuffle", [False, True])
+def test_one_array_column_keeps_its_shape_and_its_mask(shuffle):
+    images = RANDOM.normal(size=(50, 2, 3, 4)).astype("f4")
+    masks = np.arange(50).repeat(12).reshape(50, 3, 4)
+    data = pl.DataFrame({"x": pl.Series(from_numpy(images)), "mask": pl.Series(from_numpy(masks))})
+    scaler, seen = ss.fit(data, ss.MaxAbs("x")), []
+    options = {"label": "mask", "shuffle": shuffle, "seed": 1}
+    for shard in range(2):
+        for x, mask in scaler.batches(data, 8, format="numpy", shard=(shard, 2), **options):
+            assert (x.dtype, x.flags.writeable, mask.shape[1:]) == (np.float32, True, (3, 4))
+            seen += (rows := mask[:, 0, 0].tolist())
+            np.testing.assert_allclose(x, images[rows] / abs(images).max(), rtol=1e-6)
+    assert sorted(seen) == list(range(50))
+    assert (seen != sorted(seen)) == shuffle
+    assert next(scaler.batches(data, 8, format="dict", **options))[0]["x"].shape == (8, 2, 3, 4)
+    assert scaler.to_matrix(data).shape == (50, 24)
