@@ -25,6 +25,7 @@ from streamscale.fitting.incremental.codes import KeptCodes
 from streamscale.fitting.incremental.update import extensible, merge, update
 from streamscale.fitting.plan import folds
 from streamscale.graph import Lookup
+from streamscale.graph.axes import check_axes
 from streamscale.graph.codes import codes_of
 from streamscale.graph.signatures import check_clocks
 from streamscale.io.reading import Access, Condition, Size
@@ -660,6 +661,7 @@ class Scaler:
 
     def _check_clocks(self, source: Source) -> None:
         check_clocks(self._fit.graph, source.hidden_zone)
+        check_axes(self._fit.graph, source.schema, source.dimensions)
 
     def _with_lineage(self, lineage: Lineage) -> Self:
         """Record the files that a new scaler descends from, before any caller sees it."""

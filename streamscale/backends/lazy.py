@@ -11,6 +11,7 @@ import polars as pl
 from streamscale import graph as op
 from streamscale.backends.arithmetic import Primitives, evaluate, tree_of
 from streamscale.backends.eager import Kernels
+from streamscale.backends.eager.cells import CellArithmetic, chains
 from streamscale.backends.eager.kernels import Kernel
 from streamscale.backends.eager.values import as_series
 from streamscale.base.columns import col, frame_of, is_sequence, unnamed
@@ -31,8 +32,11 @@ def apply(graph: op.Graph, kernels: Kernels, data: pl.LazyFrame | pl.DataFrame) 
     schema = frame.collect_schema()
     layout = graph.layout(schema.names())
     lowering = _Lowering(graph, kernels, schema, is_held)
+    fused = chains(graph.nodes, lowering.readers)
+    absorbed = {node for chain in fused.values() for node in chain[1:]}
     for node in graph.nodes:
-        lowering.lower(node)
+        if node not in absorbed:
+            lowering.lower(*fused.get(node, [node]))
     for layer in lowering.layers:
         frame = frame.with_columns(layer)
     return frame.select(
@@ -49,23 +53,26 @@ class _Lowering:
         for name, (function, dtype) in conversions(graph, schema, may_be_blank=is_held).items():
             converted = _by_kernel(function, [col(name)], [dtype])
             self.values[op.Column(name)] = _Expression(unnamed(converted), dtype)
-        self._readers = Counter([*graph.outputs, *(x for node in graph.nodes for x in node.reads)])
+        self.readers = Counter([*graph.outputs, *(x for node in graph.nodes for x in node.reads)])
 
-    def lower(self, node: op.Node) -> None:
+    def lower(self, node: op.Node, *chained: op.Node) -> None:
         read = [self.values[column] for column in node.reads]
         dtypes = result_types(node.operation, [x.dtype for x in read[: len(node.inputs)]])
+        for later in chained:
+            dtypes = result_types(later.operation, dtypes)
         if isinstance(node.operation, op.Indicators):  # The code is found once, for all of them.
             read = [self._held(read[0])]
         depth = max(x.depth for x in read)
         exprs = _native(node.operation, read[0], dtypes[0]) if dtypes else []
         if exprs is None:
-            exprs = [_by_kernel(self.kernels[node], [x.expr for x in read], dtypes)]
+            kernel = CellArithmetic(node, *chained) if chained else self.kernels[node]
+            exprs = [_by_kernel(kernel, [x.expr for x in read], dtypes)]
             if len(dtypes) > 1:
                 together, _, depth = self._held(_Expression(exprs[0], pl.Null(), depth))
                 exprs = [together.struct.field(str(number)) for number in range(len(dtypes))]
-        for column, expr, dtype in zip(node.outputs, exprs, dtypes, strict=True):
+        for column, expr, dtype in zip((node, *chained)[-1].outputs, exprs, dtypes, strict=True):
             made = _Expression(expr, dtype, depth)
-            self.values[column] = self._held(made) if self._readers[column] > 1 else made
+            self.values[column] = self._held(made) if self.readers[column] > 1 else made
 
     def _held(self, value: _Expression) -> _Expression:
         """Compute a value once, as a column, and refer to it."""

@@ -1,6 +1,7 @@
 """What a column's name and type mean, and how a list column is taken apart."""
 
 from collections.abc import Collection, Iterable
+from copy import copy
 from math import prod
 from typing import TypeVar
 
@@ -86,9 +87,15 @@ def holds_numbers(dtype: pl.DataType) -> bool:
     return dtype.is_numeric() or dtype == pl.Null
 
 
-def float_type(dtype: pl.DataType) -> pl.DataType:
-    """Return the type in which scaled values of this type come out."""
-    return pl.Float32() if element_type(dtype) in (pl.Float32, pl.Float16) else pl.Float64()
+def is_short_array(dtype: pl.DataType) -> bool:
+    """Return whether it is a fixed-size array of integers that float32 holds exactly."""
+    return bool(shape_of(dtype)) and element_type(dtype) in (pl.Int8, pl.UInt8, pl.Int16, pl.UInt16)
+
+
+def float_type(dtype: pl.DataType, *, narrows: bool = False) -> pl.DataType:
+    """Return the type in which scaled values of this type come out. See `Graph` for `narrows`."""
+    is_narrow = element_type(dtype) in (pl.Float32, pl.Float16)
+    return pl.Float32() if is_narrow or (narrows and is_short_array(dtype)) else pl.Float64()
 
 
 def key_type(dtype: pl.DataType) -> pl.DataType:
@@ -163,6 +170,12 @@ class Elements:
             self.lengths = column.list.len().fill_null(0).cast(pl.Int64).to_numpy()
             self.values = column.explode(empty_as_null=False, keep_nulls=False)
 
+    def filled(self) -> "Elements":
+        """Return the same elements, to be rebuilt with no null array."""
+        filled = copy(self)
+        filled._absent = []
+        return filled
+
     def rows(self) -> Array:
         return np.repeat(np.arange(len(self.lengths)), self.lengths)
 
@@ -195,6 +208,6 @@ def lists_of(values: pl.Series, lengths: Array, absent: pa.Array | None = None) 
 
 def uneven_lengths(column: str, one: int, other: int) -> DataError:
     return DataError(
-        f"per_element=True needs lists of one length, but {column!r} has lists of {one} and of "
-        f"{other} elements. Pad them, or let all elements share one set of parameters."
+        f"axis= or per_element=True needs lists of one length, but {column!r} has lists of {one} "
+        f"and of {other} elements. Pad them, or let all elements share one set of parameters."
     )

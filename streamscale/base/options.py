@@ -20,6 +20,7 @@ from streamscale.errors import UsageError, first_line, shown, suggest
 
 Choice = TypeVar("Choice")
 GroupBy: TypeAlias = str | Sequence[str] | None
+Axis: TypeAlias = int | str | Sequence[int | str] | None
 
 Selection: TypeAlias = str | pl.Expr
 Columns: TypeAlias = Selection | Iterable[Selection]
@@ -77,6 +78,19 @@ def group_keys(by: GroupBy, option: str = "by") -> tuple[str, ...] | None:
     if not all(isinstance(key, str) for key in keys):
         raise UsageError(f"{option} takes a column's name or a list of names, not {by!r}.")
     return tuple(dict.fromkeys(map(str, keys))) or None
+
+
+def axes(axis: Axis) -> int | str | tuple[int | str, ...] | None:
+    listed = list(axis) if isinstance(axis, list | tuple) else [] if axis is None else [axis]
+    if not all(isinstance(a, str | Integral) and not isinstance(a, bool) for a in listed):
+        raise UsageError(f"axis takes a number, a dimension's name or a tuple, not {axis!r}.")
+    if 0 in listed:
+        raise UsageError(
+            "Axis 0 is the rows, which cannot keep their own parameters. axis names the axes that "
+            "do, such as 1 for the channels of (rows, channels, height, width)."
+        )
+    plain = tuple(str(a) if isinstance(a, str) else int(a) for a in listed)  # type: ignore[call-overload]
+    return plain[0] if len(plain) == 1 else plain or None
 
 
 def doubts_of_percentages(quantile_range: tuple[float, float]) -> tuple[str, ...]:

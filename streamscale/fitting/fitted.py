@@ -1,7 +1,7 @@
 """A `Fit` holds all that a fit has learnt. A `Scaler` is the public front for one."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Self
@@ -10,6 +10,7 @@ import polars as pl
 
 from streamscale.base.keys import PerSlot
 from streamscale.base.options import Columns, expand, flatten
+from streamscale.base.shapes import Dimensions
 from streamscale.errors import DataError
 from streamscale.fitting.incremental.ledger import Ledger
 from streamscale.fitting.plan.outline import Use, leading_cleaners
@@ -88,6 +89,11 @@ class Fit:
     @property
     def schema(self) -> tuple[str, ...]:
         return self.graph.schema
+
+    @property
+    def dimensions(self) -> Mapping[str, Dimensions]:
+        """The names of the array columns' axes, and the coordinates of those that are kept."""
+        return self.graph.dimensions or {}
 
     @property
     def weight(self) -> str | None:

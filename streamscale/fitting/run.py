@@ -6,8 +6,9 @@ from functools import partial
 from typing import Any, TypeAlias
 
 from streamscale import stats
-from streamscale.base.columns import element_type, is_plain, is_text
+from streamscale.base.columns import element_type, is_plain, is_short_array, is_text
 from streamscale.base.options import Selection
+from streamscale.base.shapes import shape_of
 from streamscale.errors import DataError, UsageError, listing, warn
 from streamscale.fitting import scan
 from streamscale.fitting.fitted import Fit, Settings
@@ -101,11 +102,17 @@ def fit(
     # `finished` fills in the nodes, the uses and the answers, which `unfinished` leaves empty.
     answers, probe = _kept_answers(planner, steps, first.answers, probe)
     target = next((step.predicted for step in steps if takes_remainder(step) and step.keys), None)
+    arrays = {x.name: x.dtype for use in uses for x in use.inputs if x.is_raw and shape_of(x.dtype)}
     unfinished = Fit(
         settings=settings,
         rows=first.rows,
         passes=passes,
-        graph=Graph(schema=tuple(source.schema), last=target),
+        graph=Graph(
+            schema=tuple(source.schema),
+            last=target,
+            dimensions={name: found for name in arrays if (found := source.dimensions(name))},
+            narrows=any(map(is_short_array, arrays.values())),
+        ),
         uses=(),
         probe=probe,
         gathered={},
@@ -184,7 +191,7 @@ def _group_profiles(
 
     If the step waits for a later pass, they are of the column as it is in the data.
     """
-    asked = {(s.columns[0].name, s.by): s.columns[0] for s in wanted}
+    asked = {(s.columns[0].name, s.by): s.columns[0] for s in wanted if not s.axis}
     for use in uses:
         name, by = use.inputs[0].name, tuple(map(use.key_named, use.step.by_names))
         if not by:

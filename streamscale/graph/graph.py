@@ -7,7 +7,8 @@ from typing import Literal, Protocol, Self, TypeAlias, TypeVar
 
 import polars as pl
 
-from streamscale.base.columns import require
+from streamscale.base.columns import is_sequence, require
+from streamscale.base.shapes import Dimensions, Tile
 from streamscale.errors import DataError, UsageError, listing
 from streamscale.graph import operations as op
 from streamscale.graph.lookups import Fold, Indicators, LeakCheck
@@ -105,6 +106,12 @@ class Node:
         """The words that name the node in a message."""
         return f"The {self.step} step on {self.inputs[0].name!r}"
 
+    @property
+    def mixes_elements(self) -> bool:
+        """Whether an output depends on several elements of a list or an array."""
+        is_joint = isinstance(self.operation, op.RowNorm | op.Project | op.AsArray | Indicators)
+        return is_joint and any(is_sequence(x.dtype) for x in self.inputs)
+
     def making(self, wanted: set[Column]) -> "Node":
         """Return the node without its unwanted outputs, where that saves work."""
         outputs = [column for column in self.outputs if column in wanted]
@@ -131,6 +138,9 @@ class Graph:
 
     `held_out` has the out-of-fold versions of some nodes, and the folds that they read. In
     training, each replaces the node with the same outputs.
+
+    `dimensions` has the names of the array columns' axes, and the coordinates of those that are
+    kept. With `narrows`, arrays of 8 or 16 bits come out as float32, as they did not in old files.
     """
 
     nodes: tuple[Node, ...] = ()
@@ -139,6 +149,8 @@ class Graph:
     reorders: bool = False
     last: str | None = None
     held_out: tuple[Node, ...] = ()
+    dimensions: Mapping[str, Dimensions] | None = None
+    narrows: bool = False
 
     @cached_property
     def inputs(self) -> dict[str, Column]:
@@ -212,6 +224,24 @@ class Graph:
         needed = {column for node in self.upstream(self.outputs).nodes for column in node.outputs}
         nodes = tuple(node for node in self.nodes if not needed.isdisjoint(node.outputs))
         return replace(self, nodes=nodes, held_out=_training_nodes(self.held_out, nodes))
+
+    @property
+    def needs_whole_cells(self) -> bool:
+        """Whether a node mixes the elements of a cell, so that `cropped` would refuse."""
+        return any(node.mixes_elements for node in self.nodes)
+
+    def cropped(self, tile: Tile) -> Self:
+        """Return the graph for one tile of each array. `check_axes` must have passed."""
+
+        def crop(node: Node) -> Node:
+            if node.mixes_elements:
+                raise UsageError(f"{node.subject} needs whole cells, but they are read in tiles.")
+            if not (table := op.ByPosition.of(node.operation)) or not table.axis:
+                return node
+            cut, is_undone = table.cropped(tile), isinstance(node.operation, op.Undo)
+            return replace(node, operation=op.Undo(cut) if is_undone else cut)
+
+        return replace(self, nodes=tuple(map(crop, self.nodes)), dimensions=None)
 
     @cached_property
     def hashed(self) -> set[str]:

@@ -39,7 +39,8 @@ def inverse(graph: Graph) -> Graph:
             is_in_order = is_in_order and bool(own)
             anchor = own[0] if own else next(output for output in places if output in read)
             places[anchor] += (builder.restored(graph.inputs[name]),)
-    return Graph(tuple(builder.nodes), places, graph.schema, reorders=not is_in_order)
+    undone = Graph(tuple(builder.nodes), places, graph.schema, reorders=not is_in_order)
+    return replace(undone, dimensions=graph.dimensions)
 
 
 def _downstream(graph: Graph, columns: set[Column]) -> set[Node]:
@@ -68,7 +69,7 @@ class _InverseBuilder:
             return
         if fault := _fault(node, gives_key=gives_key) or self._lacking(node):
             roots = listing(self.graph.roots(node.inputs))
-            hint = ", or fit it with indicator=True" if isinstance(node.operation, op.Fill) else ""
+            hint = ", or fit it with indicator=True" if "forgets" in fault else ""
             raise UsageError(
                 f"{node.subject} {fault}, so it has no inverse. Leave the column out with "
                 f"scaler.drop({roots}){hint}."
@@ -87,7 +88,7 @@ class _InverseBuilder:
         found = self.known[raw]
         if found not in self.computed:
             return found
-        return self._add(op.Round(float_type(raw.dtype)), [found])[0]
+        return self._add(op.Round(float_type(raw.dtype, narrows=self.graph.narrows)), [found])[0]
 
     def _lacking(self, node: Node) -> str | None:
         has_all = all(column in self.known for column in node.outputs + node.keys)
@@ -99,6 +100,8 @@ class _InverseBuilder:
                 return given
             case Nullify():  # What was missing stays missing.
                 return self._add(Nullify(()), given, node)
+            case op.ByPosition("fill", indicator=indicator):
+                return self._add(op.Undo(op.Fill(pl.Series([0.0]), indicator)), given, node)
             case op.Clamp():
                 return self._add(op.Clamp(None, None), given, node)
             case op.Affine(center, scale, None):
@@ -132,9 +135,11 @@ class _InverseBuilder:
 def _fault(node: Node, *, gives_key: bool) -> str | None:
     """Return why a node has no inverse, as the predicate of a sentence, or None."""
     match node.operation:
-        case op.Fill(indicator=None):
+        case op.Fill(indicator=None) | op.ByPosition("fill", indicator=None):
             return "forgets which values were missing"
         case op.Clamp(guard=False) | op.Bucket() | op.RowNorm() | Map() | HashCode():
+            return "discards information"
+        case op.ByPosition("clamp"):
             return "discards information"
         case Join():
             return "is not taken apart again"

@@ -5,7 +5,7 @@ operation says otherwise, null, NaN and infinities pass through.
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from math import isfinite
 from typing import Literal, NamedTuple, Self, TypeAlias
@@ -14,6 +14,9 @@ import numpy as np
 import polars as pl
 
 from streamscale.base.arrays import Array
+from streamscale.base.columns import uneven_lengths
+from streamscale.base.shapes import Tile
+from streamscale.errors import DataError
 from streamscale.graph.dates import DateParts
 from streamscale.graph.expression import RowExpression
 from streamscale.graph.expression.formula import Formula
@@ -196,6 +199,80 @@ class Fill:
         """Return the value of each group, with the overall one last."""
         own = [self.groups.values.to_series()] if self.groups else []
         return pl.concat([*own, self.value], rechunk=True)
+
+
+@dataclass(frozen=True, eq=False)
+class ByPosition:
+    """An `Affine`, a `Clamp` or a `Fill` of lists or arrays, with parameters for each position.
+
+    `parameters[p, g]` is parameter `p` of group `g`, and broadcasts over a cell: its length is 1
+    along each axis that is not in `axis`. With no `axis` it is one number. The parameters are a
+    centre and a scale, two bounds, or a value. The groups are the rows of `keys`, and then one for
+    all other rows. A fill also fills null arrays, and may have an `indicator`, as `Fill` does.
+    """
+
+    kind: Literal["scale", "clamp", "fill"]
+    parameters: Array
+    axis: tuple[int, ...] = ()
+    keys: pl.DataFrame | None = None
+    indicator: str | None = None
+
+    def __post_init__(self) -> None:
+        hold(self, parameters=(table := floats(self.parameters)))
+        groups = 1 if self.keys is None else len(self.keys) + 1
+        check(table.shape[:2] == (len(self.names), groups), "parameters for each key")
+        kept = tuple(a for a, n in enumerate(self.shape, 1) if a in self.axis or n != 1)
+        check(kept == self.axis and bool(kept) == bool(self.shape), "parameters for each position")
+        if self.kind == "clamp":
+            check((table[0] <= table[1]).all(), "bounds in order")
+        else:
+            check(np.isfinite(table).all() and table[1:].all(), "finite parameters")
+        check(self.kind == "fill" or not self.indicator, "a fill for its indicator")
+
+    @classmethod
+    def of(cls, operation: "Operation") -> "ByPosition | None":
+        """Return this form of any operation, or its inverse, that goes by group or position."""
+        match operation:
+            case ByPosition():
+                return operation
+            case Undo(undone):
+                return cls.of(undone)
+            case Affine(keyed=Keyed(centers, scales, None)):
+                return cls("scale", np.array([[centers], [scales]]), (1,))
+            case Affine(center, scale, Keyed(centers, scales, keys)):
+                return cls("scale", np.c_[[centers, scales], [center, scale]], (), keys)
+            case Clamp(groups=Groups(keys)):
+                return cls("clamp", operation.bounds(), (), keys)
+        return None
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """The name of each parameter."""
+        names = {"scale": ("center", "scale"), "clamp": ("lower", "upper"), "fill": ("fill",)}
+        return names[self.kind]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.parameters.shape[2:])
+
+    def check_shape(self, column: str, shape: tuple[int, ...]) -> None:
+        """Refuse cells of another shape. Axes that are not kept may have any length."""
+        if len(shape) == len(self.shape) == 1 and shape != self.shape:
+            raise uneven_lengths(column, *shape, *self.shape)
+        if len(shape) != len(self.shape) or any(
+            shape[a - 1] != self.shape[a - 1] for a in self.axis
+        ):
+            fitted = ", ".join(
+                str(n if a in self.axis else "any") for a, n in enumerate(self.shape, 1)
+            )
+            raise DataError(
+                f"The cells of {column!r} have the shape {shape}, but its parameters were fitted "
+                f"for ({fitted}). Are its axes in another order?"
+            )
+
+    def cropped(self, tile: Tile) -> "ByPosition":
+        cuts = (cut if a in self.axis else slice(None) for a, cut in enumerate(tile.slices, 1))
+        return replace(self, parameters=self.parameters[:, :, *cuts]) if self.axis else self
 
 
 @dataclass(frozen=True)
@@ -406,7 +483,7 @@ class Undo:
 
     operation: (
         Affine | Fill | SignedLog | PowerTransform | Interpolate | Probit | Lookup | Indicators
-    )
+    ) | ByPosition
 
 
 Elementwise: TypeAlias = (
@@ -416,5 +493,6 @@ ForTraining: TypeAlias = Fold | FoldMap | LeakCheck
 Operation: TypeAlias = (
     (Elementwise | Fill | Lookup | Indicators | Map | Project | RowNorm | Formula | Copy | AsArray)
     | (Nullify | HashCode | Join | DateParts | RowExpression | Round | Nearest | Undo | ForTraining)
-    | Unproject
+    | ByPosition
+    | (Unproject | ByPosition)
 )

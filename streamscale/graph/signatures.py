@@ -44,9 +44,9 @@ class Conversion(NamedTuple):
 def group_keys(operation: op.Operation) -> pl.DataFrame | None:
     """Return the table of keys, if the operation's parameters depend on the row's group."""
     match operation:
-        case op.Undo(op.Affine() as affine):
-            return group_keys(affine)
-        case op.Affine(keyed=op.Keyed(keys=keys)):
+        case op.Undo(op.Affine() | op.ByPosition() as undone):
+            return group_keys(undone)
+        case op.Affine(keyed=op.Keyed(keys=keys)) | op.ByPosition(keys=keys):
             return keys
         case op.Fill(groups=groups) | op.Clamp(groups=groups) if groups:
             return groups.keys
@@ -100,6 +100,8 @@ def result_types(operation: op.Operation, dtypes: Sequence[pl.DataType]) -> list
             # Widen a whole fill, rather than cut the fractions of the column that it goes into.
             is_cut = value.dtype.is_integer() and not (first.is_integer() or first == pl.Null)
             return [_FLOAT if is_cut else value.dtype, *[_FLAG] * bool(indicator)]
+        case op.ByPosition(indicator=str()):
+            return [with_elements(first, _FLOAT), with_elements(first, _FLAG)]
         case Lookup():
             return [with_elements(first, _CODE)]
         case op.Undo(Indicators(multi_hot=True)):
@@ -137,7 +139,7 @@ def result_types(operation: op.Operation, dtypes: Sequence[pl.DataType]) -> list
 
 def result_roles(operation: op.Operation, first: Role, count: int) -> list[Role]:
     match operation:
-        case op.Fill() | op.Copy() | Nullify():
+        case op.Fill() | op.ByPosition("fill") | op.Copy() | Nullify():
             roles: list[Role] = [first, "indicator"]
             return roles[:count]
         case Lookup() | op.Bucket() | HashCode():
@@ -224,7 +226,7 @@ def _has_shape(operation: op.Operation, dtypes: Sequence[pl.DataType]) -> bool:
             return count == 1 and has_lists == multi_hot
         case op.Fill() | op.Bucket() | DateParts():
             return count == 1 and not has_lists
-        case op.Affine(keyed=op.Keyed(keys=None)):
+        case op.Affine(keyed=op.Keyed(keys=None)) | op.ByPosition():
             return count == 1 and has_lists
     return count == 1
 

@@ -1,14 +1,16 @@
 """`params` lays out the fitted parameters as a table, under the names of public steps."""
 
 from collections.abc import Iterator
+from math import prod
 from typing import Any
 
 import numpy as np
 import polars as pl
 
 from streamscale.base.keys import PerSlot
+from streamscale.base.shapes import Dimensions
 from streamscale.fitting.fitted import Fit, FittedUse
-from streamscale.graph import Affine, Clamp, Fill, Groups, Keyed
+from streamscale.graph import Affine, ByPosition, Clamp, Fill, Groups, Keyed
 
 _SCHEMA = pl.Schema(
     {
@@ -31,9 +33,14 @@ class Treatment:
     """A treatment is what one use did to one of its inputs."""
 
     def __init__(
-        self, use: FittedUse, place: int, affine: Affine | None, groups: Groups | None
+        self,
+        use: FittedUse,
+        place: int,
+        affine: Affine | None,
+        groups: Groups | None,
+        table: ByPosition | None,
     ) -> None:
-        self.groups = groups
+        self.groups, self.table = groups, table
         self.use, self.affine, self.is_first = use, affine, place == 0
         self.column, self.tally = use.inputs[place], use.tallies[place]
 
@@ -49,6 +56,11 @@ class Treatment:
         if groups := self.groups:
             keys = ", ".join(groups.keys.columns)
             note = f"{note} overall; {len(groups.keys):,} groups of {keys}, each with its own"
+        if table := self.table:
+            parts = [f"{prod(table.shape):,} positions"] if table.axis else []
+            if table.keys is not None:
+                parts.append(f"{len(table.keys):,} groups of {', '.join(table.keys.columns)}")
+            note = f"{' in '.join(parts)}, each with its own parameters"
         return {
             "step": use.step.public_name,
             "column": self.column.name,
@@ -81,6 +93,19 @@ class Treatment:
             note=pl.concat_str(own, "note", separator="; ", ignore_nulls=True)
         )
 
+    def position_rows(self, table: ByPosition, fit: Fit, schema: pl.Schema) -> pl.DataFrame:
+        """Return a row for each position, in each group if there are any."""
+        keys, values = positions(table, fit.dimensions.get(self.column.name))
+        own = slice(None if table.keys is None else -prod(table.shape))
+        if table.kind != "scale":
+            return self.group_rows(Groups(keys[own], values[own]), schema)
+        centers, scales = values[own]
+        rows = self._with_keys(self._rows(centers, scales, schema), keys[own])
+        if table.keys is None:
+            return rows
+        overall = values[own.stop :][np.arange(len(rows)) % prod(table.shape)]
+        return rows.hstack(overall.rename(lambda name: f"overall_{name}"))
+
     def _rows(self, centers: PerSlot, scales: PerSlot, schema: pl.Schema) -> pl.DataFrame:
         columns = {"center": centers, "scale": scales, "rank_error": self.use.rank_error}
         columns |= {name: self.tally and getattr(self.tally, name) for name in _COUNTS}
@@ -89,10 +114,35 @@ class Treatment:
 
     def _with_keys(self, table: pl.DataFrame, keys: pl.DataFrame) -> pl.DataFrame:
         is_small = pl.col("count") < self.use.step.options.get("min_group_size", 0)
-        keys = keys.rename(lambda name: f"by_{name}" if name in table or name in _ADDED else name)
+        taken = {*table.columns, *_ADDED}
+        if self.table and self.table.axis:
+            is_small &= self.table.keys is not None
+            taken.remove("element")
+        keys = keys.rename(lambda name: f"by_{name}" if name in taken else name)
         return table.hstack(keys).with_columns(
             note=pl.when(is_small).then(pl.lit("a small group, so it has the overall parameters"))
         )
+
+
+def positions(table: ByPosition, found: Dimensions | None) -> tuple[pl.DataFrame, pl.DataFrame]:
+    """Return the keys and the parameters of each position in each group. The overall ones are last.
+
+    A kept axis has a column if it has a name or coordinates, or is one of several.
+    """
+    values = pl.DataFrame(dict(zip(table.names, map(np.ravel, table.parameters), strict=True)))
+    groups, element = np.divmod(np.arange(len(values)), prod(table.shape))
+    keys = {}
+    if table.keys is not None:
+        keys = pl.concat([table.keys, table.keys.clear(1)])[groups].to_dict()
+    if table.axis:
+        keys["element"] = pl.Series(element)
+    for axis in table.axis:
+        name, labels = (found.names[axis], found.coordinates[axis]) if found else (None, None)
+        if name or labels is not None or len(table.axis) > 1:
+            index = pl.Series(np.unravel_index(element, table.shape)[axis - 1])
+            name = name if name and name not in keys else f"axis_{axis}"
+            keys[name] = index if labels is None else labels.gather(index)
+    return pl.DataFrame(keys), values
 
 
 def treatments(fit: Fit) -> Iterator[Treatment]:
@@ -107,9 +157,15 @@ def treatments(fit: Fit) -> Iterator[Treatment]:
         for node in fit.graph.nodes
         if isinstance(node.operation, Fill | Clamp)
     }
+    tables = {
+        node.use: table
+        for node in fit.graph.nodes
+        if isinstance(table := node.operation, ByPosition) and (table.axis or node.keys)
+    }
     for use in fit.uses:
         for place, column in enumerate(use.inputs):
-            yield Treatment(use, place, affines.get((use.key, column.name)), groups.get(use.key))
+            affine = affines.get((use.key, column.name))
+            yield Treatment(use, place, affine, groups.get(use.key), tables.get(use.key))
 
 
 def params(fit: Fit) -> pl.DataFrame:
@@ -125,6 +181,8 @@ def params(fit: Fit) -> pl.DataFrame:
             table = table if treatment.is_first else table.clear()
         elif affine is not None and affine.keyed is not None:
             table = treatment.keyed_rows(affine, affine.keyed, schema)
+        elif treatment.table:
+            table = treatment.position_rows(treatment.table, fit, schema)
         elif treatment.groups:
             table = treatment.group_rows(treatment.groups, schema)
         else:

@@ -1,5 +1,6 @@
 """Checks that a decoded fit holds together, so that a damaged file fails on load and not later."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -8,6 +9,7 @@ import polars as pl
 from streamscale import graph as op
 from streamscale.base.columns import element_type, holds_numbers, is_plain, is_sequence
 from streamscale.fitting.fitted import Fit, FittedUse
+from streamscale.graph.axes import by_position
 from streamscale.graph.signatures import conversions, group_keys, result_types, takes
 from streamscale.stats import ByKey
 from streamscale.stats.comoments import Comoments
@@ -30,6 +32,11 @@ def check_consistent(fit: Fit) -> None:
         _check(_have_every_fold(graph.held_out), "its folds")
     for name, place in graph.places.items():
         _check(all(_is_among(x, made) or x == op.Column(name) for x in place), "its outputs")
+    for name, table in by_position(graph.nodes):
+        if found := fit.dimensions.get(name):
+            sizes = [x if x is None else len(x) for x in found.coordinates[1:]]
+            _check(len(found.names) - 1 == len(sizes) == len(table.shape), "its axes")
+            _check(all(sizes[a - 1] in (None, table.shape[a - 1]) for a in table.axis), "its axes")
     _check(len({use.key for use in fit.uses}) == len(fit.uses), "its steps")
     for use in fit.uses:
         _check(_is_complete(use, fit, made), f"the parts of step {use.key!r}")
@@ -95,6 +102,8 @@ def _is_complete(use: FittedUse, fit: Fit, made: dict[op.Column, op.Column]) -> 
     keyed = [o.keyed for o in operations if isinstance(o, op.Affine) and o.keyed]
     tables = [keys for keys in map(group_keys, operations) if keys is not None]
     shapes = {(), *(table.centers.shape for table in keyed), *((len(keys),) for keys in tables)}
+    for table in (o for o in operations if isinstance(o, op.ByPosition)):
+        shapes.add((math.prod(table.shape) * (1 if table.keys is None else len(table.keys)),))
     return (
         len(use.tallies) == len(use.inputs) > 0
         and all(x.is_raw or _is_among(x, made) for x in use.inputs + use.outputs)

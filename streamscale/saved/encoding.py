@@ -19,6 +19,7 @@ import polars as pl
 
 from streamscale import graph as op
 from streamscale.base.columns import is_text
+from streamscale.base.shapes import Dimensions
 from streamscale.fitting.fitted import Fit, FittedUse, Settings
 from streamscale.fitting.incremental.ledger import Ledger
 from streamscale.graph import Column
@@ -81,6 +82,8 @@ RECORDS: dict[str, type] = SINCE_VERSION_1 | {
     "DateFormatsOf": DateFormatsOf,
     "Bend": op.PowerTransform,
     "Groups": op.Groups,
+    "ByPosition": op.ByPosition,
+    "Dimensions": Dimensions,
     "Round": op.Round,
     "Comoments": Comoments,
     "Weights": Weights,

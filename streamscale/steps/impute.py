@@ -14,15 +14,33 @@ import polars as pl
 from streamscale import stats
 from streamscale.base import options
 from streamscale.base.arrays import Array
-from streamscale.base.columns import are_comparable, holds_numbers, is_plain, is_text, key_type
+from streamscale.base.columns import (
+    are_comparable,
+    element_type,
+    holds_numbers,
+    is_plain,
+    is_sequence,
+    is_text,
+    key_type,
+    with_elements,
+)
 from streamscale.base.keys import PerSlot, factorize
-from streamscale.base.options import Columns, GroupBy
+from streamscale.base.options import Axis, Columns, GroupBy
 from streamscale.errors import DataError, UsageError, shown
-from streamscale.graph import Column, Fill, Groups, Nullify
+from streamscale.graph import ByPosition, Column, Fill, Groups, Nullify
 from streamscale.graph.nullify import is_stand_in
+from streamscale.graph.signatures import group_keys
 from streamscale.stats.statistic import bare
 from streamscale.stats.vocabulary import Vocabulary
-from streamscale.steps.protocol import Cleaner, EachColumn, Found, Outcome, Outputs, no_values
+from streamscale.steps.axes import AlongAxes, Learnt, empty_positions
+from streamscale.steps.protocol import (
+    Cleaner,
+    Found,
+    Outcome,
+    Outputs,
+    holds_numeric_elements,
+    no_values,
+)
 
 StandIn: TypeAlias = int | float | str | date
 Constant: TypeAlias = bool | int | float | str
@@ -110,7 +128,7 @@ class Missing(Cleaner):
         return Outcome([operation], note=f"null for {', '.join(shown_values)}", warnings=doubts)
 
 
-class Impute(EachColumn):
+class Impute(AlongAxes):
     """Replace null and NaN with a learnt value or a constant.
 
     Args:
@@ -119,6 +137,8 @@ class Impute(EachColumn):
         strategy: "mean", "median", "most_frequent" or "constant". The last two also take text.
         value: The constant. As in scikit-learn, the default is 0, or "missing_value" for text.
         indicator: Whether to add `<column>_missing`, which is 1 where a value was filled.
+        axis: The axes of an array that keep their own parameters: a number, a dimension's name, or
+            a tuple. The rows are axis 0, and -1 is the last. By default all values are pooled.
         by: Columns to group by. Each group gets its own parameters.
         min_group_size: A group with fewer values, or an unseen one, gets the overall parameters.
 
@@ -130,7 +150,9 @@ class Impute(EachColumn):
 
     name = "impute"
     merges_values = True
-    wants = "numbers (or text, with strategy='most_frequent' or 'constant')"
+    wants = (
+        "numbers (or text, with strategy='most_frequent' or 'constant'; or arrays, with the rest)"
+    )
     fills_gaps = leaves_unscaled = True
 
     def __init__(
@@ -139,17 +161,16 @@ class Impute(EachColumn):
         strategy: Literal["mean", "median", "most_frequent", "constant"] = "median",
         value: Constant | None = None,
         indicator: bool = False,
+        axis: Axis = None,
         by: GroupBy = None,
         min_group_size: int = 2,
     ) -> None:
-        super().__init__(*columns)
+        super().__init__(columns, axis, by, min_group_size)
         self.strategy = options.one_of(
             "strategy", strategy, "mean", "median", "most_frequent", "constant"
         )
         self.value = value.item() if isinstance(value, np.generic) else value
         self.indicator = options.flag("indicator", indicator)
-        self.by = options.group_keys(by)
-        self.min_group_size = options.whole("min_group_size", min_group_size, 1)
         if self.value is not None and strategy != "constant":
             raise UsageError(f"value={value!r} goes with strategy='constant', not {strategy!r}.")
         if not isinstance(self.value, str | bool | None):
@@ -157,6 +178,9 @@ class Impute(EachColumn):
             self.value = self.value if is_whole else options.number("value", self.value)
 
     def accepts(self, dtype: pl.DataType) -> bool:
+        if is_sequence(dtype):
+            is_number = not isinstance(self.value, str | bool)
+            return holds_numeric_elements(dtype) and is_number and self.strategy != "most_frequent"
         if self.value is not None:
             return are_comparable(dtype, pl.Series([self.value]).dtype)
         is_category = is_text(dtype) or dtype == pl.Boolean
@@ -167,11 +191,13 @@ class Impute(EachColumn):
         return (dtype.is_numeric() or is_text(dtype)) and self.accepts(dtype)
 
     def outputs(self, x: Column) -> Outputs:
-        flag = Column(f"{x.name}_missing", pl.UInt8(), "indicator")
+        flag = Column(f"{x.name}_missing", with_elements(x.dtype, pl.UInt8()), "indicator")
         filled = Column(x.name, self._filled_type(x.dtype), x.role)
         return [filled, flag] if self.indicator else [filled]
 
     def _filled_type(self, dtype: pl.DataType) -> pl.DataType:
+        if is_sequence(dtype):
+            return with_elements(dtype, pl.Float64())
         if dtype == pl.Null:
             return pl.Float64() if self.value is None else pl.Series([self.value]).dtype
         if not dtype.is_numeric():
@@ -184,6 +210,8 @@ class Impute(EachColumn):
         """Return the overall statistics and then, if there are groups, two by group."""
         if self.strategy == "constant":
             return []
+        if is_sequence(x.dtype):
+            return [q for s in self.scopes(x) for q in (stats.counts(x, **s), self._middle(x, **s))]
         if self.strategy == "most_frequent":
             counted = stats.vocabulary(x)
             refusal = f"{counted.refusal} Use another strategy than 'most_frequent'."
@@ -193,19 +221,22 @@ class Impute(EachColumn):
         if not self._is_grouped(x):
             return overall
         pairs = stats.counts(x, by=[*self.keys, x])
-        own = pairs if self.strategy == "most_frequent" else self._middle(x, self.keys)
+        own = pairs if self.strategy == "most_frequent" else self._middle(x, by=self.keys)
         return [*overall, stats.counts(x, by=self.keys), own]
 
-    def _middle(self, x: Column, by: Sequence[str] = ()) -> stats.Question:
+    def _middle(self, x: Column, **scope: Any) -> stats.Question:
         is_mean = self.strategy == "mean"
-        return stats.moments(x, by=by) if is_mean else stats.quantiles(x, [0.5], by=by)
+        return stats.moments(x, **scope) if is_mean else stats.quantiles(x, [0.5], **scope)
 
     def _is_grouped(self, x: Column) -> bool:
         """Return whether to fill by group. A key's own gaps are a group with no values."""
         return bool(self.by) and x.name not in self.keys
 
     def build(self, x: Column, found: Found) -> Outcome:
-        dtype = self._filled_type(x.dtype)
+        flag = f"{x.name}_missing" if self.indicator else None
+        if self.axes and self.strategy != "constant":
+            return self._along_axes(x, found, flag)
+        dtype = element_type(self._filled_type(x.dtype))
         learned = None if self.strategy == "constant" else self._learn(x, found)
         default = self.value
         if default is None:
@@ -222,12 +253,22 @@ class Impute(EachColumn):
             groups = Groups.of(keys, is_small, own.to_frame("fill"), value.to_frame("fill"))
             if rank_error is not None:
                 rank_error = np.where(is_small, rank_error, answer.value.rank_error)
+        fill = Fill(value, flag, groups)
+        table = np.array([fill.fills()]) if is_sequence(x.dtype) else None
         return Outcome(
-            (Fill(value, f"{x.name}_missing" if self.indicator else None, groups),),
+            [fill if table is None else ByPosition("fill", table, (), group_keys(fill), flag)],
             rank_error,
             f"{self.strategy}: {value.item()!r}",
             [no_values(x.name, f"it is filled with {default!r}")] if is_empty else [],
         )
+
+    def _along_axes(self, x: Column, found: Found, flag: str | None) -> Outcome:
+        learnt = []
+        for tallies, (_, middle) in zip(found[::2], found[1::2], strict=True):
+            fills = self._finite(x, middle, is_used=bare(tallies).count > 0)
+            learnt.append(Learnt(tallies, [fills], getattr(middle, "rank_error", None)))
+        table, rank_error = self.by_position(x, "fill", learnt, [0.0], flag)
+        return Outcome([table], rank_error, warnings=empty_positions(x, found[0], "it gets 0"))
 
     def _learn(self, x: Column, found: Found) -> object:
         """Return the overall value to fill with, or None if the column is empty."""

@@ -9,7 +9,7 @@ import polars as pl
 
 from streamscale import stats
 from streamscale.base import options
-from streamscale.base.options import Columns, GroupBy
+from streamscale.base.options import Axis, Columns, GroupBy
 from streamscale.errors import UsageError
 from streamscale.graph import (
     Affine,
@@ -22,6 +22,7 @@ from streamscale.graph import (
     Probit,
     SignedLog,
 )
+from streamscale.steps.axes import AlongAxes, Learnt, empty_positions
 from streamscale.steps.protocol import (
     Block,
     EachColumn,
@@ -37,7 +38,7 @@ MOST_KNOTS = 1_000
 _USUAL_KNOTS = range(2, 13)
 
 
-class Clip(EachColumn):
+class Clip(AlongAxes):
     """Hold values within fixed bounds, if either is given, or else within two quantiles.
 
     Args:
@@ -45,6 +46,8 @@ class Clip(EachColumn):
         quantile_range: The two percentiles that are the bounds.
         lower: A fixed lower bound.
         upper: A fixed upper bound.
+        axis: The axes of an array that keep their own parameters: a number, a dimension's name, or
+            a tuple. The rows are axis 0, and -1 is the last. By default all values are pooled.
         by: Columns to group by. Each group gets its own parameters.
         min_group_size: A group with fewer values, or an unseen one, gets the overall parameters.
 
@@ -64,15 +67,14 @@ class Clip(EachColumn):
         quantile_range: tuple[float, float] = (1, 99),
         lower: float | None = None,
         upper: float | None = None,
+        axis: Axis = None,
         by: GroupBy = None,
         min_group_size: int = 2,
     ) -> None:
-        super().__init__(*columns)
+        super().__init__(columns, axis, by, min_group_size)
         self.quantile_range = options.interval("quantile_range", quantile_range, 0, 100)
         self.lower = None if lower is None else options.number("lower", lower)
         self.upper = None if upper is None else options.number("upper", upper)
-        self.by = options.group_keys(by)
-        self.min_group_size = options.whole("min_group_size", min_group_size, 1)
         if self.lower is not None and self.upper is not None and self.lower > self.upper:
             raise UsageError(f"lower={lower} is above upper={upper}.")
 
@@ -85,12 +87,18 @@ class Clip(EachColumn):
 
     def statistics(self, x: Column) -> Sequence[stats.Question]:
         levels = [end / 100 for end in self.quantile_range]
-        overall: list[stats.Question] = [stats.counts(x), stats.quantiles(x, levels)]
-        by_group = [stats.counts(x, by=self.by), stats.quantiles(x, levels, by=self.by)]
-        return [] if self._is_fixed else [*overall, *(by_group if self.by else ())]
+        scopes = [] if self._is_fixed else self.scopes(x)
+        return [q for s in scopes for q in (stats.counts(x, **s), stats.quantiles(x, levels, **s))]
 
     def build(self, x: Column, found: Found) -> Outcome:
         lower, upper, rank_error, groups = self.lower, self.upper, None, None
+        doubts = () if self._is_fixed else options.doubts_of_percentages(self.quantile_range)
+        if self.axes and not self._is_fixed:
+            pairs = zip(found[::2], found[1::2], strict=True)
+            learnt = [Learnt(tally, r.values.T, r.rank_error) for tally, (_, r) in pairs]
+            table, rank_error = self.by_position(x, "clamp", learnt, (-np.inf, np.inf))
+            doubts += (*empty_positions(x, found[0], "nothing is clipped"),)
+            return Outcome([table], rank_error, warnings=doubts)
         if not self._is_fixed:
             tally, ends, *by_group = found
             if not tally.count:
@@ -110,7 +118,6 @@ class Clip(EachColumn):
             for word, bound in (("from", lower), ("up to", upper))
             if bound is not None
         ]
-        doubts = () if self._is_fixed else options.doubts_of_percentages(self.quantile_range)
         return Outcome((Clamp(lower, upper, groups=groups),), rank_error, " ".join(bounds), doubts)
 
 

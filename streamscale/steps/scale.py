@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import NormalDist
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, Self, TypeAlias
 
 import numpy as np
 import polars as pl
@@ -12,13 +12,15 @@ from streamscale import stats
 from streamscale.base import options
 from streamscale.base.columns import element_type, is_sequence
 from streamscale.base.keys import PerSlot
-from streamscale.base.options import Columns, GroupBy
+from streamscale.base.options import Axis, Columns, GroupBy
+from streamscale.base.shapes import shape_of
 from streamscale.errors import DataError, UsageError
 from streamscale.graph import Affine, Clamp, Column, Keyed, Operation, Stretch
 from streamscale.stats.moments import Extrema, Moments, Tally
 from streamscale.stats.quantiles import QuantilesOf
 from streamscale.stats.statistic import bare
-from streamscale.steps.protocol import EachColumn, Found, Outcome, holds_numeric_elements, no_values
+from streamscale.steps.axes import AlongAxes, Learnt, empty_positions
+from streamscale.steps.protocol import Found, Outcome, holds_numeric_elements, no_values
 
 Center: TypeAlias = Literal["mean", "median", "min"] | None
 Spread: TypeAlias = Literal["std", "iqr", "l1", "range", "max_abs", "nonzero_median"] | None
@@ -54,7 +56,7 @@ class Measures:
 class Method:
     """A method says which statistics give the centre and the scale."""
 
-    center: Center
+    center: Center | Literal["lower"]  # That is the lower end of `quantile_range`.
     scale: Spread
     ddof: int = 0
     quantile_range: tuple[float, float] = (25, 75)
@@ -93,6 +95,8 @@ class Method:
         center = low if self.center == "min" else 0.0
         if self.center in ("mean", "median"):
             center = found.moments.mean if self.center == "mean" else quantiles[..., 0]
+        elif self.center == "lower":
+            center = quantiles[..., 0]
 
         is_zero = constant
         match self.scale:
@@ -122,18 +126,23 @@ class Method:
         )
 
 
-class Scaling(EachColumn):
+class Scaling(AlongAxes):
     """The base of `Scale` and its presets, which differ only in their `method`."""
 
     def __init__(
-        self, columns: tuple[Columns, ...], by: GroupBy, min_group_size: int, per_element: bool
+        self,
+        columns: tuple[Columns, ...],
+        axis: Axis,
+        by: GroupBy,
+        min_group_size: int,
+        per_element: bool,
     ) -> None:
-        super().__init__(*columns)
-        self.by = options.group_keys(by)
-        self.min_group_size = options.whole("min_group_size", min_group_size, 1)
+        super().__init__(columns, axis, by, min_group_size)
         self.per_element = options.flag("per_element", per_element)
         if self.by and self.per_element:
             raise UsageError("A step takes either by= or per_element=True, not both.")
+        if self.axes and self.per_element:
+            raise UsageError("per_element=True keeps every axis, so it cannot go with axis=.")
 
     @property
     def method(self) -> Method:
@@ -150,8 +159,16 @@ class Scaling(EachColumn):
     def suits(self, dtype: pl.DataType) -> bool:
         return is_sequence(dtype) == self.per_element and element_type(dtype).is_numeric()
 
+    def on_axes(self, x: Column, names: Sequence[str | None]) -> Self:
+        bound, count = super().on_axes(x, names), len(shape_of(x.dtype))
+        if self.per_element and count > 1:
+            bound.axis, bound.per_element = tuple(range(1, count + 1)), False
+        return bound
+
     def statistics(self, x: Column) -> Sequence[stats.Question]:
         """Return the overall statistics and then, if there are keys, those by key."""
+        if self.axes:
+            return [q for s in self.scopes(x) for q in self.method.questions(x, **s).values()]
         if self.per_element and not is_sequence(x.dtype):
             raise DataError(
                 f"per_element=True is for lists and arrays, but {x.name!r} holds {x.dtype}."
@@ -162,6 +179,8 @@ class Scaling(EachColumn):
 
     def build(self, x: Column, found: Found) -> Outcome:
         names = list(self.method.questions(x))
+        if self.axes:
+            return self._along_axes(x, names, found)
         by_key = found.answers[len(names) :]
         measures = overall = Measures(**dict(zip(names, found, strict=False)))
         center, scale, flat = self.method.parameters(overall)
@@ -176,11 +195,7 @@ class Scaling(EachColumn):
             flat = flat & ~small
             if rank_error is not None:
                 rank_error = np.where(small, rank_error, measures.rank_error)
-        if not all(np.isfinite(parameter).all() for parameter in (center, scale, centers, scales)):
-            raise DataError(
-                f"The values of {x.name!r} are too far apart for float64, so the "
-                f"{self.name} step has no finite parameters. Divide the column, or use Log first."
-            )
+        self._check_finite(x, center, scale, centers, scales)
         if measures is not overall:
             keyed = Keyed(centers, scales, None if self.per_element else by_key[0].keys)
         operations = (Affine(center, scale, keyed), *self.afterwards)
@@ -190,13 +205,33 @@ class Scaling(EachColumn):
             doubts = self._doubts(x.name, measures, centers, scales, flat)
         return Outcome(operations, rank_error, warnings=doubts)
 
+    def _along_axes(self, x: Column, names: list[str], found: Found) -> Outcome:
+        learnt = []
+        for start in range(0, len(found.answers), len(names)):
+            measures = Measures(**dict(zip(names, map(bare, found[start:]), strict=False)))
+            centers, scales, flat = self.method.parameters(measures)
+            self._check_finite(x, centers, scales)
+            learnt.append(Learnt(found[start], (centers, scales), measures.rank_error))
+        table, rank_error = self.by_position(x, "scale", learnt, (0.0, 1.0))
+        centers, scales = table.parameters.reshape(2, -1)[:, : len(centers)]
+        doubts = empty_positions(x, found[0], "it keeps centre 0 and scale 1")
+        doubts += self._doubts(x.name, measures, centers, scales, flat)
+        return Outcome((table, *self.afterwards), rank_error, warnings=doubts)
+
+    def _check_finite(self, x: Column, *parameters: PerSlot) -> None:
+        if not all(np.isfinite(parameter).all() for parameter in parameters):
+            raise DataError(
+                f"The values of {x.name!r} are too far apart for float64, so the "
+                f"{self.name} step has no finite parameters. Divide the column, or use Log first."
+            )
+
     @np.errstate(over="ignore")
     def _doubts(
         self, column: str, found: Measures, centers: PerSlot, scales: PerSlot, flat: PerSlot
     ) -> list[str]:
         doubts = list(options.doubts_of_percentages(self.method.quantile_range))
         if flat.any():
-            kind = "elements" if self.per_element else "groups"
+            kind = "positions" if self.axes else "elements" if self.per_element else "groups"
             place = f" in {flat.sum():,} of its {kind}" if flat.ndim else ""
             doubts.append(
                 f"Column {column!r} varies but its {self.method.scale} is zero{place}, so it keeps "
@@ -221,6 +256,8 @@ class Scale(Scaling):
         scale: "std", "iqr", "range", "max_abs", "l1" (the mean absolute deviation about the
             median), "nonzero_median" (the median size of the non-zero values, for sparse columns
             with outliers), or None for 1.
+        axis: The axes of an array that keep their own parameters: a number, a dimension's name, or
+            a tuple. The rows are axis 0, and -1 is the last. By default all values are pooled.
         by: Columns to group by. Each group gets its own parameters.
         min_group_size: A group with fewer values, or an unseen one, gets the overall parameters.
         per_element: Whether each position in a list or an array gets its own parameters.
@@ -238,11 +275,12 @@ class Scale(Scaling):
         *columns: Columns,
         center: Center = None,
         scale: Spread = None,
+        axis: Axis = None,
         by: GroupBy = None,
         min_group_size: int = 2,
         per_element: bool = False,
     ) -> None:
-        super().__init__(columns, by, min_group_size, per_element)
+        super().__init__(columns, axis, by, min_group_size, per_element)
         self.center = options.one_of("center", center, "mean", "median", "min", None)
         self.scale = options.one_of(
             "scale", scale, "std", "iqr", "l1", "range", "max_abs", "nonzero_median", None
@@ -260,6 +298,8 @@ class Standard(Scaling):
         columns: Names or selectors. The default is every numeric column.
         center: Whether to subtract the mean.
         ddof: The variance is divided by the number of values less this.
+        axis: The axes of an array that keep their own parameters: a number, a dimension's name, or
+            a tuple. The rows are axis 0, and -1 is the last. By default all values are pooled.
         by: Columns to group by. Each group gets its own parameters.
         min_group_size: A group with fewer values, or an unseen one, gets the overall parameters.
         per_element: Whether each position in a list or an array gets its own parameters.
@@ -277,11 +317,12 @@ class Standard(Scaling):
         *columns: Columns,
         center: bool = True,
         ddof: int = 0,
+        axis: Axis = None,
         by: GroupBy = None,
         min_group_size: int = 2,
         per_element: bool = False,
     ) -> None:
-        super().__init__(columns, by, min_group_size, per_element)
+        super().__init__(columns, axis, by, min_group_size, per_element)
         self.center = options.flag("center", center)
         self.ddof = options.whole("ddof", ddof, 0)
 
@@ -298,6 +339,8 @@ class Robust(Scaling):
         center: Whether to subtract the median.
         quantile_range: The two percentiles whose distance is the scale.
         unit_variance: Whether to adjust the scale so that normal data gets variance 1.
+        axis: The axes of an array that keep their own parameters: a number, a dimension's name, or
+            a tuple. The rows are axis 0, and -1 is the last. By default all values are pooled.
         by: Columns to group by. Each group gets its own parameters.
         min_group_size: A group with fewer values, or an unseen one, gets the overall parameters.
         per_element: Whether each position in a list or an array gets its own parameters.
@@ -316,11 +359,12 @@ class Robust(Scaling):
         center: bool = True,
         quantile_range: tuple[float, float] = (25, 75),
         unit_variance: bool = False,
+        axis: Axis = None,
         by: GroupBy = None,
         min_group_size: int = 2,
         per_element: bool = False,
     ) -> None:
-        super().__init__(columns, by, min_group_size, per_element)
+        super().__init__(columns, axis, by, min_group_size, per_element)
         self.center = options.flag("center", center)
         self.quantile_range = options.interval("quantile_range", quantile_range, 0, 100)
         self.unit_variance = options.flag("unit_variance", unit_variance)
@@ -340,6 +384,8 @@ class MaxAbs(Scaling):
 
     Args:
         columns: Names or selectors. The default is every numeric column.
+        axis: The axes of an array that keep their own parameters: a number, a dimension's name, or
+            a tuple. The rows are axis 0, and -1 is the last. By default all values are pooled.
         by: Columns to group by. Each group gets its own parameters.
         min_group_size: A group with fewer values, or an unseen one, gets the overall parameters.
         per_element: Whether each position in a list or an array gets its own parameters.
@@ -355,11 +401,12 @@ class MaxAbs(Scaling):
     def __init__(
         self,
         *columns: Columns,
+        axis: Axis = None,
         by: GroupBy = None,
         min_group_size: int = 2,
         per_element: bool = False,
     ) -> None:
-        super().__init__(columns, by, min_group_size, per_element)
+        super().__init__(columns, axis, by, min_group_size, per_element)
 
     @property
     def method(self) -> Method:
@@ -372,7 +419,10 @@ class MinMax(Scaling):
     Args:
         columns: Names or selectors. The default is every numeric column.
         feature_range: What the minimum and the maximum become.
+        quantile_range: The percentiles that stand for the minimum and the maximum.
         clip: Whether to hold later values within `feature_range` too.
+        axis: The axes of an array that keep their own parameters: a number, a dimension's name, or
+            a tuple. The rows are axis 0, and -1 is the last. By default all values are pooled.
         by: Columns to group by. Each group gets its own parameters.
         min_group_size: A group with fewer values, or an unseen one, gets the overall parameters.
         per_element: Whether each position in a list or an array gets its own parameters.
@@ -389,18 +439,23 @@ class MinMax(Scaling):
         self,
         *columns: Columns,
         feature_range: tuple[float, float] = (0, 1),
+        quantile_range: tuple[float, float] = (0, 100),
         clip: bool = False,
+        axis: Axis = None,
         by: GroupBy = None,
         min_group_size: int = 2,
         per_element: bool = False,
     ) -> None:
-        super().__init__(columns, by, min_group_size, per_element)
+        super().__init__(columns, axis, by, min_group_size, per_element)
         self.feature_range = options.interval("feature_range", feature_range)
+        self.quantile_range = options.interval("quantile_range", quantile_range, 0, 100)
         self.clip = options.flag("clip", clip)
 
     @property
     def method(self) -> Method:
-        return Method("min", "range")
+        if self.quantile_range == (0, 100):
+            return Method("min", "range")
+        return Method("lower", "iqr", quantile_range=self.quantile_range)
 
     @property
     def afterwards(self) -> tuple[Operation, ...]:

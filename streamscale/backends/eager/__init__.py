@@ -13,6 +13,7 @@ import polars as pl
 
 from streamscale import graph as op
 from streamscale.backends.eager.arithmetic import RoundedScaling
+from streamscale.backends.eager.cells import CellArithmetic, chains
 from streamscale.backends.eager.kernels import Kernel, Kernels
 from streamscale.backends.eager.tables import ByGroup, CategoryCoder, UnknownLog, unknown_category
 from streamscale.backends.eager.values import Value, as_series
@@ -89,8 +90,11 @@ def _calls(nodes: Sequence[op.Node], wanted: Sequence[op.Column], kernels: Kerne
     """Return a call for each node, but fuse a plain scaling with the rounding that follows it."""
     readers = Counter([*wanted, *(column for node in nodes for column in node.reads)])
     roundings = {n.inputs[0]: n for n in nodes if isinstance(n.operation, op.Round)}
-    calls, absorbed = [], set()
+    calls, absorbed, fused = [], set(), chains(nodes, readers)
     for node in nodes:
+        if chain := fused.get(node):
+            calls.append(_Call(CellArithmetic(*chain), node.reads, chain[-1].outputs))
+            absorbed.update(chain)
         match node.operation, node.outputs and roundings.get(node.outputs[0]):
             case op.Affine(keyed=None) as affine, op.Node(
                 op.Round() as rounding, [scaled]

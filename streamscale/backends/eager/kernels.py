@@ -13,11 +13,12 @@ from streamscale import graph as op
 from streamscale.backends import rule_for
 from streamscale.backends.arithmetic import DEFINITIONS
 from streamscale.backends.eager import arithmetic, folds, tables
+from streamscale.backends.eager.cells import CellArithmetic, is_on_cells
 from streamscale.backends.eager.leaks import LeakChecker
 from streamscale.backends.eager.values import Numbers, Value, any_null, as_numbers, as_series
 from streamscale.base.arrays import Array
 from streamscale.base.category_text import murmur3, spelled
-from streamscale.base.columns import is_blank, is_sequence, is_text, unnamed
+from streamscale.base.columns import Elements, is_blank, is_sequence, is_text, unnamed
 from streamscale.base.dates import DAY, MINUTE, SECOND, offset_of, parts_of, trimmed
 from streamscale.base.loops import products
 from streamscale.base.shapes import from_numpy, nested, shape_of
@@ -42,7 +43,11 @@ class Kernels(dict[op.Node, Kernel]):
     """The kernel for each node, made on first use and kept, since some hold large tables."""
 
     def __missing__(self, node: op.Node) -> Kernel:
-        kernel: Kernel = rule_for(_RULES, node, "run on a frame")(node, node.operation)
+        kernel: Kernel = (
+            CellArithmetic(node)
+            if is_on_cells(node)
+            else rule_for(_RULES, node, "run on a frame")(node, node.operation)
+        )
         if not isinstance(node.operation, op.LeakCheck):  # Its totals belong to one job.
             self[node] = kernel
         return kernel
@@ -269,6 +274,9 @@ def _fill(fill: op.Fill, item: object, value: Value) -> list[Value]:
 
 def _unfill(value: Value, indicator: Value) -> Value:
     flags = as_numbers(indicator)
+    if flags.elements is not None:
+        elements = Elements(as_series(value))
+        return elements.rebuild(as_series(_unfill(elements.values, flags._replace(elements=None))))
     return as_series(value).alias("value").set(pl.Series(flags.missing | (flags.values != 0)), None)
 
 

@@ -204,13 +204,12 @@ class GroupClamper(ByGroup):
 
     def __call__(self, value: Value, *keys: Value, log: UnknownLog | None = None) -> Numbers:
         numbers, slots = as_numbers(value), self.slots(keys, log)
-        slots = slots if numbers.elements is None else slots[numbers.elements.rows()]
         lowers, uppers = self.lowers.take(slots), self.uppers.take(slots)
         return numbers.holding(self.clamp(numbers.floats, lowers, uppers))
 
 
 class KeyedScaler(ByGroup):
-    """The kernel of an `Affine` with parameters by group, or by position in a list."""
+    """The kernel of an `Affine` with parameters by group."""
 
     def __init__(self, column: str, affine: op.Affine, *, inverse: bool) -> None:
         assert affine.keyed is not None
@@ -220,13 +219,7 @@ class KeyedScaler(ByGroup):
         self.scales = np.append(affine.keyed.scales, affine.scale)
 
     def __call__(self, value: Value, *keys: Value, log: UnknownLog | None = None) -> Numbers:
-        numbers = as_numbers(value)
-        if self.keys is not None:
-            slots = self.slots(keys, log)
-            slots = slots if numbers.elements is None else slots[numbers.elements.rows()]
-        else:
-            assert numbers.elements is not None
-            slots = numbers.elements.positions(self.column, len(self.centers) - 1)
+        numbers, slots = as_numbers(value), self.slots(keys, log)
         x, centers, scales = numbers.floats, self.centers.take(slots), self.scales.take(slots)
         return numbers.holding(x * scales + centers if self.inverse else (x - centers) / scales)
 

@@ -27,17 +27,18 @@ from streamscale.backends.row.values import (
     Function,
     by_value,
     date_parts,
+    elements_of,
     is_missing,
     key_reader,
-    to_each,
+    over_cell,
     to_float,
     to_float32,
-    to_floats,
     to_vector,
     with_roundings,
 )
 from streamscale.base.category_text import spell
-from streamscale.base.columns import float_type, is_sequence, uneven_lengths
+from streamscale.base.columns import float_type, is_sequence
+from streamscale.base.shapes import shape_of
 from streamscale.graph.nullify import not_a_number
 
 
@@ -46,7 +47,10 @@ def function_of(node: op.Node, floats: Collection[op.Column]) -> Function:
 
     The columns in `floats` are known to hold Python's floats already.
     """
-    function = rule_for(_RULES, node, "run on a record")(node, node.operation)
+    if table := op.ByPosition.of(node.operation) if is_sequence(node.inputs[0].dtype) else None:
+        function = _by_position(node, table)
+    else:
+        function = rule_for(_RULES, node, "run on a record")(node, node.operation)
     if isinstance(node.operation, _ON_FLOATS) and not all(x in floats for x in node.inputs):
         return _on_floats(node.inputs, function)
     return function
@@ -57,16 +61,19 @@ def _on_floats(inputs: Sequence[op.Column], function: Function) -> Function:
     if others:
         return lambda *row: function(*map(to_float, names, row))
     if is_sequence(inputs[0].dtype):
-        return lambda x, *keys: function(to_floats(name, x), *keys)
+        to_floats = over_cell(inputs[0], partial(to_float, name), "numbers")
+        return lambda x, *keys: function(to_floats(x), *keys)
     return lambda x, *keys: function(x if type(x) is float else to_float(name, x), *keys)
 
 
 def _over(column: op.Column, function: Function) -> Function:
     """Return a function of a column's value, or of each of its elements. None stays None."""
-    if is_sequence(column.dtype):
-        return lambda row: (
-            None if row is None else [None if x is None else function(x) for x in row]
-        )
+
+    def of_each(inner: Function) -> Function:
+        return lambda row: [None if x is None else inner(x) for x in row]
+
+    for _ in range(len(shape_of(column.dtype)) or is_sequence(column.dtype)):
+        function = of_each(function)
     return lambda x: None if x is None else function(x)
 
 
@@ -95,7 +102,14 @@ def _round(node: op.Node, rounding: op.Round) -> Function:
 
 def _row_norm(node: op.Node, operation: op.RowNorm) -> Function:
     function = partial(_normalize, operation.norm)
-    return function if is_sequence(node.inputs[0].dtype) else _together(node, function)
+    if not is_sequence(node.inputs[0].dtype):
+        return _together(node, function)
+
+    def of_cell(cell: Any) -> Any:
+        normed = iter(function([x for x in elements_of(cell) if x is not None]) or ())
+        return _over(node.inputs[0], lambda _: next(normed))(cell)
+
+    return of_cell
 
 
 @np.errstate(all="ignore")
@@ -156,32 +170,44 @@ def _finder(
 
 
 def _affine(node: op.Node, affine: op.Affine) -> Function:
-    keyed, column = affine.keyed, node.inputs[0]
-    if keyed is None:
+    if (keyed := affine.keyed) is None or keyed.keys is None:
         return _arithmetic(node, affine)
     pairs = list(zip(keyed.centers.tolist(), keyed.scales.tolist(), strict=True))
-    if keyed.keys is None:
-
-        def by_position(row: Any) -> Any:
-            if row and len(row) != len(pairs):
-                raise uneven_lengths(column.name, len(row), len(pairs))
-            return row and [
-                None if x is None else (x - center) / scale
-                for x, (center, scale) in zip(row, pairs, strict=True)
-            ]
-
-        return by_position
-
     find = _finder(node.keys, keyed.keys, pairs, (affine.center, affine.scale))
-    is_list = is_sequence(column.dtype)
 
     def by_group(value: Any, *keys: Any) -> Any:
         center, scale = find(*keys)
-        if is_list and value is not None:
-            return [None if x is None else (x - center) / scale for x in value]
         return None if value is None else (value - center) / scale
 
     return by_group
+
+
+def _by_position(node: op.Node, table: op.ByPosition) -> Function:
+    column, groups = node.inputs[0], np.moveaxis(table.parameters, 0, -1).tolist()
+    find = None if table.keys is None else _finder(node.keys, table.keys, groups, groups[-1])
+    fitted = shape_of(column.dtype) or table.shape or (0,)
+    fills = table.kind == "fill" and isinstance(column.dtype, pl.Array)
+
+    def walk(function: Function, cell: Any, own: Any, axis: int) -> Any:
+        if cell is None and fills:
+            cell = [None] * fitted[axis - 1]
+        if not cell:
+            return cell
+        if axis not in table.axis:
+            own = repeat(own[0] if table.axis else own)
+        elif len(cell) != len(own):
+            table.check_shape(column.name, (*fitted[: axis - 1], len(cell), *fitted[axis:]))
+        pairs = zip(cell, own, strict=False)
+        if axis < len(fitted):
+            return [walk(function, part, parameters, axis + 1) for part, parameters in pairs]
+        return [function(x, *parameters) for x, parameters in pairs]
+
+    def transformed(cell: Any, *keys: Any) -> Any:
+        own = find(*keys) if find else groups[-1]
+        made = walk(_AT_A_POSITION[table.kind], cell, own, 1)
+        return [made, walk(_AT_A_POSITION["flag"], cell, own, 1)] if table.indicator else made
+
+    return transformed
 
 
 def _clamp(node: op.Node, clamp: op.Clamp) -> Function:
@@ -192,7 +218,7 @@ def _clamp(node: op.Node, clamp: op.Clamp) -> Function:
 
     def clamped(value: Any, *group: Any) -> Any:
         lower, upper = find(*group)
-        return _over(node.inputs[0], lambda x: function(x, lower, upper))(value)
+        return None if value is None else function(value, lower, upper)
 
     return clamped
 
@@ -228,7 +254,7 @@ def _indicators(_: op.Node, indicators: op.Indicators) -> Function:
 
 def _multi_hot(codes: list[int]) -> Function:
     def flags(listed: list[int | None] | None) -> list[int]:
-        held = set(listed or ())
+        held = set(elements_of(listed))
         return [int(code in held) for code in codes]
 
     return (lambda listed: flags(listed)[0]) if len(codes) == 1 else flags
@@ -253,7 +279,7 @@ def _lookup(node: op.Node, lookup: op.Lookup) -> Function:
             raise unknown_category(column, value)
         return lookup.unknown_code
 
-    return partial(to_each, column, code) if is_sequence(node.inputs[0].dtype) else code
+    return over_cell(node.inputs[0], code) if is_sequence(node.inputs[0].dtype) else code
 
 
 def _nullify(node: op.Node, operation: op.Nullify) -> Function:
@@ -354,7 +380,14 @@ _PRIMITIVES: dict[str, Function | str] = {
     "pick": "{1}[{0}]",
 }
 
-_ON_FLOATS = (*DEFINITIONS, op.Bucket, op.Round, op.RowNorm)
+_AT_A_POSITION: dict[str, Function] = {
+    "scale": lambda x, center, scale: None if x is None else (x - center) / scale,
+    "clamp": lambda x, low, high: None if x is None else min(max(x, low), high),
+    "fill": lambda x, value: value if is_missing(x) else x,
+    "flag": lambda x, _: int(is_missing(x)),
+}
+
+_ON_FLOATS = (*DEFINITIONS, op.Bucket, op.ByPosition, op.Round, op.RowNorm)
 
 _RULES: dict[type, Callable[[op.Node, Any], Function]] = {
     **dict.fromkeys(DEFINITIONS, _arithmetic),

@@ -1,7 +1,7 @@
 """Readers that turn a record's values into the numbers, keys and times that a frame would hold."""
 
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from ctypes import c_float
 from datetime import UTC, date, datetime, time, timedelta
 from decimal import Decimal
@@ -24,8 +24,10 @@ from streamscale.base.dates import (
     parts_of,
     trimmed_one,
 )
+from streamscale.base.shapes import shape_of
 from streamscale.base.vectors import wrong_length
 from streamscale.errors import DataError, shown
+from streamscale.graph import Column
 from streamscale.graph.dates import DateParts
 
 Function: TypeAlias = Callable[..., Any]
@@ -67,7 +69,9 @@ def by_value(table: dict[Any, Any], dtype: pl.DataType) -> dict[Any, Any]:
 
 
 def to_float(column: str, value: Any) -> float | None:
-    if type(value) is int or (isinstance(value, Number) and not isinstance(value, bool | complex)):
+    if type(value) in (int, float) or (
+        isinstance(value, Number) and not isinstance(value, bool | complex)
+    ):
         try:
             return float(value)  # type: ignore[arg-type]
         except OverflowError:
@@ -92,11 +96,26 @@ def to_vector(column: str, cell: Any, length: int) -> list[float | None]:
 
 def to_each(column: str, function: Function, row: Any, wanted: str = "values") -> list[Any] | None:
     """Apply a function to each element of a list. A missing list may be NaN, as in pandas."""
+    if type(row) is np.ndarray and row.dtype.kind in "iuf":
+        row = row.tolist()
     if isinstance(row, Iterable) and not isinstance(row, str | bytes | dict):
         return list(map(function, row))
     if is_missing(row):
         return None
     raise DataError(f"Column {column!r} needs a list of {wanted}, not {row!r}.")
+
+
+def over_cell(column: Column, function: Function, wanted: str = "values") -> Function:
+    """Return a function that applies another to each element of a list, or of an array's lists."""
+    for _ in range(len(shape_of(column.dtype)) or 1):
+        function = partial(to_each, column.name, function, wanted=wanted)
+    return function
+
+
+def elements_of(cell: list[Any] | None) -> Iterator[Any]:
+    """Yield the elements of nested lists. A null list within them counts as one null."""
+    for item in cell or ():
+        yield from elements_of(item) if type(item) is list else [item]
 
 
 def key_reader(column: str, dtype: pl.DataType) -> Function:

@@ -18,6 +18,7 @@ from streamscale.fitting.plan.planner import Planner
 from streamscale.fitting.run import WHY_SEVERAL
 from streamscale.fitting.scan import Gathered, gather, recounted
 from streamscale.graph import Column
+from streamscale.graph.axes import check_axes
 from streamscale.io.reading import Reading
 from streamscale.io.source import TableVersion
 from streamscale.stats.custom import with_definitions
@@ -98,13 +99,17 @@ def merge(left: Fit, right: Fit) -> Fit:
                 f"{_described(ours.get(name))} in one and {_described(theirs.get(name))} in the "
                 "other."
             )
+    check_axes(left.graph, {n: x.dtype for n, x in right.taken.items()}, right.dimensions.get)
     if left.settings.dtype != right.settings.dtype:
         raise UsageError("The scalers cannot be merged: they were fitted with different dtype.")
     _check_other_rows(left, right.gathered, right.ledger)
     profile = left.settings.profile and right.settings.profile
     texts = tuple(dict.fromkeys(left.texts + right.texts))
     left = replace(left, settings=replace(left.settings, profile=profile), texts=texts)
-    left = _with_tables(left, right.tables)
+    dimensions = {**right.dimensions, **left.dimensions}
+    left = _with_tables(
+        replace(left, graph=replace(left.graph, dimensions=dimensions)), right.tables
+    )
     left = _with_mark(left, right.decimal_comma)
     return _extended(left, right.gathered, right.rows, right.weights, right.ledger, may_grow=True)
 

@@ -18,11 +18,13 @@ from streamscale.base.columns import (
     is_plain,
     with_elements,
 )
+from streamscale.base.shapes import Dimensions
 from streamscale.errors import UsageError, listing, shown, warn
 from streamscale.fitting.fitted import Fit, FittedUse, collision, serving
 from streamscale.fitting.plan import Answers
 from streamscale.fitting.plan.outline import Use, cleaned_columns
 from streamscale.graph import Column, Graph, Node, Nullify, Round
+from streamscale.graph.axes import by_position
 from streamscale.graph.labels import check_targets
 from streamscale.graph.signatures import group_keys, result_roles, result_types, takes
 from streamscale.stats.moments import Extrema, ExtremaOf, Tally, TallyOf
@@ -52,6 +54,7 @@ def finished(start: Fit, built: BuiltUses, answers: Answers) -> Fit:
     uses, nodes = _without_idle_cleaning(built.uses, built.nodes)
     graph = assemble(uses, nodes, start.schema)
     graph = replace(graph, last=start.graph.last, held_out=built.held_out)
+    graph = replace(graph, dimensions=_kept(start.dimensions, graph), narrows=start.graph.narrows)
     types = usual_types(graph, start.settings.dtype)
     floats = set(graph.roots(types))
     cleaned = set(cleaned_columns(uses).values())
@@ -143,7 +146,9 @@ def usual_types(graph: Graph, dtype: pl.DataType | None) -> dict[Column, pl.Data
     Columns that have only lost their stand-ins keep their type, and are left out.
     """
     cleaned: set[Column] = set()
-    narrow = {x for x in graph.inputs.values() if float_type(x.dtype) == pl.Float32}
+    narrow = {
+        x for x in graph.inputs.values() if float_type(x.dtype, narrows=graph.narrows) == pl.Float32
+    }
     for node in graph.nodes:
         if isinstance(node.operation, Nullify) and ((x := node.inputs[0]).is_raw or x in cleaned):
             cleaned.update(node.outputs)
@@ -171,6 +176,20 @@ def rounded(graph: Graph, types: Mapping[Column, pl.DataType]) -> Graph:
     return replace(graph, nodes=(*graph.nodes, *nodes), places=places)
 
 
+def _kept(dimensions: Mapping[str, Dimensions], graph: Graph) -> dict[str, Dimensions] | None:
+    """Return the dimensions without the coordinates of the axes that are pooled."""
+    if not dimensions:
+        return None
+    kept = {(name, axis) for name, table in by_position(graph.nodes) for axis in table.axis}
+    return {
+        name: Dimensions(
+            found.names,
+            tuple(x if (name, axis) in kept else None for axis, x in enumerate(found.coordinates)),
+        )
+        for name, found in dimensions.items()
+    }
+
+
 def _key(use: Use, name: str, dtype: pl.DataType) -> Column:
     """Return a group key's column. One of the data takes the type of the fitted keys."""
     key = use.key_named(name)
@@ -193,7 +212,7 @@ def _named(use: Use, item: object, declared: Sequence[Column | Block]) -> list[N
     match item.operation:
         case op.Indicators() as indicators:
             names = [name for _, name in indicators.named()]
-        case op.Fill(indicator=str(indicator)):
+        case op.Fill(indicator=str(indicator)) | op.ByPosition(indicator=str(indicator)):
             names.append(indicator)
         case op.Project() | op.Formula() | op.Map():
             new = [x.name for x in declared if isinstance(x, Column) and x.name not in taken]

@@ -11,9 +11,10 @@ from functools import partial
 from typing import Any, Self
 
 import numpy as np
+import polars as pl
 
 from streamscale import graph as op
-from streamscale.base.columns import require
+from streamscale.base.columns import is_sequence, require
 from streamscale.errors import DataError, UsageError, shown
 from streamscale.fitting.fitted import FittedUse
 from streamscale.fitting.incremental.codes import KeptCodes
@@ -175,7 +176,8 @@ class Planner:
 
     def _fit_one(self, use: Use) -> Passes[FittedUse]:
         """Get the statistics of a use that chooses nothing, and build its nodes."""
-        if use.step.fills_gaps:
+        # No tally counts the elements of a null array, which are filled too.
+        if use.step.fills_gaps and not is_sequence(use.inputs[0].dtype):
             self._announce_fill(use)
         if use.step.keeps_inputs:
             self._made[use.key] = {column.name: column for column in use.inputs}
@@ -310,11 +312,15 @@ class Planner:
             yield []
 
     def _tallies(self, use: FittedUse) -> tuple[Tally | None, ...]:
-        keyed = {
-            node.inputs[0].name: (node.keys, not node.keys)
-            for node in self._built[use.key]
-            if node.keys or (isinstance(node.operation, op.Affine) and node.operation.keyed)
-        }
+        keyed: dict[str, tuple[Any, ...]] = {}
+        for node in self._built[use.key]:
+            match node.operation, (x := node.inputs[0]).dtype:
+                case op.ByPosition(axis=axis), pl.Array():
+                    keyed[x.name] = node.keys, False, axis
+                case ((op.ByPosition(axis=[_]) | op.Affine(keyed=op.Keyed(keys=None))), _):
+                    keyed[x.name] = (), True
+                case _ if node.keys:
+                    keyed[x.name] = (node.keys,)
         tallies = (TallyOf((x,), *keyed.get(x.name, ())) for x in use.inputs)
         return tuple(bare(self._unimputed.answer(tally, self._answers)) for tally in tallies)
 

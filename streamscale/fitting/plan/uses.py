@@ -3,16 +3,19 @@
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import cached_property
 
 import polars as pl
 
 from streamscale.base.arrow import as_read
-from streamscale.base.columns import is_plain, is_text, require
+from streamscale.base.columns import element_type, is_plain, is_sequence, is_text, require
 from streamscale.base.options import Pattern, Selection, expand, is_name
+from streamscale.base.shapes import shape_of
 from streamscale.errors import DataError, StreamscaleError, UsageError, listing
 from streamscale.fitting.plan.outline import Outline, Use, declared_outputs
 from streamscale.graph import Column
 from streamscale.io.source import Hints, Source
+from streamscale.steps.axes import AlongAxes
 from streamscale.steps.protocol import AllColumns, Block, Chooser, Cleaner, Step, takes_remainder
 
 
@@ -70,7 +73,15 @@ def uses_of(
         problem = f"No column suits {', '.join(map(repr, steps))}. The data has {types}."
         raise DataError(f"{problem} {steps[0].selection_hint}".rstrip())
     levels = source.declared_order
+    uses = [replace(u, step=_on_axes(u.step, u.inputs[0], source)) for u in uses]
     return [replace(u, step=u.step.informed(u.inputs, source.schema, levels)) for u in uses]
+
+
+def _on_axes(step: Step, x: Column, source: Source) -> Step:
+    if not (isinstance(step, AlongAxes) and (step.axes or shape_of(x.dtype))):
+        return step
+    found = source.dimensions(x.name) if x.name in source.schema else None
+    return step.on_axes(x, found.names if found else ())
 
 
 def stand_in_texts(
@@ -291,7 +302,7 @@ class _Selector:
         if _takes_all(step):
             free = self._free(self.schema.names(), self._kept_from(step))
             self._check_doubts(free)
-            return [name for name in free if step.suits(self._type(name))]
+            return self._suiting(step, free)
         names: list[str] = []
         for item in step.columns:
             if not is_name(item, self.schema):
@@ -303,6 +314,34 @@ class _Selector:
             else:
                 names.append(str(item))
         return list(dict.fromkeys(names))
+
+    def _suiting(self, step: Step, free: list[str]) -> list[str]:
+        """Return the columns that a step takes when it names none."""
+        types = {name: self._type(name) for name in free}
+        lists = [name for name, x in types.items() if is_sequence(x) and _suits_elements(step, x)]
+        if isinstance(step, AlongAxes) and step.axes and lists:
+            having = [name for name in lists if self._has_axes(step, name)]
+            return having or lists[:1]  # Then `on_axes` will say which axis it lacks.
+        arrays = self.arrays.intersection(lists) if lists else ()
+        return [name for name, dtype in types.items() if name in arrays or step.suits(dtype)]
+
+    def _has_axes(self, step: Step, name: str) -> bool:
+        try:
+            return bool(_on_axes(step, Column(name, self._type(name)), self.source))
+        except DataError:
+            return False
+
+    @cached_property
+    def arrays(self) -> set[str]:
+        """The array columns that are taken by default, since they are what the data is about.
+
+        In a table, an array beside columns that suit the steps is taken only by name.
+        """
+        free = [name for name in self.schema if name not in self.excluded and name not in self.keys]
+        arrays = {name for name in free if shape_of(self.schema[name])}
+        others = (self.schema[name] for name in free if name not in arrays)
+        is_table = arrays and not any(map(self.source.dimensions, arrays))
+        return set() if is_table and any(s.suits(x) for x in others for s in self.steps) else arrays
 
     def _matched(self, step: Step, item: Selection) -> list[str]:
         matched = expand(item, self.schema)
@@ -337,6 +376,11 @@ class _Selector:
     def _check_doubts(self, names: list[str]) -> None:
         """Refuse CSV columns that may be text or numbers, as that decides the step."""
         self.source.csv.check_beyond_doubt(name for name in names if name not in self.literal)
+
+
+def _suits_elements(step: Step, dtype: pl.DataType) -> bool:
+    element = element_type(dtype)
+    return element.is_numeric() and step.accepts(dtype) and step.suits(element)
 
 
 def _takes_all(step: Step) -> bool:

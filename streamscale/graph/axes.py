@@ -1,0 +1,57 @@
+"""Checks that the arrays of new data have the axes by which parameters were fitted."""
+
+from collections.abc import Callable, Iterable, Mapping
+
+import numpy as np
+import polars as pl
+
+from streamscale.base.shapes import Dimensions, shape_of
+from streamscale.errors import DataError, listing
+from streamscale.graph.graph import Graph, Node
+from streamscale.graph.operations import ByPosition
+
+
+def by_position(nodes: Iterable[Node]) -> list[tuple[str, ByPosition]]:
+    """Return each operation whose parameters go by position, with the name of its column."""
+    found = ((node.inputs[0].name, ByPosition.of(node.operation)) for node in nodes if node.inputs)
+    return [(name, table) for name, table in found if table and table.axis]
+
+
+def check_axes(
+    graph: Graph, schema: Mapping[str, pl.DataType], dimensions: Callable[[str], Dimensions | None]
+) -> None:
+    """Refuse a column if a kept axis has another length, name or coordinates than in the fit."""
+    for name, table in by_position(graph.nodes):
+        if name not in schema:
+            continue
+        if shape := shape_of(schema[name]):
+            table.check_shape(name, shape)
+        fitted = (graph.dimensions or {}).get(name)
+        if fitted and (found := dimensions(name)):
+            for axis in table.axis:
+                _check_axis(name, axis, fitted, found)
+
+
+def _check_axis(column: str, axis: int, fitted: Dimensions, found: Dimensions) -> None:
+    name, other = fitted.names[axis], found.names[axis]
+    if name and name != other and (other or name in found.names):
+        raise DataError(
+            f"Axis {axis} of {column!r} is {other!r}, but was {name!r} in the fit. Transpose or "
+            f"rename its dimensions to {listing(map(str, fitted.names))}."
+        )
+    ours, theirs = fitted.coordinates[axis], found.coordinates[axis]
+    if ours is None or theirs is None:
+        return
+    if ours.dtype.is_numeric() and theirs.dtype.is_numeric():
+        # A grid is often stored as float32 in one file and as float64 in another.
+        is_narrow = pl.Float32 in (ours.dtype, theirs.dtype)
+        one, two = (x.to_numpy().astype("f4" if is_narrow else "f8") for x in (ours, theirs))
+        are_same = np.isclose(one, two, 1e-6 if is_narrow else 1e-12, 0, equal_nan=True)
+    else:
+        are_same = np.array(ours.to_list(), object) == np.array(theirs.to_list(), object)
+    if not are_same.all():
+        at = int(are_same.argmin())
+        raise DataError(
+            f"The coordinates of {name or axis!r} in {column!r} differ from the fit's: position "
+            f"{at} is {theirs[at]!r}, but was {ours[at]!r}. Select them in the fitted order."
+        )
