@@ -3,6 +3,9 @@
 import numpy as np
 import polars as pl
 import pytest
+from sklearn.datasets import load_digits
+from sklearn.ensemble import ExtraTreesClassifier
+from sklearn.linear_model import LogisticRegression
 from sklearn.preprocessing import StandardScaler
 
 import streamscale as ss
@@ -87,3 +90,37 @@ def test_one_array_column_keeps_its_shape_and_its_mask(shuffle):
     assert (seen != sorted(seen)) == shuffle
     assert next(scaler.batches(data, 8, format="dict", **options))[0]["x"].shape == (8, 2, 3, 4)
     assert scaler.to_matrix(data).shape == (50, 24)
+
+
+@pytest.mark.parametrize("model", ["linear", "tree", "embedding"])
+@pytest.mark.parametrize("dtype", [pl.Array(pl.UInt8, (8, 8)), pl.List(pl.Float64)], ids=str)
+def test_auto_makes_features_of_the_digits(dtype, model):
+    digits = load_digits()
+    pixels = pl.Series(digits.data if dtype == pl.List else digits.images).cast(dtype)
+    data, y = pl.DataFrame({"pixels": pixels, "y": digits.target}), digits.target
+    x = ss.fit(data[::2], ss.Auto(model=model, target="y")).to_matrix(data.drop("y"))
+    learner = ExtraTreesClassifier(30, random_state=0) if model == "tree" else LogisticRegression()
+    assert x.shape == (len(y), 64)
+    assert learner.fit(x[::2], y[::2]).score(x[1::2], y[1::2]) > 0.92
+
+
+@pytest.mark.parametrize("model", ["linear", "tree"])
+@pytest.mark.parametrize("dtype", KINDS)
+def test_auto_takes_vectors_with_gaps(dtype, model, tmp_path):
+    data, step = table(dtype).select("v"), ss.Auto(model=model)
+    expected = V if model == "tree" else np.nan_to_num(EXPECTED[:, 1:4])
+    ss.fit(data, step).save(tmp_path / "v.scaler")
+    scaler = ss.load(tmp_path / "v.scaler")
+    check(scaler.to_matrix(data), expected)
+    check(scaler.to_matrix(data.to_dicts()), expected)
+    check(Transformer(step).fit_transform(data.to_pandas()), expected)
+    assert "vectors" in scaler.params["note"][0]
+    with pytest.raises(ss.DataError, match="'v'"):
+        scaler.to_matrix(pl.DataFrame({"v": [[1.0, 2.0]]}))
+
+
+def test_auto_drops_uneven_lists_and_large_arrays():
+    data = pl.DataFrame(
+        {"a": A**0.5, "uneven": [[1.0], [2.0, 3.0]] * 20, "large": np.eye(40, 5000)}
+    )
+    assert ss.fit(data, ss.Auto(model="tree")).output_columns == ["a"]

@@ -13,6 +13,7 @@ from tests.support import ROOT, lake_of, quietly
 ENGINE = ["fitting/**/*.py", "reports/**/*.py", "saved/**/*.py", "scaler.py"]
 SHARED = {"streamscale.steps.protocol", "streamscale.steps.cells"}
 PRIVATE = ["popularity", "copy", "slope", "squash", "target_mean", "duplicate", "targetbeside"]
+PRIVATE += ["fixed_size", "element_scores"]
 
 
 def imports(path):

@@ -9,8 +9,9 @@ import numpy as np
 import polars as pl
 
 from streamscale import stats
-from streamscale.base.columns import as_keys, element_type, is_plain, is_text
+from streamscale.base.columns import as_keys, element_type, is_plain, is_sequence, is_text
 from streamscale.graph import Column
+from streamscale.stats.lengths import LengthsOf
 from streamscale.stats.moments import Extrema, TallyOf
 from streamscale.stats.specimen import RowSampleOf
 from streamscale.stats.tdigest import TDigest
@@ -27,6 +28,9 @@ _UNEXPLAINED = 0.02
 def questions(x: Column, target: Sequence[Column]) -> dict[str, stats.Question]:
     """Return the statistics that the rules need, by the names of the fields of `Facts`."""
     counted = VocabularyOf((x,), capacity=MOST_TRACKED, glance=True)
+    if is_sequence(x.dtype) and element_type(x.dtype).is_numeric():
+        of_cells = {"tally": stats.counts(x), "extrema": stats.extrema(x)}
+        return {**of_cells, "lengths": LengthsOf((x,))} if x.dtype == pl.List else {**of_cells}
     if not is_plain(x.dtype):
         are_tags = isinstance(x.dtype, pl.List) and is_text(element_type(x.dtype))
         return {"tally": TallyOf((x,)), "vocabulary": counted} if are_tags else {}
@@ -54,6 +58,7 @@ class Facts:
     digest: Any = None
     moments: Any = None
     outcomes: Any = None
+    lengths: Any = None
     vocabulary: Vocabulary | Any = None
 
     @cached_property

@@ -2,15 +2,17 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from math import prod
 from typing import Any, ClassVar, Literal, TypeAlias
 
 import numpy as np
 import polars as pl
 
 from streamscale import stats
-from streamscale.base.columns import is_text
+from streamscale.base.columns import is_sequence, is_text
 from streamscale.base.dates import format_named, formats_of
-from streamscale.graph import Affine, Clamp, Column, Copy, Map, Node, SignedLog
+from streamscale.base.shapes import shape_of
+from streamscale.graph import Affine, AsArray, ByPosition, Clamp, Column, Copy, Map, Node, SignedLog
 from streamscale.stats.dates import DateFormats
 from streamscale.steps.auto.facts import MOST_TRACKED, Facts, gives_away, questions, stand_in
 from streamscale.steps.categories import Frequency
@@ -29,7 +31,7 @@ from streamscale.steps.protocol import (
     Step,
 )
 from streamscale.steps.reshape import Clip, Piecewise
-from streamscale.steps.scale import MinMax, Robust, Scale
+from streamscale.steps.scale import MinMax, Robust, Scale, Standard, is_constant
 from streamscale.steps.target import Target, TargetType
 
 Model: TypeAlias = Literal["linear", "tree", "embedding"]
@@ -41,6 +43,7 @@ _FEW_LEVELS, _ROWS_A_LEVEL = 12, 10  # Between these, whole numbers may be codes
 # Where a tree can part the values unaided, the target's mean only adds the noise of its folds.
 _TREE_BINS, _TREE_CATEGORIES = 255, 4
 _MOST_KNOTS = 16
+_MOST_ELEMENTS = 4_096
 _CYCLES = ("month", "weekday", "hour")
 NORMAL_IQR = 1.349
 _LARGEST_SQUASHED = 5
@@ -85,6 +88,8 @@ class Rules:
             return self.dropped("neither numbers, categories nor dates")
         if not facts.tally.count:
             return self.dropped("no values")
+        if is_sequence(x.dtype) and facts.extrema is not None:
+            return self._vectors(x)
         if isinstance(x.dtype, pl.List):
             tags = OneHot(self.name, max_categories=_SHORT)
             return Choice([tags], "lists of text: a column for each common one")
@@ -116,9 +121,7 @@ class Rules:
         by_target = self._by_target(TargetBeside) if may_be_codes and facts.is_whole else []
         also = "; they repeat as codes do, so also by the target" if by_target else ""
         if self.model == "tree":
-            ends = Clip(name, lower=facts.extrema.min, upper=facts.extrema.max)
-            steps = [*by_target, *([ends] if facts.tally.infinite else []), Scale(name)]
-            return Choice(steps, f"numbers, as they are{also}")
+            return Choice([*by_target, *self._as_they_are()], f"numbers, as they are{also}")
         filled = [*by_target, Impute(name, indicator=bool(facts.tally.missing))]
         if facts.levels <= 2:
             return Choice([*filled, MinMax(name, clip=True)], "a flag: two values, as 0 and 1")
@@ -127,6 +130,22 @@ class Rules:
         knots = int(np.clip(round(np.cbrt(facts.information) / 2), 2, _MOST_KNOTS))
         curve = [Slope(name), Piecewise(name, n_knots=knots)]
         return Choice([*filled, *curve], f"numbers: a slope, and ramps to bend it{also}")
+
+    def _as_they_are(self) -> list[Step]:
+        ends = Clip(self.name, lower=self.facts.extrema.min, upper=self.facts.extrema.max)
+        return [*([ends] if self.facts.tally.infinite else []), Scale(self.name)]
+
+    def _vectors(self, x: Column) -> Choice:
+        lengths = self.facts.lengths
+        if lengths and lengths.min != lengths.max:
+            return self.dropped("lists of numbers that differ in length")
+        shape = shape_of(x.dtype) or (int(lengths.max),)
+        if prod(shape) > _MOST_ELEMENTS:
+            return self.dropped(f"arrays of over {_MOST_ELEMENTS:,} numbers; name them in a step")
+        fixed = [FixedSize(self.name, shape=shape)] if lengths else []
+        if self.model == "tree":
+            return Choice([*fixed, *self._as_they_are()], "vectors, as they are")
+        return Choice([*fixed, ElementScores(self.name)], "vectors: a score for each element")
 
     def _categories(self, kind: str) -> Choice:
         facts, name = self.facts, self.name
@@ -323,6 +342,52 @@ class Squash(Variant):
         scale = ((high - low) / NORMAL_IQR or deviation or 1) / 2
         bounds = Clamp(-_LARGEST_SQUASHED, _LARGEST_SQUASHED)
         return Outcome([Affine(median, scale), SignedLog(), bounds], found[0].rank_error)
+
+
+class FixedSize(Variant):
+    """Turn lists of one length into arrays, so that the features have a known number."""
+
+    name = "fixed_size"
+    of = Derive
+
+    def __init__(self, *columns: str, shape: Sequence[int]) -> None:
+        super().__init__(*columns)
+        self.shape = tuple(shape)
+
+    def accepts(self, dtype: pl.DataType) -> bool:
+        return is_sequence(dtype)
+
+    def note_on(self, column: str) -> str:
+        return f"arrays of {prod(self.shape):,} numbers"
+
+    def outputs(self, x: Column) -> Outputs:
+        return [Column(x.name, pl.Array(pl.Float64, self.shape))]
+
+    def build(self, x: Column, found: Found) -> Outcome:
+        return Outcome([AsArray(self.shape)])
+
+
+class ElementScores(Variant):
+    """Compute a bounded z-score at each position of an array. A gap gets 0, which is the mean."""
+
+    name = "element_scores"
+    of = Standard
+
+    def accepts(self, dtype: pl.DataType) -> bool:
+        return isinstance(dtype, pl.Array)
+
+    def statistics(self, x: Column) -> Sequence[stats.Question]:
+        axes = tuple(range(1, len(shape_of(x.dtype)) + 1))
+        return [stats.extrema(x, axis=axes), stats.moments(x, axis=axes)]
+
+    def build(self, x: Column, found: Found) -> Outcome:
+        (_, extrema), (_, moments), shape = found[0], found[1], shape_of(x.dtype)
+        centers = np.where(moments.count > 0, moments.mean, 0)
+        scales = np.where(is_constant(extrema), 1, moments.std())
+        table = np.reshape([centers, scales], (2, 1, *shape))
+        scaling = ByPosition("scale", table, tuple(range(1, len(shape) + 1)))
+        bounds = Clamp(-_LARGEST_SQUASHED, _LARGEST_SQUASHED)
+        return Outcome([scaling, ByPosition("fill", np.zeros((1, 1))), bounds])
 
 
 class Popularity(Variant, Frequency):
