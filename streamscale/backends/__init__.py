@@ -1,4 +1,4 @@
-"""The backends, which run a graph: NumPy, lazy Polars, plain Python, SQL and ONNX.
+"""The backends, which run a graph: NumPy, lazy Polars, plain Python, SQL, ONNX and PyTorch.
 
 Each has a table with a rule for each class of operation. This module finds a node's rule, and
 refuses a node that a backend cannot run.
@@ -26,7 +26,7 @@ def rule_for(rules: Mapping[type, Rule], node: op.Node, action: str) -> Rule:
 
 
 def refusal(node: op.Node, language: str, reason: str) -> UsageError:
-    """Return the error for a node that cannot be exported to SQL or to ONNX."""
+    """Return the error for a node that cannot be exported to SQL, ONNX or PyTorch."""
     return UsageError(f"{node.subject} cannot be exported to {language}: {reason}.")
 
 
