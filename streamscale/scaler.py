@@ -610,6 +610,20 @@ class Scaler:
         dtype = self._matrices.dtype if options.flag("matrix", matrix) else None
         return to_onnx(self._fit.features, self.input_columns, dtype)
 
+    def to_torch(self) -> Any:
+        """Return the numeric steps as a `torch.nn.Module`, whose buffers are the parameters.
+
+        It takes a tensor, or a dict with one for each column, and its `inverse` undoes it.
+
+        >>> import numpy as np, streamscale as ss
+        >>> scaler = ss.fit(np.arange(24).reshape(2, 3, 4), ss.MaxAbs(axis=1))
+        >>> scaler.to_torch().state_dict()["steps.0.scale"].tolist()  # doctest: +SKIP
+        [[15.0], [19.0], [23.0]]
+        """
+        from streamscale.backends.torch import Transform
+
+        return Transform(self._fit.features, self._orders, self._fit.settings.dtype)
+
     @needs_threads
     def save(self, path: PathLike, *, storage_options: StorageOptions = None) -> None:
         """Write the scaler to one file, atomically. It refuses to undo another job's update.
