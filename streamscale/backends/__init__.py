@@ -67,6 +67,8 @@ def _table_of(operation: op.Operation) -> tuple[int, list[pl.DataType]]:
             return len(operation.essential().table()[0]), [operation.categories.dtype]
         case op.Affine(keyed=op.Keyed(centers=centers, keys=keys)):
             return len(centers), [] if keys is None else keys.dtypes
+        case op.ByPosition(parameters=parameters, keys=keys):
+            return parameters[0].size, [] if keys is None else keys.dtypes
         case op.Interpolate(points) | op.Bucket(points):
             return len(points), []
         case op.Map(keys) | op.Fill(groups=op.Groups(keys)) | op.Clamp(groups=op.Groups(keys)):

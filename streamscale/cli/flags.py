@@ -27,7 +27,8 @@ from streamscale.steps.impute import StandIn, meaning_of
 
 _SPELLING = re.compile(r"(?s)(delta|iceberg):(.+?)(?:@([0-9]+))?")
 PIPE = "\0-"  # Stands for a lone dash, which the parser would take for a flag.
-_STEP_FLAGS = ("standard", "robust", "max_abs", "min_max", "one_hot", "ordinal", "auto")
+_SCALING_FLAGS = ("standard", "robust", "max_abs", "min_max")
+_STEP_FLAGS = (*_SCALING_FLAGS, "one_hot", "ordinal", "auto")
 _LIST_FLAGS = {
     f"--{name.replace('_', '-')}" for name in (*_STEP_FLAGS, "exclude", "columns", "text")
 }
@@ -90,6 +91,14 @@ def split(values: Sequence[str] | None) -> list[Pattern]:
     return names
 
 
+def axes_in(text: str | None) -> list[int | str] | None:
+    """Return the numbers and the names in a flag such as `--axis level,-1`."""
+    if text is None:
+        return None
+    words = [word.strip() for word in text.split(",")]
+    return [int(word) if re.fullmatch(r"-?[0-9]+", word) else word for word in words]
+
+
 def _stand_ins(values: Sequence[str]) -> list[StandIn]:
     """Return each value as text, and also as the number or the time that it spells."""
     texts = [text.strip() for value in values for text in value.split(",")]
@@ -114,6 +123,8 @@ class StepFlags:
     """Give each category an integer code."""
     auto: Names = None
     """Choose a step for each column. With no step flags, this takes all columns."""
+    axis: Annotated[str | None, Parameter(metavar="AXES", allow_leading_hyphen=True)] = None
+    """The axes of arrays that keep their own parameters. With no step flags, they are z-scored."""
     model: Annotated[Literal["linear", "tree", "embedding"] | None, Parameter(name="--for")] = None
     """Make all other columns ready for this kind of model, or drop them."""
     target: Annotated[str | None, Parameter(metavar="COLUMN")] = None
@@ -143,9 +154,16 @@ class StepFlags:
 
     def arguments(self) -> dict[str, Any]:
         """Return the arguments for `fit`."""
+        along: dict[str, Any] = {"axis": axes_in(self.axis)}
         steps: list[Step] = [
-            KINDS[kind](*split(names)) for kind in _STEP_FLAGS if (names := getattr(self, kind))
+            KINDS[kind](*split(names), **(along if kind in _SCALING_FLAGS else {}))
+            for kind in _STEP_FLAGS
+            if (names := getattr(self, kind))
         ]
+        if self.axis is not None and not any(getattr(self, kind) for kind in _SCALING_FLAGS):
+            if steps or self.recipe or self.model:
+                raise FlagError("--axis goes with --standard, --robust, --max-abs or --min-max.")
+            steps = [KINDS["standard"](**along)]
         if self.recipe is not None:
             if steps:
                 raise FlagError("--recipe cannot be combined with step flags.")

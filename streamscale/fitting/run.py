@@ -187,11 +187,14 @@ def _group_profiles(
     *,
     profile: bool,
 ) -> Iterator[Statistic]:
-    """Yield the statistics by which `drift` compares the groups of each step that has `by`.
+    """Yield the statistics by which `drift` compares the groups and the positions of steps.
 
     If the step waits for a later pass, they are of the column as it is in the data.
     """
     asked = {(s.columns[0].name, s.by): s.columns[0] for s in wanted if not s.axis}
+    for s in wanted if profile else ():
+        if s.axis and not s.by:
+            yield from (ask(s.columns[0], axis=s.axis) for ask in (stats.extrema, stats.moments))
     for use in uses:
         name, by = use.inputs[0].name, tuple(map(use.key_named, use.step.by_names))
         if not by:

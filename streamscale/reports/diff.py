@@ -13,7 +13,9 @@ from streamscale.base.arrays import Array
 from streamscale.base.columns import are_comparable, label
 from streamscale.base.hashing import are_close
 from streamscale.base.keys import unite
+from streamscale.base.shapes import Dimensions
 from streamscale.fitting.fitted import Fit
+from streamscale.reports.params import positions
 from streamscale.reports.text import key_in, number
 
 _EXAMPLES, _SPOKEN_EXAMPLES = 10, 3
@@ -84,7 +86,7 @@ def _changes(old: Fit, new: Fit) -> list[Change]:
     earlier = _nodes(old)
     for key, node in _nodes(new).items():
         if key in earlier:
-            found += _of_node(earlier[key], node)
+            found += _of_node(earlier[key], node, (old, new))
     places = {name: place for place, name in enumerate(before | now)}
     return sorted(found, key=lambda change: places.get(change.column, len(places)))
 
@@ -103,17 +105,21 @@ def _nodes(fit: Fit) -> dict[object, op.Node]:
     seen: Counter[object] = Counter()
     for node in fit.graph.nodes:
         made = node.outputs[0].name if isinstance(node.operation, op.Map) else None
-        key = type(node.operation), tuple(x.name for x in node.inputs), made
+        kind = getattr(node.operation, "kind", None)
+        key = type(node.operation), kind, tuple(x.name for x in node.inputs), made
         nodes[key, seen[key]] = node
         seen[key] += 1
     return nodes
 
 
-def _of_node(old: op.Node, new: op.Node) -> Iterator[Change]:
+def _of_node(old: op.Node, new: op.Node, fits: tuple[Fit, Fit]) -> Iterator[Change]:
     name = (
         new.outputs[0] if isinstance(new.operation, op.Map) or not new.inputs else new.inputs[0]
     ).name
-    before, now = _parameters(old.operation), _parameters(new.operation)
+    before, now = (
+        _parameters(node.operation, fit.dimensions.get(name))
+        for node, fit in zip((old, new), fits, strict=True)
+    )
     if before is None or now is None:
         is_told_by_outputs = isinstance(new.operation, op.Indicators | op.Round)
         if not (is_told_by_outputs or are_close(old.operation, new.operation)):
@@ -121,7 +127,7 @@ def _of_node(old: op.Node, new: op.Node) -> Iterator[Change]:
         return
     unit = abs(before.plain.get("scale", 0))
     for what, was in before.plain.items():
-        if not _is_same(was, becomes := now.plain[what], unit):
+        if not _is_same(was, becomes := now.plain.get(what, was), unit):
             text = f"{_shown(was)} -> {_shown(becomes)}"
             if what == "center":
                 text += f", by {(becomes - was) / unit:+.2g} of the old scale"
@@ -157,8 +163,14 @@ def _of_groups(groups: op.Groups | None) -> _Table | None:
     return None if groups is None else _Table(groups.keys, groups.values)
 
 
-def _parameters(operation: op.Operation) -> _Parameters | None:
+def _parameters(operation: op.Operation, found: Dimensions | None) -> _Parameters | None:
     match operation:
+        case op.ByPosition():
+            keys, values = positions(operation, found)
+            if not operation.axis:
+                groups = None if operation.keys is None else _Table(operation.keys, values[:-1])
+                return _Parameters(values.row(-1, named=True), groups)
+            return _Parameters({}, _Table(keys, values, "positions"))
         case op.Affine(center, scale, None):
             return _Parameters({"center": center, "scale": scale})
         case op.Affine(center, scale, op.Keyed(centers, scales, keys)):

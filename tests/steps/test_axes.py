@@ -4,11 +4,15 @@ import pickle
 
 import numpy as np
 import polars as pl
+import pyarrow as pa
 import pytest
+import xarray as xr
+from polars.testing import assert_frame_equal
 
 import streamscale as ss
 from streamscale.backends.plan import Plan
 from streamscale.base.shapes import Tile, to_numpy
+from tests.backends.cases import run_onnx
 
 IMAGES = np.random.default_rng(0).normal(size=(30, 3, 4, 5)) * np.arange(1, 6) + [
     [[0]],
@@ -94,3 +98,108 @@ def test_a_cropped_graph_gives_a_tile_of_the_result():
     assert not graph.needs_whole_cells
     with pytest.raises(ss.UsageError, match="normalize step on 'x' needs whole cells"):
         normalizing.cropped(tile)
+
+
+def grid(values=IMAGES, levels=(850, 500, 250)):
+    dims = ("time", "level", "lat", "lon")
+    return xr.Dataset({"u": (dims, values)}, {"level": list(levels)})
+
+
+def test_params_name_each_coordinate_and_agree_with_xarray(tmp_path):
+    ss.fit(grid(GAPPY), ss.Standard(axis=("lon", "level"))).save(tmp_path / "grid.scaler")
+    params, u = ss.load(tmp_path / "grid.scaler").params, grid(GAPPY)["u"]
+    assert params["level"].to_list() == [850] * 5 + [500] * 5 + [250] * 5
+    assert params["lon"].to_list() == [0, 1, 2, 3, 4] * 3
+    np.testing.assert_allclose(params["center"], u.mean(["time", "lat"]).values.ravel())
+    np.testing.assert_allclose(params["scale"], u.std(["time", "lat"]).values.ravel())
+
+
+@pytest.mark.parametrize("call", ["update", "drift", "merge"])
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda data: data.sortby("level"), "position 0 is 250, but was 850"),
+        (lambda data: data.rename(level="depth"), "is 'depth', but was 'level'"),
+        (lambda data: data.isel(level=[0, 1]), r"shape \(2, 4, 5\)"),
+    ],
+)
+def test_other_coordinates_are_refused(call, change, message):
+    scaler, other = ss.fit(grid(), ss.Standard(axis=1)), change(grid(IMAGES + 1))
+    with pytest.raises(ss.DataError, match=message):
+        getattr(scaler, call)(ss.fit(other, ss.Standard(axis=1)) if call == "merge" else other)
+
+
+@pytest.mark.parametrize(
+    ("axis", "message"),
+    [(4, "out of range"), (-4, "is the rows"), ("time", "is the rows"), ("z", "no axis 'z'")],
+)
+def test_an_axis_that_cannot_be_kept_is_refused(axis, message):
+    with pytest.raises(ss.DataError, match=message):
+        ss.fit(grid(), ss.Standard(axis=axis))
+
+
+@pytest.mark.parametrize("by", [None, "k"])
+def test_update_and_merge_equal_one_fit_and_the_inverse_gives_the_data(by):
+    data, step = frame(IMAGES, k=KEYS), ss.Standard("x", axis=(1, 3), by=by)
+    whole, first = ss.fit(data, step), ss.fit(data[:12], step)
+    for scaler in first.update(data[12:]), first.merge(ss.fit(data[12:], step)):
+        assert_frame_equal(scaler.params, whole.params, rel_tol=1e-12)
+    for result in whole.transform(data), whole.transform(data.lazy()):
+        undone = whole.inverse_transform(result).lazy().collect()
+        np.testing.assert_allclose(to_numpy(undone["x"]), IMAGES, atol=1e-12)
+
+
+@pytest.mark.parametrize(
+    ("given", "made"), [("u1", "f4"), ("i2", "f4"), ("f4", "f4"), ("i4", "f8")]
+)
+def test_short_numbers_come_out_as_float32(given, made):
+    values = abs(IMAGES).astype(given)
+    tensors = pa.table({"x": pa.FixedShapeTensorArray.from_numpy_ndarray(values)})
+    exact = values.astype("f8")
+    for data in frame(values), tensors:
+        found = to_numpy(ss.fit(data, ss.MaxAbs(axis=1)).transform(data)["x"])
+        assert found.dtype == made
+        np.testing.assert_array_equal(
+            found, (exact / exact.max((0, 2, 3), keepdims=True)).astype(made)
+        )
+
+
+@pytest.mark.parametrize("by", [None, "k"])
+@pytest.mark.parametrize("axis", [None, (1, 3)])
+def test_onnx_takes_the_arrays_and_sql_refuses_them(axis, by):
+    along = {"axis": axis, "by": by}
+    steps = [ss.Impute("x", indicator=True, **along), ss.Clip("x", **along)]
+    scaler = ss.fit(frame(GAPPY, k=KEYS), [*steps, ss.Robust("x", **along), ss.Normalize("x")])
+    data = frame(GAPPY[:3], k=["b", "unseen", "a"])
+    for found, name in zip(run_onnx(scaler, data), ["x", "x_missing"], strict=True):
+        np.testing.assert_allclose(found, to_numpy(scaler.transform(data)[name]), atol=1e-12)
+    with pytest.raises(ss.UsageError, match="impute step on 'x' cannot be exported to SQL"):
+        scaler.to_sql()
+
+
+@pytest.mark.parametrize("kind", [ss.Standard, ss.Robust, ss.Clip, ss.MinMax])
+def test_drift_names_a_position_that_the_pooled_values_would_hide(kind):
+    old, new = (
+        np.random.default_rng(2).normal(size=(2, 400, 3, 2, 2)) + np.c_[[0, 9, 90]][..., None]
+    )
+    scaler = ss.fit(grid(old), kind(axis="level"), profile=kind is ss.MinMax)
+    assert not scaler.drift(grid(new))["drifted"].item()
+    new[:, 1] += 1
+    found = scaler.drift(grid(new)).row(0, named=True)
+    assert (found["drifted"], found["worst_groups"]) == (True, "element=1 level=500")
+
+
+def test_the_commands_take_axes_and_tell_positions_apart(cli, tmp_path):
+    moved = IMAGES.copy()
+    moved[:, 2] += 5
+    np.save(tmp_path / "old.npy", IMAGES)
+    np.save(tmp_path / "new.npy", moved)
+    (tmp_path / "steps.toml").write_text('[[step]]\nkind = "standard"\naxis = [1]\n')
+    assert cli(*"fit old.npy --axis 1 -o old.scaler".split())[0] == 0
+    assert cli(*"fit new.npy --recipe steps.toml -o new.scaler".split())[0] == 0
+    assert cli(*"fit old.npy --max-abs x --axis -1,2 -o last.scaler".split())[0] == 0
+    np.testing.assert_allclose(ss.load("old.scaler").params["center"], IMAGES.mean((0, 2, 3)))
+    np.testing.assert_array_equal(
+        ss.load("last.scaler").params["scale"], abs(IMAGES).max((0, 1)).ravel()
+    )
+    assert "element=2 (center 89.88 -> 94.88" in cli("diff", "old.scaler", "new.scaler")[1]

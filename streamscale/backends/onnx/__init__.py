@@ -13,7 +13,9 @@ from streamscale.backends import check_exportable, refusal
 from streamscale.backends.onnx.lowering import lower
 from streamscale.backends.onnx.tensors import DOUBLE, INT64, STRING, Builder, Tensor
 from streamscale.base.columns import element_type, is_sequence, unnamed
+from streamscale.base.shapes import shape_of
 from streamscale.errors import needing_extra
+from streamscale.graph.axes import by_position
 from streamscale.graph.graph import compacted
 from streamscale.graph.signatures import group_keys
 from streamscale.version import __version__
@@ -34,27 +36,27 @@ def to_onnx(
     names = [column.name for column in graph.outputs]
     builder = Builder([*inputs, *(names if matrix is None else [_MATRIX])])
     graph, blocks = (graph, []) if matrix is None else compacted(graph)
-    widths = dict(_widths(graph))
+    shapes = dict(_shapes(graph))
     for node in graph.nodes:
-        check_exportable(node, "ONNX", MOST_ENTRIES, holds_lists=node.inputs[0].name in widths)
+        check_exportable(node, "ONNX", MOST_ENTRIES, holds_lists=node.inputs[0].name in shapes)
         if not all(column.name for column in node.reads):
             raise refusal(node, "ONNX", "a tensor needs a name. Rename the column")
     tables, values = _tables(graph), {}
     for name in inputs:
         kind = _input_type(element_type(graph.inputs[name].dtype), tables.get(name, []))
-        values[graph.inputs[name]] = builder.input(name, kind, widths.get(name))
+        values[graph.inputs[name]] = builder.input(name, kind, shapes.get(name, ()))
     whole: set[op.Column] = set()
     for node in graph.nodes:
         values |= zip(node.outputs, lower(node, [values[x] for x in node.reads]), strict=True)
         if _gives_whole_codes(node, whole):
             whole.add(node.outputs[0])
-        if is_sequence(node.outputs[0].dtype) and (width := widths.get(node.inputs[0].name)):
-            widths[node.outputs[0].name] = width
+        if is_sequence(node.outputs[0].dtype) and (shape := shapes.get(node.inputs[0].name)):
+            shapes |= {column.name: shape for column in node.outputs}
     if matrix is None:
         for column in graph.outputs:
             value = values[column].cast(INT64) if column in whole else values[column]
             # A graph's names are unique, so a column that keeps its name needs another.
-            builder.output(column.name, value, widths.get(column.name), taken=graph.inputs)
+            builder.output(column.name, value, shapes.get(column.name, ()), taken=graph.inputs)
     else:
         made = {column.name: values[column] for column in graph.outputs}
         kind = TensorProto.FLOAT if matrix == pl.Float32 else DOUBLE
@@ -102,14 +104,12 @@ def _gives_whole_codes(node: op.Node, whole: set[op.Column]) -> bool:
     return isinstance(node.operation, op.Fill) and node.inputs[0] in whole
 
 
-def _widths(graph: op.Graph) -> Iterator[tuple[str, int]]:
-    """Yield the name and the length of each list or array column whose rows have one length."""
+def _shapes(graph: op.Graph) -> Iterator[tuple[str, tuple[int, ...]]]:
+    """Yield the name and the shape of each list or array column whose cells have one shape."""
+    yield from ((name, table.shape) for name, table in by_position(graph.nodes))
     for node in graph.nodes:
-        match node.inputs[0].dtype, node.operation:
-            case pl.Array(size=size), _:
-                yield node.inputs[0].name, size
-            case _, op.Affine(keyed=op.Keyed(centers, keys=None)):
-                yield node.inputs[0].name, len(centers)
+        if shape := shape_of(node.inputs[0].dtype):
+            yield node.inputs[0].name, shape
 
 
 def _tables(graph: op.Graph) -> dict[str, list[pl.Series]]:

@@ -21,6 +21,7 @@ from streamscale.backends.onnx.tensors import (
 )
 from streamscale.base.columns import is_sequence
 from streamscale.base.dates import SECOND, offset_of, parts_of
+from streamscale.base.shapes import shape_of
 from streamscale.errors import needing_extra
 
 with needing_extra("onnx", "Writing ONNX"):
@@ -36,6 +37,8 @@ _MISSING: dict[int, object] = {
 
 def lower(node: op.Node, read: Sequence[Tensor]) -> list[Tensor]:
     """Return a node's outputs, given its inputs and then its keys."""
+    if is_sequence(node.inputs[0].dtype) and (table := op.ByPosition.of(node.operation)):
+        return _by_position(node, table, *read)
     return rule_for(_RULES, node, "be exported to ONNX")(node, node.operation, *read)
 
 
@@ -46,23 +49,30 @@ def _arithmetic(node: op.Node, operation: op.Operation, *inputs: Tensor) -> list
 
 
 def _affine(node: op.Node, affine: op.Affine, x: Tensor, *keys: Tensor) -> list[Tensor]:
-    if (keyed := affine.keyed) is None:
+    if (keyed := affine.keyed) is None or keyed.keys is None:
         return _arithmetic(node, affine, x)
-    if keyed.keys is None:
-        return [(x.cast(DOUBLE) - keyed.centers) / keyed.scales]
-    slot = _slot(node, keyed.keys, keys)
+    slot = group_of(keyed.keys, keys)
     centers, scales = np.append(keyed.centers, affine.center), np.append(keyed.scales, affine.scale)
     return [(x.cast(DOUBLE) - slot.pick(centers)) / slot.pick(scales)]
 
 
 def _clamp(node: op.Node, clamp: op.Clamp, x: Tensor, *keys: Tensor) -> list[Tensor]:
-    bounds = map(_slot(node, clamp.groups.keys, keys).pick, clamp.bounds()) if clamp.groups else ()
+    bounds = map(group_of(clamp.groups.keys, keys).pick, clamp.bounds()) if clamp.groups else ()
     return _arithmetic(node, clamp, x, *bounds)
 
 
-def _slot(node: op.Node, table: pl.DataFrame, keys: Sequence[Tensor]) -> Tensor:
-    slot = group_of(table, keys)
-    return slot.apply("Unsqueeze", _ACROSS) if is_sequence(node.inputs[0].dtype) else slot
+def _by_position(node: op.Node, table: op.ByPosition, x: Tensor, *keys: Tensor) -> list[Tensor]:
+    shape = table.shape or (1,) * (len(shape_of(node.inputs[0].dtype)) or 1)
+    parameters, x = table.parameters.reshape(len(table.names), -1, *shape), x.cast(DOUBLE)
+    look_up = x.builder.constant if table.keys is None else group_of(table.keys, keys).pick
+    first, *others = map(look_up, parameters)
+    if table.kind == "scale":
+        return [(x - first) / others[0]]
+    if table.kind == "clamp":
+        return [x.test("Less", first).choose(first, x.test("Greater", *others).choose(*others, x))]
+    missing = x.is_missing()
+    filled = missing.choose(first, x)
+    return [filled, missing.cast(TensorProto.UINT8)] if table.indicator else [filled]
 
 
 def _bucket(_: op.Node, bucket: op.Bucket, x: Tensor) -> list[Tensor]:
@@ -127,7 +137,10 @@ def _project(node: op.Node, project: op.Project, *inputs: Tensor) -> list[Tensor
 
 def _row_norm(node: op.Node, operation: op.RowNorm, *inputs: Tensor) -> list[Tensor]:
     if is_sequence(node.inputs[0].dtype):
-        return [_normalize(inputs[0].cast(DOUBLE), operation.norm)]
+        cells = inputs[0].cast(DOUBLE)
+        normed = _normalize(cells.apply("Flatten"), operation.norm)
+        shape = shape_of(node.inputs[0].dtype)
+        return [normed.apply("Reshape", np.array([-1, *shape])) if shape[1:] else normed]
     return _columns(_normalize(_matrix(inputs), operation.norm), len(inputs))
 
 

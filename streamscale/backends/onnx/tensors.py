@@ -29,17 +29,17 @@ class Builder:
         self.outputs: list[Any] = []
         self._names, self._count = set(names), 0
 
-    def input(self, name: str, kind: int, width: int | None) -> "Tensor":
-        self.inputs.append(_declared(name, kind, width))
+    def input(self, name: str, kind: int, shape: Sequence[int]) -> "Tensor":
+        self.inputs.append(_declared(name, kind, shape))
         return Tensor(self, name, kind)
 
-    def output(self, name: str, value: "Tensor", width: int | None, taken: Any) -> None:
+    def output(self, name: str, value: "Tensor", shape: Sequence[int], taken: Any) -> None:
         if name in taken:
             while name in self._names:
                 name += "_out"
             self._names.add(name)
         self.nodes.append(helper.make_node("Identity", [value.name], [name]))
-        self.outputs.append(_declared(name, value.kind, width))
+        self.outputs.append(_declared(name, value.kind, shape))
 
     def constant(self, value: Any) -> "Tensor":
         array = np.asarray(value, object if isinstance(value, str) else None)
@@ -60,8 +60,8 @@ class Builder:
         return name if (name := f"_{self._count}") not in self._names else self._fresh()
 
 
-def _declared(name: str, kind: int, width: int | None) -> Any:
-    return helper.make_tensor_value_info(name, kind, ["rows", width] if width else ["rows"])
+def _declared(name: str, kind: int, shape: Sequence[int]) -> Any:
+    return helper.make_tensor_value_info(name, kind, ["rows", *shape])
 
 
 @dataclass(frozen=True)

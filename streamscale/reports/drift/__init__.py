@@ -13,7 +13,7 @@ from streamscale.fitting.plan import Answers
 from streamscale.fitting.scan import recounted
 from streamscale.graph import DateParts, Join
 from streamscale.io.reading import Reading
-from streamscale.reports.drift import columns
+from streamscale.reports.drift import columns, positions
 from streamscale.reports.drift.groups import Grouping, grouped_by, groupings
 from streamscale.reports.drift.verdicts import GroupVerdict, judge
 from streamscale.reports.profiles import Profile, profiles
@@ -57,6 +57,8 @@ def measure(fit: Fit, reading: Reading, threshold: float, *, new_only: bool) -> 
     grouped = _groupings(fit, reading)
     asked = [s for profile in old for s in columns.questions(profile)]
     asked += [grouping.question for grouping in grouped]
+    along = positions.questions(fit, reading.source.schema)
+    asked += [statistic for statistics in along for statistic in statistics]
     gathered = gather_again(fit, reading, largest(asked), "Comparing")
     if not gathered.rows:
         if new_only:
@@ -67,6 +69,9 @@ def measure(fit: Fit, reading: Reading, threshold: float, *, new_only: bool) -> 
     for grouping in grouped:
         verdict = judge(grouping, gathered.answers[grouping.question], threshold)
         verdicts.setdefault(grouping.name, []).append(verdict)
+    for statistics in along:
+        verdict = positions.judge(fit, gathered, statistics, threshold)
+        verdicts.setdefault(statistics[0].columns[0].name, []).append(verdict)
     scaled_overall, rows, swamped = _scaled_overall(fit), [], []
     for before in old:
         now, groups = new[before.name], verdicts.get(before.name, [])

@@ -202,7 +202,7 @@ def groupings(fit: Fit) -> list[Grouping]:
     """Return the groupings that the fit kept summaries of, each with its most detailed summary."""
     tallies: dict[tuple[str, tuple[str, ...]], list[Statistic]] = {}
     for statistic in fit.gathered:
-        if isinstance(statistic, TallyOf):
+        if isinstance(statistic, TallyOf) and not statistic.axis:
             names = statistic.columns[0].name, tuple(key.name for key in statistic.by)
             tallies.setdefault(names, []).append(statistic)
     unit = 1.0 if fit.weights is None else fit.weights.mean
@@ -211,13 +211,13 @@ def groupings(fit: Fit) -> list[Grouping]:
     for (name, by), smallest in grouped_by(fit).items():
         if (name, by) not in tallies:
             continue
-        tallied = max(tallies[name, by], key=lambda s: list(map(bool, _kept(fit, s))))
+        tallied = max(tallies[name, by], key=lambda s: list(map(bool, kept_beside(fit, s))))
         by_group: Any = fit.gathered[tallied]
-        (keys, tally), (digest, moments, ends) = by_group, _kept(fit, tallied)
+        (keys, tally), (digest, moments, ends) = by_group, kept_beside(fit, tallied)
         unknown, categories = np.full(len(keys), np.nan), None
         numbers: tuple[Array, ...] = (unknown,) * 4
         if digest or ends:
-            marks, shares, numbers = _of_numbers(digest, moments, ends, unknown)
+            marks, shares, numbers = of_numbers(digest, moments, ends, unknown)
         elif pairs := tallies.get((name, (*by, name))):
             categories, marks, shares = _of_categories(keys, *fit.gathered[pairs[0]])  # type: ignore[misc]
         else:
@@ -230,12 +230,13 @@ def groupings(fit: Fit) -> list[Grouping]:
     return found
 
 
-def _kept(fit: Fit, tallied: Statistic) -> list[Any]:
+def kept_beside(fit: Fit, tallied: Statistic) -> list[Any]:
+    """Return the digest, the moments and the extrema in a tally's scope, or None for each."""
     kinds = (DigestOf, MomentsOf, ExtremaOf)
     return [bare(fit.gathered.get(kind(*tallied.scope))) for kind in kinds]
 
 
-def _of_numbers(
+def of_numbers(
     digest: TDigest | None, moments: Any, ends: Any, unknown: Array
 ) -> tuple[Array, Array, tuple[Array, ...]]:
     """Return the marks, the shares at or below them, and the mean, deviation and range."""

@@ -46,6 +46,28 @@ class _Finding(NamedTuple):
 def judge(grouping: Grouping, census: Census, threshold: float) -> GroupVerdict:
     old, new = grouping.beside(census)
     categories, by = grouping.question.categories, ", ".join(grouping.keys.columns)
+    is_quiet, reasons, names = judge_each(old, new, grouping.keys, threshold, categories)
+    drifted = int(np.count_nonzero(~is_quiet))
+    quiet = _Comparison(old.only(is_quiet), new.only(is_quiet), categories)
+    if together := [m for m in quiet.of_all() if m.exceeds(threshold)]:
+        phrase = max(together, key=lambda measure: measure.size).phrase
+        reasons.append(f"within the {'other ' if drifted else ''}groups of {by}, {phrase}")
+    if (unseen := _unseen(old, census, by)).exceeds(threshold):
+        reasons.append(unseen.phrase)
+    borrowing = unseen.value + census.rows[:-1].sum(where=grouping.is_small) / census.rows.sum()
+    return GroupVerdict(reasons, drifted, names, unseen.value, float(borrowing))
+
+
+@np.errstate(all="ignore")
+def judge_each(
+    old: Summaries,
+    new: Summaries,
+    keys: pl.DataFrame,
+    threshold: float,
+    categories: pl.Series | None = None,
+    noun: str = "groups",
+) -> tuple[Array, list[str], list[str]]:
+    """Return which groups have not drifted, the reasons for any that have, and the worst ones."""
     findings = list(_Comparison(old, new, categories).of_each())
     compared = int(np.count_nonzero(new.rows))
     bar = _EVIDENCE + math.log(max(compared, 1))
@@ -55,22 +77,14 @@ def judge(grouping: Grouping, census: Census, threshold: float) -> GroupVerdict:
     size = sizes.max(axis=0)
     drifted = int(np.count_nonzero(size))
     worst = np.lexsort([-new.rows, -size])[: min(drifted, _NAMED)].tolist()
-    names = [key_in(grouping.keys, group) for group in worst]
+    names = [key_in(keys, group) for group in worst]
     examples = ", ".join(
         f"{name} ({findings[sizes[:, group].argmax()].phrase(group)})"
         for name, group in zip(names[:_EXPLAINED], worst, strict=False)
     )
     most = ", most of all" if drifted > _EXPLAINED else ":"
-    reasons = [f"{drifted:,} of {compared:,} groups drifted{most} {examples}"] if drifted else []
-
-    quiet = _Comparison(old.only(size == 0), new.only(size == 0), categories)
-    if together := [m for m in quiet.of_all() if m.exceeds(threshold)]:
-        phrase = max(together, key=lambda measure: measure.size).phrase
-        reasons.append(f"within the {'other ' if drifted else ''}groups of {by}, {phrase}")
-    if (unseen := _unseen(old, census, by)).exceeds(threshold):
-        reasons.append(unseen.phrase)
-    borrowing = unseen.value + census.rows[:-1].sum(where=grouping.is_small) / census.rows.sum()
-    return GroupVerdict(reasons, drifted, names, unseen.value, float(borrowing))
+    reasons = [f"{drifted:,} of {compared:,} {noun} drifted{most} {examples}"] if drifted else []
+    return size == 0, reasons, names
 
 
 def _unseen(old: Summaries, census: Census, by: str) -> Measure:
