@@ -16,6 +16,7 @@ from numpy.typing import DTypeLike
 
 from streamscale.base.arrays import Array
 from streamscale.base.columns import frame_of
+from streamscale.base.shapes import flattened, nested
 from streamscale.errors import DataError, first_line
 
 _SPELT_OUT = {"string_view": pa.large_string(), "binary_view": pa.large_binary()}
@@ -28,7 +29,7 @@ _LEADING_NUMBER = r"^(-?(?:inf|[\d.]+(?:e[+-]\d+)?))"
 
 _NAME, _METADATA = b"ARROW:extension:name", b"ARROW:extension:metadata"
 SPARK_TYPE = b"spark.type"  # The key under which a field's metadata has Spark's type, as JSON.
-_PERIOD = "pandas.period"
+_PERIOD, _TENSOR = "pandas.period", "arrow.fixed_shape_tensor"
 _POINT_ZERO = r"\.0([,\])])"  # One gap makes pandas turn the ends of all intervals into floats.
 
 
@@ -158,6 +159,8 @@ def extension_of(field: pa.Field) -> tuple[str, str] | None:
     Until the type's library is imported, only the field's metadata tells.
     """
     dtype = field.type.value_type if pa.types.is_dictionary(field.type) else field.type
+    if isinstance(dtype, pa.FixedShapeTensorType):
+        return _TENSOR, json.dumps({"shape": dtype.shape, "permutation": dtype.permutation})
     if isinstance(dtype, pa.BaseExtensionType):
         metadata = dtype.__arrow_ext_serialize__() if isinstance(dtype, pa.ExtensionType) else b""
         return dtype.extension_name, metadata.decode(errors="replace")
@@ -178,8 +181,10 @@ def spark_interval_type(declared: str) -> pa.DataType:
 def marked(stored: pl.Series, name: str, metadata: str) -> pl.Series:
     """Give stored values their extension type, if a step could otherwise misread them.
 
-    Text, bytes and tensors stay as they are stored.
+    Text and bytes stay as they are stored, and tensors become arrays of their shape.
     """
+    if name == _TENSOR and isinstance(stored.dtype, pl.Array):
+        return _shaped(stored, metadata)
     if stored.dtype.is_numeric() or name == INTERVAL:
         return stored.alias("value").ext.to(pl.Extension(name, stored.dtype, metadata))
     return stored
@@ -194,7 +199,7 @@ def as_read(schema: pl.Schema, numbers: Collection[str]) -> pl.Schema:
     def read(name: str, dtype: pl.DataType) -> pl.DataType:
         if not isinstance(dtype, pl.BaseExtension):
             return dtype
-        stored: pl.DataType = dtype.ext_storage()  # type: ignore[assignment]
+        stored = stored_type(dtype)
         is_label = stored.is_numeric() or dtype.ext_name() == INTERVAL
         return pl.String() if is_label and name not in numbers else stored
 
@@ -204,7 +209,18 @@ def as_read(schema: pl.Schema, numbers: Collection[str]) -> pl.Schema:
 def as_stored(values: pl.Series) -> pl.Series:
     if not isinstance(values.dtype, pl.BaseExtension):
         return values
-    return values.alias("value").ext.storage().alias(values.name)
+    stored = values.alias("value").ext.storage()
+    if values.dtype.ext_name() == _TENSOR:
+        stored = marked(stored, _TENSOR, values.dtype.ext_metadata() or "{}")
+    return stored.alias(values.name)
+
+
+def stored_type(dtype: pl.BaseExtension) -> pl.DataType:
+    """Return the type that `as_stored` gives."""
+    stored: pl.DataType = dtype.ext_storage()  # type: ignore[assignment]
+    if dtype.ext_name() != _TENSOR:
+        return stored
+    return marked(pl.Series(dtype=stored), _TENSOR, dtype.ext_metadata() or "{}").dtype
 
 
 def text_of(value: object) -> str | None:
@@ -229,6 +245,21 @@ def as_text(values: pl.Series) -> pl.Series:
     texts = pl.Series(index.astype(str), dtype=pl.String).str.replace_all(_POINT_ZERO, "$1")
     table = pl.DataFrame({"value": distinct, "text": texts})
     return stored.to_frame().join(table, "value", "left", maintain_order="left")["text"]
+
+
+def _shaped(tensors: pl.Series, metadata: str) -> pl.Series:
+    """Return flat tensors as nested arrays. Their axes may be stored in another order."""
+    declared = json.loads(metadata)
+    shape = declared.get("shape") or ()
+    if len(shape) < 2:
+        return tensors
+    order = declared.get("permutation") or list(range(len(shape)))
+    values, (absent, *_) = flattened(tensors)
+    if order != sorted(order):
+        places = np.arange(len(values)).reshape(-1, *shape)
+        values = values.gather(places.transpose(0, *np.add(order, 1)).ravel())
+    whole, nulls = (len(tensors), *(shape[a] for a in order)), [absent, *(None for _ in shape)]
+    return pl.Series(nested(values.rechunk().to_arrow(), whole, nulls))
 
 
 def _picked(table: pa.Table, pick: Callable[[pa.Table], pa.Table]) -> pa.Table:

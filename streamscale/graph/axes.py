@@ -9,6 +9,7 @@ from streamscale.base.shapes import Dimensions, shape_of
 from streamscale.errors import DataError, listing
 from streamscale.graph.graph import Graph, Node
 from streamscale.graph.operations import ByPosition
+from streamscale.graph.signatures import takes_flat
 
 
 def by_position(nodes: Iterable[Node]) -> list[tuple[str, ByPosition]]:
@@ -22,7 +23,7 @@ def check_axes(
 ) -> None:
     """Refuse a column if a kept axis has another length, name or coordinates than in the fit."""
     for name, table in by_position(graph.nodes):
-        if name not in schema:
+        if name not in schema or takes_flat(graph, name, schema[name]):
             continue
         if shape := shape_of(schema[name]):
             table.check_shape(name, shape)

@@ -5,11 +5,12 @@ Types are checked once, here, so that no backend has to check them.
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
+from math import prod
 from typing import NamedTuple
 
 import polars as pl
 
-from streamscale.base.arrow import as_stored, as_text
+from streamscale.base.arrow import as_stored, as_text, stored_type
 from streamscale.base.columns import (
     are_comparable,
     element_type,
@@ -21,6 +22,7 @@ from streamscale.base.columns import (
     with_elements,
 )
 from streamscale.base.dates import lost_zone
+from streamscale.base.shapes import flattened, nested, shape_of
 from streamscale.errors import DataError
 from streamscale.graph import operations as op
 from streamscale.graph.dates import ANY_ZONE, LOCAL_ZONES, DateParts
@@ -160,6 +162,9 @@ def conversions(
     for name, column in graph.inputs.items():
         if conversion := conversion_of(types[name], column.dtype):
             found[name] = conversion
+        if takes_flat(graph, name, types[name]):
+            stored = element_type(conversion.dtype if conversion else types[name])
+            found[name] = Conversion(_flat, pl.Array(stored, shape_of(column.dtype)))
     for node in graph.nodes:
         if isinstance(node.operation, op.Copy) and _is_only_taken_apart(graph, node.outputs[0]):
             continue
@@ -180,10 +185,25 @@ def conversion_of(dtype: pl.DataType, fitted: pl.DataType) -> Conversion | None:
     if isinstance(dtype, pl.BaseExtension):
         if is_text(fitted):
             return Conversion(as_text, pl.String())
-        return Conversion(as_stored, dtype.ext_storage())  # type: ignore[arg-type]
+        return Conversion(as_stored, stored_type(dtype))
     if dtype == pl.Null and is_sequence(fitted):  # Lists must keep their shape.
         return Conversion(partial(pl.Series.cast, dtype=fitted), fitted)
     return None
+
+
+def takes_flat(graph: Graph, name: str, dtype: pl.DataType) -> bool:
+    """Return whether to flatten a column's cells, as tensors were when older scalers were fitted."""
+    shape = shape_of(stored_type(dtype) if isinstance(dtype, pl.BaseExtension) else dtype)
+    if len(shape) < 2 or name not in graph.inputs:
+        return False
+    has_axes = any(isinstance(node.operation, op.ByPosition) for node in graph.nodes)
+    return not has_axes and shape_of(graph.inputs[name].dtype) == (prod(shape),)
+
+
+def _flat(column: pl.Series) -> pl.Series:
+    cells = as_stored(column)
+    (values, absent), size = flattened(cells), prod(shape_of(cells.dtype))
+    return pl.Series(nested(values.rechunk().to_arrow(), (len(cells), size), absent[:1]))
 
 
 def check_clocks(graph: Graph, hidden_zone: Callable[[str], str | None]) -> None:

@@ -5,6 +5,7 @@ import pickle
 import numpy as np
 import polars as pl
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import xarray as xr
 from polars.testing import assert_frame_equal
@@ -174,7 +175,7 @@ def test_onnx_takes_the_arrays_and_sql_refuses_them(axis, by):
     for found, name in zip(run_onnx(scaler, data), ["x", "x_missing"], strict=True):
         np.testing.assert_allclose(found, to_numpy(scaler.transform(data)[name]), atol=1e-12)
     with pytest.raises(ss.UsageError, match="impute step on 'x' cannot be exported to SQL"):
-        scaler.to_sql()
+        scaler.to_sql("images")
 
 
 @pytest.mark.parametrize("kind", [ss.Standard, ss.Robust, ss.Clip, ss.MinMax])
@@ -195,11 +196,41 @@ def test_the_commands_take_axes_and_tell_positions_apart(cli, tmp_path):
     np.save(tmp_path / "old.npy", IMAGES)
     np.save(tmp_path / "new.npy", moved)
     (tmp_path / "steps.toml").write_text('[[step]]\nkind = "standard"\naxis = [1]\n')
-    assert cli(*"fit old.npy --axis 1 -o old.scaler".split())[0] == 0
-    assert cli(*"fit new.npy --recipe steps.toml -o new.scaler".split())[0] == 0
-    assert cli(*"fit old.npy --max-abs x --axis -1,2 -o last.scaler".split())[0] == 0
+    assert cli(*["fit", "old.npy", "--axis", "1", "-o", "old.scaler"])[0] == 0
+    assert cli(*["fit", "new.npy", "--recipe", "steps.toml", "-o", "new.scaler"])[0] == 0
+    assert cli(*["fit", "old.npy", "--max-abs", "x", "--axis", "-1,2", "-o", "last.scaler"])[0] == 0
     np.testing.assert_allclose(ss.load("old.scaler").params["center"], IMAGES.mean((0, 2, 3)))
     np.testing.assert_array_equal(
         ss.load("last.scaler").params["scale"], abs(IMAGES).max((0, 1)).ravel()
     )
     assert "element=2 (center 89.88 -> 94.88" in cli("diff", "old.scaler", "new.scaler")[1]
+
+
+def test_tensors_have_their_shape_in_tables_frames_and_files(tmp_path):
+    stored = pa.FixedShapeTensorArray.from_numpy_ndarray(IMAGES).storage
+    kind = pa.fixed_shape_tensor(pa.float64(), (3, 4, 5), permutation=[1, 2, 0])
+    table = pa.table({"x": pa.ExtensionArray.from_storage(kind, stored)})
+    pq.write_table(table, tmp_path / "x.parquet")
+    values = IMAGES.transpose(0, 2, 3, 1)
+    expected = values / abs(values).max((0, 1, 2))
+    for data in table, pl.from_arrow(table), tmp_path / "x.parquet":
+        scaler = ss.fit(data, ss.MaxAbs(axis=-1))
+        found = scaler.transform(data)
+        found = found.collect() if isinstance(found, pl.LazyFrame) else found
+        np.testing.assert_array_equal(to_numpy(found["x"]), expected)
+    scaler.write(data, tmp_path / "out")
+    np.testing.assert_array_equal(to_numpy(pq.read_table(tmp_path / "out")["x"]), expected)
+    gappy = pa.table({"x": table["x"].take(pa.array([1, None]))})
+    assert scaler.transform(gappy)["x"].to_pylist() == [expected[1].tolist(), None]
+
+
+def test_a_scaler_of_flat_tensors_keeps_its_outputs(tmp_path):
+    flat = frame(IMAGES.reshape(30, -1))
+    scaler = ss.fit(flat, ss.Standard(per_element=True))
+    table = pa.table({"x": pa.FixedShapeTensorArray.from_numpy_ndarray(IMAGES)})
+    for data in table, pl.from_arrow(table):
+        assert pl.DataFrame(scaler.transform(data)).equals(scaler.transform(flat))
+    scaler.write(table, tmp_path / "out")
+    assert pl.read_parquet(tmp_path / "out/*.parquet").equals(scaler.transform(flat))
+    with pytest.raises(ss.DataError, match=r"shape \(3, 4, 5\)"):
+        ss.fit(flat, ss.Standard(axis=1)).transform(table)

@@ -74,7 +74,6 @@ def gather_again(
     """Gather statistics of a fit's columns from other data."""
     read = [column for statistic in statistics for column in statistic.reads]
     probe = fit.probe.upstream(read)
-    check_axes(fit.graph, reading.source.schema, reading.source.dimensions)
     reading.source.csv.check_beyond_doubt([*(x.name for x in read if x.is_raw), *probe.inputs])
     return gather(reading, statistics, probe, label)
 
