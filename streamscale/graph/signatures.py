@@ -192,7 +192,7 @@ def conversion_of(dtype: pl.DataType, fitted: pl.DataType) -> Conversion | None:
 
 
 def takes_flat(graph: Graph, name: str, dtype: pl.DataType) -> bool:
-    """Return whether to flatten a column's cells, as tensors were when older scalers were fitted."""
+    """Return whether to flatten a column's cells, as tensors were for older scalers."""
     shape = shape_of(stored_type(dtype) if isinstance(dtype, pl.BaseExtension) else dtype)
     if len(shape) < 2 or name not in graph.inputs:
         return False
