@@ -19,10 +19,12 @@ from streamscale.feed import Feeder, Schedule
 from streamscale.feed.formats import Format, FormatName
 from streamscale.feed.frames import Application, Matrices
 from streamscale.feed.shards import in_fixed_order
-from streamscale.fitting import run
+from streamscale.feed.sparse import through_packed
+from streamscale.fitting import run, sparse
 from streamscale.fitting.fitted import Fit, Settings
 from streamscale.fitting.incremental.codes import KeptCodes
 from streamscale.fitting.incremental.update import extensible, merge, update
+from streamscale.fitting.packed import names_in, unpacked
 from streamscale.fitting.plan import folds
 from streamscale.graph import Lookup
 from streamscale.graph.axes import check_axes
@@ -30,6 +32,7 @@ from streamscale.graph.codes import codes_of
 from streamscale.graph.signatures import check_clocks
 from streamscale.io.reading import Access, Condition, Size
 from streamscale.io.source import Source, TableVersion
+from streamscale.io.sparse import check_width
 from streamscale.io.writer import Written, write
 from streamscale.io.writer.table import TableHandle
 from streamscale.reports import drift
@@ -44,6 +47,7 @@ from streamscale.saved import version1
 from streamscale.saved.cache import Cache, can_serve
 from streamscale.saved.files import Lineage, replacing
 from streamscale.steps import Step, steps_from
+from streamscale.steps.sparse import for_sparse, on_packed
 
 _ROUNDINGS = {"float32": pl.Float32(), "float64": pl.Float64(), None: None}
 
@@ -104,7 +108,9 @@ def fit(
     with access.open(source, run.hints_for(chosen, excluded, codes), weight) as reading:
         files = read = sum(file.rows > 0 for file in reading.source.files)
         place = None if cache is None else Location.of(cache, storage_options)
-        if place is None or not can_serve(reading):
+        if reading.source.sparse:
+            scaler = Scaler(sparse.fit(reading, for_sparse(chosen), excluded, settings, on_packed))
+        elif place is None or not can_serve(reading):
             scaler = Scaler(run.fit(reading, chosen, excluded, settings, codes))
         else:
             cached = Cache(place)
@@ -160,7 +166,7 @@ class Scaler:
             raise UsageError(
                 "A Scaler comes from streamscale.fit(data, steps) or streamscale.load(path)."
             )
-        vars(self)["_fit"] = state
+        vars(self)["_state"] = state
 
     def __setattr__(self, name: str, value: object) -> NoReturn:
         raise AttributeError(
@@ -170,22 +176,27 @@ class Scaler:
     @needs_threads
     def __getstate__(self) -> tuple[bytes, dict[str, Step]]:
         """Return the saved file's bytes, and the user's steps whose options it could not hold."""
-        return saved.to_bytes(self._fit), saved.unsaved_steps(self._fit)
+        return saved.to_bytes(self._state), saved.unsaved_steps(self._state)
 
     def __setstate__(self, state: tuple[bytes, dict[str, Step]]) -> None:
-        # A pool of processes hangs if its task cannot be unpickled, so `_fit` refuses instead.
+        # A pool of processes hangs if its task cannot be unpickled, so `_state` refuses instead.
         if not has_lost_threads():
-            vars(self)["_fit"] = saved.from_bytes(*state)
+            vars(self)["_state"] = saved.from_bytes(*state)
 
     @cached_property
-    def _fit(self) -> Fit:
+    def _state(self) -> Fit:
         """The fitted state, which `__init__` and `__setstate__` store under this name.
 
         This body runs only if neither did. It refuses a scaler that was unpickled where Polars
         cannot work, and so has no fit.
         """
         check_threads()
-        raise AttributeError("_fit")
+        raise AttributeError("_state")
+
+    @cached_property
+    def _fit(self) -> Fit:
+        """The state by named columns. That of a wide sparse matrix is slow to make."""
+        return unpacked(self._state)
 
     def __copy__(self) -> Self:
         return self
@@ -196,38 +207,42 @@ class Scaler:
     @property
     def rows(self) -> int:
         """The number of rows that were fitted."""
-        return self._fit.rows
+        return self._state.rows
 
     @property
     def passes(self) -> int:
         """The number of times that the fit read the data."""
-        return self._fit.passes
+        return self._state.passes
 
     @property
     def tables(self) -> tuple[TableVersion, ...]:
         """The versions of Delta or Iceberg tables that rows were taken from."""
-        return self._fit.tables
+        return self._state.tables
 
     @property
     @needs_threads
     def params(self) -> pl.DataFrame:
         """The parameters as a frame, with a row for each step and column, group or element."""
-        return params(self._fit)
+        return params(self._state)
 
     @property
     def input_columns(self) -> list[str]:
         """The columns that the features are made from, in the order of the fitted data."""
+        if self._state.is_packed:
+            return names_in(self._state)
         return [name for name in self._fit.schema if name in self._fit.features.inputs]
 
     @property
     def output_columns(self) -> list[str]:
         """The features that the steps produce, in order. A target is never among them."""
+        if self._state.is_packed:
+            return names_in(self._state)
         return [column.name for column in self._fit.features.outputs]
 
     @property
     def cardinalities(self) -> dict[str, int]:
         """The number of rows that each column of codes needs in an embedding table."""
-        return {name: codes.table_rows for name, codes in codes_of(self._fit.features).items()}
+        return {name: codes.table_rows for name, codes in codes_of(self._state.features).items()}
 
     @needs_threads
     def categories(self, column: str) -> list[Any]:
@@ -279,8 +294,13 @@ class Scaler:
         [0.25, 1.5]
         """
         check_threads()
-        hints, training = self._fit.hints, _checked_training(training)
-        return Application(self._plan, self._orders, hints, storage_options, training)(data)
+        by_name = partial(self._transformed, _checked_training(training), storage_options)
+        if self._state.is_packed:
+            return through_packed(self._packed_plan, by_name, data)
+        return by_name(data)
+
+    def _transformed(self, training: bool | None, options: StorageOptions, data: Any) -> Any:
+        return Application(self._plan, self._orders, self._fit.hints, options, training)(data)
 
     @needs_threads
     def inverse_transform(self, data: Any, *, storage_options: StorageOptions = None) -> Any:
@@ -295,6 +315,12 @@ class Scaler:
         >>> scaler.inverse_transform(pl.DataFrame({"x": [0.25]}))["x"].to_list()
         [15.0]
         """
+        by_name = partial(self._restored, storage_options)
+        if self._state.is_packed:
+            return through_packed(self._packed_plan.inverse, by_name, data)
+        return by_name(data)
+
+    def _restored(self, storage_options: StorageOptions, data: Any) -> Any:
         plan, graph = self._plan.inverse, self._fit.graph
         whole = (order for order in self._orders if graph.inputs.keys() <= {*order})
         orders = [[column.name for column in graph.layout(order)] for order in whole]
@@ -500,10 +526,12 @@ class Scaler:
         {'x': 0.25}
         """
         may_grow = options.one_of("new_categories", new_categories, "append", "ignore") == "append"
-        earlier = extensible(self._fit)
+        earlier = extensible(self._state)
         access = Access(where, scheduler, threads, progress, storage_options, memory)
-        with access.open(source, self._fit.hints, self._fit.weight) as reading:
-            self._check_clocks(reading.source)
+        with access.open(source, self._state.hints, earlier.weight) as reading:
+            if earlier.is_packed and not sparse.can_pack(reading):
+                earlier = extensible(self._fit)
+            check_clocks(earlier.graph, reading.source.hidden_zone)
             updated = update(earlier, reading, may_grow=may_grow)
         return type(self)(updated)._with_lineage(self._lineage.grown())
 
@@ -521,7 +549,10 @@ class Scaler:
         """
         if not isinstance(other, Scaler):
             raise UsageError(f"merge takes another Scaler, not a {type(other).__name__}.")
-        merged = merge(self._fit, other._fit)
+        are_packed = self._state.is_packed and other._state.is_packed
+        if are_packed:
+            check_width(len(other.input_columns), [len(self.input_columns)])
+        merged = merge(self._state, other._state) if are_packed else merge(self._fit, other._fit)
         return type(self)(merged)._with_lineage(self._lineage.grown(other._lineage))
 
     def drift(
@@ -638,7 +669,7 @@ class Scaler:
         >>> with tempfile.TemporaryDirectory() as folder:
         ...     scaler.save(f"{folder}/x.scaler")
         """
-        saved.save(self._fit, Location.of(path, storage_options), self._lineage)
+        saved.save(self._state, Location.of(path, storage_options), self._lineage)
 
     def __repr__(self) -> str:
         columns = f"{len(self.input_columns):,} columns in, {len(self.output_columns):,} out"
@@ -654,6 +685,10 @@ class Scaler:
     def _plan(self) -> Plan:
         targets = Targets(self._fit.targets, partial(folds.audit, self._fit))
         return Plan(self._fit.graph, targets=targets)
+
+    @cached_property
+    def _packed_plan(self) -> Plan:
+        return Plan(self._state.graph)
 
     @cached_property
     def _row(self) -> Callable[[Mapping[str, Any], bool | None], dict[str, Any]]:

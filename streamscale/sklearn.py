@@ -1,6 +1,7 @@
 """A scikit-learn transformer that fits streamscale's steps."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from math import prod
 from types import MappingProxyType
@@ -15,14 +16,16 @@ from streamscale.base.arrow import from_pandas, to_polars
 from streamscale.base.columns import element_type, unnamed
 from streamscale.base.shapes import shape_of
 from streamscale.base.vectors import as_matrix
-from streamscale.errors import needing_extra
+from streamscale.errors import UsageError, needing_extra
 from streamscale.graph import Column
 from streamscale.graph.codes import is_for_matrix
 from streamscale.io.frames import from_numpy
 from streamscale.io.source import check_distinct, is_instance
+from streamscale.io.sparse import SparseRows
 from streamscale.scaler import Scaler, fit
 from streamscale.stats.weights import Weights
-from streamscale.steps import Derive, Step
+from streamscale.steps import Derive, Step, steps_from
+from streamscale.steps.sparse import may_keep_zeros
 
 with needing_extra("sklearn", "The scikit-learn transformer"):
     from scipy.sparse import issparse
@@ -47,7 +50,8 @@ class Transformer(TransformerMixin, BaseEstimator):  # type: ignore[misc]
 
     A step's target is `y`, or a column of `X`, which is then left out of the result. An array's
     columns are named `x0`, `x1`, and so on. A column `v` of arrays, or of lists of one length, is
-    spread into `v_0`, `v_1`, and so on. The fitted scaler is `scaler_`.
+    spread into `v_0`, `v_1`, and so on. A sparse matrix stays sparse, if the steps keep its zeros.
+    The fitted scaler is `scaler_`.
 
     Args:
         steps, exact, dtype: As for `streamscale.fit`.
@@ -92,14 +96,15 @@ class Transformer(TransformerMixin, BaseEstimator):  # type: ignore[misc]
         self.scaler_ = self.frozen or fit(
             data, self.steps, weight=weight, exact=self.exact, dtype=self.dtype, progress=False
         )
-        self._names: list[str] | None = [str(name) for name in frame.columns]
-        self._vectors = _vectors_of(self.scaler_, frame)
+        names = map("x{}".format, range(X.shape[1])) if issparse(X) else map(str, frame.columns)
+        self._names: list[str] | None = list(names)
+        self._vectors = {} if issparse(X) else _vectors_of(self.scaler_, frame)
         return self
 
     def partial_fit(self, X: Any, y: object = None, sample_weight: Any = None) -> Self:
         if self.frozen is not None or not hasattr(self, "scaler_"):
             return self.fit(X, y, sample_weight)
-        frame, state = self._with_target(self._frame(X, reset=False), y), self.scaler_._fit
+        frame, state = self._with_target(self._frame(X, reset=False), y), self.scaler_._state
         if sample_weight is not None and state.weights is None:
             state = replace(state, weights=Weights.of_ones(_WEIGHT, state.rows))
         data = frame if state.weights is None else _with_weights(frame, sample_weight)
@@ -116,6 +121,8 @@ class Transformer(TransformerMixin, BaseEstimator):  # type: ignore[misc]
 
     def _with_target(self, frame: Any, y: Any) -> Any:
         """Return the frame with `y` as a column, if the steps name a target that it lacks."""
+        if issparse(frame):
+            return frame
         steps = self.steps if isinstance(self.steps, list | tuple) else [self.steps]
         names = {getattr(step, "target", None) for step in steps} - {None, *frame.columns}
         names.difference_update(*(step.options for step in steps if isinstance(step, Derive)))
@@ -131,6 +138,8 @@ class Transformer(TransformerMixin, BaseEstimator):  # type: ignore[misc]
 
     def _transformed(self, X: Any, *, training: bool | None) -> Any:
         frame = self._frame(X, reset=False)
+        if issparse(frame):
+            return self.scaler_.transform(frame)
         if options.flag("sparse_output", self.sparse_output):
             return self.scaler_._matrices.sparse(frame, training)
         if (targets := self.scaler_._fit.targets).isdisjoint(frame.columns):
@@ -155,6 +164,8 @@ class Transformer(TransformerMixin, BaseEstimator):  # type: ignore[misc]
         check_is_fitted(self)
         if _is_named(X):
             return self._features.inverse_transform(_gathered(X, self._vectors))
+        if issparse(X) and not self.sparse_output:
+            return self.scaler_.inverse_transform(X)
         array = _as_array(X.toarray() if issparse(X) else X)
         names = list(self.get_feature_names_out())
         if array.shape[1] != len(names):
@@ -167,7 +178,7 @@ class Transformer(TransformerMixin, BaseEstimator):  # type: ignore[misc]
     def get_feature_names_out(self, input_features: Any = None) -> Any:
         check_is_fitted(self)
         own = self._names or self.scaler_.input_columns
-        state = self.scaler_._fit
+        state = self.scaler_._state
         is_renamed = input_features is not None and self._names is not None
         given = _check_feature_names_in(self, input_features) if is_renamed else own
         # An array's columns may be given other names, which then prefix their outputs.
@@ -186,6 +197,8 @@ class Transformer(TransformerMixin, BaseEstimator):  # type: ignore[misc]
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
         tags.input_tags.allow_nan = tags.input_tags.string = True
+        with suppress(UsageError):  # Wrong steps are for `fit` to refuse.
+            tags.input_tags.sparse = all(map(may_keep_zeros, steps_from(self.steps)))
         tags.transformer_tags.preserves_dtype = (
             [self.dtype] if self.dtype else ["float64", "float32"]
         )
@@ -195,9 +208,11 @@ class Transformer(TransformerMixin, BaseEstimator):  # type: ignore[misc]
         if self.frozen is not None and isinstance(X, pa.Table | pa.RecordBatch):
             X = pl.DataFrame(X)  # As an array, it would be matched by position.
         is_named = _is_named(X)
-        data = X if is_named else _as_array(X)
+        data = X if is_named or issparse(X) else _as_array(X)
         if reset or self._names is not None:
             validate_data(self, data, reset=reset, skip_check_array=True)
+        if issparse(X):
+            return X
         if is_named and (reset or self._names is None or hasattr(self, "feature_names_in_")):
             return data if reset or self._names is not None else _in_order(data, self.scaler_)
         names = None if reset else self._names
@@ -275,7 +290,9 @@ def _in_polars(frame: Any) -> pl.DataFrame:
 
 def _with_weights(frame: Any, sample_weight: Any) -> Any:
     """Return the frame with a column of weights. None gives each row a weight of 1."""
-    weights = _check_sample_weight(sample_weight, np.empty(len(frame)), dtype=np.float64)
+    weights = _check_sample_weight(sample_weight, np.empty(frame.shape[0]), dtype=np.float64)
+    if issparse(frame):
+        return SparseRows.of(frame, [frame], pl.Series(_WEIGHT, weights))
     return _beside(frame, _WEIGHT, weights)
 
 

@@ -18,6 +18,7 @@ from streamscale.base.storage import StorageOptions
 from streamscale.base.vectors import length_of
 from streamscale.errors import DataError, UsageError, listing
 from streamscale.feed.matrix import Matrix, Rows
+from streamscale.feed.sparse import transformed
 from streamscale.graph import Column
 from streamscale.graph.codes import codes_of, matrix_type
 from streamscale.graph.graph import compacted
@@ -26,6 +27,7 @@ from streamscale.graph.signatures import check_clocks
 from streamscale.io.frames import from_numpy, hidden_zone_in, open_held
 from streamscale.io.reading import Access, is_files, lazy_frame, scan
 from streamscale.io.source import Hints, check_distinct, is_instance
+from streamscale.io.sparse import is_sparse
 from streamscale.runtime.forks import check_threads
 
 
@@ -51,6 +53,8 @@ class Application:
             return self._arrow(data)
         if isinstance(data, np.ndarray):
             return self._numpy(data)
+        if is_sparse(data):
+            return transformed(self.plan, data, self.orders)
         if is_instance(data, "pandas", "DataFrame"):
             return self._pandas(data)
         if is_instance(data, "dask.dataframe", "DataFrame"):
@@ -212,6 +216,8 @@ class Matrices:
         check_threads()
         if isinstance(data, list | tuple) and isinstance(data[0], int | float | list | tuple):
             data = np.array(data, object)
+        if is_sparse(data):
+            data = data.toarray()
         if isinstance(data, np.ndarray):
             data = named_columns(data, self._orders)
         check_clocks(self._plan.graph, partial(hidden_zone_in, data))

@@ -62,6 +62,7 @@ class Fit:
         texts: The columns that were text in the first rows of a CSV source.
         decimal_comma: The decimal mark of a CSV source, if it is known.
         tables: The versions of tables that gave rows, in the order in which they did.
+        is_packed: Whether its one array column stands for a matrix. See `fitting.packed`.
     """
 
     settings: Settings
@@ -77,6 +78,7 @@ class Fit:
     weights: Weights | None = None
     decimal_comma: bool | None = None
     tables: tuple[TableVersion, ...] = ()
+    is_packed: bool = False
 
     def __post_init__(self) -> None:
         places = self.graph.places

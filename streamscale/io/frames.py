@@ -27,6 +27,7 @@ from streamscale.io.source import (
     is_instance,
     text_columns,
 )
+from streamscale.io.sparse import SparseRows, is_sparse
 from streamscale.io.stream import Stream, bytes_a_row, reading_errors
 from streamscale.runtime.tuning import TUNING
 
@@ -143,6 +144,10 @@ class DaskPiece:
 def _open(data: Any, hints: Hints) -> Stream:
     if isinstance(data, pl.Series) or is_instance(data, "pandas", "Series"):
         data = data.to_frame()
+    if is_sparse(data):
+        data = SparseRows.of(data, [data])
+    if isinstance(data, SparseRows):
+        return _of_sparse(data)
     if is_array(data):
         return _of_arrays(data)
     if isinstance(data, np.ndarray):
@@ -162,7 +167,14 @@ def _open(data: Any, hints: Hints) -> Stream:
             reader = data if is_reader else pa.RecordBatchReader.from_stream(data)
         return _of_reader(reader)
     if isinstance(data, Iterable) and not isinstance(data, dict | bytes):
-        return _of_iterable(data, hints)
+        with reading_errors():
+            shown = data if isinstance(data, Sequence) else list(islice(rest := iter(data), 1))
+        items = data if shown is data else chain(iter(shown), rest)
+        first = next(filter(is_sparse, shown), None)
+        del shown  # A stream's first batch is not kept for longer than the others.
+        if first is not None:
+            return _of_sparse(SparseRows.of(first, items))
+        return _of_iterable(items, hints)
     raise UsageError(
         f"{type(data).__name__} is not a source. Pass a path, a frame, an Arrow stream or an "
         "iterable of batches."
@@ -181,6 +193,15 @@ def _of_arrays(data: Any) -> Stream:
 
     stream = Stream(source.schema, read, lambda: source.arrow_schema, source.rows)
     return replace(stream, coordinates=source.coordinates, dimensions_of=source.dimensions)
+
+
+def _of_sparse(rows: SparseRows) -> Stream:
+    names = (f"x{place}" for place in range(rows.width))
+    schema = pl.Schema(dict.fromkeys(names, rows.dtype) | rows.beside)
+    stream = Stream(schema, rows.dense, lambda: as_arrow(schema.to_frame()).schema, sparse=rows)
+    if not isinstance(rows.matrices, Sequence):
+        return replace(stream, one_shot=True)
+    return replace(stream, rows=sum(x.shape[0] for x in rows.matrices if hasattr(x, "shape")))
 
 
 def _of_polars(frame: pl.DataFrame | pl.LazyFrame) -> Stream:

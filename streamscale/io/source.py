@@ -19,6 +19,7 @@ from streamscale.errors import DataError, counted, listing, warn
 from streamscale.io.lake.files import File, Span, by_schema
 from streamscale.io.parquet.chunks import LONG_BYTES
 from streamscale.io.schemas import common_order
+from streamscale.io.sparse import SparseRows
 from streamscale.runtime.tuning import even_size
 
 Batch: TypeAlias = Any  # Rows in memory, as an Arrow table or a Polars frame.
@@ -148,6 +149,7 @@ class Source(ABC):
     one_shot = False  # Whether it can be read only once.
     is_graph = False  # Whether the pieces hold dask tasks, which a cluster must be given together.
     csv = CsvFacts()
+    sparse: SparseRows | None = None  # The same rows, if they are held as sparse matrices.
     coordinates: frozenset[str] = frozenset()  # Columns that label the rows of arrays.
 
     places: Sequence[Location] = ()  # The paths, folders and globs that the user gave.

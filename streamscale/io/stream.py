@@ -22,6 +22,7 @@ from streamscale.io.source import (
     recut,
     text_columns,
 )
+from streamscale.io.sparse import SparseRows
 
 _GLANCE = 1 << 12  # The rows that are read at once in the search for a value.
 
@@ -49,6 +50,7 @@ class Stream(Source):
     zone_of: Callable[[str], str | None] = lambda _: None
     dimensions_of: Callable[[str], Dimensions | None] = lambda _: None
     coordinates: frozenset[str] = frozenset()
+    sparse: SparseRows | None = None
     _text_bytes: dict[str, int] = field(default_factory=dict, init=False)
 
     @property

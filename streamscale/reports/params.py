@@ -10,6 +10,7 @@ import polars as pl
 from streamscale.base.keys import PerSlot
 from streamscale.base.shapes import Dimensions
 from streamscale.fitting.fitted import Fit, FittedUse
+from streamscale.fitting.packed import names_in, tally_of
 from streamscale.graph import Affine, ByPosition, Clamp, Fill, Groups, Keyed
 
 _SCHEMA = pl.Schema(
@@ -80,6 +81,15 @@ class Treatment:
             overall_center=pl.lit(affine.center, pl.Float64),
             overall_scale=pl.lit(affine.scale, pl.Float64),
         )
+
+    def packed_rows(self, fit: Fit, schema: pl.Schema) -> pl.DataFrame:
+        """Return a row for each column of the matrix that a packed fit stands for."""
+        keyed, tally = self.affine and self.affine.keyed, tally_of(fit, self.use)
+        columns = self.row() | {"column": names_in(fit), "rank_error": self.use.rank_error}
+        columns |= {name: tally and getattr(tally, name) for name in _COUNTS}
+        if keyed:
+            columns |= {"center": keyed.centers, "scale": keyed.scales, "note": None}
+        return pl.DataFrame(columns).cast(schema)
 
     def group_rows(self, groups: Groups, schema: pl.Schema) -> pl.DataFrame:
         """Return a row for each group, with its fill value or its bounds."""
@@ -172,6 +182,8 @@ def params(fit: Fit) -> pl.DataFrame:
     """Return the table that `Scaler.params` gives."""
     are_whole = fit.weights is None or fit.weights.count_whole_rows
     schema = _SCHEMA if are_whole else pl.Schema(_SCHEMA | dict.fromkeys(_COUNTS, pl.Float64))
+    if fit.is_packed:
+        return pl.concat([x.packed_rows(fit, schema) for x in treatments(fit)], rechunk=True)
     tables: list[pl.DataFrame] = []
     rows: list[dict[str, Any]] = []
     for treatment in treatments(fit):

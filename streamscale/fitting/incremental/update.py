@@ -9,6 +9,7 @@ import polars as pl
 from streamscale.base.columns import are_comparable, element_type, with_elements
 from streamscale.base.hashing import are_close
 from streamscale.errors import DataError, UsageError, listing
+from streamscale.fitting import sparse
 from streamscale.fitting.fitted import Fit, FittedUse
 from streamscale.fitting.incremental.files import are_same_rows, in_partitions_of
 from streamscale.fitting.incremental.ledger import Ledger, Unseen, warn_of_touched
@@ -75,7 +76,7 @@ def gather_again(
     read = [column for statistic in statistics for column in statistic.reads]
     probe = fit.probe.upstream(read)
     reading.source.csv.check_beyond_doubt([*(x.name for x in read if x.is_raw), *probe.inputs])
-    return gather(reading, statistics, probe, label)
+    return (sparse.gather if fit.is_packed else gather)(reading, statistics, probe, label)
 
 
 def merge(left: Fit, right: Fit) -> Fit:
