@@ -49,7 +49,10 @@ def open_held(data: Any, hints: Hints) -> Stream:
 def is_array(data: object) -> bool:
     """Return whether `io.arrays` reads the data. A matrix in memory becomes a frame instead."""
     if isinstance(data, np.ndarray):
-        is_mapped = any(isinstance(x, np.memmap) for x in (data, data.base))
+        owner: Any = data
+        while isinstance(owner.base, np.ndarray):
+            owner = owner.base
+        is_mapped = isinstance(owner, np.memmap)
         return data.ndim > 2 or is_mapped or not data.dtype.isnative or data.dtype == np.float16
     return any(is_instance(data, *kind) for kind in _ARRAYS)
 
@@ -148,7 +151,7 @@ def _open(data: Any, hints: Hints) -> Stream:
         data = SparseRows.of(data, [data])
     if isinstance(data, SparseRows):
         return _of_sparse(data)
-    if is_array(data):
+    if is_array(data) or isinstance(data, Source):
         return _of_arrays(data)
     if isinstance(data, np.ndarray):
         data = from_numpy(data)
@@ -185,7 +188,7 @@ def _of_arrays(data: Any) -> Stream:
     from streamscale.io.arrays.held import HeldArrays
     from streamscale.io.arrays.layout import Choice
 
-    source = HeldArrays(data, Choice())
+    source = data if isinstance(data, Source) else HeldArrays(data, Choice())
 
     def read(columns: Sequence[str]) -> Iterator[Batch]:
         rows = max(TUNING.piece_cells // source.row_cells(columns), 1)
@@ -414,7 +417,7 @@ def _first_batches(batches: Iterator[Stream]) -> tuple[list[Stream], dict[str, p
 
 
 def _of_batch(item: object, hints: Hints) -> Stream:
-    is_frame = hasattr(item, "__arrow_c_stream__") or isinstance(item, pl.LazyFrame)
+    is_frame = hasattr(item, "__arrow_c_stream__") or isinstance(item, pl.LazyFrame | Source)
     if not (is_frame or getattr(item, "ndim", 0) >= 2 or is_array(item)):
         raise UsageError(
             f"A source's batches must be frames or Arrow batches, not {type(item).__name__}."

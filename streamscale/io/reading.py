@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import count
 from typing import Any, Self, TypeAlias
 
@@ -176,7 +177,10 @@ def open_source(
         from streamscale.io.arrays.held import HeldArrays
         from streamscale.io.arrays.layout import Choice
 
-        return HeldArrays(data, Choice(rows, group, weight))
+        held = partial(HeldArrays, choice=Choice(rows, group, weight))
+        if isinstance(data, list | tuple):
+            return open_held(list(map(held, data)), hints)
+        return open_held(map(held, data), hints) if isinstance(data, Iterator) else held(data)
     if isinstance(data, list | tuple) and any(map(_is_table, data)):
         raise UsageError("A table is a whole source. Pass it alone, or fit each and then merge.")
     if not is_files(data):

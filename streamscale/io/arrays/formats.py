@@ -146,7 +146,9 @@ def of_hdf5(data: Any) -> Variable:
     dims = [x.label or (x[0].name.rpartition("/")[2] if len(x) else None) for x in data.dims]
     if data.is_scale and data.ndim == 1:
         dims = [data.name.rpartition("/")[2]]
-    return Variable(data, tuple(dims), data.chunks or runs(data.shape), _attributes(data.attrs))
+    chunks, attrs = data.chunks or runs(data.shape), _attributes(data.attrs)
+    is_elsewhere = bool(data.is_virtual or data.external)
+    return Variable(data, tuple(dims), chunks, attrs, is_elsewhere=is_elsewhere)
 
 
 def _read_hdf5(place: Location, key: str, box: Box) -> Array:

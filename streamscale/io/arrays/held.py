@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from copy import copy
 from dataclasses import dataclass, replace
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -26,6 +27,7 @@ class HeldArrays(Source):
         self.layout = layout = Layout(variables_of(data), choice, "the data")
         self.schema, self.rows = polars_schema(layout.schema), layout.rows
         self.coordinates = layout.coordinates
+        layout.warn_of_left_out("the data")
         self.is_graph = any(is_dask(x.values) for x in layout.variables.values())
 
     @property
@@ -41,13 +43,17 @@ class HeldArrays(Source):
     def dimensions(self, column: str) -> Dimensions | None:
         return self.layout.dimensions(column)
 
+    def reading_bytes(self, columns: Sequence[str], rows: int, piece_rows: int = 0) -> int:
+        usual = super().reading_bytes(columns, rows, piece_rows)
+        return max(usual, self.layout.block_bytes(columns))
+
     def _cut(
         self, columns: Sequence[str], rows: int, *, tiled: bool
     ) -> Iterator[tuple[Piece, Tile | None]]:
         layout, variables = self.layout, self.layout.variables
         hollow = copy(layout)  # A task must not carry whole arrays, nor their graphs.
         hollow.variables = {
-            key: replace(x, values=_Hollow(x.shape, x.values.dtype)) for key, x in variables.items()
+            key: replace(x, values=SimpleNamespace(shape=x.shape)) for key, x in variables.items()
         }
         for window in layout.windows(columns, rows, tiled=tiled):
             for block in [window] if window.tile else layout.blocks(window, columns, rows):
@@ -78,11 +84,6 @@ class _HeldWindow:
     def tables(self, columns: Sequence[str], rows: int) -> Iterator[pa.Table]:
         table = self.layout.read(self.window, columns, self.given)
         return recut([table], even_size(self.rows, rows))
-
-
-class _Hollow:
-    def __init__(self, shape: tuple[int, ...], dtype: Any) -> None:
-        self.shape, self.dtype = shape, dtype
 
 
 def variables_of(data: Any) -> dict[str, Variable]:

@@ -7,9 +7,11 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 import pyarrow as pa
+from xxhash import xxh3_128
 
 from streamscale.base.shapes import Dimensions, Tile
-from streamscale.errors import DataError, SourceError, listing, warn
+from streamscale.base.storage import Location
+from streamscale.errors import DataError, SourceError
 from streamscale.io.arrays.formats import contents
 from streamscale.io.arrays.layout import Choice, Layout, Window
 from streamscale.io.arrays.variables import fetched
@@ -18,16 +20,20 @@ from streamscale.io.lake.lake import Lake, LakePiece
 from streamscale.io.lake.listing import ZARR_METADATA, identities_in
 from streamscale.io.source import Piece, Source
 
-_SAMPLES, _SAMPLE_BYTES = 32, 1 << 12
+_SAMPLES, _SAMPLE_BYTES, _HASHED_BYTES = 32, 1 << 12, 1 << 23
 
 
 class _Details(NamedTuple):
-    """`grids` has what files must share. `watched` is the file that shows a change to a store."""
+    """What a footer keeps of an array file. `grids` has what all the files must share.
+
+    `identity` takes the place of the path's own, where that would miss a change. `watched` is then
+    the one file that is checked during a job, since to list a store each time would cost too much.
+    """
 
     layout: Layout
     grids: dict[str, dict[str, object]]
-    store: Identity | None
-    watched: tuple[str, Identity] | None
+    identity: Identity | None
+    watched: tuple[Location, Identity] | None
 
 
 @dataclass(frozen=True)
@@ -37,20 +43,26 @@ class Arrays:
     choice: Choice
 
     def inspect(self, entry: Entry) -> Footer:
-        place, store, watched, sizes = entry.location, None, None, {"": entry.size}
+        place, identity, watched = entry.location, None, None
+        sizes = {place: entry.size}
         if entry.format == "zarr":
             found = identities_in(place)
-            sizes = {name: identity.size for name, identity in found.items()}
+            sizes = {place / name: identity.size for name, identity in found.items()}
             is_known = all(identity.revision for identity in found.values())
             revision = fingerprint(repr(found).encode()) if is_known else None
-            store = Identity(sum(sizes.values()), revision)
-            watched = next((name, found[name]) for name in ZARR_METADATA if name in found)
+            identity = Identity(sum(sizes.values()), revision)
+            watched = next((place / name, found[name]) for name in ZARR_METADATA if name in found)
         layout = Layout(contents(place, entry.format)[0], self.choice, place)
         keys = dict.fromkeys(column.key for column in layout.columns.values())
-        details = _Details(layout, {key: _grid(layout, key) for key in keys}, store, watched)
-        reading = layout.row_dim, self.choice.rows, self.choice.group
-        # Another group of the same file holds other rows.
-        mark = fingerprint(_sampled(entry, sizes), (self.choice.group or "").strip("/").encode())
+        if any(layout.variables[key].is_elsewhere for key in keys):
+            identity, watched = Identity(entry.size, None), (place, Identity.of(place))
+        details = _Details(layout, {key: _grid(layout, key) for key in keys}, identity, watched)
+        # Files that are mostly one fixed grid differ at least in their first label, such as a time.
+        first, labels = None, layout.variables.get(str(layout.row_dim))
+        if labels is not None and len(labels.shape) == 1:
+            first = labels.values[(slice(1),)].tolist(), str(labels.attrs.get("units"))
+        mark = _fingerprint(sizes, ((self.choice.group or "").strip("/"), first))
+        reading = layout.row_dim, self.choice.rows
         return Footer(layout.schema, (layout.rows,), mark, reading=reading, details=details)
 
     def read(
@@ -80,11 +92,10 @@ class ArrayFile(File):
         return [name for name in columns if name in self.layout.columns]
 
     def check_unchanged(self) -> None:
-        """To list a store for each piece would cost too much, so only its metadata is watched."""
         if (watched := self.footer.details.watched) is None:
             return super().check_unchanged()
         with (place := self.entry.location).reporting(SourceError, "read"):
-            now = Identity.now(place / watched[0])
+            now = Identity.now(watched[0])
         if now[:2] != watched[1][:2] and not now.differs_only_in_status(watched[1]):
             raise SourceError(
                 f"{place} changed while the job was running. Run it again once nothing is writing "
@@ -148,10 +159,10 @@ class ArrayLake(Lake):
                         f"{first.entry.location} and {file.entry.location} in its {what}{shown}. "
                         "Make them alike, or leave one out with a glob."
                     )
-        warn_of_left_out(files[0].footer.details.layout, files[0].entry.location)
+        files[0].footer.details.layout.warn_of_left_out(files[0].entry.location)
         members = ({x.name: getattr(file, x.name) for x in fields(file)} for file in files)
         made = (ArrayFile(**own) for own in members)
-        return [replace(x, identity=x.footer.details.store or x.identity) for x in made]
+        return [replace(x, identity=x.footer.details.identity or x.identity) for x in made]
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -177,7 +188,8 @@ class ArrayLake(Lake):
         return self
 
     def reading_bytes(self, columns: Sequence[str], rows: int, piece_rows: int = 0) -> int:
-        return Source.reading_bytes(self, columns, rows, piece_rows)
+        blocks = (file.layout.block_bytes(file.own(columns)) for file in self.files[:1])
+        return max([Source.reading_bytes(self, columns, rows, piece_rows), *blocks])
 
     def _cut(
         self, columns: Sequence[str], rows: int, *, tiled: bool
@@ -189,14 +201,6 @@ class ArrayLake(Lake):
         )
         for tile, alike in groupby(spans, lambda span: span.tile):
             yield from ((self.piece_of(some), tile) for some in bundled(alike, rows))
-
-
-def warn_of_left_out(layout: Layout, origin: object) -> None:
-    if layout.left_out:
-        warn(
-            f"{listing(layout.left_out, most=3)} in {origin} has other rows than the largest "
-            "array, and is not read. To read a group, pass ss.arrays(source, group=...)."
-        )
 
 
 def _shaped(leaves: pa.DataType, like: pa.DataType) -> pa.DataType:
@@ -217,20 +221,21 @@ def _grid(layout: Layout, key: str) -> dict[str, object]:
     return grid
 
 
-def _sampled(entry: Entry, sizes: dict[str, int]) -> bytes:
-    """Return the sizes of a file or of a store's files, and stretches from all over their bytes.
+def _fingerprint(sizes: dict[Location, int], described: object) -> str:
+    """Hash stretches from all over the bytes of a file, or of the files of a store.
 
     The ends alone would not do, since many grids are blank there. If most of the stretches are
-    alike, they cannot tell two files apart, so the name does.
+    alike, they cannot tell two files apart either, so all the bytes are hashed.
     """
-    names, ends = list(sizes), np.cumsum(list(sizes.values()))
-    total, samples = int(ends[-1]), []
-    count = min(-(-total // _SAMPLE_BYTES), _SAMPLES)
-    for start in np.linspace(0, max(total - _SAMPLE_BYTES, 0), count).astype(int).tolist():
+    files, ends = list(sizes), np.cumsum(list(sizes.values()))
+    total, digest = int(ends[-1]), xxh3_128(repr((described, list(sizes.values()))).encode())
+    samples = set()
+    for start in range(0, total, total // _SAMPLES) if total > _SAMPLES * _SAMPLE_BYTES else ():
         number = int(np.searchsorted(ends, start, "right"))
-        name, left = names[number], int(ends[number]) - start
-        file = entry.location / name if name else entry.location
-        samples.append(bytes(fetched(file, sizes[name] - left, min(left, _SAMPLE_BYTES))))
-    is_telling = 2 * len(set(samples)) > count
-    described = repr((sizes, "" if is_telling else entry.location.name)).encode()
-    return b"".join([described, *samples])
+        file, left = files[number], int(ends[number]) - start
+        samples.add(sample := bytes(fetched(file, sizes[file] - left, min(left, _SAMPLE_BYTES))))
+        digest.update(sample)
+    for file, size in sizes.items() if 2 * len(samples) <= _SAMPLES else ():
+        for start in range(0, size, _HASHED_BYTES):
+            digest.update(fetched(file, start, min(size - start, _HASHED_BYTES)))
+    return digest.hexdigest()

@@ -14,7 +14,7 @@ import pyarrow as pa
 
 from streamscale.base.arrays import Array
 from streamscale.base.shapes import Dimensions, Tile, from_numpy
-from streamscale.errors import DataError, UsageError, listing
+from streamscale.errors import DataError, UsageError, listing, warn
 from streamscale.io.arrays.variables import Box, Variable
 from streamscale.io.source import check_distinct
 from streamscale.runtime.tuning import TUNING
@@ -22,6 +22,7 @@ from streamscale.runtime.tuning import TUNING
 BARE = ""  # The name of an array that has none.
 _BLOCK_BYTES = 1 << 26  # Above this, chunks are decoded again so that whole cells can stream.
 _KEPT_VALUES = 1 << 21  # A variable up to this size is kept, if each piece would decode it anew.
+_GROUP = "To read one group, pass ss.arrays(source, group=...)."
 
 
 @dataclass(frozen=True)
@@ -66,7 +67,7 @@ class Layout:
         for key, variable in self.variables.items():
             if self.row_dim in variable.dims or key == choice.weight:
                 if self._lengths(key).get(self.row_dim, self.rows) != self.rows:
-                    raise DataError(f"{key!r} and {main!r} in {origin} differ in their rows.")
+                    raise DataError(f"{key!r} and {main!r} in {origin} differ in length. {_GROUP}")
                 for name, column in self._columns_of(key, origin):
                     names.append(name)
                     self.columns[name] = column
@@ -77,6 +78,13 @@ class Layout:
             raise DataError(f"There are no columns in {origin}.")
         self.coordinates = frozenset(filter(self._is_coordinate, self.columns))
         self.schema = self.schema_of(names)
+
+    def warn_of_left_out(self, origin: object) -> None:
+        if self.left_out:
+            warn(
+                f"{listing(self.left_out, most=3)} in {origin} has other rows than the largest "
+                f"array, and is not read. {_GROUP}"
+            )
 
     def schema_of(self, columns: Sequence[str], tile: Tile | None = None) -> pa.Schema:
         """Return the types in which these columns are read together."""
@@ -163,13 +171,19 @@ class Layout:
         row = sum(prod(self.cell_shape(key)) for key in keys)
         return min(rows, max(max(_BLOCK_BYTES // item, largest * len(keys)) // max(row, 1), 1))
 
+    def block_bytes(self, columns: Sequence[str]) -> int:
+        """Estimate the memory of the least that is read at once, as stored and as decoded."""
+        keys = self._widest(columns)
+        row = sum(self.variables[k].values.dtype.itemsize * prod(self.cell_shape(k)) for k in keys)
+        return int(2 * row * self.block_rows(columns))
+
     def _tiles(self, columns: Sequence[str]) -> list[Tile] | None:
         """Return boxes of whole chunks that cover a cell, or None if whole cells will do."""
         if (lead := self._lead(columns)) is None:
             return None
         arrays = [self.columns[x] for x in columns if self.columns[x].shape and x != self.weight]
         dims, shape = self.cell_dims(self.columns[lead].key), self.columns[lead].shape
-        if any(x.pick is not None or self.cell_dims(x.key) != dims for x in arrays):
+        if any((x.pick, self.cell_dims(x.key), x.shape) != (None, dims, shape) for x in arrays):
             return None
         keys = [column.key for column in arrays]
         room = TUNING.piece_cells // self._chunk(keys, self.row_dim)
@@ -213,10 +227,10 @@ class Layout:
         blocks, boxes, rows = {}, self.boxes(window, columns), window.stop - window.start
         for key, box in boxes.items():
             variable, chunk = self.variables[key], self._chunks(key).get(self.row_dim)
-            is_shared = chunk is None or (isinstance(chunk, int) and chunk > rows)
+            is_long = len(box) == 1 and isinstance(chunk, int) and chunk > rows
             if given and key in given:
                 block = variable.decoded(given[key])
-            elif is_shared and prod(variable.shape) <= _KEPT_VALUES:
+            elif (chunk is None or is_long) and prod(variable.shape) <= _KEPT_VALUES:
                 block = _whole(variable)[box]
             else:
                 block = variable.decoded(variable.values[box])
@@ -346,7 +360,7 @@ def _named(
     return named[main].dims[axis], named
 
 
-@lru_cache(maxsize=4)
+@lru_cache(maxsize=8)
 def _whole(variable: Variable) -> Array:
     return variable.decoded(variable.values[(slice(None),) * len(variable.shape)])
 

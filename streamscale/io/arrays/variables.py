@@ -1,6 +1,7 @@
 """One stored array: how a box of it is read in bounded memory, and how its values are decoded."""
 
 import mmap
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
@@ -18,6 +19,7 @@ Box: TypeAlias = tuple[slice, ...]
 
 _PACKING = {"scale_factor", "add_offset", "_Unsigned", "dtype"}
 _FILLS = ("_FillValue", "missing_value")
+_TIME = re.compile(r"(?i)\s*(day|hour|minute|(milli|micro|nano)?second)s? since -?\d")
 _REAL_CALENDARS = ("standard", "gregorian", "proleptic_gregorian")
 _RUN = 1 << 12  # Values in a row that repay a read of their own.
 _STRETCH_BYTES = 1 << 16  # Up to this length, gaps are cheaper to read than to skip.
@@ -33,6 +35,7 @@ class Variable:
         dims: The name of each axis, or None.
         chunks: The shape of what is read at once. For dask, the length of each chunk on each axis.
         attrs: The stored attributes, which say how to decode the values.
+        is_elsewhere: Whether its file only points to the values, and so shows no change to them.
     """
 
     values: Any
@@ -40,6 +43,7 @@ class Variable:
     chunks: tuple[Any, ...]
     attrs: Mapping[str, Any] = field(default_factory=dict)
     is_coordinate: bool = False
+    is_elsewhere: bool = False
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -50,14 +54,16 @@ class Variable:
         if is_dask(block):
             block = block.compute(scheduler="synchronous")
         block, attrs = unmasked(block), self.attrs
-        is_time = " since " in str(attrs.get("units"))
+        is_time = bool(_TIME.match(str(attrs.get("units"))))
         fills = [np.asarray(attrs[name]) for name in _FILLS if name in attrs]
         is_filled = any(fill.dtype.kind in "iuf" and not np.isnan(fill).all() for fill in fills)
         if block.dtype.kind in "iuf" and (is_time or is_filled or _PACKING & attrs.keys()):
             with needing_extra("arrays", "Decoding an array"):
                 import xarray as xr
             flat = xr.Dataset({"values": ("place", block.ravel(), attrs)})
-            flat = xr.decode_cf(flat, decode_times=bool(block.size), decode_timedelta=False)
+            flat = xr.decode_cf(
+                flat, decode_times=is_time and bool(block.size), decode_timedelta=False
+            )
             block = flat["values"].to_numpy().reshape(block.shape)
             if is_time:  # Other calendars have days, such as 30 February, that only text can hold.
                 is_real = str(attrs.get("calendar", "standard")).lower() in _REAL_CALENDARS
