@@ -28,10 +28,8 @@ _INTERNAL = {"CLASS", "NAME", "DIMENSION_LIST", "REFERENCE_LIST", "DIMENSION_LAB
 def contents(place: Location, format: str) -> Contents:
     """Describe the arrays in a file. No value is read yet."""
     variables, attrs = _READERS[format](place)
-    holders = [attrs, *(variable.attrs for variable in variables.values())]
-    notes = (x.get(name, "") for x in holders for name in ("coordinates", "bounds"))
-    labels = {word for note in notes for word in str(note).split()}
-    return {k: replace(x, is_coordinate=k in labels) for k, x in variables.items()}, attrs
+    listed = str(attrs.get("coordinates", "")).split()
+    return {k: replace(x, is_coordinate=k in listed) for k, x in variables.items()}, attrs
 
 
 def _npy(place: Location) -> Contents:
@@ -137,7 +135,19 @@ def of_hdf5_group(group: Any) -> dict[str, Variable]:
         if not str(_plain(item.attrs.get("NAME", ""))).startswith(_NO_VARIABLE):
             variables[key] = of_hdf5(item)
 
+    def follow(key: str, link: Any) -> None:
+        if not hasattr(link, "filename"):
+            return
+        if (item := group.get(key)) is None:
+            raise DataError(f"{key!r} is a link into {link.filename}, which cannot be opened.")
+        if hasattr(item, "shape"):
+            variables[key] = replace(of_hdf5(item), is_elsewhere=True)
+        else:
+            for name, variable in of_hdf5_group(item).items():
+                variables[f"{key}/{name}"] = replace(variable, is_elsewhere=True)
+
     group.visititems(visit)
+    group.visititems_links(follow)  # The first visit passes over links to other files.
     return variables
 
 

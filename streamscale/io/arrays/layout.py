@@ -15,7 +15,7 @@ import pyarrow as pa
 from streamscale.base.arrays import Array
 from streamscale.base.shapes import Dimensions, Tile, from_numpy
 from streamscale.errors import DataError, UsageError, listing, warn
-from streamscale.io.arrays.variables import Box, Variable
+from streamscale.io.arrays.variables import Box, Variable, by_conventions
 from streamscale.io.source import check_distinct
 from streamscale.runtime.tuning import TUNING
 
@@ -57,6 +57,7 @@ class Layout:
     def __init__(self, found: Mapping[str, Variable], choice: Choice, origin: object) -> None:
         prefix = f"{choice.group.strip('/')}/" if choice.group else ""
         found = {key.removeprefix(prefix): x for key, x in found.items() if key.startswith(prefix)}
+        found = by_conventions(found)
         main = _main(found, choice, origin)
         self.row_dim, self.variables = _named(found, main, choice, origin)
         self.given_dims = {dim for variable in found.values() for dim in variable.dims}

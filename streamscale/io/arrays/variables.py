@@ -3,7 +3,8 @@
 import mmap
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from functools import partial
 from math import prod
 from typing import Any, TypeAlias
@@ -19,6 +20,7 @@ Box: TypeAlias = tuple[slice, ...]
 
 _PACKING = {"scale_factor", "add_offset", "_Unsigned", "dtype"}
 _FILLS = ("_FillValue", "missing_value")
+_LABELS = ("coordinates", "bounds", "climatology")
 _TIME = re.compile(r"(?i)\s*(day|hour|minute|(milli|micro|nano)?second)s? since -?\d")
 _REAL_CALENDARS = ("standard", "gregorian", "proleptic_gregorian")
 _RUN = 1 << 12  # Values in a row that repay a read of their own.
@@ -71,6 +73,36 @@ class Variable:
         if block.dtype.kind == "f" and block.itemsize != 4:
             return block.astype("f4" if block.itemsize == 2 else "f8", copy=False)
         return block
+
+
+def by_conventions(variables: Mapping[str, Variable]) -> dict[str, Variable]:
+    """Mark the variables that others name as labels, and give each what its decoding needs."""
+    notes = (x.attrs.get(name, "") for x in variables.values() for name in _LABELS)
+    labels = {word for note in notes for word in str(note).split()}
+    bounded = {str(x.attrs["bounds"]): x.attrs for x in variables.values() if "bounds" in x.attrs}
+    result = {}
+    for key, variable in variables.items():
+        # The bounds of a time are stored in its units, and have none of their own.
+        shared = {k: x for k, x in bounded.get(key, {}).items() if k in ("units", "calendar")}
+        attrs = _in_stored_type({**shared, **variable.attrs}, np.dtype(variable.values.dtype))
+        is_label = variable.is_coordinate or key in labels
+        result[key] = replace(variable, attrs=attrs, is_coordinate=is_label)
+    return result
+
+
+def _in_stored_type(attrs: dict[str, Any], dtype: np.dtype[Any]) -> dict[str, Any]:
+    """Mend packing that is given as text, and fill values that no stored value could equal."""
+    for name in attrs.keys() & {"scale_factor", "add_offset", *_FILLS}:
+        if dtype.kind in "iuf" and isinstance(attrs[name], str):
+            with suppress(ValueError):
+                attrs[name] = float(attrs[name])
+        if name in _FILLS and (fill := np.asarray(attrs[name])).dtype.kind == "f":
+            if dtype.kind == "f":
+                with np.errstate(over="ignore"):
+                    attrs[name] = fill.astype(dtype.type)[()]
+            elif np.isnan(fill).all():
+                del attrs[name]
+    return attrs
 
 
 def is_dask(values: object) -> bool:

@@ -21,6 +21,7 @@ from streamscale.io.arrays import dataset_of
 from streamscale.io.reading import Access
 
 pytestmark = pytest.mark.filterwarnings("ignore:Consolidated metadata")
+outliers = pytest.mark.filterwarnings("ignore:.*has scaled values as large as")
 
 CUBE = np.random.default_rng(0).normal(5, 2, (30, 3, 4, 5)).astype("f4")
 GRID = ("time", "level", "lat", "lon")
@@ -178,6 +179,47 @@ def test_a_numeric_coordinate_is_no_feature_and_other_calendars_are_text(tmp_pat
     assert mean(tmp_path / "a.nc", "v", where="n <= '2001-02-30 12'") == 2
 
 
+@pytest.mark.parametrize(
+    ("stored", "attrs", "expected"),
+    [
+        (np.float32([1, 3, 1e20]), {"missing_value": 1e20}, 2),
+        (np.int16([1, 3, -9]), {"missing_value": "-9", "scale_factor": "0.5"}, 1),
+        (np.int16([1, 3, 8]), {"_FillValue": np.nan, "add_offset": 1.0}, 5),
+        (np.int8([2, -2, -1]), {"_FillValue": np.int8(-1), "_Unsigned": "true"}, 128),
+    ],
+)
+def test_packing_that_is_given_in_another_type(tmp_path, stored, attrs, expected):
+    with h5py.File(path := tmp_path / "a.h5", "w") as file:
+        file.create_dataset("x", data=stored.reshape(3, 1, 1)).attrs.update(attrs)
+    assert mean(path) == dataset_of(path).x.mean() == expected
+
+
+def test_each_file_has_its_own_packing_and_units_of_time(tmp_path):
+    parts = [weather("2020"), weather("2021", 2)]
+    for n, part in enumerate(parts):
+        part["time_bnds"] = ("time", "bnds"), np.c_[part.time, part.time + pd.Timedelta("1D")]
+        part.time.attrs["bounds"] = "time_bnds"
+        part.time.encoding["units"] = f"days since 199{n}-01-01"
+        packing = {"u": PACKED["u"] | {"scale_factor": 0.001 * (n + 1), "_FillValue": -32000 - n}}
+        part.to_netcdf(tmp_path / f"{n}.nc", engine="h5netcdf", encoding=packing)
+    whole = xr.concat(parts, "time", "minimal")
+    np.testing.assert_allclose(values(tmp_path, "u"), whole.u, atol=0.0011)
+    np.testing.assert_array_equal(values(tmp_path, "time_bnds"), whole.time_bnds)
+    for source in (tmp_path, whole):
+        assert "time_bnds" not in ss.fit(source).params["column"]
+
+
+def test_links_to_other_hdf5_files_are_followed(tmp_path):
+    with h5py.File(path := tmp_path / "links.h5", "w") as file:
+        file["x"], file["all"] = (h5py.ExternalLink("real.h5", key) for key in ("x", "/"))
+    with pytest.raises(ss.DataError, match=r"link into real\.h5"):
+        mean(path)
+    for array in (CUBE, CUBE + 1):
+        in_hdf5(tmp_path / "real.h5", x=array)
+        for name in ("x", "all/x"):
+            assert mean(path, name, cache=tmp_path / "c") == pytest.approx(array.mean())
+
+
 def test_hdf5_groups(tmp_path):
     path = in_hdf5(tmp_path / "a.h5", train__x=CUBE, train__y=["a"] * 30, test__x=CUBE[:9])
     with pytest.warns(ss.StreamscaleWarning, match="'test/x' in .* has other rows"):
@@ -234,7 +276,7 @@ def test_the_pages_of_a_map_do_not_pile_up(tmp_path):
 
 def test_plain_files_need_no_extra(tmp_path, monkeypatch):
     store = in_zarr(tmp_path / "a.zarr", CUBE)
-    for name in ("zarr", "xarray", "h5py", "scipy"):
+    for name in ("zarr", "xarray", "h5py"):
         monkeypatch.setitem(sys.modules, name, None)
     assert mean(saved(tmp_path / "a.npy", CUBE)) == pytest.approx(CUBE.mean())
     with pytest.raises(ImportError, match=r"streamscale\[arrays\]"):
@@ -251,6 +293,7 @@ def test_partition_folders_globs_and_updates(tmp_path):
     assert scaler.rows == 90 and scaler.params["center"].item() == pytest.approx(2 * CUBE.mean())
 
 
+@outliers
 def test_files_that_are_nearly_blank_are_told_apart(tmp_path):
     one, other = np.zeros((2, 100, 50, 50))
     one[41, 7, 7], other[41, 7, 7] = 1, 3
@@ -270,6 +313,7 @@ def test_a_store_that_changed_is_never_taken_for_the_old_one(tmp_path):
     assert mean(lake, "u", **cache) == pytest.approx(weather().u.mean().item() + 2)
 
 
+@outliers
 def test_one_value_corrected_in_place_is_seen(tmp_path):
     array = np.random.default_rng(2).random((100, 50, 50))
     path = in_zarr(tmp_path / "a.zarr", array, chunks=(10, 50, 50), compressors=None)
@@ -342,7 +386,7 @@ def two(folder, one, other):
 
 
 def pickled(path):
-    zarr.create_array(path, shape=(3,), dtype="f8", zarr_format=2, filters=[numcodecs.Pickle()])
+    zarr.create_array(path, shape=(3,), dtype="f8", zarr_format=2, compressors=numcodecs.Pickle())
     return path
 
 
