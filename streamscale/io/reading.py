@@ -177,7 +177,7 @@ def open_source(
         from streamscale.io.arrays.held import HeldArrays
         from streamscale.io.arrays.layout import Choice
 
-        held = partial(HeldArrays, choice=Choice(rows, group, weight))
+        held = partial(HeldArrays, choice=Choice(rows, group, weight, frozenset(hints)))
         if isinstance(data, list | tuple):
             return open_held(list(map(held, data)), hints)
         return open_held(map(held, data), hints) if isinstance(data, Iterator) else held(data)
@@ -203,7 +203,9 @@ def open_source(
             from streamscale.io.arrays.lake import ArrayLake, Arrays
             from streamscale.io.arrays.layout import Choice
 
-            snapshot.formats = dict.fromkeys(ARRAY_FORMATS, Arrays(Choice(rows, group, weight)))
+            snapshot.formats = dict.fromkeys(
+                ARRAY_FORMATS, Arrays(Choice(rows, group, weight, frozenset(hints)))
+            )
             return ArrayLake.open(
                 snapshot, places, where=where, hints=hints, csv=None, workers=workers
             )

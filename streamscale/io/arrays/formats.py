@@ -22,6 +22,7 @@ from streamscale.io.arrays.variables import Box, Strided, Variable, fetched, run
 Contents: TypeAlias = tuple[dict[str, Variable], Mapping[str, Any]]  # And the root's attributes.
 
 _NO_VARIABLE = "This is a netCDF dimension but not a netCDF variable"
+_UNWRITTEN = 9.969209968386869e36  # What NetCDF puts in floats that were never written.
 _INTERNAL = {"CLASS", "NAME", "DIMENSION_LIST", "REFERENCE_LIST", "DIMENSION_LABELS"}
 
 
@@ -157,6 +158,8 @@ def of_hdf5(data: Any) -> Variable:
     if data.is_scale and data.ndim == 1:
         dims = [data.name.rpartition("/")[2]]
     chunks, attrs = data.chunks or runs(data.shape), _attributes(data.attrs)
+    if data.dtype.kind == "f" and float(data.fillvalue) == _UNWRITTEN:
+        attrs = _with_default_fill(attrs)
     is_elsewhere = bool(data.is_virtual or data.external)
     return Variable(data, tuple(dims), chunks, attrs, is_elsewhere=is_elsewhere)
 
@@ -187,7 +190,9 @@ def _opened_netcdf3(place: Location) -> Iterator[Any]:
 def _netcdf3(place: Location) -> Contents:
     def described(key: str, x: Any) -> Variable:
         values = _Reopened(partial(_read_netcdf3, place, key), x.shape, x.data.dtype)
-        return Variable(values, x.dimensions, runs(x.shape), _attributes(x._attributes))
+        attrs = _attributes(x._attributes)
+        attrs = _with_default_fill(attrs) if x.data.dtype.kind == "f" else attrs
+        return Variable(values, x.dimensions, runs(x.shape), attrs)
 
     with _opened_netcdf3(place) as file:
         variables = {key: described(key, x) for key, x in file.variables.items()}
@@ -197,6 +202,11 @@ def _netcdf3(place: Location) -> Contents:
 def _read_netcdf3(place: Location, key: str, box: Box) -> Array:
     with _opened_netcdf3(place) as file:
         return np.array(file.variables[key].data[box])
+
+
+def _with_default_fill(attrs: dict[str, Any]) -> dict[str, Any]:
+    is_given = "_FillValue" in attrs or "missing_value" in attrs
+    return attrs if is_given else {**attrs, "_FillValue": _UNWRITTEN}
 
 
 def _attributes(stored: Mapping[str, Any]) -> dict[str, Any]:

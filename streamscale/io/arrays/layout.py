@@ -27,11 +27,12 @@ _GROUP = "To read one group, pass ss.arrays(source, group=...)."
 
 @dataclass(frozen=True)
 class Choice:
-    """What the caller asks of arrays: the axis of the rows, a group, and the weights' variable."""
+    """What the caller asks of arrays: the axis of the rows, a group, and variables by name."""
 
     rows: str | int | None = None
     group: str | None = None
     weight: str | None = None
+    columns: frozenset[str] = frozenset()
 
 
 class Window(NamedTuple):
@@ -63,7 +64,7 @@ class Layout:
         self.given_dims = {dim for variable in found.values() for dim in variable.dims}
         self.rows = self._lengths(main)[self.row_dim]
         self.weight, self.columns = choice.weight, dict[str, _Column]()
-        self.left_out: list[str] = []  # Variables that are like the main one, but for their rows.
+        self.left_out: list[str] = []  # Variables that have rows of their own.
         names = []
         for key, variable in self.variables.items():
             if self.row_dim in variable.dims or key == choice.weight:
@@ -72,7 +73,14 @@ class Layout:
                 for name, column in self._columns_of(key, origin):
                     names.append(name)
                     self.columns[name] = column
-            elif variable.shape[1:] == found[main].shape[1:] and variable.shape:
+            elif key in choice.columns:
+                own = next(filter(None, found[key].dims), None)
+                remedy = f"ss.arrays(source, rows={own!r})" if own else "it on its own"
+                raise DataError(
+                    f"{key!r} in {origin} is not a column, since it does not lie along the "
+                    f"{self.rows:,} rows of {main!r}. To read it, pass {remedy}."
+                )
+            elif variable.shape and _has_other_rows(found[key], found[main]):
                 self.left_out += [] if self._is_coordinate(key) else [key]
         check_distinct(names, origin)
         if not names:
@@ -84,7 +92,8 @@ class Layout:
         if self.left_out:
             warn(
                 f"{listing(self.left_out, most=3)} in {origin} has other rows than the largest "
-                f"array, and is not read. {_GROUP}"
+                f"array, and is not read. {_GROUP} To read along "
+                "another dimension, pass rows=."
             )
 
     def schema_of(self, columns: Sequence[str], tile: Tile | None = None) -> pa.Schema:
@@ -280,6 +289,12 @@ class Layout:
                     held = "Python objects, which are never unpickled" if kind == "O" else dtype
                     raise DataError(f"The array in {origin} holds {held}. Convert it to numbers.")
                 empty = empty.astype(str)
+            if 0 in cell:
+                if key == BARE:
+                    raise DataError(
+                        f"The array in {origin} is empty: its shape is {variable.shape}."
+                    )
+                continue
             leaf = _arrow(empty).type
             if pick is not None:
                 yield f"{key}/{pick}" if key else pick, _Column(key, pick, leaf, cell)
@@ -309,6 +324,12 @@ class Layout:
 
 def _is_coordinate(key: str, variable: Variable) -> bool:
     return variable.is_coordinate or variable.dims == (key.rpartition("/")[2],)
+
+
+def _has_other_rows(variable: Variable, main: Variable) -> bool:
+    """Return whether it is like the main variable but for its rows, or has nothing of its grid."""
+    is_apart = all(variable.dims) and set(variable.dims).isdisjoint(main.dims)
+    return is_apart or variable.shape[1:] == main.shape[1:]
 
 
 def _main(found: Mapping[str, Variable], choice: Choice, origin: object) -> str:
@@ -371,8 +392,8 @@ def _arrow(block: Array) -> pa.Array:
         texts = block.astype(object)
         try:
             return pa.array(texts, pa.string(), from_pandas=True)
-        except pa.ArrowException:  # Such as the dates of another calendar.
-            return pa.array(texts.astype(str))
+        except pa.ArrowException:  # Such as the dates of another calendar, or tuples.
+            return pa.array(np.frompyfunc(str, 1, 1)(texts), pa.string())
     if block.dtype.kind in "Mm" and np.datetime_data(block.dtype)[0] not in ("ms", "us", "ns"):
         block = block.astype(f"{block.dtype.kind}8[ms]")
     return from_numpy(block)

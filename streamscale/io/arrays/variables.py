@@ -58,7 +58,9 @@ class Variable:
         block, attrs = unmasked(block), self.attrs
         is_time = bool(_TIME.match(str(attrs.get("units"))))
         fills = [np.asarray(attrs[name]) for name in _FILLS if name in attrs]
-        is_filled = any(fill.dtype.kind in "iuf" and not np.isnan(fill).all() for fill in fills)
+        fills = [fill for fill in fills if fill.dtype.kind in "iuf" and not np.isnan(fill).all()]
+        # Integers become floats whether or not this block has a gap, so that all blocks agree.
+        is_filled = any(block.dtype.kind != "f" or np.isin(block, fill).any() for fill in fills)
         if block.dtype.kind in "iuf" and (is_time or is_filled or _PACKING & attrs.keys()):
             with needing_extra("arrays", "Decoding an array"):
                 import xarray as xr

@@ -14,6 +14,7 @@ import polars as pl
 import pytest
 import xarray as xr
 import zarr
+from distributed import Client
 
 import streamscale as ss
 from streamscale.base.shapes import to_numpy
@@ -194,6 +195,21 @@ def test_packing_that_is_given_in_another_type(tmp_path, stored, attrs, expected
     assert mean(path) == dataset_of(path).x.mean() == expected
 
 
+def test_floats_that_netcdf_never_wrote_are_missing(tmp_path):
+    default = np.float32(9.96921e36)
+    with h5py.File(tmp_path / "4.nc", "w") as file:
+        file.create_dataset("x", (3, 2), "f4", fillvalue=default)[0] = [1, 3]
+    data = xr.Dataset({"x": ("n", np.float32([1, 3, default]))})
+    data.to_netcdf(tmp_path / "3.nc", engine="scipy", encoding={"x": {"_FillValue": None}})
+    assert mean(tmp_path / "4.nc") == mean(tmp_path / "3.nc") == 2
+
+
+def test_stacked_dimensions_have_text_for_labels():
+    data = weather().u.stack(place=("level", "lat", "lon"))
+    params = ss.fit(data, ss.Standard(axis="place")).params
+    np.testing.assert_allclose(params["center"], data.mean("time"), rtol=1e-6)
+
+
 def test_each_file_has_its_own_packing_and_units_of_time(tmp_path):
     parts = [weather("2020"), weather("2021", 2)]
     for n, part in enumerate(parts):
@@ -218,6 +234,16 @@ def test_links_to_other_hdf5_files_are_followed(tmp_path):
         in_hdf5(tmp_path / "real.h5", x=array)
         for name in ("x", "all/x"):
             assert mean(path, name, cache=tmp_path / "c") == pytest.approx(array.mean())
+
+
+def test_a_variable_that_lacks_the_rows_is_refused_with_its_remedy(tmp_path):
+    weather().to_zarr(path := tmp_path / "a.zarr")
+    for source in (path, weather()):
+        with pytest.raises(ss.DataError, match=r"'area' .* not a column.*rows='lat'"):
+            mean(source, "area")
+        assert mean(ss.arrays(source, rows="lat"), "area") == 2.5
+    with pytest.warns(ss.StreamscaleWarning, match="'station' in the data has other rows"):
+        ss.scan(weather()[["station"]].assign(height=(GRID[2:], CUBE[0, 0])))
 
 
 def test_hdf5_groups(tmp_path):
@@ -360,6 +386,13 @@ def test_on_s3(bucket, s3_options, tmp_path):
         assert found == pytest.approx(expected + shift)
 
 
+@pytest.fixture
+def client():
+    options = {"n_workers": 1, "threads_per_worker": 2, "dashboard_address": "127.0.0.1:0"}
+    with Client(host="127.0.0.1", **options) as client:
+        yield client
+
+
 def test_on_a_cluster(client, tmp_path):
     data, step = weather(), ss.Standard("u", axis="level")
     data.to_zarr(tmp_path / "a.zarr")
@@ -395,6 +428,7 @@ FAULTS = [
     ("never unpickled", lambda p: saved(p / "a.npy", CUBE.astype(object))),
     ("Python objects", lambda p: CUBE.astype(object)),
     ("pickle codec", lambda p: pickled(p / "a.zarr")),
+    (r"empty: its shape is \(30, 0, 4, 5\)", lambda p: CUBE[:, :0]),
     ("complex", lambda p: CUBE.astype(complex)),
     ("truncated", lambda p: cut_short(saved(p / "a.npy", CUBE))),
     ("truncated", lambda p: cut_short(in_hdf5(p / "a.h5", x=CUBE))),
