@@ -420,7 +420,8 @@ def _of_batch(item: object, hints: Hints) -> Stream:
     is_frame = hasattr(item, "__arrow_c_stream__") or isinstance(item, pl.LazyFrame | Source)
     if not (is_frame or getattr(item, "ndim", 0) >= 2 or is_array(item)):
         raise UsageError(
-            f"A source's batches must be frames or Arrow batches, not {type(item).__name__}."
+            "A source's batches must be frames, Arrow batches or arrays of two or more dimensions, "
+            f"not {type(item).__name__}."
         )
     return open_held(item, hints)
 

@@ -326,7 +326,7 @@ class HeldPiece:
 
 def is_instance(value: object, module: str, name: str) -> bool:
     """Return `isinstance(value, module.name)`, without importing a module that is not loaded."""
-    return module in sys.modules and isinstance(value, getattr(sys.modules[module], name))
+    return isinstance(value, getattr(sys.modules.get(module), name, ()))
 
 
 def check_distinct(names: Sequence[str], where: object) -> None:

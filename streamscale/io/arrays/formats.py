@@ -23,6 +23,7 @@ Contents: TypeAlias = tuple[dict[str, Variable], Mapping[str, Any]]  # And the r
 
 _NO_VARIABLE = "This is a netCDF dimension but not a netCDF variable"
 _UNWRITTEN = 9.969209968386869e36  # What NetCDF puts in floats that were never written.
+_PICKLED = "has a pickle codec, and nothing is unpickled. Save it with another."
 _INTERNAL = {"CLASS", "NAME", "DIMENSION_LIST", "REFERENCE_LIST", "DIMENSION_LABELS"}
 
 
@@ -61,13 +62,24 @@ def _zarr(place: Location) -> Contents:
     store: Any = place.path
     if place.remote is not None:
         store = zarr.storage.FsspecStore.from_mapper(place.fs.get_mapper(place.path), True)
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(), _naming_pickles(place):
         warnings.filterwarnings("ignore", "Object at .* is not recognized")
         # Consolidated metadata may be older than the arrays.
         if isinstance(root := zarr.open(store, mode="r"), zarr.Array):
             return {BARE: of_zarr(root)}, {}
         root = zarr.open_group(store, mode="r", use_consolidated=False)
         return of_zarr_group(root), dict(root.attrs)
+
+
+@contextmanager
+def _naming_pickles(place: Location) -> Iterator[None]:
+    """Zarr refuses pickled arrays of format 2 itself, but as an unknown type."""
+    try:
+        yield
+    except ValueError as error:
+        if "'pickle'" in str(error):
+            raise DataError(f"{place} {_PICKLED}") from None
+        raise
 
 
 def of_zarr_group(group: Any) -> dict[str, Variable]:
@@ -79,10 +91,7 @@ def of_zarr(array: Any) -> Variable:
     """Return a Zarr array as a variable, with the fill value that xarray would find in it."""
     stored, attrs = array.metadata.to_dict(), dict(array.attrs)
     if "pickle" in repr([stored.get(name) for name in ("codecs", "filters", "compressor")]).lower():
-        raise DataError(
-            f"The Zarr array {array.name!r} has a pickle codec, and nothing is unpickled. Save it "
-            "with another."
-        )
+        raise DataError(f"The Zarr array {array.name!r} {_PICKLED}")
     dims = attrs.pop("_ARRAY_DIMENSIONS", None) or stored.get("dimension_names")
     if isinstance(fill := attrs.get("_FillValue"), str) and array.dtype.kind == "f":
         is_coded = fill.endswith("=")
@@ -136,9 +145,12 @@ def of_hdf5_group(group: Any) -> dict[str, Variable]:
         if not str(_plain(item.attrs.get("NAME", ""))).startswith(_NO_VARIABLE):
             variables[key] = of_hdf5(item)
 
-    def follow(key: str, link: Any) -> None:
+    links: dict[str, Any] = {}
+    group.visititems(visit)
+    group.visititems_links(links.__setitem__)  # The first visit passes over links to other files.
+    for key, link in links.items():
         if not hasattr(link, "filename"):
-            return
+            continue
         if (item := group.get(key)) is None:
             raise DataError(f"{key!r} is a link into {link.filename}, which cannot be opened.")
         if hasattr(item, "shape"):
@@ -146,9 +158,6 @@ def of_hdf5_group(group: Any) -> dict[str, Variable]:
         else:
             for name, variable in of_hdf5_group(item).items():
                 variables[f"{key}/{name}"] = replace(variable, is_elsewhere=True)
-
-    group.visititems(visit)
-    group.visititems_links(follow)  # The first visit passes over links to other files.
     return variables
 
 

@@ -255,18 +255,6 @@ def test_hdf5_groups(tmp_path):
         ss.scan(ss.arrays(path, group="valid"))
 
 
-def test_weights_broadcast(tmp_path):
-    data = weather()
-    data.to_zarr(tmp_path / "a.zarr")
-    area = np.broadcast_to(data.area.values[:, None], (4, 5))
-    plain = in_hdf5(tmp_path / "a.h5", u=data.u, area=area)
-    expected = data.u.weighted(data.area).mean().item()
-    for source in (data, data.chunk(time=7), tmp_path / "a.zarr", plain):
-        assert mean(source, "u", weight="area") == pytest.approx(expected)
-    with pytest.raises(ss.DataError, match="vary along 'level'"):
-        mean(data.assign(depth=data.level * 1.0), "rain", weight="depth")
-
-
 @pytest.mark.parametrize(
     ("shape", "chunks"), [((2, 3, 1500, 1500), (1, 1, 500, 700)), ((900, 100, 130), (900, 30, 30))]
 )
@@ -399,7 +387,7 @@ def test_on_a_cluster(client, tmp_path):
     data.to_netcdf(tmp_path / "4.nc", engine="h5netcdf")
     data.to_netcdf(tmp_path / "3.nc", engine="scipy")
     for source in (*tmp_path.iterdir(), data.chunk(time=7)):
-        options = {"weight": "area", "where": "station > 0"}
+        options = {"where": "station > 0"}
         there = ss.fit(source, step, scheduler=client, **options)
         assert there.params.equals(ss.fit(source, step, **options).params)
     here = os.getpid()
