@@ -17,6 +17,7 @@ from streamscale.io.csv import csv
 from streamscale.io.reading import arrays, scan
 from streamscale.io.tables.handles import delta, iceberg
 from streamscale.recipe import read_recipe
+from streamscale.reports.describe import describe
 from streamscale.saved.cache.entries import prune_cache
 from streamscale.scaler import Scaler, fit, load
 from streamscale.steps import (
@@ -87,6 +88,7 @@ __all__ = [
     "arrays",
     "csv",
     "delta",
+    "describe",
     "fit",
     "iceberg",
     "load",

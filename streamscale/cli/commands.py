@@ -14,9 +14,21 @@ import streamscale as ss
 from streamscale.base.storage import Location
 from streamscale.cli import display
 from streamscale.cli.display import PrintFlags, Reply
-from streamscale.cli.flags import PIPE, CsvFlags, FlagError, RunFlags, StepFlags, pinned, places_of
+from streamscale.cli.flags import (
+    PIPE,
+    CsvFlags,
+    FlagError,
+    Names,
+    RunFlags,
+    StepFlags,
+    axes_in,
+    pinned,
+    places_of,
+    split,
+)
 from streamscale.cli.output import WriteFlags, check_apart, check_saving, write_scaled
 from streamscale.errors import counted
+from streamscale.reports.describe import QUANTILES
 from streamscale.reports.diff import Difference
 from streamscale.saved.files import replacing
 
@@ -46,6 +58,41 @@ Filter = Annotated[
 ]
 
 _NO_STEPS, _NO_RUN, _NO_CSV, _AS_TEXT = StepFlags(), RunFlags(), CsvFlags(), PrintFlags()
+
+
+@app.command(sort_key=0)
+def describe(
+    *sources: Sources,
+    columns: Annotated[Names, Parameter(help="The default is all that hold numbers.")] = None,
+    axis: Annotated[
+        str | None,
+        Parameter(metavar="AXES", allow_leading_hyphen=True, help="Axes to describe by position."),
+    ] = None,
+    by: Annotated[Names, Parameter(help="Columns to group by.")] = None,
+    quantiles: Annotated[
+        str | None, Parameter(metavar="LEVELS", help="Levels from 0 to 1, such as 0.01,0.99.")
+    ] = None,
+    where: Filter = None,
+    run: RunFlags = _NO_RUN,
+    csv: CsvFlags = _NO_CSV,
+) -> None:
+    """Print the count, mean, deviation, range and quantiles of each column."""
+    try:
+        levels = QUANTILES if quantiles is None else list(map(float, quantiles.split(",")))
+    except ValueError:
+        raise FlagError("--quantiles takes levels from 0 to 1, such as 0.01,0.99.") from None
+    with run.arguments() as running:
+        found = ss.describe(
+            csv.source(sources, run.catalog),
+            *split(columns),
+            axis=axes_in(axis),
+            by=list(map(str, split(by))) or None,
+            quantiles=levels,
+            where=where,
+            **running,
+        )
+    with run.reply() as reply:
+        reply.table(lambda: display.described(found), found)
 
 
 @app.command(sort_key=1)

@@ -92,6 +92,16 @@ def _sparkline(drawn: Pictures | None, bars: str) -> str:
     return "".join(bars[height] for height in np.ceil(8 * shares / shares.max()).astype(int))
 
 
+def described(found: pl.DataFrame) -> None:
+    def text(value: object) -> str:
+        if isinstance(value, float):  # People copy these into their code, so more digits stay.
+            return f"{value:.7g}"
+        return number(value) if value is None or type(value) is int else str(value)
+
+    rows = [[*map(text, row), ""] for row in found.iter_rows()]
+    _table(_console(to_stderr=False), [*found.columns, ""], rows)
+
+
 def differing(found: Difference) -> None:
     console, fits = _console(to_stderr=False), {"Old": found.old, "New": found.new}
     rows = [

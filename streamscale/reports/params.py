@@ -1,12 +1,13 @@
 """`params` lays out the fitted parameters as a table, under the names of public steps."""
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator, Mapping
 from math import prod
 from typing import Any
 
 import numpy as np
 import polars as pl
 
+from streamscale.base.arrays import Array
 from streamscale.base.keys import PerSlot
 from streamscale.base.shapes import Dimensions
 from streamscale.fitting.fitted import Fit, FittedUse
@@ -135,10 +136,7 @@ class Treatment:
 
 
 def positions(table: ByPosition, found: Dimensions | None) -> tuple[pl.DataFrame, pl.DataFrame]:
-    """Return the keys and the parameters of each position in each group. The overall ones are last.
-
-    A kept axis has a column if it has a name or coordinates, or is one of several.
-    """
+    """Return the keys and the parameters of each position in each group. Overall ones are last."""
     values = pl.DataFrame(dict(zip(table.names, map(np.ravel, table.parameters), strict=True)))
     groups, element = np.divmod(np.arange(len(values)), prod(table.shape))
     keys = {}
@@ -146,13 +144,25 @@ def positions(table: ByPosition, found: Dimensions | None) -> tuple[pl.DataFrame
         keys = pl.concat([table.keys, table.keys.clear(1)])[groups].to_dict()
     if table.axis:
         keys["element"] = pl.Series(element)
-    for axis in table.axis:
-        name, labels = (found.names[axis], found.coordinates[axis]) if found else (None, None)
-        if name or labels is not None or len(table.axis) > 1:
-            index = pl.Series(np.unravel_index(element, table.shape)[axis - 1])
-            name = name if name and name not in keys else f"axis_{axis}"
-            keys[name] = index if labels is None else labels.gather(index)
+        keys |= axis_labels(element, {a: table.shape[a - 1] for a in table.axis}, found, keys)
     return pl.DataFrame(keys), values
+
+
+def axis_labels(
+    element: Array, lengths: Mapping[int, int], found: Dimensions | None, taken: Container[str]
+) -> dict[str, pl.Series]:
+    """Return where each element lies along the kept axes, which are the keys of `lengths`.
+
+    An axis has a column if it has a name or coordinates, or is one of several.
+    """
+    columns = {}
+    indices = np.unravel_index(element, tuple(lengths.values()))
+    for axis, index in zip(lengths, map(pl.Series, indices), strict=True):
+        name, labels = (found.names[axis], found.coordinates[axis]) if found else (None, None)
+        if name or labels is not None or len(lengths) > 1:
+            name = name if name and name not in taken else f"axis_{axis}"
+            columns[name] = index if labels is None else labels.gather(index)
+    return columns
 
 
 def treatments(fit: Fit) -> Iterator[Treatment]:
