@@ -312,8 +312,10 @@ class BatchValues:
 
     @unlocked_property
     def elements(self) -> Elements | None:
-        column = self.columns[0]
-        return Elements(self.series(column)) if is_sequence(column.dtype) else None
+        """The first column taken apart. With `axis`, a null cell is missing at each position."""
+        if not is_sequence((column := self.columns[0]).dtype):
+            return None
+        return Elements(self.series(column), of_null_rows=bool(self.axis))
 
     @unlocked_property
     def weights(self) -> Array | None:
@@ -335,7 +337,8 @@ class BatchValues:
                 f"row, but column {cells.name!r} has {shape or 'no fixed shape'}. Leave that "
                 "column out, or fit it apart."
             )
-        weights = weights.filter(unnamed(cells).is_not_null()) if cells.has_nulls() else weights
+        if cells.has_nulls() and not self.axis:
+            weights = weights.filter(unnamed(cells).is_not_null())
         return contiguous(as_numeric(Elements(weights).values), np.float64)
 
     @unlocked_property
@@ -369,10 +372,9 @@ class BatchValues:
             return Slots(self.elements.positions(self.columns[0].name), width)
         if not self.axis:
             return self.for_each_value(self._groups[1]) if self.by else None
-        cells = self.series(self.columns[0])
-        groups = self._groups[1] if self.by else Slots(np.zeros(len(cells), np.int64), 1)
-        present = unnamed(cells).is_not_null().to_numpy()
-        return self._only_counted(self.positions.slots(Slots(groups.index[present], groups.size)))
+        rows = len(self.batch[self.columns[0]])
+        groups = self._groups[1] if self.by else Slots(np.zeros(rows, np.int64), 1)
+        return self._only_counted(self.positions.slots(groups))
 
     @unlocked_property
     def sample(self) -> Sample:

@@ -92,12 +92,13 @@ def test_groups_and_null_cells():
     array = np.random.default_rng(3).normal(size=(60, 2, 3, 5))
     group, is_held = np.arange(60) % 3, np.arange(60) % 7 > 0
     frame = frame_of(array, g=group).with_columns(pl.when(pl.Series(is_held)).then("x"))
-    check(measured(frame, axis=(1, 3)), array[is_held], (1, 3))
+    array = np.where(is_held[:, None, None, None], array, np.nan)
+    check(measured(frame, axis=(1, 3)), array, (1, 3))
     found = measured(frame, by="g", axis=(1, 3))
     assert found[0].keys.rows() == [(g, element) for g in range(3) for element in range(10)]
     for g in range(3):
-        check(found, array[is_held & (group == g)], (1, 3), slice(10 * g, 10 * g + 10))
-    assert measured(frame.head(1), axis=(1,))[0].value.total.tolist() == [0, 0]
+        check(found, array[group == g], (1, 3), slice(10 * g, 10 * g + 10))
+    assert measured(frame.head(1), axis=(1,))[0].value.missing.tolist() == [15, 15]
 
 
 def test_long_runs_are_as_accurate_as_a_column():

@@ -1,8 +1,9 @@
 """A scan is one pass over a source, which gathers any number of statistics.
 
 `gather` makes a `Gathering`, which is a job for the executor. Each task reads one group of columns
-from one piece. `ColumnGroupReader` turns each batch into accumulators, and those are merged in a
-fixed tree, so the result does not depend on the order in which tasks finish.
+from one piece, or from one tile of its arrays. `ColumnGroupReader` turns each batch into
+accumulators, and those are merged in a fixed tree, so the result does not depend on the order in
+which tasks finish.
 
 The arithmetic is in `stats`: `Statistic.answer` calls the `of` method of each statistic, such as
 `stats.moments.MomentsOf`. The public `streamscale.scan` is unrelated, and is in `io.reading`.
@@ -14,6 +15,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from itertools import islice
+from math import prod
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -22,8 +24,9 @@ import polars as pl
 from streamscale.backends.eager import Kernels, Program
 from streamscale.backends.eager.values import as_series
 from streamscale.base.arrays import Array
-from streamscale.base.columns import holds_numbers, require
-from streamscale.errors import DataError
+from streamscale.base.columns import Elements, element_type, holds_numbers, require
+from streamscale.base.shapes import Tile, shape_of
+from streamscale.errors import DataError, UsageError
 from streamscale.fitting.plan import Answers
 from streamscale.fitting.scan.sizing import (
     ColumnGroup,
@@ -32,6 +35,7 @@ from streamscale.fitting.scan.sizing import (
     estimate_memory,
     fold_columns,
     group_columns,
+    has_large_partials,
 )
 from streamscale.graph import Column, Graph
 from streamscale.graph.signatures import conversion_of, conversions
@@ -41,7 +45,6 @@ from streamscale.io.source import Piece, Source
 from streamscale.runtime.admission import MemoryEstimate, taking
 from streamscale.runtime.executor import merge_in_tree
 from streamscale.stats.batch import BatchValues, Groupings, as_numeric
-from streamscale.stats.comoments import ComomentsOf
 from streamscale.stats.distinct import is_crowded, limit_check
 from streamscale.stats.moments import MomentsOf
 from streamscale.stats.statistic import ByKey, Statistic, Unions, bare
@@ -119,12 +122,14 @@ class Gathering:
         conversions(probe, source.schema)
         filtered_by = () if where is None else tuple(where.columns(source.schema))
         if reading.weight is not None:
-            _check_weight_column(source, reading.weight)
+            _check_weight_column(source, reading.weight, statistics)
             filtered_by += (reading.weight,)
         counted = [s.columns[0] for s in statistics if isinstance(s, VocabularyOf)]
         names = {x.name for x in counted if x.is_raw} - set(filtered_by)
         source = source.keeping_codes(names, "counted")
-        column_groups = group_columns(statistics, probe, source, filtered_by, steady_rows)
+        column_groups = group_columns(
+            statistics, probe, source, filtered_by, steady_rows, reading.weight
+        )
         reading.executor.check_room(
             estimate := estimate_memory(statistics, column_groups, probe, source)
         )
@@ -136,7 +141,7 @@ class Gathering:
     @cached_property
     def fan_in(self) -> int:
         """How many results are merged at once. It is lower if they are large."""
-        is_large = any(s.by or isinstance(s, ComomentsOf) for s in self.statistics)
+        is_large = any(map(has_large_partials, self.statistics))
         return 2 if is_large or any(group.text_cells for group in self.column_groups) else 8
 
     @cached_property
@@ -148,11 +153,11 @@ class Gathering:
         wanted = columns_for([self.statistics[n] for n in numbers], self.probe, self.filtered_by)
         return replace(group, statistics=tuple(numbers), columns=wanted or group.columns[:1])
 
-    def run(self, task: tuple[Piece, int]) -> Partial:
+    def run(self, task: tuple[Piece, int, Tile | None]) -> Partial:
         if self._is_crowded:
             raise _CrowdedError
-        piece, number = task
-        batches = self.batches(piece, self.column_groups[number])
+        piece, number, tile = task
+        batches = self.batches(piece, self.column_groups[number], tile)
         found = merge_in_tree(batches, self.merge, self.fan_in) or Partial()
         return Partial(found.answers) if number else found  # Only the first group counts rows.
 
@@ -160,6 +165,8 @@ class Gathering:
         answers = {self.statistics[n]: found.answers[n] for n in sorted(found.answers)}
         if found.weights is not None:
             answers = recounted(answers, found.weights.recount())
+        elif self.weight is not None:  # Every weight was zero.
+            return Gathered({}, 0, found.taken, None)
         return Gathered(answers, found.rows, found.taken, found.weights)
 
     def merge(self, results: Sequence[Partial]) -> Partial:
@@ -175,9 +182,11 @@ class Gathering:
         rows = sum(result.rows for result in results)
         return Partial(merged, rows, taken, Weights.merge(*weights) if weights else None)
 
-    def batches(self, piece: Piece, group: ColumnGroup) -> Iterator[Partial]:
+    def batches(
+        self, piece: Piece, group: ColumnGroup, tile: Tile | None = None
+    ) -> Iterator[Partial]:
         """Yield a result for each batch, or one for every `group.pooled` batches."""
-        each = self._each_batch(piece, group)
+        each = self._each_batch(piece, group, tile)
         if group.pooled == 1:
             return each
         return map(self._pooled, iter(lambda: list(islice(each, group.pooled)), []))
@@ -186,17 +195,23 @@ class Gathering:
         found = self.merge(results)
         return replace(found, answers={n: settled(answer) for n, answer in found.answers.items()})
 
-    def _each_batch(self, piece: Piece, group: ColumnGroup) -> Iterator[Partial]:
-        """Read, filter and weigh each batch of a piece, and yield its accumulators."""
+    def _reader(self, group: ColumnGroup, tile: Tile | None) -> "ColumnGroupReader":
+        own = {number: self.statistics[number] for number in group.statistics}
+        if tile is not None:  # There may be thousands, so nothing is kept for a tile.
+            return ColumnGroupReader(own, self.probe, Kernels(), tile=tile)
         if (reader := self._readers.get(group.statistics)) is None:
-            own = {number: self.statistics[number] for number in group.statistics}
             reader = ColumnGroupReader(own, self.probe, self._kernels, is_pooled=group.pooled > 1)
             self._readers[group.statistics] = reader
+        return reader
+
+    def _each_batch(self, piece: Piece, group: ColumnGroup, tile: Tile | None) -> Iterator[Partial]:
+        """Read, filter and weigh each batch of a piece, and yield its accumulators."""
+        reader, counts_rows = self._reader(group, tile), tile is None or tile.is_first
         files = [span.file.number for span in piece.spans]
         # A batch may cross files. `bounds` says where each span starts and ends, counted from the
         # batch's first row, and `ends` says the same among the batch's rows that pass the filter.
         bounds = np.cumsum([0, *(span.rows for span in piece.spans)])
-        for whole in piece.frames(group.columns, group.batch_rows):
+        for whole in piece.frames(group.columns, group.rows_of(tile)):
             frame, ends = whole, bounds.clip(0, len(whole))
             if self.where is not None:
                 mask = self.where.mask(whole)
@@ -208,15 +223,17 @@ class Gathering:
             del whole
             weights = summary = None
             if self.weight is not None:
-                frame, weights = _weighed(frame, self.weight)
-                summary = Weights.of(self.weight, weights) if len(frame) else None
+                frame, weights, summary = _weighed(frame, self.weight)
             answers, rows = reader(frame, weights) if len(frame) else {}, len(frame)
             del frame
             if any(is_crowded(answers[number], rows) for number in self.watched & answers.keys()):
                 self._is_crowded = True
                 raise _CrowdedError
-            yield Partial(answers, rows, taken, summary)
-            del answers
+            if counts_rows:
+                yield Partial(answers, rows, taken, summary)
+            else:  # The weights of elements are the only thing that each tile has anew.
+                yield Partial(answers, weights=summary if isinstance(weights, pl.Series) else None)
+            del answers, weights
 
 
 class ColumnGroupReader:
@@ -232,11 +249,13 @@ class ColumnGroupReader:
         kernels: Kernels,
         *,
         is_pooled: bool = False,
+        tile: Tile | None = None,
     ) -> None:
-        self._is_pooled = is_pooled
+        self._is_pooled, self._tile = is_pooled, tile
         read = dict.fromkeys(column for s in statistics.values() for column in s.reads)
         self._made = [column for column in read if not column.is_raw]
-        self._probe = probe = probe.upstream(self._made)
+        probe = probe.upstream(self._made)
+        self._probe = probe = probe if tile is None else probe.cropped(tile)
         self._folds = fold_columns(probe)
         keys = [replace(key, dtype=pl.String()) for s in statistics.values() for key in s.by]
         measured = [column for s in statistics.values() for column in s.columns]
@@ -247,7 +266,13 @@ class ColumnGroupReader:
         for number in sorted(statistics, key=lambda n: isinstance(statistics[n], DigestOf)):
             self._by_scope.setdefault(statistics[number].scope, {})[number] = statistics[number]
 
-    def __call__(self, frame: pl.DataFrame, weights: Array | None = None) -> dict[int, Any]:
+    def __call__(
+        self, frame: pl.DataFrame, weights: Array | pl.Series | None = None
+    ) -> dict[int, Any]:
+        """`weights` has a number for each row, or is an array column with one for each element."""
+        of_rows, of_elements = (
+            (None, weights) if isinstance(weights, pl.Series) else (weights, None)
+        )
         batch = {Column(series.name): series for series in frame.get_columns()}
         for column in self._raw:
             if conversion := conversion_of(batch[column].dtype, column.dtype):
@@ -263,7 +288,15 @@ class ColumnGroupReader:
             sums = MomentsOf in kinds
             sorts = DigestOf in kinds and not sums
             values = BatchValues(
-                *first.scope, batch, groupings, sorts, sums, weights, self._is_pooled
+                *first.scope,
+                batch,
+                groupings,
+                sorts,
+                sums,
+                of_rows,
+                self._is_pooled,
+                self._tile,
+                of_elements,
             )
             # Groups that were found for an earlier scope are already in memory.
             new = [] if first.by in groupings else statistics.values()
@@ -291,10 +324,18 @@ def _gather(
 ) -> Gathered:
     job, source = Gathering.of(reading, statistics, probe)
     job.watched = frozenset(n for n, statistic in enumerate(statistics) if statistic in watched)
+
+    def share(piece: Piece, tile: Tile | None, group: ColumnGroup) -> float:
+        part = 1.0
+        if tile is not None:
+            whole = job.statistics[group.statistics[0]].columns[0].dtype
+            part = prod(tile.shape) / prod(shape_of(whole))
+        return part * (piece.rows or 0) / len(job.column_groups)
+
     tasks = (
-        ((piece, number), (piece.rows or 0) / len(job.column_groups))
+        ((piece, number, tile), share(piece, tile, group))
         for number, group in enumerate(job.column_groups)
-        for piece in source.pieces(group.columns, group.piece_rows)
+        for piece, tile in group.pieces(source)
     )
     return job.finished(
         reading.map_reduce(job, tasks, label, source.rows, job.estimate) or Partial()
@@ -314,19 +355,38 @@ class _CrowdedError(DataError):
         return "Nearly every row has a key of its own, so the fit will count the keys first."
 
 
-def _check_weight_column(source: Source, name: str) -> None:
+def _check_weight_column(source: Source, name: str, statistics: Sequence[Statistic]) -> None:
     require([name], source.schema, "the data, which should hold it as weights")
-    if not holds_numbers(dtype := source.schema[name]):
+    shape = shape_of(dtype := source.schema[name])
+    if not holds_numbers(element_type(dtype) if shape else dtype):
         example = f" ({source.csv.examples[name]})" if name in source.csv.examples else ""
         raise DataError(
             source.csv.doubts.get(name)
             or f"Weights must be numbers, but column {name!r} holds {dtype}{example}."
         )
+    for statistic in statistics if shape else ():
+        if not shape_of((x := statistic.columns[0]).dtype):
+            raise DataError(
+                f"The weights in {name!r} are arrays, but column {x.name!r} holds {x.dtype}. Leave "
+                "that column out, or fit it apart."
+            )
+        if not statistic.splits_cells:
+            raise UsageError(
+                f"The weights in {name!r} are arrays, but a step on {x.name!r} needs one weight "
+                "for each row. PCA, per_element=True, drift by group and your own statistics do."
+            )
 
 
-def _weighed(frame: pl.DataFrame, name: str) -> tuple[pl.DataFrame, Array]:
-    """Return the rows whose weight is not zero, and their weights."""
-    weights = as_numeric(frame[name]).cast(pl.Float64).to_numpy()  # Null becomes NaN.
+def _weighed(
+    frame: pl.DataFrame, name: str
+) -> tuple[pl.DataFrame, Array | pl.Series, Weights | None]:
+    """Return the rows that count, their weights, and a summary of those that are not zero.
+
+    With a weight for each element, every row counts, since other tiles of it may have weight.
+    """
+    is_array = bool(shape_of((column := frame[name]).dtype))
+    numbers = Elements(column, of_null_rows=True).values if is_array else column
+    weights = as_numeric(numbers).cast(pl.Float64).to_numpy()  # Null becomes NaN.
     least = weights.min(initial=np.inf)
     if not (least >= 0 and weights.max(initial=0) < np.inf):
         fault = "a missing" if np.isnan(least) else "a negative" if least < 0 else "an infinite"
@@ -334,4 +394,7 @@ def _weighed(frame: pl.DataFrame, name: str) -> tuple[pl.DataFrame, Array]:
             f"Column {name!r} holds {fault} weight. Each must be a finite number from 0 up: "
             "correct them, or leave those rows out with where= (--where)."
         )
-    return (frame, weights) if least else (frame.filter(weights > 0), weights[weights > 0])
+    if not least:
+        frame, weights = frame if is_array else frame.filter(weights > 0), weights[weights > 0]
+    summary = Weights.of(name, weights) if len(weights) else None
+    return frame, column if is_array else weights, summary

@@ -5,17 +5,20 @@ tell a user whose statistics do not fit. They change no result.
 """
 
 from collections import Counter
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import islice
+from math import prod
 from typing import Any, NamedTuple
 
 import polars as pl
 
-from streamscale.base.columns import frame_of
+from streamscale.base.columns import element_type, frame_of
+from streamscale.base.shapes import Tile, shape_of
 from streamscale.errors import counted, listing
 from streamscale.graph import Column, Fold, Graph
-from streamscale.io.source import Source
+from streamscale.io.source import Piece, Source
 from streamscale.runtime.admission import MemoryEstimate, MemoryLimit, ResultSize
 from streamscale.runtime.memory import allowed, bytes_in, spelled
 from streamscale.runtime.tuning import TUNING
@@ -28,6 +31,11 @@ from streamscale.stats.vocabulary import VocabularyOf
 
 _FEWEST_ROWS = 256
 _POOLED = 8  # Pooling this many batches saves 43% of a robust fit by 1,000 groups.
+_SLOTTED = 4  # With a slot or a weight for each value of an array, a batch is so many times less.
+_SLOTTED_BYTES = 80
+_ARRAY_COPIES = 3  # As stored, as decoded, and as a batch.
+_VALUE_BYTES = {pl.Int8(): 1, pl.UInt8(): 1, pl.Int16(): 2, pl.UInt16(): 2, pl.Float32(): 4}
+_FEW_POSITIONS = 250  # With more, each digest has fewer centroids, and all of them are large.
 
 
 class _CostModel(NamedTuple):
@@ -62,6 +70,14 @@ _GROUP_DIGESTS = _CostModel(
 )
 _GROUPS = _CostModel("the statistics of {columns} in each group of {keys}", _COARSER, 48, 4, 3)
 _FOLDS = _GROUPS._replace(remedy="Give Target fewer folds, or put Hash first")
+_POSITIONS = _CostModel("the statistics of {columns} at each position", "Keep fewer axes", 16, 4, 3)
+_POSITION_DIGESTS = _CostModel(
+    "the quantiles of {columns} at each position",
+    "Keep fewer axes, or use Standard, which keeps no quantiles",
+    24,
+    2,
+    1.5,
+)
 _EXACT = _CostModel(
     "the values kept for exact quantiles of {columns}", "Leave out exact=True", 48, 3, 3
 )
@@ -82,6 +98,9 @@ class ColumnGroup:
 
     Narrow groups bound the memory for wide tables. `pooled` batches go into a t-digest as one.
     `text_cells` is the size of a row's long texts, in cells of 8 bytes.
+
+    `tile_values` is the size of a batch of tiles, or 0 if the statistics need whole cells.
+    With `is_slotted`, each value of an array has a group or a weight.
     """
 
     statistics: tuple[int, ...]
@@ -90,6 +109,17 @@ class ColumnGroup:
     batch_rows: int
     pooled: int = 1
     text_cells: int = 0
+    tile_values: int = 0
+    is_slotted: bool = False
+
+    def rows_of(self, tile: Tile | None) -> int:
+        """Return the length of a batch of this tile."""
+        return self.batch_rows if tile is None else max(self.tile_values // prod(tile.shape), 1)
+
+    def pieces(self, source: Source) -> Iterator[tuple[Piece, Tile | None]]:
+        if self.tile_values:
+            return source.tiles(self.columns, self.piece_rows)
+        return ((piece, None) for piece in source.pieces(self.columns, self.piece_rows))
 
 
 def group_columns(
@@ -98,12 +128,23 @@ def group_columns(
     source: Source,
     filtered_by: Sequence[str],
     steady_rows: int | None = None,
+    weight: str | None = None,
 ) -> list[ColumnGroup]:
     """Divide the statistics into column groups, and size the pieces and batches of each.
 
     A cache gives `steady_rows`, the length of the longest piece that it stores. A statistic's
     batches are then the same, whichever others share its group.
     """
+    # A tile of the weights is read with each tile, but a filter is given whole cells.
+    may_tile = _has_tiles(source) and not _cell_sizes(source, set(filtered_by) - {weight})
+
+    def grids(statistic: Statistic) -> tuple[frozenset[object], bool]:
+        """Return the dimensions of the arrays that it reads, and whether it can take tiles."""
+        arrays = _cell_sizes(source, columns_for([statistic], probe, ()))
+        found = frozenset(_grid(source, name) for name in arrays)
+        shapes = {shape_of(statistic.columns[0].dtype), *(shape for shape, _ in found)}
+        is_split = statistic.splits_cells and len(found) == len(shapes) == 1
+        return found, is_split and not probe.upstream(statistic.reads).needs_whole_cells
 
     def sized(numbers: list[int]) -> ColumnGroup:
         own = [statistics[n] for n in numbers]
@@ -115,6 +156,14 @@ def group_columns(
             made = {column for s in own for column in s.reads if not column.is_raw}
             width = max(source.row_cells(columns), len(made))
         text_cells = source.long_text_cells(columns)
+        if cells := _cell_sizes(source, columns) if _are_shaped(own, source, columns) else {}:
+            is_slotted = weight is not None or any(s.by for s in own)
+            values = TUNING.piece_cells // (_SLOTTED if is_slotted else 1)
+            rows = max(min(values // max(sum(cells.values()), width), TUNING.piece_rows), 1)
+            is_tiled = may_tile and len(kinds := set(map(grids, own))) == 1 and kinds.pop()[1]
+            tile_values = values // len(cells) if is_tiled else 0
+            sizes = rows, rows, 1, text_cells, tile_values
+            return ColumnGroup(tuple(numbers), columns, *sizes, is_slotted)
         piece_rows = _piece_rows(own, width, text_cells, is_steady=bool(steady_rows))
         if together is None or not any(map(_is_digest_by_group, own)):
             return ColumnGroup(tuple(numbers), columns, piece_rows, piece_rows, 1, text_cells)
@@ -123,6 +172,14 @@ def group_columns(
         return ColumnGroup(tuple(numbers), columns, 2 * piece_rows, batch_rows, _POOLED, text_cells)
 
     together = source.rows_read_together(TUNING.piece_rows)
+    if statistics and _has_tiles(source) and not (source.one_shot or source.is_sequential):
+        # Each array is a variable of its own, so it is read apart. All the vectors go together.
+        apart: dict[object, list[int]] = {}
+        for number, statistic in enumerate(statistics):
+            arrays = tuple(_cell_sizes(source, columns_for([statistic], probe, ())))
+            apart.setdefault(arrays, []).append(number)
+        if any(apart):
+            return list(map(sized, apart.values()))
     if together is None or not statistics:
         return [sized(list(range(len(statistics))))]
     together = max(together, min(steady_rows or 0, TUNING.piece_rows))
@@ -197,6 +254,33 @@ def batch_result_size(
     return ResultSize()
 
 
+def has_large_partials(statistic: Statistic) -> bool:
+    """Return whether the result of a batch may be so large that few should wait for a merge."""
+    is_wide = statistic.positions > _FEW_POSITIONS
+    return is_wide or bool(statistic.by) or isinstance(statistic, ComomentsOf)
+
+
+def _has_tiles(source: Source) -> bool:
+    return type(source).tiles is not Source.tiles
+
+
+def _cell_sizes(source: Source, columns: Iterable[str]) -> dict[str, int]:
+    """Return the number of values in a cell of each of these that is a fixed-size array."""
+    shapes = {name: shape_of(source.schema[name]) for name in columns}
+    return {name: max(prod(shape), 1) for name, shape in shapes.items() if shape}
+
+
+def _grid(source: Source, name: str) -> tuple[tuple[int, ...], object]:
+    dimensions = source.dimensions(name)
+    return shape_of(source.schema[name]), dimensions and dimensions.names
+
+
+def _are_shaped(statistics: Sequence[Statistic], source: Source, columns: Sequence[str]) -> bool:
+    """Return whether batches are sized by the values in arrays. A table's vectors are not."""
+    is_nested = any(len(shape_of(source.schema[name])) > 1 for name in columns)
+    return is_nested or _has_tiles(source) or any(s.axis for s in statistics)
+
+
 def _inseparable(
     statistics: Sequence[Statistic], probe: Graph, source: Source
 ) -> list[tuple[set[str], list[int]]]:
@@ -240,6 +324,8 @@ def _piece_rows(
 def _task_bytes(group: ColumnGroup, statistics: Sequence[Statistic], source: Source) -> int:
     own = [statistics[number] for number in group.statistics]
     rows = min(group.batch_rows, source.rows or group.batch_rows)
+    if own and _cell_sizes(source, group.columns) and _are_shaped(own, source, group.columns):
+        return _array_task_bytes(group, own, source)
     made = {column for statistic in own for column in statistic.reads if not column.is_raw}
     # Statistics are computed one at a time, so only the one that needs most counts.
     row_bytes = max((_cost_model(s).row_bytes * _values_per_row(s, source) for s in own), default=0)
@@ -248,6 +334,24 @@ def _task_bytes(group: ColumnGroup, statistics: Sequence[Statistic], source: Sou
     waiting = sum(_values_per_row(s, source) for s in own if isinstance(s, DigestOf) and s.by)
     row_bytes += 16 * len(made) + _TEXT_COPIES * 8 * group.text_cells
     return decoded + rows * row_bytes + 12 * pooled * waiting
+
+
+def _array_task_bytes(group: ColumnGroup, statistics: Sequence[Statistic], source: Source) -> int:
+    """Return the memory of a task that reads arrays, going by the first piece if that is cheap."""
+    cells, tile, held = _cell_sizes(source, group.columns), None, group.piece_rows
+    if group.tile_values and not (source.one_shot or source.is_sequential):
+        for piece, tile in islice(group.pieces(source), 1):
+            held = piece.rows or held
+            cells = dict.fromkeys(cells, prod(tile.shape)) if tile else cells
+    held = min(held, source.rows or held)
+    sizes = {name: _VALUE_BYTES.get(element_type(source.schema[name]), 8) for name in cells}
+    decoded = _ARRAY_COPIES * held * sum(cells[name] * sizes[name] for name in cells)
+    if not _has_tiles(source):
+        decoded = max(decoded, source.reading_bytes(group.columns, group.batch_rows, held))
+    made = {column for s in statistics for column in s.reads if not column.is_raw}
+    each = max(_cost_model(s).row_bytes for s in statistics) * max(4, *sizes.values()) // 8
+    each = _SLOTTED_BYTES if group.is_slotted else each
+    return decoded + min(held, group.rows_of(tile)) * max(cells.values()) * (each + 16 * len(made))
 
 
 def _distinct_bytes(columns: Sequence[pl.Series]) -> int:
@@ -259,11 +363,7 @@ def _distinct_bytes(columns: Sequence[pl.Series]) -> int:
 
 def _values_per_row(statistic: Statistic, source: Source) -> int:
     name = statistic.columns[0].name
-    return (
-        source.row_cells([name])
-        if (statistic.per_element or statistic.axis) and name in source.schema
-        else 1
-    )
+    return source.row_cells([name]) if statistic.per_element and name in source.schema else 1
 
 
 def _cost_model(statistic: Statistic, folds: Collection[Column] = ()) -> _CostModel:
@@ -274,11 +374,13 @@ def _cost_model(statistic: Statistic, folds: Collection[Column] = ()) -> _CostMo
             return _EXACT
         case ComomentsOf():
             return _COVARIANCES
+        case DigestOf() if statistic.axis and not statistic.by:
+            return _POSITION_DIGESTS
         case DigestOf():
             return _GROUP_DIGESTS if statistic.by else _DIGESTS
     if any(key in folds for key in statistic.by):
         return _FOLDS
-    return _GROUPS if statistic.by else _OTHER
+    return _GROUPS if statistic.by else _POSITIONS if statistic.axis else _OTHER
 
 
 def _weigh(

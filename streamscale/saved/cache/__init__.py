@@ -16,17 +16,19 @@ from streamscale.errors import counted, listing, warn
 from streamscale.fitting.scan import Gathered, Gathering, Partial
 from streamscale.graph import Graph
 from streamscale.io.reading import Reading
-from streamscale.io.source import FilePiece
+from streamscale.io.source import FilePiece, Source
 from streamscale.runtime.executor import merge_in_tree
 from streamscale.saved.cache.entries import (
     CacheEntry,
     CacheFolder,
     DamagedEntryError,
+    Tiles,
     cached_pieces,
     entry_name,
     piece_key,
     row_keys,
     statistic_keys,
+    tiles_of,
 )
 from streamscale.stats.statistic import Statistic
 
@@ -55,7 +57,7 @@ class Cache:
         gathering, lake = Gathering.of(reading, statistics, probe, steady_rows=longest)
         job = _Reusing(gathering, statistic_keys(statistics, probe, whole), self._folder)
         pieces = list(cached_pieces(lake))
-        tasks = list(self._tasks(job, pieces, row_keys(reading, whole, pieces)))
+        tasks = list(self._tasks(job, lake, pieces, row_keys(reading, whole, pieces)))
         used = self._folder.note_use({name for task in tasks for name in task.entries})
         reading.executor.check_visible(used)
         # Results are taken in order, so a read among many quick loads would run on its own.
@@ -82,18 +84,18 @@ class Cache:
         return found.partial
 
     def _tasks(
-        self, job: "_Reusing", pieces: list[FilePiece], rows: list[str | None]
+        self, job: "_Reusing", lake: Source, pieces: list[FilePiece], rows: list[str | None]
     ) -> Iterator["_Task"]:
         index = job.folder.index()
         for number, group in enumerate(job.gathering.column_groups):
             wanted = {job.keys[n] for n in group.statistics}
             contents = content_hash(sorted(wanted))
-            for piece, key in zip(pieces, rows, strict=True):
-                rows_key = piece_key(key, piece, group) if key else ""
+            for piece, key, tiles in zip(pieces, rows, tiles_of(lake, pieces, group), strict=True):
+                rows_key = piece_key(key, piece, group, tiles) if key else ""
                 helpful = [contents]
                 if contents not in (stored := index.get(rows_key, [])):
                     helpful = self._cover(job.folder, wanted, rows_key, stored)
-                yield _Task(piece, number, rows_key, contents, helpful)
+                yield _Task(piece, number, rows_key, contents, helpful, tiles)
 
     def _cover(
         self, folder: CacheFolder, wanted: set[str], rows_key: str, stored: list[str]
@@ -134,6 +136,7 @@ class _Task(NamedTuple):
     rows_key: str  # This is empty if the result cannot be stored.
     contents: str
     helpful: list[str]
+    tiles: Tiles
 
     @property
     def entries(self) -> list[str]:
@@ -172,8 +175,8 @@ class _Reusing:
         lacking = [n for n in group.statistics if known is None or n not in known.answers]
         if must_read := known is None or bool(lacking and known.rows):
             narrow = self.gathering.narrowed(group, lacking)
-            pieces = task.piece.cut(group.piece_rows)
-            batches = chain.from_iterable(self.gathering.batches(p, narrow) for p in pieces)
+            parts = task.tiles or ((piece, None) for piece in task.piece.cut(group.piece_rows))
+            batches = chain.from_iterable(self.gathering.batches(p, narrow, t) for p, t in parts)
             fresh = merge_in_tree(batches, self.gathering.merge, _FAN_IN) or Partial()
             known = replace(fresh, answers=fresh.answers | (known.answers if known else {}))
             if task.rows_key:

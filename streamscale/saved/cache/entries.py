@@ -22,13 +22,14 @@ import polars as pl
 
 from streamscale.base import options
 from streamscale.base.hashing import content_hash
+from streamscale.base.shapes import Tile
 from streamscale.base.storage import UNFINISHED, Location, PathLike, StorageOptions
 from streamscale.errors import UsageError, WriteError
 from streamscale.fitting.scan.sizing import ColumnGroup
 from streamscale.graph import Graph
 from streamscale.io.lake.files import bundled, time_in
 from streamscale.io.reading import Reading
-from streamscale.io.source import FilePiece, Source
+from streamscale.io.source import FilePiece, Piece, Source
 from streamscale.runtime.tuning import TUNING, even_size
 from streamscale.saved import files
 from streamscale.saved.decoding import Decoder
@@ -37,6 +38,8 @@ from streamscale.stats.quantiles import BracketCounts, Distances, Windows
 from streamscale.stats.specimen import RowSample
 from streamscale.stats.statistic import Statistic
 from streamscale.stats.weights import Weights
+
+Tiles = Sequence[tuple[Piece, Tile | None]]
 
 _HEADER = {"format": "streamscale cache", "version": 1}
 _NUMBERS = "numbers"
@@ -82,8 +85,21 @@ def row_keys(reading: Reading, lake: Source, cut: Sequence[FilePiece]) -> list[s
     ]
 
 
-def piece_key(rows: str, piece: FilePiece, group: ColumnGroup) -> str:
+def tiles_of(lake: Source, cut: Sequence[FilePiece], group: ColumnGroup) -> Iterator[Tiles]:
+    """Yield the tiles in which each piece is read, or none if it is read in whole cells."""
+    by_file: dict[int, list[tuple[Piece, Tile | None]]] = {}
+    for part, tile in group.pieces(lake) if group.tile_values else ():
+        if tile is not None:  # Neighbouring tiles differ, so this part lies in one file.
+            by_file.setdefault(part.spans[0].file.number, []).append((part, tile))
+    for piece in cut:
+        own = [by_file.get(x.file.number, []) if x.rows == x.file.rows else [] for x in piece.spans]
+        yield [tile for tiles in own for tile in tiles] if all(own) else []
+
+
+def piece_key(rows: str, piece: FilePiece, group: ColumnGroup, tiles: Tiles = ()) -> str:
     """Return a piece's key, with its cuts into batches, which decide the last bit of a sum."""
+    if tiles:
+        return content_hash((rows, [(p.rows, group.rows_of(tile), tile) for p, tile in tiles]))
     cuts = [(p.rows, even_size(p.rows, group.batch_rows)) for p in piece.cut(group.piece_rows)]
     is_pooled = group.pooled > 1 and any(whole > batch for whole, batch in cuts)
     return content_hash((rows, cuts, group.pooled) if is_pooled else (rows, cuts))
