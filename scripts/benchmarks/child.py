@@ -25,7 +25,8 @@ def peak_megabytes() -> float:
 
 def prepare(data: Data) -> None:
     """Save the scaler that the writes apply."""
-    ss.fit(data.root, jobs.memory.steps_for(data)).save(data.scaler)
+    if data.columns:
+        ss.fit(data.root, jobs.memory.steps_for(data)).save(data.scaler)
 
 
 def measure(data: Data, job: str) -> dict[str, object]:

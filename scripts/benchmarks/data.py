@@ -17,7 +17,7 @@ def _dataset(name: str) -> SimpleNamespace:
     return SimpleNamespace(**runpy.run_path(f"{Path(__file__).parents[2]}/datasets/{name}.py"))
 
 
-public, synthetic = _dataset("public"), _dataset("synthetic")
+arrays, public, synthetic = map(_dataset, ("arrays", "public", "synthetic"))
 
 FOLDER = Path("build/benchmark")
 
@@ -39,7 +39,8 @@ class Data:
 
     @property
     def files(self) -> list[str]:
-        return sorted(map(str, [*self.root.glob("**/*.parquet"), *self.root.glob("*.csv")]))
+        patterns = "**/*.parquet", "*.csv", "*.npy", "*.zarr/x/*"
+        return sorted(str(file) for pattern in patterns for file in self.root.glob(pattern))
 
     @property
     def any_file(self) -> str:
@@ -76,6 +77,11 @@ DATA = {
         Data("clicks", synthetic.clicks, synthetic.COUNTS),
         Data("visits", synthetic.visits, _FEATURES[:3]),
         Data("survey", synthetic.survey, ["c0"]),
+        *(
+            Data(f"{build.__name__}{suffix}", partial(build, channel=channel, times=times), [])
+            for build in (arrays.images, arrays.grids)
+            for suffix, channel, times in (("", 1, 1), ("-last", 3, 1), ("-tenfold", 1, 10))
+        ),
         Data("public", public.build, []),
         Data("pieces-10000", lambda root: synthetic.crumbs(root, 10_000), ["x"]),
         Data("pieces-100000", lambda root: synthetic.crumbs(root, 100_000), ["x"]),

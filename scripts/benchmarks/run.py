@@ -95,6 +95,13 @@ SUITES = {
         Contest("clicks", "clicks_write_polars clicks_write", 1e-9),
     ],
     "pca": [Contest("factors factors-300", "pca_sklearn pca pca_dask_ml", 1e-8)],
+    "arrays": [
+        Contest("images images-last", "channel_standard_xarray channel_standard", 1e-9),
+        Contest("grids grids-last", "channel_standard_xarray channel_standard", 1e-3),
+        Contest("grids grids-last", "channel_robust_xarray channel_robust", 1e-3),
+        Contest("images-tenfold grids-tenfold", "channel_standard"),
+        Contest("grids-tenfold", "channel_robust"),
+    ],
     "saving": [Contest("survey", "fit_auto save save_over load", 0)],
     "cluster": [
         Contest("lake", "standard standard_workers standard_dask_ml"),

@@ -4,6 +4,7 @@ The work returns its answer, or a function that gives the answer once the clock 
 """
 
 from scripts.benchmarks.jobs import (  # noqa: F401
+    arrays,
     clicks,
     cluster,
     feeding,
