@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, field
+from math import prod
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -170,7 +171,8 @@ def _parameters(operation: op.Operation, found: Dimensions | None) -> _Parameter
             if not operation.axis:
                 groups = None if operation.keys is None else _Table(operation.keys, values[:-1])
                 return _Parameters(values.row(-1, named=True), groups)
-            return _Parameters({}, _Table(keys, values, "positions"))
+            own = slice(None if operation.keys is None else -prod(operation.shape))
+            return _Parameters({}, _Table(keys[own], values[own], "positions"))
         case op.Affine(center, scale, None):
             return _Parameters({"center": center, "scale": scale})
         case op.Affine(center, scale, op.Keyed(centers, scales, keys)):

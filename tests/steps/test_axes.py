@@ -174,6 +174,8 @@ def test_onnx_takes_the_arrays_and_sql_refuses_them(axis, by):
     data = frame(GAPPY[:3], k=["b", "unseen", "a"])
     for found, name in zip(run_onnx(scaler, data), ["x", "x_missing"], strict=True):
         np.testing.assert_allclose(found, to_numpy(scaler.transform(data)[name]), atol=1e-12)
+    [matrix] = run_onnx(scaler, data, matrix=True)
+    np.testing.assert_allclose(matrix, scaler.to_matrix(data), atol=1e-7)
     with pytest.raises(ss.UsageError, match="impute step on 'x' cannot be exported to SQL"):
         scaler.to_sql("images")
 

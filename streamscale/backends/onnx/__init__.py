@@ -4,6 +4,7 @@ Tensors have no null. A missing number, code or date is NaN, and missing text is
 """
 
 from collections.abc import Iterator, Sequence
+from math import prod
 
 import numpy as np
 import polars as pl
@@ -59,8 +60,11 @@ def to_onnx(
             builder.output(column.name, value, shapes.get(column.name, ()), taken=graph.inputs)
     else:
         made = {column.name: values[column] for column in graph.outputs}
+        shapes = {x.name: shapes[x.name] for x in graph.outputs if is_sequence(x.dtype)}
         kind = TensorProto.FLOAT if matrix == pl.Float32 else DOUBLE
-        builder.output(_MATRIX, _side_by_side(made, blocks, names, kind), len(names), graph.inputs)
+        joined = _side_by_side(made, blocks, names, shapes, kind)
+        width = sum(prod(shapes.get(name, ())) for name in names)
+        builder.output(_MATRIX, joined, [width], graph.inputs)
     opsets = [helper.make_opsetid(domain, version) for domain, version in _OPSETS.items()]
     body = helper.make_graph(
         builder.nodes, "streamscale", builder.inputs, builder.outputs, builder.constants
@@ -75,13 +79,17 @@ def to_onnx(
 
 
 def _side_by_side(
-    made: dict[str, Tensor], blocks: list[op.Node], names: list[str], kind: int
+    made: dict[str, Tensor],
+    blocks: list[op.Node],
+    names: list[str],
+    shapes: dict[str, tuple[int, ...]],
+    kind: int,
 ) -> Tensor:
     """Return the outputs as a matrix. One comparison makes all of a code's indicators."""
     by_name = {block.inputs[0].name: block for block in blocks}
     parts, order = [], []
     for name, value in made.items():
-        part = value.apply("Unsqueeze", np.array([1]))
+        part = value.apply("Flatten") if name in shapes else value.apply("Unsqueeze", np.array([1]))
         if (block := by_name.get(name)) and isinstance(block.operation, op.Indicators):
             codes = [code for code, _ in block.operation.named()]
             part = part.cast(DOUBLE).test("Equal", np.array(codes, np.float64))
@@ -93,8 +101,9 @@ def _side_by_side(
     matrix = builder.node("Concat", *parts, axis=1)
     if order == names:
         return matrix
-    places = {name: place for place, name in enumerate(order)}
-    return builder.node("Gather", matrix, np.array([places[x] for x in names]), kind=kind, axis=1)
+    ranks = {name: rank for rank, name in enumerate(names)}
+    owners = np.repeat([ranks[x] for x in order], [prod(shapes.get(x, ())) for x in order])
+    return builder.node("Gather", matrix, np.argsort(owners, kind="stable"), kind=kind, axis=1)
 
 
 def _gives_whole_codes(node: op.Node, whole: set[op.Column]) -> bool:
