@@ -263,6 +263,11 @@ def _shaped(tensors: pl.Series, metadata: str) -> pl.Series:
 
 
 def _picked(table: pa.Table, pick: Callable[[pa.Table], pa.Table]) -> pa.Table:
+    # From a slice of arrays of arrays, PyArrow 27 picks the wrong elements. A copy is no slice.
+    for place, field in enumerate(table.schema):
+        if field.type.num_fields and str(field.type).count("fixed_size_list<") > 1:
+            copies = [pa.concat_arrays([chunk]) for chunk in table[place].chunks]
+            table = table.set_column(place, field, pa.chunked_array(copies, field.type))
     try:
         return pick(table)
     except pa.ArrowNotImplementedError:

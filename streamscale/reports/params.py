@@ -203,7 +203,7 @@ def params(fit: Fit) -> pl.DataFrame:
             table = table if treatment.is_first else table.clear()
         elif affine is not None and affine.keyed is not None:
             table = treatment.keyed_rows(affine, affine.keyed, schema)
-        elif treatment.table and not use.reason:  # `Auto` gives one row, which says why.
+        elif treatment.table and use.step.name == use.step.public_name:  # A variant has one row.
             table = treatment.position_rows(treatment.table, fit, schema)
         elif treatment.groups:
             table = treatment.group_rows(treatment.groups, schema)

@@ -2,13 +2,16 @@
 
 import numpy as np
 import polars as pl
+import pyarrow as pa
 import pytest
+import xarray as xr
 from sklearn.datasets import load_digits
 from sklearn.ensemble import ExtraTreesClassifier
 from sklearn.linear_model import LogisticRegression
 from sklearn.preprocessing import StandardScaler
 
 import streamscale as ss
+from streamscale.base.arrow import filtered, taken
 from streamscale.base.shapes import from_numpy
 from streamscale.sklearn import Transformer
 
@@ -115,6 +118,7 @@ def test_auto_takes_vectors_with_gaps(dtype, model, tmp_path):
     check(scaler.to_matrix(data.to_dicts()), expected)
     check(Transformer(step).fit_transform(data.to_pandas()), expected)
     assert "vectors" in scaler.params["note"][0]
+    assert len(scaler.params) <= 2
     with pytest.raises(ss.DataError, match="'v'"):
         scaler.to_matrix(pl.DataFrame({"v": [[1.0, 2.0]]}))
 
@@ -124,3 +128,29 @@ def test_auto_drops_uneven_lists_and_large_arrays():
         {"a": A**0.5, "uneven": [[1.0], [2.0, 3.0]] * 20, "large": np.eye(40, 5000)}
     )
     assert ss.fit(data, ss.Auto(model="tree")).output_columns == ["a"]
+
+
+@pytest.mark.parametrize(
+    "pick", [lambda x: taken(x, [0, 2]), lambda x: filtered(x, [True, False, True])]
+)
+def test_rows_are_picked_from_a_slice_of_nested_arrays(pick):
+    cells = np.arange(600).reshape(100, 2, 3)
+    assert pick(pa.table({"x": from_numpy(cells)})[4:7])["x"].to_pylist() == cells[4:7:2].tolist()
+
+
+@pytest.mark.parametrize("where", [None, "y % 3 = 0"])
+def test_images_from_zarr_keep_their_labels(where, tmp_path):
+    images = RANDOM.integers(0, 256, (100, 3, 128, 128), dtype=np.uint8)
+    data = xr.Dataset({"x": (("n", "c", "h", "w"), images), "y": ("n", np.arange(100))})
+    data.to_zarr(
+        path := tmp_path / "images.zarr",
+        consolidated=False,
+        encoding={"x": {"chunks": (50, 3, 128, 128)}},
+    )
+    scaler, seen = ss.fit(path, ss.MaxAbs("x", axis="c")), []
+    options = {"format": "numpy", "label": "y", "shuffle": True, "seed": 0, "where": where}
+    for shard in range(3):
+        for x, y in scaler.batches(path, 8, shard=(shard, 3), **options):
+            np.testing.assert_array_equal(np.rint(x * 255), images[y])
+            seen += y.tolist()
+    assert sorted(seen) == list(range(0, 100, 3 if where else 1))
