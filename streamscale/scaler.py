@@ -34,6 +34,7 @@ from streamscale.io.reading import Access, Condition, Size
 from streamscale.io.source import Source, TableVersion
 from streamscale.io.sparse import check_width
 from streamscale.io.writer import Written, write
+from streamscale.io.writer.sink import names_arrays
 from streamscale.io.writer.table import TableHandle
 from streamscale.reports import drift
 from streamscale.reports.params import params
@@ -433,11 +434,12 @@ class Scaler:
         progress: bool | None = None,
         storage_options: StorageOptions = None,
     ) -> Written:
-        """Write the transformed source as a Parquet lake with the same folders, or as a table.
+        """Write the transformed source as a Parquet lake with the same folders, a table or arrays.
 
         Args:
             source: Any source that `streamscale.fit` takes.
-            dest: A folder's path or URL, or a table from `streamscale.delta` or `iceberg`.
+            dest: A folder's path or URL, or a table from `streamscale.delta` or `iceberg`. A name
+                that ends in `.zarr` or `.npy` gets arrays.
             where: A SQL condition or a row-wise Polars expression that picks the rows.
             columns: The input columns to take. The default is all of them.
             inverse: Whether to undo the transform instead.
@@ -457,8 +459,14 @@ class Scaler:
         hints = self._fit.inverse_hints if inverse else self._fit.hints
         access = Access(where, scheduler, threads, progress, storage_options, memory)
         with access.open(source, hints) as reading:
-            self._check_clocks(reading.source)
-            return write(
+            if names_arrays(dest):
+                from streamscale.io.arrays import write as arrays
+
+                writer = partial(arrays.write, source)
+            else:
+                self._check_clocks(reading.source)
+                writer = partial(write)
+            return writer(
                 self._plan_for(reading.source.schema, training),
                 reading,
                 dest,

@@ -21,7 +21,7 @@ from streamscale.io.projection import Projection, Unseen
 from streamscale.io.reading import Access, Reading
 from streamscale.io.source import Source
 from streamscale.io.tables.handles import DeltaHandle
-from streamscale.io.writer.sink import Mode, check_destination, check_disjoint
+from streamscale.io.writer.sink import Mode, check_destination, check_disjoint, names_arrays
 from streamscale.io.writer.table import TableHandle, open_destination
 from streamscale.runtime.admission import MemoryEstimate, MemoryLimit
 from streamscale.runtime.memory import allowed
@@ -64,7 +64,7 @@ def _held_bytes(projection: Projection, source: Source, rows: int) -> int:
 @dataclass(frozen=True)
 class WriteFlags:
     output: Annotated[str, Parameter(alias="-o", metavar="DEST")]
-    """A folder, delta:PATH or iceberg:NAME; '-' is an Arrow IPC stream on standard output."""
+    """A folder, NAME.zarr, NAME.npy, delta:PATH or iceberg:NAME; '-' is an Arrow IPC stream."""
     columns: Names = None
     """Keep only these input columns."""
     training: Annotated[bool | None, Parameter(negative="--no-training")] = None
@@ -94,6 +94,10 @@ class WriteFlags:
             check_disjoint(dest.location(None), places)
         if not isinstance(dest, str):
             open_destination(dest, self.mode, None)
+        elif names_arrays(dest):
+            from streamscale.io.arrays.stores import store_at
+
+            store_at(Location.of(dest), self.mode, self.compression).check(places)
         elif dest != PIPE:
             check_destination(Location.of(dest), self.mode, places)
         elif run.json:

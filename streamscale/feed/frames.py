@@ -13,19 +13,21 @@ from streamscale.backends.plan import Plan
 from streamscale.backends.row import row_function
 from streamscale.base.arrays import Array
 from streamscale.base.arrow import empty_table, from_pandas, to_polars
-from streamscale.base.columns import frame_of, require
+from streamscale.base.columns import frame_of, is_sequence, require
+from streamscale.base.shapes import shape_of, to_numpy
 from streamscale.base.storage import StorageOptions
 from streamscale.base.vectors import length_of
 from streamscale.errors import DataError, UsageError, listing
 from streamscale.feed.matrix import Matrix, Rows
 from streamscale.feed.sparse import transformed
 from streamscale.graph import Column
+from streamscale.graph.axes import check_axes
 from streamscale.graph.codes import codes_of, matrix_type
 from streamscale.graph.graph import compacted
 from streamscale.graph.labels import without_targets
 from streamscale.graph.signatures import check_clocks
-from streamscale.io.frames import from_numpy, hidden_zone_in, open_held
-from streamscale.io.reading import Access, is_files, lazy_frame, scan
+from streamscale.io.frames import from_numpy, hidden_zone_in, is_array, open_held
+from streamscale.io.reading import Access, ArraySource, is_files, lazy_frame, scan
 from streamscale.io.source import Hints, check_distinct, is_instance
 from streamscale.io.sparse import is_sparse
 from streamscale.runtime.forks import check_threads
@@ -51,6 +53,8 @@ class Application:
             return self._plan_for(data).lazy(data)
         if isinstance(data, pa.Table | pa.RecordBatch):
             return self._arrow(data)
+        if self._holds_cells(data):
+            return self._arrays(data)
         if isinstance(data, np.ndarray):
             return self._numpy(data)
         if is_sparse(data):
@@ -86,6 +90,7 @@ class Application:
             plan = self.plan.for_data(reading.source.schema, self.training)
             reading.source.csv.check_beyond_doubt(plan.graph.encoded)
             check_clocks(plan.graph, reading.source.hidden_zone)
+            check_axes(plan.graph, reading.source.schema, reading.source.dimensions)
             reading.source.warn_of_absent(
                 x for x in plan.graph.encoded if x in reading.source.schema
             )
@@ -107,11 +112,30 @@ class Application:
             schema, (batch for table in tables for batch in self._arrow(table).to_batches())
         )
 
+    def _holds_cells(self, data: Any) -> bool:
+        """Return whether the data is arrays in memory, other than a plain matrix of columns."""
+        if isinstance(data, ArraySource):
+            return not is_files(data)
+        if not isinstance(data, np.ndarray) or is_array(data):
+            return is_array(data)
+        is_one = len(inputs := self.plan.graph.inputs.values()) == 1
+        return is_one and data.dtype.kind in "biuf" and is_sequence(next(iter(inputs)).dtype)
+
+    def _arrays(self, data: Any) -> Any:
+        from streamscale.feed import arrays
+
+        return arrays.transformed(data, self.plan, self.training, self._numpy)
+
     def _numpy(self, array: Any) -> Any:
         if array.dtype.names:
             return self(from_numpy(array)).to_numpy(structured=True)
         is_column = array.ndim == 1 and len(self.orders[0]) == 1
-        result = self(named_columns(array, self.orders)).to_numpy(order="c", writable=True)
+        frame = self(named_columns(array, self.orders))
+        if frame.width == 1 and shape_of(frame.dtypes[0]):  # As from the inverse of `PCA`.
+            return np.array(
+                to_numpy(frame.to_series())[0 if array.ndim == 1 and not is_column else ...]
+            )
+        result = frame.to_numpy(order="c", writable=True)
         if array.ndim == 1 and not (is_column and result.shape[1] > 1):
             return result.ravel()
         return result

@@ -7,8 +7,9 @@ from typing import Literal, Protocol, Self, TypeAlias, TypeVar
 
 import polars as pl
 
+from streamscale.base.arrays import Array
 from streamscale.base.columns import is_sequence, require
-from streamscale.base.shapes import Dimensions, Tile
+from streamscale.base.shapes import Dimensions
 from streamscale.errors import DataError, UsageError, listing
 from streamscale.graph import operations as op
 from streamscale.graph.lookups import Fold, Indicators, LeakCheck
@@ -230,15 +231,15 @@ class Graph:
         """Whether a node mixes the elements of a cell, so that `cropped` would refuse."""
         return any(node.mixes_elements for node in self.nodes)
 
-    def cropped(self, tile: Tile) -> Self:
-        """Return the graph for one tile of each array. `check_axes` must have passed."""
+    def cropped(self, cuts: Sequence[slice | Array]) -> Self:
+        """Return the graph for cells that have just these of the fitted positions on each axis."""
 
         def crop(node: Node) -> Node:
             if node.mixes_elements:
                 raise UsageError(f"{node.subject} needs whole cells, but they are read in tiles.")
             if not (table := op.ByPosition.of(node.operation)) or not table.axis:
                 return node
-            cut, is_undone = table.cropped(tile), isinstance(node.operation, op.Undo)
+            cut, is_undone = table.cropped(cuts), isinstance(node.operation, op.Undo)
             return replace(node, operation=op.Undo(cut) if is_undone else cut)
 
         return replace(self, nodes=tuple(map(crop, self.nodes)), dimensions=None)

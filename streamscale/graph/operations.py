@@ -5,6 +5,7 @@ operation says otherwise, null, NaN and infinities pass through.
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from math import isfinite
@@ -15,7 +16,6 @@ import polars as pl
 
 from streamscale.base.arrays import Array
 from streamscale.base.columns import uneven_lengths
-from streamscale.base.shapes import Tile
 from streamscale.errors import DataError
 from streamscale.graph.dates import DateParts
 from streamscale.graph.expression import RowExpression
@@ -270,9 +270,11 @@ class ByPosition:
                 f"for ({fitted}). Are its axes in another order?"
             )
 
-    def cropped(self, tile: Tile) -> "ByPosition":
-        cuts = (cut if a in self.axis else slice(None) for a, cut in enumerate(tile.slices, 1))
-        return replace(self, parameters=self.parameters[:, :, *cuts]) if self.axis else self
+    def cropped(self, cuts: Sequence[slice | Array]) -> "ByPosition":
+        parameters = self.parameters
+        for axis in self.axis:
+            parameters = parameters[*[slice(None)] * (axis + 1), cuts[axis - 1]]
+        return replace(self, parameters=parameters)
 
 
 @dataclass(frozen=True)

@@ -91,14 +91,14 @@ def test_each_position_gets_numpys_parameters(name, by, axis, over):
 def test_a_cropped_graph_gives_a_tile_of_the_result():
     scaler = ss.fit(frame(IMAGES), [ss.Clip(axis=3), ss.MinMax(axis=(1, 2), clip=True)])
     tile, graph = Tile((1, 0, 2), (2, 3, 2)), scaler._fit.graph
-    part = Plan(graph.cropped(tile)).frame(frame(IMAGES[:, *tile.slices]))
+    part = Plan(graph.cropped(tile.slices)).frame(frame(IMAGES[:, *tile.slices]))
     whole = to_numpy(scaler.transform(frame(IMAGES))["x"])
     np.testing.assert_array_equal(to_numpy(part["x"]), whole[:, *tile.slices])
     normalizing = ss.fit(frame(IMAGES), ss.Normalize("x"))._fit.graph
     assert normalizing.needs_whole_cells
     assert not graph.needs_whole_cells
     with pytest.raises(ss.UsageError, match="normalize step on 'x' needs whole cells"):
-        normalizing.cropped(tile)
+        normalizing.cropped(tile.slices)
 
 
 def grid(values=IMAGES, levels=(850, 500, 250)):

@@ -255,7 +255,7 @@ class ColumnGroupReader:
         read = dict.fromkeys(column for s in statistics.values() for column in s.reads)
         self._made = [column for column in read if not column.is_raw]
         probe = probe.upstream(self._made)
-        self._probe = probe = probe if tile is None else probe.cropped(tile)
+        self._probe = probe = probe if tile is None else probe.cropped(tile.slices)
         self._folds = fold_columns(probe)
         keys = [replace(key, dtype=pl.String()) for s in statistics.values() for key in s.by]
         measured = [column for s in statistics.values() for column in s.columns]

@@ -132,7 +132,7 @@ class Layout:
         names = tuple(dim if dim in self.given_dims else None for dim in dims)
         labels = [self.coordinate(key, dim) for dim in dims[1:]]
         series = [
-            None if x is None else pl.Series(dim, _arrow(x))
+            None if x is None else pl.Series(dim, as_column(x))
             for dim, x in zip(dims[1:], labels, strict=True)
         ]
         return Dimensions(names, (None, *series)) if any(names) else None
@@ -259,7 +259,7 @@ class Layout:
                 block = self.variables[key].decoded(block[pick])
             elif name == self.weight and lead is not None and self._is_grid(name):
                 block = self._spread(block, key, blocks[self.columns[lead].key].shape, lead)
-            arrays.append(_arrow(block))
+            arrays.append(as_column(block))
         return pa.Table.from_arrays(arrays, list(columns))
 
     def _spread(self, weights: Array, key: str, shape: tuple[int, ...], lead: str) -> Array:
@@ -295,7 +295,7 @@ class Layout:
                         f"The array in {origin} is empty: its shape is {variable.shape}."
                     )
                 continue
-            leaf = _arrow(empty).type
+            leaf = as_column(empty).type
             if pick is not None:
                 yield f"{key}/{pick}" if key else pick, _Column(key, pick, leaf, cell)
             elif key == BARE and len(cell) == 1:
@@ -387,7 +387,7 @@ def _whole(variable: Variable) -> Array:
     return variable.decoded(variable.values[(slice(None),) * len(variable.shape)])
 
 
-def _arrow(block: Array) -> pa.Array:
+def as_column(block: Array) -> pa.Array:
     if block.dtype.kind in "OST" and block.ndim == 1:
         texts = block.astype(object)
         try:
