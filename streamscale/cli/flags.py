@@ -14,7 +14,7 @@ import polars as pl
 import pyarrow as pa
 from cyclopts import Parameter, validators
 
-from streamscale import csv, load, read_recipe
+from streamscale import arrays, csv, load, read_recipe
 from streamscale.base.options import Pattern
 from streamscale.base.storage import Location
 from streamscale.cli.display import PrintFlags
@@ -239,10 +239,20 @@ class CsvFlags:
     """Columns to read as text, whatever they look like."""
     encoding: str | None = None
     """The text encoding, if not UTF-8."""
+    rows: Annotated[str | None, Parameter(metavar="AXIS", group="Arrays")] = None
+    """The dimension or axis along which the rows lie, if not the first."""
+    group: Annotated[str | None, Parameter(metavar="NAME", group="Arrays")] = None
+    """The one group to read, in a Zarr store or an HDF5 or NetCDF file."""
 
     def source(self, paths: Sequence[str], catalog: str | None) -> Any:
         if not paths:
             raise FlagError("Name at least one SOURCE.")
+        if self.rows is not None or self.group is not None:
+            if PIPE in paths or self != CsvFlags(rows=self.rows, group=self.group):
+                raise FlagError("--rows and --group are for array files, and take no CSV flag.")
+            axis = self.rows or "0"
+            rows = int(axis) if axis.removeprefix("-").isdecimal() else axis
+            return arrays(list(paths), rows=rows or None, group=self.group)
         if PIPE in paths:
             if len(paths) > 1 or self != CsvFlags():
                 raise FlagError(

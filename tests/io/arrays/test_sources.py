@@ -18,6 +18,7 @@ from distributed import Client
 
 import streamscale as ss
 from streamscale.base.shapes import to_numpy
+from streamscale.cli import main
 from streamscale.io.arrays import dataset_of
 from streamscale.io.reading import Access
 
@@ -246,6 +247,18 @@ def test_a_variable_that_lacks_the_rows_is_refused_with_its_remedy(tmp_path):
         ss.scan(weather()[["station"]].assign(height=(GRID[2:], CUBE[0, 0])))
 
 
+def test_weights_broadcast(tmp_path):
+    data = weather()
+    data.to_zarr(tmp_path / "a.zarr")
+    area = np.broadcast_to(data.area.values[:, None], (4, 5))
+    plain = in_hdf5(tmp_path / "a.h5", u=data.u, area=area)
+    expected = data.u.weighted(data.area).mean().item()
+    for source in (data, data.chunk(time=7), tmp_path / "a.zarr", plain):
+        assert mean(source, "u", weight="area") == pytest.approx(expected)
+    with pytest.raises(ss.DataError, match="vary along 'level'"):
+        mean(data.assign(depth=data.level * 1.0), "rain", weight="depth")
+
+
 def test_hdf5_groups(tmp_path):
     path = in_hdf5(tmp_path / "a.h5", train__x=CUBE, train__y=["a"] * 30, test__x=CUBE[:9])
     with pytest.warns(ss.StreamscaleWarning, match="'test/x' in .* has other rows"):
@@ -387,12 +400,25 @@ def test_on_a_cluster(client, tmp_path):
     data.to_netcdf(tmp_path / "4.nc", engine="h5netcdf")
     data.to_netcdf(tmp_path / "3.nc", engine="scipy")
     for source in (*tmp_path.iterdir(), data.chunk(time=7)):
-        options = {"where": "station > 0"}
+        options = {"weight": "area", "where": "station > 0"}
         there = ss.fit(source, step, scheduler=client, **options)
         assert there.params.equals(ss.fit(source, step, **options).params)
     here = os.getpid()
     away = da.zeros((4, 2, 2), chunks=2).map_blocks(lambda x: x + (os.getpid() != here))
     assert mean(away, scheduler=client) == 1
+
+
+@pytest.mark.parametrize("rows", ["time", "-1"])
+def test_the_command_line_takes_the_rows_and_a_group(tmp_path, rows):
+    file, data = tmp_path / "scaler.ss", weather()[["u"]].transpose(..., "time")
+    source = [str(tmp_path / "lake"), "--rows", rows, "--group", "train"]
+    data.to_zarr(tmp_path / "lake/1.zarr", group="train")
+    assert main(["fit", *source, "--standard", "u", "--axis", "level", "-o", str(file)]) == 0
+    (data + 2).to_zarr(tmp_path / "lake/2.zarr", group="train")
+    assert main(["update", str(file), *source]) == 0
+    scaler, expected = ss.load(file), data.u.mean(["time", "lat", "lon"]) + 1
+    assert scaler.rows == 60
+    np.testing.assert_allclose(scaler.params["center"], expected, rtol=1e-6)
 
 
 def cut_short(path):
