@@ -52,6 +52,7 @@ def extensible(fit: Fit) -> Fit:
 
 def update(fit: Fit, reading: Reading, *, may_grow: bool) -> Fit:
     """Return the fit with the source's new rows added. `fit` must come from `extensible`."""
+    check_axes(fit.graph, reading.source.schema, reading.source.dimensions)
     found = fit.ledger.unseen(reading.source, reading.where, fit.rows)
     fit = replace(fit, ledger=found.ledger)
     if found.touched or found.refiltered:

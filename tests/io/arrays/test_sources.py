@@ -350,6 +350,15 @@ def test_one_value_corrected_in_place_is_seen(tmp_path):
     assert scaler.update(path).params["center"].item() == pytest.approx(array.mean())
 
 
+def test_an_update_that_forgets_the_rows_is_refused(tmp_path):
+    square = xr.Dataset({"u": (("level", "time"), CUBE[:3, :, 0, 0])})
+    square.to_zarr(tmp_path / "1.zarr")
+    scaler = ss.fit(ss.arrays(tmp_path, rows="time"), ss.Standard(axis="level"))
+    (square + 1).to_zarr(tmp_path / "2.zarr")
+    with pytest.raises(ss.DataError, match="is 'time', but was 'level' in the fit"):
+        scaler.update(tmp_path)
+
+
 def test_a_virtual_data_set_is_not_cached(tmp_path):
     layout = h5py.VirtualLayout(CUBE.shape, "f4")
     layout[:] = h5py.VirtualSource(in_hdf5(tmp_path / "real.h5", x=CUBE), "x", CUBE.shape)
