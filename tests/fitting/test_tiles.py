@@ -8,6 +8,7 @@ from distributed import Client
 
 import streamscale as ss
 from streamscale.fitting.scan import ColumnGroupReader
+from streamscale.stats.moments import MomentsOf
 from tests.support import set_tuning
 
 CELLS = 600
@@ -191,3 +192,12 @@ def test_quantiles_of_bytes_are_exact_in_one_pass(monkeypatch, dtype, cells):
     scaler = ss.fit(iter(np.split(array, 4)), ss.Robust(axis=-1, quantile_range=(0.01, 99.9)))
     low, median, high = np.percentile(array, [0.01, 50, 99.9], axis=(0, 1, 2))
     check(scaler, median, high - low)
+
+
+def test_pooled_and_positioned_steps_share_a_histogram(monkeypatch):
+    set_tuning(monkeypatch, piece_cells=20_000)
+    x = np.random.default_rng(3).integers(-128, [[[0]], [[127]]], (30, 2, 32, 32)).astype("i1")
+    scaler = ss.fit(x, ss.Standard(axis=1), profile=True)
+    check(scaler, x.mean((0, 2, 3)), x.std((0, 2, 3)))
+    [pooled] = (v for s, v in scaler._fit.gathered.items() if type(s) is MomentsOf and not s.axis)
+    np.testing.assert_allclose([pooled.count, pooled.mean], [x.size, x.mean()])

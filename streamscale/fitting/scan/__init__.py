@@ -44,7 +44,7 @@ from streamscale.io.reading import Reading
 from streamscale.io.source import Piece, Source
 from streamscale.runtime.admission import MemoryEstimate, taking
 from streamscale.runtime.executor import merge_in_tree
-from streamscale.stats.batch import BatchValues, Groupings, as_numeric
+from streamscale.stats.batch import BatchValues, Groupings, Shared, as_numeric
 from streamscale.stats.distinct import is_crowded, limit_check
 from streamscale.stats.moments import MomentsOf
 from streamscale.stats.statistic import ByKey, Statistic, Unions, bare
@@ -282,7 +282,9 @@ class ColumnGroupReader:
             batch |= zip(self._made, map(as_series, made), strict=True)
         answers: dict[int, Any] = {}
         groupings: Groupings = {}
-        for statistics in self._by_scope.values():
+        shared = Shared({}, {})
+        # The histogram of each position gives that of all the values, so positions come first.
+        for _, statistics in sorted(self._by_scope.items(), key=lambda pair: not pair[0][-1]):
             kinds, first = set(map(type, statistics.values())), next(iter(statistics.values()))
             # Sums are taken before any sort, so that no statistic changes another's bits.
             sums = MomentsOf in kinds
@@ -297,6 +299,7 @@ class ColumnGroupReader:
                 self._is_pooled,
                 self._tile,
                 of_elements,
+                shared,
             )
             # Groups that were found for an earlier scope are already in memory.
             new = [] if first.by in groupings else statistics.values()

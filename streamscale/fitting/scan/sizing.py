@@ -158,7 +158,8 @@ def group_columns(
         text_cells = source.long_text_cells(columns)
         if cells := _cell_sizes(source, columns) if _are_shaped(own, source, columns) else {}:
             is_slotted = weight is not None or any(s.by for s in own)
-            values = TUNING.piece_cells // (_SLOTTED if is_slotted else 1)
+            is_bytes = all(_value_bytes(source, name) == 1 for name in cells)
+            values = TUNING.piece_cells // (_SLOTTED if is_slotted else 1 if is_bytes else 2)
             rows = max(min(values // max(sum(cells.values()), width), TUNING.piece_rows), 1)
             is_tiled = may_tile and len(kinds := set(map(grids, own))) == 1 and kinds.pop()[1]
             tile_values = values // len(cells) if is_tiled else 0
@@ -270,6 +271,10 @@ def _cell_sizes(source: Source, columns: Iterable[str]) -> dict[str, int]:
     return {name: max(prod(shape), 1) for name, shape in shapes.items() if shape}
 
 
+def _value_bytes(source: Source, name: str) -> int:
+    return _VALUE_BYTES.get(element_type(source.schema[name]), 8)
+
+
 def _grid(source: Source, name: str) -> tuple[tuple[int, ...], object]:
     dimensions = source.dimensions(name)
     return shape_of(source.schema[name]), dimensions and dimensions.names
@@ -344,7 +349,7 @@ def _array_task_bytes(group: ColumnGroup, statistics: Sequence[Statistic], sourc
             held = piece.rows or held
             cells = dict.fromkeys(cells, prod(tile.shape)) if tile else cells
     held = min(held, source.rows or held)
-    sizes = {name: _VALUE_BYTES.get(element_type(source.schema[name]), 8) for name in cells}
+    sizes = {name: _value_bytes(source, name) for name in cells}
     decoded = _ARRAY_COPIES * held * sum(cells[name] * sizes[name] for name in cells)
     if not _has_tiles(source):
         decoded = max(decoded, source.reading_bytes(group.columns, group.batch_rows, held))
