@@ -6,6 +6,7 @@ operations. So a batch of images is never held as float64.
 
 from collections.abc import Callable, Mapping, Sequence
 from math import prod
+from typing import Any
 
 import numpy as np
 import polars as pl
@@ -20,7 +21,7 @@ from streamscale.base.arrays import Array
 from streamscale.base.columns import Elements, element_type, is_sequence
 
 _BLOCK = 1 << 15  # This many values stay in the processor's cache.
-_FUNCTIONS: dict[str, Callable[..., Array]] = {
+_FUNCTIONS: dict[str, Callable[..., Any]] = {
     "scale": lambda x, center, scale: (x - center) / scale,
     "unscale": lambda x, center, scale: x * scale + center,
     "clamp": lambda x, lower, upper: np.where(x < lower, lower, np.where(upper < x, upper, x)),

@@ -69,7 +69,8 @@ def _by_position(node: op.Node, table: op.ByPosition, x: Tensor, *keys: Tensor) 
     if table.kind == "scale":
         return [(x - first) / others[0]]
     if table.kind == "clamp":
-        return [x.test("Less", first).choose(first, x.test("Greater", *others).choose(*others, x))]
+        capped = x.test("Greater", others[0]).choose(others[0], x)
+        return [x.test("Less", first).choose(first, capped)]
     missing = x.is_missing()
     filled = missing.choose(first, x)
     return [filled, missing.cast(TensorProto.UINT8)] if table.indicator else [filled]

@@ -73,7 +73,7 @@ def to_float(column: str, value: Any) -> float | None:
         isinstance(value, Number) and not isinstance(value, bool | complex)
     ):
         try:
-            return float(value)  # type: ignore[arg-type]
+            return float(value)
         except OverflowError:
             pass
     elif value is None or (not isinstance(value, Iterable) and is_missing(value)):
