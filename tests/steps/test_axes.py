@@ -236,3 +236,21 @@ def test_a_scaler_of_flat_tensors_keeps_its_outputs(tmp_path):
     assert pl.read_parquet(tmp_path / "out/*.parquet").equals(scaler.transform(flat))
     with pytest.raises(ss.DataError, match=r"shape \(3, 4, 5\)"):
         ss.fit(flat, ss.Standard(axis=1)).transform(table)
+
+
+def test_a_transform_never_gives_a_level_the_parameters_of_another(tmp_path):
+    scaler, u = ss.fit(grid(), ss.Standard(axis="level")), grid()["u"]
+    expected = (u - u.mean(["time", "lat", "lon"])) / u.std(["time", "lat", "lon"])
+    for change in (
+        lambda data: data.sortby("level"),
+        lambda data: data.isel(level=[2, 0]),
+        lambda data: data.transpose("time", "lon", "lat", "level"),
+    ):
+        found = scaler.transform(change(grid()))
+        xr.testing.assert_allclose(found["u"], change(expected))
+        xr.testing.assert_allclose(scaler.inverse_transform(found)["u"], change(u))
+    with pytest.raises(ss.DataError, match="700"):
+        scaler.transform(grid(levels=(850, 700, 250)))
+    grid().sortby("level").to_netcdf(tmp_path / "sorted.nc")
+    with pytest.raises(ss.DataError, match="position 0 is 250, but was 850"):
+        scaler.transform(tmp_path / "sorted.nc")
