@@ -51,11 +51,11 @@ class Variable:
     def shape(self) -> tuple[int, ...]:
         return tuple(self.values.shape)
 
-    def decoded(self, block: Any) -> Array:
+    def decoded(self, stored: Any) -> Array:
         """Return a block of it unpacked, with NaN for each fill value and each masked one."""
-        if is_dask(block):
-            block = block.compute(scheduler="synchronous")
-        block, attrs = unmasked(block), self.attrs
+        if is_dask(stored):
+            stored = stored.compute(scheduler="synchronous")
+        block, attrs = unmasked(stored), self.attrs
         is_time = bool(_TIME.match(str(attrs.get("units"))))
         fills = [np.asarray(attrs[name]) for name in _FILLS if name in attrs]
         fills = [fill for fill in fills if fill.dtype.kind in "iuf" and not np.isnan(fill).all()]
@@ -115,7 +115,7 @@ def unmasked(block: Any) -> Array:
     """Return a plain array, with NaN where numbers were masked."""
     if not (isinstance(block, np.ma.MaskedArray) and block.dtype.kind in "biuf"):
         return np.asarray(block)
-    return np.asarray(block.astype(np.result_type(block.dtype, "f4")).filled(np.nan))
+    return np.asarray(np.ma.filled(block.astype(np.result_type(block.dtype, "f4")), np.nan))
 
 
 def runs(shape: tuple[int, ...], *, is_fortran: bool = False) -> tuple[int, ...]:
