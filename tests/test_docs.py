@@ -17,26 +17,39 @@ from streamscale.steps.protocol import CUSTOM
 from tests.support import ROOT, held_out_score
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+BLOCK = re.compile(r"^```(\w*)\n(.*?)^```", re.MULTILINE | re.DOTALL)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_examples_and_links(page, flights_lake, tmp_path, monkeypatch):
-    (tmp_path / "flights").symlink_to(flights_lake)
-    ss.fit(frame := pl.DataFrame({"x": [1, 2]}), ss.MaxAbs()).write(frame, tmp_path / "scaled")
-    monkeypatch.chdir(tmp_path)
+    run_examples(page, flights_lake, tmp_path, monkeypatch)
+    for target in re.findall(r"\]\(([^)#]+)", page.read_text(encoding="utf-8")):
+        assert (page.parent / target).exists(), target
+
+
+def run_examples(page, flights_lake, folder, monkeypatch, with_peers=False):
+    """A `python` block needs a heavy peer, so `tests/peers` runs it.
+
+    `sh` is for set-up and benchmark commands, and `text` for what is not code.
+    """
+    (folder / "flights").symlink_to(flights_lake)
+    ss.fit(frame := pl.DataFrame({"x": [1, 2]}), ss.MaxAbs()).write(frame, folder / "scaled")
+    monkeypatch.chdir(folder)
     monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
-    text = page.read_text(encoding="utf-8")
-    blocks = re.findall(r"^```(\w*)\n(.*?)^```", text, re.MULTILINE | re.DOTALL)
-    # `sh` is for set-up and benchmark commands, and `text` for what is not code.
-    assert {language for language, _ in blocks} <= {"bash", "pycon", "sh", "text"}
+    blocks, names = BLOCK.findall(page.read_text(encoding="utf-8")), {}
+    assert {language for language, _ in blocks} <= {"bash", "pycon", "python", "sh", "text"}
     for language, code in blocks:
         if language == "bash":
             subprocess.run(["bash", "-euo", "pipefail", "-c", code], check=True)
-    session = doctest.DocTestParser().get_doctest(text, {}, page.name, str(page), 0)
     with patch.dict(CUSTOM):  # A page's steps must not replace other tests' of the same name.
-        assert not doctest.DocTestRunner(optionflags=doctest.ELLIPSIS).run(session).failed
-    for target in re.findall(r"\]\(([^)#]+)", text):
-        assert (page.parent / target).exists(), target
+        for language, code in blocks:
+            if language == "python" and with_peers:
+                exec(code, names)
+            elif language == "pycon":
+                session = doctest.DocTestParser().get_doctest(code, {}, page.name, str(page), 0)
+                session.globs = names
+                runner = doctest.DocTestRunner(optionflags=doctest.ELLIPSIS)
+                assert not runner.run(session, clear_globs=False).failed
 
 
 @pytest.mark.parametrize("script", sorted(ROOT.glob("scripts/examples/*.py")), ids=lambda s: s.stem)
