@@ -33,6 +33,7 @@ from streamscale.graph.operations import (
     Undo,
     Unproject,
 )
+from streamscale.graph.time import Previous, Rolling, Ticks
 
 __all__ = [
     "Affine",
@@ -64,14 +65,17 @@ __all__ = [
     "Nullify",
     "Operation",
     "PowerTransform",
+    "Previous",
     "Probit",
     "Project",
+    "Rolling",
     "Round",
     "RowExpression",
     "RowNorm",
     "SignedLog",
     "Stretch",
     "Term",
+    "Ticks",
     "Undo",
     "Unproject",
     "maximum",

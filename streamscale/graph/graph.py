@@ -177,10 +177,24 @@ class Graph:
     def makers(self) -> dict[Column, int]:
         return {column: number for number, node in enumerate(self.nodes) for column in node.outputs}
 
+    @cached_property
+    def _unread_homes(self) -> list[str]:
+        """The columns that have outputs in their place though data may lack them.
+
+        A target is one, once a stage has taken over the features of its past.
+        """
+        homes = {name for name, place in self.places.items() if not all(x.is_raw for x in place)}
+        return [name for name in self.schema if name in homes and name not in self.inputs]
+
     def layout(self, names: Sequence[str]) -> list[Column]:
         """Return the columns that come out of data with these names. Raw ones pass through."""
         require(self.inputs, dict.fromkeys(names))
         layout = [column for name in names for column in self.places.get(name, [Column(name)])]
+        for name in (name for name in self._unread_homes if name not in names):
+            earlier = self.schema[: self.schema.index(name)]
+            ahead = {x for home in earlier for x in self.places.get(home, [Column(home)])}
+            at = max((number for number, x in enumerate(layout, 1) if x in ahead), default=0)
+            layout[at:at] = [column for column in self.places[name] if not column.is_raw]
         made = {column.name for column in self.outputs}
         if clashes := [column.name for column in layout if column.is_raw and column.name in made]:
             raise name_clash(clashes)

@@ -23,6 +23,7 @@ from streamscale.graph.expression.formula import Formula
 from streamscale.graph.lookups import Fold, FoldMap, Indicators, LeakCheck, Lookup, Map
 from streamscale.graph.nullify import Nullify
 from streamscale.graph.rules import check, floats, hold, rises
+from streamscale.graph.time import OfPast, Ticks
 
 _LARGEST_LOG = 700  # The exponential of this fits in a float64, with a little to spare.
 
@@ -495,6 +496,5 @@ ForTraining: TypeAlias = Fold | FoldMap | LeakCheck
 Operation: TypeAlias = (
     (Elementwise | Fill | Lookup | Indicators | Map | Project | RowNorm | Formula | Copy | AsArray)
     | (Nullify | HashCode | Join | DateParts | RowExpression | Round | Nearest | Undo | ForTraining)
-    | ByPosition
-    | (Unproject | ByPosition)
+    | (Unproject | ByPosition | Ticks | OfPast)
 )

@@ -32,6 +32,7 @@ from streamscale.graph.graph import Column, Graph, Role
 from streamscale.graph.lookups import Fold, FoldMap, Indicators, LeakCheck, Lookup, Map
 from streamscale.graph.nullify import Nullify
 from streamscale.graph.operations import HashCode, Join
+from streamscale.graph.time import Previous, Rolling, Ticks
 
 _FLOAT, _CODE, _FLAG = pl.Float64(), pl.Int32(), pl.UInt8()
 
@@ -72,7 +73,7 @@ def key_types(
             yield table.dtype
         case op.Undo(op.Fill(table)):
             yield from (table.dtype, None)
-        case DateParts():  # Its kernel tells dates from text, and refuses the rest.
+        case DateParts() | Ticks():  # Their kernels tell dates from text, and refuse the rest.
             yield pl.Null()
         case RowExpression(dtypes=fitted):
             yield from (pl.Null() if dtype.is_temporal() else dtype for dtype in fitted)
@@ -82,7 +83,7 @@ def key_types(
             yield from (*keys.dtypes, None)
         case Fold() | LeakCheck():
             yield from [pl.Null()] * len(dtypes)
-        case op.Copy() | Nullify() | HashCode() | Join():
+        case op.Copy() | Nullify() | HashCode() | Join() | Previous() | Rolling(stats=("count",)):
             yield from dtypes
         case _:
             yield from [None] * len(dtypes)
@@ -114,6 +115,10 @@ def result_types(operation: op.Operation, dtypes: Sequence[pl.DataType]) -> list
             return [_FLAG] * len(operation.named())
         case DateParts(parts):
             return [_FLOAT] * len(parts)
+        case Ticks():
+            return [pl.Int64()]
+        case Rolling(stats=stats):
+            return [_FLOAT] * len(stats)
         case RowExpression():
             return [operation.result]
         case op.Project(axes=axes):
@@ -128,7 +133,7 @@ def result_types(operation: op.Operation, dtypes: Sequence[pl.DataType]) -> list
             return [with_elements(first, dtype)]
         case op.Undo(Lookup(categories)):
             return [with_elements(first, categories.dtype)]
-        case op.Copy():
+        case op.Copy() | Previous(per_second=None):
             return [pl.String() if is_text(first) else first]
         case Nullify():
             return [operation.result_type(first)]
@@ -141,7 +146,7 @@ def result_types(operation: op.Operation, dtypes: Sequence[pl.DataType]) -> list
 
 def result_roles(operation: op.Operation, first: Role, count: int) -> list[Role]:
     match operation:
-        case op.Fill() | op.ByPosition("fill") | op.Copy() | Nullify():
+        case op.Fill() | op.ByPosition("fill") | op.Copy() | Nullify() | Previous():
             roles: list[Role] = [first, "indicator"]
             return roles[:count]
         case Lookup() | op.Bucket() | HashCode():
@@ -224,7 +229,7 @@ def _has_shape(operation: op.Operation, dtypes: Sequence[pl.DataType]) -> bool:
     match operation:
         case op.RowNorm():
             return count == 1 or (count > 1 and not has_lists)
-        case Nullify() | HashCode():
+        case Nullify() | HashCode() | Ticks() | Rolling() | Previous():
             return count == 1 and is_plain(dtypes[0])
         case Join():
             return count > 0 and all(map(is_plain, dtypes))
