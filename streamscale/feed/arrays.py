@@ -32,6 +32,7 @@ def transformed(given: Any, plan: Plan, training: bool | None, matrix: Matrix) -
     is_held = isinstance(data, np.ndarray)
     if view.is_matrix(plan.graph):
         return _held_matrix(data, view, matrix) if is_held else _lazy_matrix(view, matrix)
+    result: Any
     if is_held:
         scaled = view.one(plan)
         result = np.empty(scaled.shape, scaled.dtype)

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from streamscale.base.storage import Location, StorageOptions
-from streamscale.errors import SourceError, UsageError, needing_extra
+from streamscale.errors import DataError, SourceError, UsageError, needing_extra
 from streamscale.io.arrays.formats import contents
 from streamscale.io.arrays.held import variables_of
 from streamscale.io.arrays.layout import Choice, Layout
@@ -14,6 +14,14 @@ from streamscale.io.lake.listing import ARRAY_FORMATS, find
 from streamscale.io.reading import ArraySource, is_files
 from streamscale.io.source import is_instance
 from streamscale.runtime.tuning import TUNING
+
+# The part of xarray's `encoding` that is about the values, whichever format stores them.
+PACKING = "dtype", "scale_factor", "add_offset", "_FillValue", "missing_value", "_Unsigned"
+
+
+def unpack(variable: Any) -> None:
+    """Have an xarray variable stored as it is, where its packing may not hold all its values."""
+    variable.encoding = {k: x for k, x in variable.encoding.items() if k not in (*PACKING, "units")}
 
 
 def dataset_of(data: Any, storage_options: StorageOptions = None) -> Any:
@@ -46,6 +54,12 @@ def dataset_of(data: Any, storage_options: StorageOptions = None) -> Any:
         return parts[0]
     rows = parts[0].encoding["rows"]
     result = xr.concat(parts, rows, "minimal", "minimal", "override", join="exact")
+    for key, joined in result.variables.items():
+        own = [part.variables[key] for part in parts if key in part.variables]
+        if len({str([x.attrs.get(name) for name in PACKING]) for x in own}) > 1:
+            raise DataError(f"The files pack {key!r} in different ways. Write each on its own.")
+        if len({str([x.encoding.get(name) for name in (*PACKING, "units")]) for x in own}) > 1:
+            unpack(joined)
     result.encoding["rows"] = rows
     return result
 
@@ -54,7 +68,11 @@ def _dataset(layout: Layout, attrs: Mapping[str, Any]) -> Any:
     import xarray as xr
 
     stored = {key or "x": _lazy(variable) for key, variable in layout.variables.items()}
-    result = xr.decode_cf(xr.Dataset(stored, attrs=attrs), decode_timedelta=False)
+    # To mask long integers would make them floats, and so change ids that only pass through.
+    long = {key: x for key, x in stored.items() if x.dtype.kind in "iu" and x.dtype.itemsize == 8}
+    masks = {key: " since " in str(x.attrs.get("units")) for key, x in long.items()}
+    options: dict[str, Any] = {"mask_and_scale": masks, "decode_timedelta": False}
+    result = xr.decode_cf(xr.Dataset(stored, attrs=attrs), **options)
     result.encoding["rows"] = layout.row_dim
     return result
 

@@ -295,7 +295,7 @@ def _positions(
         lengths = dict(enumerate(shape_of(graph.inputs[column].dtype), 1)) | lengths
     fitted, found = (graph.dimensions or {}).get(column), {}
     for axis, length in sorted(lengths.items()):
-        dim, known = cell[axis - 1], fitted and fitted.coordinates[axis]
+        dim, known = cell[axis - 1], fitted.coordinates[axis] if fitted else None
         labels, dims = variables.get(dim), (dim,) if dim in sizes else ()
         if known is not None and labels is not None and labels.dims == dims:
             given = np.atleast_1d(Decoded([labels])[(slice(None),) * len(dims)])

@@ -24,6 +24,7 @@ from streamscale.base import storage
 from streamscale.base.arrays import Array
 from streamscale.base.storage import UNFINISHED, Location, files_in, remove, remove_tree
 from streamscale.errors import UsageError, WriteError, needing_extra
+from streamscale.io.arrays.dataset import PACKING
 from streamscale.io.arrays.variables import Box, Variable
 from streamscale.io.claims import LOCK, Claim, claiming, displaced, set_aside_for, staging_for
 from streamscale.io.parquet.write import Compression
@@ -31,9 +32,7 @@ from streamscale.io.writer.sink import Mode, check_disjoint, check_mode
 
 _METADATA = ("zarr.json", ".zmetadata", ".zgroup", ".zarray")
 _REPLACING = f".replacing{UNFINISHED}"  # It marks a store that has no metadata for the moment.
-# The part of xarray's `encoding` that is about the values, whichever format stores them.
-_PACKING = "dtype", "scale_factor", "add_offset", "_FillValue", "missing_value", "_Unsigned"
-_MEANING = *_PACKING, "units", "calendar", "coordinates", "grid_mapping", "bounds"
+_MEANING = *PACKING, "units", "calendar", "coordinates", "grid_mapping", "bounds"
 _REQUESTS = 16  # To an object store, at once.
 
 
@@ -257,7 +256,7 @@ class ZarrStore(Store):
         for name, variable in dataset.variables.items():
             variable.encoding = {k: v for k, v in variable.encoding.items() if k in _MEANING}
             if name in variables:
-                packings[name] = {k: v for k, v in variable.encoding.items() if k in _PACKING}
+                packings[name] = {k: v for k, v in variable.encoding.items() if k in PACKING}
                 variable.encoding |= options | {"chunks": variables[name].chunks}
                 variable.data = da.empty(variable.shape, dtype=variable.dtype, chunks=-1)
             else:

@@ -47,6 +47,7 @@ class View:
             is_one_value = not any(x.shape for x in found.values())
             rows = None if is_one_value else Layout(found, choice or Choice(), "the data").row_dim
             return cls(found, rows, held)
+        layouts: list[Any]
         if is_array(held) or hasattr(held, "__array_interface__"):
             layouts = [Layout(variables_of(held), choice or Choice(), "the data")]
         else:

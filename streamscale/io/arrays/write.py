@@ -23,19 +23,21 @@ from streamscale.base.storage import Location, StorageOptions, files_in, reporti
 from streamscale.errors import DataError, SourceError, UsageError, listing
 from streamscale.graph.axes import check_axes
 from streamscale.graph.signatures import check_clocks
+from streamscale.io.arrays.dataset import unpack
 from streamscale.io.arrays.layout import BARE
 from streamscale.io.arrays.scaled import Decoded, Scaled, boxes, steps_of
 from streamscale.io.arrays.stores import NpyFile, Staging, Store, store_at
 from streamscale.io.arrays.variables import Box, Strided, Variable, fetched, is_dask, runs
 from streamscale.io.arrays.view import View
 from streamscale.io.projection import Projection, Unseen, chosen_columns
-from streamscale.io.reading import ArraySource, Reading, open_source
+from streamscale.io.reading import ArraySource, Reading, is_files, open_source
 from streamscale.io.source import Piece, is_instance
-from streamscale.io.writer import Receipt, Writing, Written
+from streamscale.io.writer import Receipt, Written
 from streamscale.io.writer.sink import Mode, check_outside
 from streamscale.runtime.admission import MemoryEstimate
 from streamscale.runtime.tuning import TUNING
 
+_EXACT = 1 << 53  # A float64 holds every integer up to this.
 _BYTES_A_VALUE = 24  # A task holds its box as it is stored, decoded, scaled and compressed.
 
 
@@ -67,6 +69,10 @@ def write(
     if view is not None and view.dataset is not None:
         view = _filtered(view, data, reading, storage_options)
         outputs, dataset = _of_dataset(plan, view, columns, store, inverse=inverse)
+        if dataset is not None and not is_files(data):
+            dataset = dataset.copy()  # Its encoding may be that of the first of several files.
+            for variable in dataset.variables.values():
+                unpack(variable)
     else:
         applied = plan.inverse if inverse else plan
         is_by_row = reading.where or columns or source.partition_keys
@@ -204,7 +210,6 @@ class Spooling:
     axis: int
     name = "write"
     fan_in = 8
-    merge = Writing.merge
 
     def run(self, task: Piece) -> Receipt:
         log, parts, rows = UnknownLog(), [], 0
@@ -214,7 +219,18 @@ class Spooling:
                 rows += len(made)
         return Receipt(tuple(parts), rows, Unseen.of(log, rows, None))
 
+    def merge(self, results: Sequence[Receipt]) -> Receipt:
+        parts = tuple(part for receipt in results for part in receipt.records)
+        unseen = sum((receipt.unseen for receipt in results), Unseen())
+        return Receipt(parts, sum(receipt.rows for receipt in results), unseen)
+
     def spooled(self, frame: pl.DataFrame) -> Variable:
+        for column in frame.select(pl.col(pl.Int64, pl.UInt64)):
+            if not column.is_between(0 if column.dtype == pl.UInt64 else -_EXACT, _EXACT).all():
+                raise DataError(
+                    f"{column.name!r} has integers that a matrix of floats would change. Leave it "
+                    "out with columns= (--columns), or write a folder of Parquet files."
+                )
         first = frame.to_series()
         block = to_numpy(first) if shape_of(first.dtype) else frame.to_numpy(order="c")
         block = np.ascontiguousarray(block)

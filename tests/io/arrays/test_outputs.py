@@ -325,6 +325,36 @@ def test_the_groups_of_an_hdf5_file_are_kept(tmp_path):
     assert written["label"][...].tolist() == written["obs/id"][...].tolist() == list(range(12))
 
 
+def test_long_ids_are_never_changed(tmp_path):
+    ids = np.r_[-1, 2**60 + np.arange(11)]
+    with h5py.File(source := tmp_path / "in.h5", "w") as file:
+        file["x"], file["id"], file["n"] = IMAGES, ids, np.r_[-1, np.arange(11)]
+        file["id"].attrs["_FillValue"] = file["n"].attrs["_FillValue"] = -1
+    ss.fit(source, ss.MinMax("x", "n")).write(source, tmp_path / "out.zarr")
+    written = xr.open_zarr(tmp_path / "out.zarr", mask_and_scale=False)
+    assert (written.id.values.tolist(), written.id.attrs["_FillValue"]) == (ids.tolist(), -1)
+    close(written.n.values, np.r_[np.nan, np.arange(11) / 10])
+    frame = pl.DataFrame({"a": np.arange(12.0), "id": ids})
+    with pytest.raises(ss.DataError, match="'id' has integers"):
+        ss.fit(frame, ss.MinMax("a")).write(frame, tmp_path / "x.npy")
+
+
+def test_files_that_are_packed_differently_are_joined(tmp_path):
+    values = np.arange(24.0).reshape(4, 2, 3) * np.c_[[1, 1, 5000, 5000]][..., None]
+    dataset = xr.Dataset(dict.fromkeys("uz", (("time", "lat", "lon"), values)))
+    for start, step in (0, 1.0), (2, 5000.0):
+        packing = {name: {"dtype": "i2", "scale_factor": step, "_FillValue": -1} for name in "uz"}
+        path = tmp_path / f"{start}.nc"
+        dataset.isel(time=[start, start + 1]).to_netcdf(path, engine="h5netcdf", encoding=packing)
+    held = xr.concat([xr.load_dataset(tmp_path / f"{n}.nc") for n in (0, 2)], "time")
+    for source in tmp_path / "*.nc", held:
+        ss.fit(source, ss.Standard("u")).write(source, tmp_path / "out.zarr", mode="overwrite")
+        written = xr.open_zarr(tmp_path / "out.zarr")
+        close(written.u.values, standard(values))
+        assert_array_equal(written.z.values, values)
+    assert held.z.encoding["scale_factor"] == 1
+
+
 def test_a_table_of_numbers_becomes_a_matrix(boxes, tmp_path):
     frame = pl.DataFrame({"a": np.arange(100.0), "b": [*range(99), None], "note": ["x"] * 100})
     scaler = ss.fit(frame, ss.MinMax("a"))
