@@ -91,7 +91,7 @@ class _Layers(nn.ModuleList):  # type: ignore[misc]
                 return dict(zip(order, matrix.unbind(-1), strict=True))
         raise DataError(
             f"The tensor has the shape {tuple(matrix.shape)}, but its last axis should hold the "
-            f"columns {listing(min(self.orders, key=len))}."
+            f"columns {listing(self.orders[0])}."
         )
 
     def _run(self, data: Mapping[str, Any]) -> dict[op.Column, Any]:
@@ -185,8 +185,9 @@ def _affine(node: op.Node, affine: op.Affine) -> _Layer:
 
 
 def _by_position(node: op.Node, table: op.ByPosition) -> _Layer:
-    function = _unscale if isinstance(node.operation, op.Undo) else _AT_A_POSITION[table.kind]
-    function = _fill_and_flag if table.indicator else function
+    function: Callable[..., Any]
+    function = _fill_and_flag if table.indicator else _AT_A_POSITION[table.kind]
+    function = _unscale if isinstance(node.operation, op.Undo) else function
     checked = partial(_in_shape, node.inputs[0].name, table, function)
     return _Layer(checked, **dict(zip(table.names, table.parameters[:, 0], strict=True)))
 

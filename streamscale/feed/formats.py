@@ -146,6 +146,9 @@ class _Dense(Format):
     If the features are one array column, a batch keeps the shape of its cells.
     """
 
+    _matrix: Matrix
+    _lock: Lock
+
     def pack(self, table: pa.Table, piles: Array | None = None) -> Rows:
         if not len(table):
             return super().pack(table)

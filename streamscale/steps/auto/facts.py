@@ -29,8 +29,11 @@ def questions(x: Column, target: Sequence[Column]) -> dict[str, stats.Question]:
     """Return the statistics that the rules need, by the names of the fields of `Facts`."""
     counted = VocabularyOf((x,), capacity=MOST_TRACKED, glance=True)
     if is_sequence(x.dtype) and element_type(x.dtype).is_numeric():
-        of_cells = {"tally": stats.counts(x), "extrema": stats.extrema(x)}
-        return {**of_cells, "lengths": LengthsOf((x,))} if x.dtype == pl.List else {**of_cells}
+        of_cells: dict[str, stats.Question] = {
+            "tally": stats.counts(x),
+            "extrema": stats.extrema(x),
+        }
+        return of_cells | {"lengths": LengthsOf((x,))} if x.dtype == pl.List else of_cells
     if not is_plain(x.dtype):
         are_tags = isinstance(x.dtype, pl.List) and is_text(element_type(x.dtype))
         return {"tally": TallyOf((x,)), "vocabulary": counted} if are_tags else {}
