@@ -35,6 +35,7 @@ _NUMPY_TYPES = {
     *(pl.UInt8(), pl.UInt16(), pl.UInt32(), pl.UInt64()),
 }
 
+_LEVELS: dict[pl.DataType, int]
 _LEVELS = {pl.Int8(): 1 << 8, pl.UInt8(): 1 << 8, pl.Int16(): 1 << 16, pl.UInt16(): 1 << 16}
 
 Groupings = dict[tuple[Column, ...], tuple[pl.DataFrame, Slots]]

@@ -34,6 +34,7 @@ _POOLED = 8  # Pooling this many batches saves 43% of a robust fit by 1,000 grou
 _SLOTTED = 4  # With a slot or a weight for each value of an array, a batch is so many times less.
 _SLOTTED_BYTES = 80
 _ARRAY_COPIES = 3  # As stored, as decoded, and as a batch.
+_VALUE_BYTES: dict[pl.DataType, int]
 _VALUE_BYTES = {pl.Int8(): 1, pl.UInt8(): 1, pl.Int16(): 2, pl.UInt16(): 2, pl.Float32(): 4}
 _FEW_POSITIONS = 250  # With more, each digest has fewer centroids, and all of them are large.
 
