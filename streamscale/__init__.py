@@ -31,6 +31,7 @@ from streamscale.steps import (
     Frequency,
     Hash,
     Impute,
+    Lag,
     Log,
     MaxAbs,
     MinMax,
@@ -46,6 +47,7 @@ from streamscale.steps import (
     Standard,
     Step,
     Target,
+    Window,
 )
 from streamscale.version import __version__
 
@@ -62,6 +64,7 @@ __all__ = [
     "Frequency",
     "Hash",
     "Impute",
+    "Lag",
     "Log",
     "MaxAbs",
     "MinMax",
@@ -83,6 +86,7 @@ __all__ = [
     "StreamscaleWarning",
     "Target",
     "UsageError",
+    "Window",
     "WriteError",
     "__version__",
     "arrays",

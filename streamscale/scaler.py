@@ -12,6 +12,7 @@ from streamscale.backends.row import row_function
 from streamscale.base import options
 from streamscale.base.arrays import Array
 from streamscale.base.columns import require
+from streamscale.base.durations import Duration
 from streamscale.base.options import Columns, flatten
 from streamscale.base.storage import Location, PathLike, StorageOptions
 from streamscale.errors import UsageError, counted, shown
@@ -21,6 +22,7 @@ from streamscale.feed.frames import Application, Matrices
 from streamscale.feed.shards import in_fixed_order
 from streamscale.feed.sparse import through_packed
 from streamscale.fitting import run, sparse
+from streamscale.fitting.clock import Timing
 from streamscale.fitting.fitted import Fit, Settings
 from streamscale.fitting.incremental.codes import KeptCodes
 from streamscale.fitting.incremental.update import extensible, merge, update
@@ -61,6 +63,8 @@ def fit(
     where: Condition = None,
     exclude: Columns | None = None,
     weight: str | None = None,
+    time: str | None = None,
+    label_delay: Duration | None = None,
     exact: bool = False,
     profile: bool = False,
     dtype: Literal["float32", "float64"] | None = None,
@@ -80,6 +84,8 @@ def fit(
         where: A SQL condition or a row-wise Polars expression that picks the rows to fit.
         exclude: Columns that no step may take.
         weight: The name of a column that says how many times each row counts.
+        time: The name of the column of each row's time: dates, timestamps, their text or numbers.
+        label_delay: How long after a row its target becomes known, such as "7d".
         exact: Whether to spend another pass on quantiles that equal NumPy's.
         profile: Whether to gather every statistic, for a richer `drift` and `report`.
         dtype: The type of scaled outputs. By default float32 stays so, and the rest is float64.
@@ -99,6 +105,7 @@ def fit(
     chosen = steps_from(steps)
     if not isinstance(weight, str | None):
         raise UsageError(f"weight takes the name of a column, not {shown(weight)}.")
+    timing = Timing.of(time, label_delay)
     rounding = _ROUNDINGS[options.one_of("dtype", dtype, *_ROUNDINGS)]
     settings = Settings(bool(exact), bool(profile), rounding)
     excluded = [] if exclude is None else list(flatten([exclude]))
@@ -110,12 +117,16 @@ def fit(
         files = read = sum(file.rows > 0 for file in reading.source.files)
         place = None if cache is None else Location.of(cache, storage_options)
         if reading.source.sparse:
+            if timing:
+                raise UsageError("time names a column of a table, but the source is sparse.")
             scaler = Scaler(sparse.fit(reading, for_sparse(chosen), excluded, settings, on_packed))
         elif place is None or not can_serve(reading):
-            scaler = Scaler(run.fit(reading, chosen, excluded, settings, codes))
+            scaler = Scaler(run.fit(reading, chosen, excluded, settings, codes, timing=timing))
         else:
             cached = Cache(place)
-            scaler = Scaler(run.fit(reading, chosen, excluded, settings, codes, cached.gather))
+            scaler = Scaler(
+                run.fit(reading, chosen, excluded, settings, codes, cached.gather, timing)
+            )
             read = cached.files_read
     vars(scaler).update(files_read=read, files_reused=files - read)
     return scaler

@@ -15,6 +15,7 @@ from streamscale.errors import DataError
 from streamscale.fitting.incremental.ledger import Ledger
 from streamscale.fitting.plan.outline import Use, leading_cleaners
 from streamscale.graph import Column, Graph, Operation
+from streamscale.graph.clock import Clock
 from streamscale.graph.graph import within
 from streamscale.graph.labels import without_targets
 from streamscale.io.source import CleanedHints, TableVersion, UnusedText
@@ -63,6 +64,7 @@ class Fit:
         decimal_comma: The decimal mark of a CSV source, if it is known.
         tables: The versions of tables that gave rows, in the order in which they did.
         is_packed: Whether its one array column stands for a matrix. See `fitting.packed`.
+        clock: What it knows of time, if it was given one.
     """
 
     settings: Settings
@@ -79,6 +81,7 @@ class Fit:
     decimal_comma: bool | None = None
     tables: tuple[TableVersion, ...] = ()
     is_packed: bool = False
+    clock: Clock | None = None
 
     def __post_init__(self) -> None:
         places = self.graph.places

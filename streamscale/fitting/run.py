@@ -11,6 +11,7 @@ from streamscale.base.options import Selection
 from streamscale.base.shapes import shape_of
 from streamscale.errors import DataError, UsageError, listing, warn
 from streamscale.fitting import scan
+from streamscale.fitting.clock import Timing, clock_of, with_targets
 from streamscale.fitting.fitted import Fit, Settings
 from streamscale.fitting.incremental.codes import KeptCodes
 from streamscale.fitting.incremental.ledger import Ledger
@@ -55,13 +56,28 @@ def fit(
     settings: Settings,
     codes: KeptCodes | None,
     gather: Gather = scan.gather,
+    timing: Timing | None = None,
 ) -> Fit:
     """Fit the steps to the rows of `reading`. `gather` makes one pass, and a cache has its own."""
-    source = reading.source
+    source, passes = reading.source, 1
+
+    def of_times(statistic: Statistic) -> Any:
+        nonlocal passes
+        if source.one_shot:
+            return None
+        passes += 1
+        found = scan.gather(reading.repeated(), [statistic], Graph(), "Reading times")
+        return found.answers.get(statistic)
+
+    # Times that are text or numbers are read first, for their format or their unit.
+    clock = timing and clock_of(timing, source.schema, of_times)
 
     # 1. Decide which columns each step takes. This reads no rows.
-    steps = with_parsers(steps, source, exclude)
+    steps = [step.timed(clock) for step in with_parsers(steps, source, exclude)]
     uses = uses_of(steps, source, exclude, reading.weight)
+    if clock:
+        clock = with_targets(clock, uses, source.schema)
+        uses = [replace(use, step=use.step.timed(clock)) for use in uses]
     folds = None
     if any(step.predicted is not None for step in steps):  # Only target encoders have folds.
         excluded = excluded_columns(steps, source, exclude)
@@ -84,7 +100,6 @@ def fit(
         raise DataError(f"The source has no {reading.wanted_rows}, so there is nothing to fit.")
 
     # 3. Build each step that has its answers. Most fits are then done, and leave this loop at once.
-    passes = 1
     while True:
         wanted = planner.advance(gathered.answers)
         while folds and folds.reconsider(planner, first.weights):
@@ -121,6 +136,7 @@ def fit(
         weights=first.weights,
         decimal_comma=source.csv.decimal_comma,
         tables=source.tables,
+        clock=clock,
     )
     result = finished(unfinished, planner.result(), answers)
     if codes is not None:

@@ -4,9 +4,10 @@ from collections.abc import Callable, Collection, Iterable
 from dataclasses import replace
 
 from streamscale.errors import UsageError, listing
-from streamscale.graph.graph import Column, Graph
+from streamscale.graph.graph import Column, Graph, Node
 from streamscale.graph.lookups import Lookup, Map
 from streamscale.graph.operations import HashCode, Join
+from streamscale.graph.time import OfPast, Ticks
 
 
 def keeping(graph: Graph, is_kept: Callable[[str, Column], bool]) -> Graph:
@@ -19,10 +20,10 @@ def keeping(graph: Graph, is_kept: Callable[[str, Column], bool]) -> Graph:
 
 
 def made_only_from(graph: Graph, columns: Iterable[Column]) -> set[Column]:
-    """Return these columns, and all that is made from their values and no others."""
+    """Return these columns, and all that is made from their values in the same row alone."""
     found = set(columns)
     for node in graph.nodes:
-        if found.issuperset(node.inputs):
+        if found.issuperset(node.inputs) and not isinstance(node.operation, OfPast):
             found.update(node.outputs)
     return found
 
@@ -98,12 +99,23 @@ def narrowed(
 
 
 def _reached_from(graph: Graph, names: Iterable[str]) -> set[Column]:
-    """Return these columns of the data, and all that read them, even as group keys."""
-    reached = set(map(Column, names))
+    """Return these columns of the data, and all that read them, even as group keys.
+
+    The values of earlier rows do not count, once `label_delay` has passed.
+    """
+    reached, hasty = set(map(Column, names)), _hasty(graph)
     for node in graph.nodes:
-        if not reached.isdisjoint(node.reads):
+        waits = isinstance(node.operation, OfPast) and node not in hasty
+        if not reached.isdisjoint(node.keys if waits else node.reads):
             reached.update(node.outputs)
     return reached
+
+
+def _hasty(graph: Graph) -> list[Node]:
+    """Return the nodes that read earlier rows before those rows' labels are known."""
+    delays = (n.operation.label_delay for n in graph.nodes if isinstance(n.operation, Ticks))
+    least = max(delays, default=0)
+    return [n for n in graph.nodes if isinstance(n.operation, OfPast) and n.operation.delay < least]
 
 
 def _check_apart(graph: Graph, subject: str, sources: list[str], forms: set[Column]) -> None:
@@ -111,7 +123,10 @@ def _check_apart(graph: Graph, subject: str, sources: list[str], forms: set[Colu
     reached = _reached_from(graph, sources)
     if leaks := [x.name for x in graph.outputs if x in reached and x not in forms]:
         origin = "" if repr(sources[0]) in subject else f", which is made from {listing(sources)},"
+        advice = f"Fit steps whose features neither read {listing(sources)} nor group by it."
+        if any(node.inputs[0] in reached for node in _hasty(graph)):
+            advice = "Give its windows and lags a delay of at least the fit's label_delay."
         raise UsageError(
             f"The {subject}{origin} would leak into {listing(leaks)}, and so be given away to the "
-            f"model. Fit steps whose features neither read {listing(sources)} nor group by it."
+            f"model. {advice}"
         )

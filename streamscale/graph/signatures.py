@@ -85,6 +85,8 @@ def key_types(
             yield from [pl.Null()] * len(dtypes)
         case op.Copy() | Nullify() | HashCode() | Join() | Previous() | Rolling(stats=("count",)):
             yield from dtypes
+        case Rolling() if dtypes[0] == pl.Boolean:
+            yield from dtypes
         case _:
             yield from [None] * len(dtypes)
 

@@ -7,6 +7,7 @@ less a delay. A row with no time has no past, and is in no other row's.
 from dataclasses import dataclass
 from typing import TypeAlias
 
+from streamscale.errors import DataError
 from streamscale.graph.dates import DateParts
 from streamscale.graph.rules import check
 
@@ -19,14 +20,28 @@ class Ticks:
     """A time as an Int64, which is null for a missing one.
 
     With `dates`, which says how to read the column, `scale` is the ticks in a second since 1970.
-    Without it the column holds numbers, and `scale` is the ticks in their unit.
+    Without it the column holds numbers, and `scale` is the ticks in their unit. A row's target
+    becomes known `label_delay` ticks after the row.
     """
 
     scale: int
     dates: DateParts | None = None
+    label_delay: int = 0
 
     def __post_init__(self) -> None:
         check(self.scale in ((10**6, 10**9) if self.dates else (1, 10**3, 10**6)), "a known tick")
+        check(0 <= self.label_delay < LONGEST, "a delay that is not negative")
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether the times are whole numbers, so that a fraction would be lost."""
+        return self.scale == 1
+
+    def unsuited(self, column: str, found: object) -> DataError:
+        kind = "dates" if self.dates else "whole numbers" if self.is_whole else "finite numbers"
+        return DataError(
+            f"Column {column!r} held {kind} in the fit, and cannot take {found} for a row's time."
+        )
 
 
 @dataclass(frozen=True)

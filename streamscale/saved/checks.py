@@ -11,6 +11,7 @@ from streamscale.base.columns import element_type, holds_numbers, is_plain, is_s
 from streamscale.fitting.fitted import Fit, FittedUse
 from streamscale.graph.axes import by_position
 from streamscale.graph.signatures import conversions, group_keys, result_types, takes
+from streamscale.graph.time import OfPast
 from streamscale.stats import ByKey
 from streamscale.stats.comoments import Comoments
 from streamscale.stats.custom import CustomOf
@@ -75,6 +76,10 @@ def _check_graph(graph: op.Graph) -> dict[op.Column, op.Column]:
         operation, dtypes = node.operation, [column.dtype for column in node.inputs]
         table = group_keys(operation)
         keys = [] if table is None else [op.Column(*key) for key in table.schema.items()]
+        if isinstance(operation, OfPast):
+            ticks = [n.outputs for n in graph.nodes if isinstance(n.operation, op.Ticks)]
+            _check(ticks == [node.keys[:1]], "its times")
+            keys = list(node.keys)
         _check(
             all(
                 _is_among(x, given if x.is_raw else made) or (x.is_raw and x.dtype == pl.Null)

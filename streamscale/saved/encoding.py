@@ -23,6 +23,7 @@ from streamscale.base.shapes import Dimensions
 from streamscale.fitting.fitted import Fit, FittedUse, Settings
 from streamscale.fitting.incremental.ledger import Ledger
 from streamscale.graph import Column
+from streamscale.graph.clock import Clock
 from streamscale.graph.expression.formula import Term
 from streamscale.io.source import TableVersion
 from streamscale.stats import ByKey
@@ -78,6 +79,7 @@ RECORDS: dict[str, type] = SINCE_VERSION_1 | {
     "Fold": op.Fold,
     "FoldMap": op.FoldMap,
     "DateParts": op.DateParts,
+    "Clock": Clock,
     "Ticks": op.Ticks,
     "Rolling": op.Rolling,
     "Previous": op.Previous,

@@ -12,6 +12,7 @@ from streamscale.steps.dates import Dates
 from streamscale.steps.derive import Derive
 from streamscale.steps.encode import OneHot, Ordinal
 from streamscale.steps.impute import Impute, Missing
+from streamscale.steps.past import Lag, Window
 from streamscale.steps.power import Power
 from streamscale.steps.protocol import BUILT_IN, Step
 from streamscale.steps.reshape import Bins, Clip, Log, Piecewise, Quantile
@@ -31,6 +32,7 @@ __all__ = [
     "Frequency",
     "Hash",
     "Impute",
+    "Lag",
     "Log",
     "MaxAbs",
     "MinMax",
@@ -46,6 +48,7 @@ __all__ = [
     "Standard",
     "Step",
     "Target",
+    "Window",
     "steps_from",
 ]
 

@@ -17,6 +17,7 @@ from streamscale.base.keys import PerSlot
 from streamscale.base.options import Columns, Pattern, flatten
 from streamscale.errors import UsageError
 from streamscale.graph import Column, Node, Operation
+from streamscale.graph.clock import Clock
 from streamscale.graph.graph import Role
 from streamscale.stats.statistic import Answer, ByKey, Question, bare
 from streamscale.stats.vocabulary import Vocabulary
@@ -194,6 +195,7 @@ class Step:
         merges_values: It can make different values equal. So a later `by` or `target` means its
             output, and not the column in the data.
         fills_gaps: It builds one `Fill`, so later steps can learn in the same pass.
+        reads_past: It adds columns from earlier rows. Later steps take those by default too.
 
     >>> import streamscale as ss
     >>> step = ss.Standard("age", ddof=1)
@@ -209,8 +211,10 @@ class Step:
     leaves_unscaled: ClassVar[bool] = False
     merges_values: ClassVar[bool] = False
     fills_gaps: ClassVar[bool] = False
+    reads_past: ClassVar[bool] = False
 
     context: tuple[Column, ...] = ()  # The columns that `consults` returned.
+    clock: Clock | None = None  # The fit's, if it has a time.
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
@@ -324,6 +328,14 @@ class Step:
             copied.context = context
         return copied
 
+    def timed(self, clock: Clock | None) -> Self:
+        """Return the step with the fit's clock, unless that would hide a user's own attribute."""
+        if clock is None or not isinstance(self.clock, Clock | None) or "clock" in self.defaults():
+            return self
+        copied = copy(self)
+        copied.clock = clock
+        return copied
+
     def fit(self, *_: object, **__: object) -> NoReturn:
         """Refuse, and explain how to fit. Users of scikit-learn will try this."""
         raise UsageError(
@@ -367,7 +379,7 @@ class Step:
 
 def _check_option_names(cls: type[Step]) -> None:
     """Refuse an option that would hide an attribute that the engine reads from every step."""
-    taken = {"columns", *vars(Step)} - {"fit", "transform", "fit_transform"}
+    taken = {"columns", *vars(Step)} - {"fit", "transform", "fit_transform", "clock"}
     for option, parameter in signature(cls).parameters.items():
         if parameter.kind is parameter.KEYWORD_ONLY and option in taken:
             raise UsageError(

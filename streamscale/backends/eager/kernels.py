@@ -178,6 +178,38 @@ def date_parts(column: str, operation: DateParts, value: Value) -> list[Value]:
     return [Numbers(found[part].astype(np.float64), nulls) for part in operation.parts]
 
 
+def ticks(column: str, operation: op.Ticks, value: Value) -> pl.Series:
+    values = unnamed(as_series(value))
+    if values.is_empty() or is_blank(values):
+        return pl.Series(dtype=pl.Int64).clear(len(values))
+    if operation.dates is None:
+        return _ticks_of_numbers(column, operation, values)
+    _, instants, is_null = read_times(column, operation.dates, values)
+    if (finer := operation.scale // SECOND) > 1:
+        if max(-int(instants.min()), int(instants.max())) * finer >= 2**63:
+            raise operation.unsuited(column, "a time so far from 1970")
+        is_exact = getattr(values.dtype, "time_unit", None) == "ns"
+        instants = values.to_physical().fill_null(0).to_numpy() if is_exact else instants * finer
+    made = pl.Series(instants)
+    return made.set(is_null, None) if is_null.any() else made
+
+
+def _ticks_of_numbers(column: str, operation: op.Ticks, values: pl.Series) -> pl.Series:
+    if not values.dtype.is_numeric():
+        raise operation.unsuited(column, values.dtype)
+    if values.dtype.is_integer():
+        exact = values.cast(pl.Int128) * operation.scale if operation.scale > 1 else values
+    else:
+        exact = values.cast(pl.Float64).fill_nan(None) * operation.scale
+    made = (exact.round() if exact.dtype.is_float() else exact).cast(pl.Int64, strict=False)
+    is_lost = made.is_null() & exact.is_not_null()
+    if operation.is_whole and exact.dtype.is_float():
+        is_lost |= made != exact
+    if is_lost.any():
+        raise operation.unsuited(column, values.filter(is_lost)[0])
+    return made
+
+
 def read_times(
     column: str, operation: DateParts, values: pl.Series
 ) -> tuple[Array, Array, pl.Series]:
@@ -355,6 +387,7 @@ _RULES: dict[type, Rule] = {
     op.Round: lambda _, to: partial(_round, np.dtype("f4" if to.dtype == pl.Float32 else "f8")),
     op.RowExpression: lambda _, operation: partial(expression, operation),
     op.RowNorm: lambda _, operation: partial(_normalize, operation.norm),
+    op.Ticks: lambda node, operation: partial(ticks, node.inputs[0].name, operation),
     op.Undo: _undo,
     op.Unproject: lambda _, back: partial(_unproject, back),
 }

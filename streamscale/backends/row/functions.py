@@ -31,6 +31,7 @@ from streamscale.backends.row.values import (
     is_missing,
     key_reader,
     over_cell,
+    ticks_of,
     to_float,
     to_float32,
     to_vector,
@@ -410,4 +411,5 @@ _RULES: dict[type, Callable[[op.Node, Any], Function]] = {
     op.Round: _round,
     op.RowExpression: lambda _, operation: expression(operation),
     op.RowNorm: _row_norm,
+    op.Ticks: lambda node, operation: partial(ticks_of, node.inputs[0].name, operation),
 }

@@ -29,6 +29,7 @@ from streamscale.base.vectors import wrong_length
 from streamscale.errors import DataError, shown
 from streamscale.graph import Column
 from streamscale.graph.dates import DateParts
+from streamscale.graph.time import Ticks
 
 Function: TypeAlias = Callable[..., Any]
 _MICROSECOND = timedelta(microseconds=1)
@@ -160,6 +161,36 @@ def date_parts(column: str, operation: DateParts) -> Function:
         return [float(found[part]) for part in parts]
 
     return all_parts if len(parts) > 1 else lambda value: all_parts(value)[0]
+
+
+def ticks_of(column: str, operation: Ticks, value: Any) -> int | None:
+    if operation.dates is not None:
+        if (clock := clock_of(column, operation.dates, value)) is None:
+            return None
+        operation.dates.check_zone(column, has_zone=clock.has_offset)
+        ticks = int(clock.shown - clock.offset) * (finer := operation.scale // SECOND)
+        ticks += _nanoseconds(value) if finer > 1 else 0
+    elif is_missing(value):
+        return None
+    elif isinstance(value, bool) or not isinstance(value, Number):
+        raise operation.unsuited(column, shown(value))
+    elif isinstance(value, int | np.integer):
+        ticks = int(value) * operation.scale
+    else:
+        exact = float(value) * operation.scale  # type: ignore[arg-type]
+        if not abs(exact) < 2**63 or (operation.is_whole and not exact.is_integer()):
+            raise operation.unsuited(column, shown(value))
+        ticks = round(exact)
+    if abs(ticks) >= 2**63:
+        raise operation.unsuited(column, shown(value))
+    return ticks
+
+
+def _nanoseconds(value: Any) -> int:
+    """Return the part of a time that is finer than a microsecond, which pandas and NumPy hold."""
+    if isinstance(value, np.datetime64) and value.dtype == "M8[ns]":
+        return int(value.astype(np.int64)) % 1_000
+    return getattr(value, "nanosecond", 0)
 
 
 def clock_of(column: str, operation: DateParts, value: Any) -> Clock | None:

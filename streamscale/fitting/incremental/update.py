@@ -20,6 +20,7 @@ from streamscale.fitting.run import WHY_SEVERAL
 from streamscale.fitting.scan import Gathered, gather, recounted
 from streamscale.graph import Column
 from streamscale.graph.axes import check_axes
+from streamscale.graph.clock import Clock
 from streamscale.io.reading import Reading
 from streamscale.io.source import TableVersion
 from streamscale.stats.custom import with_definitions
@@ -93,6 +94,7 @@ def merge(left: Fit, right: Fit) -> Fit:
             f"The scalers cannot be merged, because their weights differ: one has {one} and the "
             f"other {other}. Fit both with the same weight column."
         )
+    _check_same_clocks(left.clock, right.clock)
     ours, theirs = _by_column(left), _by_column(right)
     for name in ours | theirs:
         if not _are_alike(ours.get(name, []), theirs.get(name, []), left, right):
@@ -116,6 +118,16 @@ def merge(left: Fit, right: Fit) -> Fit:
     return _extended(left, right.gathered, right.rows, right.weights, right.ledger, may_grow=True)
 
 
+def _check_same_clocks(one: Clock | None, other: Clock | None) -> None:
+    ticks = [x and (x.name, x.per_second, x.operation.scale, x.label_delay) for x in (one, other)]
+    if ticks[0] != ticks[1]:
+        first, second = (f"{x} on {x.column.dtype}" if x else "none" for x in (one, other))
+        raise UsageError(
+            f"The scalers cannot be merged, because their times differ: one has {first} and the "
+            f"other {second}. Fit both with the same time, of one type, and the same label_delay."
+        )
+
+
 def _open(use: FittedUse, fit: Fit) -> FittedUse:
     """Return the use with its live step. A column with no categories yet may come in any type."""
 
@@ -124,7 +136,7 @@ def _open(use: FittedUse, fit: Fit) -> FittedUse:
         is_unseen = isinstance(found, Vocabulary) and found.counts["value"].dtype == pl.Null
         return replace(x, dtype=with_elements(x.dtype, pl.Null())) if is_unseen and x.is_raw else x
 
-    return replace(use, step=live(use.step), inputs=tuple(map(typed, use.inputs)))
+    return replace(use, step=live(use.step).timed(fit.clock), inputs=tuple(map(typed, use.inputs)))
 
 
 def _check_same_classes(fit: Fit) -> None:

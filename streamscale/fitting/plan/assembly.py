@@ -27,6 +27,7 @@ from streamscale.graph import Column, Graph, Node, Nullify, Round
 from streamscale.graph.axes import by_position
 from streamscale.graph.labels import check_targets
 from streamscale.graph.signatures import group_keys, result_roles, result_types, takes
+from streamscale.graph.time import OfPast, Previous
 from streamscale.stats.moments import Extrema, ExtremaOf, Tally, TallyOf
 from streamscale.steps.protocol import Block, Cleaner
 
@@ -52,6 +53,8 @@ def finished(start: Fit, built: BuiltUses, answers: Answers) -> Fit:
     Of the `answers`, the fit keeps those that an update or a drift check may need.
     """
     uses, nodes = _without_idle_cleaning(built.uses, built.nodes)
+    if start.clock and any(start.clock.ticks in node.reads for node in nodes):
+        nodes = [start.clock.node, *nodes]
     graph = assemble(uses, nodes, start.schema)
     graph = replace(graph, last=start.graph.last, held_out=built.held_out)
     graph = replace(graph, dimensions=_kept(start.dimensions, graph), narrows=start.graph.narrows)
@@ -109,6 +112,12 @@ def wire(
         ]
         table = group_keys(node.operation)
         keys = [] if table is None else [_key(use, *key) for key in table.schema.items()]
+        if isinstance(node.operation, OfPast):
+            if (clock := use.step.clock) is None:
+                raise _fault(use, "reads earlier rows, but the fit has no time")
+            keys = [clock.ticks, *(_key(use, key.name, key.dtype) for key in node.keys)]
+            if isinstance(node.operation, Previous) and node.operation.per_second:
+                inputs = [clock.ticks]
         nodes.append(Node(node.operation, inputs, outputs, keys, use.step.name, use.key))
         if isinstance(node.operation, op.Indicators):
             del latest[inputs[0].name]

@@ -54,7 +54,8 @@ class Use:
 class Outline:
     """The columns as they stand after the steps that have been added so far.
 
-    `open` names the data's columns that have been neither encoded nor replaced.
+    `added` has the types of the features of the past, which count as columns of the data. `open`
+    names the data's columns that have been neither encoded nor replaced.
     """
 
     def __init__(self, schema: pl.Schema, prefix: str = "") -> None:
@@ -65,6 +66,7 @@ class Outline:
         self._counts: Counter[str] = Counter()
         self._keys = dict(self._data)
         self._sources: dict[str, frozenset[str]] = {}
+        self.added: dict[str, pl.DataType] = {}
         self.open = set(schema)
         self.replaced: dict[str, Step] = {}
         self.unfinished = dict.fromkeys(schema)  # The columns still to be scaled or encoded.
@@ -139,6 +141,9 @@ class Outline:
             if not (step.keeps_inputs or is_prepared or is_hashed):
                 self.unfinished.pop(name, None)
         self._made |= named
+        if step.reads_past:
+            self.added |= {name: x.dtype for name, x in named.items()}
+            self.open.update(name for name, x in named.items() if x.role == "value")
         if step.leaves_unscaled:
             self.unfinished |= {name: None for name, x in named.items() if x.role == "value"}
         for output in outputs:
@@ -165,7 +170,7 @@ def chosen_uses(chooser: Use, choice: Choice) -> list[Use]:
     outline, uses = Outline.within(chooser), []
     for step in choice.steps:
         columns = map(outline.find, step.columns or [column.name for column in chooser.inputs])
-        bound = step.bare(chooser.step.context if step.keys else ())
+        bound = step.bare(chooser.step.context if step.keys else ()).timed(chooser.step.clock)
         uses += outline.add(chooser.position, bound, [column for column in columns if column])
     return [replace(use, reason="" if n else choice.reason) for n, use in enumerate(uses)]
 

@@ -24,7 +24,10 @@ from streamscale.fitting.plan.outline import Use, chosen_uses, declared_outputs,
 from streamscale.fitting.plan.unfilled import UnimputedColumns
 from streamscale.fitting.scan.sizing import reserve
 from streamscale.graph import Column, Graph, Node
+from streamscale.graph.clock import Clock
+from streamscale.graph.past import past_nodes
 from streamscale.graph.rules import BrokenRuleError
+from streamscale.graph.time import OfPast
 from streamscale.stats import ByKey, Question, Ranked, custom
 from streamscale.stats.comoments import ComomentsOf
 from streamscale.stats.custom import CustomOf
@@ -97,6 +100,8 @@ class Planner:
         self._unimputed = UnimputedColumns()
         self._have_asked: set[str] = set()  # The uses that have requested their statistics.
         self._held_out: dict[tuple[Column, ...], Node] = {}  # Nodes for training, by outputs.
+        clocks = [use.step.clock for use in uses if isinstance(use.step.clock, Clock)]
+        self._run([clock.node for clock in clocks[:1]])
         self._fitting = together([self._fit(use) for use in uses])
         self._fitted: list[FittedUse] | None = None
 
@@ -195,6 +200,8 @@ class Planner:
             early = {name: x for name, x in made.items() if x in self._unimputed}
             self._made[use.key] = self._made[use.key] | early if use.step.keeps_inputs else early
         yield from self._until_ready(use.inputs + use.made_keys)
+        if use.step.reads_past:
+            wiring = wiring._replace(nodes=[self._waiting(use, node) for node in wiring.nodes])
         training = [
             replace(node, operation=operation, inputs=node.inputs + fold.outputs)
             for node, operation in zip(wiring.nodes, outcome.held_out, strict=False)
@@ -218,6 +225,23 @@ class Planner:
             details=outcome.details,
             consulted=tuple(sorted(read - {column.name for column in use.inputs})),
         )
+
+    def _waiting(self, use: Use, node: Node) -> Node:
+        """Return the node, made to wait for `label_delay` if it reads the past of a target."""
+        if not (isinstance(node.operation, OfPast) and (clock := use.step.clock)):
+            return node
+        earlier = Graph(tuple(self._runnable)).upstream(node.reads)
+        encoded = [x for x in earlier.nodes if x.outputs in self._held_out]
+        if changing := past_nodes(earlier) + encoded:
+            raise UsageError(
+                f"{use.subject} reads what the {changing[0].step} step makes from other rows, "
+                "which has no past of its own. Give it a column of the data, and put it first."
+            )
+        read = {*earlier.inputs, *(x.name for x in node.inputs if x.is_raw)}
+        if read.isdisjoint(clock.targets):
+            return node
+        delay = max(node.operation.delay, clock.label_delay)
+        return replace(node, operation=replace(node.operation, delay=delay))
 
     def _actual(self, expected: Column) -> Passes[Column]:
         """Wait until a declared output is known, and return it with its true type."""

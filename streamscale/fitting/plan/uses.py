@@ -151,7 +151,7 @@ def _check_readers(
                 raise UsageError(
                     f"{step!r} reads {name!r}, which {chooser!r} may have replaced. Put it first."
                 )
-            if place < position and name in chooser.keys:
+            if place < position and name in chooser.keys and not step.reads_past:
                 raise UsageError(
                     f"{step!r} would make a feature of the target {name!r}, so it would leak."
                 )
@@ -199,6 +199,7 @@ class _Selector:
         self.fixed = {*source.partition_keys, *source.coordinates, *indexes}
         self.keys = self.fixed.union(*(step.keys for step in steps))
         self.named: set[str] = set()
+        self.added_at: dict[str, int] = {}  # The position of the step that added each column.
         self.takers: dict[str, list[tuple[int, Step]]] = {}
         self.literal = {
             str(item) for step in steps for item in step.columns if isinstance(item, str)
@@ -239,7 +240,7 @@ class _Selector:
             self._check_keys(step, self.outline)
             self._expect_choices(step)
             return []
-        names = self._resolve(step)
+        names = self._resolve(step, position)
         columns = [_find(self.outline, step, name) for name in names]
         for name, column in zip(names, columns, strict=True):
             if not step.accepts(column.dtype):
@@ -254,6 +255,7 @@ class _Selector:
                     f"{column.dtype}{example}. Cast it, choose another step, or exclude it."
                 )
         self.outline.add(position, self.bound(step, self.outline), columns)
+        self.added_at = dict.fromkeys(self.outline.added, position) | self.added_at
         if step.keeps_inputs:  # It only reads them, so they are still free for `Auto`.
             return names
         for name in names:
@@ -264,8 +266,8 @@ class _Selector:
 
     def offer(self, position: int, step: Step) -> list[str]:
         """Return the columns of the data that all the other steps leave to a chooser."""
-        names = self._resolve(step)
-        _require_in_data(names, self.schema, self.steps)
+        names = self._resolve(step, position)
+        _require_in_data(names, self._schema_at(position), self.steps)
         names = [name for name in names if self._leaves_room_for_choice(name, position)]
         for name in names:
             self.takers.setdefault(name, []).append((position, step))
@@ -277,7 +279,7 @@ class _Selector:
         kept = {*self.excluded, *step.keys, *later}
         names = [n for n in outline.unfinished if not (n in kept or n.startswith("__index_level_"))]
         if not _takes_all(step):
-            names = [name for name in self._resolve(step) if name not in step.keys]
+            names = [name for name in self._resolve(step, position) if name not in step.keys]
         self._check_doubts(names)
         return names
 
@@ -287,7 +289,8 @@ class _Selector:
         `[Impute(), Auto()]` fills and then scales, but `[Standard(), Auto()]` scales once.
         """
         return name not in self.named and all(
-            step.leaves_unscaled and (place < position or self.schema[name].is_numeric())
+            step.leaves_unscaled
+            and (place < position or self._schema_at(position)[name].is_numeric())
             for place, step in self.takers.get(name, ())
         )
 
@@ -298,15 +301,21 @@ class _Selector:
                 if isinstance(output, Block):
                     self.outline.expect(output)
 
-    def _resolve(self, step: Step) -> list[str]:
+    def _schema_at(self, position: int) -> pl.Schema:
+        """Return the data's columns, and the features of the past that earlier steps have added."""
+        added = {n: dtype for n, dtype in self.outline.added.items() if self.added_at[n] < position}
+        return pl.Schema({**self.schema, **added}) if added else self.schema
+
+    def _resolve(self, step: Step, position: int) -> list[str]:
+        schema = self.schema if step.reads_past else self._schema_at(position)
         if _takes_all(step):
-            free = self._free(self.schema.names(), self._kept_from(step))
+            free = self._free(schema.names(), self._kept_from(step))
             self._check_doubts(free)
             return self._suiting(step, free)
         names: list[str] = []
         for item in step.columns:
-            if not is_name(item, self.schema):
-                names += self._matched(step, item)
+            if not is_name(item, schema):
+                names += self._matched(step, item, schema)
             elif str(item) in self.excluded and not step.keeps_inputs:
                 raise UsageError(
                     f"Column {item!r} is excluded, but {step!r} names it. Drop one of the two."
@@ -343,10 +352,10 @@ class _Selector:
         is_table = arrays and not any(map(self.source.dimensions, arrays))
         return set() if is_table and any(s.suits(x) for x in others for s in self.steps) else arrays
 
-    def _matched(self, step: Step, item: Selection) -> list[str]:
-        matched = expand(item, self.schema)
+    def _matched(self, step: Step, item: Selection, schema: pl.Schema) -> list[str]:
+        matched = expand(item, schema)
         if self.source.csv.doubts:
-            as_numbers = {**self.schema, **dict.fromkeys(self.source.csv.doubts, pl.Float64())}
+            as_numbers = {**schema, **dict.fromkeys(self.source.csv.doubts, pl.Float64())}
             self._check_doubts(self._free(matched + expand(item, pl.Schema(as_numbers)), set()))
         if isinstance(item, Pattern):
             matched = [name for name in matched if step.matches(self._type(name))]
@@ -354,12 +363,14 @@ class _Selector:
             hint = " Columns that a step made are taken by name alone."
             raise DataError(
                 f"{step!r} matches no column that it can take, among "
-                f"{listing(self.schema, most=12)}.{hint if self.outline.replaced else ''}"
+                f"{listing(schema, most=12)}.{hint if self.outline.replaced else ''}"
             )
         return self._free(matched, self._kept_from(step))
 
     def _kept_from(self, step: Step) -> set[str]:
         """Return the columns that the step takes only by name. A cleaner takes keys."""
+        if step.reads_past and step.clock:
+            return self.keys | {step.clock.name}
         return self.fixed if isinstance(step, Cleaner) else self.keys
 
     def _type(self, name: str) -> pl.DataType:
