@@ -226,3 +226,116 @@ WIDE void products(const double *left, int64_t lefts, const double *right, int64
                 }
         }
 }
+
+/* The rest is for past/kernel.py, which describes it. A key's rows are together, in time order. */
+
+typedef struct {
+    double count, sum, error, origin, first, second, low, high;
+} Summary;
+
+enum { COUNT, SUM, MEAN, STD, MIN, MAX, STATS };
+
+typedef struct {
+    int64_t column, over, delay, seed, outputs[STATS];
+} Window;
+
+static inline int64_t earlier(int64_t ticks, int64_t by) {
+    return ticks < INT64_MIN + by ? INT64_MIN : ticks - by;
+}
+
+static inline void include(Summary *s, double value) {
+    if (isnan(value)) return;
+    if (!s->count) s->origin = s->low = s->high = value;
+    double sum = s->sum + value, taken = sum - s->sum, apart = value - s->origin;
+    s->error += (s->sum - (sum - taken)) + (value - taken);
+    s->sum = sum;
+    s->count += 1;
+    s->first += apart;
+    s->second += apart * apart;
+    s->low = lesser(s->low, value);
+    s->high = greater(s->high, value);
+}
+
+static inline double squares(const Summary *s) {
+    return s->count ? s->second - s->first * s->first / s->count : 0;
+}
+
+static inline void describe(const Summary *a, const Summary *b, bool needs_std, double *stats) {
+    double count = stats[COUNT] = a->count + b->count;
+    stats[SUM] = (a->sum + b->sum) + (a->error + b->error);
+    stats[MEAN] = stats[STD] = stats[MIN] = stats[MAX] = NAN;
+    if (!count) return;
+    double low = stats[MIN] = lesser((a->count ? a : b)->low, (b->count ? b : a)->low);
+    double high = stats[MAX] = greater((a->count ? a : b)->high, (b->count ? b : a)->high);
+    stats[MEAN] = lesser(high, greater(low, stats[SUM] / count));
+    if (!needs_std) return;
+    double total = squares(a) + squares(b);
+    if (a->count && b->count) {
+        double gap = (b->origin - a->origin) + (b->first / b->count - a->first / a->count);
+        total += gap * gap * (a->count * b->count / count);
+    }
+    stats[STD] = sqrt(greater(0, total) / count);
+}
+
+void summarise(const double *numbers, int64_t width, const int64_t *starts, const int64_t *ends,
+               int64_t keys, Summary *summaries) {
+    for (int64_t key = 0; key < keys; key++)
+        for (int64_t row = starts[key]; row < ends[key]; row++)
+            include(summaries + key, numbers[row * width]);
+}
+
+void rows_before(const int64_t *ticks, const int64_t *offsets, const int64_t *asked,
+                 const int64_t *asked_offsets, int64_t keys, int64_t *found) {
+    for (int64_t key = 0; key < keys; key++) {
+        int64_t row = offsets[key];
+        for (int64_t at = asked_offsets[key]; at < asked_offsets[key + 1]; at++) {
+            while (row < offsets[key + 1] && ticks[row] < asked[at]) row++;
+            found[at] = row;
+        }
+    }
+}
+
+/* Describe one window of one key's `rows` at each time asked. `suffixes` has room for each row. */
+static void slide(const Window *window, const int64_t *ticks, const double *numbers, int64_t width,
+                  int64_t rows, Summary prefix, const int64_t *asked, int64_t count,
+                  Summary *suffixes, double *found, int64_t stride) {
+    const Summary nothing = {0};
+    const int64_t over = window->over;
+    int64_t oldest = 0, edge = 0, next = 0, block = 0; /* The prefix is of the rows edge to next. */
+    for (int64_t at = 0; at < count; at++) {
+        int64_t end = earlier(asked[at], window->delay);
+        if (over) {
+            while (oldest < rows && ticks[oldest] < earlier(end, over)) oldest++;
+            if (!at || earlier(end, over) >= block) {
+                block = earlier(end, end % over + (end % over < 0 ? over : 0));
+                if (edge < oldest) edge = oldest;
+                while (edge < rows && ticks[edge] < block) edge++;
+                Summary suffix = prefix = nothing;
+                for (int64_t row = edge - 1; row >= oldest; row--) {
+                    include(&suffix, numbers[row * width]);
+                    suffixes[edge - 1 - row] = suffix;
+                }
+                next = edge;
+            }
+        }
+        for (; next < rows && ticks[next] < end; next++) include(&prefix, numbers[next * width]);
+        double stats[STATS];
+        const Summary *suffix = oldest < edge ? suffixes + (edge - 1 - oldest) : &nothing;
+        describe(suffix, &prefix, window->outputs[STD] >= 0, stats);
+        for (int stat = 0; stat < STATS; stat++)
+            if (window->outputs[stat] >= 0) found[window->outputs[stat] * stride + at] = stats[stat];
+    }
+}
+
+void roll(const Window *windows, int64_t window_count, const int64_t *ticks, const double *numbers,
+          int64_t width, const Summary *seeds, int64_t seed_count, const int64_t *offsets,
+          const int64_t *asked, const int64_t *asked_offsets, int64_t keys, Summary *suffixes,
+          double *found) {
+    for (int64_t key = 0; key < keys; key++) {
+        int64_t row = offsets[key], at = asked_offsets[key], count = asked_offsets[key + 1] - at;
+        for (const Window *w = windows; count && w < windows + window_count; w++)
+            slide(w, ticks + row, numbers + row * width + w->column, width, offsets[key + 1] - row,
+                  w->over ? (Summary){0} : seeds[key * seed_count + w->seed], asked + at, count,
+                  suffixes, found + at, asked_offsets[keys]);
+    }
+}

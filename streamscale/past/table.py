@@ -1,0 +1,184 @@
+"""A `Table` holds the rows of all of a track's keys, and works on frames."""
+
+from dataclasses import dataclass, replace
+from functools import reduce
+
+import numpy as np
+import polars as pl
+
+from streamscale.base import loops
+from streamscale.base.arrays import Array, offsets_of, ranges
+from streamscale.base.columns import frame_of, holds_numbers, unnamed
+from streamscale.base.keys import Slots, factorize, unite
+from streamscale.past import kernel
+from streamscale.past.kernel import SUMMARY, Times, earlier
+from streamscale.past.track import Track
+
+
+@dataclass(frozen=True)
+class Table:
+    """Rows by key, and then by time. Those of one time are in the order of their arrival.
+
+    Attributes:
+        keys: The distinct keys.
+        times: The rows' ticks, and where each key's rows start.
+        numbers: A matrix of the track's measured columns, with NaN for a missing value.
+        values: The track's lagged columns.
+        seeds: For each key and endless column, the summary of the rows that were dropped.
+    """
+
+    keys: pl.DataFrame
+    times: Times
+    numbers: Array
+    values: list[pl.Series]
+    seeds: Array
+
+    @classmethod
+    def empty(cls, track: Track) -> "Table":
+        return cls(
+            keys_of([pl.Series() for _ in track.keys], 0),
+            Times(np.empty(0, np.int64), np.zeros(1, np.int64)),
+            np.empty((0, len(track.measured))),
+            [pl.Series() for _ in track.lagged],
+            np.empty((0, len(track.endless), SUMMARY)),
+        )
+
+    @classmethod
+    def of(cls, track: Track, frame: pl.DataFrame, by_time: Array) -> tuple["Table", Array]:
+        """Return a table of the frame's rows that `by_time` lists, and the place of each row."""
+        keys, slots = factorize(keys_of([frame[key.name] for key in track.keys], len(frame)))
+        slots = Slots(slots.index.take(by_time), slots.size)
+        offsets = offsets_of(slots.sizes)
+        order = loops.deal(by_time, slots.index, offsets).astype(np.int64)
+        numbers = np.empty((len(order), len(track.measured)))
+        for place, name in enumerate(track.measured):
+            numbers[:, place] = _numbers(frame[name]).take(order)
+        times = Times(ticks_of(frame[track.time]).take(order), offsets)
+        values = [unnamed(frame[column.name])[order] for column in track.lagged]
+        seeds = np.zeros((len(keys), len(track.endless), SUMMARY))
+        return cls(keys, times, numbers, values, seeds), order
+
+    def __len__(self) -> int:
+        return len(self.times.ticks)
+
+    def joined(self, later: "Table") -> tuple["Table", Times]:
+        """Return the rows of both tables, and the times of the later one by the keys of both.
+
+        If the later one's keys are sorted, those times keep their order.
+        No key may have seeds in both.
+        """
+        if not len(self.keys):
+            return later, later.times
+        keys, (own, other) = unite([self.keys, later.keys])
+        old, new = self._by(own), later._by(other)
+        # Rows of the same time stay before the new ones.
+        ends = Times(np.minimum(new.times.ticks, 2**63 - 2) + 1, new.times.offsets)
+        places = kernel.rows_before(old.times, ends)
+        places += np.arange(len(new))
+        is_old = np.ones(len(old) + len(new), bool)
+        is_old[places] = False
+        order = np.empty(len(is_old), np.int64)
+        order[places], order[is_old] = np.arange(len(old), len(order)), np.arange(len(old))
+        both = Table(
+            keys,
+            Times(np.append(old.times.ticks, new.times.ticks), old.times.offsets),
+            np.concatenate([old.numbers, new.numbers]),
+            list(map(_appended, old.values, new.values)),
+            old.seeds + new.seeds,
+        )
+        return both._taken(order, old.times.offsets + new.times.offsets), new.times
+
+    def _by(self, slots: Slots) -> "Table":
+        """Return the rows with each key's in the slot that it is given. `keys` is then stale."""
+        sizes, seeds = np.diff(self.times.offsets), slots.place(self.seeds, 0)
+        offsets = offsets_of(slots.place(sizes, 0))
+        if (np.diff(slots.index) > 0).all():
+            return replace(self, times=Times(self.times.ticks, offsets), seeds=seeds)
+        starts = slots.place(self.times.offsets[:-1], 0)
+        return replace(self._taken(ranges(starts, np.diff(offsets)), offsets), seeds=seeds)
+
+    def _taken(self, rows: Array, offsets: Array) -> "Table":
+        times, numbers = Times(self.times.ticks.take(rows), offsets), self.numbers.take(rows, 0)
+        return Table(self.keys, times, numbers, [x[rows] for x in self.values], self.seeds)
+
+    def kept(self, starts: Array, is_kept: Array) -> "Table":
+        """Return the keys that are kept, each with its rows from its start on."""
+        sizes = (self.times.offsets[1:] - starts)[is_kept]
+        rows = self._taken(ranges(starts[is_kept], sizes), offsets_of(sizes))
+        return replace(rows, keys=self.keys.filter(is_kept), seeds=self.seeds[is_kept])
+
+    def trimmed(self, track: Track, horizon: int) -> "Table":
+        """Return just what rows from the horizon on can need."""
+        offsets, keys = self.times.offsets, len(self.keys)
+        asked = Times(np.full(keys, horizon), np.arange(keys + 1))
+        firsts = (self._rows_before(asked, reach) - rows for reach, rows in track.needs)
+        starts = reduce(np.minimum, firsts).clip(offsets[:-1])
+        seeds = summarised(track, self.numbers, offsets[:-1], starts, self.seeds)
+        is_kept = (starts < offsets[1:]) | seeds[:, :, 0].any(axis=1)
+        return replace(self, seeds=seeds).kept(starts, is_kept)
+
+    def _rows_before(self, asked: Times, delay: int) -> Array:
+        ticks = earlier(asked.ticks, delay) if delay else asked.ticks
+        return kernel.rows_before(self.times, Times(ticks, asked.offsets))
+
+    def features(self, track: Track, asked: Times, order: Array, size: int) -> dict[str, pl.Series]:
+        """Return the track's outputs in `size` rows, of which `order` lists those asked."""
+
+        def placed(values: Array, missing: float) -> Array:
+            column = np.full(size, missing, values.dtype)
+            column[order] = values
+            return column
+
+        found = kernel.roll(track.windows, self.times, self.numbers, self.seeds, asked)
+        columns = {
+            name: pl.Series(placed(stat, np.nan), nan_to_null=True)
+            for name, stat in zip(track.stats, found, strict=True)
+        }
+        del found
+        for lag, name, place in track.lags:
+            rows = self._rows_before(asked, lag.delay) - lag.n
+            rows[rows < np.repeat(self.times.offsets[:-1], np.diff(asked.offsets))] = -1
+            if place is None:
+                # As unsigned numbers, the ticks between any two times are exact.
+                ticks = (asked.ticks - self.times.ticks.take(rows)).view(np.uint64)
+                seconds = np.where(rows < 0, np.nan, ticks / float(lag.per_second or 1))
+                columns[name] = pl.Series(placed(seconds, np.nan), nan_to_null=True)
+            else:
+                rows = placed(rows, -1)
+                columns[name] = self.values[place].gather(
+                    pl.Series(rows).set(pl.Series(rows < 0), None)
+                )
+        return columns
+
+
+def summarised(track: Track, numbers: Array, starts: Array, ends: Array, seeds: Array) -> Array:
+    """Return the keys' seeds with each one's rows from its start to its end added."""
+    seeds = seeds.copy()
+    for seed, column in enumerate(track.endless):
+        seeds[:, seed] = kernel.summarise(numbers[:, column], starts, ends, seeds[:, seed])
+    return seeds
+
+
+def keys_of(columns: list[pl.Series], size: int) -> pl.DataFrame:
+    """Return a frame of keys. With no columns, every row has the same one."""
+    columns = columns or [pl.Series(np.zeros(size, np.int64))]
+    return frame_of(map(str, range(len(columns))), columns)
+
+
+def ticks_of(column: pl.Series) -> Array:
+    return unnamed(column).cast(pl.Int64).fill_null(0).to_numpy()
+
+
+def _numbers(column: pl.Series) -> Array:
+    """Return floats that are NaN where missing. What is no number can only be counted."""
+    column = unnamed(column)
+    if not (holds_numbers(column.dtype) or column.dtype == pl.Boolean):
+        return np.where(column.is_null().to_numpy(), np.nan, 0.0)
+    numbers = column.cast(pl.Float64).to_numpy() + 0.0  # Extremes must not depend on a zero's sign.
+    numbers[np.isinf(numbers)] = np.nan
+    return numbers
+
+
+def _appended(first: pl.Series, second: pl.Series) -> pl.Series:
+    frames = [unnamed(values).to_frame() for values in (first, second)]
+    return pl.concat(frames, how="vertical_relaxed", rechunk=True).to_series()

@@ -1,0 +1,215 @@
+"""`Trails` works on one record at a time, with no Polars query, since a server may have forked."""
+
+import math
+from array import array
+from bisect import bisect_left, bisect_right
+from collections import OrderedDict
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from decimal import Decimal
+from functools import cached_property
+from itertools import chain, count
+from numbers import Real
+from typing import Any, TypeAlias
+
+import numpy as np
+import polars as pl
+
+from streamscale.base.arrays import Array, offsets_of
+from streamscale.base.columns import key_type
+from streamscale.past import kernel
+from streamscale.past.kernel import Times
+from streamscale.past.table import Table, keys_of, summarised
+from streamscale.past.track import Track
+
+Record: TypeAlias = Mapping[str, Any]
+Key: TypeAlias = tuple[Any, ...]
+
+_ONE_TIME = np.arange(2)
+_SPARE_SHARE = 4  # A trail is cut once a quarter of it is needless, so that cuts are amortised.
+
+
+@dataclass(slots=True)
+class Trail:
+    """One key's part of a `Table`, in lists that can grow. `numbers` is stored row by row."""
+
+    ticks: "array[int]"
+    numbers: "array[float]"
+    values: list[list[Any]]
+    seeds: Array
+
+    def matrix(self, track: Track) -> Array:
+        return np.frombuffer(self.numbers).reshape(len(self.ticks), len(track.measured))
+
+    def insert(self, track: Track, record: Record) -> None:
+        ticks, numbers = record[track.time], _numbers(track, record)
+        row = bisect_right(self.ticks, ticks)
+        self.ticks.insert(row, ticks)
+        self.numbers[row * len(numbers) : row * len(numbers)] = numbers
+        for values, column in zip(self.values, track.lagged, strict=True):
+            values.insert(row, record.get(column.name))
+
+    def trim(self, track: Track, horizon: int) -> None:
+        start = min(bisect_left(self.ticks, horizon - reach) - rows for reach, rows in track.needs)
+        if start > 0 and start * _SPARE_SHARE >= len(self.ticks):
+            ends = _ONE_TIME[:1], np.array([start])
+            self.seeds = summarised(track, self.matrix(track), *ends, self.seeds)
+            del self.ticks[:start], self.numbers[: start * len(track.measured)]
+            for values in self.values:
+                del values[:start]
+
+    def features(self, track: Track, ticks: int) -> dict[str, Any]:
+        held = Times(np.frombuffer(self.ticks, np.int64), np.array([0, len(self.ticks)]))
+        asked = Times(np.array([ticks], np.int64), _ONE_TIME)
+        stats = kernel.roll(track.windows, held, self.matrix(track), self.seeds, asked).ravel()
+        found = dict(zip(track.stats, map(_known, stats.tolist()), strict=True))
+        for lag, name, place in track.lags:
+            if (row := bisect_left(self.ticks, ticks - lag.delay) - lag.n) < 0:
+                found[name] = None
+            elif place is None:
+                found[name] = float(ticks - self.ticks[row]) / float(lag.per_second or 1)
+            else:
+                found[name] = self.values[place][row]
+        return found
+
+    def cells(self, track: Track, row: int) -> list[tuple[str, Any, int]]:
+        """Return the name of each of a row's values, with the list that holds it and its place."""
+        first = row * len(track.measured)
+        measured = [(name, self.numbers, at) for at, name in enumerate(track.measured, first)]
+        lagged = zip(track.lagged, self.values, strict=True)
+        return [*measured, *((column.name, values, row) for column, values in lagged)]
+
+    def fill(self, track: Track, record: Record, names: Collection[str]) -> bool:
+        """Set these values in the first row that lacks them, and is otherwise the record."""
+        ticks = record[track.time]
+        for row in range(bisect_left(self.ticks, ticks), bisect_right(self.ticks, ticks)):
+            cells = [
+                (name, held, at, _number(record[name]) if held is self.numbers else record[name])
+                for name, held, at in self.cells(track, row)
+                if name in record
+            ]
+            if all(
+                _known(held[at]) is None if name in names else _known(new) in (None, held[at])
+                for name, held, at, new in cells
+            ):
+                for name, held, at, new in cells:
+                    if name in names:
+                        held[at] = new
+                return True
+        return False
+
+
+class Trails:
+    """A table, and the trails of the keys that records have changed, which take its rows' place."""
+
+    def __init__(self, track: Track, table: Table) -> None:
+        self.track, self._table = track, table
+        self._changed: OrderedDict[Key, Trail] = OrderedDict()
+
+    def __len__(self) -> int:
+        sizes = np.diff(self._table.times.offsets)
+        replaced = sizes[self._replaced()].sum() if self._changed else 0
+        return int(sizes.sum() - replaced) + sum(len(x.ticks) for x in self._changed.values())
+
+    @cached_property
+    def _slots(self) -> dict[Key, int]:
+        keys = self._table.keys
+        found = (
+            zip(*(x.to_list() for x in keys), strict=True) if self.track.keys else [()] * len(keys)
+        )
+        return dict(zip(found, count()))
+
+    def _replaced(self) -> list[int]:
+        return [self._slots[key] for key in self._changed.keys() & self._slots.keys()]
+
+    def _key(self, record: Record) -> Key:
+        return tuple(_known(record.get(key.name)) for key in self.track.keys)
+
+    def _trail(self, key: Key) -> Trail:
+        if (trail := self._changed.get(key)) is not None:
+            return trail
+        table = self._table
+        if (slot := self._slots.get(key)) is None:
+            seeds = np.zeros((1, *table.seeds.shape[1:]))
+            return Trail(array("q"), array("d"), [[] for _ in table.values], seeds)
+        start, end = table.times.offsets[slot : slot + 2].tolist()
+        return Trail(
+            array("q", table.times.ticks[start:end].tobytes()),
+            array("d", table.numbers[start:end].tobytes()),
+            [values.slice(start, end - start).to_list() for values in table.values],
+            table.seeds[slot : slot + 1].copy(),
+        )
+
+    def features(self, record: Record) -> dict[str, Any]:
+        return self._trail(self._key(record)).features(self.track, record[self.track.time])
+
+    def add(self, record: Record, horizon: int | None) -> None:
+        """Add a row. The key's trail is trimmed and so is another, by turns, lest any be left."""
+        key = self._key(record)
+        trail = self._changed[key] = self._trail(key)
+        trail.insert(self.track, record)
+        if horizon is not None:
+            trail.trim(self.track, horizon)
+            for _ in range(min(2, len(self._changed))):  # Two, to outrun a new key in each record.
+                key, trail = self._changed.popitem(last=False)
+                trail.trim(self.track, horizon)
+                if trail.ticks or key in self._slots or trail.seeds.any():
+                    self._changed[key] = trail
+
+    def fill(self, record: Record, names: Collection[str]) -> bool:
+        key = self._key(record)
+        trail = self._trail(key)
+        if is_filled := trail.fill(self.track, record, names):
+            self._changed[key] = trail
+        return is_filled
+
+    def holds_time_of(self, record: Record) -> bool:
+        return record[self.track.time] in self._trail(self._key(record)).ticks
+
+    def table(self) -> Table:
+        """Return all the rows."""
+        if not self._changed:
+            return self._table
+        is_kept = np.ones(len(self._table.keys), bool)
+        is_kept[self._replaced()] = False
+        return self._table.kept(self._table.times.offsets[:-1], is_kept).joined(self._gathered())[0]
+
+    def _gathered(self) -> Table:
+        track, trails = self.track, self._changed.values()
+        parts = zip(track.keys, zip(*self._changed, strict=True), strict=True)
+        keys = [_series(list(values), key_type(key.dtype)) for key, values in parts]
+        ticks = np.concatenate([np.frombuffer(trail.ticks, np.int64) for trail in trails])
+        return Table(
+            keys_of(keys, len(trails)),
+            Times(ticks, offsets_of(np.array([len(trail.ticks) for trail in trails]))),
+            np.concatenate([trail.matrix(track) for trail in trails]),
+            [
+                _series(list(chain.from_iterable(trail.values[at] for trail in trails)), x.dtype)
+                for at, x in enumerate(track.lagged)
+            ],
+            np.concatenate([trail.seeds for trail in trails]),
+        )
+
+
+def _series(values: list[Any], dtype: pl.DataType) -> pl.Series:
+    """Return values in the fit's type, unless they are numbers that it cannot hold."""
+    if not (dtype.is_integer() or dtype.is_float() or dtype == pl.Null):
+        return pl.Series(values, dtype=dtype)
+    exact = pl.Series(values, strict=False)
+    narrow = exact.cast(dtype, strict=False)
+    return narrow if narrow.cast(exact.dtype).equals(exact) else exact
+
+
+def _known(value: Any) -> Any:
+    return None if isinstance(value, float) and math.isnan(value) else value
+
+
+def _number(value: object) -> float:
+    """Return a value as `Table` holds it for a window."""
+    if not isinstance(value, Real | Decimal):
+        return math.nan if value is None else 0.0
+    return float(value) + 0.0 if math.isfinite(value) else math.nan
+
+
+def _numbers(track: Track, record: Record) -> "array[float]":
+    return array("d", [_number(record.get(name)) for name in track.measured])
