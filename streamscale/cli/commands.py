@@ -16,10 +16,10 @@ from streamscale.cli import display
 from streamscale.cli.display import PrintFlags, Reply
 from streamscale.cli.flags import (
     PIPE,
-    CsvFlags,
     FlagError,
     Names,
     RunFlags,
+    SourceFlags,
     StepFlags,
     axes_in,
     pinned,
@@ -57,7 +57,7 @@ Filter = Annotated[
     str | None, Parameter(metavar="SQL", help="Take only the rows that meet this condition.")
 ]
 
-_NO_STEPS, _NO_RUN, _NO_CSV, _AS_TEXT = StepFlags(), RunFlags(), CsvFlags(), PrintFlags()
+_NO_STEPS, _NO_RUN, _AS_FOUND, _AS_TEXT = StepFlags(), RunFlags(), SourceFlags(), PrintFlags()
 
 
 @app.command(sort_key=0)
@@ -74,7 +74,7 @@ def describe(
     ] = None,
     where: Filter = None,
     run: RunFlags = _NO_RUN,
-    csv: CsvFlags = _NO_CSV,
+    given: SourceFlags = _AS_FOUND,
 ) -> None:
     """Print the count, mean, deviation, range and quantiles of each column."""
     try:
@@ -83,7 +83,7 @@ def describe(
         raise FlagError("--quantiles takes levels from 0 to 1, such as 0.01,0.99.") from None
     with run.arguments() as running:
         found = ss.describe(
-            csv.source(sources, run.catalog),
+            given.source(sources, run.catalog),
             *split(columns),
             axis=axes_in(axis),
             by=list(map(str, split(by))) or None,
@@ -105,7 +105,7 @@ def scale(
     save: Annotated[str | None, Parameter(metavar="FILE", help="Also save the scaler.")] = None,
     steps: StepFlags = _NO_STEPS,
     run: RunFlags = _NO_RUN,
-    csv: CsvFlags = _NO_CSV,
+    given: SourceFlags = _AS_FOUND,
 ) -> None:
     """Fit, then write the data back scaled."""
     dest = to.checked(sources, run)
@@ -120,7 +120,7 @@ def scale(
     with (
         run.reply() as reply,
         run.arguments() as running,
-        _rereadable(csv.source(sources, run.catalog)) as source,
+        _rereadable(given.source(sources, run.catalog)) as source,
     ):
         scaler = ss.fit(source, where=fit_where, **fitting, **running)
         _describe_fit(reply, scaler, steps, to_stderr=dest == PIPE)
@@ -136,13 +136,13 @@ def fit(
     where: Filter = None,
     steps: StepFlags = _NO_STEPS,
     run: RunFlags = _NO_RUN,
-    csv: CsvFlags = _NO_CSV,
+    given: SourceFlags = _AS_FOUND,
 ) -> None:
     """Learn the parameters and save them."""
     check_saving(output, sources)
     fitting = steps.arguments()
     with run.arguments() as running:
-        scaler = ss.fit(csv.source(sources, run.catalog), where=where, **fitting, **running)
+        scaler = ss.fit(given.source(sources, run.catalog), where=where, **fitting, **running)
     scaler.save(output)
     with run.reply() as reply:
         _describe_fit(reply, scaler, steps, to_stderr=False)
@@ -157,13 +157,13 @@ def transform(
     where: Filter = None,
     inverse: Annotated[bool, Parameter(help="Undo the scaling.")] = False,
     run: RunFlags = _NO_RUN,
-    csv: CsvFlags = _NO_CSV,
+    given: SourceFlags = _AS_FOUND,
 ) -> None:
     """Apply a saved scaler, and write the result as Parquet files or a table."""
     dest = to.checked(sources, run)
     scaler = ss.load(file)
     with run.reply() as reply, run.arguments() as running:
-        source = csv.source(sources, run.catalog)
+        source = given.source(sources, run.catalog)
         write_scaled(scaler, source, dest, to, where, running, reply, inverse=inverse)
 
 
@@ -203,14 +203,17 @@ def update(
         Parameter(help="'ignore' keeps the output columns as they are."),
     ] = "append",
     run: RunFlags = _NO_RUN,
-    csv: CsvFlags = _NO_CSV,
+    given: SourceFlags = _AS_FOUND,
 ) -> None:
     """Add new files to a saved scaler, without reading the old ones."""
     check_saving(output or file, sources)
     before = ss.load(file)
     with run.arguments() as running:
         after = before.update(
-            csv.source(sources, run.catalog), where=where, new_categories=new_categories, **running
+            given.source(sources, run.catalog),
+            where=where,
+            new_categories=new_categories,
+            **running,
         )
     after.save(output or file)
     added, rows = after.rows - before.rows, after.rows
@@ -255,13 +258,13 @@ def drift(
         bool, Parameter(help="Read only the files that the fit has not seen.")
     ] = False,
     run: RunFlags = _NO_RUN,
-    csv: CsvFlags = _NO_CSV,
+    given: SourceFlags = _AS_FOUND,
 ) -> int:
     """Check whether new data looks like what was fitted. Exits with 3 if not."""
     scaler = ss.load(file)
     with run.arguments() as running:
         found = scaler.drift(
-            csv.source(sources, run.catalog),
+            given.source(sources, run.catalog),
             where=where,
             threshold=threshold,
             new_only=new_only,

@@ -222,7 +222,7 @@ class RunFlags(PrintFlags):
 
 @Parameter(name="*", group="CSV")
 @dataclass(frozen=True)
-class CsvFlags:
+class SourceFlags:
     separator: Annotated[str | None, Parameter(metavar="CHAR")] = None
     """The character between cells, or 'tab'."""
     decimal_comma: Annotated[bool | None, Parameter(negative="--no-decimal-comma")] = None
@@ -248,23 +248,23 @@ class CsvFlags:
         if not paths:
             raise FlagError("Name at least one SOURCE.")
         if self.rows is not None or self.group is not None:
-            if PIPE in paths or self != CsvFlags(rows=self.rows, group=self.group):
+            if PIPE in paths or self != SourceFlags(rows=self.rows, group=self.group):
                 raise FlagError("--rows and --group are for array files, and take no CSV flag.")
             axis = self.rows or "0"
             rows = int(axis) if axis.removeprefix("-").isdecimal() else axis
             return arrays(list(paths), rows=rows or None, group=self.group)
         if PIPE in paths:
-            if len(paths) > 1 or self != CsvFlags():
+            if len(paths) > 1 or self != SourceFlags():
                 raise FlagError(
                     "'-' is an Arrow IPC stream, and takes no other source or CSV flag."
                 )
             return _standard_input()
         named = [table_or_path(path, catalog) for path in paths]
         if named != list(paths):
-            if len(paths) > 1 or self != CsvFlags():
+            if len(paths) > 1 or self != SourceFlags():
                 raise FlagError("A table takes no other source or CSV flag.")
             return named[0]
-        if self == CsvFlags():
+        if self == SourceFlags():
             return list(paths)
         return csv(
             list(paths),

@@ -154,7 +154,7 @@ def _open(data: Any, hints: Hints) -> Stream:
     if is_array(data) or isinstance(data, Source):
         return _of_arrays(data)
     if isinstance(data, np.ndarray):
-        data = from_numpy(data)
+        return replace(_of_polars(from_numpy(data)), holds_arrays=not data.dtype.names)
     if isinstance(data, pl.DataFrame | pl.LazyFrame):
         return _of_polars(data)
     if is_instance(data, "pandas", "DataFrame"):
@@ -195,6 +195,7 @@ def _of_arrays(data: Any) -> Stream:
         return (x for piece in source.pieces(columns, rows) for x in piece.tables(columns, rows))
 
     stream = Stream(source.schema, read, lambda: source.arrow_schema, source.rows)
+    stream.holds_arrays = True
     return replace(stream, coordinates=source.coordinates, dimensions_of=source.dimensions)
 
 
@@ -376,7 +377,7 @@ def _of_iterable(items: Iterable[Any], hints: Hints) -> Stream:
     one_shot = not is_held or any(batch.one_shot for batch in shown)
     stream = replace(_of_arrow(schema, batches), one_shot=one_shot, declarations=declarations)
     stream = replace(stream, coordinates=shown[0].coordinates, dimensions_of=shown[0].dimensions)
-    return replace(stream, sample=sample, zone_of=hidden_zone)
+    return replace(stream, sample=sample, zone_of=hidden_zone, holds_arrays=shown[0].holds_arrays)
 
 
 def _check_alike(first: Stream, batch: Stream, columns: Iterable[str], origin: str) -> None:

@@ -150,6 +150,7 @@ class Source(ABC):
     is_graph = False  # Whether the pieces hold dask tasks, which a cluster must be given together.
     csv = CsvFacts()
     sparse: SparseRows | None = None  # The same rows, if they are held as sparse matrices.
+    holds_arrays = False  # Whether its columns come from arrays, and not from a table.
     coordinates: frozenset[str] = frozenset()  # Columns that label the rows of arrays.
 
     places: Sequence[Location] = ()  # The paths, folders and globs that the user gave.

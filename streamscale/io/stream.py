@@ -49,6 +49,7 @@ class Stream(Source):
     sample: Callable[[Sequence[str]], Iterable[Batch]] = lambda _: ()
     zone_of: Callable[[str], str | None] = lambda _: None
     dimensions_of: Callable[[str], Dimensions | None] = lambda _: None
+    holds_arrays: bool = False
     coordinates: frozenset[str] = frozenset()
     sparse: SparseRows | None = None
     _text_bytes: dict[str, int] = field(default_factory=dict, init=False)

@@ -46,8 +46,11 @@ class AlongAxes(EachColumn):
     def axes(self) -> tuple[Any, ...]:
         return () if self.axis is None else self.axis if type(self.axis) is tuple else (self.axis,)
 
+    @property
+    def keeps_axes(self) -> bool:
+        return bool(self.axes)
+
     def on_axes(self, x: Column, names: Sequence[str | None]) -> Self:
-        """Return the step for a column whose axes have these names, or refuse an axis it lacks."""
         # Plain numbers are the columns of a matrix, which are its axis 1, and are fitted apart.
         count, numbers = len(shape_of(x.dtype)) or 1, set()
         for axis in self.axes:

@@ -259,6 +259,15 @@ class Step:
         """Return the step for one use. `levels` gives the order that the data declares."""
         return self
 
+    @property
+    def keeps_axes(self) -> bool:
+        """Whether it has parameters for each position along some axes of an array."""
+        return False
+
+    def on_axes(self, x: Column, names: Sequence[str | None]) -> Self:
+        """Return the step for a column whose axes have these names, or refuse an axis it lacks."""
+        return self
+
     def argument(self, columns: tuple[Column, ...]) -> Any:
         """Return one use's columns in the form that the methods below take."""
         return columns[0]
@@ -435,11 +444,13 @@ class Chooser(EachColumn):
     """A step that looks at a column's statistics, and picks other steps to fit in its place.
 
     Before a fit, the engine sets `must_stay` to the source's partition keys, which name folders.
-    It sets `must_go` to the columns that share a source with the step's target.
+    It sets `must_go` to the columns that share a source with the step's target, and `main_arrays`
+    to the array columns that the data is about, as images are.
     """
 
     must_stay: tuple[str, ...] = ()
     must_go: frozenset[str] = frozenset()
+    main_arrays: frozenset[str] = frozenset()
 
     @property
     def takes_remainder(self) -> bool:

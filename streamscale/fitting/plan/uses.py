@@ -15,7 +15,6 @@ from streamscale.errors import DataError, StreamscaleError, UsageError, listing
 from streamscale.fitting.plan.outline import Outline, Use, declared_outputs
 from streamscale.graph import Column
 from streamscale.io.source import Hints, Source
-from streamscale.steps.axes import AlongAxes
 from streamscale.steps.protocol import AllColumns, Block, Chooser, Cleaner, Step, takes_remainder
 
 
@@ -78,7 +77,7 @@ def uses_of(
 
 
 def _on_axes(step: Step, x: Column, source: Source) -> Step:
-    if not (isinstance(step, AlongAxes) and (step.axes or shape_of(x.dtype))):
+    if not (step.keeps_axes or shape_of(x.dtype)):
         return step
     found = source.dimensions(x.name) if x.name in source.schema else None
     return step.on_axes(x, found.names if found else ())
@@ -223,6 +222,8 @@ class _Selector:
                 bound.must_go = frozenset(n for n in outline.names if outline.sources(n) & sources)
         if isinstance(bound, Chooser) and bound.takes_remainder:
             bound.must_stay = self.source.partition_keys
+        elif isinstance(bound, Chooser):
+            bound.main_arrays = self.arrays
         return bound
 
     def _check_keys(self, step: Step, outline: Outline) -> None:
@@ -328,7 +329,7 @@ class _Selector:
         """Return the columns that a step takes when it names none."""
         types = {name: self._type(name) for name in free}
         lists = [name for name, x in types.items() if is_sequence(x) and _suits_elements(step, x)]
-        if isinstance(step, AlongAxes) and step.axes and lists:
+        if step.keeps_axes and lists:
             having = [name for name in lists if self._has_axes(step, name)]
             return having or lists[:1]  # Then `on_axes` will say which axis it lacks.
         arrays = self.arrays.intersection(lists) if lists else ()
@@ -341,16 +342,17 @@ class _Selector:
             return False
 
     @cached_property
-    def arrays(self) -> set[str]:
+    def arrays(self) -> frozenset[str]:
         """The array columns that are taken by default, since they are what the data is about.
 
         In a table, an array beside columns that suit the steps is taken only by name.
         """
         free = [name for name in self.schema if name not in self.excluded and name not in self.keys]
-        arrays = {name for name in free if shape_of(self.schema[name])}
+        arrays = frozenset(name for name in free if shape_of(self.schema[name]))
         others = (self.schema[name] for name in free if name not in arrays)
-        is_table = arrays and not any(map(self.source.dimensions, arrays))
-        return set() if is_table and any(s.suits(x) for x in others for s in self.steps) else arrays
+        if self.source.holds_arrays or not any(s.suits(x) for x in others for s in self.steps):
+            return arrays
+        return frozenset()
 
     def _matched(self, step: Step, item: Selection, schema: pl.Schema) -> list[str]:
         matched = expand(item, schema)

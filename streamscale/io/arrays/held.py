@@ -23,6 +23,8 @@ from streamscale.runtime.tuning import even_size
 class HeldArrays(Source):
     """Arrays as a source. Each piece is what is read at once."""
 
+    holds_arrays = True
+
     def __init__(self, data: Any, choice: Choice) -> None:
         self.layout = layout = Layout(variables_of(data), choice, "the data")
         self.schema, self.rows = polars_schema(layout.schema), layout.rows

@@ -143,6 +143,7 @@ class ArrayLake(Lake):
     """Array files that are read as one table."""
 
     files: Sequence[ArrayFile]
+    holds_arrays = True
 
     @classmethod
     def checked(cls, files: list[File]) -> list[File]:
