@@ -93,20 +93,44 @@ class Past:
                 held.add(record, self.horizon)
             self.latest = _later(self.latest, ticks)
 
+    def rows_features(self, records: Sequence[Record]) -> list[dict[str, Any]]:
+        """Return the features of records, which are each other's past too, without adding them."""
+        if len(records) == 1:
+            return [self.row_features(records[0])]
+        found = [dict.fromkeys(self.outputs) for _ in records]
+        timed = {n: x for n, x in enumerate(records) if x.get(self._time) is not None}
+        self._check_age(min((record[self._time] for record in timed.values()), default=None))
+        for held in self._held:
+            for number, features in zip(timed, held.features_among([*timed.values()]), strict=True):
+                found[number].update(features)
+        return found
+
+    def holds_row(self, record: Record) -> bool:
+        """Return whether a held row has the record's time and keys, and no other value than its."""
+        ticks = record.get(self._time)
+        if ticks is None or self.latest is None or ticks > self.latest:
+            return False
+        return all(held.find(record) is not None for held in self._held)
+
     def fill_row(self, record: Record, names: Collection[str]) -> bool:
-        """Give a held row the values of these names, which it lacked. Return whether there was one.
+        """Give a held row those values of `names` that it lacks. Return whether there was one.
 
         It is the first row with the record's keys and time, and with such other values as it has.
+        Each set of keys must agree, since a row of another key may look alike under one of them.
         """
         if record.get(self._time) is None:
             return False
-        readers = [held for held in self._held if held.track.reads_any(names)]
-        missed = [held for held in readers if not held.fill(record, names)]
-        if len(missed) == len(readers):
+        keyed = (x for x in self._held if all(key.name in record for key in x.track.keys))
+        rows = {held: held.find(record, names) for held in keyed}
+        readers = {held: row for held, row in rows.items() if held.track.reads_any(names)}
+        if all(row is None for row in readers.values()) or any(
+            row is None and not held.has_dropped(record, self.horizon) for held, row in rows.items()
+        ):
             return False
-        for held in missed:  # These have dropped the row, but an endless window still counts it.
-            track = held.track
-            if track.endless and not held.holds_time_of(record):
+        for held, row in readers.items():
+            if row is not None:
+                held.fill(row, record)
+            elif (track := held.track).endless:  # It has dropped the row, but still counts it.
                 kept = {*names, track.time, *(key.name for key in track.keys)}
                 held.add({name: record[name] for name in kept & record.keys()}, self.horizon)
         return True

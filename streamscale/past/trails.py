@@ -4,7 +4,7 @@ import math
 from array import array
 from bisect import bisect_left, bisect_right
 from collections import OrderedDict
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
 from functools import cached_property
@@ -79,24 +79,39 @@ class Trail:
         lagged = zip(track.lagged, self.values, strict=True)
         return [*measured, *((column.name, values, row) for column, values in lagged)]
 
-    def fill(self, track: Track, record: Record, names: Collection[str]) -> bool:
-        """Set these values in the first row that lacks them, and is otherwise the record."""
-        ticks = record[track.time]
+    def find(self, track: Track, record: Record, lacking: Collection[str] | None) -> int | None:
+        """Return the first row that agrees with the record wherever both have a value.
+
+        With `lacking`, the row may lack no other of the record's values, and must lack one of
+        those, if the track reads any.
+        """
+        ticks, waits = record[track.time], lacking is not None and track.reads_any(lacking)
         for row in range(bisect_left(self.ticks, ticks), bisect_right(self.ticks, ticks)):
-            cells = [
-                (name, held, at, _number(record[name]) if held is self.numbers else record[name])
-                for name, held, at in self.cells(track, row)
-                if name in record
+            pairs = [
+                (x, _known(held[at]), new) for x, held, at, new in self._given(track, row, record)
             ]
-            if all(
-                _known(held[at]) is None if name in names else _known(new) in (None, held[at])
-                for name, held, at, new in cells
+            gaps = {name for name, old, _ in pairs if old is None}
+            if all(old is None or old == new for _, old, new in pairs) and (
+                lacking is None or (gaps.issubset(lacking) and bool(gaps) == waits)
             ):
-                for name, held, at, new in cells:
-                    if name in names:
-                        held[at] = new
-                return True
-        return False
+                return row
+        return None
+
+    def fill(self, track: Track, row: int, record: Record) -> None:
+        for _, held, at, new in self._given(track, row, record):
+            held[at] = new
+
+    def _given(self, track: Track, row: int, record: Record) -> list[tuple[str, Any, int, Any]]:
+        """Return the row's `cells` for which the record has a value, each with that value."""
+        return [
+            (name, held, at, new)
+            for name, held, at in self.cells(track, row)
+            if _known(new := (_number if held is self.numbers else _known)(record.get(name)))
+            is not None
+        ]
+
+    def copy(self) -> "Trail":
+        return Trail(self.ticks[:], self.numbers[:], list(map(list, self.values)), self.seeds)
 
 
 class Trails:
@@ -156,15 +171,29 @@ class Trails:
                 if trail.ticks or key in self._slots or trail.seeds.any():
                     self._changed[key] = trail
 
-    def fill(self, record: Record, names: Collection[str]) -> bool:
-        key = self._key(record)
-        trail = self._trail(key)
-        if is_filled := trail.fill(self.track, record, names):
-            self._changed[key] = trail
-        return is_filled
+    def features_among(self, records: Sequence[Record]) -> list[dict[str, Any]]:
+        """Return the features of records that are each other's past too."""
+        track, keys = self.track, list(map(self._key, records))
+        trails = {key: self._trail(key).copy() for key in set(keys)}
+        for key, record in zip(keys, records, strict=True):
+            trails[key].insert(track, record)
+        return [
+            trails[x].features(track, y[track.time]) for x, y in zip(keys, records, strict=True)
+        ]
 
-    def holds_time_of(self, record: Record) -> bool:
-        return record[self.track.time] in self._trail(self._key(record)).ticks
+    def find(self, record: Record, lacking: Collection[str] | None = None) -> int | None:
+        return self._trail(self._key(record)).find(self.track, record, lacking)
+
+    def fill(self, row: int, record: Record) -> None:
+        key = self._key(record)
+        trail = self._changed[key] = self._trail(key)
+        trail.fill(self.track, row, record)
+
+    def has_dropped(self, record: Record, horizon: int | None) -> bool:
+        """Return whether a row of this time and key, if there was one, is gone."""
+        ticks, held = record[self.track.time], self._trail(self._key(record)).ticks
+        reach = max(reach for reach, _ in self.track.needs)
+        return horizon is not None and ticks < horizon - reach and not (held and held[0] < ticks)
 
     def table(self) -> Table:
         """Return all the rows."""

@@ -307,3 +307,12 @@ def test_records_work_after_a_fork():
         finally:
             os._exit(2)
     assert os.waitpid(child, 0)[1] == 0
+
+
+def test_a_late_value_skips_a_row_that_looks_alike_under_fewer_keys():
+    past = Past([node(Rolling(9, 0, ("sum",))), node(Rolling(9, 0, ("sum",)), by=("id",))])
+    past.add_row({"t": 0, "id": 1, "x": None})
+    assert not past.fill_row({"t": 0, "id": 2, "x": 3.0}, ["x"])
+    assert list(past.row_features({"t": 1, "id": 1}).values()) == [0, 0]
+    assert past.holds_row({"t": 0, "id": 1, "x": 3.0})
+    assert not past.holds_row({"t": 0, "id": 2, "x": 3.0})
