@@ -181,11 +181,13 @@ def spark_interval_type(declared: str) -> pa.DataType:
 def marked(stored: pl.Series, name: str, metadata: str) -> pl.Series:
     """Give stored values their extension type, if a step could otherwise misread them.
 
-    Text and bytes stay as they are stored, and tensors become arrays of their shape.
+    Text and bytes stay as they are stored, and tensors become arrays of their shape. Those that
+    are stored in another order stay marked, since a scaler of flat cells needs that order.
     """
-    if name == _TENSOR and isinstance(stored.dtype, pl.Array):
+    is_tensor = name == _TENSOR and isinstance(stored.dtype, pl.Array)
+    if is_tensor and (order := json.loads(metadata).get("permutation") or []) == sorted(order):
         return _shaped(stored, metadata)
-    if stored.dtype.is_numeric() or name == INTERVAL:
+    if is_tensor or stored.dtype.is_numeric() or name == INTERVAL:
         return stored.alias("value").ext.to(pl.Extension(name, stored.dtype, metadata))
     return stored
 
@@ -211,7 +213,7 @@ def as_stored(values: pl.Series) -> pl.Series:
         return values
     stored = values.alias("value").ext.storage()
     if values.dtype.ext_name() == _TENSOR:
-        stored = marked(stored, _TENSOR, values.dtype.ext_metadata() or "{}")
+        stored = _shaped(stored, values.dtype.ext_metadata() or "{}")
     return stored.alias(values.name)
 
 
@@ -220,7 +222,7 @@ def stored_type(dtype: pl.BaseExtension) -> pl.DataType:
     stored: pl.DataType = dtype.ext_storage()  # type: ignore[assignment]
     if dtype.ext_name() != _TENSOR:
         return stored
-    return marked(pl.Series(dtype=stored), _TENSOR, dtype.ext_metadata() or "{}").dtype
+    return _shaped(pl.Series(dtype=stored), dtype.ext_metadata() or "{}").dtype
 
 
 def text_of(value: object) -> str | None:

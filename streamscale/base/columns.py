@@ -87,15 +87,15 @@ def holds_numbers(dtype: pl.DataType) -> bool:
     return dtype.is_numeric() or dtype == pl.Null
 
 
-def is_short_array(dtype: pl.DataType) -> bool:
-    """Return whether it is a fixed-size array of integers that float32 holds exactly."""
-    return bool(shape_of(dtype)) and element_type(dtype) in (pl.Int8, pl.UInt8, pl.Int16, pl.UInt16)
+def is_short(dtype: pl.DataType) -> bool:
+    """Return whether its elements are integers that float32 holds exactly."""
+    return element_type(dtype) in (pl.Int8, pl.UInt8, pl.Int16, pl.UInt16)
 
 
 def float_type(dtype: pl.DataType, *, narrows: bool = False) -> pl.DataType:
     """Return the type in which scaled values of this type come out. See `Graph` for `narrows`."""
-    is_narrow = element_type(dtype) in (pl.Float32, pl.Float16)
-    return pl.Float32() if is_narrow or (narrows and is_short_array(dtype)) else pl.Float64()
+    is_narrow = narrows or element_type(dtype) in (pl.Float32, pl.Float16)
+    return pl.Float32() if is_narrow else pl.Float64()
 
 
 def key_type(dtype: pl.DataType) -> pl.DataType:

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any, TypeAlias
 
 from streamscale import stats
-from streamscale.base.columns import element_type, is_plain, is_short_array, is_text
+from streamscale.base.columns import element_type, is_plain, is_short, is_text
 from streamscale.base.options import Selection
 from streamscale.base.shapes import shape_of
 from streamscale.errors import DataError, UsageError, listing, warn
@@ -117,7 +117,8 @@ def fit(
     # `finished` fills in the nodes, the uses and the answers, which `unfinished` leaves empty.
     answers, probe = _kept_answers(planner, steps, first.answers, probe)
     target = next((step.predicted for step in steps if takes_remainder(step) and step.keys), None)
-    arrays = {x.name: x.dtype for use in uses for x in use.inputs if x.is_raw and shape_of(x.dtype)}
+    inputs = {x.name: x.dtype for use in uses for x in use.inputs if x.is_raw}
+    arrays = {n: dtype for n, dtype in inputs.items() if source.holds_arrays or shape_of(dtype)}
     unfinished = Fit(
         settings=settings,
         rows=first.rows,
@@ -126,7 +127,7 @@ def fit(
             schema=tuple(source.schema),
             last=target,
             dimensions={name: found for name in arrays if (found := source.dimensions(name))},
-            narrows=any(map(is_short_array, arrays.values())),
+            narrows=tuple(name for name, dtype in arrays.items() if is_short(dtype)),
         ),
         uses=(),
         probe=probe,

@@ -141,7 +141,7 @@ class Graph:
     training, each replaces the node with the same outputs.
 
     `dimensions` has the names of the array columns' axes, and the coordinates of those that are
-    kept. With `narrows`, arrays of 8 or 16 bits come out as float32, as they did not in old files.
+    kept. `narrows` names the inputs, from arrays of 8 or 16 bits, that come out as float32.
     """
 
     nodes: tuple[Node, ...] = ()
@@ -151,7 +151,7 @@ class Graph:
     last: str | None = None
     held_out: tuple[Node, ...] = ()
     dimensions: Mapping[str, Dimensions] | None = None
-    narrows: bool = False
+    narrows: tuple[str, ...] = ()
 
     @cached_property
     def inputs(self) -> dict[str, Column]:

@@ -88,7 +88,8 @@ class _InverseBuilder:
         found = self.known[raw]
         if found not in self.computed:
             return found
-        return self._add(op.Round(float_type(raw.dtype, narrows=self.graph.narrows)), [found])[0]
+        dtype = float_type(raw.dtype, narrows=raw.name in self.graph.narrows)
+        return self._add(op.Round(dtype), [found])[0]
 
     def _lacking(self, node: Node) -> str | None:
         has_all = all(column in self.known for column in node.outputs + node.keys)

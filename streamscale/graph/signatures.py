@@ -208,9 +208,10 @@ def takes_flat(graph: Graph, name: str, dtype: pl.DataType) -> bool:
 
 
 def _flat(column: pl.Series) -> pl.Series:
-    cells = as_stored(column)
-    (values, absent), size = flattened(cells), prod(shape_of(cells.dtype))
-    return pl.Series(nested(values.rechunk().to_arrow(), (len(cells), size), absent[:1]))
+    if isinstance(column.dtype, pl.BaseExtension):
+        return column.alias("value").ext.storage()
+    (values, absent), size = flattened(column), prod(shape_of(column.dtype))
+    return pl.Series(nested(values.rechunk().to_arrow(), (len(column), size), absent[:1]))
 
 
 def check_clocks(graph: Graph, hidden_zone: Callable[[str], str | None]) -> None:

@@ -254,3 +254,48 @@ def test_a_transform_never_gives_a_level_the_parameters_of_another(tmp_path):
     grid().sortby("level").to_netcdf(tmp_path / "sorted.nc")
     with pytest.raises(ss.DataError, match="position 0 is 250, but was 850"):
         scaler.transform(tmp_path / "sorted.nc")
+
+
+@pytest.mark.parametrize("order", [[0, 1, 2], [1, 2, 0]])
+def test_a_scaler_of_flat_tensors_takes_their_elements_as_stored(tmp_path, order):
+    rows = IMAGES.reshape(30, -1)
+    scaler = ss.fit(frame(rows), ss.Standard(per_element=True))
+    kind = pa.fixed_shape_tensor(pa.float64(), (3, 4, 5), permutation=order)
+    stored = pa.FixedShapeTensorArray.from_numpy_ndarray(IMAGES).storage
+    table = pa.table({"x": pa.ExtensionArray.from_storage(kind, stored)})
+    pq.write_table(table, path := tmp_path / "x.parquet")
+    scaler.write(path, tmp_path / "out")
+    results = [scaler.transform(table), scaler.transform(pl.from_arrow(table))]
+    results += [scaler.transform(path).collect(), pq.read_table(tmp_path / "out")]
+    arrays = [next(scaler.batches(path, 30, format="numpy")), scaler.to_matrix(table)]
+    for found in *(to_numpy(result["x"]) for result in results), *arrays:
+        np.testing.assert_allclose(found, (rows - rows.mean(0)) / rows.std(0), atol=1e-12)
+
+
+@pytest.mark.parametrize("dtype", ["u1", "i2"])
+@pytest.mark.parametrize("axis", [None, 1, -1])
+def test_a_matrix_of_short_integers_comes_out_as_float32(tmp_path, dtype, axis):
+    matrix = np.random.default_rng(0).integers(0, 200, (40, 3)).astype(dtype)
+    np.save(tmp_path / "x.npy", matrix)
+    for source in matrix, [matrix[:9], matrix[9:]], tmp_path / "x.npy":
+        scaler = pickle.loads(pickle.dumps(ss.fit(source, ss.Standard(axis=axis))))
+        found = scaler.transform(matrix)
+        assert found.dtype == scaler.inverse_transform(found).dtype == np.float32
+        np.testing.assert_allclose(found, (matrix - matrix.mean(0)) / matrix.std(0), atol=1e-6)
+    assert ss.fit(pl.DataFrame(matrix), ss.Standard()).transform(matrix).dtype == np.float64
+
+
+def test_arrays_are_scaled_when_no_step_is_given(tmp_path):
+    values = np.random.default_rng(0).normal(5, 2, (30, 3, 4))
+    dims, expected = ("time", "y", "z"), (values - values.mean()) / values.std()
+    grid = xr.Dataset(
+        {"u": (dims, values), "land": (dims, values > 5), "t": ("time", values[:, 0, 0])}
+    )
+    np.save(tmp_path / "x.npy", values)
+    np.testing.assert_allclose(ss.fit(tmp_path / "x.npy").transform(values), expected)
+    scaler = pickle.loads(pickle.dumps(ss.fit(grid.isel(time=slice(10)))))
+    scaled = scaler.update(grid.isel(time=slice(10, None))).transform(grid)
+    np.testing.assert_allclose(scaled.u, expected)
+    assert scaled.land.equals(grid.land)
+    table = frame(values).with_columns(t=values[:, 0, 0])
+    assert ss.fit(table).params["step"].to_list() == ["leave", "standard"]

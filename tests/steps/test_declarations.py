@@ -8,10 +8,11 @@ import pytest
 
 import streamscale as ss
 from streamscale.steps import KINDS
+from streamscale.steps.protocol import BUILT_IN
 from tests.support import ROOT, lake_of, quietly
 
 ENGINE = ["fitting/**/*.py", "reports/**/*.py", "saved/**/*.py", "scaler.py"]
-SHARED = {"streamscale.steps.protocol", "streamscale.steps.cells"}
+SHARED = {"streamscale.steps.protocol", "streamscale.steps.cells", "streamscale.steps.axes"}
 PRIVATE = ["popularity", "copy", "slope", "squash", "target_mean", "duplicate", "targetbeside"]
 PRIVATE += ["fixed_size", "element_scores"]
 
@@ -27,6 +28,7 @@ def imports(path):
 def test_the_engine_imports_no_particular_step():
     paths = [path for pattern in ENGINE for path in (ROOT / "streamscale").glob(pattern)]
     assert len(paths) > 20
+    assert not SHARED & {step.__module__ for step in BUILT_IN.values()}
     for path in paths:
         for module, name in imports(path):
             if module.startswith("streamscale.steps") and module not in SHARED:

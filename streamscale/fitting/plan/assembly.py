@@ -155,9 +155,8 @@ def usual_types(graph: Graph, dtype: pl.DataType | None) -> dict[Column, pl.Data
     Columns that have only lost their stand-ins keep their type, and are left out.
     """
     cleaned: set[Column] = set()
-    narrow = {
-        x for x in graph.inputs.values() if float_type(x.dtype, narrows=graph.narrows) == pl.Float32
-    }
+    short, inputs = set(graph.narrows), graph.inputs.values()
+    narrow = {x for x in inputs if float_type(x.dtype, narrows=x.name in short) == pl.Float32}
     for node in graph.nodes:
         if isinstance(node.operation, Nullify) and ((x := node.inputs[0]).is_raw or x in cleaned):
             cleaned.update(node.outputs)

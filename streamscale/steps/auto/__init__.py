@@ -11,7 +11,7 @@ import polars as pl
 
 from streamscale import stats
 from streamscale.base import options
-from streamscale.base.columns import is_sequence, is_text
+from streamscale.base.columns import element_type, is_sequence, is_text, with_elements
 from streamscale.base.options import Columns
 from streamscale.errors import UsageError
 from streamscale.graph import Column
@@ -106,17 +106,17 @@ class Auto(Chooser):
     def outputs(self, x: Column) -> Outputs:
         if self.model:  # It is declared a code, so that a later step takes it only by name.
             return [Column(x.name, role="code"), Block(f"{x.name}_")]
-        if _evident_reason(x.name, x.dtype):
+        if self._evident_reason(x):
             return [x]
         if is_text(x.dtype):
             return [x, Block(f"{x.name}_", pl.UInt8(), "indicator")]
-        return [Column(x.name)]
+        return [Column(x.name, with_elements(x.dtype, pl.Float64()))]
 
     def statistics(self, x: Column) -> Sequence[stats.Question]:
         """Return all that any of its choices will need, so that choosing costs no pass."""
         if self.model:
             return list(questions(x, self.context[:1]).values())
-        if _evident_reason(x.name, x.dtype):
+        if self._evident_reason(x):
             return []
         if is_text(x.dtype):
             return [TallyOf((x,)), VocabularyOf((x,), capacity=_TRACKED, glance=True)]
@@ -127,14 +127,23 @@ class Auto(Chooser):
             return Choice([self._disposal(x)], "it shares a source with the target", drops=True)
         if self.model:
             return self._for_model(self.model, x, found)
-        if reason := _evident_reason(x.name, x.dtype):
+        if reason := self._evident_reason(x):
             return Leave(), reason
         tally, *others = found
         if not tally.count:
             return Leave(), "no values"
         if is_text(x.dtype):
             return _for_text(tally.count, *others)
-        return _for_numbers(x.name, *others)
+        step, reason = _for_numbers(x, *others)
+        is_pooled = is_sequence(x.dtype) and not isinstance(step, Leave)
+        return (
+            step,
+            f"{reason}; all positions are pooled, as no axis is given" if is_pooled else reason,
+        )
+
+    def _evident_reason(self, x: Column) -> str | None:
+        is_main = x.name in self.main_arrays and not is_text(element_type(x.dtype))
+        return _evident_reason(x.name, element_type(x.dtype) if is_main else x.dtype)
 
     def _disposal(self, x: Column) -> Step:
         return Leave() if x.name in self.must_stay else Drop()
@@ -181,20 +190,20 @@ def _for_text(count: int, vocabulary: Vocabulary) -> tuple[Step, str]:
 
 @np.errstate(all="ignore")
 def _for_numbers(
-    column: str, extrema: Extrema, moments: Moments, digest: TDigest
+    x: Column, extrema: Extrema, moments: Moments, digest: TDigest
 ) -> tuple[Step, str]:
     centroids, low, high = digest.centroids, extrema.min, extrema.max
     is_whole, levels = are_whole(digest), len(centroids.means)
     if is_whole and low >= 0 and high <= 1:
         return Leave(), "a flag: only 0 and 1"
-    if is_whole and is_named_like_id(column):
+    if is_whole and is_named_like_id(x.name):
         return Leave(), "whole numbers named like an id"
-    if is_whole and counts_rows(moments.count, extrema, digest):
+    if is_whole and not is_sequence(x.dtype) and counts_rows(moments.count, extrema, digest):
         return Leave(), "whole numbers that count the rows"
     if low == high:
         return Standard(), "constant, so it becomes 0"
 
-    may_be_codes = is_whole and levels <= _FEW_LEVELS
+    may_be_codes = is_whole and not is_sequence(x.dtype) and levels <= _FEW_LEVELS
     hint = f"; only {levels} values, so use OneHot if they are codes" if may_be_codes else ""
     zeros = centroids.weights[centroids.means == 0].sum() / moments.count
     if zeros >= 0.5:
