@@ -12,6 +12,7 @@ import polars as pl
 from streamscale import graph as op
 from streamscale.base.columns import is_sequence
 from streamscale.errors import UsageError
+from streamscale.graph.past import past_nodes
 
 Rule = TypeVar("Rule")
 
@@ -28,6 +29,13 @@ def rule_for(rules: Mapping[type, Rule], node: op.Node, action: str) -> Rule:
 def refusal(node: op.Node, language: str, reason: str) -> UsageError:
     """Return the error for a node that cannot be exported to SQL, ONNX or PyTorch."""
     return UsageError(f"{node.subject} cannot be exported to {language}: {reason}.")
+
+
+def check_row_wise(graph: op.Graph, language: str) -> None:
+    """Refuse a graph with features of the past, for a language that sees one row at a time."""
+    for node in past_nodes(graph)[:1]:
+        reason = "it reads earlier rows. Serve it with a history, or leave the column out with drop"
+        raise refusal(node, language, reason)
 
 
 def check_exportable(node: op.Node, language: str, most_entries: int, *, holds_lists: bool) -> None:

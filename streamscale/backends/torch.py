@@ -12,7 +12,7 @@ from typing import Any, Self
 import polars as pl
 
 from streamscale import graph as op
-from streamscale.backends import refusal
+from streamscale.backends import check_row_wise, refusal
 from streamscale.backends.arithmetic import DEFINITIONS, evaluate, tree_of
 from streamscale.base.columns import is_sequence, require
 from streamscale.base.shapes import shape_of
@@ -34,6 +34,7 @@ class Transform(nn.Module):  # type: ignore[misc]
         self, graph: op.Graph, orders: Sequence[Sequence[str]], dtype: pl.DataType | None
     ) -> None:
         super().__init__()
+        check_row_wise(graph, "PyTorch")
         orders = [order for order in orders if graph.inputs.keys() <= {*order}]
         rounding = dtype and (torch.float32 if dtype == pl.Float32 else torch.float64)
         self.steps = _Layers(graph, orders, rounding)

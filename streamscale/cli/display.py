@@ -48,12 +48,15 @@ def query(text: str) -> None:
 def summary(scaler: Scaler) -> dict[str, object]:
     """Return the facts that `fitted` prints, for JSON."""
     rows = [treatment.row() for treatment in treatments(scaler._fit)]
+    clock = scaler._fit.clock
     return {
         "rows": scaler.rows,
         "passes": scaler.passes,
         "files_read": scaler.files_read,
         "files_reused": scaler.files_reused,
         "weight": scaler._fit.weight,
+        "time": clock and clock.name,
+        "label_delay": clock and clock.spelled(clock.label_delay),
         "filters": scaler._fit.ledger.conditions,
         "tables": list(map(asdict, scaler.tables)),
         "columns": pl.DataFrame(rows, infer_schema_length=None),
@@ -73,7 +76,8 @@ def fitted(scaler: Scaler, *, to_stderr: bool = False) -> None:
     _table(console, ["column", "step", "center", "scale", "missing", "shape", "note"], rows)
     passes = "1 pass" if scaler.passes == 1 else f"{scaler.passes} passes"
     weighted = "" if fit.weight is None else f", weighted by {fit.weight!r}"
-    console.print(Text(f"Fitted on {counted(scaler.rows, 'row')} in {passes}{weighted}."))
+    timed = "" if fit.clock is None else f", with {fit.clock}"
+    console.print(Text(f"Fitted on {counted(scaler.rows, 'row')} in {passes}{weighted}{timed}."))
     if filters := fit.ledger.describe_filters():
         console.print(Text(printable(f"Rows were chosen by {filters}.")))
     for sentence in versions(fit.tables):

@@ -139,6 +139,10 @@ class StepFlags:
     """Columns that no step may take, such as the label."""
     weight: Annotated[str | None, Parameter(metavar="COLUMN")] = None
     """A column that says how many times each row counts."""
+    time: Annotated[str | None, Parameter(metavar="COLUMN")] = None
+    """The column of each row's time, so that a row learns only from those before it."""
+    label_delay: Annotated[str | None, Parameter(metavar="DURATION")] = None
+    """How long after a row its target becomes known, such as 7d."""
     recipe: Annotated[str | None, Parameter(metavar="FILE")] = None
     """A TOML file of steps, in place of the step flags."""
     exact: bool = False
@@ -182,6 +186,8 @@ class StepFlags:
             "steps": steps or None,
             "exclude": split(self.exclude),
             "weight": self.weight,
+            "time": self.time,
+            "label_delay": self.label_delay,
             "exact": self.exact,
             "profile": self.profile,
             "dtype": self.dtype,

@@ -15,7 +15,9 @@ from streamscale.graph.graph import Column, Graph, Node
 from streamscale.graph.lookups import Indicators, Lookup, Map
 from streamscale.graph.nullify import Nullify
 from streamscale.graph.operations import HashCode, Join
+from streamscale.graph.past import past_nodes
 from streamscale.graph.signatures import group_keys, result_types
+from streamscale.graph.time import Ticks
 
 # Undoing these involves no arithmetic.
 _EXACT = op.Fill | Lookup | Indicators | op.Round | op.Copy | Nullify
@@ -23,6 +25,7 @@ _EXACT = op.Fill | Lookup | Indicators | op.Round | op.Copy | Nullify
 
 def inverse(graph: Graph) -> Graph:
     """Return the graph that restores the data from the outputs, or raise `UsageError`."""
+    graph = _without_past(graph)
     builder = _InverseBuilder(graph)
     # Group keys are needed as they first were, so they are undone before all else.
     of_keys = _downstream(graph, {key for node in graph.nodes for key in node.keys})
@@ -41,6 +44,19 @@ def inverse(graph: Graph) -> Graph:
             places[anchor] += (builder.restored(graph.inputs[name]),)
     undone = Graph(tuple(builder.nodes), places, graph.schema, reorders=not is_in_order)
     return replace(undone, dimensions=graph.dimensions)
+
+
+def _without_past(graph: Graph) -> Graph:
+    """Return the graph without the nodes that give only features of the past, which are dropped."""
+    uses = {node.use for node in past_nodes(graph)}
+    added: set[Column] = set()
+    nodes = []
+    for node in graph.nodes:
+        if node.use in uses or isinstance(node.operation, Ticks) or added.issuperset(node.inputs):
+            added.update(node.outputs)
+        else:
+            nodes.append(node)
+    return replace(graph, nodes=tuple(nodes))
 
 
 def _downstream(graph: Graph, columns: set[Column]) -> set[Node]:

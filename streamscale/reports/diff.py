@@ -16,6 +16,7 @@ from streamscale.base.hashing import are_close
 from streamscale.base.keys import unite
 from streamscale.base.shapes import Dimensions
 from streamscale.fitting.fitted import Fit
+from streamscale.graph.time import OfPast
 from streamscale.reports.params import positions
 from streamscale.reports.text import key_in, number
 
@@ -84,6 +85,9 @@ def _changes(old: Fit, new: Fit) -> list[Change]:
         for name in before | now
         if (was := before.get(name)) != (becomes := now.get(name))
     ]
+    was, becomes = (str(fit.clock or "none") for fit in (old, new))
+    if was != becomes and (clock := new.clock or old.clock):
+        found.append(Change(clock.name, "time", f"{was} -> {becomes}", was, becomes))
     earlier = _nodes(old)
     for key, node in _nodes(new).items():
         if key in earlier:
@@ -105,7 +109,7 @@ def _nodes(fit: Fit) -> dict[object, op.Node]:
     nodes: dict[object, op.Node] = {}
     seen: Counter[object] = Counter()
     for node in fit.graph.nodes:
-        made = node.outputs[0].name if isinstance(node.operation, op.Map) else None
+        made = node.outputs[0].name if isinstance(node.operation, op.Map | OfPast) else None
         kind = getattr(node.operation, "kind", None)
         key = type(node.operation), kind, tuple(x.name for x in node.inputs), made
         nodes[key, seen[key]] = node
@@ -122,7 +126,7 @@ def _of_node(old: op.Node, new: op.Node, fits: tuple[Fit, Fit]) -> Iterator[Chan
         for node, fit in zip((old, new), fits, strict=True)
     )
     if before is None or now is None:
-        is_told_by_outputs = isinstance(new.operation, op.Indicators | op.Round)
+        is_told_by_outputs = isinstance(new.operation, op.Indicators | op.Round | op.Ticks)
         if not (is_told_by_outputs or are_close(old.operation, new.operation)):
             yield Change(name, "parameters", f"those of the {new.step} step differ")
         return

@@ -35,6 +35,10 @@ class OfEarlierRows(EachColumn):
     def sources(self, output: str, inputs: Sequence[str]) -> Sequence[str]:
         return [output] if output in inputs else []  # They come from other rows.
 
+    def _outcome(self, nodes: list[Node], added: Sequence[str]) -> Outcome:
+        delay = f", with a delay of {self.delay}" if self.delay else ""
+        return Outcome(nodes, note=f"adds {', '.join(added)}{delay}")
+
     def _clock(self) -> Clock:
         if self.clock is None:
             raise UsageError(
@@ -96,11 +100,15 @@ class Window(OfEarlierRows):
 
     def outputs(self, x: Column) -> Outputs:
         self._clock()
-        lengths = _listed("over", self.over)
-        return [x, *(self._name(x, f"{stat}_{over}") for over in lengths for stat in self.stats)]
+        return [x, *self._names(x)]
 
     def build(self, x: Column, found: Found) -> Outcome:
-        return Outcome([n for over in _listed("over", self.over) for n in self._nodes(x, over)])
+        nodes = [node for over in _listed("over", self.over) for node in self._nodes(x, over)]
+        return self._outcome(nodes, self._names(x))
+
+    def _names(self, x: Column) -> list[str]:
+        lengths = _listed("over", self.over)
+        return [self._name(x, f"{stat}_{over}") for over in lengths for stat in self.stats]
 
     def _nodes(self, x: Column, over: Duration) -> Iterator[Node]:
         clock, needed = self._clock(), {*self.stats}
@@ -154,7 +162,8 @@ class Lag(OfEarlierRows):
         return [x, *(node.outputs[0] for node in self._nodes(x))]
 
     def build(self, x: Column, found: Found) -> Outcome:
-        return Outcome(list(self._nodes(x)))
+        nodes = list(self._nodes(x))
+        return self._outcome(nodes, [node.outputs[0].name for node in nodes])
 
     def _nodes(self, x: Column) -> Iterator[Node]:
         clock = self._clock()

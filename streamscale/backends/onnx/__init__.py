@@ -10,7 +10,7 @@ import numpy as np
 import polars as pl
 
 from streamscale import graph as op
-from streamscale.backends import check_exportable, refusal
+from streamscale.backends import check_exportable, check_row_wise, refusal
 from streamscale.backends.onnx.lowering import lower
 from streamscale.backends.onnx.tensors import DOUBLE, INT64, STRING, Builder, Tensor
 from streamscale.base.columns import element_type, is_sequence, unnamed
@@ -34,6 +34,7 @@ def to_onnx(
     graph: op.Graph, inputs: Sequence[str], matrix: pl.DataType | None = None
 ) -> ModelProto:
     """Return the model. With `matrix`, the outputs are the columns of one tensor of that type."""
+    check_row_wise(graph, "ONNX")
     names = [column.name for column in graph.outputs]
     builder = Builder([*inputs, *(names if matrix is None else [_MATRIX])])
     graph, blocks = (graph, []) if matrix is None else compacted(graph)

@@ -11,8 +11,10 @@ from streamscale.backends.sql import dialects
 from streamscale.backends.sql.lowering import lower
 from streamscale.backends.sql.query import NAN_TESTS, Query, raw
 from streamscale.backends.sql.syntax import escape
+from streamscale.backends.sql.windows import check_windows
 from streamscale.base.columns import alike_but_for_case
 from streamscale.errors import UsageError, listing, suggest
+from streamscale.graph.past import past_nodes
 
 MOST_ENTRIES = 10_000
 
@@ -32,6 +34,8 @@ def to_sql(graph: op.Graph, columns: Sequence[str], table: str, dialect: str) ->
                 f"The columns {listing(alike[0])} cannot be exported to SQL, since {dialect} "
                 "takes them for one. Give the columns or categories one spelling, or use Ordinal."
             )
+    if past := past_nodes(graph):
+        check_windows(past, graph.nodes[graph.makers[past[0].keys[0]]], dialect)
     for node in graph.nodes:
         check_exportable(node, "SQL", MOST_ENTRIES, holds_lists=False)
         query.add(node, lower)

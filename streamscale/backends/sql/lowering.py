@@ -12,7 +12,7 @@ from sqlglot import exp
 from streamscale import graph as op
 from streamscale.backends import refusal, rule_for
 from streamscale.backends.arithmetic import DEFINITIONS, tree_of
-from streamscale.backends.sql import dialects
+from streamscale.backends.sql import dialects, windows
 from streamscale.backends.sql.expressions import Translation, tree_as_sql
 from streamscale.backends.sql.query import Query
 from streamscale.backends.sql.syntax import (
@@ -289,8 +289,11 @@ _RULES: dict[type, Callable[..., Sql]] = {
     op.Lookup: _lookup,
     op.Map: _map,
     op.Nullify: _nullify,
+    op.Previous: windows.previous,
     op.Project: _project,
+    op.Rolling: windows.rolling,
     op.Round: _round,
     op.RowExpression: lambda query, node, _, *read: Translation(query, node, read).result(),
     op.RowNorm: _row_norm,
+    op.Ticks: windows.ticks,
 }

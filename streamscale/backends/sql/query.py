@@ -142,6 +142,14 @@ class Query:
         self._depth += 1
         return list(map(raw, names))
 
+    def row_number(self) -> Sql:
+        """Return each row's place in the table, taken before any window function sorts the rows."""
+        name = f"{self._prefix}0"
+        if all(value.alias != name for value in self.layers[0]):
+            place = exp.Window(this=call("ROW_NUMBER"))
+            self.layers[0].append(exp.alias_(place, name, quoted=True, copy=False))
+        return raw(name)
+
     def is_missing(self, x: Sql, dtype: pl.DataType) -> Sql:
         test, is_null = NAN_TESTS[self.dialect], x.is_(exp.null())
         if test is None or not dtype.is_float():

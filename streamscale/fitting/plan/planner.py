@@ -201,7 +201,10 @@ class Planner:
             self._made[use.key] = self._made[use.key] | early if use.step.keeps_inputs else early
         yield from self._until_ready(use.inputs + use.made_keys)
         if use.step.reads_past:
-            wiring = wiring._replace(nodes=[self._waiting(use, node) for node in wiring.nodes])
+            nodes = [self._waiting(use, node) for node in wiring.nodes]
+            if nodes != wiring.nodes:
+                outcome = replace(outcome, note=f"{outcome.note}; waits for label_delay")
+            wiring = wiring._replace(nodes=nodes)
         training = [
             replace(node, operation=operation, inputs=node.inputs + fold.outputs)
             for node, operation in zip(wiring.nodes, outcome.held_out, strict=False)
@@ -238,10 +241,9 @@ class Planner:
                 "which has no past of its own. Give it a column of the data, and put it first."
             )
         read = {*earlier.inputs, *(x.name for x in node.inputs if x.is_raw)}
-        if read.isdisjoint(clock.targets):
+        if read.isdisjoint(clock.targets) or node.operation.delay >= clock.label_delay:
             return node
-        delay = max(node.operation.delay, clock.label_delay)
-        return replace(node, operation=replace(node.operation, delay=delay))
+        return replace(node, operation=replace(node.operation, delay=clock.label_delay))
 
     def _actual(self, expected: Column) -> Passes[Column]:
         """Wait until a declared output is known, and return it with its true type."""
