@@ -421,11 +421,11 @@ class Scaler:
             source = in_fixed_order(source, is_shuffled=shuffle)
         with access.open(source, self._fit.hints) as reading:
             self._check_clocks(reading.source)
-            row_filter = (reading.sharded() if schedule.shard else reading).where
-            given = format, self._plan, reading.source, row_filter, _names(columns)
+            own = reading.sharded() if schedule.shard else reading
+            given = format, self._plan, own, _names(columns)
             form = Format.of(*given, label=label, training=training, dtype=self._fit.settings.dtype)
         # The source outlives the executor that opened it. The feeder reads on threads of its own.
-        feeder = Feeder(reading.source, form, schedule)
+        feeder = Feeder(form.source, form, schedule)
         return needing_threads(feeder.items(threads, reading.executor.memory))
 
     def write(

@@ -25,6 +25,7 @@ from streamscale.errors import UsageError, listing
 from streamscale.graph import Column, Graph, LeakCheck, Node
 from streamscale.graph.inverse import inverse
 from streamscale.graph.labels import without_targets
+from streamscale.graph.past import Stage, split
 from streamscale.graph.signatures import Conversion, conversions
 
 _THREADED_ROWS = 1 << 16  # With this many rows, Polars' threads repay planning a query.
@@ -74,6 +75,8 @@ class Plan:
     `graph` without any `LeakCheck`, and `served` is that without any fold.
     """
 
+    absent: frozenset[str] = frozenset()  # The targets that the data lacks.
+
     def __init__(
         self, graph: Graph, kernels: Kernels | None = None, targets: Targets = _NO_TARGETS
     ) -> None:
@@ -92,6 +95,21 @@ class Plan:
 
     def with_graph(self, graph: Graph) -> "Plan":
         return Plan(graph, self._kernels, self.targets)
+
+    def running(self, graph: Graph) -> "Plan":
+        """Return the same plan with another graph to run, as for what is left after a stage."""
+        plan = Plan(graph, self._kernels)
+        plan.unchecked, plan.served = self.unchecked, self.served
+        return plan
+
+    @cached_property
+    def stage(self) -> Stage | None:
+        """The windows and lags, which `io.stage` must make before any backend can run the rest."""
+        return split(self.graph)
+
+    @cached_property
+    def after_stage(self) -> "Plan":
+        return self if self.stage is None else self.running(self.stage.after)
 
     @cached_property
     def inverse(self) -> "Plan":
@@ -210,6 +228,7 @@ class _DataPlan(Plan):
             inputs = audit.check.inputs if variant.is_out_of_fold else audit.check.inputs[:-1]
             graph = graph.checked(replace(audit.check, inputs=inputs), audit.target.nodes)
         super().__init__(graph, serving._kernels)
+        self.absent = variant.absent
         self.unchecked, self.served = unchecked, served
 
     def only(self, names: Collection[str]) -> Plan:
@@ -222,9 +241,7 @@ class _DataPlan(Plan):
             else node
             for node in self.graph.nodes
         )
-        plan = Plan(replace(self.graph, nodes=nodes), self._kernels)
-        plan.unchecked, plan.served = self.unchecked, self.served
-        return plan
+        return self.running(replace(self.graph, nodes=nodes))
 
     @cached_property
     def inverse(self) -> Plan:

@@ -31,8 +31,8 @@ from streamscale.saved.files import check_replaceable
 
 def pipe(plan: Plan, reading: Reading, columns: Sequence[str] | None, *, inverse: bool) -> None:
     """Write the transformed rows to standard output as an Arrow IPC stream, a batch at a time."""
+    projection, reading = Projection.of(plan, reading, columns, inverse=inverse, is_live=True)
     source = reading.source
-    projection = Projection.of(plan, source, reading.where, columns, inverse=inverse)
     rows = streamed_rows(projection.cells(source))
     estimate = MemoryEstimate.of(
         partial(_held_bytes, projection, source, min(rows, source.rows or rows))

@@ -29,28 +29,27 @@ from streamscale.graph import Graph
 from streamscale.graph.codes import Codes, codes_of, matrix_type
 from streamscale.graph.graph import compacted
 from streamscale.graph.labels import keeping, narrowed
-from streamscale.io.filter import Where
+from streamscale.graph.past import past_nodes
 from streamscale.io.projection import Projection, chosen_columns
-from streamscale.io.source import Source
+from streamscale.io.reading import Reading
 from streamscale.runtime.tuning import TUNING
 
 FormatName: TypeAlias = Literal["polars", "arrow", "numpy", "sparse", "dict"]
 
 
 class Format(ABC):
-    """One kind of item. `projection` transforms the source's tables; `names` are the features."""
+    """One kind of item. `projection` transforms `source`'s tables; `names` are the features."""
 
     def __init__(
         self,
         plan: Plan,
-        source: Source,
-        where: Where | None,
+        reading: Reading,
         columns: Sequence[str] | None,
         label: str | None,
         training: bool | None,
         dtype: pl.DataType | None,
     ) -> None:
-        names = source.schema.names()
+        names = reading.source.schema.names()
         if label is not None:
             require([label], dict.fromkeys([*names, *(x.name for x in plan.graph.outputs)]))
         chosen = None if columns is None else chosen_columns(columns, plan.graph, names)
@@ -58,12 +57,16 @@ class Format(ABC):
         # A target comes out as a label, or else as a column of its own, but never as a feature.
         targets = plan.targets.names - (passing if label is None else set())
         graph = narrowed(plan.graph, chosen, label, targets)
-        require(graph.inputs, source.schema)
+        # The stage decides whether the data may lack a target of which only the past is read.
+        lacking = plan.targets.names.difference(names) if past_nodes(graph) else frozenset()
+        require([name for name in graph.inputs if name not in lacking], reading.source.schema)
         passing = passing - targets | (set() if label is None else {label})
         reads = [name for name in names if name in passing or name in graph.inputs]
         if not reads:
             raise UsageError("The steps produce no column, so a batch would hold nothing.")
-        layout = [x.name for x in graph.layout(reads) if x.name in passing or not x.is_raw]
+        layout = [
+            x.name for x in graph.layout([*reads, *lacking]) if x.name in passing or not x.is_raw
+        ]
         self.names, self.label = [name for name in layout if name != label], label
 
         compact, self._blocks = compacted(graph, spared=label)
@@ -71,7 +74,8 @@ class Format(ABC):
             training = True  # The label may be the target under another name.
         plan = plan.with_graph(compact).for_data(names, training)
         self._prepare(keeping(graph, lambda _, column: column.name != label), dtype)
-        made = Projection.of(plan, source, where, reads, inverse=False)
+        made, reading = Projection.of(plan, reading, reads, inverse=False, is_live=True)
+        self.source = reading.source
         kept = set(layout)
         self.projection = replace(made, schema=pa.schema(x for x in made.schema if x.name in kept))
         types = polars_schema(self.projection.schema).values()
@@ -82,8 +86,7 @@ class Format(ABC):
     def of(
         name: str,
         plan: Plan,
-        source: Source,
-        where: Where | None,
+        reading: Reading,
         columns: Sequence[str] | None,
         *,
         label: str | None,
@@ -94,7 +97,7 @@ class Format(ABC):
         kind = _KINDS[options.one_of("format", name, *_KINDS)]
         if not isinstance(label, str | None):
             raise UsageError(f"label takes the name of a column, not {shown(label)}.")
-        return kind(plan, source, where, columns, label, training, dtype)
+        return kind(plan, reading, columns, label, training, dtype)
 
     @property
     def cells(self) -> int:

@@ -1,8 +1,10 @@
 """`transform` and `to_matrix`, for data of any kind."""
 
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, cached_property, lru_cache, partial
+from itertools import accumulate
+from os import PathLike
 from typing import Any
 
 import numpy as np
@@ -28,9 +30,13 @@ from streamscale.graph.labels import without_targets
 from streamscale.graph.signatures import check_clocks
 from streamscale.io.frames import from_numpy, hidden_zone_in, is_array, open_held
 from streamscale.io.reading import Access, ArraySource, is_files, lazy_frame, scan
-from streamscale.io.source import Hints, check_distinct, is_instance
+from streamscale.io.source import Hints, as_arrow, check_distinct, is_instance
 from streamscale.io.sparse import is_sparse
+from streamscale.io.stage import staged
+from streamscale.io.stage.features import Features, InOrder
+from streamscale.past.start import Start
 from streamscale.runtime.forks import check_threads
+from streamscale.runtime.tuning import streamed_rows
 
 
 @dataclass(frozen=True)
@@ -38,6 +44,7 @@ class Application:
     """`transform`: a plan that applies to any kind of data, and returns the same kind.
 
     `orders` are the lists of names that an array's columns may stand for. Its width picks one.
+    `start` has the rows that come before the data, for its windows and lags.
     """
 
     plan: Plan
@@ -45,8 +52,11 @@ class Application:
     hints: Hints
     storage_options: StorageOptions = None
     training: bool | None = None
+    start: Start | None = None
 
     def __call__(self, data: Any) -> Any:
+        if self.plan.stage is not None and (made := self._with_past(data)) is not None:
+            return made
         if isinstance(data, pl.DataFrame):
             return self._plan_for(data).frame(data)
         if isinstance(data, pl.LazyFrame):
@@ -79,6 +89,68 @@ class Application:
             "record, use transform_row."
         )
 
+    def _with_past(self, data: Any) -> Any:
+        """Transform data whose rows are each other's past. Return None if it goes the usual way."""
+        if _is_frame(data):
+            return self._together([data])[0]
+        if isinstance(data, pl.LazyFrame):
+            return self._files(data)
+        if is_instance(data, "dask.dataframe", "DataFrame"):
+            raise UsageError(
+                "A dask DataFrame is transformed a partition at a time, but windows and lags look "
+                "across partitions. Pass it to write or batches instead."
+            )
+        if isinstance(data, list | tuple):
+            return self._together(data) if data and any(map(_is_batch, data)) else None
+        is_series = isinstance(data, pl.Series) or is_instance(data, "pandas", "Series")
+        if is_series or isinstance(data, np.ndarray | dict | bytes) or is_files(data):
+            return None
+        if hasattr(data, "__arrow_c_stream__") or is_instance(data, "pyarrow.dataset", "Dataset"):
+            return self._staged_reader(data)
+        is_stream = isinstance(data, Iterable) and not (is_array(data) or is_sparse(data))
+        return self._in_order(data) if is_stream else None
+
+    def _staging(self, frame: Any) -> tuple["Application", Features]:
+        """Return what makes a frame's windows and lags, after what does the rest."""
+        if not _is_frame(frame):
+            raise UsageError(
+                "With windows or lags, a list or a stream must hold Polars, pandas or Arrow "
+                f"frames, not a {type(frame).__name__}."
+            )
+        is_arrow = isinstance(frame, pa.Table | pa.RecordBatch)
+        names = list(map(str, frame.schema.names if is_arrow else frame.columns))
+        plan = self.plan.for_data(names, self.training)
+        assert plan.stage is not None
+        check_clocks(plan.stage.before, partial(hidden_zone_in, frame))
+        features = Features(plan.stage, names, self.start, plan.absent)
+        return replace(self, plan=plan.after_stage), features
+
+    def _together(self, frames: Sequence[Any]) -> list[Any]:
+        rests, (features, *_) = zip(*map(self._staging, frames), strict=True)
+        made = features.of([_as_polars(frame, features.reads) for frame in frames])
+        starts = accumulate(map(len, frames), initial=0)
+        return [
+            rest(_beside(frame, made.slice(start, len(frame))))
+            for rest, frame, start in zip(rests, frames, starts, strict=False)
+        ]
+
+    def _in_order(self, frames: Iterable[Any]) -> Iterator[Any]:
+        in_order = None
+        for frame in frames:
+            rest, features = self._staging(frame)
+            in_order = in_order or InOrder(features)
+            yield rest(_beside(frame, in_order(_as_polars(frame, in_order.reads))))
+
+    def _staged_reader(self, data: Any) -> pa.RecordBatchReader:
+        with Access(start=self.start).open(data, self.hints) as reading:
+            plan = self.plan.for_data(reading.source.schema, self.training)
+            check_clocks(plan.graph, reading.source.hidden_zone)
+            source = staged(reading, plan.graph, plan.absent, is_live=True)[0].source
+        names, rest = source.schema.names(), replace(self, plan=plan.after_stage)
+        rows = streamed_rows(source.row_cells(names))
+        tables = (x for piece in source.pieces(names, rows) for x in piece.tables(names, rows))
+        return rest._batch_reader(source.arrow_schema, tables)
+
     def _plan_for(self, frame: pl.DataFrame | pl.LazyFrame) -> Plan:
         if not self.plan.targets.names:  # Listing the columns would slow down small frames.
             return self.plan
@@ -86,7 +158,8 @@ class Application:
         return self.plan.for_data(names, self.training)
 
     def _files(self, data: Any) -> pl.LazyFrame:
-        with Access(storage_options=self.storage_options).open(data, self.hints) as reading:
+        access = Access(storage_options=self.storage_options, start=self.start)
+        with access.open(data, self.hints) as reading:
             plan = self.plan.for_data(reading.source.schema, self.training)
             reading.source.csv.check_beyond_doubt(plan.graph.encoded)
             check_clocks(plan.graph, reading.source.hidden_zone)
@@ -94,7 +167,8 @@ class Application:
             reading.source.warn_of_absent(
                 x for x in plan.graph.encoded if x in reading.source.schema
             )
-            return plan.lazy(lazy_frame(reading.source))
+            source = staged(reading, plan.graph, plan.absent)[0].source
+            return plan.for_job().after_stage.lazy(lazy_frame(source))
 
     def _arrow(self, data: Any) -> Any:
         check_distinct(data.schema.names, "the table")
@@ -106,8 +180,10 @@ class Application:
         return pa.RecordBatch.from_arrays(columns, schema=table.schema)
 
     def _reader(self, stream: Any) -> pa.RecordBatchReader:
-        schema = self._arrow(empty_table(stream.arrow_schema)).schema
-        tables = stream.read(stream.schema.names())
+        return self._batch_reader(stream.arrow_schema, stream.read(stream.schema.names()))
+
+    def _batch_reader(self, given: pa.Schema, tables: Iterable[pa.Table]) -> pa.RecordBatchReader:
+        schema = self._arrow(empty_table(given)).schema
         return pa.RecordBatchReader.from_batches(
             schema, (batch for table in tables for batch in self._arrow(table).to_batches())
         )
@@ -174,6 +250,28 @@ class Application:
         return frame.map_partitions(_partition, delayed(settled, traverse=False), meta=meta)
 
 
+def _is_frame(data: object) -> bool:
+    is_pandas = is_instance(data, "pandas", "DataFrame")
+    return is_pandas or isinstance(data, pl.DataFrame | pa.Table | pa.RecordBatch)
+
+
+def _is_batch(item: object) -> bool:
+    """Return whether an item of a list is a batch, and neither a path nor part of a matrix."""
+    return not isinstance(item, int | float | list | tuple | str | PathLike)
+
+
+def _beside(frame: Any, added: pl.DataFrame) -> Any:
+    """Return a frame of any kind with more columns."""
+    if isinstance(frame, pl.DataFrame):
+        return frame.hstack(added)
+    if isinstance(frame, pa.Table | pa.RecordBatch):
+        for name, column in zip(added.columns, as_arrow(added).columns, strict=True):
+            frame = frame.append_column(name, column.combine_chunks())
+        return frame
+    columns = added.to_pandas(use_pyarrow_extension_array=True)
+    return frame.assign(**{name: columns[name].array for name in added.columns})
+
+
 def named_columns(array: Any, orders: Sequence[Sequence[str]]) -> pl.DataFrame:
     """Return an array as a frame. A vector is one row, unless the scaler takes only one column."""
     if array.dtype.names:
@@ -229,7 +327,7 @@ class Matrices:
     def dtype(self) -> pl.DataType:
         return self._outputs.dtype
 
-    def dense(self, data: Any, training: bool | None) -> Array:
+    def dense(self, data: Any, training: bool | None, start: Start | None = None) -> Array:
         """Return the matrix of the steps' outputs alone."""
         layout = self._outputs
         if is_instance(data, "pandas", "Series") and all(x in data.index for x in layout.reads):
@@ -245,8 +343,10 @@ class Matrices:
         if isinstance(data, np.ndarray):
             data = named_columns(data, self._orders)
         check_clocks(self._plan.graph, partial(hidden_zone_in, data))
-        frame = _as_polars(data, layout.reads, layout.may_read)
-        return Matrix.dense(*layout.of_frame(frame, training))
+        unknown = self._plan.targets.names if start is not None else frozenset()
+        needed = [name for name in layout.reads if name not in unknown]
+        frame = _as_polars(data, needed, [*layout.may_read, *unknown.intersection(layout.reads)])
+        return Matrix.dense(*layout.of_frame(frame, training, start))
 
     def sparse(self, data: Any, training: bool | None) -> Any:
         """Return the matrix of all that `transform` gives for a frame, except the targets."""
@@ -284,10 +384,17 @@ class _MatrixPlan:
         self.may_read = sorted((plan.targets.names | compact.hashed) - {*self.reads})
         self._matrix = Matrix(columns, blocks, self.dtype)
 
-    def of_frame(self, frame: pl.DataFrame, training: bool | None) -> tuple[Matrix, Rows]:
-        plan = self._plan.for_data(frame.columns, training) if self.may_read else self._plan
+    def of_frame(
+        self, frame: pl.DataFrame, training: bool | None, start: Start | None = None
+    ) -> tuple[Matrix, Rows]:
+        is_fixed = not self.may_read and self._plan.stage is None
+        plan = self._plan if is_fixed else self._plan.for_data(frame.columns, training)
         plan.check_folds(self._passing)
-        made = plan.frame(frame)
+        if plan.stage is not None:
+            frame = frame.hstack(
+                Features(plan.stage, frame.columns, start, plan.absent).of([frame])
+            )
+        made = plan.after_stage.frame(frame)
         matrix = self._matrix.settled(lambda name: length_of(made[name]))
         return matrix, matrix.pack(made.to_arrow())
 

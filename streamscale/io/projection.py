@@ -15,9 +15,11 @@ from streamscale.base.options import expand
 from streamscale.errors import UsageError, counted, listing, warn
 from streamscale.graph import Graph, Lookup
 from streamscale.io.filter import Where
+from streamscale.io.reading import Reading
 from streamscale.io.schemas import conform
 from streamscale.io.source import Source
 from streamscale.io.spark.types import zoned
+from streamscale.io.stage import staged
 
 _WORKING_CELLS = 12  # For each row, in a kernel that looks up a category or a group.
 _NOTABLE_SHARE = 0.01  # Fewer unseen categories than this get no warning.
@@ -41,14 +43,18 @@ class Projection:
     def of(
         cls,
         plan: Plan,
-        source: Source,
-        where: Where | None,
+        reading: Reading,
         columns: Sequence[str] | None,
         *,
         inverse: bool,
-    ) -> Self:
-        """Bind a plan to a source. `columns` are named as they were before the transform."""
-        names = source.schema.names()
+        is_live: bool = False,
+    ) -> tuple[Self, Reading]:
+        """Bind a plan to a source. `columns` are named as they were before the transform.
+
+        The reading that is returned also has any windows and lags. `is_live` is as in `staged`.
+        """
+        own, where, absent = reading.source.schema, reading.where, plan.absent
+        names = own.names()
         chosen = (
             None if columns is None else chosen_columns(columns, plan.graph, names, inverse=inverse)
         )
@@ -58,20 +64,22 @@ class Projection:
         if not inverse:
             plan.check_folds(names if chosen is None else chosen)
         forward, plan = plan.unchecked, plan.inverse if inverse else plan.for_job()
+        reading, _ = staged(reading, plan.graph, absent, is_live=is_live)
+        plan, source = plan.after_stage, reading.source
         needed = list(plan.graph.inputs)
         require(needed, source.schema)
         source.csv.check_beyond_doubt(plan.graph.encoded)
         source.warn_of_absent(plan.graph.encoded)
-        filtered_by = [] if where is None else where.columns(source.schema)
+        filtered_by = [] if where is None else where.columns(own)
         dropped = {name for name, place in plan.graph.places.items() if not place}
         wanted = {*({*(chosen or names)} - dropped), *needed, *filtered_by}
-        reads = [name for name in names if name in wanted]
+        reads = [name for name in source.schema if name in wanted]
 
         made = plan.table(empty_table(pa.schema(map(source.arrow_schema.field, reads)))).schema
         if chosen is not None:
             outputs = chosen if inverse else chosen | {column.name for column in forward.outputs}
             made = pa.schema([x for x in made if x.name in outputs])
-        return cls(plan, forward, where, filtered_by, reads, made)
+        return cls(plan, forward, where, filtered_by, reads, made), reading
 
     @property
     def untouched(self) -> set[str]:

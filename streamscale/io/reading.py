@@ -1,10 +1,10 @@
 """Opening whatever the user passes as a source, together with a filter and an executor."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import dataclass, field, replace
+from functools import cache, partial
 from itertools import count
 from typing import Any, Self, TypeAlias
 
@@ -23,6 +23,7 @@ from streamscale.io.lake.listing import ARRAY_FORMATS
 from streamscale.io.lake.snapshot import FolderSnapshot, Snapshot
 from streamscale.io.source import Hints, Source, Workers, is_instance, with_hint
 from streamscale.io.tables.handles import DeltaHandle, IcebergHandle
+from streamscale.past.start import Start
 from streamscale.runtime.admission import MemoryEstimate
 from streamscale.runtime.executor import Executor, Job, Result, Task, open_executor
 from streamscale.runtime.forks import check_threads
@@ -36,13 +37,21 @@ Size: TypeAlias = str | float | None
 
 @dataclass(frozen=True)
 class Reading:
-    """An open source, with the filter and weights that apply and the executor that reads it."""
+    """An open source, with the filter and weights that apply and the executor that reads it.
+
+    The last fields are for windows and lags. `whole` opens the source with all its files, whatever
+    the filter rules out or an update skips. `start` has the rows that come before it, and `sweeps`
+    keeps the features from one pass to the next.
+    """
 
     source: Source
     where: Where | None
     executor: Executor
     progress: bool | None
     weight: str | None = None  # The column that says how much each row counts.
+    whole: Callable[[], Source] = field(kw_only=True)
+    start: Start | None = None
+    sweeps: list[tuple[set[object], range, object]] = field(default_factory=list)
 
     @property
     def wanted_rows(self) -> str:
@@ -76,7 +85,8 @@ class Reading:
         """Run a job on pieces of the source, beside a bar that counts up to `rows`."""
         job = self.executor.admitted(job, estimate)
         with tracking(label, rows, self.progress) as advance:
-            return self.executor.map_reduce(job, tasks, advance, is_graph=self.source.is_graph)
+            executor = self.executor.sparing() if self.source.carries_rows else self.executor
+            return executor.map_reduce(job, tasks, advance, is_graph=self.source.is_graph)
 
 
 @dataclass(frozen=True)
@@ -89,6 +99,7 @@ class Access:
     progress: bool | None = None
     storage_options: StorageOptions = None
     memory: Size = None
+    start: Start | None = None
 
     @contextmanager
     def open(self, data: Any, hints: Hints, weight: str | None = None) -> Iterator[Reading]:
@@ -107,10 +118,13 @@ class Access:
         options = self.storage_options
         memory = None if self.memory is None else parsed(self.memory)
         with open_executor(scheduler, self.threads, memory) as pool:
-            source = open_source(
-                data, where=where, hints=hints, storage_options=options, workers=pool, weight=weight
+            opened = partial(
+                open_source, data, hints=hints, storage_options=options, workers=pool, weight=weight
             )
-            yield Reading(source, where, pool, self.progress, weight)
+            source = opened(where=where)
+            has_all = source.table is None and len(source.files) == len(source.file_names)
+            whole = cache(lambda: source if where is None or has_all else opened(where=None))
+            yield Reading(source, where, pool, self.progress, weight, self.start, whole=whole)
 
 
 @dataclass(frozen=True, eq=False)

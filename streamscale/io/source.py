@@ -148,6 +148,7 @@ class Source(ABC):
     rows: int | None = None  # None if only a read could tell.
     one_shot = False  # Whether it can be read only once.
     is_graph = False  # Whether the pieces hold dask tasks, which a cluster must be given together.
+    carries_rows = False  # Whether a piece takes rows with it when it is sent to a cluster.
     csv = CsvFacts()
     sparse: SparseRows | None = None  # The same rows, if they are held as sparse matrices.
     holds_arrays = False  # Whether its columns come from arrays, and not from a table.
@@ -204,6 +205,10 @@ class Source(ABC):
     def piece_of(self, spans: Sequence[Span]) -> FilePiece:
         """Return the piece that reads these row groups of its files."""
         raise NotImplementedError("The source has no files.")
+
+    def past_mark(self, spans: Sequence[Span]) -> str:
+        """Return a hash of what these rows take from other rows, or "" if they take nothing."""
+        return ""
 
     def fixed_keys(self, files: Sequence[File]) -> pl.DataFrame:
         """Return a row of partition keys for each file, without keys that vary within a file."""

@@ -8,6 +8,7 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import CancelledError
 from contextlib import contextmanager
+from copy import copy
 from itertools import count, islice
 from typing import Any
 from uuid import uuid4
@@ -95,6 +96,7 @@ def local_cluster(workers: int) -> Iterator[Client]:
 
 class Cluster(Executor):
     shares_memory = False
+    is_sparing = False
 
     def __init__(self, client: Client, memory: int | None = None) -> None:
         self.client, self.memory = client, memory
@@ -155,6 +157,11 @@ class Cluster(Executor):
     def near(self, footers: int) -> Executor:
         return Threads().near(footers) if footers <= TUNING.few_footers else self
 
+    def sparing(self) -> Executor:
+        sparing = copy(self)
+        sparing.is_sparing = True
+        return sparing
+
     def map_reduce(
         self,
         job: Job[Result],
@@ -167,7 +174,7 @@ class Cluster(Executor):
         listed = list(tasks)
         with _explained(self.client):
             enough = max(TUNING.enough_tasks, _fitting_window(self.client))
-        if is_graph or len(listed) < enough * job.fan_in:
+        if is_graph or self.is_sparing or len(listed) < enough * job.fan_in:
             return super().map_reduce(job, listed, advance, is_graph=is_graph)
         branches = Branches(job)
         return super().map_reduce(branches, branches.bundle(listed), advance)
@@ -196,10 +203,10 @@ class _ClusterSession:
         self.futures: WeakSet[Any] = WeakSet()
         self._token, self._numbers = uuid4().hex, count()
         self._merging: list[tuple[Any, Sequence[Any]]] = []
-        self.window = _fitting_window(self.client)
+        self._is_sparing = cluster.is_sparing
+        self.window = _fitting_window(self.client, is_sparing=self._is_sparing)
         # The job is a task's result rather than scattered data, so that it outlives any worker.
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "Sending large graph")
+        with _sending_much():
             self.job = self._submit("-plan", _unpack, _Parcel(job))
 
     def run(self, tasks: Iterable[Task]) -> Iterator[tuple[Any, float]]:
@@ -215,10 +222,14 @@ class _ClusterSession:
             yield from ((futures.pop(), share) for _, share in listed)
             return
         waiting = iter(tasks)
-        while some := list(islice(waiting, TUNING.submitted_together)):
-            self.window = _fitting_window(self.client)  # Workers come and go.
+        while some := list(islice(waiting, 1 if self._is_sparing else TUNING.submitted_together)):
+            # Workers come and go.
+            self.window = _fitting_window(self.client, is_sparing=self._is_sparing)
             parcels, keys = [_Parcel(task) for task, _ in some], [self._key("") for _ in some]
-            futures = self.client.map(_run, parcels, key=keys, job=self.job, version=__version__)
+            with _sending_much():
+                futures = self.client.map(
+                    _run, parcels, key=keys, job=self.job, version=__version__
+                )
             self.futures.update(futures)
             yield from ((futures.pop(0), share) for _, share in some)
 
@@ -255,8 +266,16 @@ class _ClusterSession:
         return future
 
 
-def _fitting_window(client: Client) -> int:
-    return max(32, 4 * sum(client.nthreads().values()))
+def _fitting_window(client: Client, *, is_sparing: bool = False) -> int:
+    threads = sum(client.nthreads().values())
+    return threads + 2 if is_sparing else max(32, 4 * threads)
+
+
+@contextmanager
+def _sending_much() -> Iterator[None]:
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Sending large graph")
+        yield
 
 
 def _unpack(parcel: _Parcel) -> Any:

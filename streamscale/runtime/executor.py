@@ -101,6 +101,15 @@ class Executor(ABC):
         """
         return self
 
+    def sparing(self) -> "Executor":
+        """Return the executor for tasks that carry rows, of which few should wait at a time."""
+        return self
+
+    def each(self, job: Job[Result], tasks: Iterable[Task], *, is_graph: bool) -> Iterator[Result]:
+        """Yield each task's result, in order."""
+        with self._session(job, is_graph=is_graph) as session:
+            yield from (future.result() for future, _ in _finished(session, tasks))
+
     def map_reduce(
         self,
         job: Job[Result],
@@ -117,14 +126,10 @@ class Executor(ABC):
             merges: deque[Any] = deque()
 
             def finished() -> Iterator[Any]:
-                running: deque[tuple[Any, float]] = deque()
-                for submitted in chain(session.run(tasks), [None]):
-                    if submitted is not None:
-                        running.append(submitted)
-                    while running and (submitted is None or len(running) >= session.window):
-                        session.wait(running[0][0])
-                        advance(running[0][1])
-                        yield running.popleft()[0]
+                for future, share in _finished(session, tasks):
+                    advance(share)
+                    yield future
+                    del future
 
             def merge(futures: Sequence[Any]) -> Any:
                 merges.append(merged := session.merge(futures))
@@ -146,6 +151,17 @@ class Executor(ABC):
         # Inferring a CSV file's types takes more memory than any other such function.
         parsing = MemoryEstimate(8 * TUNING.csv_block_bytes)
         return self.map_reduce(self.admitted(_Mapping(function), parsing), slices) or []
+
+
+def _finished(session: Session, tasks: Iterable[Task]) -> Iterator[tuple[Any, float]]:
+    """Yield each task's future once it is done, in order, with its share of the progress."""
+    running: deque[tuple[Any, float]] = deque()
+    for submitted in chain(session.run(tasks), [None]):
+        if submitted is not None:
+            running.append(submitted)
+        while running and (submitted is None or len(running) >= session.window):
+            session.wait(running[0][0])
+            yield running.popleft()
 
 
 @dataclass(frozen=True)

@@ -59,6 +59,10 @@ class Tuning:
     remote_buffer_bytes: int = 1 << 23  # Larger, since each refill is a request.
     open_columns: int = 200  # Each holds a page and a dictionary: up to 2 MB.
     pandas_rows: int = 1 << 17  # Converted at once, so that a frame is never copied whole.
+    # Windows and lags.
+    swept_rows: int = 1 << 19  # Given their features at once.
+    swept_cells: int = 8_000_000  # The same in cells, of inputs and features.
+    sidecar_page_rows: int = 1 << 15  # The least that a piece reads of the features on disk.
     # Feeding.
     spread_cells: int = 1 << 19  # Made into a matrix at once, and then cut into batches.
     # Executors.

@@ -42,6 +42,7 @@ from streamscale.graph.signatures import conversion_of, conversions
 from streamscale.io.filter import Where
 from streamscale.io.reading import Reading
 from streamscale.io.source import Piece, Source
+from streamscale.io.stage import staged
 from streamscale.runtime.admission import MemoryEstimate, taking
 from streamscale.runtime.executor import merge_in_tree
 from streamscale.stats.batch import BatchValues, Groupings, Shared, as_numeric
@@ -68,6 +69,7 @@ class Gathered(NamedTuple):
 
 def gather(reading: Reading, statistics: Sequence[Statistic], probe: Graph, label: str) -> Gathered:
     """Make one pass. `probe` makes the columns that the statistics read and the source lacks."""
+    reading, probe = staged(reading, probe)
     checks = {s: check for s in statistics if (check := _limit_check(s, reading.source))}
     with suppress(_CrowdedError):
         return _gather(reading, statistics, probe, label, frozenset(checks))

@@ -75,9 +75,9 @@ def write(
                 unpack(variable)
     else:
         applied = plan.inverse if inverse else plan
-        is_by_row = reading.where or columns or source.partition_keys
+        is_by_row = reading.where or columns or source.partition_keys or applied.stage
         if view is None or view.is_matrix(applied.graph) or is_by_row:
-            projection = Projection.of(plan, source, reading.where, columns, inverse=inverse)
+            projection, reading = Projection.of(plan, reading, columns, inverse=inverse)
             return _write_table(projection, reading, store, view)
         outputs = {BARE: _scaled(view.one(applied))}
     rows = next(

@@ -89,7 +89,7 @@ def write_to(
     layout_of: type[Layout] = Layout,
 ) -> Written:
     """Write the parts that the sink does not have yet, and commit them."""
-    declared = Projection.of(plan, reading.source, reading.where, columns, inverse=inverse)
+    declared, reading = Projection.of(plan, reading, columns, inverse=inverse)
     source = reading.source.keeping_codes(declared.untouched, "copied")
     layout = layout_of(source, declared)
     projection = declared.narrowed(layout.schema.names, source)

@@ -157,14 +157,16 @@ class Layout:
             origin += f" {file.footer.reading}"
         if file.rows <= most:
             [span] = file.spans(max(file.rows, 1))
-            part = Part(f"{name}.parquet", file.entry.name, origin, file=file)
+            part = Part(
+                f"{name}.parquet", file.entry.name, origin + lake.past_mark([span]), file=file
+            )
             yield Assignment(lake.piece_of([span]), (part,))
             return
         names = (f"{name}.{number:05d}.parquet" for number in count())
         for span in file.spans(most // 2):
             size = even_size(span.rows, self.held_rows) if span.rows > most else None
             numbers = range(1 if size is None else -(-span.rows // size))
-            version = f"{origin} {span.start} {size}"
+            version = f"{origin} {span.start} {size}{lake.past_mark([span])}"
             parts = tuple(
                 Part(next(names), file.entry.name, version, n, file, span.start == n == 0)
                 for n in numbers

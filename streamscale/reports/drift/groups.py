@@ -11,6 +11,7 @@ from streamscale.base.arrays import Array, owners
 from streamscale.base.columns import is_blank
 from streamscale.base.keys import KeyIndex, RowIndex, Slots, factorize
 from streamscale.fitting.fitted import Fit
+from streamscale.graph.time import OfPast
 from streamscale.reports.drift.columns import shared_type
 from streamscale.stats.batch import BatchValues, SlottedSample, WeightedSample
 from streamscale.stats.moments import Extrema, ExtremaOf, Moments, MomentsOf, TallyOf
@@ -193,7 +194,7 @@ def grouped_by(fit: Fit) -> dict[tuple[str, tuple[str, ...]], int]:
     return {
         (node.inputs[0].name, tuple(key.name for key in node.keys)): sizes[node.use]
         for node in fit.graph.nodes
-        if node.keys
+        if node.keys and not isinstance(node.operation, OfPast)
     }
 
 

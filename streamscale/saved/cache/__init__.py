@@ -17,6 +17,7 @@ from streamscale.fitting.scan import Gathered, Gathering, Partial
 from streamscale.graph import Graph
 from streamscale.io.reading import Reading
 from streamscale.io.source import FilePiece, Source
+from streamscale.io.stage import staged
 from streamscale.runtime.executor import merge_in_tree
 from streamscale.saved.cache.entries import (
     CacheEntry,
@@ -52,6 +53,7 @@ class Cache:
     def gather(
         self, reading: Reading, statistics: Sequence[Statistic], probe: Graph, label: str
     ) -> Gathered:
+        reading, probe = staged(reading, probe)
         whole = reading.source
         longest = max((piece.rows for piece in cached_pieces(whole)), default=1)
         gathering, lake = Gathering.of(reading, statistics, probe, steady_rows=longest)

@@ -76,7 +76,8 @@ def row_keys(reading: Reading, lake: Source, cut: Sequence[FilePiece]) -> list[s
     return [
         content_hash(
             ([(span.file.signature, span.start, span.rows) for span in piece.spans], types)
-            + (() if remainder is True else (remainder, filtered)),
+            + (() if remainder is True else (remainder, filtered))
+            + ((past,) if (past := lake.past_mark(piece.spans)) else ()),
             is_strict=True,
         )
         if all(span.file.identity.revision for span in piece.spans)

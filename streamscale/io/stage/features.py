@@ -1,0 +1,87 @@
+"""The windows and lags of rows that are in memory."""
+
+from collections.abc import Collection, Sequence
+
+import polars as pl
+import polars.selectors as cs
+
+from streamscale.backends.plan import Plan
+from streamscale.base.columns import require
+from streamscale.errors import DataError
+from streamscale.graph.past import Stage
+from streamscale.past import Past
+from streamscale.past.start import Start
+
+
+class Features:
+    """A stage, for data with the columns `names`, and the past that comes before that data.
+
+    That past is never added to. With it, the data may lack `targets`, which are then unknown.
+    """
+
+    def __init__(
+        self,
+        stage: Stage,
+        names: Collection[str],
+        start: Start | None = None,
+        targets: Collection[str] = (),
+    ) -> None:
+        self.stage, self.start, self._before = stage, start, Plan(stage.before)
+        needed = [x for x in stage.before.inputs if start is None or x not in targets]
+        require(needed, dict.fromkeys(names), "the data, whose windows and lags are made from it")
+        self.reads = [name for name in stage.before.inputs if name in names]
+        self.outputs = [column.name for node in stage.nodes for column in node.outputs]
+        self.ticks = stage.nodes[0].inputs[1].name
+
+    def new_past(self) -> Past:
+        return Past(self.stage.nodes) if self.start is None else self.start.past()
+
+    def advance(self, past: Past, inputs: pl.DataFrame, horizon: int | None) -> pl.DataFrame:
+        """Return the features of the rows that come next, and add those rows to the past."""
+        if self.start is not None:
+            self.start.check(inputs)
+        return past.advance(inputs, horizon)[self.outputs]
+
+    def inputs(self, frame: pl.DataFrame) -> pl.DataFrame:
+        """Return what a `Past` takes, from a frame that has the columns `reads`."""
+        absent = [x for x in self.stage.before.inputs.values() if x.name not in self.reads]
+        given = frame[self.reads].hstack([_nulls(x.name, x.dtype, len(frame)) for x in absent])
+        made = self._before.frame(given).cast({cs.categorical() | cs.enum(): pl.String})
+        # A history serves all of the scaler's steps, of which this stage may have only some.
+        nodes = () if self.start is None else self.start.nodes
+        others = {x.name: x for node in nodes for x in node.reads if x.name not in made}
+        return made.hstack([_nulls(name, x.dtype, len(made)) for name, x in others.items()])
+
+    def of(self, frames: Sequence[pl.DataFrame]) -> pl.DataFrame:
+        """Return the features of frames that are in any order, end to end."""
+        past = Past(self.stage.nodes) if self.start is None else self.start
+        inputs = pl.concat(map(self.inputs, frames), how="vertical_relaxed")
+        return past.features(inputs)[self.outputs]
+
+    def schema(self, given: pl.Schema) -> pl.Schema:
+        empty = pl.DataFrame(schema={name: given[name] for name in self.reads})
+        return Past(self.stage.nodes).features(self.inputs(empty)).schema
+
+
+class InOrder:
+    """The features of batch after batch, for a stream that may never end."""
+
+    def __init__(self, features: Features) -> None:
+        self._features, self._past, self.reads = features, features.new_past(), features.reads
+        self._latest: int | None = None
+
+    def __call__(self, frame: pl.DataFrame) -> pl.DataFrame:
+        inputs = self._features.inputs(frame)
+        if len(ticks := inputs[self._features.ticks].drop_nulls().to_numpy()):
+            if self._latest is not None and ticks.min() < self._latest:
+                raise DataError(
+                    "The stream is not in time order: a row is earlier than one of an earlier "
+                    "batch, whose windows and lags have gone out without it. Sort the stream by "
+                    "time, or pass a path, a LazyFrame or a list, which may be in any order."
+                )
+            self._latest = int(ticks.max())
+        return self._features.advance(self._past, inputs, self._latest)
+
+
+def _nulls(name: str, dtype: pl.DataType, rows: int) -> pl.Series:
+    return pl.Series(name, dtype=dtype).clear(rows)
