@@ -34,7 +34,7 @@ from streamscale.graph.codes import codes_of
 from streamscale.graph.signatures import check_clocks
 from streamscale.io.reading import Access, Condition, Size
 from streamscale.io.source import Source, TableVersion
-from streamscale.io.sparse import check_width
+from streamscale.io.sparse import check_dense_width, check_width, is_sparse
 from streamscale.io.writer import Written, write
 from streamscale.io.writer.sink import names_arrays
 from streamscale.io.writer.table import TableHandle
@@ -49,8 +49,7 @@ from streamscale.runtime.forks import (
 from streamscale.saved import version1
 from streamscale.saved.cache import Cache, can_serve
 from streamscale.saved.files import Lineage, replacing
-from streamscale.steps import Step, steps_from
-from streamscale.steps.sparse import for_sparse, on_packed
+from streamscale.steps import Step, for_sparse, on_packed, steps_from
 
 _ROUNDINGS = {"float32": pl.Float32(), "float64": pl.Float64(), None: None}
 
@@ -366,7 +365,11 @@ class Scaler:
         >>> scaler.to_matrix([{"x": 15}, {"x": None}]).tolist()
         [[0.25], [nan]]
         """
-        return self._matrices.dense(data, _checked_training(training))
+        training = _checked_training(training)
+        if self._state.is_packed and is_sparse(data):
+            matrix: Array = self.transform(data).toarray()
+            return matrix
+        return self._matrices.dense(data, training)
 
     def batches(
         self,
@@ -414,6 +417,7 @@ class Scaler:
         [[0.0], [0.25]] [0, 1]
         [[1.0]] [1]
         """
+        self._check_width(source, columns)
         schedule = Schedule.of(batch_size, shuffle, seed, epoch, shard, drop_last, buffer_rows)
         training = _checked_training(training)
         access = Access(where, threads=threads, storage_options=storage_options, memory=memory)
@@ -467,6 +471,7 @@ class Scaler:
         ...     scaler.write(pl.DataFrame({"x": [15, 40]}), f"{folder}/scaled")
         Written(files=1, skipped=0, rows=2)
         """
+        self._check_width(source, columns)
         hints = self._fit.inverse_hints if inverse else self._fit.hints
         access = Access(where, scheduler, threads, progress, storage_options, memory)
         with access.open(source, hints) as reading:
@@ -601,6 +606,7 @@ class Scaler:
         >>> scaler.drift(pl.DataFrame({"x": range(500, 1500)})).select("column", "drifted").rows()
         [('x', True)]
         """
+        self._check_width(source, None)
         threshold = options.number("threshold", threshold)
         access = Access(where, scheduler, threads, progress, storage_options, memory)
         with access.open(source, self._fit.hints) as reading:
@@ -726,6 +732,12 @@ class Scaler:
 
     def _plan_for(self, names: Collection[str], training: bool | None) -> Plan:
         return self._plan.for_data(names, _checked_training(training))
+
+    def _check_width(self, source: Any, columns: Sequence[str] | None) -> None:
+        """Refuse to make a wide sparse matrix dense, before the slow work of naming its columns."""
+        first = source[0] if isinstance(source, list | tuple) and source else source
+        if is_sparse(first) and columns is None:
+            check_dense_width(first.shape[-1])
 
     def _check_clocks(self, source: Source) -> None:
         check_clocks(self._fit.graph, source.hidden_zone)

@@ -24,8 +24,7 @@ from streamscale.io.source import check_distinct, is_instance
 from streamscale.io.sparse import SparseRows
 from streamscale.scaler import Scaler, fit
 from streamscale.stats.weights import Weights
-from streamscale.steps import Derive, Step, steps_from
-from streamscale.steps.sparse import may_keep_zeros
+from streamscale.steps import Derive, Step, may_keep_zeros, steps_from
 
 with needing_extra("sklearn", "The scikit-learn transformer"):
     from scipy.sparse import issparse

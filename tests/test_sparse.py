@@ -199,3 +199,20 @@ def test_the_transformer_weighs_rows_as_scikit_learn_does():
 def test_the_transformer_passes_scikit_learns_checks():
     assert Transformer(STANDARD).__sklearn_tags__().input_tags.sparse
     estimator_checks.check_estimator(Transformer(STANDARD))
+
+
+def test_a_wide_matrix_is_never_named_column_by_column(monkeypatch, tmp_path):
+    matrix = sparse.eye_array(20, 6_000, format="csr") * 4
+    with pytest.warns(
+        ss.StreamscaleWarning, match="^The sparse matrix varies .* 20 of its columns"
+    ):
+        ss.fit(matrix, ROBUST)
+    scaler = ss.fit(matrix, MAX_ABS)
+    monkeypatch.setattr("streamscale.scaler.unpacked", None)
+    close(scaler.to_matrix(matrix), np.eye(20, 6_000))
+    with pytest.raises(ss.UsageError, match="6,000 columns"):
+        scaler.batches(matrix, 4)
+    with pytest.raises(ss.UsageError, match="6,000 columns"):
+        scaler.write([matrix], tmp_path / "out")
+    with pytest.raises(ss.UsageError, match="6,000 columns"):
+        scaler.drift(matrix)

@@ -1,5 +1,6 @@
 """`transform` and `to_matrix`, for data of any kind."""
 
+import sys
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, cached_property, lru_cache, partial
@@ -13,6 +14,7 @@ import pyarrow as pa
 
 from streamscale.backends.plan import Plan
 from streamscale.backends.row import row_function
+from streamscale.base import shapes
 from streamscale.base.arrays import Array
 from streamscale.base.arrow import empty_table, from_pandas, to_polars
 from streamscale.base.columns import frame_of, is_sequence, require
@@ -30,7 +32,7 @@ from streamscale.graph.labels import without_targets
 from streamscale.graph.signatures import check_clocks
 from streamscale.io.frames import from_numpy, hidden_zone_in, is_array, open_held
 from streamscale.io.reading import Access, ArraySource, is_files, lazy_frame, scan
-from streamscale.io.source import Hints, as_arrow, check_distinct, is_instance
+from streamscale.io.source import Hints, as_arrow, check_distinct, from_torch, is_instance
 from streamscale.io.sparse import is_sparse
 from streamscale.io.stage import staged
 from streamscale.io.stage.features import Features, InOrder
@@ -63,6 +65,10 @@ class Application:
             return self._plan_for(data).lazy(data)
         if isinstance(data, pa.Table | pa.RecordBatch):
             return self._arrow(data)
+        if is_instance(data, "torch", "Tensor"):
+            return _beside(data, self(from_torch(data)))
+        if isinstance(data, dict) and is_array(data):
+            return self._named_arrays(data)
         if self._holds_cells(data):
             return self._arrays(data)
         if isinstance(data, np.ndarray):
@@ -202,6 +208,18 @@ class Application:
 
         return arrays.transformed(data, self.plan, self.training, self._numpy)
 
+    def _named_arrays(self, data: dict[Any, Any]) -> dict[str, Any]:
+        """Transform a dict with an array or a tensor for each column."""
+        given, frame = {str(name): x for name, x in data.items()}, scan(data).collect()
+        layout, made = self._plan_for(frame).graph.layout(list(given)), self(frame)
+        first = next(iter(given.values()))
+        return {
+            x.name: given[x.name]
+            if x.is_raw
+            else _beside(given.get(x.name, first), np.array(to_numpy(made[x.name])))
+            for x in layout
+        }
+
     def _numpy(self, array: Any) -> Any:
         if array.dtype.names:
             return self(from_numpy(array)).to_numpy(structured=True)
@@ -286,6 +304,13 @@ def named_columns(array: Any, orders: Sequence[Sequence[str]]) -> pl.DataFrame:
     return from_numpy(matrix, names)
 
 
+def _beside(given: Any, array: Array) -> Any:
+    """Return the array as a tensor on the device of `given`, if that is a tensor."""
+    if not is_instance(given, "torch", "Tensor"):
+        return array
+    return sys.modules["torch"].from_numpy(array).to(given.device)
+
+
 def _to_pandas(frame: pl.DataFrame, types: Any) -> Any:
     """Convert a frame. Long ids with gaps stay integers, since floats could not tell them apart."""
     result = frame.to_pandas(types_mapper=types)
@@ -332,7 +357,8 @@ class Matrices:
         layout = self._outputs
         if is_instance(data, "pandas", "Series") and all(x in data.index for x in layout.reads):
             data = dict(data)  # It is a row of a frame.
-        listed = [data] if isinstance(data, Mapping) else data
+        is_record = isinstance(data, Mapping) and not is_instance(data, "xarray", "Dataset")
+        listed = [data] if is_record else data
         if isinstance(listed, list | tuple) and all(isinstance(x, Mapping) for x in listed):
             return layout.of_records(listed, training)
         check_threads()
@@ -340,13 +366,32 @@ class Matrices:
             data = np.array(data, object)
         if is_sparse(data):
             data = data.toarray()
+        if is_instance(data, "torch", "Tensor"):
+            data = from_torch(data)
         if isinstance(data, np.ndarray):
-            data = named_columns(data, self._orders)
+            data = self._framed(data)
+        elif is_array(data) or (isinstance(data, ArraySource) and not is_files(data)):
+            with Access().open(data, {}) as reading:
+                check_axes(self._plan.graph, reading.source.schema, reading.source.dimensions)
         check_clocks(self._plan.graph, partial(hidden_zone_in, data))
         unknown = self._plan.targets.names if start is not None else frozenset()
         needed = [name for name in layout.reads if name not in unknown]
         frame = _as_polars(data, needed, [*layout.may_read, *unknown.intersection(layout.reads)])
         return Matrix.dense(*layout.of_frame(frame, training, start))
+
+    def _framed(self, array: Array) -> pl.DataFrame:
+        """Return an array as the scaler's one column of arrays, or else as a matrix of columns."""
+        inputs = list(self._plan.graph.inputs.values())
+        if (
+            len(inputs) > 1
+            or array.dtype.kind not in "iuf"
+            or not any(is_sequence(x.dtype) for x in inputs)
+        ):
+            return named_columns(array, self._orders)
+        is_one_row = array.ndim == (len(shape_of(inputs[0].dtype)) or 1)
+        return pl.DataFrame(
+            {inputs[0].name: shapes.from_numpy(array[None] if is_one_row else array)}
+        )
 
     def sparse(self, data: Any, training: bool | None) -> Any:
         """Return the matrix of all that `transform` gives for a frame, except the targets."""

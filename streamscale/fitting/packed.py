@@ -28,6 +28,13 @@ def names_in(fit: Fit) -> list[str]:
     return [f"x{place}" for place in range(shape_of(fit.uses[0].inputs[0].dtype)[0])]
 
 
+def reworded(use: FittedUse) -> FittedUse:
+    """Return a use of a packed fit with warnings that speak of the matrix, as its user does."""
+    column = f"Column {use.inputs[0].name!r}"
+    texts = (text.replace(column, "The sparse matrix") for text in use.warnings)
+    return replace(use, warnings=tuple(t.replace("its elements", "its columns") for t in texts))
+
+
 def tally_of(fit: Fit, use: FittedUse) -> Any:
     """Return the counts of each column that reaches a use of a packed fit, if a pass saw them."""
     if (tally := use.tallies[0]) is not None and np.ndim(tally.count):

@@ -137,6 +137,7 @@ def fit(
         weights=first.weights,
         decimal_comma=source.csv.decimal_comma,
         tables=source.tables,
+        is_packed=source.sparse is not None and any(map(shape_of, arrays.values())),
         clock=clock,
     )
     result = finished(unfinished, planner.result(), answers)

@@ -10,7 +10,7 @@ import polars as pl
 
 from streamscale.backends.eager import Kernels
 from streamscale.backends.sparse import apply
-from streamscale.base.arrays import owners
+from streamscale.base.arrays import Array, owners
 from streamscale.base.keys import Slots
 from streamscale.base.options import Selection
 from streamscale.base.shapes import shape_of
@@ -23,12 +23,14 @@ from streamscale.io.sparse import SparseRows, canonical, check_dense_width, chec
 from streamscale.runtime.admission import MemoryEstimate
 from streamscale.runtime.tuning import TUNING
 from streamscale.stats.batch import BatchValues, Groupings
+from streamscale.stats.moments import ExtremaOf, MomentsOf, Tally, TallyOf
 from streamscale.stats.quantiles import BracketCountsOf
-from streamscale.stats.statistic import Statistic, largest
+from streamscale.stats.statistic import ByKey, Statistic, bare, largest
 from streamscale.stats.weights import Recount, Weights
 from streamscale.steps.protocol import Step
 
 _ELEMENT = Column("element", pl.Int64())
+_SUMS = TallyOf, ExtremaOf, MomentsOf
 _VALUE_BYTES = 120  # A task's working space for each stored value.
 
 
@@ -46,8 +48,7 @@ def fit(
     if packed and not exclude and can_pack(reading):
         source = copy(reading.source)
         source.schema = pl.Schema({name: pl.Array(rows.dtype, rows.width), **rows.beside})
-        found = run.fit(replace(reading, source=source), packed, (), settings, None, gather)
-        return replace(found, is_packed=True)
+        return run.fit(replace(reading, source=source), packed, (), settings, None, gather)
     if not all(step.columns for step in steps):
         check_dense_width(rows.width)
     found = run.fit(reading, steps, exclude, settings, None)
@@ -82,6 +83,8 @@ class _Gathering(Gathering):
 
     def run(self, task: Any) -> Partial:
         matrix, given = task
+        if self.weight is None and all(isinstance(s, _SUMS) for s in self.statistics):
+            return self._of_sums(matrix)
         weights, summary = np.ones(matrix.shape[0]), None
         if self.weight is not None:
             kept = np.flatnonzero(given.to_numpy())
@@ -94,23 +97,46 @@ class _Gathering(Gathering):
         has_zeros = np.flatnonzero(stored.sizes < rows)
         zeros = np.maximum(weights.sum() - stored.total(each), weights.min())[has_zeros]
         slots, each = Slots(np.append(matrix.indices, has_zeros), width), np.append(each, zeros)
-        groupings: Groupings = {
-            (_ELEMENT,): (pl.DataFrame({_ELEMENT.name: np.arange(width)}), slots)
-        }
-
-        answers = {}
-        for scope in dict.fromkeys(s.scope for s in self.statistics):
-            (column,), _, per_element, _ = scope
-            made = apply(self.probe.upstream([column]), self._kernels, matrix, None).data
-            value = replace(column, dtype=pl.Float64())
-            batch = {value: pl.Series(np.append(made, zeros * 0)), _ELEMENT: pl.Series(slots.index)}
-            by = (_ELEMENT,) if per_element else ()
-            values = BatchValues((value,), by, False, (), batch, groupings, row_weights=each)
-            for number, statistic in enumerate(self.statistics):
-                if statistic.scope == scope:
-                    answers[number] = replace(statistic, by=by, per_element=False).answer(values)
+        answers = self._answers(matrix, slots, each)
         if summary is None:
             whole = Recount(1.0, 1.0, is_whole=True)
             found = recounted({self.statistics[n]: x for n, x in answers.items()}, whole)
             answers = dict(zip(answers, found.values(), strict=True))
         return Partial(answers, rows, weights=summary)
+
+    def _of_sums(self, matrix: Any) -> Partial:
+        """Add the zeros afterwards, which spares the weights and about half of the time."""
+        rows, width = matrix.shape
+        stored = Slots(matrix.indices.astype(np.intp), width)
+        answers, zeros = self._answers(matrix, stored, None), rows - stored.sizes
+        for number, answer in answers.items():
+            statistic, value = self.statistics[number], bare(answer)
+            added = zeros if statistic.per_element else zeros.sum()
+            if isinstance(value, Tally):
+                value = replace(value, count=value.count + added)
+            else:
+                value = statistic.filled(value, pl.Series([0.0]), added)
+            answers[number] = ByKey(answer.keys, value) if statistic.per_element else value
+        return Partial(answers, rows)
+
+    def _answers(self, matrix: Any, slots: Slots, weights: Array | None) -> dict[int, Any]:
+        """Return the answers for the stored values, and a zero for each further slot's index."""
+        keys = pl.DataFrame({_ELEMENT.name: np.arange(slots.size)})
+        groupings: Groupings = {(_ELEMENT,): (keys, slots)}
+        made: dict[Column, pl.Series] = {}
+        answers = {}
+        for scope in dict.fromkeys(s.scope for s in self.statistics):
+            (column,), _, per_element, _ = scope
+            if column not in made:
+                probe = self.probe.upstream([column])
+                stored = apply(probe, self._kernels, matrix, None) if probe.nodes else matrix
+                zeros = np.zeros(len(slots.index) - len(stored.data))
+                made[column] = pl.Series(np.append(stored.data, zeros))
+            value = replace(column, dtype=pl.Float64())
+            batch = {value: made[column], _ELEMENT: pl.Series(slots.index)}
+            by = (_ELEMENT,) if per_element else ()
+            values = BatchValues((value,), by, False, (), batch, groupings, row_weights=weights)
+            for number, statistic in enumerate(self.statistics):
+                if statistic.scope == scope:
+                    answers[number] = replace(statistic, by=by, per_element=False).answer(values)
+        return answers

@@ -33,6 +33,7 @@ from streamscale.runtime.tuning import TUNING
 
 _ARRAYS = [
     ("dask.array", "Array"),
+    ("torch", "Tensor"),
     *(("xarray", name) for name in ("DataArray", "Dataset")),
     *(("zarr", name) for name in ("Array", "Group")),
     *(("h5py", name) for name in ("Dataset", "Group")),
@@ -54,6 +55,11 @@ def is_array(data: object) -> bool:
             owner = owner.base
         is_mapped = isinstance(owner, np.memmap)
         return data.ndim > 2 or is_mapped or not data.dtype.isnative or data.dtype == np.float16
+    if isinstance(data, dict) and not is_sparse(data):
+        held = (
+            isinstance(x, np.ndarray) or is_instance(x, "torch", "Tensor") for x in data.values()
+        )
+        return bool(data) and all(held) and all(x.ndim for x in data.values())
     return any(is_instance(data, *kind) for kind in _ARRAYS)
 
 
@@ -201,7 +207,7 @@ def _of_arrays(data: Any) -> Stream:
 
 def _of_sparse(rows: SparseRows) -> Stream:
     names = (f"x{place}" for place in range(rows.width))
-    schema = pl.Schema(dict.fromkeys(names, rows.dtype) | rows.beside)
+    schema = pl.Schema(dict.fromkeys(names, rows.dtype) | rows.beside, check_dtypes=False)
     stream = Stream(schema, rows.dense, lambda: as_arrow(schema.to_frame()).schema, sparse=rows)
     if not isinstance(rows.matrices, Sequence):
         return replace(stream, one_shot=True)

@@ -335,6 +335,12 @@ def is_instance(value: object, module: str, name: str) -> bool:
     return isinstance(value, getattr(sys.modules.get(module), name, ()))
 
 
+def from_torch(tensor: Any) -> Any:
+    """Return a tensor as a NumPy array. NumPy has no bfloat16, which float32 holds exactly."""
+    is_brain = tensor.dtype == sys.modules["torch"].bfloat16
+    return (tensor.float() if is_brain else tensor).numpy(force=True)
+
+
 def check_distinct(names: Sequence[str], where: object) -> None:
     """Refuse column names that occur twice."""
     if twice := [name for name, count in Counter(names).items() if count > 1]:

@@ -116,9 +116,17 @@ class SparseRows:
             before = matrix.indptr + np.arange(len(matrix.indptr))
             cuts = before.searchsorted(np.arange(0, before[-1], size))
             for start, stop in pairwise(np.union1d(cuts, [matrix.shape[0]])):
-                held.append(matrix[start:stop])
+                held.append(_rows_of(matrix, start, stop))
                 if 2 * (filled := filled + before[stop] - before[start]) >= size:
-                    yield sparse.vstack(held, "csr")
+                    yield sparse.vstack(held, "csr") if len(held) > 1 else held[0]
                     held, filled = [], 0
         if held:
             yield sparse.vstack(held, "csr")
+
+
+def _rows_of(matrix: Any, start: int, stop: int) -> Any:
+    """Return rows of a CSR array. SciPy's own slice would test each value's column."""
+    offsets = matrix.indptr[start : stop + 1]
+    own = slice(offsets[0], offsets[-1])
+    parts = matrix.data[own], matrix.indices[own], offsets - offsets[0]
+    return type(matrix)(parts, (stop - start, matrix.shape[1]))

@@ -21,6 +21,7 @@ from streamscale.base.columns import (
 from streamscale.base.shapes import Dimensions
 from streamscale.errors import UsageError, listing, shown, warn
 from streamscale.fitting.fitted import Fit, FittedUse, collision, serving
+from streamscale.fitting.packed import reworded
 from streamscale.fitting.plan import Answers
 from streamscale.fitting.plan.outline import Use, cleaned_columns
 from streamscale.graph import Column, Graph, Node, Nullify, Round
@@ -77,6 +78,8 @@ def finished(start: Fit, built: BuiltUses, answers: Answers) -> Fit:
         gathered={statistic: answers[statistic] for statistic in kept},
         knows_classes=True,
     )
+    if result.is_packed:
+        result = replace(result, uses=tuple(map(reworded, result.uses)))
     check_targets(result.graph, result.targets)
     _warn(result)
     return result

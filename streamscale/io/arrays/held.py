@@ -12,11 +12,11 @@ import pyarrow as pa
 
 from streamscale.base.arrow import polars_schema, to_polars
 from streamscale.base.shapes import Dimensions, Tile
-from streamscale.errors import UsageError
+from streamscale.errors import DataError, UsageError
 from streamscale.io.arrays.formats import of_hdf5, of_hdf5_group, of_zarr, of_zarr_group
 from streamscale.io.arrays.layout import BARE, Choice, Layout, Window
 from streamscale.io.arrays.variables import Variable, is_dask, runs, without_resident_pages
-from streamscale.io.source import Piece, Source, is_instance, recut
+from streamscale.io.source import Piece, Source, from_torch, is_instance, recut
 from streamscale.runtime.tuning import even_size
 
 
@@ -102,6 +102,13 @@ def variables_of(data: Any) -> dict[str, Variable]:
         return {BARE: of_hdf5(data)}
     if is_instance(data, "h5py", "Group"):
         return of_hdf5_group(data)
+    if isinstance(data, dict):
+        if len({len(array) for array in data.values()}) > 1:
+            lengths = ", ".join(f"{name!r} has {len(array):,}" for name, array in data.items())
+            raise DataError(f"The arrays must have as many rows, but {lengths}.")
+        return {str(name): variables_of(array)[BARE] for name, array in data.items()}
+    if is_instance(data, "torch", "Tensor"):
+        data = from_torch(data)
     if is_dask(data):
         if np.isnan(data.shape).any():
             raise UsageError("The dask array's shape is unknown. Call compute_chunk_sizes() first.")

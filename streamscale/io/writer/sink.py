@@ -87,6 +87,11 @@ def names_arrays(dest: object) -> bool:
 def check_destination(place: Location, mode: Mode, sources: Sequence[Location]) -> None:
     """Make the checks of a folder that need no data, so that they can come before a long fit."""
     check_mode(mode)
+    if place.name.lower().endswith((".nc", ".nc4", ".h5", ".hdf5", ".npz")):
+        raise UsageError(
+            f"Arrays are written to a .zarr or a .npy, and tables to a folder of Parquet files, so "
+            f"the output should not be named {place.name!r}."
+        )
     if format_by_name(place.name) in ("csv", "ipc"):
         raise UsageError(
             f"The output is a folder of Parquet files, so it should not be named {place.name!r}."

@@ -474,3 +474,37 @@ def test_the_command_line_writes_arrays(cli):
     assert "--overwrite" in cli("transform", "x.scaler", "in.npy", "-o", "out.zarr")[2]
     assert cli("transform", "x.scaler", "out.zarr", "-o", "back.npy", "--inverse")[0] == 0
     assert_allclose(np.load("back.npy"), IMAGES, atol=1e-3)
+
+
+def test_arrays_are_spread_into_a_matrix(weather):
+    scaler, expected = ss.fit(IMAGES, ss.Standard(axis=1)), standard(IMAGES, 1).reshape(12, -1)
+    close(scaler.to_matrix(IMAGES), expected)
+    close(scaler.to_matrix(IMAGES[0]), expected[:1])
+    scaler = ss.fit(weather, ss.Standard("u", "z", axis="level"))
+    expected = np.hstack([by_level(weather[name]).values.reshape(6, -1) for name in "uz"])
+    close(scaler.to_matrix(weather), expected)
+    with pytest.raises(ss.DataError, match="coordinates of 'level'"):
+        scaler.to_matrix(weather.isel(level=[2, 1, 0]))
+
+
+@pytest.mark.parametrize("library", ["numpy", "torch"])
+def test_tensors_and_dicts_come_back_as_they_went_in(library):
+    convert = pytest.importorskip(library).asarray
+    images, labels = convert(IMAGES), convert(np.arange(12))
+    for source in images, [images[:5], images[5:]], {"x": images, "y": labels}:
+        scaler = ss.fit(source, ss.Standard(axis=1))
+        batch = scaler.transform({"x": images, "y": labels})
+        assert batch["y"] is labels
+        for scaled in scaler.transform(images), batch["x"]:
+            assert type(scaled) is type(images)
+            close(np.asarray(scaled), standard(IMAGES, 1))
+    with pytest.raises(ss.DataError, match="'y'"):
+        ss.fit({"x": images, "y": labels[1:]}, ss.Standard("x", "y"))
+    with pytest.raises(ss.DataError, match="'y'"):
+        scaler.transform({"x": images, "y": labels[1:]})
+
+
+def test_a_folder_of_parquet_is_not_named_like_netcdf(weather, tmp_path):
+    with pytest.raises(ss.UsageError, match=r"\.zarr or a \.npy"):
+        ss.fit(weather, ss.Standard("u")).write(weather, tmp_path / "out.nc")
+    assert not os.listdir(tmp_path)
