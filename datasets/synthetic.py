@@ -144,6 +144,26 @@ def clicks(root: Path, files: int = 4, rows: int = MILLION) -> None:
         _write(pa.table(columns), root / f"part-{index}.parquet")
 
 
+def payments(root: Path, files: int = 20, hot_share: float = 0, *, is_ordered: bool = True) -> None:
+    """Payments by 200,000 customers, 8 million in 360 days. One customer makes `hot_share` of them.
+
+    No two have the same time. If the log is not ordered, each file has rows from all of its days.
+    """
+    rows, start = 400_000, np.datetime64("2024-01-01", "us")
+    gap = 18 * 86_400 * MILLION // rows
+    turns = np.arange(files * rows)
+    if not is_ordered:
+        np.random.default_rng(29).shuffle(turns)
+    for index, own in enumerate(turns.reshape(files, rows)):
+        random = np.random.default_rng([29, index])
+        columns = {
+            "time": start + (own * gap + random.integers(0, gap, rows)),
+            "customer": random.integers(0, 200_000, rows) * (random.random(rows) >= hot_share),
+            "amount": random.lognormal(3, 1, rows).round(2),
+        }
+        _write(pa.table(columns), root / f"part-{index:03d}.parquet")
+
+
 def visits(root: Path, files: int = 4, rows: int = MILLION // 4) -> None:
     """Three features, one of 400,000 users, and a label that depends on the user."""
     for index in range(files):

@@ -76,6 +76,10 @@ DATA = {
         Data("stores", synthetic.stores, _FEATURES[:3]),
         Data("clicks", synthetic.clicks, synthetic.COUNTS),
         Data("visits", synthetic.visits, _FEATURES[:3]),
+        Data("payments", synthetic.payments, []),
+        Data("payments-hot", partial(synthetic.payments, hot_share=0.5), []),
+        Data("payments-unordered", partial(synthetic.payments, is_ordered=False), []),
+        Data("payments-tenfold", partial(synthetic.payments, files=200), []),
         Data("survey", synthetic.survey, ["c0"]),
         *(
             Data(f"{build.__name__}{suffix}", partial(build, channel=channel, times=times), [])

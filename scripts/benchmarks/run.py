@@ -102,6 +102,10 @@ SUITES = {
         Contest("images-tenfold grids-tenfold", "channel_standard"),
         Contest("grids-tenfold", "channel_robust"),
     ],
+    "history": [
+        Contest("payments payments-hot payments-unordered", "history_polars history", 1e-9),
+        Contest("payments payments-tenfold", "history"),
+    ],
     "saving": [Contest("survey", "fit_auto save save_over load", 0)],
     "cluster": [
         Contest("lake", "standard standard_workers standard_dask_ml"),

@@ -72,7 +72,7 @@ def roll(windows: Array, held: Times, numbers: Array, seeds: Array, asked: Times
 
     Args:
         windows: A row of integers for each window: its column of `numbers`, its length, its delay,
-            its seed, and the output of each of `ROLLING_STATS` or -1. A length of 0 is all of the past.
+            its seed, and the output of each of `ROLLING_STATS` or -1. A length of 0 has no start.
         held: The times of the rows.
         numbers: A contiguous matrix of the rows' values.
         seeds: The summaries of rows that are no longer held, by key and seed.

@@ -9,6 +9,7 @@ from scripts.benchmarks.jobs import (  # noqa: F401
     cluster,
     feeding,
     fits,
+    history,
     keyed,
     memory,
     pca,
