@@ -295,47 +295,61 @@ void rows_before(const int64_t *ticks, const int64_t *offsets, const int64_t *as
     }
 }
 
-/* Describe one window of one key's `rows` at each time asked. `suffixes` has room for each row. */
-static void slide(const Window *window, const int64_t *ticks, const double *numbers, int64_t width,
-                  int64_t rows, Summary prefix, const int64_t *asked, int64_t count,
-                  Summary *suffixes, double *found, int64_t stride) {
-    const Summary nothing = {0};
-    const int64_t over = window->over;
-    int64_t oldest = 0, edge = 0, next = 0, block = 0; /* The prefix is of the rows edge to next. */
-    for (int64_t at = 0; at < count; at++) {
-        int64_t end = earlier(asked[at], window->delay);
-        if (over) {
-            while (oldest < rows && ticks[oldest] < earlier(end, over)) oldest++;
-            if (!at || earlier(end, over) >= block) {
-                block = earlier(end, end % over + (end % over < 0 ? over : 0));
-                if (edge < oldest) edge = oldest;
-                while (edge < rows && ticks[edge] < block) edge++;
-                Summary suffix = prefix = nothing;
-                for (int64_t row = edge - 1; row >= oldest; row--) {
-                    include(&suffix, numbers[row * width]);
-                    suffixes[edge - 1 - row] = suffix;
-                }
-                next = edge;
+/* How far a window has slid along a key's rows. The prefix is of the rows from `edge` to `next`. */
+typedef struct {
+    int64_t is_set, block, oldest, edge, next;
+    Summary prefix;
+} Cursor;
+
+/* Move a window on to end at `end`, and return its suffix. `suffixes` has room for each row. */
+static inline Summary slide(Cursor *c, int64_t over, int64_t end, const int64_t *ticks,
+                            const double *numbers, int64_t width, int64_t rows, Summary *suffixes) {
+    if (over) {
+        int64_t start = earlier(end, over);
+        while (c->oldest + LEAF < rows && ticks[c->oldest + LEAF] < start) c->oldest += LEAF;
+        while (c->oldest < rows && ticks[c->oldest] < start) c->oldest++;
+        if (start >= c->block) {
+            c->block = earlier(end, end % over + (end % over < 0 ? over : 0));
+            if (c->edge < c->oldest) c->edge = c->oldest;
+            while (c->edge < rows && ticks[c->edge] < c->block) c->edge++;
+            Summary suffix = c->prefix = (Summary){0};
+            for (int64_t row = c->edge - 1; row >= c->oldest; row--) {
+                include(&suffix, numbers[row * width]);
+                suffixes[c->edge - 1 - row] = suffix;
             }
+            c->next = c->edge;
         }
-        for (; next < rows && ticks[next] < end; next++) include(&prefix, numbers[next * width]);
-        double stats[STATS];
-        const Summary *suffix = oldest < edge ? suffixes + (edge - 1 - oldest) : &nothing;
-        describe(suffix, &prefix, window->outputs[STD] >= 0, stats);
-        for (int stat = 0; stat < STATS; stat++)
-            if (window->outputs[stat] >= 0) found[window->outputs[stat] * stride + at] = stats[stat];
     }
+    for (; c->next < rows && ticks[c->next] < end; c->next++)
+        include(&c->prefix, numbers[c->next * width]);
+    return c->oldest < c->edge ? suffixes[c->edge - 1 - c->oldest] : (Summary){0};
 }
 
+/* The places of the results are scattered, so they are asked for early. */
 void roll(const Window *windows, int64_t window_count, const int64_t *ticks, const double *numbers,
           int64_t width, const Summary *seeds, int64_t seed_count, const int64_t *offsets,
-          const int64_t *asked, const int64_t *asked_offsets, int64_t keys, Summary *suffixes,
-          double *found) {
-    for (int64_t key = 0; key < keys; key++) {
-        int64_t row = offsets[key], at = asked_offsets[key], count = asked_offsets[key + 1] - at;
-        for (const Window *w = windows; count && w < windows + window_count; w++)
-            slide(w, ticks + row, numbers + row * width + w->column, width, offsets[key + 1] - row,
-                  w->over ? (Summary){0} : seeds[key * seed_count + w->seed], asked + at, count,
-                  suffixes, found + at, asked_offsets[keys]);
-    }
+          const int64_t *asked, const int64_t *asked_offsets, int64_t keys, const int64_t *places,
+          double *found, int64_t size, Cursor *kept, Summary *suffixes, int64_t room) {
+    enum { AHEAD = 12 };
+    for (const Window *w = windows; w < windows + window_count; w++, suffixes += room)
+        for (int64_t key = 0; key < keys; key++) {
+            int64_t row = offsets[key], rows = offsets[key + 1] - row;
+            Cursor cursor = {.is_set = true, .block = INT64_MIN};
+            if (!w->over) cursor.prefix = seeds[key * seed_count + w->seed];
+            if (kept && kept[w - windows].is_set) cursor = kept[w - windows];
+            for (int64_t at = asked_offsets[key]; at < asked_offsets[key + 1]; at++) {
+                Summary suffix = slide(&cursor, w->over, earlier(asked[at], w->delay), ticks + row,
+                                       numbers + row * width + w->column, width, rows, suffixes);
+                double stats[STATS];
+                describe(&suffix, &cursor.prefix, w->outputs[STD] >= 0, stats);
+                int64_t soon = places[at + AHEAD < asked_offsets[keys] ? at + AHEAD : at];
+                for (int stat = 0; stat < STATS; stat++) {
+                    if (w->outputs[stat] < 0) continue;
+                    double *output = found + w->outputs[stat] * size;
+                    __builtin_prefetch(output + soon, 1);
+                    output[places[at]] = stats[stat];
+                }
+            }
+            if (kept) kept[w - windows] = cursor;
+        }
 }

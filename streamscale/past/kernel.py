@@ -25,7 +25,7 @@ _C = compiled.load(
     {
         "summarise": (None, [*_SIZED, c_void_p, *_SIZED, c_void_p]),
         "rows_before": (None, [*[c_void_p] * 3, *_SIZED, c_void_p]),
-        "roll": (None, [*_SIZED, c_void_p, *_SIZED * 2, *[c_void_p] * 2, *_SIZED, *[c_void_p] * 2]),
+        "roll": (None, [*_SIZED, c_void_p, *_SIZED * 2, c_void_p, *[c_void_p, *_SIZED] * 3]),
     }
 )
 
@@ -35,6 +35,22 @@ class Times(NamedTuple):
 
     ticks: Array
     offsets: Array
+
+
+class Cursors(NamedTuple):
+    """For each window, C's `Cursor` and room for its suffixes. A state of zeros starts afresh."""
+
+    states: Array
+    suffixes: Array
+
+    @classmethod
+    def new(cls, windows: int, rows: int) -> "Cursors":
+        return cls(np.zeros((windows, 5 + SUMMARY), np.int64), np.empty((windows, rows, SUMMARY)))
+
+    @property
+    def blocks(self) -> Array:
+        """The block that each window is in. Its suffixes are written anew when that changes."""
+        return self.states[:, 1]
 
 
 def earlier(ticks: Array, by: int | Array) -> Array:
@@ -67,8 +83,17 @@ def summarise(values: Array, starts: Array, ends: Array, seeds: Array) -> Array:
     return summaries
 
 
-def roll(windows: Array, held: Times, numbers: Array, seeds: Array, asked: Times) -> Array:
-    """Return the windows' statistics, with a row for each output and a column for each time asked.
+def roll(
+    windows: Array,
+    held: Times,
+    numbers: Array,
+    seeds: Array,
+    asked: Times,
+    places: Array,
+    found: Array,
+    cursors: Cursors | None = None,
+) -> None:
+    """Put the windows' statistics in `found`, a contiguous matrix with a row for each output.
 
     Args:
         windows: A row of integers for each window: its column of `numbers`, its length, its delay,
@@ -77,22 +102,26 @@ def roll(windows: Array, held: Times, numbers: Array, seeds: Array, asked: Times
         numbers: A contiguous matrix of the rows' values.
         seeds: The summaries of rows that are no longer held, by key and seed.
         asked: The times at which the windows are wanted.
+        places: The column of `found` for each of those times.
+        found: Its other columns are left as they are.
+        cursors: For one key, where earlier times left its windows. They only save time.
     """
-    found = np.empty((windows[:, 4:].max(initial=-1) + 1, len(asked.ticks)))
     if _C is not None:
-        suffixes = np.empty((len(numbers), SUMMARY))  # Only a window's worth is ever touched.
+        # Only a window's worth of suffixes is ever touched.
+        suffixes = cursors.suffixes if cursors else np.empty((len(numbers), SUMMARY))
+        kept, room = (cursors.states.ctypes.data, suffixes.shape[1]) if cursors else (None, 0)
         rows = *_addresses(held.ticks, numbers), numbers.shape[1], seeds.ctypes.data, seeds.shape[1]
         times = *_addresses(held.offsets, *asked), len(seeds)
-        _C.roll(windows.ctypes.data, len(windows), *rows, *times, *_addresses(suffixes, found))
-        return found
+        results = *_addresses(places, found), found.shape[1], kept, suffixes.ctypes.data, room
+        _C.roll(windows.ctypes.data, len(windows), *rows, *times, *results)
+        return
     for column, over, delay, seed, *outputs in windows.tolist():
         ends = Times(earlier(asked.ticks, delay), asked.offsets)
         start = np.zeros((len(seeds), SUMMARY)) if over else seeds[:, seed]
         stats = _describe(*_halves(over, held, numbers[:, column], start, ends))
         for output, stat in zip(outputs, stats, strict=True):
             if output >= 0:
-                found[output] = stat
-    return found
+                found[output, places] = stat
 
 
 def _halves(over: int, held: Times, values: Array, seeds: Array, ends: Times) -> list[Array]:

@@ -5,6 +5,7 @@ from functools import reduce
 
 import numpy as np
 import polars as pl
+import pyarrow as pa
 
 from streamscale.base import loops
 from streamscale.base.arrays import Array, offsets_of, ranges
@@ -54,7 +55,7 @@ class Table:
         for place, name in enumerate(track.measured):
             numbers[:, place] = _numbers(frame[name]).take(order)
         times = Times(ticks_of(frame[track.time]).take(order), offsets)
-        values = [unnamed(frame[column.name])[order] for column in track.lagged]
+        values = [_gathered(unnamed(frame[column.name]), order) for column in track.lagged]
         seeds = np.zeros((len(keys), len(track.endless), SUMMARY))
         return cls(keys, times, numbers, values, seeds), order
 
@@ -99,7 +100,9 @@ class Table:
 
     def _taken(self, rows: Array, offsets: Array) -> "Table":
         times, numbers = Times(self.times.ticks.take(rows), offsets), self.numbers.take(rows, 0)
-        return Table(self.keys, times, numbers, [x[rows] for x in self.values], self.seeds)
+        return Table(
+            self.keys, times, numbers, [_gathered(x, rows) for x in self.values], self.seeds
+        )
 
     def kept(self, starts: Array, is_kept: Array) -> "Table":
         """Return the keys that are kept, each with its rows from its start on."""
@@ -123,32 +126,35 @@ class Table:
 
     def features(self, track: Track, asked: Times, order: Array, size: int) -> dict[str, pl.Series]:
         """Return the track's outputs in `size` rows, of which `order` lists those asked."""
-
-        def placed(values: Array, missing: float) -> Array:
-            column = np.full(size, missing, values.dtype)
-            column[order] = values
-            return column
-
-        found = kernel.roll(track.windows, self.times, self.numbers, self.seeds, asked)
-        columns = {
-            name: pl.Series(placed(stat, np.nan), nan_to_null=True)
-            for name, stat in zip(track.stats, found, strict=True)
-        }
-        del found
+        found = np.full((len(track.stats), size), np.nan)
+        kernel.roll(track.windows, self.times, self.numbers, self.seeds, asked, order, found)
+        columns = {x: _masked(y, np.isnan(y)) for x, y in zip(track.stats, found, strict=True)}
         for lag, name, place in track.lags:
-            rows = self._rows_before(asked, lag.delay) - lag.n
+            rows = self._rows_before(asked, lag.delay)
+            rows -= lag.n
             rows[rows < np.repeat(self.times.offsets[:-1], np.diff(asked.offsets))] = -1
             if place is None:
                 # As unsigned numbers, the ticks between any two times are exact.
                 ticks = (asked.ticks - self.times.ticks.take(rows)).view(np.uint64)
-                seconds = np.where(rows < 0, np.nan, ticks / float(lag.per_second or 1))
-                columns[name] = pl.Series(placed(seconds, np.nan), nan_to_null=True)
+                seconds = np.full(size, np.nan)
+                seconds[order] = np.where(rows < 0, np.nan, ticks / float(lag.per_second or 1))
+                columns[name] = _masked(seconds, np.isnan(seconds))
             else:
-                rows = placed(rows, -1)
-                columns[name] = self.values[place].gather(
-                    pl.Series(rows).set(pl.Series(rows < 0), None)
-                )
+                sources = np.full(size, -1, np.int32)
+                sources[order] = rows.astype(np.int32)
+                columns[name] = self.values[place][_masked(sources.view(np.uint32), sources < 0)]
         return columns
+
+
+def _gathered(values: pl.Series, rows: Array) -> pl.Series:
+    return values.rechunk()[pl.Series(rows.astype(np.uint32))]
+
+
+def _masked(values: Array, is_missing: Array) -> pl.Series:
+    """Return a series that shares the values' memory."""
+    validity = pa.py_buffer(np.packbits(~is_missing, bitorder="little"))
+    dtype, buffers = pa.from_numpy_dtype(values.dtype), [validity, pa.py_buffer(values)]
+    return pl.Series(pa.Array.from_buffers(dtype, len(values), buffers))
 
 
 def summarised(track: Track, numbers: Array, starts: Array, ends: Array, seeds: Array) -> Array:

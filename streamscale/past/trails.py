@@ -18,7 +18,7 @@ import polars as pl
 from streamscale.base.arrays import Array, offsets_of
 from streamscale.base.columns import key_type
 from streamscale.past import kernel
-from streamscale.past.kernel import Times
+from streamscale.past.kernel import Cursors, Times
 from streamscale.past.table import Table, keys_of, summarised
 from streamscale.past.track import Track
 
@@ -27,6 +27,20 @@ Key: TypeAlias = tuple[Any, ...]
 
 _ONE_TIME = np.arange(2)
 _SPARE_SHARE = 4  # A trail is cut once a quarter of it is needless, so that cuts are amortised.
+
+_LONG = 2048  # A trail of so many rows has a bookmark.
+
+
+@dataclass(slots=True)
+class Bookmark:
+    """The cursors of a trail's windows at some time, which spare a walk over all of its rows."""
+
+    ticks: int
+    cursors: Cursors
+
+    def __reduce__(self) -> tuple[type[None], tuple[()]]:
+        """Leave it out of copies and pickles."""
+        return type(None), ()
 
 
 @dataclass(slots=True)
@@ -37,6 +51,7 @@ class Trail:
     numbers: "array[float]"
     values: list[list[Any]]
     seeds: Array
+    bookmark: Bookmark | None = None
 
     def matrix(self, track: Track) -> Array:
         return np.frombuffer(self.numbers).reshape(len(self.ticks), len(track.measured))
@@ -45,6 +60,7 @@ class Trail:
         ticks, numbers = record[track.time], _numbers(track, record)
         row = bisect_right(self.ticks, ticks)
         self.ticks.insert(row, ticks)
+        self._touch(track, ticks)
         self.numbers[row * len(numbers) : row * len(numbers)] = numbers
         for values, column in zip(self.values, track.lagged, strict=True):
             values.insert(row, record.get(column.name))
@@ -54,14 +70,13 @@ class Trail:
         if start > 0 and start * _SPARE_SHARE >= len(self.ticks):
             ends = _ONE_TIME[:1], np.array([start])
             self.seeds = summarised(track, self.matrix(track), *ends, self.seeds)
+            self.bookmark = None
             del self.ticks[:start], self.numbers[: start * len(track.measured)]
             for values in self.values:
                 del values[:start]
 
     def features(self, track: Track, ticks: int) -> dict[str, Any]:
-        held = Times(np.frombuffer(self.ticks, np.int64), np.array([0, len(self.ticks)]))
-        asked = Times(np.array([ticks], np.int64), _ONE_TIME)
-        stats = kernel.roll(track.windows, held, self.matrix(track), self.seeds, asked).ravel()
+        stats = self._roll(track, ticks) if len(self.ticks) < _LONG else self._resume(track, ticks)
         found = dict(zip(track.stats, map(_known, stats.tolist()), strict=True))
         for lag, name, place in track.lags:
             if (row := bisect_left(self.ticks, ticks - lag.delay) - lag.n) < 0:
@@ -71,6 +86,36 @@ class Trail:
             else:
                 found[name] = self.values[place][row]
         return found
+
+    def _roll(self, track: Track, ticks: int, cursors: Cursors | None = None) -> Array:
+        held = Times(np.frombuffer(self.ticks, np.int64), np.array([0, len(self.ticks)]))
+        asked, found = (
+            Times(np.array([ticks], np.int64), _ONE_TIME),
+            np.empty((len(track.stats), 1)),
+        )
+        rows = held, self.matrix(track), self.seeds
+        kernel.roll(track.windows, *rows, asked, _ONE_TIME[:1], found, cursors)
+        return found.ravel()
+
+    def _resume(self, track: Track, ticks: int) -> Array:
+        """Do as `_roll`, from a bookmark that stays a little behind, since rows may come late."""
+        mark, settled = self.bookmark, min(ticks, self.ticks[-_LONG // 2])
+        if mark is None or ticks < mark.ticks or len(self.ticks) > mark.cursors.suffixes.shape[1]:
+            cursors = Cursors.new(len(track.windows), 2 * len(self.ticks))
+            mark = self.bookmark = Bookmark(settled, cursors)
+        mark.ticks = max(mark.ticks, settled)
+        self._roll(track, mark.ticks, mark.cursors)
+        ahead = Cursors(mark.cursors.states.copy(), mark.cursors.suffixes)
+        found = self._roll(track, ticks, ahead)
+        mark.cursors.states[ahead.blocks != mark.cursors.blocks] = 0
+        return found
+
+    def _touch(self, track: Track, ticks: int, columns: Collection[int] | None = None) -> None:
+        """Reset the cursors that have passed a time at which these columns, or all, changed."""
+        if (mark := self.bookmark) is not None and ticks < mark.ticks:
+            for window, (column, _, delay) in enumerate(track.windows[:, :3].tolist()):
+                if ticks < mark.ticks - delay and (columns is None or column in columns):
+                    mark.cursors.states[window] = 0
 
     def cells(self, track: Track, row: int) -> list[tuple[str, Any, int]]:
         """Return the name of each of a row's values, with the list that holds it and its place."""
@@ -99,6 +144,8 @@ class Trail:
 
     def fill(self, track: Track, row: int, record: Record) -> None:
         for _, held, at, new in self._given(track, row, record):
+            if held is self.numbers and held[at] != new:
+                self._touch(track, self.ticks[row], [at % len(track.measured)])
             held[at] = new
 
     def _given(self, track: Track, row: int, record: Record) -> list[tuple[str, Any, int, Any]]:
@@ -156,7 +203,11 @@ class Trails:
         )
 
     def features(self, record: Record) -> dict[str, Any]:
-        return self._trail(self._key(record)).features(self.track, record[self.track.time])
+        key = self._key(record)
+        trail = self._trail(key)
+        if len(trail.ticks) >= _LONG:
+            self._changed[key] = trail  # So that its bookmark lasts.
+        return trail.features(self.track, record[self.track.time])
 
     def add(self, record: Record, horizon: int | None) -> None:
         """Add a row. The key's trail is trimmed and so is another, by turns, lest any be left."""

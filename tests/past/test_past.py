@@ -19,7 +19,7 @@ from streamscale.errors import DataError
 from streamscale.graph.graph import Column, Node
 from streamscale.graph.time import ROLLING_STATS as STATS
 from streamscale.graph.time import Previous, Rolling
-from streamscale.past import Past, kernel
+from streamscale.past import Past, kernel, trails
 
 TYPES = {"t": pl.Int64, "id": pl.Int64, "city": pl.String, "x": pl.Float64, "word": pl.String}
 
@@ -176,6 +176,25 @@ def test_rows_may_arrive_late_and_out_of_order():
     past.add(early[70:])
     past.trim()
     assert_same(past.features(late), Past(NODES).features(frame)[-20:])
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_bookmarks_keep_the_bits_as_rows_and_values_come_late(seed, monkeypatch):
+    random, frame = np.random.default_rng(seed), log(seed, 400).drop_nulls("t")
+    frame = frame.sort(frame["t"] + random.choice([0, 1, 9], len(frame), p=[0.8, 0.15, 0.05]))
+    nodes, records = nodes_by(()), frame.to_dicts()
+
+    def served(long):
+        monkeypatch.setattr(trails, "_LONG", long)
+        past, found = Past(nodes), []
+        for place, record in enumerate(records):
+            found.append(repr(past.row_features(record)))
+            past.add_row(record | {"x": None} if place % 3 else record, record["t"] - 20)
+            past.fill_row(records[max(place - 7, 0)], ["x"])
+            past = pickle.loads(pickle.dumps(past)) if place == 200 else past
+        return found
+
+    assert served(4) == served(10**9)
 
 
 def test_an_outlier_leaves_no_trace(loops):
