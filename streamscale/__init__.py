@@ -13,6 +13,7 @@ from streamscale.errors import (
     UsageError,
     WriteError,
 )
+from streamscale.history import History
 from streamscale.io.csv import csv
 from streamscale.io.reading import arrays, scan
 from streamscale.io.tables.handles import delta, iceberg
@@ -63,6 +64,7 @@ __all__ = [
     "Derive",
     "Frequency",
     "Hash",
+    "History",
     "Impute",
     "Lag",
     "Log",

@@ -8,14 +8,14 @@ import polars as pl
 
 from streamscale import saved
 from streamscale.backends.plan import Plan, Targets
-from streamscale.backends.row import row_function
+from streamscale.backends.row import as_dict, row_function
 from streamscale.base import options
 from streamscale.base.arrays import Array
 from streamscale.base.columns import require
 from streamscale.base.durations import Duration
 from streamscale.base.options import Columns, flatten
 from streamscale.base.storage import Location, PathLike, StorageOptions
-from streamscale.errors import UsageError, counted, shown
+from streamscale.errors import UsageError, counted, shown, warn
 from streamscale.feed import Feeder, Schedule
 from streamscale.feed.formats import Format, FormatName
 from streamscale.feed.frames import Application, Matrices
@@ -32,12 +32,14 @@ from streamscale.graph import Lookup
 from streamscale.graph.axes import check_axes
 from streamscale.graph.codes import codes_of
 from streamscale.graph.signatures import check_clocks
+from streamscale.history import History, history_of, records_in
 from streamscale.io.reading import Access, Condition, Size
 from streamscale.io.source import Source, TableVersion
 from streamscale.io.sparse import check_dense_width, check_width, is_sparse
 from streamscale.io.writer import Written, write
 from streamscale.io.writer.sink import names_arrays
 from streamscale.io.writer.table import TableHandle
+from streamscale.past.start import Start
 from streamscale.reports import drift
 from streamscale.reports.params import params
 from streamscale.runtime.forks import (
@@ -49,6 +51,7 @@ from streamscale.runtime.forks import (
 from streamscale.saved import version1
 from streamscale.saved.cache import Cache, can_serve
 from streamscale.saved.files import Lineage, replacing
+from streamscale.saved.history import StoredHistory
 from streamscale.steps import Step, for_sparse, on_packed, steps_from
 
 _ROUNDINGS = {"float32": pl.Float32(), "float64": pl.Float64(), None: None}
@@ -132,11 +135,11 @@ def fit(
 
 
 @needs_threads
-def load(path: PathLike, *, storage_options: StorageOptions = None) -> "Scaler":
-    """Open a saved scaler. Nothing in the file is run as code.
+def load(path: PathLike, *, storage_options: StorageOptions = None) -> "Scaler | Any":
+    """Open a saved scaler, or a saved `History`. Nothing in the file is run as code.
 
     Args:
-        path: The path or URL of a file that `Scaler.save` wrote.
+        path: The path or URL of a file that `Scaler.save` or `History.save` wrote.
         storage_options: Options for fsspec, such as credentials.
 
     >>> import polars as pl, streamscale as ss
@@ -148,6 +151,8 @@ def load(path: PathLike, *, storage_options: StorageOptions = None) -> "Scaler":
     <Scaler: 1 columns in, 1 out, fitted on 3 rows>
     """
     state, lineage = saved.load(Location.of(path, storage_options))
+    if isinstance(state, StoredHistory):
+        return History(state)
     return Scaler(state)._with_lineage(lineage)
 
 
@@ -280,16 +285,29 @@ class Scaler:
         data: pl.LazyFrame | PathLike,
         *,
         training: bool | None = None,
+        history: History | None = None,
         storage_options: StorageOptions = None,
     ) -> pl.LazyFrame: ...
     @overload
-    def transform(self, data: pl.DataFrame, *, training: bool | None = None) -> pl.DataFrame: ...
+    def transform(
+        self, data: pl.DataFrame, *, training: bool | None = None, history: History | None = None
+    ) -> pl.DataFrame: ...
     @overload
     def transform(
-        self, data: Any, *, training: bool | None = None, storage_options: StorageOptions = None
+        self,
+        data: Any,
+        *,
+        training: bool | None = None,
+        history: History | None = None,
+        storage_options: StorageOptions = None,
     ) -> Any: ...
     def transform(
-        self, data: Any, *, training: bool | None = None, storage_options: StorageOptions = None
+        self,
+        data: Any,
+        *,
+        training: bool | None = None,
+        history: History | None = None,
+        storage_options: StorageOptions = None,
     ) -> Any:
         """Apply the parameters, and return the same kind of data. A path gives a `LazyFrame`.
 
@@ -297,6 +315,7 @@ class Scaler:
             data: A frame, an array, a path or a stream. Columns that no step takes pass through.
             training: True forces out-of-fold target encodings, and False the served ones. By
                 default, data that holds the target gets out-of-fold values.
+            history: The rows that came before the data, for its windows and lags.
             storage_options: Options for fsspec, such as credentials.
 
         >>> import polars as pl, streamscale as ss
@@ -305,13 +324,18 @@ class Scaler:
         [0.25, 1.5]
         """
         check_threads()
-        by_name = partial(self._transformed, _checked_training(training), storage_options)
+        start = self._start(history, data)
+        by_name = partial(self._transformed, _checked_training(training), start, storage_options)
         if self._state.is_packed:
             return through_packed(self._packed_plan, by_name, data)
         return by_name(data)
 
-    def _transformed(self, training: bool | None, options: StorageOptions, data: Any) -> Any:
-        return Application(self._plan, self._orders, self._fit.hints, options, training)(data)
+    def _transformed(
+        self, training: bool | None, start: Start | None, options: StorageOptions, data: Any
+    ) -> Any:
+        return Application(self._plan, self._orders, self._fit.hints, options, training, start)(
+            data
+        )
 
     @needs_threads
     def inverse_transform(self, data: Any, *, storage_options: StorageOptions = None) -> Any:
@@ -338,27 +362,38 @@ class Scaler:
         return Application(plan, orders, self._fit.inverse_hints, storage_options)(data)
 
     def transform_row(
-        self, record: Mapping[str, Any], *, training: bool | None = None
+        self,
+        record: Mapping[str, Any],
+        *,
+        training: bool | None = None,
+        history: History | None = None,
     ) -> dict[str, Any]:
         """Transform one record in plain Python, to the same bits as `transform`.
 
         Args:
             record: A mapping from names to values. Keys that no step takes pass through.
             training: As for `transform`.
+            history: The rows that came before. A scaler with windows or lags needs it.
 
         >>> import polars as pl, streamscale as ss
         >>> scaler = ss.fit(pl.DataFrame({"x": [10, 20, 30]}), ss.MinMax("x"))
         >>> scaler.transform_row({"id": 7, "x": 15})
         {'id': 7, 'x': 0.25}
         """
-        return self._row(record, training if training is None else _checked_training(training))
+        training = training if training is None else _checked_training(training)
+        if history is not None or self._plan.stage is not None:
+            [record] = self._with_past([as_dict(record)], history)
+        return self._row(record, training)
 
-    def to_matrix(self, data: Any, *, training: bool | None = None) -> Array:
+    def to_matrix(
+        self, data: Any, *, training: bool | None = None, history: History | None = None
+    ) -> Array:
         """Return the `output_columns` as one NumPy matrix, with NaN for a missing value.
 
         Args:
             data: A frame, an array, a record or a list of records.
             training: As for `transform`.
+            history: As for `transform`. With windows or lags, records need it.
 
         >>> import polars as pl, streamscale as ss
         >>> scaler = ss.fit(pl.DataFrame({"x": [10, 20, 30]}), ss.MinMax("x"))
@@ -369,7 +404,44 @@ class Scaler:
         if self._state.is_packed and is_sparse(data):
             matrix: Array = self.transform(data).toarray()
             return matrix
-        return self._matrices.dense(data, training)
+        if self._plan.stage is not None and (records := records_in(data)) is not None:
+            return self._matrices.dense(self._with_past(records, history), training)
+        return self._matrices.dense(data, training, self._start(history, data))
+
+    def history(
+        self,
+        source: Any = None,
+        *,
+        lateness: Duration | None = None,
+        scheduler: Any = None,
+        threads: int | None = None,
+        memory: Size = None,
+        progress: bool | None = None,
+        storage_options: StorageOptions = None,
+    ) -> History:
+        """Return just those rows of a source that the windows and lags of later rows can reach.
+
+        Args:
+            source: Any source that `streamscale.fit` takes. Without one, the history is empty.
+            lateness: How far before the latest rows a row may still lie. The default is a day, or
+                the longest window if that is shorter.
+            scheduler, threads, memory, progress, storage_options: As for `streamscale.fit`.
+
+        >>> import polars as pl, streamscale as ss
+        >>> log = pl.DataFrame({"day": [1, 2, 3], "x": [10, 20, 60]})
+        >>> scaler = ss.fit(log, ss.Window("x", over=2), time="day")
+        >>> scaler.transform_row({"day": 4, "x": 0}, history=scaler.history(log))
+        {'day': 4, 'x': 0, 'x_mean_2': 40.0}
+        """
+        check_threads()
+        if (stage := self._plan.stage) is None or (clock := self._fit.clock) is None:
+            raise UsageError("The scaler has no windows or lags, so it needs no history.")
+        if source is None:
+            return history_of(stage, clock, None, lateness)
+        access = Access(None, scheduler, threads, progress, storage_options, memory)
+        with access.open(source, self._fit.hints) as reading:
+            check_clocks(stage.before, reading.source.hidden_zone)
+            return history_of(stage, clock, reading, lateness)
 
     def batches(
         self,
@@ -379,6 +451,7 @@ class Scaler:
         where: Condition = None,
         columns: Sequence[str] | None = None,
         training: bool | None = None,
+        history: History | None = None,
         shuffle: bool = False,
         seed: int | None = None,
         epoch: int = 0,
@@ -398,7 +471,7 @@ class Scaler:
             batch_size: The number of rows in a batch. The last may have fewer.
             where: A SQL condition or a row-wise Polars expression that picks the rows.
             columns: The input columns to take. The default is all of them.
-            training: As for `transform`.
+            training, history: As for `transform`.
             shuffle: Whether the rows come in a random order, rather than in their own.
             seed: The seed of the shuffle. Without one, each call has another order.
             epoch: The epoch's number. Each gives another order for the same seed.
@@ -420,7 +493,7 @@ class Scaler:
         self._check_width(source, columns)
         schedule = Schedule.of(batch_size, shuffle, seed, epoch, shard, drop_last, buffer_rows)
         training = _checked_training(training)
-        access = Access(where, threads=threads, storage_options=storage_options, memory=memory)
+        access = Access(where, None, threads, None, storage_options, memory, self._start(history))
         if schedule.shard:
             source = in_fixed_order(source, is_shuffled=shuffle)
         with access.open(source, self._fit.hints) as reading:
@@ -441,6 +514,7 @@ class Scaler:
         columns: Sequence[str] | None = None,
         inverse: bool = False,
         training: bool | None = None,
+        history: History | None = None,
         mode: Literal["error", "overwrite", "resume"] = "error",
         compression: str | None = "zstd",
         scheduler: Any = None,
@@ -458,7 +532,7 @@ class Scaler:
             where: A SQL condition or a row-wise Polars expression that picks the rows.
             columns: The input columns to take. The default is all of them.
             inverse: Whether to undo the transform instead.
-            training: As for `transform`.
+            training, history: As for `transform`.
             mode: "error" refuses a destination that has files, "overwrite" replaces it, and
                 "resume" writes only what is missing or out of date.
             compression: A Parquet codec, perhaps with a level, as in "zstd:9".
@@ -473,7 +547,8 @@ class Scaler:
         """
         self._check_width(source, columns)
         hints = self._fit.inverse_hints if inverse else self._fit.hints
-        access = Access(where, scheduler, threads, progress, storage_options, memory)
+        start = self._start(history)
+        access = Access(where, scheduler, threads, progress, storage_options, memory, start)
         with access.open(source, hints) as reading:
             if names_arrays(dest):
                 from streamscale.io.arrays import write as arrays
@@ -739,6 +814,31 @@ class Scaler:
         if is_sparse(first) and columns is None:
             check_dense_width(first.shape[-1])
 
+    def _start(self, history: History | None, data: object = None) -> Start | None:
+        """Return the rows that come before the data. Without windows or lags, none count."""
+        history = _checked_history(history)
+        if self._state.clock is None or (stage := self._plan.stage) is None:
+            return None
+        if history is None and _is_one_row(data):
+            warn(
+                "The data has one row and no history, so its windows are empty and its lags are "
+                "missing. To serve it, pass history=scaler.history(log)."
+            )
+        return None if history is None else history._snapshot(stage)
+
+    def _with_past(
+        self, records: Sequence[Mapping[str, Any]], history: History | None
+    ) -> Sequence[Mapping[str, Any]]:
+        history = _checked_history(history)
+        if (stage := self._plan.stage) is None:
+            return records
+        if history is None:
+            raise UsageError(
+                "A record's windows and lags come from earlier rows. Pass them as "
+                "history=scaler.history(log), and let that observe each new row."
+            )
+        return history._with_features(stage, records)
+
     def _check_clocks(self, source: Source) -> None:
         check_clocks(self._fit.graph, source.hidden_zone)
         check_axes(self._fit.graph, source.schema, source.dimensions)
@@ -751,6 +851,20 @@ class Scaler:
 
 def _checked_training(training: bool | None) -> bool | None:
     return None if training is None else options.flag("training", training)
+
+
+def _checked_history(history: object) -> History | None:
+    if not isinstance(history, History | None):
+        raise UsageError(
+            f"history takes a History, as from scaler.history(source), not a "
+            f"{type(history).__name__}."
+        )
+    return history
+
+
+def _is_one_row(data: object) -> bool:
+    shape = getattr(data, "shape", ())
+    return len(shape) == 2 and isinstance(shape[0], int) and shape[0] == 1
 
 
 def _names(columns: str | Sequence[str] | None) -> list[str] | None:

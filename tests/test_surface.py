@@ -30,13 +30,14 @@ def describe_surface():
         member = getattr(ss, name)
         is_called = (
             callable(member)
-            and name not in ("Scaler", "Step")
+            and name not in ("History", "Scaler", "Step")
             and not name.endswith(("Error", "Warning"))
         )
         lines.append(call(name, member) if is_called else name)
     for name, member in sorted(vars(ss.Scaler).items()):
         if not name.startswith("_"):
             lines.append(call(f"Scaler.{name}", member) if callable(member) else f"Scaler.{name}")
+    lines += [call(f"History.{name}", getattr(ss.History, name)) for name in ("observe", "save")]
     lines += [f"accumulators.{name}" for name in streamscale.accumulators.__all__]
     lines += [f"extend.{name}" for name in extend.__all__]
     lines += [f"extend.stats.{name}" for name in extend.stats.__all__]

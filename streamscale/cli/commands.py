@@ -22,6 +22,8 @@ from streamscale.cli.flags import (
     SourceFlags,
     StepFlags,
     axes_in,
+    load_history,
+    load_scaler,
     pinned,
     places_of,
     split,
@@ -156,18 +158,48 @@ def transform(
     to: WriteFlags,
     where: Filter = None,
     inverse: Annotated[bool, Parameter(help="Undo the scaling.")] = False,
+    history: Annotated[
+        str | None, Parameter(metavar="FILE", help="A saved history of the rows that came before.")
+    ] = None,
     run: RunFlags = _NO_RUN,
     given: SourceFlags = _AS_FOUND,
 ) -> None:
     """Apply a saved scaler, and write the result as Parquet files or a table."""
     dest = to.checked(sources, run)
-    scaler = ss.load(file)
+    scaler, earlier = load_scaler(file), None if history is None else load_history(history)
     with run.reply() as reply, run.arguments() as running:
         source = given.source(sources, run.catalog)
-        write_scaled(scaler, source, dest, to, where, running, reply, inverse=inverse)
+        write_scaled(
+            scaler, source, dest, to, where, running, reply, inverse=inverse, history=earlier
+        )
 
 
 @app.command(sort_key=4)
+def history(
+    file: File,
+    /,
+    *sources: Sources,
+    output: Annotated[str, Parameter(alias="-o", metavar="FILE", help="Where to save it.")],
+    lateness: Annotated[
+        str | None,
+        Parameter(metavar="TIME", help="How far before the latest row a later one may lie."),
+    ] = None,
+    run: RunFlags = _NO_RUN,
+    given: SourceFlags = _AS_FOUND,
+) -> None:
+    """Save the rows that the windows and lags of later rows will need."""
+    check_saving(output, sources, "history")
+    scaler = load_scaler(file)
+    with run.arguments() as running:
+        made = scaler.history(given.source(sources, run.catalog), lateness=lateness, **running)
+    made.save(output)
+    with run.reply() as reply:
+        latest = None if made.latest is None else str(made.latest)
+        until = "" if latest is None else f", up to {latest}"
+        reply.add(f"Kept {counted(made.rows, 'row')}{until}.", rows=made.rows, latest=latest)
+
+
+@app.command(sort_key=5)
 def show(
     file: File,
     /,
@@ -178,7 +210,7 @@ def show(
     printing: PrintFlags = _AS_TEXT,
 ) -> None:
     """Show what a saved scaler does to each column."""
-    scaler = ss.load(file)
+    scaler = load_scaler(file)
     if html is not None:
         check_apart(html, [file])
         scaler.report(html)
@@ -189,7 +221,7 @@ def show(
             reply.add(lambda: display.fitted(scaler))
 
 
-@app.command(sort_key=5)
+@app.command(sort_key=6)
 def update(
     file: File,
     /,
@@ -207,7 +239,7 @@ def update(
 ) -> None:
     """Add new files to a saved scaler, without reading the old ones."""
     check_saving(output or file, sources)
-    before = ss.load(file)
+    before = load_scaler(file)
     with run.arguments() as running:
         after = before.update(
             given.source(sources, run.catalog),
@@ -221,7 +253,7 @@ def update(
         reply.add(f"Added {counted(added, 'row')}, for {rows:,} in all.", added=added, rows=rows)
 
 
-@app.command(sort_key=6)
+@app.command(sort_key=7)
 def merge(
     *files: Annotated[
         str, Parameter(name="FILE", help="Saved scalers. The first one's codes are kept.")
@@ -235,14 +267,14 @@ def merge(
     check_saving(output, ())
     if len({Location.of(file).url for file in files}) < len(files):
         raise FlagError("A scaler is named twice, so its rows would count twice.")
-    merged = reduce(ss.Scaler.merge, map(ss.load, files))
+    merged = reduce(ss.Scaler.merge, map(load_scaler, files))
     merged.save(output)
     with printing.reply() as reply:
         text = f"Merged {len(files)} scalers, for {merged.rows:,} rows in all."
         reply.add(text, scalers=len(files), rows=merged.rows)
 
 
-@app.command(sort_key=7)
+@app.command(sort_key=8)
 def drift(
     file: File,
     /,
@@ -261,7 +293,7 @@ def drift(
     given: SourceFlags = _AS_FOUND,
 ) -> int:
     """Check whether new data looks like what was fitted. Exits with 3 if not."""
-    scaler = ss.load(file)
+    scaler = load_scaler(file)
     with run.arguments() as running:
         found = scaler.drift(
             given.source(sources, run.catalog),
@@ -275,15 +307,15 @@ def drift(
     return DRIFT_FOUND if found["drifted"].any() else 0
 
 
-@app.command(sort_key=8)
+@app.command(sort_key=9)
 def diff(old: File, new: File, /, *, printing: PrintFlags = _AS_TEXT) -> None:
     """Say what a refit changed: steps, centres, scales, codes and output columns."""
-    found = Difference.of(ss.load(old)._fit, ss.load(new)._fit)
+    found = Difference.of(load_scaler(old)._fit, load_scaler(new)._fit)
     with printing.reply() as reply:
         reply.add(lambda: display.differing(found), **found.facts())
 
 
-@app.command(sort_key=9)
+@app.command(sort_key=10)
 def export(
     file: File,
     /,
@@ -300,13 +332,13 @@ def export(
 ) -> None:
     """Express a saved scaler as SQL or ONNX."""
     if sql is not None and table is not None and onnx is None and not matrix:
-        query = ss.load(file).to_sql(table, sql)
+        query = load_scaler(file).to_sql(table, sql)
         if not printing.json:  # The query is the product, which --quiet does not hold back.
             display.query(query)
         facts = {"sql": query}
     elif onnx is not None and sql is None and table is None:
         check_apart(onnx, [file])
-        model = ss.load(file).to_onnx(matrix=matrix)
+        model = load_scaler(file).to_onnx(matrix=matrix)
         with replacing(Location.of(onnx), "model") as stream:
             stream.write(model.SerializeToString())
         facts = {"onnx": str(Location.of(onnx))}
@@ -318,7 +350,7 @@ def export(
         reply.add(None, **facts)
 
 
-@app.command(sort_key=10)
+@app.command(sort_key=11)
 def prune(
     cache: Annotated[str, Parameter(help="The folder that --cache named.")],
     /,

@@ -14,11 +14,11 @@ import polars as pl
 import pyarrow as pa
 from cyclopts import Parameter, validators
 
-from streamscale import arrays, csv, load, read_recipe
+from streamscale import History, Scaler, arrays, csv, load, read_recipe
 from streamscale.base.options import Pattern
 from streamscale.base.storage import Location
 from streamscale.cli.display import PrintFlags
-from streamscale.errors import SourceError, first_line
+from streamscale.errors import SavedFileError, SourceError, first_line
 from streamscale.io.ipc import open_whole_stream
 from streamscale.io.tables.handles import DeltaHandle, IcebergHandle, delta, iceberg
 from streamscale.runtime.memory import parsed
@@ -63,6 +63,18 @@ def pinned(source: Any) -> Any:
         case DeltaHandle(path, None) | [str(path)] if delta(path).exists(None):
             return delta(path, delta(path).load(None).version())
     return source
+
+
+def load_scaler(path: str) -> Scaler:
+    if not isinstance(found := load(path), Scaler):
+        raise SavedFileError(f"{Location.of(path)} is a saved history, not a scaler.")
+    return found
+
+
+def load_history(path: str) -> History:
+    if not isinstance(found := load(path), History):
+        raise SavedFileError(f"{Location.of(path)} is a saved scaler, not a history.")
+    return found
 
 
 class FlagError(Exception):
@@ -192,7 +204,7 @@ class StepFlags:
             "profile": self.profile,
             "dtype": self.dtype,
             "cache": self.cache,
-            "keep_codes": None if self.keep_codes is None else load(self.keep_codes),
+            "keep_codes": None if self.keep_codes is None else load_scaler(self.keep_codes),
         }
 
 

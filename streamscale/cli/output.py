@@ -26,7 +26,7 @@ from streamscale.io.writer.table import TableHandle, open_destination
 from streamscale.runtime.admission import MemoryEstimate, MemoryLimit
 from streamscale.runtime.memory import allowed
 from streamscale.runtime.tuning import lean_buffers, streamed_rows
-from streamscale.saved.files import check_replaceable
+from streamscale.saved.files import Kind, check_replaceable
 
 
 def pipe(plan: Plan, reading: Reading, columns: Sequence[str] | None, *, inverse: bool) -> None:
@@ -113,12 +113,12 @@ def check_apart(output: str, inputs: Sequence[str]) -> None:
         raise ss.WriteError(f"Writing {place} would replace an input. Choose another name.")
 
 
-def check_saving(output: str, sources: tuple[str, ...]) -> None:
-    """Refuse a path for a scaler now, rather than after a long fit."""
+def check_saving(output: str, sources: tuple[str, ...], kind: Kind = "scaler") -> None:
+    """Refuse a path for a saved file now, rather than after a long fit."""
     if output == PIPE:
-        raise FlagError("A scaler is saved to a file, not to '-'.")
+        raise FlagError(f"A {kind} is saved to a file, not to '-'.")
     check_apart(output, sources)
-    check_replaceable(Location.of(output), "scaler")
+    check_replaceable(Location.of(output), kind)
 
 
 def write_scaled(
@@ -131,10 +131,14 @@ def write_scaled(
     reply: Reply,
     *,
     inverse: bool,
+    history: ss.History | None = None,
 ) -> None:
     columns = split(to.columns) or None
     if dest == PIPE:
-        access = Access(where, threads=running.get("threads"), memory=running["memory"])
+        start = scaler._start(history)
+        access = Access(
+            where, threads=running.get("threads"), memory=running["memory"], start=start
+        )
         hints = scaler._fit.inverse_hints if inverse else scaler._fit.hints
         with access.open(source, hints) as reading:
             plan = scaler._plan_for(reading.source.schema, to.training)
@@ -147,6 +151,7 @@ def write_scaled(
         columns=columns,
         inverse=inverse,
         training=to.training,
+        history=history,
         mode=to.mode,
         compression=to.compression,
         **running,

@@ -136,7 +136,7 @@ class Application:
         made = features.of([_as_polars(frame, features.reads) for frame in frames])
         starts = accumulate(map(len, frames), initial=0)
         return [
-            rest(_beside(frame, made.slice(start, len(frame))))
+            rest(_widened(frame, made.slice(start, len(frame))))
             for rest, frame, start in zip(rests, frames, starts, strict=False)
         ]
 
@@ -145,7 +145,7 @@ class Application:
         for frame in frames:
             rest, features = self._staging(frame)
             in_order = in_order or InOrder(features)
-            yield rest(_beside(frame, in_order(_as_polars(frame, in_order.reads))))
+            yield rest(_widened(frame, in_order(_as_polars(frame, in_order.reads))))
 
     def _staged_reader(self, data: Any) -> pa.RecordBatchReader:
         with Access(start=self.start).open(data, self.hints) as reading:
@@ -278,7 +278,7 @@ def _is_batch(item: object) -> bool:
     return not isinstance(item, int | float | list | tuple | str | PathLike)
 
 
-def _beside(frame: Any, added: pl.DataFrame) -> Any:
+def _widened(frame: Any, added: pl.DataFrame) -> Any:
     """Return a frame of any kind with more columns."""
     if isinstance(frame, pl.DataFrame):
         return frame.hstack(added)
@@ -445,12 +445,17 @@ class _MatrixPlan:
 
     def of_records(self, records: Sequence[Mapping[str, Any]], training: bool | None) -> Array:
         """Return the matrix of records. A field may be an integer in one and a float in another."""
-        names = [*self.reads, *self.may_read]
+        names = self._of_records
         made = [
             self._row({name: x[name] for name in names if name in x}, training) for x in records
         ]
         matrix = self._matrix.settled(lambda name: next((len(x[name]) for x in made if x[name]), 0))
         return matrix.of_records(made)
+
+    @cached_property
+    def _of_records(self) -> list[str]:
+        """What is read of a record, which brings its windows and lags with it."""
+        return list({*self.reads, *self.may_read, *self._plan.after_stage.graph.inputs})
 
     @cached_property
     def _row(self) -> Callable[[Mapping[str, Any], bool | None], dict[str, Any]]:

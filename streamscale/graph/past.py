@@ -79,7 +79,8 @@ def _after(graph: Graph, nodes: list[Node]) -> Graph:
 
     rest = [new for node in graph.nodes for new in fed(node)]
     # What only the stage read is left out, so that data may lack a target whose past is a feature.
-    staged = set(graph.upstream(x for node in nodes for x in node.reads).nodes)
+    # A probe has no places, and a statistic may read any of its columns.
+    staged = set(graph.upstream(x for node in nodes for x in node.reads if graph.places).nodes)
     read = [x for node in (*rest, *graph.held_out) if node not in staged for x in node.reads]
     needed = Graph(tuple(rest)).upstream([*read, *graph.outputs]).makers.keys()
     kept = tuple(n for n in rest if n not in staged or not needed.isdisjoint(n.outputs))

@@ -45,7 +45,7 @@ class Past:
         self.is_bounded = not any(track.lags or track.endless for track in tracks)
         self.latest: int | None = None
         self.horizon: int | None = None
-        self._time = tracks[0].time
+        self._nodes, self._time = nodes, tracks[0].time
         self._held = [Trails(track, Table.empty(track)) for track in tracks]
 
     def __len__(self) -> int:
@@ -110,7 +110,12 @@ class Past:
         ticks = record.get(self._time)
         if ticks is None or self.latest is None or ticks > self.latest:
             return False
-        return all(held.find(record) is not None for held in self._held)
+        keyed = self._keyed(record)
+        return bool(keyed) and all(held.find(record) is not None for held in keyed)
+
+    def rows_at(self, ticks: int) -> int:
+        """Return the number of rows of a time that is not before the horizon."""
+        return self._held[0].rows_at(ticks)
 
     def fill_row(self, record: Record, names: Collection[str]) -> bool:
         """Give a held row those values of `names` that it lacks. Return whether there was one.
@@ -120,8 +125,7 @@ class Past:
         """
         if record.get(self._time) is None:
             return False
-        keyed = (x for x in self._held if all(key.name in record for key in x.track.keys))
-        rows = {held: held.find(record, names) for held in keyed}
+        rows = {held: held.find(record, names) for held in self._keyed(record)}
         readers = {held: row for held, row in rows.items() if held.track.reads_any(names)}
         if all(row is None for row in readers.values()) or any(
             row is None and not held.has_dropped(record, self.horizon) for held, row in rows.items()
@@ -135,6 +139,13 @@ class Past:
                 held.add({name: record[name] for name in kept & record.keys()}, self.horizon)
         return True
 
+    def copy(self, nodes: Sequence[Node] | None = None) -> Self:
+        """Return a past that changes apart from this one. `nodes` are its own under other names."""
+        past = type(self)(self._nodes if nodes is None else nodes)
+        past.latest, past.horizon = self.latest, self.horizon
+        past._hold([held.table() for held in self._held])
+        return past
+
     def state(self) -> dict[str, pl.DataFrame]:
         """Return all that is held, as plain frames."""
         return stored.frames_of([held.table() for held in self._held], self.latest, self.horizon)
@@ -146,6 +157,9 @@ class Past:
         tables, past.latest, past.horizon = stored.read(state, [x.track for x in past._held])
         past._hold(tables)
         return past
+
+    def _keyed(self, record: Record) -> list[Trails]:
+        return [x for x in self._held if all(key.name in record for key in x.track.keys)]
 
     def _hold(self, tables: list[Table]) -> None:
         self._held = [Trails(x.track, table) for x, table in zip(self._held, tables, strict=True)]

@@ -240,6 +240,9 @@ class Trails:
         trail = self._changed[key] = self._trail(key)
         trail.fill(self.track, row, record)
 
+    def rows_at(self, ticks: int) -> int:
+        return int(np.count_nonzero(self.table().times.ticks == ticks))
+
     def has_dropped(self, record: Record, horizon: int | None) -> bool:
         """Return whether a row of this time and key, if there was one, is gone."""
         ticks, held = record[self.track.time], self._trail(self._key(record)).ticks

@@ -12,11 +12,12 @@ from streamscale.base.storage import Location
 from streamscale.errors import SavedFileError, StreamscaleError, WriteError, first_line
 from streamscale.fitting.fitted import Fit
 from streamscale.io.lake.listing import holds_data
-from streamscale.saved import files, version1
+from streamscale.saved import files, history, version1
 from streamscale.saved.checks import check_consistent
 from streamscale.saved.decoding import Decoder
 from streamscale.saved.encoding import RECORDS, Encoder
 from streamscale.saved.files import Lineage, replacing
+from streamscale.saved.history import StoredHistory
 from streamscale.steps import Step
 from streamscale.steps.protocol import is_built_in
 from streamscale.version import __version__
@@ -55,11 +56,18 @@ def unsaved_steps(fit: Fit) -> dict[str, Step]:
 
 def from_bytes(content: bytes, steps: dict[str, Step]) -> Fit:
     fit = _read(io.BytesIO(content), "The pickled scaler")
+    assert isinstance(fit, Fit)
     uses = (replace(use, step=steps[use.key]) if use.key in steps else use for use in fit.uses)
     return replace(fit, uses=tuple(uses))
 
 
-def load(place: Location) -> tuple[Fit, Lineage]:
+def history_from_bytes(content: bytes) -> StoredHistory:
+    stored = _read(io.BytesIO(content), "The pickled history")
+    assert isinstance(stored, StoredHistory)
+    return stored
+
+
+def load(place: Location) -> tuple[Fit | StoredHistory, Lineage]:
     with place.reporting(SavedFileError, "open"), place.open() as file:
         try:
             return _read(file, place), Lineage.of(place, file)
@@ -96,10 +104,13 @@ def _check_loads(fit: Fit, content: bytes, place: Location) -> None:
         ) from error
 
 
-def _read(file: IO[bytes], place: object) -> Fit:
+def _read(file: IO[bytes], place: object) -> Fit | StoredHistory:
     with zipfile.ZipFile(file) as members:
         manifest = json.loads(files.member(members, files.MANIFEST))
-        _check_version(manifest, place)
+        if manifest["format"] == files.HISTORY:
+            _check_version(manifest, place, files.HISTORY, history.FORMAT_VERSION)
+            return history.decoded(manifest, members)
+        _check_version(manifest, place, FORMAT, FORMAT_VERSION)
         is_first = manifest["version"] == 1
         records = version1.RECORDS if is_first else RECORDS
         decoder = Decoder(manifest, records, lambda name: files.member(members, name))
@@ -109,12 +120,12 @@ def _read(file: IO[bytes], place: object) -> Fit:
     return fit
 
 
-def _check_version(manifest: Any, place: object) -> None:
+def _check_version(manifest: Any, place: object, kind: str, newest: int) -> None:
     version = manifest["version"]
-    if manifest["format"] != FORMAT or type(version) is not int or version < 1:
+    if manifest["format"] != kind or type(version) is not int or version < 1:
         raise ValueError("its manifest is of another kind")
-    if version > FORMAT_VERSION:
+    if version > newest:
         raise SavedFileError(
             f"{place} has format version {version}, from a newer release; streamscale "
-            f"{__version__} reads up to version {FORMAT_VERSION}. Upgrade streamscale."
+            f"{__version__} reads up to version {newest}. Upgrade streamscale."
         )

@@ -2,6 +2,7 @@
 
 import io
 import zipfile
+import zlib
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -14,11 +15,12 @@ from streamscale.io.claims import claiming
 from streamscale.io.lake.listing import holds_data
 
 MANIFEST = "manifest.json"
+HISTORY = "streamscale history"  # The format that its manifest names.
 LARGEST_MANIFEST = 128 * 2**20
 
-Kind: TypeAlias = Literal["scaler", "report", "model"]
+Kind: TypeAlias = Literal["scaler", "history", "report", "model"]
 
-_ENDINGS = {"scaler": ".scaler", "report": ".html", "model": ".onnx"}
+_ENDINGS = {"scaler": ".scaler", "history": ".history", "report": ".html", "model": ".onnx"}
 _ZIP = b"PK\3\4"
 
 Revision: TypeAlias = list[tuple[str, int, int]]
@@ -56,11 +58,26 @@ def check_replaceable(place: Location, kind: Kind) -> None:
             return
         if holds_data(place):
             raise WriteError(f"{place} is a data file. Save the {kind} under another name.")
-        if kind != "scaler" and place.head(len(_ZIP)) == _ZIP:
+        if _is_history(place):
+            if kind != "history":
+                raise WriteError(f"{place} is a saved history. Save the {kind} under another name.")
+        elif kind != "scaler" and place.head(len(_ZIP)) == _ZIP:
             raise WriteError(
                 f"{place} is a saved scaler, or another archive. Save the {kind} under another "
                 "name."
             )
+
+
+def _is_history(place: Location) -> bool:
+    start = f'{{"format": "{HISTORY}"'.encode()
+    with (
+        suppress(zipfile.BadZipFile, KeyError, zlib.error),
+        place.open() as file,
+        zipfile.ZipFile(file) as archive,
+        archive.open(MANIFEST) as manifest,
+    ):
+        return manifest.read(len(start)) == start
+    return False
 
 
 @contextmanager

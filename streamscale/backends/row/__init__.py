@@ -5,7 +5,7 @@ read a series, but runs no Polars query: nearly every method of a series that co
 """
 
 from collections.abc import Callable, Mapping
-from functools import cache
+from functools import cache, lru_cache
 from operator import itemgetter
 from typing import Any, TypeAlias
 
@@ -18,19 +18,38 @@ from streamscale.backends.row.values import Function, to_float, to_float32
 from streamscale.base.columns import element_type, is_sequence, require
 from streamscale.errors import UsageError, shown
 from streamscale.graph.graph import name_clash
+from streamscale.graph.past import split
 
 Record: TypeAlias = Mapping[str, Any]
 
 
 def row_function(plan: Plan) -> Callable[[Record, bool | None], dict[str, Any]]:
-    """Return the function of a record and `training` that gives what `plan` gives for a frame."""
+    """Return the function of a record and `training` that gives what `plan` gives for a frame.
+
+    If the plan has windows or lags, the record must bring them under their hidden names.
+    """
     if not plan.targets.names:
-        return RowTransform(plan.graph).transform
-    transform_for = cache(lambda variant: RowTransform(variant.graph).transform)
+        return _transform_of(plan.graph)
+    transform_for = cache(lambda variant: _transform_of(variant.graph))
 
     def transform(record: Record, training: bool | None) -> dict[str, Any]:
-        record = record if type(record) is dict else _as_dict(record)
+        record = record if type(record) is dict else as_dict(record)
         return transform_for(plan.for_data(record, training, checked=False))(record)
+
+    return transform
+
+
+def _transform_of(graph: op.Graph) -> Callable[..., dict[str, Any]]:
+    if (stage := split(graph)) is None:
+        return RowTransform(graph).transform
+    rest = RowTransform(stage.after).transform
+    # A record may lack a column such as the target, in whose place its past still comes out.
+    homes = dict.fromkeys(stage.after.places)
+    layout = lru_cache(16)(lambda names: [column.name for column in stage.after.layout(names)])
+
+    def transform(record: Record, training: bool | None = None) -> dict[str, Any]:
+        names, made = layout(tuple(record)), rest({**homes, **record})
+        return {name: made[name] for name in names}
 
     return transform
 
@@ -65,7 +84,7 @@ class RowTransform:
         self._new = {column.name for column in graph.outputs} - graph.places.keys()
 
     def transform(self, record: Record, training: bool | None = None) -> dict[str, Any]:
-        result = record.copy() if type(record) is dict else _as_dict(record)
+        result = record.copy() if type(record) is dict else as_dict(record)
         try:
             made = self._run(result) if self._places else None
             for name, center, scale, is_narrow in self._scaled:
@@ -105,7 +124,7 @@ class RowTransform:
         return result
 
 
-def _as_dict(record: Record) -> dict[str, Any]:
+def as_dict(record: Record) -> dict[str, Any]:
     if not hasattr(record, "keys"):
         raise UsageError(
             f"transform_row takes a mapping from names to values, not {shown(record)}."

@@ -42,6 +42,13 @@ class Features:
             self.start.check(inputs)
         return past.advance(inputs, horizon)[self.outputs]
 
+    def add(self, past: Past, inputs: pl.DataFrame, horizon: int | None) -> None:
+        """Do as `advance`, for rows whose features are not wanted."""
+        if self.start is not None:
+            self.start.check(inputs)
+        past.add(inputs)
+        past.trim(horizon)
+
     def inputs(self, frame: pl.DataFrame) -> pl.DataFrame:
         """Return what a `Past` takes, from a frame that has the columns `reads`."""
         absent = [x for x in self.stage.before.inputs.values() if x.name not in self.reads]

@@ -141,8 +141,7 @@ class Sweep:
                     yield table[_ROW][own], as_arrow(made.slice(own.start, rows))
                     del made
                 else:
-                    past.add(to_polars(table))
-                    past.trim(end)
+                    self._features.add(past, to_polars(table), end)
                 del table
 
     def _spilled(self, spill: Spill, pieces: Iterable[Piece], wanted: range) -> list[_Spilled]:
