@@ -81,6 +81,7 @@ def group_keys(by: GroupBy, option: str = "by") -> tuple[str, ...] | None:
 
 
 def axes(axis: Axis) -> int | str | tuple[int | str, ...] | None:
+    listed: list[Any]
     listed = list(axis) if isinstance(axis, list | tuple) else [] if axis is None else [axis]
     if not all(isinstance(a, str | Integral) and not isinstance(a, bool) for a in listed):
         raise UsageError(f"axis takes a number, a dimension's name or a tuple, not {axis!r}.")
@@ -89,7 +90,7 @@ def axes(axis: Axis) -> int | str | tuple[int | str, ...] | None:
             "Axis 0 is the rows, which cannot keep their own parameters. axis names the axes that "
             "do, such as 1 for the channels of (rows, channels, height, width)."
         )
-    plain = tuple(str(a) if isinstance(a, str) else int(a) for a in listed)  # type: ignore[call-overload]
+    plain = tuple(str(a) if isinstance(a, str) else int(a) for a in listed)
     return plain[0] if len(plain) == 1 else plain or None
 
 

@@ -66,7 +66,7 @@ class Application:
         if isinstance(data, pa.Table | pa.RecordBatch):
             return self._arrow(data)
         if is_instance(data, "torch", "Tensor"):
-            return _beside(data, self(from_torch(data)))
+            return _like(data, self(from_torch(data)))
         if isinstance(data, dict) and is_array(data):
             return self._named_arrays(data)
         if self._holds_cells(data):
@@ -216,7 +216,7 @@ class Application:
         return {
             x.name: given[x.name]
             if x.is_raw
-            else _beside(given.get(x.name, first), np.array(to_numpy(made[x.name])))
+            else _like(given.get(x.name, first), np.array(to_numpy(made[x.name])))
             for x in layout
         }
 
@@ -304,7 +304,7 @@ def named_columns(array: Any, orders: Sequence[Sequence[str]]) -> pl.DataFrame:
     return from_numpy(matrix, names)
 
 
-def _beside(given: Any, array: Array) -> Any:
+def _like(given: Any, array: Array) -> Any:
     """Return the array as a tensor on the device of `given`, if that is a tensor."""
     if not is_instance(given, "torch", "Tensor"):
         return array

@@ -70,7 +70,7 @@ def describe(
         if own.axes and (shape := shape_of(x.dtype)):
             lengths = {axis: shape[axis - 1] for axis in own.axes}
             found, element = reading.source.dimensions(x.name), table["element"].to_numpy()
-            table = table.with_columns(**axis_labels(element, lengths, found, table))
+            table = table.with_columns(**axis_labels(element, lengths, found, table.columns))
         tables.append(table)
     joined = pl.concat(tables, how="diagonal_relaxed")
     return joined.select(pl.selectors.exclude(step.measures), *step.measures)

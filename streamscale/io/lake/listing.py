@@ -133,8 +133,8 @@ def _expand(place: Location, as_csv: bool) -> tuple[Location, list[tuple[Locatio
     kinds = ((file, _format_of_found(file, as_csv, is_glob=is_glob)) for file in visible)
     files = [(file, sizes[file.path], kind) for file, kind in kinds if kind]
     if not (files or as_csv):  # Beside tables, arrays are not data.
-        named = (file for file in visible if _ARRAY_NAME.search(file.name))
-        files = [(file, sizes[file.path], _array_format(file)) for file in named]
+        arrays = (file for file in visible if _ARRAY_NAME.search(file.name))
+        files = [(file, sizes[file.path], _array_format(file)) for file in arrays]
         shown = (x for x in stores if not _is_hidden(f"{x[len(root.path) + 1 :]}/"))
         files += [(place.at(store), stores[store], "zarr") for store in shown]
         root = root.parent if root.path in stores else root
