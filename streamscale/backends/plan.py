@@ -21,8 +21,8 @@ from streamscale.backends.eager.values import (
     is_plain_number,
 )
 from streamscale.base.arrow import extension_of, polars_schema, to_polars
-from streamscale.errors import UsageError, listing
-from streamscale.graph import Column, Graph, LeakCheck, Node
+from streamscale.errors import DataError, UsageError, listing
+from streamscale.graph import Graph, LeakCheck, Node
 from streamscale.graph.inverse import inverse
 from streamscale.graph.labels import without_targets
 from streamscale.graph.past import Stage, split
@@ -37,6 +37,7 @@ class _Variant(NamedTuple):
     absent: frozenset[str]  # The data lacks these targets.
     is_out_of_fold: bool
     is_checked: bool
+    time: str | None = None  # The data has this column, so the nodes `in_time` serve it.
 
 
 class _Binding(NamedTuple):
@@ -59,10 +60,10 @@ class FoldAudit(NamedTuple):
 
 
 class Targets(NamedTuple):
-    """The columns of the data that make a target. `audit` takes the columns that a graph makes."""
+    """The columns of the data that make a target. `audit` takes the graph that is to be run."""
 
     names: frozenset[str] = frozenset()
-    audit: Callable[[Collection[Column]], FoldAudit | None] = lambda _: None
+    audit: Callable[[Graph], FoldAudit | None] = lambda _: None
 
 
 _NO_TARGETS = Targets()
@@ -122,16 +123,38 @@ class Plan:
 
         Data that holds a target gets out-of-fold values, unless `training` says otherwise or the
         data lacks a hashed column. Data need not hold a target, even one that a step transforms.
+        After a fit with a time, data that holds the time gets what was known then, target or not.
         """
-        if not (targets := self.targets.names):
+        if not self.depends_on_columns:
             return self
+        graph, targets = self.graph, self.targets.names
         absent = frozenset(name for name in targets if name not in names)
         may_leak = training is not False and absent != targets
-        has_folds = training or (may_leak and all(name in names for name in self.graph.hashed))
-        variant = _Variant(absent, bool(has_folds), may_leak and checked)
+        time = graph.time if graph.time is not None and graph.time in names else None
+        if time is None and graph.learns_from_past and (training or may_leak):
+            raise DataError(
+                f"The data lacks {graph.time!r}, so its rows would be encoded by later targets "
+                "and their own. Keep that column or, for the served values, pass training=False "
+                "(--no-training)."
+            )
+        if graph.learns_from_past:
+            has_folds = time is not None and training is not False
+        else:
+            hashed = self._hashed_in_time if time is not None else graph.hashed
+            has_folds = training or (may_leak and all(name in names for name in hashed))
+        variant = _Variant(absent, bool(has_folds), may_leak and checked, time)
         if variant not in self._variants:
             self._variants[variant] = _DataPlan(self, variant)
         return self._variants[variant]
+
+    @property
+    def depends_on_columns(self) -> bool:
+        """Whether `for_data` may return another plan."""
+        return bool(self.targets.names or self.graph.in_time)
+
+    @cached_property
+    def _hashed_in_time(self) -> set[str]:
+        return self.graph.given([self.graph.time or ""]).hashed
 
     def for_job(self) -> "Plan":
         """Return the plan for one pass over a source, whose batches are checked together."""
@@ -221,7 +244,9 @@ class _DataPlan(Plan):
     def __init__(self, serving: Plan, variant: _Variant) -> None:
         self._serving, self._variant = serving, variant
         served = graph = without_targets(serving.graph, serving.targets.names, variant.absent)
-        audit = serving.targets.audit(graph.makers) if variant.is_checked else None
+        graph = graph if variant.time is None else graph.given([variant.time])
+        audit = serving.targets.audit(graph) if variant.is_checked else None
+        self._hashed = graph.hashed
         self._are_telling = variant.is_out_of_fold and audit is not None and audit.are_telling
         unchecked = graph = graph.for_training() if variant.is_out_of_fold else graph
         if audit and variant.absent.isdisjoint(audit.target.roots(audit.check.inputs[2:3])):
@@ -248,7 +273,7 @@ class _DataPlan(Plan):
         return Plan(inverse(self.served))
 
     def check_folds(self, passing: Collection[str] = ()) -> None:
-        hidden = sorted(self.served.hashed - {*self.served.inputs, *passing})
+        hidden = sorted(self._hashed - {*self.served.inputs, *passing})
         if self._are_telling and hidden:
             raise UsageError(
                 f"The rows' folds come from {listing(hidden)} too, which the model is not given. "

@@ -70,7 +70,7 @@ class Format(ABC):
         self.names, self.label = [name for name in layout if name != label], label
 
         compact, self._blocks = compacted(graph, spared=label)
-        if training is None and label is not None and compact.hashed <= {*names}:
+        if training is None and label is not None and compact.given(names).hashed <= {*names}:
             training = True  # The label may be the target under another name.
         plan = plan.with_graph(compact).for_data(names, training)
         self._prepare(keeping(graph, lambda _, column: column.name != label), dtype)

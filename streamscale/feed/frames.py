@@ -158,7 +158,7 @@ class Application:
         return rest._batch_reader(source.arrow_schema, tables)
 
     def _plan_for(self, frame: pl.DataFrame | pl.LazyFrame) -> Plan:
-        if not self.plan.targets.names:  # Listing the columns would slow down small frames.
+        if not self.plan.depends_on_columns:  # Listing the columns would slow down small frames.
             return self.plan
         names = frame.columns if isinstance(frame, pl.DataFrame) else frame.collect_schema()
         return self.plan.for_data(names, self.training)
@@ -426,14 +426,14 @@ class _MatrixPlan:
         self._plan = plan.with_graph(compact)
         self._passing = [column.name for column in columns if column.is_raw]
         self.reads = list(compact.inputs)
-        self.may_read = sorted((plan.targets.names | compact.hashed) - {*self.reads})
+        time = [] if compact.time is None else [compact.time]
+        self.may_read = sorted({*plan.targets.names, *compact.hashed, *time} - {*self.reads})
         self._matrix = Matrix(columns, blocks, self.dtype)
 
     def of_frame(
         self, frame: pl.DataFrame, training: bool | None, start: Start | None = None
     ) -> tuple[Matrix, Rows]:
-        is_fixed = not self.may_read and self._plan.stage is None
-        plan = self._plan if is_fixed else self._plan.for_data(frame.columns, training)
+        plan = self._plan.for_data(frame.columns, training)
         plan.check_folds(self._passing)
         if plan.stage is not None:
             frame = frame.hstack(

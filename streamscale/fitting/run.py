@@ -17,7 +17,7 @@ from streamscale.fitting.incremental.codes import KeptCodes
 from streamscale.fitting.incremental.ledger import Ledger
 from streamscale.fitting.plan import Answers
 from streamscale.fitting.plan.assembly import finished
-from streamscale.fitting.plan.folds import FoldColumns
+from streamscale.fitting.plan.folds import FoldColumns, with_event_time
 from streamscale.fitting.plan.outline import (
     Use,
     cleaned_columns,
@@ -37,6 +37,7 @@ from streamscale.graph import Column, Graph
 from streamscale.io.reading import Reading
 from streamscale.io.source import CleanedHints, Hints, Source
 from streamscale.stats.moments import TallyOf
+from streamscale.stats.periods import PeriodsOf
 from streamscale.stats.quantiles import changed_between_passes
 from streamscale.stats.specimen import RowSampleOf
 from streamscale.stats.statistic import Statistic, largest
@@ -81,6 +82,7 @@ def fit(
     folds = None
     if any(step.predicted is not None for step in steps):  # Only target encoders have folds.
         excluded = excluded_columns(steps, source, exclude)
+        uses = uses if clock else with_event_time(uses, source)
         folds = FoldColumns(uses, excluded, may_reread=not source.one_shot)
 
     # 2. Ask the steps which statistics they need, and gather those in one pass.
@@ -238,11 +240,13 @@ def _kept_answers(
     has_choices = any(map(takes_remainder, steps))
     if has_choices:  # Once the choices are made, an update may need just one pass.
         answers = planner.answers_for(planner.result().uses) | answers
+    by_period = {s: x for s, x in planner.answers.items() if isinstance(s, PeriodsOf)}
+    answers |= by_period
     if held_out := {column for node in planner.held_out for column in node.outputs}:
         # Answers by fold are kept from any pass, to check the folds of later data.
         answers |= {s: x for s, x in planner.answers.items() if held_out.intersection(s.by)}
         answers = {s: x for s, x in answers.items() if planner.can_make(s.reads)}
-    return answers, planner.probe(answers) if has_choices or held_out else probe
+    return answers, planner.probe(answers) if has_choices or held_out or by_period else probe
 
 
 def _warn_of_false_categories(uses: Sequence[Use], answers: Answers) -> None:

@@ -33,11 +33,13 @@ from streamscale.graph.operations import (
     Undo,
     Unproject,
 )
+from streamscale.graph.periods import Blocks, Instant, PastMap
 from streamscale.graph.time import Previous, Rolling, Ticks
 
 __all__ = [
     "Affine",
     "AsArray",
+    "Blocks",
     "Bucket",
     "ByPosition",
     "Clamp",
@@ -54,6 +56,7 @@ __all__ = [
     "Groups",
     "HashCode",
     "Indicators",
+    "Instant",
     "Interpolate",
     "Join",
     "Keyed",
@@ -64,6 +67,7 @@ __all__ = [
     "Node",
     "Nullify",
     "Operation",
+    "PastMap",
     "PowerTransform",
     "Previous",
     "Probit",

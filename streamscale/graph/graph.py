@@ -14,10 +14,13 @@ from streamscale.errors import DataError, UsageError, listing
 from streamscale.graph import operations as op
 from streamscale.graph.lookups import Fold, Indicators, LeakCheck
 from streamscale.graph.operations import Copy
+from streamscale.graph.periods import Blocks, Instant, PastMap
+from streamscale.graph.time import Ticks
 
 Role: TypeAlias = Literal["value", "code", "indicator"]
 
 _FLOAT = pl.Float64()
+_SPLITTING = Fold, Instant, Blocks, Ticks  # These tell which rows a row may learn from.
 
 
 @dataclass(frozen=True)
@@ -138,7 +141,8 @@ class Graph:
     its order, as an inverse may need. The column named `last` comes out last.
 
     `held_out` has the out-of-fold versions of some nodes, and the folds that they read. In
-    training, each replaces the node with the same outputs.
+    training, each replaces the node with the same outputs. `in_time` has the like for data that
+    holds the column `time`, and they come before those of `held_out`.
 
     `dimensions` has the names of the array columns' axes, and the coordinates of those that are
     kept. `narrows` names the inputs, from arrays of 8 or 16 bits, that come out as float32.
@@ -152,6 +156,7 @@ class Graph:
     held_out: tuple[Node, ...] = ()
     dimensions: Mapping[str, Dimensions] | None = None
     narrows: tuple[str, ...] = ()
+    in_time: tuple[Node, ...] = ()
 
     @cached_property
     def inputs(self) -> dict[str, Column]:
@@ -165,7 +170,7 @@ class Graph:
     @cached_property
     def encoded(self) -> list[str]:
         """The names of the inputs, without those that only folds and leak checks read."""
-        nodes = (node for node in self.nodes if not isinstance(node.operation, Fold | LeakCheck))
+        nodes = (n for n in self.nodes if not isinstance(n.operation, Fold | Instant | LeakCheck))
         return list(Graph(tuple(nodes)).inputs)
 
     @cached_property
@@ -231,14 +236,17 @@ class Graph:
         for_keys = self.upstream(key for node in own for key in node.keys).makers.keys()
         kept = {*own, *(node for node in self.nodes if not for_keys.isdisjoint(node.outputs))}
         nodes = tuple(node for node in self.nodes if node in kept)
-        held_out = _training_nodes(self.held_out, nodes)
-        return replace(self, nodes=nodes, places=places, reorders=False, held_out=held_out)
+        return replace(self._with_nodes(nodes), places=places, reorders=False)
 
     def pruned(self) -> Self:
         """Return the graph without the nodes that no output needs."""
         needed = {column for node in self.upstream(self.outputs).nodes for column in node.outputs}
         nodes = tuple(node for node in self.nodes if not needed.isdisjoint(node.outputs))
-        return replace(self, nodes=nodes, held_out=_training_nodes(self.held_out, nodes))
+        return self._with_nodes(nodes)
+
+    def _with_nodes(self, nodes: tuple[Node, ...]) -> Self:
+        held_out, in_time = (_training_nodes(x, nodes) for x in (self.held_out, self.in_time))
+        return replace(self, nodes=nodes, held_out=held_out, in_time=in_time)
 
     @property
     def needs_whole_cells(self) -> bool:
@@ -260,8 +268,26 @@ class Graph:
 
     @cached_property
     def hashed(self) -> set[str]:
-        """The columns of the data that are hashed to give a row's fold."""
-        return {x.name for n in self.held_out if isinstance(n.operation, Fold) for x in n.inputs}
+        """The columns of the data that give a row's fold."""
+        splitting = [node for node in self.held_out if isinstance(node.operation, _SPLITTING)]
+        return set(Graph(tuple(splitting)).inputs)
+
+    @cached_property
+    def time(self) -> str | None:
+        """The column of the data that `in_time` goes by."""
+        return self.in_time[0].inputs[0].name if self.in_time else None
+
+    @cached_property
+    def learns_from_past(self) -> bool:
+        """Whether `in_time` is by a fit's `time`. If not, it only has other folds."""
+        return any(isinstance(node.operation, PastMap) for node in self.in_time)
+
+    def given(self, names: Collection[str]) -> Self:
+        """Return the graph whose `held_out` nodes are those for data with these columns."""
+        if self.time is None or self.time not in names:
+            return self
+        chosen = {node.outputs: node for node in (*self.held_out, *self.in_time)}.values()
+        return replace(self, held_out=_training_nodes(tuple(chosen), self.nodes), in_time=())
 
     def checked(self, check: Node, before: Sequence[Node]) -> Self:
         """Return the graph with a leak check on one column, and the nodes `before` it."""
@@ -278,19 +304,18 @@ class Graph:
     def for_training(self) -> Self:
         """Return the graph with its out-of-fold nodes in use."""
         replacements = {node.outputs: node for node in self.held_out}
-        nodes = [replacements.pop(node.outputs, node) for node in self.nodes]
-        return replace(self, nodes=(*replacements.values(), *nodes), held_out=())
+        first = {x.outputs: x for x in self.held_out if isinstance(x.operation, _SPLITTING)}
+        rest = (replacements.get(x.outputs, x) for x in self.nodes if x.outputs not in first)
+        return replace(self, nodes=(*first.values(), *rest), held_out=(), in_time=())
 
 
 def _training_nodes(held_out: Sequence[Node], nodes: Sequence[Node]) -> tuple[Node, ...]:
     """Return the training versions of these nodes, and the fold nodes that they need."""
     made = {node.outputs for node in nodes}
-    read = {column for node in held_out if node.outputs in made for column in node.inputs}
-    return tuple(
-        node
-        for node in held_out
-        if (node.outputs[0] in read if isinstance(node.operation, Fold) else node.outputs in made)
-    )
+    splitting = Graph(tuple(node for node in held_out if isinstance(node.operation, _SPLITTING)))
+    kept = [n for n in held_out if n.outputs in made and not isinstance(n.operation, _SPLITTING)]
+    needed = {*kept, *splitting.upstream(x for node in kept for x in node.inputs).nodes}
+    return tuple(node for node in held_out if node in needed)
 
 
 class _HasColumns(Protocol):

@@ -7,6 +7,7 @@ from streamscale.errors import UsageError, listing
 from streamscale.graph.graph import Column, Graph, Node
 from streamscale.graph.lookups import Lookup, Map
 from streamscale.graph.operations import HashCode, Join
+from streamscale.graph.periods import PastMap
 from streamscale.graph.time import OfPast, Ticks
 
 
@@ -72,7 +73,8 @@ def check_targets(graph: Graph, targets: Collection[str]) -> None:
         forms = made_only_from(graph, map(Column, targets))
         _check_apart(graph, f"target {target!r}", [target], forms)
     # A mean is another number in each fold, so the categories of training never come in serving.
-    means = {x for node in graph.held_out for x in node.outputs if x.role == "value"}
+    shifting = [*graph.held_out, *(n for n in graph.in_time if isinstance(n.operation, PastMap))]
+    means = {x for node in shifting for x in node.outputs if x.role == "value"}
     for node in graph.nodes if means else ():
         if means.isdisjoint(node.inputs):
             continue

@@ -22,6 +22,7 @@ from streamscale.graph.expression import RowExpression
 from streamscale.graph.expression.formula import Formula
 from streamscale.graph.lookups import Fold, FoldMap, Indicators, LeakCheck, Lookup, Map
 from streamscale.graph.nullify import Nullify
+from streamscale.graph.periods import Blocks, Instant, PastMap
 from streamscale.graph.rules import check, floats, hold, rises
 from streamscale.graph.time import OfPast, Ticks
 
@@ -492,7 +493,7 @@ class Undo:
 Elementwise: TypeAlias = (
     Affine | Stretch | Clamp | SignedLog | PowerTransform | Interpolate | Probit | Bucket
 )
-ForTraining: TypeAlias = Fold | FoldMap | LeakCheck
+ForTraining: TypeAlias = Fold | FoldMap | LeakCheck | Instant | Blocks | PastMap
 Operation: TypeAlias = (
     (Elementwise | Fill | Lookup | Indicators | Map | Project | RowNorm | Formula | Copy | AsArray)
     | (Nullify | HashCode | Join | DateParts | RowExpression | Round | Nearest | Undo | ForTraining)

@@ -32,6 +32,7 @@ from streamscale.graph.graph import Column, Graph, Role
 from streamscale.graph.lookups import Fold, FoldMap, Indicators, LeakCheck, Lookup, Map
 from streamscale.graph.nullify import Nullify
 from streamscale.graph.operations import HashCode, Join
+from streamscale.graph.periods import Blocks, Instant, PastMap
 from streamscale.graph.time import Previous, Rolling, Ticks
 
 _FLOAT, _CODE, _FLAG = pl.Float64(), pl.Int32(), pl.UInt8()
@@ -79,9 +80,9 @@ def key_types(
             yield from (pl.Null() if dtype.is_temporal() else dtype for dtype in fitted)
         case Map(keys):
             yield from keys.dtypes
-        case FoldMap(keys):
+        case FoldMap(keys) | PastMap(keys):
             yield from (*keys.dtypes, None)
-        case Fold() | LeakCheck():
+        case Fold() | LeakCheck() | Instant():
             yield from [pl.Null()] * len(dtypes)
         case op.Copy() | Nullify() | HashCode() | Join() | Previous() | Rolling(stats=("count",)):
             yield from dtypes
@@ -111,8 +112,10 @@ def result_types(operation: op.Operation, dtypes: Sequence[pl.DataType]) -> list
             return [with_elements(first, _CODE)]
         case op.Undo(Indicators(multi_hot=True)):
             return [pl.List(_CODE)]
-        case op.Bucket() | Fold() | HashCode() | op.Undo(Indicators()):
+        case op.Bucket() | Fold() | Blocks() | HashCode() | op.Undo(Indicators()):
             return [_CODE]
+        case Instant():
+            return [pl.Int64()]
         case Indicators():
             return [_FLAG] * len(operation.named())
         case DateParts(parts):
@@ -238,7 +241,7 @@ def _has_shape(operation: op.Operation, dtypes: Sequence[pl.DataType]) -> bool:
             return count > 0 and all(map(is_plain, dtypes))
         case Fold(precisions=precisions):
             return count > 0 and len(precisions) in (0, count) and not has_lists
-        case FoldMap():
+        case FoldMap() | PastMap():
             return count == 2 and not has_lists
         case RowExpression(dtypes=fitted):
             return tuple(dtypes) == fitted
@@ -252,7 +255,7 @@ def _has_shape(operation: op.Operation, dtypes: Sequence[pl.DataType]) -> bool:
             return count == 1 and has_lists
         case Indicators(multi_hot=multi_hot):
             return count == 1 and has_lists == multi_hot
-        case op.Fill() | op.Bucket() | DateParts():
+        case op.Fill() | op.Bucket() | Instant() | Blocks() | DateParts():
             return count == 1 and not has_lists
         case op.Affine(keyed=op.Keyed(keys=None)) | op.ByPosition():
             return count == 1 and has_lists

@@ -32,6 +32,8 @@ DECODED_CELL_BYTES = 10  # A cell's 8 bytes, and its share of the pages that it 
 # The types that the caller expects, for sources whose types are inferred from text.
 Hints: TypeAlias = Mapping[str, pl.DataType]
 
+HEAD_ROWS = 1_024
+
 
 class CleanedHints(dict[str, pl.DataType]):
     """Hints that also tell a CSV reader which texts mean missing.
@@ -181,6 +183,12 @@ class Source(ABC):
     def is_sequential(self) -> bool:
         """Whether its pieces can be found only by reading it from the start."""
         return False
+
+    def head(self, columns: Sequence[str]) -> Iterator[pl.Series]:
+        """Yield the first values of these columns, if they can be had without a job."""
+        pieces = () if self.is_graph else self.pieces(columns, HEAD_ROWS)
+        frames = (frame for piece in pieces for frame in piece.frames(columns, HEAD_ROWS))
+        yield from next(filter(len, frames), pl.DataFrame()).head(HEAD_ROWS)
 
     def keeping_codes(self, columns: Collection[str], use: TextUse) -> "Source":
         """Return the same rows, with the text of these columns as dictionary codes if that pays."""

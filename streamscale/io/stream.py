@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from itertools import islice
 
 import polars as pl
 import pyarrow as pa
@@ -13,6 +14,7 @@ from streamscale.errors import SourceError, StreamscaleError, first_line
 from streamscale.io.parquet.chunks import LONG_BYTES
 from streamscale.io.schemas import conform, levels_in
 from streamscale.io.source import (
+    HEAD_ROWS,
     Batch,
     HeldPiece,
     Hints,
@@ -65,6 +67,16 @@ class Stream(Source):
     @property
     def is_sequential(self) -> bool:
         return self.rows is None
+
+    def head(self, columns: Sequence[str]) -> Iterator[pl.Series]:
+        if self.rows is not None and not self.one_shot:
+            yield from super().head(columns)
+            return
+        with reading_errors():  # The next read goes on from a sample, if that has all its columns.
+            for batch in islice(self.sample(self.schema.names()), 1):
+                names = batch.columns if isinstance(batch, pl.DataFrame) else batch.column_names
+                own = [name for name in columns if name in names]
+                yield from next(HeldPiece(batch[:HEAD_ROWS]).frames(own, HEAD_ROWS), ())
 
     def declared_levels(self, column: str) -> Iterator[tuple[object, pl.Series]]:
         with reading_errors():

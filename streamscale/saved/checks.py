@@ -16,6 +16,7 @@ from streamscale.stats import ByKey
 from streamscale.stats.comoments import Comoments
 from streamscale.stats.custom import CustomOf
 from streamscale.stats.moments import Extrema, Moments, Tally, TallyOf
+from streamscale.stats.periods import Periods, PeriodsOf
 from streamscale.stats.statistic import Statistic, bare
 from streamscale.stats.tdigest import DigestOf, TDigest
 from streamscale.stats.vocabulary import Vocabulary, VocabularyOf
@@ -28,9 +29,11 @@ def check_consistent(fit: Fit) -> None:
     _check(changed <= graph.inputs.keys() <= known and not graph.reorders, "its columns")
     made = _check_graph(graph)
     _check(not any(isinstance(node.operation, op.ForTraining) for node in graph.nodes), "its folds")
-    if graph.held_out:
-        _check_graph(graph.for_training())
-        _check(_have_every_fold(graph.held_out), "its folds")
+    for variant in {graph, graph.given(known)}:
+        if variant.held_out:
+            _check_graph(variant.for_training())
+            _check(_have_every_fold(variant.held_out), "its folds")
+    _check(graph.time in (None, *known), "its times")
     for name, place in graph.places.items():
         _check(all(_is_among(x, made) or x == op.Column(name) for x in place), "its outputs")
     for name, table in by_position(graph.nodes):
@@ -55,7 +58,9 @@ def _check(condition: object, what: str) -> None:
 
 
 def _have_every_fold(nodes: tuple[op.Node, ...]) -> bool:
-    counts = {n.outputs: n.operation.count for n in nodes if isinstance(n.operation, op.Fold)}
+    counts = {
+        n.outputs: n.operation.count for n in nodes if isinstance(n.operation, op.Fold | op.Blocks)
+    }
     return all(
         node.operation.values.shape[1] == counts.get(node.inputs[1:])
         for node in nodes
@@ -140,6 +145,10 @@ def _answers(statistic: Statistic, answer: Any, tally: Any) -> bool:
         return False
     if isinstance(statistic, CustomOf):
         return not statistic.is_keyed and value is answer
+    if isinstance(value, Periods) and isinstance(statistic, PeriodsOf):
+        names = [] if value.keys is None else value.keys.columns
+        is_alike = isinstance(value.value, statistic.each.accumulator)
+        return is_alike and names == [key.name for key in statistic.by] and value.is_whole
     if isinstance(value, Comoments):
         width = len(value.origin) if is_sequence(columns[0].dtype) else len(columns)
         shapes = [value.origin.shape, value.offset.shape, value.products.shape]

@@ -18,6 +18,7 @@ from streamscale.base.columns import frame_of
 from streamscale.graph import Column
 from streamscale.saved.encoding import decode_type, name_of
 from streamscale.steps import Step
+from streamscale.steps.blocks import EventTime
 from streamscale.steps.protocol import BUILT_IN, StoredStep
 
 _NESTED = (dict, list)
@@ -78,6 +79,7 @@ class Decoder:
                 return numbers.reshape(encoded.get("shape", len(numbers)))
             case {"step": str(name), "options": dict(options)}:
                 step = _step(name, {key: self._value(item) for key, item in options.items()})
+                step = step.guessing(self.decode(encoded.get("guessed_time"), EventTime | None))
                 return step.bare(self.decode(encoded.get("context", []), tuple[Column, ...]))
             case {"series": column}:
                 return self._series(column)

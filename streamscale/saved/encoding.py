@@ -33,10 +33,12 @@ from streamscale.stats.custom import CustomAccumulator, CustomOf
 from streamscale.stats.dates import DateFormats, DateFormatsOf
 from streamscale.stats.lengths import LengthsOf
 from streamscale.stats.moments import Extrema, ExtremaOf, Moments, MomentsOf, Tally, TallyOf
+from streamscale.stats.periods import Periods, PeriodsOf
 from streamscale.stats.tdigest import DigestOf, TDigest
 from streamscale.stats.vocabulary import Vocabulary, VocabularyOf
 from streamscale.stats.weights import Weights
 from streamscale.steps import Step, protocol
+from streamscale.steps.blocks import EventTime
 from streamscale.steps.protocol import StoredStep
 
 SINCE_VERSION_1: dict[str, type] = {
@@ -78,6 +80,12 @@ RECORDS: dict[str, type] = SINCE_VERSION_1 | {
     "AsArray": op.AsArray,
     "Fold": op.Fold,
     "FoldMap": op.FoldMap,
+    "Instant": op.Instant,
+    "Blocks": op.Blocks,
+    "PastMap": op.PastMap,
+    "EventTime": EventTime,
+    "Periods": Periods,
+    "PeriodsOf": PeriodsOf,
     "DateParts": op.DateParts,
     "Clock": Clock,
     "Ticks": op.Ticks,
@@ -235,8 +243,9 @@ class Encoder:
         if isinstance(step, StoredStep):
             return {"custom_step": step.kind, "options": options, "lost": lost}
         if protocol.is_built_in(type(step)):
-            context = {"context": self.encode(step.context)} if step.context else {}
-            return {"step": step.name, "options": options} | context
+            bound = {"context": step.context, "guessed_time": step.guessed_time}
+            given = {name: self.encode(value) for name, value in bound.items() if value}
+            return {"step": step.name, "options": options} | given
         return {"custom_step": protocol.kind_of(type(step)), "options": options, "lost": lost}
 
     def _array(self, array: np.ndarray) -> dict[str, Any]:

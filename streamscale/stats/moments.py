@@ -55,6 +55,11 @@ class Tally:
             to.place(self.count, 0), to.place(self.missing, 0), to.place(self.infinite, 0)
         )
 
+    def pooled(self, to: Slots) -> Self:
+        """Do as `moved`, where several slots may go to one."""
+        parts = self.count, self.missing, self.infinite
+        return type(self)(*(to.total(part).astype(part.dtype) for part in parts))
+
 
 @dataclass(frozen=True, eq=False)
 class Extrema:
@@ -153,6 +158,24 @@ class Moments:
     def moved(self, to: Slots) -> Self:
         parts = (self.count, self.origin, self.offset, self.deviation)
         return type(self)(*(to.place(part, 0) for part in parts))
+
+    @np.errstate(over="ignore", invalid="ignore", under="ignore")
+    def pooled(self, to: Slots) -> Self:
+        """Do as `moved`, where several slots may go to one."""
+        if to.sizes.max(initial=0) <= 1:
+            return self.moved(to)
+        count, filled = to.total(self.count), self.count > 0
+        into = Slots(to.index[filled], to.size)
+        shares = self.count[filled] / count[into.index]
+        origin, size = into.place(self.origin[filled], 0), np.zeros(to.size)
+        means = (self.origin[filled] - origin[into.index]) + self.offset[filled]
+        offset = into.total(shares * means)
+        parts = self.deviation[filled], means - offset[into.index]
+        np.maximum.at(size, into.index, parts[0] + abs(parts[1]))
+        exponent = np.frexp(size)[1]
+        within, between = (np.ldexp(part, -exponent[into.index]) for part in parts)
+        deviation = np.ldexp(np.sqrt(into.total(shares * (within**2 + between**2))), exponent)
+        return type(self)(count.astype(self.count.dtype), origin, offset, deviation)
 
     @np.errstate(over="ignore", invalid="ignore", under="ignore")
     def _merge_one(self, other: Self) -> Self:

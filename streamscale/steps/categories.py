@@ -11,8 +11,9 @@ from streamscale import stats
 from streamscale.base import options
 from streamscale.base.options import Columns
 from streamscale.errors import UsageError, counted, listing
-from streamscale.graph import Column, HashCode, Join, Map, Node
+from streamscale.graph import Column, HashCode, Join, Map, Node, PastMap
 from streamscale.stats.moments import TallyOf
+from streamscale.stats.periods import PeriodsOf
 from streamscale.steps.protocol import (
     AllColumns,
     EachColumn,
@@ -22,6 +23,7 @@ from streamscale.steps.protocol import (
     Outputs,
     no_values,
 )
+from streamscale.steps.timeline import Timeline, served_by
 
 _ID_WORDS = {"id", "ids", "key", "code", "zip", "zipcode", "postcode", "uuid", "guid", "uid"}
 # Run-together names such as `userid` and `orderkey`, but not `paid`, `humid` or `turkey`.
@@ -34,7 +36,7 @@ _ID_SUFFIX = re.compile(
 class Frequency(OnCategories, EachColumn):
     """Replace each category by its share of the training rows, or by 0 if they lacked it.
 
-    Missing is a category of its own.
+    Missing is a category of its own. If the fit has a `time`, a row's share is of earlier rows.
 
     Args:
         columns: Names or selectors. The default is every column of text.
@@ -48,7 +50,10 @@ class Frequency(OnCategories, EachColumn):
     name = "frequency"
 
     def statistics(self, x: Column) -> Sequence[stats.Question]:
-        return [TallyOf((x,)), stats.vocabulary(x)]
+        asked: list[stats.Question] = [TallyOf((x,)), stats.vocabulary(x)]
+        if (clock := self.clock) is None:
+            return asked
+        return [*asked, PeriodsOf.around(TallyOf((x,), (x,)), clock.ticks, clock.per_second)]
 
     def build(self, x: Column, found: Found) -> Outcome:
         tally, vocabulary = found[0], found[1].unrounded()
@@ -59,7 +64,16 @@ class Frequency(OnCategories, EachColumn):
         shares = np.append(counts, vocabulary.missing) / (tally.total or 1)
         table = Map(values.extend_constant(None, 1).to_frame(), shares, default=0)
         warnings = () if tally.count else (no_values(x.name, "every category has a share of 0"),)
-        return Outcome([table], note=note, warnings=warnings)
+        if self.clock is None:
+            return Outcome([table], note=note, warnings=warnings)
+        past = self._past(Timeline.of(found[2], self.clock.name))
+        note += f", in the rows before {self.clock.name!r}"
+        return Outcome(
+            [served_by(past)], note=note, warnings=warnings, in_time=[past], when=self.clock.node
+        )
+
+    def _past(self, timeline: Timeline) -> PastMap:
+        return timeline.ratios(*timeline.counts())
 
 
 class Hash(OnCategories, EachColumn):

@@ -58,6 +58,12 @@ class Cells:
         deviation = np.sqrt(spread / total)
         return values * self.unit, float(prior * self.unit), float(deviation * self.unit)
 
+    def explained(self) -> float:
+        """Return the share of the target's variance that lies between the folds."""
+        weights, means, squares = _pooled(self.weights.T, self.means.T, self.squares.T)
+        whole = _pooled(weights, means, squares)[2]
+        return float(1 - squares.sum() / whole) if whole else 0.0
+
     @np.errstate(invalid="ignore", divide="ignore")
     def scores(self) -> FoldScores:
         sizes, _, squares = self.pooled()
@@ -105,7 +111,7 @@ class Grid:
 
     @cached_property
     def classes(self) -> pl.Series:
-        return unnamed(self.found.keys.to_series(2)).drop_nulls().unique().sort()
+        return unnamed(self.found.keys.to_series(-1)).drop_nulls().unique().sort()
 
     def of_numbers(self, digest: TDigest | None = None) -> Cells:
         """Return the cells of a numeric target. If `digest` has two values, they are 0 and 1."""
@@ -122,12 +128,12 @@ class Grid:
 
     def of_classes(self, classes: pl.Series) -> Cells:
         """Return the cells of a target that is 1 if it is among `classes`, and else 0."""
-        is_member = unnamed(self.found.keys.to_series(2)).is_in(classes.implode())
+        is_member = unnamed(self.found.keys.to_series(-1)).is_in(classes.implode())
         return self._shares(is_member.arg_true().to_numpy())
 
     def of_each_class(self) -> Iterator[Cells]:
         """Make the cells of one class at a time, since those of all may be too many to hold."""
-        ranks = self.found.keys.to_series(2).rank("dense").fill_null(0).to_numpy()
+        ranks = self.found.keys.to_series(-1).rank("dense").fill_null(0).to_numpy()
         order = np.argsort(ranks, kind="stable")
         return map(self._shares, np.split(order, np.cumsum(np.bincount(ranks)))[1:-1])
 

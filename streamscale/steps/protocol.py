@@ -21,6 +21,7 @@ from streamscale.graph.clock import Clock
 from streamscale.graph.graph import Role
 from streamscale.stats.statistic import Answer, ByKey, Question, bare
 from streamscale.stats.vocabulary import Vocabulary
+from streamscale.steps.blocks import EventTime
 from streamscale.steps.cells import FoldScores
 
 # Steps' classes, by name. Users' are kept apart, so that none can take the place of one of ours,
@@ -139,6 +140,8 @@ class Outcome:
         outputs: The outputs, if the step could not declare them beforehand.
         held_out: Operations that replace the first ones in training. They also read the fold.
         fold_scores: How far the step's folds are from a random split.
+        in_time: Operations that replace the first ones for data that holds each row's time.
+        when: The node that makes the further input of those: the ticks, or a block of time.
 
     >>> from streamscale.extend import Affine
     >>> Outcome([Affine(10, 2)], note="centred on 10").note
@@ -153,6 +156,8 @@ class Outcome:
     outputs: Outputs | None = None
     held_out: Sequence[Operation] = ()
     fold_scores: FoldScores | None = None
+    in_time: Sequence[Operation] = ()
+    when: Node | None = None
 
     @classmethod
     def on_no_values(cls, operation: Operation, column: str, consequence: str) -> Self:
@@ -215,6 +220,7 @@ class Step:
 
     context: tuple[Column, ...] = ()  # The columns that `consults` returned.
     clock: Clock | None = None  # The fit's, if it has a time.
+    guessed_time: EventTime | None = None  # If it has none, what may serve for a target's folds.
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
@@ -250,6 +256,11 @@ class Step:
     def fold(self) -> Node | None:
         """The node that makes each row's fold, if the step holds rows out in training."""
         return None
+
+    @property
+    def leaves_folds_open(self) -> bool:
+        """Whether it has a target, and names no columns for its folds."""
+        return self.predicted is not None and not getattr(self, "fold_by", None)
 
     def select(self, columns: Sequence[Column]) -> list[tuple[Column, ...]]:
         """Divide the selected columns into those of each use of the step."""
@@ -343,6 +354,14 @@ class Step:
             return self
         copied = copy(self)
         copied.clock = clock
+        return copied
+
+    def guessing(self, time: EventTime | None) -> Self:
+        """Return the step with this guess at the time, if it leaves its folds to the engine."""
+        if time == self.guessed_time or not self.leaves_folds_open:
+            return self
+        copied = copy(self)
+        copied.guessed_time = time
         return copied
 
     def fit(self, *_: object, **__: object) -> NoReturn:

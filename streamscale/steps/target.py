@@ -5,6 +5,8 @@ attributes" (2001), as scikit-learn applies it.
 """
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Literal, TypeAlias
 
 import numpy as np
@@ -17,10 +19,14 @@ from streamscale.base.hashing import content_hash
 from streamscale.base.options import Columns, GroupBy
 from streamscale.errors import DataError, UsageError, counted
 from streamscale.graph import Column, Fold, FoldMap, Map, Node
+from streamscale.graph.clock import Clock
 from streamscale.stats.moments import TallyOf
+from streamscale.stats.periods import PeriodsOf
+from streamscale.stats.statistic import Statistic
 from streamscale.steps.categories import is_named_like_id
 from streamscale.steps.cells import Cells, Grid
 from streamscale.steps.protocol import Block, EachColumn, Found, OnCategories, Outcome, Outputs
+from streamscale.steps.timeline import Timeline, served_by
 
 TargetType: TypeAlias = Literal["auto", "continuous", "binary", "multiclass"]
 
@@ -34,6 +40,7 @@ class Target(OnCategories, EachColumn):
     """Replace each category by the mean target of its rows, shrunk towards that of all rows.
 
     In data that holds the target, each row's value comes from the folds that the row is not in.
+    If the fit has a `time`, it comes from the rows whose targets were known by then.
 
     Args:
         columns: Names or selectors. The default is every column of text.
@@ -41,8 +48,8 @@ class Target(OnCategories, EachColumn):
         target_type: "continuous", "binary" or "multiclass". "auto" goes by the target's values.
         smooth: The weight of the overall mean, in rows. "auto" estimates it from the variances.
         folds: The number of folds.
-        fold_by: The columns whose hash is a row's fold. The default is those that the model is
-            given.
+        fold_by: The columns whose hash is a row's fold. By default folds are blocks of time, if
+            the data has an event time, and else a hash of the columns that the model is given.
         standardize: Whether to subtract the target's mean and divide by its deviation.
 
     >>> import polars as pl, streamscale as ss
@@ -90,7 +97,9 @@ class Target(OnCategories, EachColumn):
         return target_and_hashed(data, self.target, self.fold_by)
 
     @property
-    def fold(self) -> Node:
+    def fold(self) -> Node | None:
+        if self.clock:
+            return None
         hashed = self.context[1:]
         if not hashed:
             raise DataError(f"{self!r} has no column to make folds from. Name some in fold_by.")
@@ -118,15 +127,77 @@ class Target(OnCategories, EachColumn):
         return [x.name, classes] if is_open else [x.name]
 
     def statistics(self, x: Column) -> Sequence[stats.Question]:
-        y, [fold] = self.context[0], self.fold.outputs
-        # These two serve `params`, the report and `drift`.
-        seen: list[stats.Question] = [TallyOf((x,)), stats.vocabulary(x)]
-        if self._counts_classes:
-            return [TallyOf((y,), (x, fold, y)), *seen]
-        return [stats.moments(y, by=(x, fold)), stats.digest(y), *seen]
+        """Return the target's statistic in each kind of cell, and then some of whole columns."""
+        y = self.context[0]
+        by_fold = [self._by(x, *fold.outputs)] if (fold := self.fold) else []
+        if clock := self.clock:
+            by_fold = [PeriodsOf.around(self._by(x), clock.ticks, clock.per_second)]
+        elif self.guessed_time:
+            by_fold += self.guessed_time.questions(self._by(x), self.folds)
+        # The last two serve `params`, the report and `drift`.
+        whole = [] if self._counts_classes else [stats.digest(y)]
+        return [*by_fold, *whole, TallyOf((x,)), stats.vocabulary(x)]
+
+    def _by(self, *keys: Column) -> Statistic:
+        y = self.context[0]
+        return TallyOf((y,), (*keys, y)) if self._counts_classes else stats.moments(y, by=keys)
 
     def build(self, x: Column, found: Found) -> Outcome:
+        if self.clock:
+            return self._from_past(x, found, self.clock)
         grid = Grid.of(found[0], self.folds)
+        suffixes, cells = self._checked_cells(x, grid, found)
+        served, held_out, scores = zip(
+            *((*self._maps(grid.categories, each), each.scores()) for each in cells), strict=True
+        )
+        hashed = replace(self._outcome(x, suffixes, served), held_out=held_out)
+        return self._in_blocks(x, found, served, hashed) or replace(
+            hashed,
+            warnings=self._doubts(x, grid, "one fold"),
+            fold_scores=max(scores, key=lambda score: score.dependence),
+        )
+
+    def _from_past(self, x: Column, found: Found, clock: Clock) -> Outcome:
+        timeline = Timeline.of(found[0], clock.name)
+        suffixes, cells = self._checked_cells(x, timeline.grid, found)
+        means = partial(timeline.means, standardize=self.standardize)
+        tables = [means(each, self.smooth, clock.label_delay) for each in cells]
+        outcome = self._outcome(x, suffixes, list(map(served_by, tables)))
+        delay = f" less {clock.spelled(clock.label_delay)}" if clock.label_delay else ""
+        note = f"{outcome.note} in the rows before {clock.name!r}{delay}"
+        return replace(outcome, note=note, in_time=tables, when=clock.node)
+
+    def _in_blocks(
+        self, x: Column, found: Found, served: Sequence[Map], hashed: Outcome
+    ) -> Outcome | None:
+        """Return the outcome with blocks of time for folds too, if the data has a time for them."""
+        if (time := self.guessed_time) is None:
+            return None
+        if (blocks := time.blocks(found[1 : 1 + len(time.formats)], self.folds)) is None:
+            return None
+        node, count, by_block = blocks
+        grid, tables = Grid.of(by_block, count + 1), []
+        for cells, whole in zip(self._checked_cells(x, grid, found)[1], served, strict=True):
+            if not time.suits(cells):
+                return None
+            tables.append(self._maps(grid.categories, cells)[1])
+            tables[-1].values[:, -1] = whole.values  # Later rows get these to the last bit.
+        note = f"{hashed.note}; folds are {count} blocks of {time.name!r}"
+        warnings = self._doubts(x, grid, f"one block of {time.name!r}")
+        return replace(hashed, note=note, warnings=warnings, in_time=tables, when=node)
+
+    def _outcome(self, x: Column, suffixes: list[str], served: Sequence[Map]) -> Outcome:
+        names = [x.name + self._ending + suffix for suffix in suffixes]
+        return Outcome(
+            [Node(table, x, name) for table, name in zip(served, names, strict=True)],
+            note=f"{len(served[0].keys):,} categories, by the mean of {self.target!r}",
+            outputs=[x, *names] if self.keeps_inputs else names,
+        )
+
+    def _checked_cells(
+        self, x: Column, grid: Grid, found: Found
+    ) -> tuple[list[str], Iterable[Cells]]:
+        """Return what `_cells` does, if there is a target to learn from and room for its tables."""
         if not grid.weights.any():
             raise DataError(f"The target {self.target!r} has no values to learn from.")
         suffixes, cells = self._cells(grid, found)
@@ -135,30 +206,23 @@ class Target(OnCategories, EachColumn):
                 f"The target {self.target!r} has new classes, which would change the output "
                 "columns. Update with new_categories='append', or fit again."
             )
-        tables = 8 * len(grid.categories) * (self.folds + 1) * len(suffixes)
+        rows, outputs = len(grid.categories), counted(len(suffixes), "output")
+        numbers, parts = grid.folds + 1, f"categories of {x.name!r}, in {self.folds} folds and"
+        remedy = "Give Target fewer folds, or put Hash first."
+        if self.clock:
+            numbers, parts = 3, f"pairs of a period and a category of {x.name!r}, in"
+            remedy = "Put Hash first."
         found.reserve(
-            tables + _WORKING_ARRAYS * grid.weights.nbytes,
-            f"The largest part is the means of {self.target!r} for {len(grid.categories):,} "
-            f"categories of {x.name!r}, in {self.folds} folds and "
-            f"{counted(len(suffixes), 'output')}. Give Target fewer folds, or put Hash first.",
+            8 * rows * numbers * len(suffixes) + _WORKING_ARRAYS * grid.weights.nbytes,
+            f"The largest part is the means of {self.target!r} for {rows:,} {parts} {outputs}. "
+            f"{remedy}",
         )
-        names = [x.name + self._ending + suffix for suffix in suffixes]
-        served, held_out, scores = zip(
-            *((*self._maps(grid.categories, each), each.scores()) for each in cells), strict=True
-        )
-        return Outcome(
-            [Node(table, x, name) for table, name in zip(served, names, strict=True)],
-            note=f"{len(grid.categories):,} categories, by the mean of {self.target!r}",
-            warnings=self._doubts(x, grid),
-            outputs=[x, *names] if self.keeps_inputs else names,
-            held_out=held_out,
-            fold_scores=max(scores, key=lambda score: score.dependence),
-        )
+        return suffixes, cells
 
     def _cells(self, grid: Grid, found: Found) -> tuple[list[str], Iterable[Cells]]:
         """Return the ending of each output's name, and its cells."""
         if not self._counts_classes:
-            return [""], [grid.of_numbers(found[1] if self.target_type == "auto" else None)]
+            return [""], [grid.of_numbers(found[-3] if self.target_type == "auto" else None)]
         classes, most = grid.classes, 2 if self.target_type == "binary" else MOST_CLASSES
         if len(classes) > most:
             raise DataError(
@@ -172,21 +236,22 @@ class Target(OnCategories, EachColumn):
     def _maps(self, categories: pl.DataFrame, cells: Cells) -> tuple[Map, FoldMap]:
         """Return the table for serving, and the one for training."""
         whole, prior, deviation = cells.encoded(None, self.smooth)
-        others = np.stack([cells.encoded(fold, self.smooth)[0] for fold in range(self.folds)], 1)
+        folds = range(cells.weights.shape[1])
+        others = np.stack([cells.encoded(fold, self.smooth)[0] for fold in folds], 1)
         center, scale = (prior, deviation or 1.0) if self.standardize else (0.0, 1.0)
         unseen = (prior - center) / scale
         served = Map(categories, (whole - center) / scale, unseen)
         return served, FoldMap(served.keys, (others - center) / scale, unseen)
 
-    def _doubts(self, x: Column, grid: Grid) -> list[str]:
+    def _doubts(self, x: Column, grid: Grid, fold: str) -> list[str]:
         """Warn if many rows have a frequent category that lies in a single fold."""
         sizes = grid.weights.sum(axis=1)
         is_alone = (sizes >= _FREQUENT) & (np.count_nonzero(grid.weights, axis=1) == 1)
         if (share := sizes[is_alone].sum() / sizes.sum()) < _NOTABLE_SHARE:
             return []
         return [
-            f"{share:.0%} of the rows have a frequent category of {x.name!r} that lies in one "
-            "fold, so in training they get only the overall mean. Give fold_by a column that "
+            f"{share:.0%} of the rows have a frequent category of {x.name!r} that lies in "
+            f"{fold}, so in training they get only the overall mean. Give fold_by a column that "
             "tells rows apart, such as an id."
         ]
 

@@ -131,7 +131,11 @@ def test_data_without_the_target_gets_the_served_values(scaler):
     ],
     ids=["as read", "key parsed", "dates parsed", "float32", "ids as text"],
 )
-def test_folds_are_the_same_in_other_types(scaler, days, change):
+@pytest.mark.parametrize("are_hashed", [False, True], ids=["blocks", "hashed"])
+def test_folds_are_the_same_in_other_types(days, change, are_hashed, monkeypatch):
+    if are_hashed:
+        monkeypatch.setattr("streamscale.fitting.plan.folds.event_time", lambda *_: None)
+    scaler = ss.fit(days, TREE)
     frame = change(pd.read_parquet(days))
     found = scaler.transform(frame, training=True)["shop"]
     assert_array_equal(found, scaler.transform(days).collect()["shop"])
@@ -179,7 +183,7 @@ def test_long_ids_stay_apart():
 def test_fitted_rows_whose_folds_have_changed_are_refused(target, shops, training, tmp_path):
     noise = np.random.default_rng(1).lognormal(0, 2, ROWS)
     labels = {"flag": SALES["y"], "number": noise, "word": (noise * 99 % 7).astype(int).astype(str)}
-    rows = sales(shops=shops).with_columns(y=labels[target])
+    rows = sales(shops=shops).drop("day", "sold").with_columns(y=labels[target])
     scaler = ss.fit(rows, ss.Target("shop", target="y"))
     rescaled = rows.with_columns(pl.col("x") / 100).sample(fraction=1, shuffle=True, seed=0)
     with pytest.raises(ss.DataError, match=r"encoded by their own 'y'.*have changed"):
@@ -207,8 +211,10 @@ def test_honest_rows_are_never_refused(signal, shops):
 
 
 def test_changed_rows_in_many_small_files_are_refused(tmp_path):
-    lake = lake_of(tmp_path / "lake", SALES.with_columns(pl.col("x") * 100).drop("day"), 100)
-    scaler = ss.fit(SALES.drop("day"), TREE)
+    lake = lake_of(
+        tmp_path / "lake", SALES.with_columns(pl.col("x") * 100).drop("day", "sold"), 100
+    )
+    scaler = ss.fit(SALES.drop("day", "sold"), TREE)
     with pytest.raises(ss.DataError, match="have changed"):
         scaler.write(lake, tmp_path / "out")
     with pytest.raises(ss.DataError, match="have changed"):

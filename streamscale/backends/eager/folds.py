@@ -1,4 +1,4 @@
-"""The hash that puts each row in a fold, and the kernels that use the folds.
+"""The hash that puts each row in a fold, and the kernels that use folds or times in their place.
 
 The hash goes by what a value means, so a row keeps its fold when another reader gives its columns
 other types: numbers of any width, and numbers, booleans and dates that are held as text. Saved
@@ -23,7 +23,7 @@ from streamscale.backends.eager.values import Numbers, Value, as_numbers, as_ser
 from streamscale.base.arrays import Array
 from streamscale.base.category_text import murmur3
 from streamscale.base.columns import is_text, unnamed
-from streamscale.base.dates import DAY, SECOND, date_of, days_of, format_named
+from streamscale.base.dates import DAY, ISO_DATE, SECOND, date_of, days_of, format_named, trimmed
 from streamscale.base.keys import RowIndex
 
 _NUMBER = r"^[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?$"
@@ -45,6 +45,7 @@ _DATE_FORMATS = (
     *("%d %b %Y", "%d-%b-%Y", "%d-%b-%y", "%d/%b/%Y", "%b %d, %Y", "%b %d %Y"),
 )
 _MICROSECOND = timedelta(microseconds=1)
+FARTHEST_INSTANT = 2**62
 
 
 def folds_of(
@@ -82,6 +83,50 @@ class FoldMapper:
         slots = self._index.find([as_series(category)])
         found = self.operation.values[slots, as_numbers(fold).values]
         return Numbers(np.where(slots < 0, self.operation.default, found))
+
+
+class PastMapper:
+    """The kernel of `PastMap`."""
+
+    def __init__(self, operation: op.PastMap) -> None:
+        self.operation = operation
+
+    @cached_property
+    def _index(self) -> RowIndex:
+        return shared_index(self.operation.keys)
+
+    def __call__(self, category: Value, ticks: Value) -> Numbers:
+        times = as_series(ticks)
+        known = self.operation.known_at(times.fill_null(0).to_numpy())
+        known[times.is_null().to_numpy()] = 0
+        found = self.operation.at(self._index.find([as_series(category)]), known)
+        return Numbers(found, nulls if (nulls := np.isnan(found)).any() else None)
+
+
+def blocks(operation: op.Blocks, instants: Value) -> Numbers:
+    times = as_series(instants).fill_null(operation.lasts[0]).to_numpy()
+    return Numbers(np.searchsorted(operation.lasts, times).astype(np.int32))
+
+
+def instant(operation: op.Instant, value: Value) -> pl.Series:
+    values = unnamed(as_series(value))
+    if values.dtype in (pl.Date, pl.Datetime):
+        return values.dt.epoch("us") // SECOND
+    found, is_read = np.zeros(len(values), np.int64), np.zeros(len(values), bool)
+    if not (is_text(values.dtype) or values.dtype.is_numeric()):
+        return pl.Series(dtype=pl.Int64).clear(len(values))
+    if operation.format is None:
+        numbers = values if values.dtype.is_numeric() else trimmed(values)
+        floats = numbers.cast(pl.Float64, strict=False).to_numpy()
+        is_read = abs(floats) < FARTHEST_INSTANT
+        found[is_read] = np.floor(floats[is_read])
+    else:
+        texts = trimmed(values)
+        for layout in map(format_named, dict.fromkeys([operation.format, ISO_DATE])):
+            if len(rows := np.flatnonzero(texts.is_not_null().to_numpy() & ~is_read)):
+                clock, is_read[rows] = layout.read(texts[rows])
+                found[rows] = (clock.shown - clock.offset) // SECOND
+    return pl.Series(found).set(pl.Series(~is_read), None)
 
 
 def _mixed(columns: Iterable[Any], count: int) -> Array:

@@ -28,7 +28,7 @@ def row_function(plan: Plan) -> Callable[[Record, bool | None], dict[str, Any]]:
 
     If the plan has windows or lags, the record must bring them under their hidden names.
     """
-    if not plan.targets.names:
+    if not plan.depends_on_columns:
         return _transform_of(plan.graph)
     transform_for = cache(lambda variant: _transform_of(variant.graph))
 

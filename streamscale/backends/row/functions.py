@@ -6,7 +6,7 @@ In these functions, None is null.
 import math
 import operator
 import re
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Collection, Iterator, Sequence
 from datetime import datetime
 from functools import partial, reduce
@@ -28,6 +28,7 @@ from streamscale.backends.row.values import (
     by_value,
     date_parts,
     elements_of,
+    instant_of,
     is_missing,
     key_reader,
     over_cell,
@@ -156,6 +157,16 @@ def _fold(fold: op.Fold, *row: Any) -> int:
 def _fold_map(node: op.Node, table: op.FoldMap) -> Function:
     find = _finder(node.inputs[:1], table.keys, range(len(table.keys)), None)
     return lambda x, fold: table.default if (at := find(x)) is None else table.values.item(at, fold)
+
+
+def _past_map(node: op.Node, table: op.PastMap) -> Function:
+    find = _finder(node.inputs[:1], table.keys, range(len(table.keys)), -1)
+
+    def past_map(x: Any, ticks: int | None) -> float | None:
+        found = float(table.at(find(x), 0 if ticks is None else table.known_at(ticks)))
+        return None if math.isnan(found) else found
+
+    return past_map
 
 
 def _rows(frame: pl.DataFrame) -> Iterator[tuple[Any, ...]]:
@@ -401,6 +412,9 @@ _RULES: dict[type, Callable[[op.Node, Any], Function]] = {
     op.Fill: _fill,
     op.Fold: lambda _, fold: partial(_fold, fold),
     op.FoldMap: _fold_map,
+    op.Instant: lambda _, reading: partial(instant_of, reading.format),
+    op.Blocks: lambda _, blocks: lambda t: 0 if t is None else bisect_left(blocks.lasts, t),
+    op.PastMap: _past_map,
     op.HashCode: _hash_code,
     op.Indicators: _indicators,
     op.Join: _join,

@@ -1,21 +1,25 @@
 """Readers that turn a record's values into the numbers, keys and times that a frame would hold."""
 
+import math
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from ctypes import c_float
 from datetime import UTC, date, datetime, time, timedelta
 from decimal import Decimal
-from functools import partial
+from functools import cache, partial
 from numbers import Number
 from typing import Any, TypeAlias
 
 import numpy as np
 import polars as pl
 
+from streamscale.backends.eager.folds import FARTHEST_INSTANT
 from streamscale.backends.eager.kernels import FARTHEST
 from streamscale.base.arrow import text_of
 from streamscale.base.dates import (
     DAY,
+    ISO_DATE,
     MINUTE,
     SECOND,
     Clock,
@@ -184,6 +188,24 @@ def ticks_of(column: str, operation: Ticks, value: Any) -> int | None:
     if abs(ticks) >= 2**63:
         raise operation.unsuited(column, shown(value))
     return ticks
+
+
+def instant_of(layout: str | None, value: Any) -> int | None:
+    """Return what `Instant` makes of a value."""
+    if layout is None and not isinstance(value, date | np.datetime64 | bool):
+        with suppress(TypeError, ValueError):
+            return math.floor(x) if abs(x := float(value)) < FARTHEST_INSTANT else None
+        return None
+    for text in (layout or ISO_DATE, ISO_DATE):
+        with suppress(DataError):
+            clock = clock_of("", _reader_of(text), value)
+            return None if clock is None else int(clock.shown - clock.offset) // SECOND
+    return None
+
+
+@cache
+def _reader_of(layout: str) -> DateParts:
+    return DateParts(("epoch",), format=layout)
 
 
 def _nanoseconds(value: Any) -> int:

@@ -114,8 +114,19 @@ def merge(left: Fit, right: Fit) -> Fit:
     left = _with_tables(
         replace(left, graph=replace(left.graph, dimensions=dimensions)), right.tables
     )
-    left = _with_mark(left, right.decimal_comma)
+    left = _with_shared_times(_with_mark(left, right.decimal_comma), right)
     return _extended(left, right.gathered, right.rows, right.weights, right.ledger, may_grow=True)
+
+
+def _with_shared_times(fit: Fit, other: Fit) -> Fit:
+    """Return the fit with only those guesses at the time that both fits have gathered."""
+    theirs = {use.key: use.step.guessed_time for use in other.uses}
+
+    def shared(use: FittedUse) -> FittedUse:
+        ours = use.step.guessed_time
+        return replace(use, step=use.step.guessing(ours and ours.shared_with(theirs.get(use.key))))
+
+    return replace(fit, uses=tuple(map(shared, fit.uses)))
 
 
 def _check_same_clocks(one: Clock | None, other: Clock | None) -> None:
@@ -141,7 +152,7 @@ def _open(use: FittedUse, fit: Fit) -> FittedUse:
 
 def _check_same_classes(fit: Fit) -> None:
     """Refuse a step whose class now builds something else from the same statistics."""
-    uses, nodes, _ = _rebuilt(fit, fit.gathered, may_grow=False)
+    uses, nodes, *_ = _rebuilt(fit, fit.gathered, may_grow=False)
     rebuilt: dict[str, list[object]] = {use.key: [] for use in uses}
     for node in nodes:
         rebuilt[node.use].append(node.operation)

@@ -34,11 +34,12 @@ from streamscale.steps.protocol import Block, Cleaner
 
 
 class BuiltUses(NamedTuple):
-    """All that a planner built. The `held_out` nodes replace some of the others in training."""
+    """All that a planner built. See `Graph` for the nodes `held_out` and `in_time`."""
 
     uses: list[FittedUse]
     nodes: list[Node]
     held_out: tuple[Node, ...]
+    in_time: tuple[Node, ...] = ()
 
 
 class Wiring(NamedTuple):
@@ -57,7 +58,7 @@ def finished(start: Fit, built: BuiltUses, answers: Answers) -> Fit:
     if start.clock and any(start.clock.ticks in node.reads for node in nodes):
         nodes = [start.clock.node, *nodes]
     graph = assemble(uses, nodes, start.schema)
-    graph = replace(graph, last=start.graph.last, held_out=built.held_out)
+    graph = replace(graph, last=start.graph.last, held_out=built.held_out, in_time=built.in_time)
     graph = replace(graph, dimensions=_kept(start.dimensions, graph), narrows=start.graph.narrows)
     types = usual_types(graph, start.settings.dtype)
     floats = set(graph.roots(types))

@@ -7,7 +7,7 @@ only if the folds that result say nothing of the target. Columns that only pass 
 if the folds say much of the target with them, and the others can split the rows.
 """
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import fields, replace
 from typing import Any, Literal, TypeAlias
 
@@ -18,11 +18,14 @@ from streamscale.backends.plan import FoldAudit
 from streamscale.fitting.fitted import Fit
 from streamscale.fitting.plan.outline import Use
 from streamscale.fitting.plan.planner import Planner
-from streamscale.graph import Column, LeakCheck, Node
+from streamscale.graph import Blocks, FoldMap, Graph, LeakCheck, Node
+from streamscale.io.source import Source
 from streamscale.stats import ByKey
 from streamscale.stats.moments import MomentsOf
+from streamscale.stats.periods import Periods, PeriodsOf
 from streamscale.stats.statistic import Statistic
 from streamscale.stats.weights import Weights
+from streamscale.steps.blocks import by_block, event_time
 from streamscale.steps.cells import Grid
 
 # Folds hash all the columns, those that the model is given, or just those that steps take.
@@ -38,7 +41,9 @@ class FoldColumns:
 
     def __init__(self, uses: Sequence[Use], excluded: Collection[str], *, may_reread: bool) -> None:
         self._uses, self._excluded = uses, set(excluded)
-        self._hashed = {x.name for use in uses if _has_default(use) for x in use.step.context[1:]}
+        self._hashed = {
+            x.name for use in uses if use.step.leaves_folds_open for x in use.step.context[1:]
+        }
         self._taken = {column.name for use in uses for column in use.inputs}
         self._left_out = self._excluded & self._hashed
         self._choice: _Choice = "given"
@@ -46,7 +51,7 @@ class FoldColumns:
 
     @property
     def uses(self) -> list[Use]:
-        return [self._narrowed(use) if _has_default(use) else use for use in self._uses]
+        return [self._narrowed(use) if use.step.leaves_folds_open else use for use in self._uses]
 
     def reconsider(self, planner: Planner, weights: Weights | None) -> bool:
         """Return whether the planner's findings have changed `uses`."""
@@ -72,19 +77,25 @@ class FoldColumns:
         return replace(use, step=use.step.bare((target, *(kept or hashed))))
 
 
-def audit(fit: Fit, encoded: Collection[Column]) -> FoldAudit | None:
-    """Return the checks for the `encoded` column with the most cells, which shows a leak best."""
-    encoders = {node.inputs: node for node in fit.graph.held_out if node.outputs[0] in encoded}
-    kept: Mapping[Statistic, Any] = fit.gathered
-    by_fold = [
-        s for s in kept if s.by[:2] in encoders and (isinstance(s, MomentsOf) or len(s.by) > 2)
-    ]
-    if not by_fold:
+def with_event_time(uses: Sequence[Use], source: Source) -> list[Use]:
+    """Return the uses with the column that may serve for blocks of time, if the data has one."""
+    hashed = {x.name for use in uses if use.step.leaves_folds_open for x in use.step.context[1:]}
+    schema = pl.Schema({name: dtype for name, dtype in source.schema.items() if name in hashed})
+    time = event_time(schema, source.partition_keys, source.head)
+    return [replace(use, step=use.step.guessing(time)) for use in uses]
+
+
+def audit(fit: Fit, graph: Graph) -> FoldAudit | None:
+    """Return the checks for the graph's encoder with the most cells, which shows a leak best."""
+    folded = list(_by_fold(fit.gathered, graph))
+    if not folded:
         return None
-    statistic = max(by_fold, key=lambda s: len(kept[s].keys))
-    encoder, (category, fold) = encoders[statistic.by[:2]], statistic.by[:2]
-    folding: Any = next(node for node in fit.graph.held_out if node.outputs == (fold,))
-    grid = Grid.of(_first_categories(kept[statistic]), folding.operation.count)
+    encoder, statistic, answer = max(folded, key=lambda found: len(found[2].keys))
+    category, fold = encoder.inputs
+    folding: Any = next(node for node in graph.held_out if node.outputs == (fold,))
+    in_blocks = isinstance(answer, Periods)
+    answer = by_block(answer, folding.operation) if in_blocks else answer
+    grid = Grid.of(_first_categories(answer), folding.operation.count)
     classes = None if isinstance(statistic, MomentsOf) else grid.classes.gather_every(2)
     cells = grid.of_numbers() if classes is None else grid.of_classes(classes)
 
@@ -92,7 +103,7 @@ def audit(fit: Fit, encoded: Collection[Column]) -> FoldAudit | None:
     counts, means, squares = (np.stack(parts, axis=1) for parts in zip(*pooled, strict=True))
     # With the lightest row as 1, no count is below that of the rows, so no alarm is false.
     lightest = 1 if fit.weights is None else fit.weights.least / fit.weights.unit
-    hashed = tuple(column.name for column in folding.inputs)
+    hashed = tuple(Graph(graph.held_out).roots([fold]))
     check = LeakCheck(
         grid.categories, counts / lightest, means, squares / lightest, cells.unit, classes, hashed
     )
@@ -100,12 +111,24 @@ def audit(fit: Fit, encoded: Collection[Column]) -> FoldAudit | None:
     node = Node(check, (*encoder.outputs, category, target, fold), encoder.outputs)
     use = next(use for use in fit.uses if use.key == encoder.use)
     are_telling = cells.scores().dependence > _limit(_VERY_DEPENDENT, fit.weights)
-    return FoldAudit(node, fit.probe.upstream([target]), are_telling and _has_default(use))
+    is_hashed = use.step.leaves_folds_open and not in_blocks
+    return FoldAudit(node, fit.probe.upstream([target]), are_telling and is_hashed)
 
 
-def _has_default(use: Use) -> bool:
-    """Return whether the step leaves its folds' columns open: its only key is its target."""
-    return use.step.predicted is not None and use.step.keys == (use.step.predicted,)
+def _by_fold(kept: Mapping[Statistic, Any], graph: Graph) -> Iterator[tuple[Node, Statistic, Any]]:
+    """Yield each encoder that has folds, with the target's statistic and its result."""
+    times = {n.outputs[0]: n.inputs[0] for n in graph.held_out if isinstance(n.operation, Blocks)}
+    encoders = {
+        (node.inputs[0], times.get(node.inputs[1], node.inputs[1])): node
+        for node in graph.held_out
+        if isinstance(node.operation, FoldMap)
+    }
+    for s, answer in kept.items():
+        each, by = (
+            (s.each, (*s.by[:1], s.ticks, *s.by[1:])) if isinstance(s, PeriodsOf) else (s, s.by)
+        )
+        if by[:2] in encoders and (isinstance(each, MomentsOf) or len(by) > 2):
+            yield encoders[by[:2]], each, answer
 
 
 def _limit(dependence: float, weights: Weights | None) -> float:

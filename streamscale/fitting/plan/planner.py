@@ -33,6 +33,7 @@ from streamscale.stats.comoments import ComomentsOf
 from streamscale.stats.custom import CustomOf
 from streamscale.stats.dates import DateFormatsOf
 from streamscale.stats.moments import Tally, TallyOf
+from streamscale.stats.periods import PeriodsOf
 from streamscale.stats.quantiles import BracketCountsOf, QuantilesOf
 from streamscale.stats.specimen import RowSampleOf
 from streamscale.stats.statistic import Statistic, bare
@@ -100,6 +101,7 @@ class Planner:
         self._unimputed = UnimputedColumns()
         self._have_asked: set[str] = set()  # The uses that have requested their statistics.
         self._held_out: dict[tuple[Column, ...], Node] = {}  # Nodes for training, by outputs.
+        self._in_time: dict[tuple[Column, ...], Node] = {}  # Those for data that has a time.
         clocks = [use.step.clock for use in uses if isinstance(use.step.clock, Clock)]
         self._run([clock.node for clock in clocks[:1]])
         self._fitting = together([self._fit(use) for use in uses])
@@ -151,9 +153,8 @@ class Planner:
     def result(self) -> BuiltUses:
         assert self._fitted is not None
         uses = [replace(use, tallies=self._tallies(use)) for use in self._fitted]
-        return BuiltUses(
-            uses, [node for use in uses for node in self._built[use.key]], self.held_out
-        )
+        nodes = [node for use in uses for node in self._built[use.key]]
+        return BuiltUses(uses, nodes, self.held_out, tuple(self._in_time.values()))
 
     def _fit(self, use: Use) -> Passes[list[FittedUse]]:
         """Wait for a use's inputs, and then fit it or the steps that it chooses."""
@@ -189,6 +190,7 @@ class Planner:
         if (fold := use.step.fold) and fold.outputs not in self._held_out:
             self._held_out[fold.outputs] = fold
             self._run([fold])
+        self._run_once(use.step.guessed_time.nodes if use.step.guessed_time else [])
         answers = yield from self._answer_all(use, asked := _questions(use))
         outcome, wiring = self._build(use, answers)
         self.fold_scores += [outcome.fold_scores] if outcome.fold_scores else []
@@ -205,12 +207,13 @@ class Planner:
             if nodes != wiring.nodes:
                 outcome = replace(outcome, note=f"{outcome.note}; waits for label_delay")
             wiring = wiring._replace(nodes=nodes)
-        training = [
-            replace(node, operation=operation, inputs=node.inputs + fold.outputs)
-            for node, operation in zip(wiring.nodes, outcome.held_out, strict=False)
-            if fold
-        ]
+        training = _versions(wiring.nodes, outcome.held_out, fold)
         self._held_out |= {node.outputs: node for node in training}
+        if outcome.when:
+            self._run_once([outcome.when])
+            timing = Graph(tuple(self._runnable)).upstream(outcome.when.outputs).nodes
+            training = _versions(wiring.nodes, outcome.in_time, outcome.when)
+            self._in_time |= {node.outputs: node for node in (*timing, *training)}
         # Later steps learn from the values that training will see.
         self._run(training + wiring.nodes[len(training) :])
         self._unimputed.carry(wiring.nodes)
@@ -218,6 +221,7 @@ class Planner:
 
         read = {column.name for question in asked for column in _statistic(question).columns}
         read |= {column.name for column in fold.outputs} if fold else set()
+        read |= {question.ticks.name for question in asked if isinstance(question, PeriodsOf)}
         return FittedUse(
             **{field.name: getattr(use, field.name) for field in fields(Use)},
             outputs=wiring.outputs,
@@ -234,7 +238,7 @@ class Planner:
         if not (isinstance(node.operation, OfPast) and (clock := use.step.clock)):
             return node
         earlier = Graph(tuple(self._runnable)).upstream(node.reads)
-        encoded = [x for x in earlier.nodes if x.outputs in self._held_out]
+        encoded = [x for x in earlier.nodes if isinstance(x.operation, op.ForTraining)]
         if changing := past_nodes(earlier) + encoded:
             raise UsageError(
                 f"{use.subject} reads what the {changing[0].step} step makes from other rows, "
@@ -333,6 +337,9 @@ class Planner:
         self._runnable += nodes
         self._ready.update(column for node in nodes for column in node.outputs)
 
+    def _run_once(self, nodes: list[Node]) -> None:
+        self._run([node for node in nodes if not self.can_make(node.outputs)])
+
     def _until_ready(self, columns: Sequence[Column]) -> Passes[None]:
         while not self.can_make(columns):
             yield []
@@ -349,6 +356,17 @@ class Planner:
                     keyed[x.name] = (node.keys,)
         tallies = (TallyOf((x,), *keyed.get(x.name, ())) for x in use.inputs)
         return tuple(bare(self._unimputed.answer(tally, self._answers)) for tally in tallies)
+
+
+def _versions(
+    nodes: Sequence[Node], operations: Sequence[op.Operation], split: Node | None
+) -> list[Node]:
+    """Return the first nodes with other operations, which also read what `split` makes."""
+    return [
+        replace(node, operation=operation, inputs=node.inputs + split.outputs)
+        for node, operation in zip(nodes, operations, strict=False)
+        if split
+    ]
 
 
 def _questions(use: Use) -> Sequence[Question]:
@@ -381,7 +399,8 @@ def _statistic(question: Question) -> Statistic:
 
 def _with_tally(statistic: Statistic) -> list[Statistic]:
     """Add the column's tally, which `params` shows and which counts the gaps to be filled."""
-    if isinstance(statistic, TallyOf | ComomentsOf | RowSampleOf) or len(statistic.columns) > 1:
+    needs_none = isinstance(statistic, TallyOf | ComomentsOf | RowSampleOf | PeriodsOf)
+    if needs_none or len(statistic.columns) > 1:
         return [statistic]
     reads_numbers = not isinstance(statistic, CustomOf | DateFormatsOf | VocabularyOf)
     return [TallyOf(*statistic.scope, reads_numbers), statistic]

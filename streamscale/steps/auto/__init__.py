@@ -11,8 +11,8 @@ import polars as pl
 
 from streamscale import stats
 from streamscale.base import options
-from streamscale.base.columns import element_type, is_sequence, is_text, with_elements
-from streamscale.base.options import Columns
+from streamscale.base.columns import element_type, is_sequence, is_text, require, with_elements
+from streamscale.base.options import Columns, GroupBy
 from streamscale.errors import UsageError
 from streamscale.graph import Column
 from streamscale.stats.moments import Extrema, Moments, TallyOf
@@ -55,6 +55,7 @@ class Auto(Chooser):
             or else drop it.
         target: The column that the model will predict.
         target_type: "continuous", "binary" or "multiclass". "auto" goes by the target's values.
+        fold_by: The columns whose hash is a row's fold, as for `Target`. They are still features.
 
     >>> import polars as pl, streamscale as ss
     >>> data = pl.DataFrame({"x": [0.5, 1.5, 4.0], "size": ["S", "L", "S"], "user_id": [7, 8, 9]})
@@ -70,6 +71,7 @@ class Auto(Chooser):
         model: Model | None = None,
         target: str | None = None,
         target_type: TargetType = "auto",
+        fold_by: GroupBy = None,
     ) -> None:
         super().__init__(*columns)
         self.model = options.one_of("model", model, "linear", "tree", "embedding", None)
@@ -81,6 +83,9 @@ class Auto(Chooser):
                     "A target goes with model='linear', 'tree' or 'embedding' (--for). To just "
                     "leave a column alone, exclude it."
                 )
+        self.fold_by = options.group_keys(fold_by, "fold_by")
+        if self.fold_by and (target is None or target in self.fold_by):
+            raise UsageError("fold_by goes with a target, and names other columns than that.")
 
     @property
     def takes_remainder(self) -> bool:
@@ -95,7 +100,8 @@ class Auto(Chooser):
         return self.target
 
     def consults(self, data: pl.Schema) -> tuple[Column, ...]:
-        return () if self.target is None else target_and_hashed(data, self.target, None)
+        require(self.fold_by or (), data)
+        return () if self.target is None else target_and_hashed(data, self.target, self.fold_by)
 
     def accepts(self, dtype: pl.DataType) -> bool:
         return True
@@ -150,9 +156,10 @@ class Auto(Chooser):
 
     def _for_model(self, model: Model, x: Column, found: Found) -> Choice:
         facts = Facts(**dict(zip(questions(x, self.context[:1]), found, strict=True)))
+        rules = Rules(model, x.name, facts, self.target, self.target_type, self.fold_by)
         if x.name not in self.must_stay:
-            return Rules(model, x.name, facts, self.target, self.target_type).choice(x)
-        choice = Rules(model, f"{x.name}_value", facts, self.target, self.target_type).choice(x)
+            return rules.choice(x)
+        choice = replace(rules, name=f"{x.name}_value").choice(x)
         steps = [Leave()] if choice.drops else [Duplicate(), *choice.steps]
         return replace(choice, steps=steps, reason=f"a partition key, so it stays; {choice.reason}")
 

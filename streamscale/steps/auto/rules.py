@@ -12,7 +12,18 @@ from streamscale import stats
 from streamscale.base.columns import is_sequence, is_text
 from streamscale.base.dates import format_named, formats_of
 from streamscale.base.shapes import shape_of
-from streamscale.graph import Affine, AsArray, ByPosition, Clamp, Column, Copy, Map, Node, SignedLog
+from streamscale.graph import (
+    Affine,
+    AsArray,
+    ByPosition,
+    Clamp,
+    Column,
+    Copy,
+    Map,
+    Node,
+    PastMap,
+    SignedLog,
+)
 from streamscale.stats.dates import DateFormats
 from streamscale.steps.auto.facts import MOST_TRACKED, Facts, gives_away, questions, stand_in
 from streamscale.steps.categories import Frequency
@@ -33,6 +44,7 @@ from streamscale.steps.protocol import (
 from streamscale.steps.reshape import Clip, Piecewise
 from streamscale.steps.scale import MinMax, Robust, Scale, Standard, is_constant
 from streamscale.steps.target import Target, TargetType
+from streamscale.steps.timeline import Timeline
 
 Model: TypeAlias = Literal["linear", "tree", "embedding"]
 
@@ -58,6 +70,7 @@ class Rules:
     facts: Facts
     target: str | None = None
     target_type: TargetType = "auto"
+    fold_by: Sequence[str] | None = None
 
     def choice(self, x: Column) -> Choice:
         """Return the steps for the column, with warnings of leaks and stand-ins."""
@@ -187,8 +200,12 @@ class Rules:
         """Return the target encoder in a list, or nothing if the model has no use for it."""
         if self.target is None or self.model == "embedding":
             return []
+        if self.fold_by == (self.name,):  # Each value lies in one fold.
+            return []
         options: dict[str, Any] = {"target": self.target, "target_type": self.target_type}
-        return [step(self.name, standardize=self.model == "linear", **options)]
+        return [
+            step(self.name, standardize=self.model == "linear", fold_by=self.fold_by, **options)
+        ]
 
     def _dated_text(self, x: Column) -> Choice | None:
         """Return the steps for text that holds dates, or None if it holds none."""
@@ -404,12 +421,18 @@ class Popularity(Variant, Frequency):
         return [x, f"{x.name}_frequency"]
 
     def build(self, x: Column, found: Found) -> Outcome:
-        [shares] = super().build(x, found).operations
+        [shares] = (outcome := super().build(x, found)).operations
         assert isinstance(shares, Map)
+        if self.clock:
+            return replace(outcome, operations=[Node(shares, x, f"{x.name}_frequency")], note=None)
         sizes = np.log1p(shares.values * found[0].total)
         # A new value is like one that the fit saw once, in the row that holds it.
         table = Map(shares.keys, sizes / sizes.max(), min(np.log1p(1) / sizes.max(), 1))
         return Outcome([Node(table, x, f"{x.name}_frequency")])
+
+    def _past(self, timeline: Timeline) -> PastMap:
+        sizes = np.log1p(timeline.counts()[0])
+        return timeline.ratios(sizes, timeline.greatest(sizes), unseen=np.log1p(1))
 
 
 class TargetBeside(Variant, Target):
