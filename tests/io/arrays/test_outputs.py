@@ -1,6 +1,5 @@
 """`transform` and `write` give back arrays, with the numbers that NumPy and xarray give."""
 
-import logging
 import os
 import tracemalloc
 
@@ -12,7 +11,6 @@ import polars as pl
 import pytest
 import xarray as xr
 import zarr
-from distributed import Client, LocalCluster
 from numpy.testing import assert_allclose, assert_array_equal
 
 import streamscale as ss
@@ -266,28 +264,34 @@ def loaded(path):
     return np.load(path) if path.suffix == ".npy" else zarr.open(path, mode="r")[...]
 
 
+@pytest.fixture(scope="module")
+def files(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("images")
+    np.save(folder / "in.npy", np.asfortranarray(IMAGES))
+    zarr.create_array(folder / "in.zarr", data=IMAGES, chunks=(5, 2, 3, 7))
+    (folder / "parts").mkdir()
+    for number, part in enumerate(np.split(IMAGES, [1, 8])):
+        np.save(folder / "parts" / f"{number}.npy", part)
+    return folder
+
+
 @pytest.mark.parametrize("name", ["out.npy", "out.zarr"])
 @pytest.mark.parametrize("kind", ["numpy", "npy", "folder", "zarr", "dask", "iterator", "frame"])
-def test_any_array_is_written(monkeypatch, tmp_path, kind, name):
+def test_any_array_is_written(monkeypatch, files, tmp_path, kind, name):
     cut_small(monkeypatch)
-    np.save(tmp_path / "in.npy", np.asfortranarray(IMAGES))
-    zarr.create_array(tmp_path / "in.zarr", data=IMAGES, chunks=(5, 2, 3, 7))
-    (tmp_path / "parts").mkdir()
-    for number, part in enumerate(parts := np.split(IMAGES, [1, 8])):
-        np.save(tmp_path / "parts" / f"{number}.npy", part)
     source = {
         "numpy": IMAGES,
-        "npy": tmp_path / "in.npy",
-        "folder": tmp_path / "parts",
-        "zarr": tmp_path / "in.zarr",
+        "npy": files / "in.npy",
+        "folder": files / "parts",
+        "zarr": files / "in.zarr",
         "dask": da.from_array(IMAGES, ((1, 8, 3), 2, 5, 7)),
-        "iterator": iter(parts),
+        "iterator": iter(np.split(IMAGES, [1, 8])),
         "frame": pl.DataFrame({"x": IMAGES}),
     }[kind]
     scaler = ss.fit(IMAGES, ss.Standard(axis=(1, 3)))
     assert scaler.write(source, tmp_path / name).rows == 12
     assert_array_equal(loaded(tmp_path / name), scaler.transform(IMAGES))
-    assert {*os.listdir(tmp_path)} == {"in.npy", "in.zarr", "parts", name}
+    assert os.listdir(tmp_path) == [name]
     scaler.write(tmp_path / name, tmp_path / "back.npy", inverse=True)
     assert_allclose(np.load(tmp_path / "back.npy"), IMAGES, atol=1e-3)
 
@@ -434,20 +438,15 @@ def test_destinations_that_cannot_serve_are_refused(weather, tmp_path):
     assert contents(tmp_path) == before
 
 
-def test_workers_write_and_transform(weather, tmp_path):
+def test_workers_write_and_transform(client, weather, tmp_path):
     decoded = stored(weather, source := tmp_path / "in.zarr")
     scaler, expected = ss.fit(source, ss.Standard("u", axis="level")), by_level(decoded.u).values
-    options = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "n_workers": 1}
-    with (
-        LocalCluster(silence_logs=logging.CRITICAL, **options) as workers,
-        Client(workers, set_as_default=False) as client,
-    ):
-        for number, data in enumerate([source, xr.open_zarr(source)]):
-            scaler.write(data, dest := tmp_path / f"{number}.zarr", scheduler=client)
-            close(xr.open_zarr(dest).u.values, expected)
-        scaler.write(da.from_array(decoded.u.values, 2), tmp_path / "u.npy", scheduler=client)
-        close(np.load(tmp_path / "u.npy"), expected)
-        close(client.compute(scaler.transform(xr.open_zarr(source)).u.data).result(), expected)
+    for number, data in enumerate([source, xr.open_zarr(source)]):
+        scaler.write(data, dest := tmp_path / f"{number}.zarr", scheduler=client)
+        close(xr.open_zarr(dest).u.values, expected)
+    scaler.write(da.from_array(decoded.u.values, 2), tmp_path / "u.npy", scheduler=client)
+    close(np.load(tmp_path / "u.npy"), expected)
+    close(client.compute(scaler.transform(xr.open_zarr(source)).u.data).result(), expected)
 
 
 def test_an_object_store_is_written_and_overwritten(weather, bucket, s3_options):

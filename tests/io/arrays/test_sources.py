@@ -14,7 +14,6 @@ import polars as pl
 import pytest
 import xarray as xr
 import zarr
-from distributed import Client
 
 import streamscale as ss
 from streamscale.base.shapes import to_numpy
@@ -394,13 +393,6 @@ def test_on_s3(bucket, s3_options, tmp_path):
         fs.put(str(tmp_path / "3.zarr/u/c/0/0/0/0"), f"{url}/d/3.zarr/u/c/0/0/0/0")
         found = mean(f"{url}/d/3.zarr", "u", cache=tmp_path / "cache", **remote)
         assert found == pytest.approx(expected + shift)
-
-
-@pytest.fixture
-def client():
-    options = {"n_workers": 1, "threads_per_worker": 2, "dashboard_address": "127.0.0.1:0"}
-    with Client(host="127.0.0.1", **options) as client:
-        yield client
 
 
 def test_on_a_cluster(client, tmp_path):
