@@ -863,7 +863,7 @@ def _checked_history(history: object) -> History | None:
 
 
 def _is_one_row(data: object) -> bool:
-    shape = getattr(data, "shape", ())
+    shape: Sequence[object] = getattr(data, "shape", ())
     return len(shape) == 2 and isinstance(shape[0], int) and shape[0] == 1
 
 

@@ -93,6 +93,15 @@ def test_a_replay_gives_the_bits_of_training(scaler, log, label, first, tmp_path
     assert_frame_equal(pl.DataFrame(served, trained.schema), trained, check_exact=True)
 
 
+def test_rows_out_of_order_give_the_same_bits(scaler, log):
+    log = log.unique("ts", maintain_order=True)
+    history, records = scaler.history(), log[:-20].to_dicts()
+    for start in range(0, len(records), 4):
+        history.observe(records[start : start + 4][::-1])
+    found = scaler.transform(log[-20:], history=history)
+    assert_frame_equal(found, scaler.transform(log)[-20:], check_exact=True)
+
+
 def test_served_windows_equal_a_plain_filter(scaler, log):
     history = scaler.history(log)
     record = {"ts": log["ts"].max() + timedelta(hours=1), "card": 3, "shop": "a", "amount": 5.0}
@@ -252,6 +261,7 @@ def test_bad_records_are_refused_and_change_nothing(scaler, log):
         record | {"card": "3"},
         record | {"amount": "much"},
         record | {"ts": record["ts"].replace(tzinfo=UTC)},
+        record | {"ts": log["ts"]},
         without(record, "ts"),
         without(record, "amount", "fraud"),
     ):

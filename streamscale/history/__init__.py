@@ -263,7 +263,7 @@ def history_of(
 
 def records_in(data: Any) -> Sequence[Record] | None:
     """Return the records that the data consists of, or None if it is of another kind."""
-    if isinstance(data, Mapping):
+    if isinstance(data, Mapping) and not is_instance(data, "xarray", "Dataset"):
         return [data]
     if is_instance(data, "pandas", "Series"):  # It is a row of a frame.
         return [dict(data)]

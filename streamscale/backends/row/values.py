@@ -43,8 +43,8 @@ _SHOWN = re.compile(r"^([+-]?\d+)-(\d+)-(\d+) (\d+):(\d+)")
 def is_missing(value: Any) -> bool:
     try:
         return bool(value is None or value != value)
-    except TypeError:  # pandas' NA will not say whether it equals itself.
-        return True
+    except TypeError:  # pandas' NA will not say whether it equals itself. Nor will a series.
+        return not isinstance(value, Iterable)
 
 
 def to_float32(value: float) -> float:
