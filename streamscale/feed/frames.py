@@ -357,8 +357,7 @@ class Matrices:
         layout = self._outputs
         if is_instance(data, "pandas", "Series") and all(x in data.index for x in layout.reads):
             data = dict(data)  # It is a row of a frame.
-        is_record = isinstance(data, Mapping) and not is_instance(data, "xarray", "Dataset")
-        listed = [data] if is_record else data
+        listed = [data] if isinstance(data, Mapping) and not self._holds_rows(data) else data
         if isinstance(listed, list | tuple) and all(isinstance(x, Mapping) for x in listed):
             return layout.of_records(listed, training)
         check_threads()
@@ -378,6 +377,15 @@ class Matrices:
         needed = [name for name in layout.reads if name not in unknown]
         frame = _as_polars(data, needed, [*layout.may_read, *unknown.intersection(layout.reads)])
         return Matrix.dense(*layout.of_frame(frame, training, start))
+
+    def _holds_rows(self, data: Mapping[Any, Any]) -> bool:
+        """Return whether a mapping has arrays of many rows, where a record has one cell of each."""
+        inputs = self._plan.graph.inputs
+        return is_array(data) and any(
+            data[name].ndim > (len(shape_of(x.dtype)) or is_sequence(x.dtype))
+            for name, x in inputs.items()
+            if name in data
+        )
 
     def _framed(self, array: Array) -> pl.DataFrame:
         """Return an array as the scaler's one column of arrays, or else as a matrix of columns."""

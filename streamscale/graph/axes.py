@@ -32,6 +32,15 @@ def check_axes(
         if fitted and (found := dimensions(name)):
             for axis in table.axis:
                 _check_axis(name, axis, fitted, found)
+    for name, fitted in (graph.dimensions or {}).items():
+        if name in schema and name in graph.inputs and (found := dimensions(name)):
+            ours, theirs = fitted.names[1:], found.names[1:]
+            # Pooled axes need their order too, or a matrix would have its features mixed up.
+            if ours != theirs and None not in ours and set(ours) == set(theirs):
+                raise DataError(
+                    f"The dimensions of {name!r} are in another order than in the fit. Transpose "
+                    f"them to {listing(map(str, fitted.names))}."
+                )
 
 
 def _check_axis(column: str, axis: int, fitted: Dimensions, found: Dimensions) -> None:

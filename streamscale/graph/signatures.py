@@ -195,6 +195,9 @@ def conversion_of(dtype: pl.DataType, fitted: pl.DataType) -> Conversion | None:
     if isinstance(dtype, pl.BaseExtension):
         if is_text(fitted):
             return Conversion(as_text, pl.String())
+        stored: pl.DataType = dtype.ext_storage()  # type: ignore[assignment]
+        if shape_of(stored) and shape_of(stored) == shape_of(fitted):  # It was fitted flat.
+            return Conversion(_flat, stored)
         return Conversion(as_stored, stored_type(dtype))
     if dtype == pl.Null and is_sequence(fitted):  # Lists must keep their shape.
         return Conversion(partial(pl.Series.cast, dtype=fitted), fitted)

@@ -270,6 +270,7 @@ def test_a_scaler_of_flat_tensors_takes_their_elements_as_stored(tmp_path, order
     arrays = [next(scaler.batches(path, 30, format="numpy")), scaler.to_matrix(table)]
     for found in *(to_numpy(result["x"]) for result in results), *arrays:
         np.testing.assert_allclose(found, (rows - rows.mean(0)) / rows.std(0), atol=1e-12)
+    np.testing.assert_allclose(scaler.update(path).params["center"], rows.mean(0))
 
 
 @pytest.mark.parametrize("dtype", ["u1", "i2"])

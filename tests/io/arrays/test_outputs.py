@@ -478,12 +478,16 @@ def test_the_command_line_writes_arrays(cli):
 def test_arrays_are_spread_into_a_matrix(weather):
     scaler, expected = ss.fit(IMAGES, ss.Standard(axis=1)), standard(IMAGES, 1).reshape(12, -1)
     close(scaler.to_matrix(IMAGES), expected)
+    close(scaler.to_matrix({"x": IMAGES}), expected)
     close(scaler.to_matrix(IMAGES[0]), expected[:1])
+    close(scaler.to_matrix({"x": IMAGES[0]}), expected[:1])
     scaler = ss.fit(weather, ss.Standard("u", "z", axis="level"))
     expected = np.hstack([by_level(weather[name]).values.reshape(6, -1) for name in "uz"])
     close(scaler.to_matrix(weather), expected)
     with pytest.raises(ss.DataError, match="coordinates of 'level'"):
         scaler.to_matrix(weather.isel(level=[2, 1, 0]))
+    with pytest.raises(ss.DataError, match="another order"):
+        scaler.to_matrix(weather.transpose(..., "lon", "lat"))
 
 
 @pytest.mark.parametrize("library", ["numpy", "torch"])
