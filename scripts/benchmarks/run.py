@@ -103,7 +103,8 @@ SUITES = {
         Contest("grids-tenfold", "channel_robust"),
     ],
     "history": [
-        Contest("payments payments-hot payments-unordered", "history_polars history", 1e-9),
+        Contest("payments", "history_polars history history_with_fit", 1e-9),
+        Contest("payments-hot payments-unordered", "history_polars history", 1e-9),
         Contest("payments payments-tenfold", "history"),
     ],
     "saving": [Contest("survey", "fit_auto save save_over load", 0)],

@@ -295,6 +295,20 @@ void rows_before(const int64_t *ticks, const int64_t *offsets, const int64_t *as
     }
 }
 
+void interleave(const int64_t *first, const int64_t *first_offsets, const int64_t *second,
+                const int64_t *second_offsets, int64_t keys, int64_t *ticks, int64_t *order) {
+    int64_t a = 0, b = 0;
+    for (int64_t key = 1; key <= keys; key++)
+        for (int64_t end = first_offsets[key] + second_offsets[key]; a + b < end;) {
+            int64_t old = a < first_offsets[key] ? first[a] : INT64_MAX;
+            int64_t new = b < second_offsets[key] ? second[b] : INT64_MAX;
+            bool is_old = (a < first_offsets[key]) & (old <= new);
+            ticks[a + b] = is_old ? old : new;
+            order[a + b] = is_old ? a : first_offsets[keys] + b;
+            a += is_old, b += !is_old;
+        }
+}
+
 /* How far a window has slid along a key's rows. The prefix is of the rows from `edge` to `next`. */
 typedef struct {
     int64_t is_set, block, oldest, edge, next;

@@ -3,8 +3,9 @@
 Training and serving share it, and its bits do not depend on how the rows were cut into batches.
 """
 
-from collections.abc import Collection, Mapping, Sequence
-from typing import Any, Self
+from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import partial
+from typing import Any, Self, TypeAlias
 
 import numpy as np
 import polars as pl
@@ -17,6 +18,9 @@ from streamscale.past import stored
 from streamscale.past.table import Table, ticks_of
 from streamscale.past.track import tracks_of
 from streamscale.past.trails import Record, Trails
+
+# Features that are yet to be computed. It can be called once.
+Pending: TypeAlias = Callable[[], pl.DataFrame]
 
 
 class Past:
@@ -54,7 +58,7 @@ class Past:
 
     def features(self, frame: pl.DataFrame) -> pl.DataFrame:
         """Return the features of rows, which are each other's past too, without adding them."""
-        return self._swept(frame)[0]
+        return self._swept(frame)[0]()
 
     def add(self, frame: pl.DataFrame) -> None:
         by_time = _by_time(frame[self._time])
@@ -70,6 +74,10 @@ class Past:
 
     def advance(self, frame: pl.DataFrame, horizon: int | None = None) -> pl.DataFrame:
         """Do as `features`, `add` and `trim` in turn, with one sort."""
+        return self.advancing(frame, horizon)()
+
+    def advancing(self, frame: pl.DataFrame, horizon: int | None = None) -> Pending:
+        """Do as `advance`, but leave the features to a function, which any thread may call."""
         features, tables = self._swept(frame)
         self._hold(tables)
         self.latest = _later(self.latest, frame[self._time].max())
@@ -164,17 +172,24 @@ class Past:
     def _hold(self, tables: list[Table]) -> None:
         self._held = [Trails(x.track, table) for x, table in zip(self._held, tables, strict=True)]
 
-    def _swept(self, frame: pl.DataFrame) -> tuple[pl.DataFrame, list[Table]]:
+    def _swept(self, frame: pl.DataFrame) -> tuple[Pending, list[Table]]:
         """Return the rows' features, and each track's table with the rows added."""
         self._check_age(frame[self._time].min())
-        by_time, columns, tables = _by_time(frame[self._time]), {}, []
+        by_time, parts, tables = _by_time(frame[self._time]), [], []
         for held in self._held:
             new, order = Table.of(held.track, frame, by_time)
             table, asked = held.table().joined(new)
             del new
-            columns |= table.features(held.track, asked, order, len(frame))
+            parts.append(partial(table.features, held.track, asked, order, len(frame)))
             tables.append(table)
-        return frame_of(self.outputs, map(columns.__getitem__, self.outputs)), tables
+
+        def features() -> pl.DataFrame:
+            columns: dict[str, pl.Series] = {}
+            while parts:  # Each table is freed once it is used.
+                columns |= parts.pop()()
+            return frame_of(self.outputs, map(columns.__getitem__, self.outputs))
+
+        return features, tables
 
     def _check_age(self, ticks: Any) -> None:
         if ticks is not None and self.horizon is not None and ticks < self.horizon:

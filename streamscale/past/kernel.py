@@ -24,6 +24,7 @@ _SIZED: list[type] = [c_void_p, c_int64]
 _C = compiled.load(
     {
         "summarise": (None, [*_SIZED, c_void_p, *_SIZED, c_void_p]),
+        "interleave": (None, [*[c_void_p] * 3, *_SIZED, c_void_p, c_void_p]),
         "rows_before": (None, [*[c_void_p] * 3, *_SIZED, c_void_p]),
         "roll": (None, [*_SIZED, c_void_p, *_SIZED * 2, c_void_p, *[c_void_p, *_SIZED] * 3]),
     }
@@ -71,6 +72,18 @@ def rows_before(held: Times, asked: Times) -> Array:
         beyond = (low < high) & (held.ticks.take(middle, mode="clip") < asked.ticks)
         low, high = np.where(beyond, middle + 1, low), np.where(beyond, high, middle)
     return low
+
+
+def interleave(first: Times, second: Times) -> tuple[Times, Array]:
+    """Merge each key's times stably. Return them, and their positions in the two end to end."""
+    offsets = first.offsets + second.offsets
+    if _C is None:
+        ticks = np.append(first.ticks, second.ticks)
+        order = np.lexsort((ticks, np.append(owners(first.offsets), owners(second.offsets))))
+        return Times(ticks.take(order), offsets), order
+    ticks, order = np.empty(offsets[-1], np.int64), np.empty(offsets[-1], np.int64)
+    _C.interleave(*_addresses(*first, *second), len(offsets) - 1, *_addresses(ticks, order))
+    return Times(ticks, offsets), order
 
 
 def summarise(values: Array, starts: Array, ends: Array, seeds: Array) -> Array:

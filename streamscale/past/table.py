@@ -72,22 +72,10 @@ class Table:
             return later, later.times
         keys, (own, other) = unite([self.keys, later.keys])
         old, new = self._by(own), later._by(other)
-        # Rows of the same time stay before the new ones.
-        ends = Times(np.minimum(new.times.ticks, 2**63 - 2) + 1, new.times.offsets)
-        places = kernel.rows_before(old.times, ends)
-        places += np.arange(len(new))
-        is_old = np.ones(len(old) + len(new), bool)
-        is_old[places] = False
-        order = np.empty(len(is_old), np.int64)
-        order[places], order[is_old] = np.arange(len(old), len(order)), np.arange(len(old))
-        both = Table(
-            keys,
-            Times(np.append(old.times.ticks, new.times.ticks), old.times.offsets),
-            np.concatenate([old.numbers, new.numbers]),
-            list(map(_appended, old.values, new.values)),
-            old.seeds + new.seeds,
-        )
-        return both._taken(order, old.times.offsets + new.times.offsets), new.times
+        times, order = kernel.interleave(old.times, new.times)
+        numbers = np.concatenate([old.numbers, new.numbers]).take(order, 0)
+        values = [_gathered(x, order) for x in map(_appended, old.values, new.values)]
+        return Table(keys, times, numbers, values, old.seeds + new.seeds), new.times
 
     def _by(self, slots: Slots) -> "Table":
         """Return the rows with each key's in the slot that it is given. `keys` is then stale."""

@@ -1,6 +1,7 @@
 """A `Track` says what the nodes that share their keys need of each row, and makes their outputs."""
 
 from collections.abc import Collection, Sequence
+from itertools import permutations
 from typing import TypeVar
 
 import numpy as np
@@ -45,6 +46,8 @@ class Track:
                     place = None if lag.per_second else _place(self.lagged, node.inputs[0])
                     self.lags.append((lag, node.outputs[0].name, place))
                     self.needs.add((lag.delay, lag.n))
+        # A need that another covers would only cost a search.
+        self.needs -= {a for a, b in permutations(self.needs, 2) if a[0] <= b[0] and a[1] <= b[1]}
         self.windows: Array = np.array(windows, np.int64).reshape(-1, 4 + len(ROLLING_STATS))
 
     def reads_any(self, names: Collection[str]) -> bool:

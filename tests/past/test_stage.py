@@ -315,13 +315,13 @@ def test_the_cache_redoes_just_what_a_change_reaches(tmp_path):
 
 @pytest.mark.parametrize("order", ["time", "random"])
 def test_only_rows_within_reach_are_held(tmp_path, monkeypatch, order):
-    held, advance = [], Past.advance
+    held, advance = [], Past.advancing
 
     def watched(past, frame, horizon):
         held.append(len(past) + len(frame))
         return advance(past, frame, horizon)
 
-    monkeypatch.setattr(Past, "advance", watched)
+    monkeypatch.setattr(Past, "advancing", watched)
     frame = log(order, rows=3000)
     scaler = fitted(frame, ss.Window("x", by="key", over="3h"))
     scaler.write(files(frame, tmp_path / "in"), tmp_path / "out")

@@ -33,6 +33,14 @@ def _written() -> Any:
 @job
 def history(data: Data) -> Work:
     clear_output()
+    scaler = ss.fit(data.files[0], STEPS, time="time")
+    return lambda: scaler.write(data.root, OUT) and _written
+
+
+@job
+def history_with_fit(data: Data) -> Work:
+    """These steps learn nothing, but a fit reads the log once more, to profile it for `drift`."""
+    clear_output()
     return lambda: ss.fit(data.root, STEPS, time="time").write(data.root, OUT) and _written
 
 

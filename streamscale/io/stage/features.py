@@ -9,7 +9,7 @@ from streamscale.backends.plan import Plan
 from streamscale.base.columns import require
 from streamscale.errors import DataError
 from streamscale.graph.past import Stage
-from streamscale.past import Past
+from streamscale.past import Past, Pending
 from streamscale.past.start import Start
 
 
@@ -36,11 +36,12 @@ class Features:
     def new_past(self) -> Past:
         return Past(self.stage.nodes) if self.start is None else self.start.past()
 
-    def advance(self, past: Past, inputs: pl.DataFrame, horizon: int | None) -> pl.DataFrame:
+    def advancing(self, past: Past, inputs: pl.DataFrame, horizon: int | None) -> Pending:
         """Return the features of the rows that come next, and add those rows to the past."""
         if self.start is not None:
             self.start.check(inputs)
-        return past.advance(inputs, horizon)[self.outputs]
+        pending = past.advancing(inputs, horizon)
+        return lambda: pending()[self.outputs]
 
     def add(self, past: Past, inputs: pl.DataFrame, horizon: int | None) -> None:
         """Do as `advance`, for rows whose features are not wanted."""
@@ -87,7 +88,7 @@ class InOrder:
                     "time, or pass a path, a LazyFrame or a list, which may be in any order."
                 )
             self._latest = int(ticks.max())
-        return self._features.advance(self._past, inputs, self._latest)
+        return self._features.advancing(self._past, inputs, self._latest)()
 
 
 def _nulls(name: str, dtype: pl.DataType, rows: int) -> pl.Series:

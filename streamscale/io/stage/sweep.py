@@ -9,11 +9,12 @@
 Polars and PyArrow both sort in memory, so neither could do steps 2 and 4.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass, replace
 from itertools import chain
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -26,9 +27,9 @@ from streamscale.io.schemas import conform
 from streamscale.io.source import Piece, Source, as_arrow
 from streamscale.io.stage.features import Features
 from streamscale.io.stage.spill import Page, Piles, Sidecar, Spill
-from streamscale.past import Past
+from streamscale.past import Past, Pending
 from streamscale.runtime.admission import MemoryEstimate, MemoryLimit
-from streamscale.runtime.executor import Threads
+from streamscale.runtime.executor import Threads, result_of
 from streamscale.runtime.memory import allowed, spelled
 from streamscale.runtime.progress import tracking
 from streamscale.runtime.tuning import TUNING
@@ -94,6 +95,8 @@ class Sweep:
         most = min(self._limit.room // 4, 8 * _WORKING_COPIES * TUNING.swept_cells)
         self.rows = min(max(most // self._row_bytes, TUNING.fewest_rows), TUNING.swept_rows)
         self._stride = max(self.rows // _SAMPLES, 1)
+        has_threads = isinstance(reading.executor, Threads) and reading.executor.threads > 1
+        self._overlaps = has_threads and self._limit.room >= 8 * self._row_bytes * self.rows
 
     def sidecar(self, pieces: Iterable[Piece], wanted: range, schema: pa.Schema) -> Sidecar:
         """Return the features of the rows `wanted`, counted from the start of the pieces."""
@@ -101,13 +104,15 @@ class Sweep:
         step = max(self.rows, -(-len(wanted) // _MOST_PILES))
         with closing(Spill()) as waiting:
             piles = Piles(waiting, _ROW, np.arange(wanted.start, wanted.stop, step))
-            for rows, made in self._swept(past, pieces, wanted):
-                table = conform(made, schema, "a batch")
+
+            def keep(rows: pa.ChunkedArray, first: int, pending: Pending) -> None:
+                table = conform(as_arrow(pending().slice(first, len(rows))), schema, "a batch")
                 if rows[0].as_py() == sidecar.end == rows[-1].as_py() - len(rows) + 1:
                     sidecar.append(table)
                 else:
                     piles.deal(table.append_column(_ROW, rows))
-                del rows, made, table
+
+            _call_each(keep, self._swept(past, pieces, wanted), overlaps=self._overlaps)
             for pile, start in enumerate(piles.cuts.tolist()):
                 if rest := range(sidecar.end, min(start + step, wanted.stop)):
                     pages = piles.pages[pile]
@@ -128,18 +133,17 @@ class Sweep:
 
     def _swept(
         self, past: Past, pieces: Iterable[Piece], wanted: range
-    ) -> Iterator[tuple[pa.ChunkedArray, pa.Table]]:
-        """Yield the numbers of some wanted rows, ascending, and their features."""
+    ) -> Iterator[tuple[pa.ChunkedArray, int, Pending]]:
+        """Yield the numbers of some wanted rows, ascending, and their start in some features."""
         with closing(Spill()) as spill:
             spilled = self._spilled(spill, pieces, wanted)
             if not (ends := [tick for x in spilled for tick in x.wanted]):
                 return
             for table, end in self._in_order(past, spill, spilled, min(ends), max(ends)):
                 own = _within(table, wanted)
-                if rows := own.stop - own.start:
-                    made = self._features.advance(past, to_polars(table), end)
-                    yield table[_ROW][own], as_arrow(made.slice(own.start, rows))
-                    del made
+                if own.stop > own.start:
+                    pending = self._features.advancing(past, to_polars(table), end)
+                    yield table[_ROW][own], own.start, pending
                 else:
                     self._features.add(past, to_polars(table), end)
                 del table
@@ -216,6 +220,20 @@ class Sweep:
             )
 
 
+def _call_each(
+    function: Callable[..., None], arguments: Iterable[tuple[Any, ...]], *, overlaps: bool
+) -> None:
+    """Make the calls in order. If it `overlaps`, each runs while the next one's are made."""
+    with ThreadPoolExecutor(1, "streamscale-past") as pool:
+        running = None
+        for each in arguments:
+            if running is not None:
+                result_of(running)
+            running = pool.submit(function, *each) if overlaps else function(*each)
+        if running is not None:
+            result_of(running)
+
+
 def _within(table: pa.Table, rows: range) -> slice:
     """Return where some rows are in a table that is in the source's order."""
     return slice(*np.searchsorted(table[_ROW].to_numpy(), [rows.start, rows.stop]).tolist())
@@ -224,7 +242,8 @@ def _within(table: pa.Table, rows: range) -> slice:
 def _between(table: pa.Table, column: str, low: int, high: int) -> pa.Table:
     values = table[column].to_numpy()
     is_inside = (low <= values) & (values <= high)
-    return table if is_inside.all() else filtered(table, pa.array(is_inside))
+    run = slice(first := is_inside.argmax(), first + np.count_nonzero(is_inside))
+    return table[run] if is_inside[run].all() else filtered(table, pa.array(is_inside))
 
 
 def _by_row(table: pa.Table) -> pa.Table:
