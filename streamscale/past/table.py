@@ -11,6 +11,7 @@ from streamscale.base import loops
 from streamscale.base.arrays import Array, offsets_of, ranges
 from streamscale.base.columns import frame_of, holds_numbers, unnamed
 from streamscale.base.keys import Slots, factorize, unite
+from streamscale.errors import DataError
 from streamscale.past import kernel
 from streamscale.past.kernel import SUMMARY, Times, earlier
 from streamscale.past.track import Track
@@ -65,8 +66,8 @@ class Table:
     def joined(self, later: "Table") -> tuple["Table", Times]:
         """Return the rows of both tables, and the times of the later one by the keys of both.
 
-        If the later one's keys are sorted, those times keep their order.
-        No key may have seeds in both.
+        If the later one's keys are sorted, those times keep their order. No key may have seeds in
+        both tables.
         """
         if not len(self.keys):
             return later, later.times
@@ -81,6 +82,11 @@ class Table:
         """Return the rows with each key's in the slot that it is given. `keys` is then stale."""
         sizes, seeds = np.diff(self.times.offsets), slots.place(self.seeds, 0)
         offsets = offsets_of(slots.place(sizes, 0))
+        if slots.sizes.max(initial=0) > 1:
+            raise DataError(
+                "A column of by= changes its type within the data, so that distinct keys become "
+                "equal. Give it one type throughout."
+            )
         if (np.diff(slots.index) > 0).all():
             return replace(self, times=Times(self.times.ticks, offsets), seeds=seeds)
         starts = slots.place(self.times.offsets[:-1], 0)
@@ -88,9 +94,8 @@ class Table:
 
     def _taken(self, rows: Array, offsets: Array) -> "Table":
         times, numbers = Times(self.times.ticks.take(rows), offsets), self.numbers.take(rows, 0)
-        return Table(
-            self.keys, times, numbers, [_gathered(x, rows) for x in self.values], self.seeds
-        )
+        values = [_gathered(x, rows) for x in self.values]
+        return Table(self.keys, times, numbers, values, self.seeds)
 
     def kept(self, starts: Array, is_kept: Array) -> "Table":
         """Return the keys that are kept, each with its rows from its start on."""

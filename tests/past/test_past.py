@@ -312,6 +312,13 @@ def test_keys_and_lags_of_other_types(dtype):
     assert_same(past.features(typed[200:]), wanted[200:])
 
 
+def test_keys_that_a_new_type_would_merge_are_refused():
+    past = Past([node(Rolling(9, 0, ("sum",)), by=("id",))])
+    past.add(pl.DataFrame({"t": 0, "id": [2**60, 2**60 + 1], "x": 1.0}))
+    with pytest.raises(DataError, match="distinct keys become equal"):
+        past.add(pl.DataFrame({"t": 1, "id": [0.5], "x": 1.0}))
+
+
 @pytest.mark.filterwarnings("ignore:.*fork")
 def test_records_work_after_a_fork():
     frame, past = log(14).drop_nulls("t"), Past(NODES)
