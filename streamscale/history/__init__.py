@@ -184,10 +184,12 @@ class History:
 
     def _observe_source(self, source: Any) -> None:
         """Observe all of a source, or none of it."""
-        with Access().open(source, self._inputs.hints) as reading, _LOCK:
+        with Access().open(source, self._inputs.hints) as reading:
+            frames = list(self._inputs.frames(reading.source))  # No request waits for the reading.
+        with _LOCK:
             earlier, recent = self._past.copy(), self._recent.copy()
             past = earlier.copy()
-            for frame in self._inputs.frames(reading.source):
+            for frame in frames:
                 if len(new := self._new_rows(frame, past, earlier)):
                     past.add(self._inputs.completed(new))
                     recent.extend(new[self._inputs.ticks].top_k(_WITNESSES).sort())
