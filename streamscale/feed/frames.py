@@ -132,8 +132,8 @@ class Application:
         return replace(self, plan=plan.after_stage), features
 
     def _together(self, frames: Sequence[Any]) -> list[Any]:
-        rests, (features, *_) = zip(*map(self._staging, frames), strict=True)
-        made = features.of([_as_polars(frame, features.reads) for frame in frames])
+        rests, features = zip(*map(self._staging, frames), strict=True)
+        made = features[0].of(list(map(_as_polars, frames, (own.reads for own in features))))
         starts = accumulate(map(len, frames), initial=0)
         return [
             rest(_widened(frame, made.slice(start, len(frame))))
@@ -145,7 +145,7 @@ class Application:
         for frame in frames:
             rest, features = self._staging(frame)
             in_order = in_order or InOrder(features)
-            yield rest(_widened(frame, in_order(_as_polars(frame, in_order.reads))))
+            yield rest(_widened(frame, in_order(_as_polars(frame, features.reads))))
 
     def _staged_reader(self, data: Any) -> pa.RecordBatchReader:
         with Access(start=self.start).open(data, self.hints) as reading:

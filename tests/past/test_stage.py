@@ -1,14 +1,16 @@
 """Windows and lags through every call that reads data, against DuckDB."""
 
 import gc
+import logging
 import os
-from datetime import datetime, timedelta
+from datetime import date, datetime, timedelta
 
 import duckdb
 import numpy as np
 import polars as pl
 import pyarrow as pa
 import pytest
+from distributed import Client
 from polars.testing import assert_frame_equal
 
 import streamscale as ss
@@ -359,3 +361,68 @@ def test_temporary_files_are_gone_when_a_job_ends(tmp_path):
         assert temporary() == before
     finally:
         gc.enable()
+
+
+def test_a_cluster_gives_the_same_bits(tmp_path, monkeypatch):
+    monkeypatch.undo()  # The workers have the usual sizes.
+    frame, steps = log("random"), [*STEPS, ss.Standard(MEAN), ss.Robust("x_max_all_by_key")]
+    options = {"n_workers": 1, "threads_per_worker": 2, "silence_logs": logging.CRITICAL}
+    with Client(host="127.0.0.1", dashboard_address="127.0.0.1:0", **options) as client:
+        for kind in ("files", "dask"):
+            source, out = SOURCES[kind](frame, tmp_path / kind), tmp_path / f"{kind}-out"
+            there = source.persist() if kind == "dask" else source
+            here = fitted(source, steps).transform(frame)
+            scaler = fitted(there, steps, scheduler=client)
+            assert_frame_equal(scaler.transform(frame), here, check_exact=True)
+            scaler.write(there, out, scheduler=client)
+            assert_frame_equal(written(out), here, check_exact=True, check_dtypes=False)
+        for read in (4, 0):
+            scaler = fitted(tmp_path / "files", steps, scheduler=client, cache=tmp_path / "cache")
+            assert scaler.files_read == read
+            assert_frame_equal(scaler.transform(frame), here)
+
+
+def test_a_partition_key_may_be_the_time(tmp_path):
+    frame = log(gaps=False).with_columns(ts=pl.col("ts").dt.date()).drop("day")
+    frame.write_parquet(tmp_path / "in", partition_by="ts")
+    scaler = fitted(tmp_path / "in")
+    scaler.write(tmp_path / "in", tmp_path / "out", where=pl.col("ts") > date(2024, 1, 5))
+    late = frame.filter(pl.col("ts") > date(2024, 1, 5))["id"]
+    assert_right(written(tmp_path / "out"), frame.cast({"ts": pl.Datetime}), late)
+
+
+@pytest.mark.parametrize("kind", ["files", "lazy", "pandas"])
+@pytest.mark.parametrize("text", [pl.Categorical, pl.Enum(["u", "v", "a rather longer word"])])
+def test_other_types_give_the_same_features(tmp_path, kind, text):
+    frame = log("random").with_columns(pl.col("x").round())
+    typed = frame.cast({"key": pl.Categorical, "word": text, "x": pl.Int16}).with_columns(
+        pl.col("ts").dt.cast_time_unit("ns").dt.replace_time_zone("Asia/Kolkata"),
+        passing=pl.concat_list("id", "day"),
+    )
+    source = SOURCES[kind](typed, tmp_path / "in")
+    (scaler := fitted(source)).write(source, tmp_path / "out")
+    found = scaler.transform(source)
+    found = pl.from_pandas(found) if kind == "pandas" else found.collect()
+    for rows in (found, written(tmp_path / "out")):
+        assert_right(rows.cast({"word_lag2_by_key": pl.String}), frame)
+        assert rows["passing"].to_list() == typed["passing"].to_list()
+
+
+def test_a_budget_changes_no_value_or_else_is_refused(tmp_path):
+    scaler, source = fitted(frame := log("random")), files(log("random"), tmp_path / "in")
+    with pytest.raises(ss.UsageError, match="too small"):
+        scaler.write(source, tmp_path / "out", memory="20MB")
+    scaler.write(source, tmp_path / "out", memory="20GB")
+    assert_right(written(tmp_path / "out"), frame)
+
+
+def test_loader_workers_see_the_whole_past(tmp_path):
+    torch = pytest.importorskip("torch")
+    from streamscale.torch import Dataset
+
+    scaler = fitted(frame := log("random", gaps=False), SHORT)
+    dataset = Dataset(scaler, files(frame, tmp_path / "in"), 100, label="id", shuffle=True)
+    loader = torch.utils.data.DataLoader(dataset, batch_size=None, num_workers=2)
+    found, ids = map(np.concatenate, zip(*loader, strict=True))
+    wanted = expected(frame)[scaler.output_columns].to_numpy()
+    np.testing.assert_allclose(found[np.argsort(ids)], wanted)

@@ -52,8 +52,9 @@ class Features:
 
     def inputs(self, frame: pl.DataFrame) -> pl.DataFrame:
         """Return what a `Past` takes, from a frame that has the columns `reads`."""
-        absent = [x for x in self.stage.before.inputs.values() if x.name not in self.reads]
-        given = frame[self.reads].hstack([_nulls(x.name, x.dtype, len(frame)) for x in absent])
+        absent = [x for x in self.stage.before.inputs.values() if x.name not in frame]
+        given = frame[[x for x in self.stage.before.inputs if x in frame]]
+        given = given.hstack([_nulls(x.name, x.dtype, len(frame)) for x in absent])
         made = self._before.frame(given).cast({cs.categorical() | cs.enum(): pl.String})
         # A history serves all of the scaler's steps, of which this stage may have only some.
         nodes = () if self.start is None else self.start.nodes
@@ -75,7 +76,7 @@ class InOrder:
     """The features of batch after batch, for a stream that may never end."""
 
     def __init__(self, features: Features) -> None:
-        self._features, self._past, self.reads = features, features.new_past(), features.reads
+        self._features, self._past = features, features.new_past()
         self._latest: int | None = None
 
     def __call__(self, frame: pl.DataFrame) -> pl.DataFrame:

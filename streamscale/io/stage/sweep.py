@@ -6,7 +6,8 @@
 3. A `Past` advances range by range, and so holds only what is within reach.
 4. The features go to a `Sidecar` in the source's order, by way of piles if they come in another.
 
-Polars and PyArrow both sort in memory, so neither could do steps 2 and 4.
+PyArrow sorts only in memory. Polars' sort grows with the log, unless the environment gives the
+whole process a budget, so neither does steps 2 and 4.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -92,8 +93,9 @@ class Sweep:
         self._limit = MemoryLimit.of(reading.executor.memory, allowed)
         cells = source.row_cells(features.reads) + len(features.outputs) + 1
         self._row_bytes = 8 * _WORKING_COPIES * cells
-        most = min(self._limit.room // 4, 8 * _WORKING_COPIES * TUNING.swept_cells)
-        self.rows = min(max(most // self._row_bytes, TUNING.fewest_rows), TUNING.swept_rows)
+        usual = min(max(TUNING.swept_cells // cells, TUNING.fewest_rows), TUNING.swept_rows)
+        self.rows = min(max(self._limit.room // (4 * self._row_bytes), usual // 16, 1), usual)
+        self._limit.check(MemoryEstimate(self._row_bytes * min(self.rows, source.rows or usual)))
         self._stride = max(self.rows // _SAMPLES, 1)
         has_threads = isinstance(reading.executor, Threads) and reading.executor.threads > 1
         self._overlaps = has_threads and self._limit.room >= 8 * self._row_bytes * self.rows
@@ -212,7 +214,10 @@ class Sweep:
         return piles
 
     def _check_room(self, held: int, more: int) -> None:
-        if self._limit.is_given and not self._limit.can_have(self._row_bytes * (more + held // 2)):
+        # The rest of the working space was freed by the last step, and still counts as held.
+        if self._limit.is_given and not self._limit.can_have(
+            self._row_bytes // _WORKING_COPIES * more
+        ):
             raise UsageError(
                 f"The windows and lags do not fit in the memory budget of "
                 f"{spelled(self._limit.limit)}: {held + more:,} rows are within reach at once. "
