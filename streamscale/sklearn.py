@@ -11,14 +11,18 @@ import numpy as np
 import polars as pl
 import pyarrow as pa
 
+from streamscale.backends.eager import through
 from streamscale.base import options, shapes
 from streamscale.base.arrow import from_pandas, to_polars
-from streamscale.base.columns import element_type, unnamed
+from streamscale.base.columns import element_type, require, unnamed
+from streamscale.base.durations import Duration
 from streamscale.base.shapes import shape_of
 from streamscale.base.vectors import as_matrix
 from streamscale.errors import UsageError, needing_extra
 from streamscale.graph import Column
 from streamscale.graph.codes import is_for_matrix
+from streamscale.graph.labels import made_only_from
+from streamscale.graph.past import past_nodes
 from streamscale.io.frames import from_numpy
 from streamscale.io.source import check_distinct, is_instance
 from streamscale.io.sparse import SparseRows
@@ -50,10 +54,11 @@ class Transformer(TransformerMixin, BaseEstimator):  # type: ignore[misc]
     A step's target is `y`, or a column of `X`, which is then left out of the result. An array's
     columns are named `x0`, `x1`, and so on. A column `v` of arrays, or of lists of one length, is
     spread into `v_0`, `v_1`, and so on. A sparse matrix stays sparse, if the steps keep its zeros.
-    The fitted scaler is `scaler_`.
+    The fitted scaler is `scaler_`. For `Window` and `Lag`, the fitted rows are the past of any that
+    come after them.
 
     Args:
-        steps, exact, dtype: As for `streamscale.fit`.
+        steps, time, label_delay, exact, dtype: As for `streamscale.fit`.
         frozen: A scaler to use in place of a fit. `from_scaler` sets it.
         sparse_output: Whether the result is a CSR matrix, with indicators that are never dense.
 
@@ -62,19 +67,26 @@ class Transformer(TransformerMixin, BaseEstimator):  # type: ignore[misc]
     [[0.0], [0.5], [1.0]]
     """
 
-    sparse_output = False  # For a pickle made before there was such an option.
+    sparse_output = False  # These defaults are for a pickle made before there were such options.
+    time: str | None = None
+    label_delay: Duration | None = None
+    _log: "_Log | None" = None
     _vectors: Mapping[str, pl.DataType] = MappingProxyType({})  # The outputs that are spread.
 
     def __init__(
         self,
         steps: Step | Sequence[Step] | None = None,
         *,
+        time: str | None = None,
+        label_delay: Duration | None = None,
         exact: bool = False,
         dtype: Literal["float32", "float64"] | None = None,
         frozen: Scaler | None = None,
         sparse_output: bool = False,
     ) -> None:
         self.steps = steps
+        self.time = time
+        self.label_delay = label_delay
         self.exact = exact
         self.dtype = dtype
         self.frozen = frozen
@@ -93,8 +105,17 @@ class Transformer(TransformerMixin, BaseEstimator):  # type: ignore[misc]
         data = self._with_target(frame, y)
         data = data if weight is None else _with_weights(data, sample_weight)
         self.scaler_ = self.frozen or fit(
-            data, self.steps, weight=weight, exact=self.exact, dtype=self.dtype, progress=False
+            data,
+            self.steps,
+            weight=weight,
+            time=self.time,
+            label_delay=self.label_delay,
+            exact=self.exact,
+            dtype=self.dtype,
+            progress=False,
         )
+        has_past = self.frozen is None and past_nodes(self.scaler_._state.graph)
+        self._log = _Log(self.scaler_, data) if has_past else None
         names = map("x{}".format, range(X.shape[1])) if issparse(X) else map(str, frame.columns)
         self._names: list[str] | None = list(names)
         self._vectors = {} if issparse(X) else _vectors_of(self.scaler_, frame)
@@ -103,6 +124,8 @@ class Transformer(TransformerMixin, BaseEstimator):  # type: ignore[misc]
     def partial_fit(self, X: Any, y: object = None, sample_weight: Any = None) -> Self:
         if self.frozen is not None or not hasattr(self, "scaler_"):
             return self.fit(X, y, sample_weight)
+        if self._log is not None:
+            raise UsageError("With Window or Lag, the rows are fitted all at once. Call fit.")
         frame, state = self._with_target(self._frame(X, reset=False), y), self.scaler_._state
         if sample_weight is not None and state.weights is None:
             state = replace(state, weights=Weights.of_ones(_WEIGHT, state.rows))
@@ -133,18 +156,21 @@ class Transformer(TransformerMixin, BaseEstimator):  # type: ignore[misc]
     def _features(self) -> Scaler:
         """The scaler without any step on a target, which is never a feature."""
         state = self.scaler_._fit
+        if past_nodes(state.graph):  # The past of a target is a feature.
+            return Scaler(replace(state, graph=state.features))
         return self.scaler_ if state.features is state.graph else self.scaler_.drop(*state.targets)
 
     def _transformed(self, X: Any, *, training: bool | None) -> Any:
         frame = self._frame(X, reset=False)
         if issparse(frame):
             return self.scaler_.transform(frame)
+        frame, history = (frame, None) if self._log is None else self._log.placed(frame)
         if options.flag("sparse_output", self.sparse_output):
-            return self.scaler_._matrices.sparse(frame, training)
+            return self.scaler_._matrices.sparse(frame, training, self.scaler_._start(history))
         if (targets := self.scaler_._fit.targets).isdisjoint(frame.columns):
-            result = self.scaler_.transform(frame, training=training)
+            result = self.scaler_.transform(frame, training=training, history=history)
         else:
-            result = self._features.transform(frame, training=training)
+            result = self._features.transform(frame, training=training, history=history)
             result = result[[name for name in result.columns if name not in targets]]
         is_own = self._names is not None
         result = _spread(result, self._vectors if is_own else _vectors_of(self.scaler_, frame))
@@ -181,11 +207,14 @@ class Transformer(TransformerMixin, BaseEstimator):  # type: ignore[misc]
         is_renamed = input_features is not None and self._names is not None
         given = _check_feature_names_in(self, input_features) if is_renamed else own
         # An array's columns may be given other names, which then prefix their outputs.
+        labels = made_only_from(state.graph, map(Column, state.targets))
+        # A target that came as `y` stands last, and gives only the features of its past.
+        apart = [name for name in state.schema if name in state.targets and name not in own]
         names = [
             new + name.removeprefix(old) if f"{name}_".startswith(f"{old}_") else name
-            for old, new in zip(own, given, strict=True)
-            if old not in state.targets
+            for old, new in zip([*own, *apart], [*given, *apart], strict=True)
             for x in state.graph.places.get(old, [Column(old)])
+            if old not in state.targets or x not in labels
             for name in _names_of(x.name, self._vectors)
         ]
         return np.array(names, object)
@@ -220,6 +249,39 @@ class Transformer(TransformerMixin, BaseEstimator):  # type: ignore[misc]
                 (order for order in self.frozen._orders if len(order) == data.shape[1]), None
             )
         return from_numpy(np.asarray(data), names)
+
+
+class _Log:
+    """The fitted rows, in the columns that windows and lags read."""
+
+    def __init__(self, scaler: Scaler, data: Any) -> None:
+        stage, self._clock = scaler._plan.stage, scaler._state.clock
+        assert stage is not None
+        self._rows = _in_polars(data[list(stage.before.inputs)])
+        self._targets = [name for name in self._rows.columns if name in scaler._state.targets]
+        self._history = scaler.history(self._rows)
+
+    def placed(self, frame: Any) -> tuple[Any, Any]:
+        """Return the frame with any target that is known, and the history that comes before it."""
+        fitted, ticks = self._ticks(self._rows), self._ticks(frame)
+        others = self._rows.drop(self._targets)
+        if ticks.equals(fitted) and _in_polars(frame[others.columns]).equals(others):
+            for name in (name for name in self._targets if name not in frame.columns):
+                frame = _beside(frame, name, self._rows[name].to_numpy())
+            return frame, None
+        if (start := ticks.min()) is None or (fitted <= start).all():
+            return frame, self._history
+        if (fitted < start).any():
+            raise UsageError(
+                "These rows start among the fitted ones, so neither has its whole past. With "
+                "Window or Lag, split the rows by time, as TimeSeriesSplit does."
+            )
+        return frame, None
+
+    def _ticks(self, frame: Any) -> pl.Series:
+        assert self._clock is not None
+        require([name := self._clock.name], frame.columns)
+        return through([self._clock.operation], _in_polars(frame[[name]]).to_series())
 
 
 def _vectors_of(scaler: Scaler, frame: Any) -> dict[str, pl.DataType]:

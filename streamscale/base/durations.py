@@ -16,11 +16,11 @@ Duration: TypeAlias = str | timedelta | float
 _UNITS: dict[str, Fraction] = {
     name: Fraction(seconds)
     for names, seconds in {
-        "w week weeks": 604_800,
-        "d day days": 86_400,
-        "h hr hour hours": 3_600,
-        "m min mins minute minutes": 60,
-        "s sec secs second seconds": 1,
+        "w week weeks": "604800",
+        "d day days": "86400",
+        "h hr hour hours": "3600",
+        "m min mins minute minutes": "60",
+        "s sec secs second seconds": "1",
         "ms": "1e-3",
         "us": "1e-6",
         "ns": "1e-9",

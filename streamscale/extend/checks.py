@@ -18,6 +18,7 @@ from typing import Any
 import numpy as np
 import polars as pl
 
+from streamscale.backends.eager import through
 from streamscale.base.columns import is_sequence
 from streamscale.errors import StreamscaleError, StreamscaleWarning, UsageError
 from streamscale.scaler import Scaler, fit, load
@@ -32,13 +33,18 @@ _TOLERANCE = 1e-6
 
 
 def check_step(
-    step: Step | Sequence[Step], data: pl.DataFrame | None = None, *, scheduler: Any = None
+    step: Step | Sequence[Step],
+    data: pl.DataFrame | None = None,
+    *,
+    time: str | None = None,
+    scheduler: Any = None,
 ) -> dict[str, str]:
     """Fit a step, or a list of them, and raise `AssertionError` unless every route agrees.
 
     Args:
         step: A step, or a list of steps.
         data: The rows to try. The default has the numbers `a`, `b` and `c`, and the text `word`.
+        time: The column of each row's time, as for `fit`.
         scheduler: A dask client or address. Without it, dask is not tried.
 
     Returns:
@@ -53,7 +59,7 @@ def check_step(
     results = {}
     with TemporaryDirectory(prefix="streamscale-") as folder, warnings.catch_warnings():
         warnings.simplefilter("ignore", StreamscaleWarning)
-        trial = _Trial(steps, _sample() if data is None else data, Path(folder), scheduler)
+        trial = _Trial(steps, _sample() if data is None else data, Path(folder), scheduler, time)
         for name, check in _CHECKS.items():
             try:
                 results[name] = check(trial) or "passed"
@@ -81,6 +87,7 @@ class _Trial:
     data: pl.DataFrame
     folder: Path
     scheduler: Any
+    time: str | None
 
     @cached_property
     def lake(self) -> Path:
@@ -112,7 +119,7 @@ class _Trial:
         return self.scaler.transform(self.probe)
 
     def fit(self, source: Any, **options: Any) -> Scaler:
-        return fit(source, self.steps, progress=False, **options)
+        return fit(source, self.steps, time=self.time, progress=False, **options)
 
     def agrees(self, scaler: Scaler, *, exactly: bool = True) -> None:
         _compare(scaler.transform(self.probe), self.expected, exactly=exactly)
@@ -159,7 +166,8 @@ def _frames(trial: _Trial) -> None:
 def _compare_frames(scaler: Scaler, probe: pl.DataFrame, expected: pl.DataFrame) -> None:
     _compare(scaler.transform(probe.lazy()).collect(engine="streaming"), expected)
     _compare(pl.DataFrame(scaler.transform(probe.to_arrow())), expected)
-    _compare(pl.concat(map(scaler.transform, [probe[:0], probe[:1], probe[1:]])), expected)
+    if scaler._plan.stage is None:  # Otherwise a row depends on those that come with it.
+        _compare(pl.concat(map(scaler.transform, [probe[:0], probe[:1], probe[1:]])), expected)
 
 
 def _rows(trial: _Trial) -> None:
@@ -167,8 +175,15 @@ def _rows(trial: _Trial) -> None:
 
 
 def _compare_rows(scaler: Scaler, probe: pl.DataFrame, expected: pl.DataFrame) -> None:
+    history = None
+    if scaler._plan.stage and (clock := scaler._fit.clock):  # The rows are replayed as a log.
+        ticks = through([clock.operation], probe[clock.name]).to_frame("ticks").with_row_index()
+        order = ticks.sort("ticks", maintain_order=True)["index"]
+        history, probe, expected = scaler.history(probe[:0]), probe[order], expected[order]
     for record, wanted in zip(probe.to_dicts(), expected.to_dicts(), strict=True):
-        found = scaler.transform_row(record)
+        found = scaler.transform_row(record, history=history)
+        if history is not None:
+            history.observe(record)
         _require(repr(found) == repr(wanted), f"{record} gives {found}, not {wanted}")
 
 
@@ -196,6 +211,8 @@ def _cache(trial: _Trial) -> None:
 
 def _weights(trial: _Trial) -> str | None:
     """Check that a whole-number weight means the same as repeating its row."""
+    if trial.scaler._plan.stage:
+        return "a row is one event in the past of others, whatever its weight"
     data = trial.data.head(_WEIGHTED_ROWS)
     weights = np.random.default_rng(0).integers(0, 4, len(data))
     weights[0] = 2  # So that some row counts, however few there are.
@@ -274,7 +291,8 @@ def _check_odd_result(
     trial: _Trial, scaler: Scaler, odd: pl.DataFrame, result: pl.DataFrame
 ) -> None:
     _compare_frames(scaler, odd, result)
-    _compare_rows(scaler, odd.head(10), result.head(10))
+    first = scaler.transform(odd.head(10)) if scaler._plan.stage else result.head(10)
+    _compare_rows(scaler, odd.head(10), first)
     _compare(pickle.loads(pickle.dumps(scaler)).transform(odd), result)
     is_whole = odd.select(pl.all_horizontal(pl.all().is_not_null())).to_series()
     # A formula may give NaN on any data, so only the columns that are usually finite count.

@@ -401,21 +401,23 @@ class Matrices:
             {inputs[0].name: shapes.from_numpy(array[None] if is_one_row else array)}
         )
 
-    def sparse(self, data: Any, training: bool | None) -> Any:
+    def sparse(self, data: Any, training: bool | None, start: Start | None = None) -> Any:
         """Return the matrix of all that `transform` gives for a frame, except the targets."""
         check_threads()
         check_clocks(self._plan.graph, partial(hidden_zone_in, data))
         frame = _as_polars(data, list(map(str, data.columns)))
         layout = self._layout_for(tuple(frame.schema.items()))
-        return Matrix.sparse(*layout.of_frame(frame, training))
+        return Matrix.sparse(*layout.of_frame(frame, training, start))
 
     @cached_property
     def _outputs(self) -> "_MatrixPlan":
         return _MatrixPlan(self._plan, self._plan.graph.outputs, self._dtype)
 
     def _layout(self, schema: tuple[tuple[str, pl.DataType], ...]) -> "_MatrixPlan":
-        types = {name: dtype for name, dtype in schema if name not in self._plan.targets.names}
-        columns = self._plan.graph.layout(list(types))
+        types, targets = dict(schema), self._plan.targets.names
+        graph = without_targets(self._plan.graph, targets)  # The past of a target stays.
+        columns = graph.layout([*types, *sorted(targets.intersection(graph.inputs) - {*types})])
+        columns = [x for x in columns if not (x.is_raw and x.name in targets)]
         columns = [Column(x.name, types[x.name]) if x.is_raw else x for x in columns]
         # What passes through is never rounded.
         dtype = None if any(column.is_raw for column in columns) else self._dtype

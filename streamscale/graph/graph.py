@@ -232,7 +232,8 @@ class Graph:
     def only(self, names: Collection[str]) -> Self:
         """Return the graph for some of the data's columns."""
         places = {name: place for name, place in self.places.items() if name in names}
-        own = within(self.nodes, names)
+        # The ticks are kept only as a key, for the nodes that still read them.
+        own = [n for n in within(self.nodes, names) if not isinstance(n.operation, Ticks)]
         for_keys = self.upstream(key for node in own for key in node.keys).makers.keys()
         kept = {*own, *(node for node in self.nodes if not for_keys.isdisjoint(node.outputs))}
         nodes = tuple(node for node in self.nodes if node in kept)

@@ -95,6 +95,13 @@ STEPS = [
     ([GroupMedian("a", by="word"), ss.Ordinal("word")], FUSSY),
     ([MeanOf("word", other="b")], NO_INVERSE | FUSSY),
 ]
+PAST = NO_EXPORT | {"weights"}  # SQLite has no timestamps.
+TIMED_STEPS = [
+    ([ss.Window("a", "c", by="word", over=["5d", "all"], stats=["count", "std", "zscore"])], PAST),
+    ([ss.Window(stats=["sum", "min", "max"], delay="36h"), ss.OneHot("word")], PAST),
+    ([ss.Lag("a", "word", "when", by="c", n=[1, 3])], PAST),
+    ([ss.Log("a"), ss.Lag("a"), ss.Window("a", by="word")], PAST),
+]
 DATA = _sample().with_columns(pair=pl.concat_list("a", "b"), words=pl.concat_list("word"))
 DAY = (pl.col("a") * 100).cast(pl.Int32).cast(pl.Date)
 DATED = DATA.with_columns(day=DAY, written=DAY.dt.strftime("%d/%m/%Y"))
@@ -108,13 +115,20 @@ def client():
 
 
 def test_every_kind_of_step_is_listed():
-    assert {step.name for steps, _ in STEPS for step in steps} >= set(KINDS)
+    assert {step.name for steps, _ in STEPS + TIMED_STEPS for step in steps} >= set(KINDS)
 
 
 @pytest.mark.parametrize(("steps", "inapplicable"), STEPS, ids=[repr(s) for s, _ in STEPS])
 def test_every_route_gives_one_result(steps, inapplicable, client):
     data = DATED if isinstance(steps[0], ss.Dates) else DATA
     results = check_step(steps, data, scheduler=client)
+    assert {name for name, result in results.items() if result != "passed"} == inapplicable
+
+
+@pytest.mark.parametrize(("steps", "inapplicable"), TIMED_STEPS, ids=str)
+def test_every_route_gives_one_past(steps, inapplicable, client):
+    data = DATA.with_columns(when=pl.col("a").cast(pl.Int32).cast(pl.Date))  # Unordered, with ties.
+    results = check_step(steps, data, time="when", scheduler=client)
     assert {name for name, result in results.items() if result != "passed"} == inapplicable
 
 
