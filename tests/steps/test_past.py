@@ -314,3 +314,11 @@ def test_each_split_by_time_gets_the_features_of_the_whole_log(sparse_output):
         assert list(transformer.get_feature_names_out()) == ["day", "shop", "y_sum_3"]
         for found, chosen in ((first, train), (later, test)):
             assert_allclose((found.toarray() if sparse_output else found)[:, 2], expected[chosen])
+
+
+def test_a_target_and_a_lag_each_keep_their_time_without_the_other():
+    scaler = fit(LOG, [ss.Lag("x"), TARGET], time="t")
+    whole = scaler.transform(LOG)
+    for name, output in (("x", "shop"), ("shop", "x_lag1")):
+        part = pickle.loads(pickle.dumps(scaler.drop(name)))
+        assert_frame_equal(part.transform(LOG)[[output]], whole[[output]])
