@@ -240,7 +240,7 @@ def _kept_answers(
     has_choices = any(map(takes_remainder, steps))
     if has_choices:  # Once the choices are made, an update may need just one pass.
         answers = planner.answers_for(planner.result().uses) | answers
-    by_period = {s: x for s, x in planner.answers.items() if isinstance(s, PeriodsOf)}
+    by_period: Answers = {s: x for s, x in planner.answers.items() if isinstance(s, PeriodsOf)}
     answers |= by_period
     if held_out := {column for node in planner.held_out for column in node.outputs}:
         # Answers by fold are kept from any pass, to check the folds of later data.

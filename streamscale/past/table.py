@@ -173,7 +173,8 @@ def _numbers(column: pl.Series) -> Array:
     column = unnamed(column)
     if not (holds_numbers(column.dtype) or column.dtype == pl.Boolean):
         return np.where(column.is_null().to_numpy(), np.nan, 0.0)
-    numbers = column.cast(pl.Float64).to_numpy() + 0.0  # Extremes must not depend on a zero's sign.
+    # Adding zero keeps the extremes from depending on a zero's sign.
+    numbers: Array = column.cast(pl.Float64).to_numpy() + 0.0
     numbers[np.isinf(numbers)] = np.nan
     return numbers
 

@@ -50,7 +50,7 @@ class Timeline:
     def means(self, cells: Cells, smooth: float | str, delay: int, *, standardize: bool) -> PastMap:
         """Return the table of each category's shrunk mean. It does as `Cells.encoded` does."""
         used = cells.weights[:, 0] > 0
-        parts = [part[used, 0] for part in (cells.weights, cells.means, cells.squares)]
+        parts = cells.weights[used, 0], cells.means[used, 0], cells.squares[used, 0]
         weights, means, squares = _running(*parts, self.slots[used])
         total, priors, spread = self._overall(*parts, self.periods[used])
         variances = np.nan_to_num(spread / total)
@@ -94,7 +94,8 @@ class Timeline:
 
     @property
     def _cells(self) -> Array:
-        return self.slots * (len(self.lasts) + 1) + self.periods + 1
+        cells: Array = self.slots * (len(self.lasts) + 1) + self.periods + 1
+        return cells
 
     def _overall(
         self, weights: Array, means: Array, squares: Array, periods: Array

@@ -18,7 +18,7 @@ from streamscale.backends.plan import FoldAudit
 from streamscale.fitting.fitted import Fit
 from streamscale.fitting.plan.outline import Use
 from streamscale.fitting.plan.planner import Planner
-from streamscale.graph import Blocks, FoldMap, Graph, LeakCheck, Node
+from streamscale.graph import Blocks, Column, FoldMap, Graph, LeakCheck, Node
 from streamscale.io.source import Source
 from streamscale.stats import ByKey
 from streamscale.stats.moments import MomentsOf
@@ -118,7 +118,7 @@ def audit(fit: Fit, graph: Graph) -> FoldAudit | None:
 def _by_fold(kept: Mapping[Statistic, Any], graph: Graph) -> Iterator[tuple[Node, Statistic, Any]]:
     """Yield each encoder that has folds, with the target's statistic and its result."""
     times = {n.outputs[0]: n.inputs[0] for n in graph.held_out if isinstance(n.operation, Blocks)}
-    encoders = {
+    encoders: dict[tuple[Column, ...], Node] = {
         (node.inputs[0], times.get(node.inputs[1], node.inputs[1])): node
         for node in graph.held_out
         if isinstance(node.operation, FoldMap)

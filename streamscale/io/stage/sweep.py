@@ -234,7 +234,10 @@ def _call_each(
         for each in arguments:
             if running is not None:
                 result_of(running)
-            running = pool.submit(function, *each) if overlaps else function(*each)
+            if overlaps:
+                running = pool.submit(function, *each)
+            else:
+                function(*each)
         if running is not None:
             result_of(running)
 
