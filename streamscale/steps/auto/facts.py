@@ -84,6 +84,11 @@ class Facts:
         return self.is_whole and counts_rows(self.tally.count, self.extrema, self.digest)
 
     @property
+    def is_amount(self) -> bool:
+        """Whether the values are numbers that measure something, and not a flag or ids."""
+        return self.moments is not None and self.vocabulary is None and self.levels > 2
+
+    @property
     def is_mostly_distinct(self) -> bool:
         """Whether next to no value is seen often enough to learn from."""
         counts = self.vocabulary.counts["count"]
@@ -135,6 +140,25 @@ def gives_away(rows: pl.DataFrame) -> bool:
     disagreement = np.sort(gaps[are_neighbours])[:-1].mean()
     has_variety = len(targets) - targets.unique_counts().max() >= _FEWEST_PAIRS / 3  # type: ignore[operator]
     return bool(has_variety and disagreement < _UNEXPLAINED * by_chance)
+
+
+def jumps(rows: pl.DataFrame) -> bool:
+    """Return whether `target` jumps from each `value` to the next, as it does between codes.
+
+    Its steps must be well beyond chance, and not small beside its differences between any values.
+    """
+    rows = pl.DataFrame({x.name: as_keys(x, x.dtype) for x in rows}).drop_nulls()
+    if (targets := rows["target"]).n_unique() < 2:
+        return False
+    outcomes = targets.rank() if targets.dtype.is_numeric() else targets == targets.mode().min()
+    _, slots, counts = np.unique(rows["value"].to_numpy(), return_inverse=True, return_counts=True)
+    y = outcomes.to_numpy().astype(float)
+    means = np.bincount(slots, y) / counts
+    within = ((y - means[slots]) ** 2).sum() / max(len(y) - len(counts), 1)
+    weights = 1 / (1 / counts[1:] + 1 / counts[:-1])
+    steps, by_chance = weights @ np.diff(means) ** 2, within * len(weights)
+    unordered = 2 * (y.var() - within) * weights.sum()
+    return bool(steps > 2 * by_chance and steps - by_chance > unordered / 3)
 
 
 @np.errstate(all="ignore")

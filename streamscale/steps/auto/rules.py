@@ -25,7 +25,7 @@ from streamscale.graph import (
     SignedLog,
 )
 from streamscale.stats.dates import DateFormats
-from streamscale.steps.auto.facts import MOST_TRACKED, Facts, gives_away, questions, stand_in
+from streamscale.steps.auto.facts import MOST_TRACKED, Facts, gives_away, jumps, questions, stand_in
 from streamscale.steps.categories import Frequency
 from streamscale.steps.dates import Dates
 from streamscale.steps.derive import Derive
@@ -52,9 +52,10 @@ _SHORT = 40  # A list of up to this many categories is encoded whole.
 _COMMONEST, _COMMON = 100, 10  # How many of a long list get a column, and from how many rows.
 _EMBEDDED = 5  # The rows that earn a category a code of its own.
 _FEW_LEVELS, _ROWS_A_LEVEL = 12, 10  # Between these, whole numbers may be codes.
-# Where a tree can part the values unaided, the target's mean only adds the noise of its folds.
+# Where a tree can part the values in few splits, the target's mean only adds its folds' noise.
 _TREE_BINS, _TREE_CATEGORIES = 255, 4
 _MOST_KNOTS = 16
+_YEAR = 365 * 86_400
 _MOST_ELEMENTS = 4_096
 _CYCLES = ("month", "weekday", "hour")
 NORMAL_IQR = 1.349
@@ -127,11 +128,9 @@ class Rules:
     def dropped(self, reason: str) -> Choice:
         return Choice([Drop(self.name)], reason, drops=True)
 
-    def numbers(self) -> Choice:
+    def numbers(self, most_knots: int = _MOST_KNOTS) -> Choice:
         facts, name = self.facts, self.name
-        few = _TREE_BINS if self.model == "tree" else _FEW_LEVELS
-        may_be_codes = few < facts.levels < min(facts.tally.count / _ROWS_A_LEVEL, MOST_TRACKED)
-        by_target = self._by_target(TargetBeside) if may_be_codes and facts.is_whole else []
+        by_target = self._by_target(TargetBeside) if self._may_be_codes() else []
         also = "; they repeat as codes do, so also by the target" if by_target else ""
         if self.model == "tree":
             return Choice([*by_target, *self._as_they_are()], f"numbers, as they are{also}")
@@ -140,9 +139,16 @@ class Rules:
             return Choice([*filled, MinMax(name, clip=True)], "a flag: two values, as 0 and 1")
         if self.model == "embedding":
             return Choice([*filled, Squash(name)], "numbers: centred, with their tails shortened")
-        knots = int(np.clip(round(np.cbrt(facts.information) / 2), 2, _MOST_KNOTS))
+        knots = int(np.clip(round(np.cbrt(facts.information) / 2), 2, most_knots))
         curve = [Slope(name), Piecewise(name, n_knots=knots)]
         return Choice([*filled, *curve], f"numbers: a slope, and ramps to bend it{also}")
+
+    def _may_be_codes(self) -> bool:
+        facts = self.facts
+        most = min(facts.tally.count / _ROWS_A_LEVEL, MOST_TRACKED)
+        if not (self.target and facts.is_whole and _FEW_LEVELS < facts.levels < most):
+            return False
+        return self.model != "tree" or facts.levels > _TREE_BINS or jumps(facts.sample.rows)
 
     def _as_they_are(self) -> list[Step]:
         ends = Clip(self.name, lower=self.facts.extrema.min, upper=self.facts.extrema.max)
@@ -234,7 +240,8 @@ class Rules:
             parts = ["hour", "minute"]
         elif self.model == "tree":
             parts += ["day", "dayofyear"]
-        made = (DatePart(f"{self.name}_{part}", model=self.model, part=part) for part in parts)
+        kinds = {part: "length" if dtype == pl.Duration else part for part in parts}
+        made = (DatePart(f"{self.name}_{n}", model=self.model, part=kinds[n]) for n in parts)
         layout = None if has_offsets else layout
         return Choice([Dates(self.name, parts=parts, format=layout), *made], "dates or times")
 
@@ -257,6 +264,11 @@ class DatePart(Chooser):
         rules = Rules(self.model, x.name, facts)
         if not facts.tally.count or facts.levels == 1:
             return rules.dropped("constant")
+        if self.part == "epoch":
+            # Later dates get the level at which the ramps end. A short last ramp would end at that
+            # of a passing season, so each spans a year.
+            years = (facts.extrema.max - facts.extrema.min) / _YEAR
+            return rules.numbers(int(np.clip(years + 1, 2, _MOST_KNOTS)))
         is_category = self.part in _CYCLES and self.model != "tree"
         return rules.short("a part that comes round") if is_category else rules.numbers()
 

@@ -1,0 +1,32 @@
+"""`Auto` on dates later than those of the fit."""
+
+from datetime import date
+
+import numpy as np
+import polars as pl
+import pytest
+from sklearn.linear_model import Ridge
+
+import streamscale as ss
+
+
+def test_later_dates_do_not_inherit_the_peak_at_which_training_ended():
+    days = pl.date_range(date(2022, 3, 1), date(2024, 4, 1), eager=True)
+    random = np.random.default_rng(0)
+    data = pl.DataFrame({"day": days}).join(pl.DataFrame({"n": range(8)}), how="cross")
+    peak = pl.col("day").is_between(date(2023, 12, 1), date(2023, 12, 24)) * 40
+    data = data.select("day", y=100 + peak + random.normal(0, 5, len(data)))
+    train, later = data.filter(pl.col("day") < date(2023, 12, 25)), data.tail(600)
+    scaler = ss.fit(train, ss.Auto(model="linear", target="y"))
+    model = Ridge().fit(scaler.transform(train).drop("y").to_numpy(), train["y"])
+    predicted = model.predict(scaler.transform(later.drop("y")).to_numpy())
+    assert predicted.mean() == pytest.approx(100, abs=5)
+
+
+def test_trees_get_the_targets_mean_for_codes_but_not_for_quantities():
+    random = np.random.default_rng(0)
+    store, age = random.integers(1, 46, (2, 3_000))
+    y = random.normal(0, 10, 46)[store] + age / 2 + random.normal(0, 1, 3_000)
+    data = pl.DataFrame({"store": store, "age": age, "y": y})
+    names = ss.fit(data, ss.Auto(model="tree", target="y")).output_columns
+    assert sorted(names) == ["age", "store", "store_target"]
