@@ -143,6 +143,8 @@ class StepFlags:
     """With --for: what the model will predict."""
     target_type: Literal["auto", "continuous", "binary", "multiclass"] = "auto"
     """What kind of values the target holds, if that is not plain."""
+    history_by: Names = None
+    """With --for and --time: keys whose past gives features. '' means that rows are one series."""
     missing_values: Annotated[
         list[str] | None, Parameter(metavar="VALUES", allow_leading_hyphen=True, json_list=False)
     ] = None
@@ -186,12 +188,15 @@ class StepFlags:
             steps = read_recipe(self.recipe)
         if self.model is not None:
             options = {"model": self.model, "target": self.target, "target_type": self.target_type}
+            keys = self.history_by and [str(key) for key in split(self.history_by)]
             steps = [
                 *steps[: -1 if self.auto else None],
-                KINDS["auto"](*split(self.auto), **options),
+                KINDS["auto"](*split(self.auto), history_by=keys, **options),
             ]
         elif (self.target, self.target_type) != (None, "auto"):
             raise FlagError("--target and --target-type go with --for linear, tree or embedding.")
+        elif self.history_by is not None:
+            raise FlagError("--history-by goes with --for linear, tree or embedding.")
         if self.missing_values:
             steps = [Missing(values=_stand_ins(self.missing_values)), *(steps or [Auto()])]
         return {

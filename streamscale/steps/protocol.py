@@ -470,6 +470,12 @@ class Chooser(EachColumn):
     must_stay: tuple[str, ...] = ()
     must_go: frozenset[str] = frozenset()
     main_arrays: frozenset[str] = frozenset()
+    only_read: frozenset[str] = frozenset()
+
+    @property
+    def also_reads(self) -> tuple[str, ...]:
+        """Columns that it adds features from. Those that it may not change are `only_read`."""
+        return ()
 
     @property
     def takes_remainder(self) -> bool:

@@ -170,7 +170,8 @@ def chosen_uses(chooser: Use, choice: Choice) -> list[Use]:
     outline, uses = Outline.within(chooser), []
     for step in choice.steps:
         columns = map(outline.find, step.columns or [column.name for column in chooser.inputs])
-        bound = step.bare(chooser.step.context if step.keys else ()).timed(chooser.step.clock)
+        context = step.context or (chooser.step.context if step.keys else ())
+        bound = step.bare(context).timed(chooser.step.clock)
         bound = bound.guessing(chooser.step.guessed_time)
         uses += outline.add(chooser.position, bound, [column for column in columns if column])
     return [replace(use, reason="" if n else choice.reason) for n, use in enumerate(uses)]

@@ -60,13 +60,14 @@ def uses_of(
             if takes_remainder(step)
             else taken[position]
         )
-        if isinstance(step, Chooser):
+        bound = selector.bound(step, outline)
+        if isinstance(bound, Chooser):
             _check_readers(position, steps, taken, names)
+            if only_read := [name for name in bound.also_reads if name not in names]:
+                bound.only_read, names = frozenset(only_read), names + only_read
         if not isinstance(step, AllColumns):
             names.sort(key=lambda name: rank.get(name, len(rank)))
-        uses += outline.add(
-            position, selector.bound(step, outline), [_find(outline, step, name) for name in names]
-        )
+        uses += outline.add(position, bound, [_find(outline, step, name) for name in names])
     if not uses:
         types = listing(f"{name}: {dtype}" for name, dtype in schema.items())
         problem = f"No column suits {', '.join(map(repr, steps))}. The data has {types}."

@@ -35,6 +35,7 @@ from streamscale.saved import files
 from streamscale.saved.decoding import Decoder
 from streamscale.saved.encoding import RECORDS, Encoder
 from streamscale.stats.quantiles import BracketCounts, Distances, Windows
+from streamscale.stats.rhythm import Rhythm
 from streamscale.stats.specimen import RowSample
 from streamscale.stats.statistic import Statistic
 from streamscale.stats.weights import Weights
@@ -137,6 +138,7 @@ _RECORDS = RECORDS | {
     "Windows": Windows,
     "Distances": Distances,
     "Specimen": RowSample,
+    "Rhythm": Rhythm,
 }
 
 

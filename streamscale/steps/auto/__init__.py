@@ -1,10 +1,13 @@
 """`Auto` picks a step for each column from its statistics. No rule depends on a column's unit.
 
-The rules for plain `Auto()` are here. Those for a kind of model are in `rules`.
+The rules for plain `Auto()` are here. Those for a kind of model are in `rules`, and those for
+features of the past in `history`.
 """
 
 from collections.abc import Sequence
+from copy import copy
 from dataclasses import replace
+from typing import Self
 
 import numpy as np
 import polars as pl
@@ -16,8 +19,10 @@ from streamscale.base.options import Columns, GroupBy
 from streamscale.errors import UsageError
 from streamscale.graph import Column
 from streamscale.stats.moments import Extrema, Moments, TallyOf
+from streamscale.stats.rhythm import RhythmOf
 from streamscale.stats.tdigest import TDigest
 from streamscale.stats.vocabulary import Vocabulary, VocabularyOf
+from streamscale.steps.auto import history
 from streamscale.steps.auto.facts import Facts, are_whole, counts_rows, questions
 from streamscale.steps.auto.rules import NORMAL_IQR, Drop, Duplicate, Leave, Model, Rules
 from streamscale.steps.categories import is_named_like_id
@@ -27,6 +32,7 @@ from streamscale.steps.protocol import (
     Choice,
     Chooser,
     Found,
+    Levels,
     Outputs,
     Step,
 )
@@ -56,6 +62,9 @@ class Auto(Chooser):
         target: The column that the model will predict.
         target_type: "continuous", "binary" or "multiclass". "auto" goes by the target's values.
         fold_by: The columns whose hash is a row's fold, as for `Target`. They are still features.
+        history_by: Keys whose past gives features, such as lags, windows and counts. Each is a
+            column, or a list of columns that identify one series. `[]` means that all rows are one.
+            The fit needs `time`.
 
     >>> import polars as pl, streamscale as ss
     >>> data = pl.DataFrame({"x": [0.5, 1.5, 4.0], "size": ["S", "L", "S"], "user_id": [7, 8, 9]})
@@ -64,6 +73,7 @@ class Auto(Chooser):
     """
 
     name = "auto"
+    _series: tuple[history.Key, ...] = ()  # The keys whose past this use's column gives.
 
     def __init__(
         self,
@@ -72,8 +82,12 @@ class Auto(Chooser):
         target: str | None = None,
         target_type: TargetType = "auto",
         fold_by: GroupBy = None,
+        history_by: str | Sequence[str | Sequence[str]] | None = None,
     ) -> None:
         super().__init__(*columns)
+        self.history_by = None if history_by is None else history.checked_keys(history_by)
+        if history_by is not None and model is None:
+            raise UsageError("history_by goes with model='linear', 'tree' or 'embedding' (--for).")
         self.model = options.one_of("model", model, "linear", "tree", "embedding", None)
         self.target, self.target_type = target, target_type
         if target is not None or target_type != "auto":
@@ -103,6 +117,28 @@ class Auto(Chooser):
         require(self.fold_by or (), data)
         return () if self.target is None else target_and_hashed(data, self.target, self.fold_by)
 
+    @property
+    def also_reads(self) -> tuple[str, ...]:
+        if self.history_by is None:
+            return ()
+        if self.clock is None:
+            raise UsageError(
+                "history_by needs to know each row's time. Name its column, as in "
+                "fit(..., time='ts') or --time ts."
+            )
+        return self.clock.name, *self.keys
+
+    def informed(self, columns: Sequence[Column], data: pl.Schema, levels: Levels) -> Self:
+        if self.history_by is None:
+            return self
+        keys = history.keys_in(data, self.history_by, self.also_reads)
+        [x], used = columns, copy(self)
+        # What a step made may be a feature of the past already, which has no past of its own.
+        is_amount = x.name in data and x.dtype.is_numeric() and not x.codes
+        is_key = any(x.name == column.name for key in keys for column in key)
+        used._series = keys if x.name in self.also_reads or (is_amount and not is_key) else ()
+        return used
+
     def accepts(self, dtype: pl.DataType) -> bool:
         return True
 
@@ -110,6 +146,8 @@ class Auto(Chooser):
         return True
 
     def outputs(self, x: Column) -> Outputs:
+        if x.name in self.only_read:
+            return [x, Block(f"{x.name}_")]
         if self.model:  # It is declared a code, so that a later step takes it only by name.
             return [Column(x.name, role="code"), Block(f"{x.name}_")]
         if self._evident_reason(x):
@@ -121,7 +159,7 @@ class Auto(Chooser):
     def statistics(self, x: Column) -> Sequence[stats.Question]:
         """Return all that any of its choices will need, so that choosing costs no pass."""
         if self.model:
-            return list(questions(x, self.context[:1]).values())
+            return [*self._questions(x).values(), *map(self._rhythm, self._series)]
         if self._evident_reason(x):
             return []
         if is_text(x.dtype):
@@ -129,10 +167,12 @@ class Auto(Chooser):
         return [stats.counts(x), stats.extrema(x), stats.moments(x), stats.digest(x)]
 
     def pick(self, x: Column, found: Found) -> tuple[Step, str] | Choice:
+        if x.name in self.only_read:
+            return self._with_history(x, found, None)
         if x.name in self.must_go:
             return Choice([self._disposal(x)], "it shares a source with the target", drops=True)
         if self.model:
-            return self._for_model(self.model, x, found)
+            return self._with_history(x, found, self._for_model(self.model, x, found))
         if reason := self._evident_reason(x):
             return Leave(), reason
         tally, *others = found
@@ -154,9 +194,37 @@ class Auto(Chooser):
     def _disposal(self, x: Column) -> Step:
         return Leave() if x.name in self.must_stay else Drop()
 
+    def _questions(self, x: Column) -> dict[str, stats.Question]:
+        if x.name not in self.only_read:
+            return questions(x, self.context[:1])
+        if x.name != self.target:
+            return {}
+        has_numbers = x.dtype.is_numeric() and self.target_type in ("auto", "continuous")
+        return {"outcomes": stats.moments(x) if has_numbers else history.classes_of(x)}
+
+    def _facts(self, x: Column, found: Found) -> Facts:
+        return Facts(**dict(zip(self._questions(x), found, strict=False)))
+
+    def _rhythm(self, key: history.Key) -> RhythmOf:
+        assert self.clock
+        return RhythmOf((self.clock.ticks,), keys=key)
+
+    def _with_history(self, x: Column, found: Found, own: Choice | None) -> Choice:
+        """Return the steps for the column's past, and then its `own`, unless it is only read."""
+        rhythms = found[len(self._questions(x)) :]
+        recalls = [
+            history.Recall(self.model, key, history.Pace(rhythm, self.clock))
+            for key, rhythm in zip(self._series, rhythms, strict=True)
+            if self.model and self.clock
+        ]
+        return history.choice(recalls, x, self._facts(x, found), own)
+
     def _for_model(self, model: Model, x: Column, found: Found) -> Choice:
-        facts = Facts(**dict(zip(questions(x, self.context[:1]), found, strict=True)))
-        rules = Rules(model, x.name, facts, self.target, self.target_type, self.fold_by)
+        rules = Rules(
+            model, x.name, self._facts(x, found), self.target, self.target_type, self.fold_by
+        )
+        if self.target and self.history_by is not None:
+            rules = replace(rules, has_history=x.name in (*self.history_by, *self.also_reads))
         if x.name not in self.must_stay:
             return rules.choice(x)
         choice = replace(rules, name=f"{x.name}_value").choice(x)

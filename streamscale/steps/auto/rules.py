@@ -59,7 +59,7 @@ _YEAR = 365 * 86_400
 _MOST_ELEMENTS = 4_096
 _CYCLES = ("month", "weekday", "hour")
 NORMAL_IQR = 1.349
-_LARGEST_SQUASHED = 5
+LARGEST_SQUASHED = 5
 
 
 @dataclass(frozen=True)
@@ -72,6 +72,8 @@ class Rules:
     target: str | None = None
     target_type: TargetType = "auto"
     fold_by: Sequence[str] | None = None
+    # Whether the column is a key or the time, and the target's past is a feature.
+    has_history: bool = False
 
     def choice(self, x: Column) -> Choice:
         """Return the steps for the column, with warnings of leaks and stand-ins."""
@@ -176,6 +178,8 @@ class Rules:
         if self.model == "embedding":
             codes = self._codes(min_frequency=_EMBEDDED, max_categories=MOST_TRACKED)
             return Choice([codes], reason)
+        if self.has_history:
+            return self.dropped(f"{reason}, for which their past stands")
         if facts.vocabulary.error:  # A table of them all would not fit in memory.
             pooled = Ordinal(name, max_categories=MOST_TRACKED, unknown="infrequent")
             last = self._by_target(Target) or [Frequency(name)]
@@ -204,7 +208,7 @@ class Rules:
 
     def _by_target(self, step: type[Target]) -> list[Step]:
         """Return the target encoder in a list, or nothing if the model has no use for it."""
-        if self.target is None or self.model == "embedding":
+        if self.target is None or self.model == "embedding" or self.has_history:
             return []
         if self.fold_by == (self.name,):  # Each value lies in one fold.
             return []
@@ -240,6 +244,8 @@ class Rules:
             parts = ["hour", "minute"]
         elif self.model == "tree":
             parts += ["day", "dayofyear"]
+        if self.has_history:  # The target's past has the trend, and these would only name dates.
+            parts = [part for part in parts if part not in ("epoch", "day")]
         kinds = {part: "length" if dtype == pl.Duration else part for part in parts}
         made = (DatePart(f"{self.name}_{n}", model=self.model, part=kinds[n]) for n in parts)
         layout = None if has_offsets else layout
@@ -369,7 +375,7 @@ class Squash(Variant):
         (low, median, high), deviation = found[0].values, found[1].std()
         # It is halved, since the logarithm would leave a normal curve with a deviation of 0.6.
         scale = ((high - low) / NORMAL_IQR or deviation or 1) / 2
-        bounds = Clamp(-_LARGEST_SQUASHED, _LARGEST_SQUASHED)
+        bounds = Clamp(-LARGEST_SQUASHED, LARGEST_SQUASHED)
         return Outcome([Affine(median, scale), SignedLog(), bounds], found[0].rank_error)
 
 
@@ -415,7 +421,7 @@ class ElementScores(Variant):
         scales = np.where(is_constant(extrema), 1, moments.std())
         table = np.reshape([centers, scales], (2, 1, *shape))
         scaling = ByPosition("scale", table, tuple(range(1, len(shape) + 1)))
-        bounds = Clamp(-_LARGEST_SQUASHED, _LARGEST_SQUASHED)
+        bounds = Clamp(-LARGEST_SQUASHED, LARGEST_SQUASHED)
         return Outcome([scaling, ByPosition("fill", np.zeros((1, 1))), bounds])
 
 

@@ -1,0 +1,149 @@
+"""`Auto(history_by=...)`."""
+
+from datetime import datetime, timedelta
+
+import numpy as np
+import polars as pl
+import pytest
+from polars.testing import assert_frame_equal
+
+import streamscale as ss
+from streamscale.errors import DataError, UsageError
+
+MODELS = ["linear", "tree", "embedding"]
+
+
+def series(step=timedelta(days=1), length=120, shops=3):
+    random = np.random.default_rng(0)
+    times = pl.Series([datetime(2024, 1, 1) + n * step for n in range(length)])
+    place, shop = np.divmod(np.arange(length * shops), shops)
+    price, y = random.normal(5, 1, len(shop)), random.normal(100 * shop, 1)
+    return pl.DataFrame(
+        {"ts": times.gather(place), "shop": shop.astype(str), "price": price, "y": y}
+    )
+
+
+def events(rows=3_000):
+    random = np.random.default_rng(0)
+    seconds = np.sort(random.integers(0, 100 * 86_400, rows))
+    return pl.DataFrame(
+        {
+            "ts": np.datetime64("2024-01-01", "ms") + seconds.astype("m8[s]"),
+            "card_id": random.integers(0, 50, rows),
+            "amount": pl.Series(random.lognormal(3, 2, rows)).scatter([5, 900], None),
+            "y": random.choice(["fine", "fraud"], rows, p=[0.8, 0.2]),
+        }
+    )
+
+
+def fit(data, keys, model="tree", **more):
+    return ss.fit(data, ss.Auto(model=model, target="y", history_by=keys), time="ts", **more)
+
+
+def test_a_daily_series_gets_lags_and_the_same_weekday():
+    data = series().filter(pl.int_range(pl.len()) != 200)
+    found = fit(data, "shop").transform(data)
+    expected = data.select(pl.col("y").shift(2).over("shop"))
+    assert found["y_lag2_by_shop"].to_list() == expected["y"].to_list()
+    earlier = data.select("shop", pl.col("ts") + timedelta(days=7), then="y")
+    pairs = data.with_columns(found["y_7d_ago_by_shop"]).join(earlier, on=["shop", "ts"])
+    assert len(pairs) > 300
+    assert pairs["then"].to_list() == pairs["y_7d_ago_by_shop"].to_list()
+    assert found["y"].equals(data["y"])
+
+
+@pytest.mark.parametrize(
+    ("step", "length", "delay", "names"),
+    [
+        (timedelta(hours=1), 400, None, ["y_1d_ago", "y_7d_ago", "y_mean_6h"]),
+        (timedelta(weeks=1), 120, None, ["y_364d_ago", "y_mean_28d"]),
+        (timedelta(days=1), 120, "10d", ["y_14d_ago", "y_mean_7d"]),
+    ],
+)
+def test_lengths_follow_the_rhythm(step, length, delay, names):
+    scaler = fit(series(step, length, 1), [], label_delay=delay)
+    assert set(names) <= set(scaler.output_columns)
+    assert any("as one series (a row every" in note for note in scaler.params["note"].drop_nulls())
+
+
+def test_events_get_counts_and_scores_in_place_of_the_keys_mean():
+    data = events()
+    scaler = fit(data, ["card_id"], label_delay="2d")
+    names = ["ts_lag1", "ts_count_7d", "amount_zscore_28d", "y_fraud_mean_7d"]
+    assert {f"{name}_by_card_id" for name in names} <= set(scaler.output_columns)
+    assert "target" not in scaler.params["step"]
+    last = data.row(-1, named=True)
+    start, end = (last["ts"] - timedelta(days=days) for days in (9, 2))
+    known = data.filter(pl.col("ts").is_between(start, end, "left"), card_id=last["card_id"])
+    found = scaler.transform(data)["y_fraud_mean_7d_by_card_id"][-1]
+    assert found == pytest.approx((known["y"] == "fraud").mean())
+
+
+@pytest.mark.parametrize("model", MODELS)
+def test_no_feature_sees_a_label_before_it_is_known(model):
+    data, day = events(), datetime(2024, 3, 1)
+    scaler = fit(data, ["card_id"], model, label_delay="7d")
+    changed = data.with_columns(y=pl.when(pl.col("ts") < day).then("y").otherwise(pl.lit("fraud")))
+    one, other = (scaler.transform(x).select(scaler.output_columns) for x in (data, changed))
+    is_early = data["ts"] <= day + timedelta(days=7)
+    assert_frame_equal(one.filter(is_early), other.filter(is_early))
+    assert not one.equals(other)
+    assert model == "tree" or np.isfinite(one.to_numpy()).all()
+
+
+@pytest.mark.parametrize("model", ["linear", "tree"])
+def test_a_saved_scaler_serves_what_training_saw(model, tmp_path):
+    data = events()
+    fit(data, ["card_id"], model, label_delay="1d").save(tmp_path / "scaler")
+    scaler = ss.load(tmp_path / "scaler")
+    expected = scaler.transform(data).select(scaler.output_columns).row(-1, named=True)
+    record = data.drop("y").row(-1, named=True)
+    served = scaler.transform_row(record, history=scaler.history(data[:-1]))
+    assert served == pytest.approx(expected, nan_ok=True)
+
+
+def test_the_choice_depends_on_neither_order_nor_files_nor_the_cache(tmp_path):
+    data = events()
+    (tmp_path / "lake").mkdir()
+    for n, part in enumerate(data.sample(fraction=1, shuffle=True, seed=0).iter_slices(700)):
+        part.write_parquet(tmp_path / "lake" / f"{n}.parquet")
+    for _ in range(2):
+        scaler = fit(tmp_path / "lake", ["card_id"], cache=tmp_path / "cache")
+        assert scaler.output_columns == fit(data, ["card_id"]).output_columns
+
+
+def test_a_key_of_two_columns_and_a_time_that_is_an_excluded_number():
+    data = series().with_columns(ts=pl.int_range(pl.len()) // 6, aisle=pl.int_range(pl.len()) % 2)
+    found = fit(data, [["shop", "aisle"]], exclude=["ts"]).transform(data)
+    expected = data.select(pl.col("y").shift().over("shop", "aisle"))
+    assert found["y_lag1_by_shop_aisle"].to_list() == expected["y"].to_list()
+    assert found["ts"].equals(data["ts"])
+
+
+def test_it_follows_other_steps_and_needs_no_target():
+    steps = [
+        ss.Log("amount"),
+        ss.Window("amount", over="3d", stats="max"),
+        ss.Auto(model="linear", history_by="card_id"),
+    ]
+    scaler = ss.fit(events(), steps, time="ts")
+    assert "amount_zscore_28d_by_card_id" in scaler.output_columns
+    assert np.isfinite(scaler.transform(events()).select(scaler.output_columns).to_numpy()).all()
+
+
+@pytest.mark.parametrize("rows", [1, 2, 9])
+def test_keys_that_hardly_repeat(rows):
+    data = series()
+    scaler = fit(data[:rows], "shop", "linear")
+    assert np.isfinite(scaler.transform(data).select(scaler.output_columns).to_numpy()).all()
+
+
+def test_mistakes_are_named():
+    with pytest.raises(UsageError, match=r"history_by needs .* time='ts'"):
+        ss.fit(series(), ss.Auto(model="tree", history_by=[]))
+    with pytest.raises(UsageError, match="history_by goes with model="):
+        ss.Auto(history_by="shop")
+    with pytest.raises(UsageError, match="the time or the target"):
+        fit(series(), "y")
+    with pytest.raises(DataError, match="no column 'shops'"):
+        fit(series(), "shops")
