@@ -17,7 +17,7 @@ def _dataset(name: str) -> SimpleNamespace:
     return SimpleNamespace(**runpy.run_path(f"{Path(__file__).parents[2]}/datasets/{name}.py"))
 
 
-arrays, public, synthetic = map(_dataset, ("arrays", "public", "synthetic"))
+arrays, public, synthetic, timed = map(_dataset, ("arrays", "public", "synthetic", "timed"))
 
 FOLDER = Path("build/benchmark")
 
@@ -87,6 +87,7 @@ DATA = {
             for suffix, channel, times in (("", 1, 1), ("-last", 3, 1), ("-tenfold", 1, 10))
         ),
         Data("public", public.build, []),
+        Data("timed", timed.build, []),
         Data("pieces-10000", lambda root: synthetic.crumbs(root, 10_000), ["x"]),
         Data("pieces-100000", lambda root: synthetic.crumbs(root, 100_000), ["x"]),
     ]

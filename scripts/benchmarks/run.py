@@ -186,8 +186,9 @@ def _time(contests: list[Contest], repeats: int) -> None:
 
 
 def _score(only: str) -> None:
-    _python("data", "public")
-    subprocess.run([sys.executable, "-m", "scripts.benchmarks.scores", only], check=True)
+    for data, module in [("public", "scores"), ("timed", "scores_in_time")]:
+        _python("data", data)
+        subprocess.run([sys.executable, "-m", f"scripts.benchmarks.{module}", only], check=True)
 
 
 def main() -> None:
