@@ -115,7 +115,7 @@ def fit(
     if not isinstance(keep_codes, Scaler | None):
         raise UsageError(f"keep_codes takes a Scaler, as from load, not {shown(keep_codes)}.")
     codes = None if keep_codes is None else KeptCodes(keep_codes._fit)
-    with access.open(source, run.hints_for(chosen, excluded, codes), weight) as reading:
+    with access.open(source, run.hints_for(chosen, excluded, codes, time), weight) as reading:
         files = read = sum(file.rows > 0 for file in reading.source.files)
         place = None if cache is None else Location.of(cache, storage_options)
         if reading.source.sparse:
@@ -381,6 +381,7 @@ class Scaler:
         {'id': 7, 'x': 0.25}
         """
         training = training if training is None else _checked_training(training)
+        record = self._fit.fields.of_record(record)
         if history is not None or self._plan.stage is not None:
             [record] = self._with_past([as_dict(record)], history)
         return self._row(record, training)
@@ -405,6 +406,7 @@ class Scaler:
             matrix: Array = self.transform(data).toarray()
             return matrix
         if self._plan.stage is not None and (records := records_in(data)) is not None:
+            records = list(map(self._fit.fields.of_record, records))
             return self._matrices.dense(self._with_past(records, history), training)
         return self._matrices.dense(data, training, self._start(history, data))
 
@@ -796,7 +798,7 @@ class Scaler:
 
     @cached_property
     def _matrices(self) -> Matrices:
-        return Matrices(self._plan, self._fit.settings.dtype, self._orders)
+        return Matrices(self._plan, self._fit.settings.dtype, self._orders, self._fit.fields)
 
     @cached_property
     def _orders(self) -> list[list[str]]:

@@ -18,6 +18,7 @@ from streamscale.base import shapes
 from streamscale.base.arrays import Array
 from streamscale.base.arrow import empty_table, from_pandas, to_polars
 from streamscale.base.columns import frame_of, is_sequence, require
+from streamscale.base.fields import Fields
 from streamscale.base.shapes import shape_of, to_numpy
 from streamscale.base.storage import StorageOptions
 from streamscale.base.vectors import length_of
@@ -32,7 +33,14 @@ from streamscale.graph.labels import without_targets
 from streamscale.graph.signatures import check_clocks
 from streamscale.io.frames import from_numpy, hidden_zone_in, is_array, open_held
 from streamscale.io.reading import Access, ArraySource, is_files, lazy_frame, scan
-from streamscale.io.source import Hints, as_arrow, check_distinct, from_torch, is_instance
+from streamscale.io.source import (
+    Hints,
+    as_arrow,
+    check_distinct,
+    fields_for,
+    from_torch,
+    is_instance,
+)
 from streamscale.io.sparse import is_sparse
 from streamscale.io.stage import staged
 from streamscale.io.stage.features import Features, InOrder
@@ -57,6 +65,7 @@ class Application:
     start: Start | None = None
 
     def __call__(self, data: Any) -> Any:
+        data = fields_for(self.hints).unnested(data)
         if self.plan.stage is not None and (made := self._with_past(data)) is not None:
             return made
         if isinstance(data, pl.DataFrame):
@@ -132,6 +141,7 @@ class Application:
         return replace(self, plan=plan.after_stage), features
 
     def _together(self, frames: Sequence[Any]) -> list[Any]:
+        frames = list(map(fields_for(self.hints).unnested, frames))
         rests, features = zip(*map(self._staging, frames), strict=True)
         made = features[0].of(list(map(_as_polars, frames, (own.reads for own in features))))
         starts = accumulate(map(len, frames), initial=0)
@@ -142,7 +152,7 @@ class Application:
 
     def _in_order(self, frames: Iterable[Any]) -> Iterator[Any]:
         in_order = None
-        for frame in frames:
+        for frame in map(fields_for(self.hints).unnested, frames):
             rest, features = self._staging(frame)
             in_order = in_order or InOrder(features)
             yield rest(_widened(frame, in_order(_as_polars(frame, features.reads))))
@@ -178,6 +188,7 @@ class Application:
 
     def _arrow(self, data: Any) -> Any:
         check_distinct(data.schema.names, "the table")
+        data = fields_for(self.hints).unnested(data)
         check_clocks(self.plan.graph, partial(hidden_zone_in, data))
         table = self.plan.for_data(data.schema.names, self.training).table(pa.table(data))
         if isinstance(data, pa.Table):
@@ -261,7 +272,8 @@ class Application:
     def _dask(self, frame: Any) -> Any:
         from dask.delayed import delayed
 
-        plan = self.plan.for_data(list(map(str, frame.columns)), self.training)
+        names = fields_for(self.hints).unnested(frame._meta).columns
+        plan = self.plan.for_data(list(map(str, names)), self.training)
         settled = replace(self, plan=plan)
         meta = _partition(frame._meta, settled)
         # One task holds the plan, so that each worker receives it and builds its tables once.
@@ -342,8 +354,9 @@ class Matrices:
     """
 
     def __init__(
-        self, plan: Plan, dtype: pl.DataType | None, orders: Sequence[Sequence[str]]
+        self, plan: Plan, dtype: pl.DataType | None, orders: Sequence[Sequence[str]], fields: Fields
     ) -> None:
+        self._fields = fields
         features = without_targets(plan.graph, plan.targets.names)
         self._plan, self._dtype, self._orders = plan.with_graph(features), dtype, orders
         self._layout_for = lru_cache(4)(self._layout)  # A wide one takes longer than a batch.
@@ -359,8 +372,9 @@ class Matrices:
             data = dict(data)  # It is a row of a frame.
         listed = [data] if isinstance(data, Mapping) and not self._holds_rows(data) else data
         if isinstance(listed, list | tuple) and all(isinstance(x, Mapping) for x in listed):
-            return layout.of_records(listed, training)
+            return layout.of_records(list(map(self._fields.of_record, listed)), training)
         check_threads()
+        data = self._fields.unnested(data)
         if isinstance(data, list | tuple) and isinstance(data[0], int | float | list | tuple):
             data = np.array(data, object)
         if is_sparse(data):
@@ -404,6 +418,7 @@ class Matrices:
     def sparse(self, data: Any, training: bool | None, start: Start | None = None) -> Any:
         """Return the matrix of all that `transform` gives for a frame, except the targets."""
         check_threads()
+        data = self._fields.unnested(data)
         check_clocks(self._plan.graph, partial(hidden_zone_in, data))
         frame = _as_polars(data, list(map(str, data.columns)))
         layout = self._layout_for(tuple(frame.schema.items()))

@@ -8,6 +8,7 @@ from typing import Self
 
 import polars as pl
 
+from streamscale.base.fields import Fields
 from streamscale.base.keys import PerSlot
 from streamscale.base.options import Columns, expand, flatten
 from streamscale.base.shapes import Dimensions
@@ -138,7 +139,12 @@ class Fit:
         used = {name: column.dtype for name, column in self.graph.inputs.items()}
         types = dict.fromkeys(self.texts, UnusedText()) | used
         stand_ins = partial(_among, _stand_in_texts(self.uses))
-        return CleanedHints(types, stand_ins, decimal_comma=self.decimal_comma)
+        return CleanedHints(types, stand_ins, fields=self.fields, decimal_comma=self.decimal_comma)
+
+    @cached_property
+    def fields(self) -> Fields:
+        """What unnests later data as the fitted data was. A target that is absent stays so."""
+        return Fields(self.schema, [name for name in self.schema if name not in self.targets])
 
     @cached_property
     def inverse_hints(self) -> dict[str, pl.DataType]:

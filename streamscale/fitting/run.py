@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 
 from streamscale import stats
 from streamscale.base.columns import element_type, is_plain, is_short, is_text
+from streamscale.base.fields import Fields
 from streamscale.base.options import Selection
 from streamscale.base.shapes import shape_of
 from streamscale.errors import DataError, UsageError, listing, warn
@@ -28,6 +29,7 @@ from streamscale.fitting.plan.planner import Planner
 from streamscale.fitting.plan.uses import (
     excluded_columns,
     stand_in_texts,
+    takes_all,
     type_hints,
     uses_of,
     with_parsers,
@@ -149,11 +151,20 @@ def fit(
 
 
 def hints_for(
-    steps: Sequence[Step], exclude: Sequence[Selection], codes: KeptCodes | None
+    steps: Sequence[Step],
+    exclude: Sequence[Selection],
+    codes: KeptCodes | None,
+    time: str | None = None,
 ) -> Hints:
-    """Return what a reader of text should know of the columns before it infers their types."""
+    """Return what a reader should know of the columns before it settles their names and types."""
     types = {**(codes.hints if codes else {}), **type_hints(steps)}
-    return CleanedHints(types, partial(stand_in_texts, steps, exclude))
+    items = [time, *exclude, *(item for step in steps for item in (*step.columns, *step.keys))]
+    fields = Fields(
+        [item for item in items if isinstance(item, str)],
+        takes_all=any(isinstance(step, Chooser) and takes_all(step) for step in steps),
+        excluded=exclude,
+    )
+    return CleanedHints(types, partial(stand_in_texts, steps, exclude), fields=fields)
 
 
 def _first_statistics(planner: Planner, source: Source, *, profile: bool) -> list[Statistic]:

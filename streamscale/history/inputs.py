@@ -12,6 +12,7 @@ from streamscale.backends.plan import Plan
 from streamscale.backends.row import RowTransform
 from streamscale.backends.row.values import key_reader
 from streamscale.base.columns import require
+from streamscale.base.fields import Fields
 from streamscale.graph import Column, Graph
 from streamscale.graph.signatures import check_clocks
 from streamscale.graph.time import OfPast
@@ -35,6 +36,8 @@ class Inputs:
 
     def __init__(self, outline: Outline) -> None:
         self._before, nodes = outline.before, outline.nodes
+        names = list(self._before.inputs)
+        self._fields = Fields(names, names)
         self._needs = {x: {*self._before.upstream([x]).inputs} for x in self._before.outputs}
         self.ticks, targets = nodes[0].inputs[1].name, {*outline.clock.targets}
         placing = {self.ticks, *(key.name for node in nodes for key in node.keys)}
@@ -57,6 +60,7 @@ class Inputs:
 
     def of(self, record: Record) -> dict[str, Any]:
         """Return the inputs of a record that is a whole row, or that brings late values."""
+        record = self._fields.of_record(record)
         row = self._reader_for(tuple(filter(record.__contains__, self._before.inputs)))(record)
         is_label = any(row.get(name) is not None for name in self.late)
         return self._checked(row, self._of_labels if is_label else self.prompt, record)

@@ -19,6 +19,7 @@ import polars.selectors as cs
 
 from streamscale.base.arrow import as_stored
 from streamscale.base.columns import frame_of, require, unnamed
+from streamscale.base.fields import Fields, nested_again
 from streamscale.errors import DataError, SourceError, UsageError, first_line, shown, suggest
 
 _READING = re.compile(
@@ -69,6 +70,10 @@ class Where:
         except UsageError:
             return uuid4().hex
 
+    @cached_property
+    def _names(self) -> list[str]:
+        return list(dict.fromkeys(self.expression().meta.root_names()))
+
     def serialized(self) -> bytes:
         """Return the filter as bytes. `str()` would cut long lists short."""
         if isinstance(self.condition, str):
@@ -85,7 +90,7 @@ class Where:
     def columns(self, schema: pl.Schema) -> list[str]:
         """Check the filter against the data, and list the columns that it reads."""
         expression = self.expression()
-        names = expression.meta.root_names()
+        names = _stored_names(expression.meta.root_names(), schema)
         for name in names:
             if (
                 name not in schema
@@ -129,6 +134,11 @@ class Where:
     def _mask(self, frame: pl.DataFrame) -> pl.Series:
         if any(isinstance(dtype, pl.BaseExtension) for dtype in frame.dtypes):
             frame = frame_of(frame.columns, map(as_stored, frame))
+        if absent := [name for name in self._names if name not in frame.columns]:
+            flat = Fields(absent).unnested(frame)
+            fields = [flat[name] for name in absent if name in flat.columns]
+            structs = {x for x in absent for y in frame.columns if y.startswith(f"{x}.")}
+            frame = frame.with_columns(*fields, *(nested_again(x, frame.columns) for x in structs))
         try:
             if isinstance(self.condition, str):  # Only a query knows the types, to read dates.
                 query = f"SELECT (\n{self.pinned}\n) AS kept FROM data"
@@ -197,6 +207,17 @@ def pinned(condition: str) -> str:
         return f"{_KEYWORDS[type(value.dtype)]} '{value.item()}'"
 
     return _READING.sub(lambda x: literal(x[0].lower()) if x["clock"] else x[0], condition)
+
+
+def _stored_names(names: list[str], schema: pl.Schema) -> list[str]:
+    """Return the columns that hold these. A struct may be unnested, or a name may be a field's."""
+    leaves, stored = Fields(names).leaves(schema) or {}, []
+    for name in names:
+        if name in schema or name in leaves:
+            stored.append(name if name in schema else leaves[name].path[0])
+        else:
+            stored += [x for x in schema if x.startswith(f"{name}.")] or [name]
+    return stored
 
 
 def _remainders(expression: pl.Expr, keys: pl.DataFrame) -> list[Remainder]:

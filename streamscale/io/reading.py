@@ -21,8 +21,9 @@ from streamscale.io.frames import DaskFrame, is_array, open_held
 from streamscale.io.lake.lake import Lake
 from streamscale.io.lake.listing import ARRAY_FORMATS
 from streamscale.io.lake.snapshot import FolderSnapshot, Snapshot
-from streamscale.io.source import Hints, Source, Workers, is_instance, with_hint
+from streamscale.io.source import Hints, Source, Workers, fields_for, is_instance, with_hint
 from streamscale.io.tables.handles import DeltaHandle, IcebergHandle
+from streamscale.io.unnested import unnested
 from streamscale.past.start import Start
 from streamscale.runtime.admission import MemoryEstimate
 from streamscale.runtime.executor import Executor, Job, Result, Task, open_executor
@@ -118,9 +119,13 @@ class Access:
         options = self.storage_options
         memory = None if self.memory is None else parsed(self.memory)
         with open_executor(scheduler, self.threads, memory) as pool:
-            opened = partial(
+            stored = partial(
                 open_source, data, hints=hints, storage_options=options, workers=pool, weight=weight
             )
+
+            def opened(where: Where | None) -> Source:
+                return unnested(stored(where=where), fields_for(hints))
+
             source = opened(where=where)
             has_all = source.table is None and len(source.files) == len(source.file_names)
             whole = cache(lambda: source if where is None or has_all else opened(where=None))

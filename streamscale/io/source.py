@@ -4,7 +4,7 @@ import sys
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Protocol, TypeAlias
 
 import polars as pl
@@ -13,6 +13,7 @@ import pyarrow as pa
 from streamscale.base.arrow import to_polars
 from streamscale.base.columns import element_type
 from streamscale.base.dates import hidden_in_types
+from streamscale.base.fields import Fields
 from streamscale.base.shapes import Dimensions, Tile
 from streamscale.base.storage import Location
 from streamscale.errors import DataError, counted, listing, warn
@@ -39,7 +40,8 @@ class CleanedHints(dict[str, pl.DataType]):
     """Hints that also tell a CSV reader which texts mean missing.
 
     `stand_ins` takes a file's column names and returns those texts for each. `decimal_comma` is
-    used if the source's own numbers do not show their decimal mark.
+    used if the source's own numbers do not show their decimal mark. `fields` says which structs
+    are unnested, in a source of any kind.
     """
 
     def __init__(
@@ -47,16 +49,24 @@ class CleanedHints(dict[str, pl.DataType]):
         types: Hints,
         stand_ins: Callable[[Sequence[str]], Mapping[str, tuple[str, ...]]],
         *,
+        fields: Fields,
         decimal_comma: bool | None = None,
     ) -> None:
         super().__init__(types)
-        self.stand_ins, self.decimal_comma = stand_ins, decimal_comma
+        self.stand_ins, self.fields, self.decimal_comma = stand_ins, fields, decimal_comma
 
 
 def with_hint(hints: Hints, column: str, dtype: pl.DataType) -> Hints:
     """Return the hints with one more column's type."""
     types = {**hints, column: dtype}
-    return CleanedHints(types, hints.stand_ins) if isinstance(hints, CleanedHints) else types
+    if not isinstance(hints, CleanedHints):
+        return types
+    fields = replace(hints.fields, named=[*hints.fields.named, column])
+    return CleanedHints(types, hints.stand_ins, fields=fields)
+
+
+def fields_for(hints: Hints) -> Fields:
+    return hints.fields if isinstance(hints, CleanedHints) else Fields(hints)
 
 
 class UnusedText(pl.DataType):

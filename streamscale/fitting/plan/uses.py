@@ -262,7 +262,7 @@ class _Selector:
             return names
         for name in names:
             self.takers.setdefault(name, []).append((position, step))
-        if not (_takes_all(step) or isinstance(step, Cleaner)):
+        if not (takes_all(step) or isinstance(step, Cleaner)):
             self.named.update(names)
         return names
 
@@ -280,7 +280,7 @@ class _Selector:
         later = {n for n, takers in self.takers.items() if any(at > position for at, _ in takers)}
         kept = {*self.excluded, *step.keys, *later}
         names = [n for n in outline.unfinished if not (n in kept or n.startswith("__index_level_"))]
-        if not _takes_all(step):
+        if not takes_all(step):
             names = [name for name in self._resolve(step, position) if name not in step.keys]
         self._check_doubts(names)
         return names
@@ -310,7 +310,7 @@ class _Selector:
 
     def _resolve(self, step: Step, position: int) -> list[str]:
         schema = self.schema if step.reads_past else self._schema_at(position)
-        if _takes_all(step):
+        if takes_all(step):
             free = self._free(schema.names(), self._kept_from(step))
             self._check_doubts(free)
             return self._suiting(step, free)
@@ -397,5 +397,5 @@ def _suits_elements(step: Step, dtype: pl.DataType) -> bool:
     return element.is_numeric() and step.accepts(dtype) and step.suits(element)
 
 
-def _takes_all(step: Step) -> bool:
+def takes_all(step: Step) -> bool:
     return all(isinstance(item, Pattern) and item == "*" for item in step.columns)

@@ -70,8 +70,8 @@ def _tree(node: Any, depth: int) -> Term:
     match node.key:
         case "paren":
             return _tree(node.this, depth)
-        case "column" if node.this.key == "identifier" and not node.table:
-            return Term("column", value=node.name)
+        case "column" if node.this.key == "identifier":  # Dots lead to a struct's field.
+            return Term("column", value=".".join(part.name for part in node.parts))
         case "literal":
             return _constant(node.name if node.is_string else _number(node.name))
         case "neg" if node.this.key == "literal" and not node.this.is_string:
