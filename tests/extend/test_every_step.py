@@ -125,7 +125,9 @@ def test_every_route_gives_one_result(steps, inapplicable, client):
     assert {name for name, result in results.items() if result != "passed"} == inapplicable
 
 
-@pytest.mark.parametrize(("steps", "inapplicable"), TIMED_STEPS, ids=str)
+@pytest.mark.parametrize(
+    ("steps", "inapplicable"), TIMED_STEPS, ids=[repr(s) for s, _ in TIMED_STEPS]
+)
 def test_every_route_gives_one_past(steps, inapplicable, client):
     data = DATA.with_columns(when=pl.col("a").cast(pl.Int32).cast(pl.Date))  # Unordered, with ties.
     results = check_step(steps, data, time="when", scheduler=client)
