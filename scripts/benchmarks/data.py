@@ -17,7 +17,9 @@ def _dataset(name: str) -> SimpleNamespace:
     return SimpleNamespace(**runpy.run_path(f"{Path(__file__).parents[2]}/datasets/{name}.py"))
 
 
-arrays, public, synthetic, timed = map(_dataset, ("arrays", "public", "synthetic", "timed"))
+arrays, public, synthetic, timed, written = map(
+    _dataset, ("arrays", "public", "synthetic", "timed", "written")
+)
 
 FOLDER = Path("build/benchmark")
 
@@ -88,6 +90,7 @@ DATA = {
         ),
         Data("public", public.build, []),
         Data("timed", timed.build, []),
+        Data("written", written.build, []),
         Data("pieces-10000", lambda root: synthetic.crumbs(root, 10_000), ["x"]),
         Data("pieces-100000", lambda root: synthetic.crumbs(root, 100_000), ["x"]),
     ]

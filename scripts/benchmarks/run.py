@@ -186,6 +186,7 @@ def _time(contests: list[Contest], repeats: int) -> None:
 
 
 def _score(only: str) -> None:
+    _python("data", "written")
     for data, module in [("public", "scores"), ("timed", "scores_in_time")]:
         _python("data", data)
         subprocess.run([sys.executable, "-m", f"scripts.benchmarks.{module}", only], check=True)
