@@ -48,6 +48,7 @@ from streamscale.steps import (
     Standard,
     Step,
     Target,
+    Tokens,
     Window,
 )
 from streamscale.version import __version__
@@ -87,6 +88,7 @@ __all__ = [
     "StreamscaleError",
     "StreamscaleWarning",
     "Target",
+    "Tokens",
     "UsageError",
     "Window",
     "WriteError",

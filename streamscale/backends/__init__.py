@@ -44,10 +44,12 @@ def check_exportable(node: op.Node, language: str, most_entries: int, *, holds_l
     entries, key_types = _table_of(operation)
     if isinstance(operation, op.Nullify) and (entries := len(operation.held_by(dtype))):
         key_types = [dtype]
-    if is_sequence(dtype) and (not holds_lists or isinstance(operation, op.Lookup)):
+    if is_sequence(dtype) and (not holds_lists or isinstance(operation, op.Lookup | op.Map)):
         reason = f"it works on {dtype}. Leave the column out with drop"
     elif isinstance(operation, op.Lookup) and operation.strict:
         reason = "it cannot raise an error on an unknown value. Fit with unknown='ignore'"
+    elif isinstance(operation, op.Tokenize | op.MeasureText):
+        reason = "it takes text apart. Leave the column out with drop"
     elif isinstance(operation, op.HashCode):
         reason = (
             "it needs MurmurHash3, which is not built in there. Use Ordinal with max_categories"

@@ -142,6 +142,12 @@ class Plan:
         else:
             hashed = self._hashed_in_time if time is not None else graph.hashed
             has_folds = training or (may_leak and all(name in names for name in hashed))
+            if may_leak and not has_folds and self._encodes_lists:  # No `LeakCheck` guards those.
+                raise DataError(
+                    f"The data lacks {listing(sorted(hashed.difference(names)))}, so fitted rows "
+                    "would be encoded by their own target. Keep the columns that the folds come "
+                    "from or, for other rows, pass training=False (--no-training)."
+                )
         variant = _Variant(absent, bool(has_folds), may_leak and checked, time)
         if variant not in self._variants:
             self._variants[variant] = _DataPlan(self, variant)
@@ -151,6 +157,10 @@ class Plan:
     def depends_on_columns(self) -> bool:
         """Whether `for_data` may return another plan."""
         return bool(self.targets.names or self.graph.in_time)
+
+    @cached_property
+    def _encodes_lists(self) -> bool:
+        return any(isinstance(x.dtype, pl.List) for n in self.graph.held_out for x in n.outputs)
 
     @cached_property
     def _hashed_in_time(self) -> set[str]:
@@ -183,6 +193,12 @@ class Plan:
 
     def table(self, table: pa.Table, unknown: UnknownLog | None = None) -> pa.Table:
         """Transform a table, and add each column's count of unknown categories to `unknown`."""
+        if not (self.graph.growth and self.graph.growth.keys() <= set(table.column_names)):
+            return self._table(table, unknown)
+        runs = self.graph.token_slices(lambda x: to_polars(table.select([x]))[:, 0], len(table))
+        return pa.concat_tables(self._table(table.slice(*run), unknown) for run in runs)
+
+    def _table(self, table: pa.Table, unknown: UnknownLog | None) -> pa.Table:
         binding, schema, columns = self._latest, table.schema, table.columns
         if not (isinstance(binding.schema, pa.Schema) and schema.equals(binding.schema, True)):
             read = pa.schema([field for field in schema if field.name in self.graph.inputs])

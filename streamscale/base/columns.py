@@ -56,6 +56,11 @@ def is_plain(dtype: pl.DataType) -> bool:
     return not (dtype.is_nested() or isinstance(dtype, pl.Object | pl.Unknown | pl.BaseExtension))
 
 
+def is_categorical(dtype: pl.DataType) -> bool:
+    """Return whether values of this type are categories, or lists of them."""
+    return is_plain(element_type(dtype) if isinstance(dtype, pl.List) else dtype)
+
+
 def is_sequence(dtype: pl.DataType) -> bool:
     return isinstance(dtype, pl.List | pl.Array)
 

@@ -34,6 +34,7 @@ from streamscale.graph.operations import (
     Unproject,
 )
 from streamscale.graph.periods import Blocks, Instant, PastMap
+from streamscale.graph.text import MeasureText, Summarize, Tokenize
 from streamscale.graph.time import Previous, Rolling, Ticks
 
 __all__ = [
@@ -63,6 +64,7 @@ __all__ = [
     "LeakCheck",
     "Lookup",
     "Map",
+    "MeasureText",
     "Nearest",
     "Node",
     "Nullify",
@@ -78,8 +80,10 @@ __all__ = [
     "RowNorm",
     "SignedLog",
     "Stretch",
+    "Summarize",
     "Term",
     "Ticks",
+    "Tokenize",
     "Undo",
     "Unproject",
     "maximum",

@@ -1,21 +1,24 @@
 """Columns, the nodes that apply an operation to them, and the graph of those nodes."""
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Literal, Protocol, Self, TypeAlias, TypeVar
 
+import numpy as np
 import polars as pl
 
 from streamscale.base.arrays import Array
-from streamscale.base.columns import is_sequence, require
+from streamscale.base.columns import is_sequence, is_text, require, unnamed
 from streamscale.base.shapes import Dimensions
 from streamscale.errors import DataError, UsageError, listing
 from streamscale.graph import operations as op
 from streamscale.graph.lookups import Fold, Indicators, LeakCheck
 from streamscale.graph.operations import Copy
 from streamscale.graph.periods import Blocks, Instant, PastMap
+from streamscale.graph.text import Summarize, Tokenize
 from streamscale.graph.time import Ticks
+from streamscale.runtime.tuning import TUNING
 
 Role: TypeAlias = Literal["value", "code", "indicator"]
 
@@ -113,7 +116,9 @@ class Node:
     @property
     def mixes_elements(self) -> bool:
         """Whether an output depends on several elements of a list or an array."""
-        is_joint = isinstance(self.operation, op.RowNorm | op.Project | op.AsArray | Indicators)
+        is_joint = isinstance(
+            self.operation, op.RowNorm | op.Project | op.AsArray | Indicators | Summarize
+        )
         return is_joint and any(is_sequence(x.dtype) for x in self.inputs)
 
     def making(self, wanted: set[Column]) -> "Node":
@@ -248,6 +253,28 @@ class Graph:
     def _with_nodes(self, nodes: tuple[Node, ...]) -> Self:
         held_out, in_time = (_training_nodes(x, nodes) for x in (self.held_out, self.in_time))
         return replace(self, nodes=nodes, held_out=held_out, in_time=in_time)
+
+    @cached_property
+    def growth(self) -> dict[str, int]:
+        """For each column of the data that is taken apart, the tokens that 8 bytes may give."""
+        found: dict[str, int] = {}
+        for node in self.nodes:
+            if isinstance(node.operation, Tokenize):
+                for name in (x for x in self.roots(node.inputs) if is_text(self.inputs[x].dtype)):
+                    found[name] = found.get(name, 0) + node.operation.growth
+        return found
+
+    def token_slices(self, column: Callable[[str], pl.Series], rows: int) -> list[tuple[int, int]]:
+        """Return the start and the length of runs of rows whose tokens can be held at once."""
+        if not (self.growth and rows):
+            return [(0, rows)]
+        tokens = sum(
+            unnamed(column(name)).cast(pl.String).str.len_bytes().fill_null(0).to_numpy()
+            * (each / 8)
+            for name, each in self.growth.items()
+        )
+        starts = np.flatnonzero(np.diff(np.cumsum(tokens) // TUNING.batch_tokens, prepend=-1))
+        return list(zip(starts.tolist(), np.diff(starts, append=rows).tolist(), strict=True))
 
     @property
     def needs_whole_cells(self) -> bool:

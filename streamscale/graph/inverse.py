@@ -17,6 +17,7 @@ from streamscale.graph.nullify import Nullify
 from streamscale.graph.operations import HashCode, Join
 from streamscale.graph.past import past_nodes
 from streamscale.graph.signatures import group_keys, result_types
+from streamscale.graph.text import MeasureText, Summarize, Tokenize
 from streamscale.graph.time import Ticks
 
 # Undoing these involves no arithmetic.
@@ -156,7 +157,7 @@ def _fault(node: Node, *, gives_key: bool) -> str | None:
             return "forgets which values were missing"
         case op.Clamp(guard=False) | op.Bucket() | op.RowNorm() | Map() | HashCode():
             return "discards information"
-        case op.ByPosition("clamp"):
+        case op.ByPosition("clamp") | Tokenize() | MeasureText() | Summarize():
             return "discards information"
         case Join():
             return "is not taken apart again"

@@ -24,6 +24,7 @@ from streamscale.graph.lookups import Fold, FoldMap, Indicators, LeakCheck, Look
 from streamscale.graph.nullify import Nullify
 from streamscale.graph.periods import Blocks, Instant, PastMap
 from streamscale.graph.rules import check, floats, hold, rises
+from streamscale.graph.text import MeasureText, Summarize, Tokenize
 from streamscale.graph.time import OfPast, Ticks
 
 _LARGEST_LOG = 700  # The exponential of this fits in a float64, with a little to spare.
@@ -497,5 +498,5 @@ ForTraining: TypeAlias = Fold | FoldMap | LeakCheck | Instant | Blocks | PastMap
 Operation: TypeAlias = (
     (Elementwise | Fill | Lookup | Indicators | Map | Project | RowNorm | Formula | Copy | AsArray)
     | (Nullify | HashCode | Join | DateParts | RowExpression | Round | Nearest | Undo | ForTraining)
-    | (Unproject | ByPosition | Ticks | OfPast)
+    | (Unproject | ByPosition | Ticks | OfPast | Tokenize | MeasureText | Summarize)
 )

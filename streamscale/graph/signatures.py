@@ -16,6 +16,7 @@ from streamscale.base.columns import (
     element_type,
     holds_numbers,
     is_blank,
+    is_categorical,
     is_plain,
     is_sequence,
     is_text,
@@ -23,6 +24,7 @@ from streamscale.base.columns import (
 )
 from streamscale.base.dates import lost_zone
 from streamscale.base.shapes import flattened, nested, shape_of
+from streamscale.base.words import MEASURES
 from streamscale.errors import DataError
 from streamscale.graph import operations as op
 from streamscale.graph.dates import ANY_ZONE, LOCAL_ZONES, DateParts
@@ -33,6 +35,7 @@ from streamscale.graph.lookups import Fold, FoldMap, Indicators, LeakCheck, Look
 from streamscale.graph.nullify import Nullify
 from streamscale.graph.operations import HashCode, Join
 from streamscale.graph.periods import Blocks, Instant, PastMap
+from streamscale.graph.text import MeasureText, Summarize, Tokenize
 from streamscale.graph.time import Previous, Rolling, Ticks
 
 _FLOAT, _CODE, _FLAG = pl.Float64(), pl.Int32(), pl.UInt8()
@@ -78,13 +81,17 @@ def key_types(
             yield pl.Null()
         case RowExpression(dtypes=fitted):
             yield from (pl.Null() if dtype.is_temporal() else dtype for dtype in fitted)
+        case Tokenize() | MeasureText():
+            yield pl.String()
         case Map(keys):
             yield from keys.dtypes
         case FoldMap(keys) | PastMap(keys):
             yield from (*keys.dtypes, None)
         case Fold() | LeakCheck() | Instant():
             yield from [pl.Null()] * len(dtypes)
-        case op.Copy() | Nullify() | HashCode() | Join() | Previous() | Rolling(stats=("count",)):
+        case HashCode():
+            yield element_type(dtypes[0])
+        case op.Copy() | Nullify() | Join() | Previous() | Rolling(stats=("count",)):
             yield from dtypes
         case Rolling() if dtypes[0] == pl.Boolean:
             yield from dtypes
@@ -108,11 +115,17 @@ def result_types(operation: op.Operation, dtypes: Sequence[pl.DataType]) -> list
             return [_FLOAT if is_cut else value.dtype, *[_FLAG] * bool(indicator)]
         case op.ByPosition(indicator=str()):
             return [with_elements(first, _FLOAT), with_elements(first, _FLAG)]
-        case Lookup():
+        case Lookup() | HashCode():
             return [with_elements(first, _CODE)]
+        case Tokenize():
+            return [pl.List(pl.String)]
+        case MeasureText():
+            return [_FLOAT] * len(MEASURES)
+        case Summarize():
+            return [_FLOAT] * 3
         case op.Undo(Indicators(multi_hot=True)):
             return [pl.List(_CODE)]
-        case op.Bucket() | Fold() | Blocks() | HashCode() | op.Undo(Indicators()):
+        case op.Bucket() | Fold() | Blocks() | op.Undo(Indicators()):
             return [_CODE]
         case Instant():
             return [pl.Int64()]
@@ -238,20 +251,26 @@ def _has_shape(operation: op.Operation, dtypes: Sequence[pl.DataType]) -> bool:
     match operation:
         case op.RowNorm():
             return count == 1 or (count > 1 and not has_lists)
-        case Nullify() | HashCode() | Ticks() | Rolling() | Previous():
+        case HashCode():
+            return count == 1 and is_categorical(dtypes[0])
+        case Summarize():
+            return count == 1 and isinstance(dtypes[0], pl.List)
+        case Tokenize() | MeasureText() | Nullify() | Ticks() | Rolling() | Previous():
             return count == 1 and is_plain(dtypes[0])
         case Join():
             return count > 0 and all(map(is_plain, dtypes))
         case Fold(precisions=precisions):
             return count > 0 and len(precisions) in (0, count) and not has_lists
         case FoldMap() | PastMap():
-            return count == 2 and not has_lists
+            return count == 2 and is_categorical(dtypes[0]) and is_plain(dtypes[1])
         case RowExpression(dtypes=fitted):
             return tuple(dtypes) == fitted
         case Formula():
             return count == operation.inputs and (count == 1 or not has_lists)
         case Map(keys):
-            return count == keys.width and not has_lists
+            return count == keys.width and (
+                is_categorical(dtypes[0]) if count == 1 else not has_lists
+            )
         case op.Project(center):
             return count == (1 if has_lists else len(center))
         case op.AsArray():

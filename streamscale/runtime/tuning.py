@@ -16,6 +16,7 @@ class Tuning:
     piece_rows: int = 1 << 20  # So that a narrow table still gives many tasks.
     small_file_rows: int = 1 << 12  # Below this, opening a file again costs more than reading it.
     bulk_rows: int = 1 << 22  # Keyed digests and large vocabularies only shrink once values repeat.
+    batch_tokens: int = 1 << 20  # Made of text at once, in a fit or a write.
     # Reading.
     files_a_piece: int = 256  # So that a lake of tiny files still gives many tasks.
     measured_file_bytes: int = 1 << 20  # Above this, a footer is asked how wide its rows are.

@@ -15,6 +15,7 @@ from streamscale.graph.time import OfPast
 from streamscale.stats import ByKey
 from streamscale.stats.comoments import Comoments
 from streamscale.stats.custom import CustomOf
+from streamscale.stats.elements import ElementSums, ElementSumsOf
 from streamscale.stats.moments import Extrema, Moments, Tally, TallyOf
 from streamscale.stats.periods import Periods, PeriodsOf
 from streamscale.stats.statistic import Statistic, bare
@@ -149,6 +150,8 @@ def _answers(statistic: Statistic, answer: Any, tally: Any) -> bool:
         names = [] if value.keys is None else value.keys.columns
         is_alike = isinstance(value.value, statistic.each.accumulator)
         return is_alike and names == [key.name for key in statistic.by] and value.is_whole
+    if isinstance(value, ElementSums) and isinstance(statistic, ElementSumsOf):
+        return value.is_whole(statistic.folds)
     if isinstance(value, Comoments):
         width = len(value.origin) if is_sequence(columns[0].dtype) else len(columns)
         shapes = [value.origin.shape, value.offset.shape, value.products.shape]

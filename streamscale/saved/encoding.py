@@ -31,6 +31,7 @@ from streamscale.stats.centroids import Centroids
 from streamscale.stats.comoments import Comoments, ComomentsOf
 from streamscale.stats.custom import CustomAccumulator, CustomOf
 from streamscale.stats.dates import DateFormats, DateFormatsOf
+from streamscale.stats.elements import ElementSums, ElementSumsOf
 from streamscale.stats.lengths import LengthsOf
 from streamscale.stats.moments import Extrema, ExtremaOf, Moments, MomentsOf, Tally, TallyOf
 from streamscale.stats.periods import Periods, PeriodsOf
@@ -76,6 +77,11 @@ RECORDS: dict[str, type] = SINCE_VERSION_1 | {
     "Nullify": op.Nullify,
     "HashCode": op.HashCode,
     "Join": op.Join,
+    "Tokenize": op.Tokenize,
+    "MeasureText": op.MeasureText,
+    "Summarize": op.Summarize,
+    "ElementSums": ElementSums,
+    "ElementSumsOf": ElementSumsOf,
     "Copy": op.Copy,
     "AsArray": op.AsArray,
     "Fold": op.Fold,

@@ -5,8 +5,8 @@ and counts of what was skipped. A sample is plain, grouped into slots, a matrix 
 position, or weighted. It holds every finite value of the batch: nothing is drawn at random.
 """
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Self, TypeAlias
 
 import numpy as np
@@ -430,6 +430,14 @@ class BatchValues:
         raise DataError(
             f"Column {column.name!r} holds {found.dtype}, but held {column.dtype} before."
         )
+
+    def by_element(self, read: Collection[Column]) -> Self:
+        """Return these columns with a row for each element of the first key, which holds lists."""
+        elements = Elements(self.series(key := self.by[0]))
+        rows = elements.rows()
+        batch = {x: elements.values if x == key else self.batch[x][rows] for x in read}
+        weights = None if self.row_weights is None else self.row_weights[rows]
+        return replace(self, batch=batch, groupings={}, row_weights=weights)
 
     def for_each_value(self, slots: Slots) -> Slots:
         """Return the slot of each of `values`, given the slot of each row."""

@@ -18,6 +18,7 @@ from streamscale.steps.protocol import BUILT_IN, Step
 from streamscale.steps.reshape import Bins, Clip, Log, Piecewise, Quantile
 from streamscale.steps.scale import MaxAbs, MinMax, Robust, Scale, Scaling, Standard
 from streamscale.steps.target import Target
+from streamscale.steps.tokens import Tokens
 from streamscale.steps.vectors import PCA, Normalize
 
 __all__ = [
@@ -48,6 +49,7 @@ __all__ = [
     "Standard",
     "Step",
     "Target",
+    "Tokens",
     "Window",
     "for_sparse",
     "may_keep_zeros",

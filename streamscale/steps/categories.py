@@ -9,9 +9,10 @@ import polars as pl
 
 from streamscale import stats
 from streamscale.base import options
+from streamscale.base.columns import is_sequence, with_elements
 from streamscale.base.options import Columns
 from streamscale.errors import UsageError, counted, listing
-from streamscale.graph import Column, HashCode, Join, Map, Node, PastMap
+from streamscale.graph import Column, HashCode, Join, Map, Node, PastMap, Summarize
 from streamscale.stats.moments import TallyOf
 from streamscale.stats.periods import PeriodsOf
 from streamscale.steps.protocol import (
@@ -19,6 +20,7 @@ from streamscale.steps.protocol import (
     EachColumn,
     Found,
     OnCategories,
+    OnElements,
     Outcome,
     Outputs,
     no_values,
@@ -31,12 +33,14 @@ _ID_SUFFIX = re.compile(
     r"(?<!mon)(?<!tur)(?<!hoc)(?<!whis)(?<!don)(?<!joc)key$|code$"
     r"|(user|item|movie|product|order|customer|session|row|store|account|client|device|location|vendor)id$"
 )
+_SHARES = Summarize("mean")
 
 
-class Frequency(OnCategories, EachColumn):
+class Frequency(OnElements, EachColumn):
     """Replace each category by its share of the training rows, or by 0 if they lacked it.
 
     Missing is a category of its own. If the fit has a `time`, a row's share is of earlier rows.
+    A list gives `<column>_mean`, `_min` and `_max`, of its elements' shares of all elements.
 
     Args:
         columns: Names or selectors. The default is every column of text.
@@ -49,11 +53,15 @@ class Frequency(OnCategories, EachColumn):
 
     name = "frequency"
 
+    def outputs(self, x: Column) -> Outputs:
+        return _SHARES.names(x.name) if is_sequence(x.dtype) else [x.name]
+
     def statistics(self, x: Column) -> Sequence[stats.Question]:
         asked: list[stats.Question] = [TallyOf((x,)), stats.vocabulary(x)]
         if (clock := self.clock) is None:
             return asked
-        return [*asked, PeriodsOf.around(TallyOf((x,), (x,)), clock.ticks, clock.per_second)]
+        rows = TallyOf((clock.ticks if is_sequence(x.dtype) else x,), (x,))
+        return [*asked, PeriodsOf.around(rows, clock.ticks, clock.per_second)]
 
     def build(self, x: Column, found: Found) -> Outcome:
         tally, vocabulary = found[0], found[1].unrounded()
@@ -64,22 +72,27 @@ class Frequency(OnCategories, EachColumn):
         shares = np.append(counts, vocabulary.missing) / (tally.total or 1)
         table = Map(values.extend_constant(None, 1).to_frame(), shares, default=0)
         warnings = () if tally.count else (no_values(x.name, "every category has a share of 0"),)
+        rest = [Node(_SHARES, x, _SHARES.names(x.name))] if is_sequence(x.dtype) else []
         if self.clock is None:
-            return Outcome([table], note=note, warnings=warnings)
+            return Outcome([Node(table, x, x), *rest], note=note, warnings=warnings)
         past = self._past(Timeline.of(found[2], self.clock.name))
         note += f", in the rows before {self.clock.name!r}"
         return Outcome(
-            [served_by(past)], note=note, warnings=warnings, in_time=[past], when=self.clock.node
+            [Node(served_by(past), x, x), *rest],
+            note=note,
+            warnings=warnings,
+            in_time=[past],
+            when=self.clock.node,
         )
 
     def _past(self, timeline: Timeline) -> PastMap:
         return timeline.ratios(*timeline.counts())
 
 
-class Hash(OnCategories, EachColumn):
+class Hash(OnElements, EachColumn):
     """Replace each value by an `Int32` bucket, as scikit-learn's `FeatureHasher` does its text.
 
-    Missing stays missing, and 1 and 1.0 share a bucket.
+    Missing stays missing, and 1 and 1.0 share a bucket. A list gives a list of buckets.
 
     Args:
         columns: Names or selectors. The default is every column of text.
@@ -99,7 +112,7 @@ class Hash(OnCategories, EachColumn):
         self.n_buckets = options.whole("n_buckets", n_buckets, 1, 2**31 - 1)
 
     def outputs(self, x: Column) -> Outputs:
-        return [Column(x.name, pl.Int32(), "code", codes=self.n_buckets)]
+        return [Column(x.name, with_elements(x.dtype, pl.Int32()), "code", codes=self.n_buckets)]
 
     def build(self, x: Column, found: Found) -> Outcome:
         return Outcome([HashCode(self.n_buckets)], note=counted(self.n_buckets, "bucket"))

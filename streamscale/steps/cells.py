@@ -12,6 +12,7 @@ from streamscale.base.arrays import Array
 from streamscale.base.columns import unnamed
 from streamscale.base.keys import factorize, unrounded
 from streamscale.stats import ByKey
+from streamscale.stats.elements import ElementSums
 from streamscale.stats.tdigest import TDigest
 
 
@@ -146,3 +147,48 @@ class Grid:
     def _summed(self, values: Array, keys: Array | slice = slice(None)) -> Array:
         size = len(self.categories) * self.folds
         return np.bincount(self.places[keys], values, size).reshape(-1, self.folds)
+
+
+@dataclass(frozen=True, eq=False)
+class ElementGrid:
+    """This does as `Grid`, for the elements of lists. Its cells have no squares."""
+
+    found: ElementSums
+
+    @property
+    def categories(self) -> pl.DataFrame:
+        return self.found.elements
+
+    @property
+    def folds(self) -> int:
+        return int(self.found.sums.shape[1])
+
+    @cached_property
+    def weights(self) -> Array:
+        sums = self.found.sums
+        return sums[:, :, 0] if self.found.classes is None else sums.sum(axis=2)
+
+    @property
+    def classes(self) -> pl.Series:
+        assert self.found.classes is not None
+        return self.found.classes.to_series()
+
+    def span(self, digest: TDigest | None) -> float:
+        """Return the distance between the values of a target that has two, and else 1."""
+        values = np.unique(digest.centroids.means if digest is not None else [])
+        return float(np.ptp(values)) if len(values) == 2 else 1.0
+
+    def of_numbers(self, digest: TDigest | None = None) -> Cells:
+        """Return the cells of a numeric target, which are measured from an arbitrary origin."""
+        return self._cells(self.found.sums[:, :, 1] / self.span(digest))
+
+    def of_classes(self, classes: pl.Series) -> Cells:
+        is_member = self.classes.is_in(classes.implode()).to_numpy()
+        return self._cells(self.found.sums[:, :, is_member].sum(axis=2))
+
+    def of_each_class(self) -> Iterator[Cells]:
+        return map(self._cells, np.moveaxis(self.found.sums, 2, 0))
+
+    def _cells(self, sums: Array) -> Cells:
+        means = sums / np.where(self.weights > 0, self.weights, 1)
+        return Cells(self.weights, means, np.zeros_like(means))

@@ -12,7 +12,14 @@ from typing import Any, ClassVar, NoReturn, Self, TypeAlias, overload
 
 import polars as pl
 
-from streamscale.base.columns import element_type, holds_numbers, is_plain, is_text, with_elements
+from streamscale.base.columns import (
+    element_type,
+    holds_numbers,
+    is_categorical,
+    is_plain,
+    is_text,
+    with_elements,
+)
 from streamscale.base.keys import PerSlot
 from streamscale.base.options import Columns, Pattern, flatten
 from streamscale.errors import UsageError
@@ -530,6 +537,18 @@ class OnCategories(Step):
 
     def suits(self, dtype: pl.DataType) -> bool:
         return is_text(dtype)
+
+
+class OnElements(OnCategories):
+    """A step on categories that also takes lists of them, by name."""
+
+    wants = "values of a plain type, or lists of them"
+
+    def accepts(self, dtype: pl.DataType) -> bool:
+        return is_categorical(dtype)
+
+    def matches(self, dtype: pl.DataType) -> bool:
+        return is_plain(dtype)  # A pattern skips lists, which may be embeddings.
 
 
 class StoredStep(Step):

@@ -14,18 +14,20 @@ import polars as pl
 
 from streamscale import stats
 from streamscale.base import options
-from streamscale.base.columns import is_plain, key_type, label, require
+from streamscale.base.columns import is_plain, is_sequence, key_type, label, require
 from streamscale.base.hashing import content_hash
 from streamscale.base.options import Columns, GroupBy
 from streamscale.errors import DataError, UsageError, counted
-from streamscale.graph import Column, Fold, FoldMap, Map, Node
+from streamscale.graph import Column, Fold, FoldMap, Map, Node, Summarize
 from streamscale.graph.clock import Clock
+from streamscale.stats.elements import ElementSumsOf
 from streamscale.stats.moments import TallyOf
 from streamscale.stats.periods import PeriodsOf
 from streamscale.stats.statistic import Statistic
+from streamscale.stats.tdigest import TDigest
 from streamscale.steps.categories import is_named_like_id
-from streamscale.steps.cells import Cells, Grid
-from streamscale.steps.protocol import Block, EachColumn, Found, OnCategories, Outcome, Outputs
+from streamscale.steps.cells import Cells, ElementGrid, Grid
+from streamscale.steps.protocol import Block, EachColumn, Found, OnElements, Outcome, Outputs
 from streamscale.steps.timeline import Timeline, served_by
 
 TargetType: TypeAlias = Literal["auto", "continuous", "binary", "multiclass"]
@@ -34,19 +36,25 @@ MOST_FOLDS, MOST_CLASSES = 100, 1_000
 _WORKING_ARRAYS = 12  # Each has a number for every cell, while one class is encoded.
 _FREQUENT = 20  # So many rows fall into one of two folds by chance twice in a million times.
 _NOTABLE_SHARE = 0.01
+_ELEMENT_SMOOTH = 10.0  # Most tokens are too rare to show a variance of their own.
+_SUMMARY = Summarize("sum")
 
 
-class Target(OnCategories, EachColumn):
+class Target(OnElements, EachColumn):
     """Replace each category by the mean target of its rows, shrunk towards that of all rows.
 
     In data that holds the target, each row's value comes from the folds that the row is not in.
     If the fit has a `time`, it comes from the rows whose targets were known by then.
 
+    A list gives `<column>_sum`, `_min` and `_max`, of how far its elements' means lie from the
+    overall mean. The sum is divided by the square root of their number.
+
     Args:
         columns: Names or selectors. The default is every column of text.
         target: The column that a model will predict.
         target_type: "continuous", "binary" or "multiclass". "auto" goes by the target's values.
-        smooth: The weight of the overall mean, in rows. "auto" estimates it from the variances.
+        smooth: The weight of the overall mean, in rows. "auto" estimates it from the variances,
+            but is 10 for lists.
         folds: The number of folds.
         fold_by: The columns whose hash is a row's fold. By default folds are blocks of time, if
             the data has an event time, and else a hash of the columns that the model is given.
@@ -124,6 +132,8 @@ class Target(OnCategories, EachColumn):
         if self.target_type == "multiclass":
             return [classes]
         is_open = self.target_type == "auto" and self._counts_classes
+        if is_sequence(x.dtype):
+            return [classes] if is_open else _SUMMARY.names(x.name)
         return [x.name, classes] if is_open else [x.name]
 
     def statistics(self, x: Column) -> Sequence[stats.Question]:
@@ -132,6 +142,15 @@ class Target(OnCategories, EachColumn):
         by_fold = [self._by(x, *fold.outputs)] if (fold := self.fold) else []
         if clock := self.clock:
             by_fold = [PeriodsOf.around(self._by(x), clock.ticks, clock.per_second)]
+        elif fold and is_sequence(x.dtype):
+            sums = ElementSumsOf(
+                (x,),
+                target=y,
+                fold=fold.outputs[0],
+                folds=self.folds,
+                counts_classes=self._counts_classes,
+            )
+            by_fold = [sums, *([] if self._counts_classes else [stats.moments(y)])]
         elif self.guessed_time:
             by_fold += self.guessed_time.questions(self._by(x), self.folds)
         # The last two serve `params`, the report and `drift`.
@@ -145,6 +164,8 @@ class Target(OnCategories, EachColumn):
     def build(self, x: Column, found: Found) -> Outcome:
         if self.clock:
             return self._from_past(x, found, self.clock)
+        if is_sequence(x.dtype):
+            return self._of_elements(x, found)
         grid = Grid.of(found[0], self.folds)
         suffixes, cells = self._checked_cells(x, grid, found)
         served, held_out, scores = zip(
@@ -157,11 +178,40 @@ class Target(OnCategories, EachColumn):
             fold_scores=max(scores, key=lambda score: score.dependence),
         )
 
+    def _of_elements(self, x: Column, found: Found) -> Outcome:
+        grid = ElementGrid(found[0])
+        suffixes, cells = self._checked_cells(x, grid, found)
+        served, held_out = [], []
+        for each in cells:
+            *others, (whole, prior, _) = (
+                each.encoded(n, self._smooth(x)) for n in (*range(self.folds), None)
+            )
+            scale = 1.0
+            if self.standardize:
+                scale = (
+                    np.sqrt(prior * (1 - prior))
+                    if self._counts_classes
+                    else found[1].std() / grid.span(self._digest(found))
+                )
+            served.append(Map(grid.categories, (whole - prior) / (scale or 1), 0))
+            gains = np.stack([values - own for values, own, _ in others], 1)
+            held_out.append(FoldMap(served[-1].keys, gains / (scale or 1), 0))
+        return replace(self._outcome(x, suffixes, served), held_out=held_out)
+
+    def _smooth(self, x: Column) -> float | str:
+        return _ELEMENT_SMOOTH if self.smooth == "auto" and is_sequence(x.dtype) else self.smooth
+
+    def _digest(self, found: Found) -> TDigest | None:
+        """Return what tells whether a target of numbers has two values, unless it is declared."""
+        return found[-3] if self.target_type == "auto" else None
+
     def _from_past(self, x: Column, found: Found, clock: Clock) -> Outcome:
         timeline = Timeline.of(found[0], clock.name)
         suffixes, cells = self._checked_cells(x, timeline.grid, found)
         means = partial(timeline.means, standardize=self.standardize)
-        tables = [means(each, self.smooth, clock.label_delay) for each in cells]
+        tables = [means(each, self._smooth(x), clock.label_delay) for each in cells]
+        if is_sequence(x.dtype):
+            tables = [replace(table, bases=np.zeros_like(table.bases)) for table in tables]
         outcome = self._outcome(x, suffixes, list(map(served_by, tables)))
         delay = f" less {clock.spelled(clock.label_delay)}" if clock.label_delay else ""
         note = f"{outcome.note} in the rows before {clock.name!r}{delay}"
@@ -188,20 +238,24 @@ class Target(OnCategories, EachColumn):
 
     def _outcome(self, x: Column, suffixes: list[str], served: Sequence[Map]) -> Outcome:
         names = [x.name + self._ending + suffix for suffix in suffixes]
+        nodes = [Node(table, x, name) for table, name in zip(served, names, strict=True)]
+        if is_sequence(x.dtype):
+            nodes += [Node(_SUMMARY, name, _SUMMARY.names(name)) for name in names]
+            names = [made for name in names for made in _SUMMARY.names(name)]
         return Outcome(
-            [Node(table, x, name) for table, name in zip(served, names, strict=True)],
+            nodes,
             note=f"{len(served[0].keys):,} categories, by the mean of {self.target!r}",
             outputs=[x, *names] if self.keeps_inputs else names,
         )
 
     def _checked_cells(
-        self, x: Column, grid: Grid, found: Found
+        self, x: Column, grid: Grid | ElementGrid, found: Found
     ) -> tuple[list[str], Iterable[Cells]]:
         """Return what `_cells` does, if there is a target to learn from and room for its tables."""
         if not grid.weights.any():
             raise DataError(f"The target {self.target!r} has no values to learn from.")
         suffixes, cells = self._cells(grid, found)
-        if not found.may_grow and len(suffixes) != len(found.previous):
+        if not found.may_grow and len(suffixes) != sum(isinstance(o, Map) for o in found.previous):
             raise DataError(
                 f"The target {self.target!r} has new classes, which would change the output "
                 "columns. Update with new_categories='append', or fit again."
@@ -219,10 +273,10 @@ class Target(OnCategories, EachColumn):
         )
         return suffixes, cells
 
-    def _cells(self, grid: Grid, found: Found) -> tuple[list[str], Iterable[Cells]]:
+    def _cells(self, grid: Grid | ElementGrid, found: Found) -> tuple[list[str], Iterable[Cells]]:
         """Return the ending of each output's name, and its cells."""
         if not self._counts_classes:
-            return [""], [grid.of_numbers(found[-3] if self.target_type == "auto" else None)]
+            return [""], [grid.of_numbers(self._digest(found))]
         classes, most = grid.classes, 2 if self.target_type == "binary" else MOST_CLASSES
         if len(classes) > most:
             raise DataError(

@@ -44,6 +44,18 @@ STEPS = [
     ([ss.Frequency()], NO_INVERSE),
     ([ss.Missing(values=[0, "elm"]), ss.Standard(), ss.OneHot()], set()),
     ([ss.Hash("word", "a", n_buckets=5), ss.OneHot("word")], NO_INVERSE | NO_EXPORT),
+    ([ss.Tokens("word", analyzer="char", ngram_range=(1, 2))], NO_INVERSE | NO_EXPORT),
+    ([ss.Tokens("word"), ss.Hash("word", n_buckets=5), ss.OneHot("word")], NO_INVERSE | NO_EXPORT),
+    ([ss.Frequency("words")], NO_INVERSE | NO_EXPORT),
+    ([ss.Target("words", target="a", standardize=True)], NO_INVERSE | NO_EXPORT | FUSSY),
+    (
+        [
+            ss.Derive(big="a > 1"),
+            ss.Tokens("word", analyzer="char"),
+            ss.Target("word", target="big"),
+        ],
+        NO_INVERSE | NO_EXPORT | FUSSY,
+    ),
     ([ss.Cross("word", "c"), ss.Ordinal("word_x_c")], {"onnx"}),
     ([ss.OneHot("word", categories=["elm", None, "fig"], unknown="infrequent")], set()),
     ([ss.OneHot("words")], NO_EXPORT),

@@ -16,7 +16,8 @@ from streamscale.backends.eager import arithmetic, folds, tables
 from streamscale.backends.eager.cells import CellArithmetic, is_on_cells
 from streamscale.backends.eager.leaks import LeakChecker
 from streamscale.backends.eager.values import Numbers, Value, any_null, as_numbers, as_series
-from streamscale.base.arrays import Array
+from streamscale.base import words
+from streamscale.base.arrays import Array, offsets_of
 from streamscale.base.category_text import murmur3, spelled
 from streamscale.base.columns import Elements, is_blank, is_sequence, is_text, unnamed
 from streamscale.base.dates import DAY, MINUTE, SECOND, offset_of, parts_of, trimmed
@@ -32,6 +33,7 @@ from streamscale.graph.signatures import result_types
 FARTHEST = 2**62  # This many microseconds are about 146,000 years.
 
 _NANOSECONDS = {"ns": 1, "us": 1_000, "ms": 1_000_000}
+_BY_ELEMENT = op.HashCode, op.Map, op.FoldMap, op.PastMap
 
 
 # A kernel takes a node's inputs, then its keys. It returns a list if it can have several outputs.
@@ -48,6 +50,8 @@ class Kernels(dict[op.Node, Kernel]):
             if is_on_cells(node)
             else rule_for(_RULES, node, "run on a frame")(node, node.operation)
         )
+        if isinstance(node.operation, _BY_ELEMENT) and is_sequence(node.inputs[0].dtype):
+            kernel = partial(_by_element, kernel)
         if not isinstance(node.operation, op.LeakCheck):  # Its totals belong to one job.
             self[node] = kernel
         return kernel
@@ -133,6 +137,36 @@ def hash_code(count: int, value: Value) -> Numbers:
     codes = np.abs(murmur3(texts).astype(np.int64)) % count
     nulls = texts.is_null().to_numpy() if texts.has_nulls() else None
     return Numbers(codes.astype(np.int32), nulls)
+
+
+def _by_element(kernel: Kernel, lists: Value, *of_rows: Value) -> Numbers:
+    """Run a kernel on the elements of lists, each with its row's other inputs."""
+    if isinstance(lists, Numbers) and lists.elements is not None:
+        elements, values = lists.elements, as_series(lists._replace(elements=None))
+    else:
+        values = (elements := Elements(as_series(lists))).values
+    made = kernel(values, *(as_series(x)[elements.rows()] for x in of_rows))
+    assert isinstance(made, Numbers)
+    return made._replace(elements=elements)
+
+
+def _summarize(total: str, value: Value) -> list[Value]:
+    numbers, _, elements = as_numbers(value)
+    assert elements is not None
+    lengths, ends = elements.lengths, np.zeros((2, len(elements.lengths)))
+    if len(filled := np.flatnonzero(lengths)):
+        starts = offsets_of(lengths)[filled]
+        ends[:, filled] = [end.reduceat(numbers, starts) for end in (np.minimum, np.maximum)]
+    sums, sizes = np.bincount(elements.rows(), numbers, len(lengths)), np.maximum(lengths, 1)
+    return list(map(Numbers, (sums / (np.sqrt(sizes) if total == "sum" else sizes), *ends + 0.0)))
+
+
+def _tokenize(operation: op.Tokenize, value: Value) -> pl.Series:
+    return words.tokens(as_series(value), *operation.arguments)
+
+
+def _measure_text(value: Value) -> list[Value]:
+    return list(map(Numbers, np.ascontiguousarray(words.measures(as_series(value)))))
 
 
 def join(*values: Value) -> pl.Series:
@@ -384,12 +418,15 @@ _RULES: dict[type, Rule] = {
     op.LeakCheck: lambda node, check: LeakChecker(node.inputs[2].name, check),
     op.Lookup: lambda node, lookup: tables.CategoryCoder(node.inputs[0].name, lookup),
     op.Map: lambda _, table: tables.Mapper(table),
+    op.MeasureText: lambda *_: _measure_text,
     op.Nearest: lambda *_: partial(_elementwise, np.rint),
     op.Nullify: lambda node, nullify: Nullifier(node.inputs[0].name, nullify),
     op.Project: _projector,
     op.Round: lambda _, to: partial(_round, np.dtype("f4" if to.dtype == pl.Float32 else "f8")),
     op.RowExpression: lambda _, operation: partial(expression, operation),
     op.RowNorm: lambda _, operation: partial(_normalize, operation.norm),
+    op.Summarize: lambda _, operation: partial(_summarize, operation.total),
+    op.Tokenize: lambda _, operation: partial(_tokenize, operation),
     op.Ticks: lambda node, operation: partial(ticks, node.inputs[0].name, operation),
     op.Undo: _undo,
     op.Unproject: lambda _, back: partial(_unproject, back),

@@ -33,13 +33,15 @@ from streamscale.backends.row.values import (
     key_reader,
     over_cell,
     ticks_of,
+    to_each,
     to_float,
     to_float32,
     to_vector,
     with_roundings,
 )
+from streamscale.base import words
 from streamscale.base.category_text import spell
-from streamscale.base.columns import float_type, is_sequence
+from streamscale.base.columns import element_type, float_type, is_sequence
 from streamscale.base.shapes import shape_of
 from streamscale.graph.nullify import not_a_number
 
@@ -53,6 +55,9 @@ def function_of(node: op.Node, floats: Collection[op.Column]) -> Function:
         function = _by_position(node, table)
     else:
         function = rule_for(_RULES, node, "run on a record")(node, node.operation)
+    if isinstance(node.operation, _BY_ELEMENT) and is_sequence(node.inputs[0].dtype):
+        name = node.inputs[0].name
+        return lambda cell, *rest: to_each(name, lambda x: function(x, *rest), cell)
     if isinstance(node.operation, _ON_FLOATS) and not all(x in floats for x in node.inputs):
         return _on_floats(node.inputs, function)
     return function
@@ -331,7 +336,8 @@ def _parsed(column: str, text: str, dtype: pl.DataType) -> float:
 
 def _reader(column: op.Column) -> Function:
     """Return a column's reader. Numbers use that of integers, which leaves any number as it is."""
-    return key_reader(column.name, pl.Int64() if column.dtype.is_numeric() else column.dtype)
+    dtype = element_type(column.dtype)
+    return key_reader(column.name, pl.Int64() if dtype.is_numeric() else dtype)
 
 
 def _hash_code(node: op.Node, hashing: op.HashCode) -> Function:
@@ -343,6 +349,23 @@ def _hash_code(node: op.Node, hashing: op.HashCode) -> Function:
         return abs(mmh3.hash(key if isinstance(key, bytes) else spell(key).encode())) % count
 
     return code
+
+
+def _tokenize(node: op.Node, operation: op.Tokenize) -> Function:
+    read, arguments = key_reader(node.inputs[0].name, pl.String()), operation.arguments
+    return lambda x: None if (text := read(x)) is None else words.tokens_of(text, *arguments)
+
+
+def _measure_text(node: op.Node, _: op.MeasureText) -> Function:
+    read = key_reader(node.inputs[0].name, pl.String())
+    return lambda x: words.measures_of(read(x) or "")
+
+
+def _summarize(total: str, numbers: list[float] | None) -> list[float]:
+    if not numbers:
+        return [0.0] * 3
+    size = math.sqrt(len(numbers)) if total == "sum" else len(numbers)
+    return [reduce(operator.add, numbers, 0.0) / size, min(numbers) + 0.0, max(numbers) + 0.0]
 
 
 def _join(node: op.Node, _: op.Join) -> Function:
@@ -399,6 +422,7 @@ _AT_A_POSITION: dict[str, Function] = {
     "flag": lambda x, _: int(is_missing(x)),
 }
 
+_BY_ELEMENT = op.HashCode, op.Map, op.FoldMap, op.PastMap
 _ON_FLOATS = (*DEFINITIONS, op.Bucket, op.ByPosition, op.Round, op.RowNorm)
 
 _RULES: dict[type, Callable[[op.Node, Any], Function]] = {
@@ -420,10 +444,13 @@ _RULES: dict[type, Callable[[op.Node, Any], Function]] = {
     op.Join: _join,
     op.Lookup: _lookup,
     op.Map: lambda node, x: _finder(node.inputs, x.keys, x.values.tolist(), x.default),
+    op.MeasureText: _measure_text,
     op.Nullify: _nullify,
     op.Project: _projector,
     op.Round: _round,
     op.RowExpression: lambda _, operation: expression(operation),
     op.RowNorm: _row_norm,
+    op.Summarize: lambda _, operation: partial(_summarize, operation.total),
+    op.Tokenize: _tokenize,
     op.Ticks: lambda node, operation: partial(ticks_of, node.inputs[0].name, operation),
 }

@@ -32,6 +32,7 @@ from streamscale.stats import ByKey, Question, Ranked, custom
 from streamscale.stats.comoments import ComomentsOf
 from streamscale.stats.custom import CustomOf
 from streamscale.stats.dates import DateFormatsOf
+from streamscale.stats.elements import ElementSumsOf
 from streamscale.stats.moments import Tally, TallyOf
 from streamscale.stats.periods import PeriodsOf
 from streamscale.stats.quantiles import BracketCountsOf, QuantilesOf
@@ -399,7 +400,9 @@ def _statistic(question: Question) -> Statistic:
 
 def _with_tally(statistic: Statistic) -> list[Statistic]:
     """Add the column's tally, which `params` shows and which counts the gaps to be filled."""
-    needs_none = isinstance(statistic, TallyOf | ComomentsOf | RowSampleOf | PeriodsOf)
+    needs_none = isinstance(
+        statistic, TallyOf | ComomentsOf | RowSampleOf | PeriodsOf | ElementSumsOf
+    )
     if needs_none or len(statistic.columns) > 1:
         return [statistic]
     reads_numbers = not isinstance(statistic, CustomOf | DateFormatsOf | VocabularyOf)

@@ -14,7 +14,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
-from itertools import islice
+from itertools import chain, islice
 from math import prod
 from typing import Any, NamedTuple, Self
 
@@ -213,7 +213,10 @@ class Gathering:
         # A batch may cross files. `bounds` says where each span starts and ends, counted from the
         # batch's first row, and `ends` says the same among the batch's rows that pass the filter.
         bounds = np.cumsum([0, *(span.rows for span in piece.spans)])
-        for whole in piece.frames(group.columns, group.rows_of(tile)):
+        frames = piece.frames(group.columns, group.rows_of(tile))
+        for whole in (
+            chain.from_iterable(map(reader.slices, frames)) if group.has_tokens else frames
+        ):
             frame, ends = whole, bounds.clip(0, len(whole))
             if self.where is not None:
                 mask = self.where.mask(whole)
@@ -268,6 +271,10 @@ class ColumnGroupReader:
         for number in sorted(statistics, key=lambda n: isinstance(statistics[n], DigestOf)):
             self._by_scope.setdefault(statistics[number].scope, {})[number] = statistics[number]
 
+    def slices(self, frame: pl.DataFrame) -> list[pl.DataFrame]:
+        """Cut a frame where its texts would give too many tokens at once."""
+        return [frame.slice(*run) for run in self._probe.token_slices(frame.get_column, len(frame))]
+
     def __call__(
         self, frame: pl.DataFrame, weights: Array | pl.Series | None = None
     ) -> dict[int, Any]:
@@ -303,6 +310,8 @@ class ColumnGroupReader:
                 of_elements,
                 shared,
             )
+            if first.by and isinstance(first.by[0].dtype, pl.List):
+                values = values.by_element({x for s in statistics.values() for x in s.reads})
             # Groups that were found for an earlier scope are already in memory.
             new = [] if first.by in groupings else statistics.values()
             with taking(partial(batch_result_size, new, values, self._folds)):

@@ -24,6 +24,7 @@ from streamscale.runtime.memory import allowed, bytes_in, spelled
 from streamscale.runtime.tuning import TUNING
 from streamscale.stats.batch import BatchValues
 from streamscale.stats.comoments import ComomentsOf
+from streamscale.stats.elements import ElementSumsOf
 from streamscale.stats.quantiles import BracketCountsOf
 from streamscale.stats.statistic import Statistic
 from streamscale.stats.tdigest import DigestOf
@@ -55,6 +56,7 @@ class _CostModel(NamedTuple):
 
 _TEXT_COPIES = 3
 _COUNT_BYTES = 16
+_TOKEN_BYTES = 100
 _COARSER = "Group by something coarser"
 _CATEGORIES = _CostModel(
     "the categories of {columns}", "Give the step max_categories, or use Hash", 48, 2, 3
@@ -71,6 +73,9 @@ _GROUP_DIGESTS = _CostModel(
 )
 _GROUPS = _CostModel("the statistics of {columns} in each group of {keys}", _COARSER, 48, 4, 3)
 _FOLDS = _GROUPS._replace(remedy="Give Target fewer folds, or put Hash first")
+_ELEMENTS = _CostModel(
+    "the target's sums for each element of {columns}", "Put Hash first", 48, 3, 4
+)
 _POSITIONS = _CostModel("the statistics of {columns} at each position", "Keep fewer axes", 16, 4, 3)
 _POSITION_DIGESTS = _CostModel(
     "the quantiles of {columns} at each position",
@@ -112,6 +117,7 @@ class ColumnGroup:
     text_cells: int = 0
     tile_values: int = 0
     is_slotted: bool = False
+    has_tokens: bool = False
 
     def rows_of(self, tile: Tile | None) -> int:
         """Return the length of a batch of this tile."""
@@ -167,6 +173,9 @@ def group_columns(
             sizes = rows, rows, 1, text_cells, tile_values
             return ColumnGroup(tuple(numbers), columns, *sizes, is_slotted)
         piece_rows = _piece_rows(own, width, text_cells, is_steady=bool(steady_rows))
+        if probe.growth and probe.upstream(x for s in own for x in s.reads).growth:
+            cuts = piece_rows, min(piece_rows, TUNING.dealt_rows), 1, text_cells
+            return ColumnGroup(tuple(numbers), columns, *cuts, has_tokens=True)
         if together is None or not any(map(_is_digest_by_group, own)):
             return ColumnGroup(tuple(numbers), columns, piece_rows, piece_rows, 1, text_cells)
         # Group keys are freed after each batch, so a task can hold twice the rows.
@@ -259,7 +268,7 @@ def batch_result_size(
 def has_large_partials(statistic: Statistic) -> bool:
     """Return whether the result of a batch may be so large that few should wait for a merge."""
     is_wide = statistic.positions > _FEW_POSITIONS
-    return is_wide or bool(statistic.by) or isinstance(statistic, ComomentsOf)
+    return is_wide or bool(statistic.by) or isinstance(statistic, ComomentsOf | ElementSumsOf)
 
 
 def _has_tiles(source: Source) -> bool:
@@ -339,6 +348,7 @@ def _task_bytes(group: ColumnGroup, statistics: Sequence[Statistic], source: Sou
     pooled = min(group.pooled * rows, source.rows or rows) if group.pooled > 1 else 0
     waiting = sum(_values_per_row(s, source) for s in own if isinstance(s, DigestOf) and s.by)
     row_bytes += 16 * len(made) + _TEXT_COPIES * 8 * group.text_cells
+    decoded += _TOKEN_BYTES * TUNING.batch_tokens * group.has_tokens
     return decoded + rows * row_bytes + 12 * pooled * waiting
 
 
@@ -376,6 +386,8 @@ def _cost_model(statistic: Statistic, folds: Collection[Column] = ()) -> _CostMo
     match statistic:
         case VocabularyOf():
             return _CATEGORIES if statistic.refusal else _FREQUENT
+        case ElementSumsOf():
+            return _ELEMENTS
         case BracketCountsOf():
             return _EXACT
         case ComomentsOf():

@@ -439,8 +439,9 @@ class Popularity(Variant, Frequency):
         return [x, f"{x.name}_frequency"]
 
     def build(self, x: Column, found: Found) -> Outcome:
-        [shares] = (outcome := super().build(x, found)).operations
-        assert isinstance(shares, Map)
+        [node] = (outcome := super().build(x, found)).operations
+        assert isinstance(node, Node) and isinstance(node.operation, Map)
+        shares = node.operation
         if self.clock:
             return replace(outcome, operations=[Node(shares, x, f"{x.name}_frequency")], note=None)
         sizes = np.log1p(shares.values * found[0].total)
