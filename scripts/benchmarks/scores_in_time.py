@@ -75,7 +75,7 @@ def last_value(split: Split) -> float:
     return split.score(joined["last"].fill_null(split.rows.filter(split.train)["target"].mean()))
 
 
-def by_hand(model: str, split: Split) -> float:
+def windows_by_hand(split: Split) -> pl.DataFrame:
     """The usual windows for card fraud: a customer's spending, and a terminal's known frauds."""
 
     def window(key: str, days: int, delay: int) -> str:
@@ -95,13 +95,33 @@ def by_hand(model: str, split: Split) -> float:
     connection = duckdb.connect()
     connection.register("payments", split.rows.with_row_index())
     named = ", ".join(f"{column} AS x{n}" for n, column in enumerate(columns))
-    features = connection.sql(f"SELECT {named} FROM payments ORDER BY index").pl()
+    return connection.sql(f"SELECT {named} FROM payments ORDER BY index").pl()
+
+
+def by_hand(model: str, split: Split) -> float:
     pipeline = make_pipeline(StandardScaler(), estimator(model, split.rows))
-    return split.scored(pipeline, features)
+    return split.scored(pipeline, windows_by_hand(split))
+
+
+def by_hand_through_auto(model: str, split: Split) -> float:
+    """The same windows beside the keys and the time, for a user who forgets to name `time`."""
+    rows = split.rows.drop("amount").hstack(windows_by_hand(split))
+    scaler = ss.fit(rows.filter(split.train), ss.Auto(model=model, target="target"))
+    # The rows are in order of time, so those to train on come first.
+    parts = rows.filter(split.train), rows.filter(~split.train).drop("target")
+    features = pl.concat(scaler.transform(part).select(scaler.output_columns) for part in parts)
+    return split.scored(estimator(model, split.rows), features)
+
+
+_FOR_FRAUD = {
+    "The same, with windows by hand in DuckDB": by_hand,
+    "Those windows through `Auto`, without `time`": by_hand_through_auto,
+}
 
 
 def main(only: str) -> None:
-    if not (tables := {name: table for name, table in timed.TABLES.items() if only in name}):
+    parts = only.split(",")
+    if not (tables := {n: x for n, x in timed.TABLES.items() if any(p in n for p in parts)}):
         return
     sides = [heading for model in MODELS for heading in (f"`{model}`", "No history", "skrub")]
     print()
@@ -114,9 +134,9 @@ def main(only: str) -> None:
             scores += [ours(model, split), ours(model, split, with_history=False)]
             scores.append(skrub(model, split))
         print_row(name, table.credit, f"{len(split.rows):,}", *(f"{x:.3f}" for x in scores))
-        if name == "card-fraud":
-            cells = [cell for model in MODELS for cell in (f"{by_hand(model, split):.3f}", "", "")]
-            print_row("The same, with windows by hand in DuckDB", "", "", "", *cells)
+        for label, contender in _FOR_FRAUD.items() if name == "card-fraud" else ():
+            cells = [x for model in MODELS for x in (f"{contender(model, split):.3f}", "", "")]
+            print_row(label, "", "", "", *cells)
 
 
 if __name__ == "__main__":
