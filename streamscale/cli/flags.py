@@ -188,7 +188,7 @@ class StepFlags:
             steps = read_recipe(self.recipe)
         if self.model is not None:
             options = {"model": self.model, "target": self.target, "target_type": self.target_type}
-            keys = self.history_by and [str(key) for key in split(self.history_by)]
+            keys = self.history_by and [str(x) for x in split([*filter(None, self.history_by)])]
             steps = [
                 *steps[: -1 if self.auto else None],
                 KINDS["auto"](*split(self.auto), history_by=keys, **options),

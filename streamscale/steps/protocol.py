@@ -471,13 +471,15 @@ class Chooser(EachColumn):
 
     Before a fit, the engine sets `must_stay` to the source's partition keys, which name folders.
     It sets `must_go` to the columns that share a source with the step's target, and `main_arrays`
-    to the array columns that the data is about, as images are.
+    to the array columns that the data is about, as images are. `in_use` has the names that the data
+    and the earlier steps give.
     """
 
     must_stay: tuple[str, ...] = ()
     must_go: frozenset[str] = frozenset()
     main_arrays: frozenset[str] = frozenset()
     only_read: frozenset[str] = frozenset()
+    in_use: frozenset[str] = frozenset()
 
     @property
     def also_reads(self) -> tuple[str, ...]:

@@ -63,6 +63,7 @@ def uses_of(
         bound = selector.bound(step, outline)
         if isinstance(bound, Chooser):
             _check_readers(position, steps, taken, names)
+            bound.in_use = frozenset(outline.names)
             if only_read := [name for name in bound.also_reads if name not in names]:
                 bound.only_read, names = frozenset(only_read), names + only_read
         if not isinstance(step, AllColumns):

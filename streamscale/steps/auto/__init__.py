@@ -209,11 +209,21 @@ class Auto(Chooser):
         assert self.clock
         return RhythmOf((self.clock.ticks,), keys=key)
 
+    def _span(self, x: Column, found: Found) -> float | None:
+        """Return the seconds that the time covers, if the first pass tells."""
+        assert self.clock
+        if not self.clock.per_second:
+            return None
+        if self._series:
+            return history.Pace(found[-1], self.clock).span / self.clock.per_second
+        ends, scale = self._facts(x, found).extrema, self.clock.operation.scale
+        return float(ends.max - ends.min) * scale / self.clock.per_second if ends else None
+
     def _with_history(self, x: Column, found: Found, own: Choice | None) -> Choice:
         """Return the steps for the column's past, and then its `own`, unless it is only read."""
         rhythms = found[len(self._questions(x)) :]
         recalls = [
-            history.Recall(self.model, key, history.Pace(rhythm, self.clock))
+            history.Recall(self.model, key, history.Pace(rhythm, self.clock), self.in_use)
             for key, rhythm in zip(self._series, rhythms, strict=True)
             if self.model and self.clock
         ]
@@ -225,6 +235,8 @@ class Auto(Chooser):
         )
         if self.target and self.history_by is not None:
             rules = replace(rules, has_history=x.name in (*self.history_by, *self.also_reads))
+        if self.clock and x.name == self.clock.name:
+            rules = replace(rules, span=self._span(x, found))
         if x.name not in self.must_stay:
             return rules.choice(x)
         choice = replace(rules, name=f"{x.name}_value").choice(x)

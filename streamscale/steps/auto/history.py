@@ -26,7 +26,7 @@ from streamscale.stats.vocabulary import Vocabulary, VocabularyOf
 from streamscale.steps.auto.facts import MOST_TRACKED, Facts
 from streamscale.steps.auto.rules import LARGEST_SQUASHED, Drop, Leave, Model, Variant
 from streamscale.steps.encode import OneHot
-from streamscale.steps.past import Lag, OfEarlierRows, Window
+from streamscale.steps.past import Lag, Window
 from streamscale.steps.protocol import AllColumns, Choice, Found, Outcome, Outputs, Step
 from streamscale.steps.scale import Scale
 
@@ -35,7 +35,7 @@ Key: TypeAlias = tuple[Column, ...]
 _HOUR, _DAY, _WEEK = 3_600, 86_400, 604_800
 _YEAR = 52 * _WEEK  # Whole weeks, so that a year ago was the same weekday.
 _LENGTHS = (1, 10, 60, 600, _HOUR, 6 * _HOUR, _DAY, _WEEK, 4 * _WEEK, 13 * _WEEK, _YEAR)
-_MOST_WINDOWS, _MOST_CLASSES = 4, 8
+_MOST_WINDOWS, _MOST_CLASSES = 4, 9
 _LAGS = (1, 2, 3)
 
 
@@ -113,63 +113,70 @@ class Pace:
 
 @dataclass(frozen=True, eq=False)
 class Recall:
-    """The steps that add features from the past of one key. Each comes with those that scale it."""
+    """The steps that add features from the past of one key. Each comes with those that scale it.
+
+    A feature whose name is `in_use` is one that the user has made already.
+    """
 
     model: Model
     key: Key
     pace: Pace
+    in_use: frozenset[str]
 
     def of_times(self, x: Column) -> Iterator[Step]:
         """Yield the steps for the time since the key's last row, and for the counts of its rows."""
         pace, clock = self.pace, self.pace.clock
-        since, [name] = self._step(Lag, x)
-        yield since
         usual = pace.gap / (clock.per_second or clock.operation.scale)
-        yield from self._scaled(name, scale=usual, log=True, fill=LARGEST_SQUASHED)
-        counts, names = self._step(Window, x, over=self._over(pace.windows), stats="count")
-        yield counts
-        for name, length in zip(names, pace.windows, strict=True):
-            yield from self._scaled(name, scale=max(length / pace.gap, 1), log=True)
+        yield from self._scaled(self._added(Lag, x), scale=usual, log=True, fill=LARGEST_SQUASHED)
+        for length in reversed(pace.windows):
+            counts = self._added(Window, x, over=pace.duration(length), stats="count")
+            yield from self._scaled(counts, scale=max(length / pace.gap, 1), log=True)
 
     def of_amounts(self, x: Column, facts: Facts) -> Iterator[Step]:
         """Yield the steps for a number's recent level, and for the row's own against its past."""
-        windows = self.pace.windows
+        lengths = list(map(self.pace.duration, self.pace.windows))
         if self.pace.is_regular and not facts.tally.infinite:
-            recent, names = self._step(Lag, x)
+            recent = self._added(Lag, x)
         else:
-            recent, names = self._step(Window, x, over=self._over(windows))
-        yield recent
+            recent = self._means(x, lengths)
         center, scale = float(facts.moments.mean), 2 * float(facts.moments.std())
-        for name in names:
-            yield from self._scaled(name, center=center, scale=scale)
-        score, [name] = self._step(Window, x, over=self._over(windows[-1:]), stats="zscore")
-        yield score
-        yield from self._scaled(name, log=True)
+        yield from self._scaled(recent, center=center, scale=scale)
+        for name, step in self._added(Window, x, over=lengths[-1], stats="zscore").items():
+            # Trees get it filled too, as a number that is fixed for each key never has a score.
+            yield from (step, Bounded(name, log=True))
 
     def of_target(self, y: Column, mean: float, deviation: float) -> Iterator[Step]:
         """Yield the steps for the target's last values, its seasons and its means."""
         pace = self.pace
-        made = [self._step(Lag, y, n=_LAGS if pace.is_regular else 1)]
+        made: dict[str, Step] = {}
+        for n in _LAGS if pace.is_regular else _LAGS[:1]:
+            made |= self._added(Lag, y, n=n)
         for back in pace.seasons:
             delay, ago = pace.duration(back - pace.gap // 2), pace.duration(back)
-            made.append(self._step(Ago, y, delay=delay, ago=ago))
-        made.append(self._step(Window, y, over=[*self._over(pace.windows), "all"]))
-        yield from (step for step, _ in made)
-        if self.model != "tree":
-            *recent, level = (name for _, names in made for name in names)
+            made |= self._added(Ago, y, delay=delay, ago=ago)
+        made |= self._means(y, [*map(pace.duration, pace.windows), "all"])
+        yield from reversed(made.values())  # Each is placed before those of earlier steps.
+        if made and self.model != "tree":
+            *recent, level = made
             yield Departures(level, *recent, center=mean, scale=deviation or 1.0)
 
-    def _over(self, lengths: Sequence[int]) -> list[Duration]:
-        return list(map(self.pace.duration, lengths))
+    def _means(self, x: Column, lengths: Sequence[Duration]) -> dict[str, Step]:
+        made = (self._added(Window, x, over=length) for length in lengths)
+        return {name: step for added in made for name, step in added.items()}
 
-    def _step(self, kind: Any, x: Column, **given: Any) -> tuple[OfEarlierRows, list[str]]:
-        """Return a step on the key's past, and the names of the columns that it adds."""
+    def _added(self, kind: Any, x: Column, **given: Any) -> dict[str, Step]:
+        """Return a step on the key's past by the name of its one feature, unless that is in use."""
         step = kind(x.name, by=[column.name for column in self.key], **given)
         step.context, step.clock = self.key, self.pace.clock
-        return step, [getattr(output, "name", output) for output in step.outputs(x)[1:]]
+        _, output = step.outputs(x)
+        name = getattr(output, "name", output)
+        return {} if name in self.in_use else {name: step}
 
-    def _scaled(self, name: str, **given: Any) -> list[Step]:
-        return [] if self.model == "tree" else [Bounded(name, **given)]
+    def _scaled(self, made: dict[str, Step], **given: Any) -> Iterator[Step]:
+        for name, step in reversed(made.items()):
+            yield step
+            if self.model != "tree":
+                yield Bounded(name, **given)
 
     def __str__(self) -> str:
         key = f"by {listing(column.name for column in self.key)}" if self.key else "as one series"
@@ -226,8 +233,8 @@ def _of_target(recalls: Sequence[Recall], y: Column, found: Moments | Vocabulary
         return
     classes = found.counts.drop_nulls("value").sort("count", "value", descending=[True, False])
     total = classes["count"].sum()
-    # The commonest class is what the others leave.
-    for value, count in classes.select("value", "count")[1 : _MOST_CLASSES + 1].rows():
+    # The first class is what the others leave. Going by value keeps the names when shares shift.
+    for value, count in classes[:_MOST_CLASSES].sort("value")[1:].select("value", "count").rows():
         marking, share = IsClass(y.name, value=label(value, y.dtype)), count / total
         flag = Column(f"{y.name}_{marking.value}")
         yield marking

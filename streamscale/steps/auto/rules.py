@@ -56,6 +56,7 @@ _FEW_LEVELS, _ROWS_A_LEVEL = 12, 10  # Between these, whole numbers may be codes
 _TREE_BINS, _TREE_CATEGORIES = 255, 4
 _MOST_KNOTS = 16
 _YEAR = 365 * 86_400
+_FLAT_SHARE = 0.1
 _MOST_ELEMENTS = 4_096
 _CYCLES = ("month", "weekday", "hour")
 NORMAL_IQR = 1.349
@@ -74,6 +75,7 @@ class Rules:
     fold_by: Sequence[str] | None = None
     # Whether the column is a key or the time, and the target's past is a feature.
     has_history: bool = False
+    span: float | None = None  # If the column is the fit's time, the seconds that it covers.
 
     def choice(self, x: Column) -> Choice:
         """Return the steps for the column, with warnings of leaks and stand-ins."""
@@ -123,6 +125,8 @@ class Rules:
             return self.dropped("whole numbers that count the rows")
         if facts.digest is None:
             return self._categories("categories")
+        if self.span is not None:
+            return self.trend(self.span)
         if facts.vocabulary is not None and facts.is_whole:
             return self._categories("whole numbers named like an id")
         return self.numbers()
@@ -144,6 +148,19 @@ class Rules:
         knots = int(np.clip(round(np.cbrt(facts.information) / 2), 2, most_knots))
         curve = [Slope(name), Piecewise(name, n_knots=knots)]
         return Choice([*filled, *curve], f"numbers: a slope, and ramps to bend it{also}")
+
+    def trend(self, seconds: float) -> Choice:
+        """Return the steps for a time that covers so many seconds.
+
+        Later dates get the level at which the data ends, which must not be that of a passing peak.
+        So each ramp spans a year, and a tree cannot part the last weeks by the trend.
+        """
+        choice = self.numbers(int(np.clip(seconds / _YEAR + 1, 2, _MOST_KNOTS)))
+        if self.model != "tree" or not 0 < seconds < np.inf:
+            return choice
+        *others, last = choice.steps
+        flat = FlatEnd(self.name, share=min(_FLAT_SHARE, _YEAR / 4 / seconds))
+        return replace(choice, steps=[*others, flat, last], reason="a trend")
 
     def _may_be_codes(self) -> bool:
         facts = self.facts
@@ -245,7 +262,8 @@ class Rules:
         elif self.model == "tree":
             parts += ["day", "dayofyear"]
         if self.has_history:  # The target's past has the trend, and these would only name dates.
-            parts = [part for part in parts if part not in ("epoch", "day")]
+            yearly = ("month", "dayofyear") if self.span and self.span < _YEAR else ()
+            parts = [part for part in parts if part not in ("epoch", "day", *yearly)]
         kinds = {part: "length" if dtype == pl.Duration else part for part in parts}
         made = (DatePart(f"{self.name}_{n}", model=self.model, part=kinds[n]) for n in parts)
         layout = None if has_offsets else layout
@@ -271,10 +289,7 @@ class DatePart(Chooser):
         if not facts.tally.count or facts.levels == 1:
             return rules.dropped("constant")
         if self.part == "epoch":
-            # Later dates get the level at which the ramps end. A short last ramp would end at that
-            # of a passing season, so each spans a year.
-            years = (facts.extrema.max - facts.extrema.min) / _YEAR
-            return rules.numbers(int(np.clip(years + 1, 2, _MOST_KNOTS)))
+            return rules.trend(facts.extrema.max - facts.extrema.min)
         is_category = self.part in _CYCLES and self.model != "tree"
         return rules.short("a part that comes round") if is_category else rules.numbers()
 
@@ -360,6 +375,27 @@ class Slope(Variant):
         (ends, moments), name = found, f"{x.name}_linear"
         scaling = Affine(moments.mean, 2 * moments.std() or 1)
         return Outcome([Node(Clamp(ends.min, ends.max), x, name), Node(scaling, name)])
+
+
+class FlatEnd(Variant):
+    """Make a column constant over the last `share` of its range."""
+
+    name = "flat_end"
+    of = Clip
+
+    def __init__(self, *columns: str, share: float) -> None:
+        super().__init__(*columns)
+        self.share = share
+
+    def note_on(self, column: str) -> str:
+        return f"flat over the last {self.share:.1%} of its range"
+
+    def statistics(self, x: Column) -> Sequence[stats.Question]:
+        return [stats.extrema(x)]
+
+    def build(self, x: Column, found: Found) -> Outcome:
+        [ends] = found
+        return Outcome([Clamp(None, float(ends.max - self.share * (ends.max - ends.min)))])
 
 
 class Squash(Variant):

@@ -8,6 +8,7 @@ import pytest
 from polars.testing import assert_frame_equal
 
 import streamscale as ss
+from streamscale.cli import main
 from streamscale.errors import DataError, UsageError
 
 MODELS = ["linear", "tree", "embedding"]
@@ -136,6 +137,39 @@ def test_keys_that_hardly_repeat(rows):
     data = series()
     scaler = fit(data[:rows], "shop", "linear")
     assert np.isfinite(scaler.transform(data).select(scaler.output_columns).to_numpy()).all()
+
+
+@pytest.mark.parametrize("model", ["linear", "tree"])
+def test_a_feature_that_the_user_made_is_not_made_again(model):
+    own = [ss.Lag("y", by="shop"), ss.Window("y", by="shop", over=["7d", "all"])]
+    scaler = ss.fit(
+        series(), [*own, ss.Auto(model=model, target="y", history_by="shop")], time="ts"
+    )
+    assert {"y_lag2_by_shop", "y_mean_28d_by_shop"} <= set(scaler.output_columns)
+
+
+def test_a_number_that_is_fixed_for_each_key_gives_no_empty_column():
+    data = events().with_columns(limit=pl.col("card_id") / 3)
+    assert set(fit(data, "card_id").transform(data)["limit_zscore_28d_by_card_id"]) == {0}
+
+
+def test_names_do_not_depend_on_which_class_is_commoner():
+    flags = events().with_columns(pl.col("y") == "fraud")
+    one, other = (fit(x, "card_id") for x in (flags, flags.with_columns(~pl.col("y"))))
+    assert one.output_columns == other.output_columns
+
+
+def test_months_are_features_only_once_they_have_come_round():
+    assert "ts_month" not in fit(series(length=300), "shop").output_columns
+    assert "ts_month" in fit(series(length=400), "shop").output_columns
+
+
+@pytest.mark.parametrize(("flag", "keys"), [("shop", ["shop"]), ("", [])])
+def test_the_command_line(flag, keys, tmp_path):
+    series().write_parquet(source := tmp_path / "log.parquet")
+    options = ["--for", "tree", "--target", "y", "--time", "ts", "--history-by", flag]
+    main(["fit", str(source), "-o", str(tmp_path / "scaler"), *options])
+    assert ss.load(tmp_path / "scaler").output_columns == fit(series(), keys).output_columns
 
 
 def test_mistakes_are_named():

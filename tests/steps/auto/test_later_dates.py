@@ -5,22 +5,30 @@ from datetime import date
 import numpy as np
 import polars as pl
 import pytest
+from sklearn.ensemble import HistGradientBoostingRegressor
 from sklearn.linear_model import Ridge
 
 import streamscale as ss
 
 
-def test_later_dates_do_not_inherit_the_peak_at_which_training_ended():
+@pytest.mark.parametrize(
+    ("kind", "learner"), [("linear", Ridge), ("tree", HistGradientBoostingRegressor)]
+)
+@pytest.mark.parametrize("is_number", [False, True])
+def test_later_dates_do_not_inherit_the_peak_at_which_training_ended(kind, learner, is_number):
     days = pl.date_range(date(2022, 3, 1), date(2024, 4, 1), eager=True)
     random = np.random.default_rng(0)
     data = pl.DataFrame({"day": days}).join(pl.DataFrame({"n": range(8)}), how="cross")
     peak = pl.col("day").is_between(date(2023, 12, 1), date(2023, 12, 24)) * 40
     data = data.select("day", y=100 + peak + random.normal(0, 5, len(data)))
     train, later = data.filter(pl.col("day") < date(2023, 12, 25)), data.tail(600)
-    scaler = ss.fit(train, ss.Auto(model="linear", target="y"))
-    model = Ridge().fit(scaler.transform(train).drop("y").to_numpy(), train["y"])
+    if is_number:
+        train, later = (x.with_columns(pl.col("day").dt.epoch("s")) for x in (train, later))
+    scaler = ss.fit(train, ss.Auto(model=kind, target="y"), time="day" if is_number else None)
+    model = learner().fit(scaler.transform(train).drop("y").to_numpy(), train["y"])
     predicted = model.predict(scaler.transform(later.drop("y")).to_numpy())
-    assert predicted.mean() == pytest.approx(100, abs=5)
+    # A number has no month to explain the peak of 140, which is then spread over 66 days.
+    assert predicted.mean() == pytest.approx(100, abs=16 if is_number else 5)  # The peak is 140.
 
 
 def test_trees_get_the_targets_mean_for_codes_but_not_for_quantities():
