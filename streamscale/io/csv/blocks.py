@@ -5,22 +5,19 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import IO, Any
-from zipfile import ZipFile
 
 import numpy as np
 import polars as pl
 import pyarrow as pa
 
 from streamscale.errors import SourceError, first_line
-from streamscale.io.lake.files import REMEDY, Entry
-from streamscale.runtime.tuning import TUNING
-
-COMPRESSIONS = {"gz": "gzip", "bz2": "bz2", "xz": "xz", "zst": None, "zip": None}
+from streamscale.io.lake.files import Entry
+from streamscale.io.text import is_packed, open_text
 
 
 @dataclass(frozen=True)
 class CsvFile:
-    """A CSV file. With no `encoding` it is plain UTF-8, and can be entered at any byte."""
+    """A CSV file. With no `encoding` it is UTF-8, and is read as bytes."""
 
     entry: Entry
     encoding: str | None
@@ -30,18 +27,15 @@ class CsvFile:
 
     @contextmanager
     def open(self, start: int = 0) -> Iterator[IO[Any]]:
-        place, buffer = self.entry.location, TUNING.remote_buffer_bytes
-        with place.reporting(SourceError, "read", REMEDY), place.open(block_size=buffer) as file:
+        with open_text(self.entry, start, self.encoding) as stream:
             try:
-                if self.encoding is None:
-                    file.seek(start)
-                    yield file if isinstance(file, io.BufferedReader) else io.BufferedReader(file)  # type: ignore[type-var]
-                else:
-                    text = io.TextIOWrapper(_unpacked(file, self.entry), self.encoding, newline="")
-                    text.read(start)
-                    yield text
+                yield stream
             except UnicodeError as error:
                 raise self.not_text() from error
+
+    @property
+    def is_seekable(self) -> bool:
+        return self.encoding is None and not is_packed(self.entry)
 
     def not_text(self) -> SourceError:
         return SourceError(
@@ -140,18 +134,3 @@ def matches(block: bytes, pattern: str) -> bool:
     if not block.isascii():
         block.decode()  # This raises unless it is UTF-8.
     return bool(pl.Series(text).str.contains(f"^(?:{pattern})$").item())
-
-
-def _unpacked(file: IO[bytes], entry: Entry) -> Any:
-    from fsspec.compression import compr
-
-    ending = entry.name.rpartition(".")[2].lower()
-    if ending == "zip":
-        archive = ZipFile(file)
-        members = [m for m in archive.namelist() if m[-1] != "/" and not m.startswith("__MACOSX/")]
-        if len(members) != 1:
-            raise SourceError(f"{entry.name} holds {len(members)} files, not one. Unpack it.")
-        return archive.open(members[0])
-    if ending == "zst":
-        return pa.CompressedInputStream(file, "zstd")
-    return compr[COMPRESSIONS.get(ending)](file, mode="r")

@@ -332,7 +332,7 @@ def _typed(
     details = replace(
         footer.details, blocks=found.blocks, commas=commas, types=own, options=options
     )
-    groups = () if details.file.encoding else tuple(block.rows for block in found.blocks)
+    groups = tuple(block.rows for block in found.blocks) if details.file.is_seekable else ()
     reading = details.file.separator, details.file.start, commas, own, options
     groups = groups or (found.rows,)
     row_bytes = max((block.size // block.rows for block in found.blocks if block.rows), default=0)
@@ -358,7 +358,7 @@ def _inferred(columns: list[tuple[CellCounts, bool | None]], hint: pl.DataType) 
 
 
 def _byte_ranges(file: CsvFile) -> list[tuple[int, int | None]]:
-    cuts = range(file.start, 0 if file.encoding else file.entry.size, TUNING.csv_task_bytes)[1:]
+    cuts = range(file.start, file.entry.size if file.is_seekable else 0, TUNING.csv_task_bytes)[1:]
     return list(zip([file.start, *cuts], [*cuts, None], strict=True))
 
 

@@ -16,7 +16,7 @@ import pyarrow as pa
 
 from streamscale.errors import DataError, first_line
 from streamscale.io.csv import CsvOptions
-from streamscale.io.csv.blocks import COMPRESSIONS, CsvFile, utf8
+from streamscale.io.csv.blocks import CsvFile, utf8
 from streamscale.io.csv.cells import parse
 from streamscale.io.csv.inference import Block, CsvDetails
 from streamscale.io.csv.layout import find_layout
@@ -52,8 +52,7 @@ class Csv:
         check_distinct(names, entry.location)
         byte_order_mark = "\ufeff" if head[0].startswith("\ufeff") else ""
         above = "".join(head[: layout.skipped]) or byte_order_mark
-        is_packed = entry.name.rpartition(".")[2].lower() in COMPRESSIONS
-        is_plain = is_utf8 and not is_packed and not any(line[-1] == "\r" for line in head)
+        is_plain = is_utf8 and not any(line[-1] == "\r" for line in head)
         encoding, start = (None, len(above.encode())) if is_plain else (file.encoding, len(above))
         file = CsvFile(entry, encoding, layout.separator, tuple(names), start)
         details = CsvDetails(file, frozenset(names) - set(layout.names))
@@ -64,7 +63,7 @@ class Csv:
     ) -> Iterator[pa.Table]:
         details: CsvDetails = footer.details
         file = details.file
-        blocks = details.blocks if file.encoding else details.blocks[groups.start : groups.stop]
+        blocks = details.blocks[groups.start : groups.stop] if file.is_seekable else details.blocks
         with file.open(blocks[0].start) as stream:
             tasks = [partial(self._table, details, stream, block, wanted.names) for block in blocks]
             total = sum(block.rows for block in blocks)

@@ -97,8 +97,8 @@ class Lake(Source):
         """Inspect the snapshot's files that the filter does not rule out, and unify their types."""
         root, formats, entries = snapshot.root, snapshot.formats, snapshot.files(where)
         workers.check_visible(entries[0].location if entries else root)
-        # An Arrow file must be read through to be inspected, which is worth sending to a cluster.
-        is_slow = any(entry.format == "ipc" for entry in entries)
+        # These must be read through to be inspected, which is worth sending to a cluster.
+        is_slow = any(entry.format in ("ipc", "jsonl") for entry in entries)
         inspectors = workers if is_slow else workers.near(len(entries))
         inspected = inspectors.map(partial(_inspect, formats), entries)
         identities, footers = [pair[0] for pair in inspected], [pair[1] for pair in inspected]

@@ -21,7 +21,10 @@ _BY_NAME = {
     "parquet": re.compile(r"(?i)\.(parquet|parq|pq|pqt)(\.(gz|gzip|snappy|zstd?|br|lz4))?$"),
     "ipc": re.compile(r"(?i)\.(arrows?|feather|ipc)$"),
     "csv": re.compile(rf"(?i)\.(csv|tsv|tab|psv){_COMPRESSED}"),
+    "jsonl": re.compile(rf"(?i)\.(jsonl|ndjson|jsonlines|ldjson){_COMPRESSED}"),
 }
+_JSON = re.compile(rf"(?i)\.json{_COMPRESSED}")  # Beside other data, this is a side file.
+_TEXT_FORMATS = {"csv": "CSV", "jsonl": "JSON Lines"}
 _BY_MAGIC = {b"PAR1": "parquet", b"PARE": "parquet", b"ARRO": "ipc", b"\xff\xff\xff\xff": "ipc"}
 ARRAY_FORMATS = ("npy", "zarr", "hdf5", "netcdf3")
 ZARR_METADATA = ("zarr.json", ".zarray", ".zgroup")
@@ -97,7 +100,7 @@ def identities_in(folder: Location) -> dict[str, Identity]:
 
 def stem(name: str) -> str:
     """Return a data file's path without the ending that gives its format."""
-    for pattern in (*_BY_NAME.values(), _ARRAY_NAME, re.compile(rf"(?i)\.txt{_COMPRESSED}")):
+    for pattern in (*_BY_NAME.values(), _JSON, _ARRAY_NAME, re.compile(rf"(?i)\.txt{_COMPRESSED}")):
         if match := pattern.search(name):
             return name[: match.start()]
     return name
@@ -138,11 +141,16 @@ def _expand(place: Location, as_csv: bool) -> tuple[Location, list[tuple[Locatio
         shown = (x for x in stores if not _is_hidden(f"{x[len(root.path) + 1 :]}/"))
         files += [(place.at(store), stores[store], "zarr") for store in shown]
         root = root.parent if root.path in stores else root
+    if not (files or as_csv):
+        files = [(file, sizes[file.path], "jsonl") for file in visible if _JSON.search(file.name)]
     if not files:
-        raise SourceError(f"There are no Parquet, Arrow or CSV files in {place}, and no arrays.")
-    if len({kind == "csv" for _, _, kind in files}) > 1:
         raise SourceError(
-            f"{place} holds CSV files beside Parquet or Arrow files, which may be the same rows. "
+            f"There are no Parquet, Arrow or CSV files in {place}, no JSON Lines and no arrays."
+        )
+    one, *others = sorted({_TEXT_FORMATS.get(kind, "Parquet or Arrow") for _, _, kind in files})
+    if others:
+        raise SourceError(
+            f"{place} holds {one} files beside {others[-1]} files, which may be the same rows. "
             f"Pick some with a glob, such as '{root}/**/*.parquet'."
         )
     return root, files
@@ -278,12 +286,14 @@ def _format_of_named(file: Location) -> str:
     kind = _format_by_content(file) or format_by_name(file.name)
     if kind is None and (_ARRAY_NAME.search(file.name) or file.head(4) in _ARRAY_MAGIC):
         return _array_format(file)
+    if kind is None and _JSON.search(file.name):
+        return "jsonl"
     if kind is None and not _TEXT.search(file.name):
         raise SourceError(
-            f"{file} is not a Parquet, Arrow or CSV file. If it is CSV, pass it through ss.csv, "
-            "or give --separator."
+            f"{file} is not a Parquet, Arrow, CSV or JSON Lines file. If it is CSV, pass it "
+            "through ss.csv, or give --separator."
         )
-    return kind or "csv"
+    return kind or ("jsonl" if file.head(2) == b'{"' else "csv")
 
 
 def _may_hold_logs(root: Location, names: list[str], *, is_glob: bool) -> list[Location]:

@@ -13,6 +13,7 @@ from streamscale.io.csv import CsvOptions
 from streamscale.io.csv.read import Csv
 from streamscale.io.filter import Where
 from streamscale.io.ipc import Ipc
+from streamscale.io.jsonl import JsonLines
 from streamscale.io.lake import hive
 from streamscale.io.lake.files import Entry, FileFormat
 from streamscale.io.lake.listing import ARRAY_FORMATS, find
@@ -61,7 +62,12 @@ class FolderSnapshot(Snapshot):
 
     def __init__(self, places: Sequence[Location], hints: Hints, csv: CsvOptions | None) -> None:
         self.root, self._entries = find(places, as_csv=csv is not None)
-        self.formats = {"parquet": Parquet(), "ipc": Ipc(), "csv": Csv(csv or CsvOptions())}
+        self.formats = {
+            "parquet": Parquet(),
+            "ipc": Ipc(),
+            "jsonl": JsonLines(),
+            "csv": Csv(csv or CsvOptions()),
+        }
         self._folders = [hive.parse(entry.name) for entry in self._entries]
         self._hints, self._keys = hints, hive.typed(self._folders, hints)
         self.holds_arrays = self._entries[0].format in ARRAY_FORMATS

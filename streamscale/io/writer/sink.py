@@ -92,7 +92,7 @@ def check_destination(place: Location, mode: Mode, sources: Sequence[Location]) 
             f"Arrays are written to a .zarr or a .npy, and tables to a folder of Parquet files, so "
             f"the output should not be named {place.name!r}."
         )
-    if format_by_name(place.name) in ("csv", "ipc"):
+    if format_by_name(place.name) in ("csv", "ipc", "jsonl"):
         raise UsageError(
             f"The output is a folder of Parquet files, so it should not be named {place.name!r}."
         )
