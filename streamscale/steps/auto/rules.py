@@ -158,9 +158,8 @@ class Rules:
         choice = self.numbers(int(np.clip(seconds / _YEAR + 1, 2, _MOST_KNOTS)))
         if self.model != "tree" or not 0 < seconds < np.inf:
             return choice
-        *others, last = choice.steps
         flat = FlatEnd(self.name, share=min(_FLAT_SHARE, _YEAR / 4 / seconds))
-        return replace(choice, steps=[*others, flat, last], reason="a trend")
+        return replace(choice, steps=[*choice.steps[:-1], flat], reason="a trend")
 
     def _may_be_codes(self) -> bool:
         facts = self.facts

@@ -38,3 +38,12 @@ def test_trees_get_the_targets_mean_for_codes_but_not_for_quantities():
     data = pl.DataFrame({"store": store, "age": age, "y": y})
     names = ss.fit(data, ss.Auto(model="tree", target="y")).output_columns
     assert sorted(names) == ["age", "store", "store_target"]
+
+
+def test_an_update_moves_the_end_of_a_trees_trend():
+    days = pl.date_range(date(2024, 1, 1), date(2024, 12, 1), eager=True)
+    data = pl.DataFrame({"day": days})
+    updated = ss.fit(data[:200], ss.Auto(model="tree")).update(data[200:])
+    trend = updated.transform(data)["day_epoch"]
+    assert trend[:300].to_list() == days[:300].dt.epoch("s").to_list()
+    assert trend[305:].n_unique() == 1
