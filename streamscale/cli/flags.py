@@ -252,6 +252,12 @@ class SourceFlags:
     """Whether 1,5 is one and a half."""
     skip_rows: Annotated[int | None, Parameter(metavar="N")] = None
     """The number of lines above the header."""
+    header_rows: Annotated[int | None, Parameter(metavar="N")] = None
+    """The rows that the header takes, with any units."""
+    skip_footer: Annotated[int | None, Parameter(metavar="N")] = None
+    """The number of rows below the data."""
+    quoted: Annotated[bool | None, Parameter(negative="--no-quoted")] = None
+    """Whether quotes enclose cells."""
     no_header: bool = False
     """The first row is data. Columns are named column_1, column_2, ..."""
     null_values: Annotated[
@@ -298,6 +304,9 @@ class SourceFlags:
             null_values=[str(value) for value in split(self.null_values)],
             schema=dict.fromkeys(map(str, split(self.text)), pl.String),
             encoding=self.encoding,
+            header_rows=self.header_rows,
+            skip_footer=self.skip_footer,
+            quoted=self.quoted,
         )
 
 

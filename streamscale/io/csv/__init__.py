@@ -6,6 +6,7 @@ from typing import Any
 
 import polars as pl
 
+from streamscale.base.options import flag
 from streamscale.base.storage import PathLike
 from streamscale.errors import UsageError, first_line
 
@@ -22,6 +23,9 @@ class CsvOptions:
     schema: Mapping[str, pl.DataType] = field(default_factory=dict)
     encoding: str = "utf-8-sig"
     stand_ins: Mapping[str, tuple[str, ...]] | None = None  # It adds null values by column.
+    header_rows: int | None = field(default=None, repr=False)
+    skip_footer: int | None = field(default=None, repr=False)
+    quoted: bool | None = field(default=None, repr=False)
 
     def nulls_in(self, column: str) -> tuple[str, ...]:
         return self.null_values + (self.stand_ins or {}).get(column, ())
@@ -45,6 +49,9 @@ def csv(
     null_values: str | Sequence[str] | None = None,
     schema: Mapping[str, Any] | None = None,
     encoding: str | None = None,
+    header_rows: int | None = None,
+    skip_footer: int | None = None,
+    quoted: bool | None = None,
 ) -> CsvSource:
     """Describe CSV files whose options cannot be guessed. A plain path needs no such call.
 
@@ -59,6 +66,11 @@ def csv(
         null_values: Texts that mean missing in every column.
         schema: The Polars types of some or all columns. The others are inferred from all rows.
         encoding: The text encoding, such as `"cp1252"`. The default is UTF-8.
+        header_rows: The rows that the header takes, of which the first names the columns. By
+            default rows of units are found and skipped.
+        skip_footer: The number of rows below the data, not counting blank ones. By default notes
+            and totals are found.
+        quoted: Whether a quote can hold separators and line ends in a cell. If not, it is text.
 
     >>> import pathlib, tempfile, streamscale as ss
     >>> with tempfile.TemporaryDirectory() as folder:
@@ -71,8 +83,10 @@ def csv(
         len(separator) != 1 or not separator.isascii() or separator in '"\r\n'
     ):
         raise UsageError(f"separator must be one ASCII character, not {separator!r}.")
-    if skip_rows is not None and not (isinstance(skip_rows, int) and skip_rows >= 0):
-        raise UsageError(f"skip_rows must be a number of lines, not {skip_rows!r}.")
+    counts = [("skip_rows", skip_rows, 0), ("skip_footer", skip_footer, 0)]
+    for name, count, least in [*counts, ("header_rows", header_rows, 1)]:
+        if count is not None and not (isinstance(count, int) and count >= least):
+            raise UsageError(f"{name} must be a number of lines from {least} up, not {count!r}.")
     try:
         "".encode(encoding or "utf-8")
         types = {
@@ -83,9 +97,6 @@ def csv(
     except (LookupError, TypeError) as error:
         raise UsageError(f"The CSV options cannot be used: {first_line(error)}.") from error
     nulls = (null_values,) if isinstance(null_values, str) else tuple(map(str, null_values or ()))
-    return CsvSource(
-        path,
-        CsvOptions(
-            separator, decimal_comma, skip_rows, has_header, nulls, types, encoding or "utf-8-sig"
-        ),
-    )
+    usual = separator, decimal_comma, skip_rows, has_header, nulls, types, encoding or "utf-8-sig"
+    quoted = None if quoted is None else flag("quoted", quoted)
+    return CsvSource(path, CsvOptions(*usual, None, header_rows, skip_footer, quoted))

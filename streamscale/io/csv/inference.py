@@ -11,23 +11,22 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import accumulate
-from typing import IO, Any, NamedTuple, TypeAlias
+from itertools import accumulate, islice
+from typing import NamedTuple, TypeAlias
 
-import numpy as np
 import polars as pl
 
 from streamscale.base.columns import is_text, require
 from streamscale.errors import DataError, SourceError
 from streamscale.io.csv import CsvOptions
-from streamscale.io.csv.blocks import CsvFile, matches, utf8
+from streamscale.io.csv.blocks import CsvFile, StrayQuotesError, utf8
 from streamscale.io.csv.cells import CellCounts, count_kinds
+from streamscale.io.csv.cutting import blocks_of
 from streamscale.io.lake.files import Footer
 from streamscale.io.source import CleanedHints, CsvFacts, Hints, UnusedText, Workers
 from streamscale.runtime.tuning import TUNING
 
 _EARLY_ROWS = 10_000
-_TOTAL = r"(?i)((grand )?totals?|sum|summe|gesamt):?"
 _SAMPLED_ROWS = 1_000
 _WIDEST_PATTERN = 150  # With more columns, the automaton's states outgrow its cache.
 _ByteRange: TypeAlias = tuple[CsvFile, int, int | None]
@@ -119,29 +118,28 @@ def infer_types(
 class _Findings:
     """What consecutive blocks hold. `familiar` counts a column's rows that matched the sample."""
 
+    file: CsvFile
     start: int
     end: int
     blocks: list[Block] = field(default_factory=list)
     columns: dict[str, CellCounts] = field(default_factory=lambda: defaultdict(CellCounts))
     familiar: Counter[str] = field(default_factory=Counter)
     rows: int = 0
-    last_row: tuple[str, ...] = ()
 
     def count(self, columns: dict[str, CellCounts]) -> None:
         """Add the cell counts of the rows that come next."""
         for name, column in columns.items():
             self.columns[name] += column.below(self.rows)
 
-    def add_block(self, size: int, rows: int, last: tuple[str, ...], *, is_regular: bool) -> None:
+    def add_block(self, size: int, rows: int, *, is_regular: bool) -> None:
         self.blocks.append(Block(self.end, size, rows, is_regular))
-        self.end, self.rows, self.last_row = self.end + size, self.rows + rows, last
+        self.end, self.rows = self.end + size, self.rows + rows
 
     def add(self, later: "_Findings") -> None:
         self.count(later.columns)
         self.blocks += later.blocks
         self.familiar += later.familiar
         self.end, self.rows = later.end, self.rows + later.rows
-        self.last_row = later.last_row if later.rows else self.last_row
 
 
 @dataclass(frozen=True)
@@ -153,10 +151,12 @@ class _CellCounter:
     sampled: int = 0
 
     def after_sampling(self, file: CsvFile) -> "_CellCounter":
-        with file.open(file.start) as stream:
-            text = _lines(file, stream, TUNING.csv_sample_bytes)
-            cells = file.cells(utf8(_to_row_end(file, stream, text)))
-        cells = cells.head(_SAMPLED_ROWS)
+        try:
+            blocks = blocks_of(file, file.start, None, self.options, size=TUNING.csv_sample_bytes)
+            text, _ = next(blocks, (b"", 0))
+        except StrayQuotesError:
+            return self.after_sampling(_unquoted(file))
+        cells = file.cells(utf8(text)).head(_SAMPLED_ROWS)
         return _CellCounter(self.options, count_kinds(cells, file, self.options), len(cells))
 
     def __call__(self, files: list[CsvFile], workers: Workers) -> Iterator[_Findings]:
@@ -167,17 +167,25 @@ class _CellCounter:
         ranges = [(file, *ends) for file in files for ends in _byte_ranges(file)]
         guesses = iter(workers.map(self._attempt, ranges))
         for file in files:
-            whole = _Findings(file.start, file.start)
-            for _, stop in _byte_ranges(file):
-                found = next(guesses)
-                if found is None or found.start != whole.end:
-                    [found] = workers.map(self._reread, [(file, whole.end, stop)])
-                whole.add(found)
-            for name, rows in whole.familiar.items():
-                like = self.sample.get(name, CellCounts()).times(rows / self.sampled)
-                whole.columns[name] = like + whole.columns[name]
-            self._refuse_totals(file, whole)
-            yield whole
+            own = list(islice(guesses, len(_byte_ranges(file))))
+            try:
+                yield self._joined(file, own, workers)
+            except StrayQuotesError:
+                yield from self([_unquoted(file)], workers)
+
+    def _joined(
+        self, file: CsvFile, guesses: list[_Findings | None], workers: Workers
+    ) -> _Findings:
+        whole = _Findings(file, file.start, file.start)
+        for guess, (_, stop) in zip(guesses, _byte_ranges(file), strict=True):
+            found = guess
+            if found is None or found.start != whole.end:
+                [found] = workers.map(self._reread, [(file, whole.end, stop)])
+            whole.add(found)
+        for name, rows in whole.familiar.items():
+            like = self.sample.get(name, CellCounts()).times(rows / self.sampled)
+            whole.columns[name] = like + whole.columns[name]
+        return whole
 
     def _attempt(self, ranges: list[_ByteRange]) -> list[_Findings | None]:
         found: list[_Findings | None] = []
@@ -196,17 +204,14 @@ class _CellCounter:
         return [self._count_range(*ends) for ends in ranges]
 
     def _count_range(self, file: CsvFile, start: int, stop: int | None) -> _Findings:
-        found, row = _Findings(start, start), self._row_pattern(file)
-        with file.open(start) as stream:
-            while (left := TUNING.csv_block_bytes if stop is None else stop - found.end) > 0:
-                if not (text := _lines(file, stream, min(left, TUNING.csv_block_bytes))):
-                    break
-                if rows := _tidy_rows(utf8(text), row):
-                    found.familiar.update(dict.fromkeys(file.names, rows))
-                    found.add_block(len(text), rows, (), is_regular=True)
-                else:
-                    self._classify(file, _to_row_end(file, stream, text), found)
-                del text
+        found, row = _Findings(file, start, start), self._row_pattern(file)
+        for text, rows in blocks_of(file, start, stop, self.options, row):
+            if rows:
+                found.familiar.update(dict.fromkeys(file.names, rows))
+                found.add_block(len(text), rows, is_regular=True)
+            else:
+                self._classify(file, text, found)
+            del text
         return found
 
     def _classify(self, file: CsvFile, text: str | bytes, found: _Findings) -> None:
@@ -219,8 +224,7 @@ class _CellCounter:
             known = [column.name for column in cells.select(tests) if column.item()]
             found.familiar.update({file.names[int(place)]: len(cells) for place in known})
             found.count(count_kinds(cells.drop(known), file, self.options))
-        last_row = cells.row(-1) if len(cells) else found.last_row
-        found.add_block(len(text), len(cells), last_row, is_regular=is_regular)
+        found.add_block(len(text), len(cells), is_regular=is_regular)
 
     def _cell_pattern(self, name: str, character: str, escape: str = "") -> str:
         forms = self.sample.get(name, CellCounts()).forms(character, escape)
@@ -233,31 +237,15 @@ class _CellCounter:
         full = [
             n for n in file.names if self.sample.get(n, CellCounts()).values >= self.sampled > 0
         ]
-        if not full or file.separator not in ",;\t|" or len(file.names) > _WIDEST_PATTERN:
+        is_usual = file.is_standard and file.separator in ",;\t|"
+        if not (full and is_usual) or len(file.names) > _WIDEST_PATTERN:
             return ""
         separator, cells = f"[{file.separator}]", []
         for name in file.names:
             bare = self._cell_pattern(name, rf'[^"{file.separator}\r\n]')
-            quoted = self._cell_pattern(name, r'[^"\r\n]', escape='|""')
+            quoted = self._cell_pattern(name, r'[^"]', escape='|""')
             cells.append(f'({bare}|"({quoted})"' + (")" if name == full[0] else '|"")?'))
         return rf"({separator.join(cells)}(\r?\n|$))+"
-
-    def _refuse_totals(self, file: CsvFile, found: _Findings) -> None:
-        """Refuse a spreadsheet's row of totals, which would ruin every statistic."""
-        filled = [(n, cell) for n, cell in enumerate(found.last_row) if cell]
-        if len(filled) < 2 or not re.fullmatch(_TOTAL, filled[0][1]):
-            return
-        (place, label), totals = filled[0], 0
-        with file.open(file.start) as stream:
-            for block in found.blocks:
-                labels = file.cells(utf8(stream.read(block.size))).to_series(place)
-                totals += int(labels.str.contains(f"^({_TOTAL})$").sum())
-        if totals == 1 and (name := file.names[place]) not in self.options.schema:
-            raise SourceError(
-                f"The last row of {file.entry.location} is labelled {label!r}, so it looks like a "
-                f"sum of the others. Delete it or, if it is data, give "
-                f"schema={{{name!r}: pl.String}} (--text)."
-            )
 
 
 def _count_cells(
@@ -330,10 +318,19 @@ def _typed(
     own = {name: types[name] for name in commas}
     schema = pl.DataFrame(schema=own).to_arrow(compat_level=pl.CompatLevel.oldest()).schema
     details = replace(
-        footer.details, blocks=found.blocks, commas=commas, types=own, options=options
+        footer.details,
+        file=found.file,
+        blocks=found.blocks,
+        commas=commas,
+        types=own,
+        options=options,
     )
     groups = tuple(block.rows for block in found.blocks) if details.file.is_seekable else ()
     reading = details.file.separator, details.file.start, commas, own, options
+    file = details.file
+    given = options.header_rows, options.skip_footer, options.quoted
+    if given != (None, None, None) or not file.is_standard:
+        reading += (file.dialect, given)  # type: ignore[assignment]
     groups = groups or (found.rows,)
     row_bytes = max((block.size // block.rows for block in found.blocks if block.rows), default=0)
     return replace(
@@ -358,42 +355,11 @@ def _inferred(columns: list[tuple[CellCounts, bool | None]], hint: pl.DataType) 
 
 
 def _byte_ranges(file: CsvFile) -> list[tuple[int, int | None]]:
-    cuts = range(file.start, file.entry.size if file.is_seekable else 0, TUNING.csv_task_bytes)[1:]
+    # The last range must be long enough to hold any footer, and the rows that it differs from.
+    end = file.entry.size - TUNING.csv_sample_bytes if file.is_seekable else 0
+    cuts = range(file.start, end, TUNING.csv_task_bytes)[1:]
     return list(zip([file.start, *cuts], [*cuts, None], strict=True))
 
 
-def _tidy_rows(block: bytes, pattern: str) -> int:
-    """Return the rows of a tidy block, or 0. A last row that may be a total makes it untidy."""
-    last_line = block[block.rfind(b"\n", 0, -1) + 1 :]
-    if not pattern or re.search(_TOTAL.encode(), last_line) or not matches(block, pattern):
-        return 0
-    parts = np.array_split(np.frombuffer(block, np.uint8)[:-1], 32)  # Each fits the cache.
-    return 1 + sum(int(np.count_nonzero(part == ord("\n"))) for part in parts)
-
-
-def _lines(file: CsvFile, stream: IO[Any], size: int) -> Any:
-    """Read about `size` of text, up to the end of a line."""
-    text = stream.read(size) + stream.readline(TUNING.longest_csv_line)
-    if len(text) >= size + TUNING.longest_csv_line:
-        raise _endless(file)
-    return text
-
-
-def _to_row_end(file: CsvFile, stream: IO[Any], text: Any) -> Any:
-    """Read on to the end of the row, since a quoted cell may hold line ends."""
-    room, lines = TUNING.longest_csv_line, []
-    is_open = file.ends_in_quotes(utf8(text))
-    while is_open and (line := stream.readline(room)):
-        if (room := room - len(line)) <= 0:
-            raise _endless(file)
-        lines.append(line)
-        if b'"' in utf8(line):
-            is_open = file.ends_in_quotes(b'"' + utf8(line))
-    return text + text[:0].join(lines)
-
-
-def _endless(file: CsvFile) -> SourceError:
-    return SourceError(
-        f"{file.entry.location} has a row of over {TUNING.longest_csv_line:,} characters, or a "
-        "quote that never closes. Correct the row."
-    )
+def _unquoted(file: CsvFile) -> CsvFile:
+    return replace(file, dialect=file.dialect._replace(quoted=False))

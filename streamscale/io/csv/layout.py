@@ -1,41 +1,36 @@
 """Finding the separator and the header in the first lines of a file."""
 
-import csv
 import re
+from calendar import month_abbr, month_name
 from collections import Counter
 from dataclasses import dataclass
-from itertools import pairwise, takewhile, zip_longest
-from typing import NamedTuple
+from itertools import dropwhile, pairwise, takewhile, zip_longest
 
 from streamscale.errors import SourceError
 from streamscale.io.csv import CsvOptions
+from streamscale.io.csv.blocks import Dialect
 from streamscale.io.csv.cells import MARKERS
+from streamscale.io.csv.margins import Row, count_units, rows_in
 
 _SEPARATORS = "\t;|,"  # On a tie the rarer wins, since a comma also turns up inside values.
 _MOST_TITLES = 20
 _PERIOD = re.compile(r"(19|20)\d\d(\d\d){0,2}")
+_JOINERS = {"of", "in", "per", "the", "and", "or"}
+_MONTHS = {name.lower() for name in (*month_abbr, *month_name)}
 _DIGIT = re.compile(r"\d")
 _NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?")
 
 
 @dataclass(frozen=True)
 class CsvLayout:
-    """A file's separator, the number of lines before its data, and its names ("" for none)."""
+    """A file's dialect, the number of lines before its data, and its names ("" for none)."""
 
-    separator: str
+    dialect: Dialect
     skipped: int
     names: tuple[str, ...]
 
 
-class _Row(NamedTuple):
-    cells: list[str]
-    starts_after: int
-    ends_on: int
-
-    @property
-    def filled(self) -> list[str]:
-        return [cell for cell in self.cells if cell]
-
+class _Row(Row):
     @property
     def numbers(self) -> list[str]:
         return [cell for cell in self.cells if _NUMBER.fullmatch(cell)]
@@ -48,25 +43,21 @@ def find_layout(lines: list[str], options: CsvOptions, file: object) -> CsvLayou
         lines, skipped, separator = lines[1:], skipped + 1, separator or declared[1]
     if lines and re.fullmatch(r'"[^"]*"( "[^"]*")+\s*', lines[0]):  # R writes this by default.
         separator = separator or " "
-    text = "".join(lines)
-    candidates = separator or [mark for mark in _SEPARATORS if mark in text] or "\t"
-    splits = {candidate: _split(lines, candidate) for candidate in candidates}
-    separator = max(candidates, key=lambda candidate: _agreement(splits[candidate]))
-    if not splits[separator]:
+    lines = _with_bare_header(lines)
+    dialect = _dialect(lines, separator, options.quoted)
+    if not (rows := _split(lines, dialect)):
         raise SourceError(f"{file} is empty.")
-    rows = splits[separator]
-    if not _agreement(rows) and options.separator is None:  # It has one column.
-        separator, rows = "\t", _split(lines, "\t")
 
+    separator = dialect.separator
     width = _usual_width(rows)
     first = 0 if options.skip_rows is not None else _count_titles(rows, width)
     header = rows[first]
     if not options.has_header:
         names = tuple(f"column_{number}" for number in range(1, width + 1))
-        return CsvLayout(separator, skipped + header.starts_after, names)
+        return CsvLayout(dialect, skipped + header.starts_after, names)
     for place in range(max(first - 1, 0), first + 1):
         if _heads_row_labels(rows[place], rows[place + 1 :], lines, separator):
-            return CsvLayout(separator, skipped + rows[place].ends_on, ("", *rows[place].cells))
+            return CsvLayout(dialect, skipped + rows[place].ends_on, ("", *rows[place].cells))
     above = rows[first - 1] if first else None
     if options.skip_rows is None and (
         _looks_like_data(header, above, width)
@@ -74,14 +65,29 @@ def find_layout(lines: list[str], options: CsvOptions, file: object) -> CsvLayou
         or _is_text_like_the_rest(header, rows[first + 1 :])
     ):
         if above and (separator, width) == (",", 2) and options.decimal_comma:  # It has one column.
-            return CsvLayout(";", skipped + above.ends_on, (above.cells[0],))
+            return CsvLayout(Dialect(";"), skipped + above.ends_on, (above.cells[0],))
         raise SourceError(
             f"Line {skipped + header.starts_after + 1} of {file} should be the header but "
             f"looks like data: {separator.join(header.cells)[:80]!r}. Say which with "
             "skip_rows (--skip-rows), has_header=False (--no-header), separator "
             "(--separator) or decimal_comma (--decimal-comma)."
         )
-    return CsvLayout(separator, skipped + header.ends_on, tuple(header.cells))
+    units = (
+        count_units(rows[first + 1 :]) if options.header_rows is None else options.header_rows - 1
+    )
+    last = rows[min(first + units, len(rows) - 1)]
+    return CsvLayout(dialect, skipped + last.ends_on, tuple(header.cells))
+
+
+def _with_bare_header(lines: list[str]) -> list[str]:
+    """Remove the `# ` that NumPy puts before the names of columns that spaces part."""
+    comments = list(takewhile(lambda line: line.startswith("#"), lines))
+    if not 0 < (count := len(comments)) < len(lines):
+        return lines
+    names, cells = comments[-1][1:].split(), lines[count].split()
+    if len(names) == len(cells) > 1 and all(map(_NUMBER.fullmatch, cells)):
+        return ["\n"] * (count - 1) + [comments[-1][1:].lstrip(), *lines[count:]]
+    return lines
 
 
 def _looks_like_data(header: _Row, above: _Row | None, width: int) -> bool:
@@ -156,17 +162,64 @@ def _heads_row_labels(header: _Row, body: list[_Row], lines: list[str], separato
     return is_quoted or (len(header.cells) > 1 and not may_be_split)
 
 
-def _split(lines: list[str], separator: str) -> list[_Row]:
-    """Return the rows that are not blank."""
-    reader = csv.reader(lines, delimiter=separator, skipinitialspace=separator != " ")
-    rows, before = [], 0
-    try:
-        for cells in reader:
-            rows.append(_Row(list(map(str.strip, cells)), before, reader.line_num))
-            before = reader.line_num
-    except csv.Error:  # A quote never closes under this separator.
-        pass
-    return [row for row in rows if any(row.cells)]
+def _split(lines: list[str], dialect: Dialect) -> list[_Row]:
+    return [_Row(*row) for row in rows_in(lines, dialect)]
+
+
+def _dialect(lines: list[str], separator: str | None, quoted: bool | None) -> Dialect:
+    """Return the way of splitting under which the most lines have the same number of cells."""
+    text = "".join(lines)
+    marks = separator or [mark for mark in _SEPARATORS if mark in text] or "\t"
+    dialects = [Dialect(mark, 0, quoted) for mark in marks]
+    if quoted is None and "\t" in marks and len({x.count("\t") for x in lines if "\t" in x}) == 1:
+        is_stray = any(x.count('"') % 2 and "\t" in x for x in lines)
+        if is_stray and all(
+            "\t" in x for x in dropwhile(lambda x: "\t" not in x, lines) if x.strip()
+        ):
+            dialects.append(Dialect("\t", 0, False))
+    splits = {dialect: _split(lines, dialect) for dialect in dialects}
+    best = max(splits, key=lambda dialect: _agreement(splits[dialect]))
+    score = _agreement(rows := splits[best])
+    if separator == " " or not (separator or (score and _has_header(rows, lines, best))):
+        for spaced in (Dialect(" ", 0, quoted), Dialect("\t", 1, quoted), Dialect("\t", 2, quoted)):
+            rows = _split(lines, spaced)
+            is_padded = not spaced.spaces and rows and not all(rows[0].cells)
+            own = 0 if is_padded else _agreement(rows)
+            if (own > score or (own and spaced.spaces and _is_padded(splits[best], best))) and (
+                separator or _is_table(rows, spaced)
+            ):
+                best, score, splits[spaced] = spaced, own, rows
+    return best if score or separator else Dialect("\t", 0, quoted)  # It has one column.
+
+
+def _has_header(rows: list[_Row], lines: list[str], dialect: Dialect) -> bool:
+    """Return whether a separator splits a header, and not just the numbers below one."""
+    width = max(_usual_width(rows) - 1, 2)
+    first = next(row for row in rows if len(row.cells) >= width)
+    has_fraction = dialect.separator == "," and re.search(r"\d,\d", lines[first.starts_after])
+    return first is rows[0] or not (has_fraction or first.numbers)
+
+
+def _is_padded(rows: list[_Row], dialect: Dialect) -> bool:
+    return dialect.separator == " " and not all(rows[0].cells)
+
+
+def _is_table(rows: list[_Row], dialect: Dialect) -> bool:
+    """Return whether spaces part columns, and not the words of one column's names or dates."""
+    width = _usual_width(rows)
+    header, *body = (row.cells for row in rows if len(row.cells) == width)
+    if not body or 2 * len(body) < len(rows) - _MOST_TITLES // 4:
+        return False
+    if dialect.spaces > 1:
+        return True
+    columns = [{x.lower() for x in cells} - {*MARKERS} for cells in zip(*body, strict=True)]
+    numeric = [bool(cells) and all(map(_NUMBER.fullmatch, cells)) for cells in columns]
+    if all(numeric) or not any(numeric):
+        return all(numeric)
+    is_phrase = not _JOINERS.isdisjoint(header) or any(x and x <= _MONTHS for x in columns)
+    if width == 2:  # Such as 74 bhp, or Room 12.
+        return numeric[1] and len(columns[0]) > 1 and not is_phrase
+    return not is_phrase
 
 
 def _usual_width(rows: list[_Row]) -> int:

@@ -54,7 +54,7 @@ class Csv:
         above = "".join(head[: layout.skipped]) or byte_order_mark
         is_plain = is_utf8 and not any(line[-1] == "\r" for line in head)
         encoding, start = (None, len(above.encode())) if is_plain else (file.encoding, len(above))
-        file = CsvFile(entry, encoding, layout.separator, tuple(names), start)
+        file = CsvFile(entry, encoding, layout.dialect, tuple(names), start)
         details = CsvDetails(file, frozenset(names) - set(layout.names))
         return Footer(pa.schema([]), (), fingerprint_of_ends(entry), details=details)
 
