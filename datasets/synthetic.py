@@ -3,6 +3,7 @@
 python datasets/synthetic.py DIR [FILES [ROWS_PER_FILE]]
 """
 
+import gzip
 import sys
 from pathlib import Path
 
@@ -69,6 +70,14 @@ def csv_files(root: Path, files: int, millions: int = 3) -> None:
     root.mkdir(parents=True)
     for index, part in enumerate(frame.iter_slices(len(frame) // files)):
         part.write_csv(root / f"part-{index:03d}.csv")
+
+
+def packed_csv(root: Path) -> None:
+    """The first rows of the lake as gzip, with a quoted line break in each."""
+    frame = pl.DataFrame(features(0, MILLION))
+    frame = frame.with_columns(note=pl.format("Sent from a {},\nin {}", "device", "country"))
+    root.mkdir(parents=True)
+    (root / "part-000.csv.gz").write_bytes(gzip.compress(frame.write_csv().encode(), 6))
 
 
 def one_row_group(root: Path, millions: int = 20) -> None:

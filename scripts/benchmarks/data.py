@@ -41,12 +41,12 @@ class Data:
 
     @property
     def files(self) -> list[str]:
-        patterns = "**/*.parquet", "*.csv", "*.npy", "*.zarr/x/*"
+        patterns = "**/*.parquet", "*.csv*", "*.npy", "*.zarr/x/*"
         return sorted(str(file) for pattern in patterns for file in self.root.glob(pattern))
 
     @property
     def any_file(self) -> str:
-        return str(next(chain(self.root.glob("**/*.parquet"), self.root.glob("*.csv"))))
+        return str(next(chain(self.root.glob("**/*.parquet"), self.root.glob("*.csv*"))))
 
 
 def _lineitem(root: Path) -> None:
@@ -74,6 +74,7 @@ DATA = {
         Data("tiny-files", lambda root: synthetic.lake(root, files=2_000, rows=100), _FEATURES),
         Data("csv-file", lambda root: synthetic.csv_files(root, files=1), _FEATURES),
         Data("csv-files", lambda root: synthetic.csv_files(root, files=60), _FEATURES),
+        Data("csv-gzip", synthetic.packed_csv, _FEATURES),
         Data("keyed", synthetic.keyed, _FEATURES),
         Data("stores", synthetic.stores, _FEATURES[:3]),
         Data("clicks", synthetic.clicks, synthetic.COUNTS),

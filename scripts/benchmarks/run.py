@@ -80,7 +80,7 @@ SUITES = {
         for jobs in ("standard_polars standard", "robust", "write_polars write")
     ],
     "csv": [
-        Contest("csv-file csv-files", "standard_polars standard"),
+        Contest("csv-file csv-files csv-gzip", "standard_polars standard"),
         Contest("csv-file csv-files", "write_polars write"),
     ],
     "keyed": [

@@ -367,3 +367,83 @@ void roll(const Window *windows, int64_t window_count, const int64_t *ticks, con
             if (kept) kept[w - windows] = cursor;
         }
 }
+
+/* The kinds of cell that a CSV column may hold, as in loops.py. */
+enum { WHOLE = 1, POINT = 2, TEXT = 4, MARKER = 8, EMPTY = 16 };
+
+static inline bool is_digit(uint8_t c) { return (uint8_t)(c - '0') < 10; }
+static inline bool is_graphic(uint8_t c) { return c > ' ' && c < 127; }
+
+static inline const uint8_t *past_digits(const uint8_t *at, const uint8_t *end) {
+#if __BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__
+    for (uint64_t word, ones = 0x0101010101010101; end - at >= 8; at += 8) {
+        memcpy(&word, at, 8);
+        word ^= '0' * ones; /* Digits are now the bytes below 10. */
+        uint64_t others = ((word + 118 * ones) | word) & 128 * ones;
+        if (others) return at + __builtin_ctzll(others) / 8;
+    }
+#endif
+    while (is_digit(*at)) at++;
+    return at;
+}
+
+/* These two return the end of what they read, or NULL if the column may not hold it. */
+static inline const uint8_t *past_number(const uint8_t *at, const uint8_t *end, uint8_t kinds) {
+    const uint8_t *first = at + (*at == '-'), *last = past_digits(first, end);
+    int64_t digits = last - first;
+    bool has_point = *last == '.';
+    if (!digits) return kinds & MARKER && at[0] == 'N' && at[1] == 'A' ? at + 2 : NULL;
+    if (!has_point && (*last | 32) != 'e') {
+        bool is_whole = digits <= 18 && (digits == 1 || *first != '0');
+        return (kinds & WHOLE && is_whole) || (kinds & POINT && digits <= 9) ? last : NULL;
+    }
+    if (!(kinds & POINT) || (has_point ? !is_digit(last[1]) : digits > 9)) return NULL;
+    if (has_point) last = past_digits(last + 1, end);
+    if ((*last | 32) != 'e') return last;
+    bool has_sign = last[1] == '-' || last[1] == '+';
+    last += 1 + has_sign;
+    return (has_sign || has_point) && is_digit(*last) ? past_digits(last, end) : NULL;
+}
+
+static inline const uint8_t *past_text(const uint8_t *at, const uint8_t *end, uint8_t separator,
+                                       bool is_quoted, int64_t *breaks) {
+    const uint8_t *first = at;
+    bool is_wordy = false;
+    for (; at < end; at++) {
+        uint8_t c = *at, lower = c | 32;
+        if (c == '"') {
+            if (!is_quoted || at[1] != '"') break;
+            at++;
+        } else if (!is_quoted && (c == separator || c == '\n' || c == '\r')) {
+            break;
+        }
+        *breaks += c == '\n';
+        is_wordy |= ((uint8_t)(lower - 'a') < 26 && lower != 'e') || (is_digit(c) && at[1] == '-');
+    }
+    return at < end && is_wordy && is_graphic(*first) && is_graphic(at[-1]) ? at : NULL;
+}
+
+int64_t plain_rows(const uint8_t *at, int64_t size, const uint8_t *kinds, int64_t width,
+                   int separator, int64_t *breaks) {
+    const uint8_t *end = at + size;
+    int64_t rows = 0;
+    if (!size || end[-1] != '\n') return 0; /* That line end stops every search. */
+    for (; at < end; rows++) {
+        for (int64_t column = 0; column < width; column++) {
+            bool is_quoted = *at == '"';
+            at += is_quoted;
+            bool is_empty = is_quoted ? *at == '"' && at[1] != '"'
+                                      : *at == separator || *at == '\n' || *at == '\r';
+            if (is_empty && !(kinds[column] & EMPTY)) return 0;
+            if (!is_empty) {
+                at = kinds[column] & TEXT ? past_text(at, end, separator, is_quoted, breaks)
+                                          : past_number(at, end, kinds[column]);
+            }
+            if (!at || (is_quoted && *at++ != '"')) return 0;
+            bool is_last = column == width - 1;
+            at += is_last && *at == '\r';
+            if (*at++ != (is_last ? '\n' : separator)) return 0;
+        }
+    }
+    return rows;
+}

@@ -33,8 +33,8 @@ def unchecked(work: Work) -> Work:
 
 def scan(data: Data, file: str | None = None) -> pl.LazyFrame:
     """Polars lists the files itself, which is quicker than Python."""
-    if (file or data.any_file).endswith(".csv"):
-        return pl.scan_csv(file or data.root / "*.csv")
+    if (file or data.any_file).endswith((".csv", ".csv.gz")):
+        return pl.scan_csv(file or data.root / "*.csv*")
     return pl.scan_parquet(file or data.root / "**/*.parquet", hive_partitioning=False)
 
 

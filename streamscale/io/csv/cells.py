@@ -89,10 +89,16 @@ class CellCounts:
             "text": text,
             "adorned": text,
         }
+        familiar = self.familiar
+        return [form for kind, form in forms.items() if kind in familiar]
+
+    @property
+    def familiar(self) -> set[str]:
+        """The kinds of which more cells need not be counted."""
         # Where numbers meet text, their shares decide, so the lesser part is always counted.
         is_mixed = self.numbers and self.counts["text"]
         lesser = () if not is_mixed else ("text",) if self.is_nearly_numeric() else _NUMERIC
-        return [form for kind, form in forms.items() if self.counts[kind] and kind not in lesser]
+        return set(+self.counts).difference(lesser)
 
     def __add__(self, other: "CellCounts") -> "CellCounts":
         return CellCounts(self.counts + other.counts, other.examples | self.examples)

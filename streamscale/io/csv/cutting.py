@@ -3,11 +3,12 @@
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 import polars as pl
 
+from streamscale.base.loops import plain_rows
 from streamscale.errors import SourceError
 from streamscale.io.csv import CsvOptions
 from streamscale.io.csv.blocks import CsvFile, matches, utf8
@@ -17,17 +18,24 @@ from streamscale.runtime.tuning import TUNING
 _LONGEST_GUESS = 1_000  # The lines that are read in the hope that a quote closes.
 
 
+class Tidy(NamedTuple):
+    """What a tidy block looks like: `kinds` for `plain_rows`, and a `pattern` that takes more."""
+
+    kinds: bytes
+    pattern: str
+
+
 def blocks_of(
     file: CsvFile,
     start: int,
     stop: int | None,
     options: CsvOptions | None,
-    tidy: str = "",
+    tidy: Tidy | None = None,
     size: int | None = None,
 ) -> Iterator[tuple[Any, int]]:
     """Yield the blocks of the rows that begin before `stop`, or else of all that follow.
 
-    Each comes with its count of rows if it matches the pattern `tidy`, and otherwise with 0.
+    Each comes with its count of rows if it is `tidy`, and otherwise with 0.
     With no `options`, a footer is not looked for.
     """
     size = size or TUNING.csv_block_bytes
@@ -35,7 +43,7 @@ def blocks_of(
     with file.open(start) as stream:
         ahead = stream.read(0)
         while (left := size if stop is None else min(size, stop - start)) > 0:
-            if not (text := _lines(file, stream, left, ahead)):
+            if not (text := _lines(file, stream, start, left, ahead)):
                 return
             text = _to_even_quotes(stream, text) if tidy else text
             if not (rows := _tidy_rows(file, utf8(text), tidy)):
@@ -68,31 +76,44 @@ def _cells_before(file: CsvFile, end: int, footer: int) -> Iterator[pl.DataFrame
         left -= len(text)
 
 
-def _tidy_rows(file: CsvFile, block: bytes, pattern: str) -> int:
-    """Return the rows of a tidy block, or 0."""
-    if not (pattern and block and matches(block, pattern)):
+def _tidy_rows(file: CsvFile, block: bytes, tidy: Tidy | None) -> int:
+    """Return the rows of a tidy block, or 0. The C loop takes a third of the pattern's time."""
+    if not (tidy and block):
         return 0
-    rows, lines, quotes = 1, 1, 0
-    has_quotes = b'"' in block
+    rows, breaks = plain_rows(block, tidy.kinds, file.separator)
+    if rows and not block.isascii():
+        block.decode()  # This raises unless it is UTF-8.
+    if not rows and tidy.pattern and matches(block, tidy.pattern):
+        rows, breaks = _count_rows(block)
+    if rows and breaks:
+        file.check_quotes(block)
+    return rows
+
+
+def _count_rows(block: bytes) -> tuple[int, int]:
+    """Count a tidy block's rows, and the line ends that follow an odd number of quotes."""
+    lines, breaks, quotes, has_quotes = 1, 0, 0, b'"' in block
     for part in np.array_split(np.frombuffer(block, np.uint8)[:-1], 32):  # Each fits the cache.
         lines += int(np.count_nonzero(ends := part == ord("\n")))
-        if has_quotes:  # A line ends a row if it follows an even number of them.
+        if has_quotes:
             places = np.flatnonzero(part == ord('"'))
-            rows += int(
-                np.count_nonzero((places.searchsorted(np.flatnonzero(ends)) + quotes) % 2 == 0)
-            )
+            breaks += int(((places.searchsorted(np.flatnonzero(ends)) + quotes) % 2).sum())
             quotes += len(places)
-    if has_quotes and rows < lines:
-        file.check_quotes(block)
-    return rows if has_quotes else lines
+    return lines - breaks, breaks
 
 
-def _lines(file: CsvFile, stream: IO[Any], size: int, ahead: Any) -> Any:
-    """Read about `size` of text, which begins with `ahead`, up to the end of a line."""
-    parts = ahead, stream.read(max(size - len(ahead), 0)), stream.readline(TUNING.longest_csv_line)
-    if len(parts[-1]) >= TUNING.longest_csv_line:
+def _lines(file: CsvFile, stream: IO[Any], start: int, size: int, ahead: Any) -> Any:
+    """Read about `size` of text, up to the end of a line. `ahead` has been read from `start`."""
+    # To find the end first spares a copy, which takes as long as the check of a tidy block.
+    if is_local := file.is_seekable and file.entry.location.remote is None:
+        stream.seek(start + size)
+    most = ahead[:0] if is_local else stream.read(max(size - len(ahead), 0))
+    if len(rest := stream.readline(TUNING.longest_csv_line)) >= TUNING.longest_csv_line:
         raise _endless(file)
-    return ahead[:0].join(parts)
+    if not is_local:
+        return ahead[:0].join([ahead, most, rest])
+    stream.seek(start)
+    return stream.read(size + len(rest))
 
 
 def _to_even_quotes(stream: IO[Any], text: Any) -> Any:

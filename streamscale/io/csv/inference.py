@@ -17,11 +17,12 @@ from typing import NamedTuple, TypeAlias
 import polars as pl
 
 from streamscale.base.columns import is_text, require
+from streamscale.base.loops import CELL_KINDS
 from streamscale.errors import DataError, SourceError
 from streamscale.io.csv import CsvOptions
 from streamscale.io.csv.blocks import CsvFile, StrayQuotesError, utf8
 from streamscale.io.csv.cells import CellCounts, count_kinds
-from streamscale.io.csv.cutting import blocks_of
+from streamscale.io.csv.cutting import Tidy, blocks_of
 from streamscale.io.lake.files import Footer
 from streamscale.io.source import CleanedHints, CsvFacts, Hints, UnusedText, Workers
 from streamscale.runtime.tuning import TUNING
@@ -204,8 +205,8 @@ class _CellCounter:
         return [self._count_range(*ends) for ends in ranges]
 
     def _count_range(self, file: CsvFile, start: int, stop: int | None) -> _Findings:
-        found, row = _Findings(file, start, start), self._row_pattern(file)
-        for text, rows in blocks_of(file, start, stop, self.options, row):
+        found = _Findings(file, start, start)
+        for text, rows in blocks_of(file, start, stop, self.options, self._tidy(file)):
             if rows:
                 found.familiar.update(dict.fromkeys(file.names, rows))
                 found.add_block(len(text), rows, is_regular=True)
@@ -231,21 +232,23 @@ class _CellCounter:
         nulls = [null for null in self.options.nulls_in(name) if re.fullmatch(r"[\w./+-]+", null)]
         return "|".join([*forms, *map(pl.escape_regex, nulls)]) or r"[^\s\S]"
 
-    def _row_pattern(self, file: CsvFile) -> str:
-        """Return the pattern of a tidy block, or "" if none can be made."""
+    def _tidy(self, file: CsvFile) -> Tidy | None:
+        """Return what a tidy block looks like, if the sample shows that."""
+        columns = [self.sample.get(name, CellCounts()) for name in file.names]
         # One column must have a value, since a blank row is not counted.
-        full = [
-            n for n in file.names if self.sample.get(n, CellCounts()).values >= self.sampled > 0
-        ]
-        is_usual = file.is_standard and file.separator in ",;\t|"
-        if not (full and is_usual) or len(file.names) > _WIDEST_PATTERN:
-            return ""
+        full = next((x for x in columns if x.values >= self.sampled > 0), None)
+        if full is None or not file.is_standard or file.separator not in ",;\t|":
+            return None
+        familiar = (x.familiar if x is full else {*x.familiar, "empty"} for x in columns)
+        kinds = bytes(sum(CELL_KINDS.get(kind, 0) for kind in own) for own in familiar)
+        if len(columns) > _WIDEST_PATTERN:
+            return Tidy(kinds, "")
         separator, cells = f"[{file.separator}]", []
-        for name in file.names:
+        for name, column in zip(file.names, columns, strict=True):
             bare = self._cell_pattern(name, rf'[^"{file.separator}\r\n]')
             quoted = self._cell_pattern(name, r'[^"]', escape='|""')
-            cells.append(f'({bare}|"({quoted})"' + (")" if name == full[0] else '|"")?'))
-        return rf"({separator.join(cells)}(\r?\n|$))+"
+            cells.append(f'({bare}|"({quoted})"' + (")" if column is full else '|"")?'))
+        return Tidy(kinds, rf"({separator.join(cells)}(\r?\n|$))+")
 
 
 def _count_cells(

@@ -5,12 +5,18 @@ import io
 import lzma
 import random
 import zipfile
+from collections import Counter
 
 import polars as pl
 import pyarrow as pa
 import pytest
 
 import streamscale as ss
+from streamscale.base import loops
+from streamscale.io.csv import CsvOptions
+from streamscale.io.csv.blocks import CsvFile, Dialect, matches
+from streamscale.io.csv.cells import CellCounts
+from streamscale.io.csv.inference import _CellCounter
 from tests.support import fit, param, read, set_tuning
 
 CLEAN = 'name,n,price\nann,1,1.5\n"b, c",2,\nNA,3,1200.25\n'
@@ -415,6 +421,32 @@ def test_tidy_blocks_read_as_cell_by_cell(saved, monkeypatch, seed):
     set_tuning(monkeypatch, csv_sample_bytes=200, csv_block_bytes=100, csv_task_bytes=250)
     frame = read(path)
     assert len(frame) == 60 and frame.schema == expected.schema and frame.equals(expected)
+    (packed := path.with_suffix(".csv.gz")).write_bytes(gzip.compress(path.read_bytes()))
+    assert read(packed).equals(expected)
+    monkeypatch.setattr(loops, "_C", None)
+    assert read(path).equals(expected)
+
+
+@pytest.mark.parametrize(
+    "kinds", ["whole", "point", "whole marker", "whole point", "text", "text point", "padded"]
+)
+def test_the_c_loop_takes_only_rows_that_the_pattern_takes(kinds):
+    sample = {"a": Counter(whole=9), "b": Counter(kinds.split())}
+    counter = _CellCounter(CsvOptions(), {n: CellCounts(x) for n, x in sample.items()}, 9)
+    tidy, chance = counter._tidy(CsvFile(None, None, Dialect(), ("a", "b"))), random.Random(0)
+    pieces = [*'0017..-+eE x,"\n\ré', '""', "NA", "12345678", "123456789", "e-5"]
+    taken = {}
+    for _ in range(20_000):
+        cell = "".join(chance.choices(pieces, k=chance.randrange(5)))
+        row = chance.choice(["1,{}\n", '-20,"{}"\r\n', "{},\n"]).format(cell)
+        if rows := loops.plain_rows(row.encode(), tidy.kinds, ",")[0]:
+            taken[row] = rows
+    text = "".join(taken)
+    assert len(taken) > 20 and matches(text.encode(), tidy.pattern)
+    cells = list(csv.reader(io.StringIO(text, newline="")))
+    breaks = sum(cell.count("\n") for row in cells for cell in row)
+    assert loops.plain_rows(text.encode(), tidy.kinds, ",") == (len(cells), breaks)
+    assert sum(taken.values()) == len(cells)
 
 
 def test_text_in_the_first_rows_does_not_hide_a_column_of_numbers(saved, monkeypatch):
