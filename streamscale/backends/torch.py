@@ -342,6 +342,7 @@ _RULES: dict[type, Callable[[op.Node, Any], _Layer]] = {
     op.Project: lambda node, x: _Layer(
         partial(_project, node.inputs[0]), center=x.center, axes=x.axes
     ),
+    op.ReadNumber: _passing,  # A tensor holds the numbers already.
     op.Round: _passing,
     op.RowNorm: lambda node, x: _Layer(partial(_normalize, node.inputs[0], x.norm)),
     op.Unproject: lambda _, x: _Layer(

@@ -40,25 +40,37 @@ KNOWN_FORMATS = (
     *("%y-%m-%d", "%d %b %Y", "%d-%b-%Y", "%d-%b-%y", "%d/%b/%Y", "%d%b%Y", "%Y-%b-%d"),
     *("%b %d, %Y", "%b %d %Y", "%a, %d %b %Y", "%a, %b %d, %Y", "%a %b %d %H:%M:%S %Y"),
     *("%a %b %d %H:%M:%S %z %Y", "%Y%m%dT%H%M%S", "%Y-%m", "%m/%Y", "%b %Y", "%b-%Y", TIME_OF_DAY),
+    *(
+        "%d %b %y",
+        "%b %d %y",
+        "%Y %b %d",
+        "%Y %b",
+        "%b-%y",
+        "%Y/%m",
+        "%Y%m%d%H%M%S",
+        "%Y年%m月%d日",
+    ),
 )
+LAST_YEAR = 2068  # As in POSIX, this is the latest that a year of two digits stands for.
 
 _BLANKS = " \t\r\n"
-_SPACE = "[ \u00a0\u202f]"
+SPACE = "[ \u00a0\u202f]"
 _MONTHS = (
     *("january", "february", "march", "april", "may", "june"),
     *("july", "august", "september", "october", "november", "december"),
 )
-_WORDS = {
-    "month_name": {month[:3]: number for number, month in enumerate(_MONTHS, 1)},
+WORDS = {
+    "month_name": {name: n for n, month in enumerate(_MONTHS, 1) for name in (month, month[:3])}
+    | {"sept": 9},
     "half": {"am": 1, "pm": 2},
     "sign": {"+": 1, "-": -1, "z": 1, "utc": 1, "gmt": 1},
 }
 # A `~` is a leading zero, which may be left out unless another field comes just before.
-_FIELDS = {
+FIELDS = {
     "Y": "(?P<year>[0-9]{4})",
     "y": "(?P<short_year>[0-9]{2})",
     "m": "(?P<month>1[0-2]|~[1-9])",
-    "b": f"(?P<month_name>{'|'.join([*_MONTHS, 'sept', *_WORDS['month_name']])})",
+    "b": f"(?P<month_name>{'|'.join(sorted(WORDS['month_name'], key=len, reverse=True))})",
     "d": "(?P<day>3[01]|[12][0-9]|~[1-9])",
     "j": "(?P<dayofyear>[1-3][0-9]{2}|~[1-9][0-9]|~~[1-9])",
     "a": "(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*",
@@ -71,10 +83,10 @@ _FIELDS = {
     "s": "(?P<epoch>-?[0-9]{1,11})",
     "%": "%",
 }
-_FIELDS |= {alias: _FIELDS[code] for alias, code in zip("BheAIklPZ", "bbdaHHHpz", strict=True)}
-_FIELDS[".f"] = f"(?:[.,]{_FIELDS['f']})?"
+FIELDS |= {alias: FIELDS[code] for alias, code in zip("BheAIklPZ", "bbdaHHHpz", strict=True)}
+FIELDS[".f"] = f"(?:[.,]{FIELDS['f']})?"
 _SHORTHANDS = {"%F": ISO_DATE, "%T": TIME_OF_DAY, "%D": "%m/%d/%y", "%R": "%H:%M"}
-_TIME = "{H}:{M}(?::{S}{0})?(?:{1}*{p})?(?:{1}*{z})?".format(_FIELDS[".f"], _SPACE, **_FIELDS)
+_TIME = "{H}:{M}(?::{S}{0})?(?:{1}*{p})?(?:{1}*{z})?".format(FIELDS[".f"], SPACE, **FIELDS)
 _DEFAULTS = {"year": 1970, "month": 1, "day": 1}
 _FIRST_FEW = 16
 
@@ -144,11 +156,11 @@ class DateFormat:
     A format with no time in it also reads a time that follows the date.
     """
 
-    def __init__(self, text: str) -> None:
-        self.text = text
-        pattern = _TIME if text == TIME_OF_DAY else "".join(_pattern_fragments(text))
+    def __init__(self, text: str, last_year: int = LAST_YEAR) -> None:
+        self.text, self.last_year = text, last_year
+        pattern = _TIME if text == TIME_OF_DAY else "".join(pattern_fragments(text, FIELDS))
         if "<day>" in pattern and "<hour>" not in pattern and "<sign>" not in pattern:
-            pattern += f"(?:(?:[T:_]|,?{_SPACE}+){_TIME})?"
+            pattern += f"(?:(?:[T:_]|,?{SPACE}+){_TIME})?"
         self.pattern = f"(?i)^{pattern.replace('~', '0?')}$"
         try:
             self._regex = re.compile(self.pattern, re.ASCII)
@@ -168,8 +180,8 @@ class DateFormat:
     def read_one(self, text: str) -> Clock | None:
         if not (match := self._regex.fullmatch(text.strip(_BLANKS))):
             return None
-        fields = {name: _number(name, found) for name, found in match.groupdict().items() if found}
-        clock, is_real = _clock(fields)
+        fields = {name: self._number(name, x) for name, x in match.groupdict().items() if x}
+        clock, is_real = self._clock(fields)
         return clock if is_real else None
 
     def read(self, texts: pl.Series) -> tuple[Clock, np.ndarray]:
@@ -178,8 +190,10 @@ class DateFormat:
         if groups is None:
             groups = texts.str.extract_groups(self.pattern).struct.unnest()
         names = [field.name for field in groups if field.null_count() < len(texts)]
-        fields = {field.name: field.to_numpy() for field in groups.select(map(_numbers, names))}
-        clock, is_real = _clock(fields)
+        fields = {
+            field.name: field.to_numpy() for field in groups.select(map(self._numbers, names))
+        }
+        clock, is_real = self._clock(fields)
         is_read = groups.to_series().is_not_null().to_numpy() & is_real
         return Clock(*(np.broadcast_to(part, len(texts)) for part in clock)), is_read
 
@@ -193,6 +207,27 @@ class DateFormat:
             return None
         spans = {name: match.span(name) for name, found in match.groupdict().items() if found}
         return pl.DataFrame({name: texts.str.slice(a, b - a) for name, (a, b) in spans.items()})
+
+    @property
+    def _words(self) -> Mapping[str, Mapping[str, int]]:
+        """The number for each word, in the fields that hold words. Any other word is 0."""
+        return WORDS
+
+    def _number(self, field: str, text: str) -> int:
+        if words := self._words.get(field):
+            return words.get(text.lower(), 0)
+        return int(text[:6].ljust(6, "0") if field == "fraction" else text)
+
+    def _numbers(self, field: str) -> pl.Expr:
+        text = pl.col(field)
+        if words := self._words.get(field):
+            text = text.str.to_lowercase().replace_strict(words, default=None)
+        elif field == "fraction":
+            text = text.str.head(6).str.pad_end(6, "0")
+        return text.cast(pl.Int64).fill_null(0)
+
+    def _clock(self, fields: Mapping[str, Any]) -> tuple[Clock, Any]:
+        return clock_from(fields, self.last_year)
 
 
 format_named = lru_cache(maxsize=256)(DateFormat)
@@ -210,33 +245,6 @@ def trimmed_one(value: object) -> str:
     return str(value).strip(_BLANKS) if isinstance(value, str) else str(value).removesuffix(".0")
 
 
-class Readings(NamedTuple):
-    """The formats that read every text, and a text that the last of the others could not read."""
-
-    clocks: dict[str, Clock]
-    misfit: str | None
-
-
-def try_formats(texts: pl.Series) -> Readings:
-    """Try every known format on `texts`, which must be `trimmed` and not null.
-
-    The first few texts are tried one by one, to rule most formats out cheaply.
-    """
-    clocks, misfit, reached = {}, None, -1
-    first = texts.head(_FIRST_FEW).to_list()
-    for layout in map(format_named, KNOWN_FORMATS):
-        place = next((n for n, text in enumerate(first) if not layout.read_one(text)), None)
-        if place is None:
-            clock, is_read = layout.read(texts)
-            if is_read.all():
-                clocks[layout.text] = clock
-                continue
-            place = int(is_read.argmin())
-        if place > reached:
-            misfit, reached = texts[place], place
-    return Readings(clocks, misfit)
-
-
 def formats_of(texts: pl.Series) -> list[str]:
     """Return the formats that read every text. If there are several, the dates are ambiguous.
 
@@ -244,7 +252,9 @@ def formats_of(texts: pl.Series) -> list[str]:
     ['%d/%m/%Y']
     """
     present = trimmed(texts).drop_nulls() if is_text(texts.dtype) else texts.clear()
-    return list(try_formats(present).clocks) if len(present) else []
+    first = present.head(_FIRST_FEW).to_list()  # These rule most formats out cheaply.
+    likely = (x for x in map(format_named, KNOWN_FORMATS) if first and all(map(x.read_one, first)))
+    return [layout.text for layout in likely if layout.read(present)[1].all()]
 
 
 def offset_of(zone: str | None) -> int | None:
@@ -293,13 +303,13 @@ def _rest(number: Any, divisor: int) -> Any:
     return number - number // divisor * divisor
 
 
-def _pattern_fragments(text: str) -> Iterator[str]:
+def pattern_fragments(text: str, fields: Mapping[str, str]) -> Iterator[str]:
     spelled = re.sub("%.", lambda code: _SHORTHANDS.get(code[0], code[0]), text)
     follows_field = False
     for code, literal in re.findall(r"%[-:#]?(\.?[369]?.?)|( +|.)", spelled, re.DOTALL):
         if literal:
-            yield f"{_SPACE}+" if literal[0] == " " else _escaped(literal)
-        elif field := _FIELDS.get(re.sub("[369]", "", code)):
+            yield f"{SPACE}+" if literal[0] == " " else _escaped(literal)
+        elif field := fields.get(re.sub("[369]", "", code)):
             yield field.replace("~", "0") if follows_field else field
         else:
             known = " ".join(f"%{code}" for code in "YymbdjaHIMSfpzs")
@@ -311,28 +321,17 @@ def _escaped(character: str) -> str:
     return rf"\x{ord(character):02x}" if character.isascii() else character
 
 
-def _number(field: str, text: str) -> int:
-    if field in _WORDS:
-        return _WORDS[field][text[:3].lower()]
-    return int(text[:6].ljust(6, "0") if field == "fraction" else text)
-
-
-def _numbers(field: str) -> pl.Expr:
-    text = pl.col(field)
-    if field in _WORDS:
-        text = text.str.head(3).str.to_lowercase().replace_strict(_WORDS[field], default=None)
-    elif field == "fraction":
-        text = text.str.head(6).str.pad_end(6, "0")
-    return text.cast(pl.Int64).fill_null(0)
-
-
-def _clock(fields: Mapping[str, Any]) -> tuple[Clock, Any]:
+def clock_from(fields: Mapping[str, Any], last_year: int) -> tuple[Clock, Any]:
     """Return the time of some fields, and whether it exists. Fields are numbers or arrays."""
 
     def field(name: str) -> Any:
         return fields.get(name, _DEFAULTS.get(name, 0))
 
-    year = (field("short_year") + 31) % 100 + 1969 if "short_year" in fields else field("year")
+    year = (
+        last_year - (last_year - field("short_year")) % 100
+        if "short_year" in fields
+        else field("year")
+    )
     month = fields.get("month_name", field("month"))
     days = days_of(year, month, fields.get("dayofyear", field("day")))
     is_real = days < days_of(year, 13 if "dayofyear" in fields else month + 1, 1)

@@ -11,8 +11,9 @@ import polars as pl
 from streamscale import stats
 from streamscale.base import durations
 from streamscale.base.columns import is_text, require
-from streamscale.base.dates import ISO_DATE, SECOND, format_named
+from streamscale.base.dates import ISO_DATE, SECOND
 from streamscale.base.durations import Duration
+from streamscale.base.written_dates import last_year_of, order_of
 from streamscale.errors import DataError, UsageError, listing, shown, warn
 from streamscale.fitting.plan.outline import Outline, Use
 from streamscale.graph import Column, DateParts, Ticks
@@ -94,7 +95,7 @@ def _reading(x: Column, ask: Callable[[Statistic], Any]) -> DateParts:
     found: DateFormats | None = ask(DateFormatsOf((x,)))
     if found is None or not found.examples:
         return DateParts(("epoch",), format=ISO_DATE, zone=ANY_ZONE)
-    formats = [layout for layout in found.formats if format_named(layout).has_date]
+    formats = [layout for layout in found.distinct if order_of(layout)]
     if len(formats) != 1:
         problem = "Day and month cannot be told apart in" if formats else "No known format reads"
         raise DataError(
@@ -107,4 +108,6 @@ def _reading(x: Column, ask: Callable[[Statistic], Any]) -> DateParts:
             "known. Give all of them one, or none."
         )
     has_offsets = "none" not in found.offsets
-    return DateParts(("epoch",), format=formats[0], zone="UTC" if has_offsets else None)
+    last_year, _ = last_year_of("", found.years.get(formats[0], ()))
+    zone = "UTC" if has_offsets else None
+    return DateParts(("epoch",), format=formats[0], zone=zone, last_year=last_year)

@@ -30,20 +30,22 @@ from streamscale.fitting.plan.uses import (
     excluded_columns,
     stand_in_texts,
     takes_all,
+    text_facts,
     type_hints,
     uses_of,
-    with_parsers,
 )
 from streamscale.fitting.scan import Gathered
 from streamscale.graph import Column, Graph
 from streamscale.io.reading import Reading
 from streamscale.io.source import CleanedHints, Hints, Source
+from streamscale.stats.amounts import NumberForms
 from streamscale.stats.moments import TallyOf
 from streamscale.stats.periods import PeriodsOf
 from streamscale.stats.quantiles import changed_between_passes
 from streamscale.stats.specimen import RowSampleOf
 from streamscale.stats.statistic import Statistic, largest
 from streamscale.stats.vocabulary import Vocabulary, VocabularyOf
+from streamscale.steps import readers_for
 from streamscale.steps.protocol import Chooser, Step, takes_remainder
 
 Gather: TypeAlias = Callable[[Reading, Sequence[Statistic], Graph, str], Gathered]
@@ -75,19 +77,11 @@ def fit(
     # Times that are text or numbers are read first, for their format or their unit.
     clock = timing and clock_of(timing, source.schema, of_times)
 
-    # 1. Decide which columns each step takes. This reads no rows.
-    steps = [step.timed(clock) for step in with_parsers(steps, source, exclude)]
-    uses = uses_of(steps, source, exclude, reading.weight)
-    if clock:
-        clock = with_targets(clock, uses, source.schema)
-        uses = [replace(use, step=use.step.timed(clock)) for use in uses]
-    folds = None
-    if any(step.predicted is not None for step in steps):  # Only target encoders have folds.
-        excluded = excluded_columns(steps, source, exclude)
-        uses = uses if clock else with_event_time(uses, source)
-        folds = FoldColumns(uses, excluded, may_reread=not source.one_shot)
-
-    # 2. Ask the steps which statistics they need, and gather those in one pass.
+    readers = readers_for(steps, text_facts(steps, source, exclude))
+    asked = readers.questions
+    heads = source.head(list(asked)) if asked else ()
+    forms = {x.name: NumberForms.of(x, asked[x.name].missing) for x in heads}
+    steps = readers.steps(forms)
     new_planner = partial(
         Planner,
         is_exact=settings.exact,
@@ -96,12 +90,41 @@ def fit(
         memory=reading.executor.memory if reading.executor.shares_memory else None,
         hidden_zone=source.hidden_zone,
     )
-    planner = new_planner(folds.uses if folds else uses)
-    wanted = _first_statistics(planner, source, profile=settings.profile)
-    probe = planner.probe(wanted)
-    first = gathered = gather(reading, wanted, probe, "Fitting")
-    if not first.rows:
-        raise DataError(f"The source has no {reading.wanted_rows}, so there is nothing to fit.")
+    for scanned in (reading, None):  # There is a second round only if the first rows misled.
+        # 1. Decide which columns each step takes. This reads no rows.
+        uses = uses_of([step.timed(clock) for step in steps], source, exclude, reading.weight)
+        if clock:
+            clock = with_targets(clock, uses, source.schema)
+            uses = [replace(use, step=use.step.timed(clock)) for use in uses]
+        folds = None
+        if any(step.predicted is not None for step in steps):  # Only target encoders have folds.
+            excluded = excluded_columns(steps, source, exclude)
+            uses = uses if clock else with_event_time(uses, source)
+            folds = FoldColumns(uses, excluded, may_reread=not source.one_shot)
+
+        # 2. Ask the steps which statistics they need, and gather those in one pass.
+        planner = new_planner(folds.uses if folds else uses)
+        wanted = _first_statistics(planner, source, profile=settings.profile)
+        probe = planner.probe(wanted)
+        checks = [s for s in asked.values() if scanned and s not in wanted]
+        gathered = gather(scanned or reading.repeated(), wanted + checks, probe, "Fitting")
+        if not gathered.rows:
+            raise DataError(f"The source has no {reading.wanted_rows}, so there is nothing to fit.")
+        first = gathered._replace(
+            answers={s: x for s, x in gathered.answers.items() if s not in checks}
+        )
+        if not (asked and scanned):
+            break
+        forms = {name: gathered.answers[statistic] for name, statistic in asked.items()}
+        readers.check(forms)
+        if (better := readers.steps(forms)) == steps:
+            break
+        if source.one_shot:
+            raise DataError(
+                "The first rows of this stream misled the fit about how to read its text, and it "
+                f"can be read only once. Write it to a file first, or fit the steps {better!r}."
+            )
+        steps, passes = better, passes + 1
 
     # 3. Build each step that has its answers. Most fits are then done, and leave this loop at once.
     while True:
@@ -262,7 +285,11 @@ def _kept_answers(
 
 def _warn_of_false_categories(uses: Sequence[Use], answers: Answers) -> None:
     """Give each cleaner's warning about text that a chooser has taken for categories."""
-    offered = {use.inputs[0] for use in uses if isinstance(use.step, Chooser)}
+    offered = {
+        use.inputs[0]
+        for use in uses
+        if isinstance(use.step, Chooser) and not takes_remainder(use.step)
+    }
     cleaners = {x: step for step, x in leading_cleaners(uses) if x in offered and is_text(x.dtype)}
     values = {s.columns[0]: x for s, x in answers.items() if isinstance(x, Vocabulary)}
     for x, cleaner in cleaners.items():

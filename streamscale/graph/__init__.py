@@ -1,5 +1,6 @@
 """The fitted operations as plain data, and the graph that connects them to columns."""
 
+from streamscale.graph.amounts import ReadNumber
 from streamscale.graph.dates import DateParts
 from streamscale.graph.expression import RowExpression
 from streamscale.graph.expression.formula import Formula, Term, maximum, minimum, where
@@ -74,6 +75,7 @@ __all__ = [
     "Previous",
     "Probit",
     "Project",
+    "ReadNumber",
     "Rolling",
     "Round",
     "RowExpression",

@@ -5,9 +5,10 @@ from typing import Literal, TypeAlias
 
 import polars as pl
 
-from streamscale.base.dates import ISO_DATE, DateFormat, format_named, offset_of
+from streamscale.base.dates import ISO_DATE, LAST_YEAR, format_named, offset_of
+from streamscale.base.written_dates import DURATION, DateReader, reader_of
 from streamscale.errors import DataError, UsageError
-from streamscale.graph.rules import BrokenRuleError, check
+from streamscale.graph.rules import INVALID, BrokenRuleError, Invalid, check, reject
 
 Kind: TypeAlias = Literal["date", "time", "duration"]
 
@@ -33,25 +34,34 @@ class DateParts:
     need a zone of their own. If it is None, they must have none. With `ANY_ZONE`, each value stays
     in its local time. The same holds for `LOCAL_ZONES`, which marks a fit on text with offsets, but
     a timestamp in UTC is then refused, since its reader has dropped the offset.
+
+    Text that `format` does not read is tried with `other_formats`, and is else `invalid`. A year of
+    two digits is at most `last_year`.
     """
 
     parts: tuple[str, ...]
     kind: Kind = "date"
     format: str = ISO_DATE
     zone: str | None = None
+    other_formats: tuple[str, ...] = ()
+    last_year: int = LAST_YEAR
+    invalid: Invalid = "error"
 
     def __post_init__(self) -> None:
         check(self.parts and set(self.parts) <= set(PARTS[self.kind]), f"parts of a {self.kind}")
+        check(self.invalid in INVALID and 100 <= self.last_year <= 9999, "known rules for text")
         try:
-            check(self.layout.has_date == (self.kind != "time"), f"a format for a {self.kind}")
+            for layout in map(format_named, (self.format, *self.other_formats)):
+                check(layout.has_date == (self.kind != "time"), f"a format for a {self.kind}")
             if self.target_zone is not None and offset_of(self.zone) is None:
                 pl.Series(dtype=pl.Datetime).dt.convert_time_zone(self.target_zone)
         except (UsageError, pl.exceptions.PolarsError) as error:
             raise BrokenRuleError("an operation needs a known format and zone") from error
 
     @property
-    def layout(self) -> DateFormat:
-        return format_named(self.format)
+    def reader(self) -> DateReader:
+        formats = (DURATION,) if self.kind == "duration" else (self.format, *self.other_formats)
+        return reader_of(formats, self.last_year)
 
     @property
     def target_zone(self) -> str | None:
@@ -74,12 +84,13 @@ class DateParts:
                 "it as text, or convert it to the local zone."
             )
 
-    def unreadable(self, column: str, text: str) -> DataError:
-        return DataError(
-            f"Column {column!r} holds {text[:60]!r}, which is not a {self.kind} in the format "
-            f"{self.format!r}. Correct the value, turn it into null with Missing, or fit Dates "
-            "with another format."
+    def reject(self, column: str, text: str) -> None:
+        form = "" if self.kind == "duration" else f" in the format {self.format!r}"
+        fault = DataError(
+            f"Column {column!r} holds {text[:60]!r}, which is not a {self.kind}{form}. Correct the "
+            "value, turn it into null with Missing, or fit Dates with another format."
         )
+        reject(self.invalid, fault, column, f"{self.kind}s")
 
     def unsuited(self, column: str, found: object) -> DataError:
         return DataError(f"Column {column!r} needs a {self.kind}, not {found}. Convert it first.")

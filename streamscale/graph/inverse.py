@@ -8,6 +8,7 @@ import polars as pl
 from streamscale.base.columns import float_type, is_sequence, with_elements
 from streamscale.errors import UsageError, listing
 from streamscale.graph import operations as op
+from streamscale.graph.amounts import ReadNumber
 from streamscale.graph.dates import DateParts
 from streamscale.graph.expression import RowExpression
 from streamscale.graph.expression.formula import Formula
@@ -116,7 +117,7 @@ class _InverseBuilder:
         match operation := node.operation:
             case op.Round() | op.Copy() | op.AsArray():
                 return given
-            case Nullify():  # What was missing stays missing.
+            case Nullify() | ReadNumber():  # What was missing stays missing, and no text returns.
                 return self._add(Nullify(()), given, node)
             case op.ByPosition("fill", indicator=indicator):
                 return self._add(op.Undo(op.Fill(pl.Series([0.0]), indicator)), given, node)

@@ -17,6 +17,7 @@ import polars as pl
 from streamscale.base.arrays import Array
 from streamscale.base.columns import uneven_lengths
 from streamscale.errors import DataError
+from streamscale.graph.amounts import ReadNumber
 from streamscale.graph.dates import DateParts
 from streamscale.graph.expression import RowExpression
 from streamscale.graph.expression.formula import Formula
@@ -498,5 +499,5 @@ ForTraining: TypeAlias = Fold | FoldMap | LeakCheck | Instant | Blocks | PastMap
 Operation: TypeAlias = (
     (Elementwise | Fill | Lookup | Indicators | Map | Project | RowNorm | Formula | Copy | AsArray)
     | (Nullify | HashCode | Join | DateParts | RowExpression | Round | Nearest | Undo | ForTraining)
-    | (Unproject | ByPosition | Ticks | OfPast | Tokenize | MeasureText | Summarize)
+    | (Unproject | ByPosition | Ticks | OfPast | Tokenize | MeasureText | Summarize | ReadNumber)
 )

@@ -1,10 +1,15 @@
 """Helpers for operations to validate their fields, which come from users' steps and saved files."""
 
-from typing import Any
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
 from streamscale.base.arrays import Array
+from streamscale.errors import DataError, warn
+
+# What becomes of text that cannot be read. With "warn" it is null too.
+Invalid: TypeAlias = Literal["error", "warn", "null"]
+INVALID: tuple[Invalid, ...] = ("error", "warn", "null")
 
 
 class BrokenRuleError(ValueError):
@@ -14,6 +19,14 @@ class BrokenRuleError(ValueError):
 def check(condition: object, rule: str) -> None:
     if not condition:
         raise BrokenRuleError(f"an operation needs {rule}")
+
+
+def reject(invalid: Invalid, fault: DataError, column: str, kind: str) -> None:
+    """Raise, warn or do nothing for a text that cannot be read. A column has just one warning."""
+    if invalid == "error":
+        raise fault
+    if invalid == "warn":
+        warn(f"Column {column!r} is read as {kind}, but holds other text too, which became gaps.")
 
 
 def hold(operation: object, **fields: Any) -> None:

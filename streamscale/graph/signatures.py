@@ -27,6 +27,7 @@ from streamscale.base.shapes import flattened, nested, shape_of
 from streamscale.base.words import MEASURES
 from streamscale.errors import DataError
 from streamscale.graph import operations as op
+from streamscale.graph.amounts import ReadNumber
 from streamscale.graph.dates import ANY_ZONE, LOCAL_ZONES, DateParts
 from streamscale.graph.expression import RowExpression
 from streamscale.graph.expression.formula import Formula
@@ -93,6 +94,8 @@ def key_types(
             yield element_type(dtypes[0])
         case op.Copy() | Nullify() | Join() | Previous() | Rolling(stats=("count",)):
             yield from dtypes
+        case ReadNumber():
+            yield pl.String() if is_text(dtypes[0]) else None
         case Rolling() if dtypes[0] == pl.Boolean:
             yield from dtypes
         case _:
@@ -277,7 +280,7 @@ def _has_shape(operation: op.Operation, dtypes: Sequence[pl.DataType]) -> bool:
             return count == 1 and has_lists
         case Indicators(multi_hot=multi_hot):
             return count == 1 and has_lists == multi_hot
-        case op.Fill() | op.Bucket() | Instant() | Blocks() | DateParts():
+        case op.Fill() | op.Bucket() | Instant() | Blocks() | DateParts() | ReadNumber():
             return count == 1 and not has_lists
         case op.Affine(keyed=op.Keyed(keys=None)) | op.ByPosition():
             return count == 1 and has_lists
@@ -297,6 +300,7 @@ def _is_only_taken_apart(graph: Graph, column: Column) -> bool:
 def _parses(operation: op.Operation, dtype: pl.DataType) -> bool:
     """Return whether the operation parses numbers, and so takes both them and their text."""
     reads_text = isinstance(operation, Nullify) and operation.parse_as is not None
+    reads_text = reads_text or isinstance(operation, ReadNumber)
     return reads_text and (is_text(dtype) or dtype.is_numeric())
 
 

@@ -79,13 +79,15 @@ class CsvFacts:
 
     `doubts` says, for each text column that looks numeric, why it is not. `examples` describes one
     cell of each other text column. `texts` names the columns whose first rows hold text.
-    `decimal_comma` is None unless the files showed, or were given, one decimal mark.
+    `decimal_comma` is None unless the files showed, or were given, one decimal mark. `declared`
+    names the columns whose type the user gave.
     """
 
     doubts: Mapping[str, str] = field(default_factory=dict)
     examples: Mapping[str, str] = field(default_factory=dict)
     texts: tuple[str, ...] = ()
     decimal_comma: bool | None = None
+    declared: tuple[str, ...] = ()
 
     def check_beyond_doubt(self, columns: Iterable[str]) -> None:
         """Refuse the columns that look numeric but were read as text."""

@@ -23,6 +23,7 @@ from streamscale.graph import (
     Node,
     Nullify,
     Operation,
+    ReadNumber,
     SignedLog,
     Undo,
 )
@@ -36,6 +37,7 @@ _TAIL = 0.005
 _BINS = 40
 _TOP_CATEGORIES = 6
 _NOTEBOOK_COLUMNS = 30
+_CLEANING = Nullify | ReadNumber
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,10 +66,10 @@ def pictures(fit: Fit, profile: Profile, bins: int) -> Pictures | None:
         return None
     points = digest.quantile(np.linspace(0, 1, min(math.ceil(digest.count), _POINTS)))
     earlier = [node.operation for node in fit.probe.upstream(statistic.columns).nodes]
-    earlier = [operation for operation in earlier if not isinstance(operation, Nullify)]
+    earlier = [operation for operation in earlier if not isinstance(operation, _CLEANING)]
     logs = [Undo(operation) for operation in earlier if isinstance(operation, SignedLog)]
     changes = [node.operation for node in _lineage(fit, profile.name)]
-    changes = [operation for operation in changes if not isinstance(operation, Fill | Nullify)]
+    changes = [operation for operation in changes if not isinstance(operation, Fill | _CLEANING)]
     later = [
         _overall(op)
         for op in takewhile(lambda op: isinstance(op, Elementwise), changes[len(earlier) :])

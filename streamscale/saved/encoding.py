@@ -27,6 +27,7 @@ from streamscale.graph.clock import Clock
 from streamscale.graph.expression.formula import Term
 from streamscale.io.source import TableVersion
 from streamscale.stats import ByKey
+from streamscale.stats.amounts import NumberForms, NumberFormsOf
 from streamscale.stats.centroids import Centroids
 from streamscale.stats.comoments import Comoments, ComomentsOf
 from streamscale.stats.custom import CustomAccumulator, CustomOf
@@ -75,6 +76,9 @@ RECORDS: dict[str, type] = SINCE_VERSION_1 | {
     "Term": Term,
     "RowExpression": op.RowExpression,
     "Nullify": op.Nullify,
+    "ReadNumber": op.ReadNumber,
+    "NumberForms": NumberForms,
+    "NumberFormsOf": NumberFormsOf,
     "HashCode": op.HashCode,
     "Join": op.Join,
     "Tokenize": op.Tokenize,

@@ -103,9 +103,6 @@ class Missing(Cleaner):
         texts = (value.strip() for value in self.values if isinstance(value, str))
         return tuple(text for text in texts if not isinstance(meaning_of(text), int | float))
 
-    def parser(self, column: str, texts: Sequence[str]) -> "Missing":
-        return Missing(column, values=texts, parse=True)
-
     def doubt_as_categories(self, column: str, values: Vocabulary) -> str | None:
         """Warn of numbers that are held as text, as pandas holds a column with one "?" in it."""
         numbers = values.counts["value"].cast(pl.String).str.strip_chars().cast(float, strict=False)

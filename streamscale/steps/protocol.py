@@ -3,7 +3,7 @@
 The engine knows only the classes of this module, and never tests for a particular step.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass, field
 from functools import cache
@@ -298,6 +298,13 @@ class Step:
         """Return the statistics that the step needs."""
         return []
 
+    def draft(self, x: Any, /) -> Sequence[Operation]:
+        """Return operations that give the fitted rows what `build`'s will, if any are known yet.
+
+        Later steps then learn in the same pass as this one.
+        """
+        return []
+
     def build(self, x: Any, found: Found, /) -> Built:
         """Return the operations, in order. One without a `Node` works on the step's columns."""
         raise UsageError(f"{type(self).__name__} needs a method build(self, x, found).")
@@ -480,6 +487,7 @@ class Chooser(EachColumn):
     main_arrays: frozenset[str] = frozenset()
     only_read: frozenset[str] = frozenset()
     in_use: frozenset[str] = frozenset()
+    text_facts: "TextFacts | None" = None
 
     @property
     def also_reads(self) -> tuple[str, ...]:
@@ -500,7 +508,7 @@ class Chooser(EachColumn):
 
 
 class Cleaner(EachColumn):
-    """A step that only turns stand-ins into null.
+    """A step that only turns stand-ins into null, or text into the numbers that it spells.
 
     If it is the first on a column, the engine treats its output as the data itself: readers infer
     the column's type without the stand-ins, and profiles and drift describe the cleaned values.
@@ -517,16 +525,33 @@ class Cleaner(EachColumn):
         """The stand-ins, such as "?", that would make a reader take numbers for text."""
         raise NotImplementedError
 
-    def parser(self, column: str, texts: Sequence[str]) -> Step:
-        """Return a step that reads a column of text as numbers, and these texts as null."""
-        raise NotImplementedError
-
     def doubt_as_categories(self, column: str, values: Vocabulary) -> str | None:
         """Return a warning if the cleaned text should not be taken for categories."""
         return None
 
     def outputs(self, x: Column, /) -> Outputs:
         return [self.cleaned(x)]
+
+
+@dataclass(frozen=True)
+class TextFacts:
+    """What a source says of its columns of text, before any row is read.
+
+    Attributes:
+        schema: The types of all its columns.
+        spared: The columns that a step takes only by name.
+        declared: The columns that were declared to be text or categories.
+        stand_ins: The texts that cleaners will make null in each column.
+        doubts: A CSV reader's message for each column that it could nearly read as numbers.
+        decimal_comma: The decimal mark of its other numbers, if that is known.
+    """
+
+    schema: pl.Schema
+    spared: frozenset[str]
+    declared: frozenset[str]
+    stand_ins: Mapping[str, tuple[str, ...]]
+    doubts: Mapping[str, str]
+    decimal_comma: bool | None
 
 
 class OnCategories(Step):

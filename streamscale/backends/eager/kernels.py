@@ -16,14 +16,16 @@ from streamscale.backends.eager import arithmetic, folds, tables
 from streamscale.backends.eager.cells import CellArithmetic, is_on_cells
 from streamscale.backends.eager.leaks import LeakChecker
 from streamscale.backends.eager.values import Numbers, Value, any_null, as_numbers, as_series
-from streamscale.base import words
+from streamscale.base import amounts, words
 from streamscale.base.arrays import Array, offsets_of
 from streamscale.base.category_text import murmur3, spelled
 from streamscale.base.columns import Elements, is_blank, is_sequence, is_text, unnamed
 from streamscale.base.dates import DAY, MINUTE, SECOND, offset_of, parts_of, trimmed
+from streamscale.base.gaps import BLANKS, are_gaps
 from streamscale.base.loops import products
 from streamscale.base.shapes import from_numpy, nested, shape_of
 from streamscale.base.vectors import as_matrix
+from streamscale.base.written_dates import are_undated
 from streamscale.graph.dates import DateParts, kind_of
 from streamscale.graph.expression import RowExpression
 from streamscale.graph.expression.functions import plain
@@ -124,6 +126,30 @@ class Nullifier:
         if numbers.null_count() > texts.null_count():
             raise not_a_number(self.column, texts.filter(numbers.is_null()).drop_nulls()[0], dtype)
         return numbers
+
+
+def read_number(column: str, operation: op.ReadNumber, value: Value) -> pl.Series:
+    values = unnamed(as_series(value))
+    if not is_text(values.dtype):
+        return values.cast(pl.Float64)
+    texts = values.cast(pl.String).str.strip_chars(BLANKS)
+    texts = _without(texts, texts.is_in(operation.missing)) if operation.missing else texts
+    # Plain numbers need no pattern, which saves 90% where all are plain.
+    numbers = texts.cast(pl.Float64, strict=False).fill_nan(None)
+    if operation.decimal_comma or operation.is_required:
+        numbers = numbers.clear(len(numbers))
+    rest = texts.filter(numbers.is_null()).unique(maintain_order=True)
+    if (rest := rest.filter(~are_gaps(rest))).is_empty():
+        return numbers
+    found, units = amounts.read(rest, decimal_comma=operation.decimal_comma)["value", "unit"]
+    is_read = units.is_not_null() if operation.unit is None else units.is_in(operation.units)
+    if not (is_read := is_read.fill_null(False)).all():
+        operation.reject(column, rest.filter(~is_read)[0])
+    if not is_read.any():
+        return numbers
+    return numbers.fill_null(
+        texts.replace_strict(rest.filter(is_read), found.filter(is_read), default=None)
+    )
 
 
 def _without(values: pl.Series, is_found: pl.Series) -> pl.Series:
@@ -250,8 +276,8 @@ def read_times(
     """Return the local times and the instants, in microseconds, and which rows are null."""
     if kind_of(values.dtype) == operation.kind:
         shown, instants = _of_temporal(column, operation, values)
-    elif operation.kind != "duration" and (is_text(values.dtype) or values.dtype.is_numeric()):
-        shown, instants = _of_text(column, operation, values := trimmed(values))
+    elif is_text(values.dtype) or (values.dtype.is_numeric() and operation.kind != "duration"):
+        return _of_text(column, operation, trimmed(values))
     else:
         raise operation.unsuited(column, values.dtype)
     return shown, instants, values.is_null()
@@ -279,15 +305,19 @@ def _of_temporal(column: str, operation: DateParts, values: pl.Series) -> tuple[
     return shown_in(operation.target_zone or zone, instants), instants
 
 
-def _of_text(column: str, operation: DateParts, texts: pl.Series) -> tuple[Array, Array]:
-    (shown, offset, has_offset), is_read = operation.layout.read(texts)
-    if (unread := ~is_read & texts.is_not_null().to_numpy()).any():
-        raise operation.unreadable(column, texts[int(unread.argmax())])
+def _of_text(column: str, operation: DateParts, texts: pl.Series) -> tuple[Array, Array, pl.Series]:
+    (shown, offset, has_offset), is_read = operation.reader.read(texts)
+    if not is_read.all():
+        unread = texts.filter(~is_read)
+        if len(strays := unread.filter(~are_undated(unread))):
+            operation.reject(column, strays[0])
+        shown = shown * is_read
     for has_zone in (True, False):
         if (is_read & (has_offset == has_zone)).any():
             operation.check_zone(column, has_zone=has_zone)
     instants = shown - offset
-    return shown_in(zone, instants) if (zone := operation.target_zone) else shown, instants
+    shown = shown_in(zone, instants) if (zone := operation.target_zone) else shown
+    return shown, instants, pl.Series(~is_read)
 
 
 def _elementwise(function: Callable[[np.ndarray], np.ndarray], value: Value) -> Value:
@@ -422,6 +452,7 @@ _RULES: dict[type, Rule] = {
     op.Nearest: lambda *_: partial(_elementwise, np.rint),
     op.Nullify: lambda node, nullify: Nullifier(node.inputs[0].name, nullify),
     op.Project: _projector,
+    op.ReadNumber: lambda node, reading: partial(read_number, node.inputs[0].name, reading),
     op.Round: lambda _, to: partial(_round, np.dtype("f4" if to.dtype == pl.Float32 else "f8")),
     op.RowExpression: lambda _, operation: partial(expression, operation),
     op.RowNorm: lambda _, operation: partial(_normalize, operation.norm),

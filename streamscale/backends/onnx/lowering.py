@@ -86,7 +86,7 @@ def _round(_: op.Node, rounding: op.Round, x: Tensor) -> list[Tensor]:
 
 def _date_parts(node: op.Node, operation: op.DateParts, x: Tensor) -> list[Tensor]:
     dtype = node.inputs[0].dtype
-    if not dtype.is_temporal():
+    if not (dtype.is_temporal() or (dtype.is_numeric() and operation.format == "%s")):
         raise refusal(node, "ONNX", "it reads text. Cast the column to dates before the fit")
     offset = offset_of(operation.zone)
     if operation.zone not in (None, "UTC") and offset is None and operation.parts != ("epoch",):
@@ -110,6 +110,12 @@ def _nullify(node: op.Node, operation: op.Nullify, x: Tensor) -> list[Tensor]:
         reason = "whole numbers beyond 2**53 need a tensor of integers, which has no missing value"
         raise refusal(node, "ONNX", reason)
     return [position(x, held.unique().sort()).test("Less", 0).choose(x, _MISSING[x.kind])]
+
+
+def _read_number(node: op.Node, _: op.ReadNumber, x: Tensor) -> list[Tensor]:
+    if node.inputs[0].dtype == pl.String:
+        raise refusal(node, "ONNX", "it reads text as numbers. Convert the column before the fit")
+    return [x]
 
 
 def _fill(_: op.Node, fill: op.Fill, x: Tensor, *keys: Tensor) -> list[Tensor]:
@@ -213,6 +219,7 @@ _RULES: dict[type, Callable[..., list[Tensor]]] = {
     op.Map: _map,
     op.Nullify: _nullify,
     op.Project: _project,
+    op.ReadNumber: _read_number,
     op.Round: _round,
     op.RowExpression: _refuse_expression,
     op.RowNorm: _row_norm,

@@ -321,6 +321,11 @@ def _nullify(node: op.Node, operation: op.Nullify) -> Function:
     return cleaned
 
 
+def _read_number(node: op.Node, operation: op.ReadNumber) -> Function:
+    name = node.inputs[0].name
+    return lambda x: operation.read_one(name, x) if isinstance(x, str) else to_float(name, x)
+
+
 def _held(operation: op.Nullify, dtype: pl.DataType) -> set[Any]:
     return set(by_value(dict.fromkeys(x.item() for x in operation.each_in(dtype)), dtype))
 
@@ -447,6 +452,7 @@ _RULES: dict[type, Callable[[op.Node, Any], Function]] = {
     op.MeasureText: _measure_text,
     op.Nullify: _nullify,
     op.Project: _projector,
+    op.ReadNumber: _read_number,
     op.Round: _round,
     op.RowExpression: lambda _, operation: expression(operation),
     op.RowNorm: _row_norm,

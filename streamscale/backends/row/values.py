@@ -24,12 +24,14 @@ from streamscale.base.dates import (
     SECOND,
     Clock,
     days_of,
+    format_named,
     offset_of,
     parts_of,
     trimmed_one,
 )
 from streamscale.base.shapes import shape_of
 from streamscale.base.vectors import wrong_length
+from streamscale.base.written_dates import is_undated
 from streamscale.errors import DataError, shown
 from streamscale.graph import Column
 from streamscale.graph.dates import DateParts
@@ -198,7 +200,11 @@ def instant_of(layout: str | None, value: Any) -> int | None:
         return None
     for text in (layout or ISO_DATE, ISO_DATE):
         with suppress(DataError):
-            clock = clock_of("", _reader_of(text), value)
+            if isinstance(value, str | Number):  # As for a frame, the format is taken strictly.
+                if (clock := format_named(text).read_one(trimmed_one(value))) is None:
+                    continue
+            else:
+                clock = clock_of("", _reader_of(text), value)
             return None if clock is None else int(clock.shown - clock.offset) // SECOND
     return None
 
@@ -233,11 +239,11 @@ def clock_of(column: str, operation: DateParts, value: Any) -> Clock | None:
             kind = value.dtype.char
             if abs(int(value.astype(f"{kind}8[s]").astype(np.int64))) * SECOND <= FARTHEST:
                 return _with_offset(int(value.astype(f"{kind}8[us]").astype(np.int64)))
-        case "date" | "time", str() | Number():
+        case ("date" | "time", str() | Number()) | ("duration", str()):
             if not (text := trimmed_one(value)):
                 return None
-            if (clock := operation.layout.read_one(text)) is None:
-                raise operation.unreadable(column, text)
+            if (clock := operation.reader.read_one(text)) is None and not is_undated(text):
+                operation.reject(column, text)
             return clock
     raise operation.unsuited(column, shown(value))
 

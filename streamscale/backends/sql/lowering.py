@@ -25,6 +25,7 @@ from streamscale.backends.sql.syntax import (
     literal,
     search,
 )
+from streamscale.base import gaps
 from streamscale.base.dates import MINUTE, offset_of
 from streamscale.base.keys import with_roundings
 
@@ -111,6 +112,20 @@ def _nullify(query: Query, node: op.Node, operation: op.Nullify, x: Sql) -> Sql:
     return _without(x, query.comparable(x, dtype), held.unique(maintain_order=True).to_list())
 
 
+def _read_number(query: Query, node: op.Node, operation: op.ReadNumber, x: Sql) -> Sql:
+    if (dtype := node.inputs[0].dtype) != pl.String:
+        return double(x)
+    if not operation.plain_gaps:
+        reason = "it reads more than plain numbers from text. Convert the column before the fit"
+        raise refusal(node, "SQL", reason)
+    text = query.named(call("TRIM", exp.cast(x, "TEXT")))
+    words = query.comparable(call("LOWER", text), dtype)
+    present = _without(
+        _without(text, words, gaps.WORDS), query.comparable(text, dtype), operation.plain_gaps
+    )
+    return _parsed(query, present)
+
+
 def _parsed(query: Query, text: Sql) -> Sql:
     """Read text as a number. MySQL and SQLite would read `nan` and any other word as zero."""
     if query.has_nan:
@@ -160,6 +175,8 @@ def _text(node: op.Node, x: Sql, dtype: pl.DataType) -> Sql:
 
 def _date_parts(query: Query, node: op.Node, operation: op.DateParts, x: Sql) -> list[Sql]:
     dtype, dialect = node.inputs[0].dtype, query.dialect
+    if dtype.is_numeric() and operation.format == "%s":
+        x, dtype = exp.UnixToTime(this=double(x)), pl.Datetime("us", "UTC")
     if dialect not in _DATE_DIALECTS or not dtype.is_temporal():
         reason = "it reads text. Cast the column to dates before the fit"
         if dtype.is_temporal():
@@ -291,6 +308,7 @@ _RULES: dict[type, Callable[..., Sql]] = {
     op.Nullify: _nullify,
     op.Previous: windows.previous,
     op.Project: _project,
+    op.ReadNumber: _read_number,
     op.Rolling: windows.rolling,
     op.Round: _round,
     op.RowExpression: lambda query, node, _, *read: Translation(query, node, read).result(),

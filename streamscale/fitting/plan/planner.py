@@ -29,6 +29,7 @@ from streamscale.graph.past import past_nodes
 from streamscale.graph.rules import BrokenRuleError
 from streamscale.graph.time import OfPast
 from streamscale.stats import ByKey, Question, Ranked, custom
+from streamscale.stats.amounts import NumberFormsOf
 from streamscale.stats.comoments import ComomentsOf
 from streamscale.stats.custom import CustomOf
 from streamscale.stats.dates import DateFormatsOf
@@ -192,6 +193,11 @@ class Planner:
             self._held_out[fold.outputs] = fold
             self._run([fold])
         self._run_once(use.step.guessed_time.nodes if use.step.guessed_time else [])
+        if draft := use.step.draft(use.step.argument(use.inputs)):
+            drafted = wire(use, draft, declared_outputs(use.step, use.inputs))
+            yield from self._until_ready(use.inputs)
+            self._run(drafted.nodes)
+            self._made[use.key] = {column.name: column for column in drafted.outputs}
         answers = yield from self._answer_all(use, asked := _questions(use))
         outcome, wiring = self._build(use, answers)
         self.fold_scores += [outcome.fold_scores] if outcome.fold_scores else []
@@ -216,7 +222,7 @@ class Planner:
             training = _versions(wiring.nodes, outcome.in_time, outcome.when)
             self._in_time |= {node.outputs: node for node in (*timing, *training)}
         # Later steps learn from the values that training will see.
-        self._run(training + wiring.nodes[len(training) :])
+        self._run([] if draft else training + wiring.nodes[len(training) :])
         self._unimputed.carry(wiring.nodes)
         self._made[use.key], self._built[use.key] = made, wiring.nodes
 
@@ -401,7 +407,7 @@ def _statistic(question: Question) -> Statistic:
 def _with_tally(statistic: Statistic) -> list[Statistic]:
     """Add the column's tally, which `params` shows and which counts the gaps to be filled."""
     needs_none = isinstance(
-        statistic, TallyOf | ComomentsOf | RowSampleOf | PeriodsOf | ElementSumsOf
+        statistic, TallyOf | ComomentsOf | RowSampleOf | PeriodsOf | ElementSumsOf | NumberFormsOf
     )
     if needs_none or len(statistic.columns) > 1:
         return [statistic]

@@ -15,7 +15,15 @@ from streamscale.errors import DataError, StreamscaleError, UsageError, listing
 from streamscale.fitting.plan.outline import Outline, Use, declared_outputs
 from streamscale.graph import Column
 from streamscale.io.source import Hints, Source
-from streamscale.steps.protocol import AllColumns, Block, Chooser, Cleaner, Step, takes_remainder
+from streamscale.steps.protocol import (
+    AllColumns,
+    Block,
+    Chooser,
+    Cleaner,
+    Step,
+    TextFacts,
+    takes_remainder,
+)
 
 
 def type_hints(steps: Sequence[Step]) -> Hints:
@@ -106,18 +114,19 @@ def stand_in_texts(
     return found
 
 
-def with_parsers(steps: Sequence[Step], source: Source, exclude: Sequence[Selection]) -> list[Step]:
-    """Return the steps, after a parser for each column that is text only for its stand-ins.
-
-    A CSV reader has already parsed what it could, so the columns that it gave up on are left.
-    """
-    cleaner = next((step for step in steps if isinstance(step, Cleaner)), None)
-    if cleaner is None:
-        return list(steps)
-    texts = stand_in_texts(steps, exclude, source.schema.names())
-    open_to_parsing = texts.keys() - {*source.csv.doubts, *source.csv.examples}
-    names = [n for n in type_hints(steps) if n in open_to_parsing and is_text(source.schema[n])]
-    return [*(cleaner.parser(name, texts[name]) for name in names), *steps]
+def text_facts(steps: Sequence[Step], source: Source, exclude: Sequence[Selection]) -> TextFacts:
+    schema, csv = source.schema, source.csv
+    spared = {*excluded_columns(steps, source, exclude), *source.partition_keys}
+    spared.update(name for name in schema if name.startswith("__index_level_"))
+    declared = (name for name, dtype in schema.items() if is_text(dtype) and dtype != pl.String)
+    return TextFacts(
+        schema,
+        frozenset(spared),
+        frozenset([*declared, *csv.declared]),
+        stand_in_texts(steps, exclude, schema.names()),
+        csv.doubts,
+        csv.decimal_comma,
+    )
 
 
 def _matches(items: Iterable[Selection], schema: pl.Schema) -> set[str]:
@@ -224,6 +233,7 @@ class _Selector:
                 bound.must_go = frozenset(n for n in outline.names if outline.sources(n) & sources)
         if isinstance(bound, Chooser) and bound.takes_remainder:
             bound.must_stay = self.source.partition_keys
+            bound.text_facts = text_facts((), self.source, ())
         elif isinstance(bound, Chooser):
             bound.main_arrays = self.arrays
         return bound
@@ -283,7 +293,6 @@ class _Selector:
         names = [n for n in outline.unfinished if not (n in kept or n.startswith("__index_level_"))]
         if not takes_all(step):
             names = [name for name in self._resolve(step, position) if name not in step.keys]
-        self._check_doubts(names)
         return names
 
     def _leaves_room_for_choice(self, name: str, position: int) -> bool:

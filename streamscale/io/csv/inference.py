@@ -101,7 +101,8 @@ def infer_types(
         lacks_only_a_mark = hint.is_numeric() and whole.numbers == whole.values
         if obstacle and (whole.is_nearly_numeric() or lacks_only_a_mark):
             doubts[name] = (
-                f"Column {name!r} looks numeric, but {obstacle}. If it is text, say so with "
+                f"Column {name!r} looks numeric, but {obstacle}. If it holds amounts, name it in "
+                "Number or in a step that scales. If it is text, say so with "
                 f"schema={{{name!r}: pl.String}} (--text)."
             )
         elif obstacle:
@@ -112,7 +113,7 @@ def infer_types(
         if isinstance(footer.details, CsvDetails)
         else footer
         for footer in footers
-    ], CsvFacts(doubts, examples, tuple(texts), decimal_comma)
+    ], CsvFacts(doubts, examples, tuple(texts), decimal_comma, tuple(options.schema))
 
 
 @dataclass

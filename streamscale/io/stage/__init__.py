@@ -43,7 +43,7 @@ def staged(
         return reading, graph
     source = reading.source
     features = Features(stage, source.schema, reading.start, targets)
-    source.csv.check_beyond_doubt(features.reads)
+    source.csv.check_beyond_doubt(features.unparsed)
     made = Staged(source, _Maker(reading, features, is_live and source.one_shot))
     return replace(reading, source=made), stage.after
 
@@ -52,7 +52,7 @@ def last_past(reading: Reading, stage: Stage, lateness: int = 0) -> Past:
     """Return the past at the end of a source, for rows up to `lateness` ticks before its latest."""
     source = reading.whole()
     features = Features(stage, source.schema, reading.start)
-    source.csv.check_beyond_doubt(features.reads)
+    source.csv.check_beyond_doubt(features.unparsed)
     sweep = Sweep(reading, source, features)
     return sweep.last_past(_counted(reading, source, features.reads, sweep.rows), lateness)
 

@@ -8,6 +8,7 @@ import polars.selectors as cs
 from streamscale.backends.plan import Plan
 from streamscale.base.columns import require
 from streamscale.errors import DataError
+from streamscale.graph import ReadNumber
 from streamscale.graph.past import Stage
 from streamscale.past import Past, Pending
 from streamscale.past.start import Start
@@ -30,6 +31,9 @@ class Features:
         needed = [x for x in stage.before.inputs if start is None or x not in targets]
         require(needed, dict.fromkeys(names), "the data, whose windows and lags are made from it")
         self.reads = [name for name in stage.before.inputs if name in names]
+        # Of a column that is read as numbers here, it does not matter that a reader gave text.
+        nodes = [n for n in stage.before.nodes if isinstance(n.operation, ReadNumber)]
+        self.unparsed = [x for x in self.reads if all(x != n.inputs[0].name for n in nodes)]
         self.outputs = [column.name for node in stage.nodes for column in node.outputs]
         self.ticks = stage.nodes[0].inputs[1].name
 

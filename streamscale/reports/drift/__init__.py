@@ -11,7 +11,7 @@ from streamscale.fitting.fitted import Fit
 from streamscale.fitting.incremental.update import gather_again
 from streamscale.fitting.plan import Answers
 from streamscale.fitting.scan import recounted
-from streamscale.graph import DateParts, Join
+from streamscale.graph import DateParts, Join, ReadNumber
 from streamscale.io.reading import Reading
 from streamscale.reports.drift import columns, positions
 from streamscale.reports.drift.groups import Grouping, grouped_by, groupings
@@ -113,10 +113,13 @@ def _row(
 def _steady(fit: Fit) -> Answers:
     """Return the fitted answers to compare. Of dates, those are only the gaps and the format."""
     dates = {x.inputs[0].name for x in fit.graph.nodes if isinstance(x.operation, DateParts)}
+    # Of text that is read as numbers, it is the numbers that are compared.
+    texts = {x.inputs[0] for x in fit.graph.nodes if isinstance(x.operation, ReadNumber)}
     return {
         statistic: found
         for statistic, found in fit.gathered.items()
         if statistic.columns[0].name not in dates or isinstance(statistic, TallyOf | DateFormatsOf)
+        if statistic.columns[0] not in texts
         if not isinstance(statistic, CustomOf)  # Nothing says how to compare a user's statistic.
     }
 

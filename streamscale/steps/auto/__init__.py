@@ -233,6 +233,9 @@ class Auto(Chooser):
         rules = Rules(
             model, x.name, self._facts(x, found), self.target, self.target_type, self.fold_by
         )
+        if facts := self.text_facts:
+            is_declared = x.is_raw and x.name in facts.declared
+            rules = replace(rules, is_declared=is_declared, decimal_comma=facts.decimal_comma)
         if self.target and self.history_by is not None:
             rules = replace(rules, has_history=x.name in (*self.history_by, *self.also_reads))
         if self.clock and x.name == self.clock.name:

@@ -100,6 +100,13 @@ class Facts:
         """Whether a column of text has gaps, and also the word for one."""
         return bool(self.tally.missing) and "null" in self.vocabulary.counts["value"]
 
+    @property
+    def cells(self) -> pl.DataFrame:
+        """Each `value` with its `count`, in the column or, if they are too many, in its sample."""
+        if not self.vocabulary.error:
+            return self.vocabulary.counts
+        return self.sample.rows["value"].drop_nulls().value_counts()
+
     def frequent(self, least: int) -> int:
         """Return how many values occur at least this often."""
         return int((self.vocabulary.counts["count"] >= least).sum())
@@ -162,21 +169,25 @@ def jumps(rows: pl.DataFrame) -> bool:
 
 
 @np.errstate(all="ignore")
-def stand_in(digest: TDigest) -> tuple[float, float] | None:
-    """Return a repeated value far from the rest, and its share. Zero is too often meant."""
+def stand_in(digest: TDigest, *, of_dates: bool = False) -> tuple[float, float] | None:
+    """Return a repeated value far from the rest, and its share. Zero is too often meant.
+
+    Among dates it is 1970, which is not, and a sign means nothing.
+    """
     centroids = digest.centroids
     for end in (centroids.lows.min(), centroids.highs.max()):
         is_end = (centroids.lows == end) & (centroids.highs == end)
         means, weights = centroids.means[~is_end], centroids.weights[~is_end]
         repeats = centroids.weights[is_end].sum()
-        if end == 0 or repeats < max(3, digest.count / 2000) or len(np.unique(means)) < 4:
+        is_meant = end == 0 and not of_dates
+        if is_meant or repeats < max(3, digest.count / 2000) or len(np.unique(means)) < 4:
             continue
         nearest = abs(means - end).argmin()
         gap = abs(means[nearest] - end)
         deviation = np.sqrt(np.cov(means, aweights=weights, ddof=0))
         is_far = gap > 3 * deviation and gap > np.ptp(means) / 2
         is_lone_negative = end < 0 <= means.min() and (gap > 1 or repeats > weights[nearest])
-        if is_far or is_lone_negative:
+        if is_far or (is_lone_negative and not of_dates):
             return float(end), float(repeats / digest.count)
     return None
 

@@ -1,6 +1,6 @@
 """The rules by which `Auto` makes a column ready for a kind of model, and its own steps."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from math import prod
 from typing import Any, ClassVar, Literal, TypeAlias
@@ -10,8 +10,10 @@ import polars as pl
 
 from streamscale import stats
 from streamscale.base.columns import is_sequence, is_text
-from streamscale.base.dates import format_named, formats_of
+from streamscale.base.dates import LAST_YEAR, format_named
 from streamscale.base.shapes import shape_of
+from streamscale.base.written_dates import DURATION, last_year_of
+from streamscale.errors import listing
 from streamscale.graph import (
     Affine,
     AsArray,
@@ -22,12 +24,17 @@ from streamscale.graph import (
     Map,
     Node,
     PastMap,
+    ReadNumber,
     SignedLog,
 )
-from streamscale.stats.dates import DateFormats
+from streamscale.graph.dates import LOCAL_ZONES
+from streamscale.graph.rules import Invalid
+from streamscale.stats.amounts import NumberForms
+from streamscale.steps import number
 from streamscale.steps.auto.facts import MOST_TRACKED, Facts, gives_away, jumps, questions, stand_in
-from streamscale.steps.categories import Frequency
-from streamscale.steps.dates import Dates
+from streamscale.steps.auto.written import WrittenDates, holds_epochs, units_in
+from streamscale.steps.categories import Frequency, is_named_like_id
+from streamscale.steps.dates import Dates, century_warning
 from streamscale.steps.derive import Derive
 from streamscale.steps.encode import OneHot, Ordinal
 from streamscale.steps.impute import Impute, Missing
@@ -76,6 +83,9 @@ class Rules:
     # Whether the column is a key or the time, and the target's past is a feature.
     has_history: bool = False
     span: float | None = None  # If the column is the fit's time, the seconds that it covers.
+    is_declared: bool = False  # Whether the user has said that the column is text.
+    decimal_comma: bool | None = None  # The decimal mark of the source's other numbers.
+    was_text: bool = False
 
     def choice(self, x: Column) -> Choice:
         """Return the steps for the column, with warnings of leaks and stand-ins."""
@@ -93,11 +103,8 @@ class Rules:
                 "known at the time of a prediction, exclude it."
             )
         if facts.digest and not facts.vocabulary and (found := stand_in(facts.digest)):
-            warnings.append(
-                f"Column {x.name!r} holds {found[0]:.15g} in {found[1]:.1%} of its rows, far from "
-                "its other values. If that stands for missing, put "
-                f"Missing({x.name!r}, values=[{found[0]:.15g}]) first (--missing-values)."
-            )
+            value, reader = f"{found[0]:.15g}", f"Number({x.name!r}) and " * self.was_text
+            warnings.append(_stand_in_warning(x.name, value, found[1], value, reader))
         return replace(choice, warnings=warnings)
 
     def _choice(self, x: Column) -> Choice:
@@ -112,9 +119,15 @@ class Rules:
             tags = OneHot(self.name, max_categories=_SHORT)
             return Choice([tags], "lists of text: a column for each common one")
         if x.dtype.is_temporal():
-            return self._dates(x.dtype, None)
-        if is_text(x.dtype) and (dated := self._dated_text(x)):
-            return dated
+            return self._dates(x.dtype)
+        if is_text(x.dtype) and (written := self._written(x)):
+            return written
+        if (
+            facts.digest
+            and not self.has_history
+            and holds_epochs(x.name, facts.extrema.min, facts.extrema.max)
+        ):
+            return self._dates(x.dtype, ("%s",))
         if x.codes and self.model == "linear" and facts.levels <= _SHORT < x.codes:
             seen = OneHot(self.name, max_categories=_SHORT + 1)  # This skips unseen buckets.
             return Choice([seen], "buckets, of which few are in use")
@@ -233,48 +246,127 @@ class Rules:
             step(self.name, standardize=self.model == "linear", fold_by=self.fold_by, **options)
         ]
 
-    def _dated_text(self, x: Column) -> Choice | None:
-        """Return the steps for text that holds dates, or None if it holds none."""
-        vocabulary = self.facts.vocabulary
-        texts = self.facts.sample.rows["value"] if vocabulary.error else vocabulary.counts["value"]
-        formats = formats_of(texts.drop_nulls()) if texts.count() else []
-        if len(formats) == 1 and "other" in DateFormats.of(texts).offsets:
-            # With no format, the step learns of the offsets, and refuses data that has lost them.
-            return self._dates(x.dtype, formats[0], has_offsets=True)
-        if len(formats) < 2:
-            return self._dates(x.dtype, formats[0]) if formats else None
-        warning = (
-            f"Column {x.name!r} holds dates whose day and month cannot be told apart, so they are "
-            f"taken as text. Put Dates({x.name!r}, format={formats[0]!r}) first, or the like with "
-            f"format={formats[1]!r}."
+    def _written(self, x: Column) -> Choice | None:
+        """Return the steps for text that holds dates or amounts, or None if it holds neither."""
+        cells = self.facts.cells
+        forms, dates = NumberForms.of_counts(cells), WrittenDates.find(x.name, cells)
+        is_id = is_named_like_id(x.name) and not forms.count("point", "point?", "comma", "comma?")
+        units = [] if self.is_declared or is_id else units_in(forms)
+        # "45 min" and "5m" are numbers in a unit, unless some cells have hours or seconds too.
+        if dates and dates.formats == (DURATION,) and len(units) == 1:
+            dates = dates if dates.strays < forms.strays or len(forms.units) > 1 else None
+        if dates:
+            return self._written_dates(x, dates)
+        return self._amounts(x, forms, units) if units else None
+
+    def _amounts(self, x: Column, forms: NumberForms, units: list[str]) -> Choice:
+        has_comma, doubt = number.has_comma(forms), number.mark_doubt(x.name, forms)
+        if self.decimal_comma is not None and not forms.count("point", "comma"):
+            has_comma, doubt = self.decimal_comma, None
+        warnings = [doubt] if doubt else []
+        others = [text for unit, text in forms.examples.items() if unit and unit not in units]
+        if strays := [*forms.strays[:2], *others]:
+            warnings.append(number.stray_warning(x.name, strays, number.kind_of(units[0])))
+        if len(units) > 1:
+            warnings.append(
+                f"Column {x.name!r} mixes units or currencies, as in "
+                f"{listing(map(forms.examples.get, units))}, so each has columns of its own. If "
+                "you can, convert them to one."
+            )
+        invalid: Invalid = "null" if strays else "warn"
+        reader = Amounts(self.name, units=units, decimal_comma=has_comma, invalid=invalid)
+        made = (Amount(name, rules=self) for name in reader.names(self.name))
+        return Choice([reader, *made], "numbers that are held as text", warnings)
+
+    def _written_dates(self, x: Column, dates: WrittenDates) -> Choice:
+        if dates.rival:
+            warning = (
+                f"Column {x.name!r} holds dates whose day and month cannot be told apart, so they "
+                f"are taken as text. Put Dates({x.name!r}, format={dates.formats[0]!r}) first, or "
+                f"the like with format={dates.rival!r}."
+            )
+            return replace(self._categories("text"), warnings=[warning])
+        last_year, is_guess = last_year_of(x.name, dates.years) if dates.years else (None, False)
+        warnings = [century_warning(x.name, last_year or LAST_YEAR)] * is_guess
+        if dates.strays:
+            warnings.append(number.stray_warning(x.name, dates.strays, "dates or times"))
+        step = LocalDates if dates.has_offsets else Dates
+        options = {"last_year": last_year, "invalid": "null" if dates.strays else "warn"}
+        return replace(
+            self._dates(x.dtype, dates.formats, step, dates.ends, **options), warnings=warnings
         )
-        return replace(self._categories("text"), warnings=[warning])
 
     def _dates(
-        self, dtype: pl.DataType, layout: str | None, *, has_offsets: bool = False
+        self,
+        dtype: pl.DataType,
+        formats: tuple[str, ...] | None = None,
+        step: type[Dates] = Dates,
+        spellings: Mapping[float, str] | None = None,
+        **options: Any,
     ) -> Choice:
+        is_length = dtype == pl.Duration or formats == (DURATION,)
         parts = ["epoch", *_CYCLES]
-        if dtype == pl.Duration:
+        if is_length:
             parts = ["epoch"]
-        elif dtype == pl.Time or (layout and not format_named(layout).has_date):
+        elif dtype == pl.Time or (formats and not format_named(formats[0]).has_date):
             parts = ["hour", "minute"]
         elif self.model == "tree":
             parts += ["day", "dayofyear"]
         if self.has_history:  # The target's past has the trend, and these would only name dates.
             yearly = ("month", "dayofyear") if self.span and self.span < _YEAR else ()
             parts = [part for part in parts if part not in ("epoch", "day", *yearly)]
-        kinds = {part: "length" if dtype == pl.Duration else part for part in parts}
-        made = (DatePart(f"{self.name}_{n}", model=self.model, part=kinds[n]) for n in parts)
-        layout = None if has_offsets else layout
-        return Choice([Dates(self.name, parts=parts, format=layout), *made], "dates or times")
+        kinds = {part: "length" if is_length else part for part in parts}
+        made = (
+            DatePart(f"{self.name}_{n}", model=self.model, part=kinds[n], spellings=spellings)
+            for n in parts
+        )
+        return Choice(
+            [step(self.name, parts=parts, format=formats, **options), *made], "dates or times"
+        )
+
+
+def _stand_in_warning(column: str, shown: str, share: float, value: str, reader: str = "") -> str:
+    return (
+        f"Column {column!r} holds {shown} in {share:.1%} of its rows, far from its other values. "
+        f"If that stands for missing, put {reader}Missing({column!r}, values=[{value}]) first "
+        "(--missing-values)."
+    )
+
+
+class Amount(Chooser):
+    """A number that was read from text chooses its steps as any other does, a pass later."""
+
+    def __init__(self, *columns: str, rules: Rules) -> None:
+        super().__init__(*columns)
+        self.rules, self.fold_by = rules, rules.fold_by
+
+    @property
+    def predicted(self) -> str | None:
+        return self.rules.target
+
+    @property
+    def keys(self) -> tuple[str, ...]:
+        return () if self.predicted is None else (self.predicted,)
+
+    def outputs(self, x: Column) -> Outputs:
+        return [Column(x.name, role="code"), Block(f"{x.name}_")]
+
+    def statistics(self, x: Column) -> Sequence[stats.Question]:
+        return list(questions(x, self.context[:1]).values())
+
+    def pick(self, x: Column, found: Found) -> Choice:
+        facts = Facts(**dict(zip(questions(x, self.context[:1]), found, strict=True)))
+        return replace(self.rules, name=x.name, facts=facts, was_text=True).choice(x)
 
 
 class DatePart(Chooser):
     """A date part chooses its own steps, once a pass has shown whether it varies."""
 
-    def __init__(self, *columns: str, model: Model, part: str) -> None:
+    def __init__(
+        self, *columns: str, model: Model, part: str, spellings: Mapping[float, str] | None = None
+    ) -> None:
         super().__init__(*columns)
-        self.model, self.part = model, part
+        self.model, self.part, self.spellings = model, part, spellings
 
     def outputs(self, x: Column) -> Outputs:
         return []
@@ -288,9 +380,21 @@ class DatePart(Chooser):
         if not facts.tally.count or facts.levels == 1:
             return rules.dropped("constant")
         if self.part == "epoch":
-            return rules.trend(facts.extrema.max - facts.extrema.min)
+            choice = rules.trend(facts.extrema.max - facts.extrema.min)
+            return replace(choice, warnings=self._stand_ins(x.name.removesuffix("_epoch"), facts))
         is_category = self.part in _CYCLES and self.model != "tree"
         return rules.short("a part that comes round") if is_category else rules.numbers()
+
+    def _stand_ins(self, column: str, facts: Facts) -> list[str]:
+        """Warn of one date that recurs far from the others, such as 9999-12-31."""
+        if not (found := stand_in(facts.digest, of_dates=True)):
+            return []
+        moment = np.datetime64(int(found[0]), "s")
+        shown = str(moment).replace("T", " ").removesuffix(" 00:00:00")
+        value = f"datetime.fromisoformat({shown!r})"
+        if self.spellings is not None:
+            value = repr(self.spellings.get(found[0], shown))
+        return [_stand_in_warning(column, shown, found[1], value)]
 
 
 class Variant(EachColumn):
@@ -349,6 +453,49 @@ class Duplicate(Variant):
 
     def build(self, x: Column, found: Found) -> Outcome:
         return Outcome([Node(Copy(), x, f"{x.name}_value")])
+
+
+class Amounts(Variant):
+    """Read the numbers in text. Each unit after the first gets `<column>_<unit>`."""
+
+    name = "amounts"
+    of = number.Number
+
+    def __init__(
+        self, *columns: str, units: Sequence[str], decimal_comma: bool, invalid: Invalid
+    ) -> None:
+        super().__init__(*columns)
+        self.units, self.decimal_comma, self.invalid = tuple(units), decimal_comma, invalid
+
+    def accepts(self, dtype: pl.DataType) -> bool:
+        return is_text(dtype)
+
+    def names(self, column: str) -> list[str]:
+        return [column, *(f"{column}_{unit or 'bare'}" for unit in self.units[1:])]
+
+    def note_on(self, column: str) -> str:
+        return f"read as {' and '.join(map(number.kind_of, self.units))}"
+
+    def outputs(self, x: Column) -> Outputs:
+        return self.names(x.name)
+
+    def build(self, x: Column, found: Found) -> Outcome:
+        # Beside several units, a bare number could be in any.
+        is_mixed = len(self.units) > 1
+        invalid: Invalid = "null" if is_mixed else self.invalid
+        nodes = [
+            Node(ReadNumber(unit, self.decimal_comma, (), invalid, is_mixed), x, name)
+            for unit, name in zip(self.units, self.names(x.name), strict=True)
+        ]
+        return Outcome(nodes[::-1])  # The last replaces the text.
+
+
+class LocalDates(Variant, Dates):
+    """Read times with offsets, and refuse later data that has lost them."""
+
+    name = "local_dates"
+    of = Dates
+    _zone_of_text = LOCAL_ZONES
 
 
 class Slope(Variant):
