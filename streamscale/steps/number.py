@@ -190,8 +190,8 @@ def mark_doubt(column: str, forms: NumberForms) -> str | None:
 
 def stray_warning(column: str, strays: Sequence[str], kind: str) -> str:
     return (
-        f"Column {column!r} is read as {kind}, so other text is a gap, such as {listing(strays[:3])}."
-        " To encode the column as text, name it in a step."
+        f"Column {column!r} is read as {kind}, so other text is a gap, such as "
+        f"{listing(strays[:3])}. To keep it, name the column in an encoder."
     )
 
 

@@ -40,6 +40,8 @@ STEPS = [
     ([ss.Derive(ratio="a / b", twin="c"), ss.Standard("ratio"), ss.Bins("twin")], NO_INVERSE),
     ([ss.Derive(big="a > 1 AND word LIKE 'e%'", initial="upper(left(word, 1))")], NO_EXPORT),
     ([ss.Derive(best="if(word = 'elm', greatest(a, b), coalesce(c, 0))")], {"onnx"}),
+    ([ss.Number("price")], NO_EXPORT),
+    ([ss.Impute("price"), ss.Standard("price")], NO_INVERSE | NO_EXPORT),
     ([ss.Clip()], NO_INVERSE),
     ([ss.Frequency()], NO_INVERSE),
     ([ss.Missing(values=[0, "elm"]), ss.Standard(), ss.OneHot()], set()),
@@ -116,6 +118,7 @@ TIMED_STEPS = [
 ]
 DATA = _sample().with_columns(pair=pl.concat_list("a", "b"), words=pl.concat_list("word"))
 DAY = (pl.col("a") * 100).cast(pl.Int32).cast(pl.Date)
+PRICED = DATA.with_columns(price=pl.format("${}", pl.col("a").fill_nan(None).clip(-9, 9).round(2)))
 DATED = DATA.with_columns(day=DAY, written=DAY.dt.strftime("%d/%m/%Y"))
 
 
@@ -133,6 +136,7 @@ def test_every_kind_of_step_is_listed():
 @pytest.mark.parametrize(("steps", "inapplicable"), STEPS, ids=[repr(s) for s, _ in STEPS])
 def test_every_route_gives_one_result(steps, inapplicable, client):
     data = DATED if isinstance(steps[0], ss.Dates) else DATA
+    data = PRICED if "price" in steps[0].columns else data
     results = check_step(steps, data, scheduler=client)
     assert {name for name, result in results.items() if result != "passed"} == inapplicable
 

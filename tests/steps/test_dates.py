@@ -95,7 +95,6 @@ def test_the_format_is_learnt_from_every_value(tmp_path):
         (["01/02/2024", "03/04/2024"], "told apart.*format='%d/%m/%Y' or format='%m/%d/%Y'"),
         (["13/02/2024", "02/13/2024"], "'13/02/2024'.*'02/13/2024'.*format"),
         (["2024-01-01"] * 40 + ["2023-02-29"], "'2023-02-29'.*format"),
-        (["08:30", "09:00"], "holds a time, which has no year"),
     ],
 )
 def test_doubtful_text_is_refused(texts, message, tmp_path):

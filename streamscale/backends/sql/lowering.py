@@ -3,6 +3,7 @@
 import math
 import operator
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial, reduce
 from typing import Any
 
@@ -177,6 +178,7 @@ def _date_parts(query: Query, node: op.Node, operation: op.DateParts, x: Sql) ->
     dtype, dialect = node.inputs[0].dtype, query.dialect
     if dtype.is_numeric() and operation.format == "%s":
         x, dtype = exp.UnixToTime(this=double(x)), pl.Datetime("us", "UTC")
+        operation = replace(operation, zone="UTC")
     if dialect not in _DATE_DIALECTS or not dtype.is_temporal():
         reason = "it reads text. Cast the column to dates before the fit"
         if dtype.is_temporal():

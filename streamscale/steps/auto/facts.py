@@ -103,9 +103,8 @@ class Facts:
     @property
     def cells(self) -> pl.DataFrame:
         """Each `value` with its `count`, in the column or, if they are too many, in its sample."""
-        if not self.vocabulary.error:
-            return self.vocabulary.counts
-        return self.sample.rows["value"].drop_nulls().value_counts()
+        sampled: pl.Series = self.sample.rows["value"].drop_nulls()
+        return sampled.value_counts() if self.vocabulary.error else self.vocabulary.counts
 
     def frequent(self, least: int) -> int:
         """Return how many values occur at least this often."""

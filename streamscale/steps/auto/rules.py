@@ -12,7 +12,7 @@ from streamscale import stats
 from streamscale.base.columns import is_sequence, is_text
 from streamscale.base.dates import LAST_YEAR, format_named
 from streamscale.base.shapes import shape_of
-from streamscale.base.written_dates import DURATION, last_year_of
+from streamscale.base.written_dates import DURATION, last_year_of, reader_of
 from streamscale.errors import listing
 from streamscale.graph import (
     Affine,
@@ -252,9 +252,10 @@ class Rules:
         forms, dates = NumberForms.of_counts(cells), WrittenDates.find(x.name, cells)
         is_id = is_named_like_id(x.name) and not forms.count("point", "point?", "comma", "comma?")
         units = [] if self.is_declared or is_id else units_in(forms)
-        # "45 min" and "5m" are numbers in a unit, unless some cells have hours or seconds too.
-        if dates and dates.formats == (DURATION,) and len(units) == 1:
-            dates = dates if dates.strays < forms.strays or len(forms.units) > 1 else None
+        # "45 min" and "5m" are numbers in a unit, unless other cells have hours or seconds.
+        if dates and dates.formats == (DURATION,) and units:
+            others = [*forms.strays, *(x for unit, x in forms.examples.items() if unit != units[0])]
+            dates = dates if any(map(reader_of(dates.formats).read_one, others)) else None
         if dates:
             return self._written_dates(x, dates)
         return self._amounts(x, forms, units) if units else None

@@ -28,7 +28,8 @@ _MOST_FORMATS, _MOST_UNITS, _FEW_WORDS = 4, 4, 3
 _NOTABLE = 0.05  # A unit with this share of the numbers gets a column.
 _EPOCHS = 631_152_000, 2_524_608_000  # From 1990 to 2050.
 _STAMP = re.compile(
-    r"(?i:time_?stamp|unix|epoch)|(?:^|[_ .])(?i:ts|dt|time|date|datetime|at)$|[a-z](?:Time|Date|At)$"
+    r"(?i:time_?stamp|unix|epoch)|(?:^|[_ .])(?i:ts|dt|time|date|datetime|at)$"
+    r"|[a-z](?:Time|Date|At)$"
 )
 _CLOCK_WORDS = re.compile(r"(?i)time|hhmm|\bh(ou)?r")
 
