@@ -105,8 +105,8 @@ def read(texts: pl.Series, *, decimal_comma: bool) -> pl.DataFrame:
         mark=mark.otherwise(pl.lit("none")),
         is_code=text.str.contains(_CODE)
         | ((unit != "") & digits.str.contains(_CODE))
-        # Letters and digits with nothing between them, as in A123, make a name.
-        | (pl.col("before").str.contains("[A-Za-z]$") & ~digits.str.contains("[.,]")),
+        # Letters and digits with nothing between them, as in A123, make a name. So does HB 606.
+        | (pl.col("before").str.contains("[A-Za-z]$|^[A-Z]{1,2} $") & ~digits.str.contains("[.,]")),
     )
 
 
@@ -133,7 +133,8 @@ def _meaning(before: str, after: str) -> tuple[str, int, str] | None:
     before, after = (
         re.sub(r"\s", " ", re.sub("[\u2212\u2013]", "-", text)) for text in (before, after)
     )
-    after, minuses = re.sub(r"^[.,/]-+|^\.$", "", after), 0  # As in 12,- and 500/-.
+    # These endings say nothing: 12,- and 500/- and 3rd.
+    after, minuses = re.sub(r"^[.,/]-+|^\.$|^(?:st|nd|rd|th)\b", "", after), 0
     if "(" in before and ")" in after:
         before, after, minuses = before.replace("(", "", 1), after.replace(")", "", 1), 1
     if after.endswith("-"):

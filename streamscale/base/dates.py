@@ -49,6 +49,7 @@ KNOWN_FORMATS = (
         "%Y/%m",
         "%Y%m%d%H%M%S",
         "%Y年%m月%d日",
+        "%H:%M:%S %d %b %Y",
     ),
 )
 LAST_YEAR = 2068  # As in POSIX, this is the latest that a year of two digits stands for.

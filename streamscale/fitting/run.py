@@ -35,15 +35,16 @@ from streamscale.fitting.plan.uses import (
     uses_of,
 )
 from streamscale.fitting.scan import Gathered
-from streamscale.graph import Column, Graph
+from streamscale.graph import Column, Graph, ReadNumber
 from streamscale.io.reading import Reading
 from streamscale.io.source import CleanedHints, Hints, Source
 from streamscale.stats.amounts import NumberForms
-from streamscale.stats.moments import TallyOf
+from streamscale.stats.moments import ExtremaOf, MomentsOf, TallyOf
 from streamscale.stats.periods import PeriodsOf
 from streamscale.stats.quantiles import changed_between_passes
 from streamscale.stats.specimen import RowSampleOf
 from streamscale.stats.statistic import Statistic, largest
+from streamscale.stats.tdigest import DigestOf
 from streamscale.stats.vocabulary import Vocabulary, VocabularyOf
 from streamscale.steps import readers_for
 from streamscale.steps.protocol import Chooser, Step, takes_remainder
@@ -274,6 +275,12 @@ def _kept_answers(
     has_choices = any(map(takes_remainder, steps))
     if has_choices:  # Once the choices are made, an update may need just one pass.
         answers = planner.answers_for(planner.result().uses) | answers
+        # `drift` compares the numbers that were read from text, which a later pass described.
+        read = {n.outputs for n in planner.result().nodes if isinstance(n.operation, ReadNumber)}
+        kinds = TallyOf | ExtremaOf | MomentsOf | DigestOf
+        answers |= {
+            s: x for s, x in planner.answers.items() if s.reads in read and isinstance(s, kinds)
+        }
     by_period: Answers = {s: x for s, x in planner.answers.items() if isinstance(s, PeriodsOf)}
     answers |= by_period
     if held_out := {column for node in planner.held_out for column in node.outputs}:

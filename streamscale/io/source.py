@@ -80,7 +80,7 @@ class CsvFacts:
     `doubts` says, for each text column that looks numeric, why it is not. `examples` describes one
     cell of each other text column. `texts` names the columns whose first rows hold text.
     `decimal_comma` is None unless the files showed, or were given, one decimal mark. `declared`
-    names the columns whose type the user gave.
+    names the columns whose type the user gave, and `unmarked` the doubts that are only of the mark.
     """
 
     doubts: Mapping[str, str] = field(default_factory=dict)
@@ -88,6 +88,7 @@ class CsvFacts:
     texts: tuple[str, ...] = ()
     decimal_comma: bool | None = None
     declared: tuple[str, ...] = ()
+    unmarked: tuple[str, ...] = ()
 
     def check_beyond_doubt(self, columns: Iterable[str]) -> None:
         """Refuse the columns that look numeric but were read as text."""

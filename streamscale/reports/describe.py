@@ -64,7 +64,7 @@ def describe(
     with access.open(source, run.hints_for([step], [], None), weight) as reading:
         fit = run.fit(reading, [step], [], Settings(exact=bool(exact)), None)
     tables = []
-    for use in fit.uses:
+    for use in (use for use in fit.uses if isinstance(use.step, Describe)):
         table, x, own = use.details, use.inputs[0], use.step
         assert table is not None and isinstance(own, Describe)
         if own.axes and (shape := shape_of(x.dtype)):

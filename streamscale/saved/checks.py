@@ -13,6 +13,7 @@ from streamscale.graph.axes import by_position
 from streamscale.graph.signatures import conversions, group_keys, result_types, takes
 from streamscale.graph.time import OfPast
 from streamscale.stats import ByKey
+from streamscale.stats.amounts import NumberForms
 from streamscale.stats.comoments import Comoments
 from streamscale.stats.custom import CustomOf
 from streamscale.stats.elements import ElementSums, ElementSumsOf
@@ -152,6 +153,8 @@ def _answers(statistic: Statistic, answer: Any, tally: Any) -> bool:
         return is_alike and names == [key.name for key in statistic.by] and value.is_whole
     if isinstance(value, ElementSums) and isinstance(statistic, ElementSumsOf):
         return value.is_whole(statistic.folds)
+    if isinstance(value, NumberForms):
+        return not statistic.is_keyed and value.units.keys() == value.examples.keys()
     if isinstance(value, Comoments):
         width = len(value.origin) if is_sequence(columns[0].dtype) else len(columns)
         shapes = [value.origin.shape, value.offset.shape, value.products.shape]

@@ -143,7 +143,7 @@ def holds_amounts(forms: NumberForms) -> bool:
     if len(forms.texts) <= FEW_TEXTS:
         # A few whole numbers are as likely codes, and lose little as categories.
         are_whole = forms.count("none") == numbers and {*forms.units} <= {""}
-        is_clean = not strays or numbers + strays <= FEW_TEXTS < 6 * numbers > 12 * strays
+        is_clean = not strays or (strays == 1 and numbers > 2)
         return is_clean and not has_several_units(forms) and (bool(forms.gaps) or not are_whole)
     return len(forms.strays) <= _FEW_WORDS or numbers >= MOSTLY * (numbers + strays)
 

@@ -543,6 +543,7 @@ class TextFacts:
         declared: The columns that were declared to be text or categories.
         stand_ins: The texts that cleaners will make null in each column.
         doubts: A CSV reader's message for each column that it could nearly read as numbers.
+        unmarked: Those of them that lack only a decimal mark, which is the reader's to ask for.
         decimal_comma: The decimal mark of its other numbers, if that is known.
     """
 
@@ -551,6 +552,7 @@ class TextFacts:
     declared: frozenset[str]
     stand_ins: Mapping[str, tuple[str, ...]]
     doubts: Mapping[str, str]
+    unmarked: frozenset[str]
     decimal_comma: bool | None
 
 

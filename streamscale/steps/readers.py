@@ -54,16 +54,16 @@ class Readers:
         faults = []
         for name, forms in found.items():
             reader, doubt = self._reader(name, forms), self._facts.doubts.get(name)
-            if isinstance(reader, Number):
-                # A CSV reader's doubt says where the cell is, and knows the file's other numbers.
-                if fault := reader.fault(name, forms):
-                    faults += [doubt, fault]
-                elif reader.decimal_comma is None and mark_doubt(name, forms):
-                    faults += [] if any(forms.units) else [doubt]
+            if isinstance(reader, Number) and (fault := reader.fault(name, forms)):
+                faults += [doubt, fault]  # A CSV reader's doubt says where the cell is.
         if any(faults):
             raise DataError("\n".join(filter(None, faults)))
 
     def _is_open(self, name: str) -> bool:
+        if name in self._facts.unmarked and not isinstance(self._first.get(name), Number):
+            if name in self._targets:
+                raise DataError(self._facts.doubts[name])
+            return False
         if first := self._first.get(name):
             return isinstance(first, Number) or not first.accepts(pl.String())
         if name in self._targets:
@@ -109,7 +109,9 @@ class Readers:
     def _settled(self, step: Number, forms: Mapping[str, NumberForms]) -> list[Step]:
         """Return the user's step, with its columns apart if they need other options."""
         if _takes_all(step):
-            columns = [name for name in self._free if _holds_numbers(forms[name])]
+            columns = [
+                name for name in self._free if name not in forms or _holds_numbers(forms[name])
+            ]
         else:
             columns = list(step.columns)  # type: ignore[arg-type]
         settled: list[Step] = []

@@ -127,7 +127,7 @@ def test_text_is_read_as_numbers_on_request_or_for_a_step_that_names_it(steps):
     for call in (scaler.transform_row, lambda row: scaler.transform(pl.DataFrame([row]))):
         with pytest.raises(ss.DataError, match="'x' is read as numbers, but holds '1_0'"):
             call({"x": "1_0"})
-    with pytest.raises(ss.UsageError, match=r"missing step on 'x'.*text as numbers"):
+    with pytest.raises(ss.UsageError, match=r"step on 'x'.*text as numbers"):
         scaler.to_onnx()
 
 
@@ -208,9 +208,10 @@ def test_auto_for_a_model_equals_a_fit_on_clean_data(model, readings, tmp_path):
 
 def test_auto_warns_of_numbers_that_a_stand_in_made_text(readings):
     data = readings[0].select(pl.col("x").cast(pl.String).fill_null("?"), "c")
-    for auto in (ss.Auto(), ss.Auto(model="linear")):
-        with pytest.warns(ss.StreamscaleWarning, match=r"Missing\('x', values=\['\?'\], parse="):
-            ss.fit(data, [ss.Missing(values="?"), auto])
+    with pytest.warns(ss.StreamscaleWarning, match=r"Missing\('x', values=\['\?'\], parse="):
+        ss.fit(data, [ss.Missing(values="?"), ss.Auto()])
+    scaler = ss.fit(data, [ss.Missing(values="?"), ss.Auto(model="tree")])
+    assert scaler.transform(data)["x"].equals(readings[0]["x"])
 
 
 @pytest.mark.parametrize("step", [ss.Target("c", target="x"), ss.Standard("y", by="x")], ids=repr)

@@ -38,6 +38,7 @@ def by_every_route(scaler, data, column="x"):
         {"19M": 19e6, "201k": 201e3, "1.1B": 1.1e9, "10,000+": 1e4, "5M+": 5e6},
         {"5m": 5, "2.5 m": 2.5},
         {"300 K": 300},
+        {"1st": 1, "69th": 69},
         {"60 m2": 60, "7.5m2": 7.5},
         {"4.1/5": 4.1, "3 /5": 3},
     ],
@@ -189,7 +190,16 @@ def test_auto_gives_each_currency_a_column_and_warns_of_a_new_one():
 
 @pytest.mark.parametrize(
     "spell",
-    ["{:05d}", "A{}", "INV-{}", "+47123450{:02d}", "10.0.0.{}", "{0} Elm Street No {0}", "{}x4"],
+    [
+        "{:05d}",
+        "A{}",
+        "HB {}",
+        "INV-{}",
+        "+47123450{:02d}",
+        "10.0.0.{}",
+        "{0} Elm Street No {0}",
+        "{}x4",
+    ],
 )
 def test_auto_takes_no_code_for_a_number(spell):
     data = pl.DataFrame({"x": [spell.format(n % 30) for n in range(600)]})

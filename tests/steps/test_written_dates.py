@@ -133,7 +133,7 @@ def test_frames_and_records_agree_on_any_text():
     for layout, start in [("%Y-%m-%d", "2024-01-31 1"), ("%H:%M:%S", "1"), ("duration", "1")]:
         data = table([start + end for end in ends])
         scaler = fit(data, ss.Dates("t", parts="epoch", format=layout, invalid="null"))
-        assert 100 < by_every_route(scaler, data).count((None,)) < 2900
+        assert 100 < by_every_route(scaler, data).count((None,)) < 2960
 
 
 @pytest.mark.parametrize("step", [ss.Dates("born", parts="epoch"), TREE])

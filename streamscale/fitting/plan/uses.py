@@ -125,6 +125,7 @@ def text_facts(steps: Sequence[Step], source: Source, exclude: Sequence[Selectio
         frozenset([*declared, *csv.declared]),
         stand_in_texts(steps, exclude, schema.names()),
         csv.doubts,
+        frozenset(csv.unmarked),
         csv.decimal_comma,
     )
 
@@ -293,6 +294,7 @@ class _Selector:
         names = [n for n in outline.unfinished if not (n in kept or n.startswith("__index_level_"))]
         if not takes_all(step):
             names = [name for name in self._resolve(step, position) if name not in step.keys]
+        self._check_doubts([name for name in names if name in self.source.csv.unmarked])
         return names
 
     def _leaves_room_for_choice(self, name: str, position: int) -> bool:

@@ -107,13 +107,14 @@ def infer_types(
             )
         elif obstacle:
             examples[name] = obstacle.partition(". Correct")[0]
+    unmarked = tuple(name for name in doubts if wholes[name].numbers == wholes[name].values)
     settled = zip(findings, commas, strict=True)
     return [
         _typed(footer, *next(settled), types, options)
         if isinstance(footer.details, CsvDetails)
         else footer
         for footer in footers
-    ], CsvFacts(doubts, examples, tuple(texts), decimal_comma, tuple(options.schema))
+    ], CsvFacts(doubts, examples, tuple(texts), decimal_comma, tuple(options.schema), unmarked)
 
 
 @dataclass

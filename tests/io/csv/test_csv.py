@@ -180,7 +180,7 @@ def test_options_are_obeyed(saved):
         ("a,a\n1,2\n", "utf-8", "named 'a'"),
         ("a,b\n", "utf-8", "no rows|No column"),
         ("", "utf-8", "empty"),
-        ("p\n$5\n$6.50\n", "utf-8", r"looks numeric.*'\$5'"),
+        ("p\n$5\n€6.50\n", "utf-8", r"(?s)looks numeric.*'\$5'.*mixes units"),
     ],
 )
 def test_bad_files_are_explained(saved, text, encoding, message):
@@ -374,8 +374,8 @@ def test_unquoted_decimal_commas_are_not_taken_for_row_labels(saved):
 
 @pytest.mark.parametrize("steps", [None, ss.Standard(), ss.Standard(pl.selectors.numeric())])
 def test_one_message_names_every_doubtful_column(saved, steps):
-    with pytest.raises(ss.DataError, match=r"(?s)'x' looks.*'12kg'.*'y' looks.*'\?\?'"):
-        ss.fit(saved("x,y\n1,1\n2,2\n3,3\n12kg,4\n5,??\n"), steps)
+    with pytest.raises(ss.DataError, match=r"(?s)'x' looks.*'12kg'.*'y' looks.*'tbd'"):
+        ss.fit(saved("x,y\n1,1\n2,2\n3,3\n12kg,4\n5,tbd\n"), steps)
 
 
 COLUMNS = [
