@@ -41,7 +41,7 @@ STEPS = [
     ([ss.Derive(big="a > 1 AND word LIKE 'e%'", initial="upper(left(word, 1))")], NO_EXPORT),
     ([ss.Derive(best="if(word = 'elm', greatest(a, b), coalesce(c, 0))")], {"onnx"}),
     ([ss.Number("price")], NO_EXPORT),
-    ([ss.Impute("price"), ss.Standard("price")], NO_INVERSE | NO_EXPORT),
+    ([ss.Number("price"), ss.Impute("price"), ss.Standard("price")], NO_INVERSE | NO_EXPORT),
     ([ss.Clip()], NO_INVERSE),
     ([ss.Frequency()], NO_INVERSE),
     ([ss.Missing(values=[0, "elm"]), ss.Standard(), ss.OneHot()], set()),
@@ -118,8 +118,14 @@ TIMED_STEPS = [
 ]
 DATA = _sample().with_columns(pair=pl.concat_list("a", "b"), words=pl.concat_list("word"))
 DAY = (pl.col("a") * 100).cast(pl.Int32).cast(pl.Date)
-PRICED = DATA.with_columns(price=pl.format("${}", pl.col("a").fill_nan(None).clip(-9, 9).round(2)))
+PRICE = pl.format("${}", pl.col("a").fill_nan(None).clip(-9, 9).round(2))
 DATED = DATA.with_columns(day=DAY, written=DAY.dt.strftime("%d/%m/%Y"))
+
+
+def data_for(steps):
+    if isinstance(steps[0], ss.Dates):
+        return DATED
+    return DATA.with_columns(price=PRICE) if "price" in steps[0].columns else DATA
 
 
 @pytest.fixture(scope="module")
@@ -135,8 +141,7 @@ def test_every_kind_of_step_is_listed():
 
 @pytest.mark.parametrize(("steps", "inapplicable"), STEPS, ids=[repr(s) for s, _ in STEPS])
 def test_every_route_gives_one_result(steps, inapplicable, client):
-    data = DATED if isinstance(steps[0], ss.Dates) else DATA
-    data = PRICED if "price" in steps[0].columns else data
+    data = data_for(steps)
     results = check_step(steps, data, scheduler=client)
     assert {name for name, result in results.items() if result != "passed"} == inapplicable
 
@@ -152,7 +157,8 @@ def test_every_route_gives_one_past(steps, inapplicable, client):
 
 @pytest.mark.parametrize("steps", [steps for steps, _ in STEPS], ids=repr)
 def test_a_cache_changes_no_bit(steps, client, tmp_path):
-    lake = lake_of(tmp_path / "lake", DATED.rename({"day": "date"}), 3)
+    data = DATED.with_columns(price=PRICE) if "price" in steps[0].columns else DATED
+    lake = lake_of(tmp_path / "lake", data.rename({"day": "date"}), 3)
     steps = [ss.Dates("date", "written")] if isinstance(steps[0], ss.Dates) else steps
     cold = fit(lake, steps, cache=tmp_path / "cache", scheduler=client)
     warm = fit(lake, steps, cache=tmp_path / "cache")
@@ -164,14 +170,14 @@ def test_a_cache_changes_no_bit(steps, client, tmp_path):
 
 @pytest.mark.parametrize("steps", [steps for steps, _ in STEPS], ids=repr)
 def test_a_lazy_frame_can_be_sent_to_another_process(steps):
-    data = DATED if isinstance(steps[0], ss.Dates) else DATA
+    data = data_for(steps)
     expected = (plan := fit(data, steps).transform(data.lazy())).collect()
     assert_frame_equal(pickle.loads(pickle.dumps(plan)).collect(), expected, check_exact=True)
 
 
 @pytest.mark.parametrize(("steps", "inapplicable"), STEPS, ids=[repr(s) for s, _ in STEPS])
 def test_every_format_holds_what_transform_gives(steps, inapplicable):
-    data = DATED if isinstance(steps[0], ss.Dates) else DATA
+    data = data_for(steps)
     scaler = fit(data[:400], steps)
     gaps = pl.when(pl.int_range(pl.len()) % 7 > 0).then(pl.all())
     data = data.with_columns(pl.col("word").replace("fir", "yew")).select(gaps)

@@ -29,6 +29,14 @@ def epochs(data, step=TREE):
     return scaler.transform(data)[f"{data.columns[0]}_epoch"].to_list()
 
 
+def expected_of(moments, step=TREE):
+    """The seconds, but for the end of the trend, which Auto flattens as it does for typed dates."""
+    if step is not TREE:
+        return seconds(moments)
+    typed = table(seconds(moments)).select(pl.from_epoch(pl.col("t").cast(pl.Int64)))
+    return ss.fit(typed, TREE).transform(typed)["t_epoch"].to_list()
+
+
 @pytest.mark.parametrize(
     "layout",
     [
@@ -41,7 +49,7 @@ def test_loose_spellings(layout):
     moments = [x for x in MOMENTS if "p.m." not in layout or x.hour >= 12]
     data = table(["NA", *(x.strftime(layout) for x in moments), "-", "0000-00-00"])
     for step in (ss.Dates("t", parts="epoch"), TREE):
-        assert epochs(data, step) == seconds([None, *moments, None, None])
+        assert epochs(data, step) == expected_of([None, *moments, None, None], step)
 
 
 @pytest.mark.parametrize("zone", ["America/New_York", "Europe/London", "Australia/Adelaide"])
@@ -53,7 +61,7 @@ def test_names_of_zones(zone, layout):
     data = table([x.strftime(layout) for x in moments])
     scaler = ss.fit(data, ss.Dates("t", parts=PARTS))
     assert by_every_route(scaler, data) == list(map(expected, moments))
-    assert epochs(data) == seconds(moments)
+    assert epochs(data) == expected_of(moments)
     assert ss.fit(data, TREE).transform(data)["t_hour"].to_list() == [x.hour for x in moments]
 
 
@@ -140,7 +148,7 @@ def test_frames_and_records_agree_on_any_text():
 def test_years_of_two_digits(step):
     births = [datetime(year, 3, 25) for year in range(1935, 2006)]
     data = pl.DataFrame({"born": [x.strftime("%d/%m/%y") for x in births]})
-    assert epochs(data, step) == seconds(births)
+    assert epochs(data, step) == expected_of(births, step)
     given = ss.Dates("born", parts="epoch", format="%d/%m/%y")
     assert epochs(data, given) == seconds(births)
 
@@ -151,7 +159,7 @@ def test_a_century_that_is_guessed_is_named(step, tmp_path):
     data = table([x.strftime("%d/%m/%y") for x in moments])
     with pytest.warns(ss.StreamscaleWarning, match="two digits, which are read as 19"):
         scaler = ss.fit(lake_of(tmp_path, data, 3), step, exclude="day")
-    assert scaler.transform(data)["t_epoch"].to_list() == seconds(moments)
+    assert scaler.transform(data)["t_epoch"].to_list() == expected_of(moments, step)
     given = ss.fit(data, ss.Dates("t", parts="year", last_year=2099))
     assert given.transform_row({"t": "25/03/55"}) == {"t_year": 2055}
 
@@ -163,9 +171,9 @@ def test_an_update_keeps_the_century():
 
 def test_auto_keeps_a_column_with_strays_or_several_formats():
     texts = [x.strftime("%d/%m/%Y %H:%M" if n < 200 else "%F %R") for n, x in enumerate(MOMENTS)]
-    assert epochs(table(texts)) == seconds(MOMENTS)
+    assert epochs(table(texts)) == expected_of(MOMENTS)
     with pytest.warns(ss.StreamscaleWarning, match="other text is a gap, such as 'soon'"):
-        assert epochs(table(["soon"] * 300 + texts)) == seconds([None] * 300 + MOMENTS)
+        assert epochs(table(["soon"] * 300 + texts)) == expected_of([None] * 300 + MOMENTS)
 
 
 def test_auto_does_not_choose_between_cells_that_disagree_on_the_order():
