@@ -115,9 +115,13 @@ class Transformer(TransformerMixin, BaseEstimator):  # type: ignore[misc]
             progress=False,
         )
         has_past = self.frozen is None and past_nodes(self.scaler_._state.graph)
-        self._log = _Log(self.scaler_, data) if has_past else None
+        self._log = (
+            _Log(self.scaler_, self.scaler_._fit.fields.unnested(data)) if has_past else None
+        )
         names = map("x{}".format, range(X.shape[1])) if issparse(X) else map(str, frame.columns)
         self._names: list[str] | None = list(names)
+        frame = self.scaler_._fit.fields.unnested(frame) if _is_named(frame) else frame
+        self._unnested = list(map(str, frame.columns)) if _is_named(frame) else self._names
         self._vectors = {} if issparse(X) else _vectors_of(self.scaler_, frame)
         return self
 
@@ -164,6 +168,7 @@ class Transformer(TransformerMixin, BaseEstimator):  # type: ignore[misc]
         frame = self._frame(X, reset=False)
         if issparse(frame):
             return self.scaler_.transform(frame)
+        frame = self.scaler_._fit.fields.unnested(frame)
         frame, history = (frame, None) if self._log is None else self._log.placed(frame)
         if options.flag("sparse_output", self.sparse_output):
             return self.scaler_._matrices.sparse(frame, training, self.scaler_._start(history))
@@ -206,6 +211,8 @@ class Transformer(TransformerMixin, BaseEstimator):  # type: ignore[misc]
         state = self.scaler_._state
         is_renamed = input_features is not None and self._names is not None
         given = _check_feature_names_in(self, input_features) if is_renamed else own
+        if self._names and (unnested := vars(self).get("_unnested", own)) != own:
+            own = given = unnested
         # An array's columns may be given other names, which then prefix their outputs.
         labels = made_only_from(state.graph, map(Column, state.targets))
         # A target that came as `y` stands last, and gives only the features of its past.

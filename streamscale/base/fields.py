@@ -39,11 +39,13 @@ class Fields:
     Attributes:
         named: The names that are in use. A struct is unnested if one of them lies within it.
         expected: The fields that are missing, and not unknown, where their struct shows no others.
-        takes_all: Whether all other structs are unnested too, unless they are named or `excluded`.
+        offered: The structs whose every field is in use, at any depth, unless it is `excluded`.
+        takes_all: Whether that holds for all structs, except those that are named.
     """
 
     named: Collection[str] = ()
     expected: Sequence[str] = ()
+    offered: Sequence[str] = ()
     takes_all: bool = False
     excluded: Sequence[Selection] = ()
 
@@ -72,7 +74,7 @@ class Fields:
 
         Structs `are_loose` if their types come from a few records, which may each lack a field.
         """
-        if not (self.takes_all or self._structs_among(schema)):
+        if not (self.takes_all or self.offered or self._structs_among(schema)):
             return None
         found: dict[str, Leaf] = {}
         for name, leaf in self._leaves((), schema, are_loose):
@@ -99,10 +101,12 @@ class Fields:
 
     def _taken(self, schema: Mapping[str, pl.DataType]) -> set[str]:
         """Return the structs that are unnested although no name lies within them."""
+        offered = tuple(f"{name}." for name in self.offered)
         taken = {
             name
-            for name, dtype in (schema.items() if self.takes_all else ())
-            if isinstance(dtype, pl.Struct) and name not in self.named
+            for name, dtype in schema.items()
+            if isinstance(dtype, pl.Struct)
+            if (self.takes_all and name not in self.named) or f"{name}.".startswith(offered)
             if dtype.to_schema().keys() - {"typed_value"} not in _ENCODINGS
         }
         for item in self.excluded if taken else ():

@@ -344,7 +344,7 @@ def _nullable() -> dict[pa.DataType, Any]:
 
 
 def _partition(frame: Any, application: Application) -> Any:
-    return application._pandas(frame, _nullable().get)
+    return application._pandas(fields_for(application.hints).unnested(frame), _nullable().get)
 
 
 class Matrices:

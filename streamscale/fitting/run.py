@@ -183,12 +183,18 @@ def hints_for(
     """Return what a reader should know of the columns before it settles their names and types."""
     types = {**(codes.hints if codes else {}), **type_hints(steps)}
     items = [time, *exclude, *(item for step in steps for item in (*step.columns, *step.keys))]
+    choosers = [step for step in steps if isinstance(step, Chooser)]
     fields = Fields(
-        [item for item in items if isinstance(item, str)],
-        takes_all=any(isinstance(step, Chooser) and takes_all(step) for step in steps),
+        [name for item in items if item is not None for name in _names_in(item)],
+        offered=[item for step in choosers for item in step.columns if isinstance(item, str)],
+        takes_all=any(map(takes_all, choosers)),
         excluded=exclude,
     )
     return CleanedHints(types, partial(stand_in_texts, steps, exclude), fields=fields)
+
+
+def _names_in(item: Selection) -> list[str]:
+    return [item] if isinstance(item, str) else item.meta.root_names()
 
 
 def _first_statistics(planner: Planner, source: Source, *, profile: bool) -> list[Statistic]:

@@ -1,12 +1,14 @@
 """The fields of structs. The oracle is the same data, flattened by Polars."""
 
+import dask.dataframe as dd
 import numpy as np
 import pandas as pd
 import polars as pl
 import pytest
-from polars.testing import assert_frame_equal
+from polars.testing import assert_frame_equal, assert_series_equal
 
 import streamscale as ss
+from streamscale.sklearn import Transformer
 
 RANDOM = np.random.default_rng(0)
 RECORDS = [
@@ -31,6 +33,7 @@ CASES = {
     "by": (ss.Standard(WIDTH, by="device.os"), {}),
     "derived": (ss.Derive(share='device.screen.width / "device.ram"'), {}),
     "auto": (ss.Auto(), {}),
+    "selected": (ss.Standard(pl.col(WIDTH)), {}),
     "model": (ss.Auto(model="linear", target="y"), {}),
     "target": (ss.Target("device.os", target=WIDTH), {}),
     "excluded": (ss.Auto(), {"exclude": "device.ram"}),
@@ -116,6 +119,22 @@ def test_a_struct_with_no_field_in_use_stays_whole():
         assert scaler.transform(NESTED)["device"].equals(NESTED["device"])
     made = ss.fit(NESTED, ss.Standard("device.ram")).transform(NESTED)
     assert made.columns == ["day", "device.ram", "device.os", "device.screen", "y"]
+
+
+def test_auto_takes_the_fields_of_a_struct_that_it_names():
+    assert ss.fit(NESTED, ss.Auto("device")).input_columns == ["device.ram", "device.os", WIDTH]
+
+
+def test_the_transformer_names_the_fields():
+    transformer = Transformer(ss.Standard(WIDTH)).set_output(transform="polars")
+    assert transformer.fit_transform(NESTED).columns == FLAT.columns
+    assert list(transformer.get_feature_names_out()) == FLAT.columns
+
+
+def test_a_dask_frame_with_arrow_types():
+    frame = dd.from_pandas(NESTED.to_arrow().to_pandas(types_mapper=pd.ArrowDtype), npartitions=2)
+    made = ss.fit(frame, ss.MaxAbs(WIDTH)).transform(frame).compute()
+    assert_series_equal(pl.from_pandas(made)[WIDTH], FLAT[WIDTH] / FLAT[WIDTH].max())
 
 
 def test_a_field_is_missing_in_a_record_that_lacks_it_and_unknown_in_a_typed_frame():

@@ -330,6 +330,10 @@ class _Selector:
         for item in step.columns:
             if not is_name(item, schema):
                 names += self._matched(step, item, schema)
+            elif (
+                isinstance(step, Chooser) and item not in schema and (own := _fields(item, schema))
+            ):
+                names += self._free(own, self.keys)
             elif str(item) in self.excluded and not step.keeps_inputs:
                 raise UsageError(
                     f"Column {item!r} is excluded, but {step!r} names it. Drop one of the two."
@@ -402,6 +406,10 @@ class _Selector:
     def _check_doubts(self, names: list[str]) -> None:
         """Refuse CSV columns that may be text or numbers, as that decides the step."""
         self.source.csv.check_beyond_doubt(name for name in names if name not in self.literal)
+
+
+def _fields(struct: Selection, schema: pl.Schema) -> list[str]:
+    return [name for name in schema if name.startswith(f"{struct}.")]
 
 
 def _suits_elements(step: Step, dtype: pl.DataType) -> bool:

@@ -43,7 +43,7 @@ def find_layout(lines: list[str], options: CsvOptions, file: object) -> CsvLayou
         lines, skipped, separator = lines[1:], skipped + 1, separator or declared[1]
     if lines and re.fullmatch(r'"[^"]*"( "[^"]*")+\s*', lines[0]):  # R writes this by default.
         separator = separator or " "
-    lines = _with_bare_header(lines)
+    lines = _with_bare_header(lines) if options.has_header else lines
     dialect = _dialect(lines, separator, options.quoted)
     if not (rows := _split(lines, dialect)):
         raise SourceError(f"{file} is empty.")
