@@ -101,6 +101,8 @@ class CsvFile:
             return
         lines = _text_of(block).str.extract_all(r"[^\r\n]+").explode(empty_as_null=False)
         cell = rf' *("([^"]|"")*"([^"{mark}][^{mark}]*)?|[^" {mark}][^{mark}]*)?'
+        if is_tabbed and are_whole and lines.str.contains(r'(^|\t) *"([^"\t]|"")*\t').any():
+            raise StrayQuotesError  # This quote would join the cells of one line.
         if not len(opening := (~lines[:-1].str.contains(f"^({cell}{mark})*{cell}$")).arg_true()):
             return
         if is_tabbed and are_whole:

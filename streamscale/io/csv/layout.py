@@ -215,10 +215,10 @@ def _is_table(rows: list[_Row], dialect: Dialect) -> bool:
     columns = [{x.lower() for x in cells} - {*MARKERS} for cells in zip(*body, strict=True)]
     numeric = [bool(cells) and all(map(_NUMBER.fullmatch, cells)) for cells in columns]
     if all(numeric) or not any(numeric):
-        return all(numeric)
+        return all(numeric) or (width > 2 and len(body) == len(rows) - 1 >= _MOST_TITLES)
     is_phrase = not _JOINERS.isdisjoint(header) or any(x and x <= _MONTHS for x in columns)
     if width == 2:  # Such as 74 bhp, or Room 12.
-        return numeric[1] and len(columns[0]) > 1 and not is_phrase
+        return len(columns[numeric[0]]) > (2 if numeric[0] else 1) and not is_phrase
     return not is_phrase
 
 

@@ -32,12 +32,17 @@ _RULE = re.compile(r"[-=_+: ]+")
 _UNIT = re.compile(
     r"[(\[].*[)\]]|\S*[/°%µμ²³$€£]\S*|\d+[snd]"
     r"|(?i:deg\w*|[kcmnu]?[gms]|[hkm]?pa|[km]?wh?|[km]?hz|pp[mb]|m[lv23]|usd|eur|gbp|years|percent)"
+    r"|(?i:celsius|kelvin|fahrenheit|knots|mph|met(re|er)s|seconds|minutes|hours|days|tonnes)"
 )
 # A cell that begins, ends or goes on as a remark does.
 _SIGNS = [
     re.compile(pattern)
     for pattern in (r"^[^\w\s]", r"[^\W\d]:(\s|$)", r"\w\s.*\.$", r"(?i)^(end|eof|trailer)\b")
 ]
+_REMARK = re.compile(
+    r"(?i)page \d+( of |/)\d|(data )?(sources?|notes?) ?:|end of |(row|record) count|copyright |©"
+    r"|confidential|(report )?(generated|printed|exported|created|downloaded) (on|at|by|\d)"
+)
 _TOTALS = r"(grand |sub-?)?totals?|totale|totaal|sum|summe|somme|suma|gesamt\w*|итого|合[計计]"
 _TOTAL = re.compile(rf"(?i)\W*({_TOTALS}|average|mean)\W*")
 _SUMMARY = re.compile(rf"(?i).*\b({_TOTALS})\b.*|\W*(average|avg|mean|median|min|max|count|std)\W*")
@@ -57,6 +62,10 @@ class Row(NamedTuple):
     @property
     def label(self) -> str:
         return self.filled[0]
+
+    @property
+    def is_rule(self) -> bool:
+        return all(map(_RULE.fullmatch, self.filled)) and max(map(len, self.filled)) > 2
 
 
 def rows_in(lines: Sequence[str], dialect: Dialect) -> list[Row]:
@@ -106,7 +115,10 @@ class _Body:
         cell, above = row.label, self.column(row.cells.index(row.label))
         is_wordy = len(cell.split()) > 1 + max(len(x.split()) for x in above)
         marks = [sign for sign in _SIGNS if sign.search(cell)]
-        return is_wordy + sum(not any(map(sign.search, above)) for sign in marks)
+        is_remark = _REMARK.match(cell) and not any(map(_REMARK.match, above))
+        return (
+            2 * bool(is_remark) + is_wordy + sum(not any(map(sign.search, above)) for sign in marks)
+        )
 
 
 def count_units(rows: Sequence[Row]) -> int:
@@ -121,13 +133,14 @@ def count_units(rows: Sequence[Row]) -> int:
 
 
 def _is_heading(row: Row, body: _Body) -> bool:
-    if all(map(_RULE.fullmatch, row.filled)) and max(map(len, row.filled)) > 2:
+    if row.is_rule:
         return True
     if any(_FIGURE.fullmatch(x) or _QUANTITY.fullmatch(x) for x in row.cells):
         return False
     odd = body.odd_cells(row)
     has_only_these = len(odd) == sum(cell.lower() not in _MISSING for cell in row.cells)
-    return any(map(_UNIT.fullmatch, odd)) or (len(odd) > 1 and has_only_these)
+    lacks_label = not row.cells[0] and all(body.column(0))
+    return any(map(_UNIT.fullmatch, odd)) or (has_only_these and len(odd) + lacks_label > 1)
 
 
 def footer_size(
@@ -139,13 +152,18 @@ def footer_size(
     """
     lines = _last_lines(file, text, _TAIL_LINES + (options.skip_footer or 0))
     decoded = [utf8(line).decode() for line in lines]
-    rows = rows_in(decoded, file.dialect)
+    found = rows_in(decoded, file.dialect)
+    rows = [row for row in found if options.skip_footer is not None or not row.is_rule]
 
     def size(kept: int) -> int:
-        return sum(map(len, lines[rows[kept].starts_after :])) if kept < len(rows) else 0
+        if rows[kept - 1 : kept] == found[-1:]:
+            return 0
+        return sum(map(len, lines[rows[kept - 1].ends_on if kept else 0 :]))
 
     if options.skip_footer is not None:
         return size(max(len(rows) - options.skip_footer, 0))
+    if not rows:
+        return 0
     tail = _Tail(file, decoded, rows)
     if (kept := tail.without_notes()) == len(rows):
         tail.check_whole()
@@ -212,9 +230,11 @@ class _Tail:
             is_cut = (is_open or is_long) and all(len(x.cells) >= self.width for x in body.rows)
         elif is_cut := is_open and is_long and last.ends_on == len(self.lines):
             above, cell = body.column(len(last.cells) - 1), last.cells[-1]
+            if all("." in x for x in above) and cell:  # Then the decimals may have one length.
+                above, cell = [x[x.index(".") :] for x in above], "." + cell.partition(".")[2]
             lengths = set(map(len, above))
             is_cut = len(cell) < min(lengths) and (not cell or len(lengths) == 1)
-            is_cut &= cell.lower() not in MARKERS and all(map(_FIGURE.fullmatch, above))
+            is_cut &= last.cells[-1].lower() not in MARKERS and all(map(_FIGURE.fullmatch, above))
         if is_cut:
             raise self._refusal(len(body.rows), "is incomplete, so the file may be cut short")
 
@@ -256,7 +276,8 @@ class _Tail:
     def _is_unlike_data(self, row: Row) -> bool:
         if self.width == 1:
             return not _FIGURE.fullmatch(row.label) and " " in row.label
-        return len(row.cells) < self.width or self._is_lone(row)
+        is_remark = _REMARK.match(row.label) and _FIGURE.fullmatch(self.rows[0].label)
+        return len(row.cells) < self.width or self._is_lone(row) or bool(is_remark)
 
     def _is_lone(self, row: Row) -> bool:
         """Return whether a row is one cell, or a sentence that its commas or spaces have split."""

@@ -39,6 +39,8 @@ def saved(request, tmp_path, monkeypatch):
         '\n"One note\nof two lines"\n',
         "# written by a script\n",
         "END\n",
+        "Source: ONS,\n",
+        "----,---\nTotal,9\n====,===\n",
     ],
 )
 def test_notes_and_totals_are_left_out(saved, footer):
@@ -66,6 +68,8 @@ def test_a_footer_below_one_column(saved):
         (SHOP + ",9\n", "sum of the rows", 3),
         (DAYS + "Yhteensä,1770,204\n", "sum of the rows", 60),
         (DAYS + "TRAILER,60\n", "footer", 60),
+        (DAYS + "Generated on,2024-01-05,by Ann\n", "footer", 60),
+        (DAYS + "2024-01-05,60,4.", "cut short", 60),
         (SHOP + "ry", "cut short", 3),
         (DAYS + "2024-0", "cut short", 60),
         (LONG + "4999", "cut short", 999),
@@ -97,6 +101,7 @@ def test_a_last_row_that_is_data_is_kept(saved, row):
         "yyyy-mm-dd,Celsius,knots",
         "[-],[°C],[1/s]",
         ",,%",
+        ",furlongs,",
         "TS,degC,m/s\n,Avg,Max",
         "----------,---,---",
         "10d,5n,14n",
@@ -125,6 +130,11 @@ def test_stray_quotes_join_no_rows(saved, names, before):
     with pytest.raises(ss.SourceError, match="quoted=False"):
         read(saved(text.replace("\t", ",")))
     assert read(ss.csv(saved(text.replace("\t", ",")), quoted=False)).rows() == rows
+
+
+def test_stray_quotes_join_no_cells(saved):
+    assert read(saved('a\tb\tc\nx\ty\t1\n"lid\t9"\t2\n')).row(1) == ('"lid', '9"', 2)
+    assert read(saved('a\tb\nx\t1\n"lid\t9"\t2\n')).row(1) == ("lid\t9", 2)
 
 
 def test_quoted_line_ends_stay_in_their_cells(saved):
