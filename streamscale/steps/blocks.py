@@ -14,7 +14,7 @@ import numpy as np
 import polars as pl
 
 from streamscale.base.arrays import Array
-from streamscale.base.columns import frame_of, is_text
+from streamscale.base.columns import frame_of, is_text, unnamed
 from streamscale.base.dates import DAY, ISO_DATE, SECOND, format_named, formats_of, trimmed
 from streamscale.base.hashing import content_hash
 from streamscale.graph import Blocks, Column, Instant, Node
@@ -124,7 +124,7 @@ def event_time(
     plain = [name for name in names if _is_named_plainly(name)]
     if typed := [name for name in plain if schema[name].is_temporal()]:
         return EventTime(typed[0], (ISO_DATE,), is_plain=True)
-    values = {x.name: x.drop_nulls() for x in head(names)} if names else {}
+    values = {x.name: unnamed(x).drop_nulls() for x in head(names)} if names else {}
     found = [
         EventTime(name, formats, name in plain or name in keys)
         for name in names

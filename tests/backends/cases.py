@@ -61,6 +61,7 @@ CHAINS = [
     ("text", lambda c, _: [ss.Missing(c, values=WORDS[:3]), ss.OneHot(c)]),
     ("whole", lambda c, _: [ss.Missing(c, values=[-1, 0.5]), ss.Impute(c), ss.Standard(c)]),
     ("single", lambda c, _: [ss.Missing(c, values=[0.1, -1]), ss.Robust(c)]),
+    ("whole", lambda c, _: [ss.Number(c), ss.MaxAbs(c)]),
     ("single", lambda c, _: [ss.Frequency(c)]),
     ("text", lambda c, _: [ss.Impute(c, strategy="most_frequent", indicator=True)]),
     ("whole", lambda c, _: [ss.OneHot(c, max_categories=5)]),

@@ -39,7 +39,8 @@ def case(request, tmp_path_factory):
         for name, (_, make) in zip(names[2:], CHAINS, strict=True)
         for step in make(name, names[:2])
     ]
-    assert {step.name for step in steps} >= set(KINDS) - {"cross", "dates", "hash", "lag", "window"}
+    tested_apart = {"cross", "dates", "hash", "lag", "tokens", "window"}
+    assert {step.name for step in steps} >= set(KINDS) - tested_apart
     path = tmp_path_factory.mktemp("targets") / "saved"
     fit(train.with_row_index("row"), steps).save(path)
     scaler, data = ss.load(path), pl.concat([train, new]).with_row_index("row")
