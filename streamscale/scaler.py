@@ -1,7 +1,10 @@
 """The library's entry points: `fit`, `load` and `Scaler`."""
 
+import json
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property, partial
+from time import monotonic
 from typing import Any, Literal, NoReturn, Self, overload
 
 import polars as pl
@@ -26,6 +29,7 @@ from streamscale.fitting.clock import Timing
 from streamscale.fitting.fitted import Fit, Settings
 from streamscale.fitting.incremental.codes import KeptCodes
 from streamscale.fitting.incremental.update import extensible, merge, update
+from streamscale.fitting.options import taking_recipes
 from streamscale.fitting.packed import names_in, unpacked
 from streamscale.fitting.plan import folds
 from streamscale.graph import Lookup
@@ -48,6 +52,7 @@ from streamscale.runtime.forks import (
     needing_threads,
     needs_threads,
 )
+from streamscale.runtime.progress import log
 from streamscale.saved import version1
 from streamscale.saved.cache import Cache, can_serve
 from streamscale.saved.files import Lineage, replacing
@@ -58,6 +63,7 @@ _ROUNDINGS = {"float32": pl.Float32(), "float64": pl.Float64(), None: None}
 
 
 @needs_threads
+@taking_recipes
 def fit(
     source: Any,
     steps: Step | Sequence[Step] | None = None,
@@ -82,7 +88,7 @@ def fit(
 
     Args:
         source: A path, URL or glob, a list of them, a table, a frame, an array or a stream.
-        steps: A step or a list of steps, which apply in order. The default is `Auto()`.
+        steps: A step, a list of steps that apply in order, or a recipe. The default is `Auto()`.
         where: A SQL condition or a row-wise Polars expression that picks the rows to fit.
         exclude: Columns that no step may take.
         weight: The name of a column that says how many times each row counts.
@@ -104,7 +110,7 @@ def fit(
     >>> scaler.transform_row({"x": 25})
     {'x': 0.75}
     """
-    chosen = steps_from(steps)
+    started, chosen = monotonic(), steps_from(steps)
     if not isinstance(weight, str | None):
         raise UsageError(f"weight takes the name of a column, not {shown(weight)}.")
     timing = Timing.of(time, label_delay)
@@ -131,6 +137,7 @@ def fit(
             )
             read = cached.files_read
     vars(scaler).update(files_read=read, files_reused=files - read)
+    log("Fitted", started, rows=scaler.rows, passes=scaler.passes, files=files, reused=files - read)
     return scaler
 
 
@@ -234,6 +241,11 @@ class Scaler:
     def tables(self) -> tuple[TableVersion, ...]:
         """The versions of Delta or Iceberg tables that rows were taken from."""
         return self._state.tables
+
+    @property
+    def metadata(self) -> dict[str, Any]:
+        """What was given to `save`, such as a commit. Scalers that are made from this keep it."""
+        return dict(json.loads(self._state.metadata))
 
     @property
     @needs_threads
@@ -549,7 +561,7 @@ class Scaler:
         """
         self._check_width(source, columns)
         hints = self._fit.inverse_hints if inverse else self._fit.hints
-        start = self._start(history)
+        started, start = monotonic(), self._start(history)
         access = Access(where, scheduler, threads, progress, storage_options, memory, start)
         with access.open(source, hints) as reading:
             if names_arrays(dest):
@@ -559,7 +571,7 @@ class Scaler:
             else:
                 self._check_clocks(reading.source)
                 writer = partial(write)
-            return writer(
+            written = writer(
                 self._plan_for(reading.source.schema, training),
                 reading,
                 dest,
@@ -569,6 +581,8 @@ class Scaler:
                 compression=compression,
                 storage_options=storage_options,
             )
+        log("Wrote", started, files=written.files, skipped=written.skipped, rows=written.rows)
+        return written
 
     @needs_threads
     def select(self, *columns: Columns) -> Self:
@@ -583,7 +597,7 @@ class Scaler:
         ['a']
         """
         kept = self._fit.keeping(self._fit.matching(columns))
-        return type(self)(kept)._with_lineage(self._lineage)
+        return self._child(kept, self._lineage)
 
     @needs_threads
     def drop(self, *columns: Columns) -> Self:
@@ -598,7 +612,7 @@ class Scaler:
         ['b']
         """
         others = set(self._fit.schema) - self._fit.matching(columns)
-        return type(self)(self._fit.keeping(others))._with_lineage(self._lineage)
+        return self._child(self._fit.keeping(others), self._lineage)
 
     @needs_threads
     def update(
@@ -627,14 +641,15 @@ class Scaler:
         {'x': 0.25}
         """
         may_grow = options.one_of("new_categories", new_categories, "append", "ignore") == "append"
-        earlier = extensible(self._state)
+        started, earlier = monotonic(), extensible(self._state)
         access = Access(where, scheduler, threads, progress, storage_options, memory)
         with access.open(source, self._state.hints, earlier.weight) as reading:
             if earlier.is_packed and not sparse.can_pack(reading):
                 earlier = extensible(self._fit)
             check_clocks(earlier.graph, reading.source.hidden_zone)
             updated = update(earlier, reading, may_grow=may_grow)
-        return type(self)(updated)._with_lineage(self._lineage.grown())
+        log("Updated", started, added=updated.rows - self.rows, rows=updated.rows)
+        return self._child(updated, self._lineage.grown())
 
     @needs_threads
     def merge(self, other: "Scaler") -> Self:
@@ -654,7 +669,7 @@ class Scaler:
         if are_packed:
             check_width(len(other.input_columns), [len(self.input_columns)])
         merged = merge(self._state, other._state) if are_packed else merge(self._fit, other._fit)
-        return type(self)(merged)._with_lineage(self._lineage.grown(other._lineage))
+        return self._child(merged, self._lineage.grown(other._lineage))
 
     def drift(
         self,
@@ -758,11 +773,18 @@ class Scaler:
         return Transform(self._fit.features, self._orders, self._fit.settings.dtype)
 
     @needs_threads
-    def save(self, path: PathLike, *, storage_options: StorageOptions = None) -> None:
+    def save(
+        self,
+        path: PathLike,
+        *,
+        metadata: Mapping[str, Any] | None = None,
+        storage_options: StorageOptions = None,
+    ) -> None:
         """Write the scaler to one file, atomically. It refuses to undo another job's update.
 
         Args:
             path: The file's path or URL. It never replaces a data file.
+            metadata: Names with values that JSON can hold, to save in place of the scaler's own.
             storage_options: Options for fsspec, such as credentials.
 
         >>> import polars as pl, streamscale as ss
@@ -771,7 +793,10 @@ class Scaler:
         >>> with tempfile.TemporaryDirectory() as folder:
         ...     scaler.save(f"{folder}/x.scaler")
         """
-        saved.save(self._state, Location.of(path, storage_options), self._lineage)
+        state = self._state
+        if metadata is not None:
+            state = replace(state, metadata=saved.metadata_text(metadata))
+        saved.save(state, Location.of(path, storage_options), self._lineage)
 
     def __repr__(self) -> str:
         columns = f"{len(self.input_columns):,} columns in, {len(self.output_columns):,} out"
@@ -844,6 +869,9 @@ class Scaler:
     def _check_clocks(self, source: Source) -> None:
         check_clocks(self._fit.graph, source.hidden_zone)
         check_axes(self._fit.graph, source.schema, source.dimensions)
+
+    def _child(self, state: Fit, lineage: Lineage) -> Self:
+        return type(self)(replace(state, metadata=self._state.metadata))._with_lineage(lineage)
 
     def _with_lineage(self, lineage: Lineage) -> Self:
         """Record the files that a new scaler descends from, before any caller sees it."""

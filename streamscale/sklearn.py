@@ -19,6 +19,7 @@ from streamscale.base.durations import Duration
 from streamscale.base.shapes import shape_of
 from streamscale.base.vectors import as_matrix
 from streamscale.errors import UsageError, needing_extra
+from streamscale.fitting.options import parted
 from streamscale.graph import Column
 from streamscale.graph.codes import is_for_matrix
 from streamscale.graph.labels import made_only_from
@@ -101,6 +102,11 @@ class Transformer(TransformerMixin, BaseEstimator):  # type: ignore[misc]
         return transformer
 
     def fit(self, X: Any, y: object = None, sample_weight: Any = None) -> Self:
+        if parted(self.steps)[1]:  # A column that `exclude` names would pass on to the model.
+            raise UsageError(
+                "A Transformer takes only a recipe's steps, as in recipe[:-1], and not its [fit] "
+                "table. Choose its rows and columns yourself."
+            )
         frame, weight = self._frame(X, reset=True), None if sample_weight is None else _WEIGHT
         data = self._with_target(frame, y)
         data = data if weight is None else _with_weights(data, sample_weight)

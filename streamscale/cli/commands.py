@@ -24,12 +24,14 @@ from streamscale.cli.flags import (
     axes_in,
     load_history,
     load_scaler,
+    metadata_in,
     pinned,
     places_of,
     split,
 )
 from streamscale.cli.output import WriteFlags, check_apart, check_saving, write_scaled
 from streamscale.errors import counted
+from streamscale.fitting.options import parted
 from streamscale.reports.describe import QUANTILES
 from streamscale.reports.diff import Difference
 from streamscale.saved.files import replacing
@@ -57,6 +59,10 @@ Sources = Annotated[
 SaveTo = Annotated[str, Parameter(alias="-o", metavar="FILE", help="Where to save the scaler.")]
 Filter = Annotated[
     str | None, Parameter(metavar="SQL", help="Take only the rows that meet this condition.")
+]
+Metadata = Annotated[
+    list[str] | None,
+    Parameter(metavar="KEY=VALUE", json_list=False, help="Save this too, such as a commit."),
 ]
 
 _NO_STEPS, _NO_RUN, _AS_FOUND, _AS_TEXT = StepFlags(), RunFlags(), SourceFlags(), PrintFlags()
@@ -105,6 +111,7 @@ def scale(
         str | None, Parameter(metavar="SQL", help="Fit only on the rows that meet this condition.")
     ] = None,
     save: Annotated[str | None, Parameter(metavar="FILE", help="Also save the scaler.")] = None,
+    metadata: Metadata = None,
     steps: StepFlags = _NO_STEPS,
     run: RunFlags = _NO_RUN,
     given: SourceFlags = _AS_FOUND,
@@ -118,16 +125,18 @@ def scale(
                 "--save must lie outside the output folder, or readers of the lake would trip on "
                 "it."
             )
-    fitting = steps.arguments()
+    elif metadata:
+        raise FlagError("--metadata goes with --save.")
+    fitting, notes = steps.arguments(), metadata_in(metadata)
     with (
         run.reply() as reply,
         run.arguments() as running,
         _rereadable(given.source(sources, run.catalog)) as source,
     ):
         scaler = ss.fit(source, where=fit_where, **fitting, **running)
-        _describe_fit(reply, scaler, steps, to_stderr=dest == PIPE)
+        _describe_fit(reply, scaler, fitting, to_stderr=dest == PIPE)
         if save is not None:
-            scaler.save(save)
+            scaler.save(save, metadata=notes)
         write_scaled(scaler, source, dest, to, None, running, reply, inverse=False)
 
 
@@ -136,18 +145,19 @@ def fit(
     *sources: Sources,
     output: SaveTo,
     where: Filter = None,
+    metadata: Metadata = None,
     steps: StepFlags = _NO_STEPS,
     run: RunFlags = _NO_RUN,
     given: SourceFlags = _AS_FOUND,
 ) -> None:
     """Learn the parameters and save them."""
     check_saving(output, sources)
-    fitting = steps.arguments()
+    fitting, notes = steps.arguments(), metadata_in(metadata)
     with run.arguments() as running:
         scaler = ss.fit(given.source(sources, run.catalog), where=where, **fitting, **running)
-    scaler.save(output)
+    scaler.save(output, metadata=notes)
     with run.reply() as reply:
-        _describe_fit(reply, scaler, steps, to_stderr=False)
+        _describe_fit(reply, scaler, fitting, to_stderr=False)
 
 
 @app.command(sort_key=3)
@@ -234,12 +244,13 @@ def update(
         Literal["append", "ignore"],
         Parameter(help="'ignore' keeps the output columns as they are."),
     ] = "append",
+    metadata: Metadata = None,
     run: RunFlags = _NO_RUN,
     given: SourceFlags = _AS_FOUND,
 ) -> None:
     """Add new files to a saved scaler, without reading the old ones."""
     check_saving(output or file, sources)
-    before = load_scaler(file)
+    before, notes = load_scaler(file), metadata_in(metadata)
     with run.arguments() as running:
         after = before.update(
             given.source(sources, run.catalog),
@@ -247,7 +258,7 @@ def update(
             new_categories=new_categories,
             **running,
         )
-    after.save(output or file)
+    after.save(output or file, metadata=after.metadata | notes)
     added, rows = after.rows - before.rows, after.rows
     with run.reply() as reply:
         reply.add(f"Added {counted(added, 'row')}, for {rows:,} in all.", added=added, rows=rows)
@@ -259,6 +270,7 @@ def merge(
         str, Parameter(name="FILE", help="Saved scalers. The first one's codes are kept.")
     ],
     output: SaveTo,
+    metadata: Metadata = None,
     printing: PrintFlags = _AS_TEXT,
 ) -> None:
     """Combine scalers that were fitted on separate data."""
@@ -268,7 +280,7 @@ def merge(
     if len({Location.of(file).url for file in files}) < len(files):
         raise FlagError("A scaler is named twice, so its rows would count twice.")
     merged = reduce(ss.Scaler.merge, map(load_scaler, files))
-    merged.save(output)
+    merged.save(output, metadata=merged.metadata | metadata_in(metadata))
     with printing.reply() as reply:
         text = f"Merged {len(files)} scalers, for {merged.rows:,} rows in all."
         reply.add(text, scalers=len(files), rows=merged.rows)
@@ -364,9 +376,11 @@ def prune(
         reply.add(f"Removed {counted(removed, 'file')} from the cache.", removed=removed)
 
 
-def _describe_fit(reply: Reply, scaler: ss.Scaler, steps: StepFlags, *, to_stderr: bool) -> None:
+def _describe_fit(
+    reply: Reply, scaler: ss.Scaler, fitting: dict[str, Any], *, to_stderr: bool
+) -> None:
     reply.add(lambda: display.fitted(scaler, to_stderr=to_stderr), **display.summary(scaler))
-    if steps.cache is not None:
+    if fitting["cache"] or "cache" in parted(fitting["steps"])[1]:
         reply.add(lambda: display.reuse(scaler, to_stderr=to_stderr))
 
 

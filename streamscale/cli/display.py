@@ -1,6 +1,7 @@
 """Tables and messages for a terminal. Names and values from the data are always plain text."""
 
 import json
+import logging
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -30,6 +31,20 @@ Message = str | Callable[[], object] | None
 
 def tell(kind: str, message: str) -> None:
     print(f"{kind}: {printable(message)}", file=sys.stderr)
+
+
+@contextmanager
+def logging_to_stderr() -> Iterator[None]:
+    logger, handler = logging.getLogger("streamscale"), logging.StreamHandler()
+    handler.setFormatter(logging.Formatter("%(asctime)s %(message)s"))
+    level = logger.level
+    logger.setLevel(logging.INFO)
+    logger.addHandler(handler)
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(level)
 
 
 def query(text: str) -> None:
@@ -82,6 +97,8 @@ def fitted(scaler: Scaler, *, to_stderr: bool = False) -> None:
         console.print(Text(printable(f"Rows were chosen by {filters}.")))
     for sentence in versions(fit.tables):
         console.print(Text(printable(sentence)))
+    for key, value in scaler.metadata.items():
+        console.print(Text(printable(f"{key}: {value}")))
 
 
 def reuse(scaler: Scaler, *, to_stderr: bool) -> None:

@@ -4,7 +4,7 @@ import os
 import re
 import sys
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from glob import glob
 from itertools import pairwise
@@ -17,8 +17,9 @@ from cyclopts import Parameter, validators
 from streamscale import History, Scaler, arrays, csv, load, read_recipe
 from streamscale.base.options import Pattern
 from streamscale.base.storage import Location
-from streamscale.cli.display import PrintFlags
+from streamscale.cli.display import PrintFlags, logging_to_stderr
 from streamscale.errors import SavedFileError, SourceError, first_line
+from streamscale.fitting.options import FitOptions, parted
 from streamscale.io.ipc import open_whole_stream
 from streamscale.io.tables.handles import DeltaHandle, IcebergHandle, delta, iceberg
 from streamscale.runtime.memory import parsed
@@ -103,6 +104,13 @@ def split(values: Sequence[str] | None) -> list[Pattern]:
     return names
 
 
+def metadata_in(pairs: Sequence[str] | None) -> dict[str, str]:
+    parts = [pair.partition("=") for pair in pairs or ()]
+    if not all(key and sign for key, sign, _ in parts):
+        raise FlagError("--metadata takes KEY=VALUE, and may repeat.")
+    return {key: value for key, _, value in parts}
+
+
 def axes_in(text: str | None) -> list[int | str] | None:
     """Return the numbers and the names in a flag such as `--axis level,-1`."""
     if text is None:
@@ -158,10 +166,10 @@ class StepFlags:
     label_delay: Annotated[str | None, Parameter(metavar="DURATION")] = None
     """How long after a row its target becomes known, such as 7d."""
     recipe: Annotated[str | None, Parameter(metavar="FILE")] = None
-    """A TOML file of steps, in place of the step flags."""
-    exact: bool = False
+    """A TOML file of steps, in place of the step flags. Other flags override its options."""
+    exact: Annotated[bool | None, Parameter(negative="--no-exact")] = None
     """Spend a further pass on exact quantiles."""
-    profile: bool = False
+    profile: Annotated[bool | None, Parameter(negative="--no-profile")] = None
     """Gather every statistic, for richer drift checks and reports."""
     dtype: Literal["float32", "float64"] | None = None
     """The type of scaled outputs."""
@@ -182,10 +190,12 @@ class StepFlags:
             if steps or self.recipe or self.model:
                 raise FlagError("--axis goes with --standard, --robust, --max-abs or --min-max.")
             steps = [KINDS["standard"](**along)]
+        from_recipe: dict[str, Any] = {}
         if self.recipe is not None:
             if steps:
                 raise FlagError("--recipe cannot be combined with step flags.")
-            steps = read_recipe(self.recipe)
+            listed, from_recipe = parted(read_recipe(self.recipe))
+            steps = listed or []
         if self.model is not None:
             options = {"model": self.model, "target": self.target, "target_type": self.target_type}
             keys = self.history_by and [str(x) for x in split([*filter(None, self.history_by)])]
@@ -200,8 +210,8 @@ class StepFlags:
         if self.missing_values:
             steps = [Missing(values=_stand_ins(self.missing_values)), *(steps or [Auto()])]
         return {
-            "steps": steps or None,
-            "exclude": split(self.exclude),
+            "steps": [*steps, FitOptions(from_recipe)],
+            "exclude": split(self.exclude) or None,
             "weight": self.weight,
             "time": self.time,
             "label_delay": self.label_delay,
@@ -226,6 +236,8 @@ class RunFlags(PrintFlags):
     """The most that this process, or each worker, may hold, such as 2GB."""
     catalog: Annotated[str | None, Parameter(metavar="NAME", group="Tables")] = None
     """The catalog of any iceberg:NAME, by its name in PyIceberg's configuration."""
+    verbose: Annotated[bool, Parameter(alias="-v", group="Printing")] = False
+    """Log each pass, with its files, rows and time, to standard error."""
 
     @contextmanager
     def arguments(self) -> Iterator[dict[str, Any]]:
@@ -233,14 +245,15 @@ class RunFlags(PrintFlags):
         if sum(flag is not None for flag in (self.threads, self.workers, self.scheduler)) > 1:
             raise FlagError("Give only one of --threads, --workers and --scheduler.")
         memory = None if self.memory is None else parsed(self.memory)  # Before workers start.
-        shared = {"progress": False if self.quiet else None, "memory": memory}
-        if self.workers is None:
-            yield {"threads": self.threads, "scheduler": self.scheduler, **shared}
-            return
-        from streamscale.runtime.cluster import local_cluster
+        shared = {"progress": False if self.quiet or self.verbose else None, "memory": memory}
+        with logging_to_stderr() if self.verbose else nullcontext():
+            if self.workers is None:
+                yield {"threads": self.threads, "scheduler": self.scheduler, **shared}
+                return
+            from streamscale.runtime.cluster import local_cluster
 
-        with local_cluster(self.workers) as client:
-            yield {"scheduler": client, **shared}
+            with local_cluster(self.workers) as client:
+                yield {"scheduler": client, **shared}
 
 
 @Parameter(name="*", group="CSV")

@@ -17,6 +17,7 @@ from contextlib import closing
 from dataclasses import dataclass
 from itertools import chain, islice
 from math import prod
+from time import monotonic
 from typing import Any, Self
 
 import pyarrow as pa
@@ -33,6 +34,7 @@ from streamscale.io.source import Source
 from streamscale.runtime.admission import MemoryEstimate, MemoryLimit
 from streamscale.runtime.executor import Threads
 from streamscale.runtime.memory import allowed
+from streamscale.runtime.progress import log
 from streamscale.runtime.tuning import TUNING
 
 _SHARES, _WINDOWS, _ROWS = range(3)  # Each decision has its own child of the random stream.
@@ -139,10 +141,13 @@ class Feeder:
         size, prefetcher = self._schedule.batch_size, Prefetcher(threads)
         pile_rows = max(self._reader.rows // 2, 1)
         shuffle = Shuffle(prefetcher, 8 * self._held_cells * buffer_rows, pile_rows)
+        started, fed = monotonic(), 0
         with closing(shuffle), closing(prefetcher):
             for rows in _in_whole_batches(self._rows(prefetcher, shuffle), size):
                 if len(rows) >= size or not self._schedule.drop_last:
+                    fed += len(rows)
                     yield from self._form.items(rows, size)
+        log("Fed batches", started, files=len(self._source.files) or None, rows=fed)
 
     def _rows(self, prefetcher: Prefetcher, shuffle: Shuffle) -> Iterator[Rows]:
         """Return the epoch's packed rows in their final order, in runs of any length."""

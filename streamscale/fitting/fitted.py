@@ -66,6 +66,7 @@ class Fit:
         tables: The versions of tables that gave rows, in the order in which they did.
         is_packed: Whether its one array column stands for a matrix. See `fitting.packed`.
         clock: What it knows of time, if it was given one.
+        metadata: The user's own notes, as a JSON object.
     """
 
     settings: Settings
@@ -83,6 +84,7 @@ class Fit:
     tables: tuple[TableVersion, ...] = ()
     is_packed: bool = False
     clock: Clock | None = None
+    metadata: str = "{}"
 
     def __post_init__(self) -> None:
         places = self.graph.places

@@ -85,7 +85,7 @@ class Reading:
     ) -> Result | None:
         """Run a job on pieces of the source, beside a bar that counts up to `rows`."""
         job = self.executor.admitted(job, estimate)
-        with tracking(label, rows, self.progress) as advance:
+        with tracking(label, rows, self.progress, len(self.source.files) or None) as advance:
             executor = self.executor.sparing() if self.source.carries_rows else self.executor
             return executor.map_reduce(job, tasks, advance, is_graph=self.source.is_graph)
 

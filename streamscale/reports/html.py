@@ -1,5 +1,6 @@
 """A fit as one HTML page, with each column's distribution before and after its steps."""
 
+import json
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -151,7 +152,9 @@ def _render(template: str, fit: Fit, most: int | None) -> str:
         for name in list(treated)[:most]
     ]
     page = _templates().get_template(template)
-    return page.render(fit=fit, total=len(treated), columns=columns, bins=_BINS)
+    return page.render(
+        fit=fit, metadata=json.loads(fit.metadata), total=len(treated), columns=columns, bins=_BINS
+    )
 
 
 def _describe(fit: Fit, profile: Profile, steps: list[Treatment]) -> dict[str, Any]:

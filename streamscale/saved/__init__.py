@@ -3,13 +3,22 @@
 import io
 import json
 import zipfile
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import IO, Any
 
+import numpy as np
 import polars as pl
 
 from streamscale.base.storage import Location
-from streamscale.errors import SavedFileError, StreamscaleError, WriteError, first_line
+from streamscale.errors import (
+    SavedFileError,
+    StreamscaleError,
+    UsageError,
+    WriteError,
+    first_line,
+    shown,
+)
 from streamscale.fitting.fitted import Fit
 from streamscale.io.lake.listing import holds_data
 from streamscale.saved import files, history, version1
@@ -34,6 +43,22 @@ def save(fit: Fit, place: Location, lineage: Lineage) -> None:
         replacing(place, "scaler", last_check) as file,
     ):
         file.write(content)
+
+
+def metadata_text(metadata: object) -> str:
+    if not isinstance(metadata, Mapping) or not all(isinstance(key, str) for key in metadata):
+        raise UsageError(f"metadata takes a dict whose keys are text, not {shown(metadata)}.")
+    try:
+        return json.dumps(dict(metadata), allow_nan=False, default=_plain)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise UsageError(f"metadata must hold what JSON can: {first_line(error)}.") from None
+
+
+def _plain(value: object) -> object:
+    """Return a NumPy number, such as a model's score, as Python's own."""
+    if isinstance(value, np.bool_ | np.integer | np.floating):
+        return value.item()
+    raise TypeError(f"{shown(value)} is not text, a number, a list or a dict")
 
 
 def to_bytes(fit: Fit) -> bytes:
