@@ -108,6 +108,22 @@ def survey(root: Path, columns: int = 5_000, rows: int = 1_000) -> None:
     _write(pa.table(arrays, [f"c{number}" for number in range(columns)]), root / "part-0.parquet")
 
 
+def texts(root: Path, files: int = 4, rows: int = 250_000) -> None:
+    """Write titles of about ten words, from a Zipf law over 100,000, and a price that they tell."""
+    random, words = np.random.default_rng(0), 100_000
+    letters = random.integers(ord("a"), ord("z") + 1, (words, 9), np.uint8).view("S9").ravel()
+    spelt = pl.Series(letters).cast(pl.String).str.head(pl.Series(random.integers(2, 10, words)))
+    effects = random.normal(size=words)
+    for file in range(files):
+        row = np.repeat(np.arange(rows), random.integers(4, 17, rows))
+        drawn = (words ** random.random(len(row))).astype(int) - 1
+        parts = pl.DataFrame({"row": row, "title": spelt.gather(drawn), "price": effects[drawn]})
+        joined = pl.col("title").str.join(" "), pl.col("price").sum()
+        table = parts.group_by("row", maintain_order=True).agg(joined).drop("row")
+        table = table.with_columns(pl.col("price") + random.normal(size=rows))
+        table.write_parquet(root / f"part-{file:02}.parquet", mkdir=True)
+
+
 def crumbs(root: Path, files: int) -> None:
     """Files of two rows."""
     for index in range(files):

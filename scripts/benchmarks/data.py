@@ -89,6 +89,8 @@ DATA = {
             for build in (arrays.images, arrays.grids)
             for suffix, channel, times in (("", 1, 1), ("-last", 3, 1), ("-tenfold", 1, 10))
         ),
+        Data("texts", synthetic.texts, []),
+        Data("texts-tenfold", lambda root: synthetic.texts(root, files=40), []),
         Data("public", public.build, []),
         Data("timed", timed.build, []),
         Data("written", written.build, []),

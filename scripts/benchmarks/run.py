@@ -62,6 +62,7 @@ SUITES = {
     ],
     "steps": [Contest("lake", "robust auto"), Contest("small lake", "write_every_step")],
     "ready": [Contest("small", "linear_skrub linear", 0), Contest("lake", "linear")],
+    "text": [Contest("texts", "linear_skrub linear", 0), Contest("texts-tenfold", "linear")],
     "refits": [
         Contest("lake year", "robust_polars robust_slide", 0.05, of_quartiles=True),
         Contest("lake", "robust robust_cold_cache", 0.01),

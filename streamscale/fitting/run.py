@@ -39,6 +39,7 @@ from streamscale.graph import Column, Graph, ReadNumber
 from streamscale.io.reading import Reading
 from streamscale.io.source import CleanedHints, Hints, Source
 from streamscale.stats.amounts import NumberForms
+from streamscale.stats.distinct import DistinctCountOf
 from streamscale.stats.moments import ExtremaOf, MomentsOf, TallyOf
 from streamscale.stats.periods import PeriodsOf
 from streamscale.stats.quantiles import changed_between_passes
@@ -140,6 +141,8 @@ def fit(
         if gathered.rows != first.rows:
             raise changed_between_passes(wanted[0].columns[0].name)
     _warn_of_false_categories(planner.uses, first.answers)
+    if lost := ", ".join(f"{name!r} ({reason})" for name, reason in planner.lost.items()):
+        warn(f"Auto makes no feature of {lost}. Prepare them with a step, or exclude them.")
 
     # 4. Assemble the graph, and keep what an update will need.
     # `finished` fills in the nodes, the uses and the answers, which `unfinished` leaves empty.
@@ -276,7 +279,7 @@ def _kept_answers(
     Usually those are the `first` pass's answers and its `probe`. Samples of rows are never saved.
     """
     answers: dict[Statistic, Any] = {
-        s: x for s, x in first.items() if not isinstance(s, RowSampleOf)
+        s: x for s, x in first.items() if not isinstance(s, RowSampleOf | DistinctCountOf)
     }
     has_choices = any(map(takes_remainder, steps))
     if has_choices:  # Once the choices are made, an update may need just one pass.

@@ -1,7 +1,7 @@
 """The operations that turn categories into codes, indicators or numbers by way of a table.
 
 `Fold`, `FoldMap` and `LeakCheck` keep a row's own target out of its features. Only the graphs for
-training have them.
+training have them, but for a `FoldMap` whose folds go by a category alone.
 """
 
 from dataclasses import dataclass, replace

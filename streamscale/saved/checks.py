@@ -30,7 +30,9 @@ def check_consistent(fit: Fit) -> None:
     changed = {name for name, place in graph.places.items() if place}
     _check(changed <= graph.inputs.keys() <= known and not graph.reorders, "its columns")
     made = _check_graph(graph)
-    _check(not any(isinstance(node.operation, op.ForTraining) for node in graph.nodes), "its folds")
+    served = (node.operation for node in graph.nodes if not isinstance(node.operation, op.FoldMap))
+    _check(not any(isinstance(operation, op.ForTraining) for operation in served), "its folds")
+    _check(_have_every_fold(graph.nodes), "its folds")
     for variant in {graph, graph.given(known)}:
         if variant.held_out:
             _check_graph(variant.for_training())
@@ -61,8 +63,13 @@ def _check(condition: object, what: str) -> None:
 
 def _have_every_fold(nodes: tuple[op.Node, ...]) -> bool:
     counts = {
-        n.outputs: n.operation.count for n in nodes if isinstance(n.operation, op.Fold | op.Blocks)
+        n.outputs: n.operation.count
+        for n in nodes
+        if isinstance(n.operation, op.Fold | op.Blocks | op.HashCode)
     }
+    for node in nodes:  # A fold that is a category's hash puts the gaps in fold 0.
+        if isinstance(fill := node.operation, op.Fill) and node.inputs in counts:
+            counts |= {node.outputs: counts[node.inputs]} if set(fill.fills()) == {0} else {}
     return all(
         node.operation.values.shape[1] == counts.get(node.inputs[1:])
         for node in nodes

@@ -1,4 +1,4 @@
-"""An estimate of the number of distinct keys, by which a hopeless fit is refused early."""
+"""Estimates of the number of distinct keys, which refuse a hopeless fit early, and tell ids."""
 
 from dataclasses import dataclass
 from typing import Any, Self
@@ -7,13 +7,14 @@ import numpy as np
 import polars as pl
 
 from streamscale.base.arrays import Array
-from streamscale.base.columns import as_keys, frame_of
+from streamscale.base.category_text import murmur3, spelled
+from streamscale.base.columns import as_keys, frame_of, unnamed
 from streamscale.errors import DataError
 from streamscale.stats.batch import BatchValues
 from streamscale.stats.statistic import MOST_GROUPS, ByKey, Statistic
 from streamscale.stats.vocabulary import VocabularyOf
 
-_ONE_IN = 256
+_ONE_IN, _LEAST = 256, 1_024
 _MARGIN = 1.05  # At five million keys, this is seven standard errors of the estimate.
 
 
@@ -55,6 +56,36 @@ class DistinctOf(Statistic[HashSample]):
     def check(self, value: HashSample) -> None:
         if value.estimate > _MARGIN * self.limit:
             raise DataError(self.refusal)
+
+
+@dataclass(frozen=True, eq=False)
+class LeastHashes:
+    """The least of the values' hashes. The closer they lie, the more values there are."""
+
+    hashes: Array
+
+    @classmethod
+    def of(cls, hashes: Array) -> Self:
+        return cls(np.unique(hashes)[:_LEAST].astype(np.int64))
+
+    def merge(self, *others: Self) -> Self:
+        return self.of(np.concatenate([part.hashes for part in (self, *others)]))
+
+    @property
+    def estimate(self) -> float:
+        count = len(self.hashes)
+        return count if count < _LEAST else (count - 1) * 2**32 / float(self.hashes[-1])
+
+
+@dataclass(frozen=True)
+class DistinctCountOf(Statistic[LeastHashes]):
+    """The statistic for `LeastHashes`, whose hashes are the same in every version."""
+
+    accumulator = LeastHashes
+
+    def of(self, batch: BatchValues) -> LeastHashes:
+        texts = spelled(unnamed(batch.values).unique()).drop_nulls()
+        return LeastHashes.of(murmur3(texts).view(np.uint32))
 
 
 def limit_check(statistic: Statistic) -> DistinctOf | None:

@@ -1,18 +1,20 @@
 """A sample of rows from all over the data, for judgements that need no precision."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
 import polars as pl
 
 from streamscale.base.arrow import as_text
+from streamscale.base.columns import frame_of
 from streamscale.graph import Column
 from streamscale.runtime.memory import compacted
 from streamscale.stats.batch import BatchValues
 from streamscale.stats.statistic import Statistic
 
-_KEPT = 1_000
+_KEPT, _KEPT_OF_A_TABLE = 1_000, 20_000
+_LONGEST_CATEGORY = 100
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,18 +23,21 @@ class RowSample:
 
     rows: pl.DataFrame
     total: int
+    most: int = _KEPT
 
     @classmethod
-    def of(cls, frame: pl.DataFrame) -> Self:
+    def of(cls, frame: pl.DataFrame, most: int = _KEPT) -> Self:
         texts = pl.selectors.categorical() | pl.selectors.enum()
-        rows = _drawn(frame, _KEPT).cast({texts: pl.String})
-        return cls(compacted(rows), len(frame))
+        rows = _drawn(frame, most).cast({texts: pl.String})
+        return cls(compacted(rows), len(frame), most)
 
     def merge(self, *others: Self) -> Self:
         parts = (self, *others)
         total = sum(part.total for part in parts)
-        drawn = [_drawn(part.rows, -(-_KEPT * part.total // total)) for part in parts]
-        return type(self)(compacted(pl.concat(drawn, how="vertical_relaxed", rechunk=True)), total)
+        drawn = [_drawn(part.rows, -(-self.most * part.total // total)) for part in parts]
+        return type(self)(
+            compacted(pl.concat(drawn, how="vertical_relaxed", rechunk=True)), total, self.most
+        )
 
 
 @dataclass(frozen=True)
@@ -52,6 +57,19 @@ class RowSampleOf(Statistic[RowSample]):
         found = map(batch.batch.__getitem__, self.reads)
         columns = [as_text(x) if isinstance(x.dtype, pl.BaseExtension) else x for x in found]
         return RowSample.of(pl.DataFrame(dict(zip(("value", "target"), columns, strict=False))))
+
+
+@dataclass(frozen=True)
+class TableSampleOf(RowSampleOf):
+    """The statistic for a larger sample of all that it reads. A long text counts as missing."""
+
+    def of(self, batch: BatchValues) -> RowSample:
+        found = map(batch.batch.__getitem__, self.reads)
+        columns = [as_text(x) if isinstance(x.dtype, pl.BaseExtension) else x for x in found]
+        sample = RowSample.of(frame_of(map(str, range(len(columns))), columns), _KEPT_OF_A_TABLE)
+        texts = pl.selectors.string() - pl.selectors.last()
+        short = pl.when(texts.str.len_bytes() <= _LONGEST_CATEGORY).then(texts)
+        return replace(sample, rows=compacted(sample.rows.with_columns(short)))
 
 
 def _drawn(frame: pl.DataFrame, most: int) -> pl.DataFrame:

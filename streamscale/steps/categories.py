@@ -28,6 +28,15 @@ from streamscale.steps.protocol import (
 from streamscale.steps.timeline import Timeline, served_by
 
 _ID_WORDS = {"id", "ids", "key", "code", "zip", "zipcode", "postcode", "uuid", "guid", "uid"}
+_COUNTING_WORDS = {
+    *("of", "per", "n", "nb", "num", "number", "count", "cnt", "total", "sum", "mean", "avg"),
+    *("length", "len", "size", "lines", "population", "distinct"),
+}
+_BEFORE_NUMBER = [[word] for word in _ID_WORDS]
+_MEASURE_WORDS = {
+    *("year", "yr", "quarter", "month", "week", "day", "hour", "minute", "second", "time"),
+    *("period", "season", "age", "rank", "level", "depth", "size", "length", "count", "total"),
+}
 # Run-together names such as `userid` and `orderkey`, but not `paid`, `humid` or `turkey`.
 _ID_SUFFIX = re.compile(
     r"(?<!mon)(?<!tur)(?<!hoc)(?<!whis)(?<!don)(?<!joc)key$|code$"
@@ -172,5 +181,27 @@ class Cross(OnCategories, AllColumns):
 
 def is_named_like_id(column: str) -> bool:
     """Return whether a column's name suggests an id or a code, and no quantity."""
-    words = [word.lower() for word in re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", column)]
+    words = _words(column)
+    if words[-1:] == ["id"] or (
+        len(words) == 2
+        and words[0] in _MEASURE_WORDS - {"count", "total"}
+        and words[1] in _ID_WORDS
+    ):
+        return True
+    if _COUNTING_WORDS.intersection(words):
+        # "Number" also labels, as in `id_number`, and "of" also names, as in `code_of_country`.
+        is_headed = words[0] in _ID_WORDS and words[1:2] in (["of"], ["num"], ["number"])
+        return is_headed or (words[-1] in ("num", "number") and words[-2:-1] in _BEFORE_NUMBER)
+    if len(words) > 1 and words[0] in ("code", "key") and re.search("[^su]s$", words[-1]):
+        return False  # As in `key_presses`.
     return bool(_ID_WORDS.intersection(words) or (words and _ID_SUFFIX.search(words[-1])))
+
+
+def is_named_like_quantity(column: str) -> bool:
+    """Return whether a column's name suggests a measure, such as a year, an age or a count."""
+    words = {word.removesuffix("s") for word in _words(column)}
+    return bool(words & _MEASURE_WORDS) and not is_named_like_id(column)
+
+
+def _words(column: str) -> list[str]:
+    return [word.lower() for word in re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", column)]

@@ -176,13 +176,15 @@ class Outcome:
 class Choice:
     """A choice lists the steps to fit in place of a `Chooser`. By default they take its column.
 
-    `drops` says that they make no feature of the column.
+    `drops` says that they make no feature of the column. That `is_loss` unless the column is
+    constant, empty or an id.
     """
 
     steps: Sequence[Any]
     reason: str
     warnings: Sequence[str] = ()
     drops: bool = False
+    is_loss: bool = False
 
 
 Built: TypeAlias = Outcome | Sequence[Operation | Node]
@@ -501,6 +503,10 @@ class Chooser(EachColumn):
         Its choices then take further passes. Otherwise it takes only columns of the data.
         """
         return False
+
+    def jointly(self, columns: Sequence[Column]) -> tuple[Step, tuple[Column, ...]] | None:
+        """Return a further chooser that only adds to some of its columns, and those columns."""
+        return None
 
     def pick(self, x: Column, found: Found, /) -> tuple[Step, str] | Choice:
         """Return one step and the reason for it, or a `Choice` of several."""

@@ -137,25 +137,23 @@ class Target(OnElements, EachColumn):
         return [x.name, classes] if is_open else [x.name]
 
     def statistics(self, x: Column) -> Sequence[stats.Question]:
+        return self._statistics(x, *(fold.outputs if (fold := self.fold) else ()))
+
+    def _statistics(self, x: Column, *fold: Column) -> list[stats.Question]:
         """Return the target's statistic in each kind of cell, and then some of whole columns."""
-        y = self.context[0]
-        by_fold = [self._by(x, *fold.outputs)] if (fold := self.fold) else []
+        y, counts = self.context[0], self._counts_classes
+        cells: list[stats.Question] = [self._by(x, *fold)]
         if clock := self.clock:
-            by_fold = [PeriodsOf.around(self._by(x), clock.ticks, clock.per_second)]
-        elif fold and is_sequence(x.dtype):
+            cells = [PeriodsOf.around(self._by(x), clock.ticks, clock.per_second)]
+        elif is_sequence(x.dtype):
             sums = ElementSumsOf(
-                (x,),
-                target=y,
-                fold=fold.outputs[0],
-                folds=self.folds,
-                counts_classes=self._counts_classes,
+                (x,), target=y, fold=fold[0], folds=self.folds, counts_classes=counts
             )
-            by_fold = [sums, *([] if self._counts_classes else [stats.moments(y)])]
+            cells = [sums] if counts else [sums, stats.moments(y)]
         elif self.guessed_time:
-            by_fold += self.guessed_time.questions(self._by(x), self.folds)
+            cells += self.guessed_time.questions(self._by(x), self.folds)
         # The last two serve `params`, the report and `drift`.
-        whole = [] if self._counts_classes else [stats.digest(y)]
-        return [*by_fold, *whole, TallyOf((x,)), stats.vocabulary(x)]
+        return [*cells, *([] if counts else [stats.digest(y)]), TallyOf((x,)), stats.vocabulary(x)]
 
     def _by(self, *keys: Column) -> Statistic:
         y = self.context[0]
@@ -255,7 +253,9 @@ class Target(OnElements, EachColumn):
         if not grid.weights.any():
             raise DataError(f"The target {self.target!r} has no values to learn from.")
         suffixes, cells = self._cells(grid, found)
-        if not found.may_grow and len(suffixes) != sum(isinstance(o, Map) for o in found.previous):
+        if not found.may_grow and len(suffixes) != sum(
+            isinstance(o, Map | FoldMap) for o in found.previous
+        ):
             raise DataError(
                 f"The target {self.target!r} has new classes, which would change the output "
                 "columns. Update with new_categories='append', or fit again."

@@ -30,7 +30,7 @@ from streamscale.graph.labels import check_targets
 from streamscale.graph.signatures import group_keys, result_roles, result_types, takes
 from streamscale.graph.time import OfPast, Previous
 from streamscale.stats.moments import Extrema, ExtremaOf, Tally, TallyOf
-from streamscale.steps.protocol import Block, Cleaner
+from streamscale.steps.protocol import Block, Cleaner, is_built_in
 
 
 class BuiltUses(NamedTuple):
@@ -147,7 +147,10 @@ def assemble(uses: Sequence[FittedUse], nodes: Sequence[Node], schema: Sequence[
             place = places.setdefault(home, [column])
             becomes = [same[column.name]] if column.name in same else []
             becomes += new if column is anchor else []
-            place[(at := place.index(column)) : at + 1] = becomes
+            if column in place:
+                place[(at := place.index(column)) : at + 1] = becomes
+            else:  # It only adds to a column that another use has replaced.
+                place += [x for x in becomes if x in new]
             homes |= dict.fromkeys(becomes, home)
     changed = [name for name in schema if places.get(name, [Column(name)]) != [Column(name)]]
     return Graph(tuple(nodes), {name: tuple(places[name]) for name in changed}, tuple(schema))
@@ -237,6 +240,7 @@ def _inputs(use: Use, node: Node, latest: dict[str, Column]) -> list[Column]:
         raise _fault(use, f"reads {listing(unknown)}, which it neither takes nor makes")
     inputs = [latest[column.name] for column in node.inputs]
     is_ours = isinstance(node.operation, op.ForTraining | op.Round | op.Nearest | op.Undo)
+    is_ours &= not is_built_in(type(use.step))
     if is_ours or not takes(node.operation, [column.dtype for column in inputs]):
         types = ", ".join(str(column.dtype) for column in inputs)
         raise _fault(use, f"puts {type(node.operation).__name__} on columns of {types}")

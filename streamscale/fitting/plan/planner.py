@@ -33,6 +33,7 @@ from streamscale.stats.amounts import NumberFormsOf
 from streamscale.stats.comoments import ComomentsOf
 from streamscale.stats.custom import CustomOf
 from streamscale.stats.dates import DateFormatsOf
+from streamscale.stats.distinct import DistinctCountOf
 from streamscale.stats.elements import ElementSumsOf
 from streamscale.stats.moments import Tally, TallyOf
 from streamscale.stats.periods import PeriodsOf
@@ -90,6 +91,7 @@ class Planner:
         self._hidden_zone = hidden_zone
         self._reserve = partial(reserve, memory)
         self.dropped: set[str] = set()  # The columns of which a choice makes no feature.
+        self.lost: dict[str, str] = {}  # Of those, the ones that may be of use, with the reason.
         self.fold_scores: list[FoldScores] = []
         self._codes = codes
         self.uses, self.is_exact = uses, is_exact
@@ -176,6 +178,9 @@ class Planner:
 
     def _fit_chosen(self, chooser: Use, choice: Choice) -> Passes[list[FittedUse]]:
         self.dropped.update(column.name for column in chooser.inputs if choice.drops)
+        self.lost |= {column.name: choice.reason for column in chooser.inputs if choice.is_loss}
+        if not choice.steps:
+            return []
         found = yield from together(list(map(self._fit, chosen_uses(chooser, choice))))
         first, *rest = fitted = [use for uses in found for use in uses]
         self._made[chooser.key] = {x.name: x for use in fitted for x in use.outputs}
@@ -411,5 +416,7 @@ def _with_tally(statistic: Statistic) -> list[Statistic]:
     )
     if needs_none or len(statistic.columns) > 1:
         return [statistic]
-    reads_numbers = not isinstance(statistic, CustomOf | DateFormatsOf | VocabularyOf)
+    reads_numbers = not isinstance(
+        statistic, CustomOf | DateFormatsOf | VocabularyOf | DistinctCountOf
+    )
     return [TallyOf(*statistic.scope, reads_numbers), statistic]

@@ -76,7 +76,10 @@ def uses_of(
                 bound.only_read, names = frozenset(only_read), names + only_read
         if not isinstance(step, AllColumns):
             names.sort(key=lambda name: rank.get(name, len(rank)))
-        uses += outline.add(position, bound, [_find(outline, step, name) for name in names])
+        columns = [_find(outline, step, name) for name in names]
+        uses += outline.add(position, bound, columns)
+        if isinstance(bound, Chooser) and (joint := bound.jointly(columns)):
+            uses.append(Use(position, joint[0], f"step {position + 1}", joint[1], None))
     if not uses:
         types = listing(f"{name}: {dtype}" for name, dtype in schema.items())
         problem = f"No column suits {', '.join(map(repr, steps))}. The data has {types}."

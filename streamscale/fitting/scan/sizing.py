@@ -174,7 +174,8 @@ def group_columns(
             return ColumnGroup(tuple(numbers), columns, *sizes, is_slotted)
         piece_rows = _piece_rows(own, width, text_cells, is_steady=bool(steady_rows))
         if probe.growth and probe.upstream(x for s in own for x in s.reads).growth:
-            cuts = piece_rows, min(piece_rows, TUNING.dealt_rows), 1, text_cells
+            rows = min(piece_rows, TUNING.batch_rows)  # Each row is much work.
+            cuts = rows, min(rows, TUNING.dealt_rows), 1, text_cells
             return ColumnGroup(tuple(numbers), columns, *cuts, has_tokens=True)
         if together is None or not any(map(_is_digest_by_group, own)):
             return ColumnGroup(tuple(numbers), columns, piece_rows, piece_rows, 1, text_cells)

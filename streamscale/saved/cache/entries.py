@@ -34,6 +34,7 @@ from streamscale.runtime.tuning import TUNING, even_size
 from streamscale.saved import files
 from streamscale.saved.decoding import Decoder
 from streamscale.saved.encoding import RECORDS, Encoder
+from streamscale.stats.distinct import LeastHashes
 from streamscale.stats.quantiles import BracketCounts, Distances, Windows
 from streamscale.stats.rhythm import Rhythm
 from streamscale.stats.specimen import RowSample
@@ -139,6 +140,7 @@ _RECORDS = RECORDS | {
     "Distances": Distances,
     "Specimen": RowSample,
     "Rhythm": Rhythm,
+    "LeastHashes": LeastHashes,
 }
 
 

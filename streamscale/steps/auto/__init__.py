@@ -1,7 +1,7 @@
 """`Auto` picks a step for each column from its statistics. No rule depends on a column's unit.
 
 The rules for plain `Auto()` are here. Those for a kind of model are in `rules`, and those for
-features of the past in `history`.
+features of the past in `history`. Text and crosses have modules of their own too.
 """
 
 from collections.abc import Sequence
@@ -23,6 +23,7 @@ from streamscale.stats.rhythm import RhythmOf
 from streamscale.stats.tdigest import TDigest
 from streamscale.stats.vocabulary import Vocabulary, VocabularyOf
 from streamscale.steps.auto import history
+from streamscale.steps.auto.crosses import MOST_COLUMNS, Crossing, may_be_crossed
 from streamscale.steps.auto.facts import Facts, are_whole, counts_rows, questions
 from streamscale.steps.auto.rules import NORMAL_IQR, Drop, Duplicate, Leave, Model, Rules
 from streamscale.steps.categories import is_named_like_id
@@ -138,6 +139,16 @@ class Auto(Chooser):
         is_key = any(x.name == column.name for key in keys for column in key)
         used._series = keys if x.name in self.also_reads or (is_amount and not is_key) else ()
         return used
+
+    def jointly(self, columns: Sequence[Column]) -> tuple[Step, tuple[Column, ...]] | None:
+        if self.model != "linear" or self.target is None or self.history_by is not None:
+            return None
+        apart = {*self.must_go, *self.must_stay}
+        if self.clock and not self.clock.operation.dates:  # Later rows would all be in one bin.
+            apart.add(self.clock.name)
+        taken = tuple(x for x in columns if x.name not in apart and may_be_crossed(x.dtype))
+        step = Crossing(target=self.target, target_type=self.target_type).bare(self.context)
+        return (step.timed(self.clock), taken[:MOST_COLUMNS]) if taken else None
 
     def accepts(self, dtype: pl.DataType) -> bool:
         return True
@@ -288,7 +299,11 @@ def _for_numbers(
         return Leave(), "a flag: only 0 and 1"
     if is_whole and is_named_like_id(x.name):
         return Leave(), "whole numbers named like an id"
-    if is_whole and not is_sequence(x.dtype) and counts_rows(moments.count, extrema, digest):
+    if (
+        is_whole
+        and not is_sequence(x.dtype)
+        and counts_rows(x.name, moments.count, extrema, digest)
+    ):
         return Leave(), "whole numbers that count the rows"
     if low == high:
         return Standard(), "constant, so it becomes 0"

@@ -11,18 +11,21 @@ import polars as pl
 from streamscale import stats
 from streamscale.base.columns import as_keys, element_type, is_plain, is_sequence, is_text
 from streamscale.graph import Column
+from streamscale.stats.distinct import DistinctCountOf
 from streamscale.stats.lengths import LengthsOf
 from streamscale.stats.moments import Extrema, TallyOf
 from streamscale.stats.specimen import RowSampleOf
 from streamscale.stats.tdigest import TDigest
 from streamscale.stats.vocabulary import Vocabulary, VocabularyOf
-from streamscale.steps.categories import is_named_like_id
+from streamscale.steps.categories import is_named_like_id, is_named_like_quantity
 
 MOST_TRACKED = 100_000
 
 _REPEATED = 5  # A value that occurs this often can be learnt from.
 _FEWEST_PAIRS = 30
 _UNEXPLAINED = 0.02
+_DOUBT = 0.1  # Of an estimate of the distinct values, this is three standard errors.
+_YEARS = 1500, 2200
 
 
 def questions(x: Column, target: Sequence[Column]) -> dict[str, stats.Question]:
@@ -48,7 +51,10 @@ def questions(x: Column, target: Sequence[Column]) -> dict[str, stats.Question]:
         asked |= {"moments": stats.moments(x)}
         asked |= {"outcomes": _outcomes(*target)} if target else {}
     is_counted = is_named_like_id(x.name) if x.dtype.is_numeric() else not x.dtype.is_temporal()
-    return asked | {"vocabulary": counted} if is_counted else asked
+    if not is_counted:
+        return asked
+    asked |= {"vocabulary": counted, "distinct": DistinctCountOf((x,))}
+    return asked | {"outcomes": _outcomes(*target)} if target else asked
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,6 +68,7 @@ class Facts:
     moments: Any = None
     outcomes: Any = None
     lengths: Any = None
+    distinct: Any = None
     vocabulary: Vocabulary | Any = None
 
     @cached_property
@@ -79,9 +86,8 @@ class Facts:
         centroids = self.digest.centroids
         return float(min((centroids.highs - centroids.lows + 1).sum(), self.tally.count))
 
-    @property
-    def counts_rows(self) -> bool:
-        return self.is_whole and counts_rows(self.tally.count, self.extrema, self.digest)
+    def counts_rows(self, name: str) -> bool:
+        return self.is_whole and counts_rows(name, self.tally.count, self.extrema, self.digest)
 
     @property
     def is_amount(self) -> bool:
@@ -92,8 +98,22 @@ class Facts:
     def is_mostly_distinct(self) -> bool:
         """Whether next to no value is seen often enough to learn from."""
         counts = self.vocabulary.counts["count"]
-        is_long = self.levels > max(20, self.tally.count / 2) or self.vocabulary.error
+        levels = self.levels
+        if self.vocabulary.error:
+            levels = self.distinct.estimate * (1 - _DOUBT) if self.distinct else np.inf
+        is_long = levels > max(20, self.tally.count / 2)
         return bool(is_long and counts.filter(counts >= _REPEATED).sum() < self.tally.count / 10)
+
+    @property
+    def is_flat(self) -> bool:
+        """Whether there are too many values to count, and the commonest cover few of the rows."""
+        is_covered = self.vocabulary.counts["count"].sum() >= self.tally.count / 2
+        return bool(self.vocabulary.error and self.distinct and not is_covered)
+
+    @property
+    def classes(self) -> int:
+        """The number of the target's classes, or 2 for numbers."""
+        return max(len(self.outcomes.counts), 2) if isinstance(self.outcomes, Vocabulary) else 2
 
     @property
     def spells_null(self) -> bool:
@@ -197,8 +217,15 @@ def are_whole(digest: TDigest) -> bool:
     return bool((ends == np.round(ends)).all())
 
 
-def counts_rows(count: int, extrema: Extrema, digest: TDigest) -> bool:
-    """Return whether the values look like row numbers, perhaps with a split held out."""
+def counts_rows(name: str, count: int, extrema: Extrema, digest: TDigest) -> bool:
+    """Return whether the values look like row numbers, perhaps with a split held out.
+
+    Years and other measures may also rise by one from row to row.
+    """
+    if is_named_like_quantity(name):
+        return False
+    if _YEARS[0] <= extrema.min <= extrema.max <= _YEARS[1] and not is_named_like_id(name):
+        return False
     centroids, span = digest.centroids, extrema.max - extrema.min + 1
     never_repeat = (centroids.weights <= centroids.highs - centroids.lows + 1).all()
     slack = 2 if count >= 200 else 1

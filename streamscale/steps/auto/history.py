@@ -24,7 +24,8 @@ from streamscale.stats.moments import Moments
 from streamscale.stats.rhythm import Rhythm
 from streamscale.stats.vocabulary import Vocabulary, VocabularyOf
 from streamscale.steps.auto.facts import MOST_TRACKED, Facts
-from streamscale.steps.auto.rules import LARGEST_SQUASHED, Drop, Leave, Model, Variant
+from streamscale.steps.auto.rules import LARGEST_SQUASHED, Drop, Leave, Model
+from streamscale.steps.auto.variant import Variant
 from streamscale.steps.encode import OneHot
 from streamscale.steps.past import Lag, Window
 from streamscale.steps.protocol import AllColumns, Choice, Found, Outcome, Outputs, Step

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from math import prod
-from typing import Any, ClassVar, Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 import polars as pl
@@ -12,6 +12,7 @@ from streamscale import stats
 from streamscale.base.columns import is_sequence, is_text
 from streamscale.base.dates import LAST_YEAR, format_named
 from streamscale.base.shapes import shape_of
+from streamscale.base.words import MEASURES
 from streamscale.base.written_dates import DURATION, last_year_of, reader_of
 from streamscale.errors import listing
 from streamscale.graph import (
@@ -31,9 +32,11 @@ from streamscale.graph.dates import LOCAL_ZONES
 from streamscale.graph.rules import Invalid
 from streamscale.stats.amounts import NumberForms
 from streamscale.steps import number
+from streamscale.steps.auto import text
 from streamscale.steps.auto.facts import MOST_TRACKED, Facts, gives_away, jumps, questions, stand_in
+from streamscale.steps.auto.variant import Variant
 from streamscale.steps.auto.written import WrittenDates, holds_epochs, units_in
-from streamscale.steps.categories import Frequency, is_named_like_id
+from streamscale.steps.categories import Frequency, Hash, is_named_like_id
 from streamscale.steps.dates import Dates, century_warning
 from streamscale.steps.derive import Derive
 from streamscale.steps.encode import OneHot, Ordinal
@@ -64,8 +67,9 @@ _TREE_BINS, _TREE_CATEGORIES = 255, 4
 _MOST_KNOTS = 16
 _YEAR = 365 * 86_400
 _FLAT_SHARE = 0.1
+_FOLDS, _MOST_CELLS = 5, 4_000_000  # Of a target's means, for each value, fold and class.
 _MOST_ELEMENTS = 4_096
-_CYCLES = ("month", "weekday", "hour")
+CYCLES = ("month", "weekday", "hour")
 NORMAL_IQR = 1.349
 LARGEST_SQUASHED = 5
 
@@ -110,7 +114,7 @@ class Rules:
     def _choice(self, x: Column) -> Choice:
         facts = self.facts
         if facts.tally is None:
-            return self.dropped("neither numbers, categories nor dates")
+            return self.lost("neither numbers, categories nor dates")
         if not facts.tally.count:
             return self.dropped("no values")
         if is_sequence(x.dtype) and facts.extrema is not None:
@@ -134,8 +138,10 @@ class Rules:
         if facts.levels == 1:
             is_constant = not facts.tally.missing
             return self.dropped("constant") if is_constant else self.short("one value, or a gap")
-        if facts.digest is not None and facts.counts_rows:
+        if facts.digest is not None and facts.counts_rows(x.name):
             return self.dropped("whole numbers that count the rows")
+        if is_text(x.dtype) and (written := self._text()):
+            return written
         if facts.digest is None:
             return self._categories("categories")
         if self.span is not None:
@@ -146,6 +152,26 @@ class Rules:
 
     def dropped(self, reason: str) -> Choice:
         return Choice([Drop(self.name)], reason, drops=True)
+
+    def lost(self, reason: str) -> Choice:
+        """Return the choice to drop a column that a model might have had a use for."""
+        return replace(self.dropped(reason), is_loss=True)
+
+    def _text(self) -> Choice | None:
+        """Return the steps for free text, or for many categories that share words."""
+        facts, name, means = self.facts, self.name, self._by_target(Target)
+        if facts.levels <= _SHORT or not (facts.is_mostly_distinct or means):
+            return None
+        if not text.is_wordy(facts.sample.rows["value"]):
+            return None
+        steps = (
+            [*text.by_target(name, facts, means[0].options)] if means else text.common_words(name)
+        )
+        if not facts.is_mostly_distinct:
+            whole = self._categories("categories")
+            return Choice([*steps, *whole.steps], f"{whole.reason}, and their words")
+        scaled = [] if self.model == "tree" else [Squash(*(f"{name}_{x}" for x in MEASURES))]
+        return Choice([*steps, text.Measures(name), *scaled, Drop(name)], "free text")
 
     def numbers(self, most_knots: int = _MOST_KNOTS) -> Choice:
         facts, name = self.facts, self.name
@@ -188,10 +214,10 @@ class Rules:
     def _vectors(self, x: Column) -> Choice:
         lengths = self.facts.lengths
         if lengths and lengths.min != lengths.max:
-            return self.dropped("lists of numbers that differ in length")
+            return self.lost("lists of numbers that differ in length")
         shape = shape_of(x.dtype) or (int(lengths.max),)
         if prod(shape) > _MOST_ELEMENTS:
-            return self.dropped(f"arrays of over {_MOST_ELEMENTS:,} numbers; name them in a step")
+            return self.lost(f"arrays of over {_MOST_ELEMENTS:,} numbers; name them in a step")
         fixed = [FixedSize(self.name, shape=shape)] if lengths else []
         if self.model == "tree":
             return Choice([*fixed, *self._as_they_are()], "vectors, as they are")
@@ -200,15 +226,23 @@ class Rules:
     def _categories(self, kind: str) -> Choice:
         facts, name = self.facts, self.name
         if facts.is_mostly_distinct:
-            return self.dropped("ids or free text: most values are distinct")
+            return self.dropped("ids: most values are distinct")
         if facts.levels <= _SHORT:
             return self.short(f"{kind} with few values")
         reason = f"{kind} with many values"
+        if self.model == "embedding" and facts.is_flat:
+            return Choice([Hash(name, n_buckets=MOST_TRACKED), self._codes()], f"{reason}, hashed")
         if self.model == "embedding":
             codes = self._codes(min_frequency=_EMBEDDED, max_categories=MOST_TRACKED)
             return Choice([codes], reason)
         if self.has_history:
             return self.dropped(f"{reason}, for which their past stands")
+        if facts.is_flat:  # Pooling the rare values would pool nearly all.
+            cells = min(facts.tally.total, _FOLDS * facts.distinct.estimate * facts.classes)
+            buckets = 2**31 - 1 if cells <= _MOST_CELLS else _MOST_CELLS // _FOLDS // facts.classes
+            last = self._by_target(Target) or [Drop(name)]
+            steps = [Hash(name, n_buckets=buckets), Popularity(name), *last]
+            return Choice(steps, f"{reason}, hashed")
         if facts.vocabulary.error:  # A table of them all would not fit in memory.
             pooled = Ordinal(name, max_categories=MOST_TRACKED, unknown="infrequent")
             last = self._by_target(Target) or [Frequency(name)]
@@ -218,7 +252,10 @@ class Rules:
             return Choice(
                 [Popularity(name), *by_target] if by_target else [Frequency(name)], reason
             )
-        common = OneHot(name, min_frequency=_COMMON, max_categories=_COMMONEST + 1)
+        # An unseen value is like the rare ones, since training has no row that is neither.
+        common = OneHot(
+            name, min_frequency=_COMMON, max_categories=_COMMONEST + 1, unknown="infrequent"
+        )
         last = [common if facts.frequent(_COMMON) else Drop(name)]
         return Choice([Popularity(name), *self._by_target(TargetBeside), *last], reason)
 
@@ -265,7 +302,7 @@ class Rules:
         if self.decimal_comma is not None and not forms.count("point", "comma"):
             has_comma, doubt = self.decimal_comma, None
         warnings = [doubt] if doubt else []
-        others = [text for unit, text in forms.examples.items() if unit and unit not in units]
+        others = [cell for unit, cell in forms.examples.items() if unit and unit not in units]
         if strays := [*forms.strays[:2], *others]:
             warnings.append(number.stray_warning(x.name, strays, number.kind_of(units[0])))
         if len(units) > 1:
@@ -306,7 +343,7 @@ class Rules:
         **options: Any,
     ) -> Choice:
         is_length = dtype == pl.Duration or formats == (DURATION,)
-        parts = ["epoch", *_CYCLES]
+        parts = ["epoch", *CYCLES]
         if is_length:
             parts = ["epoch"]
         elif dtype == pl.Time or (formats and not format_named(formats[0]).has_date):
@@ -383,7 +420,7 @@ class DatePart(Chooser):
         if self.part == "epoch":
             choice = rules.trend(facts.extrema.max - facts.extrema.min)
             return replace(choice, warnings=self._stand_ins(x.name.removesuffix("_epoch"), facts))
-        is_category = self.part in _CYCLES and self.model != "tree"
+        is_category = self.part in CYCLES and self.model != "tree"
         return rules.short("a part that comes round") if is_category else rules.numbers()
 
     def _stand_ins(self, column: str, facts: Facts) -> list[str]:
@@ -396,23 +433,6 @@ class DatePart(Chooser):
         if self.spellings is not None:
             value = repr(self.spellings.get(found[0], shown))
         return [_stand_in_warning(column, shown, found[1], value)]
-
-
-class Variant(EachColumn):
-    """A variant of a public step, which only `Auto` chooses. Users see it under that step's name.
-
-    Its own `name` is the one in saved files, and must not change.
-    """
-
-    of: ClassVar[type[Step]]
-
-    @property
-    def public_name(self) -> str:
-        return self.of.name
-
-    def __repr__(self) -> str:
-        arguments = super().__repr__().partition("(")[2]
-        return f"Auto's variant of {self.of.__name__}({arguments}"
 
 
 class Leave(EachColumn):

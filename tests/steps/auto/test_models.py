@@ -194,7 +194,7 @@ def test_from_the_command_line(cli, tmp_path):
     expected = ready("linear", lake, exclude="row").transform(lake, training=True).collect()
     written = pl.read_parquet(tmp_path / "out", hive_partitioning=True)
     assert_frame_equal(written, expected, check_column_order=False)
-    assert "free text" in json.dumps(json.loads(cli("show", "s", "--json")[1]))
+    assert "most values are distinct" in json.dumps(json.loads(cli("show", "s", "--json")[1]))
     assert cli("fit", lake, "-o", "t", "--target", "fare")[0] == 2
 
 
