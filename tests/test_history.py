@@ -118,7 +118,7 @@ def test_the_target_waits_for_its_label_and_is_no_feature(log):
     scaler = ss.fit(log, steps, time="ts", label_delay="2d")
     cut = log["ts"].search_sorted(log["ts"][500])
     history, later = scaler.history(log[:cut]), log[cut : cut + 20].drop("fraud")
-    expected = scaler.to_matrix(log, training=False)[cut : cut + 20]
+    expected = scaler.to_matrix(log)[cut : cut + 20]
     assert_array_equal(scaler.to_matrix(later, history=history), expected)
     assert_array_equal(scaler.to_matrix(later.to_dicts(), history=history), expected)
 

@@ -212,6 +212,7 @@ def lists_of(values: pl.Series, lengths: Array, absent: pa.Array | None = None) 
 
 
 def uneven_lengths(column: str, one: int, other: int) -> DataError:
+    one, other = sorted((one, other))
     return DataError(
         f"axis= or per_element=True needs lists of one length, but {column!r} has lists of {one} "
         f"and of {other} elements. Pad them, or let all elements share one set of parameters."

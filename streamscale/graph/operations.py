@@ -173,7 +173,9 @@ class Clamp:
     def bounds(self) -> Array:
         """Return the lower and the upper bounds of each group, with the overall ones last."""
         assert self.groups
-        return np.vstack([self.groups.values.to_numpy(), floats([self.lower, self.upper])]).T
+        # A frame's `to_numpy` needs Polars' threads, which a forked server has lost.
+        columns = [column.to_numpy() for column in self.groups.values]
+        return np.column_stack([np.vstack(columns), floats([self.lower, self.upper])])
 
 
 @dataclass(frozen=True, eq=False)

@@ -94,7 +94,7 @@ class History:
         >>> history = scaler.history(log)
         >>> history.observe({"day": 4, "x": 70})
         >>> scaler.transform_row({"day": 5, "x": 0}, history=history)["x_lag1"]
-        70
+        70.0
         """
         if self._process != os.getpid():
             self._process = os.getpid()

@@ -167,6 +167,7 @@ class Source(ABC):
     csv = CsvFacts()
     sparse: SparseRows | None = None  # The same rows, if they are held as sparse matrices.
     holds_arrays = False  # Whether its columns come from arrays, and not from a table.
+    has_tiles = False  # Whether `tiles` can give parts of cells.
     coordinates: frozenset[str] = frozenset()  # Columns that label the rows of arrays.
 
     places: Sequence[Location] = ()  # The paths, folders and globs that the user gave.

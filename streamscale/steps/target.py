@@ -36,6 +36,7 @@ MOST_FOLDS, MOST_CLASSES = 100, 1_000
 _WORKING_ARRAYS = 12  # Each has a number for every cell, while one class is encoded.
 _FREQUENT = 20  # So many rows fall into one of two folds by chance twice in a million times.
 _NOTABLE_SHARE = 0.01
+_NOTABLE_SHARE_IN_BLOCKS = 0.25  # Categories come and go, so it is usual for some to lie in one.
 _ELEMENT_SMOOTH = 10.0  # Most tokens are too rare to show a variance of their own.
 _SUMMARY = Summarize("sum")
 
@@ -172,7 +173,7 @@ class Target(OnElements, EachColumn):
         hashed = replace(self._outcome(x, suffixes, served), held_out=held_out)
         return self._in_blocks(x, found, served, hashed) or replace(
             hashed,
-            warnings=self._doubts(x, grid, "one fold"),
+            warnings=self._doubts(x, grid, "one fold", _NOTABLE_SHARE),
             fold_scores=max(scores, key=lambda score: score.dependence),
         )
 
@@ -231,7 +232,7 @@ class Target(OnElements, EachColumn):
             tables.append(self._maps(grid.categories, cells)[1])
             tables[-1].values[:, -1] = whole.values  # Later rows get these to the last bit.
         note = f"{hashed.note}; folds are {count} blocks of {time.name!r}"
-        warnings = self._doubts(x, grid, f"one block of {time.name!r}")
+        warnings = self._doubts(x, grid, f"one block of {time.name!r}", _NOTABLE_SHARE_IN_BLOCKS)
         return replace(hashed, note=note, warnings=warnings, in_time=tables, when=node)
 
     def _outcome(self, x: Column, suffixes: list[str], served: Sequence[Map]) -> Outcome:
@@ -297,11 +298,11 @@ class Target(OnElements, EachColumn):
         served = Map(categories, (whole - center) / scale, unseen)
         return served, FoldMap(served.keys, (others - center) / scale, unseen)
 
-    def _doubts(self, x: Column, grid: Grid, fold: str) -> list[str]:
+    def _doubts(self, x: Column, grid: Grid, fold: str, notable: float) -> list[str]:
         """Warn if many rows have a frequent category that lies in a single fold."""
         sizes = grid.weights.sum(axis=1)
         is_alone = (sizes >= _FREQUENT) & (np.count_nonzero(grid.weights, axis=1) == 1)
-        if (share := sizes[is_alone].sum() / sizes.sum()) < _NOTABLE_SHARE:
+        if (share := sizes[is_alone].sum() / sizes.sum()) < notable:
             return []
         return [
             f"{share:.0%} of the rows have a frequent category of {x.name!r} that lies in "

@@ -23,6 +23,8 @@ COMMANDS = {
     "drift 0 lake": {"column": "x", "drifted": False},
     "diff 0 1": {"changed": True, "old": {"rows": 500, "filters": []}},
     "export 0 --onnx m.onnx": {},
+    "describe lake --columns x": {"column": "x", "count": 2000},
+    "history lags lake/day=00 -o h": {"rows": 2},
     "prune lake": {"removed": 0},
 }
 
@@ -31,6 +33,7 @@ COMMANDS = {
 def scalers(lake, tmp_path):
     for day in range(2):
         ss.fit(lake / f"day=0{day}", ss.Standard("x")).save(tmp_path / str(day))
+    ss.fit(lake, ss.Lag("x"), time="id").save(tmp_path / "lags")
 
 
 def test_every_command_is_listed():

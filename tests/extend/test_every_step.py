@@ -90,7 +90,8 @@ STEPS = [
     ),
     ([ss.Auto(model="linear", target="a")], NO_INVERSE | NO_UPDATE | NO_EXPORT),  # For its list.
     ([ss.Auto("b", "c", "word", model="linear", target="a")], NO_INVERSE | NO_UPDATE),
-    ([ss.Auto(model="tree", target="a")], NO_EXPORT),
+    ([ss.Auto(model="tree", target="a")], NO_UPDATE | NO_EXPORT),  # A pass finds its vector.
+    ([ss.Auto("b", "c", "word", "words", model="tree", target="a")], NO_EXPORT),
     ([ss.Derive(k="floor(b)"), ss.Standard("a", by="k")], {"onnx"}),
     ([ss.Bins("b", n_bins=3), ss.Robust("a", by="b")], NO_INVERSE | NO_UPDATE),
     ([ss.Missing(values="elm"), ss.Impute("a", by="word"), ss.Standard("a")], NO_INVERSE),
@@ -192,11 +193,14 @@ def test_every_format_holds_what_transform_gives(steps, inapplicable):
     for name, rows in scaler.cardinalities.items():
         codes = np.hstack([row for batch in batches("dict") for row in batch[name]])
         assert codes.dtype == np.int64 and 0 <= codes.min() <= codes.max() < rows
-    if not all(dtype.is_numeric() or dtype == pl.Boolean for dtype in made.dtypes):
+    if "pair" in made.columns and made["pair"].dtype == pl.List:
+        made = made.with_columns(pl.col("pair").list.to_array(2))  # Lists of one length are spread.
+    are_plain = (dtype.is_numeric() or dtype in (pl.Boolean, pl.Array) for dtype in made.dtypes)
+    if not all(are_plain):
         with pytest.raises(ss.UsageError, match="A matrix"):
             scaler.to_matrix(data)
         return
-    matrix = made.cast(pl.Float64).to_numpy()
+    matrix = np.column_stack([column.to_numpy() for column in made]).astype(float)
     assert_array_equal(np.vstack(batches("numpy")), matrix)
     assert_array_equal(np.vstack([batch.toarray() for batch in batches("sparse")]), matrix)
     assert_array_equal(scaler.to_matrix(data), matrix)

@@ -123,7 +123,7 @@ def test_the_client_reads_a_few_footers_but_never_a_csv_file(client, lake, tmp_p
 
 def test_a_long_job_goes_in_bundles_with_the_same_bits(client, big_lake, tmp_path, monkeypatch):
     set_tuning(monkeypatch, enough_tasks=0)
-    monkeypatch.setattr(cluster, "_fitting_window", lambda client: 4)
+    monkeypatch.setattr(cluster, "_fitting_window", lambda client, **_: 4)
     options = {"where": "day < 35", "scheduler": client}
     with get_task_stream(client) as stream:
         scaler = fit(big_lake, STEPS[:2], **options)

@@ -12,7 +12,7 @@ from streamscale.steps.protocol import BUILT_IN
 from tests.support import ROOT, lake_of, quietly
 
 ENGINE = ["fitting/**/*.py", "reports/**/*.py", "saved/**/*.py", "scaler.py"]
-SHARED = {"streamscale.steps.protocol", "streamscale.steps.cells", "streamscale.steps.axes"}
+SHARED = {f"streamscale.steps.{name}" for name in ("protocol", "cells", "axes", "blocks")}
 PRIVATE = ["popularity", "copy", "slope", "squash", "target_mean", "duplicate", "targetbeside"]
 PRIVATE += ["fixed_size", "element_scores"]
 

@@ -143,7 +143,7 @@ def group_columns(
     batches are then the same, whichever others share its group.
     """
     # A tile of the weights is read with each tile, but a filter is given whole cells.
-    may_tile = _has_tiles(source) and not _cell_sizes(source, set(filtered_by) - {weight})
+    may_tile = source.has_tiles and not _cell_sizes(source, set(filtered_by) - {weight})
 
     def grids(statistic: Statistic) -> tuple[frozenset[object], bool]:
         """Return the dimensions of the arrays that it reads, and whether it can take tiles."""
@@ -184,7 +184,7 @@ def group_columns(
         return ColumnGroup(tuple(numbers), columns, 2 * piece_rows, batch_rows, _POOLED, text_cells)
 
     together = source.rows_read_together(TUNING.piece_rows)
-    if statistics and _has_tiles(source) and not (source.one_shot or source.is_sequential):
+    if statistics and source.has_tiles and not (source.one_shot or source.is_sequential):
         # Each array is a variable of its own, so it is read apart. All the vectors go together.
         apart: dict[object, list[int]] = {}
         for number, statistic in enumerate(statistics):
@@ -272,10 +272,6 @@ def has_large_partials(statistic: Statistic) -> bool:
     return is_wide or bool(statistic.by) or isinstance(statistic, ComomentsOf | ElementSumsOf)
 
 
-def _has_tiles(source: Source) -> bool:
-    return type(source).tiles is not Source.tiles
-
-
 def _cell_sizes(source: Source, columns: Iterable[str]) -> dict[str, int]:
     """Return the number of values in a cell of each of these that is a fixed-size array."""
     shapes = {name: shape_of(source.schema[name]) for name in columns}
@@ -294,7 +290,7 @@ def _grid(source: Source, name: str) -> tuple[tuple[int, ...], object]:
 def _are_shaped(statistics: Sequence[Statistic], source: Source, columns: Sequence[str]) -> bool:
     """Return whether batches are sized by the values in arrays. A table's vectors are not."""
     is_nested = any(len(shape_of(source.schema[name])) > 1 for name in columns)
-    return is_nested or _has_tiles(source) or any(s.axis for s in statistics)
+    return is_nested or source.has_tiles or any(s.axis for s in statistics)
 
 
 def _inseparable(
@@ -363,7 +359,7 @@ def _array_task_bytes(group: ColumnGroup, statistics: Sequence[Statistic], sourc
     held = min(held, source.rows or held)
     sizes = {name: _value_bytes(source, name) for name in cells}
     decoded = _ARRAY_COPIES * held * sum(cells[name] * sizes[name] for name in cells)
-    if not _has_tiles(source):
+    if not source.has_tiles:
         decoded = max(decoded, source.reading_bytes(group.columns, group.batch_rows, held))
     made = {column for s in statistics for column in s.reads if not column.is_raw}
     each = max(_cost_model(s).row_bytes for s in statistics) * max(4, *sizes.values()) // 8

@@ -23,7 +23,7 @@ from streamscale.runtime.tuning import even_size
 class HeldArrays(Source):
     """Arrays as a source. Each piece is what is read at once."""
 
-    holds_arrays = True
+    holds_arrays = has_tiles = True
 
     def __init__(self, data: Any, choice: Choice) -> None:
         self.layout = layout = Layout(variables_of(data), choice, "the data")

@@ -143,7 +143,7 @@ class ArrayLake(Lake):
     """Array files that are read as one table."""
 
     files: Sequence[ArrayFile]
-    holds_arrays = True
+    holds_arrays = has_tiles = True
 
     @classmethod
     def checked(cls, files: list[File]) -> list[File]:

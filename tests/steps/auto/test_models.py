@@ -94,8 +94,10 @@ def test_the_output_is_the_features_and_then_the_target(model, tmp_path):
         assert list(row.items()) == list(output.row(0, named=True).items())
     unused = ["row", "remark", "city", "place"]
     assert_frame_equal(scaler.transform(TEST.drop(unused)), output)
-    assert set(unused) == set(scaler.params.filter(step="drop")["column"]) & set(TEST.columns)
-    assert set(notes(scaler)) >= set(TEST.columns) - {"fare"}
+    columns = set(TEST.columns) - {"fare", "place"} | {"place.x"}
+    dropped = set(scaler.params.filter(step="drop")["column"]) & columns
+    assert dropped == {"row", "remark", "city", "place.x"}
+    assert set(notes(scaler)) >= columns
 
 
 @pytest.mark.parametrize("model", ["linear", "embedding"])

@@ -32,7 +32,7 @@ COLUMNS = {
     "comment": ([f"note {n}" for n in range(ROWS)], "leave", "free text"),
     "plane": ([f"N{n % 900}" for n in range(ROWS)], "leave", "try Ordinal"),
     "vector": ([[1.0]] * ROWS, "leave", "lists"),
-    "nested": ([{"a": 1}] * ROWS, "leave", "neither"),
+    "blob": ([b"a"] * ROWS, "leave", "neither"),
     "empty": (pl.Series([None] * ROWS, dtype=pl.Float64), "leave", "no values"),
 }
 FRAME = pl.DataFrame({name: values for name, (values, _, _) in COLUMNS.items()})
