@@ -55,7 +55,7 @@ from streamscale.runtime.forks import (
 from streamscale.runtime.progress import log
 from streamscale.saved import version1
 from streamscale.saved.cache import Cache, can_serve
-from streamscale.saved.files import Lineage, replacing
+from streamscale.saved.files import Lineage, check_replaceable, replacing
 from streamscale.saved.history import StoredHistory
 from streamscale.steps import Step, for_sparse, on_packed, steps_from
 
@@ -675,8 +675,9 @@ class Scaler:
         self,
         source: Any,
         *,
-        threshold: float = 0.1,
+        threshold: float | Mapping[str, float] = 0.1,
         new_only: bool = False,
+        html: PathLike | None = None,
         where: Condition = None,
         scheduler: Any = None,
         threads: int | None = None,
@@ -688,8 +689,10 @@ class Scaler:
 
         Args:
             source: Any source that `streamscale.fit` takes.
-            threshold: The size of a change, as a share, past which a column has drifted.
+            threshold: The size of a change, as a share, past which a column has drifted. A dict
+                gives one for each of some columns, and for the rest under `"*"`.
             new_only: Whether to skip the files that the fit took rows from.
+            html: A path or URL for a page that draws the new periods among the fitted ones.
             where: A SQL condition or a row-wise Polars expression that picks the rows.
             scheduler, threads, memory, progress, storage_options: As for `streamscale.fit`.
 
@@ -699,11 +702,19 @@ class Scaler:
         [('x', True)]
         """
         self._check_width(source, None)
-        threshold = options.number("threshold", threshold)
+        thresholds = drift.Thresholds(threshold)
+        if page := None if html is None else Location.of(html, storage_options):
+            check_replaceable(page, "report")
         access = Access(where, scheduler, threads, progress, storage_options, memory)
         with access.open(source, self._fit.hints) as reading:
             self._check_clocks(reading.source)
-            return drift.measure(self._fit, reading, threshold, new_only=bool(new_only))
+            found = drift.measure(self._fit, reading, thresholds, new_only=bool(new_only))
+        if page:
+            from streamscale.reports.drift.page import drawn
+
+            with replacing(page, "report") as file:
+                file.write(drawn(found).encode())
+        return found.table
 
     @needs_threads
     def report(self, path: PathLike, *, storage_options: StorageOptions = None) -> None:

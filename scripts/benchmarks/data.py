@@ -17,8 +17,8 @@ def _dataset(name: str) -> SimpleNamespace:
     return SimpleNamespace(**runpy.run_path(f"{Path(__file__).parents[2]}/datasets/{name}.py"))
 
 
-arrays, public, synthetic, timed, written = map(
-    _dataset, ("arrays", "public", "synthetic", "timed", "written")
+arrays, daily, public, synthetic, timed, written = map(
+    _dataset, ("arrays", "daily", "public", "synthetic", "timed", "written")
 )
 
 FOLDER = Path("build/benchmark")
@@ -93,6 +93,7 @@ DATA = {
         Data("texts-tenfold", lambda root: synthetic.texts(root, files=40), []),
         Data("public", public.build, []),
         Data("timed", timed.build, []),
+        Data("daily", daily.build, []),
         Data("written", written.build, []),
         Data("pieces-10000", lambda root: synthetic.crumbs(root, 10_000), ["x"]),
         Data("pieces-100000", lambda root: synthetic.crumbs(root, 100_000), ["x"]),

@@ -194,7 +194,7 @@ def _score(only: str) -> None:
 
 
 def main() -> None:
-    known = [*SUITES, "scores"]
+    known = [*SUITES, "scores", "drift"]
     parser = argparse.ArgumentParser(prog="scripts/benchmark", description=__doc__)
     parser.add_argument(
         "suites",
@@ -219,6 +219,9 @@ def main() -> None:
         _time(contests, options.repeats)
     if "scores" in suites:
         _score(options.only)
+    if "drift" in suites:
+        _python("data", "daily")
+        subprocess.run([sys.executable, "-m", "scripts.benchmarks.drift", options.only], check=True)
 
 
 if __name__ == "__main__":

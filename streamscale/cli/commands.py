@@ -8,7 +8,7 @@ from tempfile import TemporaryDirectory
 from typing import Annotated, Any, Literal
 
 import pyarrow as pa
-from cyclopts import App, Parameter, validators
+from cyclopts import App, Parameter
 
 import streamscale as ss
 from streamscale.base.storage import Location
@@ -28,6 +28,7 @@ from streamscale.cli.flags import (
     pinned,
     places_of,
     split,
+    thresholds_in,
 )
 from streamscale.cli.output import WriteFlags, check_apart, check_saving, write_scaled
 from streamscale.errors import counted
@@ -293,11 +294,17 @@ def drift(
     *sources: Sources,
     where: Filter = None,
     threshold: Annotated[
-        float,
+        list[str] | None,
         Parameter(
-            help="The size of change to flag (default 0.1).", validator=validators.Number(gt=0)
+            help="The size of change to flag (default 0.1), or COLUMN=SIZE. It may be repeated.",
+            metavar="SIZE",
+            json_list=False,
         ),
-    ] = 0.1,
+    ] = None,
+    html: Annotated[
+        str | None,
+        Parameter(help="Draw the new periods among the fitted ones, on this page.", metavar="FILE"),
+    ] = None,
     new_only: Annotated[
         bool, Parameter(help="Read only the files that the fit has not seen.")
     ] = False,
@@ -305,12 +312,14 @@ def drift(
     given: SourceFlags = _AS_FOUND,
 ) -> int:
     """Check whether new data looks like what was fitted. Exits with 3 if not."""
+    thresholds = thresholds_in(threshold or [])
     scaler = load_scaler(file)
     with run.arguments() as running:
         found = scaler.drift(
             given.source(sources, run.catalog),
             where=where,
-            threshold=threshold,
+            threshold=thresholds,
+            html=html,
             new_only=new_only,
             **running,
         )

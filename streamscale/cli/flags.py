@@ -331,3 +331,18 @@ def _standard_input() -> pa.RecordBatchReader:
             f"Standard input is not an Arrow IPC stream: {first_line(error)}. Check that the "
             "program before the pipe succeeded. Name Parquet and CSV files by their paths."
         ) from error
+
+
+def thresholds_in(words: Sequence[str]) -> dict[str, float]:
+    """Return the thresholds that `--threshold` gave, by column. `*` stands for all the others."""
+    found = {}
+    for word in words:
+        name, equals, size = word.rpartition("=")
+        try:
+            value = float(size)
+        except ValueError:
+            value = 0
+        if not value > 0:
+            raise FlagError(f"--threshold takes a number above 0, or COLUMN=NUMBER, not {word!r}.")
+        found[name if equals else "*"] = value
+    return found

@@ -11,7 +11,7 @@ from streamscale.base.fields import Fields
 from streamscale.base.options import Selection
 from streamscale.base.shapes import shape_of
 from streamscale.errors import DataError, UsageError, listing, warn
-from streamscale.fitting import scan
+from streamscale.fitting import scan, watch
 from streamscale.fitting.clock import Timing, clock_of, with_targets
 from streamscale.fitting.fitted import Fit, Settings
 from streamscale.fitting.incremental.codes import KeptCodes
@@ -107,6 +107,7 @@ def fit(
         # 2. Ask the steps which statistics they need, and gather those in one pass.
         planner = new_planner(folds.uses if folds else uses)
         wanted = _first_statistics(planner, source, profile=settings.profile)
+        wanted += watch.summaries(planner.uses, wanted, source, clock)
         probe = planner.probe(wanted)
         checks = [s for s in asked.values() if scanned and s not in wanted]
         gathered = gather(scanned or reading.repeated(), wanted + checks, probe, "Fitting")

@@ -128,7 +128,7 @@ def fragment(fit: Fit) -> str:
 
 
 @cache
-def _templates() -> Environment:
+def templates() -> Environment:
     environment = Environment(
         loader=PackageLoader("streamscale.reports"),
         autoescape=True,
@@ -151,7 +151,7 @@ def _render(template: str, fit: Fit, most: int | None) -> str:
         _describe(fit, found.get(name, Profile(name)), treated[name])
         for name in list(treated)[:most]
     ]
-    page = _templates().get_template(template)
+    page = templates().get_template(template)
     return page.render(
         fit=fit, metadata=json.loads(fit.metadata), total=len(treated), columns=columns, bins=_BINS
     )

@@ -20,6 +20,7 @@ from streamscale.stats.elements import ElementSums, ElementSumsOf
 from streamscale.stats.moments import Extrema, Moments, Tally, TallyOf
 from streamscale.stats.periods import Periods, PeriodsOf
 from streamscale.stats.statistic import Statistic, bare
+from streamscale.stats.summaries import HIGH, Summaries, SummariesOf
 from streamscale.stats.tdigest import DigestOf, TDigest
 from streamscale.stats.vocabulary import Vocabulary, VocabularyOf
 
@@ -158,6 +159,8 @@ def _answers(statistic: Statistic, answer: Any, tally: Any) -> bool:
         names = [] if value.keys is None else value.keys.columns
         is_alike = isinstance(value.value, statistic.each.accumulator)
         return is_alike and names == [key.name for key in statistic.by] and value.is_whole
+    if isinstance(value, Summaries) and isinstance(statistic, SummariesOf):
+        return value.is_whole and (len(value.table) > HIGH + 1) == (statistic.kind == "category")
     if isinstance(value, ElementSums) and isinstance(statistic, ElementSumsOf):
         return value.is_whole(statistic.folds)
     if isinstance(value, NumberForms):

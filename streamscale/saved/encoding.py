@@ -35,7 +35,9 @@ from streamscale.stats.dates import DateFormats, DateFormatsOf
 from streamscale.stats.elements import ElementSums, ElementSumsOf
 from streamscale.stats.lengths import LengthsOf
 from streamscale.stats.moments import Extrema, ExtremaOf, Moments, MomentsOf, Tally, TallyOf
+from streamscale.stats.partitions import Partitions
 from streamscale.stats.periods import Periods, PeriodsOf
+from streamscale.stats.summaries import Summaries, SummariesOf
 from streamscale.stats.tdigest import DigestOf, TDigest
 from streamscale.stats.vocabulary import Vocabulary, VocabularyOf
 from streamscale.stats.weights import Weights
@@ -96,6 +98,9 @@ RECORDS: dict[str, type] = SINCE_VERSION_1 | {
     "EventTime": EventTime,
     "Periods": Periods,
     "PeriodsOf": PeriodsOf,
+    "Partitions": Partitions,
+    "Summaries": Summaries,
+    "SummariesOf": SummariesOf,
     "DateParts": op.DateParts,
     "Clock": Clock,
     "Ticks": op.Ticks,

@@ -105,7 +105,7 @@ def test_update_merge_drift_and_export(cli, lake, tmp_path):
     put(tmp_path / "cm.parquet", sample().with_columns(pl.col("x") * 2.54))
     status, out, _ = cli("drift", "d", "cm.parquet", "--json")
     assert (status, json.loads(out)[0]["drifted"]) == (3, True)
-    assert "the mean moved" in cli("drift", "d", "cm.parquet")[1]
+    assert "where a fitted day had" in cli("drift", "d", "cm.parquet")[1]
     assert cli("export", "d", "--sql", "postgres", "--table", "t")[1].strip() == ss.load(
         tmp_path / "d"
     ).to_sql("t", "postgres")

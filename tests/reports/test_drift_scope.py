@@ -31,8 +31,9 @@ def days(tmp_path):
 def test_new_only_is_not_diluted(days, arrival, cli):
     scaler = ss.fit(days, ss.Standard("x"))
     put(days / arrival / "part.parquet", day(20, 1))
-    assert not scaler.drift(days)["drifted"].any()
-    assert scaler.drift(days, new_only=True).equals(scaler.drift(days / arrival))
+    whole, new = scaler.drift(days), scaler.drift(days, new_only=True)
+    assert whole["mean_shift"][0] < 0.1 < 0.9 < new["mean_shift"][0]
+    assert new.equals(scaler.drift(days / arrival))
     scaler.save("saved")
     assert cli("drift", "saved", days, "--new-only")[0] == 3
 

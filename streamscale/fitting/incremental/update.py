@@ -18,6 +18,7 @@ from streamscale.fitting.plan.assembly import BuiltUses, finished
 from streamscale.fitting.plan.planner import Planner
 from streamscale.fitting.run import WHY_SEVERAL
 from streamscale.fitting.scan import Gathered, gather, recounted
+from streamscale.fitting.watch import readable
 from streamscale.graph import Column
 from streamscale.graph.axes import check_axes
 from streamscale.graph.clock import Clock
@@ -25,6 +26,7 @@ from streamscale.io.reading import Reading
 from streamscale.io.source import TableVersion
 from streamscale.stats.custom import with_definitions
 from streamscale.stats.statistic import Statistic, Unions
+from streamscale.stats.summaries import Summaries
 from streamscale.stats.vocabulary import Vocabulary, VocabularyOf
 from streamscale.stats.weights import Weights
 from streamscale.steps.protocol import is_built_in, live
@@ -61,7 +63,8 @@ def update(fit: Fit, reading: Reading, *, may_grow: bool) -> Fit:
     source = found.fresh
     if source.has_files and not source.rows:
         return fit
-    more = gather_again(fit, replace(reading, source=source), list(fit.gathered), "Updating")
+    wanted = readable(fit, source.schema)
+    more = gather_again(fit, replace(reading, source=source), wanted, "Updating")
     if not more.rows:
         return fit
     ledger = Ledger.of(source, reading.where, more.taken)
@@ -172,9 +175,8 @@ def _read_again(fit: Fit, reading: Reading, found: Unseen, *, may_grow: bool) ->
     file's share can be taken out of the statistics, so all the fitted rows are read again.
     """
     if found.known is not None:
-        again = gather_again(
-            fit, replace(reading, source=found.known), list(fit.gathered), "Checking"
-        )
+        wanted = readable(fit, found.known.schema)
+        again = gather_again(fit, replace(reading, source=found.known), wanted, "Checking")
         if again.rows == fit.rows:
             fit = replace(fit, weights=again.weights)
             return finished(fit, _rebuilt(fit, again.answers, may_grow=may_grow), again.answers)
@@ -243,7 +245,10 @@ def _described(uses: list[FittedUse] | None) -> str:
 def _extended(
     fit: Fit, more: Answers, rows: int, weights: Weights | None, ledger: Ledger, *, may_grow: bool
 ) -> Fit:
-    """Return the fit with `more` merged in. A statistic that only one side has is lost."""
+    """Return the fit with `more` merged in. A statistic that only one side has is lost.
+
+    The fit's summaries stay, since what was normal in its periods still was.
+    """
     if fit.weights is not None and weights is not None:
         both = fit.weights.merge(weights)
         more = recounted(more, both.recount(held_in=weights.unit))
@@ -251,6 +256,7 @@ def _extended(
         fit = replace(fit, gathered=earlier, weights=both)
     unions: Unions = {}
     merged = {s: s.merge([old, more[s]], unions) for s, old in fit.gathered.items() if s in more}
+    merged |= {s: x for s, x in fit.gathered.items() if isinstance(x, Summaries) and s not in more}
     grown = replace(fit, rows=fit.rows + rows, ledger=fit.ledger + ledger)
     return finished(grown, _rebuilt(fit, merged, may_grow=may_grow), merged)
 

@@ -24,12 +24,14 @@ from streamscale.fitting.fitted import Fit, FittedUse, collision, serving
 from streamscale.fitting.packed import reworded
 from streamscale.fitting.plan import Answers
 from streamscale.fitting.plan.outline import Use, cleaned_columns
+from streamscale.fitting.watch import worth_keeping
 from streamscale.graph import Column, Graph, Node, Nullify, Round
 from streamscale.graph.axes import by_position
 from streamscale.graph.labels import check_targets
 from streamscale.graph.signatures import group_keys, result_roles, result_types, takes
 from streamscale.graph.time import OfPast, Previous
 from streamscale.stats.moments import Extrema, ExtremaOf, Tally, TallyOf
+from streamscale.stats.summaries import SummariesOf
 from streamscale.steps.protocol import Block, Cleaner, is_built_in
 
 
@@ -70,7 +72,8 @@ def finished(start: Fit, built: BuiltUses, answers: Answers) -> Fit:
         for use in uses
         if not (use.is_skipped or (isinstance(use.step, Cleaner) and use.inputs[0].name in left))
     ]
-    kept = serving(active, list(answers))
+    kept = serving(active, [s for s in answers if not isinstance(s, SummariesOf)])
+    kept += worth_keeping(replace(start, graph=graph, uses=tuple(uses)), answers)
     result = replace(
         start,
         graph=rounded(graph, types),

@@ -49,6 +49,7 @@ from streamscale.stats.batch import BatchValues, Groupings, Shared, as_numeric
 from streamscale.stats.distinct import is_crowded, limit_check
 from streamscale.stats.moments import MomentsOf
 from streamscale.stats.statistic import ByKey, Statistic, Unions, bare
+from streamscale.stats.summaries import Runs, SummariesOf, summarised
 from streamscale.stats.tdigest import DigestOf, settled
 from streamscale.stats.vocabulary import VocabularyOf
 from streamscale.stats.weights import Recount, Weights
@@ -210,6 +211,7 @@ class Gathering:
         """Read, filter and weigh each batch of a piece, and yield its accumulators."""
         reader, counts_rows = self._reader(group, tile), tile is None or tile.is_first
         files = [span.file.number for span in piece.spans]
+        keys = [span.file.folder_keys for span in piece.spans] if reader.needs_runs else []
         # A batch may cross files. `bounds` says where each span starts and ends, counted from the
         # batch's first row, and `ends` says the same among the batch's rows that pass the filter.
         bounds = np.cumsum([0, *(span.rows for span in piece.spans)])
@@ -228,8 +230,16 @@ class Gathering:
             del whole
             weights = summary = None
             if self.weight is not None:
+                given = frame[self.weight]
                 frame, weights, summary = _weighed(frame, self.weight)
-            answers, rows = reader(frame, weights) if len(frame) else {}, len(frame)
+                if len(frame) < len(given):
+                    ends = np.searchsorted(np.flatnonzero(given.cast(pl.Float64)), ends)
+                del given
+            runs = None
+            if keys:
+                filled = np.flatnonzero(lengths := np.diff(ends))
+                runs = Runs([keys[span] for span in filled], lengths[filled])
+            answers, rows = reader(frame, weights, runs) if len(frame) else {}, len(frame)
             del frame
             if any(is_crowded(answers[number], rows) for number in self.watched & answers.keys()):
                 self._is_crowded = True
@@ -267,8 +277,11 @@ class ColumnGroupReader:
         self._raw = {x: None for x in [*probe.inputs.values(), *measured, *keys] if x.is_raw}
         self._program = Program(probe.nodes, list(probe.inputs.values()), self._made, kernels)
         self._by_scope: dict[Any, dict[int, Statistic]] = {}
+        self._summaries = {n: s for n, s in statistics.items() if isinstance(s, SummariesOf)}
+        self.needs_runs = any(s.partitions for s in self._summaries.values())
+        others = [number for number in statistics if number not in self._summaries]
         # A digest may sort the values that the others would sum, so it comes last.
-        for number in sorted(statistics, key=lambda n: isinstance(statistics[n], DigestOf)):
+        for number in sorted(others, key=lambda n: isinstance(statistics[n], DigestOf)):
             self._by_scope.setdefault(statistics[number].scope, {})[number] = statistics[number]
 
     def slices(self, frame: pl.DataFrame) -> list[pl.DataFrame]:
@@ -276,7 +289,10 @@ class ColumnGroupReader:
         return [frame.slice(*run) for run in self._probe.token_slices(frame.get_column, len(frame))]
 
     def __call__(
-        self, frame: pl.DataFrame, weights: Array | pl.Series | None = None
+        self,
+        frame: pl.DataFrame,
+        weights: Array | pl.Series | None = None,
+        runs: Runs | None = None,
     ) -> dict[int, Any]:
         """`weights` has a number for each row, or is an array column with one for each element."""
         of_rows, of_elements = (
@@ -290,6 +306,9 @@ class ColumnGroupReader:
             made = self._program([batch[column] for column in self._probe.inputs.values()])
             batch |= zip(self._made, map(as_series, made), strict=True)
         answers: dict[int, Any] = {}
+        if self._summaries:
+            found = summarised(list(self._summaries.values()), batch, of_rows, runs)
+            answers |= zip(self._summaries, found, strict=True)
         groupings: Groupings = {}
         shared = Shared({}, {})
         # The histogram of each position gives that of all the values, so positions come first.
@@ -378,7 +397,7 @@ def _check_weight_column(source: Source, name: str, statistics: Sequence[Statist
             source.csv.doubts.get(name)
             or f"Weights must be numbers, but column {name!r} holds {dtype}{example}."
         )
-    for statistic in statistics if shape else ():
+    for statistic in (s for s in statistics if shape and not isinstance(s, SummariesOf)):
         if not shape_of((x := statistic.columns[0]).dtype):
             raise DataError(
                 f"The weights in {name!r} are arrays, but column {x.name!r} holds {x.dtype}. Leave "

@@ -16,6 +16,7 @@ from streamscale.base.arrow import to_polars
 from streamscale.base.columns import unnamed
 from streamscale.base.storage import Location
 from streamscale.errors import DataError, SourceError, StreamscaleError
+from streamscale.io.lake import hive
 from streamscale.io.parquet.chunks import Repeats, widest_among
 from streamscale.io.schemas import conform
 from streamscale.runtime.tuning import TUNING
@@ -191,6 +192,11 @@ class File:
     def is_fingerprinted_whole(self) -> bool:
         """Whether it is so small that no change can escape its footer's fingerprint."""
         return self.identity.size <= TUNING.fingerprint_bytes
+
+    @property
+    def folder_keys(self) -> dict[str, object]:
+        """Its partition values, with those of folders that the user named, as in `lake/day=1`."""
+        return {**hive.innermost(self.entry.location.path.rpartition("/")[0]), **self.keys}
 
     def stores(self, column: str) -> bool:
         return bool(self.footer.schema.get_field_index(column) >= 0)

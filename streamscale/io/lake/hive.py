@@ -3,13 +3,18 @@
 import re
 from collections.abc import Callable, Sequence
 from decimal import Decimal
+from functools import lru_cache
+from itertools import takewhile
+from typing import TYPE_CHECKING
 from urllib.parse import unquote
 
 import polars as pl
 
 from streamscale.base.columns import is_text
 from streamscale.errors import SourceError
-from streamscale.io.source import Hints
+
+if TYPE_CHECKING:
+    from streamscale.io.source import Hints
 
 NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
 
@@ -40,6 +45,13 @@ def key_of(folder: str) -> str | None:
     return unquote(key) if key and equals else None
 
 
+@lru_cache(maxsize=1024)
+def innermost(folder: str) -> dict[str, str | None]:
+    """Return the keys of the `key=value` folders in which a path ends."""
+    keyed = takewhile(key_of, reversed(folder.split("/")))
+    return {key: value for name in keyed for key, value in parse(f"{name}/").items()}
+
+
 def parse(relative_path: str) -> dict[str, str | None]:
     """Return the keys in the folders of a path, which must be relative to the lake's root."""
     keys: dict[str, str | None] = {}
@@ -63,7 +75,7 @@ def parse(relative_path: str) -> dict[str, str | None]:
     return keys
 
 
-def typed(keys: Sequence[dict[str, str | None]], hints: Hints) -> pl.DataFrame:
+def typed(keys: Sequence[dict[str, str | None]], hints: "Hints") -> pl.DataFrame:
     """Return a row of keys for each file, in the types that their values and the hints allow."""
     names = dict.fromkeys(name for found in keys for name in found)
     texts = {

@@ -1,21 +1,27 @@
 """Does new data look like what was fitted? A change must be both large and beyond chance."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import polars as pl
 
+from streamscale.base import options
 from streamscale.errors import DataError, UsageError, listing, warn
 from streamscale.fitting.fitted import Fit
 from streamscale.fitting.incremental.update import gather_again
 from streamscale.fitting.plan import Answers
 from streamscale.fitting.scan import recounted
-from streamscale.graph import DateParts, Join, ReadNumber
+from streamscale.graph import DateParts, Join, Lookup, ReadNumber
 from streamscale.io.reading import Reading
-from streamscale.reports.drift import columns, positions
+from streamscale.reports.drift import columns, normal, positions
+from streamscale.reports.drift.columns import Measure
 from streamscale.reports.drift.groups import Grouping, grouped_by, groupings
+from streamscale.reports.drift.normal import Finding
+from streamscale.reports.drift.periods import Timeline
 from streamscale.reports.drift.verdicts import GroupVerdict, judge
+from streamscale.reports.drift.watched import Watch
 from streamscale.reports.profiles import Profile, profiles
 from streamscale.stats.custom import CustomOf
 from streamscale.stats.dates import DateFormatsOf
@@ -23,7 +29,18 @@ from streamscale.stats.moments import TallyOf
 from streamscale.stats.statistic import largest
 from streamscale.stats.weights import Weights
 
+DEFAULT_THRESHOLD = 0.1
+ROW_COUNT, OTHERS = "(rows)", "*"
+
+# A change in the groups' sizes moves the whole column, but not the scaler's output.
 _WHATEVER_THE_GROUPS = ("outside_range", "unseen_share")  # The fitted rows never show these.
+_WHATEVER_THE_TIME = ("missing_change", "format")
+_BY_PERIOD = {
+    "missing_change": "missing",
+    "mean_shift": "mean",
+    "spread_ratio": "spread",
+    "unseen_share": "unseen",
+}
 _SCHEMA = pl.Schema(
     {
         "column": pl.String,
@@ -37,9 +54,37 @@ _SCHEMA = pl.Schema(
 )
 
 
-def measure(fit: Fit, reading: Reading, threshold: float, *, new_only: bool) -> pl.DataFrame:
-    if threshold <= 0:
-        raise UsageError(f"threshold must be above 0, not {threshold}.")
+class Thresholds:
+    """The argument `threshold`: one number, or one for each of some columns."""
+
+    def __init__(self, given: float | Mapping[str, float]) -> None:
+        named = dict(given) if isinstance(given, Mapping) else {OTHERS: given}
+        self._named = {OTHERS: DEFAULT_THRESHOLD}
+        for name, value in named.items():
+            if value != math.inf and options.number("threshold", value) <= 0:
+                raise UsageError(f"threshold must be above 0, not {value}.")
+            self._named[name] = value
+
+    def check_among(self, names: Sequence[str]) -> None:
+        if unknown := [str(x) for x in self._named if x not in (*names, OTHERS, ROW_COUNT)]:
+            raise UsageError(
+                f"threshold names {listing(unknown)}, but the scaler has {listing(names)}."
+            )
+
+    def __getitem__(self, name: str) -> float:
+        return self._named.get(name, self._named[OTHERS])
+
+
+class Comparison(NamedTuple):
+    """The result of `drift`, and what its rows that have periods were judged by."""
+
+    table: pl.DataFrame
+    periods: dict[str, tuple[Timeline, list[Finding]]]
+
+
+def measure(fit: Fit, reading: Reading, thresholds: Thresholds, *, new_only: bool) -> Comparison:
+    compared = _compared(fit)
+    thresholds.check_among(list(dict.fromkeys([*fit.schema, *compared])))
     _warn_of_filters(fit, reading)
     if fit.weight in reading.source.schema:
         reading = replace(reading, weight=fit.weight)
@@ -49,60 +94,120 @@ def measure(fit: Fit, reading: Reading, threshold: float, *, new_only: bool) -> 
             return _nothing_new()
     fitted = _profiles(_steady(fit), fit.weights)
     absent = fit.targets.difference(reading.source.schema)  # New rows may have no target yet.
-    old = [
-        fitted[name]
-        for name in _compared(fit)
+    old = {
+        name: fitted[name]
+        for name in compared
         if name in fitted and (not absent or absent.isdisjoint(_sources(fit, name)))
-    ]
-    grouped = _groupings(fit, reading)
-    asked = [s for profile in old for s in columns.questions(profile)]
+    }
+    encoded = {x.inputs[0].name for x in fit.graph.nodes if isinstance(x.operation, Lookup)}
+    grouped, watch = _groupings(fit, reading), Watch(fit, reading, old, encoded)
+    asked = [s for profile in old.values() for s in columns.questions(profile)]
     asked += [grouping.question for grouping in grouped]
     along = positions.questions(fit, reading.source.schema)
     asked += [statistic for statistics in along for statistic in statistics]
-    gathered = gather_again(fit, reading, largest(asked), "Comparing")
+    gathered = gather_again(fit, reading, largest([*asked, *watch.asked.values()]), "Comparing")
     if not gathered.rows:
         if new_only:
             return _nothing_new()
         raise DataError(f"The source has no {reading.wanted_rows}, so there is nothing to compare.")
-    new = _profiles(gathered.answers, gathered.weights)
-    verdicts: dict[str, list[GroupVerdict]] = {}
-    for grouping in grouped:
-        verdict = judge(grouping, gathered.answers[grouping.question], threshold)
-        verdicts.setdefault(grouping.name, []).append(verdict)
-    for statistics in along:
-        verdict = positions.judge(fit, gathered, statistics, threshold)
-        verdicts.setdefault(statistics[0].columns[0].name, []).append(verdict)
-    scaled_overall, rows, swamped = _scaled_overall(fit), [], []
-    for before in old:
-        now, groups = new[before.name], verdicts.get(before.name, [])
-        is_overall = not groups or before.name in scaled_overall
+    new, timelines = (
+        _profiles(gathered.answers, gathered.weights),
+        watch.timelines(gathered.answers),
+    )
+
+    scaled_overall, rows, swamped, periods = _scaled_overall(fit), [], [], {}
+    for name in dict.fromkeys([*(x for x in compared if x in old or x in timelines), *timelines]):
+        if name in fit.targets and name in new and not new[name].tally.count:
+            continue
+        threshold, timeline, findings = thresholds[name], timelines.get(name), []
+        is_calendar = watch.calendar.issuperset(_sources(fit, name))
+        if timeline:
+            findings = normal.judge(
+                timeline, watch.nature(timeline, is_calendar=is_calendar), threshold
+            )
+        has_normal = bool(timeline and timeline.has_normal)
+        if timeline and has_normal:
+            periods[name] = timeline, findings
+        # What is not measured by period may move as far as what is.
+        lenient = threshold + 2 * max((x.swing for x in findings), default=0)
+        if any(x.series.name == "earlier" for x in findings):
+            lenient = math.inf
+        groups = [
+            judge(x, gathered.answers[x.question], lenient) for x in grouped if x.name == name
+        ]
+        groups += [
+            positions.judge(fit, gathered, x, lenient)
+            for x in along
+            if x[0].columns[0].name == name
+        ]
+        is_overall = not groups or name in scaled_overall
         is_overall |= any(verdict.borrowing > 0.5 for verdict in groups)
-        is_overall |= not now.tally.total  # Lists with no elements leave the groups nothing.
-        rows.append(_row(before, now, groups, threshold, is_overall=is_overall))
-        if is_overall and not rows[-1]["drifted"] and columns.is_swamped(before, now):
-            swamped.append(before.name)
+        measures = []
+        if name in old:
+            is_overall |= not new[name].tally.total  # Lists with no elements leave groups nothing.
+            measures = columns.compare(old[name], new[name], is_encoded=name in encoded)
+        judged = [m for m in measures if not is_calendar or m.name in _WHATEVER_THE_TIME]
+        if not is_overall:
+            judged = [m for m in judged if m.name in _WHATEVER_THE_GROUPS or m.is_unheard_of]
+            findings = [x for x in findings if x.series.floor <= columns.STRICT]
+        reasons = [reason for verdict in groups for reason in verdict.reasons]
+        reasons += _reasons(judged, findings, threshold, lenient, has_normal=has_normal)
+        rows.append(_row(name, reasons, measures, groups))
+        is_blind = is_overall and not (reasons or has_normal or is_calendar) and name in old
+        swamped += [name] if is_blind and columns.is_swamped(old[name], new[name]) else []
     if swamped:
         warn(
             f"A few outliers swamp the spread of {listing(swamped)}, so a change in the ordinary "
             "values may go unseen. Fit with profile=True (--profile) to compare distributions."
         )
-    return pl.DataFrame(rows, _SCHEMA)
+    timeline = next((x for x in timelines.values() if x.has_normal and x.is_dated), None)
+    if timeline and watch.keeps_periods_whole:
+        count = normal.judge_rows(
+            timeline,
+            thresholds[ROW_COUNT],
+            is_filtered=reading.where is not None,
+            new_only=new_only,
+        )
+        periods[ROW_COUNT] = timeline, [count]
+        rows.append(_row(ROW_COUNT, [count.reason] if count.reason else [], (), ()))
+    return Comparison(pl.DataFrame(rows, _SCHEMA), periods)
+
+
+def _reasons(
+    measures: Sequence[Measure],
+    findings: Sequence[Finding],
+    threshold: float,
+    lenient: float,
+    *,
+    has_normal: bool,
+) -> list[str]:
+    """Return why a column has drifted. Of two ways to measure one thing, only the better counts.
+
+    That is the one by periods, if the fit has some. Else it is the one that took every row.
+    """
+    measures = sorted(measures, key=lambda measure: -measure.size)
+    if not has_normal:
+        known = {_BY_PERIOD.get(m.name) for m in measures}
+        findings = [x for x in findings if x.series.name not in known]
+        exact = [m.phrase for m in measures if m.exceeds(threshold)]
+        return exact + [x.reason for x in findings if x.reason]
+    known = {x.series.name for x in findings}
+    reasons = [x.reason for x in findings if x.reason]
+    rest = [m for m in measures if m.is_unheard_of or _BY_PERIOD.get(m.name) not in known]
+    # A closed set that turns over with the periods is not closed.
+    is_open = any(x.series.name == "unseen" and x.series.floor == 1 for x in findings)
+    return reasons or [
+        m.phrase
+        for m in rest
+        if not (is_open and m.name == "unseen_share")
+        if m.exceeds(threshold if m.is_unheard_of or m.name == "format" else lenient)
+    ]
 
 
 def _row(
-    old: Profile,
-    new: Profile,
-    groups: Sequence[GroupVerdict],
-    threshold: float,
-    *,
-    is_overall: bool,
+    name: str, reasons: Sequence[str], measures: Sequence[Measure], groups: Sequence[GroupVerdict]
 ) -> dict[str, Any]:
-    """A change in the groups' sizes moves the whole column, but not the scaler's output."""
-    measures = sorted(columns.compare(old, new), key=lambda measure: -measure.size)
-    judged = [m for m in measures if is_overall or m.name in _WHATEVER_THE_GROUPS]
-    reasons = [reason for verdict in groups for reason in verdict.reasons]
-    reasons += [m.phrase for m in judged if m.exceeds(threshold)]
-    row = {"column": old.name, "drifted": bool(reasons), "reason": "; ".join(reasons) or None}
+    row = {"column": name, "drifted": bool(reasons), "reason": "; ".join(reasons) or None}
     if groups:
         row["drifted_groups"] = sum(verdict.drifted for verdict in groups)
         row["worst_groups"] = "; ".join(name for v in groups for name in v.worst) or None
@@ -137,7 +242,7 @@ def _compared(fit: Fit) -> list[str]:
 
 def _sources(fit: Fit, name: str) -> list[str]:
     made = [x for node in fit.probe.nodes for x in node.outputs if x.name == name]
-    return [name, *fit.probe.roots(made)]
+    return fit.probe.roots(made) or [name]
 
 
 def _scaled_overall(fit: Fit) -> set[str]:
@@ -172,9 +277,9 @@ def _warn_of_filters(fit: Fit, reading: Reading) -> None:
         )
 
 
-def _nothing_new() -> pl.DataFrame:
+def _nothing_new() -> Comparison:
     warn("The source has no rows in files that the fit has not seen, so nothing was compared.")
-    return pl.DataFrame(schema=_SCHEMA)
+    return Comparison(pl.DataFrame(schema=_SCHEMA), {})
 
 
 def _profiles(answers: Answers, weights: Weights | None) -> dict[str, Profile]:

@@ -30,6 +30,9 @@ _SPARE_CAPACITY = 100_000
 _COMPARED_CATEGORIES = 20
 CHANCE = 4  # Standard errors. In a small sample a large effect may still be chance.
 KS_OF_A_DEVIATION = 0.4  # A normal curve moved by d deviations is 0.4 d away, by Kolmogorov.
+STRICT = 0.1  # The part of the threshold that applies to what never happened in the fit.
+_CLOSED_CATEGORIES, _CLOSED_SHARE = 1_000, 0.001
+_MOST_CHANCE = 0.1  # A larger share of what never happened is no chance, in however few rows.
 _OUTLYING, _ENOUGH_ROWS = 6, 100
 
 
@@ -42,9 +45,10 @@ class Measure:
     size: float
     chance: float
     phrase: str
+    is_unheard_of: bool = False
 
     def exceeds(self, threshold: float) -> bool:
-        return bool(self.size > max(threshold, self.chance))
+        return bool(self.size > max(threshold * (STRICT if self.is_unheard_of else 1), self.chance))
 
 
 def questions(old: Profile) -> list[Statistic]:
@@ -60,6 +64,20 @@ def is_swamped(old: Profile, new: Profile) -> bool:
     reach = max(old.extrema.max - mean, mean - old.extrema.min)
     # These quantiles of a normal curve are about four deviations apart, so this allows it double.
     return bool(reach / _OUTLYING > deviation > (high - low) / 2 > 0)
+
+
+def expected_unseen(old: Profile) -> float:
+    """Good and Turing: a second sample meets new values as often as the first met singletons."""
+    counts, rows = old.vocabulary.counts["count"], float(old.tally.count)
+    return (int((counts < 1.5).sum()) + rows - float(counts.sum())) / rows if rows else 1.0
+
+
+def is_closed(old: Profile, *, is_encoded: bool) -> bool:
+    """Return whether the fit seems to have met every category. Numbers that are scaled are none."""
+    values = old.vocabulary.counts["value"]
+    are_categories = is_encoded or not values.dtype.is_numeric()
+    is_few = len(values) <= _CLOSED_CATEGORIES
+    return are_categories and is_few and expected_unseen(old) <= _CLOSED_SHARE
 
 
 def shared_type(column: str, old: pl.Series, new: pl.Series) -> pl.DataType:
@@ -79,7 +97,7 @@ def _lenient(statistic: Statistic, fitted: Any) -> list[Statistic]:
     return [statistic]
 
 
-def compare(old: Profile, new: Profile) -> list[Measure]:
+def compare(old: Profile, new: Profile, *, is_encoded: bool) -> list[Measure]:
     measures = [_missing(old, new)]
     if old.tally.count and new.tally.count:
         noise = CHANCE * math.sqrt(1 / old.tally.count + 1 / new.tally.count)
@@ -87,7 +105,7 @@ def compare(old: Profile, new: Profile) -> list[Measure]:
             measures += _of_numbers(old, new, noise) if old.extrema else []
         if digest := old.first(DigestOf):
             measures += _of_digests(old.answers[digest], new.answers[digest], noise)
-        measures += _of_categories(old, new, noise) if old.vocabulary else []
+        measures += _of_categories(old, new, noise, is_encoded) if old.vocabulary else []
         if statistic := old.first(DateFormatsOf):
             measures += _of_dates(old.answers[statistic], new.answers[statistic])
     return measures
@@ -99,8 +117,9 @@ def _missing(old: Profile, new: Profile) -> Measure:
         1 - profile.tally.count / total for profile, total in zip((old, new), totals, strict=True)
     )
     chance = CHANCE * math.sqrt(before * (1 - before) * (1 / totals[0] + 1 / totals[1]))
+    chance = chance or min(CHANCE * (1 / totals[0] + 1 / totals[1]), _MOST_CHANCE)
     phrase = f"missing or infinite went from {before:.1%} to {now:.1%}"
-    return Measure("missing_change", now - before, abs(now - before), chance, phrase)
+    return Measure("missing_change", now - before, abs(now - before), chance, phrase, not before)
 
 
 def _of_numbers(old: Profile, new: Profile, noise: float) -> Iterator[Measure]:
@@ -138,6 +157,11 @@ def _of_numbers(old: Profile, new: Profile, noise: float) -> Iterator[Measure]:
         chance = 2 * CHANCE / (old.tally.count + 1) + 1 / new.tally.count
         phrase = f"{outside:.1%} lies outside the fitted range"
         yield Measure("outside_range", outside, outside, chance, phrase)
+        if old.extrema.min >= 0 > new.extrema.min:
+            share = float(new.digest.cdf(np.nextafter(0, -1)))
+            chance += (CHANCE - 1) / new.tally.count
+            phrase = f"{share:.1%} is negative, and nothing was in the fit"
+            yield Measure("negative", share, share, chance, phrase, is_unheard_of=True)
 
 
 def _mean_and_deviation(profile: Profile) -> tuple[np.float64, np.float64]:
@@ -162,7 +186,9 @@ def _of_digests(old: TDigest, new: TDigest, noise: float) -> Iterator[Measure]:
     yield Measure("ks_distance", distance, distance, noise / 2, phrase)
 
 
-def _of_categories(before: Profile, now: Profile, noise: float) -> Iterator[Measure]:
+def _of_categories(
+    before: Profile, now: Profile, noise: float, is_encoded: bool
+) -> Iterator[Measure]:
     old, new = before.vocabulary, now.vocabulary
     dtype = shared_type(before.name, old.counts["value"], new.counts["value"])
     counts = (
@@ -172,12 +198,11 @@ def _of_categories(before: Profile, now: Profile, noise: float) -> Iterator[Meas
     )
     old_rows, new_rows = float(before.tally.count), float(now.tally.count)
     unseen = 1 - float(counts["count_now"].sum()) / new_rows
-    # Good and Turing: a second sample meets new values about as often as the first met singletons.
-    singletons = int((counts["count"] < 1.5).sum())
-    expected = (singletons + old_rows - float(counts["count"].sum())) / old_rows
+    expected, closed = expected_unseen(before), is_closed(before, is_encoded=is_encoded)
     chance = noise * math.sqrt(max(expected, 1 / old_rows))
+    chance = max(chance, min(CHANCE / new_rows, _MOST_CHANCE)) if closed else chance
     phrase = f"{unseen:.1%} are categories that the fit never saw"
-    yield Measure("unseen_share", unseen, unseen - expected, chance, phrase)
+    yield Measure("unseen_share", unseen, unseen - expected, chance, phrase, closed)
 
     top = counts.sort(["count", "value"], descending=True).head(_COMPARED_CATEGORIES)
     changes = (top["count_now"] / new_rows - top["count"] / old_rows).to_numpy()

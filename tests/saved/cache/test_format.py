@@ -11,7 +11,9 @@ import pytest
 
 import streamscale as ss
 from streamscale.base.storage import Location
+from streamscale.fitting.scan import Gathering
 from streamscale.io.lake.files import Identity
+from streamscale.stats.summaries import SummariesOf
 from tests.support import ROOT, lake_of, param, sample
 
 FIXTURE = ROOT / "tests/fixtures/cache-1"
@@ -32,7 +34,15 @@ def fit_as_if_unmoved(cache):
 
 
 def test_a_released_cache_is_used_whole(tmp_path):
-    scaler = fit_as_if_unmoved(shutil.copytree(FIXTURE / "cache", tmp_path / "cache"))
+    """It has no summaries of periods, so the files are read once more, for those alone."""
+    cache = shutil.copytree(FIXTURE / "cache", tmp_path / "cache")
+    with patch.object(Gathering, "narrowed", autospec=True, side_effect=Gathering.narrowed) as spy:
+        fit_as_if_unmoved(cache)
+    lacking = {
+        type(job.statistics[n]) for (job, _, numbers), _ in spy.call_args_list for n in numbers
+    }
+    assert lacking == {SummariesOf}
+    scaler = fit_as_if_unmoved(cache)
     assert (scaler.files_read, scaler.files_reused) == (0, 2)
     mean = pl.read_parquet(FIXTURE / "lake")["x"].mean()
     assert param(scaler, "center", "x") == pytest.approx(mean)
