@@ -17,7 +17,7 @@ from scripts.benchmarks.scores import print_row
 
 
 class Table(NamedTuple):
-    """The last fitted day, and the columns to break: a positive number, any number and a category."""
+    """The last fitted day, and the columns to break. `amount` is never negative."""
 
     last: date
     amount: str
@@ -75,12 +75,14 @@ def rates(table: Table, rows: pl.DataFrame) -> dict[str, float]:
     scaler = ss.fit(fitted, steps, time="time")
     days = later.partition_by("time")
 
-    def flagged(day: pl.DataFrame) -> list[str]:
+    def flagged(scaler: ss.Scaler, day: pl.DataFrame) -> list[str]:
         return scaler.drift(day).filter("drifted")["column"].to_list()
 
-    found = {"Untouched": sum(bool(flagged(day)) for day in days) / len(days)}
+    found = {"Untouched": sum(bool(flagged(scaler, day)) for day in days) / len(days)}
     for name, (column, broken) in breaks(table).items():
-        found[name] = sum(column in flagged(broken(day)) for day in days) / len(days)
+        # A column's verdict does not depend on the others, which would only take time.
+        narrow = scaler.select(table.amount if column == "(rows)" else column)
+        found[name] = sum(column in flagged(narrow, broken(day)) for day in days) / len(days)
     return found
 
 

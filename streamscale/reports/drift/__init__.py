@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import polars as pl
@@ -12,7 +12,7 @@ from streamscale.errors import DataError, UsageError, listing, warn
 from streamscale.fitting.fitted import Fit
 from streamscale.fitting.incremental.update import gather_again
 from streamscale.fitting.plan import Answers
-from streamscale.fitting.scan import recounted
+from streamscale.fitting.scan import Gathered, recounted
 from streamscale.graph import DateParts, Join, Lookup, ReadNumber
 from streamscale.io.reading import Reading
 from streamscale.reports.drift import columns, normal, positions
@@ -26,7 +26,7 @@ from streamscale.reports.profiles import Profile, profiles
 from streamscale.stats.custom import CustomOf
 from streamscale.stats.dates import DateFormatsOf
 from streamscale.stats.moments import TallyOf
-from streamscale.stats.statistic import largest
+from streamscale.stats.statistic import Statistic, largest
 from streamscale.stats.weights import Weights
 
 DEFAULT_THRESHOLD = 0.1
@@ -110,67 +110,83 @@ def measure(fit: Fit, reading: Reading, thresholds: Thresholds, *, new_only: boo
         if new_only:
             return _nothing_new()
         raise DataError(f"The source has no {reading.wanted_rows}, so there is nothing to compare.")
-    new, timelines = (
-        _profiles(gathered.answers, gathered.weights),
-        watch.timelines(gathered.answers),
-    )
+    judging = _Judging(fit, watch, grouped, along, gathered, thresholds)
+    names = [name for name in compared if name in old or name in judging.timelines]
+    rows = [judging.column(name) for name in dict.fromkeys([*names, *judging.timelines])]
+    rows.append(judging.row_count(is_filtered=reading.where is not None, new_only=new_only))
+    if judging.swamped:
+        warn(
+            f"A few outliers swamp the spread of {listing(judging.swamped)}, so a change in the "
+            "ordinary values may go unseen. Fit with profile=True (--profile) to compare "
+            "distributions."
+        )
+    return Comparison(pl.DataFrame(list(filter(None, rows)), _SCHEMA), judging.periods)
 
-    scaled_overall, rows, swamped, periods = _scaled_overall(fit), [], [], {}
-    for name in dict.fromkeys([*(x for x in compared if x in old or x in timelines), *timelines]):
-        if name in fit.targets and name in new and not new[name].tally.count:
-            continue
-        threshold, timeline, findings = thresholds[name], timelines.get(name), []
-        is_calendar = watch.calendar.issuperset(_sources(fit, name))
-        if timeline:
-            findings = normal.judge(
-                timeline, watch.nature(timeline, is_calendar=is_calendar), threshold
-            )
-        has_normal = bool(timeline and timeline.has_normal)
-        if timeline and has_normal:
-            periods[name] = timeline, findings
+
+@dataclass(eq=False)
+class _Judging:
+    """Makes the rows of the result from what was gathered."""
+
+    fit: Fit
+    watch: Watch
+    grouped: Sequence[Grouping]
+    along: Sequence[tuple[Statistic, ...]]
+    gathered: Gathered
+    thresholds: Thresholds
+
+    def __post_init__(self) -> None:
+        self.timelines = self.watch.timelines(self.gathered.answers)
+        self.periods: dict[str, tuple[Timeline, list[Finding]]] = {}
+        self.swamped: list[str] = []
+        self._new = _profiles(self.gathered.answers, self.gathered.weights)
+        self._scaled_overall = _scaled_overall(self.fit)
+
+    def column(self, name: str) -> dict[str, Any] | None:
+        old, new = self.watch.profiles.get(name), self._new.get(name)
+        if name in self.fit.targets and new and not new.tally.count:
+            return None
+        threshold, findings = self.thresholds[name], []
+        is_calendar = self.watch.calendar.issuperset(_sources(self.fit, name))
+        if timeline := self.timelines.get(name):
+            nature = self.watch.nature(timeline, is_calendar=is_calendar)
+            findings = normal.judge(timeline, nature, threshold)
+            self.periods |= {name: (timeline, findings)} if timeline.has_normal else {}
+        has_normal = name in self.periods
+
         # What is not measured by period may move as far as what is.
         lenient = threshold + 2 * max((x.swing for x in findings), default=0)
-        if any(x.series.name == "earlier" for x in findings):
-            lenient = math.inf
-        groups = [
-            judge(x, gathered.answers[x.question], lenient) for x in grouped if x.name == name
-        ]
-        groups += [
-            positions.judge(fit, gathered, x, lenient)
-            for x in along
-            if x[0].columns[0].name == name
-        ]
-        is_overall = not groups or name in scaled_overall
+        groups = self._groups(name, lenient)
+        is_overall = not groups or name in self._scaled_overall
         is_overall |= any(verdict.borrowing > 0.5 for verdict in groups)
         measures = []
-        if name in old:
-            is_overall |= not new[name].tally.total  # Lists with no elements leave groups nothing.
-            measures = columns.compare(old[name], new[name], is_encoded=name in encoded)
-        judged = [m for m in measures if not is_calendar or m.name in _WHATEVER_THE_TIME]
+        if old and new:
+            is_overall |= not new.tally.total  # Lists with no elements leave the groups nothing.
+            measures = columns.compare(old, new, is_encoded=name in self.watch.encoded)
+        moves_on = is_calendar or any(x.series.name == "earlier" for x in findings)
+        judged = [m for m in measures if not moves_on or m.name in _WHATEVER_THE_TIME]
         if not is_overall:
             judged = [m for m in judged if m.name in _WHATEVER_THE_GROUPS or m.is_unheard_of]
             findings = [x for x in findings if x.series.floor <= columns.STRICT]
         reasons = [reason for verdict in groups for reason in verdict.reasons]
         reasons += _reasons(judged, findings, threshold, lenient, has_normal=has_normal)
-        rows.append(_row(name, reasons, measures, groups))
-        is_blind = is_overall and not (reasons or has_normal or is_calendar) and name in old
-        swamped += [name] if is_blind and columns.is_swamped(old[name], new[name]) else []
-    if swamped:
-        warn(
-            f"A few outliers swamp the spread of {listing(swamped)}, so a change in the ordinary "
-            "values may go unseen. Fit with profile=True (--profile) to compare distributions."
-        )
-    timeline = next((x for x in timelines.values() if x.has_normal and x.is_dated), None)
-    if timeline and watch.keeps_periods_whole:
-        count = normal.judge_rows(
-            timeline,
-            thresholds[ROW_COUNT],
-            is_filtered=reading.where is not None,
-            new_only=new_only,
-        )
-        periods[ROW_COUNT] = timeline, [count]
-        rows.append(_row(ROW_COUNT, [count.reason] if count.reason else [], (), ()))
-    return Comparison(pl.DataFrame(rows, _SCHEMA), periods)
+        if old and new and is_overall and not (reasons or has_normal or is_calendar):
+            self.swamped += [name] if columns.is_swamped(old, new) else []
+        return _row(name, reasons, measures, groups)
+
+    def row_count(self, *, is_filtered: bool, new_only: bool) -> dict[str, Any] | None:
+        timeline = next((x for x in self.timelines.values() if x.has_normal and x.is_dated), None)
+        if timeline is None or not self.watch.keeps_periods_whole:
+            return None
+        threshold = self.thresholds[ROW_COUNT]
+        found = normal.judge_rows(timeline, threshold, is_filtered=is_filtered, new_only=new_only)
+        self.periods[ROW_COUNT] = timeline, [found]
+        return _row(ROW_COUNT, [found.reason] if found.reason else [], (), ())
+
+    def _groups(self, name: str, threshold: float) -> list[GroupVerdict]:
+        answers = self.gathered.answers
+        found = [judge(x, answers[x.question], threshold) for x in self.grouped if x.name == name]
+        along = (asked for asked in self.along if asked[0].columns[0].name == name)
+        return found + [positions.judge(self.fit, self.gathered, x, threshold) for x in along]
 
 
 def _reasons(

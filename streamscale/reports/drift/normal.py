@@ -50,7 +50,11 @@ class Series(NamedTuple):
 
     def shown(self, value: float) -> str:
         value = float(self.plain(value))
-        return f"{value:.1%}" if self.is_share else number(value)
+        return (
+            f"{value:.1%}"
+            if self.is_share
+            else number(int(value) if self.name == "rows" else value)
+        )
 
 
 class Finding(NamedTuple):
