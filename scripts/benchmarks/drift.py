@@ -79,9 +79,10 @@ def rates(table: Table, rows: pl.DataFrame) -> dict[str, float]:
         return scaler.drift(day).filter("drifted")["column"].to_list()
 
     found = {"Untouched": sum(bool(flagged(scaler, day)) for day in days) / len(days)}
+    # A break must be found in its own column, so the others would only take time.
+    broken_columns = "time", table.amount, table.duration, table.category
+    narrow = ss.fit(fitted.select(broken_columns), ss.Auto(model="linear"), time="time")
     for name, (column, broken) in breaks(table).items():
-        # A column's verdict does not depend on the others, which would only take time.
-        narrow = scaler.select(table.amount if column == "(rows)" else column)
         found[name] = sum(column in flagged(narrow, broken(day)) for day in days) / len(days)
     return found
 

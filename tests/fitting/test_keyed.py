@@ -183,9 +183,9 @@ def test_a_strip_leaves_room_for_its_key_so_that_files_are_read_whole(tmp_path, 
     keyed = frame.with_columns(store=pl.int_range(2000) % 3)
     lengths, summarise = [], ColumnGroupReader.__call__
 
-    def spy(self, batch, weights):
+    def spy(self, batch, *rest):
         lengths.append(len(batch))
-        return summarise(self, batch, weights)
+        return summarise(self, batch, *rest)
 
     monkeypatch.setattr(ColumnGroupReader, "__call__", spy)
     fit(lake_of(tmp_path, keyed, 2), ss.Standard(frame.columns, by="store"))

@@ -45,9 +45,9 @@ def largest(monkeypatch):
     set_tuning(monkeypatch, piece_cells=CELLS)
     sizes, measure = [], ColumnGroupReader.__call__
 
-    def noting(self, frame, weights=None):
+    def noting(self, frame, *rest):
         sizes.extend(len(x) * np.prod(getattr(x.dtype, "shape", 1)) for x in frame)
-        return measure(self, frame, weights)
+        return measure(self, frame, *rest)
 
     monkeypatch.setattr(ColumnGroupReader, "__call__", noting)
     return lambda: max(sizes, default=0)

@@ -167,6 +167,7 @@ def test_a_later_partition_is_no_drift(tmp_path, months):
     auto = fit(tmp_path, ss.Auto(model="linear", target="y"), where=f"month <= {months}")
     with pytest.warns(ss.StreamscaleWarning, match="filter"):
         assert drifted(auto, tmp_path, where=f"month > {months}") == {}
+        assert drifted(auto, tmp_path / f"year=2024/month={months + 1}") == {}
 
 
 def test_a_counter_may_go_on_but_not_start_again():

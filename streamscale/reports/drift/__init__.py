@@ -21,7 +21,7 @@ from streamscale.reports.drift.groups import Grouping, grouped_by, groupings
 from streamscale.reports.drift.normal import Finding
 from streamscale.reports.drift.periods import Timeline
 from streamscale.reports.drift.verdicts import GroupVerdict, judge
-from streamscale.reports.drift.watched import Watch
+from streamscale.reports.drift.watched import Watch, calendar_columns
 from streamscale.reports.profiles import Profile, profiles
 from streamscale.stats.custom import CustomOf
 from streamscale.stats.dates import DateFormatsOf
@@ -93,14 +93,16 @@ def measure(fit: Fit, reading: Reading, thresholds: Thresholds, *, new_only: boo
         if not reading.source.rows:
             return _nothing_new()
     fitted = _profiles(_steady(fit), fit.weights)
-    absent = fit.targets.difference(reading.source.schema)  # New rows may have no target yet.
+    calendar = calendar_columns(fit, reading.source)
+    # New rows may have no target yet, and a partition that is named alone has no key.
+    absent = (fit.targets | calendar).difference(reading.source.schema)
     old = {
         name: fitted[name]
         for name in compared
         if name in fitted and (not absent or absent.isdisjoint(_sources(fit, name)))
     }
     encoded = {x.inputs[0].name for x in fit.graph.nodes if isinstance(x.operation, Lookup)}
-    grouped, watch = _groupings(fit, reading), Watch(fit, reading, old, encoded)
+    grouped, watch = _groupings(fit, reading), Watch(fit, reading, old, encoded, calendar)
     asked = [s for profile in old.values() for s in columns.questions(profile)]
     asked += [grouping.question for grouping in grouped]
     along = positions.questions(fit, reading.source.schema)

@@ -11,6 +11,7 @@ from streamscale.base.arrays import Array
 from streamscale.fitting.fitted import Fit
 from streamscale.io.lake import hive
 from streamscale.io.reading import Reading
+from streamscale.io.source import Source
 from streamscale.reports.drift import columns
 from streamscale.reports.drift.normal import Nature, is_fixed_by_period, is_rising
 from streamscale.reports.drift.periods import Timeline, timed_for
@@ -38,6 +39,7 @@ class Watch:
     reading: Reading
     profiles: dict[str, Profile]
     encoded: Collection[str]
+    calendar: set[str]
 
     @cached_property
     def asked(self) -> dict[SummariesOf, SummariesOf]:
@@ -45,14 +47,14 @@ class Watch:
         source, time = self.reading.source, self.fit.clock.name if self.fit.clock else None
         return {
             s: replace(timed_for(s, old, source, time), known=self._known(s, old))
-            for s, old in self._fitted()
+            for s, old in _fitted(self.fit)
             if all(name in source.schema for name in self.fit.probe.roots(s.columns))
         }
 
     def timelines(self, answers: dict[Any, Any]) -> dict[str, Timeline]:
         found = {
             s.columns[0].name: Timeline(s, old, answers[self.asked[s]])
-            for s, old in self._fitted()
+            for s, old in _fitted(self.fit)
             if s in self.asked
         }
         # A target that is null throughout is not known yet.
@@ -61,23 +63,6 @@ class Watch:
             for name, timeline in found.items()
             if name not in self.fit.targets or timeline.new.table[PRESENT].any()
         }
-
-    @cached_property
-    def calendar(self) -> set[str]:
-        """The columns that tell the time, in which a later value is no drift."""
-        source, paths = self.reading.source, self.fit.ledger.files["path"]
-        keys: dict[str, object] = {
-            key: x for path in paths[:1] for key, x in hive.parse(path).items()
-        }
-        keys |= {key: x for file in source.files[:1] for key, x in file.keys.items()}
-        found = {key for key, x in keys.items() if str(x).isdecimal() or Partitions.of({key: x})}
-        found.update([self.fit.clock.name] if self.fit.clock else [])
-        for s, old in self._fitted():
-            name, has_periods = s.columns[0].name, s.ticks or s.partitions
-            found.update(s.partitions.keys if s.partitions else ())
-            if has_periods and part_named(name) and is_fixed_by_period(old):
-                found.add(name)
-        return found
 
     def nature(self, timeline: Timeline, *, is_calendar: bool) -> Nature:
         name = timeline.statistic.columns[0].name
@@ -96,16 +81,11 @@ class Watch:
         where, clock = self.reading.where, self.fit.clock
         if where is None or (self.fit.ledger.filtered and self.fit.ledger.may_have_used(where)):
             return True
-        keys = {key for s, _ in self._fitted() if s.partitions for key in s.partitions.keys}
+        keys = {key for s, _ in _fitted(self.fit) if s.partitions for key in s.partitions.keys}
         return all(
             name in keys | self.calendar or (clock and part_named(name) not in (None, "hour"))
             for name in where.columns(self.reading.source.schema)
         )
-
-    def _fitted(self) -> Iterator[tuple[SummariesOf, Summaries]]:
-        for statistic, found in self.fit.gathered.items():
-            if isinstance(statistic, SummariesOf) and isinstance(found, Summaries):
-                yield statistic, found
 
     def _known(self, statistic: SummariesOf, old: Summaries) -> Array | None:
         profile = self.profiles.get(statistic.columns[0].name)
@@ -122,3 +102,24 @@ class Watch:
         if profile and profile.extrema:
             low, high = profile.extrema.min, profile.extrema.max
         return np.array([low, np.inf if len(old.starts) > 1 and is_rising(old) else high])
+
+
+def calendar_columns(fit: Fit, source: Source) -> set[str]:
+    """Return the columns that tell the time, in which a later value is no drift."""
+    paths = fit.ledger.files["path"]
+    keys: dict[str, object] = {key: x for path in paths[:1] for key, x in hive.parse(path).items()}
+    keys |= {key: x for file in source.files[:1] for key, x in file.keys.items()}
+    found = {key for key, x in keys.items() if str(x).isdecimal() or Partitions.of({key: x})}
+    found.update([fit.clock.name] if fit.clock else [])
+    for s, old in _fitted(fit):
+        name, has_periods = s.columns[0].name, s.ticks or s.partitions
+        found.update(s.partitions.keys if s.partitions else ())
+        if has_periods and part_named(name) and is_fixed_by_period(old):
+            found.add(name)
+    return found
+
+
+def _fitted(fit: Fit) -> Iterator[tuple[SummariesOf, Summaries]]:
+    for statistic, found in fit.gathered.items():
+        if isinstance(statistic, SummariesOf) and isinstance(found, Summaries):
+            yield statistic, found
