@@ -170,6 +170,15 @@ def test_a_later_partition_is_no_drift(tmp_path, months):
         assert drifted(auto, tmp_path / f"year=2024/month={months + 1}") == {}
 
 
+def test_three_months_are_enough_to_count_rows(tmp_path):
+    for month, scale in enumerate([1, 0.92, 1.07, 2.1], 1):
+        rows = day(0, scale).select("price", day=pl.int_range(pl.len()) % 30 + 1)
+        put(tmp_path / f"month={month}/part.parquet", rows)
+    monthly = ss.fit(sorted(tmp_path.iterdir())[:3], ss.Standard("price", "day"))
+    assert list(drifted(monthly, tmp_path, new_only=True)) == ["(rows)"]
+    assert drifted(monthly, tmp_path, where="month = 4 AND day = 3") == {}
+
+
 def test_a_counter_may_go_on_but_not_start_again():
     data = days(0, 30).with_row_index("id")
     counted = ss.fit(data.filter(pl.col("date") < date(2024, 1, 30)), ss.Robust("id"), time="date")

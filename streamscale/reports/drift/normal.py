@@ -22,7 +22,7 @@ from streamscale.stats.periods import NO_TIME
 from streamscale.stats.summaries import Summaries
 
 _SQUARED_ERRORS = 12  # The band is the root of this many deviations wide, given many periods.
-_WIDEST = 12  # In deviations, however few the periods are.
+_WIDEST, _WIDEST_FOR_ROWS = 12, 6  # In deviations, however few the periods are.
 _MANY_PERIODS = 20
 _FREAKS = 0.01  # This share of the fitted periods may have been broken themselves.
 _FEWEST_VALUES = 10
@@ -47,6 +47,7 @@ class Series(NamedTuple):
     may_fall: bool = False
     plain: Callable[[Any], Any] = np.asarray
     is_share: bool = False
+    widest: float = _WIDEST
 
     def shown(self, value: float) -> str:
         value = float(self.plain(value))
@@ -120,7 +121,15 @@ def judge_rows(
         old = old.only(slice(1, -1))
     counts = np.log(old.table[lines.ROWS]), np.log(new.table[lines.ROWS])
     chance = CHANCE / np.sqrt(np.median(old.table[lines.ROWS])) / _ROWS_FACTOR
-    series = Series("rows", "the row count", *counts, _ROWS_FACTOR, chance, plain=_whole_exp)
+    series = Series(
+        "rows",
+        "the row count",
+        *counts,
+        _ROWS_FACTOR,
+        chance,
+        plain=_whole_exp,
+        widest=_WIDEST_FOR_ROWS,
+    )
     low, high = _limits(series, threshold, 1)
 
     kinds, own = timeline.weekdays(old.starts), timeline.weekdays(new.starts)
@@ -192,12 +201,13 @@ def _findings(
     return found
 
 
-def _band(values: Array, tests: int) -> tuple[float, float, float]:
+def _band(series: Series) -> tuple[float, float, float]:
     """Return the median of the fitted values, and how far below and above it is normal.
 
     It allows for few periods as Student's t does, and for long tails by doubling the farthest
-    that a period went. It widens with the number of `tests`, so that false alarms do not add up.
+    that a period went. It widens with the new periods, so that false alarms do not add up.
     """
+    values, tests = series.old[np.isfinite(series.old)], len(series.new)
     center, count = float(np.median(values)), len(values)
     if count < 3:
         return center, 0.0, 0.0
@@ -207,7 +217,7 @@ def _band(values: Array, tests: int) -> tuple[float, float, float]:
     )
     away = (values.clip(*ends) if count >= _MANY_PERIODS else values) - center
     squared, freedom = _SQUARED_ERRORS + 2 * math.log(tests), count - 1
-    errors = min(math.sqrt(freedom * math.expm1(squared / freedom)), _WIDEST)
+    errors = min(math.sqrt(freedom * math.expm1(squared / freedom)), series.widest)
     reaches = []
     for side in (np.minimum(away, 0), np.maximum(away, 0)):
         squares = 2 * side**2 if count >= _MANY_PERIODS else away**2
@@ -223,7 +233,7 @@ def _least(series: Series, threshold: float) -> Array:
 
 
 def _limits(series: Series, threshold: float, widening: Array | float) -> tuple[Array, Array]:
-    center, below, above = _band(series.old[np.isfinite(series.old)], len(series.new))
+    center, below, above = _band(series)
     least = _least(series, threshold)
     low = center - np.maximum(below * widening, least + (np.inf if series.may_fall else 0))
     return low, center + np.maximum(above * widening, least)
@@ -239,19 +249,20 @@ def _finding(
         worst, noun = int(excess.argmax()), timeline.noun
         ends = dict.fromkeys(map(series.shown, (old.min(), old.max())))
         where = ""
-        if timeline.has_normal and len(new.starts) < len(timeline.new.starts):
-            where, noun = f" over all {len(timeline.new.starts):,} {noun}s", "such stretch"
+        if timeline.has_normal and len(new.starts) < timeline.length:
+            where, noun = f" over all {timeline.length:,} {noun}s", "stretch"
         elif timeline.has_normal and timeline.is_dated:
             label = timeline.label(int(new.starts[worst]))
             where = f" {'on' if label[0].isdigit() else 'in'} {label}"
-        fitted = f"a fitted {noun.removeprefix('such ')}" if timeline.has_normal else "the fit"
+        fitted = f"a fitted {noun}" if timeline.has_normal else "the fit"
+        is_exact = series.name == "rows" or len(ends) == 1 or timeline.is_exact
         reason = (
             f"{series.title} is {series.shown(series.new[worst])}{where}, where {fitted} had "
-            f"{' to '.join(ends)}"
+            f"{'' if is_exact else 'about '}{' to '.join(ends)}"
         )
         if (count := np.count_nonzero(drifted)) > 1:
             reason += f" ({count:,} of {len(drifted):,} {noun}s are off)"
-    reach = max(_band(old, len(drifted))[1:]) / series.unit
+    reach = max(_band(series)[1:]) / series.unit
     return Finding(series, low, high, drifted, reason, float(np.nan_to_num(reach)))
 
 

@@ -12,7 +12,7 @@ from streamscale.graph import Column
 from streamscale.io.source import Source
 from streamscale.stats.partitions import EPOCH, Partitions
 from streamscale.stats.periods import NO_TIME
-from streamscale.stats.summaries import DAY, HOUR, ROWS, Summaries, SummariesOf
+from streamscale.stats.summaries import DAY, HOUR, MEASURED, ROWS, Summaries, SummariesOf
 
 FEWEST_PERIODS = 3  # With fewer, nothing is known of how they vary.
 _MOST_NEW_PERIODS, _MEASURED = 100_000, 4_096
@@ -71,6 +71,16 @@ class Timeline:
         return bool(self.new.starts[0] < NO_TIME)
 
     @property
+    def length(self) -> int:
+        """How many new periods have a time."""
+        return int(np.count_nonzero(self.new.starts < NO_TIME))
+
+    @property
+    def is_exact(self) -> bool:
+        """Whether every fitted row was measured."""
+        return bool((self.fitted.table[MEASURED] == self.fitted.table[ROWS]).all())
+
+    @property
     def noun(self) -> str:
         """The word for a period."""
         partitions, second = self.statistic.partitions, self.statistic.per_second
@@ -109,7 +119,7 @@ class Timeline:
 
         It is None if the new data is one period already, or the fit has too few such stretches.
         """
-        count, length = len(self.old.starts), len(self.new.starts)
+        count, length = len(self.old.starts), self.length
         if not self.is_dated:
             length = round(self.new.table[ROWS].sum() / np.median(self.old.table[ROWS]))
         if length < 2 or count // length < FEWEST_PERIODS:

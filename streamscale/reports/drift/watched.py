@@ -82,8 +82,9 @@ class Watch:
         if where is None or (self.fit.ledger.filtered and self.fit.ledger.may_have_used(where)):
             return True
         keys = {key for s, _ in _fitted(self.fit) if s.partitions for key in s.partitions.keys}
+        keys.update([clock.name] if clock else [])
         return all(
-            name in keys | self.calendar or (clock and part_named(name) not in (None, "hour"))
+            name in keys or (clock and part_named(name) not in (None, "hour"))
             for name in where.columns(self.reading.source.schema)
         )
 
@@ -114,7 +115,9 @@ def calendar_columns(fit: Fit, source: Source) -> set[str]:
     for s, old in _fitted(fit):
         name, has_periods = s.columns[0].name, s.ticks or s.partitions
         found.update(s.partitions.keys if s.partitions else ())
-        if has_periods and part_named(name) and is_fixed_by_period(old):
+        part = part_named(name)
+        is_finer = part in ("week", "day") and s.partitions and part not in s.partitions.parts
+        if has_periods and part and (is_finer or is_fixed_by_period(old)):
             found.add(name)
     return found
 
