@@ -167,6 +167,7 @@ def test_a_later_partition_is_no_drift(tmp_path, months):
     auto = fit(tmp_path, ss.Auto(model="linear", target="y"), where=f"month <= {months}")
     with pytest.warns(ss.StreamscaleWarning, match="filter"):
         assert drifted(auto, tmp_path, where=f"month > {months}") == {}
+    with pytest.warns(ss.StreamscaleWarning, match="filter"):
         assert drifted(auto, tmp_path / f"year=2024/month={months + 1}") == {}
 
 
@@ -177,6 +178,18 @@ def test_three_months_are_enough_to_count_rows(tmp_path):
     monthly = ss.fit(sorted(tmp_path.iterdir())[:3], ss.Standard("price", "day"))
     assert list(drifted(monthly, tmp_path, new_only=True)) == ["(rows)"]
     assert drifted(monthly, tmp_path, where="month = 4 AND day = 3") == {}
+
+
+def test_tokens_may_vary_as_their_text_does():
+    def notes(number):
+        random = np.random.default_rng(number)
+        texts = random.choice(["red apple", "green pear"], 200, p=random.dirichlet([2, 2]))
+        return pl.DataFrame({"date": START + timedelta(number), "note": texts})
+
+    steps = [ss.Derive(words=pl.col("note").str.split(" ")), ss.OneHot("words")]
+    tokens = ss.fit(pl.concat(map(notes, range(40))), steps, time="date")
+    assert "words" in tokens.drift(notes(40))["column"]
+    assert [drifted(tokens, notes(number)) for number in range(40, 50)] == [{}] * 10
 
 
 def test_a_counter_may_go_on_but_not_start_again():

@@ -148,15 +148,17 @@ class _Judging:
         if name in self.fit.targets and new and not new.tally.count:
             return None
         threshold, findings = self.thresholds[name], []
-        is_calendar = self.watch.calendar.issuperset(_sources(self.fit, name))
+        is_calendar = self.watch.calendar.issuperset(sources := _sources(self.fit, name))
         if timeline := self.timelines.get(name):
             nature = self.watch.nature(timeline, is_calendar=is_calendar)
             findings = normal.judge(timeline, nature, threshold)
             self.periods |= {name: (timeline, findings)} if timeline.has_normal else {}
         has_normal = name in self.periods
 
-        # What is not measured by period may move as far as what is.
-        lenient = threshold + 2 * max((x.swing for x in findings), default=0)
+        # What is not measured by period may move as far as what is, as a text's tokens follow it.
+        origins = [name] if timeline else [x for x in sources if x in self.periods]
+        swings = [x.swing for own in origins for x in self.periods.get(own, (None, []))[1]]
+        lenient = threshold + 2 * max(swings, default=0)
         groups = self._groups(name, lenient)
         is_overall = not groups or name in self._scaled_overall
         is_overall |= any(verdict.borrowing > 0.5 for verdict in groups)
@@ -166,6 +168,8 @@ class _Judging:
             measures = columns.compare(old, new, is_encoded=name in self.watch.encoded)
         moves_on = is_calendar or any(x.series.name == "earlier" for x in findings)
         judged = [m for m in measures if not moves_on or m.name in _WHATEVER_THE_TIME]
+        if origins and not timeline:
+            judged, threshold = [replace(m, is_unheard_of=False) for m in judged], lenient
         if not is_overall:
             judged = [m for m in judged if m.name in _WHATEVER_THE_GROUPS or m.is_unheard_of]
             findings = [x for x in findings if x.series.floor <= columns.STRICT]
