@@ -181,15 +181,20 @@ def test_three_months_are_enough_to_count_rows(tmp_path):
 
 
 def test_tokens_may_vary_as_their_text_does():
+    colours, fruits = ["red", "green", "yellow", "dark", "pale"], ["apple", "pear", "plum", "fig"]
+    names = [f"{a} and {b} {fruit}" for a in colours for b in colours for fruit in fruits]
+
     def notes(number):
         random = np.random.default_rng(number)
-        texts = random.choice(["red apple", "green pear"], 200, p=random.dirichlet([2, 2]))
-        return pl.DataFrame({"date": START + timedelta(number), "note": texts})
+        picked = random.choice(100, 200, p=random.dirichlet([0.1] * 100))
+        y = picked // 20 + random.normal(size=200)
+        return pl.DataFrame(
+            {"date": START + timedelta(number), "note": np.take(names, picked), "y": y}
+        )
 
-    steps = [ss.Derive(words=pl.col("note").str.split(" ")), ss.OneHot("words")]
-    tokens = ss.fit(pl.concat(map(notes, range(40))), steps, time="date")
-    assert "words" in tokens.drift(notes(40))["column"]
-    assert [drifted(tokens, notes(number)) for number in range(40, 50)] == [{}] * 10
+    auto = fit(pl.concat(map(notes, range(40))), ss.Auto(model="linear", target="y"), time="date")
+    assert "note_words" in auto.drift(notes(40))["column"]
+    assert [drifted(auto, notes(number)) for number in range(40, 45)] == [{}] * 5
 
 
 def test_a_counter_may_go_on_but_not_start_again():
