@@ -38,12 +38,11 @@ def run_examples(page, flights_lake, folder, monkeypatch, with_peers=False):
     monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
     blocks, names = BLOCK.findall(page.read_text(encoding="utf-8")), {}
     assert {language for language, _ in blocks} <= {"bash", "pycon", "python", "sh", "text"}
-    for language, code in blocks:
-        if language == "bash":
-            subprocess.run(["bash", "-euo", "pipefail", "-c", code], check=True)
     with patch.dict(CUSTOM):  # A page's steps must not replace other tests' of the same name.
         for language, code in blocks:
-            if language == "python" and with_peers:
+            if language == "bash":
+                subprocess.run(["bash", "-euo", "pipefail", "-c", code], check=True)
+            elif language == "python" and with_peers:
                 exec(code, names)
             elif language == "pycon":
                 session = doctest.DocTestParser().get_doctest(code, {}, page.name, str(page), 0)
