@@ -76,6 +76,7 @@ class Crossing(Chooser, AllColumns):
         values: dict[str, pl.Series] = {}
         dates: dict[str, Any] = {}
         rows = sample.rows.filter(_is_known(sample.rows[:, -1]))
+        scarcity, rows = len(rows) / (sample.total or 1), _without_copies(rows)
         if len(rows) < _FEWEST_ROWS:
             return Choice([], "")
         for x, column in zip(xs, rows, strict=False):
@@ -90,7 +91,6 @@ class Crossing(Chooser, AllColumns):
                 values[x.name] = column.cast(pl.Float64) if is_number else _as_categories(column)
         has_numbers = rows[:, -1].dtype.is_numeric() and self.target_type in ("auto", "continuous")
         model = _Additive.of(rows[:, -1], has_numbers)
-        scarcity = len(rows) / sample.total
         pairs = list(_best_pairs(model, values, scarcity, set(dates)))
         return Choice(list(self._steps(pairs, dates)), "together they tell more of the target")
 
@@ -280,6 +280,18 @@ def _ranks(column: pl.Series) -> tuple[pl.Series, Array]:
 def _count(edges: Sequence[float], values: Sequence[Any]) -> int:
     """Return the number of codes, of which the last is for a gap or for the other values."""
     return len(values) + 1 if values else len(edges) + 2
+
+
+def _without_copies(rows: pl.DataFrame) -> pl.DataFrame:
+    """Drop copies of rows, as from oversampling, which would make a chance pattern look certain.
+
+    Equal rows are copies only if some column tells most rows apart. Otherwise they are just alike.
+    """
+    distinct = rows.unique(maintain_order=True)
+    are_told_apart = any(
+        2 * column.n_unique() > len(distinct) >= _FEWEST_ROWS for column in distinct
+    )
+    return distinct if are_told_apart else rows
 
 
 def _is_known(target: pl.Series) -> pl.Series:

@@ -35,7 +35,12 @@ from streamscale.steps import number
 from streamscale.steps.auto import text
 from streamscale.steps.auto.facts import MOST_TRACKED, Facts, gives_away, jumps, questions, stand_in
 from streamscale.steps.auto.variant import Variant
-from streamscale.steps.auto.written import WrittenDates, holds_epochs, units_in
+from streamscale.steps.auto.written import (
+    WrittenDates,
+    holds_epochs,
+    holds_repeated_digits,
+    units_in,
+)
 from streamscale.steps.categories import Frequency, Hash, is_named_like_id
 from streamscale.steps.dates import Dates, century_warning
 from streamscale.steps.derive import Derive
@@ -288,7 +293,9 @@ class Rules:
         cells = self.facts.cells
         forms, dates = NumberForms.of_counts(cells), WrittenDates.find(x.name, cells)
         is_id = is_named_like_id(x.name) and not forms.count("point", "point?", "comma", "comma?")
-        units = [] if self.is_declared or is_id else units_in(forms)
+        # Other models also get the target's mean for whole numbers that repeat, so lose nothing.
+        are_codes = self.model == "embedding" and holds_repeated_digits(cells)
+        units = [] if self.is_declared or is_id or are_codes else units_in(forms)
         # "45 min" and "5m" are numbers in a unit, unless other cells have hours or seconds.
         if dates and dates.formats == (DURATION,) and units:
             others = [*forms.strays, *(x for unit, x in forms.examples.items() if unit != units[0])]

@@ -130,6 +130,12 @@ def holds_epochs(column: str, low: float, high: float) -> bool:
     return bool(_STAMP.search(column)) and _EPOCHS[0] <= low < high <= _EPOCHS[1] and not are_hours
 
 
+def holds_repeated_digits(cells: pl.DataFrame) -> bool:
+    """Return whether the texts are digits alone, with ten rows for each, as codes of shops are."""
+    are_digits = cells["value"].cast(pl.String).str.contains("^[0-9]+$").all()
+    return bool(are_digits and cells["count"].sum() >= 10 * len(cells))
+
+
 def units_in(forms: NumberForms) -> list[str]:
     """Return the units that each get a column, or none if the text is not to be read as numbers."""
     if not holds_amounts(forms):

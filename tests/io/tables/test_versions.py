@@ -208,7 +208,7 @@ def test_the_commands_take_tables(table, cli):
 def test_scale_writes_the_version_that_it_fitted(table, cli, monkeypatch):
     table.append(FIRST)
     monkeypatch.setattr(commands.display, "fitted", lambda *_, **__: None)
-    monkeypatch.setattr(ss.Scaler, "save", lambda *_: table.append(SECOND))
+    monkeypatch.setattr(ss.Scaler, "save", lambda *_, **__: table.append(SECOND))
     flags = "--catalog=lake", "--standard=x", "--save=x.scaler", "-o", "out"
     assert "Wrote 300 rows" in cli("scale", table.spelling, *flags)[1]
 
