@@ -114,6 +114,10 @@ SUITES = {
         Contest("lake", "robust robust_workers robust_dask_ml", 0),
         Contest("lake", "write write_workers"),
     ],
+    "spark": [
+        Contest("small", "spark_standard_mllib spark_standard"),
+        Contest("small", "spark_robust_mllib spark_robust", 0.05),
+    ],
     "sparse": [Contest("visits", "sparse_sklearn sparse sparse_hashed", 0)],
     "table-writes": [Contest("lake", "write write_delta write_iceberg", 1e-9)],
     "feeding": [

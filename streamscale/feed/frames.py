@@ -40,6 +40,7 @@ from streamscale.io.source import (
     fields_for,
     from_torch,
     is_instance,
+    is_spark,
 )
 from streamscale.io.sparse import is_sparse
 from streamscale.io.stage import staged
@@ -65,6 +66,8 @@ class Application:
     start: Start | None = None
 
     def __call__(self, data: Any) -> Any:
+        if is_spark(data):
+            return self._spark(data)
         data = fields_for(self.hints).unnested(data)
         if self.plan.stage is not None and (made := self._with_past(data)) is not None:
             return made
@@ -268,6 +271,14 @@ class Application:
         computed = _to_pandas(made, types).set_axis(frame.index).rename(columns=labels)
         kept = frame[[labels[column.name] for column in layout if column.is_raw]]
         return pd.concat([kept, computed], axis=1)[[labels.get(x.name, x.name) for x in layout]]
+
+    def _spark(self, frame: Any) -> Any:
+        from streamscale.io.spark.frame import SparkFrame
+
+        source = SparkFrame(frame, fields_for(self.hints))
+        plan = self.plan.for_data(source.schema, self.training)
+        check_clocks(plan.graph, source.hidden_zone)
+        return source.transformed(plan)
 
     def _dask(self, frame: Any) -> Any:
         from dask.delayed import delayed

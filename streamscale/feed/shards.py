@@ -21,7 +21,7 @@ from streamscale.errors import SourceError, UsageError
 from streamscale.feed.shuffle import RandomStream
 from streamscale.io.filter import Where
 from streamscale.io.projection import Projection
-from streamscale.io.source import Piece, recut
+from streamscale.io.source import Piece, is_spark, recut
 from streamscale.runtime.tuning import TUNING
 
 # The values of `maintain_order` that fix a join's order. With "left", the matches of a row may not.
@@ -190,6 +190,11 @@ def in_fixed_order(source: Any, *, is_shuffled: bool) -> Any:
         return list(map(fixed, source))
     if isinstance(source, Iterator) and not hasattr(source, "__arrow_c_stream__"):
         return map(fixed, source)
+    if is_spark(source):
+        raise UsageError(
+            "Spark may give the rows in another order each time, so shards would lose or repeat "
+            "some. Write them to Parquet, and pass the path."
+        )
     if not isinstance(source, pl.LazyFrame):
         return source
     try:

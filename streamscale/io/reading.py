@@ -21,7 +21,15 @@ from streamscale.io.frames import DaskFrame, is_array, open_held
 from streamscale.io.lake.lake import Lake
 from streamscale.io.lake.listing import ARRAY_FORMATS
 from streamscale.io.lake.snapshot import FolderSnapshot, Snapshot
-from streamscale.io.source import Hints, Source, Workers, fields_for, is_instance, with_hint
+from streamscale.io.source import (
+    Hints,
+    Source,
+    Workers,
+    fields_for,
+    is_instance,
+    is_spark,
+    with_hint,
+)
 from streamscale.io.tables.handles import DeltaHandle, IcebergHandle
 from streamscale.io.unnested import unnested
 from streamscale.past.start import Start
@@ -108,14 +116,16 @@ class Access:
         check_threads()
         hints = hints if weight is None else with_hint(hints, weight, pl.Float64())
         where, scheduler = None if self.where is None else Where(self.where), self.scheduler
+        if scheduler is not None and is_spark(data):
+            raise UsageError("Spark runs the work on a Spark DataFrame. Leave out scheduler.")
         if scheduler is not None and not is_portable(data):
             warn(
                 "Only this process can read the source, so the work runs here. To use the "
                 "cluster, pass paths or a dask DataFrame or array."
             )
             scheduler = None
-        if scheduler is not None and where is not None:
-            where.serialized()  # If it cannot be sent, refuse it now and not from inside dask.
+        if (scheduler is not None or is_spark(data)) and where is not None:
+            where.serialized()  # If it cannot be sent, refuse it now and not from inside a task.
         options = self.storage_options
         memory = None if self.memory is None else parsed(self.memory)
         with open_executor(scheduler, self.threads, memory) as pool:
@@ -190,6 +200,10 @@ def open_source(
     """Open the data. Here `where` only rules out files; whoever reads a piece filters its rows."""
     if is_instance(data, "dask.dataframe", "DataFrame"):
         return DaskFrame(data)
+    if is_spark(data):
+        from streamscale.io.spark.frame import SparkFrame
+
+        return SparkFrame(data, fields_for(hints))
     is_chosen = isinstance(data, ArraySource)
     data, rows, group = (data.source, data.rows, data.group) if is_chosen else (data, None, None)
     if is_array(data) or (is_chosen and not is_files(data)):

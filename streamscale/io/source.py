@@ -21,6 +21,7 @@ from streamscale.io.lake.files import File, Span, by_schema
 from streamscale.io.parquet.chunks import LONG_BYTES
 from streamscale.io.schemas import common_order
 from streamscale.io.sparse import SparseRows
+from streamscale.runtime.executor import Job, Result
 from streamscale.runtime.tuning import even_size
 
 Batch: TypeAlias = Any  # Rows in memory, as an Arrow table or a Polars frame.
@@ -163,6 +164,7 @@ class Source(ABC):
     rows: int | None = None  # None if only a read could tell.
     one_shot = False  # Whether it can be read only once.
     is_graph = False  # Whether the pieces hold dask tasks, which a cluster must be given together.
+    is_remote = False  # Whether another engine holds the rows, so that `reduce` should go to them.
     carries_rows = False  # Whether a piece takes rows with it when it is sent to a cluster.
     csv = CsvFacts()
     sparse: SparseRows | None = None  # The same rows, if they are held as sparse matrices.
@@ -192,6 +194,12 @@ class Source(ABC):
         The array columns of a piece with a tile hold just that box. Its other columns are whole.
         """
         return ((piece, None) for piece in self.pieces(columns, rows))
+
+    def reduce(
+        self, job: Job[Result], task: Callable[[Piece], Any], columns: Sequence[str], rows: int
+    ) -> Result | None:
+        """Run a job where the rows are, on the `task` of each piece, and merge the results."""
+        raise NotImplementedError("The source is not remote.")
 
     @property
     def is_sequential(self) -> bool:
@@ -355,6 +363,15 @@ class HeldPiece:
 def is_instance(value: object, module: str, name: str) -> bool:
     """Return `isinstance(value, module.name)`, without importing a module that is not loaded."""
     return isinstance(value, getattr(sys.modules.get(module), name, ()))
+
+
+def is_spark(data: object) -> bool:
+    """Return whether it is a Spark DataFrame. That of Spark Connect is a subclass."""
+    return is_instance(data, "pyspark.sql", "DataFrame")
+
+
+def is_duckdb(data: object) -> bool:
+    return is_instance(data, "duckdb", "DuckDBPyRelation")
 
 
 def from_torch(tensor: Any) -> Any:

@@ -17,6 +17,7 @@ from scripts.benchmarks.jobs import (  # noqa: F401
     refits,
     rows,
     saving,
+    spark,
     sparse,
     uncompiled,
     writes,

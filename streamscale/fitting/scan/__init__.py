@@ -38,6 +38,7 @@ from streamscale.fitting.scan.sizing import (
     has_large_partials,
 )
 from streamscale.graph import Column, Graph
+from streamscale.graph.past import split
 from streamscale.graph.signatures import conversion_of, conversions
 from streamscale.io.filter import Where
 from streamscale.io.reading import Reading
@@ -45,6 +46,7 @@ from streamscale.io.source import Piece, Source
 from streamscale.io.stage import staged
 from streamscale.runtime.admission import MemoryEstimate, taking
 from streamscale.runtime.executor import merge_in_tree
+from streamscale.runtime.progress import tracking
 from streamscale.stats.batch import BatchValues, Groupings, Shared, as_numeric
 from streamscale.stats.distinct import is_crowded, limit_check
 from streamscale.stats.moments import MomentsOf
@@ -70,6 +72,11 @@ class Gathered(NamedTuple):
 
 def gather(reading: Reading, statistics: Sequence[Statistic], probe: Graph, label: str) -> Gathered:
     """Make one pass. `probe` makes the columns that the statistics read and the source lacks."""
+    if reading.source.is_remote and split(probe) is not None:
+        raise UsageError(
+            "Spark reads a partition at a time, but this needs the outputs of Window or Lag, which "
+            "look across partitions. Write the DataFrame to Parquet, and pass the path."
+        )
     reading, probe = staged(reading, probe)
     checks = {s: check for s in statistics if (check := _limit_check(s, reading.source))}
     with suppress(_CrowdedError):
@@ -357,6 +364,13 @@ def _gather(
 ) -> Gathered:
     job, source = Gathering.of(reading, statistics, probe)
     job.watched = frozenset(n for n, statistic in enumerate(statistics) if statistic in watched)
+
+    if source.is_remote:
+        [group] = job.column_groups
+        with tracking(label, None, reading.progress) as advance:
+            found = source.reduce(job, lambda x: (x, 0, None), group.columns, group.piece_rows)
+            advance(found.rows if found else 0)
+        return job.finished(found or Partial())
 
     def share(piece: Piece, tile: Tile | None, group: ColumnGroup) -> float:
         part = 1.0
