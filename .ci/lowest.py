@@ -8,7 +8,8 @@ settings = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_tex
 project, groups = settings["project"], settings["dependency-groups"]
 
 for needed in chain(project["dependencies"], *project["optional-dependencies"].values()):
-    if not needed.startswith((project["name"], "torch")):  # An old PyTorch is gigabytes of CUDA.
+    # An old PyTorch is gigabytes of CUDA, and only the peers' tests use Spark.
+    if not needed.startswith((project["name"], "pyspark", "torch")):
         print(needed.replace(">=", "=="))
 for tool in groups["demo"] + groups["test"]:
     if isinstance(tool, str) and "boto" not in tool:

@@ -38,7 +38,7 @@ from streamscale.graph.codes import codes_of
 from streamscale.graph.signatures import check_clocks
 from streamscale.history import History, history_of, records_in
 from streamscale.io.reading import Access, Condition, Size
-from streamscale.io.source import Source, TableVersion
+from streamscale.io.source import Source, TableVersion, is_duckdb, is_spark
 from streamscale.io.sparse import check_dense_width, check_width, is_sparse
 from streamscale.io.writer import Written, write
 from streamscale.io.writer.sink import names_arrays
@@ -904,6 +904,8 @@ def _checked_history(history: object) -> History | None:
 
 
 def _is_one_row(data: object) -> bool:
+    if is_spark(data) or is_duckdb(data):  # Their rows could be counted only by a query.
+        return False
     shape: Sequence[object] = getattr(data, "shape", ())
     return len(shape) == 2 and isinstance(shape[0], int) and shape[0] == 1
 

@@ -1,5 +1,6 @@
 """A scikit-learn transformer that fits streamscale's steps."""
 
+import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -18,7 +19,7 @@ from streamscale.base.columns import element_type, require, unnamed
 from streamscale.base.durations import Duration
 from streamscale.base.shapes import shape_of
 from streamscale.base.vectors import as_matrix
-from streamscale.errors import UsageError, needing_extra
+from streamscale.errors import UsageError, listing, needing_extra
 from streamscale.fitting.options import parted
 from streamscale.graph import Column
 from streamscale.graph.codes import is_for_matrix
@@ -32,6 +33,7 @@ from streamscale.stats.weights import Weights
 from streamscale.steps import Derive, Step, may_keep_zeros, steps_from
 
 with needing_extra("sklearn", "The scikit-learn transformer"):
+    from scipy import sparse
     from scipy.sparse import issparse
     from sklearn import get_config
     from sklearn.base import BaseEstimator, TransformerMixin
@@ -100,6 +102,27 @@ class Transformer(TransformerMixin, BaseEstimator):  # type: ignore[misc]
         transformer.scaler_, transformer._names = scaler, None
         transformer._vectors = _vectors_of(scaler, pl.DataFrame())
         return transformer
+
+    def get_params(self, deep: bool = True) -> dict[str, Any]:
+        """Return the parameters. In a list of steps, an option is named like `steps__0__n_bins`."""
+        params: dict[str, Any] = super().get_params(deep)
+        for prefix, step in self._listed().items() if deep else ():
+            params |= {prefix + name: value for name, value in step.get_params().items()}
+        return params
+
+    def set_params(self, **params: Any) -> Self:
+        numbered = {name: x for name, x in params.items() if re.match(r"steps__\d+__", name)}
+        super().set_params(**{name: x for name, x in params.items() if name not in numbered})
+        for prefix, step in self._listed().items():
+            if own := [name for name in numbered if name.startswith(prefix)]:
+                step.set_params(**{name.removeprefix(prefix): numbered.pop(name) for name in own})
+        if numbered:
+            raise UsageError(f"{listing(numbered)} names no step in the list {self.steps!r}.")
+        return self
+
+    def _listed(self) -> dict[str, Step]:
+        steps = self.steps if isinstance(self.steps, list | tuple) else ()
+        return {f"steps__{n}__": step for n, step in enumerate(steps) if isinstance(step, Step)}
 
     def fit(self, X: Any, y: object = None, sample_weight: Any = None) -> Self:
         if parted(self.steps)[1]:  # A column that `exclude` names would pass on to the model.
@@ -173,11 +196,12 @@ class Transformer(TransformerMixin, BaseEstimator):  # type: ignore[misc]
     def _transformed(self, X: Any, *, training: bool | None) -> Any:
         frame = self._frame(X, reset=False)
         if issparse(frame):
-            return self.scaler_.transform(frame)
+            return _as_configured(self.scaler_.transform(frame))
         frame = self.scaler_._fit.fields.unnested(frame)
         frame, history = (frame, None) if self._log is None else self._log.placed(frame)
         if options.flag("sparse_output", self.sparse_output):
-            return self.scaler_._matrices.sparse(frame, training, self.scaler_._start(history))
+            start = self.scaler_._start(history)
+            return _as_configured(self.scaler_._matrices.sparse(frame, training, start))
         if (targets := self.scaler_._fit.targets).isdisjoint(frame.columns):
             result = self.scaler_.transform(frame, training=training, history=history)
         else:
@@ -201,7 +225,7 @@ class Transformer(TransformerMixin, BaseEstimator):  # type: ignore[misc]
         if _is_named(X):
             return self._features.inverse_transform(_gathered(X, self._vectors))
         if issparse(X) and not self.sparse_output:
-            return self.scaler_.inverse_transform(X)
+            return _as_configured(self.scaler_.inverse_transform(X))
         array = _as_array(X.toarray() if issparse(X) else X)
         names = list(self.get_feature_names_out())
         if array.shape[1] != len(names):
@@ -381,6 +405,12 @@ def _in_order(frame: Any, scaler: Scaler) -> Any:
     present, fitted = set(frame.columns), set(scaler._fit.schema)
     ordered = (name for name in scaler._fit.schema if name in present)
     return frame[[next(ordered) if name in fitted else name for name in frame.columns]]
+
+
+def _as_configured(matrix: Any) -> Any:
+    """Return a sparse result as a matrix or an array, as the setting `sparse_interface` asks."""
+    kind = "array" if get_config()["sparse_interface"] == "sparray" else "matrix"
+    return getattr(sparse, f"{matrix.format}_{kind}")(matrix)
 
 
 def _is_named(X: Any) -> bool:

@@ -31,6 +31,7 @@ from streamscale.graph.codes import codes_of, matrix_type
 from streamscale.graph.graph import compacted
 from streamscale.graph.labels import without_targets
 from streamscale.graph.signatures import check_clocks
+from streamscale.io.duckdb import Relation
 from streamscale.io.frames import from_numpy, hidden_zone_in, is_array, open_held
 from streamscale.io.reading import Access, ArraySource, is_files, lazy_frame, scan
 from streamscale.io.source import (
@@ -39,6 +40,7 @@ from streamscale.io.source import (
     check_distinct,
     fields_for,
     from_torch,
+    is_duckdb,
     is_instance,
     is_spark,
 )
@@ -68,6 +70,8 @@ class Application:
     def __call__(self, data: Any) -> Any:
         if is_spark(data):
             return self._spark(data)
+        if is_duckdb(data):
+            return self._duckdb(data)
         data = fields_for(self.hints).unnested(data)
         if self.plan.stage is not None and (made := self._with_past(data)) is not None:
             return made
@@ -279,6 +283,14 @@ class Application:
         plan = self.plan.for_data(source.schema, self.training)
         check_clocks(plan.graph, source.hidden_zone)
         return source.transformed(plan)
+
+    def _duckdb(self, relation: Any) -> Any:
+        if self.plan.stage is None:
+            rows = self._reader(open_held(relation, self.hints))
+        else:
+            rows = self._staged_reader(relation)
+        graph = self.plan.for_data(relation.columns, self.training).graph
+        return Relation(relation).replaced(rows, {column.name for column in graph.outputs})
 
     def _dask(self, frame: Any) -> Any:
         from dask.delayed import delayed

@@ -19,9 +19,10 @@ from streamscale.base.arrow import taken
 from streamscale.base.columns import element_type
 from streamscale.errors import SourceError, UsageError
 from streamscale.feed.shuffle import RandomStream
+from streamscale.io.duckdb import keeps_order
 from streamscale.io.filter import Where
 from streamscale.io.projection import Projection
-from streamscale.io.source import Piece, is_spark, recut
+from streamscale.io.source import Piece, is_duckdb, is_spark, recut
 from streamscale.runtime.tuning import TUNING
 
 # The values of `maintain_order` that fix a join's order. With "left", the matches of a row may not.
@@ -190,10 +191,10 @@ def in_fixed_order(source: Any, *, is_shuffled: bool) -> Any:
         return list(map(fixed, source))
     if isinstance(source, Iterator) and not hasattr(source, "__arrow_c_stream__"):
         return map(fixed, source)
-    if is_spark(source):
+    if is_spark(source) or (is_duckdb(source) and not keeps_order(source)):
         raise UsageError(
-            "Spark may give the rows in another order each time, so shards would lose or repeat "
-            "some. Write them to Parquet, and pass the path."
+            "The query may give its rows in another order each time, so shards would lose or "
+            "repeat some. Write it to Parquet, and pass the path."
         )
     if not isinstance(source, pl.LazyFrame):
         return source

@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from itertools import chain, islice
-from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -15,6 +14,7 @@ from streamscale.base.arrow import empty_table, from_pandas, map_types, polars_s
 from streamscale.base.dates import SEVERAL, hidden_in_pandas, hidden_in_types
 from streamscale.base.shapes import shape_of
 from streamscale.errors import DataError, UsageError, first_line, listing
+from streamscale.io.duckdb import Relation
 from streamscale.io.schemas import conform, levels_in, unify, without_coded_views
 from streamscale.io.source import (
     Batch,
@@ -24,7 +24,10 @@ from streamscale.io.source import (
     Source,
     as_arrow,
     check_distinct,
+    is_duckdb,
     is_instance,
+    names_of,
+    selected,
     text_columns,
 )
 from streamscale.io.sparse import SparseRows, is_sparse
@@ -170,6 +173,8 @@ def _open(data: Any, hints: Hints) -> Stream:
         return replace(stream, sample=lambda _: [data])
     if is_instance(data, "pyarrow.dataset", "Dataset"):
         return _of_dataset(data)
+    if is_duckdb(data):
+        return _of_duckdb(Relation(data))
     if hasattr(data, "__arrow_c_stream__"):
         with reading_errors():
             is_reader = isinstance(data, pa.RecordBatchReader)
@@ -223,34 +228,40 @@ def _of_polars(frame: pl.DataFrame | pl.LazyFrame) -> Stream:
     if isinstance(frame, pl.DataFrame):
         stream.read = lambda columns: [frame.select(pl.selectors.by_name(columns))]
         return replace(stream, rows=len(frame), sample=lambda _: [frame])
-    query = _Query(frame)
+    query = _Query(lambda columns: frame.select(pl.selectors.by_name(columns)).collect_batches())
     return replace(stream, read=query.batches, sample=query.first_batch)
 
 
+def _of_duckdb(relation: Relation) -> Stream:
+    query, empty = _Query(relation.batches), empty_table(relation.schema)
+    stream = replace(_of_arrow(empty.schema, query.batches), sample=query.first_batch)
+    return replace(stream, declarations=lambda name: [empty.select([name])])
+
+
 class _Query:
-    """Runs a lazy frame. The run that was begun to measure a batch serves the next read.
+    """Runs a query. The run that was begun to measure a batch serves the next read.
 
     So a measurement never repeats a sort or a join, nor uses up a frame that can run only once.
     """
 
-    def __init__(self, frame: pl.LazyFrame) -> None:
-        self._frame = frame
-        self._first: list[pl.DataFrame] = []
-        self._rest: Iterator[pl.DataFrame] = iter(())
+    def __init__(self, run: Callable[[Sequence[str]], Iterator[Batch]]) -> None:
+        self._run = run
+        self._first: list[Batch] = []
+        self._rest: Iterator[Batch] = iter(())
 
-    def first_batch(self, columns: Sequence[str]) -> list[pl.DataFrame]:
+    def first_batch(self, columns: Sequence[str]) -> list[Batch]:
         rest = self.batches(columns)
         self._first, self._rest = list(islice(filter(len, rest), 1)), rest
         return self._first
 
-    def batches(self, columns: Sequence[str]) -> Iterator[pl.DataFrame]:
+    def batches(self, columns: Sequence[str]) -> Iterator[Batch]:
         first, rest = self._first, self._rest
         self._first, self._rest = [], iter(())
-        if not (first and set(columns) <= set(first[0].columns)):
-            first, rest = [], self._frame.select(pl.selectors.by_name(columns)).collect_batches()
+        if not (first and set(columns) <= set(names_of(first[0]))):
+            first, rest = [], self._run(columns)
         if first:
-            yield first.pop()[list(columns)]
-        yield from map(itemgetter(list(columns)), rest)
+            yield selected(first.pop(), columns)
+        yield from map(partial(selected, columns=columns), rest)
 
 
 def _of_reader(reader: pa.RecordBatchReader) -> Stream:

@@ -352,12 +352,12 @@ class HeldPiece:
         return len(self.batch)
 
     def frames(self, columns: Sequence[str], rows: int) -> Iterator[pl.DataFrame]:
-        batch = _select(self.batch, columns)
+        batch = selected(self.batch, columns)
         frame = batch if isinstance(batch, pl.DataFrame) else to_polars(batch)
         return recut([frame], even_size(self.rows, rows))
 
     def tables(self, columns: Sequence[str], rows: int) -> Iterator[pa.Table]:
-        return map(as_arrow, recut([_select(self.batch, columns)], even_size(self.rows, rows)))
+        return map(as_arrow, recut([selected(self.batch, columns)], even_size(self.rows, rows)))
 
 
 def is_instance(value: object, module: str, name: str) -> bool:
@@ -429,5 +429,9 @@ def as_arrow(batch: Batch) -> pa.Table:
     return batch.to_arrow(compat_level=pl.CompatLevel.oldest())
 
 
-def _select(batch: Batch, columns: Sequence[str]) -> Batch:
+def names_of(batch: Batch) -> list[str]:
+    return list(batch.columns if isinstance(batch, pl.DataFrame) else batch.column_names)
+
+
+def selected(batch: Batch, columns: Sequence[str]) -> Batch:
     return batch[list(columns)] if isinstance(batch, pl.DataFrame) else batch.select(columns)

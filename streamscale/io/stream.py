@@ -21,6 +21,7 @@ from streamscale.io.source import (
     Piece,
     Source,
     as_arrow,
+    names_of,
     recut,
     text_columns,
 )
@@ -74,7 +75,7 @@ class Stream(Source):
             return
         with reading_errors():  # The next read goes on from a sample, if that has all its columns.
             for batch in islice(self.sample(self.schema.names()), 1):
-                names = batch.columns if isinstance(batch, pl.DataFrame) else batch.column_names
+                names = names_of(batch)
                 own = [name for name in columns if name in names]
                 yield from next(HeldPiece(batch[:HEAD_ROWS]).frames(own, HEAD_ROWS), ())
 
@@ -95,8 +96,7 @@ class Stream(Source):
             found = dict.fromkeys(unmeasured, 0)
             with reading_errors():
                 for batch in self.sample(list(columns)):
-                    names = batch.columns if isinstance(batch, pl.DataFrame) else batch.column_names
-                    for name in unmeasured.intersection(names):
+                    for name in unmeasured.intersection(names_of(batch)):
                         found[name] = max(found[name], bytes_a_row(batch, name))
             self._text_bytes |= found
         return sum(size // 8 for name in texts if (size := self._text_bytes[name]) >= LONG_BYTES)

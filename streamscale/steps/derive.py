@@ -1,8 +1,8 @@
 """The step that adds columns from SQL expressions."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, Self
 
 import polars as pl
 
@@ -101,6 +101,9 @@ class Derive(AllColumns):
             [dtype] = result_types(operation, [x.dtype for x in inputs])
             known[name] = Column(name, dtype, *result_roles(operation, inputs[0].role, 1))
             yield Node(operation, inputs, known[name])
+
+    def _with_options(self, options: Mapping[str, Any]) -> Self:
+        return type(self)(**options)
 
     def __repr__(self) -> str:
         given = ", ".join(f"{name}={text!r}" for name, text in self.expressions.items())

@@ -4,7 +4,7 @@ The engine knows only the classes of this module, and never tests for a particul
 """
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from copy import copy
+from copy import copy, deepcopy
 from dataclasses import dataclass, field
 from functools import cache
 from inspect import signature
@@ -22,7 +22,7 @@ from streamscale.base.columns import (
 )
 from streamscale.base.keys import PerSlot
 from streamscale.base.options import Columns, Pattern, flatten
-from streamscale.errors import UsageError
+from streamscale.errors import UsageError, suggest
 from streamscale.graph import Column, Node, Operation
 from streamscale.graph.clock import Clock
 from streamscale.graph.graph import Role
@@ -355,6 +355,25 @@ class Step:
                 f"{type(self).__name__} must keep its option {lacking[0]!r} as self.{lacking[0]}."
             )
         return {option: getattr(self, option) for option in self.defaults()}
+
+    def get_params(self, deep: bool = True) -> dict[str, Any]:
+        """Return the options, as scikit-learn asks for them."""
+        return dict(self.options)
+
+    def set_params(self, **options: Any) -> Self:
+        """Change some options in place, as a search in scikit-learn does. They are checked anew."""
+        own = self.options
+        if (name := min(options.keys() - own.keys(), default=None)) is not None:
+            raise UsageError(f"{type(self).__name__} has no option {name!r}. {suggest(name, own)}")
+        vars(self).update(vars(self._with_options(own | options)))
+        return self
+
+    def _with_options(self, options: Mapping[str, Any]) -> Self:
+        return type(self)(*self.columns, **options)
+
+    def __sklearn_clone__(self) -> Self:
+        """Return a copy. scikit-learn's own way would lose the columns, which are no option."""
+        return deepcopy(self)
 
     def bare(self, context: tuple[Column, ...] = ()) -> Self:
         """Return a copy with the same options and no columns."""

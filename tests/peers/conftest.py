@@ -1,8 +1,10 @@
 """Tests beside other programs. Each skips where its program is not installed."""
 
 import os
+import socket
 import sys
 import warnings
+from importlib.util import find_spec
 
 import pytest
 
@@ -21,9 +23,17 @@ def spark(tmp_path_factory):
         "spark.sql.shuffle.partitions": "1",
         "spark.sql.warehouse.dir": str(tmp_path_factory.mktemp("warehouse")),
     }
+    if find_spec("grpc"):  # It also serves Spark Connect, to a client in another process.
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            settings["spark.connect.grpc.binding.port"] = str(free.getsockname()[1])
+        settings["spark.connect.grpc.binding.address"] = "127.0.0.1"
+        settings["spark.plugins"] = "org.apache.spark.sql.connect.SparkConnectPlugin"
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "PySpark does not yet fully support pandas")
         builder = pytest.importorskip("pyspark.sql").SparkSession.builder
-        session = builder.master("local[1]").config(map=settings).getOrCreate()
+        if port := os.environ.get("TEST_SPARK_CONNECT_PORT"):
+            session = builder.remote(f"sc://127.0.0.1:{int(port)}").getOrCreate()
+        else:
+            session = builder.master("local[1]").config(map=settings).getOrCreate()
     yield session
     session.stop()

@@ -3,6 +3,9 @@
 NumPy judges the parameters, and the same rows in a Polars frame judge the rest.
 """
 
+import os
+import subprocess
+import sys
 from datetime import UTC, datetime, timedelta
 
 import numpy as np
@@ -11,6 +14,7 @@ import pytest
 from polars.testing import assert_frame_equal
 
 import streamscale as ss
+from streamscale.extend import Affine, EachColumn, stats
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore:PySpark does not yet fully support pandas"),
@@ -163,6 +167,43 @@ def test_windows_are_refused_or_made_in_this_process(frame, rows, tmp_path):
     assert_frame_equal(ss.scan(tmp_path / "out").collect().sort("id"), scaler.transform(rows))
 
 
+def test_the_zone_of_the_session_changes_no_hour(spark, frame, tmp_path):
+    """Spark writes instants as INT96, which has no zone, and shows them in its session's."""
+    frame.select("id", "at", "shop", "y").write.parquet(lake := str(tmp_path / "lake"))
+    scaler = ss.fit(lake, [ss.Dates("at", parts=["hour"]), ss.Target("shop", target="y")])
+    expected = scaler.transform(lake).collect().sort("id")
+    assert expected["at_hour"][:3].to_list() == [0, 1, 3]
+    with pytest.raises(Exception, match="'at' has a time zone"):
+        scaler.transform(spark.read.parquet(lake)).collect()
+    in_utc = spark.read.parquet(lake).selectExpr(
+        "id", "convert_timezone('UTC', at) at", "shop", "y"
+    )
+    assert_same(scaler.transform(in_utc), expected, check_exact=True)
+    hours = ss.fit(frame, ss.Dates("at", parts=["hour"])).transform(frame)
+    assert collected(hours)["at_hour"].equals(expected["at_hour"])
+
+
+def test_own_steps_and_many_keys(spark):
+    class Halve(EachColumn):
+        def statistics(self, x):
+            return [stats.extrema(x)]
+
+        def build(self, x, found):
+            return [Affine(0, 2 * found[0].max)]
+
+    numbers = spark.range(0, 5, 1, 1).selectExpr("id", "cast(id AS decimal(5, 2)) x")
+    made = ss.fit(numbers, Halve("x")).transform(numbers)
+    assert collected(made)["x"].to_list() == [0, 0.125, 0.25, 0.375, 0.5]
+    with pytest.raises(ss.DataError, match="max_categories"):
+        ss.fit(spark.range(0, 200_000, 1, 1), ss.OneHot("id"))
+
+
+def test_an_executor_of_another_version_is_refused(frame, monkeypatch):
+    monkeypatch.setattr("streamscale.io.spark.tasks.__version__", "0.0.1")
+    with pytest.raises(ss.ClusterError, match=r"the driver has 0\.0\.1"):
+        ss.fit(frame, ss.Standard("x"))
+
+
 def test_errors_keep_their_class_and_words(frame):
     with pytest.raises(ss.DataError, match="'w' holds a negative weight"):
         ss.fit(frame.withColumn("w", frame.w - 1), ss.Standard("x"), weight="w")
@@ -175,3 +216,12 @@ def test_errors_keep_their_class_and_words(frame):
         scaler.transform(frame)
     with pytest.raises(ss.UsageError, match="shards would lose"):
         scaler.batches(frame, 10, shard=(0, 2))
+
+
+def test_through_spark_connect(spark):
+    """A process has one kind of session, so another runs some of these tests as a client."""
+    pytest.importorskip("grpc")
+    port = {"TEST_SPARK_CONNECT_PORT": spark.conf.get("spark.connect.grpc.binding.port")}
+    chosen = "brings_no_rows or types_of_spark or structs or windows or errors"
+    command = [sys.executable, "-m", "pytest", __file__, "-q", "--tb=short", "-k", chosen]
+    subprocess.run(command, check=True, env=os.environ | port)

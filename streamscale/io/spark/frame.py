@@ -118,7 +118,7 @@ class SparkFrame(Source):
             def streamscale(batches: Iterator[pa.Array]) -> Iterator[pa.Array]:
                 return tasks.transform(work, batches)
 
-            function: Any = functions.arrow_udf(streamscale, result)  # type: ignore[call-overload]
+            function = functions.arrow_udf(streamscale, result)
             given = functions.struct(*self._numbered(graph.inputs))
             frame = frame.withColumn("made", function(given))
             made = {name: functions.col(f"made._{place}") for place, name in enumerate(outputs)}

@@ -8,6 +8,7 @@ few results, and no bit depends on which task finishes first.
 import pickle
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import groupby
 from operator import itemgetter
 from typing import Any, Generic, NamedTuple, Self, TypeVar
@@ -83,10 +84,13 @@ def gather(work: Parcel[Reduction], batches: Iterable[pa.RecordBatch]) -> Iterat
 
 def merge(work: Parcel[Reduction], batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
     """Yield the result of each lane."""
+
+    def results(rows: Iterable[dict[str, Any]], _: Reduction) -> Iterator[Any]:
+        return (opened(row["result"]) for row in rows)
+
     rows = (row for batch in batches for row in batch.to_pylist())
     for lane, own in groupby(rows, itemgetter("lane")):
-        results = map(opened, map(itemgetter("result"), own))
-        yield from _merged(work, lambda _, results=results: results, lane, lane)  # type: ignore[misc]
+        yield from _merged(work, partial(results, own), lane, lane)
 
 
 def opened(result: bytes) -> Any:
@@ -139,7 +143,7 @@ def _joined(tables: Iterable[pa.Table], most_rows: int) -> Iterator[pa.Table]:
 def _merged(
     work: Parcel[Reduction], results: Callable[[Reduction], Iterable[Any]], lane: int, number: int
 ) -> Iterator[pa.RecordBatch]:
-    """Our own error is a result too. If it were raised, Spark would retry, and keep only its text."""
+    """Our own error is a result too, since Spark would retry the task and keep only the text."""
     try:
         reduction = work.open()
         found = merge_in_tree(results(reduction), reduction.job.merge, reduction.job.fan_in)
