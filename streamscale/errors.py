@@ -34,7 +34,7 @@ class SavedFileError(StreamscaleError):
 
 
 class ClusterError(StreamscaleError):
-    """A dask cluster that cannot run the job."""
+    """A dask or Spark cluster that cannot run the job."""
 
 
 class StreamscaleWarning(UserWarning):
