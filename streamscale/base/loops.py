@@ -17,6 +17,7 @@ _CHUNK_BITS = 17
 _TILE_CELLS = 1 << 15  # Columns become rows a tile at a time, within the processor's cache.
 _COLUMNS_A_PASS = 16  # More would be too many for the processor to read ahead in.
 _LANES = 8  # As in loops.c.
+_UNCUT_SUM = 8192  # Older NumPy cuts a longer sum into runs of this size, and adds those in turn.
 _KINDS = list(map(np.dtype, ("f8", "f4", "i8", "i4")))  # Those that C reads as they are.
 CELL_KINDS = {"whole": 1, "point": 2, "text": 4, "marker": 8, "empty": 16}  # As in loops.c.
 
@@ -81,7 +82,7 @@ def sum_and_extremes(values: Array, origin: float) -> Spread:
     # No `dot`: BLAS sums in an order that depends on its thread count and on the processor.
     with np.errstate(all="ignore"):  # Whoever reads the sums checks the values' range first.
         apart = np.subtract(values, origin, dtype=np.float64)
-        sums = apart.sum(), np.square(apart, out=apart).sum()
+        sums = _pairwise_sum(apart), _pairwise_sum(np.square(apart, out=apart))
     return Spread(*map(float, (values.min(), values.max(), *sums)))
 
 
@@ -93,7 +94,7 @@ def sum_rows(matrix: Array, origins: Array) -> Array:
     if _C is None:
         with np.errstate(all="ignore"):
             apart = np.subtract(matrix, origins[:, None], dtype=np.float64, order="C")
-            sums = apart.sum(axis=1), np.square(apart, out=apart).sum(axis=1)
+            sums = _pairwise_sum(apart), _pairwise_sum(np.square(apart, out=apart))
         return np.array([matrix.min(axis=1), matrix.max(axis=1), *sums])
     (numbers, kind), found = _of_known_kind(matrix), np.empty((len(matrix), 4))
     origins = _floats(origins).reshape(len(matrix))
@@ -221,6 +222,14 @@ def products(left: Array, right: Array) -> Array:
     sides = lefts.ctypes.data, len(lefts), rights.ctypes.data, len(rights)
     _C.products(*sides, len(left), totals.ctypes.data)
     return totals[: left.shape[1], : right.shape[1]]
+
+
+def _pairwise_sum(values: Array) -> Array:
+    """Sum along the last axis in the order of loops.c, in any version of NumPy."""
+    if (count := values.shape[-1]) <= _UNCUT_SUM:
+        return np.asarray(values.sum(axis=-1))
+    half = count // 2 // _LANES * _LANES
+    return np.asarray(_pairwise_sum(values[..., :half]) + _pairwise_sum(values[..., half:]))
 
 
 def _panels(matrix: Array) -> Array:
