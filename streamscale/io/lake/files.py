@@ -111,6 +111,7 @@ class Footer:
         repeats: The columns in which decoding may add yet more.
         row_bytes: The size of a whole row, in a format that gives no size for a column.
         plain: The columns that Polars can read from the file just as PyArrow does.
+        has_checksums: Whether its pages have checksums, which only PyArrow verifies.
         narrow_keys: The partition keys that its writer had as Int32.
         reading: All that decides its values, besides its bytes.
         details: Whatever else the format's reader needs.
@@ -124,6 +125,7 @@ class Footer:
     repeats: Repeats | None = None
     row_bytes: int = 0
     plain: frozenset[str] = frozenset()
+    has_checksums: bool = False
     narrow_keys: tuple[str, ...] = ()
     reading: object = ()
     details: Any = None

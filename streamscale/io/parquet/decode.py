@@ -2,7 +2,7 @@
 
 PyArrow is the reference, and can stream a row group of any size. Polars decodes the short pieces
 of a fit, which wants Polars frames, the numbers of a row group that is read whole, and the 33-bit
-integers that PyArrow refuses.
+integers that PyArrow refuses. It ignores checksums, so it gets no file that has them.
 """
 
 import os
@@ -32,6 +32,7 @@ from streamscale.runtime.tuning import TUNING, buffers
 READING = {
     "pre_buffer": False,  # It would keep all that it has read.
     "coerce_int96_timestamp_unit": "us",  # In nanoseconds, Spark's far dates silently wrap round.
+    "page_checksum_verification": True,
 }
 
 _PLAIN_TYPES = re.compile(r"u?int\d+|float|double|bool|(large_)?string|date32\[day\]")
@@ -117,6 +118,7 @@ def read_groups(
         opened, metadata=metadata, buffer_size=buffer, read_dictionary=coded, **READING
     )
     plain = [name for name in cells if is_local and name in footer.plain]
+    plain = [] if footer.has_checksums else plain
     if chosen.decoder == "whole" and group_rows >= TUNING.long_group_rows:
         # On ten columns of numbers, Polars saves `batches` 17% of its processor time and 80 MB.
         by_polars = [x for x in plain if pa.types.is_primitive(footer.schema.field(x).type)]
@@ -150,6 +152,8 @@ def scan_spans(spans: Sequence[Span], schema: pa.Schema) -> pl.DataFrame | None:
         for field in stored
     )
     if not (stored and is_plain) or any(map(file.stores, keys.names)):
+        return None
+    if any(span.file.footer.has_checksums for span in spans):
         return None
     chosen = choose_decoding(
         cells=sum(map(footer.cells, names)),

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import lru_cache
-from typing import NamedTuple, Self
+from typing import IO, NamedTuple, Self
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -26,6 +26,8 @@ _ONE_GROUP = re.compile(
     % (_NUMBER, _NUMBER, _NUMBER),
     re.DOTALL,
 )
+# A page's header starts with its type and its two sizes. A fourth integer is its checksum.
+_CHECKED_PAGE = re.compile(rb"PAR1(?:\x15%b){3}\x15" % _NUMBER)
 
 FOOTER_KEY = b"streamscale"  # A file that streamscale wrote records its origin under this key.
 NARROW_KEYS = "int32_keys"
@@ -36,11 +38,20 @@ class Parquet:
     """The reader of the Parquet format."""
 
     def inspect(self, entry: Entry) -> Footer:
-        tail, template = read_tail(entry.location, entry.size), _LATEST.template
+        with entry.location.open(cache_type="none") as opened:
+            tail, template = _tail_of(opened, entry.size), _LATEST.template
+            # PyArrow decodes all remote files, so they are spared the request.
+            has_checksums = entry.location.remote is None and _has_checksums(opened)
         if template and (found := template.measure(tail)) and _is_tiny(entry, *found):
             like = template.footer
             repeats = like.repeats and like.repeats.of_like_file(entry.location, *found)
-            return replace(like, groups=found[:1], fingerprint=fingerprint(tail), repeats=repeats)
+            return replace(
+                like,
+                groups=found[:1],
+                fingerprint=fingerprint(tail),
+                repeats=repeats,
+                has_checksums=has_checksums,
+            )
         file = pq.ParquetFile(pa.BufferReader(tail), **READING)
         metadata = file.metadata
         groups = tuple(metadata.row_group(n).num_rows for n in range(metadata.num_row_groups))
@@ -59,7 +70,15 @@ class Parquet:
         repeats = chunks.Repeats.of(entry.location, file, is_tiny=is_tiny)
         mark = fingerprint(tail)
         footer = Footer(
-            schema, groups, mark, sizes, hidden, repeats, plain=plain, narrow_keys=narrow
+            schema,
+            groups,
+            mark,
+            sizes,
+            hidden,
+            repeats,
+            plain=plain,
+            has_checksums=has_checksums,
+            narrow_keys=narrow,
         )
         if is_tiny:
             _LATEST.template = FooterTemplate.of(footer, tail, stored)
@@ -75,19 +94,29 @@ class Parquet:
 def read_tail(location: Location, size: int) -> bytes:
     """Return the footer and some of the last values, which tell apart files with equal footers."""
     with location.open(cache_type="none") as file:
-        file.seek(max(size - 2 * TUNING.fingerprint_bytes, 0))
+        return _tail_of(file, size)
+
+
+def _tail_of(file: IO[bytes], size: int) -> bytes:
+    file.seek(max(size - 2 * TUNING.fingerprint_bytes, 0))
+    tail = file.read()
+    if tail.endswith(b"PARE"):
+        raise ValueError("it is encrypted")
+    if not tail.endswith(b"PAR1"):
+        raise ValueError(
+            "it does not end as a Parquet file does, so it is cut off or still being written"
+        )
+    wanted = min(int.from_bytes(tail[-8:-4], "little") + TUNING.fingerprint_bytes, size)
+    if wanted > len(tail):
+        file.seek(size - wanted)
         tail = file.read()
-        if tail.endswith(b"PARE"):
-            raise ValueError("it is encrypted")
-        if not tail.endswith(b"PAR1"):
-            raise ValueError(
-                "it does not end as a Parquet file does, so it is cut off or still being written"
-            )
-        wanted = min(int.from_bytes(tail[-8:-4], "little") + TUNING.fingerprint_bytes, size)
-        if wanted > len(tail):
-            file.seek(size - wanted)
-            tail = file.read()
     return tail[-wanted:]
+
+
+def _has_checksums(file: IO[bytes]) -> bool:
+    """Judge by the first page, since a writer has one setting and the footer does not give it."""
+    file.seek(0)
+    return _CHECKED_PAGE.match(file.read(32)) is not None
 
 
 class FooterTemplate(NamedTuple):

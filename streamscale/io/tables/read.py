@@ -100,6 +100,7 @@ class TableParquet(Parquet):
             sizes,
             hidden,
             plain=plain,
+            has_checksums=stored.has_checksums,
             reading=entry.reading,
             repeats=stored.repeats and stored.repeats.renamed(origins),
             stored=stored,
