@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import IO, Any, Self, TypeAlias
 from uuid import uuid4
 
+from streamscale.base.s3 import options as s3_options
 from streamscale.errors import StreamscaleError, UsageError, first_line, needing_extra, shown
 
 # Syncing fails so on Windows, on some network filesystems, and in folders that we may not read.
@@ -28,6 +29,7 @@ _SECRET_NAME = re.compile("(?i)key|secret|token|pass|cred|auth|connection")
 _URL_SECRETS = re.compile(
     r"(?<=://)[^/\s]*:[^/\s]*@|(?<=:///)[^/\s]*:[^/\s]*@|(?<=https://)[^/\s]*@|\?[^\s/=]*=\S*"
 )
+_NEXT_CAUSE = re.compile(r"\s*\n\s*(?:\x1b\[\d+m)?↳(?:\x1b\[\d+m)?\s*")
 
 
 def sync(paths: Iterable[str | Path]) -> None:
@@ -78,11 +80,9 @@ class Location:
 
         secrets = tuple(secrets_in(options))
         with cls(text, secrets=secrets).reporting(UsageError, "open"):
-            if text.startswith(("s3://", "s3a://")):
-                with needing_extra("s3", "Reaching S3"):
-                    import s3fs  # noqa: F401
+            is_s3 = text.startswith(s3_options.SCHEMES)
+            remote, path = (_open_s3 if is_s3 else fsspec.core.url_to_fs)(text, **(options or {}))
             # Another process may have written since any listing that fsspec remembers.
-            remote, path = fsspec.core.url_to_fs(text, **(options or {}))
             remote.invalidate_cache()
         return cls(path.rstrip("/"), remote, secrets)
 
@@ -163,7 +163,7 @@ class Location:
             with self.open() as file:
                 return file.read(size)
         # An object store refuses any range of an empty file.
-        return self.fs.cat_file(self.path, 0, size) if self.fs.size(self.path) else b""
+        return self.fs.cat_file(self.path, start=0, end=size) if self.fs.size(self.path) else b""
 
     def open(self, **remote_options: Any) -> IO[bytes]:
         if self.remote is None:
@@ -257,6 +257,18 @@ def reporting(
         raise kind(f"{message.rstrip('.')}.") from None
 
 
+def _open_s3(url: str, /, **options: Any) -> tuple[Any, str]:
+    import fsspec
+
+    with needing_extra("s3", "Reaching S3"):
+        from streamscale.base.s3.roles import with_role
+
+    named = s3_options.for_s3fs(options)
+    role, session = named.pop("role_arn", None), named.pop("role_session_name", None)
+    remote, path = fsspec.core.url_to_fs(url, **named)
+    return with_role(remote, role, session) if role else remote, path
+
+
 def secrets_in(options: StorageOptions) -> Iterator[str]:
     for name, value in (options or {}).items():
         if isinstance(value, Mapping):
@@ -332,4 +344,6 @@ def _without_secrets(message: str, secrets: Iterable[str]) -> str:
     for secret in secrets:
         message = message.replace(secret, "***")
     message = _URL_SECRETS.sub("", message) if "://" in message else message
+    # deltalake gives each cause a line. The server's own XML is left out, as it may quote a token.
+    message = _NEXT_CAUSE.sub(": ", message).partition("<?xml")[0].rstrip(": \n")
     return first_line(Exception(message), 1000)

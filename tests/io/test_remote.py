@@ -9,6 +9,7 @@ import pytest
 from s3fs.core import S3File
 
 import streamscale as ss
+from streamscale.base.storage import Location
 from tests.support import public_data, put, read
 
 STEPS = [ss.Standard("x"), ss.Robust("heavy"), ss.OneHot("city")]
@@ -76,6 +77,13 @@ def test_csv_and_delta_on_s3(bucket, s3_options, tmp_path):
     assert len(read(f"{url}/t", storage_options=s3_options)) == 4
 
 
+def test_the_first_bytes_of_an_object_are_its_first(bucket, s3_options):
+    url, fs = bucket
+    fs.pipe(f"{url}/a", b"0123456789")
+    place = Location.of(f"{url}/a", s3_options)
+    assert (place.head(4), place.head(99)) == (b"0123", b"0123456789")
+
+
 def test_credentials_reach_no_message(bucket, s3_options, monkeypatch):
     url, fs = bucket
     fs.pipe(f"{url}/a.parquet", b"PAR1 cut off")
@@ -102,3 +110,15 @@ def test_other_filesystems(lake, tmp_path):
     assert read(f"{url}/out").equals(scaler.transform(lake).collect())
     with pytest.raises(ss.UsageError, match="nonesuch"):
         ss.fit("nonesuch://lake")
+
+
+def test_options_may_have_the_names_of_deltalake(lake, bucket, s3_options):
+    names = {"key": "AWS_ACCESS_KEY_ID", "secret": "aws_secret_access_key"}
+    options = {names.get(name, "AWS_ENDPOINT_URL"): value for name, value in s3_options.items()}
+    options |= {"AWS_REGION": "us-east-1", "AWS_S3_ALLOW_UNSAFE_RENAME": "true"}
+    scaler = ss.fit(lake, ss.Standard("x"))
+    for dest in (f"{bucket[0]}/plain", ss.delta(f"{bucket[0]}/delta")):
+        scaler.write(lake, dest, storage_options=options)
+        assert read(dest, storage_options=options).equals(scaler.transform(lake).collect())
+    with pytest.raises(ss.UsageError, match="Did you mean 'AWS_REGION'"):
+        ss.fit(bucket[0], storage_options=options | {"AWS_REGOIN": "us-east-1"})

@@ -149,10 +149,9 @@ def _deletes(root: Location, log: Any, known: set[str]) -> dict[str, Deletes]:
     """Return the deleted rows of each file that has any, by its path."""
     deletes, batches = {}, map(pl.DataFrame, log.deletion_vectors())
     pairs = (zip(batch["filepath"], batch["selection_vector"], strict=True) for batch in batches)
+    folder = unquote(log.table_uri).rstrip("/") + "/"
     for url, live in chain.from_iterable(pairs):
-        parts = unquote(url).split("/")
-        endings = ("/".join(parts[start:]) for start in range(len(parts)))
-        if (path := next((ending for ending in endings if ending in known), None)) is None:
+        if (path := unquote(url).removeprefix(folder)) not in known:
             raise _unsupported(root, "deletion vectors for files outside its folder")
         deletes[path] = Deletes.of(~live.to_numpy())
     return deletes

@@ -9,6 +9,7 @@ from collections.abc import Collection, Sequence
 from contextlib import suppress
 from datetime import datetime, timedelta
 from decimal import Decimal
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -21,6 +22,7 @@ import pyarrow as pa
 from streamscale.base import storage
 from streamscale.base.storage import UNFINISHED, Location, StorageOptions, files_in, prune, remove
 from streamscale.errors import DataError, UsageError, WriteError, listing, needing_extra
+from streamscale.io.delta import schemas
 from streamscale.io.tables.destination import (
     ColumnStatistics,
     LiveFile,
@@ -52,7 +54,28 @@ _RULES = {
     r'"delta\.generationExpression"|"delta\.identity\.': "generated columns",
     r'"delta\.columnMapping\.mode": "(name|id)"': "column mapping",
     r'"delta\.enableRowTracking": "true"': "row tracking",
+    r'"delta\.enableInCommitTimestamps": "true"': "in-commit timestamps",
 }
+# With these features, deltalake can commit and our files need nothing more, unless `_RULES` say so.
+WRITABLE_FEATURES = {
+    "appendOnly",
+    "changeDataFeed",
+    "checkConstraints",
+    "checkpointProtection",
+    "columnMapping",
+    "deletionVectors",
+    "domainMetadata",
+    "generatedColumns",
+    "inCommitTimestamp",
+    "invariants",
+    "timestampNtz",
+    "v2Checkpoint",
+    "vacuumProtocolCheck",
+    "variantType",
+    "variantType-preview",
+}
+_IDENTITY_PROTOCOL = 6  # This version lists no features, but implies identity columns.
+_FEED_COLUMNS = {"_change_type", "_commit_version", "_commit_timestamp"}
 _EPOCH = datetime(1970, 1, 1)
 
 
@@ -60,14 +83,14 @@ class DeltaDestination(TableDestination):
     types = TypeSystem(
         "Delta", {pa.int8(): pa.int8(), pa.int16(): pa.int16(), pa.uint8(): pa.int16()}
     )
+    stores_keys, packs_differences = False, True
 
     def __init__(self, handle: DeltaHandle, options: StorageOptions) -> None:
         if handle.version is not None:
             raise UsageError("A write makes a new version, so its destination takes no version.")
         self.root = self.data_folder = handle.location(options)
-        self.files = {}
+        self.files, self._options = {}, partial(deltalake_options, self.root, options)
         with self.root.reporting(WriteError, "write to"):
-            self._options = deltalake_options(self.root, options)
             self._log = self._load()
             self.exists = self._log is not None
             if self._log is None:
@@ -102,12 +125,21 @@ class DeltaDestination(TableDestination):
             )
         with self.root.reporting(WriteError, "write to"):
             self._schema, self._keys, log = Schema.from_arrow(schema), list(keys), self._log
-        self.is_alike = False
-        if log is not None and log.metadata().partition_columns == self._keys:
-            self.is_alike = pa.schema(log.schema().to_arrow()) == pa.schema(self._schema.to_arrow())
-            self._schema = log.schema() if self.is_alike else self._schema  # With its comments.
-        self._stored = pa.schema(field for field in schema if field.name not in keys)
-        return self._stored
+        self.is_alike, self._declared = False, schema
+        if log is None:
+            return schema
+        has_feed = log.metadata().configuration.get("delta.enableChangeDataFeed") == "true"
+        if has_feed and (taken := _FEED_COLUMNS & spellings.keys()):
+            raise WriteError(
+                f"The change feed of {self} adds {listing(taken)}, so no column may have that "
+                "name. Rename it, or leave it out with columns (--columns)."
+            )
+        old = json.loads(log.schema().to_json())
+        new = schemas.inheriting(json.loads(self._schema.to_json()), old)
+        self.is_alike = new == old and log.metadata().partition_columns == self._keys
+        self._schema = Schema.from_json(json.dumps(new))
+        self._declared = schemas.with_rules(schema, pa.schema(self._schema.to_arrow()))
+        return self._declared
 
     def reserve(self, removed: Collection[str]) -> None:
         if self._log is None:
@@ -123,7 +155,10 @@ class DeltaDestination(TableDestination):
 
     def has_moved_on(self) -> bool:
         with self.root.reporting(WriteError, "read"):
-            return _state(self._load()) != _state(self._log)
+            if _state(latest := self._load()) != _state(self._log):
+                return True
+        self._log = latest  # The first one's credentials may have expired during the job.
+        return False
 
     def commit(self, added: Sequence[NewFile], keys: pa.Table, removed: Collection[str]) -> None:
         now = time.time_ns() // 10**6
@@ -135,7 +170,7 @@ class DeltaDestination(TableDestination):
                 {name: values[number] for name, values in texts.items()},
                 now,
                 data_change=True,
-                stats=_statistics_text(file, self._stored),
+                stats=_statistics_text(file, self._declared),
             )
             for number, file in enumerate(added)
         ]
@@ -150,9 +185,9 @@ class DeltaDestination(TableDestination):
                 if is_whole and not self._transaction_can_overwrite(self._log):
                     _overwrite(self.root, self._log, self._schema, self._keys, adds)
                     return
-                gone = [RemoveAction(p, True, now, self.files[p].size) for p in removed]
+                gone = [] if is_whole else _removals(self._log, removed, now)
                 self._log.create_write_transaction(
-                    [*adds] if is_whole else [*adds, *gone],
+                    [*adds, *gone],
                     "overwrite" if is_whole else "append",
                     self._schema,
                     self._keys,
@@ -192,7 +227,7 @@ class DeltaDestination(TableDestination):
             adds,
             mode="error",
             partition_by=self._keys,
-            storage_options=self._options,
+            storage_options=self._options(),
             commit_properties=properties,
         )
         remove(self.root, [_PLACEHOLDER])
@@ -200,9 +235,10 @@ class DeltaDestination(TableDestination):
     def _load(self) -> DeltaTable | None:
         if not set(files_in(self.root / "_delta_log")) - {UNFINISHED}:
             return None
-        if not DeltaTable.is_deltatable(self.root.url, self._options):  # A first commit was killed.
+        options = self._options()
+        if not DeltaTable.is_deltatable(self.root.url, options):  # A first commit was killed.
             return None
-        return DeltaTable(self.root.url, storage_options=self._options)
+        return DeltaTable(self.root.url, storage_options=options)
 
     def _check_free(self) -> None:
         """Refuse any file but those of a killed first write, since a vacuum would delete it."""
@@ -224,11 +260,31 @@ class DeltaDestination(TableDestination):
         settings = log.metadata().configuration
         described = json.dumps(settings) + log.schema().to_json()
         rules = [name for sign, name in _RULES.items() if re.search(sign, described, re.IGNORECASE)]
+        protocol = log.protocol()
+        features = {*(protocol.writer_features or ())} - WRITABLE_FEATURES
+        if protocol.min_writer_version == _IDENTITY_PROTOCOL:
+            features.add("identityColumns")
+        rules += [f"the feature {name}" for name in sorted(features)]
         if rules:
             raise WriteError(
                 f"The Delta table {self.root} has {' and '.join(rules)}, which streamscale cannot "
                 "uphold. Write to another table."
             )
+
+
+def _removals(table: DeltaTable, paths: Collection[str], now: int) -> list[RemoveAction]:
+    """Return the actions that remove files. The change feed takes their rows' keys from these."""
+    live, keys = pa.table(table.get_add_actions(flatten=True)), table.metadata().partition_columns
+    columns = (
+        live[name].to_pylist()
+        for name in ("path", "size_bytes", *(f"partition.{key}" for key in keys))
+    )
+    facts = {unquote(path): rest for path, *rest in zip(*columns, strict=True)}
+    return [
+        RemoveAction(path, True, now, size, dict(zip(keys, map(_key_text, values), strict=True)))
+        for path in paths
+        for size, *values in [facts[path]]
+    ]
 
 
 def _paths_in(table: DeltaTable) -> dict[str, str]:
@@ -267,6 +323,8 @@ def _overwrite(
         actions = list(map(json.loads, (copy / name).read_bytes().splitlines()))
     for action in actions:
         action.get("commitInfo", {}).pop("operationMetrics", None)  # They count no added rows.
+        if metadata := action.get("metaData"):  # By way of Arrow, notes on columns became text.
+            metadata["schemaString"] = schema.to_json()
         if removal := action.get("remove"):
             removal["path"] = spellings[unquote(removal["path"])]
     lines = map(json.dumps, [*actions, *map(_added, adds)])

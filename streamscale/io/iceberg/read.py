@@ -32,6 +32,7 @@ from pyiceberg.table.deletion_vector import deletion_vectors_from_puffin_file
 from pyiceberg.table.name_mapping import MappedField
 from pyiceberg.table.puffin import PuffinFile
 from pyiceberg.types import IcebergType, NestedField
+from pyiceberg.utils.properties import get_first_property_value
 
 from streamscale.base.arrow import children, with_children
 from streamscale.base.storage import Location, reporting, secrets_in
@@ -40,6 +41,7 @@ from streamscale.io.filter import Where
 from streamscale.io.lake.files import Entry
 from streamscale.io.lake.snapshot import Snapshot
 from streamscale.io.parquet.chunks import readable_as_codes
+from streamscale.io.parquet.decode import READING
 from streamscale.io.source import TableVersion
 from streamscale.io.tables.ranges import Ranges
 from streamscale.io.tables.read import (
@@ -158,8 +160,14 @@ class Places:
     def _open_store(self, scheme: str, host: str | None) -> Location:
         if scheme == "s3":
             with needing_extra("s3", "Reaching S3"):
-                import s3fs  # noqa: F401
+                from streamscale.base.s3.roles import with_role
         remote = FsspecFileIO(self._properties).get_fs(scheme, host)
+        setting = partial(get_first_property_value, self._properties)
+        # PyIceberg assumes a role only with PyArrow's filesystem, and not with fsspec's.
+        if scheme == "s3" and (role := setting("s3.role-arn", "client.role-arn")):
+            remote = with_role(
+                remote, role, setting("s3.role-session-name", "client.role-session-name")
+            )
         remote.invalidate_cache()  # Another process may have written since it was last used.
         return Location("", remote, tuple(secrets_in(self._properties)))
 
@@ -188,7 +196,7 @@ def _positions(file: DataFile, io: FileIO) -> Iterator[tuple[str, NDArray[np.int
             return
         metadata = pq.ParquetFile(opened).metadata
         coded = readable_as_codes(["file_path"], metadata, range(metadata.num_row_groups))
-        stored = pq.ParquetFile(opened, metadata=metadata, read_dictionary=coded, pre_buffer=False)
+        stored = pq.ParquetFile(opened, metadata=metadata, read_dictionary=coded, **READING)
         for batch in stored.iter_batches(TUNING.batch_rows, columns=["file_path", "pos"]):
             for (path,), rows in pl.DataFrame(batch).group_by("file_path"):
                 yield path, rows["pos"].to_numpy()

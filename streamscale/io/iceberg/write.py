@@ -1,6 +1,6 @@
 """Committing files to an Iceberg table, through PyIceberg."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from itertools import count
 from typing import Any
 
@@ -28,17 +28,29 @@ with needing_extra("iceberg", "Writing an Iceberg table"):
     from pyiceberg.schema import Schema
     from pyiceberg.table import Table, TableProperties, Transaction
     from pyiceberg.table.metadata import TableMetadata
-    from pyiceberg.transforms import IdentityTransform
+    from pyiceberg.table.update import (
+        AddSchemaUpdate,
+        AssertCurrentSchemaId,
+        AssertLastAssignedFieldId,
+        SetCurrentSchemaUpdate,
+        TableUpdate,
+    )
+    from pyiceberg.transforms import IdentityTransform, VoidTransform
     from pyiceberg.typedef import Record
-    from pyiceberg.types import DoubleType, FloatType, IcebergType, PrimitiveType
+    from pyiceberg.types import DoubleType, FloatType, PrimitiveType
 
     from streamscale.io.iceberg.read import Places
+    from streamscale.io.iceberg.schemas import evolved, lost_fields
 
+_NEWEST_FORMAT = 2
+_JUST_ADDED = -1  # In a commit, this stands for the id of the schema that it adds.
 _TIMES = (pa.time32("s"), pa.time32("ms"), pa.time64("us"), pa.time64("ns"))
 
 
 class IcebergDestination(TableDestination):
     types = TypeSystem("Iceberg", dict.fromkeys(_TIMES, pa.time64("us")))
+    stores_keys = True
+    packs_differences = False  # Spark's vectorized reader fails on them before Iceberg 1.10.
 
     def __init__(self, handle: IcebergHandle) -> None:
         if handle.snapshot is not None:
@@ -49,7 +61,12 @@ class IcebergDestination(TableDestination):
             self.exists = table is not None
             self._tasks, self.files = {}, {}
             if table is not None:
+                if (version := table.metadata.format_version) > _NEWEST_FORMAT:
+                    raise ValueError(
+                        f"it has format version {version}, which PyIceberg cannot write"
+                    )
                 places = Places(table)
+                self.root = places.root
                 self._tasks = {task.file.file_path: task for task in table.scan().plan_files()}
                 self.files = {
                     url: LiveFile(
@@ -72,6 +89,9 @@ class IcebergDestination(TableDestination):
             ids = count(1)
             self._schema = pyarrow_to_schema(pa.schema(_numbered(field, ids) for field in schema))
             self._keys, table = list(keys), self._table
+            if table is not None:
+                unused = count(table.metadata.last_column_id + 1)
+                self._schema = evolved(self._schema, table.schema(), unused)
             self.is_alike = table is not None and self._describes(table.metadata)
             # Nothing of it is committed yet, but it settles the ids that the files must carry.
             self._draft = self._creation() if table is None else self._reshaped(table.transaction())
@@ -99,7 +119,12 @@ class IcebergDestination(TableDestination):
                 if not self.is_alike:  # Old files can be removed only under their own schema.
                     transaction, removed = self._reshaped(_emptied(self._table.transaction())), ()
             metadata, update = transaction.table_metadata, transaction.update_snapshot()
-            partitions = [_partition_values(column) for column in keys.columns]
+            partitions = [
+                [None] * len(added)
+                if field.transform == VoidTransform()
+                else _partition_values(keys[metadata.schema().find_column_name(field.source_id)])
+                for field in metadata.spec().fields
+            ]
             with update.overwrite() if removed else update.fast_append() as snapshot:
                 for url in removed:
                     snapshot.delete_data_file(self._tasks[url].file)
@@ -131,51 +156,49 @@ class IcebergDestination(TableDestination):
         return self._catalog.create_table_transaction(name, schema, partition_spec=spec)
 
     def _describes(self, metadata: TableMetadata) -> bool:
-        has_columns = _shape(metadata.schema()) == _shape(self._schema)
-        return has_columns and _keys_of(metadata) == self._keys
+        return _is_same(metadata.schema(), self._schema) and _keys_of(metadata) == self._keys
 
     def _reshaped(self, transaction: Transaction) -> Transaction:
-        """Give the table the new columns and keys. One of the same name and type keeps its id."""
+        """Give the table the new columns and keys."""
         before = transaction.table_metadata
-        if self._describes(before):
-            return transaction
+        lost = lost_fields(self._schema, before.schema())
+        self._check_keys_stay(before, lost)
+        if any(field.source_id in lost for field in before.sort_order().fields):
+            transaction.update_sort_order().commit()  # With no fields, the table is unsorted.
         is_repartitioned = _keys_of(before) != self._keys
         if is_repartitioned:
             with transaction.update_spec() as spec:
-                for partition in before.spec().fields:
+                for partition in _partitions(before):
                     spec.remove_field(partition.name)
-        wanted = {field.name: field.field_type for field in self._schema.fields}
-        kept = {
-            field.name
-            for field in before.schema().fields
-            if field.name in wanted and _shape(field.field_type) == _shape(wanted[field.name])
-        }
-        self._check_keys_keep_their_types(before, kept)
-        with transaction.update_schema() as columns:
-            columns.set_identifier_fields()
-            for field in before.schema().fields:
-                change = (
-                    columns.make_column_optional if field.name in kept else columns.delete_column
-                )
-                change((field.name,))
-            for name in (name for name in wanted if name not in kept):
-                columns.add_column((name,), wanted[name])
-        with transaction.update_schema() as columns:
-            for name in reversed(wanted):
-                columns.move_first((name,))
+        if not _is_same(before.schema(), self._schema):
+            _set_schema(transaction, self._schema)
         if is_repartitioned:
             with transaction.update_spec() as spec:
                 for key in self._keys:
                     spec.add_identity(key)
+        after = transaction.table_metadata
+        voids = (x for x in after.spec().fields if x.transform == VoidTransform())
+        if any(after.schema().find_field(field.source_id).required for field in voids):
+            raise WriteError(
+                f"In format version 1, PyIceberg cannot write to {self} once a required column is "
+                "no longer a partition key. Upgrade the table to version 2."
+            )
         return transaction
 
-    def _check_keys_keep_their_types(self, metadata: TableMetadata, kept: set[str]) -> None:
-        keys = {field.name for spec in metadata.partition_specs for field in spec.fields}
-        for field in self._schema.fields:
-            if field.name in keys - kept:
+    def _check_keys_stay(self, metadata: TableMetadata, lost: Mapping[int, str]) -> None:
+        """Refuse to lose a column that any spec names. Old snapshots keep their specs alive."""
+        for partition in (field for spec in metadata.partition_specs for field in spec.fields):
+            if name := lost.get(partition.source_id):
                 raise WriteError(
-                    f"Column {field.name!r} is or was a partition key of {self}, so Iceberg cannot "
-                    f"give it the new type {field.field_type}. Write to another table."
+                    f"Column {name!r} is or was a partition key of {self}. Without it, or with a "
+                    "new type for it, other engines could not read the table. Keep the column as "
+                    "it is, or write to another table."
+                )
+            namesakes = (x for x in self._schema.fields if x.name == partition.name)
+            if any(field.field_id != partition.source_id for field in namesakes):
+                raise WriteError(
+                    f"{partition.name!r} is or was a partition key of {self}, so no new column may "
+                    "have that name. Rename the column, or write to another table."
                 )
 
     def _described(self, file: NewFile, partition: Record, metadata: TableMetadata) -> DataFile:
@@ -227,9 +250,36 @@ def _numbered(field: pa.Field, ids: Iterator[int]) -> pa.Field:
     return field.with_metadata({FIELD_ID: str(next(ids))})
 
 
-def _shape(described: Schema | IcebergType) -> Any:
-    """Return names and types alone, which compare equal whatever their ids and comments."""
-    return schema_to_pyarrow(described, include_field_ids=False)
+def _is_same(one: Schema, other: Schema) -> bool:
+    return one.fields == other.fields and {*one.identifier_field_ids} == {
+        *other.identifier_field_ids
+    }
+
+
+def _set_schema(transaction: Transaction, schema: Schema) -> None:
+    """Replace the schema whole. `update_schema` guards old rows, and none of those stay."""
+    metadata = transaction.table_metadata
+    updates: list[TableUpdate] = []
+    number = next((old.schema_id for old in metadata.schemas if _is_same(old, schema)), _JUST_ADDED)
+    if number == _JUST_ADDED:
+        unused = max(old.schema_id for old in metadata.schemas) + 1
+        updates.append(AddSchemaUpdate(schema=schema.model_copy(update={"schema_id": unused})))
+    updates.append(SetCurrentSchemaUpdate.model_validate({"schema-id": number}))
+    requirements = (
+        AssertCurrentSchemaId.model_validate({"current-schema-id": metadata.current_schema_id}),
+        AssertLastAssignedFieldId.model_validate(
+            {"last-assigned-field-id": metadata.last_column_id}
+        ),
+    )
+    transaction._apply(tuple(updates), requirements)
+    if metadata.name_mapping() is not None:
+        mapping = {TableProperties.DEFAULT_NAME_MAPPING: schema.name_mapping.model_dump_json()}
+        transaction.set_properties(mapping)
+
+
+def _partitions(metadata: TableMetadata) -> list[PartitionField]:
+    """Return the current spec's fields. Format version 1 keeps removed ones, as void."""
+    return [field for field in metadata.spec().fields if field.transform != VoidTransform()]
 
 
 def _keys_of(metadata: TableMetadata) -> list[str | None]:
@@ -237,7 +287,7 @@ def _keys_of(metadata: TableMetadata) -> list[str | None]:
     schema = metadata.schema()
     return [
         schema.find_column_name(field.source_id) if field.transform == IdentityTransform() else None
-        for field in metadata.spec().fields
+        for field in _partitions(metadata)
     ]
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from typing import IO, Any, Literal, NamedTuple, Self, TypeAlias
 
 import numpy as np
@@ -63,12 +64,19 @@ def encode(
     schema: pa.Schema,
     compression: Compression,
     notes: Callable[[], dict[bytes, str | bytes]],
+    *,
+    packs_differences: bool = True,
 ) -> pq.FileMetaData:
-    """Write the tables as Parquet, with `notes` in the footer, and return that footer."""
+    """Write the tables as Parquet, with `notes` in the footer, and return that footer.
+
+    `packs_differences` says whether integers may be stored as DELTA_BINARY_PACKED.
+    """
     footers: list[pq.FileMetaData] = []
 
     def start(first: pa.Table) -> pq.ParquetWriter:
-        options = _page_options(first, compression) | {"metadata_collector": footers}
+        options = _page_options(first, compression, packs_differences) | {
+            "metadata_collector": footers
+        }
         return pq.ParquetWriter(file, first.schema, store_schema=False, **options)
 
     writer = None
@@ -88,7 +96,9 @@ def encode(
     return footers[0]
 
 
-def _page_options(first: pa.Table, compression: Compression) -> dict[str, Any]:
+def _page_options(
+    first: pa.Table, compression: Compression, packs_differences: bool
+) -> dict[str, Any]:
     """Return arguments for a `ParquetWriter`, chosen on the first rows that it is to write."""
     options = {
         "compression": compression.codec,
@@ -103,7 +113,8 @@ def _page_options(first: pa.Table, compression: Compression) -> dict[str, Any]:
         return options
     # In a short table, looking at the values would take longer than writing them.
     is_short = len(first) < TUNING.sampled_rows * (4 if len(types) > TUNING.many_columns else 1)
-    kinds = map(_by_type, types) if is_short else map(_by_values, first.columns)
+    by_values = partial(_by_values, packs_differences=packs_differences)
+    kinds = map(_by_type, types) if is_short else map(by_values, first.columns)
     chosen = dict(zip(first.column_names, kinds, strict=True))
     return options | {
         "use_dictionary": [name for name, kind in chosen.items() if kind == "dictionary"],
@@ -121,16 +132,17 @@ def _is_wide_number(dtype: pa.DataType) -> bool:
     return dtype in _WIDE_NUMBERS or pa.types.is_timestamp(dtype)
 
 
-def _by_values(column: pa.ChunkedArray) -> _Encoding:
+def _by_values(column: pa.ChunkedArray, *, packs_differences: bool) -> _Encoding:
     """Choose an encoding. PyArrow would try a dictionary always, and waste time on most numbers."""
     dtype = column.type
     if not (_is_wide_number(dtype) or dtype in (pa.string(), pa.large_string(), pa.string_view())):
         return "dictionary"
     glimpse = column.slice(0, TUNING.sampled_rows)
-    if (dtype == pa.int64() or pa.types.is_timestamp(dtype)) and _rises(glimpse):
+    is_long = dtype == pa.int64() or pa.types.is_timestamp(dtype)
+    if packs_differences and is_long and _rises(glimpse):
         return "delta"
     distinct = _distinct_values(glimpse)
-    if dtype == pa.int32() and _are_many_codes(glimpse, distinct):
+    if packs_differences and dtype == pa.int32() and _are_many_codes(glimpse, distinct):
         return "delta"
     return "dictionary" if distinct <= TUNING.dictionary_bytes // 8 else "plain"
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Protocol
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from streamscale.base.arrow import children, is_list
+from streamscale.base.arrow import children, filtered, is_list, with_children
 from streamscale.base.storage import Location
 from streamscale.errors import DataError, WriteError, first_line
 
@@ -63,6 +63,54 @@ class TypeSystem:
                 "leave it out with columns (--columns)."
             )
         return wide
+
+
+def check_required(table: pa.Table, schema: pa.Schema) -> None:
+    """Refuse a null in any field, at any depth, that the schema declares not to have one."""
+    for field in filter(_has_rules, schema):
+        for chunk in table[field.name].chunks:
+            _check_required(chunk, field, field.name)
+
+
+def _has_rules(field: pa.Field) -> bool:
+    return not field.nullable or any(map(_has_rules, children(field.type)))
+
+
+def _check_required(values: pa.Array, field: pa.Field, name: str) -> None:
+    if not field.nullable and values.is_null().true_count:
+        raise DataError(
+            f"The table declares {name!r} NOT NULL, but the new rows have gaps there. Fill them, "
+            "leave those rows out with where (--where), or let the table's column take nulls."
+        )
+    if not any(map(_has_rules, inner := children(field.type))):
+        return
+    values = values.cast(_optional(field).type)
+    if pa.types.is_map(values.type):
+        values = values.cast(pa.list_(pa.struct(children(values.type))))
+        parts = values.flatten().flatten()
+    elif pa.types.is_struct(values.type):  # A struct that is null has no fields to judge.
+        parts = (
+            filtered(pa.table([values], [name]), values.is_valid())[name].combine_chunks().flatten()
+        )
+    else:
+        parts = [values.flatten()]
+    for part, child in zip(parts, inner, strict=True):
+        _check_required(part, child, f"{name}.{child.name}")
+
+
+def in_files(schema: pa.Schema) -> pa.Schema:
+    """Return a declared schema as PyArrow can write it.
+
+    PyArrow refuses a required field's null even below a null struct, so inner fields are optional.
+    """
+    return pa.schema(_optional(field).with_nullable(field.nullable) for field in schema)
+
+
+def _optional(field: pa.Field) -> pa.Field:
+    if inner := list(map(_optional, children(field.type))):
+        inner[0] = inner[0].with_nullable(not pa.types.is_map(field.type))
+        field = field.with_type(with_children(field.type, inner))
+    return field.with_nullable(True)
 
 
 def stored(table: pa.Table, schema: pa.Schema) -> pa.Table:
@@ -170,10 +218,12 @@ class TableDestination(Protocol):
     """A table as it was when the write began, or the place for a new one."""
 
     types: TypeSystem
+    stores_keys: bool  # Whether its files hold the partition keys too.
+    packs_differences: bool  # Whether all its readers know Parquet's DELTA_BINARY_PACKED.
     exists: bool
     files: Mapping[str, LiveFile]  # By the table's own name for each.
-    root: Location  # These three may be set as late as `prepare`.
-    data_folder: Location
+    root: Location  # A new table may set it as late as `prepare`.
+    data_folder: Location  # These two may be set by `prepare`.
     is_alike: bool  # Whether it has the prepared columns and keys already.
 
     def has_deleted_rows(self) -> bool:
@@ -182,7 +232,7 @@ class TableDestination(Protocol):
     def can_partition_by(self, values: pa.ChunkedArray) -> bool: ...
 
     def prepare(self, schema: pa.Schema, keys: Sequence[str]) -> pa.Schema:
-        """Take the next version's columns and partition keys, and return its files' schema."""
+        """Take the next version's columns and keys, and return them as the table declares them."""
 
     def reserve(self, removed: Collection[str]) -> None:
         """Get ready for the first file, given those that the commit will remove."""

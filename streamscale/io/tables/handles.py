@@ -5,8 +5,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from numbers import Integral
 from typing import TYPE_CHECKING, Any
-from urllib.parse import urlsplit
 
+from streamscale.base.s3.options import SCHEMES, for_deltalake
 from streamscale.base.storage import Location, PathLike, StorageOptions, reporting
 from streamscale.errors import SourceError, StreamscaleError, UsageError, needing_extra, shown
 
@@ -14,15 +14,6 @@ if TYPE_CHECKING:
     from deltalake import DeltaTable
     from pyiceberg.catalog import Catalog
     from pyiceberg.table import Table
-
-_S3_OPTIONS = {
-    "key": "aws_access_key_id",
-    "secret": "aws_secret_access_key",
-    "token": "aws_session_token",
-    "endpoint_url": "aws_endpoint_url",
-    "region_name": "aws_region",
-    "anon": "aws_skip_signature",
-}
 
 
 @dataclass(frozen=True)
@@ -130,22 +121,11 @@ def deltalake_options(root: Location, options: StorageOptions) -> dict[str, str]
     """Translate fsspec's options for deltalake, which reads the log and has other names."""
     if root.remote is None:
         return None
-    given = {**(options or {}), **(options or {}).get("client_kwargs", {})}
-    named = {
-        _S3_OPTIONS.get(name, name): str(value)
-        for name, value in given.items()
-        if isinstance(value, str | bool)
+    if root.url.startswith(SCHEMES):
+        return for_deltalake(root.fs, options or {})
+    return {
+        name: str(value) for name, value in (options or {}).items() if isinstance(value, str | bool)
     }
-    if root.url.startswith(("s3://", "s3a://")):
-        # s3fs also finds an endpoint in the environment and in configuration files.
-        endpoint = root.fs.s3.meta.endpoint_url
-        if not (urlsplit(endpoint).hostname or "").endswith(
-            (".amazonaws.com", ".amazonaws.com.cn")
-        ):
-            named["aws_endpoint_url"] = endpoint
-    if named.get("aws_endpoint_url", "").startswith("http://"):
-        named["aws_allow_http"] = "true"
-    return named
 
 
 def _whole(name: str, number: object) -> int | None:

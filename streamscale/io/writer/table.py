@@ -26,8 +26,10 @@ from streamscale.io.schemas import conform
 from streamscale.io.tables.destination import (
     NewFile,
     TableDestination,
+    check_required,
     conflict,
     count_nans,
+    in_files,
     job_of,
     statistics_of,
     stored,
@@ -91,12 +93,24 @@ class TableSink:
         wide = table.types.widened(schema)
         # Every file needs a column of its own.
         self.keys = dict(list(self._partition_keys(schema, wide))[: len(schema) - 1])
-        in_files = table.prepare(wide, list(self.keys))
-        check_outside(table.root, self.source)
+        if table.exists:
+            check_outside(table.root, self.source)
+        kept = self._kept_files(parts, tokens) if self.mode == "resume" else {}
+        declared = table.prepare(wide, list(self.keys))
+        check_required(pa.table(self.keys), pa.schema(map(declared.field, self.keys)))
+        own = pa.schema(x for x in declared if table.stores_keys or x.name not in self.keys)
+        if not table.exists:  # A catalog has only now chosen its place.
+            check_outside(table.root, self.source)
         stamp: dict[str, object] = {"job": tokens.current, "source": source_mark(self.source)}
-        self.kept = self._kept_files(parts, tokens) if self.mode == "resume" else {}
+        self.kept = kept if table.is_alike else {}
         self.files = TableFiles(
-            table.data_folder, token_hex(8), in_files, list(self.keys), stamp, self.options
+            table.data_folder,
+            token_hex(8),
+            own,
+            list(self.keys),
+            stamp,
+            self.options,
+            table.packs_differences,
         )
         self.removed = sorted(table.files.keys() - self.kept.values())
         try:
@@ -144,7 +158,7 @@ class TableSink:
                 yield key, values
 
     def _kept_files(self, parts: Sequence[Part], tokens: Tokens) -> dict[str, str]:
-        """Return the table's file for each part that needs no writing."""
+        """Return the table's file for each part that is up to date."""
         table = self.table
         ours = {name: (file.place, file.size) for name, file in table.files.items() if job_of(name)}
         stamps = read_stamps(ours, self.executor)
@@ -159,7 +173,7 @@ class TableSink:
         found = {part: stamps[name] for part, name in files.items()}
         given = found, self.source, parts, tokens, self.executor
         done = finished_parts(table, *given, is_complete=True)
-        return {part: files[part] for part in done} if table.is_alike else {}
+        return {part: files[part] for part in done}
 
     def _make_room(self) -> None:
         folder = self.files.folder
@@ -203,15 +217,20 @@ class TableFiles:
     keys: Sequence[str]
     stamp: dict[str, object]
     compression: Compression
+    packs_differences: bool
 
     def write(self, part: Part, tables: Iterable[pa.Table], defer: Defer | None = None) -> NewFile:
         origin, values = (part.file.number, part.file.keys) if part.file else (0, {})
         folders = [f"{_spelt(key)}={_spelt(values[key])}" for key in self.keys]
         path = "/".join([*folders, f"part-{origin:06d}-{self.job}-{part.name}"])
-        place, nans = self.folder / path, Counter[str]()
+        place, nans, schema = self.folder / path, Counter[str](), in_files(self.schema)
+
+        def checked(table: pa.Table) -> pa.Table:
+            check_required(table, self.schema)
+            return stored(table, schema)
 
         def counted() -> Iterator[pa.Table]:
-            for table in (stored(table, self.schema) for table in tables):
+            for table in map(checked, tables):
                 nans.update(count_nans(table))
                 yield table
                 del table
@@ -220,7 +239,14 @@ class TableFiles:
             return {FOOTER_KEY: json.dumps(self.stamp | origin_of(part) | {"part": part.name})}
 
         with creating(place, defer) as file:
-            footer = encode(file, counted(), self.schema, self.compression, notes)
+            footer = encode(
+                file,
+                counted(),
+                schema,
+                self.compression,
+                notes,
+                packs_differences=self.packs_differences,
+            )
             size = file.tell()
         return NewFile(
             path, origin, size, footer.num_rows, statistics_of(footer, self.schema, nans)

@@ -3,6 +3,7 @@
 import json
 from datetime import UTC, date, datetime
 from decimal import Decimal
+from zlib import crc32
 
 import duckdb
 import polars as pl
@@ -10,6 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from deltalake import DeltaTable, write_deltalake
+from pyroaring import BitMap
 
 import streamscale as ss
 from tests.support import PASS_THROUGH, files_in, param, put, read, set_tuning
@@ -264,3 +266,25 @@ def test_a_variant_passes_through(tmp_path):
     assert_reads_and_writes(root, [row])
     footer = pq.read_metadata(tmp_path / "out/a.parquet").metadata
     assert b'"type": "variant"' in footer[b"org.apache.spark.sql.parquet.row.metadata"]
+
+
+@pytest.mark.parametrize("folder", ["t", "a b é"])
+@pytest.mark.parametrize("is_linked", [False, True])
+def test_a_deletion_vector_finds_its_own_file(tmp_path, folder, is_linked):
+    root, names = tmp_path / folder, ["a.parquet", f"{folder}/a.parquet"]
+    for number, name in enumerate(names):
+        put(root / name, {"x": [10 * number, 10 * number + 1]})
+    log(root, struct(field("x", "long")), {x: {} for x in names}, features=["deletionVectors"])
+    bitmap = (1681511377).to_bytes(4, "little") + (1).to_bytes(8, "little") + bytes(4)
+    bitmap += BitMap([0]).serialize()
+    (root / "v.bin").write_bytes(
+        b"\1" + len(bitmap).to_bytes(4) + bitmap + crc32(bitmap).to_bytes(4)
+    )
+    vector = {"storageType": "p", "pathOrInlineDv": (root / "v.bin").as_uri(), "offset": 1}
+    vector |= {"sizeInBytes": len(bitmap), "cardinality": 1}
+    entry = root / f"_delta_log/{0:020}.json"
+    actions = list(map(json.loads, entry.read_text().splitlines()))
+    actions[2]["add"] |= {"deletionVector": vector, "stats": json.dumps({"numRecords": 2})}
+    entry.write_text("\n".join(map(json.dumps, actions)))
+    (tmp_path / "link").symlink_to(root)
+    assert sorted(read(tmp_path / "link" if is_linked else root)["x"]) == [1, 10, 11]

@@ -31,7 +31,9 @@ def test_an_overwrite_may_change_columns_and_keys_and_keeps_old_versions(table, 
     )
     steps = [(rows(5), rows(5), []), (changed, changed, []), (lake, held, ["day"])]
     versions = []
-    for source, expected, keys in [*steps, steps[2], steps[0]]:
+    # Iceberg cannot lose a column that has been a key.
+    last = steps[0] if isinstance(table, Delta) else steps[1]
+    for source, expected, keys in [*steps, steps[2], last]:
         SCALER.write(source, table.handle, mode="overwrite")
         assert table.keys() == keys
         versions.append((table.version(), expected))

@@ -1,0 +1,1 @@
+"""Reaching S3. s3fs finds the credentials, and every other library is handed those."""
