@@ -42,16 +42,16 @@ def _assembled(frame: Any) -> Any:
 
 
 def _with_rank_error(data: Data, work: Work) -> Work:
-    """MLlib shows no quantile but the median, so the error is the worst of the medians'."""
+    """The answer is the medians. MLlib shows no other quantile, and leaves a range of 0 as it is."""
 
-    def judged(found: list[list[float]]) -> list[list[float]]:
+    def judged(found: list[list[float]]) -> list[float]:
         errors = []
         for name, median in zip(data.columns, found[0], strict=True):
             x = pl.col(name).cast(pl.Float64).fill_nan(0).fill_null(0)
             sides = (x < median).mean() - 0.5, 0.5 - (x <= median).mean()
             errors.append(pl.max_horizontal(*sides, 0).alias(name))
         FIGURES["rank error"] = max(scan(data).select(errors).collect(engine="streaming").row(0))
-        return found
+        return found[0]
 
     def run() -> Work:
         found = work()
