@@ -138,7 +138,7 @@ def deal(values: Array, slots: Array, offsets: Array) -> Array:
     if _C is not None:
         _check(_C.deal(*_sized(values), slots.ctypes.data, *_sized(filled), dealt.ctypes.data))
         return dealt
-    packed = np.uint32 if len(filled) <= 1 << (32 - _CHUNK_BITS) else np.uint64
+    packed = np.uint32 if len(filled) <= 1 << (32 - _CHUNK_BITS) else np.int64
     for start in range(0, len(values), 1 << _CHUNK_BITS):  # So that random reads stay in the cache.
         chunk = slice(start, start + (1 << _CHUNK_BITS))
         sizes = np.bincount(slots[chunk], minlength=len(filled))

@@ -73,7 +73,7 @@ def for_deltalake(remote: Any, options: Mapping[str, Any]) -> dict[str, str]:
         named["virtual_hosted_style_request"] = True
     named |= {
         "region": None if client.region_name == "aws-global" else client.region_name,
-        "request_payer": remote.requester_pays or None,
+        "request_payer": bool(remote.req_kw) or None,
         "server_side_encryption": extras.get("ServerSideEncryption"),
         "sse_kms_key_id": extras.get("SSEKMSKeyId"),
     }
