@@ -42,7 +42,7 @@ def _assembled(frame: Any) -> Any:
 
 
 def _with_rank_error(data: Data, work: Work) -> Work:
-    """The answer is the medians. MLlib shows no other quantile, and leaves a range of 0 as it is."""
+    """The answer is the medians. MLlib shows no other quantile, and keeps a range of 0."""
 
     def judged(found: list[list[float]]) -> list[float]:
         errors = []
