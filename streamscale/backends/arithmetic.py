@@ -43,6 +43,15 @@ _NEAR_ZERO = 1e-3
 _LOG1P = (-1 / 4, 1 / 3, -1 / 2, 1.0)
 _EXPM1 = (1 / 24, 1 / 6, 1 / 2, 1.0)
 
+# These are the constants of log1p in Sun's fdlibm (1993): the logarithm of 2 in two parts, and a
+# polynomial for the rest, with its lowest power first.
+_LN2 = (6.93147180369123816490e-01, 1.90821492927058770002e-10)
+_ATANH = (
+    6.666666666666735130e-01, 3.999999999940941908e-01, 2.857142874366239149e-01,
+    2.222219843214978396e-01, 1.818357216161805012e-01, 1.531383769920937332e-01,
+    1.479819860511658591e-01,
+)  # fmt: skip
+
 # These come from Wichura, "Algorithm AS 241: The percentage points of the normal distribution"
 # (1988). Its third branch, for the far tails, is not needed within `Probit.MARGIN`.
 _CENTRAL = (
@@ -209,6 +218,28 @@ def _power(transform: op.PowerTransform, x: Term) -> Term:
     return _choose(_less(size, math.inf), curve, x)
 
 
+def _log1p(x: Term) -> Term:
+    """Return `log(1 + x)` by the steps of the GNU C library, and so with the bits of Polars there.
+
+    To be accurate is not enough. If values differ only in their ninth digit, a later scaling
+    magnifies the last bit of their logarithms to 1e-6.
+    """
+    is_ordinary = _choose(_less(x, 2.0**-29), 0, _choose(_less(x, math.inf), 1, 0))
+    held = _choose(_equal(is_ordinary, 1), x, 1)
+    whole = held + 1
+    # The sum is 2**k * (1 + f), and `lost` is the share of it that rounding took.
+    k = apply("floor", _divide(whole.log(), math.log(2)) + 0.5)
+    f = _choose(_equal(k, 0), held, whole * apply("pow", 0.5, k) - 1)
+    lost = _choose(_equal(k, 0), 0, _divide(held - (whole - 1), whole))
+    s, half_square = _divide(f, f + 2), 0.5 * f * f
+    z, (a, b, c, d, e, g, h) = s * s, _ATANH
+    z2 = z * z
+    rest = z * a + z2 * (z * c + b) + z2 * z2 * (z * e + d) + z2 * z2 * z2 * (z * h + g)
+    small = s * (half_square + rest) + (k * _LN2[1] + lost)
+    logarithm = k * _LN2[0] - (half_square - small - f)
+    return _choose(_equal(is_ordinary, 1), logarithm, _choose(_less(x, 1), x * (1 - 0.5 * x), x))
+
+
 def _formula(formula: op.Formula, _: Term) -> Term:
     """Keep a missing input from being lost in a branch that is not taken, or in `1 ** x`."""
     if all(term.operator not in ("where", "pow") for term in formula.result.walk()):
@@ -257,5 +288,5 @@ _DERIVED: dict[str, Callable[..., Term]] = {
     "lesser": lambda a, b: _choose(_less(b, a), b, a),
     # The first argument of these two is never negative. Adding 1 would round a small one away.
     "copysign": lambda size, x: size * _choose(_less(x, 0), -1, 1),
-    "log1p": lambda x: _choose(_less(x, 1e-4), x * _polynomial(_LOG1P[1:], x), (x + 1).log()),
+    "log1p": _log1p,
 }

@@ -149,6 +149,15 @@ OTHER_TYPES = pl.DataFrame(
 )
 
 
+def narrow_logs(rows):
+    """A scaler and its data, whose scaling magnifies the last bit of a logarithm to about 1e-6."""
+    noise = np.random.default_rng(0).normal(size=rows)
+    sizes = [1e9, -3e15, 1e300, 2e4]
+    data = pl.DataFrame({f"x{n}": size * (1 + noise / 1e9) for n, size in enumerate(sizes)})
+    steps = [ss.Log(*data.columns), ss.Robust(*data.columns)]
+    return ss.fit(data := data.with_row_index("row"), steps), data
+
+
 def assert_close(got, expected, *, nan_is_null):
     """Within the documented tolerance: 1e-9 for float64 and 1e-6 for float32, the rest exactly."""
     for values, wanted in zip(got, expected, strict=True):

@@ -5,11 +5,12 @@ import shutil
 import socket
 import sqlite3
 import subprocess
+import sys
 import tempfile
 import time
-from contextlib import closing
-from datetime import date
-from decimal import Decimal
+from contextlib import closing, contextmanager, nullcontext, suppress
+from functools import partial
+from pathlib import Path
 
 import numpy as np
 import polars as pl
@@ -17,6 +18,7 @@ import pytest
 
 import streamscale as ss
 from streamscale.steps import KINDS
+from tests.backends import engines
 from tests.backends.cases import CHAINS, NAMES, column
 from tests.support import fit
 
@@ -47,6 +49,12 @@ def case(request, tmp_path_factory):
     return scaler, data, scaler.transform(data, training=False)
 
 
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
 @pytest.fixture(scope="session")
 def postgres():
     """A connection to a PostgreSQL server of our own, on loopback."""
@@ -56,9 +64,7 @@ def postgres():
     if found[-1] is None:
         pytest.skip("PostgreSQL's server is not installed")
     programs = os.path.dirname(found[-1])
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
+    port = free_port()
     with tempfile.TemporaryDirectory() as folder:
         user = "nobody" if os.geteuid() == 0 else None  # The server will not run as root.
         if user:
@@ -71,7 +77,7 @@ def postgres():
         }
         settings = ["-U", "test", "-A", "trust", "-E", "UTF8", "--no-locale", "--no-sync"]
         subprocess.run([f"{programs}/initdb", "-D", "data", *settings], check=True, **quietly)
-        settings = ["-h", "127.0.0.1", "-p", str(port), "-k", "", "-F", "-c", "jit=off"]
+        settings = ["-h", "127.0.0.1", "-p", str(port), "-k", "", "-F", "-c", "TimeZone=Asia/Tokyo"]
         with subprocess.Popen(
             [f"{programs}/postgres", "-D", "data", *settings], **quietly
         ) as server:
@@ -120,60 +126,76 @@ def mysql():
                 server.kill()
 
 
-def quoted(name):
-    return '"' + name.replace('"', '""') + '"'
+@pytest.fixture(scope="session")
+def trino(tmp_path_factory):
+    """A connection to a Trino server of our own, on loopback, with its tables in memory."""
+    if not (home := os.environ.get("TRINO_HOME")):
+        pytest.skip("TRINO_HOME does not name the folder of Trino's server")
+    import trino
+
+    folder, port = tmp_path_factory.mktemp("trino"), free_port()
+    (folder / "plugins").mkdir()  # To load them all would take a minute.
+    (folder / "plugins/memory").symlink_to(Path(home, "plugin/memory").absolute())
+    (folder / "etc/catalog").mkdir(parents=True)
+    settings = {
+        "jvm.config": ["-Xmx2G", "-XX:TieredStopAtLevel=1", "-XX:ReservedCodeCacheSize=256M"],
+        "node.properties": [
+            "node.environment=test",
+            "node.bind-ip=127.0.0.1",
+            "node.internal-address=127.0.0.1",
+            f"plugin.dir={folder}/plugins",
+        ],
+        "config.properties": [
+            f"http-server.http.port={port}",
+            f"discovery.uri=http://127.0.0.1:{port}",
+        ],
+        "catalog/memory.properties": ["connector.name=memory"],
+    }
+    for name, lines in settings.items():
+        (folder / "etc" / name).write_text("\n".join(lines))
+    command = [sys.executable, f"{home}/bin/launcher.py", "run"]
+    command += [f"--etc-dir={folder}/etc", f"--data-dir={folder}/data"]
+    place = {"catalog": "memory", "schema": "default", "timezone": "Asia/Tokyo"}
+    with (
+        open(folder / "log", "w") as log,
+        subprocess.Popen(command, stdout=log, stderr=log) as server,
+        trino.dbapi.connect("127.0.0.1", port, "test", max_attempts=1, **place) as connection,
+    ):
+        try:
+            for _ in range(600):
+                assert server.poll() is None, (folder / "log").read_text()[-3000:]
+                with suppress(trino.exceptions.Error):
+                    connection.cursor().execute("CREATE TABLE ready AS SELECT 1 x").fetchall()
+                    break
+                time.sleep(0.5)
+            yield connection
+        finally:
+            server.kill()
+
+
+@contextmanager
+def connected(request):
+    """Gives a dialect, and what runs a scaler's query over a frame for the names and the rows."""
+    import duckdb
+
+    dialect = request.param
+    if dialect in ("duckdb", "sqlite"):
+        opened = closing(duckdb.connect() if dialect == "duckdb" else sqlite3.connect(":memory:"))
+    else:
+        opened = nullcontext(request.getfixturevalue(dialect))
+    with opened as connection:
+        yield dialect, partial(engines.run, connection, dialect)
 
 
 @pytest.fixture(params=["duckdb", "sqlite", "postgres"])
 def database(request):
-    """Runs a scaler's query over a frame, and gives the names and the rows."""
-    import duckdb
+    """A database that needs no server but PostgreSQL's."""
+    with connected(request) as found:
+        yield found
 
-    dialect = request.param
-    types = {
-        pl.String: "TEXT",
-        pl.Float64: "DOUBLE PRECISION",
-        pl.Float32: "REAL",
-        pl.Datetime("us"): "TIMESTAMP",
-        pl.Datetime("us", "Europe/Paris"): "TIMESTAMPTZ",
-        pl.Time: "TIME",
-        pl.Duration: "INTERVAL",
-        pl.Date: "DATE",
-        pl.Boolean: "BOOLEAN",
-        pl.Decimal: "DECIMAL(9, 2)",
-    }
 
-    def run(connection, scaler, data):
-        columns = ", ".join(
-            f"{quoted(name)} {types.get(dtype) or types.get(dtype.base_type(), 'BIGINT')}"
-            for name, dtype in data.schema.items()
-        )
-        cursor, rows = connection.cursor(), data.rows()
-        if dialect == "sqlite":
-            rows = [
-                [str(value) if isinstance(value, date | Decimal) else value for value in row]
-                for row in rows
-            ]
-        cursor.execute('DROP TABLE IF EXISTS "my ""table"')
-        cursor.execute(f'CREATE TABLE "my ""table" ({columns})')
-        if dialect == "duckdb":
-            cursor.register(
-                "given", data.to_arrow().rename_columns(list(map(str, range(data.width))))
-            )
-            cursor.execute('INSERT INTO "my ""table" FROM given')
-        else:
-            marks = ", ".join(["%s" if dialect == "postgres" else "?"] * data.width)
-            cursor.executemany(f'INSERT INTO "my ""table" VALUES ({marks})', rows)
-        cursor.execute(scaler.to_sql('my "table', dialect))
-        return [field[0] for field in cursor.description], sorted(
-            cursor.fetchall(), key=lambda row: row[0]
-        )
-
-    if dialect == "postgres":
-        server = request.getfixturevalue("postgres")
-        yield dialect, lambda *arguments: run(server, *arguments)
-        return
-    with closing(
-        duckdb.connect() if dialect == "duckdb" else sqlite3.connect(":memory:")
-    ) as connection:
-        yield dialect, lambda *arguments: run(connection, *arguments)
+@pytest.fixture(params=["duckdb", "sqlite", "postgres", "mysql", "trino"])
+def engine(request):
+    """Any database but Spark, which is among the peers."""
+    with connected(request) as found:
+        yield found

@@ -5,13 +5,18 @@ import polars as pl
 import pytest
 
 import streamscale as ss
-from tests.backends.cases import OTHER_TYPES, assert_close, run_onnx
+from tests.backends.cases import OTHER_TYPES, assert_close, narrow_logs, run_onnx
 from tests.support import fit
 
 
 def test_onnx_agrees(case):
     scaler, data, expected = case
     assert_close(run_onnx(scaler, data), expected[scaler.output_columns], nan_is_null=True)
+
+
+def test_logarithms_of_a_narrow_spread():
+    scaler, data = narrow_logs(20_000)
+    assert_close(run_onnx(scaler, data), scaler.transform(data).drop("row"), nan_is_null=True)
 
 
 def test_onnx_takes_other_types_and_arrays():

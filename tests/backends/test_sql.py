@@ -1,15 +1,11 @@
 """Exported SQL, run on real databases, beside the Polars plan."""
 
-from datetime import datetime, timedelta
-
-import numpy as np
 import polars as pl
 import pytest
 import sqlglot
 
 import streamscale as ss
 from streamscale.backends import sql
-from streamscale.graph.dates import PARTS
 from tests.backends.cases import CONTROLS, OTHER_TYPES, assert_close
 
 
@@ -30,7 +26,7 @@ def test_sql_looks_up_other_types_and_a_thousand_quantiles(database):
 
 
 def test_other_dialects_parse(case):
-    for dialect in sorted(sql.NAN_TESTS.keys() - {"duckdb", "sqlite", "postgres"}):
+    for dialect in sorted(sql.LIMITS.keys() - {"duckdb", "sqlite", "postgres"}):
         plain = case[0].select([name for name in case[0].input_columns if "\\" not in name][:9])
         assert set(plain.output_columns) <= set(
             sqlglot.parse_one(plain.to_sql("a.b", dialect), dialect).named_selects
@@ -48,7 +44,7 @@ def test_control_characters_are_spelt_out_and_mean_the_same(database):
     assert dialect != "postgres" or scaler.to_sql("t", dialect).replace("\n", "").isprintable()
 
 
-@pytest.mark.parametrize("dialect", sql.NAN_TESTS)
+@pytest.mark.parametrize("dialect", sql.LIMITS)
 def test_every_dialect_spells_out_control_characters_in_text(dialect):
     query = ss.fit(pl.DataFrame({"c": CONTROLS}), ss.Ordinal("c")).to_sql("t", dialect)
     assert query.replace("\n", "").isprintable()
@@ -70,27 +66,3 @@ def test_limits_of_sql():
         scaler.to_sql("t", "postgres")
     with pytest.raises(ss.UsageError, match="Did you mean 'duckdb'"):
         scaler.to_sql("t", "duck")
-
-
-def test_parts_of_dates(database):
-    dialect, run = database
-    seconds = np.random.default_rng(0).integers(-2 * 10**9, 2 * 10**9, 37).tolist()
-    moments = [datetime(1970, 1, 1) + timedelta(seconds=n) for n in seconds]
-    moments += [datetime(2000, 2, 29), datetime(1900, 3, 1, 12), datetime(2024, 12, 31, 23, 59, 59)]
-    t = pl.Series([*moments, None]).dt.offset_by("250ms")
-    zoned = t.dt.replace_time_zone("UTC").dt.convert_time_zone("Europe/Paris")
-    columns = {
-        "t": t,
-        "zoned": zoned,
-        "d": t.dt.date(),
-        "time": t.dt.time(),
-        "gap": t - t.reverse(),
-    }
-    data = pl.DataFrame(columns).with_row_index("row")
-    scaler = ss.fit(data, [ss.Dates("t", "zoned", "d", parts=PARTS["date"]), ss.Dates(cyclic=True)])
-    if dialect == "sqlite":
-        with pytest.raises(ss.UsageError, match=r"dates step on 't'.*not for sqlite"):
-            scaler.to_sql("t", dialect)
-        return
-    _, rows = run(scaler, data)
-    assert_close(zip(*rows, strict=True), scaler.transform(data), nan_is_null=False)

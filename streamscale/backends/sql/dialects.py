@@ -1,30 +1,29 @@
-"""What MySQL and Spark need written differently.
+"""What some databases need written differently.
 
-MySQL has no infinity, and compares text loosely. Spark substitutes variables in text, and is slow
-to compile a long `CASE`.
+MySQL has no infinity, and compares text loosely. Spark substitutes variables in text. There are
+several ways to write a table's rows.
 """
 
 import re
 import sys
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
-import polars as pl
-from sqlglot import exp
+from sqlglot import Dialect, exp
 
-from streamscale.backends.sql.syntax import CONTROL, Sql, call, cases, is_zero, literal, non_finite
-from streamscale.base.arrays import Array
-from streamscale.base.keys import with_roundings
-
-if TYPE_CHECKING:
-    from streamscale.backends.sql.query import Query
+from streamscale.backends.sql.syntax import CONTROL, Sql, call, is_zero, literal, non_finite
 
 _ADVICE = "MySQL cannot hold this infinite result. Guard a divisor or a logarithm with NULLIF"
 SPARK = ("databricks", "spark")
-_MOST_BRANCHES = 100  # Spark compiles a CASE to Java, in a time that grows much faster than it.
 # A variable, `${x}`, is replaced before the query is parsed, even between quotes.
 _UNSAFE = re.compile(rf"\$\{{|{CONTROL.pattern}")
 _ESCAPED = re.compile(rf"[$'\\\t\n]|{CONTROL.pattern}")
+# What comes before a table's first row, between two rows, and after the last.
+_ROWS = {
+    "bigquery": ("SELECT * FROM UNNEST([STRUCT(", "),\n(", ")])"),
+    "mysql": ("VALUES ROW(", "),\nROW(", ")"),
+    "redshift": ("SELECT ", "\nUNION ALL SELECT ", ""),
+    "snowflake": ("SELECT * FROM (VALUES (", "),\n(", "))"),
+}
 
 
 def binary_collated(text: Sql) -> Sql:
@@ -54,8 +53,6 @@ def remove_infinities(value: Sql) -> bool:
         beyond, within = (exp.GT, exp.LTE) if number > 0 else (exp.LT, exp.GTE)
         if isinstance(test, exp.Mul) and is_zero(test.expression):  # This spells NaN.
             test.replace(exp.null())
-        elif isinstance(test, exp.If) and side == "this":  # A category, which no row can have.
-            constant.replace(exp.null())
         elif isinstance(test, exp.In) and side == "expressions" and len(test.expressions) > 1:
             constant.pop()
         elif isinstance(test, exp.In | exp.EQ) and side != "this":
@@ -67,25 +64,27 @@ def remove_infinities(value: Sql) -> bool:
     return True
 
 
-def needs_join(query: "Query", table: pl.Series | pl.DataFrame) -> bool:
-    return query.dialect in SPARK and len(table) > _MOST_BRANCHES
+def data(name: str, columns: Sequence[Sql]) -> Sql:
+    """Return the subquery for a table. It holds a tuple for each column until it is `written`."""
+    names = [exp.to_identifier(f"c{number}") for number, _ in enumerate(columns, 1)]
+    alias = exp.TableAlias(this=exp.to_identifier(name), columns=names)
+    return exp.CTE(this=exp.Tuple(expressions=list(columns)), alias=alias)
 
 
-def joined(
-    query: "Query", keys: pl.DataFrame, read: Sequence[Sql], values: Array, default: float | None
-) -> Sql:
-    """Return the value for the row of `keys` that was read, by a subquery that Spark joins."""
-    keys, origins = with_roundings(keys)
-    names = [f"k{number}" for number in range(keys.width)]
-    tests = []
-    for name, x, dtype in zip(names, read, keys.dtypes, strict=True):
-        key = cases([(query.is_missing(x, dtype), exp.null())], query.comparable(x, dtype))
-        tests.append(exp.NullSafeEQ(this=exp.column(name, "m"), expression=key))
-    rows = zip(keys.rows(), values[origins].tolist(), strict=True)
-    table = exp.values([tuple(map(literal, (*key, v))) for key, v in rows], "m", [*names, "v"])
-    found = exp.select(exp.Max(this=exp.column("v", "m"))).from_(table, copy=False)
-    found = found.where(*tests, copy=False)
-    return exp.Coalesce(this=exp.Subquery(this=found), expressions=[literal(default)])
+def written(select: Sql, dialect: str, *, pretty: bool) -> str:
+    """Return a query's text. SQLGlot would write a table's rows at several times the length."""
+    select, writer = select.copy(), Dialect.get_or_raise(dialect).generator(pretty=pretty)
+    for table in [x for x in select.find_all(exp.CTE) if isinstance(x.this, exp.Tuple)]:
+        cells = [[writer.sql(x) for x in column.expressions] for column in table.this.expressions]
+        if dialect == "bigquery":  # It takes the columns' names from the first row.
+            for column, name in zip(cells, table.alias_column_names, strict=True):
+                column[0] += f" AS {name}"
+            table.args["alias"].set("columns", None)
+        start, between, end = _ROWS.get(dialect, ("VALUES (", "),\n(", ")"))
+        between = between if pretty else between.replace("\n", " ")
+        rows = between.join(map(", ".join, zip(*cells, strict=True)))
+        table.set("this", exp.Var(this=start + rows + end))
+    return str(writer.generate(select, copy=False))
 
 
 def escaped_for_spark(select: Sql) -> Sql:

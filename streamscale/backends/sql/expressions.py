@@ -42,11 +42,14 @@ def tree_as_sql(query: Query, tree: Term, inputs: Sequence[Sql], *, guard: bool)
     """Return a tree of arithmetic on doubles as SQL.
 
     Without `guard`, no root or logarithm may be of a negative number, and a logarithm of zero must
-    be discarded. That holds for the built-in operations, whose SQL is then shorter.
+    be discarded. Powers and floors must be of ordinary numbers. That holds for the built-in
+    operations, whose SQL is then shorter.
     """
     primitives, shared = _primitives(query), []
     if not guard:
         primitives["sqrt"] = partial(call, "SQRT")
+        primitives["pow"] = partial(call, "POWER")
+        primitives["floor"] = lambda x: double(call("FLOOR", x))
         primitives["log"] = lambda x: call("LN", exp.Nullif(this=x.copy(), expression=literal(0.0)))
 
     def share(value: Sql) -> Sql:

@@ -2,9 +2,8 @@
 
 import math
 import operator
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
-from functools import partial, reduce
+from collections.abc import Callable, Sequence
+from functools import reduce
 from typing import Any
 
 import polars as pl
@@ -13,7 +12,7 @@ from sqlglot import exp
 from streamscale import graph as op
 from streamscale.backends import refusal, rule_for
 from streamscale.backends.arithmetic import DEFINITIONS, tree_of
-from streamscale.backends.sql import dialects, windows
+from streamscale.backends.sql import dates, dialects, windows
 from streamscale.backends.sql.expressions import Translation, tree_as_sql
 from streamscale.backends.sql.query import Query
 from streamscale.backends.sql.syntax import (
@@ -26,13 +25,10 @@ from streamscale.backends.sql.syntax import (
     literal,
     search,
 )
+from streamscale.backends.sql.tables import MOST_BRANCHES, by_key, by_range, ranges
 from streamscale.base import gaps
-from streamscale.base.dates import MINUTE, offset_of
-from streamscale.base.keys import with_roundings
 
 _NUMBER = "^[-+]?([0-9]+[.]?[0-9]*|[.][0-9]+)([eE][-+]?[0-9]+)?$"
-_DATE_DIALECTS = ("duckdb", "postgres")
-_FIELDS = {"weekday": "isodow", "dayofyear": "doy"}
 _MOST_TERMS = 50  # Parsers recurse once for each term of an expression, and some stop at 100.
 
 
@@ -54,16 +50,9 @@ def _arithmetic(query: Query, _: op.Node, operation: op.Operation, *inputs: Sql)
 def _affine(query: Query, node: op.Node, operation: op.Affine, x: Sql, *keys: Sql) -> Sql:
     if (keyed := operation.keyed) is None or keyed.keys is None:  # Lists are refused earlier.
         return _arithmetic(query, node, operation, x)
-    if dialects.needs_join(query, keyed.keys):
-        joined = partial(dialects.joined, query, keyed.keys, keys)
-        return (x - joined(keyed.centers, operation.center)) / joined(keyed.scales, operation.scale)
-
-    def scaled(center: float, scale: float) -> Sql:
-        return (x - literal(center)) / literal(scale)
-
-    own = list(map(scaled, keyed.centers.tolist(), keyed.scales.tolist()))
-    overall = scaled(operation.center, operation.scale)
-    return cases(list(_branches(query, keyed.keys, keys, own)), overall)
+    center = by_key(query, keyed.keys, keys, keyed.centers.tolist(), operation.center)
+    scale = by_key(query, keyed.keys, keys, keyed.scales.tolist(), operation.scale)
+    return exp.paren(x - double(center), copy=False) / double(scale)
 
 
 def _clamp(query: Query, node: op.Node, clamp: op.Clamp, x: Sql, *keys: Sql) -> Sql:
@@ -74,7 +63,7 @@ def _clamp(query: Query, node: op.Node, clamp: op.Clamp, x: Sql, *keys: Sql) -> 
 
 def _bucket(query: Query, _: op.Node, bucket: op.Bucket, x: Sql) -> Sql:
     x, edges = query.named(x), bucket.edges.tolist()
-    found = search(x, edges, [literal(n) for n in range(len(edges) + 1)])
+    found = by_range(query, x, edges, range(len(edges) + 1))
     return cases([(query.is_missing(x, pl.Float64()), exp.cast(exp.null(), "INT"))], found)
 
 
@@ -93,10 +82,7 @@ def _fill(query: Query, node: op.Node, fill: op.Fill, x: Sql, *keys: Sql) -> Sql
 
 
 def _map(query: Query, _: op.Node, table: op.Map, *inputs: Sql) -> Sql:
-    if dialects.needs_join(query, table.keys):
-        return double(dialects.joined(query, table.keys, inputs, table.values, table.default))
-    entries = _branches(query, table.keys, inputs, list(map(literal, table.values.tolist())))
-    return double(cases(list(entries), literal(table.default)))
+    return double(by_key(query, table.keys, inputs, table.values.tolist(), table.default))
 
 
 def _nullify(query: Query, node: op.Node, operation: op.Nullify, x: Sql) -> Sql:
@@ -174,36 +160,23 @@ def _text(node: op.Node, x: Sql, dtype: pl.DataType) -> Sql:
     raise refusal(node, "SQL", reason)
 
 
-def _date_parts(query: Query, node: op.Node, operation: op.DateParts, x: Sql) -> list[Sql]:
-    dtype, dialect = node.inputs[0].dtype, query.dialect
-    if dtype.is_numeric() and operation.format == "%s":
-        x, dtype = exp.UnixToTime(this=double(x)), pl.Datetime("us", "UTC")
-        operation = replace(operation, zone="UTC")
-    if dialect not in _DATE_DIALECTS or not dtype.is_temporal():
-        reason = "it reads text. Cast the column to dates before the fit"
-        if dtype.is_temporal():
-            reason = f"it is written only for {' and '.join(_DATE_DIALECTS)}, not for {dialect}"
-        raise refusal(node, "SQL", reason)
-    if dtype == pl.Date:  # PostgreSQL has no hour for a date.
-        x = exp.cast(x, "TIMESTAMP")
-    offset = offset_of(operation.zone)
-    zone = operation.target_zone if offset is None else "UTC"
-    shown: Sql = exp.AtTimeZone(this=x.copy(), zone=exp.Literal.string(zone)) if zone else x
-    if offset:  # PostgreSQL would read the sign of such a zone the other way round.
-        minutes = exp.Interval(this=exp.Literal.string(offset // MINUTE), unit=exp.var("MINUTE"))
-        shown = exp.Add(this=exp.paren(shown), expression=minutes)
-    return [_extract(part, x if part == "epoch" else shown) for part in operation.parts]
-
-
-def _extract(part: str, x: Sql) -> Sql:
-    field = exp.var(_FIELDS.get(part, part).upper())
-    return double(exp.Extract(this=field, expression=x.copy()))
-
-
 def _interpolate(query: Query, _: op.Node, operation: op.Interpolate, x: Sql) -> Sql:
     """Search once, with a line at each leaf. The shared tree would search for each table."""
     x, query.needs_fences = query.named(x), True
     knots, at, after, slopes = (part.tolist() for part in operation.segments())
+    if len(knots) > MOST_BRANCHES:
+        # Levels are written as counts of steps, which are shorter. Each slope rises by one step.
+        steps, (table, low, high) = len(operation.knots) - 1, ranges(query, x, knots)
+        halves = query.column_of(table, [round(level * 2 * steps) for level in at])
+        passed = query.column_of(table, [round(level * steps) for level in after])
+        branches = [
+            (exp.not_(is_finite(x), copy=False).or_(x.is_(exp.null())), x),
+            (low.is_(exp.null()), literal(0.0)),
+            (high.is_(exp.null()), literal(1.0)),
+            (x.eq(low), double(halves) / literal(2.0 * steps)),
+        ]
+        line = (passed + (x - low) / (high - low)) / literal(float(steps))
+        return query.named(cases(branches, line))
     leaves = [literal(0.0)]
     for knot, level, start, slope in zip(knots, at, after, slopes, strict=True):
         is_last = knot == knots[-1]
@@ -218,12 +191,7 @@ def _interpolate(query: Query, _: op.Node, operation: op.Interpolate, x: Sql) ->
 def _lookup(query: Query, node: op.Node, lookup: op.Lookup, x: Sql) -> Sql:
     dtype = node.inputs[0].dtype
     known, codes = lookup.essential().table()
-    found = literal(lookup.unknown_code)
-    if dialects.needs_join(query, known):
-        found = dialects.joined(query, known.to_frame(), [x], codes.to_numpy(), lookup.unknown_code)
-    elif len(known):
-        pairs = list(zip(map(literal, known), map(literal, codes), strict=True))
-        found = cases(pairs, found, subject=query.comparable(x, known.dtype))
+    found = by_key(query, known.to_frame(), [x], codes.to_list(), lookup.unknown_code)
     return cases([(query.is_missing(x, dtype), literal(lookup.code_when_missing))], found)
 
 
@@ -231,23 +199,8 @@ def _by_group(
     query: Query, groups: op.Groups | None, keys: Sequence[Sql], values: list[Any]
 ) -> Sql:
     """Return the value of the row's group. The last value is for groups that are not listed."""
-    *own, overall = map(literal, values)
-    return cases(list(_branches(query, groups.keys, keys, own)) if groups else [], overall)
-
-
-def _branches(
-    query: Query, keys: pl.DataFrame, values: Sequence[Sql], results: Sequence[Sql]
-) -> Iterator[tuple[Sql, Sql]]:
-    """Yield the test for each row of keys, with its result."""
-    keys, origins = with_roundings(keys)
-    for row, origin in zip(keys.rows(), origins, strict=True):
-        tests = [
-            query.is_missing(x, dtype)
-            if key is None
-            else query.comparable(x, dtype).eq(literal(key))
-            for x, dtype, key in zip(values, keys.dtypes, row, strict=True)
-        ]
-        yield exp.and_(*tests, copy=False), results[origin]
+    *own, overall = values
+    return by_key(query, groups.keys, keys, own, overall) if groups else literal(overall)
 
 
 def _reduced(query: Query, rows: list[list[Sql]], join: Callable[[list[Sql]], Sql]) -> list[Sql]:
@@ -300,7 +253,7 @@ _RULES: dict[type, Callable[..., Sql]] = {
     op.Bucket: _bucket,
     op.Clamp: _clamp,
     op.Copy: lambda query, node, copy, x: x,
-    op.DateParts: _date_parts,
+    op.DateParts: dates.date_parts,
     op.Fill: _fill,
     op.Indicators: lambda query, node, hot, x: [flag(x.eq(code)) for code, _ in hot.named()],
     op.Interpolate: _interpolate,

@@ -92,13 +92,9 @@ def escape(select: Sql, dialect: str) -> None:
         # In MySQL, what a backslash means depends on the server's mode.
         if CONTROL.search(text.name) or (dialect == "mysql" and "\\" in text.name):
             text.replace(_text(text.name, dialect))
-    for name in list(select.find_all(exp.Identifier)):
-        if not CONTROL.search(name.name):
-            continue
-        if dialect == "postgres":
-            name.replace(exp.var('U&"' + _numbered(name.name, "\\{:04X}") + '"'))
-        elif dialect == "bigquery":
-            name.replace(exp.var("`" + _numbered(name.name, "\\u{:04X}") + "`"))
+    for name in list(select.find_all(exp.Identifier)) if dialect == "postgres" else ():
+        if CONTROL.search(name.name):
+            name.replace(exp.var(f'U&"{_numbered(name.name)}"'))
 
 
 def _text(text: str, dialect: str) -> Sql:
@@ -112,6 +108,6 @@ def _text(text: str, dialect: str) -> Sql:
     return exp.paren(reduce(lambda a, b: exp.DPipe(this=a, expression=b), parts), copy=False)
 
 
-def _numbered(name: str, form: str) -> str:
+def _numbered(name: str) -> str:
     """Escape control characters in a name, and also what would end it or start an escape."""
-    return re.sub(f'{CONTROL.pattern}|["`\\\\\n]', lambda found: form.format(ord(found[0])), name)
+    return re.sub(f'{CONTROL.pattern}|["\\\\\n]', lambda found: f"\\{ord(found[0]):04X}", name)
