@@ -37,8 +37,8 @@ INFIX = {
 }
 _LONGEST_LINE = 500  # Python's parser stops at 200 nested brackets.
 
-# Near zero, short series replace log1p and expm1, which SQL and ONNX lack. Polynomials list their
-# highest power first.
+# In a power transform near zero, short series replace log1p and expm1, which SQL and ONNX lack.
+# Polynomials list their highest power first.
 _NEAR_ZERO = 1e-3
 _LOG1P = (-1 / 4, 1 / 3, -1 / 2, 1.0)
 _EXPM1 = (1 / 24, 1 / 6, 1 / 2, 1.0)

@@ -12,6 +12,7 @@ import pytest
 
 import streamscale as ss
 from streamscale.graph.dates import PARTS
+from tests.backends import engines
 from tests.backends.cases import assert_close, narrow_logs
 from tests.support import fit
 
@@ -30,6 +31,14 @@ def agrees(engine):
         assert_close(map(found.get, compared.columns), compared, nan_is_null=not has_nan)
 
     return check
+
+
+@pytest.mark.parametrize("case", [0], indirect=True)
+def test_every_step_agrees_on_trino(case, trino):
+    scaler, data, expected = case
+    names, rows = engines.run(trino, "trino", scaler, data)
+    assert names == expected.columns
+    assert_close(zip(*rows, strict=True), expected, nan_is_null=False)
 
 
 def moments():
@@ -65,7 +74,7 @@ def test_a_fixed_offset(agrees):
 )
 def test_times_of_day_and_durations(engine, agrees, kind, lacking):
     t = moments()
-    x = t.dt.time() if kind == "time" else (t - t.reverse()).dt.cast_time_unit("ms")
+    x = t.dt.time() if kind == "time" else t.dt.truncate("1ms") - t.reverse().dt.truncate("1s")
     data = pl.DataFrame({"x": x}).with_row_index("row")
     scaler = fit(data, ss.Dates("x", parts=PARTS[kind]))
     if engine[0] in lacking:

@@ -10,12 +10,32 @@ import pytest
 import streamscale as ss
 from tests.backends.cases import CONTROLS, Formulas, assert_close
 from tests.backends.conftest import case  # noqa: F401
+from tests.backends.test_engines import (  # noqa: F401
+    agrees,
+    some_flights,
+    test_a_fixed_offset,
+    test_auto_on_the_flights,
+    test_logarithms_of_a_narrow_spread,
+    test_parts_of_dates,
+    test_times_of_day_and_durations,
+)
 from tests.support import fit, put
 
 
 @pytest.fixture
+def engine(spark, tmp_path):
+    def run(scaler, data):
+        path = put(tmp_path / "data.parquet", data)
+        spark.read.parquet(str(path)).createOrReplaceTempView("data")
+        result = spark.sql(scaler.to_sql("data", "spark"))
+        return result.columns, sorted(result.collect(), key=lambda row: row[0])
+
+    return "spark", run
+
+
+@pytest.fixture
 def check(spark, tmp_path):
-    def agrees(scaler, data, dialect="spark"):
+    def compare(scaler, data, dialect="spark"):
         path = put(tmp_path / "data.parquet", data)
         spark.read.parquet(str(path)).createOrReplaceTempView("data")
         result = spark.sql(scaler.to_sql("data", dialect))
@@ -24,7 +44,7 @@ def check(spark, tmp_path):
         rows = sorted(result.collect(), key=lambda row: row[0])
         assert_close(zip(*rows, strict=True), expected, nan_is_null=False)
 
-    return agrees
+    return compare
 
 
 @pytest.mark.parametrize("case", [0], indirect=True)

@@ -31,7 +31,7 @@ class Counts(NamedTuple):
     def of(cls, count: str, local: str, time: str | None, duration: str | None) -> "Counts":
         """Return the counts of a dialect that can move a timestamp to a zone, and drop the zone."""
         in_utc = local.replace("zone", "'UTC'")
-        return cls(*map(count.format, ("x", in_utc, local)), time, duration)
+        return cls(count.format("x"), count.format(in_utc), count.format(local), time, duration)
 
 
 _POSTGRES = "CAST(EXTRACT(EPOCH FROM {}) * 1000000 AS BIGINT)"
@@ -124,6 +124,7 @@ def date_parts(query: Query, node: op.Node, operation: op.DateParts, x: Sql) -> 
     else:
         reason = f"it reads {'numbers' if dtype.is_numeric() else 'text'} as dates"
         raise refusal(node, "SQL", f"{reason}. Cast the column to dates before the fit")
+    query.needs_fences |= operation.parts != ("epoch",)
     found = parts_of(minutes, operation.parts)
     return [epoch if part == "epoch" else found[part].value for part in operation.parts]
 

@@ -22,6 +22,8 @@ from streamscale.base.columns import is_text
 from streamscale.errors import UsageError
 
 _MOST_WAVES = 32
+# Without an OFFSET, these paste a value into each place that mentions it. Two need a LIMIT for it.
+_NO_LIMIT = {"postgres": None, "sqlite": -1, "mysql": 2**63 - 1}
 
 # A dialect tests for NaN by equality with it or by a function, unless it has no NaN.
 NAN_TESTS = {
@@ -121,11 +123,10 @@ class Query:
             table = exp.Table(this=exp.to_identifier(name))
             tests = exp.and_(*self.tables[name].tests)
             select.append("joins", exp.Join(this=table, side="LEFT", on=tests))
-        # Without an OFFSET, these two paste a value into each place that mentions it.
-        is_fenced = self.needs_fences or len(self.tables) > MOST_JOINS
-        if is_fenced and self.dialect in ("postgres", "sqlite"):
+        if self.dialect in _NO_LIMIT and (self.needs_fences or len(self.tables) > MOST_JOINS):
             select = select.offset(0, copy=False)
-            select = select.limit(-1, copy=False) if self.dialect == "sqlite" else select
+            if limit := _NO_LIMIT[self.dialect]:
+                select = select.limit(limit, copy=False)
         return select
 
     def value_of(self, column: op.Column) -> Sql:
@@ -200,10 +201,10 @@ class Query:
 
     def column_of(self, table: Table, values: Sequence[Any], *, is_key: bool = False) -> Sql:
         """Add a column to a table. Only a value that is given a name may read it."""
-        first, *others = map(literal, values)
+        first, *others = (literal(value).unnest() for value in values)
         # The first row decides the type and the collation.
         if isinstance(values[0], float):
-            first = double(first)
+            first = double(first.copy())
         elif is_key and isinstance(values[0], str):
             first = self.comparable(first, pl.String())
         table.columns.append(exp.Tuple(expressions=[first, *others]))

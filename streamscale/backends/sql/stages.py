@@ -15,7 +15,7 @@ class Needs(NamedTuple):
 
 
 class Stage(NamedTuple):
-    """A subquery, which passes on the columns that are `kept` and computes those that are `made`."""
+    """A subquery, which passes on the `kept` columns and computes those that are `made`."""
 
     kept: list[str]
     made: list[str]
