@@ -175,6 +175,8 @@ def _is_per_slot(value: Any) -> bool:
 @cache
 def _test_for(annotation: Any) -> Callable[[Any], bool]:
     origin, arguments = get_origin(annotation), get_args(annotation)
+    if hasattr(origin or annotation, "__value__"):  # An alias, as NDArray is in newer NumPy.
+        return _test_for((origin or annotation).__value__)
     if annotation is Any:
         return _is_per_slot
     if annotation is int:

@@ -212,6 +212,8 @@ def prefetch(path: str, groups: range, columns: Collection[str]) -> None:
 
 
 def _seems_cached(descriptor: int, start: int, size: int, *, probes: int) -> bool:
+    if not hasattr(os, "RWF_NOWAIT"):  # Python lacks it if built for an old Linux, as conda's is.
+        return False
     try:
         for probe in range(probes):
             place = start + int(size * (probe + 0.5) / probes)
