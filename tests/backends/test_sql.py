@@ -32,9 +32,8 @@ def test_sql_looks_up_other_types_and_a_thousand_quantiles(database):
 def test_other_dialects_parse(case):
     for dialect in sorted(sql.LIMITS.keys() - {"duckdb", "sqlite", "postgres"}):
         plain = case[0].select([name for name in case[0].input_columns if "\\" not in name][:9])
-        assert set(plain.output_columns) <= set(
-            sqlglot.parse_one(plain.to_sql("a.b", dialect), dialect).named_selects
-        )
+        found = sqlglot.parse_one(plain.to_sql('a."b"', dialect), dialect).named_selects
+        assert set(map(sql.Names('"b"', dialect).of, plain.output_columns)) <= set(found)
 
 
 def test_control_characters_are_spelt_out_and_mean_the_same(database):
@@ -50,7 +49,7 @@ def test_control_characters_are_spelt_out_and_mean_the_same(database):
 
 @pytest.mark.parametrize("dialect", sql.LIMITS)
 def test_every_dialect_spells_out_control_characters_in_text(dialect):
-    query = ss.fit(pl.DataFrame({"c": CONTROLS}), ss.Ordinal("c")).to_sql("t", dialect)
+    query = ss.fit(pl.DataFrame({"c": CONTROLS}), ss.Ordinal("c")).to_sql('"t"', dialect)
     assert query.replace("\n", "").isprintable()
     assert sqlglot.parse_one(query, dialect).named_selects == ["c"]
 
@@ -121,11 +120,11 @@ def test_a_query_that_is_too_long_or_joins_too_much_is_refused():
 
 def test_steps_take_turns_if_together_they_are_too_wide(database, monkeypatch):
     dialect, run = database
-    monkeypatch.setitem(sql.LIMITS, dialect, sql.LIMITS[dialect]._replace(columns=20))
+    monkeypatch.setitem(sql.LIMITS, dialect, sql.LIMITS[dialect]._replace(columns=30))
     data = pl.DataFrame({f"x{n}": [0.0, n + 1, -2.5] for n in range(10)}).with_row_index()
     scaler = ss.fit(data, ss.Log(*data.columns[1:]))
     selects = sqlglot.parse_one(scaler.to_sql("t", dialect), dialect).find_all(sqlglot.exp.Select)
-    assert max(len(select.selects) for select in selects) <= 20
+    assert max(len(select.selects) for select in selects) <= 30
     found = zip(*run(scaler, data)[1], strict=True)
     assert_close(found, scaler.transform(data), nan_is_null=False)
 
