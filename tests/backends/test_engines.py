@@ -70,7 +70,7 @@ def test_a_fixed_offset(agrees):
 
 
 @pytest.mark.parametrize(
-    ("kind", "lacking"), [("time", ["spark"]), ("duration", ["mysql", "sqlite"])]
+    ("kind", "lacking"), [("time", ["spark"]), ("duration", ["mysql", "spark", "sqlite"])]
 )
 def test_times_of_day_and_durations(engine, agrees, kind, lacking):
     t = moments()
@@ -78,7 +78,7 @@ def test_times_of_day_and_durations(engine, agrees, kind, lacking):
     data = pl.DataFrame({"x": x}).with_row_index("row")
     scaler = fit(data, ss.Dates("x", parts=PARTS[kind]))
     if engine[0] in lacking:
-        with pytest.raises(ss.UsageError, match=f"dates step on 'x'.*no type.*{kind}"):
+        with pytest.raises(ss.UsageError, match=f"dates step on 'x'.*no one type for a {kind}"):
             scaler.to_sql("t", engine[0])
     else:
         agrees(scaler, data)

@@ -45,7 +45,10 @@ _TRINO = (
     "DATE_DIFF('second', TIMESTAMP '1970-01-01', DATE_TRUNC('second', CAST({0} AS TIMESTAMP(12))))"
     " * 1000000 + CAST(SUBSTR(CAST(CAST({0} AS TIMESTAMP(12)) AS VARCHAR), -12, 6) AS BIGINT)"
 )
-_SPARK = "CAST(CAST({} AS DECIMAL(19, 6)) * 1000000 AS BIGINT)"
+_SPARK = (
+    "CAST(CAST(CAST(x AS TIMESTAMP_NTZ) - CAST('1970-01-01' AS TIMESTAMP_NTZ) AS DECIMAL(19, 6))"
+    " * 1000000 AS BIGINT)"
+)
 _COUNTS = {
     "bigquery": Counts.of(
         "UNIX_MICROS(CAST({} AS TIMESTAMP))",
@@ -77,11 +80,11 @@ _COUNTS = {
     **dict.fromkeys(
         ("databricks", "spark"),
         Counts(
-            _SPARK.format("CAST(x AS TIMESTAMP_NTZ) - CAST('1970-01-01' AS TIMESTAMP_NTZ)"),
+            _SPARK,
             "UNIX_MICROS(x)",
             "UNIX_MICROS(FROM_UTC_TIMESTAMP(x, zone))",
             None,
-            _SPARK.format("x"),
+            None,  # It reads a duration in Parquet as a whole number, of an unknown unit.
         ),
     ),
     "sqlite": Counts(
@@ -108,7 +111,7 @@ def date_parts(query: Query, node: op.Node, operation: op.DateParts, x: Sql) -> 
         of_kind = {"date": counts.instant if has_zone else counts.clock}
         of_kind |= {"time": counts.time or "", "duration": counts.duration or ""}
         if not of_kind[operation.kind]:
-            reason = f"{query.dialect} has no type for it. Turn the {operation.kind} into a number"
+            reason = f"{query.dialect} has no one type for a {operation.kind}. Make it a number"
             raise refusal(node, "SQL", f"{reason} before the fit")
         shown = count = query.named(_filled(query, of_kind[operation.kind], x))
         epoch = double(count) / literal(float(SECOND))
