@@ -21,10 +21,33 @@ BLOCK = re.compile(r"^```(\w*)\n(.*?)^```", re.MULTILINE | re.DOTALL)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_examples_and_links(page, flights_lake, tmp_path, monkeypatch):
+def test_examples(page, flights_lake, tmp_path, monkeypatch):
     run_examples(page, flights_lake, tmp_path, monkeypatch)
-    for target in re.findall(r"\]\(([^)#]+)", page.read_text(encoding="utf-8")):
-        assert (page.parent / target).exists(), target
+
+
+def prose(page):
+    return BLOCK.sub("", page.read_text(encoding="utf-8"))
+
+
+def anchors(page):
+    """The names that GitHub gives to a page's headings."""
+    headings = re.findall(r"^#+ (.+)", prose(page), re.MULTILINE)
+    return [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+
+
+def test_links_reach_their_pages_and_headings():
+    broken = []
+    for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]:
+        for path, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", prose(page)):
+            target = page.parent / path if path else page
+            # A link to a heading that occurs twice may reach the wrong one.
+            if not target.exists() or (anchor and anchors(target).count(anchor) != 1):
+                broken.append(f"{page.name}: {path}#{anchor}")
+    assert not broken
+
+
+def test_the_readme_leads_to_every_page():
+    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in prose(PAGES[0])] == []
 
 
 def run_examples(page, flights_lake, folder, monkeypatch, with_peers=False):
@@ -52,12 +75,13 @@ def run_examples(page, flights_lake, folder, monkeypatch, with_peers=False):
 
 
 @pytest.mark.parametrize("script", sorted(ROOT.glob("scripts/examples/*.py")), ids=lambda s: s.stem)
-def test_why_scale_at_all(script, tmp_path, monkeypatch, capsys):
-    """Each script holds its own assertions."""
+def test_example_scripts(script, tmp_path, monkeypatch, capsys):
+    """Each script holds its own assertions, and some draw a picture that the docs show."""
     monkeypatch.setattr(sys, "argv", [str(script), str(tmp_path / "plot.png")])
     runpy.run_path(str(script))
     assert capsys.readouterr().out
-    assert (tmp_path / "plot.png").exists() == (script.stem == "gradient_descent")
+    picture = ROOT / "docs/images" / f"{script.stem.replace('_', '-')}.png"
+    assert (tmp_path / "plot.png").exists() == picture.exists()
 
 
 def test_training_with_partial_fit(flights_lake):

@@ -1,1 +1,1 @@
-"""What Delta and Iceberg tables share. See docs/tables.md."""
+"""What Delta and Iceberg tables share. See docs/reading.md and docs/writing.md."""
