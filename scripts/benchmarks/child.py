@@ -23,9 +23,11 @@ def peak_megabytes() -> float:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
 
 
-def prepare(data: Data) -> None:
-    """Save the scaler that the writes apply."""
-    if data.columns:
+def prepare(data: Data, wanted: list[str]) -> None:
+    """Save the scalers that the `wanted` jobs apply."""
+    if "linear_write" in wanted:
+        jobs.ready.prepare(data)
+    elif data.columns:
         ss.fit(data.root, jobs.memory.steps_for(data)).save(data.scaler)
 
 
@@ -54,7 +56,7 @@ if __name__ == "__main__":
     warnings.simplefilter("ignore")
     data, job = DATA[sys.argv[1]], sys.argv[2]
     if job == "prepare":
-        prepare(data)
+        prepare(data, sys.argv[3:])
     elif job == "rank_error":
         print(json.dumps(rank_error(data, json.load(sys.stdin))))
     else:

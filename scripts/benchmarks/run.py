@@ -62,6 +62,9 @@ SUITES = {
     ],
     "steps": [Contest("lake", "robust auto"), Contest("small lake", "write_every_step")],
     "ready": [Contest("small", "linear_skrub linear", 0), Contest("lake", "linear")],
+    "linear-writes": [
+        Contest("small clicks", "linear_write_polars linear_write linear_write_float32"),
+    ],
     "text": [Contest("texts", "linear_skrub linear", 0), Contest("texts-tenfold", "linear")],
     "refits": [
         Contest("lake year", "robust_polars robust_slide", 0.05, of_quartiles=True),
@@ -146,7 +149,7 @@ def hold(contest: Contest, repeats: int) -> list[dict[str, Any]]:
     runs: dict[str, dict[str, list[Any]]] = {}
     for data in contest.data.split():
         _python("data", data)
-        _python("child", data, "prepare")
+        _python("child", data, "prepare", *contest.jobs.split())
         runs[data] = {job: [] for job in contest.jobs.split()}
     for _, data in product(range(repeats), runs):
         for job, found in runs[data].items():

@@ -86,6 +86,21 @@ Spread sum_and_extremes(const void *values, int64_t count, Kind kind, int64_t st
                     a.second + b.second};
 }
 
+/* Each comparison is false for NaN, which so passes through. */
+WIDE void bound_and_scale(const void *values, int64_t count, Kind kind, double low, double high,
+                          double center, double scale, void *scaled, Kind result) {
+#define SCALE(type) \
+    for (int64_t at = 0; at < size; at++) \
+        ((type *)scaled)[start + at] = ((x[at] < low ? low : lesser(high, x[at])) - center) / scale
+    double room[LEAF];
+    for (int64_t start = 0; start < count; start += LEAF) {
+        int64_t size = count - start < LEAF ? count - start : LEAF;
+        const double *x = widened(values, kind, start, size, room);
+        if (result == FLOAT32) SCALE(float);
+        else SCALE(double);
+    }
+}
+
 void sum_rows(const void *values, int64_t rows, int64_t width, Kind kind, const double *origins,
               Spread *found) {
     for (int64_t row = 0; row < rows; row++)

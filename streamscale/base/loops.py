@@ -34,6 +34,7 @@ _SIZED: list[type] = [c_void_p, c_int64]
 _C = compiled.load(
     {
         "sum_and_extremes": (_Summed, [*_SIZED, c_int, c_int64, c_double]),
+        "bound_and_scale": (None, [*_SIZED, c_int, *[c_double] * 4, c_void_p, c_int]),
         "sum_rows": (None, [*_SIZED, c_int64, c_int, c_void_p, c_void_p]),
         "count_levels": (None, [*_SIZED, *[c_int64] * 4, c_void_p]),
         "sift": (_Sifted, [*_SIZED, c_int, c_double, c_double, c_void_p]),
@@ -84,6 +85,24 @@ def sum_and_extremes(values: Array, origin: float) -> Spread:
         apart = np.subtract(values, origin, dtype=np.float64)
         sums = _pairwise_sum(apart), _pairwise_sum(np.square(apart, out=apart))
     return Spread(*map(float, (values.min(), values.max(), *sums)))
+
+
+def bound_and_scale(
+    values: Array, low: float, high: float, center: float, scale: float, into: Array
+) -> None:
+    """Fill floats with `(x - center) / scale`, where `x` is each value held within the bounds."""
+    if _C is not None and into.shape == values.shape and into.flags.carray:
+        (numbers, kind), result = _of_known_kind(values), _KINDS.index(into.dtype, 0, 2)
+        terms = low, high, center, scale
+        _C.bound_and_scale(*_sized(numbers), kind, *terms, into.ctypes.data, result)
+        return
+    for start in range(0, len(values), _TILE_CELLS):
+        given = values[start : start + _TILE_CELLS]
+        if low > -math.inf or high < math.inf:  # `clip` may change the sign of a zero.
+            given = _floats(given)
+            given = np.where(given < low, low, np.where(high < given, high, given))
+        centred = np.subtract(given, center, dtype=np.float64)
+        np.divide(centred, scale, out=into[start : start + _TILE_CELLS], dtype=np.float64)
 
 
 def sum_rows(matrix: Array, origins: Array) -> Array:

@@ -54,6 +54,24 @@ def test_sum_and_extremes_of_values_that_are_not_finite(both, odd, place):
     np.testing.assert_array_equal(in_c[:2], [values.min(), values.max()])
 
 
+@pytest.mark.parametrize("bounds", [(-np.inf, np.inf), (0.0, 0.1), (-3.0, 0.0), (0.1, np.inf)])
+@pytest.mark.parametrize("dtype", ["f8", "f4", "i8", "i4", "u1"])
+@pytest.mark.parametrize("result", ["f8", "f4"])
+@pytest.mark.parametrize("center", [0.0, 1e9 + 0.1])
+def test_bound_and_scale(both, bounds, dtype, result, center):
+    values = np.random.default_rng(2).uniform(0, 9, 40_001).astype(dtype)
+    if values.dtype.kind == "f":
+        values[:7] = np.nan, np.inf, -np.inf, -0.0, 0.0, 0.1, -5
+
+    def scaled():
+        loops.bound_and_scale(values, *bounds, center, 0.7, into := np.empty(len(values), result))
+        return into.tobytes()
+
+    low, high = bounds
+    held = [low if x < low else high if x > high else x for x in values.tolist()]
+    assert set(both(scaled)) == {np.array([(x - center) / 0.7 for x in held], result).tobytes()}
+
+
 @pytest.mark.parametrize(("low", "high"), [(3, 5), (4, 4), (-9, 99), (50, 60), (np.inf, -np.inf)])
 @pytest.mark.parametrize("dtype", ["f8", "f4", "i8", "i4", "u1"])
 def test_sift(both, low, high, dtype):

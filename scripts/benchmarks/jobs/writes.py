@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -28,12 +29,12 @@ def clear_output() -> None:
     CLEAN_UP.callback(shutil.rmtree, OUT, ignore_errors=True)
 
 
-def _written(columns: list[str]) -> Work:
+def written(columns: list[str]) -> Work:
     def summary() -> Any:
         values = pl.col(columns[:10]).cast(pl.Float64)
         FIGURES["MB written"] = sum(file.stat().st_size for file in OUT.rglob("*.parquet")) / 1e6
-        written = pl.scan_parquet(f"{OUT}/**/*.parquet", hive_partitioning=False)
-        return written.select(pl.len(), values.abs().mean()).collect().row(0)
+        rows = pl.scan_parquet(f"{OUT}/**/*.parquet", hive_partitioning=False)
+        return rows.select(pl.len(), values.abs().mean()).collect().row(0)
 
     return summary
 
@@ -42,7 +43,7 @@ def _written(columns: list[str]) -> Work:
 def write(data: Data, scheduler: Any = None) -> Work:
     clear_output()
     scaler = ss.load(data.scaler)
-    return lambda: scaler.write(data.root, OUT, scheduler=scheduler) and _written(data.columns)
+    return lambda: scaler.write(data.root, OUT, scheduler=scheduler) and written(data.columns)
 
 
 @job
@@ -51,7 +52,7 @@ def write_delta(data: Data) -> Work:
 
     clear_output()
     scaler = ss.load(data.scaler)
-    return lambda: scaler.write(data.root, ss.delta(OUT)) and _written(data.columns)
+    return lambda: scaler.write(data.root, ss.delta(OUT)) and written(data.columns)
 
 
 @job
@@ -64,7 +65,7 @@ def write_iceberg(data: Data) -> Work:
     OUT.mkdir()
     catalog = SqlCatalog("local", uri=f"sqlite:///{OUT}/catalog.db", warehouse=str(OUT.resolve()))
     scaler, table = ss.load(data.scaler), ss.iceberg("benchmark.scaled", catalog)
-    return lambda: scaler.write(data.root, table) and _written(data.columns)
+    return lambda: scaler.write(data.root, table) and written(data.columns)
 
 
 def _every_step(data: Data) -> ss.Scaler:
@@ -90,9 +91,22 @@ def write_every_step(data: Data) -> Work:
     return unchecked(lambda: scaler.write(data.root, OUT))
 
 
+def sink_each(data: Data, plan_of: Callable[[str], pl.LazyFrame], *, syncs: bool = False) -> None:
+    """Two files at a time, which is faster than one after another or a partitioned sink."""
+
+    def sink(file: str) -> None:
+        target = OUT / Path(file).relative_to(data.root).with_suffix(".parquet")
+        plan_of(file).sink_parquet(target, compression="zstd", compression_level=1, mkdir=True)
+        if syncs:
+            with target.open("rb") as finished:
+                os.fsync(finished.fileno())
+
+    with ThreadPoolExecutor(pl.thread_pool_size()) as pool:
+        list(pool.map(sink, data.files))
+
+
 @job
 def write_polars(data: Data, *, syncs: bool = False) -> Work:
-    """Two files at a time, which is faster than one after another or a partitioned sink."""
     clear_output()
     rows = frozen(data)
     schema = scan(data).collect_schema()
@@ -102,18 +116,9 @@ def write_polars(data: Data, *, syncs: bool = False) -> Work:
     }
     scaled = [(typed[name] - center) / scale for name, center, scale in rows]
 
-    def sink(file: str) -> None:
-        target = OUT / Path(file).relative_to(data.root).with_suffix(".parquet")
-        plan = scan(data, file).with_columns(scaled)
-        plan.sink_parquet(target, compression="zstd", compression_level=1, mkdir=True)
-        if syncs:
-            with target.open("rb") as written:
-                os.fsync(written.fileno())
-
     def work() -> Any:
-        with ThreadPoolExecutor(pl.thread_pool_size()) as pool:
-            list(pool.map(sink, data.files))
-        return _written(data.columns)
+        sink_each(data, lambda file: scan(data, file).with_columns(scaled), syncs=syncs)
+        return written(data.columns)
 
     return work
 
@@ -140,6 +145,6 @@ def write_duckdb(data: Data) -> Work:
         for number, file in enumerate(data.files):
             query = f"SELECT * REPLACE ({scaled}) FROM read_parquet('{file}', hive_partitioning=0)"
             duckdb.sql(f"COPY ({query}) TO '{OUT}/{number}.parquet' ({options})")
-        return _written(data.columns)
+        return written(data.columns)
 
     return work

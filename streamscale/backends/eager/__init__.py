@@ -5,7 +5,7 @@ simplest operations.
 """
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -87,20 +87,38 @@ class _Call(NamedTuple):
 
 
 def _calls(nodes: Sequence[op.Node], wanted: Sequence[op.Column], kernels: Kernels) -> list[_Call]:
-    """Return a call for each node, but fuse a plain scaling with the rounding that follows it."""
+    """Return a call for each node, but one for each chain of nodes that has a fused kernel."""
     readers = Counter([*wanted, *(column for node in nodes for column in node.reads)])
-    roundings = {n.inputs[0]: n for n in nodes if isinstance(n.operation, op.Round)}
-    calls, absorbed, fused = [], set(), chains(nodes, readers)
-    for node in nodes:
-        if chain := fused.get(node):
-            calls.append(_Call(CellArithmetic(*chain), node.reads, chain[-1].outputs))
-            absorbed.update(chain)
-        match node.operation, node.outputs and roundings.get(node.outputs[0]):
-            case op.Affine(keyed=None) as affine, op.Node(
-                op.Round() as rounding, [scaled]
-            ) as end if readers[scaled] == 1 and not is_sequence(scaled.dtype):
-                calls.append(_Call(RoundedScaling(affine, rounding), node.reads, end.outputs))
-                absorbed.add(end)
-            case _ if node not in absorbed:
-                calls.append(_Call(kernels[node], node.reads, node.outputs))
-    return calls
+    fused: list[tuple[Sequence[op.Node], Kernel]] = [
+        *((chain, CellArithmetic(*chain)) for chain in chains(nodes, readers).values()),
+        *_scalings(nodes, readers),
+    ]
+    calls = {chain[0]: _Call(kernel, chain[0].reads, chain[-1].outputs) for chain, kernel in fused}
+    absorbed = {node for chain, _ in fused for node in chain[1:]}
+    return [
+        calls.get(node) or _Call(kernels[node], node.reads, node.outputs)
+        for node in nodes
+        if node not in absorbed
+    ]
+
+
+def _scalings(
+    nodes: Sequence[op.Node], readers: Counter[op.Column]
+) -> Iterator[tuple[Sequence[op.Node], Kernel]]:
+    """Yield each chain of nodes that is a `RoundedScaling`, with that kernel."""
+    makers = {
+        x: node
+        for node in nodes
+        for x in node.outputs
+        if readers[x] == 1 and not is_sequence(x.dtype)
+    }
+    for end in nodes:
+        if not isinstance(rounding := end.operation, op.Round):
+            continue
+        match makers.get(end.inputs[0]):
+            case op.Node(op.Affine(keyed=None) as affine, [given]) as middle:
+                match makers.get(given):
+                    case op.Node(op.Clamp(groups=None) as clamp) as start:
+                        yield (start, middle, end), RoundedScaling(affine, rounding, clamp)
+                    case _:
+                        yield (middle, end), RoundedScaling(affine, rounding, None)

@@ -138,6 +138,9 @@ def as_arrow(value: Value) -> pa.Array:
 
 def as_series(value: Value) -> pl.Series:
     if isinstance(value, Coded):
+        if len(value.words) > len(value.places):  # Converting all the words would take far longer.
+            nulls = value.places < 0 if value.has_nulls else None
+            return pl.Series("value", value.words.take(as_arrow(Numbers(value.places, nulls))))
         words = pl.Series("value", value.words).extend_constant(None, 1)
         return words.gather(value.places.astype(np.int64))
     if not isinstance(value, Numbers):

@@ -2,13 +2,13 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from functools import partial
 from typing import IO, Any, Literal, NamedTuple, Self, TypeAlias
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from streamscale.base.arrays import Array
 from streamscale.base.arrow import empty_table, without_views
 from streamscale.base.storage import Location
 from streamscale.errors import UsageError, WriteError, suggest
@@ -113,8 +113,13 @@ def _page_options(
         return options
     # In a short table, looking at the values would take longer than writing them.
     is_short = len(first) < TUNING.sampled_rows * (4 if len(types) > TUNING.many_columns else 1)
-    by_values = partial(_by_values, packs_differences=packs_differences)
-    kinds = map(_by_type, types) if is_short else map(by_values, first.columns)
+    # Only zstd packs runs of plain values both as well as a dictionary does, and faster.
+    packs_runs = compression.codec == "zstd"
+    kinds = (
+        (_by_type(dtype, packs_runs) for dtype in types)
+        if is_short
+        else (_by_values(column, packs_runs, packs_differences) for column in first.columns)
+    )
     chosen = dict(zip(first.column_names, kinds, strict=True))
     return options | {
         "use_dictionary": [name for name, kind in chosen.items() if kind == "dictionary"],
@@ -124,27 +129,49 @@ def _page_options(
     }
 
 
-def _by_type(dtype: pa.DataType) -> _Encoding:
-    return "plain" if _is_wide_number(dtype) else "dictionary"
+def _by_type(dtype: pa.DataType, packs_runs: bool) -> _Encoding:
+    is_plain = _is_wide_number(dtype) or (packs_runs and dtype == pa.uint8())
+    return "plain" if is_plain else "dictionary"
 
 
 def _is_wide_number(dtype: pa.DataType) -> bool:
     return dtype in _WIDE_NUMBERS or pa.types.is_timestamp(dtype)
 
 
-def _by_values(column: pa.ChunkedArray, *, packs_differences: bool) -> _Encoding:
+def _by_values(column: pa.ChunkedArray, packs_runs: bool, packs_differences: bool) -> _Encoding:
     """Choose an encoding. PyArrow would try a dictionary always, and waste time on most numbers."""
-    dtype = column.type
+    dtype, glimpse = column.type, column.slice(0, TUNING.sampled_rows)
+    if packs_runs and dtype == pa.uint8():
+        return "plain" if _is_mostly_zero(glimpse) else "dictionary"
     if not (_is_wide_number(dtype) or dtype in (pa.string(), pa.large_string(), pa.string_view())):
         return "dictionary"
-    glimpse = column.slice(0, TUNING.sampled_rows)
     is_long = dtype == pa.int64() or pa.types.is_timestamp(dtype)
     if packs_differences and is_long and _rises(glimpse):
         return "delta"
-    distinct = _distinct_values(glimpse)
+    counts = np.from_dlpack(glimpse.value_counts().field("counts"))
+    if packs_runs and pa.types.is_floating(dtype) and _are_ends_or_new(counts):
+        return "plain"
+    distinct = _distinct_values(counts)
     if packs_differences and dtype == pa.int32() and _are_many_codes(glimpse, distinct):
         return "delta"
     return "dictionary" if distinct <= TUNING.dictionary_bytes // 8 else "plain"
+
+
+def _is_mostly_zero(glimpse: pa.ChunkedArray) -> bool:
+    """Return whether this is like an indicator. Plain ones take a third of a dictionary's time."""
+    import pyarrow.compute as pc
+
+    return bool((pc.sum(glimpse).as_py() or 0) <= len(glimpse) // 8)
+
+
+def _are_ends_or_new(counts: Array) -> bool:
+    """Return whether the values are like a ramp's: but for its two ends, they seldom repeat.
+
+    Such a column takes 30% less time plain than with a dictionary, and no more room.
+    """
+    others = np.sort(counts)[:-2]
+    is_flag = len(counts) == 2
+    return not is_flag and bool(others.sum() <= len(others) * 17 / 16)
 
 
 def _are_many_codes(glimpse: pa.ChunkedArray, distinct: float) -> bool:
@@ -165,9 +192,8 @@ def _rises(glimpse: pa.ChunkedArray) -> bool:
     return bool(never_falls) and not glimpse[0].equals(glimpse[-1])
 
 
-def _distinct_values(glimpse: pa.ChunkedArray) -> float:
+def _distinct_values(counts: Array) -> float:
     """Estimate a column's distinct values from those seen once and twice (Chao, 1984)."""
-    counts = np.from_dlpack(glimpse.value_counts().field("counts"))
     once, twice = np.count_nonzero(counts == 1), np.count_nonzero(counts == 2)
     return float(len(counts) + once * (once - 1) / (2 * (twice + 1)))
 

@@ -167,7 +167,9 @@ class Writing:
             del table
 
     def _batches(self, task: Assignment) -> Iterator[pa.Table]:
-        return task.piece.tables(self.projection.reads, self.batch_rows)
+        # A part that was joined from two batches would hold each dictionary twice.
+        rows = min(self.batch_rows, task.part_rows or self.batch_rows)
+        return task.piece.tables(self.projection.reads, rows)
 
     def _write(self, part: Part, tables: Iterable[pa.Table]) -> Receipt:
         log = UnknownLog()

@@ -47,7 +47,7 @@ class Layout:
         batch_rows = min(TUNING.batch_rows, TUNING.batch_cells // self.cells)
         self.batch_rows = max(batch_rows, TUNING.fewest_rows)
         self.held_rows = max(TUNING.held_cells // self.cells, TUNING.fewest_rows)
-        if len(projection.reads) > TUNING.many_columns:
+        if max(len(projection.reads), len(projection.schema)) > TUNING.many_columns:
             self.batch_rows = self.held_rows
         self._stored_cells = self.cells - source.hidden_cells(projection.reads)
         self._keys = [hive.parse(file.entry.name) for file in source.files]

@@ -125,6 +125,10 @@ def test_encodings_suit_the_values_and_every_reader_agrees(tmp_path, out):
         "note": (pa.array(noise.astype(str), pa.string_view()), "PLAIN"),
         "few": (few, "RLE_DICTIONARY"),
         "kind": (pa.array(few.astype(str), pa.string_view()), "RLE_DICTIONARY"),
+        "ramp": (np.clip(noise, 0.1, 0.2), "PLAIN"),
+        "means": (few / 3, "RLE_DICTIONARY"),
+        "rare": (pa.array((noise > 2).astype("u1"), mask=noise < -2), "PLAIN"),
+        "levels": (few.astype("u1"), "RLE_DICTIONARY"),
     }
     table = pa.table({name: values for name, (values, _) in columns.items()})
     path = put(tmp_path / "a.parquet", table, row_group_size=40_000)
@@ -136,6 +140,27 @@ def test_encodings_suit_the_values_and_every_reader_agrees(tmp_path, out):
     assert pq.read_table(out).equals(table)
     assert pl.read_parquet(out).equals(pl.DataFrame(table))
     assert duckdb.sql(f"FROM '{out}/a.parquet'").pl().equals(pl.DataFrame(table))
+
+
+@pytest.mark.parametrize("compression", ["zstd", "snappy", "none"])
+@pytest.mark.parametrize("rows", [2_000, 50_000])
+def test_indicators_take_few_bits_with_any_codec(out, compression, rows):
+    data = pl.DataFrame({"kind": np.random.default_rng(0).integers(0, 40, rows).astype(str)})
+    scaler = fit(data, ss.OneHot())
+    scaler.write(data, out, compression=compression)
+    [path] = out.glob("*.parquet")
+    group = pq.read_metadata(path).row_group(0)
+    assert sum(group.column(n).total_compressed_size for n in range(40)) < 40 * rows / 5
+    assert pl.read_parquet(path).equals(scaler.transform(data))
+
+
+def test_a_batch_with_fewer_rows_than_its_dictionary_has_words(out):
+    words = pa.array([f"word {number}" for number in range(50)])
+    coded = pa.DictionaryArray.from_arrays(pa.array([49, None, 0, 7, None], pa.int8()), words)
+    scaler = fit(pl.DataFrame({"w": words}), ss.Hash("w", n_buckets=1000))
+    plain = pl.DataFrame({"w": ["word 49", None, "word 0", "word 7", None]})
+    scaler.write(pa.table({"w": coded}), out)
+    assert pl.read_parquet(out).equals(scaler.transform(plain))
 
 
 def test_where_columns_inverse_and_compression(lake, out, tmp_path):
