@@ -95,7 +95,10 @@ def _native(
 
 
 def _arithmetic(operation: op.Operation, x: pl.Expr, result: pl.DataType) -> list[pl.Expr]:
-    return [evaluate(tree_of(operation), [x.cast(result)], _PRIMITIVES)]
+    given = x.cast(result)
+    # The divisor is made from the input, since a dividend that it used would be computed twice.
+    primitives = {**_PRIMITIVES, "divide": lambda a, divisor: a / _beside(given, divisor)}
+    return [evaluate(tree_of(operation), [given], primitives)]
 
 
 def _fill(fill: op.Fill, x: pl.Expr, result: pl.DataType) -> list[pl.Expr]:
@@ -143,7 +146,6 @@ _PRIMITIVES: Primitives = {
     "+": operator.add,
     "-": operator.sub,
     "*": operator.mul,
-    "divide": lambda x, divisor: x / _beside(x, divisor),
     "abs": abs,
     "log1p": pl.Expr.log1p,
     "copysign": lambda size, x: x.sign() * size,

@@ -33,22 +33,19 @@ class RoundedScaling:
     def __init__(self, affine: op.Affine, rounding: op.Round, clamp: op.Clamp | None) -> None:
         lower, upper = (None, None) if clamp is None else (clamp.lower, clamp.upper)
         self._bounds = -math.inf if lower is None else lower, math.inf if upper is None else upper
-        self._is_bounded = clamp is not None
+        self._is_plain = clamp is None
         self.center, self.scale, self.dtype = affine.center, affine.scale, rounding.dtype
         self._result = np.dtype("f4" if rounding.dtype == pl.Float32 else "f8")
-        self._constants: tuple[pl.Series, pl.Series] | None = None
+        self._constants: tuple[int, pl.Series, pl.Series] | None = None
 
     def __call__(self, value: Value) -> Value:
-        if (
-            not self._is_bounded
-            and isinstance(value, pl.Series)
-            and (rows := len(value)) <= _FEW_ROWS
-        ):
+        if self._is_plain and isinstance(value, pl.Series) and (rows := value.len()) <= _FEW_ROWS:
             # Polars divides by a single number through its reciprocal, which changes the last bit.
-            if (constants := self._constants) is None or len(constants[0]) != rows:
+            if (constants := self._constants) is None or constants[0] != rows:
                 center, scale = (pl.Series(np.full(rows, x)) for x in (self.center, self.scale))
-                constants = self._constants = center, scale
-            scaled = (value.cast(pl.Float64) - constants[0]) / constants[1]
+                constants = self._constants = rows, center, scale
+            floats = value if type(value.dtype) is pl.Float64 else value.cast(pl.Float64)
+            scaled = (floats - constants[1]) / constants[2]
             return scaled if self._result.itemsize == 8 else scaled.cast(self.dtype)
 
         numbers = as_numbers(value)

@@ -52,6 +52,7 @@ _SHORT_VALUE_BYTES = 24  # What a number or a word can take in a row of a CSV fi
 
 
 _TEXT = (pa.string(), pa.large_string(), pa.string_view())
+_TINY_ROWS = 1 << 10
 _CODES = pa.dictionary(pa.int32(), pa.string())
 # Codes pay under so many stored bytes a row. The more work a value takes, the higher the limit.
 _CODES_PAY_UNDER: dict[TextUse, int] = {"copied": 2, "counted": 3, "looked up": 6}
@@ -120,8 +121,8 @@ class Lake(Source):
         key_fields = keys.clear().to_arrow(compat_level=pl.CompatLevel.oldest()).schema
         unified = pa.schema([*stored, *(key for key in key_fields if key.name not in stored.names)])
 
-        if keys.width:
-            files = [replace(f, keys=own) for f, own in zip(files, keys.to_dicts(), strict=True)]
+        for file, own in zip(files, keys.iter_rows(named=True), strict=bool(keys.width)):
+            file.keys.update(own)
         _warn_of_similar_names(files, unified.names)
         return cls(
             root=root,
@@ -258,6 +259,8 @@ class LakePiece:
         runs = groupby(self.spans, lambda x: (id(x.file.footer.schema), id(x.file.footer.plain)))
         for spans in (some for _, alike in runs for some in bundled(alike, rows)):
             if (frame := scan_spans(spans, schema)) is not None:
+                # Each file is a chunk, and every later call would go through them all.
+                frame = frame.rechunk() if len(frame) < _TINY_ROWS * len(spans) else frame
                 yield frame
                 del frame
                 continue

@@ -34,6 +34,7 @@ _ARRAY_MAGIC = {b"\x93NUM": "npy", b"\x89HDF": "hdf5"} | {
 }
 _TEXT = re.compile(rf"(?i)(\.(txt|dat|data)|^[^.]*){_COMPRESSED}")
 _MOST_SUSPECTS = 100
+_HIDDEN = re.compile(r"/(?:\.|_[^/=]*/|(?:_|~\$)[^/]*\Z)")
 _UNFINISHED = re.compile(r"(?i)\.(tmp|temp|bak|crc|part|inprogress|_copying_)$|~$")
 _WILDCARD = re.compile(r"[*?[]")
 _TABLE_FORMATS = {
@@ -266,9 +267,7 @@ def _check_readable(folder: Location, pattern: Location) -> None:
 
 def _is_hidden(name: str) -> bool:
     """Apply Hadoop's rule, by which `_temporary/` and `.x.crc` are not data but `_key=1/` is."""
-    *folders, file = name.split("/")
-    hidden_folder = any(f.startswith(".") or (f.startswith("_") and not key_of(f)) for f in folders)
-    return hidden_folder or file.startswith((".", "_", "~$"))
+    return _HIDDEN.search(f"/{name}") is not None
 
 
 def _format_by_content(file: Location) -> str | None:

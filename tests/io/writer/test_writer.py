@@ -154,6 +154,23 @@ def test_indicators_take_few_bits_with_any_codec(out, compression, rows):
     assert pl.read_parquet(path).equals(scaler.transform(data))
 
 
+def test_only_noise_is_compressed_lightly(tmp_path):
+    random, rows = np.random.default_rng(0), 20_000
+    noise = pa.array(random.normal(size=rows), mask=random.random(rows) < 0.5)
+    empty = pa.nulls(rows, pa.float64())
+    table = pa.table({"x.y": noise, "short": random.integers(0, 2**24, rows), "empty": empty})
+    scaler, sizes = fit(pl.DataFrame({"x.y": [1.0]}), ss.MaxAbs()), {}
+    for compression in ("zstd", "zstd:2"):
+        scaler.write(table[3:], out := tmp_path / compression[-1], compression=compression)
+        assert pq.read_table(out).equals(table[3:])
+        group = pq.read_metadata(next(out.glob("*.parquet"))).row_group(0)
+        assert group.column(0).compression == "ZSTD"
+        sizes[compression] = np.array([group.column(n).total_compressed_size for n in (0, 1)])
+    of_noise, of_short = sizes["zstd"] / sizes["zstd:2"]
+    assert 1.02 < of_noise < 8 / 7
+    assert of_short < 1.1
+
+
 def test_a_batch_with_fewer_rows_than_its_dictionary_has_words(out):
     words = pa.array([f"word {number}" for number in range(50)])
     coded = pa.DictionaryArray.from_arrays(pa.array([49, None, 0, 7, None], pa.int8()), words)
