@@ -15,6 +15,7 @@ import polars as pl
 from streamscale.base.arrays import Array
 from streamscale.base.arrow import contiguous
 from streamscale.base.columns import as_keys, common_key_type, frame_of, is_text, key_type, unnamed
+from streamscale.base.loops import number_texts, order_texts
 
 Value = TypeVar("Value")
 
@@ -22,6 +23,8 @@ Value = TypeVar("Value")
 PerSlot: TypeAlias = Any
 
 _MANY_KEYS = 100_000
+_DENSE = 8  # Whole numbers are dense if their range is at most so many times their count.
+_INLINE_BYTES = 12  # Polars holds a longer text in a buffer that many rows share.
 
 _FEW_ROWS, _FEW_KEYS = 1024, 100_000
 
@@ -98,9 +101,30 @@ def factorize(keys: pl.DataFrame) -> tuple[pl.DataFrame, Slots]:
     for column in keys.get_columns()[1:]:
         distinct, minor = _ranks(column)
         pairs, index = _ranks(pl.Series(index * len(distinct) + minor))
-        major, minor = np.divmod(pairs.to_numpy(), max(len(distinct), 1))
-        found = [*(earlier.gather(major) for earlier in found), distinct.gather(minor)]
+        major, minor = pairs.cast(pl.Int64) // len(distinct), pairs.cast(pl.Int64) % len(distinct)
+        found = [*(earlier[major] for earlier in found), distinct[minor]]
     return frame_of(keys.columns, found), Slots(index, len(found[0]))
+
+
+def words_of(texts: pl.Series, *, in_order: bool = False) -> tuple[pl.Series, Array]:
+    """Return the distinct texts, with any null first, and each row's place among them.
+
+    Work that is done for each word, and not for each row, starts here.
+    """
+    texts = unnamed(texts).cast(pl.String)
+    if texts.has_nulls():
+        words, known = words_of(texts.drop_nulls(), in_order=in_order)
+        places = np.zeros(len(texts), np.int64)
+        places[texts.is_not_null().to_numpy()] = known + 1
+        return words.clear(1).append(words), places
+    firsts, places = number_texts(texts := texts.rechunk())
+    words = texts[pl.Series(firsts)]
+    if in_order:
+        order, ranks = order_texts(words), np.empty(len(words), np.int64)
+        ranks[order] = np.arange(len(words))
+        words, places = words[pl.Series(order)], ranks.take(places)
+    is_long = words.str.len_bytes().to_numpy().max(initial=0) > _INLINE_BYTES
+    return words + "" if is_long else words, places  # A copy lets go of the other rows' text.
 
 
 def unite(tables: Sequence[pl.DataFrame]) -> tuple[pl.DataFrame, list[Slots]]:
@@ -108,9 +132,8 @@ def unite(tables: Sequence[pl.DataFrame]) -> tuple[pl.DataFrame, list[Slots]]:
     types = [
         reduce(common_key_type, found) for found in zip(*(t.dtypes for t in tables), strict=True)
     ]
-    stacked = pl.concat(
-        frame_of(table.columns, map(pl.Series.cast, table, types)) for table in tables
-    )
+    alike = (frame_of(table.columns, map(pl.Series.cast, table, types)) for table in tables)
+    stacked = reduce(pl.DataFrame.vstack, alike)
     is_widened = [pl.Float32 in found for found in zip(*(t.dtypes for t in tables), strict=True)]
     columns = (unrounded(x) if was else x for x, was in zip(stacked, is_widened, strict=True))
     keys, slots = factorize(frame_of(stacked.columns, columns))
@@ -246,30 +269,41 @@ def _rounding(values: pl.Series) -> pl.Series:
 
 def _ranks(column: pl.Series) -> tuple[pl.Series, Array]:
     """Return the distinct values in order, and each value's place among them."""
+    if column.null_count() < len(column) and key_type(column.dtype) == pl.Int64:
+        low, high = map(int, (column.min(), column.max()))  # type: ignore[arg-type]
+        if high - low < _DENSE * len(column) and low > -(2**63):
+            first = low - column.has_nulls()  # Null takes the number before the least.
+            whole = unnamed(column).cast(pl.Int64).fill_null(first) if first < low else column
+            codes = contiguous(whole, np.int64)
+            used, places = _dense_ranks(codes - first if first else codes, high - first + 1)
+            distinct = pl.Series(used + first)
+            return distinct.scatter(0, None) if first < low else distinct, places
     column = as_keys(column, column.dtype)
     if column.null_count() == len(column):
         return pl.Series(dtype=pl.Null).clear(min(len(column), 1)), np.zeros(len(column), np.int64)
-    if column.dtype == pl.Int64 and not column.has_nulls():
-        values = contiguous(column, np.int64)
-        low, high = int(values.min()), int(values.max())
-        if high - low < 4 * len(column):  # Dense whole numbers index a table, which saves 94%.
-            codes, seen = values - low if low else values, np.zeros(high - low + 1, bool)
-            seen[codes] = True
-            places = codes if seen.all() else (np.cumsum(seen) - 1).take(codes)
-            return pl.Series(np.flatnonzero(seen) + low), places
+    if column.dtype == pl.String:
+        return words_of(column, in_order=True)
     distinct = column.unique()
     if len(distinct) > max(len(column) // 2, _MANY_KEYS):
         del distinct
         return _ranks_by_sorting(column)
     distinct = distinct.sort()
-    if len(distinct) > _MANY_KEYS // 10 and column.dtype in (pl.String, pl.Int64):
-        return distinct, KeyIndex(distinct).find(column)  # On 200,000 words this saves 40%.
+    if len(distinct) > _MANY_KEYS // 10 and column.dtype == pl.Int64:
+        return distinct, KeyIndex(distinct).find(column)  # It is quicker than Polars' lookup.
     present = distinct.drop_nulls()
-    if column.dtype == pl.String:
-        found = column.cast(pl.Enum(present)).to_physical()
-    else:
-        found = column.replace_strict(present, pl.int_range(len(present), eager=True))
+    found = column.replace_strict(present, pl.int_range(len(present), eager=True))
     return distinct, found.cast(pl.Int64).fill_null(-1).to_numpy() + distinct.null_count()
+
+
+def _dense_ranks(codes: Array, size: int) -> tuple[Array, Array]:
+    """Do as `_ranks` for whole numbers from 0 to `size`. They index a table, which saves 94%."""
+    seen = np.zeros(size, bool)
+    seen[codes] = True
+    if len(used := np.flatnonzero(seen)) == size:
+        return used, codes
+    ranks = np.empty(size, np.uint32)
+    ranks[used] = np.arange(len(used))
+    return used, ranks.take(codes).astype(np.int64)
 
 
 def _ranks_by_sorting(column: pl.Series) -> tuple[pl.Series, Array]:

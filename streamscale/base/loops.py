@@ -9,6 +9,7 @@ from ctypes import Structure, byref, c_bool, c_double, c_int, c_int64, c_void_p
 from typing import NamedTuple
 
 import numpy as np
+import polars as pl
 
 from streamscale.base import compiled
 from streamscale.base.arrays import Array, ranges
@@ -43,6 +44,9 @@ _C = compiled.load(
         "take_rows": (c_bool, [*_SIZED, c_int64, *_SIZED, c_void_p]),
         "deal_rows": (None, [*_SIZED, c_int64, *_SIZED, *_SIZED]),
         "plain_rows": (c_int64, [*_SIZED, *_SIZED, c_int, c_void_p]),
+        "number_texts": (c_int64, [*_SIZED, *[c_void_p] * 3]),
+        "order_texts": (None, [*_SIZED, *[c_void_p] * 2]),
+        "murmur_texts": (None, [*_SIZED, *[c_void_p] * 2]),
         "products": (None, [*_SIZED, *_SIZED, c_int64, c_void_p]),
     }
 )
@@ -249,6 +253,52 @@ def _pairwise_sum(values: Array) -> Array:
         return np.asarray(values.sum(axis=-1))
     half = count // 2 // _LANES * _LANES
     return np.asarray(_pairwise_sum(values[..., :half]) + _pairwise_sum(values[..., half:]))
+
+
+def number_texts(texts: pl.Series) -> tuple[Array, Array]:
+    """Number the distinct texts as they first come. Return those rows, and each row's number.
+
+    No text may be null.
+    """
+    if _C is None:
+        firsts = texts.alias("value").arg_unique()
+        codes = texts.cast(pl.Enum(texts[firsts])).to_physical()
+        return firsts.to_numpy(), codes.to_numpy().astype(np.int64)
+    views, numbers, rows = _Views(texts), np.empty(len(texts), np.int64), np.empty(len(texts), "u4")
+    if (count := _C.number_texts(*views.arguments, numbers.ctypes.data, rows.ctypes.data)) < 0:
+        raise MemoryError
+    return rows[:count], numbers
+
+
+def order_texts(texts: pl.Series) -> Array:
+    """Return the rows of distinct texts in the order of their bytes. No text may be null."""
+    if _C is None:
+        return texts.alias("value").arg_sort().to_numpy()
+    views, room = _Views(texts), np.empty((len(texts) * 3 // 2, 2), np.uint64)
+    _C.order_texts(*views.arguments, room.ctypes.data)
+    return room[: len(texts), 1].astype(np.uint32)
+
+
+def murmur_texts(texts: pl.Series) -> Array | None:
+    """Return the MurmurHash3 of texts or bytes that are not null. Without C, return None."""
+    if _C is None:
+        return None
+    views, hashes = _Views(texts), np.empty(len(texts), np.int32)
+    _C.murmur_texts(*views.arguments, hashes.ctypes.data)
+    return hashes
+
+
+class _Views:
+    """Texts as Polars holds them, which C reads in place. This keeps their memory alive."""
+
+    def __init__(self, texts: pl.Series) -> None:
+        array = texts.alias("value").rechunk().to_arrow(compat_level=pl.CompatLevel.newest())
+        if array.null_count or str(array.type) not in ("string_view", "binary_view"):
+            raise TypeError(f"Expected views of texts with no nulls, not {array.type}.")
+        _, views, *buffers = self._held = array.buffers()
+        self._addresses = np.array([x.address if x else 0 for x in buffers], np.uintp)
+        start = views.address + 16 * array.offset if len(array) else 0
+        self.arguments = start, len(array), self._addresses.ctypes.data
 
 
 def _panels(matrix: Array) -> Array:

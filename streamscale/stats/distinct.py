@@ -8,7 +8,7 @@ import polars as pl
 
 from streamscale.base.arrays import Array
 from streamscale.base.category_text import murmur3, spelled
-from streamscale.base.columns import as_keys, frame_of, unnamed
+from streamscale.base.columns import as_keys, frame_of, is_text, unnamed
 from streamscale.errors import DataError
 from streamscale.stats.batch import BatchValues
 from streamscale.stats.statistic import MOST_GROUPS, ByKey, Statistic
@@ -66,7 +66,8 @@ class LeastHashes:
 
     @classmethod
     def of(cls, hashes: Array) -> Self:
-        return cls(np.unique(hashes)[:_LEAST].astype(np.int64))
+        ordered = np.sort(hashes).astype(np.int64)  # `np.unique` takes ten times as long.
+        return cls(ordered[np.diff(ordered, prepend=-1) > 0][:_LEAST].copy())
 
     def merge(self, *others: Self) -> Self:
         return self.of(np.concatenate([part.hashes for part in (self, *others)]))
@@ -84,7 +85,8 @@ class DistinctCountOf(Statistic[LeastHashes]):
     accumulator = LeastHashes
 
     def of(self, batch: BatchValues) -> LeastHashes:
-        texts = spelled(unnamed(batch.values).unique()).drop_nulls()
+        values = unnamed(batch.values)
+        texts = spelled(values if is_text(values.dtype) else values.unique()).drop_nulls()
         return LeastHashes.of(murmur3(texts).view(np.uint32))
 
 

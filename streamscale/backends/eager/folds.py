@@ -24,7 +24,7 @@ from streamscale.base.arrays import Array
 from streamscale.base.category_text import murmur3
 from streamscale.base.columns import is_text, unnamed
 from streamscale.base.dates import DAY, ISO_DATE, SECOND, date_of, days_of, format_named, trimmed
-from streamscale.base.keys import RowIndex
+from streamscale.base.keys import RowIndex, words_of
 
 _NUMBER = r"^[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?$"
 _WORDS = {
@@ -146,7 +146,8 @@ def _column_bits(values: pl.Series, precision: pl.DataType | None) -> Array:
     """Return 64 bits for each value. A missing value of any type gives 0."""
     dtype = values.dtype
     if is_text(dtype) and precision is not None:
-        return _text_bits(values.cast(pl.String), precision)
+        words, places = words_of(values)
+        return _text_bits(words, precision).take(places)
     if is_text(dtype) or dtype == pl.Binary:
         return murmur3(values).view(np.uint32).astype(np.uint64)
     if dtype in (pl.Date, pl.Datetime):
