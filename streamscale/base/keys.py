@@ -100,7 +100,9 @@ def factorize(keys: pl.DataFrame) -> tuple[pl.DataFrame, Slots]:
     found = [distinct]
     for column in keys.get_columns()[1:]:
         distinct, minor = _ranks(column)
-        pairs, index = _ranks(pl.Series(index * len(distinct) + minor))
+        index = index * len(distinct)
+        index += minor
+        pairs, index = _ranks(pl.Series(index))
         major, minor = pairs.cast(pl.Int64) // len(distinct), pairs.cast(pl.Int64) % len(distinct)
         found = [*(earlier[major] for earlier in found), distinct[minor]]
     return frame_of(keys.columns, found), Slots(index, len(found[0]))

@@ -108,6 +108,19 @@ void sum_rows(const void *values, int64_t rows, int64_t width, Kind kind, const 
         found[row] = sum_and_extremes(values, width, kind, row * width, origins[row]);
 }
 
+/* `sums` has two numbers for each slot, and starts at zero. */
+bool sum_slots(const double *values, int64_t count, const int64_t *slots, const double *origins,
+               int64_t size, double *sums) {
+    for (int64_t at = 0; at < count; at++) {
+        int64_t slot = slots[at];
+        if (slot < 0 || slot >= size) return false;
+        double apart = values[at] - origins[slot];
+        sums[2 * slot] += apart;
+        sums[2 * slot + 1] += apart * apart;
+    }
+    return true;
+}
+
 /* Each slot has `tables` tables, 1 or 4. With four, a run of ties need not wait on one counter. */
 void count_levels(const void *all, int64_t size, int64_t outer, int64_t slots, int64_t inner,
                   int64_t tables, int64_t *counts) {
@@ -505,18 +518,18 @@ static inline uint64_t hash_of(Texts texts, int64_t row) {
     return stirred(stirred(state, eight_at(last)), 0);
 }
 
-static inline bool are_same(Texts texts, int64_t one, int64_t other) {
-    const View *a = texts.views + one, *b = texts.views + other;
+static inline bool are_same(Texts words, int64_t word, Texts texts, int64_t row) {
+    const View *a = words.views + word, *b = texts.views + row;
     if (eight_at(a) != eight_at(b)) return false;
     if (a->size <= INLINE) return eight_at(&a->buffer) == eight_at(&b->buffer);
-    return !memcmp(bytes_of(texts, one), bytes_of(texts, other), a->size);
+    return !memcmp(bytes_of(words, word), bytes_of(texts, row), a->size);
 }
 
 /* The table starts small, to stay in the cache, and is never more than a quarter full. It holds one
- * more than each word's number, so that 0 is free. */
+ * more than each word's number, so that 0 is free. `found` has room for a view of each word. */
 int64_t number_texts(const View *views, int64_t rows, const uint8_t *const *buffers,
-                     int64_t *numbers, uint32_t *firsts) {
-    Texts texts = {views, buffers};
+                     int64_t *numbers, uint32_t *firsts, View *found) {
+    Texts texts = {views, buffers}, words = {found, buffers};
     uint32_t *table = NULL;
     int64_t count = 0, size = 0;
     for (int64_t row = 0; row < rows; row++) {
@@ -525,14 +538,14 @@ int64_t number_texts(const View *views, int64_t rows, const uint8_t *const *buff
             size = size ? size * (size < 1 << 20 ? 4 : 2) : 1 << 12;
             if (!(table = calloc(size, sizeof *table))) return -1;
             for (int64_t word = 0; word < count; word++) {
-                uint64_t at = hash_of(texts, firsts[word]);
+                uint64_t at = hash_of(words, word);
                 while (table[at &= size - 1]) at++;
                 table[at] = word + 1;
             }
         }
         uint64_t at = hash_of(texts, row);
-        while (table[at &= size - 1] && !are_same(texts, firsts[table[at] - 1], row)) at++;
-        if (!table[at]) firsts[count] = row, table[at] = ++count;
+        while (table[at &= size - 1] && !are_same(words, table[at] - 1, texts, row)) at++;
+        if (!table[at]) firsts[count] = row, found[count] = views[row], table[at] = ++count;
         numbers[row] = table[at] - 1;
     }
     free(table);

@@ -66,8 +66,9 @@ class LeastHashes:
 
     @classmethod
     def of(cls, hashes: Array) -> Self:
-        ordered = np.sort(hashes).astype(np.int64)  # `np.unique` takes ten times as long.
-        return cls(ordered[np.diff(ordered, prepend=-1) > 0][:_LEAST].copy())
+        ordered = np.sort(hashes)  # `np.unique` takes ten times as long.
+        later = ordered[1:][ordered[1:] != ordered[:-1]]
+        return cls(np.append(ordered[:1], later[: _LEAST - 1]).astype(np.int64))
 
     def merge(self, *others: Self) -> Self:
         return self.of(np.concatenate([part.hashes for part in (self, *others)]))

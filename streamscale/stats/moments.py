@@ -15,7 +15,7 @@ import polars as pl
 from streamscale.base.arrays import Array
 from streamscale.base.columns import uneven_lengths
 from streamscale.base.keys import PerSlot, Slots
-from streamscale.base.loops import sum_rows
+from streamscale.base.loops import sum_rows, sum_slots
 from streamscale.stats.batch import (
     BatchValues,
     Deviations,
@@ -318,9 +318,8 @@ def _slotted_moments(sample: SlottedSample, exponent: PerSlot) -> tuple[Array, A
     slots, divisor = sample.slots, np.maximum(sample.count, 1)
     values = sample.values if exponent is None else np.ldexp(sample.values, -exponent[slots.index])
     origin = slots.total(values) / divisor
-    deviations = values - origin.take(slots.index)
-    offset = slots.total(deviations) / divisor
-    return origin, offset, slots.total(np.square(deviations, out=deviations)) / divisor - offset**2
+    offset, square = (sums / divisor for sums in sum_slots(values, slots.index, origin))
+    return origin, offset, square - offset**2
 
 
 def _matrix_moments(sample: MatrixSample, exponent: PerSlot) -> tuple[Array, Array, Array]:

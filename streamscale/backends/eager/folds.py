@@ -49,7 +49,7 @@ FARTHEST_INSTANT = 2**62
 
 
 def folds_of(
-    columns: Sequence[pl.Series], count: int, precisions: Sequence[pl.DataType] = ()
+    columns: Iterable[pl.Series], count: int, precisions: Sequence[pl.DataType] = ()
 ) -> Array:
     """Return each row's fold. A column's numbers are first rounded to its type in `precisions`.
 

@@ -10,7 +10,7 @@ The arithmetic is in `stats`: `Statistic.answer` calls the `of` method of each s
 """
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
@@ -22,6 +22,7 @@ import numpy as np
 import polars as pl
 
 from streamscale.backends.eager import Kernels, Program
+from streamscale.backends.eager.folds import folds_of
 from streamscale.backends.eager.values import as_series
 from streamscale.base.arrays import Array
 from streamscale.base.columns import Elements, element_type, holds_numbers, require
@@ -36,8 +37,9 @@ from streamscale.fitting.scan.sizing import (
     fold_columns,
     group_columns,
     has_large_partials,
+    without_folds,
 )
-from streamscale.graph import Column, Graph
+from streamscale.graph import Column, Fold, Graph
 from streamscale.graph.past import split
 from streamscale.graph.signatures import conversion_of, conversions
 from streamscale.io.filter import Where
@@ -196,27 +198,54 @@ class Gathering:
         self, piece: Piece, group: ColumnGroup, tile: Tile | None = None
     ) -> Iterator[Partial]:
         """Yield a result for each batch, or one for every `group.pooled` batches."""
-        each = self._each_batch(piece, group, tile)
+        if group.parts and piece.rows:
+            return self._by_parts(piece, group)
+        each = self._each_batch(piece, group, tile, {})
         if group.pooled == 1:
             return each
         return map(self._pooled, iter(lambda: list(islice(each, group.pooled)), []))
+
+    def _by_parts(self, piece: Piece, group: ColumnGroup) -> Iterator[Partial]:
+        """Find the folds of a piece's rows, and then yield a result for each part."""
+
+        def whole(names: Sequence[str]) -> Iterator[pl.Series]:
+            for start in range(0, len(names), group.hashed_together):
+                some = names[start : start + group.hashed_together]
+                yield from pl.concat(piece.frames(some, group.piece_rows), rechunk=False)
+
+        read = (x for number in group.statistics for x in self.statistics[number].reads)
+        folds: dict[Column, pl.Series] = {}
+        for node in self.probe.upstream(read).nodes:
+            if isinstance(fold := node.operation, Fold):
+                hashed, [made] = whole([x.name for x in node.inputs]), node.outputs
+                folds[made] = pl.Series(made.made_by, folds_of(hashed, fold.count, fold.precisions))
+        for part in group.parts:
+            batches = self._each_batch(piece, part, None, folds)
+            found = merge_in_tree(batches, self.merge, self.fan_in) or Partial()
+            yield found if part is group.parts[0] else Partial(found.answers)
 
     def _pooled(self, results: Sequence[Partial]) -> Partial:
         found = self.merge(results)
         return replace(found, answers={n: settled(answer) for n, answer in found.answers.items()})
 
-    def _reader(self, group: ColumnGroup, tile: Tile | None) -> "ColumnGroupReader":
+    def _reader(
+        self, group: ColumnGroup, tile: Tile | None, folds: Collection[Column]
+    ) -> "ColumnGroupReader":
         own = {number: self.statistics[number] for number in group.statistics}
         if tile is not None:  # There may be thousands, so nothing is kept for a tile.
             return ColumnGroupReader(own, self.probe, Kernels(), tile=tile)
         if (reader := self._readers.get(group.statistics)) is None:
-            reader = ColumnGroupReader(own, self.probe, self._kernels, is_pooled=group.pooled > 1)
+            reader = ColumnGroupReader(
+                own, self.probe, self._kernels, is_pooled=group.pooled > 1, folds=folds
+            )
             self._readers[group.statistics] = reader
         return reader
 
-    def _each_batch(self, piece: Piece, group: ColumnGroup, tile: Tile | None) -> Iterator[Partial]:
+    def _each_batch(
+        self, piece: Piece, group: ColumnGroup, tile: Tile | None, folds: Mapping[Column, pl.Series]
+    ) -> Iterator[Partial]:
         """Read, filter and weigh each batch of a piece, and yield its accumulators."""
-        reader, counts_rows = self._reader(group, tile), tile is None or tile.is_first
+        reader, counts_rows = self._reader(group, tile, folds), tile is None or tile.is_first
         files = [span.file.number for span in piece.spans]
         keys = [span.file.folder_keys for span in piece.spans] if reader.needs_runs else []
         # A batch may cross files. `bounds` says where each span starts and ends, counted from the
@@ -226,6 +255,8 @@ class Gathering:
         for whole in (
             chain.from_iterable(map(reader.slices, frames)) if group.has_tokens else frames
         ):
+            if folds:
+                whole = whole.hstack([x.slice(-int(bounds[0]), len(whole)) for x in folds.values()])
             frame, ends = whole, bounds.clip(0, len(whole))
             if self.where is not None:
                 mask = self.where.mask(whole)
@@ -261,7 +292,8 @@ class Gathering:
 class ColumnGroupReader:
     """A reader computes the statistics of one column group for batch after batch.
 
-    It opens no file. `Gathering` calls it with each frame that a piece yields.
+    It opens no file. `Gathering` calls it with each frame that a piece yields. Those frames
+    already hold any `folds`, each named by what made it.
     """
 
     def __init__(
@@ -272,17 +304,19 @@ class ColumnGroupReader:
         *,
         is_pooled: bool = False,
         tile: Tile | None = None,
+        folds: Collection[Column] = (),
     ) -> None:
+        self._given, self._folds = list(folds), fold_columns(probe)
         self._is_pooled, self._tile = is_pooled, tile
         read = dict.fromkeys(column for s in statistics.values() for column in s.reads)
         self._made = [column for column in read if not column.is_raw]
-        probe = probe.upstream(self._made)
+        probe = (without_folds(probe) if folds else probe).upstream(self._made)
         self._probe = probe = probe if tile is None else probe.cropped(tile.slices)
-        self._folds = fold_columns(probe)
         keys = [replace(key, dtype=pl.String()) for s in statistics.values() for key in s.by]
         measured = [column for s in statistics.values() for column in s.columns]
         self._raw = {x: None for x in [*probe.inputs.values(), *measured, *keys] if x.is_raw}
-        self._program = Program(probe.nodes, list(probe.inputs.values()), self._made, kernels)
+        self._inputs = [*probe.inputs.values(), *folds]
+        self._program = Program(probe.nodes, self._inputs, self._made, kernels)
         self._by_scope: dict[Any, dict[int, Statistic]] = {}
         self._summaries = {n: s for n, s in statistics.items() if isinstance(s, SummariesOf)}
         self.needs_runs = any(s.partitions for s in self._summaries.values())
@@ -306,11 +340,12 @@ class ColumnGroupReader:
             (None, weights) if isinstance(weights, pl.Series) else (weights, None)
         )
         batch = {Column(series.name): series for series in frame.get_columns()}
+        batch |= {fold: frame[fold.made_by] for fold in self._given}
         for column in self._raw:
             if conversion := conversion_of(batch[column].dtype, column.dtype):
                 batch[column] = conversion.function(batch[column])
         if self._made:
-            made = self._program([batch[column] for column in self._probe.inputs.values()])
+            made = self._program([batch[column] for column in self._inputs])
             batch |= zip(self._made, map(as_series, made), strict=True)
         answers: dict[int, Any] = {}
         if self._summaries:

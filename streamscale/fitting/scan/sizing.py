@@ -6,7 +6,7 @@ tell a user whose statistics do not fit. They change no result.
 
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
 from math import prod
@@ -32,6 +32,8 @@ from streamscale.stats.vocabulary import VocabularyOf
 
 _FEWEST_ROWS = 256
 _POOLED = 8  # Pooling this many batches saves 43% of a robust fit by 1,000 groups.
+_MOST_PARTS = 16  # About so many reads of a piece, since each parses its files' footers.
+_FOLDING_BYTES = 40  # A row's hash so far, and the arrays that go into it.
 _SLOTTED = 4  # With a slot or a weight for each value of an array, a batch is so many times less.
 _SLOTTED_BYTES = 80
 _ARRAY_COPIES = 3  # As stored, as decoded, and as a batch.
@@ -107,6 +109,9 @@ class ColumnGroup:
 
     `tile_values` is the size of a batch of tiles, or 0 if the statistics need whole cells.
     With `is_slotted`, each value of an array has a group or a weight.
+
+    With `parts`, a task first finds the folds of its piece, reading `hashed_together` columns at a
+    time. The parts then take turns at the piece, and are given those folds.
     """
 
     statistics: tuple[int, ...]
@@ -118,6 +123,8 @@ class ColumnGroup:
     tile_values: int = 0
     is_slotted: bool = False
     has_tokens: bool = False
+    parts: tuple["ColumnGroup", ...] = ()
+    hashed_together: int = 0
 
     def rows_of(self, tile: Tile | None) -> int:
         """Return the length of a batch of this tile."""
@@ -210,7 +217,51 @@ def group_columns(
             room = spare
         groups[-1] += numbers
         room -= size
-    return list(map(sized, groups))
+    if steady_rows or together < TUNING.small_file_rows:
+        return list(map(sized, groups))
+    return [_in_parts(sized(group), statistics, probe, source, filtered_by) for group in groups]
+
+
+def without_folds(probe: Graph) -> Graph:
+    return Graph(tuple(node for node in probe.nodes if not isinstance(node.operation, Fold)))
+
+
+def _in_parts(
+    group: ColumnGroup,
+    statistics: Sequence[Statistic],
+    probe: Graph,
+    source: Source,
+    filtered_by: Sequence[str],
+) -> ColumnGroup:
+    """Divide a wide group that has folds by its keys, if that makes its batches much longer.
+
+    A short batch has nearly as many cells as rows, and each goes through many merges. On a click
+    log, long batches of a few keys save over half of the pass's time.
+    """
+    own = {number: statistics[number] for number in group.statistics}
+    has_folds = fold_columns(probe.upstream(x for s in own.values() for x in s.reads))
+    # How an extension type is converted depends on which statistics read it together.
+    is_marked = any(isinstance(source.schema[name], pl.BaseExtension) for name in group.columns)
+    is_plain = group.pooled == 1 and not (group.has_tokens or group.text_cells or is_marked)
+    if not (has_folds and is_plain) or _cell_sizes(source, group.columns):
+        return group
+    widest = max(source.row_cells([name]) for name in group.columns)
+    rows = min(TUNING.piece_rows, TUNING.piece_cells // widest, _MOST_PARTS * group.piece_rows)
+    is_longer = min(rows, source.rows or 0) >= 2 * group.piece_rows
+    if not is_longer or (source.rows_read_together(1) or 0) > rows:
+        return group
+    by_key: dict[tuple[Column, ...], list[int]] = {}
+    for number, statistic in own.items():
+        by_key.setdefault(statistic.by[:1], []).append(number)
+    at_once, keys, rest = TUNING.piece_cells // widest // rows, list(by_key), without_folds(probe)
+    parts = []
+    for start in range(0, len(keys), at_once):
+        numbers = tuple(n for key in keys[start : start + at_once] for n in by_key[key])
+        some = [own[number] for number in numbers]
+        columns = columns_for(some, rest, filtered_by)
+        batch_rows = min(_piece_rows(some, source.row_cells(columns), 0, is_steady=False), rows)
+        parts.append(ColumnGroup(numbers, columns, rows, batch_rows))
+    return replace(group, piece_rows=rows, parts=tuple(parts), hashed_together=at_once)
 
 
 def columns_for(
@@ -334,6 +385,9 @@ def _piece_rows(
 
 
 def _task_bytes(group: ColumnGroup, statistics: Sequence[Statistic], source: Source) -> int:
+    if group.parts:
+        folding = _FOLDING_BYTES * min(group.piece_rows, source.rows or group.piece_rows)
+        return folding + max(_task_bytes(part, statistics, source) for part in group.parts)
     own = [statistics[number] for number in group.statistics]
     rows = min(group.batch_rows, source.rows or group.batch_rows)
     if own and _cell_sizes(source, group.columns) and _are_shaped(own, source, group.columns):

@@ -35,7 +35,7 @@ READING = {
     "page_checksum_verification": True,
 }
 
-_PLAIN_TYPES = re.compile(r"u?int\d+|float|double|bool|(large_)?string|date32\[day\]")
+_PLAIN_TYPES = re.compile(r"u?int\d+|float|double|bool|(large_)?string|date32\[day\]|decimal128.*")
 _OPEN_COLUMN_BYTES = 1 << 21  # An open column holds a page and a dictionary.
 _LARGE_DICTIONARY_BYTES = 2  # A coded column that stores this much a row has a large dictionary.
 _SPILL_BUFFER = 1 << 18  # Without it, each column of a short batch would take a system call.
