@@ -96,6 +96,7 @@ SUITES = {
     ],
     "clicks": [
         Contest("clicks", "clicks_fit_polars clicks_fit", 1e-9),
+        Contest("clicks", "clicks_auto_polars clicks_auto", 1e-4),
         Contest("clicks", "clicks_write_polars clicks_write", 1e-9),
     ],
     "pca": [Contest("factors factors-300", "pca_sklearn pca pca_dask_ml", 1e-8)],

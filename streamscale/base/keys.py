@@ -103,8 +103,8 @@ def factorize(keys: pl.DataFrame) -> tuple[pl.DataFrame, Slots]:
         index = index * len(distinct)
         index += minor
         pairs, index = _ranks(pl.Series(index))
-        major, minor = pairs.cast(pl.Int64) // len(distinct), pairs.cast(pl.Int64) % len(distinct)
-        found = [*(earlier[major] for earlier in found), distinct[minor]]
+        first, second = pairs.cast(pl.Int64) // len(distinct), pairs.cast(pl.Int64) % len(distinct)
+        found = [*(earlier[first] for earlier in found), distinct[second]]
     return frame_of(keys.columns, found), Slots(index, len(found[0]))
 
 

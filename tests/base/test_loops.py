@@ -2,7 +2,9 @@
 
 import math
 import shutil
+from functools import partial
 
+import mmh3
 import numpy as np
 import polars as pl
 import pytest
@@ -10,6 +12,8 @@ import pytest
 import streamscale as ss
 from streamscale.base import compiled, loops
 from streamscale.base.arrays import offsets_of
+from streamscale.base.category_text import murmur3
+from streamscale.base.keys import factorize, words_of
 from tests.support import fit, sample
 
 pytestmark = pytest.mark.skipif(not shutil.which("cc"), reason="there is no C compiler")
@@ -183,3 +187,60 @@ def test_count_levels(both, dtype, inner):
         levels, expected = np.unique(values[:, slot], return_counts=True)
         assert counts[levels].tolist() == expected.tolist()
         assert counts.sum() == 9 * inner
+
+
+def _texts(start, gaps):
+    """Texts on both sides of each length that matters, in chunks that are slices of others."""
+    random = np.random.default_rng(5)
+    letters = ["a", "b", "\0", "\x7f", "é", "😀"]
+    words = [
+        start + "".join(letters[n] for n in random.integers(6, size=size))
+        for size in random.integers(20, size=3_000)
+    ]
+    words += [start + "a" * size + end for size in range(30) for end in ("", "\0", "b")]
+    words += [None] * gaps
+    texts = pl.Series("^a.*$", words)[random.integers(len(words), size=9_000)]
+    return pl.concat([texts[7:4_000], texts[4_100:]], rechunk=False)
+
+
+@pytest.mark.parametrize("start", ["", "https://example.org/"])
+@pytest.mark.parametrize("gaps", [0, 100])
+@pytest.mark.parametrize("rows", [0, 1, 2, 3, 9_000])
+def test_words_of_texts(both, start, gaps, rows):
+    texts = _texts(start, gaps).head(rows)
+    values = texts.to_list()
+    null, present = [None] * (None in values), [x for x in dict.fromkeys(values) if x is not None]
+    for in_order, expected in ((False, present), (True, sorted(present, key=str.encode))):
+        for words, places in both(partial(words_of, texts, in_order=in_order)):
+            assert words.to_list() == null + expected
+            assert words.gather(places).to_list() == values
+    for hashes in both(lambda: murmur3(texts)):
+        assert hashes.tolist() == [0 if x is None else mmh3.hash(x) for x in values]
+
+
+def test_words_of_nothing_but_nulls(both):
+    for words, places in both(lambda: words_of(pl.Series([None, None], dtype=pl.String))):
+        assert (words.to_list(), places.tolist()) == ([None], [0, 0])
+
+
+@pytest.mark.parametrize(
+    ("low", "dtype"),
+    [(-128, pl.Int8), (0, pl.UInt8), (1, pl.Int32), (-(2**63), pl.Int64), (2**63 - 10, pl.Int64)],
+)
+@pytest.mark.parametrize("gap", [[], [None]])
+def test_whole_keys_are_numbered_in_order(low, dtype, gap):
+    rows = [(key, word) for word in ("b", None, "a") for key in [low + 9, *gap, low, low + 2]][1:]
+    keys, slots = factorize(pl.DataFrame(rows, {"key": dtype, "word": pl.String}, orient="row"))
+    assert keys.rows() == sorted(rows, key=lambda row: [(x is not None, x) for x in row])
+    assert keys[slots.index].rows() == rows
+
+
+def test_sum_slots(both):
+    random = np.random.default_rng(6)
+    values, slots, origins = random.normal(size=500), random.integers(6, size=500), np.arange(7.0)
+    in_c, in_numpy = both(lambda: loops.sum_slots(values, slots, origins))
+    np.testing.assert_array_equal(in_c, in_numpy)
+    apart = [values[slots == slot] - slot for slot in range(7)]
+    np.testing.assert_allclose(in_c.T, [(x.sum(), x @ x) for x in apart])
+    with pytest.raises(IndexError):
+        loops.sum_slots(values, slots + 2, origins)

@@ -13,6 +13,7 @@ from scripts.benchmarks.jobs.writes import OUT, clear_output
 
 COUNTS, TOKENS = synthetic.COUNTS, synthetic.TOKENS
 LEAST = 5
+CHECKED = 7  # Each of this token's 251 values is so common that smoothing barely moves its rate.
 STEPS = [
     ss.Impute(COUNTS),
     ss.Log(COUNTS),
@@ -57,6 +58,35 @@ def clicks_fit_polars(data: Data) -> Work:
         centers, scales = pl.concat(pl.collect_all(map(scaling, COUNTS)))
         found = pl.collect_all(map(categories, TOKENS), engine="streaming")
         return lambda: [*centers, *scales, *(n for [values] in found for n in _checksum(values))]
+
+    return work
+
+
+@job
+def clicks_auto(data: Data) -> Work:
+    """It also hashes each row for its fold, and encodes the counts, which the peer does not."""
+
+    def answer(scaler: ss.Scaler) -> list[float]:
+        name = TOKENS[CHECKED]
+        rows = scan(data).head(50_000).drop("clicked").unique(name).sort(name).collect()
+        return scaler.transform(rows)[name].to_list()
+
+    def work() -> Work:
+        scaler = ss.fit(data.root, ss.Auto(model="tree", target="clicked"))
+        return lambda: answer(scaler)
+
+    return work
+
+
+@job
+def clicks_auto_polars(data: Data) -> Work:
+    """A count and a mean of the target by each token."""
+
+    def work() -> Work:
+        rate = pl.col("clicked").mean()
+        queries = [scan(data).group_by(name).agg(pl.len(), rate) for name in TOKENS]
+        found = pl.collect_all(queries, engine="streaming")
+        return found[CHECKED].sort(TOKENS[CHECKED])["clicked"].to_list
 
     return work
 

@@ -255,12 +255,11 @@ class Gathering:
         for whole in (
             chain.from_iterable(map(reader.slices, frames)) if group.has_tokens else frames
         ):
-            if folds:
-                whole = whole.hstack([x.slice(-int(bounds[0]), len(whole)) for x in folds.values()])
-            frame, ends = whole, bounds.clip(0, len(whole))
+            given_folds = [x.slice(-int(bounds[0]), len(whole)) for x in folds.values()]
+            frame, ends = whole.hstack(given_folds) if folds else whole, bounds.clip(0, len(whole))
             if self.where is not None:
                 mask = self.where.mask(whole)
-                frame, ends = whole.filter(mask), np.searchsorted(mask.arg_true().to_numpy(), ends)
+                frame, ends = frame.filter(mask), np.searchsorted(mask.arg_true().to_numpy(), ends)
             bounds = bounds - len(whole)
             taken: Counter[int] = Counter()
             for file, rows in zip(files, np.diff(ends).tolist(), strict=True):

@@ -146,3 +146,18 @@ def test_reference_files_read_and_pass_through_as_pyarrow_reads_them(name, tmp_p
 def test_spark_dates_far_from_today_survive():
     dates = read(public_data("parquet-testing/int96_from_spark.parquet")).to_series()
     assert datetime(9999, 12, 31, 3) in dates.head(3).to_list()
+
+
+@pytest.mark.parametrize("as_integer", [False, True])
+@pytest.mark.parametrize(("digits", "scale"), [(4, 4), (9, 0), (15, 2), (18, 5), (38, 10)])
+def test_polars_decodes_decimals_as_pyarrow_does(tmp_path, monkeypatch, as_integer, digits, scale):
+    units = [10**digits - 1, 1 - 10**digits, 0, -1, 128, -129, 255]
+    values = [None, *(Decimal(f"{x}e-{scale}") for x in units)] * 3
+    table = pa.table({"x": pa.array(values, pa.decimal128(digits, scale))})
+    pq.write_table(table, tmp_path / "a.parquet", store_decimal_as_integer=as_integer)
+    with monkeypatch.context() as patch:
+        patch.delattr(decode, "_streamed")
+        scaler = fit(tmp_path / "a.parquet", [ss.Ordinal("x")])
+        center = param(fit(tmp_path / "a.parquet", ss.Robust("x")), "center")
+    assert list(scaler.categories("x")) == sorted(set(values) - {None})
+    assert center == 0
