@@ -127,7 +127,8 @@ def test_auto_drops_uneven_lists_and_large_arrays():
     data = pl.DataFrame(
         {"a": A**0.5, "uneven": [[1.0], [2.0, 3.0]] * 20, "large": np.eye(40, 5000)}
     )
-    assert ss.fit(data, ss.Auto(model="tree")).output_columns == ["a"]
+    with pytest.warns(ss.StreamscaleWarning, match="no feature of 'uneven' .*, 'large'"):
+        assert ss.fit(data, ss.Auto(model="tree")).output_columns == ["a"]
 
 
 @pytest.mark.parametrize(
