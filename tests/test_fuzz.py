@@ -113,11 +113,13 @@ def test_partition_folders_survive_a_write(chance, tmp_path):
 def test_recipes(chance, tmp_path):
     path, frame = tmp_path / "r.toml", sample(30)
     values = [*map(json.dumps, ODD_VALUES), "nan", "inf", "2024-01-01", "9" * 400, '"n"']
+    needed = {"hash": "n_buckets = 8\n", "missing": "values = [1]\n", "target": 'target = "x"\n'}
 
     def attempt(_):
         text = ""
         for kind in chance.choices(list(KINDS), k=chance.choice([1, 1, 2, 3])):
             text += f'[[step]]\nkind = "{kind}"\n'
+            text += needed.get(kind, "")
             if chance.random() < 0.5:
                 columns = chance.choice(["x", "n", "n", "heavy", "city", "*", "[", "c*"])
                 text += f"columns = {json.dumps(columns)}\n"

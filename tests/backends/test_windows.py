@@ -95,11 +95,16 @@ def test_window_functions_give_each_rows_past(database, time):
         assert_allclose(column, right, rtol=1e-9, atol=1e-9, err_msg=name)
 
 
+def test_pytorch_refuses_by_name():
+    pytest.importorskip("torch")
+    with pytest.raises(ss.UsageError, match=r"lag step on 'x' .* PyTorch: it reads earlier"):
+        fit(log(), ss.Lag("x"), time="t").to_torch()
+
+
 def test_other_exports_refuse_by_name():
     scaler = fit(log(), [ss.Lag("x"), ss.Standard("day")], time="t")
-    for export, language in ((scaler.to_onnx, "ONNX"), (scaler.to_torch, "PyTorch")):
-        with pytest.raises(ss.UsageError, match=f"lag step on 'x' .* {language}: it reads earlier"):
-            export()
+    with pytest.raises(ss.UsageError, match=r"lag step on 'x' .* ONNX: it reads earlier"):
+        scaler.to_onnx()
     assert [x.name for x in scaler.select("day").to_onnx().graph.input] == ["day"]
     written = fit(log().with_columns(pl.col("t").cast(pl.String)), ss.Lag("x"), time="t")
     with pytest.raises(ss.UsageError, match=r"lag step on 'x'.*'t' is text"):

@@ -83,6 +83,8 @@ def is_safe(text):
 def test_a_query_never_steers_the_terminal_and_is_still_right(cli, monkeypatch):
     data = pl.DataFrame({"c": CONTROLS})
     export = ["export", "s", "--table", "data", "--sql"]
+    reasons = dict.fromkeys(["duckdb", "sqlite"], "redirect the output")
+    reasons["mysql"] = "cannot hold the name"
     for step in (ss.Ordinal("c"), ss.OneHot("c")):
         (scaler := ss.fit(data, step)).save("s")
         assert duckdb.sql(cli(*export, "duckdb")[1]).pl().rows() == scaler.transform(data).rows()
@@ -90,8 +92,8 @@ def test_a_query_never_steers_the_terminal_and_is_still_right(cli, monkeypatch):
             patch.setattr(sys.stdout, "isatty", lambda: True)
             for dialect in ("duckdb", "sqlite", "mysql", "postgres", "spark", "bigquery"):
                 status, out, err = cli(*export, dialect)
-                is_refused = step.name == "one_hot" and dialect in ("duckdb", "sqlite", "mysql")
-                assert (status, "redirect the output" in err) == (is_refused, is_refused)
+                reason = reasons.get(dialect, "") if step.name == "one_hot" else ""
+                assert status == bool(reason) and reason in err
                 assert is_safe(out + err)
 
 

@@ -35,7 +35,7 @@ FUSSY = {"odd data"}  # It refuses some of that, such as a single row or an empt
 STEPS = [
     ([ss.Auto()], set()),
     ([ss.Bins()], NO_INVERSE),
-    ([ss.Dates("day", parts=["year", "weekday"], cyclic=True)], NO_INVERSE | {"sql"}),
+    ([ss.Dates("day", parts=["year", "weekday"], cyclic=True)], NO_INVERSE),
     ([ss.Dates("written")], NO_INVERSE | NO_EXPORT),
     ([ss.Derive(ratio="a / b", twin="c"), ss.Standard("ratio"), ss.Bins("twin")], NO_INVERSE),
     ([ss.Derive(big="a > 1 AND word LIKE 'e%'", initial="upper(left(word, 1))")], NO_EXPORT),

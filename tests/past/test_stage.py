@@ -416,7 +416,7 @@ def test_a_budget_changes_no_value_or_else_is_refused(tmp_path):
     assert_right(written(tmp_path / "out"), frame)
 
 
-def test_loader_workers_see_the_whole_past(tmp_path):
+def test_torch_workers_see_the_whole_past(tmp_path):
     torch = pytest.importorskip("torch")
     from streamscale.torch import Dataset
 

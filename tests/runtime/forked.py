@@ -37,9 +37,9 @@ def in_fork(function, *arguments):
 
 def _cases():
     from tests.backends.cases import CHAINS, column
-    from tests.extend.test_every_step import DATED, STEPS
+    from tests.extend.test_every_step import DATED, STEPS, data_for
 
-    yield from ((DATED, steps) for steps, _ in STEPS)
+    yield from ((data_for(steps), steps) for steps, _ in STEPS)
     yield DATED, ss.Auto(model="embedding", target="a")
     random = np.random.default_rng(0)
     kinds = ("real", "whole", "single", "tiny", "text")

@@ -65,9 +65,9 @@ def test_a_command_does_not_undo_an_update_made_while_it_ran(cli, tmp_path, monk
     put(tmp_path / "new.parquet", sample(7))
     save = ss.Scaler.save
 
-    def overtaken(scaler, path):
+    def overtaken(scaler, path, **options):
         save(ss.load(path).update(sample(20)), path)
-        save(scaler, path)
+        save(scaler, path, **options)
 
     monkeypatch.setattr(ss.Scaler, "save", overtaken)
     status, _, errors = cli(*command.split())

@@ -13,6 +13,7 @@ from tests.support import ROOT, lake_of, quietly
 
 ENGINE = ["fitting/**/*.py", "reports/**/*.py", "saved/**/*.py", "scaler.py"]
 SHARED = {f"streamscale.steps.{name}" for name in ("protocol", "cells", "axes", "blocks")}
+HOMES = {step.__module__ for step in BUILT_IN.values()}  # Later, docstrings' examples add to it.
 PRIVATE = ["popularity", "copy", "slope", "squash", "target_mean", "duplicate", "targetbeside"]
 PRIVATE += ["fixed_size", "element_scores"]
 
@@ -28,7 +29,7 @@ def imports(path):
 def test_the_engine_imports_no_particular_step():
     paths = [path for pattern in ENGINE for path in (ROOT / "streamscale").glob(pattern)]
     assert len(paths) > 20
-    assert not SHARED & {step.__module__ for step in BUILT_IN.values()}
+    assert not SHARED & HOMES
     for path in paths:
         for module, name in imports(path):
             if module.startswith("streamscale.steps") and module not in SHARED:
