@@ -1,4 +1,4 @@
-"""Functions that build and load `loops.c`. The build runs this file alone, so it imports none."""
+"""Functions that build and load the C loops. The build runs this file alone, so it imports none."""
 
 import ctypes
 import os
@@ -8,7 +8,8 @@ from pathlib import Path
 from tempfile import NamedTemporaryFile
 from zlib import crc32
 
-_SOURCE = Path(__file__).with_name("loops.c")
+_HEADER = Path(__file__).with_name("c") / "common.h"
+_SOURCES = [_HEADER.with_name(f"{name}.c") for name in ("csv", "numbers", "texts", "windows")]
 _FLAGS = "-std=gnu11", "-O3", "-ffp-contract=off", "-shared", "-fPIC"
 
 
@@ -18,15 +19,15 @@ def _read(path: Path) -> bytes:
     return bytes(loader.get_data(str(path))) if loader else path.read_bytes()
 
 
-# Named for its source, so that a checkout never loads what an earlier commit left behind.
-LIBRARY = _SOURCE.with_name(f"loops-{crc32(_read(_SOURCE)):08x}.so")
+# Named for its sources, so that a checkout never loads what an earlier commit left behind.
+LIBRARY = _HEADER.with_name(f"loops-{crc32(b''.join(map(_read, [_HEADER, *_SOURCES]))):08x}.so")
 
 
 def build(target: Path) -> bool:
     """Compile the library. Return False where there is no working C compiler."""
-    command = [*shlex.split(os.environ.get("CC") or "cc"), *_FLAGS, "-o", str(target), str(_SOURCE)]
+    compiler = shlex.split(os.environ.get("CC") or "cc")
     try:
-        subprocess.run(command, check=True)
+        subprocess.run([*compiler, *_FLAGS, "-o", target, *_SOURCES], check=True)
     except (OSError, subprocess.CalledProcessError):
         return False
     return target.exists()

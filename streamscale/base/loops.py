@@ -5,7 +5,7 @@ Both give the same bits. C makes one pass over the values where NumPy makes seve
 
 import math
 from collections.abc import Sequence
-from ctypes import Structure, byref, c_bool, c_double, c_int, c_int64, c_void_p
+from ctypes import Structure, c_bool, c_double, c_int, c_int64, c_void_p
 from typing import NamedTuple
 
 import numpy as np
@@ -17,10 +17,9 @@ from streamscale.base.arrays import Array, ranges
 _CHUNK_BITS = 17
 _TILE_CELLS = 1 << 15  # Columns become rows a tile at a time, within the processor's cache.
 _COLUMNS_A_PASS = 16  # More would be too many for the processor to read ahead in.
-_LANES = 8  # As in loops.c.
+_LANES = 8  # As in numbers.c.
 _UNCUT_SUM = 8192  # Older NumPy cuts a longer sum into runs of this size, and adds those in turn.
 _KINDS = list(map(np.dtype, ("f8", "f4", "i8", "i4")))  # Those that C reads as they are.
-CELL_KINDS = {"whole": 1, "point": 2, "text": 4, "marker": 8, "empty": 16}  # As in loops.c.
 
 
 class _Summed(Structure):
@@ -44,7 +43,6 @@ _C = compiled.load(
         "copy_runs": (c_bool, [*_SIZED, c_void_p, *_SIZED, c_void_p, *_SIZED]),
         "take_rows": (c_bool, [*_SIZED, c_int64, *_SIZED, c_void_p]),
         "deal_rows": (None, [*_SIZED, c_int64, *_SIZED, *_SIZED]),
-        "plain_rows": (c_int64, [*_SIZED, *_SIZED, c_int, c_void_p]),
         "number_texts": (c_int64, [*_SIZED, *[c_void_p] * 4]),
         "order_texts": (None, [*_SIZED, *[c_void_p] * 2]),
         "murmur_texts": (None, [*_SIZED, *[c_void_p] * 2]),
@@ -63,19 +61,6 @@ class Spread(NamedTuple):
     high: float
     first: float
     second: float
-
-
-def plain_rows(block: bytes, kinds: bytes, separator: str) -> tuple[int, int]:
-    """Count the rows of CSV text, and the line ends within its cells, if all cells are plain.
-
-    `kinds` has a sum of `CELL_KINDS` for each column. This knows only their commonest spellings. It
-    gives no rows for any other, or without C, and the caller then matches a pattern.
-    """
-    if _C is None or not kinds:
-        return 0, 0
-    breaks = c_int64()
-    rows = _C.plain_rows(block, len(block), kinds, len(kinds), ord(separator), byref(breaks))
-    return rows, breaks.value
 
 
 def sum_and_extremes(values: Array, origin: float) -> Spread:
@@ -263,7 +248,7 @@ def products(left: Array, right: Array) -> Array:
 
 
 def _pairwise_sum(values: Array) -> Array:
-    """Sum along the last axis in the order of loops.c, in any version of NumPy."""
+    """Sum along the last axis in the order of numbers.c, in any version of NumPy."""
     if (count := values.shape[-1]) <= _UNCUT_SUM:
         return np.asarray(values.sum(axis=-1))
     half = count // 2 // _LANES * _LANES

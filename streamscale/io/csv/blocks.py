@@ -12,6 +12,7 @@ import polars as pl
 import pyarrow as pa
 
 from streamscale.errors import SourceError, first_line
+from streamscale.io.csv.plain import plain_columns
 from streamscale.io.lake.files import Entry
 from streamscale.io.text import is_packed, open_text
 
@@ -116,10 +117,12 @@ class CsvFile:
                 "quoted=False (--no-quoted), and otherwise quoted=True (--quoted)."
             )
 
-    def typed(self, block: bytes, types: dict[str, pl.DataType]) -> list[pl.Series]:
+    def typed(self, block: bytes, rows: int, types: dict[str, pl.DataType]) -> list[pl.Series]:
         """Parse some columns of a regular block. Polars does not count the cells of the others."""
-        schema = {str(n): types.get(name, pl.String()) for n, name in enumerate(self.names)}
         places = list(map(self.names.index, types))
+        if plain := plain_columns(block, list(map(types.get, self.names)), self.separator, rows):
+            return [plain[place] for place in places]
+        schema = {str(n): types.get(name, pl.String()) for n, name in enumerate(self.names)}
         frame = self._polars(block, schema, places)
         return [frame[str(place)] for place in places]
 

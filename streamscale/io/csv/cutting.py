@@ -8,11 +8,11 @@ from typing import IO, Any, NamedTuple
 import numpy as np
 import polars as pl
 
-from streamscale.base.loops import plain_rows
 from streamscale.errors import SourceError
 from streamscale.io.csv import CsvOptions
 from streamscale.io.csv.blocks import CsvFile, matches, utf8
 from streamscale.io.csv.margins import footer_size
+from streamscale.io.csv.plain import plain_rows
 from streamscale.runtime.tuning import TUNING
 
 _LONGEST_GUESS = 1_000  # The lines that are read in the hope that a quote closes.

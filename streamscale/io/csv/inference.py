@@ -17,12 +17,12 @@ from typing import NamedTuple, TypeAlias
 import polars as pl
 
 from streamscale.base.columns import is_text, require
-from streamscale.base.loops import CELL_KINDS
 from streamscale.errors import DataError, SourceError
 from streamscale.io.csv import CsvOptions
 from streamscale.io.csv.blocks import CsvFile, StrayQuotesError, utf8
 from streamscale.io.csv.cells import CellCounts, count_kinds
 from streamscale.io.csv.cutting import Tidy, blocks_of
+from streamscale.io.csv.plain import CELL_KINDS
 from streamscale.io.lake.files import Footer
 from streamscale.io.source import CleanedHints, CsvFacts, Hints, UnusedText, Workers
 from streamscale.runtime.tuning import TUNING

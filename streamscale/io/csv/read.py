@@ -116,7 +116,6 @@ def _columns(details: CsvDetails, text: bytes, names: list[str], block: Block) -
     texts: dict[str, pl.DataType] = dict.fromkeys(names, pl.String())
     plain = [name for name in names if details.types[name] in (pl.Int64, pl.Float64)]
     with suppress(pl.exceptions.PolarsError):  # It fails if a cell says NA, for example.
-        return file.typed(
-            text, texts | {n: details.types[n] for n in plain if not details.commas[n]}
-        )
-    return file.typed(text, texts)
+        numbers = {name: details.types[name] for name in plain if not details.commas[name]}
+        return file.typed(text, block.rows, texts | numbers)
+    return file.typed(text, block.rows, texts)

@@ -12,8 +12,7 @@ import pyarrow as pa
 import pytest
 
 import streamscale as ss
-from streamscale.base import loops
-from streamscale.io.csv import CsvOptions
+from streamscale.io.csv import CsvOptions, plain
 from streamscale.io.csv.blocks import CsvFile, Dialect, matches
 from streamscale.io.csv.cells import CellCounts
 from streamscale.io.csv.inference import _CellCounter
@@ -423,7 +422,7 @@ def test_tidy_blocks_read_as_cell_by_cell(saved, monkeypatch, seed):
     assert len(frame) == 60 and frame.schema == expected.schema and frame.equals(expected)
     (packed := path.with_suffix(".csv.gz")).write_bytes(gzip.compress(path.read_bytes()))
     assert read(packed).equals(expected)
-    monkeypatch.setattr(loops, "_C", None)
+    monkeypatch.setattr(plain, "_C", None)
     assert read(path).equals(expected)
 
 
@@ -439,13 +438,13 @@ def test_the_c_loop_takes_only_rows_that_the_pattern_takes(kinds):
     for _ in range(20_000):
         cell = "".join(chance.choices(pieces, k=chance.randrange(5)))
         row = chance.choice(["1,{}\n", '-20,"{}"\r\n', "{},\n"]).format(cell)
-        if rows := loops.plain_rows(row.encode(), tidy.kinds, ",")[0]:
+        if rows := plain.plain_rows(row.encode(), tidy.kinds, ",")[0]:
             taken[row] = rows
     text = "".join(taken)
     assert len(taken) > 20 and matches(text.encode(), tidy.pattern)
     cells = list(csv.reader(io.StringIO(text, newline="")))
     breaks = sum(cell.count("\n") for row in cells for cell in row)
-    assert loops.plain_rows(text.encode(), tidy.kinds, ",") == (len(cells), breaks)
+    assert plain.plain_rows(text.encode(), tidy.kinds, ",") == (len(cells), breaks)
     assert sum(taken.values()) == len(cells)
 
 
