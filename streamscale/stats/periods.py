@@ -110,7 +110,10 @@ class PeriodsOf(Statistic[Periods]):
         cells, slots = factorize(pl.DataFrame({"cell": places}))
         by = (*self.by, self.ticks)
         value = self.each.of(replace(batch, by=by, groupings={by: (cells, slots)}))
-        return self._within_room(Periods(width, lasts, batch.keys, cells["cell"].to_numpy(), value))
+        numbers = (
+            cells["cell"].cast(pl.Int64).to_numpy()
+        )  # Empty lists leave no cells, and no type.
+        return self._within_room(Periods(width, lasts, batch.keys, numbers, value))
 
     def answer(self, batch: BatchValues) -> Periods:
         return self.of(batch)

@@ -36,6 +36,11 @@ class Timeline:
     @classmethod
     def of(cls, found: Periods, time: str) -> Self:
         assert found.keys is not None
+        if not len(found.cells):
+            raise DataError(
+                f"The lists in {found.keys.columns[0]!r} are all empty or missing, so there is "
+                "nothing to learn from. Exclude the column."
+            )
         if not len(known := found.lasts[found.lasts < NO_TIME]):
             raise DataError(f"Column {time!r} holds no times, so no row has a past to learn from.")
         categories, groups = factorize(unrounded(found.keys.to_series(0)).to_frame("value"))

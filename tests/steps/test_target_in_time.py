@@ -320,3 +320,14 @@ def test_auto_takes_fold_by(tmp_path):
         ss.Auto(model="tree", fold_by="user")
     with pytest.raises(DataError, match="usr"):
         ss.fit(data, ss.Auto(model="tree", target="bad", fold_by="usr"))
+
+
+@pytest.mark.parametrize("nothing", [[], None])
+@pytest.mark.parametrize("step", [ss.Target("tags", target="y"), ss.Frequency("tags")])
+def test_a_batch_of_lists_may_have_no_elements(step, nothing):
+    tags = [["a"], ["a", "b"], ["b"], ["a"], nothing, nothing]
+    rows = pl.DataFrame({"t": range(6), "tags": tags, "y": [1.0, 2.0, 4.0, 8.0, 3.0, 5.0]})
+    updated = ss.fit(rows[:4], step, time="t").update(rows[4:5]).update(rows[5:])
+    assert_frame_equal(updated.transform(rows), ss.fit(rows, step, time="t").transform(rows))
+    with pytest.raises(ss.DataError, match="lists in 'tags' are all empty or missing"):
+        ss.fit(rows[4:], step, time="t")
