@@ -77,7 +77,7 @@ class Crossing(Chooser, AllColumns):
         dates: dict[str, Any] = {}
         rows = sample.rows.filter(_is_known(sample.rows[:, -1]))
         scarcity, rows = len(rows) / (sample.total or 1), _without_copies(rows)
-        if len(rows) < _FEWEST_ROWS:
+        if len(rows) < _FEWEST_ROWS or rows[:, -1].n_unique() < 2:
             return Choice([], "")
         for x, column in zip(xs, rows, strict=False):
             facts = Facts(**dict(zip(questions(x, self.context[:1]), answers, strict=False)))

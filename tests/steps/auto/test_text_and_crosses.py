@@ -132,6 +132,13 @@ def test_effects_that_only_add_up_get_no_cross():
     assert not [name for name in scaler.output_columns if "_x_" in name]
 
 
+@pytest.mark.parametrize("y", [1.0, "yes"])
+def test_a_constant_target_gets_no_cross(y):
+    rows = rides(1000, 0).with_columns(y=pl.lit(y))
+    scaler = ss.fit(rows, ss.Auto(model="linear", target="y"))
+    assert not [name for name in scaler.output_columns if "_x_" in name]
+
+
 def test_measures_that_rise_by_one_are_no_row_numbers():
     steps = np.arange(60)
     rows = pl.DataFrame({"Year": steps + 1961, "anno": steps + 1961, "age": steps, "row": steps})
