@@ -1,5 +1,6 @@
 """What a column's name and type mean, and how a list column is taken apart."""
 
+import re
 from collections.abc import Collection, Iterable
 from copy import copy
 from math import prod
@@ -45,6 +46,20 @@ def alike_but_for_case(names: Iterable[str]) -> list[list[str]]:
     for name in names:
         spellings.setdefault(name.lower(), []).append(name)
     return [alike for alike in spellings.values() if len(alike) > 1]
+
+
+def words_in_name(name: str) -> list[str]:
+    """Return the words of a column's name, in lower case.
+
+    >>> words_in_name("lastHTTPRequest_at")
+    ['last', 'http', 'request', 'at']
+    """
+    return [word.lower() for word in re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", name)]
+
+
+def is_pandas_index(name: str) -> bool:
+    """Return whether this is the name under which pandas saves an unnamed index."""
+    return name.startswith("__index_level_")
 
 
 def is_text(dtype: pl.DataType) -> bool:

@@ -29,7 +29,6 @@ from streamscale.fitting.plan.planner import Planner
 from streamscale.fitting.plan.uses import (
     excluded_columns,
     stand_in_texts,
-    takes_all,
     text_facts,
     type_hints,
     uses_of,
@@ -47,8 +46,8 @@ from streamscale.stats.specimen import RowSampleOf
 from streamscale.stats.statistic import Statistic, largest
 from streamscale.stats.tdigest import DigestOf
 from streamscale.stats.vocabulary import Vocabulary, VocabularyOf
-from streamscale.steps import readers_for
-from streamscale.steps.protocol import Chooser, Step, takes_remainder
+from streamscale.steps.protocol import Chooser, Step, takes_all, takes_remainder
+from streamscale.steps.readers import Readers
 
 Gather: TypeAlias = Callable[[Reading, Sequence[Statistic], Graph, str], Gathered]
 
@@ -79,7 +78,7 @@ def fit(
     # Times that are text or numbers are read first, for their format or their unit.
     clock = timing and clock_of(timing, source.schema, of_times)
 
-    readers = readers_for(steps, text_facts(steps, source, exclude))
+    readers = Readers(steps, text_facts(steps, source, exclude))
     asked = readers.questions
     heads = source.head(list(asked)) if asked else ()
     forms = {x.name: NumberForms.of(x, asked[x.name].missing) for x in heads}

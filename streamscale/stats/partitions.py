@@ -8,6 +8,7 @@ from datetime import datetime, timedelta
 from functools import lru_cache, reduce
 from typing import Self
 
+from streamscale.base.columns import words_in_name
 from streamscale.stats.periods import NO_TIME
 
 PARTS = ("year", "quarter", "month", "week", "day", "hour")
@@ -67,8 +68,8 @@ class Partitions:
 @lru_cache(maxsize=1024)
 def part_named(name: str) -> str | None:
     """Return the part of the calendar that a name such as `sale_month` speaks of."""
-    words = re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", name)
-    return _NAMES.get("".join(words).lower()) or _NAMES.get("".join(words[-1:]).lower())
+    words = words_in_name(name)
+    return _NAMES.get("".join(words)) or _NAMES.get("".join(words[-1:]))
 
 
 @lru_cache(maxsize=4096)

@@ -15,8 +15,7 @@ from streamscale.steps.impute import Impute, Missing
 from streamscale.steps.number import Number
 from streamscale.steps.past import Lag, Window
 from streamscale.steps.power import Power
-from streamscale.steps.protocol import BUILT_IN, Step, TextFacts
-from streamscale.steps.readers import Readers
+from streamscale.steps.protocol import BUILT_IN, Step
 from streamscale.steps.reshape import Bins, Clip, Log, Piecewise, Quantile
 from streamscale.steps.scale import MaxAbs, MinMax, Robust, Scale, Scaling, Standard
 from streamscale.steps.target import Target
@@ -57,7 +56,6 @@ __all__ = [
     "for_sparse",
     "may_keep_zeros",
     "on_packed",
-    "readers_for",
     "steps_from",
 ]
 
@@ -76,11 +74,6 @@ def steps_from(given: Step | Sequence[Step] | None) -> list[Step]:
             f"steps takes a step, such as Standard('age'), or a list of them; not {shown(given)}."
         )
     return steps
-
-
-def readers_for(steps: Sequence[Step], facts: TextFacts) -> Readers:
-    """Return what adds the steps that must read text before these can take it."""
-    return Readers(steps, facts)
 
 
 def may_keep_zeros(step: Step) -> bool:

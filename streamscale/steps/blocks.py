@@ -14,7 +14,7 @@ import numpy as np
 import polars as pl
 
 from streamscale.base.arrays import Array
-from streamscale.base.columns import frame_of, is_text, unnamed
+from streamscale.base.columns import frame_of, is_pandas_index, is_text, unnamed, words_in_name
 from streamscale.base.dates import DAY, ISO_DATE, SECOND, format_named, formats_of, trimmed
 from streamscale.base.hashing import content_hash
 from streamscale.graph import Blocks, Column, Instant, Node
@@ -132,23 +132,19 @@ def event_time(
     ]
 
     def doubts(time: EventTime) -> tuple[bool, ...]:
-        is_lasting = bool(_LASTING.search(" ".join(_words(time.name))))
+        is_lasting = bool(_LASTING.search(" ".join(words_in_name(time.name))))
         return not time.is_plain, _spans_lives(values.get(time.name), time.formats[0]), is_lasting
 
     return min(found, key=doubts, default=None)
 
 
-def _words(name: str) -> list[str]:
-    return [word.lower() for word in re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", name)]
-
-
 def _is_named_plainly(name: str) -> bool:
-    words = set(_words(name))
+    words = set(words_in_name(name))
     return bool(words & _TIME_WORDS) and words <= _TIME_WORDS | _EVENT_WORDS
 
 
 def _may_be_time(name: str, dtype: pl.DataType) -> bool:
-    if _BIRTH.search(" ".join(_words(name))) or name.startswith("__index_level_"):
+    if _BIRTH.search(" ".join(words_in_name(name))) or is_pandas_index(name):
         return False
     is_named_number = dtype.is_numeric() and _is_named_plainly(name)
     return kind_of(dtype) == "date" or is_text(dtype) or is_named_number

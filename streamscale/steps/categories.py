@@ -9,7 +9,7 @@ import polars as pl
 
 from streamscale import stats
 from streamscale.base import options
-from streamscale.base.columns import is_sequence, with_elements
+from streamscale.base.columns import is_sequence, with_elements, words_in_name
 from streamscale.base.options import Columns
 from streamscale.errors import UsageError, counted, listing
 from streamscale.graph import Column, HashCode, Join, Map, Node, PastMap, Summarize
@@ -181,7 +181,7 @@ class Cross(OnCategories, AllColumns):
 
 def is_named_like_id(column: str) -> bool:
     """Return whether a column's name suggests an id or a code, and no quantity."""
-    words = _words(column)
+    words = words_in_name(column)
     if words[-1:] == ["id"] or (
         len(words) == 2
         and words[0] in _MEASURE_WORDS - {"count", "total"}
@@ -199,9 +199,5 @@ def is_named_like_id(column: str) -> bool:
 
 def is_named_like_quantity(column: str) -> bool:
     """Return whether a column's name suggests a measure, such as a year, an age or a count."""
-    words = {word.removesuffix("s") for word in _words(column)}
+    words = {word.removesuffix("s") for word in words_in_name(column)}
     return bool(words & _MEASURE_WORDS) and not is_named_like_id(column)
-
-
-def _words(column: str) -> list[str]:
-    return [word.lower() for word in re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", column)]

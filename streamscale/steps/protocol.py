@@ -647,6 +647,11 @@ def no_values(column: str, consequence: str) -> str:
     return f"Column {column!r} has no values, so {consequence}. Exclude it if that is expected."
 
 
+def takes_all(step: Step) -> bool:
+    """Return whether the step names no column, and so takes all that suit it."""
+    return all(isinstance(item, Pattern) and item == "*" for item in step.columns)
+
+
 def takes_remainder(step: Step) -> bool:
     return isinstance(step, Chooser) and step.takes_remainder
 

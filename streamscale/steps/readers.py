@@ -12,13 +12,12 @@ import polars as pl
 
 from streamscale.base.amounts import is_money
 from streamscale.base.columns import is_text
-from streamscale.base.options import Pattern
 from streamscale.errors import DataError
 from streamscale.graph import Column
 from streamscale.stats.amounts import FEW_TEXTS, NumberForms, NumberFormsOf
 from streamscale.steps.impute import Missing
 from streamscale.steps.number import Number, has_comma, holds_amounts, mark_doubt
-from streamscale.steps.protocol import Chooser, Cleaner, Step, TextFacts
+from streamscale.steps.protocol import Chooser, Cleaner, Step, TextFacts, takes_all
 
 _YES_OR_NO = re.compile(r"(?i)y(es)?|no?|t(rue)?|f(alse)?|[01]")
 
@@ -68,7 +67,7 @@ class Readers:
             return isinstance(first, Number) or not first.accepts(pl.String())
         if name in self._targets:
             return not self._is_parsed(name)
-        takers = [step for step in self._steps if _takes_all(step)]
+        takers = [step for step in self._steps if takes_all(step)]
         if name in self._free and any(isinstance(step, Number) for step in takers):
             return True
         # These would else be refused, since a step that takes all numbers might want them.
@@ -77,7 +76,7 @@ class Readers:
 
     def _cleaners(self, name: str) -> list[Missing]:
         found = (step for step in self._steps if isinstance(step, Missing))
-        return [step for step in found if _takes_all(step) or name in _names(step)]
+        return [step for step in found if takes_all(step) or name in _names(step)]
 
     def _is_parsed(self, name: str) -> bool:
         return any(step.parse for step in self._cleaners(name))
@@ -95,7 +94,7 @@ class Readers:
         if first:  # If it holds no number at all, the step itself says what it needs.
             return number if forms.count("number") or not forms.strays else None
         if name not in self._targets:
-            is_taken = any(isinstance(step, Number) and _takes_all(step) for step in self._steps)
+            is_taken = any(isinstance(step, Number) and takes_all(step) for step in self._steps)
             return None if is_taken else number
         kind = getattr(self._targets[name], "target_type", "auto")
         if kind == "continuous":
@@ -108,7 +107,7 @@ class Readers:
 
     def _settled(self, step: Number, forms: Mapping[str, NumberForms]) -> list[Step]:
         """Return the user's step, with its columns apart if they need other options."""
-        if _takes_all(step):
+        if takes_all(step):
             columns = [
                 name for name in self._free if name not in forms or _holds_numbers(forms[name])
             ]
@@ -165,10 +164,6 @@ def _gaps_among_classes(forms: NumberForms) -> list[str]:
 
 def _names(step: Step) -> list[str]:
     return [str(x) for x in step.columns if isinstance(x, str)]
-
-
-def _takes_all(step: Step) -> bool:
-    return all(isinstance(item, Pattern) and item == "*" for item in step.columns)
 
 
 def _wants_numbers(step: Step) -> bool:

@@ -14,7 +14,14 @@ import polars as pl
 
 from streamscale import stats
 from streamscale.base import options
-from streamscale.base.columns import is_plain, is_sequence, key_type, label, require
+from streamscale.base.columns import (
+    is_pandas_index,
+    is_plain,
+    is_sequence,
+    key_type,
+    label,
+    require,
+)
 from streamscale.base.hashing import content_hash
 from streamscale.base.options import Columns, GroupBy
 from streamscale.errors import DataError, UsageError, counted
@@ -329,7 +336,7 @@ def target_and_hashed(
     require([target], data)
     usable = (name for name, dtype in data.items() if is_plain(dtype) and name != target)
     # A pandas index is a column in a file, but not in the frame that it was saved from.
-    hashed = fold_by or [name for name in usable if not name.startswith("__index_level_")]
+    hashed = fold_by or [name for name in usable if not is_pandas_index(name)]
     dtype = key_type(data[target]) if is_plain(data[target]) else pl.String()
     return Column(target, dtype), *(
         Column(name, pl.Float64() if fold_by or is_named_like_id(name) else pl.Float32())

@@ -8,7 +8,14 @@ from functools import cached_property
 import polars as pl
 
 from streamscale.base.arrow import as_read
-from streamscale.base.columns import element_type, is_plain, is_sequence, is_text, require
+from streamscale.base.columns import (
+    element_type,
+    is_pandas_index,
+    is_plain,
+    is_sequence,
+    is_text,
+    require,
+)
 from streamscale.base.options import Pattern, Selection, expand, is_name
 from streamscale.base.shapes import shape_of
 from streamscale.errors import DataError, StreamscaleError, UsageError, listing
@@ -22,6 +29,7 @@ from streamscale.steps.protocol import (
     Cleaner,
     Step,
     TextFacts,
+    takes_all,
     takes_remainder,
 )
 
@@ -120,7 +128,7 @@ def stand_in_texts(
 def text_facts(steps: Sequence[Step], source: Source, exclude: Sequence[Selection]) -> TextFacts:
     schema, csv = source.schema, source.csv
     spared = {*excluded_columns(steps, source, exclude), *source.partition_keys}
-    spared.update(name for name in schema if name.startswith("__index_level_"))
+    spared.update(filter(is_pandas_index, schema))
     declared = (name for name, dtype in schema.items() if is_text(dtype) and dtype != pl.String)
     return TextFacts(
         schema,
@@ -209,7 +217,7 @@ class _Selector:
         self.data = pl.Schema({n: dtype for n, dtype in source.schema.items() if n != weight})
         self.source, self.steps, self.excluded = source, steps, excluded
         self.schema, self.outline = schema, Outline(schema)
-        indexes = (name for name in schema if name.startswith("__index_level_"))
+        indexes = filter(is_pandas_index, schema)
         self.fixed = {*source.partition_keys, *source.coordinates, *indexes}
         self.keys = self.fixed.union(*(step.keys for step in steps))
         self.named: set[str] = set()
@@ -294,7 +302,7 @@ class _Selector:
         """Return all that earlier steps leave unfinished and no later one changes."""
         later = {n for n, takers in self.takers.items() if any(at > position for at, _ in takers)}
         kept = {*self.excluded, *step.keys, *later}
-        names = [n for n in outline.unfinished if not (n in kept or n.startswith("__index_level_"))]
+        names = [n for n in outline.unfinished if not (n in kept or is_pandas_index(n))]
         if not takes_all(step):
             names = [name for name in self._resolve(step, position) if name not in step.keys]
         self._check_doubts([name for name in names if name in self.source.csv.unmarked])
@@ -418,7 +426,3 @@ def _fields(struct: Selection, schema: pl.Schema) -> list[str]:
 def _suits_elements(step: Step, dtype: pl.DataType) -> bool:
     element = element_type(dtype)
     return element.is_numeric() and step.accepts(dtype) and step.suits(element)
-
-
-def takes_all(step: Step) -> bool:
-    return all(isinstance(item, Pattern) and item == "*" for item in step.columns)
