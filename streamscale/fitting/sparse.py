@@ -24,12 +24,13 @@ from streamscale.runtime.admission import MemoryEstimate
 from streamscale.runtime.tuning import TUNING
 from streamscale.stats.batch import BatchValues, Groupings
 from streamscale.stats.moments import ExtremaOf, MomentsOf, Tally, TallyOf
+from streamscale.stats.positions import ELEMENT
 from streamscale.stats.quantiles import BracketCountsOf
 from streamscale.stats.statistic import ByKey, Statistic, bare, largest
 from streamscale.stats.weights import Recount, Weights
 from streamscale.steps.protocol import Step
 
-_ELEMENT = Column("element", pl.Int64())
+_ELEMENT = Column(ELEMENT, pl.Int64())
 _SUMS = TallyOf, ExtremaOf, MomentsOf
 _VALUE_BYTES = 120  # A task's working space for each stored value.
 

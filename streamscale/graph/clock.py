@@ -43,6 +43,11 @@ class Clock:
         return self.operation.label_delay
 
     @property
+    def per_unit(self) -> int:
+        """The ticks in a second or, for numbers in an unknown unit, in that unit."""
+        return self.per_second or self.operation.scale
+
+    @property
     def ticks(self) -> Column:
         return Column(self.name, pl.Int64(), made_by="clock")
 

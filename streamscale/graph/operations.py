@@ -497,6 +497,8 @@ class Undo:
 Elementwise: TypeAlias = (
     Affine | Stretch | Clamp | SignedLog | PowerTransform | Interpolate | Probit | Bucket
 )
+# On a list, these work on each element.
+ByElement: TypeAlias = HashCode | Map | FoldMap | PastMap
 ForTraining: TypeAlias = Fold | FoldMap | LeakCheck | Instant | Blocks | PastMap
 Operation: TypeAlias = (
     (Elementwise | Fill | Lookup | Indicators | Map | Project | RowNorm | Formula | Copy | AsArray)

@@ -54,9 +54,12 @@ class RowSampleOf(Statistic[RowSample]):
         return self.columns + self.target
 
     def of(self, batch: BatchValues) -> RowSample:
-        found = map(batch.batch.__getitem__, self.reads)
-        columns = [as_text(x) if isinstance(x.dtype, pl.BaseExtension) else x for x in found]
+        columns = self._columns(batch)
         return RowSample.of(pl.DataFrame(dict(zip(("value", "target"), columns, strict=False))))
+
+    def _columns(self, batch: BatchValues) -> list[pl.Series]:
+        found = map(batch.batch.__getitem__, self.reads)
+        return [as_text(x) if isinstance(x.dtype, pl.BaseExtension) else x for x in found]
 
 
 @dataclass(frozen=True)
@@ -64,8 +67,7 @@ class TableSampleOf(RowSampleOf):
     """The statistic for a larger sample of all that it reads. A long text counts as missing."""
 
     def of(self, batch: BatchValues) -> RowSample:
-        found = map(batch.batch.__getitem__, self.reads)
-        columns = [as_text(x) if isinstance(x.dtype, pl.BaseExtension) else x for x in found]
+        columns = self._columns(batch)
         sample = RowSample.of(frame_of(map(str, range(len(columns))), columns), _KEPT_OF_A_TABLE)
         texts = pl.selectors.string() - pl.selectors.last()
         short = pl.when(texts.str.len_bytes() <= _LONGEST_CATEGORY).then(texts)

@@ -10,7 +10,7 @@ import polars as pl
 from streamscale import stats
 from streamscale.base import options
 from streamscale.base.arrow import by_ends, holds_intervals
-from streamscale.base.columns import element_type, is_plain, is_sequence, is_text, with_elements
+from streamscale.base.columns import element_type, is_plain, is_sequence, with_elements
 from streamscale.base.options import Columns
 from streamscale.errors import DataError, UsageError, listing
 from streamscale.graph import Column, Indicators, Lookup
@@ -19,7 +19,16 @@ from streamscale.stats.moments import TallyOf
 from streamscale.stats.vocabulary import MOST_CATEGORIES, Vocabulary, VocabularyOf
 from streamscale.steps import codebook
 from streamscale.steps.codebook import Codebook, Limits
-from streamscale.steps.protocol import Block, EachColumn, Found, Levels, Outcome, Outputs, no_values
+from streamscale.steps.protocol import (
+    Block,
+    EachColumn,
+    Found,
+    Levels,
+    OnElements,
+    Outcome,
+    Outputs,
+    no_values,
+)
 
 Unknown: TypeAlias = Literal["ignore", "infrequent", "error"]
 Taken: TypeAlias = Column | tuple[Column, ...]  # A use takes several if they share a vocabulary.
@@ -28,10 +37,9 @@ MOST_TRACKED = 500_000  # With max_categories, the counts of more values are app
 MOST_INDICATORS = 1_000
 
 
-class Encoding(EachColumn):
+class Encoding(OnElements, EachColumn):
     """The base of `OneHot` and `Ordinal`, which makes a lookup from the counts of values."""
 
-    wants = "values of a plain type, or lists of them"
     _takes_intervals = False
 
     def __init__(
@@ -51,13 +59,7 @@ class Encoding(EachColumn):
         self.categories = codebook.checked(categories)
 
     def accepts(self, dtype: pl.DataType) -> bool:
-        return is_plain(element_type(dtype))
-
-    def matches(self, dtype: pl.DataType) -> bool:
-        return is_plain(dtype)  # A pattern skips lists, which may be embeddings.
-
-    def suits(self, dtype: pl.DataType) -> bool:
-        return is_text(dtype)
+        return is_plain(element_type(dtype))  # Arrays of categories are taken too.
 
     def informed(self, columns: Sequence[Column], data: pl.Schema, levels: Levels) -> Self:
         copied = copy(self)

@@ -41,10 +41,7 @@ class OfEarlierRows(EachColumn):
 
     def _clock(self) -> Clock:
         if self.clock is None:
-            raise UsageError(
-                f"{type(self).__name__} needs to know each row's time. Name its column, as in "
-                "fit(..., time='ts') or --time ts."
-            )
+            raise no_time(type(self).__name__)
         return self.clock
 
     def _keys(self) -> list[Column]:
@@ -167,12 +164,18 @@ class Lag(OfEarlierRows):
 
     def _nodes(self, x: Column) -> Iterator[Node]:
         clock = self._clock()
-        # Numbers in an unknown unit give the time since in that unit.
-        unit = (clock.per_second or clock.operation.scale) if x.name == clock.name else None
+        unit = clock.per_unit if x.name == clock.name else None
         for n in _listed("n", self.n):
             previous = Previous(n, clock.duration(self.delay, "delay"), unit)
             [dtype], [role] = result_types(previous, [x.dtype]), result_roles(previous, x.role, 1)
             yield Node(previous, x, Column(self._name(x, f"lag{n}"), dtype, role), self._keys())
+
+
+def no_time(subject: str) -> UsageError:
+    return UsageError(
+        f"{subject} needs to know each row's time. Name its column, as in fit(..., time='ts') or "
+        "--time ts."
+    )
 
 
 def _listed(option: str, value: Any) -> Sequence[Any]:

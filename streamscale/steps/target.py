@@ -133,7 +133,7 @@ class Target(OnElements, EachColumn):
         target = self.context[0]
         if self.target_type == "continuous" and not target.dtype.is_numeric():
             raise DataError(f"The target {target.name!r} holds {target.dtype}, not numbers.")
-        return self.target_type in ("binary", "multiclass") or not target.dtype.is_numeric()
+        return not is_numeric_target(target.dtype, self.target_type)
 
     def outputs(self, x: Column) -> Outputs:
         classes = Block(f"{x.name}_")
@@ -323,6 +323,11 @@ def target_options(target: object, target_type: TargetType) -> tuple[str, Target
         raise UsageError(f"target takes the name of a column, not {target!r}.")
     kinds = ("auto", "continuous", "binary", "multiclass")
     return str(target), options.one_of("target_type", target_type, *kinds)
+
+
+def is_numeric_target(dtype: pl.DataType, target_type: TargetType) -> bool:
+    """Return whether a target is taken as numbers, and not as classes."""
+    return dtype.is_numeric() and target_type in ("auto", "continuous")
 
 
 def target_and_hashed(

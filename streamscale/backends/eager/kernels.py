@@ -35,7 +35,6 @@ from streamscale.graph.signatures import result_types
 FARTHEST = 2**62  # This many microseconds are about 146,000 years.
 
 _NANOSECONDS = {"ns": 1, "us": 1_000, "ms": 1_000_000}
-_BY_ELEMENT = op.HashCode, op.Map, op.FoldMap, op.PastMap
 
 
 # A kernel takes a node's inputs, then its keys. It returns a list if it can have several outputs.
@@ -52,7 +51,7 @@ class Kernels(dict[op.Node, Kernel]):
             if is_on_cells(node)
             else rule_for(_RULES, node, "run on a frame")(node, node.operation)
         )
-        if isinstance(node.operation, _BY_ELEMENT) and is_sequence(node.inputs[0].dtype):
+        if isinstance(node.operation, op.ByElement) and is_sequence(node.inputs[0].dtype):
             kernel = partial(_by_element, kernel)
         if not isinstance(node.operation, op.LeakCheck):  # Its totals belong to one job.
             self[node] = kernel

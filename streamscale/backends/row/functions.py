@@ -55,7 +55,7 @@ def function_of(node: op.Node, floats: Collection[op.Column]) -> Function:
         function = _by_position(node, table)
     else:
         function = rule_for(_RULES, node, "run on a record")(node, node.operation)
-    if isinstance(node.operation, _BY_ELEMENT) and is_sequence(node.inputs[0].dtype):
+    if isinstance(node.operation, op.ByElement) and is_sequence(node.inputs[0].dtype):
         name = node.inputs[0].name
         return lambda cell, *rest: to_each(name, lambda x: function(x, *rest), cell)
     if isinstance(node.operation, _ON_FLOATS) and not all(x in floats for x in node.inputs):
@@ -427,7 +427,6 @@ _AT_A_POSITION: dict[str, Function] = {
     "flag": lambda x, _: int(is_missing(x)),
 }
 
-_BY_ELEMENT = op.HashCode, op.Map, op.FoldMap, op.PastMap
 _ON_FLOATS = (*DEFINITIONS, op.Bucket, op.ByPosition, op.Round, op.RowNorm)
 
 _RULES: dict[type, Callable[[op.Node, Any], Function]] = {

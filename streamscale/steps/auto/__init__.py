@@ -24,10 +24,11 @@ from streamscale.stats.tdigest import TDigest
 from streamscale.stats.vocabulary import Vocabulary, VocabularyOf
 from streamscale.steps.auto import history
 from streamscale.steps.auto.crosses import MOST_COLUMNS, Crossing, may_be_crossed
-from streamscale.steps.auto.facts import Facts, are_whole, counts_rows, questions
+from streamscale.steps.auto.facts import Facts, are_whole, classes_of, counts_rows, questions
 from streamscale.steps.auto.rules import NORMAL_IQR, Drop, Duplicate, Leave, Model, Rules
 from streamscale.steps.categories import is_named_like_id
 from streamscale.steps.encode import OneHot
+from streamscale.steps.past import no_time
 from streamscale.steps.protocol import (
     Block,
     Choice,
@@ -38,7 +39,12 @@ from streamscale.steps.protocol import (
     Step,
 )
 from streamscale.steps.scale import MaxAbs, Robust, Scale, Standard
-from streamscale.steps.target import TargetType, target_and_hashed, target_options
+from streamscale.steps.target import (
+    TargetType,
+    is_numeric_target,
+    target_and_hashed,
+    target_options,
+)
 
 _MOST_CATEGORIES = 100
 _TRACKED = 20_000
@@ -123,10 +129,7 @@ class Auto(Chooser):
         if self.history_by is None:
             return ()
         if self.clock is None:
-            raise UsageError(
-                "history_by needs to know each row's time. Name its column, as in "
-                "fit(..., time='ts') or --time ts."
-            )
+            raise no_time("history_by")
         return self.clock.name, *self.keys
 
     def informed(self, columns: Sequence[Column], data: pl.Schema, levels: Levels) -> Self:
@@ -210,8 +213,8 @@ class Auto(Chooser):
             return questions(x, self.context[:1])
         if x.name != self.target:
             return {}
-        has_numbers = x.dtype.is_numeric() and self.target_type in ("auto", "continuous")
-        return {"outcomes": stats.moments(x) if has_numbers else history.classes_of(x)}
+        has_numbers = is_numeric_target(x.dtype, self.target_type)
+        return {"outcomes": stats.moments(x) if has_numbers else classes_of(x)}
 
     def _facts(self, x: Column, found: Found) -> Facts:
         return Facts(**dict(zip(self._questions(x), found, strict=False)))

@@ -27,6 +27,7 @@ from streamscale.steps.categories import Cross
 from streamscale.steps.dates import Dates
 from streamscale.steps.encode import OneHot
 from streamscale.steps.protocol import AllColumns, Choice, Chooser, Found, Outcome, Outputs, Step
+from streamscale.steps.target import is_numeric_target
 
 MOST_COLUMNS = 100
 
@@ -89,7 +90,7 @@ class Crossing(Chooser, AllColumns):
             elif not (own.drops or x.dtype.is_temporal()):
                 is_number = x.dtype.is_numeric() and facts.vocabulary is None
                 values[x.name] = column.cast(pl.Float64) if is_number else _as_categories(column)
-        has_numbers = rows[:, -1].dtype.is_numeric() and self.target_type in ("auto", "continuous")
+        has_numbers = is_numeric_target(rows[:, -1].dtype, self.target_type)
         model = _Additive.of(rows[:, -1], has_numbers)
         pairs = list(_best_pairs(model, values, scarcity, set(dates)))
         return Choice(list(self._steps(pairs, dates)), "together they tell more of the target")

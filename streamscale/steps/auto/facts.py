@@ -232,9 +232,13 @@ def counts_rows(name: str, count: int, extrema: Extrema, digest: TDigest) -> boo
     return bool(count >= 10 and never_repeat and count <= span <= slack * count)
 
 
+def classes_of(y: Column) -> VocabularyOf:
+    return VocabularyOf((y,), capacity=MOST_TRACKED)
+
+
 def _outcomes(y: Column) -> stats.Question:
     """Return a statistic that counts the target's values exactly if there are two.
 
     For numbers that is a t-digest, which costs less than a vocabulary if there are many.
     """
-    return stats.digest(y) if y.dtype.is_numeric() else VocabularyOf((y,), capacity=MOST_TRACKED)
+    return stats.digest(y) if y.dtype.is_numeric() else classes_of(y)

@@ -22,8 +22,8 @@ from streamscale.graph import Affine, Clamp, Column, Fill, Formula, Map, Node, S
 from streamscale.graph.clock import Clock
 from streamscale.stats.moments import Moments
 from streamscale.stats.rhythm import Rhythm
-from streamscale.stats.vocabulary import Vocabulary, VocabularyOf
-from streamscale.steps.auto.facts import MOST_TRACKED, Facts
+from streamscale.stats.vocabulary import Vocabulary
+from streamscale.steps.auto.facts import Facts, classes_of
 from streamscale.steps.auto.rules import LARGEST_SQUASHED, Drop, Leave, Model
 from streamscale.steps.auto.variant import Variant
 from streamscale.steps.encode import OneHot
@@ -127,7 +127,7 @@ class Recall:
     def of_times(self, x: Column) -> Iterator[Step]:
         """Yield the steps for the time since the key's last row, and for the counts of its rows."""
         pace, clock = self.pace, self.pace.clock
-        usual = pace.gap / (clock.per_second or clock.operation.scale)
+        usual = pace.gap / clock.per_unit
         yield from self._scaled(self._added(Lag, x), scale=usual, log=True, fill=LARGEST_SQUASHED)
         for length in reversed(pace.windows):
             counts = self._added(Window, x, over=pace.duration(length), stats="count")
@@ -242,10 +242,6 @@ def _of_target(recalls: Sequence[Recall], y: Column, found: Moments | Vocabulary
         for recall in recalls:
             yield from recall.of_target(flag, share, float(np.sqrt(share * (1 - share))))
         yield Drop(flag.name)
-
-
-def classes_of(y: Column) -> VocabularyOf:
-    return VocabularyOf((y,), capacity=MOST_TRACKED)
 
 
 def _fill(value: float) -> Fill:
