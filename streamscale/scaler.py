@@ -511,7 +511,7 @@ class Scaler:
         if schedule.shard:
             source = in_fixed_order(source, is_shuffled=shuffle)
         with access.open(source, self._fit.hints) as reading:
-            self._check_clocks(reading.source)
+            self._check_source(reading.source)
             own = reading.sharded() if schedule.shard else reading
             given = format, self._plan, own, _names(columns)
             form = Format.of(*given, label=label, training=training, dtype=self._fit.settings.dtype)
@@ -569,7 +569,7 @@ class Scaler:
 
                 writer = partial(arrays.write, source)
             else:
-                self._check_clocks(reading.source)
+                self._check_source(reading.source)
                 writer = partial(write)
             written = writer(
                 self._plan_for(reading.source.schema, training),
@@ -707,7 +707,7 @@ class Scaler:
             check_replaceable(page, "report")
         access = Access(where, scheduler, threads, progress, storage_options, memory)
         with access.open(source, self._fit.hints) as reading:
-            self._check_clocks(reading.source)
+            self._check_source(reading.source)
             found = drift.measure(self._fit, reading, thresholds, new_only=bool(new_only))
         if page:
             from streamscale.reports.drift.page import drawn
@@ -877,7 +877,8 @@ class Scaler:
             )
         return history._with_features(stage, records)
 
-    def _check_clocks(self, source: Source) -> None:
+    def _check_source(self, source: Source) -> None:
+        """Refuse a source whose time zones or array axes do not suit the fit."""
         check_clocks(self._fit.graph, source.hidden_zone)
         check_axes(self._fit.graph, source.schema, source.dimensions)
 

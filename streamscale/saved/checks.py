@@ -158,11 +158,11 @@ def _answers(statistic: Statistic, answer: Any, tally: Any) -> bool:
     if isinstance(value, Periods) and isinstance(statistic, PeriodsOf):
         names = [] if value.keys is None else value.keys.columns
         is_alike = isinstance(value.value, statistic.each.accumulator)
-        return is_alike and names == [key.name for key in statistic.by] and value.is_whole
+        return is_alike and names == [key.name for key in statistic.by] and value.is_intact
     if isinstance(value, Summaries) and isinstance(statistic, SummariesOf):
-        return value.is_whole and (len(value.table) > HIGH + 1) == (statistic.kind == "category")
+        return value.is_intact and (len(value.table) > HIGH + 1) == (statistic.kind == "category")
     if isinstance(value, ElementSums) and isinstance(statistic, ElementSumsOf):
-        return value.is_whole(statistic.folds)
+        return value.is_intact(statistic.folds)
     if isinstance(value, NumberForms):
         return not statistic.is_keyed and value.units.keys() == value.examples.keys()
     if isinstance(value, Comoments):

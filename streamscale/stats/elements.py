@@ -35,7 +35,7 @@ class ElementSums:
     origin: float
     sums: Array
 
-    def is_whole(self, folds: int) -> bool:
+    def is_intact(self, folds: int) -> bool:
         """Return whether the parts agree, as a damaged file's may not."""
         parts = 2 if self.classes is None else len(self.classes)
         return self.sums.shape == (len(self.elements), folds, parts) and self.elements.width == 1

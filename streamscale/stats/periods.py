@@ -59,7 +59,7 @@ class Periods:
         return self.cells % len(self.lasts)
 
     @property
-    def is_whole(self) -> bool:
+    def is_intact(self) -> bool:
         """Whether the parts agree, as a damaged file's may not."""
         size = len(self.lasts) * (1 if self.keys is None else len(self.keys))
         are_sorted = all(x.ndim == 1 and (x[1:] > x[:-1]).all() for x in (self.lasts, self.cells))

@@ -50,7 +50,7 @@ class Summaries:
     table: Array
 
     @property
-    def is_whole(self) -> bool:
+    def is_intact(self) -> bool:
         """Whether the parts agree, as a damaged file's may not."""
         is_sorted = self.starts.ndim == 1 and (self.starts[1:] > self.starts[:-1]).all()
         shapes = [(lines, self.starts.size) for lines in (HIGH + 1, BUCKETS.stop)]

@@ -104,7 +104,7 @@ class Number(Cleaner):
                 f"{forms.examples['']!r}, and takes them to be in {unit!r}. If they are, say so "
                 f"with Number({x.name!r}, unit={unit!r})."
             )
-        note = f"read as {kind_of(unit)}{', with a decimal comma' * reading.decimal_comma}"
+        note = f"read as {numbers_in(unit)}{', with a decimal comma' * reading.decimal_comma}"
         return Outcome([reading], note=note, warnings=[*filter(None, doubts)])
 
     def fault(self, column: str, forms: NumberForms) -> str | None:
@@ -195,5 +195,5 @@ def stray_warning(column: str, strays: Sequence[str], kind: str) -> str:
     )
 
 
-def kind_of(unit: str) -> str:
+def numbers_in(unit: str) -> str:
     return f"numbers in {unit}" if unit else "numbers"

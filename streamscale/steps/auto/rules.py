@@ -311,7 +311,7 @@ class Rules:
         warnings = [doubt] if doubt else []
         others = [cell for unit, cell in forms.examples.items() if unit and unit not in units]
         if strays := [*forms.strays[:2], *others]:
-            warnings.append(number.stray_warning(x.name, strays, number.kind_of(units[0])))
+            warnings.append(number.stray_warning(x.name, strays, number.numbers_in(units[0])))
         if len(units) > 1:
             warnings.append(
                 f"Column {x.name!r} mixes units or currencies, as in "
@@ -502,7 +502,7 @@ class Amounts(Variant):
         return [column, *(f"{column}_{unit or 'bare'}" for unit in self.units[1:])]
 
     def note_on(self, column: str) -> str:
-        return f"read as {' and '.join(map(number.kind_of, self.units))}"
+        return f"read as {' and '.join(map(number.numbers_in, self.units))}"
 
     def outputs(self, x: Column) -> Outputs:
         return self.names(x.name)
