@@ -1,4 +1,7 @@
-"""Functions that build and load the C loops. The build runs this file alone, so it imports none."""
+"""Functions that build and load the C loops.
+
+The build runs this file alone, so it imports nothing from the package.
+"""
 
 import ctypes
 import os

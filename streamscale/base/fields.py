@@ -38,7 +38,7 @@ class Fields:
 
     Attributes:
         named: The names that are in use. A struct is unnested if one of them lies within it.
-        expected: The fields that are missing, and not unknown, where their struct shows no others.
+        expected: The fields that count as null if a null struct or a record lacks them.
         offered: The structs whose every field is in use, at any depth, unless it is `excluded`.
         takes_all: Whether that holds for all structs, except those that are named.
     """

@@ -198,7 +198,7 @@ class _Lengths:
         units = {"days": DAY, "hours": HOUR, "minutes": MINUTE, "seconds": SECOND}
         sizes = {name: np.rint(x * units[name.rpartition("_")[2]]) for name, x in fields.items()}
         clock = sum(size for name, size in sizes.items() if name.startswith("clock"))
-        # As Python prints it, `-1 day, 23:00:00` is an hour short of nothing.
+        # As Python prints it, `-1 day, 23:00:00` is minus one hour: only the days have the sign.
         total = sum(sizes.values())
         return np.where(is_negative, 2 * clock * (fields["days"] > 0) - total, total)
 

@@ -64,9 +64,10 @@ class Rolling:
 
 @dataclass(frozen=True)
 class Previous:
-    """The value in the key's `n`th latest row before `t - delay`. Of equal times, the last is.
+    """The value in the key's `n`th latest row before `t - delay`.
 
-    With `per_second`, it is the ticks since that row, divided by that number.
+    Among rows of equal time, the last in the source is the latest. With `per_second`, the result is
+    instead the ticks since that row, divided by that number.
     """
 
     n: int

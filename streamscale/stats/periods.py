@@ -27,7 +27,8 @@ from streamscale.stats.weights import Recount
 NO_TIME = 2**63 - 1  # It stands for the ticks of rows that have none.
 MOST_PERIODS = 4_096
 
-# The cells that so many periods may have. Many groups are allowed more, lest time be lost.
+# Pairs of the most periods and the most cells. Few periods may have more cells, so that many
+# groups do not pool all of time into one period.
 _ROOM = (MOST_PERIODS, 1_000_000), (16, 3_000_000), (4, inf)
 _SECOND_TO_DAY = (5, 3, 2, 2), (5, 3, 2, 2), (3, 2, 2, 2)
 
@@ -68,7 +69,7 @@ class Periods:
         return bool(self.width > 0 and is_within and shapes == {self.cells.shape})
 
     def has_room(self) -> bool:
-        """Return whether it is small enough. Only the first key counts, as a label may follow."""
+        """Return whether it is small enough. A second key is a class, and does not count."""
         count, size = np.count_nonzero(self.lasts < NO_TIME), len(self.cells)
         if self.keys is not None and self.keys.width > 1 and size > _ROOM[0][1]:
             leading = factorize(self.keys[:, :1])[1].index

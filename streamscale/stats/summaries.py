@@ -94,7 +94,7 @@ class SummariesOf(Statistic[Summaries]):
 
     Attributes:
         ticks: The column that gives each row its time.
-        partitions: What does so otherwise. With neither, all rows are one period.
+        partitions: The source of periods if there are no `ticks`. With neither, there is one.
         keys: The partition keys, if they are to be read from the rows and not from the files.
         most: How many periods are kept. Hours and days give way to later ones, and others widen.
         width: The ticks in a period, if that is settled already.

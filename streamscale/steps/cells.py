@@ -151,7 +151,7 @@ class Grid:
 
 @dataclass(frozen=True, eq=False)
 class ElementGrid:
-    """This does as `Grid`, for the elements of lists. Its cells have no squares."""
+    """The counterpart of `Grid` for the elements of lists. Its cells have no squares."""
 
     found: ElementSums
 

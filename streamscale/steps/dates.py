@@ -60,7 +60,7 @@ class Dates(EachColumn):
     wants = "dates, times, durations or text (or numbers, with a format such as '%Y%m%d' or '%s')"
     selection_hint = "Dates that are held as text must be named."
     leaves_unscaled = True
-    _zone_of_text = ANY_ZONE  # This serves if the format is given.
+    _zone_of_text = ANY_ZONE  # With a given format, no pass looks at the offsets.
 
     def __init__(
         self,

@@ -152,7 +152,7 @@ class Encoding(OnElements, EachColumn):
         return Outcome(operations, note=note, warnings=(warning,))
 
     def _is_surprised(self, unlisted: int, seen: int) -> bool:
-        """Return whether to warn. A list may pick out some values, but hardly none."""
+        """Return whether to warn. Listing only some values is usual, but none is a mistake."""
         return unlisted == seen
 
 

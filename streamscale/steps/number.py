@@ -69,7 +69,7 @@ class Number(Cleaner):
         return is_text(dtype) or holds_numbers(dtype)
 
     def suits(self, dtype: pl.DataType) -> bool:
-        """Take none, since `readers` has named those that hold numbers."""
+        """Take no column by default, since `Readers` names those that hold numbers."""
         return False
 
     def cleaned(self, x: Column) -> Column:

@@ -70,7 +70,7 @@ class Readers:
         takers = [step for step in self._steps if takes_all(step)]
         if name in self._free and any(isinstance(step, Number) for step in takers):
             return True
-        # These would else be refused, since a step that takes all numbers might want them.
+        # A step that takes all numbers would refuse a doubtful CSV column, so it is read first.
         is_doubtful = name in self._free and name in self._facts.doubts
         return is_doubtful and any(map(_wants_numbers, takers)) and not self._is_parsed(name)
 

@@ -53,7 +53,7 @@ class Timeline:
 
     @np.errstate(invalid="ignore", divide="ignore")
     def means(self, cells: Cells, smooth: float | str, delay: int, *, standardize: bool) -> PastMap:
-        """Return the table of each category's shrunk mean. It does as `Cells.encoded` does."""
+        """Return the table of each category's mean, shrunk as in `Cells.encoded`."""
         used = cells.weights[:, 0] > 0
         parts = cells.weights[used, 0], cells.means[used, 0], cells.squares[used, 0]
         weights, means, squares = _running(*parts, self.slots[used])

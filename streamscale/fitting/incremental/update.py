@@ -247,7 +247,7 @@ def _extended(
 ) -> Fit:
     """Return the fit with `more` merged in. A statistic that only one side has is lost.
 
-    The fit's summaries stay, since what was normal in its periods still was.
+    The fit's summaries are kept even so, since they still describe its own periods.
     """
     if fit.weights is not None and weights is not None:
         both = fit.weights.merge(weights)

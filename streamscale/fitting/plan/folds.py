@@ -101,7 +101,7 @@ def audit(fit: Fit, graph: Graph) -> FoldAudit | None:
 
     pooled = [cells.pooled(left_out) for left_out in (*range(grid.folds), None)]
     counts, means, squares = (np.stack(parts, axis=1) for parts in zip(*pooled, strict=True))
-    # With the lightest row as 1, no count is below that of the rows, so no alarm is false.
+    # The lightest row counts as 1, since counts below the number of rows cause false alarms.
     lightest = 1 if fit.weights is None else fit.weights.least / fit.weights.unit
     hashed = tuple(Graph(graph.held_out).roots([fold]))
     check = LeakCheck(
@@ -132,7 +132,7 @@ def _by_fold(kept: Mapping[Statistic, Any], graph: Graph) -> Iterator[tuple[Node
 
 
 def _limit(dependence: float, weights: Weights | None) -> float:
-    """Return the limit on dependence. A heavy row counts as many that agree, so it is raised."""
+    """Return the limit on dependence. Weights raise it: a heavy row looks like many that agree."""
     return dependence * (1 if weights is None else 10 * weights.mean / weights.unit)
 
 

@@ -283,7 +283,7 @@ class Gathering:
                 raise _CrowdedError
             if counts_rows:
                 yield Partial(answers, rows, taken, summary)
-            else:  # The weights of elements are the only thing that each tile has anew.
+            else:  # The first tile has counted the rows, but each has its own elements' weights.
                 yield Partial(answers, weights=summary if isinstance(weights, pl.Series) else None)
             del answers, weights
 

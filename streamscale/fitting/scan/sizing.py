@@ -34,7 +34,7 @@ _FEWEST_ROWS = 256
 _POOLED = 8  # Pooling this many batches saves 43% of a robust fit by 1,000 groups.
 _MOST_PARTS = 16  # About so many reads of a piece, since each parses its files' footers.
 _FOLDING_BYTES = 40  # A row's hash so far, and the arrays that go into it.
-_SLOTTED = 4  # With a slot or a weight for each value of an array, a batch is so many times less.
+_SLOTTED = 4  # A batch of arrays is divided by this if each value has a slot or a weight.
 _SLOTTED_BYTES = 80
 _ARRAY_COPIES = 3  # As stored, as decoded, and as a batch.
 _VALUE_BYTES: dict[pl.DataType, int]

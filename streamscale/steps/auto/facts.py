@@ -189,9 +189,10 @@ def jumps(rows: pl.DataFrame) -> bool:
 
 @np.errstate(all="ignore")
 def stand_in(digest: TDigest, *, of_dates: bool = False) -> tuple[float, float] | None:
-    """Return a repeated value far from the rest, and its share. Zero is too often meant.
+    """Return a repeated value far from the rest, and its share.
 
-    Among dates it is 1970, which is not, and a sign means nothing.
+    Zero is usually a real value, so it counts only among dates, where it is 1970. A lone negative
+    value counts too, except among dates.
     """
     centroids = digest.centroids
     for end in (centroids.lows.min(), centroids.highs.max()):

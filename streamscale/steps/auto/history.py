@@ -89,7 +89,8 @@ class Pace:
         found: list[int] = []
         for period in (second * length for length in (_DAY, _WEEK, _YEAR)):
             back = period * ((self.clock.label_delay + self.gap // 2) // period + 1)
-            if period >= 3.9 * self.gap and back < 0.8 * self.span:  # Quarters are uneven.
+            # A season needs four steps. The slack is for quarters, which differ in length.
+            if period >= 3.9 * self.gap and back < 0.8 * self.span:
                 found += [back, back + self.gap]
         return list(dict.fromkeys(found))
 
@@ -206,7 +207,7 @@ def keys_in(
 
 
 def choice(recalls: Sequence[Recall], x: Column, facts: Facts, own: Choice | None) -> Choice:
-    """Return the steps for a column's past and then its `own`, which one that stays lacks."""
+    """Return the steps for a column's past, and then its `own` unless it is only read."""
     steps: list[Step] = []
     if recalls and x.name == recalls[0].pace.clock.name:
         what = "the time since the last row, and counts of rows"

@@ -515,7 +515,7 @@ class Amounts(Variant):
             Node(ReadNumber(unit, self.decimal_comma, (), invalid, is_mixed), x, name)
             for unit, name in zip(self.units, self.names(x.name), strict=True)
         ]
-        return Outcome(nodes[::-1])  # The last replaces the text.
+        return Outcome(nodes[::-1])  # The first unit's node replaces the text, so it runs last.
 
 
 class LocalDates(Variant, Dates):
@@ -655,7 +655,7 @@ class Popularity(Variant, Frequency):
         if self.clock:
             return replace(outcome, operations=[Node(shares, x, f"{x.name}_frequency")], note=None)
         sizes = np.log1p(shares.values * found[0].total)
-        # A new value is like one that the fit saw once, in the row that holds it.
+        # An unseen value counts as seen once, since every training row counts itself.
         table = Map(shares.keys, sizes / sizes.max(), min(np.log1p(1) / sizes.max(), 1))
         return Outcome([Node(table, x, f"{x.name}_frequency")])
 

@@ -144,6 +144,7 @@ def units_in(forms: NumberForms) -> list[str]:
         return [unit_of(forms)]
     total = sum(forms.units.values())
     units = [unit for unit, rows in forms.units.items() if rows >= _NOTABLE * total][:_MOST_UNITS]
-    is_coded = len(units) > 1 and all(re.fullmatch("[a-z]?", unit) for unit in units)  # Seats.
+    # Single letters after numbers, as in the seats 12A and 12B, are no units.
+    is_coded = len(units) > 1 and all(re.fullmatch("[a-z]?", unit) for unit in units)
     is_enough = sum(map(forms.units.__getitem__, units)) >= MOSTLY * total
     return units if is_enough and not is_coded else []
