@@ -2,6 +2,7 @@
 
 from datetime import datetime, timedelta
 
+import duckdb
 import numpy as np
 import polars as pl
 import pytest
@@ -109,3 +110,10 @@ def test_other_exports_refuse_by_name():
     written = fit(log().with_columns(pl.col("t").cast(pl.String)), ss.Lag("x"), time="t")
     with pytest.raises(ss.UsageError, match=r"lag step on 'x'.*'t' is text"):
         written.to_sql("log")
+
+
+@pytest.mark.parametrize("step", [ss.Window("x", by="k", over="3d"), ss.Lag("x", by="k")], ids=repr)
+def test_duckdb_keeps_the_order_of_the_rows(step):
+    rows = log().with_row_index("place")
+    found = duckdb.sql(fit(rows, step, time="t").to_sql("rows", "duckdb")).pl()
+    assert found["place"].equals(rows["place"])

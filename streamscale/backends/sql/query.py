@@ -74,8 +74,9 @@ class Query:
 
     def select(self, layout: Sequence[op.Column]) -> Sql:
         values = [self.value_of(column) for column in layout]
-        # DuckDB promises to keep the rows' order, but not through a join.
-        order = [self.row_number()] if self.tables and self.dialect == "duckdb" else []
+        # DuckDB promises to keep the rows' order, but not through a join or a window.
+        moves_rows = self.tables or any(value.find(exp.Window) for value in self._values.values())
+        order = [self.row_number()] if moves_rows and self.dialect == "duckdb" else []
         stages = self._stages(values + order, waves=1)
         waves, most = 1, LIMITS[self.dialect].columns
         while (width := max((stage.width for stage in stages), default=0)) > most:
@@ -110,7 +111,8 @@ class Query:
         for name, value in self._values.items():
             columns, tables = _read_by([value])
             keys = _read_by([test for table in tables for test in self.tables[table].tests])
-            needs[name] = Needs([*columns, *keys.columns, *(first if tables else ())], tables)
+            moves_rows = tables or (value.find(exp.Window) and name not in first)
+            needs[name] = Needs([*columns, *keys.columns, *(first if moves_rows else ())], tables)
         return staged(needs, [*first, *_read_by(wanted).columns], waves)
 
     def _subquery(self, stage: Stage, source: Sql) -> Sql:
