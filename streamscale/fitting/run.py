@@ -34,7 +34,7 @@ from streamscale.fitting.plan.uses import (
     uses_of,
 )
 from streamscale.fitting.scan import Gathered
-from streamscale.graph import Column, Graph, ReadNumber
+from streamscale.graph import Column, DateParts, Graph, ReadNumber
 from streamscale.io.reading import Reading
 from streamscale.io.source import CleanedHints, Hints, Source
 from streamscale.stats.amounts import NumberForms
@@ -284,11 +284,17 @@ def _kept_answers(
     has_choices = any(map(takes_remainder, steps))
     if has_choices:  # Once the choices are made, an update may need just one pass.
         answers = planner.answers_for(planner.result().uses) | answers
-        # `drift` compares the numbers that were read from text, which a later pass described.
+        # `drift` compares the numbers that were read from text, and counts the dates. A later pass
+        # described them.
         read = {n.outputs for n in planner.result().nodes if isinstance(n.operation, ReadNumber)}
         kinds = TallyOf | ExtremaOf | MomentsOf | DigestOf
         answers |= {
             s: x for s, x in planner.answers.items() if s.reads in read and isinstance(s, kinds)
+        }
+        dates = (n for n in planner.result().nodes if isinstance(n.operation, DateParts))
+        parts = {n.outputs[:1] for n in dates if is_text(n.inputs[0].dtype)}
+        answers |= {
+            s: x for s, x in planner.answers.items() if s.reads in parts and isinstance(s, TallyOf)
         }
     by_period: Answers = {s: x for s, x in planner.answers.items() if isinstance(s, PeriodsOf)}
     answers |= by_period

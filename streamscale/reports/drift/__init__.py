@@ -15,7 +15,7 @@ from streamscale.fitting.plan import Answers
 from streamscale.fitting.scan import Gathered, recounted
 from streamscale.graph import DateParts, Join, Lookup, ReadNumber
 from streamscale.io.reading import Reading
-from streamscale.reports.drift import columns, normal, positions
+from streamscale.reports.drift import columns, normal, positions, readers
 from streamscale.reports.drift.columns import Measure
 from streamscale.reports.drift.groups import Grouping, grouped_by, groupings
 from streamscale.reports.drift.normal import Finding
@@ -83,6 +83,7 @@ class Comparison(NamedTuple):
 
 
 def measure(fit: Fit, reading: Reading, thresholds: Thresholds, *, new_only: bool) -> Comparison:
+    fit = readers.with_lenient_readers(fit)
     compared = _compared(fit)
     thresholds.check_among(list(dict.fromkeys([*fit.schema, *compared])))
     _warn_of_filters(fit, reading)
@@ -92,7 +93,7 @@ def measure(fit: Fit, reading: Reading, thresholds: Thresholds, *, new_only: boo
         reading = replace(reading, source=fit.ledger.news(reading.source))
         if not reading.source.rows:
             return _nothing_new()
-    fitted = _profiles(_steady(fit), fit.weights)
+    fitted = _profiles(_steady(fit, fit.gathered), fit.weights)
     calendar = calendar_columns(fit, reading.source)
     # New rows may have no target yet, and a partition that is named alone has no key.
     absent = (fit.targets | calendar).difference(reading.source.schema)
@@ -105,6 +106,7 @@ def measure(fit: Fit, reading: Reading, thresholds: Thresholds, *, new_only: boo
     grouped, watch = _groupings(fit, reading), Watch(fit, reading, old, encoded, calendar)
     asked = [s for profile in old.values() for s in columns.questions(profile)]
     asked += [grouping.question for grouping in grouped]
+    asked += [s for name, own in readers.tallies(fit).items() if name in old for s in own]
     along = positions.questions(fit, reading.source.schema)
     asked += [statistic for statistics in along for statistic in statistics]
     gathered = gather_again(fit, reading, largest([*asked, *watch.asked.values()]), "Comparing")
@@ -140,8 +142,9 @@ class _Judging:
         self.timelines = self.watch.timelines(self.gathered.answers)
         self.periods: dict[str, tuple[Timeline, list[Finding]]] = {}
         self.swamped: list[str] = []
-        self._new = _profiles(self.gathered.answers, self.gathered.weights)
+        self._new = _profiles(_steady(self.fit, self.gathered.answers), self.gathered.weights)
         self._scaled_overall = _scaled_overall(self.fit)
+        self._read = readers.tallies(self.fit)
 
     def column(self, name: str) -> dict[str, Any] | None:
         old, new = self.watch.profiles.get(name), self._new.get(name)
@@ -166,6 +169,7 @@ class _Judging:
         if old and new:
             is_overall |= not new.tally.total  # Lists with no elements leave the groups nothing.
             measures = columns.compare(old, new, is_encoded=name in self.watch.encoded)
+            measures += [self._unreadable(self._read[name])] if name in self._read else []
         moves_on = is_calendar or any(x.series.name == "earlier" for x in findings)
         judged = [m for m in measures if not moves_on or m.name in _WHATEVER_THE_TIME]
         if origins and not timeline:
@@ -187,6 +191,16 @@ class _Judging:
         found = normal.judge_rows(timeline, threshold, is_filtered=is_filtered, new_only=new_only)
         self.periods[ROW_COUNT] = timeline, [found]
         return _row(ROW_COUNT, [found.reason] if found.reason else [], (), ())
+
+    def _unreadable(self, tallies: Sequence[TallyOf]) -> Measure:
+        old, new = (
+            list(_unweighted({s: answers[s] for s in tallies}, weights).values())
+            for answers, weights in [
+                (self.fit.gathered, self.fit.weights),
+                (self.gathered.answers, self.gathered.weights),
+            ]
+        )
+        return readers.unreadable(old, new)
 
     def _groups(self, name: str, threshold: float) -> list[GroupVerdict]:
         answers = self.gathered.answers
@@ -237,14 +251,14 @@ def _row(
     return row | {m.name: m.value for m in measures}
 
 
-def _steady(fit: Fit) -> Answers:
-    """Return the fitted answers to compare. Of dates, those are only the gaps and the format."""
+def _steady(fit: Fit, answers: Answers) -> Answers:
+    """Return the answers to compare. Of dates, those are only the gaps and the format."""
     dates = {x.inputs[0].name for x in fit.graph.nodes if isinstance(x.operation, DateParts)}
     # Of text that is read as numbers, it is the numbers that are compared.
     texts = {x.inputs[0] for x in fit.graph.nodes if isinstance(x.operation, ReadNumber)}
     return {
         statistic: found
-        for statistic, found in fit.gathered.items()
+        for statistic, found in answers.items()
         if statistic.columns[0].name not in dates or isinstance(statistic, TallyOf | DateFormatsOf)
         if statistic.columns[0] not in texts
         if not isinstance(statistic, CustomOf)  # Nothing says how to compare a user's statistic.
@@ -305,6 +319,10 @@ def _nothing_new() -> Comparison:
 
 
 def _profiles(answers: Answers, weights: Weights | None) -> dict[str, Profile]:
-    """Chance depends on how many rows were read, however much they weigh."""
     plain = {statistic: found for statistic, found in answers.items() if not statistic.is_keyed}
-    return profiles(plain if weights is None else recounted(plain, weights.recount_evenly()))
+    return profiles(_unweighted(plain, weights))
+
+
+def _unweighted(answers: Answers, weights: Weights | None) -> Answers:
+    """Chance depends on how many rows were read, however much they weigh."""
+    return answers if weights is None else recounted(answers, weights.recount_evenly())

@@ -1,7 +1,7 @@
 """Measures of how far one column has moved, and of how far chance could move it."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -116,10 +116,17 @@ def _missing(old: Profile, new: Profile) -> Measure:
     before, now = (
         1 - profile.tally.count / total for profile, total in zip((old, new), totals, strict=True)
     )
-    chance = CHANCE * math.sqrt(before * (1 - before) * (1 / totals[0] + 1 / totals[1]))
+    return change_of_share("missing_change", "missing or infinite", before, now, totals)
+
+
+def change_of_share(
+    name: str, what: str, before: float, now: float, totals: Sequence[float]
+) -> Measure:
+    """Compare the shares of the fitted and the new rows, of which there are `totals`."""
+    chance = CHANCE * math.sqrt(max(before * (1 - before), 0) * (1 / totals[0] + 1 / totals[1]))
     chance = chance or min(CHANCE * (1 / totals[0] + 1 / totals[1]), _MOST_CHANCE)
-    phrase = f"missing or infinite went from {before:.1%} to {now:.1%}"
-    return Measure("missing_change", now - before, abs(now - before), chance, phrase, not before)
+    phrase = f"{what} went from {before:.1%} to {now:.1%}"
+    return Measure(name, now - before, abs(now - before), chance, phrase, not before)
 
 
 def _of_numbers(old: Profile, new: Profile, noise: float) -> Iterator[Measure]:
