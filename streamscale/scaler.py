@@ -24,7 +24,7 @@ from streamscale.feed.formats import Format, FormatName
 from streamscale.feed.frames import Application, Matrices
 from streamscale.feed.shards import in_fixed_order
 from streamscale.feed.sparse import through_packed
-from streamscale.fitting import run, sparse
+from streamscale.fitting import run, sparse, watch
 from streamscale.fitting.clock import Timing
 from streamscale.fitting.fitted import Fit, Settings
 from streamscale.fitting.incremental.codes import KeptCodes
@@ -43,7 +43,7 @@ from streamscale.io.sparse import check_dense_width, check_width, is_sparse
 from streamscale.io.writer import Written, write
 from streamscale.io.writer.sink import names_arrays
 from streamscale.io.writer.table import TableHandle
-from streamscale.past.start import Start
+from streamscale.past.start import NoHistory, Start
 from streamscale.reports import drift
 from streamscale.reports.params import params
 from streamscale.runtime.forks import (
@@ -371,6 +371,9 @@ class Scaler:
         plan, graph = self._plan.inverse, self._fit.graph
         whole = (order for order in self._orders if graph.inputs.keys() <= {*order})
         orders = [[column.name for column in graph.layout(order)] for order in whole]
+        taken, made = list(self._fit.taken), {column.name for column in graph.outputs}
+        if taken and (made & self._fit.targets).issuperset(taken):
+            orders.insert(0, taken)  # Predictions come without the target's windows.
         return Application(plan, orders, self._fit.inverse_hints, storage_options)(data)
 
     def transform_row(
@@ -857,12 +860,16 @@ class Scaler:
         history = _checked_history(history)
         if self._state.clock is None or (stage := self._plan.stage) is None:
             return None
-        if history is None and _is_one_row(data):
+        if history is not None:
+            return history._snapshot(stage)
+        if _is_one_row(data):
             warn(
                 "The data has one row and no history, so its windows are empty and its lags are "
                 "missing. To serve it, pass history=scaler.history(log)."
             )
-        return None if history is None else history._snapshot(stage)
+            return None
+        last = watch.last_period(self._fit)
+        return None if last is None else NoHistory(last)
 
     def _with_past(
         self, records: Sequence[Mapping[str, Any]], history: History | None

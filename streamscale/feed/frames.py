@@ -47,7 +47,7 @@ from streamscale.io.source import (
 from streamscale.io.sparse import is_sparse
 from streamscale.io.stage import staged
 from streamscale.io.stage.features import Features, InOrder
-from streamscale.past.start import Start
+from streamscale.past.start import NoHistory, Start
 from streamscale.runtime.forks import check_threads
 from streamscale.runtime.tuning import streamed_rows
 
@@ -410,7 +410,7 @@ class Matrices:
             with Access().open(data, {}) as reading:
                 check_axes(self._plan.graph, reading.source.schema, reading.source.dimensions)
         check_clocks(self._plan.graph, partial(hidden_zone_in, data))
-        unknown = self._plan.targets.names if start is not None else frozenset()
+        unknown = frozenset() if isinstance(start, NoHistory | None) else self._plan.targets.names
         needed = [name for name in layout.reads if name not in unknown]
         frame = _as_polars(data, needed, [*layout.may_read, *unknown.intersection(layout.reads)])
         return Matrix.dense(*layout.of_frame(frame, training, start))

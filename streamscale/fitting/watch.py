@@ -15,8 +15,9 @@ from streamscale.io.source import Source
 from streamscale.stats.dates import DateFormatsOf
 from streamscale.stats.moments import TallyOf
 from streamscale.stats.partitions import Partitions
+from streamscale.stats.periods import NO_TIME
 from streamscale.stats.statistic import Statistic
-from streamscale.stats.summaries import SummariesOf
+from streamscale.stats.summaries import Summaries, SummariesOf
 from streamscale.stats.vocabulary import VocabularyOf
 
 _MANY_COLUMNS, _PERIODS_OF_MANY, _MEASURED_OF_MANY = 250, 64, 128
@@ -48,10 +49,12 @@ def summaries(
     return [replace(like, columns=(x,), kind=kind) for x, kind in columns]
 
 
-def worth_keeping(fit: Fit, statistics: Collection[Statistic]) -> Iterator[SummariesOf]:
-    """Yield the summaries of the columns that a model will see, of its target, and of the time."""
+def worth_keeping(
+    fit: Fit, statistics: Collection[Statistic], keys: Collection[str]
+) -> Iterator[SummariesOf]:
+    """Yield the summaries of what a model will see, of its target, of the time and of `keys`."""
     dates = {x.inputs[0].name for x in fit.graph.nodes if isinstance(x.operation, DateParts)}
-    used = {x.name for use in fit.uses if not use.is_skipped for x in use.inputs}
+    used = {x.name for use in fit.uses if not use.is_skipped for x in use.inputs} | {*keys}
     left = {use.inputs[0].name for use in fit.uses if use.is_skipped and use.outputs}
     for s in statistics:
         if not isinstance(s, SummariesOf):
@@ -72,6 +75,15 @@ def readable(fit: Fit, schema: pl.Schema) -> list[Statistic]:
         for s in fit.gathered
         if not isinstance(s, SummariesOf) or all(x in schema for x in fit.probe.roots(s.reads))
     ]
+
+
+def last_period(fit: Fit) -> int | None:
+    """Return the first tick of the last period that the fit's time covers, if it covers several."""
+    for s, found in fit.gathered.items():
+        if isinstance(s, SummariesOf) and isinstance(found, Summaries) and s.ticks in s.columns:
+            starts = found.starts[found.starts != NO_TIME]
+            return int(starts[-1]) if len(starts) > 1 else None
+    return None
 
 
 def _partitions(source: Source) -> Partitions | None:

@@ -1,15 +1,16 @@
-"""The interface of a history, as the stage sees it."""
+"""What the stage knows of the rows before a source: a history, or that none was given."""
 
 from collections.abc import Sequence
-from typing import Protocol
+from typing import NamedTuple, Protocol, TypeAlias
 
 import polars as pl
 
+from streamscale.errors import warn
 from streamscale.graph.graph import Node
 from streamscale.past import Past
 
 
-class Start(Protocol):
+class HeldRows(Protocol):
     """The rows that come before a source. Frames hold the inputs of `nodes`."""
 
     @property
@@ -24,3 +25,21 @@ class Start(Protocol):
 
     def features(self, frame: pl.DataFrame) -> pl.DataFrame:
         """Check a frame and return its features, without copying the rows or adding to them."""
+
+
+class NoHistory(NamedTuple):
+    """No rows are held. `last_period` is the first tick of the fit's last period."""
+
+    last_period: int
+
+    def check(self, first: int) -> None:
+        """Warn if a source whose earliest tick is `first` leaves out the fitted rows."""
+        if first >= self.last_period:
+            warn(
+                "The data begins where the fitted rows end, or later, and has no history. So its "
+                "windows and lags lack the rows before it, and differ from those of training. "
+                "Pass history=scaler.history(log) (--history), or the whole log with where=."
+            )
+
+
+Start: TypeAlias = HeldRows | NoHistory

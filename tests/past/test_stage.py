@@ -16,7 +16,7 @@ from polars.testing import assert_frame_equal
 import streamscale as ss
 from streamscale.io.stage.sweep import Sweep
 from streamscale.past import Past
-from tests.support import set_tuning
+from tests.support import quietly, set_tuning
 
 STEPS = [
     ss.Window("x", by="key", over=["2d", "all"], stats=["count", "mean", "max"]),
@@ -225,7 +225,7 @@ def test_a_stream_that_is_passed_on_must_be_in_order(run):
     scaler = fitted(frame := log())
     assert_right(run(scaler, frame), frame)
     with pytest.raises((ss.DataError, pa.ArrowException), match="not in time order"):
-        run(scaler, log("reverse"))
+        quietly(run, scaler, log("reverse"))
 
 
 @pytest.mark.parametrize("steps", [STEPS, [SHORT]])

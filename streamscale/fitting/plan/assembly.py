@@ -28,8 +28,9 @@ from streamscale.fitting.watch import worth_keeping
 from streamscale.graph import Column, Graph, Node, Nullify, Round
 from streamscale.graph.axes import by_position
 from streamscale.graph.labels import check_targets
+from streamscale.graph.past import past_nodes
 from streamscale.graph.signatures import group_keys, result_roles, result_types, takes
-from streamscale.graph.time import OfPast, Previous
+from streamscale.graph.time import OfPast, Previous, Rolling
 from streamscale.stats.moments import Extrema, ExtremaOf, Tally, TallyOf
 from streamscale.stats.summaries import SummariesOf
 from streamscale.steps.protocol import Block, Cleaner, is_built_in
@@ -72,8 +73,11 @@ def finished(start: Fit, built: BuiltUses, answers: Answers) -> Fit:
         for use in uses
         if not (use.is_skipped or (isinstance(use.step, Cleaner) and use.inputs[0].name in left))
     ]
+    # A key of the past may be no feature itself, but `drift` must see it change.
+    keys = graph.roots(key for node in past_nodes(graph) for key in node.keys[1:])
+    active += [use for use in uses if use.is_skipped and use.inputs[0].name in keys]
     kept = serving(active, [s for s in answers if not isinstance(s, SummariesOf)])
-    kept += worth_keeping(replace(start, graph=graph, uses=tuple(uses)), answers)
+    kept += worth_keeping(replace(start, graph=graph, uses=tuple(uses)), answers, keys)
     result = replace(
         start,
         graph=rounded(graph, types),
@@ -123,8 +127,11 @@ def wire(
             if (clock := use.step.clock) is None:
                 raise _fault(use, "reads earlier rows, but the fit has no time")
             keys = [clock.ticks, *(_key(use, key.name, key.dtype) for key in node.keys)]
-            if isinstance(node.operation, Previous) and node.operation.per_second:
-                inputs = [clock.ticks]
+            match node.operation:  # The ticks are the same whether a time comes typed or as text.
+                case Previous(per_second=unit) if unit:
+                    inputs = [clock.ticks]
+                case Rolling(stats=("count",)) if inputs[0].is_raw and inputs[0].name == clock.name:
+                    inputs = [clock.ticks]
         nodes.append(Node(node.operation, inputs, outputs, keys, use.step.name, use.key))
         if isinstance(node.operation, op.Indicators):
             del latest[inputs[0].name]

@@ -1,6 +1,7 @@
 """The windows and lags of rows that are in memory."""
 
 from collections.abc import Collection, Sequence
+from typing import cast
 
 import polars as pl
 import polars.selectors as cs
@@ -11,7 +12,7 @@ from streamscale.errors import DataError
 from streamscale.graph import ReadNumber
 from streamscale.graph.past import Stage
 from streamscale.past import Past, Pending
-from streamscale.past.start import Start
+from streamscale.past.start import NoHistory, Start
 
 
 class Features:
@@ -27,9 +28,13 @@ class Features:
         start: Start | None = None,
         targets: Collection[str] = (),
     ) -> None:
-        self.stage, self.start, self._before = stage, start, Plan(stage.before)
-        needed = [x for x in stage.before.inputs if start is None or x not in targets]
-        require(needed, dict.fromkeys(names), "the data, whose windows and lags are made from it")
+        self.stage, self._before = stage, Plan(stage.before)
+        self.start = None if isinstance(start, NoHistory) else start
+        self._no_history = start if isinstance(start, NoHistory) else None
+        place, present = "the data, whose windows and lags are made from it", dict.fromkeys(names)
+        require([x for x in stage.before.inputs if x not in targets], present, place)
+        if self.start is None:
+            require(stage.before.inputs, present, f"{place} unless there is a history (history=)")
         self.reads = [name for name in stage.before.inputs if name in names]
         # Of a column that is read as numbers here, it does not matter that a reader gave text.
         nodes = [n for n in stage.before.nodes if isinstance(n.operation, ReadNumber)]
@@ -39,6 +44,11 @@ class Features:
 
     def new_past(self) -> Past:
         return Past(self.stage.nodes) if self.start is None else self.start.past()
+
+    def check_first(self, tick: int | None) -> None:
+        """Warn if the source, whose earliest time this is, seems to lack its history."""
+        if self._no_history is not None and tick is not None:
+            self._no_history.check(tick)
 
     def advancing(self, past: Past, inputs: pl.DataFrame, horizon: int | None) -> Pending:
         """Return the features of the rows that come next, and add those rows to the past."""
@@ -69,6 +79,7 @@ class Features:
         """Return the features of frames that are in any order, end to end."""
         past = Past(self.stage.nodes) if self.start is None else self.start
         inputs = pl.concat(map(self.inputs, frames), how="vertical_relaxed")
+        self.check_first(cast(int | None, inputs[self.ticks].min()))
         return past.features(inputs)[self.outputs]
 
     def schema(self, given: pl.Schema) -> pl.Schema:
@@ -86,7 +97,9 @@ class InOrder:
     def __call__(self, frame: pl.DataFrame) -> pl.DataFrame:
         inputs = self._features.inputs(frame)
         if len(ticks := inputs[self._features.ticks].drop_nulls().to_numpy()):
-            if self._latest is not None and ticks.min() < self._latest:
+            if self._latest is None:
+                self._features.check_first(int(ticks.min()))
+            elif ticks.min() < self._latest:
                 raise DataError(
                     "The stream is not in time order: a row is earlier than one of an earlier "
                     "batch, whose windows and lags have gone out without it. Sort the stream by "

@@ -141,6 +141,7 @@ class Sweep:
             spilled = self._spilled(spill, pieces, wanted)
             if not (ends := [tick for x in spilled for tick in x.wanted]):
                 return
+            self._features.check_first(min(x.sample[0] for x in spilled))
             for table, end in self._in_order(past, spill, spilled, min(ends), max(ends)):
                 own = _within(table, wanted)
                 if own.stop > own.start:

@@ -7,6 +7,7 @@ features of the past in `history`. Text and crosses have modules of their own to
 from collections.abc import Sequence
 from copy import copy
 from dataclasses import replace
+from functools import partial
 from typing import Self
 
 import numpy as np
@@ -138,9 +139,10 @@ class Auto(Chooser):
         keys = history.keys_in(data, self.history_by, self.also_reads)
         [x], used = columns, copy(self)
         # What a step made may be a feature of the past already, which has no past of its own.
-        is_amount = x.name in data and x.dtype.is_numeric() and not x.codes
+        may_be_amount = x.name in data and (x.dtype.is_numeric() or is_text(x.dtype))
         is_key = any(x.name == column.name for key in keys for column in key)
-        used._series = keys if x.name in self.also_reads or (is_amount and not is_key) else ()
+        has_past = x.name in self.also_reads or (may_be_amount and not (x.codes or is_key))
+        used._series = keys if has_past else ()
         return used
 
     def jointly(self, columns: Sequence[Column]) -> tuple[Step, tuple[Column, ...]] | None:
@@ -235,13 +237,15 @@ class Auto(Chooser):
 
     def _with_history(self, x: Column, found: Found, own: Choice | None) -> Choice:
         """Return the steps for the column's past, and then its `own`, unless it is only read."""
+        return history.choice(self._recalls(x, found), x, self._facts(x, found), own)
+
+    def _recalls(self, x: Column, found: Found) -> list[history.Recall]:
         rhythms = found[len(self._questions(x)) :]
-        recalls = [
+        return [
             history.Recall(self.model, key, history.Pace(rhythm, self.clock), self.in_use)
             for key, rhythm in zip(self._series, rhythms, strict=True)
             if self.model and self.clock
         ]
-        return history.choice(recalls, x, self._facts(x, found), own)
 
     def _for_model(self, model: Model, x: Column, found: Found) -> Choice:
         rules = Rules(
@@ -251,7 +255,10 @@ class Auto(Chooser):
             is_declared = x.is_raw and x.name in facts.declared
             rules = replace(rules, is_declared=is_declared, decimal_comma=facts.decimal_comma)
         if self.target and self.history_by is not None:
-            rules = replace(rules, has_history=x.name in (*self.history_by, *self.also_reads))
+            is_key = x.name in self.history_by
+            rules = replace(rules, is_key=is_key, has_history=is_key or x.name in self.also_reads)
+        if self._series and x.name not in self.also_reads:
+            rules = replace(rules, with_past=partial(history.choice, self._recalls(x, found)))
         if self.clock and x.name == self.clock.name:
             rules = replace(rules, span=self._span(x, found))
         if x.name not in self.must_stay:

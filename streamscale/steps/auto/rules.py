@@ -1,6 +1,6 @@
 """The rules by which `Auto` makes a column ready for a kind of model, and its own steps."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from math import prod
 from typing import Any, Literal, TypeAlias
@@ -91,6 +91,9 @@ class Rules:
     fold_by: Sequence[str] | None = None
     # Whether the column is a key or the time, and the target's past is a feature.
     has_history: bool = False
+    is_key: bool = False
+    # It adds the features of the past to the choice for a number that is read from the column.
+    with_past: Callable[[Column, Facts, Choice], Choice] | None = None
     span: float | None = None  # If the column is the fit's time, the seconds that it covers.
     is_declared: bool = False  # Whether the user has said that the column is text.
     decimal_comma: bool | None = None  # The decimal mark of the source's other numbers.
@@ -131,11 +134,7 @@ class Rules:
             return self._dates(x.dtype)
         if is_text(x.dtype) and (written := self._written(x)):
             return written
-        if (
-            facts.digest
-            and not self.has_history
-            and holds_epochs(x.name, facts.extrema.min, facts.extrema.max)
-        ):
+        if facts.digest and holds_epochs(x.name, facts.extrema.min, facts.extrema.max):
             return self._dates(x.dtype, ("%s",))
         if x.codes and self.model == "linear" and facts.levels <= _SHORT < x.codes:
             seen = OneHot(self.name, max_categories=_SHORT + 1)  # This skips unseen buckets.
@@ -153,6 +152,8 @@ class Rules:
             return self.trend(self.span)
         if facts.vocabulary is not None and facts.is_whole:
             return self._categories("whole numbers named like an id")
+        if self.is_key and self.model != "embedding" and facts.levels > _SHORT:
+            return self.dropped("a key with many values, for which their past stands")
         return self.numbers()
 
     def dropped(self, reason: str) -> Choice:
@@ -401,7 +402,8 @@ class Amount(Chooser):
 
     def pick(self, x: Column, found: Found) -> Choice:
         facts = Facts(**dict(zip(questions(x, self.context[:1]), found, strict=True)))
-        return replace(self.rules, name=x.name, facts=facts, was_text=True).choice(x)
+        own = replace(self.rules, name=x.name, facts=facts, was_text=True).choice(x)
+        return own if self.rules.with_past is None else self.rules.with_past(x, facts, own)
 
 
 class DatePart(Chooser):

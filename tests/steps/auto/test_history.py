@@ -181,3 +181,62 @@ def test_mistakes_are_named():
         fit(series(), "y")
     with pytest.raises(DataError, match="no column 'shops'"):
         fit(series(), "shops")
+
+
+def test_an_amount_that_is_text_gets_the_features_of_its_number():
+    data = events().with_columns(pl.col("amount").round(2))
+    written = data.with_columns(amount=pl.format("${}", "amount"))
+    for model in MODELS:
+        expected = fit(data, "card_id", model).transform(data)
+        assert "amount_zscore_28d_by_card_id" in expected
+        assert_frame_equal(fit(written, "card_id", model).transform(written), expected)
+
+
+def test_a_time_gives_the_same_features_as_seconds_and_as_text(tmp_path):
+    scaler = fit(data := events(), "card_id")
+    expected = scaler.transform(data)
+    seconds = data.with_columns(pl.col("ts").dt.epoch("s"))
+    assert_frame_equal(fit(seconds, "card_id").transform(seconds), expected)
+    data.write_csv(tmp_path / "log.csv")
+    assert_frame_equal(scaler.transform(tmp_path / "log.csv").collect(), expected)
+
+
+def test_a_key_of_many_whole_numbers_is_no_feature():
+    data = events().rename({"card_id": "card"})
+    assert "card" not in fit(data, "card").output_columns
+
+
+def test_drift_sees_a_key_change_although_it_is_no_feature():
+    data = events().with_columns(card_id=pl.format("c{}", "card_id"))
+    scaler, key = fit(data[:2400], "card_id"), pl.col("card_id")
+    assert "card_id" not in scaler.output_columns
+    for new, has_drifted in [(key, 0), (key.str.to_uppercase(), 1), (pl.when(False).then(key), 1)]:
+        found = scaler.drift(data[2400:].with_columns(card_id=new))
+        assert found.filter(column="card_id")["drifted"].item() == has_drifted
+
+
+def test_predictions_turn_back_without_the_targets_windows():
+    data, auto = series(), ss.Auto(model="tree", target="y", history_by="shop")
+    scaler = ss.fit(data, [ss.Standard("y"), auto], time="ts")
+    found = scaler.select("y").inverse_transform(np.array([0.0, 1.0]))
+    assert found == pytest.approx([data["y"].mean(), data["y"].mean() + data["y"].std(0)])
+
+
+@pytest.mark.parametrize("route", ["frame", "matrix", "stream", "file"])
+def test_later_rows_without_a_history_are_warned_of(route, tmp_path):
+    scaler = fit((data := series())[:300], "shop")
+
+    def transform(rows, **options):
+        if route == "file":
+            rows.write_parquet(tmp_path / "rows.parquet")
+            return list(scaler.batches(tmp_path / "rows.parquet", 100, **options))
+        if route == "stream":
+            return list(scaler.transform(rows.iter_slices(30), **options))
+        return (scaler.to_matrix if route == "matrix" else scaler.transform)(rows, **options)
+
+    with pytest.warns(ss.StreamscaleWarning, match="has no history"):
+        transform(data[300:])
+    transform(data[300:], history=scaler.history(data[:300]))
+    transform(data, **({"where": "ts > '2024-04-25'"} if route == "file" else {}))
+    with pytest.raises(DataError, match="history="):
+        scaler.transform(data[300:].drop("y"))
