@@ -270,7 +270,9 @@ class _ThreadSession:
 
     def merge(self, futures: Sequence[Future[Any]]) -> Future[Any]:
         # The pool starts tasks in order, so those waited for here have started: no deadlock.
-        return self.pool.submit(lambda: self.job.merge([future.result() for future in futures]))
+        # A future holds its result, so each is let go.
+        left, places = deque(futures), range(len(futures))
+        return self.pool.submit(lambda: self.job.merge([left.popleft().result() for _ in places]))
 
     def wait(self, future: Future[Any]) -> None:
         result_of(future)

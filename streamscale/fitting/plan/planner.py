@@ -287,7 +287,11 @@ class Planner:
         proxies = list(map(self._unimputed.proxy, statistics))
         yield from self._until_ready([column for s in proxies for column in s.reads])
         self._have_asked.add(use.key)
-        wanted = [self._sized(s) for statistic in proxies for s in _with_tally(statistic)]
+        wanted = []
+        for statistic, proxy in zip(statistics, proxies, strict=True):
+            # Nothing shows the tally of a target in each cell, which is a third of their memory.
+            is_of_target = proxy is statistic and statistic.columns[0] not in use.inputs
+            wanted += map(self._sized, [proxy] if is_of_target and proxy.by else _with_tally(proxy))
         wanted += [
             tally for statistic in statistics for tally in self._unimputed.gaps_of(statistic)
         ]

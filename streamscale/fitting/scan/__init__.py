@@ -14,7 +14,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
-from itertools import chain, islice
+from itertools import chain, groupby, islice
 from math import prod
 from typing import Any, NamedTuple, Self
 
@@ -182,16 +182,20 @@ class Gathering:
         return Gathered(answers, found.rows, found.taken, found.weights)
 
     def merge(self, results: Sequence[Partial]) -> Partial:
-        parts: dict[int, list[Any]] = {}
-        taken: Counter[int] = Counter()
-        for result in results:
-            taken.update(result.taken)
-            for number, answer in result.answers.items():
-                parts.setdefault(number, []).append(answer)
-        unions: Unions = {}
-        merged = {n: self.statistics[n].merge(answers, unions) for n, answers in parts.items()}
+        """Merge the results. A list of them is emptied, so that each answer is freed once used."""
         weights = [result.weights for result in results if result.weights is not None]
-        rows = sum(result.rows for result in results)
+        rows, taken = sum(result.rows for result in results), Counter[int]()
+        for counts in (result.taken for result in results):
+            taken.update(counts)
+        present = dict.fromkeys(number for result in results for number in result.answers)
+        parts = {n: [x.answers[n] for x in results if n in x.answers] for n in present}
+        if isinstance(results, list):
+            results.clear()
+        merged: dict[int, Any] = {}
+        for _, numbers in groupby(present, lambda n: self.statistics[n].by):
+            unions: Unions = {}  # They go by the identity of keys, so `held` keeps those alive.
+            held = {n: parts.pop(n) for n in numbers}
+            merged |= {n: self.statistics[n].merge(own, unions) for n, own in held.items()}
         return Partial(merged, rows, taken, Weights.merge(*weights) if weights else None)
 
     def batches(

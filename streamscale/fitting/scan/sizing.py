@@ -363,7 +363,9 @@ def _inseparable(
 def _has_large_result(statistic: Statistic) -> bool:
     """Return whether a batch's result may be nearly as large as a short batch itself."""
     if isinstance(statistic, VocabularyOf):
-        return statistic.capacity >= TUNING.bulk_rows
+        x = statistic.columns[0]
+        is_pooled = x.role == "code" and not x.codes  # An earlier step has listed its values.
+        return statistic.capacity >= TUNING.bulk_rows and not is_pooled
     return _is_digest_by_group(statistic)
 
 
