@@ -278,7 +278,7 @@ def as_numeric(column: pl.Series) -> pl.Series:
         raise DataError(f"Column {column.name!r} holds {column.dtype}, not numbers.")
     if isinstance(dtype := column.dtype, pl.Decimal) and dtype.precision <= _EXACT_DIGITS:
         # Both operands are exact, so this rounds as the cast does, in a third of the time.
-        units = column.to_physical().cast(pl.Int64).to_numpy()
+        units = column.to_physical().cast(pl.Int64, wrap_numerical=True).to_numpy()
         return pl.Series(units / 10.0**dtype.scale, nan_to_null=column.has_nulls())
     return column.cast(pl.Float32 if column.dtype == pl.Float16 else pl.Float64)
 

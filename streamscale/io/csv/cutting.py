@@ -119,7 +119,9 @@ def _lines(file: CsvFile, stream: IO[Any], start: int, size: int, ahead: Any) ->
 def _to_even_quotes(stream: IO[Any], text: Any) -> Any:
     """Read on to where a row ends if all quotes are in order. Counting them is quick."""
     quote, lines = '"' if isinstance(text, str) else b'"', [text]
-    quotes = text.count(quote) if quote in text else 0
+    quotes = (
+        np.count_nonzero(np.frombuffer(utf8(text), np.uint8) == ord('"')) if quote in text else 0
+    )
     while quotes % 2 and len(lines) < _LONGEST_GUESS and lines[-1]:
         lines.append(stream.readline(TUNING.longest_csv_line))
         quotes += lines[-1].count(quote)

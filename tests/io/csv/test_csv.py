@@ -448,6 +448,18 @@ def test_the_c_loop_takes_only_rows_that_the_pattern_takes(kinds):
     assert sum(taken.values()) == len(cells)
 
 
+@pytest.mark.parametrize("ending", ["gz", "bz2"])
+def test_a_long_packed_file_is_read_whole_or_refused(tmp_path, monkeypatch, ending):
+    set_tuning(monkeypatch, csv_sample_bytes=200, csv_block_bytes=300)
+    frame = pl.select(n=pl.int_range(2000)).with_columns(note=pl.format('a "{}",\nb', "n"))
+    packed = {"gz": gzip, "bz2": bz2}[ending].compress(frame.write_csv().encode())
+    (path := tmp_path / f"a.csv.{ending}").write_bytes(packed)
+    assert read(path).equals(frame)
+    path.write_bytes(packed[:-500])
+    with pytest.raises(ss.SourceError, match="Cannot read"):
+        read(path)
+
+
 def test_text_in_the_first_rows_does_not_hide_a_column_of_numbers(saved, monkeypatch):
     set_tuning(monkeypatch, csv_sample_bytes=20, csv_block_bytes=100)
     with pytest.raises(ss.DataError, match="'x' looks numeric"):
