@@ -1,10 +1,9 @@
 """Opening a file of text, which may be compressed or in another encoding than UTF-8."""
 
 import io
-from collections.abc import Iterator
-from concurrent.futures import Executor, ThreadPoolExecutor
+from collections.abc import Callable, Iterator
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
-from functools import partial
 from typing import IO, Any
 from zipfile import ZipFile
 
@@ -46,7 +45,9 @@ class _ReadAhead(io.RawIOBase):
     """Inflates the next block while the caller parses, which saves 30% of a fit of one file."""
 
     def __init__(self, stream: IO[bytes], pool: Executor) -> None:
-        self._ask = partial(pool.submit, stream.read, TUNING.csv_block_bytes)
+        self._ask: Callable[[], Future[bytes]] = lambda: pool.submit(
+            stream.read, TUNING.csv_block_bytes
+        )
         self._held, self._next = io.BytesIO(), self._ask()
 
     def readable(self) -> bool:

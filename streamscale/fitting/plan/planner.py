@@ -287,7 +287,7 @@ class Planner:
         proxies = list(map(self._unimputed.proxy, statistics))
         yield from self._until_ready([column for s in proxies for column in s.reads])
         self._have_asked.add(use.key)
-        wanted = []
+        wanted: list[Statistic] = []
         for statistic, proxy in zip(statistics, proxies, strict=True):
             # Nothing shows the tally of a target in each cell, which is a third of their memory.
             is_of_target = proxy is statistic and statistic.columns[0] not in use.inputs
