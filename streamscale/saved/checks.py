@@ -174,7 +174,9 @@ def _answers(statistic: Statistic, answer: Any, tally: Any) -> bool:
     names += ["element"] if statistic.axis else []
     dtype = columns[0].dtype
     is_keyed_alike = names == (answer.keys.columns if isinstance(answer, ByKey) else [])
-    if not (is_keyed_alike and isinstance(tally, Tally) and _is_tally(tally, shape)):
+    is_tallied = isinstance(tally, Tally) and _is_tally(tally, shape)
+    may_lack_tally = tally is None and statistic.by and isinstance(value, Moments)  # Of a target.
+    if not (is_keyed_alike and (is_tallied or may_lack_tally)):
         return False
     if len(columns) > 1 or (statistic.per_element and not is_sequence(dtype)):
         return False

@@ -13,6 +13,7 @@ from tests.support import ROOT, lake_of, quietly
 
 ENGINE = ["fitting/**/*.py", "reports/**/*.py", "saved/**/*.py", "scaler.py"]
 SHARED = {f"streamscale.steps.{name}" for name in ("protocol", "cells", "axes", "blocks")}
+SHARED.add("streamscale.steps.readers")
 HOMES = {step.__module__ for step in BUILT_IN.values()}  # Later, docstrings' examples add to it.
 PRIVATE = ["popularity", "copy", "slope", "squash", "target_mean", "duplicate", "targetbeside"]
 PRIVATE += ["fixed_size", "element_scores"]

@@ -35,7 +35,7 @@ from streamscale.stats.custom import CustomOf
 from streamscale.stats.dates import DateFormatsOf
 from streamscale.stats.distinct import DistinctCountOf
 from streamscale.stats.elements import ElementSumsOf
-from streamscale.stats.moments import Tally, TallyOf
+from streamscale.stats.moments import MomentsOf, Tally, TallyOf
 from streamscale.stats.periods import PeriodsOf
 from streamscale.stats.quantiles import BracketCountsOf, QuantilesOf
 from streamscale.stats.specimen import RowSampleOf
@@ -291,7 +291,8 @@ class Planner:
         for statistic, proxy in zip(statistics, proxies, strict=True):
             # Nothing shows the tally of a target in each cell, which is a third of their memory.
             is_of_target = proxy is statistic and statistic.columns[0] not in use.inputs
-            wanted += map(self._sized, [proxy] if is_of_target and proxy.by else _with_tally(proxy))
+            is_in_cells = is_of_target and proxy.by and isinstance(proxy, MomentsOf)
+            wanted += map(self._sized, [proxy] if is_in_cells else _with_tally(proxy))
         wanted += [
             tally for statistic in statistics for tally in self._unimputed.gaps_of(statistic)
         ]
