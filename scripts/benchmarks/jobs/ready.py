@@ -80,7 +80,9 @@ def _by_hand(scaler: ss.Scaler, dtype: pl.DataType) -> dict[str, pl.Expr]:
             case op.Round():
                 found = [x.cast(dtype)]
             case op.Lookup(categories=known):
-                places = x.cast(pl.String).cast(pl.Enum(known.cast(pl.String)), strict=False)
+                texts, words = x.cast(pl.String), known.cast(pl.String).fill_null("")
+                texts = texts.fill_null("") if known.has_nulls() else texts
+                places = texts.cast(pl.Enum(words), strict=False)
                 found = [places.to_physical().fill_null(len(known))]
             case op.Indicators():
                 found = [(x == code).cast(pl.UInt8) for code, _ in operation.named()]
