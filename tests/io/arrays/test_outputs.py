@@ -233,6 +233,7 @@ def test_groups_fills_and_codes_apply_to_a_dataset(boxes, weather):
 
 
 @pytest.mark.parametrize("options", [{}, {"mask_and_scale": False}])
+@pytest.mark.filterwarnings("ignore:variable None has data")  # Old xarray says so of any text.
 def test_old_packing_does_not_spoil_what_xarray_saves(weather, tmp_path, options):
     decoded = stored(weather, tmp_path / "in.zarr")
     scaler = ss.fit(tmp_path / "in.zarr", ss.Standard("u", axis="level"))
