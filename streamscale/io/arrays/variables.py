@@ -56,7 +56,7 @@ class Variable:
         if is_dask(stored):
             stored = stored.compute(scheduler="synchronous")
         block, attrs = unmasked(stored), self.attrs
-        if (block.dtype.metadata or {}).get("vlen") is str:  # h5py gives its text as bytes.
+        if block.dtype.metadata == {"vlen": str}:  # h5py gives its text as bytes.
             return np.char.decode(block.astype(bytes), "utf-8").astype(object)
         is_time = bool(_TIME.match(str(attrs.get("units"))))
         fills = [np.asarray(attrs[name]) for name in _FILLS if name in attrs]
