@@ -868,6 +868,10 @@ class Scaler:
                 "missing. To serve it, pass history=scaler.history(log)."
             )
             return None
+        return self._no_history
+
+    @cached_property
+    def _no_history(self) -> NoHistory | None:
         last = watch.last_period(self._fit)
         return None if last is None else NoHistory(last)
 

@@ -283,19 +283,20 @@ def _kept_answers(
     }
     has_choices = any(map(takes_remainder, steps))
     if has_choices:  # Once the choices are made, an update may need just one pass.
-        answers = planner.answers_for(planner.result().uses) | answers
+        built = planner.result()
+        answers = planner.answers_for(built.uses) | answers
         # `drift` compares the numbers that were read from text, and counts the dates. A later pass
         # described them.
-        read = {n.outputs for n in planner.result().nodes if isinstance(n.operation, ReadNumber)}
-        kinds = TallyOf | ExtremaOf | MomentsOf | DigestOf
-        answers |= {
-            s: x for s, x in planner.answers.items() if s.reads in read and isinstance(s, kinds)
-        }
-        dates = (n for n in planner.result().nodes if isinstance(n.operation, DateParts))
-        parts = {n.outputs[:1] for n in dates if is_text(n.inputs[0].dtype)}
-        answers |= {
-            s: x for s, x in planner.answers.items() if s.reads in parts and isinstance(s, TallyOf)
-        }
+        numbers = {n.outputs for n in built.nodes if isinstance(n.operation, ReadNumber)}
+        parts = (n for n in built.nodes if isinstance(n.operation, DateParts))
+        dates = {n.outputs[:1] for n in parts if is_text(n.inputs[0].dtype)}
+        for read, kinds in (
+            (numbers, (TallyOf, ExtremaOf, MomentsOf, DigestOf)),
+            (dates, (TallyOf,)),
+        ):
+            answers |= {
+                s: x for s, x in planner.answers.items() if s.reads in read and isinstance(s, kinds)
+            }
     by_period: Answers = {s: x for s, x in planner.answers.items() if isinstance(s, PeriodsOf)}
     answers |= by_period
     if held_out := {column for node in planner.held_out for column in node.outputs}:

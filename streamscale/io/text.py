@@ -1,7 +1,7 @@
 """Opening a file of text, which may be compressed or in another encoding than UTF-8."""
 
 import io
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from typing import IO, Any
@@ -45,10 +45,11 @@ class _ReadAhead(io.RawIOBase):
     """Inflates the next block while the caller parses, which saves 30% of a fit of one file."""
 
     def __init__(self, stream: IO[bytes], pool: Executor) -> None:
-        self._ask: Callable[[], Future[bytes]] = lambda: pool.submit(
-            stream.read, TUNING.csv_block_bytes
-        )
+        self._stream, self._pool = stream, pool
         self._held, self._next = io.BytesIO(), self._ask()
+
+    def _ask(self) -> Future[bytes]:
+        return self._pool.submit(self._stream.read, TUNING.csv_block_bytes)
 
     def readable(self) -> bool:
         return True

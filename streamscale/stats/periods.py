@@ -111,9 +111,8 @@ class PeriodsOf(Statistic[Periods]):
         cells, slots = factorize(pl.DataFrame({"cell": places}))
         by = (*self.by, self.ticks)
         value = self.each.of(replace(batch, by=by, groupings={by: (cells, slots)}))
-        numbers = (
-            cells["cell"].cast(pl.Int64).to_numpy()
-        )  # Empty lists leave no cells, and no type.
+        # Empty lists leave no cells, and no type.
+        numbers = cells["cell"].cast(pl.Int64).to_numpy()
         return self._within_room(Periods(width, lasts, batch.keys, numbers, value))
 
     def answer(self, batch: BatchValues) -> Periods:

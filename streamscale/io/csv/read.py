@@ -105,9 +105,9 @@ def _prefetched(tasks: list[partial[pa.Table]], count: int) -> Iterator[pa.Table
 
 
 def _columns(details: CsvDetails, text: bytes, names: list[str], block: Block) -> list[pl.Series]:
-    """Return some columns of a block, as numbers where Polars can parse them and else as text.
+    """Return some columns of a block, as numbers where they parse as such and else as text.
 
-    Letting Polars parse regular blocks saves 57% of the processor time of a fit.
+    Parsing a regular block whole saves 57% of the processor time of a fit, even without C.
     """
     file = details.file
     if not block.is_regular:

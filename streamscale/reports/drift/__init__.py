@@ -106,7 +106,8 @@ def measure(fit: Fit, reading: Reading, thresholds: Thresholds, *, new_only: boo
     grouped, watch = _groupings(fit, reading), Watch(fit, reading, old, encoded, calendar)
     asked = [s for profile in old.values() for s in columns.questions(profile)]
     asked += [grouping.question for grouping in grouped]
-    asked += [s for name, own in readers.tallies(fit).items() if name in old for s in own]
+    read = {name: own for name, own in readers.tallies(fit).items() if name in old}
+    asked += [statistic for own in read.values() for statistic in own]
     along = positions.questions(fit, reading.source.schema)
     asked += [statistic for statistics in along for statistic in statistics]
     gathered = gather_again(fit, reading, largest([*asked, *watch.asked.values()]), "Comparing")
@@ -114,7 +115,7 @@ def measure(fit: Fit, reading: Reading, thresholds: Thresholds, *, new_only: boo
         if new_only:
             return _nothing_new()
         raise DataError(f"The source has no {reading.wanted_rows}, so there is nothing to compare.")
-    judging = _Judging(fit, watch, grouped, along, gathered, thresholds)
+    judging = _Judging(fit, watch, grouped, along, read, gathered, thresholds)
     names = [name for name in compared if name in old or name in judging.timelines]
     rows = [judging.column(name) for name in dict.fromkeys([*names, *judging.timelines])]
     rows.append(judging.row_count(is_filtered=reading.where is not None, new_only=new_only))
@@ -135,6 +136,7 @@ class _Judging:
     watch: Watch
     grouped: Sequence[Grouping]
     along: Sequence[tuple[Statistic, ...]]
+    read: Mapping[str, Sequence[TallyOf]]
     gathered: Gathered
     thresholds: Thresholds
 
@@ -144,7 +146,6 @@ class _Judging:
         self.swamped: list[str] = []
         self._new = _profiles(_steady(self.fit, self.gathered.answers), self.gathered.weights)
         self._scaled_overall = _scaled_overall(self.fit)
-        self._read = readers.tallies(self.fit)
 
     def column(self, name: str) -> dict[str, Any] | None:
         old, new = self.watch.profiles.get(name), self._new.get(name)
@@ -169,7 +170,7 @@ class _Judging:
         if old and new:
             is_overall |= not new.tally.total  # Lists with no elements leave the groups nothing.
             measures = columns.compare(old, new, is_encoded=name in self.watch.encoded)
-            measures += [self._unreadable(self._read[name])] if name in self._read else []
+            measures += [self._unreadable(self.read[name])] if name in self.read else []
         moves_on = is_calendar or any(x.series.name == "earlier" for x in findings)
         judged = [m for m in measures if not moves_on or m.name in _WHATEVER_THE_TIME]
         if origins and not timeline:
