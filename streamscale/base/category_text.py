@@ -16,7 +16,7 @@ import polars as pl
 
 from streamscale.base.arrays import Array
 from streamscale.base.columns import as_keys, label
-from streamscale.base.loops import murmur_texts
+from streamscale.base.texts import murmur_texts
 
 _WHOLE_BELOW = 2.0**127
 _PLAIN_FROM = 1e-4  # Below this Python writes an exponent, in another way than Polars.
@@ -75,10 +75,9 @@ def murmur3(texts: pl.Series) -> Array:
     """
     texts = texts.alias("value")
     texts = texts if texts.dtype == pl.Binary else texts.cast(pl.String).cast(pl.Binary)
-    texts = texts.fill_null(b"") if texts.has_nulls() else texts
     if (hashes := murmur_texts(texts)) is not None:  # On short texts, C saves 80%.
         return hashes
-    hashes = np.empty(len(texts), np.int32)
+    texts, hashes = texts.fill_null(b""), np.empty(len(texts), np.int32)
     for start in range(0, len(texts), _BLOCK):
         hashes[start : start + _BLOCK] = _of_block(texts.slice(start, _BLOCK))
     return hashes

@@ -15,7 +15,8 @@ import polars as pl
 from streamscale.base.arrays import Array
 from streamscale.base.arrow import contiguous
 from streamscale.base.columns import as_keys, common_key_type, frame_of, is_text, key_type, unnamed
-from streamscale.base.loops import number_texts, order_texts
+from streamscale.base.loops import rank_codes
+from streamscale.base.texts import TextTable, number_texts, order_texts
 
 Value = TypeVar("Value")
 
@@ -26,7 +27,7 @@ _MANY_KEYS = 100_000
 _DENSE = 8  # Whole numbers are dense if their range is at most so many times their count.
 _INLINE_BYTES = 12  # Polars holds a longer text in a buffer that many rows share.
 
-_FEW_ROWS, _FEW_KEYS = 1024, 100_000
+_FEW_ROWS, _FEW_TEXTS, _FEW_KEYS = 1024, 256, 100_000
 
 
 def with_roundings(keys: pl.DataFrame) -> tuple[pl.DataFrame, Array]:
@@ -96,16 +97,38 @@ class Slots:
 
 def factorize(keys: pl.DataFrame) -> tuple[pl.DataFrame, Slots]:
     """Return the distinct keys, and the slot of each row."""
-    distinct, index = _ranks(keys.to_series(0))
+    first, *others = keys.get_columns()
+    distinct, index = (others and dense_codes(first)) or _ranks(first)
     found = [distinct]
-    for column in keys.get_columns()[1:]:
-        distinct, minor = _ranks(column)
-        index = index * len(distinct)
-        index += minor
-        pairs, index = _ranks(pl.Series(index))
-        first, second = pairs.cast(pl.Int64) // len(distinct), pairs.cast(pl.Int64) % len(distinct)
-        found = [*(earlier[first] for earlier in found), distinct[second]]
+    for column in others:
+        distinct, minor = dense_codes(column) or _ranks(column)
+        width, index = len(distinct), index.astype(np.int64, copy=False)
+        if (size := len(found[0]) * width) <= _DENSE * len(keys):
+            pairs, index = rank_codes(minor, index, width, size)
+        else:
+            paired, index = _ranks(pl.Series(index * width + minor))
+            pairs = paired.to_numpy()
+        major, last = map(pl.Series, np.divmod(pairs, width))
+        found = [*(earlier[major] for earlier in found), distinct[last]]
     return frame_of(keys.columns, found), Slots(index, len(found[0]))
+
+
+def dense_codes(column: pl.Series, *, spread: int = 1) -> tuple[pl.Series, Array] | None:
+    """Return a range of whole numbers, with any null first, and each value's place in it.
+
+    Returns None unless the column holds whole numbers that span at most `spread` for each row. Such
+    values need no hashing: they index a table.
+    """
+    if column.null_count() == len(column) or key_type(column.dtype) != pl.Int64:
+        return None
+    low, high = map(int, (column.min(), column.max()))  # type: ignore[arg-type]
+    if high - low >= spread * len(column) or low == -(2**63):
+        return None
+    first = low - column.has_nulls()  # Null takes the number before the least.
+    whole = unnamed(column).cast(pl.Int64).fill_null(first) if first < low else column
+    codes = contiguous(whole, np.int32 if whole.dtype == pl.Int32 and not first else np.int64)
+    span = pl.Series(np.arange(high - first + 1) + first)
+    return span.scatter(0, None) if first < low else span, codes - first if first else codes
 
 
 def words_of(texts: pl.Series, *, in_order: bool = False) -> tuple[pl.Series, Array]:
@@ -114,19 +137,17 @@ def words_of(texts: pl.Series, *, in_order: bool = False) -> tuple[pl.Series, Ar
     Work that is done for each word, and not for each row, starts here.
     """
     texts = unnamed(texts).cast(pl.String)
-    if texts.has_nulls():
-        words, known = words_of(texts.drop_nulls(), in_order=in_order)
-        places = np.zeros(len(texts), np.int64)
-        places[texts.is_not_null().to_numpy()] = known + 1
-        return words.clear(1).append(words), places
-    firsts, places = number_texts(texts := texts.rechunk())
+    (firsts, places), nulls = number_texts(texts), int(texts.has_nulls())
     words = texts[pl.Series(firsts)]
     if in_order:
-        order, ranks = order_texts(words), np.empty(len(words), np.int64)
-        ranks[order] = np.arange(len(words))
-        words, places = words[pl.Series(order)], ranks.take(places)
-    is_long = words.str.len_bytes().to_numpy().max(initial=0) > _INLINE_BYTES
-    return words + "" if is_long else words, places  # A copy lets go of the other rows' text.
+        order, ranks = order_texts(words), np.zeros(len(words) + 1, np.int64)
+        ranks[order] = np.arange(nulls, len(words) + nulls)  # Null's -1 finds the spare 0.
+        words, places = words[pl.Series(order)], ranks.take(places, out=places, mode="wrap")
+    elif nulls:
+        places += 1
+    if words.str.len_bytes().to_numpy().max(initial=0) > _INLINE_BYTES:
+        words = words + ""  # A copy lets go of the other rows' text.
+    return words.clear(1).append(words) if nulls else words, places
 
 
 def unite(tables: Sequence[pl.DataFrame]) -> tuple[pl.DataFrame, list[Slots]]:
@@ -153,6 +174,62 @@ class KeyIndex:
     def __init__(self, keys: pl.Series) -> None:
         self.keys, self.dtype = unnamed(keys).rechunk(), keys.dtype
         self._null = self.keys.index_of(None) if keys.has_nulls() else None
+        made = TextTable.of(self.keys, distinct=len(keys)) if keys.dtype == pl.String else None
+        self._table = made[0] if made else _HashTable(self.keys)
+
+    def __reduce__(self) -> tuple[type["KeyIndex"], tuple[pl.Series]]:
+        """Pickle only the keys, since Polars does not promise the same hashes elsewhere."""
+        return KeyIndex, (self.keys,)
+
+    @cached_property
+    def _dictionary(self) -> dict[object, int]:
+        return {key: place for place, key in enumerate(self.keys.to_list())}
+
+    def find(self, values: pl.Series) -> Array:
+        if values.is_empty():  # As when only the types of the outputs are wanted.
+            return np.empty(0, np.int64)
+        dtype = values.dtype
+        is_like_python = is_text(dtype) or (dtype.is_integer() and self.dtype.is_integer())
+        few = _FEW_TEXTS if isinstance(self._table, TextTable) else _FEW_ROWS
+        if is_like_python and len(values) <= few and len(self.keys) <= _FEW_KEYS:
+            # A call to Polars costs as much as hundreds of looks here. On 64 rows this saves 91%.
+            looks = map(self._dictionary.get, values.to_list(), repeat(-1))
+            return np.fromiter(looks, np.int64, len(values))
+        if isinstance(dtype, pl.Categorical | pl.Enum):  # One look for each level saves 78%.
+            codes = unnamed(values).to_physical()
+            level_of: Array = codes.cast(pl.Int64).fill_null(-1).to_numpy()
+            if (levels := int(level_of.max()) + 1) < len(values) // 2:
+                words = pl.Series(np.arange(levels)).cast(codes.dtype).cat.to(dtype)
+                return self.find(words.cast(pl.String).extend_constant(None, 1)).take(level_of)
+        values = as_keys(values, dtype)
+        if dtype == pl.Null or self.keys.null_count() == len(self.keys):
+            found = np.full(len(values), -1)
+        else:
+            found = self._table.find(self._conform(values))
+            if isinstance(self._table, TextTable) and self._null is not None:
+                found += found >= self._null  # The table gave null no number.
+        if self._null is not None and values.has_nulls():
+            found[values.is_null().to_numpy()] = self._null
+        return found
+
+    def _conform(self, values: pl.Series) -> pl.Series:
+        """Return values in the keys' type, with null where that would change them, as 1.5 to 1."""
+        if values.dtype == self.dtype or is_text(values.dtype):
+            return values
+        if isinstance(self.dtype, pl.Datetime) and self.dtype.time_zone:
+            values = values.dt.convert_time_zone(self.dtype.time_zone)
+        cast = values.cast(self.dtype, strict=False)
+        if self.dtype.is_float():
+            return as_keys(cast, self.dtype)
+        is_whole = cast.cast(key_type(values.dtype), strict=False) == values
+        return pl.select(pl.when(is_whole).then(cast)).to_series()
+
+
+class _HashTable:
+    """The table of a `KeyIndex` for keys of any type. It searches with Polars' hashes and NumPy."""
+
+    def __init__(self, keys: pl.Series) -> None:
+        self.keys = keys
         for seed in count():  # Two equal hashes among ten million keys: one chance in 400,000.
             hashes = self.keys.hash(seed).to_numpy()
             if np.diff(np.sort(hashes)).all():
@@ -170,54 +247,10 @@ class KeyIndex:
         self._next = np.zeros(len(keys), np.uint32)  # Key 0 follows no other, so 0 ends a chain.
         self._next[places[:-1]] = places[1:] * ~is_first[1:]
 
-    def __reduce__(self) -> tuple[type["KeyIndex"], tuple[pl.Series]]:
-        """Pickle only the keys, since Polars does not promise the same hashes elsewhere."""
-        return KeyIndex, (self.keys,)
-
-    @cached_property
-    def _dictionary(self) -> dict[object, int]:
-        return {key: place for place, key in enumerate(self.keys.to_list())}
-
-    def find(self, values: pl.Series) -> Array:
-        if values.is_empty():  # As when only the types of the outputs are wanted.
-            return np.empty(0, np.int64)
-        dtype = values.dtype
-        is_like_python = is_text(dtype) or (dtype.is_integer() and self.dtype.is_integer())
-        if is_like_python and len(values) <= _FEW_ROWS and len(self.keys) <= _FEW_KEYS:
-            # A call to Polars costs as much as a thousand looks here. On 64 rows this saves 91%.
-            looks = map(self._dictionary.get, values.to_list(), repeat(-1))
-            return np.fromiter(looks, np.int64, len(values))
-        if isinstance(dtype, pl.Categorical | pl.Enum):  # One look for each level saves 78%.
-            codes = unnamed(values).to_physical()
-            level_of: Array = codes.cast(pl.Int64).fill_null(-1).to_numpy()
-            if (levels := int(level_of.max()) + 1) < len(values) // 2:
-                words = pl.Series(np.arange(levels)).cast(codes.dtype).cat.to(dtype)
-                return self.find(words.cast(pl.String).extend_constant(None, 1)).take(level_of)
-        values = as_keys(values, dtype)
-        if dtype == pl.Null or self.keys.null_count() == len(self.keys):
-            found = np.full(len(values), -1)
-        else:
-            found = self._search(self._conform(values))
-        if self._null is not None and values.has_nulls():
-            found[values.is_null().to_numpy()] = self._null
-        return found
-
-    def _conform(self, values: pl.Series) -> pl.Series:
-        """Return values in the keys' type, with null where that would change them, as 1.5 to 1."""
-        if values.dtype == self.dtype or is_text(values.dtype):
-            return values
-        if isinstance(self.dtype, pl.Datetime) and self.dtype.time_zone:
-            values = values.dt.convert_time_zone(self.dtype.time_zone)
-        cast = values.cast(self.dtype, strict=False)
-        if self.dtype.is_float():
-            return as_keys(cast, self.dtype)
-        is_whole = cast.cast(key_type(values.dtype), strict=False) == values
-        return pl.select(pl.when(is_whole).then(cast)).to_series()
-
     def _buckets(self, hashes: Array) -> Array:
         return (hashes >> self._shift).view(np.int64)
 
-    def _search(self, values: pl.Series) -> Array:
+    def find(self, values: pl.Series) -> Array:
         hashes = values.hash(self._seed).to_numpy()
         found = self._first.take(self._buckets(hashes)).astype(np.int64)
         wrong = np.flatnonzero(self._hashes.take(found) != hashes)
@@ -271,15 +304,10 @@ def _rounding(values: pl.Series) -> pl.Series:
 
 def _ranks(column: pl.Series) -> tuple[pl.Series, Array]:
     """Return the distinct values in order, and each value's place among them."""
-    if column.null_count() < len(column) and key_type(column.dtype) == pl.Int64:
-        low, high = map(int, (column.min(), column.max()))  # type: ignore[arg-type]
-        if high - low < _DENSE * len(column) and low > -(2**63):
-            first = low - column.has_nulls()  # Null takes the number before the least.
-            whole = unnamed(column).cast(pl.Int64).fill_null(first) if first < low else column
-            codes = contiguous(whole, np.int64)
-            used, places = _dense_ranks(codes - first if first else codes, high - first + 1)
-            distinct = pl.Series(used + first)
-            return distinct.scatter(0, None) if first < low else distinct, places
+    if dense := dense_codes(column, spread=_DENSE):
+        span, codes = dense
+        used, places = rank_codes(codes, None, 0, len(span))
+        return span[pl.Series(used)], places
     column = as_keys(column, column.dtype)
     if column.null_count() == len(column):
         return pl.Series(dtype=pl.Null).clear(min(len(column), 1)), np.zeros(len(column), np.int64)
@@ -295,17 +323,6 @@ def _ranks(column: pl.Series) -> tuple[pl.Series, Array]:
     present = distinct.drop_nulls()
     found = column.replace_strict(present, pl.int_range(len(present), eager=True))
     return distinct, found.cast(pl.Int64).fill_null(-1).to_numpy() + distinct.null_count()
-
-
-def _dense_ranks(codes: Array, size: int) -> tuple[Array, Array]:
-    """Do as `_ranks` for whole numbers from 0 to `size`. They index a table, which saves 94%."""
-    seen = np.zeros(size, bool)
-    seen[codes] = True
-    if len(used := np.flatnonzero(seen)) == size:
-        return used, codes
-    ranks = np.empty(size, np.uint32)
-    ranks[used] = np.arange(len(used))
-    return used, ranks.take(codes).astype(np.int64)
 
 
 def _ranks_by_sorting(column: pl.Series) -> tuple[pl.Series, Array]:

@@ -1,4 +1,4 @@
-"""The innermost loops, in C where the install could compile it, and otherwise in NumPy.
+"""The innermost loops over numbers, in C where the install could compile it, and else in NumPy.
 
 Both give the same bits. C makes one pass over the values where NumPy makes several.
 """
@@ -9,7 +9,6 @@ from ctypes import Structure, c_bool, c_double, c_int, c_int64, c_void_p
 from typing import NamedTuple
 
 import numpy as np
-import polars as pl
 
 from streamscale.base import compiled
 from streamscale.base.arrays import Array, ranges
@@ -36,6 +35,7 @@ _C = compiled.load(
         "sum_and_extremes": (_Summed, [*_SIZED, c_int, c_int64, c_double]),
         "bound_and_scale": (None, [*_SIZED, c_int, *[c_double] * 4, c_void_p, c_int]),
         "sum_rows": (None, [*_SIZED, c_int64, c_int, c_void_p, c_void_p]),
+        "measure_slots": (c_bool, [*_SIZED, c_void_p, *_SIZED]),
         "sum_slots": (c_bool, [*_SIZED, c_void_p, *_SIZED, c_void_p]),
         "count_levels": (None, [*_SIZED, *[c_int64] * 4, c_void_p]),
         "sift": (_Sifted, [*_SIZED, c_int, c_double, c_double, c_void_p]),
@@ -43,9 +43,8 @@ _C = compiled.load(
         "copy_runs": (c_bool, [*_SIZED, c_void_p, *_SIZED, c_void_p, *_SIZED]),
         "take_rows": (c_bool, [*_SIZED, c_int64, *_SIZED, c_void_p]),
         "deal_rows": (None, [*_SIZED, c_int64, *_SIZED, *_SIZED]),
-        "number_texts": (c_int64, [*_SIZED, *[c_void_p] * 4]),
-        "order_texts": (None, [*_SIZED, *[c_void_p] * 2]),
-        "murmur_texts": (None, [*_SIZED, *[c_void_p] * 2]),
+        "rank_codes": (c_bool, [*_SIZED, c_int, c_void_p, c_int64, *_SIZED, c_void_p]),
+        "mix_bits": (c_bool, [*_SIZED, *_SIZED, c_void_p]),
         "products": (None, [*_SIZED, *_SIZED, c_int64, c_void_p]),
     }
 )
@@ -111,6 +110,21 @@ def sum_rows(matrix: Array, origins: Array) -> Array:
     return found.T
 
 
+def measure_slots(values: Array, slots: Array, size: int) -> tuple[Array, Array, Array, Array]:
+    """Return each slot's count, sum, least and greatest of finite values. C saves 60%."""
+    found = np.empty((size, 4))
+    found[:] = 0, 0, np.inf, -np.inf
+    counts, sums, lows, highs = found.T
+    if _C is None:
+        counts, sums = np.bincount(slots, minlength=size), np.bincount(slots, values, size)
+        np.minimum.at(lows, slots, values)
+        np.maximum.at(highs, slots, values)
+    else:
+        values, slots = _floats(values), _places(slots, len(values))
+        _check(_C.measure_slots(*_sized(values), slots.ctypes.data, found.ctypes.data, size))
+    return counts.astype(np.int64), sums.astype(np.float64), lows.copy(), highs.copy()
+
+
 def sum_slots(values: Array, slots: Array, origins: Array) -> Array:
     """Return each slot's sums of its values' distances from its origin, and of their squares.
 
@@ -152,6 +166,44 @@ def sift(values: Array, low: float, high: float) -> tuple[int, Array]:
     (numbers, kind), inside = _of_known_kind(values), np.empty(len(values))
     found = _C.sift(*_sized(numbers), kind, low, high, inside.ctypes.data)
     return found.below, inside[: found.inside].copy()
+
+
+def rank_codes(codes: Array, major: Array | None, width: int, size: int) -> tuple[Array, Array]:
+    """Return the distinct values of `major * width + codes`, and each one's place among them.
+
+    They lie from 0 to `size`, so they can index a table, which saves 94% of the time of a search.
+    C saves half of the rest.
+    """
+    ranks = np.zeros(size, np.uint32)
+    if _C is None:
+        numbers = codes if major is None else major * width + codes
+        ranks[numbers] = 1
+        used = np.flatnonzero(ranks)
+        ranks[used] = np.arange(len(used))
+        return used, ranks.take(numbers).astype(np.int64)
+    codes = np.ascontiguousarray(codes, np.int32 if codes.dtype == np.int32 else np.int64)
+    major = None if major is None else _places(major, len(codes))
+    terms = _KINDS.index(codes.dtype), _address(major), width
+    places = np.empty(len(codes), np.int64)
+    _check(_C.rank_codes(*_sized(codes), *terms, *_sized(ranks), places.ctypes.data))
+    return np.flatnonzero(ranks), places
+
+
+def mix_bits(hashes: Array, bits: Array, places: Array | None = None) -> None:
+    """Add 64 bits to each hash, by one step of SplitMix64: Steele, Lea and Flood (2014).
+
+    With `places`, each hash takes the bits at its place. C saves 85%.
+    """
+    if _C is None or hashes.dtype != np.uint64 or not hashes.flags.carray:
+        hashes += (bits if places is None else bits.take(places)) + np.uint64(0x9E3779B97F4A7C15)
+        for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+            hashes ^= hashes >> np.uint64(shift)
+            hashes *= np.uint64(factor)
+        hashes ^= hashes >> np.uint64(31)
+        return
+    bits = np.ascontiguousarray(bits, np.uint64)
+    places = None if places is None else _places(places, len(hashes))
+    _check(_C.mix_bits(*_sized(hashes), *_sized(bits), _address(places)))
 
 
 def deal(values: Array, slots: Array, offsets: Array) -> Array:
@@ -255,55 +307,6 @@ def _pairwise_sum(values: Array) -> Array:
     return np.asarray(_pairwise_sum(values[..., :half]) + _pairwise_sum(values[..., half:]))
 
 
-def number_texts(texts: pl.Series) -> tuple[Array, Array]:
-    """Number the distinct texts as they first come. Return those rows, and each row's number.
-
-    No text may be null.
-    """
-    if _C is None:
-        firsts = texts.alias("value").arg_unique()
-        codes = texts.cast(pl.Enum(texts[firsts])).to_physical()
-        return firsts.to_numpy(), codes.to_numpy().astype(np.int64)
-    views, numbers, rows = _Views(texts), np.empty(len(texts), np.int64), np.empty(len(texts), "u4")
-    room = np.empty((len(texts), 2), np.uint64)
-    if (
-        count := _C.number_texts(*views.arguments, *(x.ctypes.data for x in (numbers, rows, room)))
-    ) < 0:
-        raise MemoryError
-    return rows[:count], numbers
-
-
-def order_texts(texts: pl.Series) -> Array:
-    """Return the rows of distinct texts in the order of their bytes. No text may be null."""
-    if _C is None:
-        return texts.alias("value").arg_sort().to_numpy()
-    views, room = _Views(texts), np.empty((len(texts) * 3 // 2, 2), np.uint64)
-    _C.order_texts(*views.arguments, room.ctypes.data)
-    return room[: len(texts), 1].astype(np.uint32)
-
-
-def murmur_texts(texts: pl.Series) -> Array | None:
-    """Return the MurmurHash3 of texts or bytes that are not null. Without C, return None."""
-    if _C is None:
-        return None
-    views, hashes = _Views(texts), np.empty(len(texts), np.int32)
-    _C.murmur_texts(*views.arguments, hashes.ctypes.data)
-    return hashes
-
-
-class _Views:
-    """Texts as Polars holds them, which C reads in place. This keeps their memory alive."""
-
-    def __init__(self, texts: pl.Series) -> None:
-        array = texts.alias("value").rechunk().to_arrow(compat_level=pl.CompatLevel.newest())
-        if array.null_count or str(array.type) not in ("string_view", "binary_view"):
-            raise TypeError(f"Expected views of texts with no nulls, not {array.type}.")
-        _, views, *buffers = self._held = array.buffers()
-        self._addresses = np.array([x.address if x else 0 for x in buffers], np.uintp)
-        start = views.address + 16 * array.offset if len(array) else 0
-        self.arguments = start, len(array), self._addresses.ctypes.data
-
-
 def _panels(matrix: Array) -> Array:
     """Return a matrix's columns in groups of `_LANES`, each stored row by row. Zeros pad them."""
     whole, rest = divmod(matrix.shape[1], _LANES)
@@ -329,6 +332,10 @@ def _places(places: Array, count: int) -> Array:
 def _sized(array: Array) -> tuple[int, int]:
     """Return an array's address and length. The caller must keep the array alive."""
     return array.ctypes.data, array.size
+
+
+def _address(array: Array | None) -> int | None:
+    return None if array is None else array.ctypes.data
 
 
 def _check(is_within_bounds: bool) -> None:

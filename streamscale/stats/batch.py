@@ -17,7 +17,14 @@ from streamscale.base.arrays import Array, blocks_of, offsets_of
 from streamscale.base.arrow import contiguous
 from streamscale.base.columns import Elements, frame_of, holds_numbers, is_sequence, unnamed
 from streamscale.base.keys import PerSlot, Slots, factorize, unlocked_property
-from streamscale.base.loops import copy_runs, count_levels, deal, sum_and_extremes, sum_rows
+from streamscale.base.loops import (
+    copy_runs,
+    count_levels,
+    deal,
+    measure_slots,
+    sum_and_extremes,
+    sum_rows,
+)
 from streamscale.base.shapes import Tile, shape_of
 from streamscale.errors import DataError
 from streamscale.graph import Column
@@ -133,22 +140,17 @@ class PlainSample:
 
 
 class SlottedSample:
-    """The finite values of a column in groups. Counts and extremes have an entry for each slot.
+    """The finite values of a column in groups. Counts, sums and extremes are by slot."""
 
-    With `will_sort`, the values are gathered by slot at once. Their extremes are then cheap, which
-    saves 29% of the time of both.
-    """
-
-    def __init__(self, column: pl.Series, slots: Slots, *, will_sort: bool = False) -> None:
+    def __init__(self, column: pl.Series, slots: Slots) -> None:
         values = contiguous(as_numeric(column), np.float64)  # Null becomes NaN.
         self.missing = self.infinite = np.zeros(slots.size, np.int64)
         if not (finite := np.isfinite(values)).all():
             self.missing = slots.count(np.isnan(values))
             self.infinite = slots.count(np.isinf(values))
             values, slots = values[finite], Slots(slots.index[finite], slots.size)
-        self.values, self.slots, self.count = values, slots, slots.sizes
-        self.low, self.high = _ends_of_runs(*self.gathered) if will_sort else _ends(values, slots)
-        self._is_sorted = False
+        self.values, self.slots, self._is_sorted = values, slots, False
+        self.count, self.sums, self.low, self.high = measure_slots(values, slots.index, slots.size)
 
     @unlocked_property
     def gathered(self) -> tuple[Array, Array]:
@@ -224,7 +226,7 @@ class WeightedSample:
         if slots is None:
             self.low, self.high = values.min(initial=np.inf), values.max(initial=-np.inf)
         else:
-            self.low, self.high = _ends(values, slots)
+            self.low, self.high = measure_slots(values, slots.index, slots.size)[2:]
 
     @classmethod
     def of_levels(cls, counts: Array, dtype: DTypeLike, *, is_slotted: bool) -> Self:
@@ -302,7 +304,6 @@ class BatchValues:
     axis: tuple[int, ...]
     batch: Mapping[Column, pl.Series]
     groupings: Groupings
-    will_sort: bool = False
     will_sum: bool = False
     row_weights: Array | None = None
     is_pooled: bool = False
@@ -399,7 +400,7 @@ class BatchValues:
         if not (self.by or self.per_element) and (sample := self._array_sample(values)):
             return sample
         if self.slots is not None:
-            return SlottedSample(values, self.slots, will_sort=self.will_sort)
+            return SlottedSample(values, self.slots)
         return PlainSample(values, will_sum=self.will_sum)
 
     def _array_sample(self, values: pl.Series) -> Sample | None:
@@ -469,19 +470,6 @@ def _sort_block(values: Array, starts: Array, sizes: Array) -> None:
         copy_runs(values, own, matrix.ravel(), rows, lengths)
         matrix.sort(axis=1)
         copy_runs(matrix.ravel(), rows, values, own, lengths)
-
-
-def _ends(values: Array, slots: Slots) -> tuple[Array, Array]:
-    low, high = np.full((2, slots.size), [[np.inf], [-np.inf]])
-    np.minimum.at(low, slots.index, values)
-    np.maximum.at(high, slots.index, values)
-    return low, high
-
-
-def _ends_of_runs(values: Array, offsets: Array) -> tuple[Array, Array]:
-    filled = Slots(np.flatnonzero(np.diff(offsets)), len(offsets) - 1)
-    low, high = (end.reduceat(values, offsets[filled.index]) for end in (np.minimum, np.maximum))
-    return filled.place(low, np.inf), filled.place(high, -np.inf)
 
 
 def _blocks(column: pl.Series) -> list[Array]:

@@ -8,7 +8,7 @@ import polars as pl
 
 from streamscale.base.arrays import Array
 from streamscale.base.category_text import murmur3, spelled
-from streamscale.base.columns import as_keys, frame_of, is_text, unnamed
+from streamscale.base.columns import as_keys, frame_of, unnamed
 from streamscale.errors import DataError
 from streamscale.stats.batch import BatchValues
 from streamscale.stats.statistic import MOST_GROUPS, ByKey, Statistic
@@ -87,7 +87,7 @@ class DistinctCountOf(Statistic[LeastHashes]):
 
     def of(self, batch: BatchValues) -> LeastHashes:
         values = unnamed(batch.values)
-        texts = spelled(values if is_text(values.dtype) else values.unique()).drop_nulls()
+        texts = spelled(values if values.dtype == pl.String else values.unique()).drop_nulls()
         return LeastHashes.of(murmur3(texts).view(np.uint32))
 
 

@@ -317,7 +317,7 @@ def _weighted_moments(
 def _slotted_moments(sample: SlottedSample, exponent: PerSlot) -> tuple[Array, Array, Array]:
     slots, divisor = sample.slots, np.maximum(sample.count, 1)
     values = sample.values if exponent is None else np.ldexp(sample.values, -exponent[slots.index])
-    origin = slots.total(values) / divisor
+    origin = (sample.sums if exponent is None else slots.total(values)) / divisor
     offset, square = (sums / divisor for sums in sum_slots(values, slots.index, origin))
     return origin, offset, square - offset**2
 

@@ -21,7 +21,7 @@ from streamscale.base.columns import (
     is_text,
     unnamed,
 )
-from streamscale.base.keys import PerSlot, factorize, unrounded, words_of
+from streamscale.base.keys import PerSlot, dense_codes, factorize, unrounded, words_of
 from streamscale.errors import DataError
 from streamscale.runtime.memory import compacted
 from streamscale.stats.batch import BatchValues
@@ -198,9 +198,11 @@ def _count(keys: pl.Series) -> pl.DataFrame:
         counts = np.bincount(codes.to_numpy())
         used = pl.Series(np.flatnonzero(counts)).cast(codes.dtype).cat.to(keys.dtype)
         return pl.DataFrame({"value": used.cast(pl.String), "count": counts[counts > 0]})
-    if keys.dtype == pl.String and _engine(keys) == "streaming":
-        words, places = words_of(keys)
-        return pl.DataFrame({"value": words, "count": np.bincount(places)})
+    is_short_text = keys.dtype == pl.String and _engine(keys) == "streaming"
+    if coded := words_of(keys) if is_short_text else dense_codes(keys):
+        counts = np.bincount(coded[1])
+        found = pl.DataFrame({"value": coded[0], "count": counts})
+        return found if counts.all() else found.filter(counts > 0)
     groups = keys.to_frame().lazy().group_by("value")
     return groups.agg(count=pl.len().cast(pl.Int64)).collect(engine=_engine(keys))
 

@@ -31,6 +31,7 @@ def both(monkeypatch):
         in_c = function()
         with monkeypatch.context() as patch:
             patch.setattr(loops, "_C", None)
+            patch.setattr("streamscale.base.texts._C", None)
             return in_c, function()
 
     return call

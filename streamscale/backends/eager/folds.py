@@ -11,7 +11,7 @@ from datetime import UTC, date, datetime, time, timedelta
 from functools import cached_property
 from itertools import zip_longest
 from numbers import Number
-from typing import Any
+from typing import Any, TypeAlias
 
 import mmh3
 import numpy as np
@@ -21,10 +21,12 @@ from streamscale import graph as op
 from streamscale.backends.eager.tables import shared_index
 from streamscale.backends.eager.values import Numbers, Value, as_numbers, as_series
 from streamscale.base.arrays import Array
+from streamscale.base.arrow import contiguous
 from streamscale.base.category_text import murmur3
 from streamscale.base.columns import is_text, unnamed
 from streamscale.base.dates import DAY, ISO_DATE, SECOND, date_of, days_of, format_named, trimmed
-from streamscale.base.keys import RowIndex, words_of
+from streamscale.base.keys import RowIndex, dense_codes, words_of
+from streamscale.base.loops import mix_bits
 
 _NUMBER = r"^[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?$"
 _WORDS = {
@@ -47,6 +49,9 @@ _DATE_FORMATS = (
 _MICROSECOND = timedelta(microseconds=1)
 FARTHEST_INSTANT = 2**62
 
+# The bits of each row; or of each distinct value, with each row's place among those.
+_Bits: TypeAlias = tuple[Array, Array | None]
+
 
 def folds_of(
     columns: Iterable[pl.Series], count: int, precisions: Sequence[pl.DataType] = ()
@@ -62,7 +67,7 @@ def folds_of(
 def fold_of(values: Sequence[object], count: int, precisions: Sequence[pl.DataType] = ()) -> int:
     """Return the fold that `folds_of` gives one row, with no call to Polars. None is missing."""
     bits = np.array([_value_bits(*pair) for pair in zip_longest(values, precisions)], np.uint64)
-    return int(_mixed(bits[:, None], count)[0])
+    return int(_mixed(((own, None) for own in bits[:, None]), count)[0])
 
 
 def fold(operation: op.Fold, *values: Value) -> Numbers:
@@ -129,25 +134,28 @@ def instant(operation: op.Instant, value: Value) -> pl.Series:
     return pl.Series(found).set(pl.Series(~is_read), None)
 
 
-def _mixed(columns: Iterable[Any], count: int) -> Array:
-    state: Any = 0
-    for bits in columns:
-        # This is one step of SplitMix64: Steele, Lea and Flood (2014).
-        state = bits + state + np.uint64(0x9E3779B97F4A7C15)
-        for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
-            state ^= state >> shift
-            state *= np.uint64(factor)
-        state ^= state >> 31
+def _mixed(columns: Iterable[_Bits], count: int) -> Array:
+    state: Any = None
+    for bits, places in columns:
+        if state is None:
+            state = np.zeros(len(bits if places is None else places), np.uint64)
+        mix_bits(state, bits, places)
     folds: Array = (((state >> 32) * np.uint64(count)) >> 32).astype(np.int32)
     return folds
 
 
-def _column_bits(values: pl.Series, precision: pl.DataType | None) -> Array:
+def _column_bits(values: pl.Series, precision: pl.DataType | None) -> _Bits:
+    if is_text(values.dtype) and precision is not None:
+        words, places = words_of(values)
+        return _text_bits(words, precision), places
+    if values.dtype.is_integer() and (dense := dense_codes(values)):
+        return _plain_bits(dense[0], precision), dense[1]
+    return _plain_bits(values, precision), None
+
+
+def _plain_bits(values: pl.Series, precision: pl.DataType | None) -> Array:
     """Return 64 bits for each value. A missing value of any type gives 0."""
     dtype = values.dtype
-    if is_text(dtype) and precision is not None:
-        words, places = words_of(values)
-        return _text_bits(words, precision).take(places)
     if is_text(dtype) or dtype == pl.Binary:
         return murmur3(values).view(np.uint32).astype(np.uint64)
     if dtype in (pl.Date, pl.Datetime):
@@ -156,7 +164,7 @@ def _column_bits(values: pl.Series, precision: pl.DataType | None) -> Array:
         return bits * instants.is_not_null().to_numpy() if instants.has_nulls() else bits
     if dtype.is_temporal():
         values, precision = values.cast(pl.Duration("us")).to_physical(), None
-    return _number_bits(values.cast(pl.Float64).to_numpy(), precision)
+    return _number_bits(contiguous(values.cast(pl.Float64), np.float64), precision)
 
 
 def _text_bits(texts: pl.Series, precision: pl.DataType) -> Array:

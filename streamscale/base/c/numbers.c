@@ -98,6 +98,21 @@ void sum_rows(const void *values, int64_t rows, int64_t width, Kind kind, const 
         found[row] = sum_and_extremes(values, width, kind, row * width, origins[row]);
 }
 
+typedef struct {
+    double count, sum, low, high;
+} Measured;
+
+bool measure_slots(const double *values, int64_t count, const int64_t *slots, Measured *found,
+                   int64_t size) {
+    for (int64_t at = 0; at < count; at++) {
+        if (slots[at] < 0 || slots[at] >= size) return false;
+        double x = values[at];
+        Measured *own = found + slots[at];
+        *own = (Measured){own->count + 1, own->sum + x, lesser(own->low, x), greater(own->high, x)};
+    }
+    return true;
+}
+
 /* `sums` has two numbers for each slot, and starts at zero. */
 bool sum_slots(const double *values, int64_t count, const int64_t *slots, const double *origins,
                int64_t size, double *sums) {
@@ -159,7 +174,35 @@ WIDE Sifted sift(const void *all, int64_t count, Kind kind, double low, double h
     return found;
 }
 
-/* The next three return false rather than reach outside an array. */
+/* The next five return false rather than reach outside an array. */
+
+bool mix_bits(uint64_t *hashes, int64_t count, const uint64_t *bits, int64_t size,
+              const int64_t *places) {
+    for (int64_t at = 0; at < count; at++) {
+        int64_t place = places ? places[at] : at;
+        if (place < 0 || place >= size) return false;
+        uint64_t hash = hashes[at] + bits[place] + 0x9E3779B97F4A7C15;
+        hash = (hash ^ hash >> 30) * 0xBF58476D1CE4E5B9;
+        hash = (hash ^ hash >> 27) * 0x94D049BB133111EB;
+        hashes[at] = hash ^ hash >> 31;
+    }
+    return true;
+}
+
+/* `ranks` starts at zero, and ends with one more than the rank of each number that was met. */
+bool rank_codes(const void *codes, int64_t count, Kind kind, const int64_t *major, int64_t width,
+                uint32_t *ranks, int64_t size, int64_t *places) {
+    for (int64_t at = 0; at < count; at++) {
+        uint64_t code = kind == INT32 ? ((const int32_t *)codes)[at] : ((const int64_t *)codes)[at];
+        code += major ? (uint64_t)major[at] * width : 0;
+        if (code >= (uint64_t)size) return false;
+        ranks[places[at] = code] = 1;
+    }
+    int64_t used = 0;
+    for (int64_t code = 0; code < size; code++) used += ranks[code], ranks[code] *= used;
+    for (int64_t at = 0; used < size && at < count; at++) places[at] = ranks[places[at]] - 1;
+    return true;
+}
 
 bool deal(const double *values, int64_t count, const int64_t *slots, int64_t *filled,
           int64_t slot_count, double *dealt) {

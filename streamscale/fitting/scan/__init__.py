@@ -358,15 +358,13 @@ class ColumnGroupReader:
         shared = Shared({}, {})
         # The histogram of each position gives that of all the values, so positions come first.
         for _, statistics in sorted(self._by_scope.items(), key=lambda pair: not pair[0][-1]):
-            kinds, first = set(map(type, statistics.values())), next(iter(statistics.values()))
+            first = next(iter(statistics.values()))
             # Sums are taken before any sort, so that no statistic changes another's bits.
-            sums = MomentsOf in kinds
-            sorts = DigestOf in kinds and not sums
+            sums = MomentsOf in map(type, statistics.values())
             values = BatchValues(
                 *first.scope,
                 batch,
                 groupings,
-                sorts,
                 sums,
                 of_rows,
                 self._is_pooled,
