@@ -16,6 +16,8 @@ from streamscale.io.csv.plain import plain_columns
 from streamscale.io.lake.files import Entry
 from streamscale.io.text import is_packed, open_text
 
+_GLANCE = 1 << 14
+
 
 class Dialect(NamedTuple):
     """How a line is split.
@@ -97,7 +99,8 @@ class CsvFile:
             return
         mark, width = rf"\x{ord(self.separator):02x}", len(self.names)
         row, is_tabbed = rf"([^{mark}\r\n]*{mark}){{{width - 1}}}[^{mark}\r\n]*", mark == r"\x09"
-        are_whole = matches(block, rf"(({row})?([\r\n]|$))*")
+        start = block[: block.find(b"\n", _GLANCE) + 1]  # It usually settles the matter.
+        are_whole = all(matches(text, rf"(({row})?([\r\n]|$))*") for text in (start, block))
         if width < 2 or not (are_whole or is_tabbed):
             return
         lines = _text_of(block).str.extract_all(r"[^\r\n]+").explode(empty_as_null=False)

@@ -8,8 +8,7 @@ import csv
 import re
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from functools import cached_property
-from itertools import takewhile
+from itertools import accumulate, takewhile
 from math import isclose
 from typing import Any, NamedTuple
 
@@ -96,19 +95,17 @@ class _Body:
     def column(self, place: int) -> list[str]:
         return [row.cells[place] if place < len(row.cells) else "" for row in self.rows]
 
-    @cached_property
-    def figures(self) -> list[int]:
-        """The places of the columns that hold only numbers, dates or times."""
-        width = min(max((len(row.cells) for row in self.rows), default=0), _MOST_COLUMNS)
-        columns = ([x for x in self.column(n) if x.lower() not in _MISSING] for n in range(width))
-        return [
-            n for n, cells in enumerate(columns) if cells and all(map(_FIGURE.fullmatch, cells))
-        ]
+    def has_figures(self, place: int) -> bool:
+        """Return whether a column holds only numbers, dates or times."""
+        cells = filter(_is_value, self.column(place))
+        return bool(_FIGURE.fullmatch(next(cells, ""))) and all(map(_FIGURE.fullmatch, cells))
 
     def odd_cells(self, row: Row) -> list[str]:
         """Return the row's words that stand where figures belong."""
-        cells = (row.cells[place] for place in self.figures if place < len(row.cells))
-        return [x for x in cells if x.lower() not in _MISSING and not _FIGURE.fullmatch(x)]
+        cells = enumerate(row.cells[:_MOST_COLUMNS])
+        return [
+            x for n, x in cells if _is_value(x) and not _FIGURE.fullmatch(x) and self.has_figures(n)
+        ]
 
     def signs(self, row: Row) -> int:
         """Count the ways in which a row's first cell looks like a remark, as none above it does."""
@@ -138,7 +135,7 @@ def _is_heading(row: Row, body: _Body) -> bool:
     if any(_FIGURE.fullmatch(x) or _QUANTITY.fullmatch(x) for x in row.cells):
         return False
     odd = body.odd_cells(row)
-    has_only_these = len(odd) == sum(cell.lower() not in _MISSING for cell in row.cells)
+    has_only_these = len(odd) == sum(map(_is_value, row.cells))
     lacks_label = not row.cells[0] and all(body.column(0))
     return any(map(_UNIT.fullmatch, odd)) or (has_only_these and len(odd) + lacks_label > 1)
 
@@ -303,6 +300,10 @@ class _Tail:
         )
 
 
+def _is_value(cell: str) -> bool:
+    return cell.lower() not in _MISSING
+
+
 def _is_cut(cell: str, body: _Body) -> bool:
     return any(above.startswith(cell) for above in body.column(0))
 
@@ -317,13 +318,19 @@ def _amounts(cell: str) -> list[float]:
 
 def _towers(amounts: dict[int, str], body: _Body) -> bool:
     """Return whether most of a row's amounts could be totals, going by the last rows alone."""
-    count = 0
-    for place, cell in list(amounts.items())[:_MOST_COLUMNS]:
-        above = [found for x in body.column(place)[-_LONG:] if (found := _amounts(x))]
-        sums = [sum(abs(x[mark]) for x in above) for mark in (0, 1)]
-        count += any(
-            0 < 0.99 * total <= abs(x) for x, total in zip(_amounts(cell), sums, strict=True)
-        )
+
+    def could_be_total(place: int, mark: int, amount: float) -> bool:
+        above = filter(None, map(_amounts, body.column(place)[-_LONG:]))
+        total = 0.0
+        for total in accumulate(abs(x[mark]) for x in above):
+            if 0.99 * total > abs(amount):  # In an ordinary row this comes at once.
+                return False
+        return 0 < 0.99 * total <= abs(amount)
+
+    count = sum(
+        any(could_be_total(place, *reading) for reading in enumerate(_amounts(cell)))
+        for place, cell in list(amounts.items())[:_MOST_COLUMNS]
+    )
     return 2 * count >= min(len(amounts), _MOST_COLUMNS) > 0
 
 
