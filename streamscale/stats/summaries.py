@@ -34,7 +34,7 @@ BUCKETS = slice(5, 21)  # Categories are counted by their hashes.
 _HOURLY_DAYS = 7  # A shorter time has too few days to learn from.
 _GOLDEN = (5**0.5 - 1) / 2
 _HASHED_LETTERS = 64
-_MEASURED_TOGETHER = 1 << 17  # Values, which then fit the processor's cache.
+_MEASURED_TOGETHER = 1 << 15  # Values, which then fit the processor's cache.
 
 
 @dataclass(frozen=True, eq=False)

@@ -139,6 +139,9 @@ def in_partitions_of(paths: Iterable[str], others: Iterable[str]) -> set[str]:
 
     A lake's keys can change, so two partitions are apart only if a key of both tells them apart.
     """
+    paths, others = set(paths), set(others)
+    if paths <= others:  # As after the fit of a whole lake.
+        return paths
     places = {_keys(path.rpartition("/")[0]) for path in others}
     specs = {frozenset(dict(place)) for place in places}
 
