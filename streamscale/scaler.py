@@ -21,9 +21,10 @@ from streamscale.base.storage import Location, PathLike, StorageOptions
 from streamscale.errors import UsageError, counted, shown, warn
 from streamscale.feed import Feeder, Schedule
 from streamscale.feed.formats import Format, FormatName
-from streamscale.feed.frames import Application, Matrices
+from streamscale.feed.frames import Application
 from streamscale.feed.shards import in_fixed_order
 from streamscale.feed.sparse import through_packed
+from streamscale.feed.to_matrix import Matrices
 from streamscale.fitting import run, sparse, watch
 from streamscale.fitting.clock import Timing
 from streamscale.fitting.fitted import Fit, Settings

@@ -140,7 +140,7 @@ def parts_of(minutes: Any, parts: tuple[str, ...]) -> dict[str, Any]:
     return found
 
 
-class Clock(NamedTuple):
+class WallTime(NamedTuple):
     """The time that a clock showed, and how far it was ahead of UTC, if the value said so.
 
     Each is a number or an array of them, in microseconds.
@@ -178,14 +178,14 @@ class DateFormat:
         if re.search("%-?[Il]", text) and "half" not in fields:
             raise UsageError(f"format={text!r} has a 12-hour clock, so it needs %p for AM or PM.")
 
-    def read_one(self, text: str) -> Clock | None:
+    def read_one(self, text: str) -> WallTime | None:
         if not (match := self._regex.fullmatch(text.strip(_BLANKS))):
             return None
         fields = {name: self._number(name, x) for name, x in match.groupdict().items() if x}
         clock, is_real = self._clock(fields)
         return clock if is_real else None
 
-    def read(self, texts: pl.Series) -> tuple[Clock, np.ndarray]:
+    def read(self, texts: pl.Series) -> tuple[WallTime, np.ndarray]:
         """Return the times, and which of the texts were read. `texts` must be `trimmed`."""
         groups = self._cut_alike(texts)  # Where it applies, this saves 44%.
         if groups is None:
@@ -196,7 +196,7 @@ class DateFormat:
         }
         clock, is_real = self._clock(fields)
         is_read = groups.to_series().is_not_null().to_numpy() & is_real
-        return Clock(*(np.broadcast_to(part, len(texts)) for part in clock)), is_read
+        return WallTime(*(np.broadcast_to(part, len(texts)) for part in clock)), is_read
 
     def _cut_alike(self, texts: pl.Series) -> pl.DataFrame | None:
         """Return the fields by position if the texts differ only in digits, or else None."""
@@ -227,7 +227,7 @@ class DateFormat:
             text = text.str.head(6).str.pad_end(6, "0")
         return text.cast(pl.Int64).fill_null(0)
 
-    def _clock(self, fields: Mapping[str, Any]) -> tuple[Clock, Any]:
+    def _clock(self, fields: Mapping[str, Any]) -> tuple[WallTime, Any]:
         return clock_from(fields, self.last_year)
 
 
@@ -322,7 +322,7 @@ def _escaped(character: str) -> str:
     return rf"\x{ord(character):02x}" if character.isascii() else character
 
 
-def clock_from(fields: Mapping[str, Any], last_year: int) -> tuple[Clock, Any]:
+def clock_from(fields: Mapping[str, Any], last_year: int) -> tuple[WallTime, Any]:
     """Return the time of some fields, and whether it exists. Fields are numbers or arrays."""
 
     def field(name: str) -> Any:
@@ -343,7 +343,7 @@ def clock_from(fields: Mapping[str, Any], last_year: int) -> tuple[Clock, Any]:
     seconds = field("second") + field("epoch")
     shown = days * DAY + hour * HOUR + field("minute") * MINUTE + seconds * SECOND
     offset = field("sign") * (field("offset_hour") * HOUR + field("offset_minute") * MINUTE)
-    return Clock(shown + field("fraction"), offset, field("sign") != 0), is_real
+    return WallTime(shown + field("fraction"), offset, field("sign") != 0), is_real
 
 
 def _distinct(zones: Iterable[str]) -> set[str]:

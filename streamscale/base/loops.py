@@ -112,17 +112,16 @@ def sum_rows(matrix: Array, origins: Array) -> Array:
 
 def measure_slots(values: Array, slots: Array, size: int) -> tuple[Array, Array, Array, Array]:
     """Return each slot's count, sum, least and greatest of finite values. C saves 60%."""
-    found = np.empty((size, 4))
-    found[:] = 0, 0, np.inf, -np.inf
-    counts, sums, lows, highs = found.T
     if _C is None:
-        counts, sums = np.bincount(slots, minlength=size), np.bincount(slots, values, size)
+        lows, highs = np.full(size, np.inf), np.full(size, -np.inf)
         np.minimum.at(lows, slots, values)
         np.maximum.at(highs, slots, values)
-    else:
-        values, slots = _floats(values), _places(slots, len(values))
-        _check(_C.measure_slots(*_sized(values), slots.ctypes.data, found.ctypes.data, size))
-    return counts.astype(np.int64), sums.astype(np.float64), lows.copy(), highs.copy()
+        sums = np.bincount(slots, values, size).astype(np.float64)  # No values give integers.
+        return np.bincount(slots, minlength=size), sums, lows, highs
+    values, slots = _floats(values), _places(slots, len(values))
+    found = np.full((size, 4), [0, 0, np.inf, -np.inf])
+    _check(_C.measure_slots(*_sized(values), slots.ctypes.data, found.ctypes.data, size))
+    return found[:, 0].astype(np.int64), found[:, 1].copy(), found[:, 2].copy(), found[:, 3].copy()
 
 
 def sum_slots(values: Array, slots: Array, origins: Array) -> Array:

@@ -24,8 +24,8 @@ from streamscale.base.dates import (
     SPACE,
     TIME_OF_DAY,
     WORDS,
-    Clock,
     DateFormat,
+    WallTime,
     clock_from,
     format_named,
     parts_of,
@@ -148,12 +148,12 @@ class _LooseFormat(DateFormat):
         is_digits = re.fullmatch("(%[HMSdmyj])+(%Y)?", text)
         self._width = sum(_WIDTHS.get(code, 2) for code in text[1::2]) if is_digits else 0
 
-    def read_one(self, text: str) -> Clock | None:
+    def read_one(self, text: str) -> WallTime | None:
         if self.text == TIME_OF_DAY and not re.search(_IS_TIME, text):
             return None
         return super().read_one(text.rjust(self._width, "0"))
 
-    def read(self, texts: pl.Series) -> tuple[Clock, np.ndarray]:
+    def read(self, texts: pl.Series) -> tuple[WallTime, np.ndarray]:
         clock, is_read = super().read(texts.str.pad_start(self._width, "0"))
         if self.text == TIME_OF_DAY:
             is_read = is_read & texts.str.contains(_IS_TIME).fill_null(False).to_numpy()
@@ -166,33 +166,33 @@ class _LooseFormat(DateFormat):
     def _words(self) -> Mapping[str, Mapping[str, int]]:
         return _LOOSE_WORDS
 
-    def _clock(self, fields: Mapping[str, Any]) -> tuple[Clock, Any]:
+    def _clock(self, fields: Mapping[str, Any]) -> tuple[WallTime, Any]:
         (shown, offset, has_offset), is_real = clock_from(fields, self.last_year)
         beyond = sum(fields.get(name, 0) for name in ("minute", "second", "fraction"))
         is_real = is_real & ((fields.get("hour", 0) < 24) | (beyond == 0))
         zone, sign = fields.get("zone", 0), 1 - 2 * fields.get("minus", 0)
         offset = offset + (zone > 0) * (zone - 1_440) * MINUTE
-        return Clock(shown * sign, offset, has_offset | (zone > 0)), is_real
+        return WallTime(shown * sign, offset, has_offset | (zone > 0)), is_real
 
 
 class _Lengths:
     """A reader of durations such as `26:10:05`, `4:35`, `2h 50m`, `1 day, 2:00:00` and `PT90M`."""
 
-    def read_one(self, text: str) -> Clock | None:
+    def read_one(self, text: str) -> WallTime | None:
         if re.search(_NO_LENGTH, text) or not (match := re.fullmatch(_LENGTH, text, re.ASCII)):
             return None
         parts = match.groupdict()
         is_negative = bool(parts.pop("minus"))
         fields = {name: float(part or 0) for name, part in parts.items()}
-        return Clock(int(self._microseconds(fields, is_negative)), 0, False)
+        return WallTime(int(self._microseconds(fields, is_negative)), 0, False)
 
-    def read(self, texts: pl.Series) -> tuple[Clock, np.ndarray]:
+    def read(self, texts: pl.Series) -> tuple[WallTime, np.ndarray]:
         parts = texts.str.extract_groups(_LENGTH).struct.unnest()
         minus = parts.drop_in_place("minus")
         fields = {x.name: x.cast(pl.Float64).fill_null(0).to_numpy() for x in parts}
         shown = self._microseconds(fields, minus.eq_missing("-").to_numpy()).astype(np.int64)
         is_read = (minus.is_not_null() & ~texts.str.contains(_NO_LENGTH)).fill_null(False)
-        return Clock(shown, np.zeros_like(shown), np.zeros(len(shown), bool)), is_read.to_numpy()
+        return WallTime(shown, np.zeros_like(shown), np.zeros(len(shown), bool)), is_read.to_numpy()
 
     def _microseconds(self, fields: Mapping[str, Any], is_negative: Any) -> Any:
         units = {"days": DAY, "hours": HOUR, "minutes": MINUTE, "seconds": SECOND}
@@ -214,16 +214,16 @@ class DateReader:
             else:
                 self._layouts += [DateFormat(text, last_year), _LooseFormat(text, last_year)]
 
-    def read_one(self, text: str) -> Clock | None:
+    def read_one(self, text: str) -> WallTime | None:
         return next(filter(None, (layout.read_one(text) for layout in self._layouts)), None)
 
-    def read(self, texts: pl.Series) -> tuple[Clock, np.ndarray]:
+    def read(self, texts: pl.Series) -> tuple[WallTime, np.ndarray]:
         """Return the times, and which of the texts were read. `texts` must be `trimmed`."""
         clock, is_read = self._layouts[0].read(texts)
         for layout in self._layouts[1:]:
             if not len(rows := np.flatnonzero(~is_read & texts.is_not_null().to_numpy())):
                 break
-            clock, is_read = Clock(*map(np.array, clock)), is_read.copy()
+            clock, is_read = WallTime(*map(np.array, clock)), is_read.copy()
             more, is_read[rows] = layout.read(texts[rows])
             for whole, part in zip(clock, more, strict=True):
                 whole[rows] = part
@@ -245,7 +245,7 @@ def are_undated(texts: pl.Series) -> pl.Series:
 class Readings(NamedTuple):
     """The formats that read every text, and a text that the last of the others could not read."""
 
-    clocks: dict[str, Clock]
+    clocks: dict[str, WallTime]
     misfit: str | None
 
 

@@ -11,7 +11,7 @@ import polars as pl
 from streamscale import stats
 from streamscale.base import durations
 from streamscale.base.columns import is_text, require
-from streamscale.base.dates import ISO_DATE, SECOND
+from streamscale.base.dates import ISO_DATE, LAST_YEAR, SECOND
 from streamscale.base.durations import Duration
 from streamscale.base.written_dates import last_year_of, order_of
 from streamscale.errors import DataError, UsageError, listing, shown, warn
@@ -21,6 +21,8 @@ from streamscale.graph.clock import Clock
 from streamscale.graph.dates import ANY_ZONE, kind_of
 from streamscale.stats.dates import DateFormats, DateFormatsOf
 from streamscale.stats.statistic import Statistic
+from streamscale.steps.protocol import Step
+from streamscale.steps.readers import declared_dates
 
 _EPOCH_SECONDS = 631_152_000, 4_102_444_800  # From 1990 to 2100.
 _EPOCH_UNITS = 1, 10**3, 10**6, 10**9
@@ -42,7 +44,9 @@ class Timing(NamedTuple):
         return None if time is None else cls(str(time), delay)
 
 
-def clock_of(timing: Timing, schema: pl.Schema, ask: Callable[[Statistic], Any]) -> Clock:
+def clock_of(
+    timing: Timing, schema: pl.Schema, steps: Sequence[Step], ask: Callable[[Statistic], Any]
+) -> Clock:
     """Return the clock. `ask` gathers a statistic, or gives None if the source cannot be read."""
     require([name := timing.column], schema)
     x = Column(name, pl.String() if is_text(schema[name]) else schema[name])
@@ -53,7 +57,7 @@ def clock_of(timing: Timing, schema: pl.Schema, ask: Callable[[Statistic], Any])
         clock = Clock(x, Ticks(scale), unit and unit * scale)
     else:
         scale = 10**9 if getattr(x.dtype, "time_unit", None) == "ns" else SECOND
-        clock = Clock(x, Ticks(scale, _reading(x, ask)), scale)
+        clock = Clock(x, Ticks(scale, _reading(x, steps, ask)), scale)
     delay = clock.duration(timing.label_delay, "label_delay")
     return replace(clock, operation=replace(clock.operation, label_delay=delay))
 
@@ -83,7 +87,7 @@ def _epoch_unit(low: float, high: float) -> int | None:
     return next((unit for unit in _EPOCH_UNITS if first * unit <= low <= high <= last * unit), None)
 
 
-def _reading(x: Column, ask: Callable[[Statistic], Any]) -> DateParts:
+def _reading(x: Column, steps: Sequence[Step], ask: Callable[[Statistic], Any]) -> DateParts:
     """Return how to read a column of dates, timestamps or their text."""
     if kind_of(x.dtype) == "date":
         return DateParts(("epoch",), zone="UTC" if getattr(x.dtype, "time_zone", None) else None)
@@ -93,14 +97,18 @@ def _reading(x: Column, ask: Callable[[Statistic], Any]) -> DateParts:
             f"{x.dtype}. Cast it, or name another column."
         )
     found: DateFormats | None = ask(DateFormatsOf((x,)))
+    formats = [layout for layout in found.distinct if order_of(layout)] if found else []
+    given, last_year = declared_dates(steps, x.name) or (ISO_DATE, None)
+    if given != ISO_DATE and order_of(given) and list(map(order_of, formats)) != [order_of(given)]:
+        zone = "UTC" if "%z" in given else None
+        return DateParts(("epoch",), format=given, zone=zone, last_year=last_year or LAST_YEAR)
     if found is None or not found.examples:
         return DateParts(("epoch",), format=ISO_DATE, zone=ANY_ZONE)
-    formats = [layout for layout in found.distinct if order_of(layout)]
     if len(formats) != 1:
         problem = "Day and month cannot be told apart in" if formats else "No known format reads"
         raise DataError(
-            f"{problem} the times in column {x.name!r}, such as {listing(found.examples)}. Convert "
-            "them to timestamps, or to text such as '2024-01-31 08:30'."
+            f"{problem} the times in column {x.name!r}, such as {listing(found.examples)}. Add "
+            f"the step Dates({x.name!r}, format=...), or convert them to timestamps."
         )
     if "none" in found.offsets and len(found.offsets) > 1:
         raise DataError(
@@ -108,6 +116,6 @@ def _reading(x: Column, ask: Callable[[Statistic], Any]) -> DateParts:
             "known. Give all of them one, or none."
         )
     has_offsets = "none" not in found.offsets
-    last_year, _ = last_year_of("", found.years.get(formats[0], ()))
+    last_year = last_year or last_year_of("", found.years.get(formats[0], ()))[0]
     zone = "UTC" if has_offsets else None
     return DateParts(("epoch",), format=formats[0], zone=zone, last_year=last_year)

@@ -76,7 +76,7 @@ def fit(
         return found.answers.get(statistic)
 
     # Times that are text or numbers are read first, for their format or their unit.
-    clock = timing and clock_of(timing, source.schema, of_times)
+    clock = timing and clock_of(timing, source.schema, steps, of_times)
 
     readers = Readers(steps, text_facts(steps, source, exclude))
     asked = readers.questions

@@ -55,14 +55,7 @@ class Projection:
         """
         own, where, absent = reading.source.schema, reading.where, plan.absent
         names = own.names()
-        chosen = (
-            None if columns is None else chosen_columns(columns, plan.graph, names, inverse=inverse)
-        )
-        if chosen is not None:
-            # Going back, a group key may itself have to be decoded before it can be used.
-            plan = plan.only({*chosen, *plan.only(chosen).graph.inputs} if inverse else chosen)
-        if not inverse:
-            plan.check_folds(names if chosen is None else chosen)
+        plan, chosen = narrowed(plan, columns, names, inverse=inverse)
         forward, plan = plan.unchecked, plan.inverse if inverse else plan.for_job()
         reading, _ = staged(reading, plan.graph, absent, is_live=is_live)
         plan, source = plan.after_stage, reading.source
@@ -126,6 +119,20 @@ class Projection:
 
     def transformed(self, table: pa.Table, unknown: UnknownLog | None = None) -> pa.Table:
         return conform(self.plan.table(table, unknown), self.schema, "a batch")
+
+
+def narrowed(
+    plan: Plan, columns: Sequence[str] | None, names: list[str], *, inverse: bool
+) -> tuple[Plan, set[str] | None]:
+    """Return the plan for just the `columns` that a write was given, and their names."""
+    chosen = None
+    if columns is not None:
+        chosen = chosen_columns(columns, plan.graph, names, inverse=inverse)
+        # Going back, a group key may itself have to be decoded before it can be used.
+        plan = plan.only({*chosen, *plan.only(chosen).graph.inputs} if inverse else chosen)
+    if not inverse:
+        plan.check_folds(names if chosen is None else chosen)
+    return plan, chosen
 
 
 def chosen_columns(

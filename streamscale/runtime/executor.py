@@ -33,7 +33,8 @@ class Job(Protocol[Result]):
 
     def run(self, task: Any) -> Result: ...
 
-    def merge(self, results: Sequence[Result]) -> Result: ...
+    def merge(self, results: Sequence[Result]) -> Result:
+        """Merge neighbouring results. A list is the job's to empty, so that it can free them."""
 
 
 class Session(Protocol):

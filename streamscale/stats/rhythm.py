@@ -6,7 +6,10 @@ from typing import Self
 import numpy as np
 import polars as pl
 
-from streamscale.base.columns import as_keys
+from streamscale.base.category_text import murmur3, spelled
+from streamscale.base.columns import unnamed
+from streamscale.base.keys import factorize
+from streamscale.base.loops import mix_bits
 from streamscale.graph import Column
 from streamscale.stats.batch import BatchValues
 from streamscale.stats.specimen import RowSampleOf
@@ -62,7 +65,9 @@ class RhythmOf(RowSampleOf):
 
     def of(self, batch: BatchValues) -> Rhythm:  # type: ignore[override]
         ticks, *keys = map(batch.batch.__getitem__, self.reads)
-        named = pl.DataFrame({str(n): as_keys(key, key.dtype) for n, key in enumerate(keys)})
-        hashes = named.hash_rows() if keys else pl.zeros(len(ticks), pl.UInt64, eager=True)
+        hashes = np.zeros(len(ticks), np.uint64)
+        for key in keys:  # Polars' own hash could pick other keys in its next version.
+            distinct, slots = factorize(unnamed(key).to_frame())
+            mix_bits(hashes, murmur3(spelled(distinct.to_series())).view(np.uint32), slots.index)
         times = pl.DataFrame({"key": hashes, "ticks": ticks}).drop_nulls()
         return Rhythm.of(times.with_columns(rows=pl.lit(1, pl.Int64)), ticks)

@@ -195,7 +195,9 @@ class VocabularyOf(Statistic[Vocabulary]):
 def _count(keys: pl.Series) -> pl.DataFrame:
     if isinstance(keys.dtype, pl.Categorical | pl.Enum):  # Codes need no hashing, which saves 57%.
         codes = keys.to_physical()
-        counts = np.bincount(codes.to_numpy())
+        size = int(codes.max() or 0) + 1  # type: ignore[arg-type]
+        chunks = codes.get_chunks() if size * codes.n_chunks() < len(codes) else [codes]
+        counts = reduce(np.add, (np.bincount(x.to_numpy(), minlength=size) for x in chunks))
         used = pl.Series(np.flatnonzero(counts)).cast(codes.dtype).cat.to(keys.dtype)
         return pl.DataFrame({"value": used.cast(pl.String), "count": counts[counts > 0]})
     is_short_text = keys.dtype == pl.String and _engine(keys) == "streaming"

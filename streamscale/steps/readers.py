@@ -15,6 +15,7 @@ from streamscale.base.columns import is_text
 from streamscale.errors import DataError
 from streamscale.graph import Column
 from streamscale.stats.amounts import FEW_TEXTS, NumberForms, NumberFormsOf
+from streamscale.steps.dates import Dates
 from streamscale.steps.impute import Missing
 from streamscale.steps.number import Number, has_comma, holds_amounts, mark_doubt
 from streamscale.steps.protocol import Chooser, Cleaner, Step, TextFacts, takes_all
@@ -170,3 +171,11 @@ def _wants_numbers(step: Step) -> bool:
     if isinstance(step, Chooser):
         return not step.takes_remainder
     return step.suits(pl.Float64()) and not step.accepts(pl.String())
+
+
+def declared_dates(steps: Sequence[Step], column: str) -> tuple[str, int | None] | None:
+    """Return the one format, and any last year, that a `Dates` step gives for this column."""
+    for step in steps:
+        if isinstance(step, Dates) and isinstance(step.format, str) and column in _names(step):
+            return step.format, step.last_year
+    return None

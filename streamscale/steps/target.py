@@ -259,7 +259,8 @@ class Target(OnElements, EachColumn):
     ) -> tuple[list[str], Iterable[Cells]]:
         """Return what `_cells` does, if there is a target to learn from and room for its tables."""
         if not grid.weights.any():
-            raise DataError(f"The target {self.target!r} has no values to learn from.")
+            beside = f" in a row whose list {x.name!r} has an element" * is_sequence(x.dtype)
+            raise DataError(f"The target {self.target!r} has no values to learn from{beside}.")
         suffixes, cells = self._cells(grid, found)
         if not found.may_grow and len(suffixes) != sum(
             isinstance(o, Map | FoldMap) for o in found.previous

@@ -13,7 +13,7 @@ import streamscale as ss
 from streamscale.base import compiled, loops
 from streamscale.base.arrays import offsets_of
 from streamscale.base.category_text import murmur3
-from streamscale.base.keys import factorize, words_of
+from streamscale.base.keys import KeyIndex, factorize, words_of
 from tests.support import fit, sample
 
 pytestmark = pytest.mark.skipif(not shutil.which("cc"), reason="there is no C compiler")
@@ -245,3 +245,63 @@ def test_sum_slots(both):
     np.testing.assert_allclose(in_c.T, [(x.sum(), x @ x) for x in apart])
     with pytest.raises(IndexError):
         loops.sum_slots(values, slots + 2, origins)
+
+
+def test_measure_slots(both):
+    random = np.random.default_rng(7)
+    values, slots = random.normal(size=500), random.integers(6, size=500)
+    in_c, in_numpy = both(lambda: loops.measure_slots(values, slots, 7))
+    for ours, theirs in zip(in_c, in_numpy, strict=True):
+        np.testing.assert_array_equal(ours, theirs, strict=True)
+    groups = [values[slots == slot] for slot in range(6)]
+    expected = [*((len(x), x.sum(), x.min(), x.max()) for x in groups), (0, 0, np.inf, -np.inf)]
+    np.testing.assert_allclose(np.transpose(in_c), expected)
+    with pytest.raises(IndexError):
+        loops.measure_slots(values, slots + 2, 7)
+
+
+@pytest.mark.parametrize("dtype", ["i4", "i8"])
+@pytest.mark.parametrize("rows", [0, 9, 2_000])
+@pytest.mark.parametrize("is_paired", [False, True])
+def test_rank_codes(both, dtype, rows, is_paired):
+    codes, major = np.random.default_rng(8).integers(10, size=(2, rows))
+    expected = np.unique(major * 10 + codes if is_paired else codes, return_inverse=True)
+    terms = (major, 10, 100) if is_paired else (None, 0, 10)
+    for found in both(lambda: loops.rank_codes(codes.astype(dtype), *terms)):
+        assert [x.tolist() for x in found] == [x.tolist() for x in expected]
+    for stray in (-1, 10):
+        with pytest.raises(IndexError):
+            loops.rank_codes(np.array([stray], dtype), None, 0, 10)
+
+
+@pytest.mark.parametrize("places", [None, np.array([1, 1, 0])])
+def test_mix_bits_is_splitmix64(both, places):
+    def mixed():
+        bits = np.array([0, 0, 0] if places is None else [0, 0], np.uint64)
+        loops.mix_bits(hashes := np.array([0, 1234567, 0], np.uint64), bits, places)
+        return hashes.tolist()
+
+    # These are the generator's first outputs from the seeds 0 and 1234567.
+    assert both(mixed) == ([0xE220A8397B1DCDAF, 6457827717110365317, 0xE220A8397B1DCDAF],) * 2
+    with pytest.raises(IndexError):
+        loops.mix_bits(np.zeros(3, np.uint64), np.zeros(1, np.uint64), places)
+
+
+@pytest.mark.parametrize("start", ["", "https://example.org/"])
+@pytest.mark.parametrize("distinct", [3, 90_000])
+def test_long_chunks_of_texts_are_numbered_and_found(both, start, distinct):
+    """The table grows several times, and a chunk's bitmap starts in the middle of a byte."""
+    numbers = pl.Series(np.random.default_rng(9).integers(distinct, size=120_000))
+    texts = (start + numbers.cast(pl.String)).set(numbers % 7 == 1, None)
+    copy = pl.Series(texts[50_003:].to_list())
+    texts = pl.concat([texts[3:20_001], copy, texts[20_005:40_000]], rechunk=False)
+    values = texts.to_list()
+    keys = list(dict.fromkeys(values[:30_000]))[::-1]
+    known = {key: place for place, key in enumerate(keys)}
+    for words, places in both(lambda: words_of(texts)):
+        assert words.to_list() == [None, *(x for x in dict.fromkeys(values) if x is not None)]
+        assert words.gather(places).to_list() == values
+    for found in both(lambda: KeyIndex(pl.Series(keys)).find(texts)):
+        assert found.tolist() == [known.get(x, -1) for x in values]
+    for hashes in both(lambda: murmur3(texts)):
+        assert hashes.tolist() == [0 if x is None else mmh3.hash(x) for x in values]

@@ -141,6 +141,19 @@ def test_a_column_that_is_no_time_is_refused(time, message):
         fit(LOG.with_columns(t=time), ss.Lag("x"), time="t")
 
 
+@pytest.mark.parametrize("layout", ["%d/%m/%Y", "%m/%d/%Y", "%d.%m.%y at %H", "%d/%m/%Y %H:%M %z"])
+@pytest.mark.parametrize("is_stream", [False, True])
+def test_a_dates_step_says_how_the_time_is_written(layout, is_stream, tmp_path):
+    times = [datetime(2024, month, day) for month, day in [(1, 2), (2, 1), (1, 3), (3, 1), (1, 9)]]
+    texts = pl.Series(times).dt.replace_time_zone("UTC").dt.to_string(layout)
+    log = pl.DataFrame({"t": texts, "x": [1.0, 4.0, 2.0, 5.0, 3.0]})
+    steps = [ss.Lag("x"), ss.Dates("t", parts="month", format=layout)]
+    fit(iter([log]) if is_stream else log, steps, time="t").save(tmp_path / "scaler")
+    made = ss.load(tmp_path / "scaler").transform(log)
+    assert made["x_lag1"].to_list() == [None, 3, 1, 4, 2]
+    assert made["t_month"].to_list() == [1, 2, 1, 3, 1]
+
+
 @pytest.mark.parametrize(
     ("fitted", "later"),
     [(T, T.dt.replace_time_zone("UTC")), (T.dt.day(), T.dt.day() / 2), (T.dt.day(), T)],

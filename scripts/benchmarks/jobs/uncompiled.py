@@ -3,12 +3,12 @@
 from scripts.benchmarks.data import Data
 from scripts.benchmarks.jobs import fits, keyed
 from scripts.benchmarks.jobs.base import Work, job
-from streamscale.base import loops
+from streamscale.base import loops, texts
 
 
 def _in_numpy(work: Work) -> Work:
     assert loops._C is not None, "There are no compiled loops to compare with."
-    loops._C = None
+    loops._C = texts._C = None
     return work
 
 

@@ -147,9 +147,10 @@ def _log1p(x: Array) -> Array:
     return logs
 
 
+@np.errstate(invalid="ignore")  # Whatever a NaN or a huge value becomes, it then differs from `x`.
 def _as_counts(x: Array) -> Array:
-    counts: Array = np.fmin(x, _LISTED_LOGS - 1).astype(np.int64)
-    return counts
+    counts: Array = x.astype(np.int64)
+    return counts.clip(0, _LISTED_LOGS - 1, out=counts)
 
 
 @cache

@@ -19,7 +19,7 @@ from typing import Any
 import polars as pl
 
 from streamscale.backends.eager.kernels import from_microseconds
-from streamscale.backends.row.values import Function, clock_of, key_reader
+from streamscale.backends.row.values import Function, key_reader, wall_time_of
 from streamscale.base.columns import is_text
 from streamscale.errors import StreamscaleError
 from streamscale.graph.dates import DateParts
@@ -139,7 +139,7 @@ def _reader(name: str, blank: pl.Series, dtype: pl.DataType) -> Function:
 
 def _time_reader(name: str, blank: pl.Series, operation: DateParts) -> Function:
     def series(value: Any) -> pl.Series:
-        if (clock := clock_of(name, operation, value)) is None:
+        if (clock := wall_time_of(name, operation, value)) is None:
             return blank.clear(1)
         return from_microseconds(pl.Series([clock.shown - clock.offset]), blank.dtype)
 

@@ -22,7 +22,7 @@ from streamscale.base.dates import (
     ISO_DATE,
     MINUTE,
     SECOND,
-    Clock,
+    WallTime,
     days_of,
     format_named,
     offset_of,
@@ -157,7 +157,7 @@ def date_parts(column: str, operation: DateParts) -> Function:
     parts, zone = operation.parts, operation.target_zone
 
     def all_parts(value: Any) -> list[float | None]:
-        if (clock := clock_of(column, operation, value)) is None:
+        if (clock := wall_time_of(column, operation, value)) is None:
             return [None] * len(parts)
         is_in_utc = str(getattr(value, "tzinfo", None)) == str(UTC)
         operation.check_zone(column, has_zone=clock.has_offset, is_in_utc=is_in_utc)
@@ -171,7 +171,7 @@ def date_parts(column: str, operation: DateParts) -> Function:
 
 def ticks_of(column: str, operation: Ticks, value: Any) -> int | None:
     if operation.dates is not None:
-        if (clock := clock_of(column, operation.dates, value)) is None:
+        if (clock := wall_time_of(column, operation.dates, value)) is None:
             return None
         operation.dates.check_zone(column, has_zone=clock.has_offset)
         ticks = int(clock.shown - clock.offset) * (finer := operation.scale // SECOND)
@@ -204,7 +204,7 @@ def instant_of(layout: str | None, value: Any) -> int | None:
                 if (clock := format_named(text).read_one(trimmed_one(value))) is None:
                     continue
             else:
-                clock = clock_of("", _reader_of(text), value)
+                clock = wall_time_of("", _reader_of(text), value)
             return None if clock is None else int(clock.shown - clock.offset) // SECOND
     return None
 
@@ -221,7 +221,7 @@ def _nanoseconds(value: Any) -> int:
     return getattr(value, "nanosecond", 0)
 
 
-def clock_of(column: str, operation: DateParts, value: Any) -> Clock | None:
+def wall_time_of(column: str, operation: DateParts, value: Any) -> WallTime | None:
     """Read a date, time or duration from Python, pandas, NumPy or text. A gap gives None."""
     if not isinstance(value, np.ndarray) and is_missing(value):
         return None
@@ -261,5 +261,5 @@ def _time_of_day(value: datetime | time) -> int:
     return (value.hour * 60 + value.minute) * MINUTE + value.second * SECOND + value.microsecond
 
 
-def _with_offset(microseconds: int, offset: timedelta | None = None) -> Clock:
-    return Clock(microseconds, offset // _MICROSECOND if offset else 0, offset is not None)
+def _with_offset(microseconds: int, offset: timedelta | None = None) -> WallTime:
+    return WallTime(microseconds, offset // _MICROSECOND if offset else 0, offset is not None)

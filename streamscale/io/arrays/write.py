@@ -29,7 +29,7 @@ from streamscale.io.arrays.scaled import Decoded, Scaled, boxes, steps_of
 from streamscale.io.arrays.stores import NpyFile, Staging, Store, store_at
 from streamscale.io.arrays.variables import Box, Strided, Variable, fetched, is_dask, runs
 from streamscale.io.arrays.view import View
-from streamscale.io.projection import Projection, Unseen, chosen_columns
+from streamscale.io.projection import Projection, Unseen, narrowed
 from streamscale.io.reading import ArraySource, Reading, is_files, open_source
 from streamscale.io.source import Piece, is_instance
 from streamscale.io.writer import Receipt, Written
@@ -154,13 +154,7 @@ def _of_dataset(
 ) -> tuple[dict[str, Output], Any]:
     """Return the variables that tasks write, and the whole result as a lazy dataset."""
     names = list(view.variables)
-    chosen = (
-        None if columns is None else chosen_columns(columns, plan.graph, names, inverse=inverse)
-    )
-    if chosen is not None:
-        plan = plan.only({*chosen, *plan.only(chosen).graph.inputs} if inverse else chosen)
-    if not inverse:
-        plan.check_folds(names if chosen is None else chosen)
+    plan, chosen = narrowed(plan, columns, names, inverse=inverse)
     made = {
         name: scaled
         for name, scaled in view.each(plan.inverse if inverse else plan).items()

@@ -166,7 +166,7 @@ def _by_values(column: pa.ChunkedArray, packs_runs: bool, packs_differences: boo
 def _is_noise(column: pa.ChunkedArray) -> bool:
     """Return whether these are numbers that zstd would shrink by less than an eighth.
 
-    Sparing it that takes a fifth off a write of the reference lake, whose files grow by 4%.
+    Sparing it that takes a seventh off the encoding of the reference lake, whose files grow by 4%.
     """
     if not _is_wide_number(column.type):
         return False

@@ -26,7 +26,8 @@ from streamscale.stats.vocabulary import Vocabulary, VocabularyOf
 from streamscale.steps.auto import history
 from streamscale.steps.auto.crosses import MOST_COLUMNS, Crossing, may_be_crossed
 from streamscale.steps.auto.facts import Facts, are_whole, classes_of, counts_rows, questions
-from streamscale.steps.auto.rules import NORMAL_IQR, Drop, Duplicate, Leave, Model, Rules
+from streamscale.steps.auto.rules import Model, Rules
+from streamscale.steps.auto.variants import NORMAL_IQR, Drop, Duplicate, Leave
 from streamscale.steps.categories import is_named_like_id
 from streamscale.steps.encode import OneHot
 from streamscale.steps.past import no_time

@@ -15,14 +15,14 @@ import polars as pl
 from streamscale import stats
 from streamscale.base.arrays import Array
 from streamscale.base.columns import is_text
-from streamscale.base.dates import MINUTE, parts_of, trimmed
+from streamscale.base.dates import LAST_YEAR, MINUTE, parts_of, trimmed
 from streamscale.base.keys import KeyIndex
 from streamscale.base.written_dates import reader_of
 from streamscale.graph import Bucket, Column, Fill, Formula, Map, Node, Term
 from streamscale.stats.specimen import TableSampleOf
 from streamscale.steps.auto.facts import Facts, questions
-from streamscale.steps.auto.rules import CYCLES, Drop, Rules
-from streamscale.steps.auto.variant import Spare, Variant
+from streamscale.steps.auto.rules import CYCLES, Rules
+from streamscale.steps.auto.variants import Drop, Spare, Variant
 from streamscale.steps.categories import Cross
 from streamscale.steps.dates import Dates
 from streamscale.steps.encode import OneHot
@@ -108,7 +108,9 @@ class Crossing(Chooser, AllColumns):
         for pair in pairs:
             name = "_x_".join(shown.get(side.name, side.name) for side in pair)
             cuts = [(side.edges, side.values) for side in pair]
-            yield Cells(*(taken.get(side.name, side.name) for side in pair), output=name, cuts=cuts)
+            yield CrossedBins(
+                *(taken.get(side.name, side.name) for side in pair), output=name, cuts=cuts
+            )
             yield OneHot(name, min_frequency=_COMMON, unknown="infrequent")
         if taken:
             yield Drop(*taken.values())
@@ -118,7 +120,7 @@ def may_be_crossed(dtype: pl.DataType) -> bool:
     return dtype.is_numeric() or is_text(dtype) or dtype in (pl.Boolean, pl.Date, pl.Datetime)
 
 
-class Cells(Variant, AllColumns):
+class CrossedBins(Variant, AllColumns):
     """Add the number of the cell that two columns give. Unlike text, a number exports to ONNX."""
 
     name = "cells"
@@ -313,7 +315,7 @@ def _cycles(column: pl.Series, step: Dates) -> dict[str, pl.Series]:
         shown = local.dt.replace_time_zone(None).dt.epoch("us").fill_null(0).to_numpy()
     elif is_text(column.dtype) and step.format:
         formats = (step.format,) if isinstance(step.format, str) else step.format
-        (shown, *_), is_read = reader_of(formats).read(trimmed(column))
+        (shown, *_), is_read = reader_of(formats, step.last_year or LAST_YEAR).read(trimmed(column))
     else:
         return {}
     parts = parts_of(shown // MINUTE, tuple(wanted))

@@ -24,8 +24,8 @@ from streamscale.stats.moments import Moments
 from streamscale.stats.rhythm import Rhythm
 from streamscale.stats.vocabulary import Vocabulary
 from streamscale.steps.auto.facts import Facts, classes_of
-from streamscale.steps.auto.rules import LARGEST_SQUASHED, Drop, Leave, Model
-from streamscale.steps.auto.variant import Variant
+from streamscale.steps.auto.rules import Model
+from streamscale.steps.auto.variants import LARGEST_SQUASHED, Drop, Leave, Variant
 from streamscale.steps.encode import OneHot
 from streamscale.steps.past import Lag, Window
 from streamscale.steps.protocol import AllColumns, Choice, Found, Outcome, Outputs, Step

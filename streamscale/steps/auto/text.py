@@ -9,7 +9,7 @@ import polars as pl
 from streamscale.base import words
 from streamscale.graph import Column, Fill, HashCode, MeasureText, Node, Tokenize
 from streamscale.steps.auto.facts import Facts
-from streamscale.steps.auto.variant import Variant
+from streamscale.steps.auto.variants import Variant
 from streamscale.steps.categories import Hash
 from streamscale.steps.encode import OneHot
 from streamscale.steps.protocol import AllColumns, Found, OnCategories, Outcome, Outputs, Step
@@ -134,7 +134,7 @@ class TargetOfOthers(Variant, Target, AllColumns):
         return replace(outcome, operations=nodes, held_out=())
 
 
-class Measures(Variant, OnCategories):
+class TextMeasures(Variant, OnCategories):
     """Add a text's length, and its shares of spaces, capitals, digits and punctuation."""
 
     name = "measures"
