@@ -27,7 +27,8 @@ _MANY_KEYS = 100_000
 _DENSE = 8  # Whole numbers are dense if their range is at most so many times their count.
 _INLINE_BYTES = 12  # Polars holds a longer text in a buffer that many rows share.
 
-_FEW_ROWS, _FEW_TEXTS, _FEW_KEYS = 1024, 256, 100_000
+_FEW_ROWS, _FEW_KEYS = 1024, 100_000
+_FEW_BESIDE_C = 256, 10_000  # The same for texts, whose table costs less to search.
 
 
 def with_roundings(keys: pl.DataFrame) -> tuple[pl.DataFrame, Array]:
@@ -190,8 +191,8 @@ class KeyIndex:
             return np.empty(0, np.int64)
         dtype = values.dtype
         is_like_python = is_text(dtype) or (dtype.is_integer() and self.dtype.is_integer())
-        few = _FEW_TEXTS if isinstance(self._table, TextTable) else _FEW_ROWS
-        if is_like_python and len(values) <= few and len(self.keys) <= _FEW_KEYS:
+        rows, keys = _FEW_BESIDE_C if isinstance(self._table, TextTable) else (_FEW_ROWS, _FEW_KEYS)
+        if is_like_python and len(values) <= rows and len(self.keys) <= keys:
             # A call to Polars costs as much as hundreds of looks here. On 64 rows this saves 91%.
             looks = map(self._dictionary.get, values.to_list(), repeat(-1))
             return np.fromiter(looks, np.int64, len(values))
