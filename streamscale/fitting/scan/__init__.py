@@ -203,14 +203,14 @@ class Gathering:
     ) -> Iterator[Partial]:
         """Yield a result for each batch, or one for every `group.pooled` batches."""
         if group.parts and piece.rows:
-            return self._by_parts(piece, group)
+            return iter([self._by_parts(piece, group)])
         each = self._each_batch(piece, group, tile, {})
         if group.pooled == 1:
             return each
         return map(self._pooled, iter(lambda: list(islice(each, group.pooled)), []))
 
-    def _by_parts(self, piece: Piece, group: ColumnGroup) -> Iterator[Partial]:
-        """Find the folds of a piece's rows, and then yield a result for each part."""
+    def _by_parts(self, piece: Piece, group: ColumnGroup) -> Partial:
+        """Find the folds of a piece's rows, and then the statistics of one part after another."""
 
         def whole(names: Sequence[str]) -> Iterator[pl.Series]:
             for start in range(0, len(names), group.hashed_together):
@@ -223,10 +223,9 @@ class Gathering:
             if isinstance(fold := node.operation, Fold):
                 hashed, [made] = whole([x.name for x in node.inputs]), node.outputs
                 folds[made] = pl.Series(made.made_by, folds_of(hashed, fold.count, fold.precisions))
-        for part in group.parts:
-            batches = self._each_batch(piece, part, None, folds)
-            found = merge_in_tree(batches, self.merge, self.fan_in) or Partial()
-            yield found if part is group.parts[0] else Partial(found.answers)
+        batches = (self._each_batch(piece, part, None, folds) for part in group.parts)
+        found = [merge_in_tree(own, self.merge, self.fan_in) or Partial() for own in batches]
+        return replace(found[0], answers={n: x for part in found for n, x in part.answers.items()})
 
     def _pooled(self, results: Sequence[Partial]) -> Partial:
         found = self.merge(results)
