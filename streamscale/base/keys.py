@@ -28,7 +28,7 @@ _DENSE = 8  # Whole numbers are dense if their range is at most so many times th
 _INLINE_BYTES = 12  # Polars holds a longer text in a buffer that many rows share.
 
 _FEW_ROWS, _FEW_KEYS = 1024, 100_000
-_FEW_BESIDE_C = 256, 10_000  # The same for texts, whose table costs less to search.
+_FEW_BESIDE_C = 256, 10_000  # The same two limits for a `TextTable`, which is quicker to search.
 
 
 def with_roundings(keys: pl.DataFrame) -> tuple[pl.DataFrame, Array]:
@@ -99,6 +99,7 @@ class Slots:
 def factorize(keys: pl.DataFrame) -> tuple[pl.DataFrame, Slots]:
     """Return the distinct keys, and the slot of each row."""
     first, *others = keys.get_columns()
+    # Ranking a pair drops the codes that no row has, so only a lone column needs its own ranks.
     distinct, index = (others and dense_codes(first)) or _ranks(first)
     found = [distinct]
     for column in others:
@@ -142,7 +143,7 @@ def words_of(texts: pl.Series, *, in_order: bool = False) -> tuple[pl.Series, Ar
     words = texts[pl.Series(firsts)]
     if in_order:
         order, ranks = order_texts(words), np.zeros(len(words) + 1, np.int64)
-        ranks[order] = np.arange(nulls, len(words) + nulls)  # Null's -1 finds the spare 0.
+        ranks[order] = np.arange(nulls, len(words) + nulls)  # Null, at -1, gets the last: 0.
         words, places = words[pl.Series(order)], ranks.take(places, out=places, mode="wrap")
     elif nulls:
         places += 1

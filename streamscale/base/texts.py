@@ -30,8 +30,8 @@ _C = compiled.load(
 class TextTable(Structure):
     """A hash table that numbers the distinct texts of a column as they first come.
 
-    Once it is made, any number of threads may `find` texts in it. That takes a quarter of the time
-    of the same search in NumPy.
+    Once it is made, any number of threads may `find` texts in it. That takes a third of the time
+    of the same search in NumPy. The fields are addresses, whose memory the private attributes hold.
     """
 
     _fields_ = [
@@ -144,5 +144,5 @@ class _Chunk(Structure):
 
 
 def _chunks(texts: pl.Series) -> Iterator[_Chunk]:
-    is_fine = len(texts) < _SHORT_CHUNK * texts.n_chunks()
-    return map(_Chunk, [texts.rechunk()] if is_fine else texts.get_chunks())
+    are_short = len(texts) < _SHORT_CHUNK * texts.n_chunks()
+    return map(_Chunk, [texts.rechunk()] if are_short else texts.get_chunks())

@@ -249,14 +249,14 @@ class Readings(NamedTuple):
     misfit: str | None
 
 
-def try_formats(texts: pl.Series) -> Readings:
-    """Try every known format on `texts`, which must be `trimmed` and hold no gap.
+def try_formats(texts: pl.Series, formats: Sequence[str]) -> Readings:
+    """Try each of the formats on `texts`, which must be `trimmed` and hold no gap.
 
     The first few texts are tried one by one, to rule most formats out cheaply.
     """
     clocks, misfit, reached = {}, None, -1
     first = texts.head(_FIRST_FEW).to_list()
-    for layout in FORMATS:
+    for layout in formats:
         reader = reader_of((layout,))
         place = next((n for n, text in enumerate(first) if not reader.read_one(text)), None)
         if place is None:
@@ -285,9 +285,13 @@ def distinct_formats(formats: Iterable[str], example: str) -> list[str]:
     return list(kept.values())
 
 
+def has_short_year(layout: str) -> bool:
+    return re.search("%-?[yD]", layout) is not None
+
+
 def short_years(layout: str, shown: np.ndarray) -> tuple[int, ...]:
     """Return the years that were written, if the format gives them two digits."""
-    if "%y" not in layout:
+    if not has_short_year(layout):
         return ()
     return tuple(np.unique(parts_of(shown // MINUTE, ("year",))["year"] % 100).tolist())
 

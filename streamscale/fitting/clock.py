@@ -13,7 +13,7 @@ from streamscale.base import durations
 from streamscale.base.columns import is_text, require
 from streamscale.base.dates import ISO_DATE, LAST_YEAR, SECOND
 from streamscale.base.durations import Duration
-from streamscale.base.written_dates import last_year_of, order_of
+from streamscale.base.written_dates import has_short_year, last_year_of, order_of
 from streamscale.errors import DataError, UsageError, listing, shown, warn
 from streamscale.fitting.plan.outline import Outline, Use
 from streamscale.graph import Column, DateParts, Ticks
@@ -22,7 +22,7 @@ from streamscale.graph.dates import ANY_ZONE, kind_of
 from streamscale.stats.dates import DateFormats, DateFormatsOf
 from streamscale.stats.statistic import Statistic
 from streamscale.steps.protocol import Step
-from streamscale.steps.readers import declared_dates
+from streamscale.steps.readers import declared_format
 
 _EPOCH_SECONDS = 631_152_000, 4_102_444_800  # From 1990 to 2100.
 _EPOCH_UNITS = 1, 10**3, 10**6, 10**9
@@ -96,19 +96,23 @@ def _reading(x: Column, steps: Sequence[Step], ask: Callable[[Statistic], Any]) 
             f"time needs dates, timestamps, their text or numbers, but column {x.name!r} holds "
             f"{x.dtype}. Cast it, or name another column."
         )
-    found: DateFormats | None = ask(DateFormatsOf((x,)))
-    formats = [layout for layout in found.distinct if order_of(layout)] if found else []
-    given, last_year = declared_dates(steps, x.name) or (ISO_DATE, None)
-    if given != ISO_DATE and order_of(given) and list(map(order_of, formats)) != [order_of(given)]:
-        zone = "UTC" if "%z" in given else None
-        return DateParts(("epoch",), format=given, zone=zone, last_year=last_year or LAST_YEAR)
+    given, last_year = declared_format(steps, x.name)
+    found: DateFormats | None = ask(DateFormatsOf((x,), only=given))
     if found is None or not found.examples:
-        return DateParts(("epoch",), format=ISO_DATE, zone=ANY_ZONE)
+        layout = given or ISO_DATE
+        if has_short_year(layout) and not last_year:
+            raise DataError(
+                f"The times in column {x.name!r} have years of two digits, and no earlier read can "
+                f"settle their century. Give Dates({x.name!r}) its last_year."
+            )
+        return DateParts(("epoch",), format=layout, zone=ANY_ZONE, last_year=last_year or LAST_YEAR)
+    formats = [layout for layout in found.distinct if given or order_of(layout)]
     if len(formats) != 1:
-        problem = "Day and month cannot be told apart in" if formats else "No known format reads"
+        problem = f"The format {given!r} does not read all" if given else "No known format reads"
+        problem = "Day and month cannot be told apart in" if formats else problem
         raise DataError(
-            f"{problem} the times in column {x.name!r}, such as {listing(found.examples)}. Add "
-            f"the step Dates({x.name!r}, format=...), or convert them to timestamps."
+            f"{problem} the times in column {x.name!r}, such as {listing(found.examples)}. Give "
+            f"one format for them all in the step Dates({x.name!r}, format=...), or convert them."
         )
     if "none" in found.offsets and len(found.offsets) > 1:
         raise DataError(

@@ -11,6 +11,7 @@ from streamscale.base.written_dates import (
     FORMATS,
     are_undated,
     distinct_formats,
+    has_short_year,
     short_years,
     try_formats,
 )
@@ -34,17 +35,17 @@ class DateFormats:
     years: dict[str, tuple[int, ...]] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, values: pl.Series) -> Self:
+    def of(cls, values: pl.Series, formats: tuple[str, ...] = FORMATS) -> Self:
         texts = trimmed(values if is_text(values.dtype) else values.clear())
         if (texts := texts.filter(~are_undated(texts))).is_empty():
-            return cls(FORMATS)
-        clocks, misfit = try_formats(texts)
+            return cls(formats)
+        clocks, misfit = try_formats(texts, formats)
         if not clocks:
             return cls((), (), tuple(dict.fromkeys([texts[0][:60], str(misfit)[:60]])))
         _, offset, has_offset = next(iter(clocks.values()))
         seen = {"none": ~has_offset, "other": offset != 0, "zero": has_offset & (offset == 0)}
         offsets = tuple(name for name, flags in seen.items() if flags.any())
-        years = {x: short_years(x, clock.shown) for x, clock in clocks.items() if "%y" in x}
+        years = {x: short_years(x, clock.shown) for x, clock in clocks.items() if has_short_year(x)}
         return cls(tuple(clocks), offsets, (texts[0][:60],), years)
 
     @property
@@ -71,7 +72,11 @@ class DateFormats:
 
 @dataclass(frozen=True)
 class DateFormatsOf(Statistic[DateFormats]):
+    """The statistic for `DateFormats`. It tries every known format, or `only` the one given."""
+
+    only: str | None = None
+
     accumulator = DateFormats
 
     def of(self, batch: BatchValues) -> DateFormats:
-        return DateFormats.of(batch.values)
+        return DateFormats.of(batch.values, (self.only,) if self.only else FORMATS)

@@ -17,7 +17,7 @@ from streamscale.base.dates import (
     offset_of,
 )
 from streamscale.base.options import Columns
-from streamscale.base.written_dates import DURATION, last_year_of
+from streamscale.base.written_dates import DURATION, has_short_year, last_year_of
 from streamscale.errors import DataError, UsageError, listing
 from streamscale.graph import Column, DateParts, Map, Node
 from streamscale.graph.dates import ANY_ZONE, LOCAL_ZONES, PARTS, Kind, kind_of
@@ -144,7 +144,7 @@ class Dates(EachColumn):
         earlier = (built.last_year for built in found.previous if isinstance(built, DateParts))
         if known := self.last_year or next(earlier, None):
             return known, []
-        if not any("%y" in layout or "%D" in layout for layout in formats):
+        if not any(map(has_short_year, formats)):
             return LAST_YEAR, []
         years = found[0].years.get(formats[0], ()) if found.answers else ()
         last_year, is_guess = last_year_of(x.name, years)

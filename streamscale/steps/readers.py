@@ -12,6 +12,8 @@ import polars as pl
 
 from streamscale.base.amounts import is_money
 from streamscale.base.columns import is_text
+from streamscale.base.dates import format_named
+from streamscale.base.written_dates import DURATION
 from streamscale.errors import DataError
 from streamscale.graph import Column
 from streamscale.stats.amounts import FEW_TEXTS, NumberForms, NumberFormsOf
@@ -173,9 +175,11 @@ def _wants_numbers(step: Step) -> bool:
     return step.suits(pl.Float64()) and not step.accepts(pl.String())
 
 
-def declared_dates(steps: Sequence[Step], column: str) -> tuple[str, int | None] | None:
-    """Return the one format, and any last year, that a `Dates` step gives for this column."""
+def declared_format(steps: Sequence[Step], column: str) -> tuple[str | None, int | None]:
+    """Return the one format of dates and the last year that a `Dates` step gives for a column."""
     for step in steps:
-        if isinstance(step, Dates) and isinstance(step.format, str) and column in _names(step):
-            return step.format, step.last_year
-    return None
+        if isinstance(step, Dates) and column in _names(step):
+            layout = step.format if isinstance(step.format, str) else None
+            has_date = layout and layout != DURATION and format_named(layout).has_date
+            return layout if has_date else None, step.last_year
+    return None, None

@@ -141,7 +141,9 @@ def test_a_column_that_is_no_time_is_refused(time, message):
         fit(LOG.with_columns(t=time), ss.Lag("x"), time="t")
 
 
-@pytest.mark.parametrize("layout", ["%d/%m/%Y", "%m/%d/%Y", "%d.%m.%y at %H", "%d/%m/%Y %H:%M %z"])
+@pytest.mark.parametrize(
+    "layout", ["%d/%m/%Y", "%m/%d/%Y", "%d.%m.%Y at %H", "%d/%m/%Y %R %Z", "%FT%T%:z", "%s"]
+)
 @pytest.mark.parametrize("is_stream", [False, True])
 def test_a_dates_step_says_how_the_time_is_written(layout, is_stream, tmp_path):
     times = [datetime(2024, month, day) for month, day in [(1, 2), (2, 1), (1, 3), (3, 1), (1, 9)]]
@@ -152,6 +154,28 @@ def test_a_dates_step_says_how_the_time_is_written(layout, is_stream, tmp_path):
     made = ss.load(tmp_path / "scaler").transform(log)
     assert made["x_lag1"].to_list() == [None, 3, 1, 4, 2]
     assert made["t_month"].to_list() == [1, 2, 1, 3, 1]
+
+
+@pytest.mark.parametrize("layout", ["%d %B %y", "%d/%m/%y", "%D"])
+def test_a_declared_time_with_short_years_keeps_its_order(layout):
+    texts = pl.Series([date(year, 2, 1) for year in range(1967, 1971)]).dt.to_string(layout)
+    log = pl.DataFrame({"t": texts, "x": [0.0, 1.0, 2.0, 3.0]})
+    steps = [ss.Lag("x"), ss.Dates("t", format=layout)]
+    assert fit(log, steps, time="t").transform(log)["x_lag1"].to_list() == [None, 0, 1, 2]
+    with pytest.raises(ss.DataError, match="its last_year"):
+        fit(iter([log]), steps, time="t")
+
+
+def test_a_declared_time_may_have_offsets_or_no_values():
+    steps = [ss.Lag("x"), ss.Dates("t", format="%d/%m/%Y")]
+    for texts, lags in [
+        (["01/02/2024 10:00 +0000", "01/02/2024 11:00 +0500"], [1, None]),
+        (["NA", ""], [None, None]),
+    ]:
+        log = pl.DataFrame({"t": texts, "x": [0.0, 1.0]})
+        assert fit(log, steps, time="t").transform(log)["x_lag1"].to_list() == lags
+    with pytest.raises(ss.DataError, match="does not read all"):
+        fit(log.with_columns(t=pl.lit("soon")), steps, time="t")
 
 
 @pytest.mark.parametrize(

@@ -176,6 +176,7 @@ WIDE Sifted sift(const void *all, int64_t count, Kind kind, double low, double h
 
 /* The next five return false rather than reach outside an array. */
 
+/* The constants are those of SplitMix64. */
 bool mix_bits(uint64_t *hashes, int64_t count, const uint64_t *bits, int64_t size,
               const int64_t *places) {
     for (int64_t at = 0; at < count; at++) {

@@ -71,11 +71,11 @@ void fill_cells(const Table *table) {
 
 /* Number the rows from `row` on, and return where it stopped. A null, or a word that it may not
  * add, gets -1. It stops once the table holds `most` words, and may add STEP more than that. */
-int64_t number_texts(const Texts *chunk, int64_t row, Table *shared, bool may_add, int64_t most,
+int64_t number_texts(const Texts *chunk, int64_t row, Table *given, bool may_add, int64_t most,
                      int64_t *numbers) {
-    enum { STEP = 64, CACHED = 1 << 14 };
+    enum { STEP = 64, CACHED = 1 << 14 }; /* So many words fit the processor's cache. */
     const Texts texts = *chunk;
-    Table table = *shared;
+    Table table = *given;
     const uint64_t mask = table.size - 1;
     for (; row < texts.rows && !(may_add && table.count >= most); row += STEP) {
         int64_t size = texts.rows - row < STEP ? texts.rows - row : STEP;
@@ -103,7 +103,7 @@ int64_t number_texts(const Texts *chunk, int64_t row, Table *shared, bool may_ad
             numbers[row + n] = cell - 1;
         }
     }
-    if (may_add) shared->count = table.count;
+    if (may_add) given->count = table.count;
     return row;
 }
 

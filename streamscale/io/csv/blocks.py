@@ -16,7 +16,7 @@ from streamscale.io.csv.plain import plain_columns
 from streamscale.io.lake.files import Entry
 from streamscale.io.text import is_packed, open_text
 
-_GLANCE = 1 << 14
+_FIRST_BYTES = 1 << 14
 
 
 class Dialect(NamedTuple):
@@ -99,7 +99,8 @@ class CsvFile:
             return
         mark, width = rf"\x{ord(self.separator):02x}", len(self.names)
         row, is_tabbed = rf"([^{mark}\r\n]*{mark}){{{width - 1}}}[^{mark}\r\n]*", mark == r"\x09"
-        start = block[: block.find(b"\n", _GLANCE) + 1]  # It usually settles the matter.
+        # If the lines are not all whole rows, the first few usually show it, at little cost.
+        start = block[: block.find(b"\n", _FIRST_BYTES) + 1]
         are_whole = all(matches(text, rf"(({row})?([\r\n]|$))*") for text in (start, block))
         if width < 2 or not (are_whole or is_tabbed):
             return
