@@ -170,19 +170,21 @@ def _is_noise(column: pa.ChunkedArray) -> bool:
     """
     if not _is_wide_number(column.type):
         return False
-    glimpse, width = column.slice(0, TUNING.sampled_rows), column.type.byte_width
-    values = (glimpse.drop_null() if glimpse.null_count else glimpse).combine_chunks()
-    if not len(values):
-        return False
-    stored = values.buffers()[1].slice(values.offset * width, len(values) * width)
-    return bool(len(pa.Codec("zstd", 1).compress(stored)) > len(stored) * 7 / 8)
+    stored = _bytes_of(column.slice(0, TUNING.sampled_rows))
+    return 0 < len(stored) * 7 / 8 < len(pa.Codec("zstd", 1).compress(stored))
 
 
 def _is_mostly_zero(glimpse: pa.ChunkedArray) -> bool:
     """Return whether this is like an indicator. Plain ones take a third of a dictionary's time."""
-    import pyarrow.compute as pc
+    stored = _bytes_of(glimpse)  # Arrow would give up the GIL for each of thousands of columns.
+    return len(stored) - stored.count(0) <= len(glimpse) // 8
 
-    return bool((pc.sum(glimpse).as_py() or 0) <= len(glimpse) // 8)
+
+def _bytes_of(numbers: pa.ChunkedArray) -> bytes:
+    """Return the bytes of the numbers that are not null."""
+    width, present = numbers.type.byte_width, numbers.drop_null() if numbers.null_count else numbers
+    chunks = filter(len, present.chunks)
+    return b"".join(x.buffers()[1].slice(x.offset * width, len(x) * width) for x in chunks)
 
 
 def _are_ends_or_new(counts: Array) -> bool:
