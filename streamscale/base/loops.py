@@ -111,7 +111,7 @@ def sum_rows(matrix: Array, origins: Array) -> Array:
 
 
 def measure_slots(values: Array, slots: Array, size: int) -> tuple[Array, Array, Array, Array]:
-    """Return each slot's count, sum, least and greatest of finite values. C saves 60%."""
+    """Return each slot's count, sum, least and greatest of finite values. C saves 55%."""
     if _C is None:
         lows, highs = np.full(size, np.inf), np.full(size, -np.inf)
         np.minimum.at(lows, slots, values)

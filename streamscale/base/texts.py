@@ -30,7 +30,7 @@ _C = compiled.load(
 class TextTable(Structure):
     """A hash table that numbers the distinct texts of a column as they first come.
 
-    Once it is made, any number of threads may `find` texts in it. That takes a third of the time
+    Once it is made, any number of threads may `find` texts in it. That takes 40% of the time
     of the same search in NumPy. The fields are addresses, whose memory the private attributes hold.
     """
 
