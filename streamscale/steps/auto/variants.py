@@ -64,24 +64,6 @@ class Variant(EachColumn):
         return f"Auto's variant of {self.of.__name__}({arguments}"
 
 
-class Spare(Variant):
-    """Add a copy of a column, for a step that would replace it."""
-
-    name = "spare"
-    of = Derive
-    keeps_inputs = True
-
-    def __init__(self, *columns: str, ending: str) -> None:
-        super().__init__(*columns)
-        self.ending = ending
-
-    def outputs(self, x: Column) -> Outputs:
-        return [x, Column(x.name + self.ending, x.dtype)]
-
-    def build(self, x: Column, found: Found) -> Outcome:
-        return Outcome([Node(Copy(), x, x.name + self.ending)], note="copied for another step")
-
-
 class Leave(EachColumn):
     """`Auto`'s choice for a column that is best left alone."""
 
@@ -112,15 +94,29 @@ class Duplicate(Variant):
     name = "copy"
     of = Derive
     keeps_inputs = True
+    ending = "_value"
 
     def note_on(self, column: str) -> str:
-        return f"copied to {column}_value"
+        return f"copied to {column}{self.ending}"
 
     def outputs(self, x: Column) -> Outputs:
-        return [x, Column(f"{x.name}_value", x.dtype)]
+        return [x, Column(x.name + self.ending, x.dtype)]
 
     def build(self, x: Column, found: Found) -> Outcome:
-        return Outcome([Node(Copy(), x, f"{x.name}_value")])
+        return Outcome([Node(Copy(), x, x.name + self.ending)])
+
+
+class Spare(Duplicate):
+    """Add a copy of a column, for a step that would replace it."""
+
+    name = "spare"
+
+    def __init__(self, *columns: str, ending: str) -> None:
+        super().__init__(*columns)
+        self.ending = ending
+
+    def build(self, x: Column, found: Found) -> Outcome:
+        return replace(super().build(x, found), note="copied for another step")
 
 
 class Amounts(Variant):
