@@ -22,7 +22,7 @@ from streamscale.fitting.plan import Answers, Passes, exact, together
 from streamscale.fitting.plan.assembly import BuiltUses, Wiring, wire
 from streamscale.fitting.plan.outline import Use, chosen_uses, declared_outputs, spelled_out
 from streamscale.fitting.plan.unfilled import UnimputedColumns
-from streamscale.fitting.scan.sizing import reserve
+from streamscale.fitting.scan.memory import reserve
 from streamscale.graph import Column, Graph, Node
 from streamscale.graph.clock import Clock
 from streamscale.graph.past import past_nodes

@@ -29,11 +29,10 @@ from streamscale.base.columns import Elements, element_type, holds_numbers, requ
 from streamscale.base.shapes import Tile, shape_of
 from streamscale.errors import DataError, UsageError
 from streamscale.fitting.plan import Answers
+from streamscale.fitting.scan.memory import batch_result_size, estimate_memory
 from streamscale.fitting.scan.sizing import (
     ColumnGroup,
-    batch_result_size,
     columns_for,
-    estimate_memory,
     fold_columns,
     group_columns,
     has_large_partials,

@@ -1,31 +1,18 @@
-"""Sizing decides how a pass is cut into tasks, and estimates the memory that they take.
+"""Sizing decides how a pass is cut into tasks, and each task into batches."""
 
-The memory factors are measured, and rounded up. They decide how many tasks run at once, and what to
-tell a user whose statistics do not fit. They change no result.
-"""
-
-from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
-from itertools import islice
 from math import prod
-from typing import Any, NamedTuple
 
 import polars as pl
 
-from streamscale.base.columns import element_type, frame_of
+from streamscale.base.columns import element_type
 from streamscale.base.shapes import Tile, shape_of
-from streamscale.errors import counted, listing
 from streamscale.graph import Column, Fold, Graph
 from streamscale.io.source import Piece, Source
-from streamscale.runtime.admission import MemoryEstimate, MemoryLimit, ResultSize
-from streamscale.runtime.memory import allowed, bytes_in, spelled
 from streamscale.runtime.tuning import TUNING
-from streamscale.stats.batch import BatchValues
 from streamscale.stats.comoments import ComomentsOf
 from streamscale.stats.elements import ElementSumsOf
-from streamscale.stats.quantiles import BracketCountsOf
 from streamscale.stats.statistic import Statistic
 from streamscale.stats.tdigest import DigestOf
 from streamscale.stats.vocabulary import VocabularyOf
@@ -33,71 +20,10 @@ from streamscale.stats.vocabulary import VocabularyOf
 _FEWEST_ROWS = 256
 _POOLED = 8  # Pooling this many batches saves 43% of a robust fit by 1,000 groups.
 _MOST_PARTS = 16  # About so many reads of a piece, since each parses its files' footers.
-_FOLDING_BYTES = 40  # A row's hash so far, and the arrays that go into it.
 _SLOTTED = 4  # A batch of arrays is divided by this if each value has a slot or a weight.
-_SLOTTED_BYTES = 80
-_ARRAY_COPIES = 3  # As stored, as decoded, and as a batch.
 _VALUE_BYTES: dict[pl.DataType, int]
 _VALUE_BYTES = {pl.Int8(): 1, pl.UInt8(): 1, pl.Int16(): 2, pl.UInt16(): 2, pl.Float32(): 4}
 _FEW_POSITIONS = 250  # With more, each digest has fewer centroids, and all of them are large.
-
-
-class _CostModel(NamedTuple):
-    """The memory that one kind of statistic takes, and the words for an error about it.
-
-    `row_bytes` is working space for each row. `to_merge` and `to_finish` are multiples of the
-    result's size.
-    """
-
-    subject: str
-    remedy: str
-    row_bytes: int
-    to_merge: float
-    to_finish: float
-
-
-_TEXT_COPIES = 3
-_COUNT_BYTES = 16
-_TOKEN_BYTES = 100
-_COARSER = "Group by something coarser"
-_CATEGORIES = _CostModel(
-    "the categories of {columns}", "Give the step max_categories, or use Hash", 48, 2, 3
-)
-_FREQUENT = _CostModel(
-    "the counts of the commonest values of {columns}", "Lower max_categories, or use Hash", 48, 2, 3
-)
-_GROUP_DIGESTS = _CostModel(
-    "the quantiles of {columns} in each group of {keys}",
-    f"{_COARSER}, or use Standard, which keeps no quantiles",
-    64,
-    2,
-    1.5,
-)
-_GROUPS = _CostModel("the statistics of {columns} in each group of {keys}", _COARSER, 48, 4, 3)
-_FOLDS = _GROUPS._replace(remedy="Give Target fewer folds, or put Hash first")
-_ELEMENTS = _CostModel(
-    "the target's sums for each element of {columns}", "Put Hash first", 48, 3, 4
-)
-_POSITIONS = _CostModel("the statistics of {columns} at each position", "Keep fewer axes", 16, 4, 3)
-_POSITION_DIGESTS = _CostModel(
-    "the quantiles of {columns} at each position",
-    "Keep fewer axes, or use Standard, which keeps no quantiles",
-    24,
-    2,
-    1.5,
-)
-_EXACT = _CostModel(
-    "the values kept for exact quantiles of {columns}", "Leave out exact=True", 48, 3, 3
-)
-_COVARIANCES = _CostModel("the covariances of {columns}", "Give PCA fewer columns", 0, 1, 5)
-_DIGESTS = _CostModel(
-    "the quantiles of {columns}",
-    "Fit fewer columns at a time, and leave out profile=True",
-    24,
-    1,
-    1,
-)
-_OTHER = _CostModel("the statistics of {columns}", "Fit fewer columns at a time", 16, 1, 1)
 
 
 @dataclass(frozen=True)
@@ -150,11 +76,11 @@ def group_columns(
     batches are then the same, whichever others share its group.
     """
     # A tile of the weights is read with each tile, but a filter is given whole cells.
-    may_tile = source.has_tiles and not _cell_sizes(source, set(filtered_by) - {weight})
+    may_tile = source.has_tiles and not cell_sizes(source, set(filtered_by) - {weight})
 
     def grids(statistic: Statistic) -> tuple[frozenset[object], bool]:
         """Return the dimensions of the arrays that it reads, and whether it can take tiles."""
-        arrays = _cell_sizes(source, columns_for([statistic], probe, ()))
+        arrays = cell_sizes(source, columns_for([statistic], probe, ()))
         found = frozenset(_grid(source, name) for name in arrays)
         shapes = {shape_of(statistic.columns[0].dtype), *(shape for shape, _ in found)}
         is_split = statistic.splits_cells and len(found) == len(shapes) == 1
@@ -170,9 +96,9 @@ def group_columns(
             made = {column for s in own for column in s.reads if not column.is_raw}
             width = max(source.row_cells(columns), len(made))
         text_cells = source.long_text_cells(columns)
-        if cells := _cell_sizes(source, columns) if _are_shaped(own, source, columns) else {}:
+        if cells := cell_sizes(source, columns) if are_shaped(own, source, columns) else {}:
             is_slotted = weight is not None or any(s.by for s in own)
-            is_bytes = all(_value_bytes(source, name) == 1 for name in cells)
+            is_bytes = all(value_bytes(source, name) == 1 for name in cells)
             values = TUNING.piece_cells // (_SLOTTED if is_slotted else 1 if is_bytes else 2)
             rows = max(min(values // max(sum(cells.values()), width), TUNING.piece_rows), 1)
             is_tiled = may_tile and len(kinds := set(map(grids, own))) == 1 and kinds.pop()[1]
@@ -195,7 +121,7 @@ def group_columns(
         # Each array is a variable of its own, so it is read apart. All the vectors go together.
         apart: dict[object, list[int]] = {}
         for number, statistic in enumerate(statistics):
-            arrays = tuple(_cell_sizes(source, columns_for([statistic], probe, ())))
+            arrays = tuple(cell_sizes(source, columns_for([statistic], probe, ())))
             apart.setdefault(arrays, []).append(number)
         if any(apart):
             return list(map(sized, apart.values()))
@@ -243,7 +169,7 @@ def _in_parts(
     # How an extension type is converted depends on which statistics read it together.
     is_marked = any(isinstance(source.schema[name], pl.BaseExtension) for name in group.columns)
     is_plain = group.pooled == 1 and not (group.has_tokens or group.text_cells or is_marked)
-    if not (has_folds and is_plain) or _cell_sizes(source, group.columns):
+    if not (has_folds and is_plain) or cell_sizes(source, group.columns):
         return group
     widest = max(source.row_cells([name]) for name in group.columns)
     rows = min(TUNING.piece_rows, TUNING.piece_cells // widest, _MOST_PARTS * group.piece_rows)
@@ -274,47 +200,9 @@ def columns_for(
     return tuple(dict.fromkeys(names))
 
 
-def estimate_memory(
-    statistics: Sequence[Statistic],
-    column_groups: Sequence[ColumnGroup],
-    probe: Graph,
-    source: Source,
-) -> MemoryEstimate:
-    """Return the memory of a task, and a way to weigh the results as they grow."""
-    matrices = {s: 8 * len(s.columns) ** 2 for s in statistics if isinstance(s, ComomentsOf)}
-
-    def task() -> int:
-        reading = max(_task_bytes(group, statistics, source) for group in column_groups)
-        return reading + 4 * sum(matrices.values())
-
-    weigh = partial(_weigh, statistics, fold_columns(probe))
-    foreseen = _result_size(list(matrices.items()))
-    return MemoryEstimate.of(task)._replace(weigh=weigh, foreseen=foreseen)
-
-
 def fold_columns(probe: Graph) -> set[Column]:
     """Return the columns that hold a row's fold. Statistics by fold have a remedy of their own."""
     return {x for node in probe.nodes if isinstance(node.operation, Fold) for x in node.outputs}
-
-
-def reserve(memory: int | None, size: int, blame: str) -> None:
-    """Refuse to build a step's tables of `size` bytes if this process has no room for them."""
-    MemoryLimit.of(memory, allowed).check(
-        MemoryEstimate(foreseen=ResultSize(size, blame=lambda: blame))
-    )
-
-
-def batch_result_size(
-    statistics: Iterable[Statistic], values: BatchValues, folds: Collection[Column]
-) -> ResultSize:
-    """Estimate the size of one batch's categories or groups, by how many are distinct."""
-    for statistic in statistics:
-        if isinstance(statistic, VocabularyOf) and not statistic.glance:
-            return _result_size([(statistic, _distinct_bytes([values.values]))])
-        if statistic.by and statistic.keeps_groups:
-            keys = [values.batch[x] for x in statistic.by]
-            return _result_size([(statistic, _distinct_bytes(keys))], folds)
-    return ResultSize()
 
 
 def has_large_partials(statistic: Statistic) -> bool:
@@ -323,13 +211,13 @@ def has_large_partials(statistic: Statistic) -> bool:
     return is_wide or bool(statistic.by) or isinstance(statistic, ComomentsOf | ElementSumsOf)
 
 
-def _cell_sizes(source: Source, columns: Iterable[str]) -> dict[str, int]:
+def cell_sizes(source: Source, columns: Iterable[str]) -> dict[str, int]:
     """Return the number of values in a cell of each of these that is a fixed-size array."""
     shapes = {name: shape_of(source.schema[name]) for name in columns}
     return {name: max(prod(shape), 1) for name, shape in shapes.items() if shape}
 
 
-def _value_bytes(source: Source, name: str) -> int:
+def value_bytes(source: Source, name: str) -> int:
     return _VALUE_BYTES.get(element_type(source.schema[name]), 8)
 
 
@@ -338,7 +226,7 @@ def _grid(source: Source, name: str) -> tuple[tuple[int, ...], object]:
     return shape_of(source.schema[name]), dimensions and dimensions.names
 
 
-def _are_shaped(statistics: Sequence[Statistic], source: Source, columns: Sequence[str]) -> bool:
+def are_shaped(statistics: Sequence[Statistic], source: Source, columns: Sequence[str]) -> bool:
     """Return whether batches are sized by the values in arrays. A table's vectors are not."""
     is_nested = any(len(shape_of(source.schema[name])) > 1 for name in columns)
     return is_nested or source.has_tiles or any(s.axis for s in statistics)
@@ -384,114 +272,3 @@ def _piece_rows(
         rows = max(min(rows, TUNING.piece_cells // 2 // text_cells), 1)
     # A power of two is steady, though a measured width moves with every file that comes or goes.
     return 1 << (rows.bit_length() - 1) if is_steady else rows
-
-
-def _task_bytes(group: ColumnGroup, statistics: Sequence[Statistic], source: Source) -> int:
-    if group.parts:
-        folding = _FOLDING_BYTES * min(group.piece_rows, source.rows or group.piece_rows)
-        return folding + max(_task_bytes(part, statistics, source) for part in group.parts)
-    own = [statistics[number] for number in group.statistics]
-    rows = min(group.batch_rows, source.rows or group.batch_rows)
-    if own and _cell_sizes(source, group.columns) and _are_shaped(own, source, group.columns):
-        return _array_task_bytes(group, own, source)
-    made = {column for statistic in own for column in statistic.reads if not column.is_raw}
-    # Statistics are computed one at a time, so only the one that needs most counts.
-    row_bytes = max((_cost_model(s).row_bytes * _values_per_row(s, source) for s in own), default=0)
-    decoded = source.reading_bytes(group.columns, rows, group.piece_rows)
-    pooled = min(group.pooled * rows, source.rows or rows) if group.pooled > 1 else 0
-    waiting = sum(_values_per_row(s, source) for s in own if isinstance(s, DigestOf) and s.by)
-    row_bytes += 16 * len(made) + _TEXT_COPIES * 8 * group.text_cells
-    decoded += _TOKEN_BYTES * TUNING.batch_tokens * group.has_tokens
-    return decoded + rows * row_bytes + 12 * pooled * waiting
-
-
-def _array_task_bytes(group: ColumnGroup, statistics: Sequence[Statistic], source: Source) -> int:
-    """Return the memory of a task that reads arrays, going by the first piece if that is cheap."""
-    cells, tile, held = _cell_sizes(source, group.columns), None, group.piece_rows
-    if group.tile_values and not (source.one_shot or source.is_sequential):
-        for piece, tile in islice(group.pieces(source), 1):
-            held = piece.rows or held
-            cells = dict.fromkeys(cells, prod(tile.shape)) if tile else cells
-    held = min(held, source.rows or held)
-    sizes = {name: _value_bytes(source, name) for name in cells}
-    decoded = _ARRAY_COPIES * held * sum(cells[name] * sizes[name] for name in cells)
-    if not source.has_tiles:
-        decoded = max(decoded, source.reading_bytes(group.columns, group.batch_rows, held))
-    made = {column for s in statistics for column in s.reads if not column.is_raw}
-    each = max(_cost_model(s).row_bytes for s in statistics) * max(4, *sizes.values()) // 8
-    each = _SLOTTED_BYTES if group.is_slotted else each
-    return decoded + min(held, group.rows_of(tile)) * max(cells.values()) * (each + 16 * len(made))
-
-
-def _distinct_bytes(columns: Sequence[pl.Series]) -> int:
-    keys = frame_of(map(str, range(len(columns))), columns)
-    hashes = (pl.struct(pl.all()) if len(columns) > 1 else pl.first()).hash()
-    distinct = int(keys.select(hashes.approx_n_unique()).item())
-    return distinct * (_COUNT_BYTES + bytes_in(keys, set()) // max(len(keys), 1))
-
-
-def _values_per_row(statistic: Statistic, source: Source) -> int:
-    name = statistic.columns[0].name
-    return source.row_cells([name]) if statistic.per_element and name in source.schema else 1
-
-
-def _cost_model(statistic: Statistic, folds: Collection[Column] = ()) -> _CostModel:
-    match statistic:
-        case VocabularyOf():
-            return _CATEGORIES if statistic.refusal else _FREQUENT
-        case ElementSumsOf():
-            return _ELEMENTS
-        case BracketCountsOf():
-            return _EXACT
-        case ComomentsOf():
-            return _COVARIANCES
-        case DigestOf() if statistic.axis and not statistic.by:
-            return _POSITION_DIGESTS
-        case DigestOf():
-            return _GROUP_DIGESTS if statistic.by else _DIGESTS
-    if any(key in folds for key in statistic.by):
-        return _FOLDS
-    return _GROUPS if statistic.by else _POSITIONS if statistic.axis else _OTHER
-
-
-def _weigh(
-    statistics: Sequence[Statistic], folds: Collection[Column], partials: Sequence[Any]
-) -> ResultSize:
-    sizes, seen = Counter[int](), set[int]()
-    for found in partials:
-        for number, answer in found.answers.items():
-            sizes[number] += bytes_in(answer, seen)
-    return _result_size([(statistics[number], size) for number, size in sizes.items()], folds)
-
-
-def _result_size(
-    sizes: Sequence[tuple[Statistic, int]], folds: Collection[Column] = ()
-) -> ResultSize:
-    """Return the memory of these results, which are merged and finished one at a time."""
-    total = sum(size for _, size in sizes)
-    to_merge = max((_cost_model(s, folds).to_merge * size for s, size in sizes), default=0)
-    to_finish = max((_cost_model(s, folds).to_finish * size for s, size in sizes), default=0)
-    return ResultSize(
-        total, total + int(to_merge), total + int(to_finish), partial(_blame, sizes, folds)
-    )
-
-
-def _blame(sizes: Sequence[tuple[Statistic, int]], folds: Collection[Column]) -> str:
-    """Return the sentences that name the largest kind of result, and the remedy."""
-    totals = Counter[_CostModel]()
-    for statistic, size in sizes:
-        totals[_cost_model(statistic, folds)] += size
-    [(kind, total)] = totals.most_common(1)
-    large = [
-        s for s, _ in sorted(sizes, key=lambda pair: -pair[1]) if _cost_model(s, folds) == kind
-    ]
-    columns = _names(x for statistic in large for x in statistic.columns)
-    subject = kind.subject.format(
-        columns=listing(columns, most=3) if len(columns) < 50 else counted(len(columns), "column"),
-        keys=listing(_names(large[0].by)),
-    )
-    return f"The largest part is {subject}, at {spelled(total)} so far. {kind.remedy}."
-
-
-def _names(columns: Iterable[Any]) -> list[str]:
-    return list(dict.fromkeys(column.name for column in columns))
