@@ -196,6 +196,7 @@ def _count(keys: pl.Series) -> pl.DataFrame:
     if isinstance(keys.dtype, pl.Categorical | pl.Enum):  # Codes need no hashing, which saves 57%.
         codes = keys.to_physical()
         size = int(codes.max() or 0) + 1  # type: ignore[arg-type]
+        # Counting each chunk apart saves a third more, unless its table would outweigh it.
         chunks = codes.get_chunks() if size * codes.n_chunks() < len(codes) else [codes]
         counts = reduce(np.add, (np.bincount(x.to_numpy(), minlength=size) for x in chunks))
         used = pl.Series(np.flatnonzero(counts)).cast(codes.dtype).cat.to(keys.dtype)
